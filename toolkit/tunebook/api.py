@@ -1,0 +1,84 @@
+"""The functions that a user calls."""
+
+import html
+import os
+from base64 import b64encode
+from pathlib import Path
+from typing import Any
+
+from tunebook.core.config import Config, revise
+from tunebook.data.check import Findings, check_folder
+from tunebook.launch import local
+from tunebook.launch.background import spawn
+from tunebook.launch.claim import claim
+from tunebook.launch.origin import find_origin
+from tunebook.run import Run
+
+
+class Report(Findings):
+    """A folder's `items` and `problems`. Displaying it shows the pictures as they will be read."""
+
+    def _repr_html_(self) -> str:
+        from tunebook.views.pictures import findings_figure
+        from tunebook.views.style import png
+
+        picture = b64encode(png(findings_figure(self))).decode()
+        problems = html.escape("\n".join(map(str, self.problems)))
+        # Notebooks typeset text between dollar signs, but not inside <pre>.
+        listing = f'<pre style="white-space: pre-wrap">{problems}</pre>' if problems else ""
+        return f'<img alt="The pictures" src="data:image/png;base64,{picture}">{listing}'
+
+
+def check(folder: str | os.PathLike[str]) -> Report:
+    """Read every picture and caption in a folder, and list every problem. Loads no model."""
+    return Report(**vars(check_folder(Path(folder).expanduser().resolve())))
+
+
+def fit(config: Config | str | os.PathLike[str], *, progress: bool = True) -> Run:
+    """Train here, from a Config or a config file. Carries on if `out` holds this run unfinished.
+
+    Ctrl-C or Jupyter's interrupt saves, then raises KeyboardInterrupt.
+    """
+    config = _as_config(config)
+    if lock := claim(config):
+        local.train(lock, progress=progress)
+    return Run(config.out)
+
+
+def start(config: Config | str | os.PathLike[str]) -> Run:
+    """Like `fit`, in a process that outlives this one. Attaches if the run is already training."""
+    config = _as_config(config)
+    if lock := claim(config, attach=True):
+        spawn(lock)
+    return Run(config.out)
+
+
+def resume(
+    source: Run | str | os.PathLike[str],
+    *,
+    background: bool = False,
+    accept_changed_data: bool = False,
+    progress: bool = True,
+    **changes: Any,
+) -> Run:
+    """Go on from a run's newest checkpoint, or from one checkpoint file.
+
+    `changes` are config keys that do not define the run: `steps=300` extends it, `data=...` says
+    where its files are now, and `out=...` goes on in a new folder and leaves the old one alone.
+    """
+    # Not resolved: a link in _checkpoints belongs to the run that holds the link.
+    path = Path(source).expanduser()
+    path = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+    config, checkpoint = find_origin(path, changes)
+    lock = claim(config, checkpoint=checkpoint, accept_changed_data=accept_changed_data)
+    del checkpoint  # its weights should not stay in memory for the whole run
+    if lock and background:
+        spawn(lock)
+    elif lock:
+        local.train(lock, progress=progress)
+    return Run(config.out)
+
+
+def _as_config(config: Config | str | os.PathLike[str]) -> Config:
+    # Validated again, since pydantic's model_copy(update=...) checks nothing.
+    return revise(config, {}) if isinstance(config, Config) else Config.load(config)

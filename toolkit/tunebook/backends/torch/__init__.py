@@ -1,0 +1,1 @@
+"""LoRA training on torch: CPU, CUDA or MPS."""

@@ -1,0 +1,112 @@
+"""The `tunebook` command."""
+
+import argparse
+import json
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tunebook import __version__, api, lab
+from tunebook.core.errors import TunebookError, TunebookWarning
+from tunebook.run import Run
+from tunebook.store import export
+
+_RESUME_CHANGES = ("steps", "data", "out", "device", "precision", "micro_batch_size")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args, rest = parser.parse_known_args(argv)
+    if rest and args.command is not _lab:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    args.jupyter_options = rest
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", TunebookWarning)
+        warnings.showwarning = _show_warning
+        try:
+            return int(args.command(args) or 0)
+        except (TunebookError, OSError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            return 1
+        except KeyboardInterrupt as interrupt:
+            print(str(interrupt) or "interrupted", file=sys.stderr)
+            return 130
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="tunebook", description="Fine-tune, and see all of it.")
+    parser.add_argument("--version", action="version", version=f"tunebook {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, function: object, summary: str) -> argparse.ArgumentParser:
+        # No abbreviations: a later flag could make one ambiguous, and break a script.
+        added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        added.set_defaults(command=function)
+        return added
+
+    train = command("train", _train, "start a run, or carry on with it")
+    train.add_argument("config", metavar="CONFIG", help="a TOML or JSON file")
+
+    resume = command("resume", _resume, "go on from a run's newest checkpoint, or from one file")
+    resume.add_argument("source", metavar="RUN_OR_CHECKPOINT")
+    resume.add_argument("--steps", type=int, help="the new total, to extend the run")
+    resume.add_argument("--data", help="where the pictures are now")
+    resume.add_argument("--out", help="go on in this new folder, and leave the run as it is")
+    resume.add_argument("--device", help="auto, cpu, mps, cuda or cuda:N")
+    resume.add_argument("--precision", help="auto, float32 or bfloat16")
+    resume.add_argument("--micro-batch-size", type=int, help="examples in memory at a time")
+    resume.add_argument(
+        "--accept-changed-data", action="store_true", help="go on though files have changed"
+    )
+
+    check = command("check", _check, "list every problem in a folder; exit with 1 if there is one")
+    check.add_argument("folder", metavar="FOLDER")
+    check.add_argument("--json", action="store_true", help="print items and problems as JSON")
+
+    exporter = command("export", _export, "write an adapter for another library")
+    exporter.add_argument("source", metavar="RUN_OR_ADAPTER", type=Path, help="or a checkpoint")
+    exporter.add_argument("out", metavar="OUT", type=Path, help="a folder")
+    exporter.add_argument("--format", choices=export.FORMATS, default="peft")
+
+    summary = "copy the notebooks and samples, then open JupyterLab, which gets any --option=value"
+    command("lab", _lab, summary).add_argument(
+        "folder", metavar="FOLDER", type=Path, nargs="?", default=Path(), help="default: here"
+    )
+    return parser
+
+
+def _train(args: argparse.Namespace) -> None:
+    _report(api.fit(args.config))
+
+
+def _resume(args: argparse.Namespace) -> None:
+    changes = {key: value for key in _RESUME_CHANGES if (value := getattr(args, key)) is not None}
+    _report(api.resume(args.source, accept_changed_data=args.accept_changed_data, **changes))
+
+
+def _report(run: Run) -> None:
+    status, losses = run.status, list(run.fixed_loss().values())
+    change = f"; fixed-noise loss {losses[0]:.4f} -> {losses[-1]:.4f}" if len(losses) > 1 else ""
+    print(f"{run.folder}: {status.state} at step {status.step}{change}")
+
+
+def _check(args: argparse.Namespace) -> int:
+    report = api.check(args.folder)
+    print(json.dumps(report.to_dict(), indent=2) if args.json else report)
+    return 1 if report.problems else 0
+
+
+def _export(args: argparse.Namespace) -> None:
+    source = args.source.expanduser()
+    adapter = Run(source).adapter() if source.is_dir() else export.read_adapter(source)
+    print(export.export(adapter, args.out.expanduser(), args.format))
+
+
+def _lab(args: argparse.Namespace) -> None:
+    lab.open_lab(args.folder.expanduser(), args.jupyter_options)

@@ -1,0 +1,1 @@
+"""Config, example order, random streams, schedules and the loop. NumPy only."""

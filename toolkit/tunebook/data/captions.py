@@ -1,0 +1,93 @@
+"""Pairing pictures with captions, from sidecar files and metadata files."""
+
+import posixpath
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path, PurePosixPath
+
+from tunebook.core.text import read_text
+from tunebook.data import metadata
+from tunebook.data.folders import Problem, portable
+
+MAX_BYTES = 64 << 10
+_SIDECARS = (".txt", ".caption")
+_NOTES = ("readme", "license", "licence", "credits", "copying", "notice", "attribution")
+
+# (picture, caption, where it was written)
+_Found = tuple[str, str, str]
+
+
+class _Finder:
+    """Finds pictures by name, with or without the suffix. The exact letter case wins."""
+
+    def __init__(self, pictures: Collection[str]) -> None:
+        self._exact: dict[str, list[str]] = defaultdict(list)
+        self._folded: dict[str, list[str]] = defaultdict(list)
+        for picture in pictures:
+            for name in (picture, posixpath.splitext(picture)[0]):
+                self._exact[name].append(picture)
+                self._folded[name.casefold()].append(picture)
+
+    def __call__(self, name: str) -> list[str]:
+        found = self._exact.get(name) or self._folded.get(name.casefold(), [])
+        return [name] if name in found else found
+
+
+def read_captions(
+    files: Mapping[str, Path], pictures: Collection[str]
+) -> tuple[dict[str, str], list[Problem]]:
+    """The caption of each picture that has one, and whatever is wrong with the rest."""
+    find = _Finder(pictures)
+    sidecars = [name for name in files if name.lower().endswith(_SIDECARS)]
+    tables = [name for name in files if posixpath.basename(name).lower() in metadata.NAMES]
+    found = [entry for name in sidecars for entry in _sidecar(name, files[name], find)]
+    found += [entry for name in tables for entry in _table(name, files[name], find)]
+
+    problems = [entry for entry in found if isinstance(entry, Problem)]
+    captions: dict[str, str] = {}
+    sources: dict[str, str] = {}
+    for picture, text, source in (entry for entry in found if not isinstance(entry, Problem)):
+        caption = text.replace("\r\n", "\n").encode(errors="replace").decode().strip()
+        if not caption:
+            continue
+        first = sources.setdefault(picture, source)
+        if captions.setdefault(picture, caption) != caption:
+            message = f"has different captions in {first} and {source}; the first is used"
+            problems.append(Problem(picture, message, blocks_training=False))
+    return captions, problems
+
+
+def _sidecar(name: str, file: Path, find: _Finder) -> Iterator[_Found | Problem]:
+    pictures = find(posixpath.splitext(name)[0])
+    if not pictures:
+        if not PurePosixPath(name).stem.lower().startswith(_NOTES):
+            yield Problem(name, "is a caption with no picture of that name", blocks_training=False)
+        return
+    try:
+        text = read_text(file, MAX_BYTES)
+    except ValueError as error:
+        yield Problem(name, str(error))
+        return
+    yield from ((picture, text, name) for picture in pictures)
+
+
+def _table(name: str, file: Path, find: _Finder) -> Iterator[_Found | Problem]:
+    try:
+        rows = metadata.read_rows(file)
+    except ValueError as error:
+        yield Problem(name, str(error))
+        return
+    for row in rows:
+        written = portable(row.file.encode(errors="replace").decode()).replace("\\", "/")
+        written = written.removeprefix(f"{portable(file.parent.absolute().as_posix())}/")
+        pictures = find(posixpath.normpath(posixpath.join(posixpath.dirname(name), written)))
+        if row.fault:
+            yield Problem(name, f"line {row.line}: {row.fault}")
+        elif len(row.caption.encode(errors="replace")) > MAX_BYTES:
+            limit = f"{MAX_BYTES >> 10} KiB"
+            yield Problem(name, f"line {row.line}: the caption is longer than the limit of {limit}")
+        elif not pictures:
+            message = f'line {row.line}: is a caption with no picture named "{written}"'
+            yield Problem(name, message, blocks_training=False)
+        else:
+            yield from ((picture, row.caption, f"{name} line {row.line}") for picture in pictures)

@@ -1,0 +1,74 @@
+"""A run's examples: listed from its folders, and compared with those it began with."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from tunebook.core.config import Config
+from tunebook.core.errors import TunebookError, warn
+from tunebook.data.check import check_folder
+from tunebook.store.record import Example, Record
+
+
+def source(config: Config, held_out: bool) -> Path:
+    """The folder that an example's path is relative to.
+
+    A held-out folder inside the data is read as part of it, so one metadata file can serve both.
+    """
+    if held_out and config.held_out and not config.held_out.is_relative_to(config.data):
+        return config.held_out
+    return config.data
+
+
+def survey(config: Config) -> list[Example]:
+    """The examples on disk now. Raises with every problem at once if one blocks training."""
+    examples, problems, blocked = [], [], False
+    for folder in dict.fromkeys([config.data, source(config, held_out=True)]):
+        findings = check_folder(folder)
+        problems += [f"{folder / problem.path}: {problem.message}" for problem in findings.problems]
+        blocked |= any(problem.blocks_training for problem in findings.problems)
+        for item in findings.items:
+            held_out = config.held_out is not None and item.file.is_relative_to(config.held_out)
+            examples.append(Example(item.path, item.caption, item.digest, held_out))
+    if blocked:
+        raise TunebookError("\n  ".join(["the data has problems:", *problems]))
+    if config.held_out and not any(example.held_out for example in examples):
+        raise TunebookError(f"{config.held_out}: held_out should be a folder with pictures in it")
+    trained = {example.digest: example.path for example in examples if not example.held_out}
+    if not trained:
+        raise TunebookError(f"{config.data}: every picture is held out; none is left to train on")
+    problems += [
+        f"{source(config, True) / example.path}: is held out, but {trained[example.digest]} is "
+        "the same picture and is trained on"
+        for example in examples
+        if example.held_out and example.digest in trained
+    ]
+    if problems:
+        warn("\n  ".join(["training goes on despite these problems:", *problems]))
+    return examples
+
+
+def differences(record: Record, now: Sequence[Example]) -> list[str]:
+    """A line for each file that is not as the run knows it."""
+    old = {(e.held_out, e.path): e for e in (record.examples[index] for index in record.active)}
+    new = {(e.held_out, e.path): e for e in now}
+    lines = []
+    for key in sorted(old.keys() | new.keys()):
+        name = f"{key[1]} (held out)" if key[0] else key[1]
+        if key not in old:
+            lines.append(f"{name}: was added")
+        elif key not in new:
+            lines.append(f"{name}: is gone")
+        elif old[key].digest != new[key].digest:
+            lines.append(f"{name}: the picture changed")
+        elif old[key].caption != new[key].caption:
+            was, is_now = (f"{example.caption!r:.80}" for example in (old[key], new[key]))
+            lines.append(f"{name}: the caption changed from {was} to {is_now}")
+    return lines
+
+
+def adopt(record: Record, now: Sequence[Example]) -> Record:
+    """The record with `now` in use. Earlier examples keep their indices, for the steps they had."""
+    indices = {example: index for index, example in enumerate(record.examples)}
+    active = tuple(indices.setdefault(example, len(indices)) for example in now)
+    return replace(record, examples=tuple(indices), active=active)

@@ -1,0 +1,65 @@
+"""Which files of a folder are data, and the names that they go by."""
+
+import os
+import unicodedata
+from dataclasses import dataclass
+from pathlib import Path
+
+from tunebook.store import record
+
+MAX_FILES = 200_000
+_LITTER = {"__macosx", "@eadir", "__pycache__", "$recycle.bin", "thumbs.db", "desktop.ini"}
+
+
+@dataclass(frozen=True)
+class Problem:
+    path: str
+    message: str
+    blocks_training: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.message}"
+
+
+def portable(name: str) -> str:
+    """A name that is the same on every system: macOS splits accents from their letters."""
+    printable = name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    return unicodedata.normalize("NFC", printable)
+
+
+def scan(folder: Path) -> tuple[dict[str, Path], list[Problem]]:
+    """Every file by its portable path within the folder, in order of path.
+
+    Leaves out hidden files, what systems leave behind, and run folders, whose samples would
+    otherwise be trained on.
+    """
+    if not folder.is_dir():
+        cause = "is a file; give the folder that holds it" if folder.exists() else "no such folder"
+        return {}, [Problem(str(folder), cause)]
+    files: dict[str, Path] = {}
+    problems: list[Problem] = []
+    seen: set[str] = set()
+
+    def name_of(path: str | Path) -> str:
+        return portable(Path(path).relative_to(folder).as_posix())
+
+    def unreadable(error: OSError) -> None:
+        problems.append(Problem(name_of(error.filename), f"cannot be read ({error.strerror})"))
+
+    for parent, folders, names in os.walk(folder, onerror=unreadable, followlinks=True):
+        real = os.path.realpath(parent)
+        if real in seen or (seen and record.is_run(Path(parent))):
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(filter(_wanted, folders))
+        for path in (Path(parent, name) for name in sorted(names) if _wanted(name)):
+            if files.setdefault(name_of(path), path) != path:
+                problems.append(Problem(name_of(path), "two files have this name; rename one"))
+        if len(files) + len(seen) > MAX_FILES:
+            return {}, [Problem(str(folder), f"holds more than the limit of {MAX_FILES:,} files")]
+    return dict(sorted(files.items())), problems
+
+
+def _wanted(name: str) -> bool:
+    return not name.startswith((".", "~$")) and name.lower() not in _LITTER

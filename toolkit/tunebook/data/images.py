@@ -1,0 +1,125 @@
+"""Decoding a picture as a viewer shows it: upright, in sRGB, on white."""
+
+import hashlib
+import io
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+
+from tunebook.core.noise import Pixels
+
+MAX_PIXELS = 150_000_000
+MAX_BYTES = 1 << 30
+_HEIC = {".heic", ".heif", ".hif"}
+SUFFIXES = _HEIC | {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif"}
+SUFFIXES |= {".bmp", ".gif", ".tif", ".tiff"}
+# Pillow goes by content, and some of its other readers start outside programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF")
+_TOO_LARGE = f"has more than the limit of {MAX_PIXELS // 10**6} megapixels; scale it down"
+
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def read_bytes(path: Path) -> tuple[bytes, str]:
+    """A picture file's content and its SHA-256. Raises ValueError with the cause."""
+    try:
+        if not path.is_file():
+            raise ValueError("is a broken link, or not an ordinary file")
+        if path.stat().st_size > MAX_BYTES:
+            raise ValueError(f"is larger than the limit of {MAX_BYTES >> 30} GiB")
+        raw = path.read_bytes()
+    except OSError as error:
+        raise ValueError(f"cannot be read ({error.strerror})") from error
+    return raw, hashlib.sha256(raw).hexdigest()
+
+
+def decode(raw: bytes, *, at_least: int | None = None) -> tuple[Image.Image, tuple[int, int]]:
+    """An RGB picture, and its full (width, height) as displayed. Raises ValueError with the cause.
+
+    With `at_least`, a JPEG may decode at a smaller size, which is quicker and reads as much of it.
+    """
+    if not raw:
+        raise ValueError("is empty; replace or remove it")
+    try:
+        image = Image.open(io.BytesIO(raw), formats=_FORMATS + _heif())
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        full = image.size
+        drafted = at_least is not None and image.draft(None, (at_least, at_least)) is not None
+        image.load()
+        width, height = full if drafted else image.size  # a TIFF turns itself as it loads
+        orientation = _orientation(image)
+        flat = _to_srgb(image)
+    except Image.DecompressionBombError:
+        raise ValueError(_TOO_LARGE) from None
+    except UnidentifiedImageError:
+        if raw[4:8] == b"ftyp" and raw[8:11] in (b"hei", b"hev", b"mif") and not _heif():
+            raise ValueError('no HEIC decoder; install the "heic" extra') from None
+        raise ValueError("is not a picture, or is cut short; replace or remove it") from None
+    except MemoryError:
+        raise
+    except Exception as error:  # each decoder has its own idea of what to raise
+        raise ValueError(f"is cut short or damaged ({error}); replace or remove it") from error
+    if orientation in _TURNS:
+        flat = flat.transpose(_TURNS[orientation])
+    return flat, (height, width) if orientation in (5, 6, 7, 8) else (width, height)
+
+
+def square(image: Image.Image, size: int) -> Pixels:
+    """The largest centred square, scaled: (size, size, 3)."""
+    return np.asarray(ImageOps.fit(image, (size, size), Image.Resampling.LANCZOS), np.uint8)
+
+
+@cache
+def _heif() -> tuple[str, ...]:
+    try:
+        import pillow_heif
+    except ImportError:
+        return ()
+    pillow_heif.register_heif_opener()
+    return ("HEIF",)
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # a viewer shows a picture whose EXIF is broken
+        return 1
+
+
+def _to_srgb(image: Image.Image) -> Image.Image:
+    profile = image.info.get("icc_profile")
+    alpha = None
+    if image.mode.startswith("I") or image.mode == "F":
+        # Pillow's own conversion clips deep grey at 255, which turns the picture white.
+        values = np.asarray(image)
+        if "transparency" in image.info:
+            alpha = Image.fromarray(values != image.info["transparency"])
+        scaled = np.nan_to_num(values * np.float32(255 if image.mode == "F" else 1 / 257))
+        image = Image.fromarray(scaled.round().clip(0, 255).astype(np.uint8))
+    elif image.has_transparency_data:
+        both = image.convert("LA" if image.mode in ("1", "L", "LA") else "RGBA")
+        alpha, image = both.getchannel("A"), both.convert(both.mode[:-1])
+    elif image.mode not in ("L", "RGB", "CMYK", "LAB"):
+        image = image.convert("RGB")
+
+    if profile:
+        with suppress(ImageCms.PyCMSError, OSError):  # a viewer ignores a broken profile
+            source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+            srgb = ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, source, srgb, outputMode="RGB") or image
+    image = image.convert("RGB")
+    if alpha is None:
+        return image
+    return Image.composite(image, Image.new("RGB", image.size, "white"), alpha)

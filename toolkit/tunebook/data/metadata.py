@@ -1,0 +1,114 @@
+"""Rows of file name and caption, from a metadata.csv or metadata.jsonl."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from tunebook.core.text import parse_json, read_text
+
+NAMES = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
+MAX_BYTES = 64 << 20
+_FILE_COLUMNS = ("file_name", "file", "image", "image_path", "file_path", "path")
+_CAPTION_COLUMNS = ("text", "caption", "prompt", "description")
+_NEEDS = 'a file column ("file_name") and a caption column ("text" or "caption")'
+_HEADER_WITHIN = 20  # lines; spreadsheets put titles and notes above the header
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int
+    file: str = ""
+    caption: str = ""
+    fault: str = ""
+
+
+def read_rows(path: Path) -> list[Row]:
+    """A bad row comes back with its `fault`. A file that cannot be read at all is a ValueError."""
+    text = read_text(path, MAX_BYTES)
+    if not text.strip():
+        raise ValueError("is empty; fill or remove it")
+    return list(_json_rows(text) if path.suffix.lower() == ".jsonl" else _table_rows(text))
+
+
+def _columns(names: Iterable[str]) -> tuple[str, str] | None:
+    """The names of the file column and the caption column, as the file spells them."""
+
+    def plain(name: str) -> str:
+        return re.sub(r"[\W_]", "", name).casefold()
+
+    spelt = {plain(name): name for name in names}
+    file, caption = (
+        next((spelt[plain(name)] for name in wanted if plain(name) in spelt), None)
+        for wanted in (_FILE_COLUMNS, _CAPTION_COLUMNS)
+    )
+    return (file, caption) if file and caption else None
+
+
+def _json_rows(text: str) -> Iterator[Row]:
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            row = parse_json(line)
+        except ValueError as error:
+            cause = getattr(error, "msg", error)
+            yield Row(number, fault=f"is not JSON ({cause}); write one object on each line")
+            continue
+        columns = _columns(row) if isinstance(row, dict) else None
+        if columns is None:
+            yield Row(number, fault=f"needs {_NEEDS}")
+            continue
+        file, caption = (row[column] for column in columns)
+        if isinstance(file, str) and (caption is None or type(caption) in (str, int, float)):
+            yield Row(number, file.strip(), "" if caption is None else str(caption))
+        else:
+            yield Row(number, fault="the file name and the caption should each be text")
+
+
+def _table_rows(text: str) -> Iterator[Row]:
+    lines = io.StringIO(text).readlines()
+    start, delimiter, header, columns = _find_header(lines)
+    file_at, caption_at = (header.index(column) for column in columns)
+    width = max(index for index, name in enumerate(header) if name.strip()) + 1
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
+    while True:
+        number = start + reader.line_num + 1
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            yield Row(number, fault=f"cannot be read ({error}); look for an unclosed quote")
+            return
+        if cells is None:
+            return
+        written = "".join(lines[number - 1 : start + reader.line_num])
+        if not "".join(cells).strip() or cells == header:
+            continue
+        if any("\n" in cell for cell in cells) and not _well_quoted(written, delimiter):
+            yield Row(number, fault="a quote opens and does not close, so it swallows later rows")
+        elif "".join(cells[width:]).strip():
+            fault = f"has more cells than the header; quote a caption that holds {delimiter!r}"
+            yield Row(number, fault=fault)
+        else:
+            cells += [""] * (width - len(cells))
+            yield Row(number, cells[file_at].strip(), cells[caption_at])
+
+
+def _well_quoted(row: str, delimiter: str) -> bool:
+    try:
+        list(csv.reader([row.rstrip()], delimiter=delimiter, skipinitialspace=True, strict=True))
+    except csv.Error:
+        return False
+    return True
+
+
+def _find_header(lines: list[str]) -> tuple[int, str, list[str], tuple[str, str]]:
+    """The header's line number, the delimiter, the header, and the two columns that matter."""
+    for number, line in enumerate(lines[:_HEADER_WITHIN], 1):
+        for delimiter in ",;\t|":
+            header = next(csv.reader([line[:65_536]], delimiter=delimiter, skipinitialspace=True))
+            if columns := _columns(header):
+                return number, delimiter, header, columns
+    raise ValueError(f"needs a header with {_NEEDS}; it starts with {lines[0].strip():.80}")

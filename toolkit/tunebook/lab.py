@@ -1,0 +1,62 @@
+"""The notebooks and samples that come with Tunebook, and JupyterLab opened on them."""
+
+import os
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from tunebook.core.errors import TunebookError, require, suggest
+from tunebook.store import atomic
+
+_FIRST = "01_quickstart.ipynb"
+# Left alone, JupyterLab asks outside servers for news, updates and extensions.
+_OFFLINE = (
+    "--LabApp.news_url=",
+    "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+    "--LabApp.extension_manager=readonly",
+)
+
+
+def sample_data(name: str) -> Path:
+    """`data/<name>` under the working folder. A bundled sample is copied there on first use."""
+    samples = _bundled("data")
+    names = [path.name for path in samples.iterdir() if path.is_dir()]
+    if name not in names:
+        raise TunebookError(f'there is no sample called "{name}"; {suggest(name, names)}')
+    target = Path("data", name)
+    if not target.exists():
+        _copy_missing(samples, target.parent, f"{name}/**/*")
+        _copy_missing(samples, target.parent, "README.md")  # the credits
+    return target
+
+
+def open_lab(folder: Path, jupyter_options: list[str]) -> NoReturn:
+    """Copy the notebooks and samples into a folder, then become JupyterLab there."""
+    require("lab", "tunebook lab", "jupyterlab")
+    _copy_missing(_bundled("notebooks"), folder, "*.ipynb")
+    for sample in _bundled("data").iterdir():
+        if not (folder / "data" / sample.name).exists():  # a user may have removed a photo
+            _copy_missing(sample.parent, folder / "data", sample.name + "/**/*" * sample.is_dir())
+    os.chdir(folder)
+    command = [sys.executable, "-P", "-m", "jupyterlab", f"--LabApp.default_url=/lab/tree/{_FIRST}"]
+    if os.geteuid() == 0:
+        command.append("--allow-root")  # as on most rented machines
+    # This environment's own kernel, even where the user has installed another called python3.
+    os.environ.setdefault("JUPYTER_PREFER_ENV_PATH", "1")
+    os.execv(sys.executable, [*command, *_OFFLINE, *jupyter_options])
+
+
+def _bundled(name: str) -> Path:
+    """Inside the package in a wheel, and at the top of the repository in a checkout."""
+    package = Path(__file__).parent
+    return (
+        package / "bundled" / name if (package / "bundled").exists() else package.parents[1] / name
+    )
+
+
+def _copy_missing(source: Path, target: Path, pattern: str) -> None:
+    """Never overwrites: the user may have changed their copy."""
+    for path in source.glob(pattern):
+        copy = target / path.relative_to(source)
+        if path.is_file() and not copy.exists():
+            atomic.copy(path, copy)

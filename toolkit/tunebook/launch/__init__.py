@@ -1,0 +1,1 @@
+"""Taking charge of a run folder, then training in this process or in another."""

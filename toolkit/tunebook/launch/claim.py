@@ -1,0 +1,159 @@
+"""Taking charge of a run folder: check everything, then lock it and set it at its next step.
+
+Nothing here loads a model, and nothing in the folder changes until every check has passed.
+"""
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from tunebook import models
+from tunebook.core.config import DEFINING, Config, with_defaults
+from tunebook.core.errors import TunebookError, require, warn
+from tunebook.core.schedule import close_leg
+from tunebook.data.examples import adopt, differences, survey
+from tunebook.store import atomic, checkpoints, history, lock, metrics, status
+from tunebook.store import record as records
+from tunebook.store.checkpoints import Checkpoint
+from tunebook.store.record import Example, Record
+
+_MOST_LISTED = 20
+
+
+def claim(
+    config: Config,
+    *,
+    checkpoint: Checkpoint | None = None,
+    accept_changed_data: bool = False,
+    attach: bool = False,
+) -> lock.Lock | None:
+    """The lock of a run that is ready to train from `checkpoint`, by default its newest.
+
+    None if there is nothing to do: the run has all its steps, or with `attach`, it is training.
+    """
+    _refuse_unsupported(config)
+    folder = config.out
+    _refuse_foreign(folder)
+    examples = survey(config)
+    with ExitStack() as cleanup:
+        try:
+            held = cleanup.enter_context(lock.acquire(folder))
+        except lock.BusyError:
+            if not attach:
+                raise
+            _attach(config, examples)
+            return None
+
+        point = checkpoint or checkpoints.newest(folder)
+        source = checkpoints.home(point.path) if point else folder
+        earlier = _trained_record(source, point) if source else point and point.record
+        if source != folder and _trained_record(folder, None):
+            raise TunebookError(f"{folder}: already holds a run; choose another `out`")
+        step = point.step if point else 0
+        record = Record(config)
+        if earlier:
+            _refuse_other_run(earlier, config, () if accept_changed_data else examples)
+            if point and (changed := _changed_settings(earlier, point.record.config)):
+                raise TunebookError(f"{point.path}: belongs to another run: {changed[0]}")
+            record = _carry_on(earlier, config, step)
+            total = record.config.steps or 0
+            if checkpoint and step > total:
+                raise TunebookError(f"{checkpoint.path}: is already past step {total}")
+            finished = status.last_word(folder)["state"] == "finished"
+            if not checkpoint and (step > total or (step == total and finished)):
+                return None
+        require("torch", "Training", "torch", "diffusers", "peft")
+        record = adopt(record, examples)
+
+        atomic.sweep(folder)
+        (folder / status.STOP).unlink(missing_ok=True)
+        if point and source != folder:
+            history.branch(point, record, folder)
+        elif aside := history.rewind(folder, earlier or record, step):
+            warn(f"{folder}: checkpoints after step {step} were moved to {aside}")
+        records.write(folder, record)
+        status.write(folder, "starting", "Loading the model", step)
+        cleanup.pop_all()
+        return held
+
+
+def _refuse_unsupported(config: Config) -> None:
+    if config.backend == "mlx":
+        raise TunebookError('backend "mlx" trains no model in this release; use "torch"')
+    if config.workers != 1:
+        raise TunebookError("this release trains in one process; set workers to 1")
+
+
+def _refuse_foreign(folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise TunebookError(f"{folder}: is a file; `out` should be a new or empty folder")
+    # The lock file marks a folder whose first claim was cut short before it wrote the record.
+    ours = records.is_run(folder) or (folder / lock.NAME).exists() or checkpoints.listing(folder)
+    if not ours and any(folder.glob("[!.]*")):
+        raise TunebookError(f"{folder}: holds files that are not a run; choose another `out`")
+
+
+def _trained_record(folder: Path, point: Checkpoint | None) -> Record | None:
+    """The record of a run that has trained. One that failed before step 1 has nothing to lose."""
+    if not checkpoints.listing(folder) and not metrics.Log(folder).steps():
+        return None
+    try:
+        return records.read(folder)
+    except records.DamagedError:
+        if point is None:
+            raise
+        return point.record
+
+
+def _attach(config: Config, examples: Sequence[Example]) -> None:
+    live = records.read(config.out)
+    _refuse_other_run(live, config, examples)
+    total = live.config.steps
+    if config.steps and total and config.steps > total:
+        warn(f"{config.out}: is training to step {total}; stop it first to change `steps`")
+
+
+def _changed_settings(record: Record, config: Config) -> list[str]:
+    old, new = record.config, with_defaults(config, record.defaults)
+    changed = [key for key in DEFINING if _value(old, key) != _value(new, key)]
+    return [f"{key} was {getattr(old, key)!r} and is now {getattr(new, key)!r}" for key in changed]
+
+
+def _value(config: Config, key: str) -> object:
+    return set(config.targets or ()) if key == "targets" else getattr(config, key)
+
+
+def _same_model(record: Record, model: str) -> bool:
+    """A folder is judged by its content, since it may have moved; a hub name by the name."""
+    if os.path.isabs(model) and record.model_fingerprint:
+        return models.locate(model, None).fingerprint == record.model_fingerprint
+    return model == record.asked.model
+
+
+def _refuse_other_run(record: Record, config: Config, examples: Sequence[Example]) -> None:
+    changed = _changed_settings(record, config)
+    if not _same_model(record, config.model):
+        changed.insert(0, f"model {config.model} has other weights than the run began with")
+    if changed:
+        lines = [
+            f"{config.out}: holds a different run; choose another `out` for this one",
+            *changed,
+        ]
+        raise TunebookError("\n  ".join(lines))
+    if examples and (changed := differences(record, examples)):
+        if len(changed) > _MOST_LISTED:
+            changed[_MOST_LISTED:] = [f"and {len(changed) - _MOST_LISTED:,} more"]
+        raise TunebookError(
+            "\n  ".join([f"{config.out}: was trained on other data than {config.data}", *changed])
+            + "\nPut the files back, choose another `out`, or go on with the new data: "
+            "resume(run, accept_changed_data=True), or `tunebook resume --accept-changed-data`"
+        )
+
+
+def _carry_on(record: Record, config: Config, step: int) -> Record:
+    total = record.config.steps
+    if config.steps is None or config.steps == total or total is None:
+        return replace(record, asked=config.model_copy(update={"steps": config.steps or total}))
+    return replace(record, asked=config, legs=close_leg(record.legs, step, total))

@@ -1,0 +1,41 @@
+"""What `resume` was pointed at: a run folder, or one checkpoint file."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tunebook.core.config import Config, revise
+from tunebook.core.errors import TunebookError
+from tunebook.store import checkpoints
+from tunebook.store import record as records
+from tunebook.store.checkpoints import Checkpoint
+
+
+def find_origin(source: Path, changes: Mapping[str, Any]) -> tuple[Config, Checkpoint | None]:
+    """The config to go on with, and the checkpoint to go on from; None means the run's newest."""
+    if not source.exists():
+        raise TunebookError(f"{source}: no such run folder or checkpoint")
+    checkpoint = None if source.is_dir() else checkpoints.read(source)
+    folder = source if checkpoint is None else checkpoints.home(source)
+    if folder is None:
+        assert checkpoint is not None
+        lone = {"out": source.with_name(f"{source.stem}_run")}
+        return revise(checkpoint.record.asked, lone | dict(changes)), checkpoint
+
+    try:
+        record = records.read(folder)
+    except records.DamagedError:
+        spare = checkpoint or checkpoints.newest(folder)
+        if spare is None:
+            raise
+        record = spare.record
+    config = revise(record.asked, changes)
+    if checkpoint is None and config.out != folder:
+        checkpoint = checkpoints.newest(folder)
+    reached = max(checkpoints.listing(folder), default=0)
+    if checkpoint is None and "steps" in changes and (config.steps or reached) < reached:
+        raise TunebookError(
+            f"{folder}: is already at step {reached}; `steps` is the new total, so it cannot be "
+            f"{config.steps}"
+        )
+    return config, checkpoint

@@ -1,0 +1,19 @@
+"""The body of a background training process."""
+
+import os
+import sys
+from pathlib import Path
+
+from tunebook.core.errors import TunebookError
+from tunebook.launch import local
+from tunebook.store.lock import Lock
+
+
+def main() -> None:
+    """Train the folder in argv, under the lock whose descriptor follows it."""
+    folder, descriptor = Path(sys.argv[1]), int(sys.argv[2])
+    os.set_inheritable(descriptor, False)
+    try:
+        local.train(Lock(folder, descriptor), progress=False)
+    except (TunebookError, KeyboardInterrupt) as error:
+        sys.exit(str(error))

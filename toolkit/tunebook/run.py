@@ -1,0 +1,100 @@
+"""Run: a run folder with its controls, and the way it shows itself in a notebook."""
+
+import os
+import time
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tunebook.core.errors import TunebookError
+from tunebook.launch import background
+from tunebook.launch.claim import claim
+from tunebook.launch.local import progress_bar
+from tunebook.launch.origin import find_origin
+from tunebook.store import checkpoints, lock, status
+from tunebook.store.atomic import writing
+from tunebook.store.export import export
+from tunebook.store.reader import RunReader
+
+_POLL_SECONDS = 0.2
+# One dashboard to a folder, however often it is displayed: each has a thread that draws.
+_dashboards: dict[Path, Any] = {}
+
+
+class Run(RunReader):
+    """Any run: live, finished, or copied from another machine. Displaying it shows a dashboard."""
+
+    def __repr__(self) -> str:
+        try:
+            now = self.status
+        except TunebookError as error:
+            return f"<Run {error}>"
+        cause = f"\n{now.message}" if now.state in ("failed", "killed") else ""
+        return f"<Run {self.folder.name}: {now.state} at step {now.step}>{cause}"
+
+    def stop(self, *, wait: bool = True) -> None:
+        """Have the trainer finish its step, save and stop. Does nothing if it is not training."""
+        if lock.is_held(self.folder):
+            with writing(self.folder / status.STOP):
+                (self.folder / status.STOP).touch()
+        while wait and self.status.state == "stopping":
+            time.sleep(_POLL_SECONDS)
+
+    def wait(self, timeout: float | None = None, *, progress: bool = True) -> None:
+        """Block until training ends, and raise with the cause if it failed.
+
+        An interrupt ends the wait and not the training, because Jupyter also interrupts a kernel
+        that it is about to restart.
+        """
+        began = time.monotonic()
+        now = self.status
+        with progress_bar(now.step, now.steps, self.folder.name, progress and now.alive) as bar:
+            while now.alive:
+                if timeout is not None and time.monotonic() - began > timeout:
+                    raise TimeoutError(f"{self.folder}: still {now.state} after {timeout} s")
+                time.sleep(_POLL_SECONDS)
+                before, now = now, self.status
+                if before.state == "starting":
+                    bar.reset(now.steps)  # loading the model says nothing of the time left
+                    bar.initial = bar.n = now.step
+                bar.update(now.step - bar.n)
+        if now.state in ("failed", "killed"):
+            raise TunebookError(f"{self.folder}: {now.message}")
+
+    def export(
+        self, out: str | os.PathLike[str], format: str = "peft", step: int | None = None
+    ) -> Path:
+        """Write a checkpoint's adapter, by default the newest, into the folder `out`."""
+        return export(self.adapter(step), Path(out).expanduser(), format)
+
+    def prune(self, keep: int) -> list[Path]:
+        """Delete all but the newest `keep` checkpoints and the best. Returns what was deleted."""
+        if keep < 1:
+            raise TunebookError("keep must be at least 1, or the run could not resume")
+        with lock.acquire(self.folder):
+            scores, saved = self._log.scores(), self.checkpoints()
+            # A damaged checkpoint must not take the place of a whole one.
+            for step, path in saved.items():
+                if step in list(saved)[-keep:] or step == self.best_step():
+                    checkpoints.read(path)
+            return checkpoints.prune(self.folder, keep, scores)
+
+    def _resume_in_background(self) -> None:
+        if held := claim(find_origin(self.folder, {})[0]):
+            background.spawn(held)
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, Any]:
+        from tunebook.views.style import png
+        from tunebook.views.summary import summary_figure
+        from tunebook.widgets.dashboard import Dashboard
+
+        dashboard = _dashboards.get(self.folder)
+        if dashboard is None or dashboard.comm is None:
+            stop = partial(self.stop, wait=False)
+            dashboard = Dashboard(self, stop=stop, resume=self._resume_in_background)
+            _dashboards[self.folder] = dashboard
+        bundle = {**dashboard._repr_mimebundle_(), "text/plain": repr(self)}
+        with suppress(TunebookError):  # the dashboard says what is damaged
+            bundle["image/png"] = png(summary_figure(self))
+        return bundle

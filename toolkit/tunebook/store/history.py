@@ -1,0 +1,60 @@
+"""Going back to an earlier step, or off to a new folder, without losing anything."""
+
+import itertools
+import os
+from pathlib import Path
+
+from tunebook.store import atomic, checkpoints, metrics, pictures
+from tunebook.store import record as records
+from tunebook.store.checkpoints import Checkpoint
+from tunebook.store.record import Record
+
+SET_ASIDE = "_set_aside"
+
+
+def rewind(folder: Path, record: Record, step: int) -> Path | None:
+    """Make the run end at `step`. Returns the folder that later checkpoints moved to, if any did.
+
+    That folder is a run of its own. Checkpoints leave first and the newest first, so a kill at any
+    point leaves a run whose log reaches at least as far as its checkpoints.
+    """
+    later = [path for saved, path in checkpoints.listing(folder).items() if saved > step]
+    aside = None
+    with atomic.writing(folder):
+        if later:
+            places = (folder / SET_ASIDE / str(number) for number in itertools.count(1))
+            aside = next(place for place in places if not place.exists())
+            _copy_all_but_checkpoints(folder, aside)
+            records.write(aside, record)
+            (aside / checkpoints.FOLDER).mkdir()
+            for path in reversed(later):
+                os.replace(path, aside / checkpoints.FOLDER / path.name)
+        last = step or -1  # step 0 has no checkpoint, so it is measured afresh
+        metrics.truncate(folder, last)
+        for sampled in pictures.sample_steps(folder):
+            if sampled > last:
+                pictures.samples_path(folder, sampled).unlink()
+    return aside
+
+
+def branch(checkpoint: Checkpoint, record: Record, folder: Path) -> None:
+    """Make `folder` a run that ends at a checkpoint, with its past if that is at hand."""
+    records.write(folder, record)
+    if source := checkpoints.home(checkpoint.path):
+        _copy_all_but_checkpoints(source, folder)
+    rewind(folder, record, checkpoint.step)
+    atomic.copy(checkpoint.path, checkpoints.path_of(folder, checkpoint.step))
+
+
+def _copy_all_but_checkpoints(source: Path, target: Path) -> None:
+    for name in (pictures.INPUTS, pictures.SAMPLES):
+        for path in (source / name).glob("[!.]*.png"):
+            copy = target / name / path.name
+            try:
+                # Pictures are replaced, never edited, so two runs can share one on disk.
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                os.link(path, copy)
+            except OSError:
+                atomic.copy(path, copy)
+    if (source / metrics.NAME).exists():
+        atomic.copy(source / metrics.NAME, target / metrics.NAME)

@@ -1,0 +1,138 @@
+"""Reading a run folder, live or finished, with no ML framework."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tunebook.adapters.adapter import Adapter
+from tunebook.core.config import Config
+from tunebook.core.errors import TunebookError
+from tunebook.core.noise import Pixels, from_pixels, mix
+from tunebook.core.protocols import Arrays
+from tunebook.core.streams import Floats, Purpose, gaussian, positions
+from tunebook.store import checkpoints, metrics, pictures, status
+from tunebook.store import record as records
+
+_COLUMNS = ("step", "loss", "grad_norm", "learning_rate", "seconds", "example_loss", "timestep")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Batch:
+    """One step's examples, exactly as the model saw them."""
+
+    step: int
+    paths: list[str]
+    captions: list[str | None]
+    pixels: Pixels  # (n, height, width, 3), after the crop and the resize
+    noise: Floats  # (n, 3, height, width)
+    noised: Floats  # (n, 3, height, width): the model's input
+    timesteps: NDArray[np.int64]
+    losses: Floats
+
+    def __repr__(self) -> str:
+        return f"<Batch of step {self.step}: {', '.join(self.paths)}>"
+
+
+class RunReader:
+    """Every answer comes from the folder as it is at that moment."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder).expanduser().resolve()
+        self._log = metrics.Log(self.folder)
+        records.read(self.folder)
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    @property
+    def config(self) -> Config:
+        """The run's settings, with the model's defaults filled in once the model has loaded."""
+        return records.read(self.folder).config
+
+    @property
+    def status(self) -> status.Status:
+        return status.read(self.folder, self._log, self.config.steps)
+
+    def metrics(self) -> Arrays:
+        """A row a step: `step`, `loss`, `grad_norm`, `learning_rate` and `seconds`, each (steps,),
+        and `example_loss` and `timestep`, each (steps, batch_size)."""
+        lines = self._log.steps().values()
+        return {column: np.array([line[column] for line in lines]) for column in _COLUMNS}
+
+    def fixed_loss(self) -> dict[int, float]:
+        """Loss on the training pictures, always with the same noise and timesteps, by step."""
+        return self._log.curve("fixed_loss")
+
+    def held_out_loss(self) -> dict[int, float]:
+        """The same on the held-out pictures. Empty if there are none."""
+        return self._log.curve("held_out_loss")
+
+    def revision(self) -> bytes:
+        """A value that changes whenever the log does."""
+        return self._log.last_line()
+
+    def batch_steps(self) -> list[int]:
+        return list(self._log.steps())
+
+    def batch(self, step: int) -> Batch:
+        lines = self._log.steps()
+        if step not in lines:
+            raise self._lacks("batch", step, list(lines))
+        line, record = lines[step], records.read(self.folder)
+        config = record.config
+        assert config.resolution is not None
+        examples = [record.examples[index] for index in line["example"]]
+        paths = [pictures.input_path(self.folder, e.digest, config.resolution) for e in examples]
+        pixels = np.concatenate([pictures.read(path) for path in paths])
+        clean = from_pixels(pixels)
+        places = positions(step, len(examples))
+        noise = np.stack([gaussian(config.seed, Purpose.NOISE, p, clean.shape[1:]) for p in places])
+        signal, sigma = (np.array(line[key], np.float32) for key in ("signal", "sigma"))
+        return Batch(
+            step=step,
+            paths=[example.path for example in examples],
+            captions=[example.caption or config.prompt for example in examples],
+            pixels=pixels,
+            noise=noise,
+            noised=mix(clean, noise, signal, sigma),
+            timesteps=np.array(line["timestep"]),
+            losses=np.array(line["example_loss"], np.float32),
+        )
+
+    def sample_steps(self) -> list[int]:
+        return pictures.sample_steps(self.folder)
+
+    def samples(self, step: int | None = None) -> Pixels:
+        """The fixed-seed samples of a step, by default the latest: (n, height, width, 3)."""
+        steps = self.sample_steps()
+        chosen = max(steps, default=None) if step is None else step
+        if chosen is None or chosen not in steps:
+            raise self._lacks("samples", step, steps)
+        return pictures.read(pictures.samples_path(self.folder, chosen))
+
+    def checkpoints(self) -> dict[int, Path]:
+        """Checkpoint files by step, oldest first."""
+        return checkpoints.listing(self.folder)
+
+    def best_step(self) -> int | None:
+        """The checkpoint with the lowest held-out loss, or failing that, fixed-noise loss."""
+        return checkpoints.best(self.folder, self._log.scores())
+
+    def adapter(self, step: int | None = None) -> Adapter:
+        """The adapter of a checkpoint, by default the newest that is whole."""
+        saved = self.checkpoints()
+        if step in saved:
+            return checkpoints.read(saved[step]).adapter
+        if step is None and (checkpoint := checkpoints.newest(self.folder)):
+            return checkpoint.adapter
+        raise self._lacks("checkpoint", step, list(saved))
+
+    def _lacks(self, what: str, step: int | None, steps: list[int]) -> TunebookError:
+        if step is None or not steps:
+            return TunebookError(f"{self.folder}: has no {what} yet")
+        nearest = sorted(sorted(steps, key=lambda other: abs(other - step))[:3])
+        listed = ", ".join(map(str, nearest))
+        return TunebookError(f"{self.folder}: no {what} at step {step}; the nearest are {listed}")

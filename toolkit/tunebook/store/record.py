@@ -1,0 +1,110 @@
+"""run.json: what a run is. Each checkpoint carries a copy."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from tunebook.core.config import Config, with_defaults
+from tunebook.core.errors import TunebookError
+from tunebook.core.schedule import Leg
+from tunebook.store import atomic
+
+FORMAT = 1
+NAME = "run.json"
+_MARK = "tunebook_format"  # the first key, which tells this run.json from any other tool's
+_PATHS = ("model", "data", "held_out")
+
+
+class DamagedError(TunebookError):
+    """A file of a run is not whole."""
+
+
+@dataclass(frozen=True)
+class Example:
+    path: str  # within its folder
+    caption: str | None
+    digest: str  # SHA-256 of the picture file
+    held_out: bool
+
+
+@dataclass(frozen=True)
+class Record:
+    asked: Config
+    # Every example that the run has ever had, only ever added to: the log refers to them by index.
+    examples: tuple[Example, ...] = ()
+    active: tuple[int, ...] = ()  # those in use now, in order
+    # The model's defaults as they were at the start, so that a later release cannot change a run.
+    defaults: dict[str, Any] = field(default_factory=dict)
+    legs: tuple[Leg, ...] = ()
+    model_revision: str | None = None
+    model_fingerprint: str | None = None
+
+    @property
+    def config(self) -> Config:
+        return with_defaults(self.asked, self.defaults)
+
+    def to_bytes(self, folder: Path) -> bytes:
+        """JSON for a run in `folder`. Paths are kept relative too, for the day when both move."""
+        config = self.asked.model_dump(exclude={"out"})
+        paths = {key: str(config[key]) for key in _PATHS if os.path.isabs(config[key] or "")}
+        content = {
+            _MARK: FORMAT,
+            "config": config | paths,
+            "relative_paths": {key: os.path.relpath(path, folder) for key, path in paths.items()},
+            "defaults": self.defaults,
+            "legs": self.legs,
+            "model_revision": self.model_revision,
+            "model_fingerprint": self.model_fingerprint,
+            "active": self.active,
+            "examples": [asdict(example) for example in self.examples],
+        }
+        return json.dumps(content, indent=1).encode() + b"\n"
+
+    @classmethod
+    def from_bytes(cls, raw: bytes, folder: Path, name: Path) -> Self:
+        try:
+            content = json.loads(raw)
+            if content[_MARK] > FORMAT:
+                raise TunebookError(f"{name}: written by a newer Tunebook; upgrade to open it")
+            config = content["config"] | {"out": folder}
+            for key, relative in content["relative_paths"].items():
+                if (folder / relative).is_dir():
+                    config[key] = os.path.realpath(folder / relative)
+            return cls(
+                # A hub name stays one, even if the working folder has a folder of that name.
+                asked=Config(**config).model_copy(update={"model": config["model"]}),
+                examples=tuple(Example(**example) for example in content["examples"]),
+                active=tuple(content["active"]),
+                defaults=content["defaults"],
+                legs=tuple((last, total) for last, total in content["legs"]),
+                model_revision=content["model_revision"],
+                model_fingerprint=content["model_fingerprint"],
+            )
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise DamagedError(
+                f"{name}: damaged, or not a Tunebook run ({type(error).__name__}: {error})"
+            ) from error
+
+
+def is_run(folder: Path) -> bool:
+    try:
+        with (folder / NAME).open("rb") as file:
+            return _MARK.encode() in file.read(64)
+    except OSError:
+        return False
+
+
+def read(folder: Path) -> Record:
+    try:
+        raw = (folder / NAME).read_bytes()
+    except OSError as error:
+        raise DamagedError(
+            f"{folder}: not a run folder; its {NAME} cannot be read ({error.strerror})"
+        ) from error
+    return Record.from_bytes(raw, folder, folder / NAME)
+
+
+def write(folder: Path, record: Record) -> None:
+    atomic.write(folder / NAME, record.to_bytes(folder))

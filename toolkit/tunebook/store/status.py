@@ -1,0 +1,88 @@
+"""What a run is doing: its writer's last word, weighed against the lock and the log."""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from tunebook.store import atomic, checkpoints, lock
+from tunebook.store.metrics import Line, Log
+
+NAME = "status.json"
+STOP = "stop"
+OUTPUT = "train.log"  # all that a background process prints
+
+RunState = Literal["starting", "running", "stopping", "stopped", "finished", "failed", "killed"]
+_ALIVE = ("starting", "running", "stopping")
+
+
+@dataclass(frozen=True)
+class Status:
+    state: RunState
+    step: int  # the last step recorded
+    steps: int | None  # None until the model has given its default
+    seconds_left: float | None
+    message: str  # why it failed, or what the user should know
+    pid: int | None  # of the process that is training
+
+    @property
+    def alive(self) -> bool:
+        return self.state in _ALIVE
+
+
+def write(folder: Path, state: RunState, message: str = "", first_step: int = 0) -> None:
+    word = {"state": state, "message": message, "first_step": first_step, "pid": os.getpid()}
+    atomic.write(folder / NAME, json.dumps(word).encode() + b"\n")
+
+
+def last_word(folder: Path) -> dict[str, Any]:
+    """What the writer said last. A run without a readable word counts as stopped."""
+    word = {"state": "stopped", "message": "", "first_step": 0, "pid": None}
+    with suppress(OSError, ValueError, TypeError):
+        word.update(json.loads((folder / NAME).read_bytes()))
+    return word
+
+
+def read(folder: Path, log: Log, steps: int | None) -> Status:
+    # The lock is tried before and after, since a writer may start or end while we read.
+    held = lock.is_held(folder)
+    word = last_word(folder)
+    held = lock.is_held(folder) or held
+    state, message = word["state"], word["message"]
+    if held and state not in _ALIVE:
+        state = "stopping"  # the last word is said, but the run is not free until the lock is
+    elif held and (folder / STOP).exists():
+        state = "stopping"
+    elif not held and state in _ALIVE:
+        state, message = "killed", _obituary(folder)
+    elif state == "finished" and steps not in checkpoints.listing(folder):
+        state = "stopped"
+
+    lines = log.steps()
+    step = next(reversed(lines), 0)
+    left = _seconds_left(lines, word["first_step"], step, steps) if state == "running" else None
+    pid = word["pid"] if held and word["state"] == "running" else None
+    return Status(state, step, steps, left, message, pid)
+
+
+def _seconds_left(lines: dict[int, Line], first: int, step: int, steps: int | None) -> float | None:
+    """By the clock over recent steps, so that previews and saves count, and pauses do not."""
+    since = max(first + 1, step - 200)
+    if steps is None or since >= step or since not in lines:
+        return None
+    return float(lines[step]["time"] - lines[since]["time"]) / (step - since) * (steps - step)
+
+
+def _obituary(folder: Path) -> str:
+    saved = max(checkpoints.listing(folder), default=0)
+    message = (
+        "The training process ended without warning: it was killed, ran out of memory, or this "
+        f"folder was copied while it trained. A resume goes on from step {saved}."
+    )
+    with suppress(OSError), (folder / OUTPUT).open("rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - 2000, 0))
+        if tail := file.read().decode(errors="replace").strip():
+            message += f"\nThe end of {OUTPUT}:\n{tail}"
+    return message

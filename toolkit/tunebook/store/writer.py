@@ -1,0 +1,58 @@
+"""The loop's journal: it turns what training measures into the files of a run folder."""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from tunebook.core.noise import to_pixels
+from tunebook.core.protocols import Arrays, Outcome, State
+from tunebook.core.streams import Floats
+from tunebook.store import checkpoints, metrics, pictures
+from tunebook.store.record import Record
+
+
+class Writer:
+    """Only the holder of the run's lock may make one."""
+
+    def __init__(self, folder: Path, record: Record, environment: Mapping[str, str]) -> None:
+        self._folder = folder
+        self._record = record
+        self._environment = environment
+        self._log = metrics.Log(folder)
+        self.latest = ""  # the last evaluation in words, for a progress bar
+
+    def log_step(
+        self, step: int, batch: Arrays, outcome: Outcome, rate: float, seconds: float
+    ) -> None:
+        line = {
+            "step": step,
+            "loss": float(outcome.losses.mean(dtype=np.float64)),
+            "grad_norm": outcome.grad_norm,
+            "learning_rate": rate,
+            "seconds": seconds,
+            "time": time.time(),
+            "example_loss": outcome.losses.tolist(),
+            **{key: batch[key].tolist() for key in ("example", "timestep", "signal", "sigma")},
+        }
+        metrics.append(self._folder, line)
+
+    def log_losses(self, step: int, losses: Mapping[str, float]) -> None:
+        metrics.append(self._folder, {"step": step, **losses, "time": time.time()})
+        self.latest = ", ".join(f"{name}={loss:.4f}" for name, loss in losses.items())
+
+    def has_samples(self, step: int) -> bool:
+        return pictures.samples_path(self._folder, step).exists()
+
+    def save_samples(self, step: int, samples: Floats) -> None:
+        pictures.write(pictures.samples_path(self._folder, step), to_pixels(np.nan_to_num(samples)))
+
+    def save_checkpoint(self, step: int, state: State) -> None:
+        metrics.sync(self._folder)
+        checkpoints.write(self._folder, step, self._record, state, self._environment)
+        self.prune()
+
+    def prune(self) -> None:
+        if keep := self._record.asked.keep_checkpoints:
+            checkpoints.prune(self._folder, keep, self._log.scores())

@@ -1,0 +1,107 @@
+"""What does the model make, what did it see, and what is in the folder?"""
+
+import math
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from tunebook.core.noise import Pixels, to_pixels
+from tunebook.data import images
+from tunebook.data.check import Findings
+from tunebook.store.reader import Batch, RunReader
+from tunebook.views import style
+
+_COLUMNS = 8
+_MOST_EXAMPLES = 32
+_MOST_ITEMS = 18
+
+
+def plot_samples(run: RunReader, last_step: int | None = None) -> Figure:
+    """The same seeds at up to eight steps, from the first to `last_step`, by default the latest."""
+    figure = style.figure(samples_height(run))
+    draw_samples(figure, run, last_step)
+    return figure
+
+
+def samples_height(run: RunReader) -> float:
+    return 0.8 + min(run.config.preview_count or 4, _COLUMNS)
+
+
+def draw_samples(panel: style.Panel, run: RunReader, last_step: int | None = None) -> None:
+    style.heading(
+        panel, "Samples: each row starts from the same noise, so only training changes it"
+    )
+    steps = [step for step in run.sample_steps() if last_step is None or step <= last_step]
+    if not steps:
+        style.nothing_yet(panel, "No samples yet")
+        return
+    spread = np.linspace(0, len(steps) - 1, min(len(steps), _COLUMNS)).round().astype(int)
+    columns = {steps[index]: run.samples(steps[index])[:_COLUMNS] for index in spread}
+    rows = max(map(len, columns.values()))
+    # One axes for the whole grid: an axes for each picture draws several times slower.
+    axes = panel.subplots()
+    for x, samples in enumerate(columns.values()):
+        for y, sample in enumerate(samples):
+            _show(axes, sample, x, y)
+    style.frameless(axes)
+    axes.set(xlim=(-0.5, _COLUMNS - 0.5), ylim=(rows - 0.5, -0.5), ylabel="seed")
+    axes.set_xticks(range(len(columns)), [f"step {step}" for step in columns], fontsize=9)
+    axes.set_yticks(range(rows), [str(row + 1) for row in range(rows)], fontsize=9)
+    axes.tick_params(length=0)
+    axes.set_anchor("W")
+
+
+def plot_batch(run: RunReader, step: int) -> Figure:
+    """The examples of a step, after the crop and with their noise."""
+    return batch_figure(run.batch(step))
+
+
+def batch_figure(batch: Batch) -> Figure:
+    """Shows the first 32 examples."""
+    count = min(len(batch.paths), _MOST_EXAMPLES)
+    figure = style.figure(0.35 + 1.75 * math.ceil(count / 4))
+    part = f" (first {count} of {len(batch.paths)})" if count < len(batch.paths) else ""
+    style.heading(figure, f"Batch of step {batch.step}{part}: each picture, then the model's input")
+    # A noised input reaches well past [-1, 1]; scaled, not clipped, it shows all that is there.
+    reach = np.abs(batch.noised).max(axis=(1, 2, 3), keepdims=True).clip(min=1)
+    noised = to_pixels(batch.noised / reach)
+    for index in range(count):
+        axes = figure.add_subplot(math.ceil(count / 4), 4, index + 1)
+        _show(axes, batch.pixels[index], 0, 0)
+        _show(axes, noised[index], 1, 0)
+        style.frameless(axes)
+        axes.set(xlim=(-0.5, 1.5), ylim=(0.5, -0.5))
+        axes.set_title(style.shorten(batch.paths[index], 28), **style.literal())
+        facts = f"timestep {batch.timesteps[index]}, loss {batch.losses[index]:.3g}"
+        caption = style.shorten(batch.captions[index] or "", 30)
+        axes.set_xlabel(f"{facts}\n{caption}".strip(), **style.literal())
+    return figure
+
+
+def findings_figure(findings: Findings) -> Figure:
+    """The first pictures of a checked folder, as they will be read."""
+    items = findings.items[:_MOST_ITEMS]
+    rows = math.ceil(len(items) / 6)
+    figure = style.figure(0.4 + 1.8 * rows)
+    part = f" (first {len(items)} shown)" if len(items) < len(findings.items) else ""
+    style.heading(figure, style.shorten(repr(findings).partition("\n")[0] + part, 90))
+    for index, item in enumerate(items):
+        axes = figure.add_subplot(rows, 6, index + 1)
+        style.frameless(axes)
+        axes.set_title(style.shorten(item.path, 18), **style.literal())
+        caption = style.shorten(item.caption or "", 20)
+        axes.set_xlabel(f"{item.width} × {item.height}\n{caption}".strip(), **style.literal())
+        try:
+            picture, _ = images.decode(images.read_bytes(item.file)[0], at_least=256)
+        except ValueError:
+            continue  # changed since the check; its name stays, with an empty frame
+        picture.thumbnail((256, 256))
+        axes.imshow(np.asarray(picture))
+    return figure
+
+
+def _show(axes: Axes, picture: Pixels, x: int, y: int) -> None:
+    """Draw in the unit cell around (x, y). Small pictures keep their hard pixels."""
+    extent = (x - 0.48, x + 0.48, y + 0.48, y - 0.48)
+    axes.imshow(picture, extent=extent, interpolation="nearest" if len(picture) <= 96 else None)

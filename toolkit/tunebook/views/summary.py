@@ -1,0 +1,39 @@
+"""A run at a glance, in words and as one still picture."""
+
+from matplotlib.figure import Figure
+
+from tunebook.store.reader import RunReader
+from tunebook.store.status import Status
+from tunebook.views import loss, pictures, style
+
+
+def describe(status: Status) -> str:
+    """Such as "running, step 40 of 150, 1 min 50 s left"."""
+    parts: list[str] = [status.state]
+    if status.steps:
+        parts.append(f"step {status.step:,} of {status.steps:,}")
+    if status.seconds_left is not None:
+        parts.append(f"{duration(status.seconds_left)} left")
+    return ", ".join(parts)
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours} h {minutes} min"
+    return f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
+
+
+def summary_figure(run: RunReader) -> Figure:
+    """What stands in for the dashboard where widgets do not run."""
+    status = run.status
+    heights = [loss.HEIGHT, pictures.samples_height(run)]
+    figure = style.figure(sum(heights) + 0.3)
+    cause = status.message.strip().rpartition("\n")[2] if status.state == "failed" else ""
+    title = f"{run.folder.name}: {describe(status)}" + (f". {cause}" if cause else "")
+    style.heading(figure, style.shorten(title, 100))
+    grid = figure.add_gridspec(2, 1, height_ratios=heights)
+    loss.draw_loss(figure.add_subfigure(grid[0]), run)
+    pictures.draw_samples(figure.add_subfigure(grid[1]), run)
+    return figure

@@ -1,0 +1,1 @@
+"""Widgets over the views. They only read the run folder."""

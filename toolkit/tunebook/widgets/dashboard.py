@@ -1,0 +1,129 @@
+"""The live view of a run: progress, Stop and Resume, curves, samples and any step's batch."""
+
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from functools import partial
+
+import ipywidgets as w
+
+from tunebook.core.errors import TunebookError
+from tunebook.store.reader import RunReader
+from tunebook.store.status import Status
+from tunebook.views import plot_batch, plot_loss, plot_samples
+from tunebook.views.summary import describe
+from tunebook.widgets.panels import Plot, StepPicker, text
+
+_POLL_SECONDS = 0.5
+# Drawing competes with training for the same cores, so it rests 15 times as long as it works.
+_REST = 15
+_RED = "var(--jp-error-color1, #d32f2f)"
+_BAR_STYLES = {"finished": "success", "stopped": "warning", "failed": "danger", "killed": "danger"}
+
+
+class Dashboard(w.VBox):  # type: ignore[misc]
+    """A thread feeds it, so it stays live during a cell that blocks, such as `run.wait()`."""
+
+    def __init__(
+        self, run: RunReader, *, stop: Callable[[], object], resume: Callable[[], object]
+    ) -> None:
+        self._run = run
+        self._wake = threading.Event()
+        self._closed = threading.Event()
+        self._refreshing = threading.Lock()
+        self._complaint = ""  # why the last button press failed
+
+        self.headline = w.HTML().add_class("tunebook-status")
+        self.message = w.HTML().add_class("tunebook-message")
+        self.progress = w.FloatProgress(max=1, layout={"flex": "1"})
+        self.stop_button = self._button("Stop", "stop", "Save a checkpoint, then stop", stop)
+        self.resume_button = self._button("Resume", "play", "Go on from the last save", resume)
+        self.loss, self.samples, self.batch = Plot("loss"), Plot("samples"), Plot("batch")
+        self.samples_picker = StepPicker("Samples up to step", self._wake.set)
+        self.batch_picker = StepPicker("Batch of step", self._wake.set)
+        controls = w.HBox([self.progress, self.stop_button, self.resume_button])
+        super().__init__(
+            [
+                *(self.headline, controls, self.message, self.loss.box),
+                *(self.samples_picker.box, self.samples.box),
+                *(self.batch_picker.box, self.batch.box),
+            ],
+            layout={"max_width": "910px"},
+        )
+        self.refresh()
+        threading.Thread(target=self._follow, name="tunebook-dashboard", daemon=True).start()
+
+    def __repr__(self) -> str:
+        return f"<Dashboard of {self._run.folder.name}>"
+
+    def close(self) -> None:
+        self._closed.set()
+        self._wake.set()
+        super().close()
+
+    def refresh(self, *, figures: bool = True) -> None:
+        """Bring everything up to date. A failure shows in the dashboard, where someone sees it."""
+        with self._refreshing:
+            try:
+                status = self._run.status
+                self._show_status(status)
+                if figures or not status.alive:
+                    self._show_figures(status)
+            except Exception as error:
+                self.message.value = text(_words(error), _RED)
+
+    def _follow(self) -> None:
+        rested = 0.0
+        while True:
+            asked = self._wake.wait(_POLL_SECONDS)
+            self._wake.clear()
+            if self._closed.is_set():
+                return
+            began, work = time.monotonic(), time.thread_time()
+            figures = asked or began >= rested
+            self.refresh(figures=figures)
+            if figures:
+                rested = began + _REST * (time.thread_time() - work)
+
+    def _button(self, label: str, icon: str, tip: str, action: Callable[[], object]) -> w.Button:
+        def press(button: w.Button) -> None:
+            button.disabled = True
+            try:
+                action()
+                self._complaint = ""
+            except Exception as error:
+                self._complaint = _words(error)
+            self.refresh(figures=False)
+
+        button = w.Button(description=label, icon=icon, tooltip=tip, layout={"width": "110px"})
+        button.on_click(press)
+        return button
+
+    def _show_status(self, status: Status) -> None:
+        self.headline.value = f"<b>{text(f'{self._run.folder.name}: {describe(status)}')}</b>"
+        self.progress.value = status.step / (status.steps or 1)
+        self.progress.bar_style = _BAR_STYLES.get(status.state, "")
+        self.stop_button.disabled = status.state not in ("starting", "running")
+        self.resume_button.disabled = status.alive or status.state == "finished"
+        if status.state in ("starting", "running"):
+            self._complaint = ""
+        is_bad = self._complaint or status.state in ("failed", "killed")
+        self.message.value = text(self._complaint or status.message, _RED if is_bad else "inherit")
+
+    def _show_figures(self, status: Status) -> None:
+        run = self._run
+        self.loss.show((run.revision(), status.steps), partial(plot_loss, run))
+
+        sampled = run.sample_steps()
+        step = self.samples_picker.choose(sampled)
+        shown = tuple(s for s in sampled if step is not None and s <= step)
+        self.samples.show((shown, status.pid), partial(plot_samples, run, step) if shown else None)
+
+        step = self.batch_picker.choose(run.batch_steps())
+        self.batch.show((step, status.pid), partial(plot_batch, run, step) if step else None)
+
+
+def _words(error: Exception) -> str:
+    known = isinstance(error, TunebookError)
+    return str(error) if known else "".join(traceback.format_exception(error))
