@@ -1,6 +1,7 @@
 """The `tunebook` command."""
 
 import argparse
+import io
 import json
 import sys
 import warnings
@@ -22,6 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if rest and args.command is not _lab:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     args.jupyter_options = rest
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal cannot show
     with warnings.catch_warnings():
         warnings.simplefilter("always", TunebookWarning)
         warnings.showwarning = _show_warning

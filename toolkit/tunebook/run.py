@@ -47,20 +47,31 @@ class Run(RunReader):
         An interrupt ends the wait and not the training, because Jupyter also interrupts a kernel
         that it is about to restart.
         """
-        began = time.monotonic()
-        now = self.status
-        with progress_bar(now.step, now.steps, self.folder.name, progress and now.alive) as bar:
-            while now.alive:
-                if timeout is not None and time.monotonic() - began > timeout:
-                    raise TimeoutError(f"{self.folder}: still {now.state} after {timeout} s")
-                time.sleep(_POLL_SECONDS)
-                before, now = now, self.status
-                if before.state == "starting":
-                    bar.reset(now.steps)  # loading the model says nothing of the time left
-                    bar.initial = bar.n = now.step
-                bar.update(now.step - bar.n)
+        try:
+            now = self._follow(timeout, progress)
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt("training goes on; run.stop() saves and stops it") from None
         if now.state in ("failed", "killed"):
             raise TunebookError(f"{self.folder}: {now.message}")
+
+    def _follow(self, timeout: float | None, progress: bool) -> status.Status:
+        began = time.monotonic()
+
+        def poll() -> status.Status:
+            if timeout is not None and time.monotonic() - began > timeout:
+                raise TimeoutError(f"{self.folder}: still training after {timeout} s")
+            time.sleep(_POLL_SECONDS)
+            return self.status
+
+        now = self.status
+        while now.state == "starting":  # loading the model says nothing of the time left
+            now = poll()
+        if now.alive:
+            with progress_bar(now.step, now.steps, self.folder.name, progress) as bar:
+                while now.alive:
+                    now = poll()
+                    bar.update(now.step - bar.n)
+        return now
 
     def export(
         self, out: str | os.PathLike[str], format: str = "peft", step: int | None = None

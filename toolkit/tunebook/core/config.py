@@ -69,12 +69,12 @@ class Config(BaseModel):
 
     steps: Annotated[Positive, Field(le=9_999_999)] | None = None
     batch_size: Annotated[Positive, Field(le=65_536)] | None = None
-    seed: Count = 0
+    seed: Annotated[Count, Field(lt=2**63)] = 0
     learning_rate: Annotated[Amount, Field(gt=0)] | None = None
-    schedule: Literal["constant", "cosine"] = "constant"
+    schedule: Literal["constant", "cosine"] | None = None
     warmup_steps: Count | None = None
     weight_decay: Amount = 0.01
-    max_grad_norm: Amount = 1.0
+    max_grad_norm: Amount | None = None
 
     rank: Annotated[Positive, Field(le=1024)] | None = None
     alpha: Annotated[Amount, Field(gt=0)] | None = None

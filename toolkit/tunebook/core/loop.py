@@ -10,7 +10,7 @@ from tunebook.core.config import Settings
 from tunebook.core.errors import TunebookError
 from tunebook.core.protocols import Data, Journal, Learner
 from tunebook.core.schedule import Leg, learning_rate
-from tunebook.core.streams import Draw, Purpose, gaussian
+from tunebook.core.streams import Draw
 
 
 def train(
@@ -42,10 +42,8 @@ def train(
 
     def preview(step: int) -> None:
         if due(step, settings.preview_every) and not journal.has_samples(step):
-            shape = (3, settings.resolution, settings.resolution)
-            count = range(settings.preview_count)
-            noise = np.stack([gaussian(settings.seed, Purpose.PREVIEW, i, shape) for i in count])
-            journal.save_samples(step, learner.sample(noise))
+            seeds = range(settings.seed, settings.seed + settings.preview_count)
+            journal.save_samples(step, learner.sample(seeds))
 
     def save(step: int) -> None:
         state = learner.state()

@@ -57,8 +57,8 @@ class Family(Protocol):
     def loss(self, model: Any, batch: Mapping[str, Any]) -> Any:
         """One loss for each example, (n,)."""
 
-    def sample(self, model: Any, noise: Any, steps: int) -> Any:
-        """Pictures from noise, (n, 3, height, width) in [-1, 1]."""
+    def sample(self, model: Any, seeds: Sequence[int], settings: Settings) -> Any:
+        """A picture for each seed, (n, 3, height, width) in [-1, 1]."""
 
 
 class Learner(Protocol):
@@ -68,8 +68,8 @@ class Learner(Protocol):
     def evaluate(self, batch: Arrays) -> Floats:
         """Each example's loss. Changes nothing."""
 
-    def sample(self, noise: Floats) -> Floats:
-        """Pictures from noise. Changes nothing."""
+    def sample(self, seeds: Sequence[int]) -> Floats:
+        """A picture for each seed. Changes nothing."""
 
     def state(self) -> State: ...
 

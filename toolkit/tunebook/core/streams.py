@@ -17,8 +17,7 @@ class Purpose(IntEnum):
     LEVEL = 1
     NOISE = 2
     FIXED_NOISE = 3
-    PREVIEW = 4
-    INITIAL_WEIGHTS = 5
+    INITIAL_WEIGHTS = 4
 
 
 def stream(seed: int, purpose: Purpose, position: int) -> np.random.RandomState:

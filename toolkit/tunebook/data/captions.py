@@ -87,7 +87,7 @@ def _table(name: str, file: Path, find: _Finder) -> Iterator[_Found | Problem]:
             limit = f"{MAX_BYTES >> 10} KiB"
             yield Problem(name, f"line {row.line}: the caption is longer than the limit of {limit}")
         elif not pictures:
-            message = f'line {row.line}: is a caption with no picture named "{written}"'
+            message = f"line {row.line}: is a caption with no picture named {written!r:.200}"
             yield Problem(name, message, blocks_training=False)
         else:
             yield from ((picture, row.caption, f"{name} line {row.line}") for picture in pictures)

@@ -5,7 +5,7 @@ Nothing here loads a model, and nothing in the folder changes until every check 
 
 import os
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -69,6 +69,8 @@ def claim(
 
         atomic.sweep(folder)
         (folder / status.STOP).unlink(missing_ok=True)
+        with suppress(FileNotFoundError):  # so that an old crash is not given as a new one's cause
+            os.replace(folder / status.OUTPUT, folder / f"{status.OUTPUT}.1")
         if point and source != folder:
             history.branch(point, record, folder)
         elif aside := history.rewind(folder, earlier or record, step):
@@ -89,8 +91,7 @@ def _refuse_unsupported(config: Config) -> None:
 def _refuse_foreign(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise TunebookError(f"{folder}: is a file; `out` should be a new or empty folder")
-    # The lock file marks a folder whose first claim was cut short before it wrote the record.
-    ours = records.is_run(folder) or (folder / lock.NAME).exists() or checkpoints.listing(folder)
+    ours = records.is_run(folder) or checkpoints.listing(folder)
     if not ours and any(folder.glob("[!.]*")):
         raise TunebookError(f"{folder}: holds files that are not a run; choose another `out`")
 

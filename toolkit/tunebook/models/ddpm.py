@@ -8,10 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 from diffusers import DDIMScheduler, UNet2DModel
+from diffusers.utils.torch_utils import randn_tensor
 
 from tunebook.core.config import Settings
 from tunebook.core.errors import TunebookError
 from tunebook.core.protocols import Arrays
+
+_ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
+_CONVOLUTIONS = ("conv1", "conv2", "conv", "conv_shortcut")
 
 
 @dataclass(frozen=True)
@@ -25,10 +29,14 @@ class Ddpm:
             "resolution": int(np.min(self.unet_config.get("sample_size") or 32)),
             "steps": 150,
             "batch_size": 4,
-            "learning_rate": 2e-3,
+            "learning_rate": 3.5e-3,  # 1e-2 diverges
+            "schedule": "cosine",
             "warmup_steps": 10,
-            "rank": 8,
-            "targets": ["to_q", "to_k", "to_v", "to_out.0", "conv1", "conv2"],
+            # Gradient norms average 0.008 and are far larger when a batch has a low timestep.
+            # Clipping below the average gives every step about the same say.
+            "max_grad_norm": 0.003,
+            "rank": 16,
+            "targets": [*_ATTENTION, *_CONVOLUTIONS],
             "checkpoint_every": 25,
             "evaluate_every": 25,
             "preview_every": 50,
@@ -71,13 +79,23 @@ class Ddpm:
             target = batch[{"epsilon": "noise", "sample": "clean"}[kind]]
         return (prediction.float() - target).square().mean(dim=(1, 2, 3))
 
-    def sample(self, model: Any, noise: torch.Tensor, steps: int) -> torch.Tensor:
-        self.scheduler.set_timesteps(steps)
-        picture = noise
-        for timestep in self.scheduler.timesteps.tolist():
+    def sample(self, model: Any, seeds: Sequence[int], settings: Settings) -> torch.Tensor:
+        """As DDIMPipeline draws with eta=1. Fresh noise at each step mends the colours that a
+        young adapter gets wrong at the first; with eta=0, a third of the samples are muddy."""
+        generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+        shape = (len(seeds), 3, settings.resolution, settings.resolution)
+        picture: torch.Tensor = randn_tensor(shape, generators).to(model.device)
+        self.scheduler.set_timesteps(settings.preview_steps)
+        # For some counts, rounding in the scheduler adds a last timestep of -1.
+        for timestep in self.scheduler.timesteps.tolist()[: settings.preview_steps]:
             prediction = model(picture, timestep).sample.float()
             picture = self.scheduler.step(
-                prediction, timestep, picture, use_clipped_model_output=True
+                prediction,
+                timestep,
+                picture,
+                eta=1.0,
+                use_clipped_model_output=True,
+                generator=generators,
             ).prev_sample
         return picture
 
@@ -88,7 +106,9 @@ def load(folder: Path) -> Ddpm:
     )
     try:
         config = UNet2DModel.load_config(unet)
-        ddim = DDIMScheduler.from_config(DDIMScheduler.load_config(scheduler))
+        ddim = DDIMScheduler.from_config(
+            DDIMScheduler.load_config(scheduler), timestep_spacing="trailing"
+        )
     except (OSError, ValueError, NotImplementedError) as error:
         raise TunebookError(f"{folder}: its configuration cannot be read ({error})") from error
     channels = (config.get("in_channels", 3), config.get("out_channels", 3))

@@ -28,8 +28,9 @@ def sync(folder: Path) -> None:
 
 def truncate(folder: Path, last_step: int) -> None:
     """Drop every line after a step, and any half line."""
-    with writing(folder / NAME), (folder / NAME).open("a+b") as file:
-        file.seek(0)
+    if not (folder / NAME).exists():
+        return
+    with writing(folder / NAME), (folder / NAME).open("r+b") as file:
         end = 0
         for raw in file:
             line = _parse(raw)
@@ -53,9 +54,11 @@ class Log:
     def __init__(self, folder: Path) -> None:
         self._path = folder / NAME
         self._guard = threading.Lock()
+        self._cuts = self._offset = 0
         self._forget()
 
     def _forget(self) -> None:
+        self._cuts += self._offset > 0
         self._offset = 0
         self._tail = b""
         self._steps: dict[int, Line] = {}
@@ -72,10 +75,11 @@ class Log:
             self._catch_up()
             return dict(self._curves[name])
 
-    def last_line(self) -> bytes:
+    def position(self) -> tuple[int, int]:
+        """How often the log has been cut, and how much of it there is now."""
         with self._guard:
             self._catch_up()
-            return self._tail
+            return self._cuts, self._offset
 
     def scores(self) -> dict[int, float]:
         """What "best" goes by: held-out loss where the run has any, else fixed-noise loss."""

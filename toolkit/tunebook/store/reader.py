@@ -70,13 +70,6 @@ class RunReader:
         """The same on the held-out pictures. Empty if there are none."""
         return self._log.curve("held_out_loss")
 
-    def revision(self) -> bytes:
-        """A value that changes whenever the log does."""
-        return self._log.last_line()
-
-    def batch_steps(self) -> list[int]:
-        return list(self._log.steps())
-
     def batch(self, step: int) -> Batch:
         lines = self._log.steps()
         if step not in lines:

@@ -82,7 +82,11 @@ def _obituary(folder: Path) -> str:
         f"folder was copied while it trained. A resume goes on from step {saved}."
     )
     with suppress(OSError), (folder / OUTPUT).open("rb") as file:
-        file.seek(max(file.seek(0, os.SEEK_END) - 2000, 0))
-        if tail := file.read().decode(errors="replace").strip():
-            message += f"\nThe end of {OUTPUT}:\n{tail}"
+        file.seek(max(file.seek(0, os.SEEK_END) - 32_000, 0))
+        printed = file.read().decode(errors="replace").strip()
+        # A crash report gives its cause first; a traceback gives it last.
+        _, crash, report = printed.rpartition("Fatal Python error")
+        lines = (crash + report).splitlines()[:8] if crash else printed.splitlines()[-8:]
+        if lines:
+            message += "\n".join([f" From {OUTPUT}:", *lines])
     return message

@@ -57,7 +57,7 @@ def _draw_fixed(axes: Axes, run: RunReader) -> None:
 
 
 def _draw_training(axes: Axes, run: RunReader) -> None:
-    axes.set_title("Training loss: spikes are mostly the timesteps", loc="left", **_TITLE)
+    axes.set_title("Training loss: mostly timestep noise", loc="left", **_TITLE)
     metrics = run.metrics()
     steps, losses = metrics["step"], metrics["loss"]
     if len(steps):

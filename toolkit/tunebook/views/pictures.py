@@ -29,9 +29,7 @@ def samples_height(run: RunReader) -> float:
 
 
 def draw_samples(panel: style.Panel, run: RunReader, last_step: int | None = None) -> None:
-    style.heading(
-        panel, "Samples: each row starts from the same noise, so only training changes it"
-    )
+    style.heading(panel, "Samples: a row keeps its seed, so only training changes it")
     steps = [step for step in run.sample_steps() if last_step is None or step <= last_step]
     if not steps:
         style.nothing_yet(panel, "No samples yet")
@@ -47,7 +45,8 @@ def draw_samples(panel: style.Panel, run: RunReader, last_step: int | None = Non
     style.frameless(axes)
     axes.set(xlim=(-0.5, _COLUMNS - 0.5), ylim=(rows - 0.5, -0.5), ylabel="seed")
     axes.set_xticks(range(len(columns)), [f"step {step}" for step in columns], fontsize=9)
-    axes.set_yticks(range(rows), [str(row + 1) for row in range(rows)], fontsize=9)
+    seed = run.config.seed
+    axes.set_yticks(range(rows), [str(seed + row) for row in range(rows)], fontsize=9)
     axes.tick_params(length=0)
     axes.set_anchor("W")
 

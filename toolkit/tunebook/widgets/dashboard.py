@@ -18,6 +18,7 @@ from tunebook.widgets.panels import Plot, StepPicker, text
 _POLL_SECONDS = 0.5
 # Drawing competes with training for the same cores, so it rests 15 times as long as it works.
 _REST = 15
+_LONGEST_REST_SECONDS = 10
 _RED = "var(--jp-error-color1, #d32f2f)"
 _BAR_STYLES = {"finished": "success", "stopped": "warning", "failed": "danger", "killed": "danger"}
 
@@ -84,7 +85,7 @@ class Dashboard(w.VBox):  # type: ignore[misc]
             figures = asked or began >= rested
             self.refresh(figures=figures)
             if figures:
-                rested = began + _REST * (time.thread_time() - work)
+                rested = began + min(_REST * (time.thread_time() - work), _LONGEST_REST_SECONDS)
 
     def _button(self, label: str, icon: str, tip: str, action: Callable[[], object]) -> w.Button:
         def press(button: w.Button) -> None:
@@ -113,15 +114,16 @@ class Dashboard(w.VBox):  # type: ignore[misc]
 
     def _show_figures(self, status: Status) -> None:
         run = self._run
-        self.loss.show((run.revision(), status.steps), partial(plot_loss, run))
+        cuts, length = run._log.position()  # after a cut, the same step may hold other things
+        self.loss.show((cuts, length, status.steps), partial(plot_loss, run))
 
         sampled = run.sample_steps()
         step = self.samples_picker.choose(sampled)
         shown = tuple(s for s in sampled if step is not None and s <= step)
-        self.samples.show((shown, status.pid), partial(plot_samples, run, step) if shown else None)
+        self.samples.show((cuts, shown), partial(plot_samples, run, step) if shown else None)
 
-        step = self.batch_picker.choose(run.batch_steps())
-        self.batch.show((step, status.pid), partial(plot_batch, run, step) if step else None)
+        step = self.batch_picker.choose(list(run._log.steps()))
+        self.batch.show((cuts, step), partial(plot_batch, run, step) if step else None)
 
 
 def _words(error: Exception) -> str:

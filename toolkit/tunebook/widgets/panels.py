@@ -56,9 +56,9 @@ class StepPicker:
         self._placed = 0  # where we last put the slider; any other value is the user's
 
         def moved(_: object) -> None:
-            if self.slider.value != self._placed:
+            if not self.follow.value or self.slider.value != self._placed:
                 self.follow.value = False
-            on_pick()
+                on_pick()
 
         self.slider.observe(moved, "value")
         self.follow.observe(lambda _: on_pick(), "value")

@@ -1,7 +1,7 @@
 """One optimizer step on torch, and the state that it changes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
 from typing import Any
@@ -72,11 +72,11 @@ class TorchLearner:
             parts = self._slices(batch)
             return _array(torch.cat([self._family.loss(self._model, part) for part in parts]))
 
-    def sample(self, noise: Floats) -> Floats:
-        steps = self._settings.preview_steps
+    def sample(self, seeds: Sequence[int]) -> Floats:
         with self._on_device(), torch.no_grad(), self._autocast():
-            parts = (part["noise"] for part in self._slices({"noise": noise}))
-            return _array(torch.cat([self._family.sample(self._model, x, steps) for x in parts]))
+            groups = (seeds[at : at + self._slice] for at in range(0, len(seeds), self._slice))
+            pictures = [self._family.sample(self._model, group, self._settings) for group in groups]
+            return _array(torch.cat(pictures))
 
     def state(self) -> State:
         return State(
@@ -110,7 +110,7 @@ class TorchLearner:
         return self._device if self._optimizer.defaults["fused"] else "cpu"
 
     def _slices(self, batch: Arrays) -> Iterator[dict[str, torch.Tensor]]:
-        for start in range(0, len(batch["noise"]), self._slice):
+        for start in range(0, len(batch["example"]), self._slice):
             yield {
                 name: torch.tensor(array[start : start + self._slice], device=self._device)
                 for name, array in batch.items()

@@ -1,0 +1,45 @@
+# Needs Python 3.11 or later. constraints.txt pins the tested versions.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+READY := .venv/.ready
+# Jupyter starts the `python` that is first on the path.
+export PATH := $(BIN):$(PATH)
+
+.PHONY: setup demo lab test quick lint notebooks bench
+
+setup: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	test -x "$(BIN)/python" || $(PYTHON) -m venv .venv
+	"$(BIN)/pip" install --quiet --constraint constraints.txt --editable ".[all,dev]"
+	touch $@
+
+# Train on the sample photos, and leave build/demo/01_quickstart.html.
+demo: $(READY)
+	"$(BIN)/python" tools/render.py notebooks/01_quickstart.ipynb build/demo
+
+lab: $(READY)
+	"$(BIN)/tunebook" lab notebooks
+
+# Everything. Needs Chromium, and downloads google/ddpm-cifar10-32 once.
+test: lint
+	"$(BIN)/pytest"
+
+# The tests that need no browser, download or second process.
+quick: $(READY)
+	"$(BIN)/pytest" -m "not slow"
+
+lint: $(READY)
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
+
+# Train afresh, and store the pictures in the committed notebook.
+notebooks: $(READY)
+	rm -rf build/notebooks
+	"$(BIN)/python" tools/render.py notebooks/01_quickstart.ipynb build/notebooks
+	cp build/notebooks/*.ipynb notebooks/
+
+bench: $(READY)
+	"$(BIN)/python" benchmarks/quickstart.py data/corgi tests/fixtures/berry_bowl

@@ -1,0 +1,74 @@
+import os
+import signal
+from contextlib import suppress
+
+import pytest
+
+import tunebook as tb
+from tests.helpers import save_photo, save_pipeline
+from tunebook.store import lock, status
+from tunebook.store.writer import Writer
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return save_pipeline(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def photos(tmp_path):
+    folder = tmp_path / "photos"
+    for index in range(5):
+        save_photo(folder / f"{index}.png", index)
+        (folder / f"{index}.txt").write_text(f"caption {index}")
+    return folder
+
+
+@pytest.fixture
+def configure(model, photos, tmp_path):
+    """Makes configs for a run of a few steps. Five pictures do not divide into batches of three."""
+
+    def make(name="run", **changes):
+        values = {
+            **{"model": model, "data": photos, "out": tmp_path / name},
+            **{"steps": 6, "batch_size": 3, "rank": 2, "warmup_steps": 2, "device": "cpu"},
+            **{"schedule": "constant", "max_grad_norm": 1},
+            **{"checkpoint_every": 2, "evaluate_every": 3, "preview_every": 3},
+            **{"preview_count": 2, "preview_steps": 2},
+        }
+        return tb.Config(**values | changes)
+
+    yield make
+    for held in tmp_path.rglob(lock.NAME):  # trainers that a failed test left behind
+        pid = status.last_word(held.parent)["pid"]
+        if lock.is_held(held.parent) and pid != os.getpid():
+            (held.parent / status.STOP).touch()
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+
+@pytest.fixture
+def at_step(monkeypatch):
+    """Schedules an action for the moment when a step has been logged, once."""
+    actions = {}
+    log_step = Writer.log_step
+
+    def spy(self, step, *rest):
+        log_step(self, step, *rest)
+        actions.pop(step, lambda: None)()
+
+    monkeypatch.setattr(Writer, "log_step", spy)
+    return actions.__setitem__
+
+
+@pytest.fixture
+def stopped_at(at_step):
+    """Trains a config, and presses Stop during a step."""
+
+    def train(config, step):
+        at_step(step, lambda: tb.Run(config.out).stop(wait=False))
+        run = tb.fit(config)
+        assert (run.status.state, run.status.step) == ("stopped", step)
+        return run
+
+    return train

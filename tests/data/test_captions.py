@@ -1,0 +1,125 @@
+import json
+import unicodedata
+
+import pytest
+
+import tunebook as tb
+from tests.helpers import save_photo
+
+TYPED = "Zoë’s dog, “Café”; 5 €\nsecond line"
+
+
+def folder_with(folder, pictures, texts):
+    for seed, name in enumerate(pictures):
+        save_photo(folder / name, seed)
+    for name, content in texts.items():
+        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return tb.check(folder)
+
+
+def captions(report):
+    assert report.problems == []
+    return {item.path: item.caption for item in report.items}
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+)
+def test_a_caption_is_the_text_that_was_typed(tmp_path, encoding, newline):
+    saved = f"{TYPED}\n".replace("\n", newline).encode(encoding)
+    assert captions(folder_with(tmp_path, ["a.jpg"], {"a.txt": saved})) == {"a.jpg": TYPED}
+
+
+@pytest.mark.parametrize(
+    ("saved", "cause"),
+    [
+        ("犬の写真".encode("shift-jis"), "unknown text encoding"),
+        ("собака".encode("cp1251"), "unknown text encoding"),
+        (rb"{\rtf1\ansi a dog}", "not plain text"),
+        (b"PK\x03\x04\x14", "not plain text"),
+        (b"word " * 20_000, "limit of 64 KiB"),
+    ],
+    ids=range(5),
+)
+def test_a_caption_that_would_be_misread_is_a_problem(tmp_path, saved, cause):
+    (problem,) = folder_with(tmp_path, ["a.jpg"], {"a.txt": saved}).problems
+    assert (problem.path, cause in problem.message) == ("a.txt", True)
+
+
+def test_awkward_names_and_subfolders_get_their_own_captions(tmp_path):
+    sidecars = {
+        "v1.2 final.jpg": "v1.2 final.txt",
+        "v1.jpg": "v1.txt",
+        "IMG_7.JPG": "img_7.TXT",
+        "both.png": "both.png.txt",
+        "kohya.png": "kohya.caption",
+        unicodedata.normalize("NFD", "café.jpg"): "café.txt",
+        "one/same.jpg": "one/same.txt",
+        "two [x]/same.jpg": "two [x]/same.txt",
+    }
+    report = folder_with(tmp_path, [*sidecars, "bare.jpg"], {s: s for s in sidecars.values()})
+    expected = {unicodedata.normalize("NFC", name): text for name, text in sidecars.items()}
+    assert captions(report) == expected | {"bare.jpg": None}
+
+
+QUOTED = f'"{TYPED}"'
+ROWS = [{"file_name": "a.jpg", "text": TYPED}, {"file_name": "sub/b c.png", "text": "007"}]
+TABLES = {
+    "plain": ("metadata.csv", f"file_name,text\na.jpg,{QUOTED}\nsub/b c.png,007\n"),
+    "semicolons": ("metadata.csv", f"file_name;text\r\na.jpg;{QUOTED}\r\nsub/b c.png;007\r\n"),
+    "letter case": ("Metadata.CSV", f"File Name,CAPTION\nA.JPG,{QUOTED}\nSub/B C.png,007"),
+    "reordered": ("metadata.csv", f"id, prompt, image\n1, {QUOTED}, ./a.jpg\n2, 007, sub\\b c.png"),
+    "no suffixes": ("metadata.tsv", f"file\ttext\na\t{QUOTED}\nsub/b c\t007"),
+    "spreadsheet": (
+        "metadata.csv",
+        f"sep=;\nMy dog;;\n\nfile_name;text;\na.jpg;{QUOTED};\n;;\nsub/b c.png;007;\n",
+    ),
+    "jsonl": ("metadata.jsonl", "\r\n\r\n".join(json.dumps(r, ensure_ascii=False) for r in ROWS)),
+    "jsonl letter case": (
+        "METADATA.jsonl",
+        "\n".join(json.dumps({"FILE_NAME": r["file_name"], "Caption": r["text"]}) for r in ROWS),
+    ),
+}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16"])
+@pytest.mark.parametrize("table", TABLES)
+def test_a_metadata_file_gives_what_sidecars_would(tmp_path, table, encoding):
+    name, content = TABLES[table]
+    report = folder_with(tmp_path, ["a.jpg", "sub/b c.png"], {name: content.encode(encoding)})
+    assert captions(report) == {"a.jpg": TYPED, "sub/b c.png": "007"}
+
+
+def test_a_metadata_file_in_a_subfolder_speaks_of_that_folder(tmp_path):
+    table = f"file_name,text\na.jpg,inner\n{tmp_path}/sub/b.jpg,absolute"
+    report = folder_with(tmp_path, ["a.jpg", "sub/a.jpg", "sub/b.jpg"], {"sub/metadata.csv": table})
+    assert captions(report) == {"a.jpg": None, "sub/a.jpg": "inner", "sub/b.jpg": "absolute"}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("metadata.csv", "file_name,text\na.jpg,a dog, sitting", "line 2: has more cells"),
+        ("metadata.csv", 'file_name,text\na.jpg,"a dog\nb.jpg,a cat\n', "line 2: a quote opens"),
+        ("metadata.csv", 'file_name,text\na.jpg,"a dog\nb.jpg,"a cat"', "line 2: a quote opens"),
+        ("metadata.csv", "file_name,text\n\nz.jpg,a dog", "line 3: is a caption with no pict"),
+        ("metadata.csv", "a.jpg,a dog", "needs a header"),
+        ("metadata.csv", "", "is empty"),
+        ("metadata.jsonl", '{"file_name": "a.jpg", "text": "a do', "line 1: is not JSON"),
+        ("metadata.jsonl", '\n{"file_name": "a.jpg"}', "line 2: needs a file column"),
+        ("metadata.jsonl", '{"file_name": "a.jpg", "text": ["x"]}', "should each be text"),
+    ],
+)
+def test_a_bad_row_is_named_by_its_line(tmp_path, name, content, cause):
+    (problem,) = folder_with(tmp_path, ["a.jpg", "b.jpg"], {name: content}).problems
+    assert (problem.path, cause in problem.message) == (name, True)
+
+
+def test_two_captions_for_one_picture_are_reported(tmp_path):
+    texts = {"a.txt": "one", "b.txt": "same", "metadata.csv": "file,text\na.jpg,two\nb.jpg,same"}
+    report = folder_with(tmp_path, ["a.jpg", "b.jpg"], texts)
+    assert [item.caption for item in report.items] == ["one", "same"]
+    assert list(map(str, report.problems)) == [
+        "a.jpg: has different captions in a.txt and metadata.csv line 2; the first is used"
+    ]

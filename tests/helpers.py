@@ -1,0 +1,123 @@
+"""Small real inputs, and ways to compare runs."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+import zipfile
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+ROOT = Path(__file__).parents[1]
+FIXTURES = Path(__file__).parent / "fixtures"
+PRETRAINED = "google/ddpm-cifar10-32"
+TUNEBOOK = [sys.executable, "-m", "tunebook"]
+
+
+def save_pipeline(folder, seed=0, prediction_type="epsilon", **unet):
+    """A random-weight DDPM pipeline, saved by diffusers. Its dropout must never fire."""
+    import torch
+    from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
+
+    torch.manual_seed(seed)
+    shape = {
+        "sample_size": 16,
+        "block_out_channels": (8, 16),
+        "layers_per_block": 1,
+        "norm_num_groups": 4,
+        "down_block_types": ("DownBlock2D", "AttnDownBlock2D"),
+        "up_block_types": ("AttnUpBlock2D", "UpBlock2D"),
+        "dropout": 0.1,
+    }
+    scheduler = DDPMScheduler(prediction_type=prediction_type)
+    DDPMPipeline(UNet2DModel(**shape | unet), scheduler).save_pretrained(folder)
+    return folder
+
+
+def save_photo(path, seed, size=(40, 30)):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    blobs = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), np.uint8)
+    Image.fromarray(blobs).resize(size, Image.Resampling.BICUBIC).save(path)
+    return path
+
+
+def save_config(config, path):
+    path.write_text(config.model_dump_json())
+    return path
+
+
+def members(checkpoint):
+    """The bytes of the adapter and of the optimizer state."""
+    with zipfile.ZipFile(checkpoint) as archive:
+        names = [name for name in archive.namelist() if name.endswith(".safetensors")]
+        assert len(names) == 2
+        return {name: archive.read(name) for name in names}
+
+
+def curve(folder):
+    """Every line of the log, less the clock."""
+    lines = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+    return [{k: v for k, v in line.items() if k not in ("time", "seconds")} for line in lines]
+
+
+def assert_same_bits(run, straight):
+    last = max(straight.checkpoints())
+    assert run.status.state == "finished"
+    assert members(run.checkpoints()[last]) == members(straight.checkpoints()[last])
+    assert curve(run) == curve(straight)
+    assert run.sample_steps() == straight.sample_steps()
+    for step in straight.sample_steps():
+        assert np.array_equal(run.samples(step), straight.samples(step))
+    assert all(weight.any() for weight in run.adapter().weights.values()), "nothing was trained"
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def until(condition, seconds=120):
+    """Wait for a true value, and return it. The limit only keeps a broken test from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return value
+
+
+def logged_steps(folder):
+    log = Path(folder, "metrics.jsonl")
+    return log.read_bytes().count(b'"grad_norm"') if log.exists() else 0
+
+
+def python(code, *arguments, **options):
+    """What a fresh interpreter prints."""
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@contextmanager
+def serving(tunebook, folder):
+    """The address of `tunebook lab` on folder/lab, on loopback, with settings of its own."""
+    private = {f"JUPYTER_{kind}_DIR": str(folder / kind) for kind in ("CONFIG", "DATA", "RUNTIME")}
+    command = [*tunebook, "lab", folder / "lab", "--no-browser", "--ip=127.0.0.1", "--port=0"]
+    with subprocess.Popen(command, env=os.environ | private, cwd=folder) as server:
+        try:
+
+            def announced():
+                assert server.poll() is None, "JupyterLab exited"
+                with suppress(ValueError, OSError):
+                    facts = json.loads((folder / f"RUNTIME/jpserver-{server.pid}.json").read_text())
+                    socket.create_connection(("127.0.0.1", facts["port"])).close()
+                    return facts
+
+            facts = until(announced)
+            yield f"{facts['url']}?token={facts['token']}"
+        finally:
+            server.terminate()

@@ -1,0 +1,90 @@
+import importlib.util
+import shutil
+
+import pytest
+
+import tunebook as tb
+from tests.helpers import save_photo, snapshot
+from tunebook import models
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"seed": 1}, {"learning_rate": 0.1}, {"batch_size": 2}, {"rank": 4}, {"resolution": 8}],
+    ids=str,
+)
+@pytest.mark.parametrize("launch", [tb.fit, tb.start])
+def test_a_different_run_is_never_overwritten(configure, launch, change):
+    run = tb.fit(configure(steps=1))
+    before = snapshot(run)
+    with pytest.raises(tb.TunebookError, match=f"(?s)different run.*{next(iter(change))} was"):
+        launch(configure(steps=1, **change))
+    assert snapshot(run) == before
+
+
+def test_a_finished_run_is_not_passed_off_as_one_on_other_photos(configure, tmp_path):
+    tb.fit(configure(steps=1))
+    save_photo(tmp_path / "cats/a.png", 9)
+    with pytest.raises(tb.TunebookError, match="trained on other data"):
+        tb.fit(configure(steps=1, data=tmp_path / "cats"))
+
+
+def test_writing_out_a_default_is_the_same_run(configure):
+    config = tb.fit(configure(steps=1)).config
+    spelt = {"learning_rate": config.learning_rate, "targets": config.targets[::-1], "alpha": 2}
+    assert tb.fit(configure(steps=2, **spelt)).status.step == 2
+
+
+def test_a_checkpoint_of_another_run_is_refused(configure):
+    ours, other = tb.fit(configure(steps=1)), tb.fit(configure("other", steps=2, seed=1))
+    shutil.copy(other.checkpoints()[2], ours.folder / "_checkpoints")
+    with pytest.raises(tb.TunebookError, match=r"checkpoint\.zip: belongs to another run: seed"):
+        tb.resume(ours, steps=3)
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "run.json"])
+def test_a_folder_with_other_files_is_not_taken_over(configure, tmp_path, name):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / name).write_text("{}")
+    with pytest.raises(tb.TunebookError, match="holds files that are not a run"):
+        tb.fit(configure())
+    assert snapshot(tmp_path / "run") == {tmp_path / "run" / name: b"{}"}
+
+
+def test_all_problems_are_listed_before_a_model_loads(configure, photos, monkeypatch):
+    monkeypatch.setattr(models, "locate", lambda *_: pytest.fail("a model was looked for"))
+    (photos / "0.png").write_bytes((photos / "0.png").read_bytes()[:200])
+    (photos / "1.png").write_bytes(b"")
+    (photos / "orphan.txt").write_text("nobody")
+    shutil.copy(photos / "2.png", photos / "copy.png")
+    with pytest.raises(tb.TunebookError, match=r"(?s)0\.png.*1\.png.*copy\.png.*orphan\.txt"):
+        tb.fit(config := configure())
+    assert not config.out.exists()
+
+
+def test_problems_that_lose_nothing_only_warn(configure, photos, tmp_path):
+    (photos / "orphan.txt").write_text("nobody")
+    (tmp_path / "held").mkdir()
+    shutil.copy(photos / "2.png", tmp_path / "held/leak.png")
+    with pytest.warns(tb.TunebookWarning, match=r"(?s)orphan\.txt.*leak\.png: is held out, but 2"):
+        assert tb.fit(configure(steps=1, held_out=tmp_path / "held")).status.state == "finished"
+
+
+def test_a_run_inside_its_data_does_not_train_on_its_own_pictures(configure, photos):
+    run = tb.resume(tb.fit(configure("photos/run", steps=1)), steps=2)
+    assert run.sample_steps() == [0, 1, 2]
+    assert len(tb.check(photos).items) == 5
+
+
+def test_the_prompt_captions_files_that_have_none(configure, photos):
+    (photos / "1.txt").unlink()
+    batch = tb.fit(configure(steps=1, batch_size=5, prompt="a dog")).batch(1)
+    captions = dict(zip(batch.paths, batch.captions, strict=True))
+    assert (captions["0.png"], captions["1.png"]) == ("caption 0", "a dog")
+
+
+def test_a_missing_framework_names_the_extra(configure, monkeypatch):
+    find = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda n: None if n == "peft" else find(n))
+    with pytest.raises(tb.TunebookError, match=r'needs peft; .*"torch" extra'):
+        tb.start(configure())

@@ -1,0 +1,84 @@
+import json
+import shutil
+
+import pytest
+import torch
+from huggingface_hub import constants, snapshot_download
+from safetensors.torch import load_file
+
+import tunebook as tb
+from tests.helpers import FIXTURES, PRETRAINED, save_pipeline
+from tunebook import models
+
+
+def test_defaults_come_from_the_model(model, photos, tmp_path):
+    config = tb.fit(tb.Config(model=model, data=photos, out=tmp_path / "run", steps=1)).config
+    assert (config.resolution, config.backend, config.alpha) == (16, "torch", config.rank)
+
+
+def test_pickled_weights_are_never_opened(configure, model, tmp_path, monkeypatch):
+    pickled = shutil.copytree(model, tmp_path / "pickled")
+    weights = pickled / "unet/diffusion_pytorch_model.safetensors"
+    torch.save(load_file(weights), weights.with_suffix(".bin"))
+    weights.unlink()
+    monkeypatch.setattr(torch, "load", lambda *_, **__: pytest.fail("unpickled"))
+    with pytest.raises(tb.TunebookError, match=r"pickled/unet: .*safetensors"):
+        tb.fit(configure(model=pickled))
+
+
+def test_weights_cut_short_are_named(configure, model, tmp_path):
+    cut = shutil.copytree(model, tmp_path / "cut")
+    weights = cut / "unet/diffusion_pytorch_model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(tb.TunebookError, match="cut/unet: needs whole weights"):
+        tb.fit(configure(model=cut))
+
+
+def test_other_kinds_of_model_are_refused_by_name(configure, tmp_path):
+    with pytest.raises(tb.TunebookError, match="other: no such model folder"):
+        tb.fit(configure(model=tmp_path / "other"))
+    (tmp_path / "other").mkdir()
+    with pytest.raises(tb.TunebookError, match=r"other: has no readable model_index\.json"):
+        tb.fit(configure(model=tmp_path / "other"))
+    (tmp_path / "other/model_index.json").write_text(json.dumps({"_class_name": "AudioPipeline"}))
+    with pytest.raises(tb.TunebookError, match="is a AudioPipeline; Tunebook trains DDPMPipeline"):
+        tb.fit(configure(model=tmp_path / "other"))
+    with pytest.raises(tb.TunebookError, match="RGB in and out"):
+        tb.fit(configure(model=save_pipeline(tmp_path / "grey", in_channels=1, out_channels=1)))
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"resolution": 15}, "multiple of 2"),
+        ({"backend": "mlx"}, 'backend "mlx"'),
+        ({"workers": 2}, "set workers to 1"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(configure, changes, cause):
+    with pytest.raises(tb.TunebookError, match=cause):
+        tb.fit(configure(**changes))
+
+
+def test_a_model_that_cannot_be_downloaded_says_what_to_check(configure, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(tb.TunebookError, match=r"nobody/nothing: is not a folder .* connection"):
+        tb.fit(configure(model="nobody/nothing"))
+
+
+@pytest.mark.slow
+def test_a_downloaded_model_needs_no_network(monkeypatch):
+    first = models.locate(PRETRAINED, None)
+    monkeypatch.setattr("socket.socket.connect", lambda *_: pytest.fail("connected"))
+    monkeypatch.setattr("huggingface_hub.HfApi.repo_info", lambda *_, **__: pytest.fail("asked"))
+    assert models.locate(PRETRAINED, None) == models.locate(PRETRAINED, first.revision) == first
+    assert (
+        first.revision
+        == snapshot_download(PRETRAINED, local_files_only=True, allow_patterns="*.json")[-40:]
+    )
+
+
+@pytest.mark.slow
+def test_the_defaults_cut_the_loss_on_another_subject_by_30_percent(tmp_path):
+    run = tb.fit(tb.Config(model=PRETRAINED, data=FIXTURES / "berry_bowl", out=tmp_path / "run"))
+    assert run.fixed_loss()[150] <= 0.7 * run.fixed_loss()[0]

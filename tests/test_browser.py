@@ -1,0 +1,86 @@
+"""The quickstart as a user meets it: `tunebook lab`, Chromium, and the pretrained model."""
+
+import os
+import re
+import shutil
+from contextlib import suppress
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+import tunebook as tb
+from tests.helpers import TUNEBOOK, serving, until
+
+pytestmark = pytest.mark.slow
+PATIENCE = 300_000  # milliseconds; the first run downloads the model
+BROWSERS = ("chromium", "chromium-browser", "google-chrome")
+
+
+@pytest.fixture
+def page():
+    path = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, BROWSERS)), None)
+    assert path, "install Chromium, or set CHROMIUM to its path"
+    # No name resolves, so the browser can reach only the address that it is given.
+    offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+    expect.set_options(timeout=PATIENCE)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=path, args=[offline, "--disable-quic"])
+        page = browser.new_page(viewport={"width": 1400, "height": 2400})
+        page.set_default_timeout(PATIENCE)
+        yield page
+        browser.close()
+
+
+@pytest.fixture
+def lab(tmp_path):
+    with serving(TUNEBOOK, tmp_path) as address:
+        yield address
+    with suppress(tb.TunebookError):
+        tb.Run(tmp_path / "lab/runs/corgi").stop()
+
+
+def run_all(page):
+    expect(page.locator(".jp-Notebook-ExecutionIndicator")).to_have_attribute("data-status", "idle")
+    page.get_by_role("menuitem", name="Run", exact=True).click()
+    page.get_by_text("Run All Cells", exact=True).click()
+
+
+def test_the_curve_grows_and_stop_and_resume_work(lab, page, tmp_path):
+    page.goto(lab)
+    expect(page.locator(".jp-OutputArea img").nth(1)).to_be_visible()  # before anything has run
+    run_all(page)
+
+    status = page.locator(".tunebook-status")
+
+    def step_shown():
+        found = re.search(r"running, step (\d+)", status.inner_text())
+        return int(found[1]) if found else 0
+
+    def sees_the_curve_grow():
+        curve, before = page.locator("img.tunebook-loss"), until(step_shown, 300)
+        for _ in range(2):
+            expect(curve).not_to_have_attribute("src", curve.get_attribute("src"))
+        until(lambda: step_shown() > before)
+        assert curve.evaluate("image => image.decode().then(() => image.naturalWidth)") == 900
+
+    # All this happens while a later cell blocks in run.wait().
+    sees_the_curve_grow()
+    page.get_by_role("button", name="Stop").click()
+    expect(status).to_contain_text("stopped")
+    run = tb.Run(tmp_path / "lab/runs/corgi")
+    stopped = run.status.step
+    assert 0 < stopped == max(run.checkpoints()) < 150
+    expect(status).to_contain_text(f"step {stopped} of 150")
+
+    page.get_by_role("button", name="Resume").click()
+    sees_the_curve_grow()
+    assert step_shown() > stopped
+    steps = run.metrics()["step"].tolist()
+    assert steps == list(range(1, len(steps) + 1))
+
+    # Another cell works meanwhile.
+    cell = page.locator(".jp-CodeCell .cm-content").first
+    cell.fill("print('answer', 6 * 7)")
+    cell.press("Control+Enter")
+    expect(page.get_by_text("answer 42")).to_be_visible()
+    assert run.status.state == "running"

@@ -1,0 +1,46 @@
+import re
+import shutil
+import subprocess
+import sys
+
+import nbformat
+import numpy as np
+import pytest
+from PIL import Image
+
+import tunebook as tb
+from tests.helpers import ROOT
+
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+QUICKSTART = ROOT / "notebooks/01_quickstart.ipynb"
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
+def test_a_committed_notebook_shows_its_pictures_without_being_run(path):
+    cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+    assert sum("image/png" in str(cell.outputs) for cell in cells) > len(cells) / 2
+    assert "vnd.jupyter.widget" not in path.read_text()
+    assert not re.search(r"(?<![\w/+])/(home|Users|root|tmp|work)/", path.read_text())
+
+
+def distances(samples, photos):
+    """From each sample to the nearest photo: root mean square, in levels out of 255."""
+    gaps = samples[:, None].astype(float) - photos[None]
+    return np.sqrt(np.square(gaps).mean(axis=(2, 3, 4))).min(axis=1)
+
+
+@pytest.mark.slow
+def test_the_quickstart_teaches_the_corgi_and_runs_again_as_the_demo(tmp_path):
+    notebook = shutil.copy(QUICKSTART, tmp_path)
+    nbval = ["--nbval-lax", "--nbval-current-env", "--nbval-cell-timeout=1200"]
+    subprocess.run([sys.executable, "-m", "pytest", *nbval, notebook], check=True, cwd=tmp_path)
+
+    run = tb.Run(tmp_path / "runs/corgi")
+    assert run.fixed_loss()[150] < 0.6 * run.fixed_loss()[0]
+    photos = np.stack([Image.open(f).resize((32, 32)) for f in (ROOT / "data/corgi").iterdir()])
+    assert distances(run.samples(150), photos).max() < distances(run.samples(0), photos).min() / 2
+
+    subprocess.run([sys.executable, ROOT / "tools/render.py", QUICKSTART, tmp_path], check=True)
+    page = (tmp_path / "01_quickstart.html").read_text()
+    assert page.count("data:image/png;base64") >= 4
+    assert not re.search(r"<script|src=\"http", page)

@@ -1,0 +1,85 @@
+"""Tunebook as it is installed."""
+
+import json
+import os
+import re
+import site
+import subprocess
+import sys
+import urllib.request
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import tunebook as tb
+from tests.helpers import ROOT, python, save_config, serving
+
+FRAMEWORKS = ("torch", "diffusers", "peft", "transformers", "mlx", "tensorflow", "ray")
+
+
+@pytest.mark.slow
+def test_a_run_opens_shows_and_exports_with_no_framework(configure, tmp_path):
+    code = f"""
+import sys
+sys.modules.update(dict.fromkeys({FRAMEWORKS}))  # importing any of them now fails
+import tunebook as tb
+assert "numpy" not in sys.modules
+[getattr(tb, name) for name in tb.__all__]
+run = tb.Run(sys.argv[1])
+run._repr_mimebundle_(), tb.check(run.config.data)._repr_html_(), run.export(sys.argv[2])
+print(run.batch(6).step)
+"""
+    assert python(code, tb.fit(configure()).folder, tmp_path / "export") == "6\n"
+
+
+def test_the_docs_list_every_public_name_and_config_key():
+    api, keys = ((ROOT / "docs" / page).read_text() for page in ("api.md", "config.md"))
+    assert [name for name in tb.__all__ + tb.views.__all__ if f".{name}" not in api] == []
+    assert [name for name in dir(tb.Run) if name[0] != "_" and f"run.{name}" not in api] == []
+    assert set(re.findall(r"^\| `(\w+)` \|", keys, re.MULTILINE)) == set(tb.Config.model_fields)
+
+
+def test_a_sample_is_copied_once_with_its_credit(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tb.sample_data("corgi") / "00.jpg").unlink()
+    assert len(tb.check(tb.sample_data("corgi")).items) == 4
+    assert "unsplash.com/@alvannee" in (tmp_path / "data/README.md").read_text()
+    with pytest.raises(tb.TunebookError, match="nearest valid names are corgi"):
+        tb.sample_data("corgy")
+
+
+@pytest.mark.slow
+def test_the_wheel_trains_and_opens_the_lab_outside_the_checkout(configure, tmp_path):
+    # The wheel is built from the source archive, so this covers both.
+    build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT]
+    subprocess.run(build, check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    assert "tunebook/py.typed" in zipfile.ZipFile(wheel).namelist()
+
+    # A new environment that borrows our dependencies, but not our editable Tunebook.
+    venv = tmp_path / "venv"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python", "install"]
+    subprocess.run([*pip, "--no-deps", "--no-index", wheel], check=True)
+    (packages,) = venv.glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(site.getsitepackages()[0])
+    (venv / "share").symlink_to(Path(sys.prefix, "share"))
+    where = subprocess.check_output([venv / "bin/python", "-c", "import tunebook; print(tunebook)"])
+    assert os.fsencode(packages) in where
+
+    tunebook = [venv / "bin/tunebook"]
+    (tmp_path / "lab").mkdir()
+    (tmp_path / "lab/01_quickstart.ipynb").write_text("the user's own changes")
+    with serving(tunebook, tmp_path):
+        assert (tmp_path / "lab/01_quickstart.ipynb").read_text() == "the user's own changes"
+    (tmp_path / "lab/01_quickstart.ipynb").unlink()
+    with serving(tunebook, tmp_path) as address:
+        contents = address.replace("?", "api/contents/01_quickstart.ipynb?")
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        assert json.load(direct.open(contents))["type"] == "notebook"
+    assert (tmp_path / "lab/data/README.md").exists()
+
+    config = save_config(configure(data=tmp_path / "lab/data/corgi"), tmp_path / "c.json")
+    subprocess.run([*tunebook, "train", config], check=True, cwd=tmp_path)
+    assert tb.Run(tmp_path / "run").status.state == "finished"

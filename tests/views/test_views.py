@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+from matplotlib.text import Text
+
+import tunebook as tb
+from tests.helpers import save_photo
+from tunebook.views.loss import decimate, trailing_mean
+from tunebook.views.pictures import findings_figure
+from tunebook.views.style import png
+from tunebook.views.summary import duration, summary_figure
+
+AWKWARD = r"<b>$\frac$ =1+1"  # markup, mathematics that does not parse, and a formula
+
+
+def test_the_curves_are_the_runs_numbers(configure, tmp_path):
+    run = tb.fit(configure(held_out=save_photo(tmp_path / "held/a.png", 9).parent))
+    fixed, training = tb.views.plot_loss(run).axes
+    drawn = [dict(line.get_xydata()) for line in fixed.lines]
+    assert drawn == [run.fixed_loss(), run.held_out_loss()]
+    assert np.array_equal(training.lines[0].get_ydata(), run.metrics()["loss"])
+    assert all(axes.get_xlabel() and axes.get_ylabel() for axes in (fixed, training))
+
+
+def test_smoothing_is_the_mean_of_what_came_before():
+    values = np.random.default_rng(0).random(50)
+    expected = [values[max(0, end - 7) : end].mean() for end in range(1, 51)]
+    assert trailing_mean(values, 7) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("count", [2001, 99_999])
+def test_a_long_curve_is_thinned_but_keeps_its_spikes_and_its_ends(count):
+    values = np.random.default_rng(0).random(count)
+    values[[5, 1234]] = 9, -9
+    steps, kept = decimate(np.arange(count), values)
+    assert len(steps) <= 2002
+    assert {0, 5, 1234, count - 1} <= set(steps)
+    assert np.array_equal(kept, values[steps])
+
+
+def test_samples_span_the_run_in_eight_columns(configure):
+    run = tb.fit(configure(steps=14, preview_every=1))
+    (axes,) = tb.views.plot_samples(run).axes
+    assert [label.get_text() for label in axes.get_xticklabels()] == [
+        f"step {step}" for step in range(0, 15, 2)
+    ]
+    assert np.array_equal(axes.images[-1].get_array(), run.samples(14)[1])
+    assert len(tb.views.plot_samples(run, last_step=2).axes[0].images) == 3 * 2
+
+
+def test_the_batch_shows_each_picture_beside_its_noised_input(configure):
+    run = tb.fit(configure(steps=1))
+    batch = run.batch(1)
+    for index, axes in enumerate(tb.views.plot_batch(run, 1).axes):
+        picture, noised = (image.get_array() for image in axes.images)
+        assert np.array_equal(picture, batch.pixels[index])
+        seen = batch.noised[index].transpose(1, 2, 0)
+        assert np.corrcoef(noised.ravel(), seen.ravel())[0, 1] > 0.999
+        assert f"timestep {batch.timesteps[index]}," in axes.get_xlabel()
+
+
+def test_names_and_captions_stay_text(configure, tmp_path):
+    folder = save_photo(tmp_path / "$^$" / "<i>$^$.png", 0).parent
+    (folder / "<i>$^$.txt").write_text(AWKWARD)
+    run = tb.fit(configure("$^$ run", data=folder, steps=1))
+    (folder / "<script>.txt").write_text("orphan")
+    report = tb.check(folder)
+    for figure in (tb.views.plot_batch(run, 1), findings_figure(report)):
+        assert png(figure).startswith(b"\x89PNG")
+        assert any(AWKWARD in text.get_text() for text in figure.findobj(Text))
+    assert png(summary_figure(run)).startswith(b"\x89PNG")
+    assert "&lt;script&gt;.txt" in report._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("seconds", "words"), [(9.6, "10 s"), (119.7, "2 min 0 s"), (7380, "2 h 3 min")]
+)
+def test_durations(seconds, words):
+    assert duration(seconds) == words
