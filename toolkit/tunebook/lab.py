@@ -11,7 +11,7 @@ from tunebook.store import atomic
 _FIRST = "01_quickstart.ipynb"
 # Left alone, JupyterLab asks outside servers for news, updates and extensions.
 _OFFLINE = (
-    "--LabApp.news_url=",
+    "--LabApp.news_url=None",
     "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
     "--LabApp.extension_manager=readonly",
 )
