@@ -12,7 +12,7 @@ import tunebook as tb
 from tests.helpers import TUNEBOOK, serving, until
 
 pytestmark = pytest.mark.slow
-PATIENCE = 300_000  # milliseconds; the first run downloads the model
+PATIENCE = 90_000  # milliseconds
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 
 
@@ -57,13 +57,13 @@ def test_the_curve_grows_and_stop_and_resume_work(lab, page, tmp_path):
         return int(found[1]) if found else 0
 
     def sees_the_curve_grow():
-        curve, before = page.locator("img.tunebook-loss"), until(step_shown, 300)
+        curve, before = page.locator("img.tunebook-loss"), until(step_shown, 600)  # a download
         for _ in range(2):
             expect(curve).not_to_have_attribute("src", curve.get_attribute("src"))
         until(lambda: step_shown() > before)
         assert curve.evaluate("image => image.decode().then(() => image.naturalWidth)") == 900
 
-    # All this happens while a later cell blocks in run.wait().
+    # All this happens while a later cell awaits the end of the run.
     sees_the_curve_grow()
     page.get_by_role("button", name="Stop").click()
     expect(status).to_contain_text("stopped")

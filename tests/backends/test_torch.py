@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from diffusers import DDIMPipeline, DDIMScheduler, DDPMPipeline
+from diffusers import DDIMPipeline, DDPMPipeline
 from peft import LoraConfig, PeftModel, get_peft_model
 
 import tunebook as tb
@@ -88,8 +88,7 @@ def assert_stock_peft_gives_our_outputs(run, step, out):
         unet = PeftModel.from_pretrained(pipeline.unet, run.export(out, step=step))
         assert stock_loss(pipeline, unet, batch).tolist() == pytest.approx(batch.losses, rel=1e-4)
 
-    scheduler = DDIMScheduler.from_config(pipeline.scheduler.config, timestep_spacing="trailing")
-    stock = DDIMPipeline(unet.merge_and_unload(), scheduler)(
+    stock = DDIMPipeline(unet.merge_and_unload(), pipeline.scheduler)(
         config.preview_count,
         [torch.Generator().manual_seed(config.seed + i) for i in range(config.preview_count)],
         eta=1,

@@ -1,8 +1,10 @@
 """Run: a run folder with its controls, and the way it shows itself in a notebook."""
 
+import asyncio
 import os
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -48,30 +50,34 @@ class Run(RunReader):
         that it is about to restart.
         """
         try:
-            now = self._follow(timeout, progress)
+            for _ in self._watch(timeout, progress):
+                time.sleep(_POLL_SECONDS)
         except KeyboardInterrupt:
             raise KeyboardInterrupt("training goes on; run.stop() saves and stops it") from None
+
+    async def wait_async(self, timeout: float | None = None, *, progress: bool = True) -> None:
+        """`wait` for a notebook: a kernel hears the dashboard's buttons while a cell awaits, and
+        not while one blocks."""
+        for _ in self._watch(timeout, progress):
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def _watch(self, timeout: float | None, progress: bool) -> Iterator[None]:
+        """Yields for as long as the run trains, for the caller to sleep in its own way."""
+        began, bar = time.monotonic(), None
+        with ExitStack() as cleanup:
+            while (now := self.status).alive:
+                if timeout is not None and time.monotonic() - began > timeout:
+                    raise TimeoutError(f"{self.folder}: still training after {timeout} s")
+                if bar is not None:
+                    bar.update(now.step - bar.n)
+                elif now.state == "running":  # loading the model says nothing of the time left
+                    name = self.folder.name
+                    bar = cleanup.enter_context(progress_bar(now.step, now.steps, name, progress))
+                yield
+            if bar is not None:
+                bar.update(now.step - bar.n)
         if now.state in ("failed", "killed"):
             raise TunebookError(f"{self.folder}: {now.message}")
-
-    def _follow(self, timeout: float | None, progress: bool) -> status.Status:
-        began = time.monotonic()
-
-        def poll() -> status.Status:
-            if timeout is not None and time.monotonic() - began > timeout:
-                raise TimeoutError(f"{self.folder}: still training after {timeout} s")
-            time.sleep(_POLL_SECONDS)
-            return self.status
-
-        now = self.status
-        while now.state == "starting":  # loading the model says nothing of the time left
-            now = poll()
-        if now.alive:
-            with progress_bar(now.step, now.steps, self.folder.name, progress) as bar:
-                while now.alive:
-                    now = poll()
-                    bar.update(now.step - bar.n)
-        return now
 
     def export(
         self, out: str | os.PathLike[str], format: str = "peft", step: int | None = None

@@ -81,13 +81,12 @@ class Ddpm:
 
     def sample(self, model: Any, seeds: Sequence[int], settings: Settings) -> torch.Tensor:
         """As DDIMPipeline draws with eta=1. Fresh noise at each step mends the colours that a
-        young adapter gets wrong at the first; with eta=0, a third of the samples are muddy."""
+        young adapter gets wrong at the first; with eta=0, many samples are muddy."""
         generators = [torch.Generator().manual_seed(seed) for seed in seeds]
         shape = (len(seeds), 3, settings.resolution, settings.resolution)
         picture: torch.Tensor = randn_tensor(shape, generators).to(model.device)
         self.scheduler.set_timesteps(settings.preview_steps)
-        # For some counts, rounding in the scheduler adds a last timestep of -1.
-        for timestep in self.scheduler.timesteps.tolist()[: settings.preview_steps]:
+        for timestep in self.scheduler.timesteps.tolist():
             prediction = model(picture, timestep).sample.float()
             picture = self.scheduler.step(
                 prediction,
@@ -106,9 +105,7 @@ def load(folder: Path) -> Ddpm:
     )
     try:
         config = UNet2DModel.load_config(unet)
-        ddim = DDIMScheduler.from_config(
-            DDIMScheduler.load_config(scheduler), timestep_spacing="trailing"
-        )
+        ddim = DDIMScheduler.from_config(DDIMScheduler.load_config(scheduler))
     except (OSError, ValueError, NotImplementedError) as error:
         raise TunebookError(f"{folder}: its configuration cannot be read ({error})") from error
     channels = (config.get("in_channels", 3), config.get("out_channels", 3))
