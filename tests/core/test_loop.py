@@ -44,8 +44,10 @@ def test_another_seed_gives_another_adapter(configure):
     assert members(one.checkpoints()[1]) != members(two.checkpoints()[1])
 
 
-@pytest.mark.parametrize("where", ["photos/check", "elsewhere"])
+@pytest.mark.parametrize("where", ["photos/check", "elsewhere", "photos/link"])
 def test_held_out_pictures_are_measured_and_never_trained_on(configure, tmp_path, where):
+    (tmp_path / "linked").mkdir()
+    (tmp_path / "photos/link").symlink_to(tmp_path / "linked")
     save_photo(tmp_path / where / "unseen.png", 99)
     run = tb.fit(configure(held_out=tmp_path / where))
     assert not any("unseen" in path for step in range(1, 7) for path in run.batch(step).paths)

@@ -91,6 +91,18 @@ def test_a_metadata_file_gives_what_sidecars_would(tmp_path, table, encoding):
     assert captions(report) == {"a.jpg": TYPED, "sub/b c.png": "007"}
 
 
+def test_typed_quotes_and_rows_from_another_editor_are_kept(tmp_path):
+    table = 'file,text\n"a.jpg","Rex" at the café\n'.encode() + "b.jpg,Zoë’s".encode("cp1252")
+    report = folder_with(tmp_path, ["a.jpg", "b.jpg"], {"metadata.csv": table})
+    assert captions(report) == {"a.jpg": '"Rex" at the café', "b.jpg": "Zoë’s"}
+
+
+@pytest.mark.parametrize("name", ["metadata.csv", "metadata.json", "captions.csv", "license_2.txt"])
+def test_captions_that_go_unused_are_listed_but_do_not_block(tmp_path, name):
+    (problem,) = folder_with(tmp_path, ["a.jpg"], {name: "file_name,label\na.jpg,3"}).problems
+    assert (problem.path, problem.blocks_training) == (name, False)
+
+
 def test_a_metadata_file_in_a_subfolder_speaks_of_that_folder(tmp_path):
     table = f"file_name,text\na.jpg,inner\n{tmp_path}/sub/b.jpg,absolute"
     report = folder_with(tmp_path, ["a.jpg", "sub/a.jpg", "sub/b.jpg"], {"sub/metadata.csv": table})
@@ -104,6 +116,7 @@ def test_a_metadata_file_in_a_subfolder_speaks_of_that_folder(tmp_path):
         ("metadata.csv", 'file_name,text\na.jpg,"a dog\nb.jpg,a cat\n', "line 2: a quote opens"),
         ("metadata.csv", 'file_name,text\na.jpg,"a dog\nb.jpg,"a cat"', "line 2: a quote opens"),
         ("metadata.csv", "file_name,text\n\nz.jpg,a dog", "line 3: is a caption with no pict"),
+        ("metadata.csv", 'file_name,text\na.jpg,"a dog', "line 2: a quote opens"),
         ("metadata.csv", "a.jpg,a dog", "needs a header"),
         ("metadata.csv", "", "is empty"),
         ("metadata.jsonl", '{"file_name": "a.jpg", "text": "a do', "line 1: is not JSON"),

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image, ImageCms
 
 import tunebook as tb
+from tests.helpers import ROOT
 from tunebook.data import images
 
 RED, GREEN, BLUE, WHITE = (200, 30, 30), (30, 160, 60), (20, 40, 190), (255, 255, 255)
@@ -131,7 +132,8 @@ def test_content_decides_the_format_and_a_large_jpeg_keeps_its_size(tmp_path):
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF"])
 @pytest.mark.parametrize("kept", [0.002, 0.5, 0.95])
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_a_file_cut_short_is_a_problem_in_every_format(tmp_path, kind, kept):
+def test_a_file_cut_short_is_a_problem_in_every_format(tmp_path, kind, kept, monkeypatch):
+    monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True)  # as many notebooks do
     buffer = io.BytesIO()
     noise = np.random.default_rng(0).integers(0, 256, (160, 160, 3), np.uint8)
     Image.fromarray(noise).save(buffer, kind)
@@ -139,6 +141,13 @@ def test_a_file_cut_short_is_a_problem_in_every_format(tmp_path, kind, kept):
     report = tb.check(tmp_path)
     assert (report.items, len(report.problems)) == ([], 1)
     assert "cut short" in report.problems[0].message
+
+
+def test_a_jpeg_that_ends_in_zeros_is_a_problem_only_if_the_picture_is_cut(tmp_path):
+    whole = (ROOT / "data/corgi/00.jpg").read_bytes()
+    (tmp_path / "padded.jpg").write_bytes(whole + bytes(4096))
+    (tmp_path / "cut.jpg").write_bytes(whole[:15_000].ljust(len(whole), b"\0"))
+    assert [problem.path for problem in tb.check(tmp_path).problems] == ["cut.jpg"]
 
 
 @pytest.mark.parametrize("side", [13_000, 60_000])

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 import tunebook as tb
-from tests.helpers import save_photo, snapshot
+from tests.helpers import save_photo, save_pipeline, snapshot
 from tunebook import models
 
 
@@ -35,10 +35,16 @@ def test_writing_out_a_default_is_the_same_run(configure):
     assert tb.fit(configure(steps=2, **spelt)).status.step == 2
 
 
-def test_a_checkpoint_of_another_run_is_refused(configure):
-    ours, other = tb.fit(configure(steps=1)), tb.fit(configure("other", steps=2, seed=1))
+@pytest.mark.parametrize("what", ["seed", "pictures", "model"])
+def test_a_checkpoint_of_another_run_is_refused(configure, tmp_path, what):
+    change = {
+        "seed": {"seed": 1},
+        "pictures": {"data": save_photo(tmp_path / "cats/a.png", 9).parent},
+        "model": {"model": save_pipeline(tmp_path / "base", seed=1)},
+    }[what]
+    ours, other = tb.fit(configure(steps=1)), tb.fit(configure("other", steps=2, **change))
     shutil.copy(other.checkpoints()[2], ours.folder / "_checkpoints")
-    with pytest.raises(tb.TunebookError, match=r"checkpoint\.zip: belongs to another run: seed"):
+    with pytest.raises(tb.TunebookError, match=rf"\.zip: belongs to another run: .*{what}"):
         tb.resume(ours, steps=3)
 
 

@@ -56,7 +56,7 @@ def test_a_damaged_newest_checkpoint_warns_and_the_one_before_is_used(
     with pytest.warns(tb.TunebookWarning) as warned:
         tb.resume(run)
     assert "0000004_checkpoint.zip: cut short" in str(warned[0].message)
-    assert "after step 2" in str(warned[1].message)
+    assert "back to step 2" in str(warned[1].message)
     assert_same_bits(run, straight)
 
 
@@ -70,7 +70,7 @@ def test_with_no_whole_checkpoint_the_run_starts_again(configure, stopped_at, st
 def test_going_back_moves_later_checkpoints_aside_as_a_run_of_their_own(configure, straight):
     run = tb.fit(configure())
     assert len(run.metrics()["step"]) == 6  # this reader now holds the old curve
-    with pytest.warns(tb.TunebookWarning, match="after step 2 were moved to .*_set_aside/1"):
+    with pytest.warns(tb.TunebookWarning, match="back to step 2; .* kept in .*_set_aside/1"):
         tb.resume(run.checkpoints()[2], steps=3)
     assert run.metrics()["step"].tolist() == [1, 2, 3]
     assert list(run.checkpoints()) == [2, 3]
@@ -87,7 +87,35 @@ def test_deleted_checkpoints_are_made_again(configure, straight):
     run = tb.fit(configure())
     run.checkpoints()[6].unlink()
     assert run.status.state == "stopped"
-    assert_same_bits(tb.resume(run.checkpoints()[4]), straight)
+    with pytest.warns(tb.TunebookWarning, match="back to step 4"):
+        assert_same_bits(tb.resume(run.checkpoints()[4]), straight)
+
+
+def test_a_run_whose_checkpoints_were_all_deleted_keeps_its_curve_and_samples(configure, straight):
+    run = tb.fit(configure())
+    shutil.rmtree(run.folder / "_checkpoints")
+    with pytest.warns(tb.TunebookWarning, match="back to step 0"), pytest.raises(tb.TunebookError):
+        tb.fit(configure(device="cuda:99"))
+    aside = tb.Run(run.folder / "_set_aside/1")
+    assert (curve(aside), aside.sample_steps()) == (curve(straight), [0, 3, 6])
+
+
+def test_a_checkpoint_from_before_a_change_of_data(configure, straight, photos, tmp_path):
+    run = tb.fit(configure(steps=4))
+    added = save_photo(photos / "new.png", 9)
+    tb.resume(run, steps=6, accept_changed_data=True)
+    with pytest.warns(tb.TunebookWarning, match=r"(?s)data accepted later.*new\.png: was added"):
+        tb.resume(run.checkpoints()[2], out=tmp_path / "on_new_data")
+    added.unlink()
+    assert_same_bits(tb.resume(run.checkpoints()[2], out=tmp_path / "on_old_data"), straight)
+
+
+def test_a_run_moved_next_to_other_photos_still_finds_its_own(
+    configure, stopped_at, straight, tmp_path
+):
+    save_photo(tmp_path / "other/photos/0.png", 9)
+    moved = shutil.move(stopped_at(configure(), 3).folder, tmp_path / "other/run")
+    assert_same_bits(tb.resume(moved), straight)
 
 
 def test_a_missing_last_preview_is_made_without_training(configure, straight, monkeypatch):

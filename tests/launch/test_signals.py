@@ -1,7 +1,9 @@
+import io
 import os
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -35,6 +37,19 @@ def test_a_second_ctrl_c_stops_at_once_and_harms_nothing(configure, at_step):
     run = tb.Run(config.out)
     assert (run.status.state, max(run.checkpoints())) == ("stopped", 2)
     assert_same_bits(tb.resume(run), tb.fit(configure("straight")))
+
+
+def test_ctrl_c_saves_even_if_it_also_ended_the_reader_of_our_output(
+    configure, at_step, monkeypatch
+):
+    reader, writer = os.pipe()
+    with io.TextIOWrapper(io.FileIO(writer, "w"), write_through=True) as pipe:
+        monkeypatch.setattr(sys, "stderr", pipe)
+        # The pause makes the progress bar due for a redraw.
+        at_step(3, lambda: (os.close(reader), signal.raise_signal(signal.SIGINT), time.sleep(0.2)))
+        with pytest.raises(KeyboardInterrupt):
+            tb.fit(config := configure())
+    assert max(tb.Run(config.out).checkpoints()) == 3
 
 
 def test_fit_works_off_the_main_thread(configure):

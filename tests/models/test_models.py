@@ -4,7 +4,7 @@ import shutil
 import pytest
 import torch
 from huggingface_hub import constants, snapshot_download
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save
 
 import tunebook as tb
 from tests.helpers import FIXTURES, PRETRAINED, save_pipeline
@@ -26,10 +26,12 @@ def test_pickled_weights_are_never_opened(configure, model, tmp_path, monkeypatc
         tb.fit(configure(model=pickled))
 
 
-def test_weights_cut_short_are_named(configure, model, tmp_path):
+@pytest.mark.parametrize("lost", ["bytes", "a tensor"])
+def test_weights_that_are_not_whole_are_named(configure, model, tmp_path, lost):
     cut = shutil.copytree(model, tmp_path / "cut")
     weights = cut / "unet/diffusion_pytorch_model.safetensors"
-    weights.write_bytes(weights.read_bytes()[:-100])
+    fewer = save(dict(list(load_file(weights).items())[1:]))
+    weights.write_bytes(weights.read_bytes()[:-100] if lost == "bytes" else fewer)
     with pytest.raises(tb.TunebookError, match="cut/unet: needs whole weights"):
         tb.fit(configure(model=cut))
 

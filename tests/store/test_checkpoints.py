@@ -48,6 +48,12 @@ def test_pruning_afterwards(configure, overfitting):
     assert list(run.checkpoints()) == [2, 4, 5, 6]
 
 
+def test_scores_on_other_pictures_do_not_compete(configure, overfitting, tmp_path):
+    run = tb.fit(configure(**overfitting, steps=3))
+    save_photo(tmp_path / "held/a.png", 10)
+    assert tb.resume(run, steps=6, accept_changed_data=True).best_step() == 4
+
+
 def test_checkpoints_get_a_score_when_pruning_needs_one(configure):
     run = tb.fit(configure(keep_checkpoints=1, evaluate_every=0))
     assert list(run.fixed_loss()) == [2, 4, 6]

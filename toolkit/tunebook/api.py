@@ -31,7 +31,7 @@ class Report(Findings):
 
 def check(folder: str | os.PathLike[str]) -> Report:
     """Read every picture and caption in a folder, and list every problem. Loads no model."""
-    return Report(**vars(check_folder(Path(folder).expanduser().resolve())))
+    return Report(**vars(check_folder(Path(os.path.expanduser(folder)).resolve())))
 
 
 def fit(config: Config | str | os.PathLike[str], *, progress: bool = True) -> Run:
@@ -67,7 +67,7 @@ def resume(
     where its files are now, and `out=...` goes on in a new folder and leaves the old one alone.
     """
     # Not resolved: a link in _checkpoints belongs to the run that holds the link.
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))
     path = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
     config, checkpoint = find_origin(path, changes)
     lock = claim(config, checkpoint=checkpoint, accept_changed_data=accept_changed_data)

@@ -106,10 +106,10 @@ def _check(args: argparse.Namespace) -> int:
 
 
 def _export(args: argparse.Namespace) -> None:
-    source = args.source.expanduser()
+    source = args.source
     adapter = Run(source).adapter() if source.is_dir() else export.read_adapter(source)
-    print(export.export(adapter, args.out.expanduser(), args.format))
+    print(export.export(adapter, args.out, args.format))
 
 
 def _lab(args: argparse.Namespace) -> None:
-    lab.open_lab(args.folder.expanduser(), args.jupyter_options)
+    lab.open_lab(args.folder, args.jupyter_options)

@@ -12,8 +12,8 @@ from typing import Any
 from tunebook.core.errors import TunebookError
 from tunebook.launch import background
 from tunebook.launch.claim import claim
-from tunebook.launch.local import progress_bar
 from tunebook.launch.origin import find_origin
+from tunebook.launch.progress import progress_bar
 from tunebook.store import checkpoints, lock, status
 from tunebook.store.atomic import writing
 from tunebook.store.export import export
@@ -63,19 +63,19 @@ class Run(RunReader):
 
     def _watch(self, timeout: float | None, progress: bool) -> Iterator[None]:
         """Yields for as long as the run trains, for the caller to sleep in its own way."""
-        began, bar = time.monotonic(), None
+        began, show = time.monotonic(), None
         with ExitStack() as cleanup:
             while (now := self.status).alive:
                 if timeout is not None and time.monotonic() - began > timeout:
                     raise TimeoutError(f"{self.folder}: still training after {timeout} s")
-                if bar is not None:
-                    bar.update(now.step - bar.n)
+                if show:
+                    show(now.step, "")
                 elif now.state == "running":  # loading the model says nothing of the time left
                     name = self.folder.name
-                    bar = cleanup.enter_context(progress_bar(now.step, now.steps, name, progress))
+                    show = cleanup.enter_context(progress_bar(now.step, now.steps, name, progress))
                 yield
-            if bar is not None:
-                bar.update(now.step - bar.n)
+            if show:
+                show(now.step, "")
         if now.state in ("failed", "killed"):
             raise TunebookError(f"{self.folder}: {now.message}")
 
@@ -83,7 +83,7 @@ class Run(RunReader):
         self, out: str | os.PathLike[str], format: str = "peft", step: int | None = None
     ) -> Path:
         """Write a checkpoint's adapter, by default the newest, into the folder `out`."""
-        return export(self.adapter(step), Path(out).expanduser(), format)
+        return export(self.adapter(step), Path(os.path.expanduser(out)), format)
 
     def prune(self, keep: int) -> list[Path]:
         """Delete all but the newest `keep` checkpoints and the best. Returns what was deleted."""

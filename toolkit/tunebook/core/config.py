@@ -125,7 +125,7 @@ class Config(BaseModel):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """The config in a TOML or JSON file, whose paths are relative to that file."""
-        file = Path(path).expanduser()
+        file = Path(os.path.expanduser(path))
         try:
             text = read_text(file, MAX_CONFIG_BYTES)
             is_json = file.suffix.lower() == ".json" or text.lstrip().startswith("{")

@@ -48,6 +48,11 @@ def _decode(raw: bytes) -> str:
         little = raw[1::2].count(0) >= raw[::2].count(0)
         if max(raw[1::2].count(0), raw[::2].count(0)) * 4 >= len(raw):
             return raw.decode("utf-16-le" if little else "utf-16-be")
+    return "".join(map(_decode_line, raw.splitlines(keepends=True)))
+
+
+def _decode_line(raw: bytes) -> str:
+    """Line by line, since rows added in another editor may be in another encoding."""
     try:
         return raw.decode("utf-8")
     except UnicodeDecodeError:

@@ -1,6 +1,7 @@
 """Pairing pictures with captions, from sidecar files and metadata files."""
 
 import posixpath
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path, PurePosixPath
@@ -12,6 +13,7 @@ from tunebook.data.folders import Problem, portable
 MAX_BYTES = 64 << 10
 _SIDECARS = (".txt", ".caption")
 _NOTES = ("readme", "license", "licence", "credits", "copying", "notice", "attribution")
+_NEAR_MISS = re.compile(r"(metadata|captions?)\.(csv|tsv|jsonl?|xlsx|parquet)")
 
 # (picture, caption, where it was written)
 _Found = tuple[str, str, str]
@@ -44,6 +46,11 @@ def read_captions(
     found += [entry for name in tables for entry in _table(name, files[name], find)]
 
     problems = [entry for entry in found if isinstance(entry, Problem)]
+    problems += [
+        Problem(name, "is not read; put captions in metadata.csv or metadata.jsonl", False)
+        for name in files
+        if name not in tables and _NEAR_MISS.fullmatch(posixpath.basename(name).lower())
+    ]
     captions: dict[str, str] = {}
     sources: dict[str, str] = {}
     for picture, text, source in (entry for entry in found if not isinstance(entry, Problem)):
@@ -60,7 +67,7 @@ def read_captions(
 def _sidecar(name: str, file: Path, find: _Finder) -> Iterator[_Found | Problem]:
     pictures = find(posixpath.splitext(name)[0])
     if not pictures:
-        if not PurePosixPath(name).stem.lower().startswith(_NOTES):
+        if PurePosixPath(name).stem.lower() not in _NOTES:
             yield Problem(name, "is a caption with no picture of that name", blocks_training=False)
         return
     try:
@@ -75,7 +82,7 @@ def _table(name: str, file: Path, find: _Finder) -> Iterator[_Found | Problem]:
     try:
         rows = metadata.read_rows(file)
     except ValueError as error:
-        yield Problem(name, str(error))
+        yield Problem(name, str(error), not isinstance(error, metadata.NoCaptionsError))
         return
     for row in rows:
         written = portable(row.file.encode(errors="replace").decode()).replace("\\", "/")

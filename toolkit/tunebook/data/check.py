@@ -2,7 +2,6 @@
 
 import os
 import posixpath
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -70,8 +69,7 @@ def check_folder(folder: Path) -> Findings:
             return Problem(name, str(error))
         return Item(name, captions.get(name), width, height, digest, files[name])
 
-    with warnings.catch_warnings(), ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-        warnings.filterwarnings("ignore", module="PIL")  # they name no file; the problems do
+    with images.strict(), ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
         results = list(pool.map(inspect, pictures))
     items = [result for result in results if isinstance(result, Item)]
     problems += [result for result in results if isinstance(result, Problem)]

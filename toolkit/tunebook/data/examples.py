@@ -1,12 +1,15 @@
 """A run's examples: listed from its folders, and compared with those it began with."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
-from tunebook.core.config import Config
+from tunebook.core.config import Config, revise
 from tunebook.core.errors import TunebookError, warn
 from tunebook.data.check import check_folder
+from tunebook.data.images import read_bytes
 from tunebook.store.record import Example, Record
 
 
@@ -28,8 +31,10 @@ def survey(config: Config) -> list[Example]:
         problems += [f"{folder / problem.path}: {problem.message}" for problem in findings.problems]
         blocked |= any(problem.blocks_training for problem in findings.problems)
         for item in findings.items:
-            held_out = config.held_out is not None and item.file.is_relative_to(config.held_out)
-            examples.append(Example(item.path, item.caption, item.digest, held_out))
+            places = (item.file, item.file.parent.resolve())  # a link may lead into held_out
+            held_out = any(config.held_out and p.is_relative_to(config.held_out) for p in places)
+            if folder == source(config, held_out):
+                examples.append(Example(item.path, item.caption, item.digest, held_out))
     if blocked:
         raise TunebookError("\n  ".join(["the data has problems:", *problems]))
     if config.held_out and not any(example.held_out for example in examples):
@@ -46,6 +51,32 @@ def survey(config: Config) -> list[Example]:
     if problems:
         warn("\n  ".join(["training goes on despite these problems:", *problems]))
     return examples
+
+
+def relocate(record: Record) -> Config:
+    """The run's config, with each folder where the run's pictures really are.
+
+    A run that moved alone may find unrelated files in the place where its data used to be
+    relative to it.
+    """
+    config = record.asked
+    for key, former in record.former_paths.items():
+        other = revise(config, {key: former})
+        if _holds(other, record, key == "held_out") and not _holds(
+            config, record, key == "held_out"
+        ):
+            config = other
+    return config
+
+
+def _holds(config: Config, record: Record, held_out: bool) -> bool:
+    folder = source(config, held_out)
+    active = (record.examples[index] for index in record.active)
+    for example in islice((e for e in active if e.held_out == held_out), 10):
+        with suppress(ValueError):
+            if read_bytes(folder / example.path)[1] == example.digest:
+                return not held_out or (folder / example.path).is_relative_to(config.held_out or "")
+    return False
 
 
 def differences(record: Record, now: Sequence[Example]) -> list[str]:

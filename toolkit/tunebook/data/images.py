@@ -2,12 +2,14 @@
 
 import hashlib
 import io
-from contextlib import suppress
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageFile, ImageOps, UnidentifiedImageError
 
 from tunebook.core.noise import Pixels
 
@@ -29,6 +31,18 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+
+
+@contextmanager
+def strict() -> Iterator[None]:
+    """Have Pillow refuse files that are cut short, even if a notebook has told it not to."""
+    lenient, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, False
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="PIL")  # they name no file; our errors do
+            yield
+    finally:
+        ImageFile.LOAD_TRUNCATED_IMAGES = lenient
 
 
 def read_bytes(path: Path) -> tuple[bytes, str]:
@@ -55,6 +69,10 @@ def decode(raw: bytes, *, at_least: int | None = None) -> tuple[Image.Image, tup
         image = Image.open(io.BytesIO(raw), formats=_FORMATS + _heif())
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
+        # A download that stopped leaves zeros, which decode without complaint.
+        is_jpeg = raw.startswith(b"\xff\xd8")
+        if is_jpeg and raw.endswith(bytes(64)) and raw.rfind(b"\xff\xd9") < raw.rfind(b"\xff\xda"):
+            raise OSError("it ends in zeros")
         full = image.size
         drafted = at_least is not None and image.draft(None, (at_least, at_least)) is not None
         image.load()

@@ -17,6 +17,10 @@ _NEEDS = 'a file column ("file_name") and a caption column ("text" or "caption")
 _HEADER_WITHIN = 20  # lines; spreadsheets put titles and notes above the header
 
 
+class NoCaptionsError(ValueError):
+    """A table of something else, such as class labels."""
+
+
 @dataclass(frozen=True)
 class Row:
     line: int
@@ -86,9 +90,15 @@ def _table_rows(text: str) -> Iterator[Row]:
         written = "".join(lines[number - 1 : start + reader.line_num])
         if not "".join(cells).strip() or cells == header:
             continue
-        if any("\n" in cell for cell in cells) and not _well_quoted(written, delimiter):
-            yield Row(number, fault="a quote opens and does not close, so it swallows later rows")
-        elif "".join(cells[width:]).strip():
+        if not _well_quoted(written, delimiter):
+            if "\n" in written.rstrip("\n") or written.count('"') % 2:
+                yield Row(number, fault="a quote opens and does not close; close or double it")
+                continue
+            # As in `"Rex" the dog`: these quotes are the user's words, which csv would drop.
+            cells = [
+                re.sub(r'^"([^"]*)"$', r"\1", cell.strip()) for cell in written.split(delimiter)
+            ]
+        if "".join(cells[width:]).strip():
             fault = f"has more cells than the header; quote a caption that holds {delimiter!r}"
             yield Row(number, fault=fault)
         else:
@@ -97,6 +107,7 @@ def _table_rows(text: str) -> Iterator[Row]:
 
 
 def _well_quoted(row: str, delimiter: str) -> bool:
+    row = re.sub(f'" +(?={re.escape(delimiter)})', '"', row)  # padding after a cell is harmless
     try:
         list(csv.reader([row.rstrip()], delimiter=delimiter, skipinitialspace=True, strict=True))
     except csv.Error:
@@ -111,4 +122,4 @@ def _find_header(lines: list[str]) -> tuple[int, str, list[str], tuple[str, str]
             header = next(csv.reader([line[:65_536]], delimiter=delimiter, skipinitialspace=True))
             if columns := _columns(header):
                 return number, delimiter, header, columns
-    raise ValueError(f"needs a header with {_NEEDS}; it starts with {lines[0].strip():.80}")
+    raise NoCaptionsError(f"needs a header with {_NEEDS}; it starts with {lines[0].strip():.80}")

@@ -9,17 +9,15 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from tunebook import models
-from tunebook.core.config import DEFINING, Config, with_defaults
+from tunebook.core.config import Config
 from tunebook.core.errors import TunebookError, require, warn
 from tunebook.core.schedule import close_leg
-from tunebook.data.examples import adopt, differences, survey
+from tunebook.data.examples import adopt, survey
+from tunebook.launch.identity import refuse_other_data, refuse_other_run, refuse_stray
 from tunebook.store import atomic, checkpoints, history, lock, metrics, status
 from tunebook.store import record as records
 from tunebook.store.checkpoints import Checkpoint
 from tunebook.store.record import Example, Record
-
-_MOST_LISTED = 20
 
 
 def claim(
@@ -50,13 +48,17 @@ def claim(
         source = checkpoints.home(point.path) if point else folder
         earlier = _trained_record(source, point) if source else point and point.record
         if source != folder and _trained_record(folder, None):
-            raise TunebookError(f"{folder}: already holds a run; choose another `out`")
+            raise TunebookError(
+                f"{folder}: already holds a run; resume it, or choose another `out`"
+            )
         step = point.step if point else 0
         record = Record(config)
         if earlier:
-            _refuse_other_run(earlier, config, () if accept_changed_data else examples)
-            if point and (changed := _changed_settings(earlier, point.record.config)):
-                raise TunebookError(f"{point.path}: belongs to another run: {changed[0]}")
+            refuse_other_run(earlier, config)
+            if point:
+                refuse_stray(point, earlier)
+            if not accept_changed_data:
+                refuse_other_data(earlier, point, config, examples)
             record = _carry_on(earlier, config, step)
             total = record.config.steps or 0
             if checkpoint and step > total:
@@ -74,7 +76,7 @@ def claim(
         if point and source != folder:
             history.branch(point, record, folder)
         elif aside := history.rewind(folder, earlier or record, step):
-            warn(f"{folder}: checkpoints after step {step} were moved to {aside}")
+            warn(f"{folder}: going back to step {step}; what came after it is kept in {aside}")
         records.write(folder, record)
         status.write(folder, "starting", "Loading the model", step)
         cleanup.pop_all()
@@ -110,47 +112,11 @@ def _trained_record(folder: Path, point: Checkpoint | None) -> Record | None:
 
 def _attach(config: Config, examples: Sequence[Example]) -> None:
     live = records.read(config.out)
-    _refuse_other_run(live, config, examples)
+    refuse_other_run(live, config)
+    refuse_other_data(live, None, config, examples)
     total = live.config.steps
     if config.steps and total and config.steps > total:
         warn(f"{config.out}: is training to step {total}; stop it first to change `steps`")
-
-
-def _changed_settings(record: Record, config: Config) -> list[str]:
-    old, new = record.config, with_defaults(config, record.defaults)
-    changed = [key for key in DEFINING if _value(old, key) != _value(new, key)]
-    return [f"{key} was {getattr(old, key)!r} and is now {getattr(new, key)!r}" for key in changed]
-
-
-def _value(config: Config, key: str) -> object:
-    return set(config.targets or ()) if key == "targets" else getattr(config, key)
-
-
-def _same_model(record: Record, model: str) -> bool:
-    """A folder is judged by its content, since it may have moved; a hub name by the name."""
-    if os.path.isabs(model) and record.model_fingerprint:
-        return models.locate(model, None).fingerprint == record.model_fingerprint
-    return model == record.asked.model
-
-
-def _refuse_other_run(record: Record, config: Config, examples: Sequence[Example]) -> None:
-    changed = _changed_settings(record, config)
-    if not _same_model(record, config.model):
-        changed.insert(0, f"model {config.model} has other weights than the run began with")
-    if changed:
-        lines = [
-            f"{config.out}: holds a different run; choose another `out` for this one",
-            *changed,
-        ]
-        raise TunebookError("\n  ".join(lines))
-    if examples and (changed := differences(record, examples)):
-        if len(changed) > _MOST_LISTED:
-            changed[_MOST_LISTED:] = [f"and {len(changed) - _MOST_LISTED:,} more"]
-        raise TunebookError(
-            "\n  ".join([f"{config.out}: was trained on other data than {config.data}", *changed])
-            + "\nPut the files back, choose another `out`, or go on with the new data: "
-            "resume(run, accept_changed_data=True), or `tunebook resume --accept-changed-data`"
-        )
 
 
 def _carry_on(record: Record, config: Config, step: int) -> Record:

@@ -6,14 +6,13 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from tqdm.auto import tqdm
-
 from tunebook import models
 from tunebook.core import loop
 from tunebook.core.config import Settings
 from tunebook.core.errors import TunebookError, warn
 from tunebook.data.dataset import PictureData
 from tunebook.launch import signals
+from tunebook.launch.progress import progress_bar
 from tunebook.store import checkpoints, status
 from tunebook.store import record as records
 from tunebook.store.lock import Lock
@@ -86,18 +85,12 @@ def _train(folder: Path, progress: bool) -> tuple[int, list[int]]:
             settings, data, learner, writer, start=start, legs=record.legs, should_stop=should_stop
         )
         step = next(steps)  # the bar's clock starts after step 0's samples
-        with progress_bar(step, settings.steps, folder.name, progress) as bar:
+        with progress_bar(step, settings.steps, folder.name, progress) as show:
             for step in steps:
-                bar.set_postfix_str(writer.latest, refresh=False)
-                bar.update(step - bar.n)
+                show(step, writer.latest)
         writer.prune()  # in case a kill came between the last save and its pruning
         status.write(folder, "finished" if step == settings.steps else "stopped", note)
     return step, received
-
-
-def progress_bar(step: int, steps: int | None, name: str, shown: bool) -> tqdm:
-    # No smoothing: previews and saves come in bursts, and the time left should include them.
-    return tqdm(initial=step, total=steps, desc=name, unit="step", smoothing=0, disable=not shown)
 
 
 def _drift(then: dict[str, str], now: dict[str, str]) -> str:

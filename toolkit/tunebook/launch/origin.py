@@ -6,6 +6,7 @@ from typing import Any
 
 from tunebook.core.config import Config, revise
 from tunebook.core.errors import TunebookError
+from tunebook.data.examples import relocate
 from tunebook.store import checkpoints
 from tunebook.store import record as records
 from tunebook.store.checkpoints import Checkpoint
@@ -20,7 +21,7 @@ def find_origin(source: Path, changes: Mapping[str, Any]) -> tuple[Config, Check
     if folder is None:
         assert checkpoint is not None
         lone = {"out": source.with_name(f"{source.stem}_run")}
-        return revise(checkpoint.record.asked, lone | dict(changes)), checkpoint
+        return revise(relocate(checkpoint.record), lone | dict(changes)), checkpoint
 
     try:
         record = records.read(folder)
@@ -29,7 +30,7 @@ def find_origin(source: Path, changes: Mapping[str, Any]) -> tuple[Config, Check
         if spare is None:
             raise
         record = spare.record
-    config = revise(record.asked, changes)
+    config = revise(relocate(record), changes)
     if checkpoint is None and config.out != folder:
         checkpoint = checkpoints.newest(folder)
     reached = max(checkpoints.listing(folder), default=0)

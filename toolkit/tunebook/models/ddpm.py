@@ -47,7 +47,11 @@ class Ddpm:
 
     def build(self, settings: Settings) -> Any:
         try:
-            model = UNet2DModel.from_pretrained(self.unet_folder, use_safetensors=True)
+            model, loading = UNet2DModel.from_pretrained(
+                self.unet_folder, use_safetensors=True, output_loading_info=True
+            )
+            if loading["missing_keys"]:
+                raise ValueError(f"{min(loading['missing_keys'])} is missing")
         except (OSError, ValueError) as error:
             raise TunebookError(
                 f"{self.unet_folder}: needs whole weights in safetensors form; pickled .bin "

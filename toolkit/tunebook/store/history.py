@@ -4,7 +4,7 @@ import itertools
 import os
 from pathlib import Path
 
-from tunebook.store import atomic, checkpoints, metrics, pictures
+from tunebook.store import atomic, checkpoints, metrics, pictures, status
 from tunebook.store import record as records
 from tunebook.store.checkpoints import Checkpoint
 from tunebook.store.record import Record
@@ -13,7 +13,7 @@ SET_ASIDE = "_set_aside"
 
 
 def rewind(folder: Path, record: Record, step: int) -> Path | None:
-    """Make the run end at `step`. Returns the folder that later checkpoints moved to, if any did.
+    """Make the run end at `step`. Returns the folder that its later part moved to, if that is kept.
 
     That folder is a run of its own. Checkpoints leave first and the newest first, so a kill at any
     point leaves a run whose log reaches at least as far as its checkpoints.
@@ -21,7 +21,7 @@ def rewind(folder: Path, record: Record, step: int) -> Path | None:
     later = [path for saved, path in checkpoints.listing(folder).items() if saved > step]
     aside = None
     with atomic.writing(folder):
-        if later:
+        if later or _outran_its_checkpoints(folder, record, step):
             places = (folder / SET_ASIDE / str(number) for number in itertools.count(1))
             aside = next(place for place in places if not place.exists())
             _copy_all_but_checkpoints(folder, aside)
@@ -29,12 +29,23 @@ def rewind(folder: Path, record: Record, step: int) -> Path | None:
             (aside / checkpoints.FOLDER).mkdir()
             for path in reversed(later):
                 os.replace(path, aside / checkpoints.FOLDER / path.name)
-        last = step or -1  # step 0 has no checkpoint, so it is measured afresh
-        metrics.truncate(folder, last)
-        for sampled in pictures.sample_steps(folder):
-            if sampled > last:
-                pictures.samples_path(folder, sampled).unlink()
+        _cut(folder, step)
     return aside
+
+
+def _cut(folder: Path, step: int) -> None:
+    last = step or -1  # step 0 has no checkpoint, so it is measured afresh
+    metrics.truncate(folder, last)
+    for sampled in pictures.sample_steps(folder):
+        if sampled > last:
+            pictures.samples_path(folder, sampled).unlink()
+
+
+def _outran_its_checkpoints(folder: Path, record: Record, step: int) -> bool:
+    """True if checkpoints were deleted. A kill alone leaves only a few steps, soon made again."""
+    beyond = max(metrics.Log(folder).steps(), default=0) - step
+    finished = status.last_word(folder)["state"] == "finished"
+    return beyond > (0 if finished else record.config.checkpoint_every or beyond)
 
 
 def branch(checkpoint: Checkpoint, record: Record, folder: Path) -> None:
@@ -42,7 +53,7 @@ def branch(checkpoint: Checkpoint, record: Record, folder: Path) -> None:
     records.write(folder, record)
     if source := checkpoints.home(checkpoint.path):
         _copy_all_but_checkpoints(source, folder)
-    rewind(folder, record, checkpoint.step)
+    _cut(folder, checkpoint.step)
     atomic.copy(checkpoint.path, checkpoints.path_of(folder, checkpoint.step))
 
 

@@ -63,6 +63,8 @@ class Log:
         self._tail = b""
         self._steps: dict[int, Line] = {}
         self._curves: dict[str, dict[int, float]] = {name: {} for name in CURVES}
+        self._scores: dict[int, float] = {}
+        self._scored_data: int | None = None
 
     def steps(self) -> dict[int, Line]:
         """The line of each training step, by step."""
@@ -82,8 +84,11 @@ class Log:
             return self._cuts, self._offset
 
     def scores(self) -> dict[int, float]:
-        """What "best" goes by: held-out loss where the run has any, else fixed-noise loss."""
-        return self.curve("held_out_loss") or self.curve("fixed_loss")
+        """What "best" goes by: held-out loss if there is any, else fixed-noise loss, since the
+        data last changed. Losses on other pictures cannot be compared."""
+        with self._guard:
+            self._catch_up()
+            return dict(self._scores)
 
     def _catch_up(self) -> None:
         try:
@@ -103,8 +108,14 @@ class Log:
                     break
                 self._offset += len(raw)
                 self._tail = raw
-                line = _parse(raw) or {}
-                if "loss" in line:
-                    self._steps[line["step"]] = line
-                for name in line.keys() & CURVES:
-                    self._curves[name][line["step"]] = line[name]
+                self._take(_parse(raw) or {})
+
+    def _take(self, line: Line) -> None:
+        if "loss" in line:
+            self._steps[line["step"]] = line
+        for name in line.keys() & CURVES:
+            self._curves[name][line["step"]] = line[name]
+        if "fixed_loss" in line:
+            if line.get("data") != self._scored_data:
+                self._scores, self._scored_data = {}, line.get("data")
+            self._scores[line["step"]] = line.get("held_out_loss") or line["fixed_loss"]

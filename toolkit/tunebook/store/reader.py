@@ -40,7 +40,7 @@ class RunReader:
     """Every answer comes from the folder as it is at that moment."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.folder = Path(folder).expanduser().resolve()
+        self.folder = Path(os.path.expanduser(folder)).resolve()
         self._log = metrics.Log(self.folder)
         records.read(self.folder)
 

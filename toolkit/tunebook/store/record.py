@@ -40,6 +40,8 @@ class Record:
     legs: tuple[Leg, ...] = ()
     model_revision: str | None = None
     model_fingerprint: str | None = None
+    # Where the pictures were before the run moved, if their relative place exists too.
+    former_paths: dict[str, str] = field(default_factory=dict)
 
     @property
     def config(self) -> Config:
@@ -81,6 +83,11 @@ class Record:
                 legs=tuple((last, total) for last, total in content["legs"]),
                 model_revision=content["model_revision"],
                 model_fingerprint=content["model_fingerprint"],
+                former_paths={
+                    key: content["config"][key]
+                    for key in ("data", "held_out")
+                    if content["config"][key] != config[key]
+                },
             )
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise DamagedError(

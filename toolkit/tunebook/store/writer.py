@@ -1,6 +1,7 @@
 """The loop's journal: it turns what training measures into the files of a run folder."""
 
 import time
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -21,6 +22,7 @@ class Writer:
         self._record = record
         self._environment = environment
         self._log = metrics.Log(folder)
+        self._data = zlib.crc32(repr(record.active).encode())  # which pictures a score is of
         self.latest = ""  # the last evaluation in words, for a progress bar
 
     def log_step(
@@ -39,7 +41,9 @@ class Writer:
         metrics.append(self._folder, line)
 
     def log_losses(self, step: int, losses: Mapping[str, float]) -> None:
-        metrics.append(self._folder, {"step": step, **losses, "time": time.time()})
+        metrics.append(
+            self._folder, {"step": step, **losses, "data": self._data, "time": time.time()}
+        )
         self.latest = ", ".join(f"{name}={loss:.4f}" for name, loss in losses.items())
 
     def has_samples(self, step: int) -> bool:

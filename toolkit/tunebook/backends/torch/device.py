@@ -14,7 +14,10 @@ def choose_device(name: str) -> torch.device:
     present += ["mps"] * torch.backends.mps.is_available() + ["cpu"]
     chosen = {"auto": present[0], "cuda": "cuda:0"}.get(name, name)
     if chosen not in present:
-        raise TunebookError(f'device "{name}" is not available; torch finds {", ".join(present)}')
+        raise TunebookError(
+            f'device "{name}" is not available; torch finds {", ".join(present)}. '
+            'Train or resume with device "auto"'
+        )
     return torch.device(chosen)
 
 

@@ -1,0 +1,77 @@
+"""Whether a config, a checkpoint and the files on disk all belong to one run."""
+
+import os
+from collections.abc import Sequence
+
+from tunebook import models
+from tunebook.core.config import DEFINING, Config, with_defaults
+from tunebook.core.errors import TunebookError, warn
+from tunebook.data.examples import differences
+from tunebook.store.checkpoints import Checkpoint
+from tunebook.store.record import Example, Record
+
+_MOST_LISTED = 20
+
+
+def refuse_other_run(record: Record, config: Config) -> None:
+    changed = _changed_settings(record, config)
+    if not _same_model(record, config.model):
+        changed.insert(0, f"model {config.model} has other weights than the run began with")
+    if changed:
+        raise TunebookError(
+            "\n  ".join([f"{record.asked.out}: holds a different run", *changed])
+            + "\nThese define a run. Put them back, or train from step 0 in a new `out`"
+        )
+
+
+def refuse_stray(checkpoint: Checkpoint, record: Record) -> None:
+    theirs = checkpoint.record
+    changed = _changed_settings(record, theirs.config)
+    if theirs.examples != record.examples[: len(theirs.examples)]:  # a run only adds to its list
+        changed.append("it was trained on other pictures")
+    if record.model_fingerprint not in (None, theirs.model_fingerprint):
+        changed.append("it was trained on another model")
+    if changed:
+        raise TunebookError(
+            f"{checkpoint.path}: belongs to another run: {changed[0]}; move it away"
+        )
+
+
+def refuse_other_data(
+    record: Record, checkpoint: Checkpoint | None, config: Config, examples: Sequence[Example]
+) -> None:
+    """The files must be those of the checkpoint, or ones that the user has accepted since."""
+    since_checkpoint = differences(checkpoint.record if checkpoint else record, examples)
+    if not since_checkpoint:
+        return
+    changed = differences(record, examples)
+    if checkpoint and not changed:
+        warn(_listed(f"{checkpoint.path}: going on with data accepted later", since_checkpoint))
+        return
+    raise TunebookError(
+        _listed(f"{record.asked.out}: was trained on other data than {config.data}", changed)
+        + "\nPut the files back, choose another `out`, or go on with the new data: "
+        "resume(run, accept_changed_data=True), or `tunebook resume --accept-changed-data`"
+    )
+
+
+def _listed(heading: str, lines: list[str]) -> str:
+    more = [f"and {len(lines) - _MOST_LISTED:,} more"] if len(lines) > _MOST_LISTED else []
+    return "\n  ".join([heading, *lines[:_MOST_LISTED], *more])
+
+
+def _changed_settings(record: Record, config: Config) -> list[str]:
+    old, new = record.config, with_defaults(config, record.defaults)
+    changed = [key for key in DEFINING if _value(old, key) != _value(new, key)]
+    return [f"{key} was {getattr(old, key)!r} and is now {getattr(new, key)!r}" for key in changed]
+
+
+def _value(config: Config, key: str) -> object:
+    return set(config.targets or ()) if key == "targets" else getattr(config, key)
+
+
+def _same_model(record: Record, model: str) -> bool:
+    """A folder is judged by its content, since it may have moved; a hub name by the name."""
+    if os.path.isabs(model) and record.model_fingerprint:
+        return models.locate(model, None).fingerprint == record.model_fingerprint
+    return model == record.asked.model

@@ -1,0 +1,36 @@
+"""A progress bar that can never cost a step."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from tqdm.auto import tqdm
+
+
+@contextmanager
+def progress_bar(
+    first: int, steps: int | None, name: str, shown: bool
+) -> Iterator[Callable[[int, str], None]]:
+    """A function that shows a step and a note.
+
+    Failures to print are ignored: Ctrl-C on `tunebook train | tee` closes the pipe, and the step
+    must still be saved.
+    """
+    bar = None
+    with suppress(OSError):
+        # No smoothing: previews and saves come in bursts, and the time left should include them.
+        bar = tqdm(
+            initial=first, total=steps, desc=name, unit="step", smoothing=0, disable=not shown
+        )
+
+    def show(step: int, note: str) -> None:
+        if bar is not None:
+            with suppress(OSError):
+                bar.set_postfix_str(note, refresh=False)
+                bar.update(step - bar.n)
+
+    try:
+        yield show
+    finally:
+        if bar is not None:
+            with suppress(OSError):
+                bar.close()
