@@ -39,6 +39,13 @@ def test_how_often_we_look_or_save_changes_no_weight(configure, tmp_path):
     assert np.array_equal(never.metrics()["example_loss"], always.metrics()["example_loss"])
 
 
+def test_timestep_power_skews_training_and_leaves_the_fixed_loss_uniform(configure):
+    even, skewed = (tb.fit(configure(f"power{p}", timestep_power=p, steps=2)) for p in (1, 2))
+    squares = even.metrics()["timestep"] ** 2 / 1000
+    assert skewed.metrics()["timestep"] == pytest.approx(squares, abs=2)
+    assert skewed.fixed_loss()[0] == even.fixed_loss()[0]
+
+
 def test_another_seed_gives_another_adapter(configure):
     one, two = (tb.fit(configure(f"seed{seed}", seed=seed, steps=1)) for seed in (0, 1))
     assert members(one.checkpoints()[1]) != members(two.checkpoints()[1])

@@ -32,6 +32,7 @@ DEFINING = (
     "warmup_steps",
     "weight_decay",
     "max_grad_norm",
+    "timestep_power",
     "resolution",
     "rank",
     "alpha",
@@ -75,6 +76,7 @@ class Config(BaseModel):
     warmup_steps: Count | None = None
     weight_decay: Amount = 0.01
     max_grad_norm: Amount | None = None
+    timestep_power: Annotated[Amount, Field(gt=0)] | None = None
 
     rank: Annotated[Positive, Field(le=1024)] | None = None
     alpha: Annotated[Amount, Field(gt=0)] | None = None
@@ -178,6 +180,7 @@ class Settings:
     warmup_steps: int
     weight_decay: float
     max_grad_norm: float
+    timestep_power: float
     rank: int
     alpha: float
     targets: tuple[str, ...]

@@ -46,7 +46,8 @@ class PictureData:
 
     def plan(self, step: int) -> list[Draw]:
         seed, size = self._settings.seed, self._settings.batch_size
-        return _among(self._training, training_draws(seed, step, size, len(self._training)))
+        draws = _among(self._training, training_draws(seed, step, size, len(self._training)))
+        return [replace(draw, level=draw.level**self._settings.timestep_power) for draw in draws]
 
     def probes(self) -> Mapping[str, list[Draw]]:
         groups = {"fixed_loss": self._training, "held_out_loss": self._held_out}

@@ -32,9 +32,11 @@ class Ddpm:
             "learning_rate": 3.5e-3,  # 1e-2 diverges
             "schedule": "cosine",
             "warmup_steps": 10,
-            # Gradient norms average 0.008 and are far larger when a batch has a low timestep.
-            # Clipping below the average gives every step about the same say.
+            # A batch with a low timestep has a far larger gradient than the rest.
+            # Clipping below the usual norm gives every step about the same say.
             "max_grad_norm": 0.003,
+            # Above timestep 500 there is little loss left to cut, so spend fewer examples there.
+            "timestep_power": 2,
             "rank": 16,
             "targets": [*_ATTENTION, *_CONVOLUTIONS],
             "checkpoint_every": 25,
