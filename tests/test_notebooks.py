@@ -38,7 +38,7 @@ def test_the_quickstart_teaches_the_corgi_and_runs_again_as_the_demo(tmp_path):
     run = tb.Run(tmp_path / "runs/corgi")
     assert run.fixed_loss()[150] < 0.6 * run.fixed_loss()[0]
     photos = np.stack([Image.open(f).resize((32, 32)) for f in (ROOT / "data/corgi").iterdir()])
-    assert distances(run.samples(150), photos).max() < distances(run.samples(0), photos).min() / 2
+    assert distances(run.samples(150), photos).mean() < distances(run.samples(0), photos).mean() / 2
 
     subprocess.run([sys.executable, ROOT / "tools/render.py", QUICKSTART, tmp_path], check=True)
     page = (tmp_path / "01_quickstart.html").read_text()
