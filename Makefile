@@ -25,7 +25,7 @@ lab: $(READY)
 test: lint
 	"$(BIN)/pytest"
 
-# The tests that need no browser, download or second process.
+# The tests that need no browser or download, and little waiting.
 quick: $(READY)
 	"$(BIN)/pytest" -m "not slow"
 
