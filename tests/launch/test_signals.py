@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from jupyter_client.manager import start_new_kernel
+from tqdm import tqdm
 
 import tunebook as tb
 from tests.helpers import TUNEBOOK, assert_same_bits, logged_steps, save_config, until
@@ -50,6 +51,9 @@ def test_ctrl_c_saves_even_if_it_also_ended_the_reader_of_our_output(
         with pytest.raises(KeyboardInterrupt):
             tb.fit(config := configure())
     assert max(tb.Run(config.out).checkpoints()) == 3
+    with ThreadPoolExecutor() as pool:  # later bars, in any thread, must not find the lock held
+        lock = tqdm.get_lock().th_lock
+        assert pool.submit(lambda: lock.acquire(timeout=5) and not lock.release()).result()
 
 
 def test_fit_works_off_the_main_thread(configure):

@@ -6,6 +6,14 @@ from contextlib import contextmanager, suppress
 from tqdm.auto import tqdm
 
 
+class _Bar(tqdm):  # type: ignore[misc]
+    def display(self, *args: object, **kwargs: object) -> object:
+        # Caught this deep because tqdm keeps its global lock if drawing raises.
+        with suppress(OSError):
+            return super().display(*args, **kwargs)
+        return False
+
+
 @contextmanager
 def progress_bar(
     first: int, steps: int | None, name: str, shown: bool
@@ -18,15 +26,14 @@ def progress_bar(
     bar = None
     with suppress(OSError):
         # No smoothing: previews and saves come in bursts, and the time left should include them.
-        bar = tqdm(
+        bar = _Bar(
             initial=first, total=steps, desc=name, unit="step", smoothing=0, disable=not shown
         )
 
     def show(step: int, note: str) -> None:
         if bar is not None:
-            with suppress(OSError):
-                bar.set_postfix_str(note, refresh=False)
-                bar.update(step - bar.n)
+            bar.set_postfix_str(note, refresh=False)
+            bar.update(step - bar.n)
 
     try:
         yield show
