@@ -10,6 +10,14 @@ from tunebook.store import lock, status
 from tunebook.store.writer import Writer
 
 
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    """Each test starts with an empty cache of its own."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("TUNEBOOK_CACHE", str(folder))
+    return folder
+
+
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     return save_pipeline(tmp_path_factory.mktemp("model"))

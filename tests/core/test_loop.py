@@ -1,8 +1,11 @@
+import itertools
+
 import numpy as np
 import pytest
 
 import tunebook as tb
 from tests.helpers import members, save_photo
+from tunebook.models import ddpm
 from tunebook.models.ddpm import Ddpm
 
 
@@ -65,19 +68,21 @@ def test_held_out_pictures_are_measured_and_never_trained_on(configure, tmp_path
 
 @pytest.mark.parametrize("what", ["loss", "gradient"])
 def test_a_step_that_is_not_finite_stops_the_run_and_names_its_examples(
-    configure, at_step, monkeypatch, what
+    configure, monkeypatch, what
 ):
     straight = tb.fit(configure("straight", evaluate_every=0))
     names = straight.batch(4).paths
-    healthy = Ddpm.loss
+    healthy, steps = ddpm.squared_error, itertools.count(1)
 
-    def poisoned(self, model, batch):
-        loss = healthy(self, model, batch)
+    def poisoned(prediction, batch):
+        loss = healthy(prediction, batch)
+        if next(steps) <= 3:
+            return loss
         if what == "gradient":
             return loss + (loss - loss.detach()).sqrt()  # adds 0, with an infinite slope
         return loss * loss.new_tensor([1, float("nan"), 1])
 
-    at_step(3, lambda: monkeypatch.setattr(Ddpm, "loss", poisoned))
+    monkeypatch.setattr(ddpm, "squared_error", poisoned)
     culprits = names[1] if what == "loss" else ", ".join(dict.fromkeys(names))
     with pytest.raises(tb.TunebookError, match=f"step 4: the {what} .* are {culprits}. "):
         tb.fit(config := configure(evaluate_every=0))
@@ -107,8 +112,8 @@ def test_the_batch_that_a_run_shows_is_the_one_that_the_model_got(configure, mon
     seen = []
     build = Ddpm.build
 
-    def spying_build(self, settings):
-        unet = build(self, settings)
+    def spying_build(*arguments):
+        unet = build(*arguments)
         unet.register_forward_pre_hook(lambda _, inputs: seen.append([x.numpy() for x in inputs]))
         return unet
 

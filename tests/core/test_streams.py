@@ -7,7 +7,9 @@ from tunebook.core.streams import Purpose, fixed_draws, gaussian, training_draws
 
 def draws(seed, steps, batch_size, count):
     return [
-        d for step in range(1, steps + 1) for d in training_draws(seed, step, batch_size, count)
+        d
+        for step in range(1, steps + 1)
+        for d in training_draws(seed, step, batch_size, [range(count)])
     ]
 
 

@@ -121,7 +121,7 @@ def test_a_metadata_file_in_a_subfolder_speaks_of_that_folder(tmp_path):
         ("metadata.csv", "", "is empty"),
         ("metadata.jsonl", '{"file_name": "a.jpg", "text": "a do', "line 1: is not JSON"),
         ("metadata.jsonl", '\n{"file_name": "a.jpg"}', "line 2: needs a file column"),
-        ("metadata.jsonl", '{"file_name": "a.jpg", "text": ["x"]}', "should each be text"),
+        ("metadata.jsonl", '{"file_name": "a.jpg", "text": [{}]}', "should each be text"),
     ],
 )
 def test_a_bad_row_is_named_by_its_line(tmp_path, name, content, cause):

@@ -167,4 +167,4 @@ def test_heic_without_its_decoder_names_the_extra(tmp_path, monkeypatch):
 
 def test_the_crop_is_the_centre_square_and_is_not_stretched():
     stripes = np.array([[RED, GREEN, BLUE]], np.uint8).repeat(90, 0).repeat(90, 1)
-    assert (images.square(Image.fromarray(stripes), 16)[:, 3:-3] == GREEN).all()
+    assert (images.crop(Image.fromarray(stripes), (16, 16))[:, 3:-3] == GREEN).all()

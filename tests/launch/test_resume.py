@@ -122,7 +122,7 @@ def test_a_missing_last_preview_is_made_without_training(configure, straight, mo
     run = tb.fit(configure())
     (run.folder / "samples/0000006.png").unlink()
     (run.folder / "status.json").write_text('{"state": "running"}')
-    monkeypatch.setattr(Ddpm, "loss", None)
+    monkeypatch.setattr("tunebook.models.ddpm.squared_error", None)
     assert_same_bits(tb.resume(run), straight)
 
 
@@ -223,8 +223,8 @@ def test_new_defaults_in_a_later_release_do_not_touch_a_run(
     configure, stopped_at, straight, monkeypatch
 ):
     stopped_at(configure(), 3)
-    defaults = Ddpm.defaults
-    monkeypatch.setattr(Ddpm, "defaults", lambda self: defaults(self) | {"learning_rate": 0.5})
+    old = Ddpm.defaults.fget
+    monkeypatch.setattr(Ddpm, "defaults", property(lambda self: old(self) | {"learning_rate": 0.5}))
     assert_same_bits(tb.fit(configure()), straight)
 
 

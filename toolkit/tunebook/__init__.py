@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tunebook import views
-    from tunebook.api import check, fit, resume, start
+    from tunebook.api import check, fit, form, plan, resume, start
     from tunebook.core.config import Config
     from tunebook.core.errors import TunebookError, TunebookWarning
-    from tunebook.lab import sample_data
+    from tunebook.lab import sample_data, sample_model
     from tunebook.run import Run
 
 __version__ = "0.1.0"
@@ -19,8 +19,11 @@ __all__ = [
     "TunebookWarning",
     "check",
     "fit",
+    "form",
+    "plan",
     "resume",
     "sample_data",
+    "sample_model",
     "start",
     "views",
 ]
@@ -31,7 +34,8 @@ _HOMES = {
     "TunebookError": "core.errors",
     "TunebookWarning": "core.errors",
     "sample_data": "lab",
-    **dict.fromkeys(["check", "fit", "resume", "start"], "api"),
+    "sample_model": "lab",
+    **dict.fromkeys(["check", "fit", "form", "plan", "resume", "start"], "api"),
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any misspelt name

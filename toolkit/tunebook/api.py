@@ -3,15 +3,19 @@
 import html
 import os
 from base64 import b64encode
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from tunebook import lab
 from tunebook.core.config import Config, revise
 from tunebook.data.check import Findings, check_folder
+from tunebook.data.plan import Forecast
 from tunebook.launch import local
 from tunebook.launch.background import spawn
 from tunebook.launch.claim import claim
-from tunebook.launch.origin import find_origin
+from tunebook.launch.forecast import forecast
+from tunebook.launch.origin import find_origin, place
 from tunebook.run import Run
 
 
@@ -20,18 +24,43 @@ class Report(Findings):
 
     def _repr_html_(self) -> str:
         from tunebook.views.pictures import findings_figure
-        from tunebook.views.style import png
 
-        picture = b64encode(png(findings_figure(self))).decode()
-        problems = html.escape("\n".join(map(str, self.problems)))
-        # Notebooks typeset text between dollar signs, but not inside <pre>.
-        listing = f'<pre style="white-space: pre-wrap">{problems}</pre>' if problems else ""
-        return f'<img alt="The pictures" src="data:image/png;base64,{picture}">{listing}'
+        return _html(findings_figure(self), "The pictures", map(str, self.problems))
+
+
+class Plan(Forecast):
+    """A config's `buckets`, `memory` and `warnings`. Displaying it shows them."""
+
+    def _repr_html_(self) -> str:
+        from tunebook.views.plan import plan_figure
+
+        return _html(plan_figure(self), "The buckets and the memory needed", self.warnings)
+
+
+def _html(figure: Any, title: str, notes: Iterable[str]) -> str:
+    from tunebook.views.style import png
+
+    lines = html.escape("\n".join(notes))
+    # Notebooks typeset text between dollar signs, but not inside <pre>.
+    listing = f'<pre style="white-space: pre-wrap">{lines}</pre>' if lines else ""
+    return f'<img alt="{title}" src="data:image/png;base64,{b64encode(png(figure)).decode()}">{listing}'
 
 
 def check(folder: str | os.PathLike[str]) -> Report:
     """Read every picture and caption in a folder, and list every problem. Loads no model."""
     return Report(**vars(check_folder(Path(os.path.expanduser(folder)).resolve())))
+
+
+def plan(config: Config | str | os.PathLike[str]) -> Plan:
+    """Check a config against its data and its model, without loading or downloading weights."""
+    return Plan(**vars(forecast(_as_config(config))))
+
+
+def form(**values: Any) -> Any:
+    """A widget that starts from these config values. Its `config` is what it says now."""
+    from tunebook.widgets.form import Form
+
+    return Form(values, lab.sample_model)
 
 
 def fit(config: Config | str | os.PathLike[str], *, progress: bool = True) -> Run:
@@ -66,10 +95,7 @@ def resume(
     `changes` are config keys that do not define the run: `steps=300` extends it, `data=...` says
     where its files are now, and `out=...` goes on in a new folder and leaves the old one alone.
     """
-    # Not resolved: a link in _checkpoints belongs to the run that holds the link.
-    path = Path(os.path.expanduser(source))
-    path = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
-    config, checkpoint = find_origin(path, changes)
+    config, checkpoint = find_origin(place(source), changes)
     lock = claim(config, checkpoint=checkpoint, accept_changed_data=accept_changed_data)
     del checkpoint  # its weights should not stay in memory for the whole run
     if lock and background:

@@ -3,18 +3,27 @@
 import argparse
 import io
 import json
+import os
 import sys
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from tunebook import __version__, api, lab
-from tunebook.core.errors import TunebookError, TunebookWarning
+from tunebook.core.errors import TunebookError, printed_warnings
 from tunebook.run import Run
-from tunebook.store import export
+from tunebook.store import adapter_files, export
 
-_RESUME_CHANGES = ("steps", "data", "out", "device", "precision", "micro_batch_size")
+_RESUME_CHANGES = (
+    "steps",
+    "data",
+    "out",
+    "model",
+    "backend",
+    "device",
+    "precision",
+    "micro_batch_size",
+)
+_BITS = {"4": 4, "8": 8, "none": None}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,9 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.jupyter_options = rest
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal cannot show
-    with warnings.catch_warnings():
-        warnings.simplefilter("always", TunebookWarning)
-        warnings.showwarning = _show_warning
+    with printed_warnings():
         try:
             return int(args.command(args) or 0)
         except (TunebookError, OSError) as error:
@@ -36,10 +43,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         except KeyboardInterrupt as interrupt:
             print(str(interrupt) or "interrupted", file=sys.stderr)
             return 130
-
-
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"warning: {message}", file=sys.stderr)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -54,13 +57,18 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     train = command("train", _train, "start a run, or carry on with it")
-    train.add_argument("config", metavar="CONFIG", help="a TOML or JSON file")
+    train.add_argument(
+        "config", metavar="CONFIG", help="a TOML or JSON file, or mflux's train.json"
+    )
 
     resume = command("resume", _resume, "go on from a run's newest checkpoint, or from one file")
     resume.add_argument("source", metavar="RUN_OR_CHECKPOINT")
     resume.add_argument("--steps", type=int, help="the new total, to extend the run")
     resume.add_argument("--data", help="where the pictures are now")
     resume.add_argument("--out", help="go on in this new folder, and leave the run as it is")
+    resume.add_argument("--model", help="where the model is now")
+    resume.add_argument("--backend", help="torch or mlx")
+    resume.add_argument("--quantize", choices=_BITS, help="bits of the frozen weights")
     resume.add_argument("--device", help="auto, cpu, mps, cuda or cuda:N")
     resume.add_argument("--precision", help="auto, float32 or bfloat16")
     resume.add_argument("--micro-batch-size", type=int, help="examples in memory at a time")
@@ -73,15 +81,19 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--json", action="store_true", help="print items and problems as JSON")
 
     exporter = command("export", _export, "write an adapter for another library")
-    exporter.add_argument("source", metavar="RUN_OR_ADAPTER", type=Path, help="or a checkpoint")
-    exporter.add_argument("out", metavar="OUT", type=Path, help="a folder")
+    exporter.add_argument("source", metavar="RUN_OR_ADAPTER", type=_path, help="or a checkpoint")
+    exporter.add_argument("out", metavar="OUT", type=_path, help="a folder, or a .safetensors file")
     exporter.add_argument("--format", choices=export.FORMATS, default="peft")
 
     summary = "copy the notebooks and samples, then open JupyterLab, which gets any --option=value"
     command("lab", _lab, summary).add_argument(
-        "folder", metavar="FOLDER", type=Path, nargs="?", default=Path(), help="default: here"
+        "folder", metavar="FOLDER", type=_path, nargs="?", default=Path(), help="default: here"
     )
     return parser
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text))
 
 
 def _train(args: argparse.Namespace) -> None:
@@ -90,6 +102,8 @@ def _train(args: argparse.Namespace) -> None:
 
 def _resume(args: argparse.Namespace) -> None:
     changes = {key: value for key in _RESUME_CHANGES if (value := getattr(args, key)) is not None}
+    if args.quantize:
+        changes["quantize"] = _BITS[args.quantize]
     _report(api.resume(args.source, accept_changed_data=args.accept_changed_data, **changes))
 
 
@@ -106,9 +120,7 @@ def _check(args: argparse.Namespace) -> int:
 
 
 def _export(args: argparse.Namespace) -> None:
-    source = args.source
-    adapter = Run(source).adapter() if source.is_dir() else export.read_adapter(source)
-    print(export.export(adapter, args.out, args.format))
+    print(export.export(adapter_files.read_own(args.source), args.out, args.format))
 
 
 def _lab(args: argparse.Namespace) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tempfile
 from pathlib import Path
 from typing import NoReturn
 
@@ -27,6 +28,26 @@ def sample_data(name: str) -> Path:
     if not target.exists():
         _copy_missing(samples, target.parent, f"{name}/**/*")
         _copy_missing(samples, target.parent, "README.md")  # the credits
+    return target
+
+
+def sample_model(name: str) -> Path:
+    """`models/stand-in-<name>` under the working folder: a small pipeline with random weights, in
+    the real one's layout. It is made on first use."""
+    require("torch", "A stand-in model", "torch", "diffusers", "transformers")
+    from tunebook.models import stand_ins
+
+    if name not in stand_ins.BUILDERS:
+        raise TunebookError(
+            f'there is no stand-in for "{name}"; {suggest(name, stand_ins.BUILDERS)}'
+        )
+    target = Path("models", f"stand-in-{name}")
+    if not target.exists():
+        with atomic.writing(target):
+            target.parent.mkdir(exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as scratch:
+                stand_ins.save(name, Path(scratch, name))
+                Path(scratch, name).rename(target)
     return target
 
 

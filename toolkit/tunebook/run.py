@@ -82,7 +82,10 @@ class Run(RunReader):
     def export(
         self, out: str | os.PathLike[str], format: str = "peft", step: int | None = None
     ) -> Path:
-        """Write a checkpoint's adapter, by default the newest, into the folder `out`."""
+        """Write a checkpoint's adapter, by default the newest, into the folder `out`.
+
+        `format` is "peft", "diffusers" or "kohya". The last two also take a .safetensors file.
+        """
         return export(self.adapter(step), Path(os.path.expanduser(out)), format)
 
     def prune(self, keep: int) -> list[Path]:

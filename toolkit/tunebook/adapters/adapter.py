@@ -4,13 +4,15 @@ import json
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
 import safetensors.numpy
 
 from tunebook.core.errors import TunebookError
+from tunebook.core.lora import A, B
 from tunebook.core.protocols import Arrays
+from tunebook.core.streams import Floats
 
 FORMAT = 1
-A, B = ".lora_A.weight", ".lora_B.weight"
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,37 +22,53 @@ class Adapter:
     weights: Arrays  # `<layer>.lora_A.weight` (rank, in, ...) and `.lora_B.weight` (out, rank, ...)
     alphas: dict[str, float]  # by layer
     base_model: str
+    family: str | None = None  # "ddpm", "sd", "sdxl", "flux" or "flux2", where known
+    trigger: str = ""  # the prompt that calls up the subject
 
     def __repr__(self) -> str:
         size = sum(weight.size for weight in self.weights.values())
         return f"<Adapter for {self.base_model}: {len(self.alphas)} layers, {size:,} weights>"
 
-    @classmethod
-    def trained(cls, weights: Arrays, alpha: float, base_model: str) -> Self:
-        layers = sorted(key.removesuffix(A) for key in weights if key.endswith(A))
-        return cls(weights, dict.fromkeys(layers, alpha), base_model)
+    def rank(self, layer: str) -> int:
+        return len(self.weights[layer + A])
+
+    def factors(self, layer: str, alpha: float | None = None) -> tuple[Floats, Floats]:
+        """A and B that give the layer's update under another alpha, by default its rank."""
+        ratio = np.float32(self.alphas[layer] / (alpha or self.rank(layer)))
+        return self.weights[layer + A], self.weights[layer + B] * ratio
 
     def to_bytes(self) -> bytes:
         # One metadata entry: safetensors orders several at random, and equal weights should give
         # equal files.
         facts = {"format": FORMAT, "base_model": self.base_model, "alphas": self.alphas}
+        facts |= {"family": self.family, "trigger": self.trigger}
         return safetensors.numpy.save(self.weights, {"tunebook": json.dumps(facts)})
 
     @classmethod
     def from_bytes(cls, raw: bytes, name: str) -> Self:
         try:
-            header = json.loads(raw[8 : 8 + int.from_bytes(raw[:8], "little")])
-            if "tunebook" not in header.get("__metadata__", {}):
+            notes = metadata_of(raw)
+            if "tunebook" not in notes:
+                safetensors.deserialize(raw)  # a file that is cut short should say so
                 raise TunebookError(
                     f"{name}: not an adapter from a Tunebook checkpoint, so its scale is unknown"
                 )
-            facts = json.loads(header["__metadata__"]["tunebook"])
+            facts = json.loads(notes["tunebook"])
             if facts["format"] > FORMAT:
                 raise TunebookError(f"{name}: written by a newer Tunebook; upgrade to read it")
-            adapter = cls(safetensors.numpy.load(raw), facts["alphas"], facts["base_model"])
+            about = facts["base_model"], facts.get("family", "ddpm"), facts.get("trigger", "")
+            adapter = cls(safetensors.numpy.load(raw), facts["alphas"], *about)
         except (ValueError, KeyError, AttributeError, safetensors.SafetensorError) as error:
             raise TunebookError(f"{name}: not a whole safetensors file ({error})") from error
         stray = adapter.weights.keys() ^ {layer + end for layer in adapter.alphas for end in (A, B)}
         if stray:
             raise TunebookError(f"{name}: weights are missing or unknown, such as {min(stray)}")
         return adapter
+
+
+def metadata_of(raw: bytes) -> dict[str, str]:
+    """A safetensors file's metadata; none if its header is not whole."""
+    try:
+        return dict(json.loads(raw[8 : 8 + int.from_bytes(raw[:8], "little")])["__metadata__"])
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return {}

@@ -1,12 +1,15 @@
 """The two files that peft's `PeftModel.from_pretrained` reads."""
 
 import json
+import math
 import re
 from collections import Counter
+from collections.abc import Mapping
+from typing import Any
 
 import safetensors.numpy
 
-from tunebook.adapters.adapter import A, Adapter
+from tunebook.adapters.adapter import Adapter
 
 WEIGHTS = "adapter_model.safetensors"
 CONFIG = "adapter_config.json"
@@ -16,21 +19,36 @@ MARK = {"exported_by": "tunebook"}
 
 def peft_files(adapter: Adapter) -> dict[str, bytes]:
     """File names and contents."""
-    ranks = {layer: adapter.weights[layer + A].shape[0] for layer in adapter.alphas}
-    rank = Counter(ranks.values()).most_common(1)[0][0]
-    alpha = Counter(adapter.alphas.values()).most_common(1)[0][0]
     config = {
         "peft_type": "LORA",
         "base_model_name_or_path": adapter.base_model,
         "inference_mode": True,
-        "target_modules": sorted(ranks),
-        "r": rank,
-        "lora_alpha": alpha,
-        "rank_pattern": {f"^{re.escape(k)}": v for k, v in ranks.items() if v != rank},
-        "alpha_pattern": {f"^{re.escape(k)}": v for k, v in adapter.alphas.items() if v != alpha},
+        **lora_config({layer: adapter.rank(layer) for layer in adapter.alphas}, adapter.alphas),
     }
     weights = {f"base_model.model.{key}": value for key, value in adapter.weights.items()}
     return {
         WEIGHTS: safetensors.numpy.save(weights, MARK),
         CONFIG: json.dumps(config, indent=2).encode() + b"\n",
     }
+
+
+def lora_config(ranks: Mapping[str, int], alphas: Mapping[str, float]) -> dict[str, Any]:
+    rank = Counter(ranks.values()).most_common(1)[0][0]
+    alpha = Counter(alphas.values()).most_common(1)[0][0]
+    # In a list, a name also matches the end of longer ones: `proj_out` would be in every block.
+    is_safe = all("." in layer for layer in ranks)
+    return {
+        "target_modules": sorted(ranks) if is_safe else "|".join(map(re.escape, sorted(ranks))),
+        "r": rank,
+        "lora_alpha": alpha,
+        "rank_pattern": {f"^{re.escape(k)}": v for k, v in ranks.items() if v != rank},
+        "alpha_pattern": {f"^{re.escape(k)}": v for k, v in alphas.items() if v != alpha},
+    }
+
+
+def alpha_of(config: Mapping[str, Any], layer: str, rank: int) -> float:
+    """The alpha that gives a layer the scale that peft gives it."""
+    patterns = config.get("alpha_pattern") or {}
+    own = (v for key, v in patterns.items() if re.match(rf"(.*\.)?({key})$", layer))
+    alpha = float(next(own, config.get("lora_alpha", 8)))
+    return alpha * math.sqrt(rank) if config.get("use_rslora") else alpha

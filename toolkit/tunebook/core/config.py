@@ -1,111 +1,128 @@
-"""What a user asks for (Config), and the same with the model's defaults filled in (Settings)."""
+"""What a user asks for."""
 
 import os
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
+    Discriminator,
     Field,
+    Tag,
     ValidationError,
     ValidationInfo,
     field_validator,
-    model_validator,
 )
 
-from tunebook.core.errors import TunebookError, suggest
+from tunebook.core import train_json
+from tunebook.core.errors import TunebookError
 from tunebook.core.text import parse_json, read_text
+from tunebook.core.values import (
+    AboveZero,
+    Amount,
+    Count,
+    Positive,
+    Rank,
+    Side,
+    Table,
+    Texts,
+    explain,
+    one_or_many,
+)
 
 MAX_CONFIG_BYTES = 1 << 20
+PATHS = ("model", "data", "held_out", "masks", "start_from")
 
 # A run with another value for one of these is another run. The rest may change at a resume.
 DEFINING = (
-    "seed",
-    "batch_size",
-    "learning_rate",
-    "schedule",
-    "warmup_steps",
-    "weight_decay",
-    "max_grad_norm",
-    "timestep_power",
-    "resolution",
-    "rank",
-    "alpha",
-    "targets",
-    "prompt",
+    *("seed", "batch_size", "learning_rate", "schedule", "warmup_steps", "weight_decay"),
+    *("max_grad_norm", "timestep_power", "guidance", "rank", "alpha", "targets"),
+    *("resolution", "crops", "flip", "repeats", "prompt", "caption_variants", "caption_dropout"),
+    *("class_prompt", "class_images", "prior_weight"),
 )
 
 
-def _not_a_bool(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number, not true or false")
-    return value
+class Target(Table):
+    """Layers that get LoRA, within some blocks, at a rank and alpha of their own."""
+
+    layers: Texts
+    blocks: Texts | None = None
+    rank: Rank | None = None
+    alpha: AboveZero | None = None
 
 
-_Number = BeforeValidator(_not_a_bool)
-Count = Annotated[int, Field(ge=0), _Number]
-Positive = Annotated[int, Field(ge=1), _Number]
-Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), _Number]
+# With a discriminator, a bad value gets one message and not one for each form.
+_Resolution = Annotated[
+    Annotated[Side, Tag("<side>")] | Annotated[tuple[Side, Side], Tag("<size>")],
+    Discriminator(lambda value: "<size>" if isinstance(value, list | tuple) else "<side>"),
+]
+_Target = Annotated[
+    Annotated[str, Tag("<name>")] | Annotated[Target, Tag("<table>")],
+    Discriminator(lambda value: "<table>" if isinstance(value, Mapping | Target) else "<name>"),
+]
+_Targets = Annotated[tuple[_Target, ...], BeforeValidator(one_or_many), Field(min_length=1)]
 
 
-class Config(BaseModel):
+class Config(Table):
     """The settings of one run; docs/config.md describes each. None takes the model's default.
 
     Paths become absolute at once, so a later change of working folder does not move the run.
     """
 
-    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
-
     model: str
     data: Path
     out: Path
     held_out: Path | None = None
+    masks: Path | None = None
+    examples: Annotated[dict[str, str], Field(min_length=1)] | None = None
+    repeats: dict[str, Annotated[Positive, Field(le=1000)]] | None = None
+    resolution: _Resolution | None = None
+    crops: Annotated[Positive, Field(le=16)] = 1
+    flip: bool = False
+
     prompt: str | None = None
-    resolution: Annotated[Positive, Field(le=4096)] | None = None
+    caption_variants: bool | None = None
+    caption_dropout: Annotated[Amount, Field(le=1)] = 0
+    class_prompt: Annotated[str, Field(pattern=r"\S")] | None = None
+    class_images: Annotated[Positive, Field(le=10_000)] = 50
+    prior_weight: AboveZero = 1
 
     steps: Annotated[Positive, Field(le=9_999_999)] | None = None
     batch_size: Annotated[Positive, Field(le=65_536)] | None = None
     seed: Annotated[Count, Field(lt=2**63)] = 0
-    learning_rate: Annotated[Amount, Field(gt=0)] | None = None
+    learning_rate: AboveZero | None = None
     schedule: Literal["constant", "cosine"] | None = None
     warmup_steps: Count | None = None
     weight_decay: Amount = 0.01
     max_grad_norm: Amount | None = None
-    timestep_power: Annotated[Amount, Field(gt=0)] | None = None
+    timestep_power: AboveZero | None = None
+    guidance: Amount = 1
 
-    rank: Annotated[Positive, Field(le=1024)] | None = None
-    alpha: Annotated[Amount, Field(gt=0)] | None = None
-    targets: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    rank: Rank | None = None
+    alpha: AboveZero | None = None
+    targets: _Targets | None = None
+    start_from: Path | None = None
 
     checkpoint_every: Count | None = None
     keep_checkpoints: Positive | None = None
     evaluate_every: Count | None = None
     preview_every: Count | None = None
+    preview_prompts: Annotated[Texts, Field(max_length=16)] | None = None
     preview_count: Annotated[Positive, Field(le=64)] | None = None
     preview_steps: Annotated[Positive, Field(le=1000)] | None = None
+    preview_guidance: Amount | None = None
 
     backend: Literal["torch", "mlx"] | None = None
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    quantize: Literal[4, 8] | None = None
+    gradient_checkpointing: bool | None = None
     micro_batch_size: Positive | None = None
     workers: Positive = 1
 
-    @model_validator(mode="before")
-    @classmethod
-    def _name_unknown_keys(cls, values: Any) -> Any:
-        if isinstance(values, Mapping):
-            unknown = [str(key) for key in values if key not in cls.model_fields]
-            if unknown:
-                lines = (f'unknown key "{k}"; {suggest(k, cls.model_fields)}' for k in unknown)
-                raise ValueError("\n  ".join(lines))
-        return values
-
-    @field_validator("model", "data", "out", "held_out", mode="before")
+    @field_validator(*PATHS, "out", mode="before")
     @classmethod
     def _anchor(cls, value: Any, info: ValidationInfo) -> Any:
         if not isinstance(value, str | os.PathLike):
@@ -119,19 +136,26 @@ class Config(BaseModel):
             return text  # a name on the hub
         return os.path.realpath(path)
 
-    @field_validator("targets", mode="before")
+    @field_validator("repeats", mode="before")
     @classmethod
-    def _one_target(cls, value: Any) -> Any:
-        return (value,) if isinstance(value, str) else value
+    def _repeats_of_some(cls, value: Any) -> Any:
+        if isinstance(value, int):
+            raise ValueError(
+                "weighs some pictures against the rest, as in {closeups = 3}; to see them all "
+                "more often, raise `steps`"
+            )
+        return value or None
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """The config in a TOML or JSON file, whose paths are relative to that file."""
+        """The config in a TOML or JSON file, or in mflux's train.json. Paths are relative to it."""
         file = Path(os.path.expanduser(path))
         try:
             text = read_text(file, MAX_CONFIG_BYTES)
             is_json = file.suffix.lower() == ".json" or text.lstrip().startswith("{")
             values = parse_json(text) if is_json else tomllib.loads(text)
+            if train_json.recognise(values):
+                values = train_json.translate(values, file.parent)
             return cls.model_validate(values, context={"folder": file.parent})
         except ValidationError as error:
             raise TunebookError(f"{file}: {explain(error)}") from None
@@ -139,21 +163,10 @@ class Config(BaseModel):
             raise TunebookError(f"{file}: {error}") from None
 
 
-def explain(error: ValidationError) -> str:
-    """Every fault that pydantic found, one to a line."""
-    lines = []
-    for fault in error.errors():
-        key = ".".join(map(str, fault["loc"]))
-        cause = fault["msg"].removeprefix("Value error, ")
-        given = "" if fault["type"] == "missing" else f" (got {fault['input']!r:.60})"
-        lines.append(f"{key}: {cause}{given}" if key else cause)
-    return "\n  ".join(lines)
-
-
 def revise(config: Config, changes: Mapping[str, Any]) -> Config:
     """A validated copy with some settings changed."""
     try:
-        revised = Config.model_validate({**config.model_dump(), **changes})
+        revised = Config.model_validate({**dict(config), **changes})
     except ValidationError as error:
         raise TunebookError(explain(error)) from None
     # A hub name stays one, even if the working folder has a folder of that name by now.
@@ -163,37 +176,7 @@ def revise(config: Config, changes: Mapping[str, Any]) -> Config:
 def with_defaults(config: Config, defaults: Mapping[str, Any]) -> Config:
     """The config, with a model's defaults where the user chose nothing."""
     unset = {key: value for key, value in defaults.items() if getattr(config, key) is None}
+    if config.start_from:
+        unset.pop("targets", None)  # the adapter's own layers are the default
     filled = revise(config, unset)
     return filled if filled.alpha else revise(filled, {"alpha": filled.rank})
-
-
-@dataclass(frozen=True)
-class Settings:
-    """What training needs of a config, once nothing is left to a default."""
-
-    resolution: int
-    steps: int
-    batch_size: int
-    seed: int
-    learning_rate: float
-    schedule: str
-    warmup_steps: int
-    weight_decay: float
-    max_grad_norm: float
-    timestep_power: float
-    rank: int
-    alpha: float
-    targets: tuple[str, ...]
-    checkpoint_every: int
-    keep_checkpoints: int | None
-    evaluate_every: int
-    preview_every: int
-    preview_count: int
-    preview_steps: int
-    device: str
-    precision: str
-    micro_batch_size: int | None
-
-    @classmethod
-    def of(cls, filled: Config) -> Self:
-        return cls(**{field.name: getattr(filled, field.name) for field in fields(cls)})

@@ -2,8 +2,12 @@
 
 import difflib
 import importlib.util
+import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+_MOST_LISTED = 20
 
 
 class TunebookError(Exception):
@@ -16,6 +20,24 @@ class TunebookWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, TunebookWarning, stacklevel=2)
+
+
+@contextmanager
+def printed_warnings() -> Iterator[None]:
+    """Show warnings as a command does: every one, on a line of its own."""
+
+    def show(message: Warning | str, *_: object, **__: object) -> None:
+        print(f"warning: {message}", file=sys.stderr)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", TunebookWarning)
+        warnings.showwarning = show
+        yield
+
+
+def listed(heading: str, lines: Sequence[str]) -> str:
+    more = [f"and {len(lines) - _MOST_LISTED:,} more"] if len(lines) > _MOST_LISTED else []
+    return "\n  ".join([heading, *lines[:_MOST_LISTED], *more])
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:

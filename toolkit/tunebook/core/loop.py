@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from tunebook.core.config import Settings
 from tunebook.core.errors import TunebookError
-from tunebook.core.protocols import Data, Journal, Learner
+from tunebook.core.protocols import Data, Journal, Learner, Samples
 from tunebook.core.schedule import Leg, learning_rate
+from tunebook.core.settings import Settings
 from tunebook.core.streams import Draw
 
 
@@ -21,6 +21,7 @@ def train(
     *,
     start: int,
     legs: Sequence[Leg],
+    sample: Callable[[], Samples],
     should_stop: Callable[[], bool],
 ) -> Iterator[int]:
     """Train on from the state after step `start`, and yield each step once it is recorded.
@@ -33,8 +34,8 @@ def train(
 
     def evaluate(step: int) -> None:
         curves = {}
-        for curve, draws in data.probes().items():
-            losses = learner.evaluate(data.load(draws))
+        for curve, batches in data.probes().items():
+            losses = np.concatenate([learner.evaluate(data.load(draws)) for draws in batches])
             if not np.isfinite(losses).all():
                 raise _diverged(step, "the loss on fixed noise", data, data.plan(step or 1))
             curves[curve] = float(losses.mean(dtype=np.float64))
@@ -42,8 +43,7 @@ def train(
 
     def preview(step: int) -> None:
         if due(step, settings.preview_every) and not journal.has_samples(step):
-            seeds = range(settings.seed, settings.seed + settings.preview_count)
-            journal.save_samples(step, learner.sample(seeds))
+            journal.save_samples(step, sample())
 
     def save(step: int) -> None:
         state = learner.state()

@@ -2,12 +2,57 @@
 
 import hashlib
 import math
+import re
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from tunebook.core.config import Target
 from tunebook.core.errors import TunebookError, suggest
+from tunebook.core.protocols import Arrays, Shapes, State
+from tunebook.core.settings import Settings
 from tunebook.core.streams import Floats, Purpose, stream
+
+A, B = ".lora_A.weight", ".lora_B.weight"
+MOMENTS = (".exp_avg", ".exp_avg_sq")
+_RANGE = re.compile(r"(.+)\.(\d{1,4})-(\d{1,4})")
+
+
+def initial_state(layers: Shapes, settings: Settings) -> State:
+    """An adapter that changes nothing yet. A table overrides a name, and an earlier table."""
+    targets = settings.targets or ()
+    names = tuple(target for target in targets if isinstance(target, str))
+    tables = [target for target in targets if isinstance(target, Target)]
+    chosen: dict[str, tuple[int, float]] = {}
+    for target in [*([Target(layers=names)] if names else []), *tables]:
+        rank = target.rank or settings.rank
+        # Without an alpha of its own, a target keeps the run's scale.
+        alpha = target.alpha or settings.alpha * (rank / settings.rank)
+        within = _in_blocks(layers, target.blocks) if target.blocks else list(layers)
+        chosen |= dict.fromkeys(match_targets(within, target.layers), (rank, alpha))
+    weights: Arrays = {}
+    for layer, (rank, _) in chosen.items():
+        shape_a, shape_b = _shapes(layers[layer], rank)
+        weights[layer + A] = initial_a(settings.seed, layer, shape_a)
+        weights[layer + B] = np.zeros(shape_b, np.float32)
+    return State(weights, {}, {layer: alpha for layer, (_, alpha) in chosen.items()})
+
+
+def fitted(weights: Arrays, layers: Shapes, name: str) -> Arrays:
+    """The weights of the adapter called `name`, which must be for this model."""
+    result = {}
+    for layer in (key.removesuffix(A) for key in weights if key.endswith(A)):
+        if layer not in layers:
+            raise TunebookError(f"{name}: is for another model; this one has no layer {layer}")
+        for end, shape in zip((A, B), _shapes(layers[layer], len(weights[layer + A])), strict=True):
+            weight = weights[layer + end]
+            # Some tools store a 1×1 convolution as a linear layer, or the reverse.
+            if weight.shape[:2] != shape[:2] or weight.size != math.prod(shape):
+                raise TunebookError(
+                    f"{name}: is for another model; {layer}{end} is {weight.shape}, not {shape}"
+                )
+            result[layer + end] = weight.reshape(shape)
+    return result
 
 
 def match_targets(layers: Collection[str], targets: Sequence[str]) -> list[str]:
@@ -26,6 +71,30 @@ def match_targets(layers: Collection[str], targets: Sequence[str]) -> list[str]:
     if faults:
         raise TunebookError("\n".join(faults))
     return [layer for layer in layers if not endings[layer].isdisjoint(targets)]
+
+
+def _in_blocks(layers: Collection[str], blocks: Sequence[str]) -> list[str]:
+    """The layers whose dotted name starts with a block. `blocks.2-4` is 2, 3 and 4."""
+    starts = {
+        layer: {layer.rsplit(".", cut)[0] for cut in range(layer.count(".") + 1)}
+        for layer in layers
+    }
+    valid = set().union(*starts.values())
+    wanted: list[str] = []
+    for block in blocks:
+        span = _RANGE.fullmatch(block)
+        numbers = range(int(span[2]), int(span[3]) + 1) if span else ()
+        wanted += [f"{span[1]}.{number}" for number in numbers] if span and numbers else [block]
+    for block in (block for block in wanted if block not in valid):
+        stack = block.rpartition(".")[0]
+        count = sum(f"{stack}.{number}" in valid for number in range(len(valid)))
+        hint = f"this model has {stack}.0-{count - 1}" if count else suggest(block, valid)
+        raise TunebookError(f'LoRA block "{block}" does not exist; {hint}')
+    return [layer for layer in layers if not starts[layer].isdisjoint(wanted)]
+
+
+def _shapes(frozen: tuple[int, ...], rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return (rank, *frozen[1:]), (frozen[0], rank, *[1] * (len(frozen) - 2))
 
 
 def initial_a(seed: int, layer: str, shape: tuple[int, ...]) -> Floats:

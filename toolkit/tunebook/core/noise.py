@@ -3,7 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from tunebook.core.streams import Floats
+from tunebook.core.settings import Size
+from tunebook.core.streams import Floats, Purpose, gaussian
 
 Pixels = NDArray[np.uint8]
 
@@ -19,7 +20,27 @@ def to_pixels(values: Floats) -> Pixels:
     return np.asarray(scaled.round(), np.uint8)
 
 
+def clean_and_noise(
+    seed: int, purpose: Purpose, position: int, mean: Floats, log_variance: Floats | None = None
+) -> tuple[Floats, Floats]:
+    """One example, drawn afresh if it is a latent, and its noise. Each is shaped as `mean`."""
+    if log_variance is None:
+        return mean, gaussian(seed, purpose, position, mean.shape)
+    noise, spread = gaussian(seed, purpose, position, (2, *mean.shape))
+    # In float64, because the last bit of float32's exp varies with the processor.
+    deviation = np.exp(log_variance / 2, dtype=np.float64).astype(np.float32)
+    return mean + deviation * spread, noise
+
+
 def mix(clean: Floats, noise: Floats, signal: Floats, sigma: Floats) -> Floats:
     """signal × clean + sigma × noise, with one signal and sigma for each example."""
     shape = (-1,) + (1,) * (clean.ndim - 1)
     return signal.reshape(shape) * clean + sigma.reshape(shape) * noise
+
+
+def conditions(
+    guidance: float, size: Size, original: Size, corner: tuple[int, int]
+) -> dict[str, Floats]:
+    """What FLUX.1 dev and SDXL are told besides the text. SDXL puts height before width."""
+    geometry = [*original[::-1], *corner[::-1], *size[::-1]]
+    return {"guidance": np.array(guidance, np.float32), "geometry": np.array(geometry, np.float32)}

@@ -1,16 +1,21 @@
-"""What the loop asks of data, a learner and a run folder, and a learner of a model family."""
+"""What the loop asks of data, a learner and a run folder, and what they ask of a model family."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
-from tunebook.core.config import Settings
+from tunebook.core.noise import Pixels
+from tunebook.core.settings import Settings, Size
 from tunebook.core.streams import Draw, Floats
 
 # Named arrays. In a batch, each has one row an example.
 Arrays = dict[str, NDArray[Any]]
+Shapes = Mapping[str, tuple[int, ...]]
+Predict = Callable[[Arrays], Floats]
+# Shows the progress of slow work under a label, and may end it.
+Track = Callable[[Sequence[Any], str], Iterable[Any]]
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,7 @@ class State:
 
     weights: Arrays
     optimizer: Arrays  # AdamW's moments, as `<weight>.exp_avg` and `<weight>.exp_avg_sq`
+    alphas: dict[str, float]  # by layer
 
 
 @dataclass(frozen=True)
@@ -29,12 +35,45 @@ class Outcome:
     grad_norm: float  # before clipping
 
 
+@dataclass(frozen=True)
+class Request:
+    """One picture to draw."""
+
+    seed: int
+    size: Size
+    steps: int
+    guidance: float | None = None
+    text: Arrays = field(default_factory=dict)  # the encoded prompt
+    blank: Arrays = field(default_factory=dict)  # and the encoding of no prompt
+
+
+@dataclass(frozen=True)
+class Samples:
+    pixels: Pixels  # (n, height, width, 3)
+    labels: list[tuple[int, str]]  # each one's seed and prompt
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """`encode` loads the weights, yields a result for each input, and frees them."""
+
+    identity: str  # of its weights and precision; part of a cache key
+    encode: Callable[[Iterable[Any]], Iterator[Arrays]]
+
+
+@dataclass(frozen=True)
+class Encoders:
+    text: Encoder  # a caption -> what the denoiser is conditioned on
+    picture: Encoder  # (height, width, 3) bytes -> `mean` and `log_variance` of its latent
+    lost_words: Callable[[Iterable[str]], dict[str, str]]  # the ends that the text encoder cuts off
+
+
 class Data(Protocol):
     def plan(self, step: int) -> list[Draw]:
         """The examples of a step and all their randomness."""
 
-    def probes(self) -> Mapping[str, list[Draw]]:
-        """The draws that never change, by the name of the curve that they make."""
+    def probes(self) -> Mapping[str, list[list[Draw]]]:
+        """Batches that never change, by the name of the curve that they make."""
 
     def load(self, draws: Sequence[Draw]) -> Arrays: ...
 
@@ -42,38 +81,73 @@ class Data(Protocol):
         """The file behind a draw, for a message."""
 
 
-class Family(Protocol):
-    """One kind of model. Modules and tensors are those of the learner's framework."""
+class Objective(Protocol):
+    """How an input is noised, and what the model should answer."""
 
+    def noise_levels(self, levels: Sequence[float], shape: tuple[int, ...]) -> Arrays:
+        """`timestep`, `signal` and `sigma` for each uniform level in [0, 1)."""
+
+    def target(self, clean: Floats, noise: Floats, levels: Arrays) -> Floats: ...
+
+
+@dataclass(frozen=True)
+class Network:
+    """The trained part of a model on one back end, in that framework's modules and tensors."""
+
+    build: Callable[[Settings, Any, Any], Any]  # (settings, device, dtype) -> the frozen model
+    predict: Callable[[Any, Mapping[str, Any]], Any]  # (model, batch) -> float32, as `noised`
+    loss: Callable[[Any, Mapping[str, Any]], Any]  # (prediction, batch) -> (n,)
+
+
+class Family(Protocol):
+    """One kind of model. Nothing but `build`, `encode` and `sample` reads its weights."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
     def defaults(self) -> Mapping[str, Any]:
         """Config values that suit this model."""
 
-    def build(self, settings: Settings) -> Any:
-        """The pretrained module that gets the adapter."""
+    @property
+    def multiple(self) -> int:
+        """What a picture's sides must divide by."""
 
-    def noise_levels(self, levels: Sequence[float]) -> Arrays:
-        """`timestep`, `signal` and `sigma` for each uniform level in [0, 1)."""
+    @property
+    def objective(self) -> Objective: ...
 
-    def loss(self, model: Any, batch: Mapping[str, Any]) -> Any:
-        """One loss for each example, (n,)."""
+    @property
+    def networks(self) -> Mapping[str, Callable[[], Network]]:
+        """By back end."""
 
-    def sample(self, model: Any, seeds: Sequence[int], settings: Settings) -> Any:
-        """A picture for each seed, (n, 3, height, width) in [-1, 1]."""
+    def skeleton(self) -> Any:
+        """The denoiser as a torch module with shapes and no weights."""
+
+    def encoders(self, settings: Settings) -> Encoders | None:
+        """None for a model that works on pixels and reads no text."""
+
+    def sample(
+        self, predict: Predict, requests: Iterable[Request], settings: Settings
+    ) -> Iterator[Floats]:
+        """A picture for each request, (3, height, width) in [-1, 1]."""
 
 
 class Learner(Protocol):
+    """It is made from a Network, Settings, and the State after some step."""
+
     def step(self, batch: Arrays, rate: float) -> Outcome:
-        """One optimizer step on the mean loss of the whole batch."""
+        """One optimizer step on the losses of the whole batch, each times its `weight`."""
 
     def evaluate(self, batch: Arrays) -> Floats:
         """Each example's loss. Changes nothing."""
 
-    def sample(self, seeds: Sequence[int]) -> Floats:
-        """A picture for each seed. Changes nothing."""
+    def predict(self, batch: Arrays) -> Floats:
+        """The model's output. Changes nothing."""
 
     def state(self) -> State: ...
 
-    def restore(self, state: State, step: int) -> None: ...
+    def environment(self) -> dict[str, str]:
+        """What the last bits of a step depend on, besides the run itself."""
 
 
 class Journal(Protocol):
@@ -87,6 +161,6 @@ class Journal(Protocol):
 
     def has_samples(self, step: int) -> bool: ...
 
-    def save_samples(self, step: int, samples: Floats) -> None: ...
+    def save_samples(self, step: int, samples: Samples) -> None: ...
 
     def save_checkpoint(self, step: int, state: State) -> None: ...

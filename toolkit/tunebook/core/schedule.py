@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from tunebook.core.config import Settings
+from tunebook.core.settings import Settings
 
 # (step, total): up to and including `step`, the run was heading for `total` steps.
 Leg = tuple[int, int]

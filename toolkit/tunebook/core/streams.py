@@ -1,5 +1,6 @@
 """Example order and randomness as pure functions, so that a resume has no state to restore."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import lru_cache
@@ -18,6 +19,10 @@ class Purpose(IntEnum):
     NOISE = 2
     FIXED_NOISE = 3
     INITIAL_WEIGHTS = 4
+    BUCKET = 5
+    CHOICE = 6  # of crop, flip and caption
+    CLASS_PICTURE = 7
+    CLASS_NOISE = 8
 
 
 def stream(seed: int, purpose: Purpose, position: int) -> np.random.RandomState:
@@ -38,7 +43,7 @@ def gaussian(seed: int, purpose: Purpose, position: int, shape: tuple[int, ...])
 class Draw:
     """One example as it is used once: which it is, how much noise it gets, and from where."""
 
-    example: int
+    example: int  # negative for a class picture
     level: float  # in [0, 1); the model family turns it into a timestep
     purpose: Purpose
     position: int
@@ -49,23 +54,52 @@ def positions(step: int, batch_size: int) -> range:
     return range((step - 1) * batch_size, step * batch_size)
 
 
-@lru_cache(maxsize=4)
-def _epoch(seed: int, epoch: int, count: int) -> NDArray[np.int64]:
-    return stream(seed, Purpose.ORDER, epoch).permutation(count)
+@lru_cache(maxsize=64)
+def _shuffled(seed: int, purpose: Purpose, position: int, count: int) -> NDArray[np.int64]:
+    return stream(seed, purpose, position).permutation(count)
 
 
-def training_draws(seed: int, step: int, batch_size: int, count: int) -> list[Draw]:
-    """A step's draws from `count` examples. A batch runs on into the next epoch, so none is short.
+def _bucket_turn(seed: int, step: int, counts: Sequence[int]) -> tuple[int, int]:
+    """The bucket of a step, and how many steps that bucket has had before.
+
+    In each round, a bucket has a step for each of its examples, so all are seen equally often.
+    """
+    if len(counts) == 1:
+        return 0, step - 1
+    rounds, place = divmod(step - 1, sum(counts))
+    order = _shuffled(seed, Purpose.BUCKET, rounds, sum(counts))[: place + 1]
+    buckets = np.searchsorted(np.cumsum(counts), order, side="right")
+    bucket = int(buckets[-1])
+    return bucket, rounds * counts[bucket] + int((buckets[:-1] == bucket).sum())
+
+
+def training_draws(
+    seed: int, step: int, batch_size: int, buckets: Sequence[Sequence[int]]
+) -> list[Draw]:
+    """A step's draws, all from one bucket. A batch runs on into the bucket's next epoch, so none
+    is short.
 
     Each slot takes its noise level from its own slice of [0, 1). The levels stay uniform overall,
     and every batch spans the range, which steadies the gradient.
     """
-    draws = []
+    bucket, turn = _bucket_turn(seed, step, [len(examples) for examples in buckets])
+    examples, draws = buckets[bucket], []
     for slot, position in enumerate(positions(step, batch_size)):
-        epoch, place = divmod(position, count)
+        epoch, place = divmod(turn * batch_size + slot, len(examples))
+        order = _shuffled(seed, Purpose.ORDER, bucket << 48 | epoch, len(examples))
         level = (slot + stream(seed, Purpose.LEVEL, position).random_sample()) / batch_size
-        draws.append(Draw(int(_epoch(seed, epoch, count)[place]), level, Purpose.NOISE, position))
+        draws.append(Draw(examples[order[place]], level, Purpose.NOISE, position))
     return draws
+
+
+def class_draws(seed: int, draws: Sequence[Draw], examples: Sequence[int]) -> list[Draw]:
+    """A class picture to go with each draw, at a noise level of its own."""
+    partners = []
+    for slot, draw in enumerate(draws):
+        pick, jitter = stream(seed, Purpose.CLASS_PICTURE, draw.position).random_sample(2)
+        example, level = examples[int(pick * len(examples))], (slot + jitter) / len(draws)
+        partners.append(Draw(example, level, Purpose.CLASS_NOISE, draw.position))
+    return partners
 
 
 def fixed_draws(count: int, size: int) -> list[Draw]:

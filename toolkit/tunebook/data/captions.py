@@ -19,7 +19,7 @@ _NEAR_MISS = re.compile(r"(metadata|captions?)\.(csv|tsv|jsonl?|xlsx|parquet)")
 _Found = tuple[str, str, str]
 
 
-class _Finder:
+class Finder:
     """Finds pictures by name, with or without the suffix. The exact letter case wins."""
 
     def __init__(self, pictures: Collection[str]) -> None:
@@ -39,7 +39,7 @@ def read_captions(
     files: Mapping[str, Path], pictures: Collection[str]
 ) -> tuple[dict[str, str], list[Problem]]:
     """The caption of each picture that has one, and whatever is wrong with the rest."""
-    find = _Finder(pictures)
+    find = Finder(pictures)
     sidecars = [name for name in files if name.lower().endswith(_SIDECARS)]
     tables = [name for name in files if posixpath.basename(name).lower() in metadata.NAMES]
     found = [entry for name in sidecars for entry in _sidecar(name, files[name], find)]
@@ -64,7 +64,7 @@ def read_captions(
     return captions, problems
 
 
-def _sidecar(name: str, file: Path, find: _Finder) -> Iterator[_Found | Problem]:
+def _sidecar(name: str, file: Path, find: Finder) -> Iterator[_Found | Problem]:
     pictures = find(posixpath.splitext(name)[0])
     if not pictures:
         if PurePosixPath(name).stem.lower() not in _NOTES:
@@ -78,7 +78,7 @@ def _sidecar(name: str, file: Path, find: _Finder) -> Iterator[_Found | Problem]
     yield from ((picture, text, name) for picture in pictures)
 
 
-def _table(name: str, file: Path, find: _Finder) -> Iterator[_Found | Problem]:
+def _table(name: str, file: Path, find: Finder) -> Iterator[_Found | Problem]:
     try:
         rows = metadata.read_rows(file)
     except ValueError as error:

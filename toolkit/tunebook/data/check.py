@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 from tunebook.data import images
 from tunebook.data.captions import read_captions
-from tunebook.data.folders import Problem, scan
+from tunebook.data.folders import Problem, find, scan
 
 _UNREAD = {".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".raf", ".rw2"}
 _UNREAD |= {".exr", ".jp2", ".jxl", ".psd", ".svg", ".tga"}
@@ -46,8 +47,8 @@ class Findings:
         }
 
 
-def check_folder(folder: Path) -> Findings:
-    files, problems = scan(folder)
+def check_folder(folder: Path, without: Path | None = None) -> Findings:
+    files, problems = scan(folder, without)
     suffixes = {name: posixpath.splitext(name)[1].lower() for name in files}
     pictures = [name for name in files if suffixes[name] in images.SUFFIXES]
     if not pictures and not problems:
@@ -59,8 +60,21 @@ def check_folder(folder: Path) -> Findings:
         if suffixes[name] in _UNREAD
     ]
     captions, caption_problems = read_captions(files, pictures)
-    problems += caption_problems
+    return _read(
+        folder, {name: files[name] for name in pictures}, captions, problems + caption_problems
+    )
 
+
+def check_listed(folder: Path, captions: Mapping[str, str]) -> Findings:
+    """Only the files that are named, with these captions."""
+    files = {name: find(folder, name) for name in captions}
+    texts = {name: text.strip() for name, text in captions.items() if text.strip()}
+    return _read(folder, files, texts, [])
+
+
+def _read(
+    folder: Path, files: Mapping[str, Path], captions: Mapping[str, str], problems: list[Problem]
+) -> Findings:
     def inspect(name: str) -> Item | Problem:
         try:
             raw, digest = images.read_bytes(files[name])
@@ -70,7 +84,7 @@ def check_folder(folder: Path) -> Findings:
         return Item(name, captions.get(name), width, height, digest, files[name])
 
     with images.strict(), ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-        results = list(pool.map(inspect, pictures))
+        results = list(pool.map(inspect, files))
     items = [result for result in results if isinstance(result, Item)]
     problems += [result for result in results if isinstance(result, Problem)]
 

@@ -1,104 +1,155 @@
-"""Pictures as batches. Each is decoded once, into the run folder, and is read from there."""
+"""Pictures as batches: which examples a step gets, how each is shown, and with what caption."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 import numpy as np
 
-from tunebook.core.config import Settings
-from tunebook.core.errors import TunebookError
-from tunebook.core.noise import Pixels, from_pixels, mix
-from tunebook.core.protocols import Arrays
-from tunebook.core.streams import Draw, fixed_draws, gaussian, training_draws
-from tunebook.data import images
-from tunebook.data.examples import source
-from tunebook.data.folders import scan
-from tunebook.store import pictures
-from tunebook.store.record import DamagedError, Record
+from tunebook.core.noise import clean_and_noise, conditions, mix
+from tunebook.core.protocols import Arrays, Encoders, Family, Track
+from tunebook.core.settings import Settings, Size
+from tunebook.core.streams import Draw, Purpose, class_draws, fixed_draws, stream, training_draws
+from tunebook.data import buckets, texts
+from tunebook.data.buckets import View
+from tunebook.data.examples import repeated
+from tunebook.data.inputs import Input, Inputs
+from tunebook.data.masks import loss_weights
+from tunebook.data.originals import Originals
+from tunebook.data.prior import class_pictures
+from tunebook.store.batch import DROPPED, class_picture_name
+from tunebook.store.record import Record
 
 # Enough for a smooth curve. An evaluation then costs about two training steps at batch 4.
 FIXED_DRAWS = 20
 
 
 class PictureData:
+    """Making one reads and writes nothing."""
+
     def __init__(
         self,
         folder: Path,
         record: Record,
         settings: Settings,
-        noise_levels: Callable[[Sequence[float]], Arrays],
+        family: Family,
+        encoders: Encoders | None,
     ) -> None:
-        self._folder = folder
-        self._record = record
+        self._examples = record.examples
         self._settings = settings
-        self._noise_levels = noise_levels
-        self._scan = cache(scan)
+        self._objective = family.objective
+        self._originals = Originals(record)
+        self.inputs = Inputs(folder, record, encoders.picture if encoders else None)
+        needed = texts.sources(record, settings)
+        self.texts = texts.Texts(encoders.text, needed) if encoders else None
+
+        choices = buckets.sizes(settings, family.multiple, buckets=encoders is not None)
+        self.sizes = {i: buckets.nearest(record.examples[i], choices) for i in record.active}
         self._training = [i for i in record.active if not record.examples[i].held_out]
         self._held_out = [i for i in record.active if record.examples[i].held_out]
+        self.buckets: dict[Size, list[int]] = defaultdict(list)
+        times = repeated(settings.repeats, [record.examples[i].path for i in self._training])
+        for index, count in zip(self._training, times, strict=True):
+            self.buckets[self.sizes[index]] += [index] * count
 
-    def prepare(self) -> None:
-        """Decode what is not in the run folder yet. After this, the originals are not needed."""
-        for index in self._record.active:
-            if not self._path(index).exists():
-                self._decode(index)
+        counts = {size: len(members) for size, members in self.buckets.items()}
+        self.class_pictures = class_pictures(record, settings, counts)
+        self._class_examples: dict[Size, list[int]] = defaultdict(list)
+        for number, picture in enumerate(self.class_pictures):
+            self._class_examples[picture.size].append(~number)
+
+    def prepare(self, track: Track) -> None:
+        """Decode and encode every view that the run folder lacks. Class pictures must be there."""
+        shown = [(self._examples[index], view) for index, view in self._all_views()]
+        images = [self._originals.picture(*each) for each in shown]
+        masks = [mask for each in shown if (mask := self._originals.mask(*each))]
+        self.inputs.prepare(images + [each.input for each in self.class_pictures], masks, track)
 
     def plan(self, step: int) -> list[Draw]:
-        seed, size = self._settings.seed, self._settings.batch_size
-        draws = _among(self._training, training_draws(seed, step, size, len(self._training)))
-        return [replace(draw, level=draw.level**self._settings.timestep_power) for draw in draws]
+        seed, power = self._settings.seed, self._settings.timestep_power
+        draws = training_draws(seed, step, self._settings.batch_size, list(self.buckets.values()))
+        if self.class_pictures:
+            draws += class_draws(seed, draws, self._class_examples[self.sizes[draws[0].example]])
+        return [replace(draw, level=draw.level**power) for draw in draws]
 
-    def probes(self) -> Mapping[str, list[Draw]]:
-        groups = {"fixed_loss": self._training, "held_out_loss": self._held_out}
-        return {
-            curve: _among(indices, fixed_draws(len(indices), FIXED_DRAWS))
-            for curve, indices in groups.items()
-            if indices
-        }
+    def probes(self) -> Mapping[str, list[list[Draw]]]:
+        curves = {}
+        for curve, indices in {
+            "fixed_loss": self._training,
+            "held_out_loss": self._held_out,
+        }.items():
+            batches = defaultdict(list)
+            for draw in fixed_draws(len(indices), FIXED_DRAWS) if indices else ():
+                index = indices[draw.example]
+                batches[self.sizes[index]].append(replace(draw, example=index))
+            if batches:
+                curves[curve] = list(batches.values())
+        return curves
 
     def load(self, draws: Sequence[Draw]) -> Arrays:
-        """`clean`, `noise` and `noised`, each (n, 3, height, width); `example`, `timestep`,
-        `signal` and `sigma`, each (n,)."""
-        clean = from_pixels(np.concatenate([self._pixels(draw.example) for draw in draws]))
-        seed, shape = self._settings.seed, clean.shape[1:]
-        noise = np.stack([gaussian(seed, draw.purpose, draw.position, shape) for draw in draws])
-        levels = self._noise_levels([draw.level for draw in draws])
-        return {
-            "example": np.array([draw.example for draw in draws]),
-            "clean": clean,
-            "noise": noise,
-            "noised": mix(clean, noise, levels["signal"], levels["sigma"]),
-            **levels,
-        }
+        """`noised` and `target`, each (n, channels, height, width); `timestep`, `signal`, `sigma`
+        and `weight`, each (n,); what the model is conditioned on; and what the log keeps."""
+        rows = [self._row(draw) for draw in draws]
+        batch = {key: np.stack([row[key] for row in rows]) for key in rows[0]}
+        clean, noise = batch.pop("clean"), batch.pop("noise")
+        levels = self._objective.noise_levels([draw.level for draw in draws], clean.shape[1:])
+        noised = mix(clean, noise, levels["signal"], levels["sigma"])
+        target = self._objective.target(clean, noise, levels)
+        return batch | levels | {"noised": noised, "target": target}
 
     def name(self, draw: Draw) -> str:
-        return self._record.examples[draw.example].path
+        index = draw.example
+        return self._examples[index].path if index >= 0 else class_picture_name(index)
 
-    def _path(self, index: int) -> Path:
-        digest = self._record.examples[index].digest
-        return pictures.input_path(self._folder, digest, self._settings.resolution)
+    def _all_views(self) -> Iterator[tuple[int, View]]:
+        probed = {d.example for each in self.probes().values() for draws in each for d in draws}
+        for index, size in self.sizes.items():
+            example = self._examples[index]
+            views = [] if example.held_out else buckets.views(example, size, self._settings)
+            for view in dict.fromkeys(views + [View(size)] * (index in probed)):
+                yield index, view
 
-    def _pixels(self, index: int) -> Pixels:
-        try:
-            return pictures.read(self._path(index))
-        except DamagedError:
-            return self._decode(index)
+    def _choose(self, draw: Draw) -> tuple[View, int]:
+        """A view and a caption's number. Fixed noise always gets the centre and the first."""
+        example, size = self._examples[draw.example], self.sizes[draw.example]
+        if draw.purpose == Purpose.FIXED_NOISE:
+            return View(size), 0
+        settings = self._settings
+        view, caption, drop = stream(settings.seed, Purpose.CHOICE, draw.position).random_sample(3)
+        views, captions = buckets.views(example, size, settings), example.captions(settings)
+        number = DROPPED if drop < settings.caption_dropout else int(caption * len(captions))
+        return views[int(view * len(views))], number
 
-    def _decode(self, index: int) -> Pixels:
-        example = self._record.examples[index]
-        folder = source(self._record.asked, example.held_out)
-        file = self._scan(folder)[0].get(example.path, folder / example.path)
-        try:
-            raw, digest = images.read_bytes(file)
-            if digest != example.digest:
-                raise ValueError("changed while the run was going; put it back and resume")
-            pixels = images.square(images.decode(raw)[0], self._settings.resolution)[None]
-        except ValueError as error:
-            raise TunebookError(f"{file}: {error}") from error
-        pictures.write(self._path(index), pixels)
-        return pixels
+    def _row(self, draw: Draw) -> Arrays:
+        settings = self._settings
+        mask: Input | None = None
+        if draw.example < 0:
+            picture = self.class_pictures[~draw.example]
+            image, size, original, corner = picture.input, picture.size, picture.size, (0, 0)
+            number, text, weight = 0, settings.class_prompt or "", settings.prior_weight
+        else:
+            example, (view, number) = self._examples[draw.example], self._choose(draw)
+            image, mask = (
+                self._originals.picture(example, view),
+                self._originals.mask(example, view),
+            )
+            size, original, corner = (
+                view.size,
+                (example.width, example.height),
+                view.corner(example),
+            )
+            text, weight = "" if number == DROPPED else example.captions(settings)[number], 1
 
-
-def _among(indices: list[int], draws: list[Draw]) -> list[Draw]:
-    return [replace(draw, example=indices[draw.example]) for draw in draws]
+        source = self.inputs.source(image)
+        clean, noise = clean_and_noise(settings.seed, draw.purpose, draw.position, **source)
+        facts = {"example": draw.example, "input": image.name, "caption": number}
+        row = {key: np.array(value) for key, value in facts.items()}
+        row |= {"clean": clean, "noise": noise, "weight": np.array(weight, np.float32)}
+        if settings.masks:
+            whole = np.ones((1, *clean.shape[1:]), np.float32)
+            row["mask"] = loss_weights(self.inputs.pixels(mask), clean.shape[1:]) if mask else whole
+            row["mask_input"] = np.array(mask.name if mask else "")
+        if self.texts:
+            row |= self.texts[text] | conditions(settings.guidance, size, original, corner)
+        return row

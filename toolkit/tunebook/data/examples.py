@@ -1,15 +1,18 @@
 """A run's examples: listed from its folders, and compared with those it began with."""
 
-from collections.abc import Sequence
+import posixpath
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from tunebook.core.config import Config, revise
-from tunebook.core.errors import TunebookError, warn
-from tunebook.data.check import check_folder
+from tunebook.core.errors import TunebookError, suggest, warn
+from tunebook.data.check import check_folder, check_listed
+from tunebook.data.folders import Problem, portable
 from tunebook.data.images import read_bytes
+from tunebook.data.masks import check_masks
 from tunebook.store.record import Example, Record
 
 
@@ -25,23 +28,35 @@ def source(config: Config, held_out: bool) -> Path:
 
 def survey(config: Config) -> list[Example]:
     """The examples on disk now. Raises with every problem at once if one blocks training."""
-    examples, problems, blocked = [], [], False
+    if config.masks and config.data.is_relative_to(config.masks):
+        raise TunebookError(f"{config.masks}: holds the data too; give masks a folder of their own")
+    examples: list[Example] = []
+    found: list[tuple[Path, Problem]] = []
     for folder in dict.fromkeys([config.data, source(config, held_out=True)]):
-        findings = check_folder(folder)
-        problems += [f"{folder / problem.path}: {problem.message}" for problem in findings.problems]
-        blocked |= any(problem.blocks_training for problem in findings.problems)
+        masks: dict[str, str] = {}
+        if config.examples and folder == config.data:
+            findings = check_listed(folder, config.examples)
+        else:
+            findings = check_folder(folder, without=config.masks)
+        found += [(folder, problem) for problem in findings.problems]
+        if config.masks and folder == config.data:
+            masks, faults = check_masks(config.masks, findings.items)
+            found += [(config.masks, problem) for problem in faults]
         for item in findings.items:
             places = (item.file, item.file.parent.resolve())  # a link may lead into held_out
             held_out = any(config.held_out and p.is_relative_to(config.held_out) for p in places)
             if folder == source(config, held_out):
-                examples.append(Example(item.path, item.caption, item.digest, held_out))
-    if blocked:
+                facts = item.digest, held_out, masks.get(item.path), item.width, item.height
+                examples.append(Example(item.path, item.caption, *facts))
+    problems = [f"{folder / problem.path}: {problem.message}" for folder, problem in found]
+    if any(problem.blocks_training for _, problem in found):
         raise TunebookError("\n  ".join(["the data has problems:", *problems]))
     if config.held_out and not any(example.held_out for example in examples):
         raise TunebookError(f"{config.held_out}: held_out should be a folder with pictures in it")
     trained = {example.digest: example.path for example in examples if not example.held_out}
     if not trained:
         raise TunebookError(f"{config.data}: every picture is held out; none is left to train on")
+    repeated(config.repeats, [example.path for example in examples if not example.held_out])
     problems += [
         f"{source(config, True) / example.path}: is held out, but {trained[example.digest]} is "
         "the same picture and is trained on"
@@ -51,6 +66,22 @@ def survey(config: Config) -> list[Example]:
     if problems:
         warn("\n  ".join(["training goes on despite these problems:", *problems]))
     return examples
+
+
+def repeated(repeats: Mapping[str, int] | None, paths: Sequence[str]) -> list[int]:
+    """How often each path is in an epoch. A file's own entry counts before its folder's."""
+    wanted = {posixpath.normpath(portable(name)): times for name, times in (repeats or {}).items()}
+    names = [[str(part) for part in (path, *path.parents)] for path in map(_plain, paths)]
+    valid = set().union(*names)
+    for name in wanted.keys() - valid:
+        raise TunebookError(
+            f'repeats: no training picture or folder is called "{name}"; {suggest(name, valid)}'
+        )
+    return [next((wanted[name] for name in own if name in wanted), 1) for own in names]
+
+
+def _plain(path: str) -> PurePosixPath:
+    return PurePosixPath(posixpath.normpath(portable(path)))
 
 
 def relocate(record: Record) -> Config:
@@ -92,6 +123,8 @@ def differences(record: Record, now: Sequence[Example]) -> list[str]:
             lines.append(f"{name}: is gone")
         elif old[key].digest != new[key].digest:
             lines.append(f"{name}: the picture changed")
+        elif old[key].mask != new[key].mask:
+            lines.append(f"{name}: its mask changed")
         elif old[key].caption != new[key].caption:
             was, is_now = (f"{example.caption!r:.80}" for example in (old[key], new[key]))
             lines.append(f"{name}: the caption changed from {was} to {is_now}")
@@ -102,4 +135,5 @@ def adopt(record: Record, now: Sequence[Example]) -> Record:
     """The record with `now` in use. Earlier examples keep their indices, for the steps they had."""
     indices = {example: index for index, example in enumerate(record.examples)}
     active = tuple(indices.setdefault(example, len(indices)) for example in now)
-    return replace(record, examples=tuple(indices), active=active)
+    measured = dict(zip(now, now, strict=True))  # equal, but with a size where format 1 had none
+    return replace(record, examples=tuple(measured.get(e, e) for e in indices), active=active)

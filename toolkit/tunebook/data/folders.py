@@ -27,11 +27,22 @@ def portable(name: str) -> str:
     return unicodedata.normalize("NFC", printable)
 
 
-def scan(folder: Path) -> tuple[dict[str, Path], list[Problem]]:
+def find(folder: Path, name: str) -> Path:
+    """The file that a portable name stands for, however this system spells it."""
+    path = folder / name.replace("\\", "/")
+    for spelt in (folder / name, path):
+        if os.path.lexists(spelt):
+            return spelt
+    return (
+        scan(folder)[0].get(portable(name), path) if not name.isascii() or "\\x" in name else path
+    )
+
+
+def scan(folder: Path, without: Path | None = None) -> tuple[dict[str, Path], list[Problem]]:
     """Every file by its portable path within the folder, in order of path.
 
-    Leaves out hidden files, what systems leave behind, and run folders, whose samples would
-    otherwise be trained on.
+    Leaves out hidden files, what systems leave behind, the folder `without`, and run folders, whose
+    samples would otherwise be trained on.
     """
     if not folder.is_dir():
         cause = "is a file; give the folder that holds it" if folder.exists() else "no such folder"
@@ -48,7 +59,7 @@ def scan(folder: Path) -> tuple[dict[str, Path], list[Problem]]:
 
     for parent, folders, names in os.walk(folder, onerror=unreadable, followlinks=True):
         real = os.path.realpath(parent)
-        if real in seen or (seen and record.is_run(Path(parent))):
+        if real in seen or real == str(without) or (seen and record.is_run(Path(parent))):
             folders.clear()
             continue
         seen.add(real)

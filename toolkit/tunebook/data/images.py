@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +13,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageFile, ImageOps, UnidentifiedImageError
 
 from tunebook.core.noise import Pixels
+from tunebook.core.settings import Size
 
 MAX_PIXELS = 150_000_000
 MAX_BYTES = 1 << 30
@@ -48,6 +50,8 @@ def strict() -> Iterator[None]:
 def read_bytes(path: Path) -> tuple[bytes, str]:
     """A picture file's content and its SHA-256. Raises ValueError with the cause."""
     try:
+        if not os.path.lexists(path):
+            raise ValueError("no such file")
         if not path.is_file():
             raise ValueError("is a broken link, or not an ordinary file")
         if path.stat().st_size > MAX_BYTES:
@@ -58,10 +62,13 @@ def read_bytes(path: Path) -> tuple[bytes, str]:
     return raw, hashlib.sha256(raw).hexdigest()
 
 
-def decode(raw: bytes, *, at_least: int | None = None) -> tuple[Image.Image, tuple[int, int]]:
+def decode(
+    raw: bytes, *, at_least: int | None = None, mask: bool = False
+) -> tuple[Image.Image, Size]:
     """An RGB picture, and its full (width, height) as displayed. Raises ValueError with the cause.
 
     With `at_least`, a JPEG may decode at a smaller size, which is quicker and reads as much of it.
+    A `mask` comes back in grey: its transparency if it has any, or else its brightness.
     """
     if not raw:
         raise ValueError("is empty; replace or remove it")
@@ -78,7 +85,7 @@ def decode(raw: bytes, *, at_least: int | None = None) -> tuple[Image.Image, tup
         image.load()
         width, height = full if drafted else image.size  # a TIFF turns itself as it loads
         orientation = _orientation(image)
-        flat = _to_srgb(image)
+        flat = _to_mask(image) if mask else _to_srgb(image)
     except Image.DecompressionBombError:
         raise ValueError(_TOO_LARGE) from None
     except UnidentifiedImageError:
@@ -94,9 +101,11 @@ def decode(raw: bytes, *, at_least: int | None = None) -> tuple[Image.Image, tup
     return flat, (height, width) if orientation in (5, 6, 7, 8) else (width, height)
 
 
-def square(image: Image.Image, size: int) -> Pixels:
-    """The largest centred square, scaled: (size, size, 3)."""
-    return np.asarray(ImageOps.fit(image, (size, size), Image.Resampling.LANCZOS), np.uint8)
+def crop(image: Image.Image, size: Size, place: float = 0.5, flip: bool = False) -> Pixels:
+    """The largest part of this shape, from `place` along the spare side: (height, width, 3)."""
+    turned = ImageOps.mirror(image) if flip else image
+    fitted = ImageOps.fit(turned, size, Image.Resampling.LANCZOS, centering=(place, place))
+    return np.asarray(fitted, np.uint8)
 
 
 @cache
@@ -114,6 +123,15 @@ def _orientation(image: Image.Image) -> int:
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # a viewer shows a picture whose EXIF is broken
         return 1
+
+
+def _to_mask(image: Image.Image) -> Image.Image:
+    if image.has_transparency_data:
+        alpha = image.convert("RGBA").getchannel("A")
+        if np.asarray(alpha).min() < 255:
+            return alpha.convert("RGB")
+    image.info.pop("icc_profile", None)  # these are weights, not colours
+    return _to_srgb(image).convert("L").convert("RGB")
 
 
 def _to_srgb(image: Image.Image) -> Image.Image:

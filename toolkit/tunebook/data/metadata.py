@@ -66,6 +66,8 @@ def _json_rows(text: str) -> Iterator[Row]:
             yield Row(number, fault=f"needs {_NEEDS}")
             continue
         file, caption = (row[column] for column in columns)
+        if isinstance(caption, list) and all(isinstance(variant, str) for variant in caption):
+            caption = "\n".join(" ".join(variant.splitlines()) for variant in caption)
         if isinstance(file, str) and (caption is None or type(caption) in (str, int, float)):
             yield Row(number, file.strip(), "" if caption is None else str(caption))
         else:

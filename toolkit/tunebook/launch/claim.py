@@ -84,8 +84,6 @@ def claim(
 
 
 def _refuse_unsupported(config: Config) -> None:
-    if config.backend == "mlx":
-        raise TunebookError('backend "mlx" trains no model in this release; use "torch"')
     if config.workers != 1:
         raise TunebookError("this release trains in one process; set workers to 1")
 

@@ -2,21 +2,24 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from tunebook import models
 from tunebook.core.config import DEFINING, Config, with_defaults
-from tunebook.core.errors import TunebookError, warn
+from tunebook.core.errors import TunebookError, listed, warn
 from tunebook.data.examples import differences
+from tunebook.launch.job import fingerprint
+from tunebook.store.adapter_files import read_any
 from tunebook.store.checkpoints import Checkpoint
 from tunebook.store.record import Example, Record
-
-_MOST_LISTED = 20
 
 
 def refuse_other_run(record: Record, config: Config) -> None:
     changed = _changed_settings(record, config)
     if not _same_model(record, config.model):
         changed.insert(0, f"model {config.model} has other weights than the run began with")
+    if not _same_start(record, config.start_from):
+        changed.append(f"start_from was {record.asked.start_from} and is now {config.start_from}")
     if changed:
         raise TunebookError(
             "\n  ".join([f"{record.asked.out}: holds a different run", *changed])
@@ -46,18 +49,13 @@ def refuse_other_data(
         return
     changed = differences(record, examples)
     if checkpoint and not changed:
-        warn(_listed(f"{checkpoint.path}: going on with data accepted later", since_checkpoint))
+        warn(listed(f"{checkpoint.path}: going on with data accepted later", since_checkpoint))
         return
     raise TunebookError(
-        _listed(f"{record.asked.out}: was trained on other data than {config.data}", changed)
+        listed(f"{record.asked.out}: was trained on other data than {config.data}", changed)
         + "\nPut the files back, choose another `out`, or go on with the new data: "
         "resume(run, accept_changed_data=True), or `tunebook resume --accept-changed-data`"
     )
-
-
-def _listed(heading: str, lines: list[str]) -> str:
-    more = [f"and {len(lines) - _MOST_LISTED:,} more"] if len(lines) > _MOST_LISTED else []
-    return "\n  ".join([heading, *lines[:_MOST_LISTED], *more])
 
 
 def _changed_settings(record: Record, config: Config) -> list[str]:
@@ -67,7 +65,19 @@ def _changed_settings(record: Record, config: Config) -> list[str]:
 
 
 def _value(config: Config, key: str) -> object:
-    return set(config.targets or ()) if key == "targets" else getattr(config, key)
+    value = getattr(config, key)
+    if key == "targets" and value:  # the order of tables counts, and that of names does not
+        return {t for t in value if isinstance(t, str)}, [
+            t for t in value if not isinstance(t, str)
+        ]
+    return bool(value) if key == "caption_variants" else value
+
+
+def _same_start(record: Record, path: Path | None) -> bool:
+    """The file is not needed after the first checkpoint, so it may have moved or gone."""
+    if path is None or record.asked.start_from in (None, path):
+        return path == record.asked.start_from
+    return not path.exists() or fingerprint(read_any(path)) == record.start_fingerprint
 
 
 def _same_model(record: Record, model: str) -> bool:

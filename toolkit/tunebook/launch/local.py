@@ -1,17 +1,20 @@
 """Training a claimed run in this process."""
 
+import math
 import signal
+import time
 import traceback
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from tunebook import models
 from tunebook.core import loop
-from tunebook.core.config import Settings
 from tunebook.core.errors import TunebookError, warn
-from tunebook.data.dataset import PictureData
 from tunebook.launch import signals
+from tunebook.launch.job import assemble
 from tunebook.launch.progress import progress_bar
 from tunebook.store import checkpoints, status
 from tunebook.store import record as records
@@ -50,29 +53,26 @@ def _train(folder: Path, progress: bool) -> tuple[int, list[int]]:
     pretrained = models.locate(record.asked.model, record.model_revision)
     if record.model_fingerprint not in (None, pretrained.fingerprint):
         raise TunebookError(f"{record.asked.model}: has other weights than the run began with")
-    family = pretrained.family()
-    record = replace(
-        record,
-        defaults={**family.defaults(), **record.defaults},
-        model_revision=pretrained.revision or record.model_revision,
-        model_fingerprint=pretrained.fingerprint,
-    )
+    checkpoint = checkpoints.newest(folder)
+    start, before = (checkpoint.step, checkpoint.environment) if checkpoint else (0, {})
+    job, state = assemble(folder, record, pretrained, checkpoint)
+    record, settings = job.record, job.settings
     records.write(folder, record)
-    settings = Settings.of(record.config)
+    for message in job.warnings:
+        warn(message)
 
-    from tunebook.backends.torch.learner import TorchLearner
-
-    learner = TorchLearner(family, settings)
+    try:
+        job.prepare(state, partial(_track, folder, start, progress))
+    except _Stopped:
+        status.write(folder, "stopped")
+        return start, []
+    status.write(folder, "starting", "Loading the model", start)
+    learner = job.learner(state, start)
+    del checkpoint, state
     environment = learner.environment()
-    start, note = 0, ""
-    if checkpoint := checkpoints.newest(folder):
-        start, note = checkpoint.step, _drift(checkpoint.environment, environment)
-        learner.restore(checkpoint.state, start)
-    del checkpoint
-    if note:
-        warn(note)
-    data = PictureData(folder, record, settings, family.noise_levels)
-    data.prepare()
+    if drift := _drift(before, environment):
+        warn(drift)
+    note = "\n".join(filter(None, [*job.warnings, drift]))
     writer = Writer(folder, record, environment)
 
     with signals.deferred() as received:
@@ -82,7 +82,14 @@ def _train(folder: Path, progress: bool) -> tuple[int, list[int]]:
             return bool(received) or (folder / status.STOP).exists()
 
         steps = loop.train(
-            settings, data, learner, writer, start=start, legs=record.legs, should_stop=should_stop
+            settings,
+            job.data,
+            learner,
+            writer,
+            start=start,
+            legs=record.legs,
+            sample=partial(job.sample, learner),
+            should_stop=should_stop,
         )
         step = next(steps)  # the bar's clock starts after step 0's samples
         with progress_bar(step, settings.steps, folder.name, progress) as show:
@@ -91,6 +98,23 @@ def _train(folder: Path, progress: bool) -> tuple[int, list[int]]:
         writer.prune()  # in case a kill came between the last save and its pruning
         status.write(folder, "finished" if step == settings.steps else "stopped", note)
     return step, received
+
+
+class _Stopped(Exception):
+    """Stop was pressed before the first step. What was encoded so far is kept."""
+
+
+def _track(folder: Path, step: int, shown: bool, items: Sequence[Any], label: str) -> Iterator[Any]:
+    said = -math.inf
+    with progress_bar(0, len(items), label, shown and bool(items), unit="item") as show:
+        for done, item in enumerate(items):
+            if (folder / status.STOP).exists():
+                raise _Stopped
+            if time.monotonic() - said > 1:
+                status.write(folder, "starting", f"{label}: {done:,} of {len(items):,}", step)
+                said = time.monotonic()
+            yield item
+            show(done + 1, "")
 
 
 def _drift(then: dict[str, str], now: dict[str, str]) -> str:

@@ -1,5 +1,6 @@
 """What `resume` was pointed at: a run folder, or one checkpoint file."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,12 @@ from tunebook.data.examples import relocate
 from tunebook.store import checkpoints
 from tunebook.store import record as records
 from tunebook.store.checkpoints import Checkpoint
+
+
+def place(source: str | os.PathLike[str]) -> Path:
+    """Absolute. A file is not resolved: a link in _checkpoints belongs to the run that holds it."""
+    path = Path(os.path.expanduser(source))
+    return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
 
 
 def find_origin(source: Path, changes: Mapping[str, Any]) -> tuple[Config, Checkpoint | None]:

@@ -16,7 +16,7 @@ class _Bar(tqdm):  # type: ignore[misc]
 
 @contextmanager
 def progress_bar(
-    first: int, steps: int | None, name: str, shown: bool
+    first: int, steps: int | None, name: str, shown: bool, unit: str = "step"
 ) -> Iterator[Callable[[int, str], None]]:
     """A function that shows a step and a note.
 
@@ -26,9 +26,7 @@ def progress_bar(
     bar = None
     with suppress(OSError):
         # No smoothing: previews and saves come in bursts, and the time left should include them.
-        bar = _Bar(
-            initial=first, total=steps, desc=name, unit="step", smoothing=0, disable=not shown
-        )
+        bar = _Bar(initial=first, total=steps, desc=name, unit=unit, smoothing=0, disable=not shown)
 
     def show(step: int, note: str) -> None:
         if bar is not None:

@@ -1,18 +1,20 @@
 """Unconditional diffusion on pixels: a UNet2DModel, such as google/ddpm-cifar10-32."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from diffusers import DDIMScheduler, UNet2DModel
 from diffusers.utils.torch_utils import randn_tensor
 
-from tunebook.core.config import Settings
 from tunebook.core.errors import TunebookError
-from tunebook.core.protocols import Arrays
+from tunebook.core.protocols import Network, Predict, Request
+from tunebook.core.settings import Settings
+from tunebook.core.streams import Floats
+from tunebook.models.objectives import Diffusion, squared_error
 
 _ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
 _CONVOLUTIONS = ("conv1", "conv2", "conv", "conv_shortcut")
@@ -20,10 +22,12 @@ _CONVOLUTIONS = ("conv1", "conv2", "conv", "conv_shortcut")
 
 @dataclass(frozen=True)
 class Ddpm:
+    name: ClassVar[str] = "ddpm"
     unet_folder: Path
     unet_config: Mapping[str, Any]
     scheduler: DDIMScheduler
 
+    @property
     def defaults(self) -> Mapping[str, Any]:
         return {
             "resolution": int(np.min(self.unet_config.get("sample_size") or 32)),
@@ -44,10 +48,30 @@ class Ddpm:
             "preview_every": 50,
             "preview_count": 4,
             "preview_steps": 10,
-            "backend": "torch",
+            "gradient_checkpointing": False,
         }
 
-    def build(self, settings: Settings) -> Any:
+    @property
+    def multiple(self) -> int:
+        return int(2 ** (len(self.unet_config["block_out_channels"]) - 1))
+
+    @property
+    def objective(self) -> Diffusion:
+        return Diffusion.of(self.scheduler)
+
+    @property
+    def networks(self) -> Mapping[str, Callable[[], Network]]:
+        return {"torch": lambda: Network(self.build, predict, squared_error)}
+
+    def skeleton(self) -> Any:
+        with torch.device("meta"):
+            return UNet2DModel.from_config(self.unet_config)
+
+    def encoders(self, settings: Settings) -> None:
+        return None
+
+    def build(self, settings: Settings, device: torch.device, dtype: torch.dtype) -> Any:
+        """Always in float32: these models are small."""
         try:
             model, loading = UNet2DModel.from_pretrained(
                 self.unet_folder, use_safetensors=True, output_loading_info=True
@@ -59,50 +83,31 @@ class Ddpm:
                 f"{self.unet_folder}: needs whole weights in safetensors form; pickled .bin "
                 f"weights are never opened ({error})"
             ) from error
-        multiple = 2 ** (len(model.config.block_out_channels) - 1)
-        if settings.resolution % multiple:
-            raise TunebookError(
-                f"resolution {settings.resolution} does not suit this model; "
-                f"choose a multiple of {multiple}"
-            )
-        if settings.preview_steps > len(self.scheduler):
-            raise TunebookError(f"preview_steps can be at most {len(self.scheduler)} here")
-        return model
+        return model.to(device)
 
-    def noise_levels(self, levels: Sequence[float]) -> Arrays:
-        count = len(self.scheduler)
-        timesteps = np.minimum(np.multiply(levels, count).astype(np.int64), count - 1)
-        kept = self.scheduler.alphas_cumprod.numpy()[timesteps]
-        return {"timestep": timesteps, "signal": np.sqrt(kept), "sigma": np.sqrt(1 - kept)}
-
-    def loss(self, model: Any, batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        prediction: torch.Tensor = model(batch["noised"], batch["timestep"]).sample
-        kind = self.scheduler.config.prediction_type
-        if kind == "v_prediction":
-            signal, sigma = (batch[key].view(-1, 1, 1, 1) for key in ("signal", "sigma"))
-            target = signal * batch["noise"] - sigma * batch["clean"]
-        else:
-            target = batch[{"epsilon": "noise", "sample": "clean"}[kind]]
-        return (prediction.float() - target).square().mean(dim=(1, 2, 3))
-
-    def sample(self, model: Any, seeds: Sequence[int], settings: Settings) -> torch.Tensor:
+    def sample(
+        self, predict: Predict, requests: Iterable[Request], settings: Settings
+    ) -> Iterator[Floats]:
         """As DDIMPipeline draws with eta=1. Fresh noise at each step mends the colours that a
         young adapter gets wrong at the first; with eta=0, many samples are muddy."""
-        generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-        shape = (len(seeds), 3, settings.resolution, settings.resolution)
-        picture: torch.Tensor = randn_tensor(shape, generators).to(model.device)
+        generators = [torch.Generator().manual_seed(request.seed) for request in requests]
+        picture = randn_tensor((len(generators), 3, *settings.size[::-1]), generators)
         self.scheduler.set_timesteps(settings.preview_steps)
         for timestep in self.scheduler.timesteps.tolist():
-            prediction = model(picture, timestep).sample.float()
+            batch = {"noised": picture.numpy(), "timestep": np.full(len(picture), timestep)}
             picture = self.scheduler.step(
-                prediction,
+                torch.from_numpy(predict(batch)),
                 timestep,
                 picture,
                 eta=1.0,
                 use_clipped_model_output=True,
                 generator=generators,
             ).prev_sample
-        return picture
+        yield from picture.numpy()
+
+
+def predict(model: Any, batch: Mapping[str, torch.Tensor]) -> Any:
+    return model(batch["noised"], batch["timestep"]).sample.float()
 
 
 def load(folder: Path) -> Ddpm:

@@ -1,24 +1,29 @@
 """Getting a model's files, and telling whether they are the ones that a run began with."""
 
 import hashlib
+import json
 import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from tunebook.core.errors import TunebookError
 
+VARIANTS = ("", "bf16", "fp16")  # in order of preference; many SDXL repositories have only fp16
 _BLOCK, _BLOCKS = 1 << 16, 256
 
 
-def fetch(model: str, revision: str | None, patterns: Sequence[str]) -> tuple[Path, str | None]:
+def fetch(
+    model: str, revision: str | None, patterns: Sequence[str], *, cached: bool = True
+) -> tuple[Path, str | None]:
     """A folder with the files that match, and the hub's commit. A cached model needs no network."""
     if os.path.isabs(model):
         if not os.path.isdir(model):
             raise TunebookError(f"{model}: no such model folder")
         return Path(model), None
 
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors, get_token, snapshot_download
 
     def download(offline: bool) -> tuple[Path, str]:
         wanted = list(patterns)
@@ -32,20 +37,50 @@ def fetch(model: str, revision: str | None, patterns: Sequence[str]) -> tuple[Pa
     try:
         with suppress(errors.LocalEntryNotFoundError):  # also raised for a download cut short
             folder, commit = download(offline=True)
-            if _matches(folder, patterns):
+            if cached and _matches(folder, patterns):
                 return folder, commit
         return download(offline=False)
     except errors.GatedRepoError as error:
-        raise TunebookError(
-            f"{model}: is gated; accept its terms at https://huggingface.co/{model}, "
-            "then run `hf auth login`"
-        ) from error
+        cure = (
+            "your token has no access yet. Accept its terms at {page} with the account that "
+            "`hf auth whoami` names, and let the token read gated repositories"
+            if get_token()
+            else "no token was found. Accept its terms at {page}, then run `hf auth login` or "
+            "set HF_TOKEN"
+        )
+        page = f"https://huggingface.co/{model}"
+        raise TunebookError(f"{model}: is gated, and {cure.format(page=page)}") from error
     except Exception as error:  # the hub's own errors, and those of its HTTP client
         cause = str(error).strip().partition("\n")[0]
         raise TunebookError(
             f"{model}: is not a folder here, and cannot be downloaded from the hub ({cause}). "
-            "Check the name and the connection; for a private model, run `hf auth login`"
+            "Check the name and the connection; for a private or gated model, run `hf auth login`"
         ) from error
+
+
+def weight_patterns(part: str, variant: str = "") -> list[str]:
+    """A part's weights, whole or in shards, and none of the other forms that a repository has."""
+    stem = f"{part}/*model" + (f".{variant}" if variant else "")
+    return [f"{stem}.safetensors", f"{stem}-?????-of-?????.safetensors"]
+
+
+def weight_files(folder: Path) -> tuple[list[Path], str]:
+    """The weights in a part's folder, if all their shards are there, and their variant."""
+    for variant in VARIANTS:
+        files = _matches(folder.parent, weight_patterns(folder.name, variant))
+        shards = [file for file in files if "-of-" in file.name]
+        if files := shards or files:
+            whole = not shards or len(shards) == int(shards[0].stem[-5:])
+            if whole:
+                return files, variant
+    return [], ""
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise TunebookError(f"{path}: is missing or cannot be read ({error})") from error
 
 
 def fingerprint(folder: Path, patterns: Sequence[str]) -> str:

@@ -50,9 +50,8 @@ def home(path: Path) -> Path | None:
 def write(
     folder: Path, step: int, record: Record, state: State, environment: Mapping[str, str]
 ) -> None:
-    config = record.config
-    assert config.alpha is not None
-    adapter = Adapter.trained(state.weights, config.alpha, config.model)
+    alphas = dict(sorted(state.alphas.items()))
+    adapter = Adapter(state.weights, alphas, record.asked.model, record.family, record.trigger)
     facts = {"format": FORMAT, "step": step, "environment": dict(environment)}
     members = {
         _FACTS: json.dumps(facts, indent=1).encode(),
@@ -90,7 +89,7 @@ def read(path: Path) -> Checkpoint:
         step=step,
         record=Record.from_bytes(record, home(path) or path.parent, path),
         adapter=adapter,
-        state=State(adapter.weights, optimizer),
+        state=State(adapter.weights, optimizer, adapter.alphas),
         environment=environment,
     )
 

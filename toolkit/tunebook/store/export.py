@@ -1,44 +1,49 @@
-"""Finding an adapter on disk, and writing it for another library."""
+"""Writing an adapter for another library."""
 
 from pathlib import Path
 
 import safetensors
 
-from tunebook.adapters import peft_format
+from tunebook.adapters import peft_format, single_file
 from tunebook.adapters.adapter import Adapter
 from tunebook.core.errors import TunebookError
-from tunebook.store import atomic, checkpoints
+from tunebook.store import atomic
 
-FORMATS = ("peft",)
-
-
-def read_adapter(path: Path) -> Adapter:
-    """The adapter in a checkpoint, or in the safetensors file out of one."""
-    if path.suffix.lower() != ".safetensors":
-        return checkpoints.read(path).adapter
-    try:
-        return Adapter.from_bytes(path.read_bytes(), str(path))
-    except OSError as error:
-        raise TunebookError(f"{path}: cannot be read ({error.strerror})") from error
+FORMATS = ("peft", "diffusers", "kohya")
 
 
 def export(adapter: Adapter, out: Path, format: str) -> Path:
-    """Write the adapter into the folder `out`. It replaces an earlier export and nothing else."""
-    if format not in FORMATS:
+    """Write the adapter into the folder `out`. It replaces an earlier export and nothing else.
+
+    For the formats that are one file, `out` may be that file.
+    """
+    if format == "peft":
+        files = {out / name: raw for name, raw in peft_format.peft_files(adapter).items()}
+        marked = out / peft_format.WEIGHTS
+    elif format == "diffusers":
+        marked = _file(out, single_file.DIFFUSERS_NAME)
+        files = {marked: single_file.diffusers_file(adapter)}
+    elif format == "kohya":
+        marked = _file(out, f"{out.resolve().name}.safetensors")  # ComfyUI lists adapters by name
+        files = {marked: single_file.kohya_file(adapter)}
+    else:
         raise TunebookError(f'unknown format "{format}"; the formats are {", ".join(FORMATS)}')
-    files = peft_format.peft_files(adapter)
-    if any((out / name).exists() for name in files) and not _is_ours(out / peft_format.WEIGHTS):
+    if any(path.exists() for path in files) and not _is_ours(marked):
         raise TunebookError(
             f"{out}: holds an adapter that Tunebook did not export; choose another folder"
         )
-    for name, content in files.items():
-        atomic.write(out / name, content)
+    for path, content in files.items():
+        atomic.write(path, content)
     return out
+
+
+def _file(out: Path, name: str) -> Path:
+    return out if out.suffix.lower() == ".safetensors" and not out.is_dir() else out / name
 
 
 def _is_ours(weights: Path) -> bool:
     try:
         with safetensors.safe_open(weights, "numpy") as file:
-            return bool(file.metadata() == peft_format.MARK)
+            return bool((file.metadata() or {}).items() >= peft_format.MARK.items())
     except (OSError, safetensors.SafetensorError):
         return False

@@ -59,7 +59,7 @@ def branch(checkpoint: Checkpoint, record: Record, folder: Path) -> None:
 
 def _copy_all_but_checkpoints(source: Path, target: Path) -> None:
     for name in (pictures.INPUTS, pictures.SAMPLES):
-        for path in (source / name).glob("[!.]*.png"):
+        for path in (source / name).glob("[!.]*.*"):
             copy = target / name / path.name
             try:
                 # Pictures are replaced, never edited, so two runs can share one on disk.

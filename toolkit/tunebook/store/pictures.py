@@ -1,21 +1,36 @@
 """The pictures in a run folder: each input as the model gets it, and samples by step."""
 
 import io
+import json
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, PngImagePlugin
 
 from tunebook.core.noise import Pixels
+from tunebook.core.settings import Size
 from tunebook.store import atomic
-from tunebook.store.record import DamagedError
+from tunebook.store.record import DamagedError, Record
 
 INPUTS = "inputs"
 SAMPLES = "samples"
 
 
-def input_path(folder: Path, digest: str, resolution: int) -> Path:
-    return folder / INPUTS / f"{digest[:32]}_{resolution}.png"
+def input_name(digest: str, size: Size, place: float = 0.5, flip: bool = False) -> str:
+    """Names a file's content, scaled to `size` and cropped at `place` along its spare side."""
+    shape = str(size[0]) if size[0] == size[1] else f"{size[0]}x{size[1]}"
+    crop = "" if place == 0.5 else f"_at{place * 100:.0f}"
+    return f"{digest[:32]}_{shape}{crop}{'_mirrored' if flip else ''}"
+
+
+def input_path(folder: Path, name: str) -> Path:
+    return folder / INPUTS / f"{name}.png"
+
+
+def latent_path(folder: Path, name: str, record: Record) -> Path:
+    # A run that failed before its first step may be taken over by another model.
+    return folder / INPUTS / f"{name}.{(record.model_fingerprint or '')[:8]}.safetensors"
 
 
 def samples_path(folder: Path, step: int) -> Path:
@@ -26,10 +41,13 @@ def sample_steps(folder: Path) -> list[int]:
     return sorted(int(path.stem) for path in (folder / SAMPLES).glob("[0-9]" * 7 + ".png"))
 
 
-def write(path: Path, pictures: Pixels) -> None:
+def write(path: Path, pictures: Pixels, labels: Sequence[tuple[int, str]] = ()) -> None:
     """Save (n, height, width, 3) side by side, as one PNG that any viewer opens."""
     notes = PngImagePlugin.PngInfo()
     notes.add_text("count", str(len(pictures)))
+    if labels:
+        # A viewer refuses a PNG with megabytes of text.
+        notes.add_text("labels", json.dumps([(seed, text[:200]) for seed, text in labels]))
     with atomic.replacing(path) as file:
         Image.fromarray(np.hstack(list(pictures))).save(file, "PNG", pnginfo=notes)
 
@@ -42,4 +60,13 @@ def read(path: Path) -> Pixels:
         image = Image.open(io.BytesIO(raw), formats=["PNG"])
         return np.stack(np.hsplit(np.asarray(image, np.uint8), int(image.info["count"])))
     except (OSError, SyntaxError, ValueError, KeyError) as error:
+        raise DamagedError(f"{path}: missing or damaged ({error})") from error
+
+
+def labels(path: Path) -> list[tuple[int, str]]:
+    """Each sample's seed and prompt. Format 1 has none."""
+    try:
+        with Image.open(path, formats=["PNG"]) as image:
+            return [(seed, text) for seed, text in json.loads(image.info.get("labels", "[]"))]
+    except (OSError, SyntaxError, ValueError) as error:
         raise DamagedError(f"{path}: missing or damaged ({error})") from error

@@ -1,39 +1,20 @@
 """Reading a run folder, live or finished, with no ML framework."""
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tunebook.adapters.adapter import Adapter
 from tunebook.core.config import Config
 from tunebook.core.errors import TunebookError
-from tunebook.core.noise import Pixels, from_pixels, mix
+from tunebook.core.noise import Pixels
 from tunebook.core.protocols import Arrays
-from tunebook.core.streams import Floats, Purpose, gaussian, positions
 from tunebook.store import checkpoints, metrics, pictures, status
 from tunebook.store import record as records
+from tunebook.store.batch import Batch, rebuild
 
 _COLUMNS = ("step", "loss", "grad_norm", "learning_rate", "seconds", "example_loss", "timestep")
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Batch:
-    """One step's examples, exactly as the model saw them."""
-
-    step: int
-    paths: list[str]
-    captions: list[str | None]
-    pixels: Pixels  # (n, height, width, 3), after the crop and the resize
-    noise: Floats  # (n, 3, height, width)
-    noised: Floats  # (n, 3, height, width): the model's input
-    timesteps: NDArray[np.int64]
-    losses: Floats
-
-    def __repr__(self) -> str:
-        return f"<Batch of step {self.step}: {', '.join(self.paths)}>"
 
 
 class RunReader:
@@ -58,7 +39,7 @@ class RunReader:
 
     def metrics(self) -> Arrays:
         """A row a step: `step`, `loss`, `grad_norm`, `learning_rate` and `seconds`, each (steps,),
-        and `example_loss` and `timestep`, each (steps, batch_size)."""
+        and `example_loss` and `timestep`, each (steps, examples in a batch)."""
         lines = self._log.steps().values()
         return {column: np.array([line[column] for line in lines]) for column in _COLUMNS}
 
@@ -74,26 +55,7 @@ class RunReader:
         lines = self._log.steps()
         if step not in lines:
             raise self._lacks("batch", step, list(lines))
-        line, record = lines[step], records.read(self.folder)
-        config = record.config
-        assert config.resolution is not None
-        examples = [record.examples[index] for index in line["example"]]
-        paths = [pictures.input_path(self.folder, e.digest, config.resolution) for e in examples]
-        pixels = np.concatenate([pictures.read(path) for path in paths])
-        clean = from_pixels(pixels)
-        places = positions(step, len(examples))
-        noise = np.stack([gaussian(config.seed, Purpose.NOISE, p, clean.shape[1:]) for p in places])
-        signal, sigma = (np.array(line[key], np.float32) for key in ("signal", "sigma"))
-        return Batch(
-            step=step,
-            paths=[example.path for example in examples],
-            captions=[example.caption or config.prompt for example in examples],
-            pixels=pixels,
-            noise=noise,
-            noised=mix(clean, noise, signal, sigma),
-            timesteps=np.array(line["timestep"]),
-            losses=np.array(line["example_loss"], np.float32),
-        )
+        return rebuild(self.folder, records.read(self.folder), lines[step])
 
     def sample_steps(self) -> list[int]:
         return pictures.sample_steps(self.folder)

@@ -2,19 +2,20 @@
 
 import json
 import os
+from collections import Counter
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from tunebook.core.config import Config, with_defaults
+from tunebook.core.config import PATHS, Config, with_defaults
 from tunebook.core.errors import TunebookError
 from tunebook.core.schedule import Leg
+from tunebook.core.settings import Settings
 from tunebook.store import atomic
 
-FORMAT = 1
+FORMAT = 2
 NAME = "run.json"
 _MARK = "tunebook_format"  # the first key, which tells this run.json from any other tool's
-_PATHS = ("model", "data", "held_out")
 
 
 class DamagedError(TunebookError):
@@ -27,6 +28,16 @@ class Example:
     caption: str | None
     digest: str  # SHA-256 of the picture file
     held_out: bool
+    mask: str | None = None  # SHA-256 of its mask's file
+    # As displayed. Format 1 has none; a resume fills them in.
+    width: int = field(default=0, compare=False)
+    height: int = field(default=0, compare=False)
+
+    def captions(self, config: Config | Settings) -> list[str]:
+        """The texts that it may be trained with."""
+        text = self.caption or config.prompt or ""
+        lines = text.split("\n") if config.caption_variants else []
+        return [line.strip() for line in lines if line.strip()] or [text]
 
 
 @dataclass(frozen=True)
@@ -40,6 +51,8 @@ class Record:
     legs: tuple[Leg, ...] = ()
     model_revision: str | None = None
     model_fingerprint: str | None = None
+    family: str | None = None
+    start_fingerprint: str | None = None  # of the adapter in `start_from`
     # Where the pictures were before the run moved, if their relative place exists too.
     former_paths: dict[str, str] = field(default_factory=dict)
 
@@ -47,10 +60,17 @@ class Record:
     def config(self) -> Config:
         return with_defaults(self.asked, self.defaults)
 
+    @property
+    def trigger(self) -> str:
+        """The prompt that calls up the subject: the config's, or else the commonest caption."""
+        examples = (self.examples[index] for index in self.active)
+        texts = Counter(e.captions(self.asked)[0] for e in examples if e.caption and not e.held_out)
+        return self.asked.prompt or max(texts, key=texts.__getitem__, default="")
+
     def to_bytes(self, folder: Path) -> bytes:
         """JSON for a run in `folder`. Paths are kept relative too, for the day when both move."""
         config = self.asked.model_dump(exclude={"out"})
-        paths = {key: str(config[key]) for key in _PATHS if os.path.isabs(config[key] or "")}
+        paths = {key: str(config[key]) for key in PATHS if os.path.isabs(config[key] or "")}
         content = {
             _MARK: FORMAT,
             "config": config | paths,
@@ -59,6 +79,8 @@ class Record:
             "legs": self.legs,
             "model_revision": self.model_revision,
             "model_fingerprint": self.model_fingerprint,
+            "family": self.family,
+            "start_fingerprint": self.start_fingerprint,
             "active": self.active,
             "examples": [asdict(example) for example in self.examples],
         }
@@ -70,9 +92,15 @@ class Record:
             content = json.loads(raw)
             if content[_MARK] > FORMAT:
                 raise TunebookError(f"{name}: written by a newer Tunebook; upgrade to open it")
+            if content[_MARK] == 1:
+                content |= {"family": "ddpm", "start_fingerprint": None}
             config = content["config"] | {"out": folder}
             for key, relative in content["relative_paths"].items():
-                if (folder / relative).is_dir():
+                if (
+                    (folder / relative).exists()
+                    if key == "start_from"
+                    else (folder / relative).is_dir()
+                ):
                     config[key] = os.path.realpath(folder / relative)
             return cls(
                 # A hub name stays one, even if the working folder has a folder of that name.
@@ -83,6 +111,8 @@ class Record:
                 legs=tuple((last, total) for last, total in content["legs"]),
                 model_revision=content["model_revision"],
                 model_fingerprint=content["model_fingerprint"],
+                family=content["family"],
+                start_fingerprint=content["start_fingerprint"],
                 former_paths={
                     key: content["config"][key]
                     for key in ("data", "held_out")

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from tunebook.core.noise import to_pixels
-from tunebook.core.protocols import Arrays, Outcome, State
-from tunebook.core.streams import Floats
+from tunebook.core.protocols import Arrays, Outcome, Samples, State
 from tunebook.store import checkpoints, metrics, pictures
 from tunebook.store.record import Record
+
+# Enough to show the batch again.
+_LOGGED = ("example", "timestep", "signal", "sigma", "input", "mask_input", "caption")
 
 
 class Writer:
@@ -36,7 +37,7 @@ class Writer:
             "seconds": seconds,
             "time": time.time(),
             "example_loss": outcome.losses.tolist(),
-            **{key: batch[key].tolist() for key in ("example", "timestep", "signal", "sigma")},
+            **{key: batch[key].tolist() for key in _LOGGED if key in batch},
         }
         metrics.append(self._folder, line)
 
@@ -49,8 +50,8 @@ class Writer:
     def has_samples(self, step: int) -> bool:
         return pictures.samples_path(self._folder, step).exists()
 
-    def save_samples(self, step: int, samples: Floats) -> None:
-        pictures.write(pictures.samples_path(self._folder, step), to_pixels(np.nan_to_num(samples)))
+    def save_samples(self, step: int, samples: Samples) -> None:
+        pictures.write(pictures.samples_path(self._folder, step), samples.pixels, samples.labels)
 
     def save_checkpoint(self, step: int, state: State) -> None:
         metrics.sync(self._folder)

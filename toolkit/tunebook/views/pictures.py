@@ -1,6 +1,7 @@
 """What does the model make, what did it see, and what is in the folder?"""
 
 import math
+import textwrap
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -9,7 +10,9 @@ from matplotlib.figure import Figure
 from tunebook.core.noise import Pixels, to_pixels
 from tunebook.data import images
 from tunebook.data.check import Findings
-from tunebook.store.reader import Batch, RunReader
+from tunebook.store import pictures
+from tunebook.store.batch import Batch
+from tunebook.store.reader import RunReader
 from tunebook.views import style
 
 _COLUMNS = 8
@@ -25,7 +28,9 @@ def plot_samples(run: RunReader, last_step: int | None = None) -> Figure:
 
 
 def samples_height(run: RunReader) -> float:
-    return 0.8 + min(run.config.preview_count or 4, _COLUMNS)
+    config = run.config
+    count = (config.preview_count or 4) * len(config.preview_prompts or [""])
+    return 0.8 + min(count, _COLUMNS)
 
 
 def draw_samples(panel: style.Panel, run: RunReader, last_step: int | None = None) -> None:
@@ -34,6 +39,10 @@ def draw_samples(panel: style.Panel, run: RunReader, last_step: int | None = Non
     if not steps:
         style.nothing_yet(panel, "No samples yet")
         return
+    labels = {step: pictures.labels(pictures.samples_path(run.folder, step)) for step in steps}
+    latest = labels[steps[-1]]
+    # A resume may have changed the prompts, and a row should be of one.
+    steps = [s for s in steps if all(a == b for a, b in zip(labels[s], latest, strict=False))]
     spread = np.linspace(0, len(steps) - 1, min(len(steps), _COLUMNS)).round().astype(int)
     columns = {steps[index]: run.samples(steps[index])[:_COLUMNS] for index in spread}
     rows = max(map(len, columns.values()))
@@ -41,12 +50,16 @@ def draw_samples(panel: style.Panel, run: RunReader, last_step: int | None = Non
     axes = panel.subplots()
     for x, samples in enumerate(columns.values()):
         for y, sample in enumerate(samples):
-            _show(axes, sample, x, y)
+            show(axes, sample, x, y)
     style.frameless(axes)
     axes.set(xlim=(-0.5, _COLUMNS - 0.5), ylim=(rows - 0.5, -0.5), ylabel="seed")
     axes.set_xticks(range(len(columns)), [f"step {step}" for step in columns], fontsize=9)
     seed = run.config.seed
-    axes.set_yticks(range(rows), [str(seed + row) for row in range(rows)], fontsize=9)
+    names = [f"{textwrap.fill(style.shorten(text, 54), 20)}\n{own}".strip() for own, text in latest]
+    names += [str(seed + row) for row in range(len(names), rows)]
+    axes.set_yticks(range(rows), names[:rows], **style.literal())
+    if any(text for _, text in latest):
+        axes.set_ylabel("prompt and seed")
     axes.tick_params(length=0)
     axes.set_anchor("W")
 
@@ -61,18 +74,24 @@ def batch_figure(batch: Batch) -> Figure:
     count = min(len(batch.paths), _MOST_EXAMPLES)
     figure = style.figure(0.35 + 1.75 * math.ceil(count / 4))
     part = f" (first {count} of {len(batch.paths)})" if count < len(batch.paths) else ""
-    style.heading(figure, f"Batch of step {batch.step}{part}: each picture, then the model's input")
+    is_latent = batch.noised.shape[1:] != (3, *batch.pixels.shape[1:3])
+    seen = "three channels of its noised latent" if is_latent else "the model's input"
+    masked = "" if batch.masks is None else " (dark where masked)"
+    style.heading(figure, f"Batch of step {batch.step}{part}: each picture{masked}, then {seen}")
     # A noised input reaches well past [-1, 1]; scaled, not clipped, it shows all that is there.
-    reach = np.abs(batch.noised).max(axis=(1, 2, 3), keepdims=True).clip(min=1)
-    noised = to_pixels(batch.noised / reach)
+    channels = batch.noised[:count, :3]
+    noised = to_pixels(channels / np.abs(channels).max(axis=(1, 2, 3), keepdims=True).clip(min=1))
+    pixels = batch.pixels[:count]
+    if batch.masks is not None:
+        pixels = (pixels * (0.25 + batch.masks[:count, ..., None] / 340)).astype(np.uint8)
     for index in range(count):
         axes = figure.add_subplot(math.ceil(count / 4), 4, index + 1)
-        _show(axes, batch.pixels[index], 0, 0)
-        _show(axes, noised[index], 1, 0)
+        show(axes, pixels[index], 0, 0)
+        show(axes, noised[index], 1, 0)
         style.frameless(axes)
         axes.set(xlim=(-0.5, 1.5), ylim=(0.5, -0.5))
         axes.set_title(style.shorten(batch.paths[index], 28), **style.literal())
-        facts = f"timestep {batch.timesteps[index]}, loss {batch.losses[index]:.3g}"
+        facts = f"timestep {batch.timesteps[index]:.0f}, loss {batch.losses[index]:.3g}"
         caption = style.shorten(batch.captions[index] or "", 30)
         axes.set_xlabel(f"{facts}\n{caption}".strip(), **style.literal())
     return figure
@@ -100,7 +119,8 @@ def findings_figure(findings: Findings) -> Figure:
     return figure
 
 
-def _show(axes: Axes, picture: Pixels, x: int, y: int) -> None:
+def show(axes: Axes, picture: Pixels, x: int, y: int) -> None:
     """Draw in the unit cell around (x, y). Small pictures keep their hard pixels."""
-    extent = (x - 0.48, x + 0.48, y + 0.48, y - 0.48)
+    down, across = (0.48 * side / max(picture.shape[:2]) for side in picture.shape[:2])
+    extent = (x - across, x + across, y + down, y - down)
     axes.imshow(picture, extent=extent, interpolation="nearest" if len(picture) <= 96 else None)

@@ -1,5 +1,6 @@
 """Choosing a device and a precision, and making the device repeat itself."""
 
+import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -43,6 +44,21 @@ def describe(device: torch.device) -> str:
         kind = torch.backends.cpu.get_cpu_capability()
         return f"cpu ({kind}, {torch.get_num_threads()} threads)"
     return device.type
+
+
+def release() -> None:
+    """Give back the memory of models that nothing refers to any more."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    if torch.backends.mps.is_available():
+        torch.mps.empty_cache()
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """Making layers draws from torch's global generator, which is the user's."""
+    with torch.random.fork_rng(devices=[]):
+        yield
 
 
 @contextmanager

@@ -1,0 +1,132 @@
+"""An adapter as one file: for diffusers' `load_lora_weights`, or under kohya's names."""
+
+import json
+from collections import Counter
+
+import numpy as np
+import safetensors.numpy
+
+from tunebook.adapters import kohya_names, peft_format
+from tunebook.adapters.adapter import Adapter
+from tunebook.core.errors import TunebookError
+from tunebook.core.lora import A, B
+from tunebook.core.protocols import Arrays
+from tunebook.core.streams import Floats
+
+DIFFUSERS_NAME = "pytorch_lora_weights.safetensors"
+DIFFUSERS_CONFIG = "lora_adapter_metadata"
+_FLUX_WIDTH = 3072
+# A family as the model-spec standard names it, and as kohya does.
+_KNOWN_AS = {
+    "sd": ("stable-diffusion-v1", "sd_v1"),
+    "sdxl": ("stable-diffusion-xl-v1-base", "sdxl_base_v1-0"),
+    "flux": ("flux-1-dev", "flux1"),
+    "flux2": ("flux-2-klein", "flux2"),
+}
+
+
+def diffusers_file(adapter: Adapter) -> bytes:
+    """Each scale is folded into B, since ComfyUI and older diffusers read no alpha from here."""
+    part = "transformer" if adapter.family in ("flux", "flux2") else "unet"
+    weights = {
+        f"{part}.{layer}{end}": factor
+        for layer in adapter.alphas
+        for end, factor in zip((A, B), adapter.factors(layer), strict=True)
+    }
+    ranks = {layer: adapter.rank(layer) for layer in adapter.alphas}
+    config = peft_format.lora_config(ranks, ranks)
+    notes = {DIFFUSERS_CONFIG: json.dumps({f"{part}.{k}": v for k, v in config.items()})}
+    return safetensors.numpy.save(weights, _metadata(adapter) | notes)
+
+
+def kohya_file(adapter: Adapter) -> bytes:
+    weights = _flux(adapter) if adapter.family in ("flux", "flux2") else _unet(adapter)
+    return safetensors.numpy.save(weights, _metadata(adapter))
+
+
+def _unet(adapter: Adapter) -> Arrays:
+    """One alpha for all, since diffusers misreads attention layers whose alphas differ."""
+    alpha = Counter(adapter.alphas.values()).most_common(1)[0][0]
+    weights: Arrays = {}
+    for layer in adapter.alphas:
+        name = kohya_names.ADDED.get(layer, layer).replace(".", "_")
+        weights |= _entry(f"lora_unet_{name}", *adapter.factors(layer, alpha), alpha)
+    return weights
+
+
+def _flux(adapter: Adapter) -> Arrays:
+    assert adapter.family
+    is_flux2 = adapter.family == "flux2"
+    outer = {ours: (theirs, [ours]) for theirs, ours in kohya_names.OUTER.items() if is_flux2}
+    groups = {}
+    for layer in adapter.alphas:
+        group = kohya_names.fused(layer, adapter.family) or outer.get(layer)
+        if group is None and is_flux2:
+            raise TunebookError(
+                f'{layer} has no kohya name that diffusers reads; use format "diffusers", which '
+                "ComfyUI reads too"
+            )
+        # diffusers drops FLUX.1's outer layers under kohya's names, and splits a single block's
+        # first layer only at the real width.
+        if group is None or (len(group[1]) == 4 and _width(adapter, layer) != _FLUX_WIDTH):
+            return _layer_by_layer(adapter)
+        groups[group[0]] = group[1]
+    weights: Arrays = {}
+    for name, layers in groups.items():
+        down, up = _fuse(adapter, layers)
+        weights |= _entry(f"lora_unet_{name}", down, up, len(down))
+    return weights
+
+
+def _fuse(adapter: Adapter, layers: list[str]) -> tuple[Floats, Floats]:
+    """The As stacked and the Bs on a diagonal: exact, at the sum of their ranks."""
+    if len(layers) == 1:
+        return adapter.factors(layers[0])
+    present = {layer: adapter.factors(layer) for layer in layers if layer in adapter.alphas}
+    down = np.concatenate([a for a, _ in present.values()])
+    counts = kohya_names.row_counts(layers, down.shape[1])
+    up = np.zeros((sum(counts), len(down)), np.float32)
+    row = column = 0
+    for layer, count in zip(layers, counts, strict=True):
+        if layer in present:
+            rank = adapter.rank(layer)
+            up[row : row + count, column : column + rank] = present[layer][1]
+            column += rank
+        row += count
+    return down, up
+
+
+def _layer_by_layer(adapter: Adapter) -> Arrays:
+    """Unfused names that ComfyUI and diffusers both read. diffusers takes the first form, which
+    OneTrainer writes, only for attention layers."""
+    weights: Arrays = {}
+    only_attention = all(".attn." in layer for layer in adapter.alphas)
+    for layer in adapter.alphas:
+        down, up = adapter.factors(layer)
+        if only_attention:
+            weights |= _entry(f"lora_transformer_{layer.replace('.', '_')}", down, up, len(down))
+        else:
+            weights |= _entry(f"transformer.{layer}", down, up, None)
+    return weights
+
+
+def _entry(name: str, down: Floats, up: Floats, alpha: float | None) -> Arrays:
+    pair = {f"{name}.lora_down.weight": down, f"{name}.lora_up.weight": up}
+    return pair | ({} if alpha is None else {f"{name}.alpha": np.array(alpha, np.float32)})
+
+
+def _width(adapter: Adapter, layer: str) -> int:
+    return int(adapter.weights[layer + A].shape[1])
+
+
+def _metadata(adapter: Adapter) -> dict[str, str]:
+    notes = {"format": "pt", **peft_format.MARK}
+    notes |= {"base_model": adapter.base_model, "ss_sd_model_name": adapter.base_model}
+    notes |= {"trigger_prompt": adapter.trigger, "modelspec.trigger_phrase": adapter.trigger}
+    if adapter.family in _KNOWN_AS:
+        architecture, version = _KNOWN_AS[adapter.family]
+        notes |= {
+            "modelspec.architecture": f"{architecture}/lora",
+            "ss_base_model_version": version,
+        }
+    return notes

@@ -1,0 +1,91 @@
+"""A model's frozen weights on MLX, and its linear layers with their LoRA."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import mlx.core as mx
+
+from tunebook.backends import weights
+from tunebook.core.lora import A, B
+from tunebook.core.protocols import Shapes
+
+Tensors = dict[str, mx.array]
+Product = Callable[[mx.array], mx.array]
+
+
+@dataclass(frozen=True)
+class Model:
+    """Weights under their diffusers names. The adapter is an argument, so that it has gradients."""
+
+    frozen: Tensors
+    quantized: Mapping[str, Product]
+    dtype: mx.Dtype
+    checkpointing: bool
+    adapter: Tensors
+    scales: Mapping[str, float]  # alpha / rank, by layer
+
+    def having(self, adapter: Tensors) -> Self:
+        return replace(self, adapter=adapter)
+
+    def linear(self, name: str, x: mx.array) -> mx.array:
+        x, weight = x.astype(self.dtype), f"{name}.weight"
+        y = self.quantized[weight](x) if weight in self.quantized else x @ self.frozen[weight].T
+        y = y + self.frozen[f"{name}.bias"]
+        if name not in self.scales:
+            return y
+        a, b = (self.adapter[name + end].astype(self.dtype) for end in (A, B))
+        return y + (x @ a.T * self.scales[name]) @ b.T
+
+    def block(self, function: Callable[..., Any], name: str, *inputs: mx.array) -> Any:
+        """function(model, name, *inputs). With checkpointing, the backward pass runs it again."""
+        own = {key: value for key, value in self.adapter.items() if key.startswith(f"{name}.")}
+
+        def run(adapter: Tensors, *arrays: mx.array) -> Any:
+            return function(self.having(adapter), name, *arrays)
+
+        return (mx.checkpoint(run) if self.checkpointing else run)(own, *inputs)
+
+
+def load(
+    files: Sequence[Path], shapes: Shapes, dtype: mx.Dtype, bits: int | None, checkpointing: bool
+) -> Model:
+    weights.places(files, shapes)
+    frozen, quantized = {}, {}
+    for file in files:
+        # Lazy: a weight is read when it is evaluated. The cache's links have no suffix to go by.
+        unread = mx.load(str(file), format="safetensors")
+        assert isinstance(unread, dict)
+        while unread:
+            name, weight = unread.popitem()
+            weight = weight.astype(dtype)
+            if bits and weights.is_quantized(name, shapes[name]):
+                quantized[name] = _quantize(weight, bits)
+            else:
+                mx.eval(weight)
+                frozen[name] = weight
+    del weight
+    mx.clear_cache()
+    return Model(frozen, quantized, dtype, checkpointing, {}, {})
+
+
+def _quantize(weight: mx.array, bits: int) -> Product:
+    form: dict[str, Any] = {"group_size": 32 if weight.shape[1] % 64 else 64, "bits": bits}
+    packed: list[Any] = list(mx.quantize(weight, **form))
+    mx.eval(packed)
+    if has_fast_packed_product():
+        return lambda x: mx.quantized_matmul(x, *packed, **form)
+
+    def unpack(needed_for: mx.array) -> mx.array:
+        # Without the dependence, MLX would unpack each weight once and keep it for both passes.
+        return mx.dequantize(*mx.depends(packed, [mx.stop_gradient(needed_for)]), **form)
+
+    product: Any = mx.custom_function(lambda x: x @ unpack(x).T)
+    product.vjp(lambda x, gradient, output: gradient @ unpack(gradient))
+    return lambda x: product(x)
+
+
+def has_fast_packed_product() -> bool:
+    """On a CPU, MLX's packed product is some 70 times slower than unpacking and calling BLAS."""
+    return bool(mx.default_device() == mx.gpu)

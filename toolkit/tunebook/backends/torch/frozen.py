@@ -1,0 +1,76 @@
+"""Filling a model with its frozen weights, one at a time, and quantising each as it comes."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+from torch import nn
+
+from tunebook.backends import weights
+
+
+def load(
+    skeleton: nn.Module,
+    files: Sequence[Path],
+    device: torch.device,
+    dtype: torch.dtype,
+    bits: int | None,
+) -> nn.Module:
+    shapes = {name: tuple(weight.shape) for name, weight in skeleton.state_dict().items()}
+    for name, file in weights.places(files, shapes).items():
+        # Opened for each weight, or the pages of a whole shard would stay mapped.
+        with safetensors.safe_open(file, "pt") as opened:
+            weight = opened.get_tensor(name).to(device, dtype, copy=True)
+        path, _, kind = name.rpartition(".")
+        layer = skeleton.get_submodule(path)
+        if bits and isinstance(layer, nn.Linear) and weights.is_quantized(name, shapes[name]):
+            skeleton.set_submodule(path, QuantizedLinear(weight, layer.bias, bits))
+        else:
+            setattr(layer, kind, nn.Parameter(weight, requires_grad=False))
+    return skeleton
+
+
+class QuantizedLinear(nn.Linear):
+    """A weight that bitsandbytes packs, and unpacks for each pass.
+
+    Its own layers differ by device: they round activations in 8 bits, and on some CPUs they
+    repack 4 bits into a form that has no gradient.
+    """
+
+    def __init__(self, weight: torch.Tensor, bias: nn.Parameter | None, bits: int) -> None:
+        from bitsandbytes import functional
+
+        super().__init__(weight.shape[1], weight.shape[0], bias=False, device="meta")
+        unpack: Callable[..., torch.Tensor]
+        if bits == 4:
+            packed, scales = functional.quantize_4bit(weight, blocksize=64, quant_type="nf4")
+            unpack = functional.dequantize_4bit
+        else:
+            packed, scales = functional.quantize_blockwise(weight, blocksize=64)
+            unpack = functional.dequantize_blockwise
+        self.weight = nn.Parameter(packed, requires_grad=False)
+        self.bias = bias  # type: ignore[assignment]
+        self.unpack = partial(unpack, packed, scales)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        output: torch.Tensor = _Unpacking.apply(input, self.unpack, self.bias)
+        return output
+
+
+class _Unpacking(torch.autograd.Function):
+    """Autograd would keep every unpacked weight until the backward pass: the whole model."""
+
+    @staticmethod
+    def forward(
+        context: Any, x: torch.Tensor, unpack: Callable[[], torch.Tensor], bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        context.unpack = unpack
+        weight = unpack()
+        return nn.functional.linear(x.to(weight.dtype), weight, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return gradient @ context.unpack(), None, None

@@ -1,0 +1,67 @@
+"""What training needs of a config, once nothing is left to a default."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Self
+
+from tunebook.core.config import Config, Target
+
+Size = tuple[int, int]  # width, height
+
+
+@dataclass(frozen=True)
+class Settings:
+    resolution: int | Size
+    masks: Path | None
+    crops: int
+    flip: bool
+    repeats: dict[str, int] | None
+    prompt: str | None
+    caption_variants: bool | None
+    caption_dropout: float
+    class_prompt: str | None
+    class_images: int
+    prior_weight: float
+    steps: int
+    batch_size: int
+    seed: int
+    learning_rate: float
+    schedule: str
+    warmup_steps: int
+    weight_decay: float
+    max_grad_norm: float
+    timestep_power: float
+    guidance: float
+    rank: int
+    alpha: float
+    targets: tuple[str | Target, ...] | None
+    checkpoint_every: int
+    keep_checkpoints: int | None
+    evaluate_every: int
+    preview_every: int
+    preview_prompts: tuple[str, ...] | None
+    preview_count: int
+    preview_steps: int
+    preview_guidance: float | None
+    backend: str
+    device: str
+    precision: str
+    quantize: int | None
+    gradient_checkpointing: bool
+    micro_batch_size: int | None
+
+    @classmethod
+    def of(cls, filled: Config) -> Self:
+        return cls(**{field.name: getattr(filled, field.name) for field in fields(cls)})
+
+    @property
+    def size(self) -> Size:
+        """Of samples, and of every input where there are no buckets."""
+        side = self.resolution
+        return (side, side) if isinstance(side, int) else side
+
+    @property
+    def slice_size(self) -> int:
+        """Examples in memory at a time. Prior preservation doubles the batch."""
+        whole = self.batch_size * (2 if self.class_prompt else 1)
+        return min(self.micro_batch_size or whole, whole)

@@ -1,0 +1,55 @@
+"""The pieces that config files are validated with."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from tunebook.core.errors import suggest
+
+
+def _not_a_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number, not true or false")
+    return value
+
+
+def one_or_many(value: Any) -> Any:
+    return (value,) if isinstance(value, str | Mapping | BaseModel) else value
+
+
+_Number = BeforeValidator(_not_a_bool)
+Count = Annotated[int, Field(ge=0), _Number]
+Positive = Annotated[int, Field(ge=1), _Number]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), _Number]
+AboveZero = Annotated[Amount, Field(gt=0)]
+Rank = Annotated[Positive, Field(le=1024)]
+Side = Annotated[Positive, Field(le=4096)]
+Texts = Annotated[tuple[str, ...], BeforeValidator(one_or_many), Field(min_length=1)]
+
+
+class Table(BaseModel):
+    """Frozen values, among which a misspelt key is an error that gives the nearest names."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_unknown_keys(cls, values: Any) -> Any:
+        if isinstance(values, Mapping):
+            unknown = [str(key) for key in values if key not in cls.model_fields]
+            if unknown:
+                lines = (f'unknown key "{k}"; {suggest(k, cls.model_fields)}' for k in unknown)
+                raise ValueError("\n  ".join(lines))
+        return values
+
+
+def explain(error: ValidationError) -> str:
+    """Every fault that pydantic found, one to a line."""
+    lines = []
+    for fault in error.errors():
+        key = ".".join(str(part) for part in fault["loc"] if not str(part).startswith("<"))
+        cause = fault["msg"].removeprefix("Value error, ")
+        given = "" if fault["type"] == "missing" else f" (got {fault['input']!r:.60})"
+        lines.append(f"{key}: {cause}{given}" if key else cause)
+    return "\n  ".join(lines)

@@ -1,0 +1,66 @@
+"""The size at which each picture is trained, and where it is cropped."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from tunebook.core.errors import TunebookError
+from tunebook.core.settings import Settings, Size
+from tunebook.store.record import Example
+
+_WIDEST = 4  # aspect ratio
+
+
+@dataclass(frozen=True)
+class View:
+    """One way of showing a picture to the model."""
+
+    size: Size
+    place: float = 0.5  # of the crop, from 0 to 1 along the side that is too long
+    flip: bool = False
+
+    def corner(self, example: Example) -> tuple[int, int]:
+        """The crop's left and top, in the picture once it is scaled."""
+        across, down = spare(example, self.size)
+        return round(across * self.place), round(down * self.place)
+
+
+def sizes(settings: Settings, multiple: int, buckets: bool) -> Sequence[Size]:
+    """The sizes to choose from. Buckets have no more pixels than the square has."""
+    if any(side % multiple for side in settings.size):
+        raise TunebookError(
+            f"resolution {settings.resolution} does not suit this model; "
+            f"choose a multiple of {multiple}"
+        )
+    if buckets and isinstance(settings.resolution, int):
+        return _buckets(settings.resolution, multiple)
+    return [settings.size]
+
+
+@cache
+def _buckets(side: int, multiple: int) -> tuple[Size, ...]:
+    grid = max(multiple, 2 ** (side.bit_length() - 5))  # 32 for 512, and 64 for 1024
+    upright = [(short, side**2 // short // grid * grid) for short in range(grid, side, grid)]
+    upright = [(short, long) for short, long in upright if short < long <= short * _WIDEST]
+    return ((side, side), *upright, *((long, short) for short, long in upright))
+
+
+def nearest(example: Example, choices: Sequence[Size]) -> Size:
+    """The size whose shape cuts the least from the picture."""
+    return min(
+        choices, key=lambda size: abs(math.log(size[0] * example.height / size[1] / example.width))
+    )
+
+
+def spare(example: Example, size: Size) -> tuple[float, float]:
+    """The pixels across and down that do not fit, once the picture is scaled to cover `size`."""
+    scale = max(size[0] / example.width, size[1] / example.height)
+    return example.width * scale - size[0], example.height * scale - size[1]
+
+
+def views(example: Example, size: Size, settings: Settings) -> list[View]:
+    """All that training may choose from. They are few and fixed, so that each is encoded once."""
+    count = min(settings.crops, round(max(spare(example, size))) + 1)
+    places = [round(index / (count - 1), 2) for index in range(count)] if count > 1 else [0.5]
+    return [View(size, place, flip) for place in places for flip in sorted({False, settings.flip})]

@@ -1,0 +1,77 @@
+"""Captions and prompts, encoded once and read from the cache."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from tunebook.core.errors import listed
+from tunebook.core.protocols import Arrays, Encoder, Encoders, Track
+from tunebook.core.settings import Settings
+from tunebook.store import arrays, cache
+from tunebook.store.record import DamagedError, Example, Record
+
+
+class Texts:
+    def __init__(self, encoder: Encoder, texts: Iterable[str]) -> None:
+        self._encoder = encoder
+        self._texts = list(dict.fromkeys(texts))
+
+    def prepare(self, track: Track) -> None:
+        """Encode what the cache lacks. If it lacks nothing, no encoder loads."""
+        unknown = [text for text in self._texts if self._find(text) is None]
+        if unknown:
+            encoded = self._encoder.encode(track(unknown, "Encoding captions"))
+            for result, text in zip(encoded, unknown, strict=True):
+                arrays.write(self._path(text), result)
+
+    def __getitem__(self, text: str) -> Arrays:
+        if found := self._find(text):
+            return found
+        self.prepare(lambda items, _: items)  # the cache was emptied or damaged under the run
+        return arrays.read(self._path(text))
+
+    def _find(self, text: str) -> Arrays | None:
+        with suppress(DamagedError):
+            return arrays.read(self._path(text))
+        return None
+
+    def _path(self, text: str) -> Path:
+        return cache.path("texts", text, self._encoder.identity)
+
+
+def preview_prompts(record: Record) -> Sequence[str]:
+    return record.asked.preview_prompts or [record.trigger]
+
+
+def sources(record: Record, settings: Settings) -> dict[str, str]:
+    """Every text that the run needs, and where it comes from. The empty one means no caption."""
+    found = {"": ""}
+    for example in _active(record):
+        where = example.path if example.caption else "prompt"
+        found |= {text: where for text in example.captions(settings) if text not in found}
+    extra = dict.fromkeys(preview_prompts(record), "preview_prompts")
+    return extra | {settings.class_prompt or "": "class_prompt"} | found
+
+
+def caption_warnings(record: Record, settings: Settings, encoders: Encoders) -> list[str]:
+    examples, texts = _active(record), sources(record, settings)
+    lost = encoders.lost_words(texts)
+    found = {
+        "these pictures have no caption; add captions, or set `prompt`:": [
+            example.path for example in examples if not example.caption and not settings.prompt
+        ],
+        "these captions have several lines, and each is read as one text; set caption_variants "
+        "to true for one line at a time, or to false to keep this:": [
+            example.path
+            for example in examples
+            if settings.caption_variants is None and "\n" in (example.caption or "")
+        ],
+        "these texts are longer than the encoder takes, and lose their last words:": [
+            f"{texts[text]}: {words:.300}" for text, words in lost.items()
+        ],
+    }
+    return [listed(heading, lines) for heading, lines in found.items() if lines]
+
+
+def _active(record: Record) -> list[Example]:
+    return [record.examples[index] for index in record.active]

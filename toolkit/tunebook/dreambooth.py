@@ -1,0 +1,71 @@
+"""mflux's DreamBooth interface, over the same engine as `tunebook train`.
+
+Like that command, it prints its warnings.
+"""
+
+import os
+import tempfile
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from tunebook import api, models
+from tunebook.core.config import Config
+from tunebook.core.errors import TunebookError, printed_warnings
+from tunebook.launch.origin import find_origin, place
+from tunebook.run import Run
+
+__all__ = ["DreamBooth", "DreamBoothInitializer", "ZipUtil"]
+_Path = str | os.PathLike[str]
+_Loaded = TypeVar("_Loaded")
+
+
+class DreamBoothInitializer:
+    @staticmethod
+    def initialize(
+        config_path: _Path | None = None, checkpoint_path: _Path | None = None
+    ) -> tuple[models.Pretrained, Config, Path, Path | None]:
+        """The arguments of `DreamBooth.train`: the model's files, the Config, the file that it
+        came from, and the checkpoint to go on from. Changes no run."""
+        if (config_path is None) == (checkpoint_path is None):
+            raise TunebookError("give either config_path or checkpoint_path")
+        source = place(config_path or checkpoint_path or "")
+        with printed_warnings():
+            if checkpoint_path is None:
+                config = Config.load(source)
+                return models.locate(config.model, None), config, source, None
+            config, checkpoint = find_origin(source, {})
+        revision = checkpoint.record.model_revision if checkpoint else None
+        return models.locate(config.model, revision), config, source, source
+
+
+class DreamBooth:
+    @staticmethod
+    def train(
+        flux: models.Pretrained,
+        runtime_config: Config,
+        training_spec: Path,
+        training_state: Path | None,
+    ) -> Run:
+        """Train what `initialize` returned. The Config and the checkpoint decide everything."""
+        with printed_warnings():
+            if training_state is None:
+                return api.fit(runtime_config)
+            return api.resume(training_state, **dict(runtime_config))
+
+
+class ZipUtil:
+    @staticmethod
+    def unzip(zip_path: _Path, filename: str, loader: Callable[[str], _Loaded]) -> _Loaded:
+        """What `loader` makes of a member, which it gets as a temporary file of the same name."""
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                with zipfile.ZipFile(os.path.expanduser(zip_path)) as archive:
+                    if filename not in archive.namelist():
+                        held = ", ".join(archive.namelist())
+                        raise TunebookError(f"{zip_path}: has no {filename}; it holds {held}")
+                    member = archive.extract(filename, folder)
+            except (OSError, zipfile.BadZipFile) as error:
+                raise TunebookError(f"{zip_path}: cannot be read ({error})") from error
+            return loader(member)

@@ -1,0 +1,159 @@
+"""A run's model, data and first adapter, put together and checked before any weights load."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from tunebook import backends, models
+from tunebook.adapters.adapter import Adapter
+from tunebook.adapters.foreign import TEXT_ENCODER
+from tunebook.core.errors import TunebookError, require
+from tunebook.core.lora import A, B, fitted, initial_state
+from tunebook.core.noise import Pixels, to_pixels
+from tunebook.core.protocols import (
+    Encoders,
+    Family,
+    Learner,
+    Request,
+    Samples,
+    Shapes,
+    State,
+    Track,
+)
+from tunebook.core.settings import Settings
+from tunebook.data import texts
+from tunebook.data.dataset import PictureData
+from tunebook.store.adapter_files import read_any
+from tunebook.store.checkpoints import Checkpoint
+from tunebook.store.record import Record
+
+_NEED_TEXT = ("class_prompt", "caption_dropout", "preview_prompts", "quantize")
+
+
+@dataclass(frozen=True)
+class Job:
+    record: Record
+    settings: Settings
+    family: Family
+    data: PictureData
+    warnings: list[str]
+
+    def learner(self, state: State, step: int) -> Learner:
+        make, _ = backends.choose(self.settings.backend)
+        return make(self.family.networks[self.settings.backend](), self.settings, state, step)
+
+    def prepare(self, state: State, track: Track) -> None:
+        """Fill the cache and the run's inputs. No encoder is in memory beside the denoiser."""
+        if self.data.texts:
+            self.data.texts.prepare(track)
+        self._draw_class_pictures(state, track)
+        self.data.prepare(track)
+
+    def sample(self, learner: Learner) -> Samples:
+        settings = self.settings
+        prompts = texts.preview_prompts(self.record) if self.data.texts else [""]
+        seeds = range(settings.seed, settings.seed + settings.preview_count)
+        labels = [(seed, prompt) for prompt in prompts for seed in seeds]
+        how = settings.size, settings.preview_steps, settings.preview_guidance
+        requests = (self._prompted(Request(seed, *how), prompt) for seed, prompt in labels)
+        return Samples(np.stack(list(self._draw(learner, requests))), labels)
+
+    def _draw_class_pictures(self, state: State, track: Track) -> None:
+        from tunebook.backends.torch.device import release
+
+        inputs, defaults = self.data.inputs, self.record.defaults
+        absent = [each for each in self.data.class_pictures if inputs.find(each.input) is None]
+        if not absent:
+            return
+        prompt = self.settings.class_prompt or ""
+        how = defaults["preview_steps"], defaults["preview_guidance"]
+        requests = (
+            self._prompted(Request(each.seed, each.size, *how), prompt)
+            for each in track(absent, "Drawing class pictures")
+        )
+        nothing = {name: np.zeros_like(weight) for name, weight in state.weights.items()}
+        drawn = self._draw(self.learner(State(nothing, {}, state.alphas), 0), requests)
+        for pixels, each in zip(drawn, absent, strict=True):
+            inputs.put(each.input, pixels)
+        release()
+
+    def _prompted(self, request: Request, prompt: str) -> Request:
+        known = self.data.texts
+        return replace(request, text=known[prompt], blank=known[""]) if known else request
+
+    def _draw(self, learner: Learner, requests: Iterator[Request]) -> Iterator[Pixels]:
+        for picture in self.family.sample(learner.predict, requests, self.settings):
+            yield to_pixels(np.nan_to_num(picture[None]))[0]
+
+
+def assemble(
+    folder: Path, record: Record, pretrained: models.Pretrained, checkpoint: Checkpoint | None
+) -> tuple[Job, State]:
+    """The job, and the state that it goes on from. Writes nothing."""
+    from tunebook.backends.torch.lora import layers
+
+    family = pretrained.family()
+    # Unlike the other defaults, the back end is each machine's own.
+    here = {"backend": backends.default(family.networks)}
+    record = replace(
+        record,
+        defaults={**family.defaults, **record.defaults, **here},
+        model_revision=pretrained.revision or record.model_revision,
+        model_fingerprint=pretrained.fingerprint,
+        family=family.name,
+    )
+    settings = Settings.of(record.config)
+    encoders = family.encoders(settings)
+    _refuse_unsuited(record, settings, family, encoders)
+    data = PictureData(folder, record, settings, family, encoders)
+    warnings = backends.choose(settings.backend)[1]
+    if encoders:
+        warnings += texts.caption_warnings(record, settings, encoders)
+
+    shapes = layers(family.skeleton())
+    if checkpoint:
+        weights = fitted(checkpoint.state.weights, shapes, str(checkpoint.path))
+        state = replace(checkpoint.state, weights=weights)
+    else:
+        state = initial_state(shapes, settings)
+        if path := record.asked.start_from:
+            adapter = read_any(path)
+            state = _overlay(state, adapter, shapes, path, warnings)
+            record = replace(record, start_fingerprint=fingerprint(adapter))
+    return Job(record, settings, family, data, warnings), state
+
+
+def fingerprint(adapter: Adapter) -> str:
+    return hashlib.sha256(Adapter(adapter.weights, adapter.alphas, "").to_bytes()).hexdigest()
+
+
+def _overlay(
+    state: State, start: Adapter, shapes: Shapes, path: Path, warnings: list[str]
+) -> State:
+    """The adapter's layers keep their own rank and alpha."""
+    alphas = {k: alpha for k, alpha in start.alphas.items() if not k.startswith(TEXT_ENCODER)}
+    if not alphas:
+        raise TunebookError(f"{path}: has only text-encoder layers, which are not trained")
+    if left := len(start.alphas) - len(alphas):
+        warnings.append(f"{path}: its {left} text-encoder layers are neither used nor kept")
+    weights = {layer + end: start.weights[layer + end] for layer in alphas for end in (A, B)}
+    return State(state.weights | fitted(weights, shapes, str(path)), {}, state.alphas | alphas)
+
+
+def _refuse_unsuited(
+    record: Record, settings: Settings, family: Family, encoders: Encoders | None
+) -> None:
+    model = record.asked.model
+    if settings.backend not in family.networks:
+        raise TunebookError(f'{model}: backend "mlx" trains only FLUX.1; use backend "torch"')
+    for key in _NEED_TEXT if encoders is None else ():
+        if getattr(settings, key):
+            raise TunebookError(f"{model}: is not a text-to-image model, so {key} does not apply")
+    if settings.quantize and settings.backend == "torch":
+        require("quantize", "quantize on torch", "bitsandbytes")
+    timesteps = getattr(family.objective, "kept", None)
+    if timesteps is not None and settings.preview_steps > len(timesteps):
+        raise TunebookError(f"preview_steps can be at most {len(timesteps)} here")

@@ -1,0 +1,145 @@
+"""The memory that each stage of a run needs, counted on models that have shapes and no weights."""
+
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from tunebook.backends.torch import lora
+from tunebook.backends.torch.device import choose_device, choose_precision, undisturbed
+from tunebook.backends.weights import is_quantized
+from tunebook.core.protocols import Family, State
+from tunebook.core.settings import Settings, Size
+from tunebook.data.plan import Need
+from tunebook.models import parts
+from tunebook.models.latent import TextToImage
+
+# A VAE holds about this many of its largest feature map at once: input, norm, output, workspace.
+_VAE_MAPS = 4
+
+
+def estimate(family: Family, settings: Settings, state: State, size: Size) -> dict[str, Need]:
+    """By stage, in order. The framework's own gigabyte or so is not counted."""
+    dtype = getattr(torch, choose_precision(settings.precision, choose_device(settings.device)))
+    latent = family if isinstance(family, TextToImage) else None
+    model = family.skeleton().to(dtype if latent else torch.float32)
+    # Weights, gradients and two moments, in float32.
+    held = _weights(model, settings.quantize) + 4 * sum(w.nbytes for w in state.weights.values())
+    training = Need(held, _activations(family, model, settings, state, size))
+    if latent is None:
+        return {"training": training}
+
+    encoders = (
+        parts.skeleton(latent.folder, p) for p in parts.names(latent.folder, "text_encoder")
+    )
+    needs = {"encoding captions": Need(sum(_weights(each.to(dtype)) for each in encoders), 0)}
+    vae = parts.skeleton(latent.folder, "vae")
+    pixels = torch.empty(1, 3, size[1], size[0], device="meta")
+    needs["encoding pictures"] = Need(_weights(vae), _largest(vae, lambda: vae.encode(pixels)))
+    needs["training"] = training
+    if settings.preview_every or settings.class_prompt:
+        code = vae.encode(pixels).latent_dist.mean
+        needs["previews"] = Need(held + _weights(vae), _largest(vae, lambda: vae.decode(code)))
+    return needs
+
+
+def available(settings: Settings) -> tuple[str, int]:
+    """The device's name and its whole memory."""
+    device = choose_device(settings.device)
+    if device.type == "cuda" and settings.backend == "torch":
+        facts = torch.cuda.get_device_properties(device)
+        return facts.name, facts.total_memory
+    return "this machine", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _weights(model: Any, bits: int | None = None) -> int:
+    """Both back ends keep about half a bit of scales for each quantised weight."""
+    return sum(
+        int(weight.numel() * (bits + 0.5) / 8)
+        if bits and is_quantized(name, tuple(weight.shape))
+        else weight.nbytes
+        for name, weight in model.named_parameters()
+    )
+
+
+def _largest(model: Any, run: Callable[[], object]) -> int:
+    sizes: list[int] = []
+    layers = (layer for layer in model.modules() if isinstance(layer, torch.nn.Conv2d))
+    hooks = [
+        layer.register_forward_hook(lambda *call: sizes.append(call[2].nbytes)) for layer in layers
+    ]
+    run()
+    for hook in hooks:
+        hook.remove()
+    return _VAE_MAPS * max(sizes)
+
+
+def _activations(family: Family, model: Any, settings: Settings, state: State, size: Size) -> int:
+    """What a forward pass keeps for the backward pass. With checkpointing, that is each block's
+    inputs, and the inside of one block."""
+    dtype, shapes = model.dtype, {"timestep": (), "guidance": (), "geometry": (6,)}
+    if isinstance(family, TextToImage):
+        scale, channels = family.latents.scale, family.latents.channels
+        shapes |= {
+            **family.reading.shapes,
+            "noised": (channels, size[1] // scale, size[0] // scale),
+        }
+    else:
+        shapes["noised"] = (3, size[1], size[0])
+    batch = {
+        name: torch.empty(settings.slice_size, *shape, dtype=dtype, device="meta")
+        for name, shape in shapes.items()
+    }
+    with undisturbed():
+        lora.attach(model, state)
+    weights = {weight.untyped_storage() for weight in model.to(dtype).parameters()}
+    kept: set[torch.UntypedStorage] = set()
+    insides = [0]
+
+    def total(storages: Iterable[torch.UntypedStorage]) -> int:
+        return sum(storage.nbytes() for storage in storages if storage not in weights)
+
+    def keeping(storages: set[torch.UntypedStorage]) -> Any:
+        return torch.autograd.graph.saved_tensors_hooks(
+            lambda tensor: storages.add(tensor.untyped_storage()), lambda _: None
+        )
+
+    def block(module: Any, *inputs: Any) -> Any:
+        kept.update(x.untyped_storage() for x in inputs if isinstance(x, torch.Tensor))
+        with keeping(inside := set[torch.UntypedStorage]()):
+            output = module(*inputs)
+        insides.append(total(inside))
+        return output
+
+    if settings.gradient_checkpointing:
+        model.enable_gradient_checkpointing(block)
+    with torch.enable_grad(), keeping(kept), _Attention(fused=settings.backend == "torch"):
+        family.networks["torch"]().predict(model, batch)
+    # A block's gradients are as large as its inside.
+    return total(kept) + 2 * max(insides)
+
+
+class _Attention(torch.overrides.TorchFunctionMode):
+    """On a real device, torch keeps no tokens × tokens matrix. MLX's backward pass has one."""
+
+    def __init__(self, fused: bool) -> None:
+        super().__init__()
+        self._fused = fused
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function is not scaled_dot_product_attention:
+            return function(*args, **kwargs)
+        q, k, v = args[:3] or (kwargs[name] for name in ("query", "key", "value"))
+        return _KeepsItsInputs.apply(q, k, v) if self._fused else (q @ k.mT).softmax(-1) @ v
+
+
+class _KeepsItsInputs(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        context.save_for_backward(q, k, v, output := torch.empty_like(q))
+        return output

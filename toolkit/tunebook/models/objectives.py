@@ -1,0 +1,66 @@
+"""How an input is noised, and what the model should answer."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import Any, Self
+
+import numpy as np
+
+from tunebook.core.noise import mix
+from tunebook.core.protocols import Arrays
+from tunebook.core.streams import Floats
+
+
+def squared_error(prediction: Any, batch: Mapping[str, Any]) -> Any:
+    """Each example's mean, under its mask. For torch and MLX alike."""
+    errors = (prediction - batch["target"]).square()
+    return (errors * batch["mask"] if "mask" in batch else errors).mean((1, 2, 3))
+
+
+@dataclass(frozen=True, eq=False)
+class Diffusion:
+    """Uniform over a scheduler's timesteps."""
+
+    kept: Floats  # the share of the signal's power that is left at each timestep
+    prediction: str  # "epsilon", "v_prediction" or "sample"
+
+    @classmethod
+    def of(cls, scheduler: Any) -> Self:
+        return cls(scheduler.alphas_cumprod.numpy(), scheduler.config.prediction_type)
+
+    def noise_levels(self, levels: Sequence[float], shape: tuple[int, ...]) -> Arrays:
+        count = len(self.kept)
+        timesteps = np.minimum(np.multiply(levels, count).astype(np.int64), count - 1)
+        kept = self.kept[timesteps]
+        return {"timestep": timesteps, "signal": np.sqrt(kept), "sigma": np.sqrt(1 - kept)}
+
+    def target(self, clean: Floats, noise: Floats, levels: Arrays) -> Floats:
+        if self.prediction == "v_prediction":
+            return mix(noise, clean, levels["signal"], -levels["sigma"])
+        return {"epsilon": noise, "sample": clean}[self.prediction]
+
+
+@dataclass(frozen=True, eq=False)
+class Flow:
+    """Flow matching: logit-normal noise levels, shifted as the scheduler shifts for that size."""
+
+    config: Mapping[str, Any]  # the scheduler's
+
+    def log_shift(self, tokens: int) -> float:
+        config = self.config
+        if not config["use_dynamic_shifting"]:
+            return math.log(config["shift"])
+        few, many = config["base_image_seq_len"], config["max_image_seq_len"]
+        low, high = config["base_shift"], config["max_shift"]
+        return float(low + (high - low) * (tokens - few) / (many - few))
+
+    def noise_levels(self, levels: Sequence[float], shape: tuple[int, ...]) -> Arrays:
+        shifted = NormalDist(self.log_shift(shape[1] * shape[2] // 4))  # a token is 2×2
+        logits = [shifted.inv_cdf(min(max(level, 1e-9), 1 - 1e-9)) for level in levels]
+        sigma = np.array([1 / (1 + math.exp(-logit)) for logit in logits], np.float32)
+        return {"timestep": sigma * 1000, "signal": 1 - sigma, "sigma": sigma}
+
+    def target(self, clean: Floats, noise: Floats, levels: Arrays) -> Floats:
+        return noise - clean

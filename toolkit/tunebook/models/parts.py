@@ -1,0 +1,86 @@
+"""The parts of a diffusers pipeline, loaded one at a time, or built with no weights."""
+
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import safetensors
+import torch
+import transformers
+
+from tunebook.backends.torch.device import undisturbed
+from tunebook.core.errors import TunebookError
+from tunebook.models import INDEX, files
+
+_LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "spiece.model")
+
+
+def names(folder: Path, prefix: str = "") -> list[str]:
+    index = files.read_config(folder / INDEX)
+    return [name for name in index if isinstance(index[name], list) and name.startswith(prefix)]
+
+
+def config(folder: Path, part: str) -> dict[str, Any]:
+    """With the class's defaults for what the file leaves out."""
+    if part == "scheduler":
+        return dict(scheduler(folder).config)
+    return dict(skeleton(folder, part).config)
+
+
+def scheduler(folder: Path, **changes: Any) -> Any:
+    saved = files.read_config(folder / "scheduler/scheduler_config.json")
+    return _class(folder, "scheduler").from_config(saved | changes)
+
+
+def skeleton(folder: Path, part: str) -> Any:
+    kind, saved = _class(folder, part), files.read_config(folder / part / "config.json")
+    if saved.get("quantization_config"):
+        raise TunebookError(
+            f"{folder / part}: is already quantised; give the original model, and set `quantize`"
+        )
+    with torch.device("meta"):
+        if issubclass(kind, diffusers.ModelMixin):
+            return kind.from_config(saved)
+        return kind(kind.config_class.from_dict(saved))
+
+
+def load(folder: Path, part: str, device: torch.device, dtype: torch.dtype) -> Any:
+    """An encoder, by its own library's loader."""
+    variant = files.weight_files(folder / part)[1] or None
+    options = {"use_safetensors": True, "output_loading_info": True, "variant": variant}
+    try:
+        with undisturbed():
+            model, loading = _class(folder, part).from_pretrained(
+                folder / part, dtype=dtype, **options
+            )
+        if loading["missing_keys"]:  # which the loader fills with random numbers
+            raise ValueError(f"{min(loading['missing_keys'])} is missing")
+    except (OSError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
+        raise TunebookError(f"{folder / part}: its weights are not whole ({error})") from error
+    return model.to(device).requires_grad_(False)
+
+
+def tokenizer(folder: Path, part: str) -> Any:
+    try:
+        if not any((folder / part / name).exists() for name in _VOCABULARIES):
+            raise ValueError("it has no vocabulary")  # transformers would make an empty one
+        return _class(folder, part).from_pretrained(folder / part)
+    except Exception as error:  # the tokenizers library raises plain Exception
+        raise TunebookError(f"{folder / part}: cannot be read ({error})") from error
+
+
+def fingerprint(folder: Path, part: str) -> str:
+    weights = files.weight_patterns(part, files.weight_files(folder / part)[1])
+    patterns = [f"{part}/*"] if part.startswith("tokenizer") else [f"{part}/*.json", *weights]
+    return files.fingerprint(folder, patterns)
+
+
+def _class(folder: Path, part: str) -> Any:
+    try:
+        library, name = files.read_config(folder / INDEX)[part]
+        return getattr(_LIBRARIES[library], name)
+    except (KeyError, ValueError, TypeError, AttributeError) as error:
+        raise TunebookError(
+            f"{folder / INDEX}: names no {part} that diffusers or transformers has ({error})"
+        ) from error

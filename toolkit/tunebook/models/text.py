@@ -1,0 +1,84 @@
+"""Text encoders, run by the stock pipeline's own `encode_prompt`."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+
+from tunebook.backends.torch.device import release, repeatable
+from tunebook.core.protocols import Arrays, Shapes
+from tunebook.models import INDEX, files, parts
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a family reads a caption."""
+
+    encode: Callable[[Any, str], Mapping[str, torch.Tensor]]  # (pipeline, text) -> a batch of one
+    shapes: Shapes  # of what that gives, for one text; `text` is (tokens, width)
+    tokenizer: str = "tokenizer"  # the one that reads furthest
+    wrap: Callable[[Any, str], str] = lambda tokenizer, text: text  # in a chat template, say
+
+
+def identity(folder: Path, reading: Reading, precision: str) -> str:
+    used = parts.names(folder, "text_encoder") + parts.names(folder, "tokenizer")
+    prints = [parts.fingerprint(folder, part) for part in sorted(used)]
+    return repr((prints, _options(folder), reading.shapes, precision))
+
+
+def encode(
+    folder: Path, reading: Reading, device: torch.device, dtype: torch.dtype, texts: Iterable[str]
+) -> Iterator[Arrays]:
+    """One text at a time, so that its bits do not depend on which others were missing."""
+    pipeline = _pipeline(folder, device, dtype)
+    try:
+        for text in texts:
+            with torch.no_grad(), repeatable(device):
+                encoded = reading.encode(pipeline, text)
+            yield {name: value[0].float().cpu().numpy() for name, value in encoded.items()}
+    finally:
+        del pipeline
+        release()
+
+
+def lost_words(folder: Path, reading: Reading, texts: Iterable[str]) -> dict[str, str]:
+    """The end of each text that is too long, from the start of the first word that is cut."""
+    tokenizer = parts.tokenizer(folder, reading.tokenizer)
+    room = reading.shapes["text"][0] - tokenizer.num_special_tokens_to_add()
+    before = reading.wrap(tokenizer, "\0").index("\0")
+    lost = {}
+    for text in texts:
+        spans = tokenizer(
+            reading.wrap(tokenizer, text),
+            add_special_tokens=False,
+            return_offsets_mapping=True,
+            verbose=False,
+        )["offset_mapping"]
+        cut = spans[room][0] - before if len(spans) > room else len(text)
+        if rest := text[cut:].strip():
+            split = re.search(r"\S{0,30}\Z", text[:cut]) if not text[cut].isspace() else None
+            lost[text] = (split[0] if split else "") + rest
+    return lost
+
+
+def _options(folder: Path) -> dict[str, Any]:
+    """The pipeline's own settings, such as SDXL's force_zeros_for_empty_prompt."""
+    index = files.read_config(folder / INDEX)
+    return {key: value for key, value in index.items() if isinstance(value, bool)}
+
+
+def _pipeline(folder: Path, device: torch.device, dtype: torch.dtype) -> Any:
+    """With its tokenizers and text encoders, and nothing else."""
+    kind = getattr(diffusers, files.read_config(folder / INDEX)["_class_name"])
+    accepted = inspect.signature(kind).parameters
+    given: dict[str, Any] = {name: None for name, p in accepted.items() if p.default is p.empty}
+    given |= _options(folder) | {"requires_safety_checker": False, "add_watermarker": False}
+    given |= {name: parts.tokenizer(folder, name) for name in parts.names(folder, "tokenizer")}
+    for name in parts.names(folder, "text_encoder"):
+        given[name] = parts.load(folder, name, device, dtype)
+    return kind(**{name: value for name, value in given.items() if name in accepted})
