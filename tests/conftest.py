@@ -1,3 +1,4 @@
+import functools
 import os
 import signal
 from contextlib import suppress
@@ -53,6 +54,36 @@ def configure(model, photos, tmp_path):
             (held.parent / status.STOP).touch()
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
+
+
+@pytest.fixture(scope="session")
+def stand_in(tmp_path_factory):
+    """The folder of a small text-to-image model, by name."""
+    from tunebook.models import stand_ins
+
+    @functools.cache
+    def make(name):
+        stand_ins.save(name, folder := tmp_path_factory.mktemp(name))
+        return folder
+
+    return make
+
+
+@pytest.fixture
+def tune(configure, stand_in, photos):
+    """Makes configs for a text-to-image model, on three wide pictures and two tall ones."""
+    for index in (3, 4):
+        save_photo(photos / f"{index}.png", index, size=(30, 56))
+
+    def make(family, name="run", **changes):
+        values = {
+            **{"model": stand_in(family), "resolution": 32, "batch_size": 2, "steps": 4},
+            **{"learning_rate": 1e-2, "warmup_steps": 0, "backend": "torch"},
+            **{"evaluate_every": 0, "preview_every": 0, "preview_count": 1},
+        }
+        return configure(name, **values | changes)
+
+    return make
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ from PIL import Image
 ROOT = Path(__file__).parents[1]
 FIXTURES = Path(__file__).parent / "fixtures"
 PRETRAINED = "google/ddpm-cifar10-32"
+FAMILIES = ("sd15", "sdxl", "flux-dev", "flux-schnell", "flux2-klein")
 TUNEBOOK = [sys.executable, "-m", "tunebook"]
 
 
@@ -44,6 +45,23 @@ def save_photo(path, seed, size=(40, 30)):
     blobs = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), np.uint8)
     Image.fromarray(blobs).resize(size, Image.Resampling.BICUBIC).save(path)
     return path
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def update(adapter, layer):
+    """A layer's dense update."""
+    a, b = (adapter.weights[f"{layer}.lora_{end}.weight"] for end in "AB")
+    return adapter.alphas[layer] / len(a) * b.reshape(len(b), -1) @ a.reshape(len(a), -1)
+
+
+def distance(ours, theirs):
+    """Between two sets of arrays, as a share of the second's size."""
+    assert ours.keys() == theirs.keys()
+    error = sum(np.square(ours[key] - theirs[key], dtype=float).sum() for key in ours)
+    return np.sqrt(error / sum(np.square(each, dtype=float).sum() for each in theirs.values()))
 
 
 def save_config(config, path):

@@ -38,6 +38,21 @@ def test_each_batch_spans_the_noise_levels_and_each_example_meets_them_all():
         assert np.abs(own - np.linspace(0, 1, len(own))).max() < 0.08
 
 
+def test_buckets_never_mix_and_every_example_is_seen_equally_often():
+    choose = random.Random(1).randint
+    for _ in range(30):
+        seed, batch_size = choose(0, 2**40), choose(1, 5)
+        buckets = [[100 * b + i for i in range(choose(1, 6))] for b in range(choose(2, 4))]
+        everything = sorted(example for bucket in buckets for example in bucket)
+        for first in (1, 1 + 7 * len(everything)):
+            steps = range(first, first + len(everything))
+            batches = [
+                [d.example for d in training_draws(seed, s, batch_size, buckets)] for s in steps
+            ]
+            assert all(len({example // 100 for example in batch}) == 1 for batch in batches)
+            assert sorted(np.ravel(batches)) == sorted(everything * batch_size)
+
+
 def test_no_two_streams_collide():
     keys = [(seed, purpose, at) for seed in range(4) for purpose in Purpose for at in range(4)]
     assert len({gaussian(*key, (4,)).tobytes() for key in keys}) == len(keys)

@@ -43,7 +43,8 @@ def _html(figure: Any, title: str, notes: Iterable[str]) -> str:
     lines = html.escape("\n".join(notes))
     # Notebooks typeset text between dollar signs, but not inside <pre>.
     listing = f'<pre style="white-space: pre-wrap">{lines}</pre>' if lines else ""
-    return f'<img alt="{title}" src="data:image/png;base64,{b64encode(png(figure)).decode()}">{listing}'
+    picture = b64encode(png(figure)).decode()
+    return f'<img alt="{title}" src="data:image/png;base64,{picture}">{listing}'
 
 
 def check(folder: str | os.PathLike[str]) -> Report:

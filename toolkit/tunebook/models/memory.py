@@ -24,7 +24,7 @@ def estimate(family: Family, settings: Settings, state: State, size: Size) -> di
     """By stage, in order. The framework's own gigabyte or so is not counted."""
     dtype = getattr(torch, choose_precision(settings.precision, choose_device(settings.device)))
     latent = family if isinstance(family, TextToImage) else None
-    model = family.skeleton().to(dtype if latent else torch.float32)
+    model = _cast(family.skeleton(), dtype if latent else torch.float32)
     # Weights, gradients and two moments, in float32.
     held = _weights(model, settings.quantize) + 4 * sum(w.nbytes for w in state.weights.values())
     training = Need(held, _activations(family, model, settings, state, size))
@@ -34,7 +34,7 @@ def estimate(family: Family, settings: Settings, state: State, size: Size) -> di
     encoders = (
         parts.skeleton(latent.folder, p) for p in parts.names(latent.folder, "text_encoder")
     )
-    needs = {"encoding captions": Need(sum(_weights(each.to(dtype)) for each in encoders), 0)}
+    needs = {"encoding captions": Need(sum(_weights(_cast(each, dtype)) for each in encoders), 0)}
     vae = parts.skeleton(latent.folder, "vae")
     pixels = torch.empty(1, 3, size[1], size[0], device="meta")
     needs["encoding pictures"] = Need(_weights(vae), _largest(vae, lambda: vae.encode(pixels)))
@@ -52,6 +52,10 @@ def available(settings: Settings) -> tuple[str, int]:
         facts = torch.cuda.get_device_properties(device)
         return facts.name, facts.total_memory
     return "this machine", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _cast(model: Any, dtype: torch.dtype) -> Any:
+    return torch.nn.Module.to(model, dtype)  # diffusers' own `to` warns of every cast
 
 
 def _weights(model: Any, bits: int | None = None) -> int:
@@ -94,7 +98,7 @@ def _activations(family: Family, model: Any, settings: Settings, state: State, s
     }
     with undisturbed():
         lora.attach(model, state)
-    weights = {weight.untyped_storage() for weight in model.to(dtype).parameters()}
+    weights = {weight.untyped_storage() for weight in _cast(model, dtype).parameters()}
     kept: set[torch.UntypedStorage] = set()
     insides = [0]
 
@@ -102,9 +106,10 @@ def _activations(family: Family, model: Any, settings: Settings, state: State, s
         return sum(storage.nbytes() for storage in storages if storage not in weights)
 
     def keeping(storages: set[torch.UntypedStorage]) -> Any:
-        return torch.autograd.graph.saved_tensors_hooks(
-            lambda tensor: storages.add(tensor.untyped_storage()), lambda _: None
-        )
+        def keep(tensor: torch.Tensor) -> None:
+            storages.add(tensor.untyped_storage())
+
+        return torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0))
 
     def block(module: Any, *inputs: Any) -> Any:
         kept.update(x.untyped_storage() for x in inputs if isinstance(x, torch.Tensor))

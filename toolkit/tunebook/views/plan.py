@@ -15,9 +15,9 @@ _MOST_BUCKETS, _COLUMNS = 6, 8
 def plan_figure(plan: Forecast) -> Figure:
     heights = [0.45 + min(len(plan.buckets), _MOST_BUCKETS), 1.1 + 0.32 * len(plan.needs)]
     figure = style.figure(sum(heights))
-    above, below = figure.subfigures(2, 1, height_ratios=heights)
-    _draw_buckets(above, plan)
-    _draw_memory(below, plan)
+    grid = figure.add_gridspec(2, 1, height_ratios=heights)
+    _draw_buckets(figure.add_subfigure(grid[0]), plan)
+    _draw_memory(figure.add_subfigure(grid[1]), plan)
     return figure
 
 

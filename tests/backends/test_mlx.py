@@ -1,0 +1,160 @@
+"""FLUX.1 on MLX against the same run on torch."""
+
+import os
+import platform
+import shutil
+import zipfile
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import tunebook as tb
+from tests.helpers import distance, python, save_config
+from tunebook import models
+from tunebook.backends.mlx import layers
+from tunebook.backends.mlx.learner import MlxLearner
+from tunebook.core.config import revise
+from tunebook.core.protocols import State
+from tunebook.launch.job import assemble
+from tunebook.store import checkpoints, record
+
+pytestmark = pytest.mark.slow  # on a CPU, MLX first compiles its kernels with g++
+
+
+def moved(run):
+    return {name: weight for name, weight in run.adapter().weights.items() if "lora_B" in name}
+
+
+@pytest.mark.parametrize("family", ["flux-dev", "flux-schnell"])
+def test_the_output_and_every_layers_gradient_agree_with_torch(tune, family):
+    everything = ["to_q", "to_k", "to_v", "to_out.0", "to_add_out", "add_q_proj", "add_k_proj"]
+    everything += ["add_v_proj", "proj", "net.2", "proj_mlp", "proj_out", "linear", "linear_1"]
+    everything += ["linear_2", "x_embedder", "context_embedder"]
+    run = tb.fit(tune(family, targets=everything, steps=2, guidance=3.5, alpha=3, max_grad_norm=0))
+    saved, found = checkpoints.newest(run.folder), {}
+    for backend in ("torch", "mlx"):
+        known = record.read(run.folder)
+        known = replace(known, asked=revise(known.asked, {"backend": backend}))
+        job, state = assemble(run.folder, known, models.locate(run.config.model, None), saved)
+        learner = job.learner(State(state.weights, {}, state.alphas), 0)
+        assert learner.environment()["backend"] == backend
+        output = learner.predict(batch := job.data.load(job.data.plan(3)))
+        learner.step(batch, 0)
+        found[backend] = output, learner.state().optimizer
+
+    (output, moments), (expected, their_moments) = found["mlx"], found["torch"]
+    assert np.abs(output - expected).max() < 1e-4 * np.abs(expected).max()
+    # After one step from nothing, the first moment is a tenth of the gradient.
+    for name in (name for name in their_moments if name.endswith("exp_avg")):
+        scale = np.abs(their_moments[name]).max()
+        assert np.abs(moments[name] - their_moments[name]).max() <= 1e-4 * scale, name
+    assert sum(moment.any() for moment in moments.values()) > 0.9 * len(moments)
+
+
+def test_ten_steps_agree_and_either_checkpoint_resumes_on_the_other(tune, tmp_path):
+    options = {"steps": 10, "checkpoint_every": 5, "evaluate_every": 5, "preview_every": 10}
+    options |= {"learning_rate": 1e-3, "max_grad_norm": 0.025, "schedule": "cosine"}
+    runs = {b: tb.fit(tune("flux-dev", b, backend=b, **options)) for b in ("torch", "mlx")}
+    assert runs["mlx"].metrics()["grad_norm"].max() > 0.025, "clipping took part"
+    for first, second in (("torch", "mlx"), ("mlx", "torch")):
+        with pytest.warns(tb.TunebookWarning, match=f"backend was {first} and is {second}"):
+            runs[f"{first} first"] = tb.resume(
+                runs[first].checkpoints()[5], backend=second, out=tmp_path / f"{first} first"
+            )
+    reference = runs.pop("torch")
+    for run in runs.values():
+        assert distance(moved(run), moved(reference)) < 1e-4
+        assert distance(run.adapter().weights, reference.adapter().weights) < 1e-4
+        assert run.metrics()["loss"] == pytest.approx(reference.metrics()["loss"], rel=1e-4)
+        assert run.fixed_loss() == pytest.approx(reference.fixed_loss(), rel=1e-4)
+        assert np.abs(run.samples() - reference.samples().astype(int)).max() <= 1
+
+
+def test_slices_checkpointing_masks_and_class_pictures_agree_with_torch(tune, photos, tmp_path):
+    masks = shutil.copytree(photos, tmp_path / "masks")
+    options = {"masks": masks, "class_prompt": "a dog", "class_images": 2, "prior_weight": 0.5}
+    reference = tb.fit(tune("flux-schnell", "torch", learning_rate=1e-3, **options))
+    options |= {"micro_batch_size": 3, "gradient_checkpointing": False, "backend": "mlx"}
+    run = tb.fit(tune("flux-schnell", learning_rate=1e-3, **options))
+    assert distance(moved(run), moved(reference)) < 1e-3
+
+
+def test_a_step_is_traced_once_for_each_bucket_with_its_whole_batch(tune, monkeypatch):
+    traced, step = [], MlxLearner._step
+
+    def spy(self, weights, moments, sums, part, numbers):
+        traced.append(part["noised"].shape)
+        return step(self, weights, moments, sums, part, numbers)
+
+    monkeypatch.setattr(MlxLearner, "_step", spy)
+    tb.fit(tune("flux-schnell", backend="mlx", steps=10, batch_size=3, schedule="cosine"))
+    assert sorted(traced) == [(3, 4, 6, 10), (3, 4, 10, 6)]
+
+
+def test_the_packed_product_of_a_gpu_gives_what_unpacking_gives(tune, monkeypatch):
+    unpacking = tb.fit(tune("flux-schnell", "unpacking", backend="mlx", quantize=4, steps=2))
+    monkeypatch.setattr(layers, "has_fast_packed_product", lambda: True)
+    packed = tb.fit(tune("flux-schnell", backend="mlx", quantize=4, steps=2))
+    for column in ("loss", "grad_norm"):
+        assert packed.metrics()[column] == pytest.approx(unpacking.metrics()[column], rel=1e-3)
+
+
+def test_bfloat16_is_near_float32_and_keeps_a_float32_state(tune):
+    full, half = (
+        tb.fit(tune("flux-schnell", name, backend="mlx", precision=name, steps=2))
+        for name in ("float32", "bfloat16")
+    )
+    assert half.metrics()["loss"] == pytest.approx(full.metrics()["loss"], rel=0.03)
+    assert not np.array_equal(half.metrics()["loss"], full.metrics()["loss"])
+    with zipfile.ZipFile(half.checkpoints()[2]) as archive:
+        moments = safetensors.numpy.load(archive.read("0000002_optimizer.safetensors"))
+    assert {moment.dtype.name for moment in moments.values()} == {"float32"}
+
+
+def test_mlx_is_the_default_on_apple_silicon_and_a_moved_run_follows_its_machine(
+    tune, stopped_at, monkeypatch
+):
+    with monkeypatch.context() as mac:
+        mac.setattr(platform, "system", lambda: "Darwin")
+        mac.setattr(platform, "machine", lambda: "arm64")
+        run = stopped_at(tune("flux-schnell", backend=None), 2)
+        assert run.config.backend == "mlx"
+        assert tb.fit(tune("sd15", "other", backend=None, steps=1)).config.backend == "torch"
+    monkeypatch.setattr(platform, "system", lambda: "Linux")
+    with pytest.warns(tb.TunebookWarning, match="backend was mlx and is torch"):
+        assert tb.resume(run).status.state == "finished"
+
+
+ABSENT = """
+import ctypes
+load = ctypes.CDLL.__init__
+def refuse(self, name, *rest, **options):
+    load(self, name and name.replace("openblas", "absent"), *rest, **options)
+ctypes.CDLL.__init__ = refuse
+"""
+
+
+@pytest.mark.parametrize(
+    ("before", "blas", "advice"),
+    [
+        ("", "openblas", ""),
+        (ABSENT, "libblas", "OpenBLAS is not installed"),
+        ("import mlx.core", "libblas", "imported before"),
+    ],
+    ids=["installed", "absent", "late"],
+)
+def test_on_linux_it_calls_openblas_or_says_why_not(tune, tmp_path, before, blas, advice):
+    code = f"""{before}
+import sys, tunebook as tb
+print("advice:", tb.plan(sys.argv[1]).warnings)
+"""
+    config = save_config(tune("flux-schnell", backend="mlx"), tmp_path / "config.json")
+    debug = {"LD_DEBUG": "bindings", "LD_DEBUG_OUTPUT": str(tmp_path / "loader")}
+    said = python(code, config, env=os.environ | debug)
+    assert advice in said if advice else "advice: []" in said
+    # The dynamic loader's own account of where MLX's matrix product went.
+    lines = (line for log in tmp_path.glob("loader.*") for line in log.read_text().splitlines())
+    (bound,) = (line for line in lines if "libmlx.so [0] to" in line and "`cblas_sgemm'" in line)
+    assert blas in bound.partition(" to ")[2]

@@ -1,0 +1,160 @@
+"""Each text-to-image family against diffusers and peft."""
+
+import shutil
+import zipfile
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+from diffusers import FlowMatchEulerDiscreteScheduler
+from diffusers.pipelines.flux.pipeline_flux import calculate_shift
+from peft import LoraConfig
+from PIL import Image
+
+import tunebook as tb
+from tests import stock
+from tests.helpers import FAMILIES, assert_same_bits, distance, edit_json
+from tunebook.core.lora import initial_a
+from tunebook.models.objectives import Flow
+
+
+def assert_matches_a_plain_loop(run, objective=lambda errors, batch: errors.mean((1, 2, 3))):
+    """Losses at each step, and at the end the adapter and the running mean of every gradient."""
+    config = run.config
+    pipeline = stock.load(config.model)
+    model = stock.denoiser(pipeline)
+    layers = [
+        name
+        for name, layer in model.named_modules()
+        if isinstance(layer, torch.nn.Linear) and name.endswith(config.targets)
+    ]
+    model.add_adapter(LoraConfig(r=config.rank, lora_alpha=config.alpha, target_modules=layers))
+    weights = {n.replace(".default", ""): w for n, w in model.named_parameters() if "lora_" in n}
+    for name in (name for name in weights if "lora_A" in name):
+        start = initial_a(config.seed, name.partition(".lora_A")[0], tuple(weights[name].shape))
+        weights[name].data = torch.from_numpy(start)
+    optimizer = torch.optim.AdamW(weights.values(), config.learning_rate, weight_decay=0.01)
+
+    for step in range(1, config.steps + 1):
+        batch = run.batch(step)
+        losses = objective(stock.errors(pipeline, config, batch), batch)
+        subject, *prior = losses.split(config.batch_size)
+        (subject.mean() + sum(config.prior_weight * each.mean() for each in prior)).backward()
+        norm = torch.nn.utils.clip_grad_norm_(weights.values(), config.max_grad_norm)
+        optimizer.step()
+        optimizer.zero_grad()
+        assert batch.losses == pytest.approx(losses.tolist(), rel=1e-4)
+        assert run.metrics()["grad_norm"][step - 1] == pytest.approx(float(norm), rel=1e-3)
+
+    with zipfile.ZipFile(run.checkpoints()[config.steps]) as archive:
+        moments = safetensors.numpy.load(archive.read(f"{config.steps:07d}_optimizer.safetensors"))
+    gradients = {f"{k}.exp_avg": optimizer.state[w]["exp_avg"].numpy() for k, w in weights.items()}
+    assert distance({key: moments[key] for key in gradients}, gradients) < 1e-3
+    assert (
+        distance(run.adapter().weights, {k: w.detach().numpy() for k, w in weights.items()}) < 1e-3
+    )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_losses_and_gradients_match_a_plain_loop(tune, family):
+    run = tb.fit(tune(family, alpha=3, guidance=2.5, steps=5))
+    assert len({run.batch(step).pixels.shape for step in range(1, 6)}) == 2, "both buckets"
+    assert_matches_a_plain_loop(run)
+
+
+def test_v_prediction_matches_a_plain_loop(tune, stand_in, tmp_path):
+    model = shutil.copytree(stand_in("sd15"), tmp_path / "velocity")
+    edit_json(model / "scheduler/scheduler_config.json", prediction_type="v_prediction")
+    assert_matches_a_plain_loop(tb.fit(tune("sd15", model=model)))
+
+
+def test_masks_and_prior_preservation_match_a_plain_loop(tune, tmp_path):
+    (tmp_path / "masks").mkdir()
+    for name in "012":
+        ramp = np.tile(np.linspace(0, 255, 40).astype(np.uint8), (30, 1))
+        Image.fromarray(ramp).save(tmp_path / f"masks/{name}.png")
+    prior = {"class_prompt": "a dog", "class_images": 2, "prior_weight": 0.3}
+    config = tune("flux-schnell", masks=tmp_path / "masks", steps=5, micro_batch_size=3, **prior)
+
+    def masked(errors, batch):
+        weights = torch.nn.functional.avg_pool2d(torch.tensor(batch.masks[:, None] / 255), 4)
+        return (errors.mean(1, keepdim=True) * weights).sum((1, 2, 3)) / weights.sum((1, 2, 3))
+
+    run = tb.fit(config)
+    assert min(run.batch(step).masks.mean() for step in range(1, 6)) < 200
+    assert_matches_a_plain_loop(run, masked)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_previews_match_the_stock_pipeline(tune, family, tmp_path):
+    prompts = ["a cat", "a boat at sea"]
+    looks = {"preview_prompts": prompts, "preview_count": 2, "preview_every": 4, "preview_steps": 3}
+    run = tb.fit(tune(family, resolution=(48, 32), seed=5, learning_rate=0.05, **looks))
+    pipeline, guidance = stock.load(run.config.model), run.config.preview_guidance
+    assert np.abs(run.samples(0) - run.samples(4).astype(int)).max() > 4
+    for step in (0, 4):
+        if step:
+            pipeline.load_lora_weights(run.export(tmp_path / "export", "diffusers"))
+        theirs = [
+            stock.draw(pipeline, p, s, (48, 32), 3, guidance) for p in prompts for s in (5, 6)
+        ]
+        assert np.abs(run.samples(step) - np.stack(theirs)).max() < 0.6
+
+
+@pytest.mark.parametrize(
+    ("family", "file", "changes"),
+    [
+        ("flux2-klein", "model_index.json", {"is_distilled": True}),
+        ("sdxl", "model_index.json", {"force_zeros_for_empty_prompt": False}),
+        (
+            "sdxl",
+            "model_index.json",
+            {"scheduler": ["diffusers", "EulerAncestralDiscreteScheduler"]},
+        ),
+        ("sd15", "scheduler/scheduler_config.json", {"steps_offset": 0}),
+    ],
+)
+def test_previews_follow_the_models_own_options(tune, stand_in, tmp_path, family, file, changes):
+    model = shutil.copytree(stand_in(family), tmp_path / "variant")
+    edit_json(model / file, **changes)
+    run = tb.fit(tune(family, model=model, steps=1, preview_every=1, preview_guidance=3))
+    theirs = stock.draw(stock.load(model), "caption 0", 0, (32, 32), 2, 3)
+    assert np.abs(run.samples(0)[0] - theirs).max() < 0.6
+
+
+@pytest.mark.parametrize("options", [{"use_dynamic_shifting": True}, {"shift": 3.0}, {}])
+@pytest.mark.parametrize("side", [32, 128])
+def test_flow_noise_is_logit_normal_under_the_schedulers_shift(options, side):
+    scheduler, levels = FlowMatchEulerDiscreteScheduler(**options), np.linspace(0.01, 0.99, 9)
+    plain = torch.distributions.Normal(0, 1).icdf(torch.tensor(levels)).sigmoid()
+    scheduler.set_timesteps(sigmas=plain.tolist(), mu=calculate_shift((side // 2) ** 2))
+    ours = Flow(scheduler.config).noise_levels(levels, (16, side, side))
+    assert ours["timestep"] == pytest.approx(scheduler.timesteps.tolist(), rel=1e-5)
+
+
+@pytest.mark.parametrize("family", ["sd15", "sdxl", "flux-dev", "flux2-klein"])
+def test_bfloat16_is_near_float32(tune, family):
+    full, half = (tb.fit(tune(family, p, precision=p, steps=2)) for p in ("float32", "bfloat16"))
+    assert half.metrics()["loss"] == pytest.approx(full.metrics()["loss"], rel=0.05)
+    assert not np.array_equal(half.metrics()["loss"], full.metrics()["loss"])
+    assert {weight.dtype.name for weight in half.adapter().weights.values()} == {"float32"}
+
+
+@pytest.mark.parametrize("family", ["sdxl", "flux-dev", "flux2-klein"])
+def test_gradient_checkpointing_recomputes_and_changes_nothing(tune, family, monkeypatch):
+    calls, checkpoint = [], torch.utils.checkpoint.checkpoint
+    monkeypatch.setattr(
+        torch.utils.checkpoint, "checkpoint", lambda *a, **k: calls.append(1) or checkpoint(*a, **k)
+    )
+    without = tb.fit(tune(family, "without", gradient_checkpointing=False, steps=2))
+    assert not calls
+    assert_same_bits(tb.fit(tune(family, gradient_checkpointing=True, steps=2)), without)
+    assert calls
+
+
+def test_loading_and_sampling_leave_the_users_generator_alone(tune):
+    config = tune("sdxl", preview_every=4, quantize=4)
+    before = torch.manual_seed(3).get_state()
+    tb.plan(config), tb.fit(config)
+    assert torch.equal(torch.get_rng_state(), before)

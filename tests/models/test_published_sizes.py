@@ -1,0 +1,113 @@
+"""The real models' denoisers, built from their published configs with no weights."""
+
+import json
+import math
+import shutil
+
+import diffusers
+import pytest
+import torch
+
+import tunebook as tb
+from tunebook import models
+from tunebook.adapters import kohya_names
+from tunebook.backends.torch.lora import layers
+from tunebook.core.lora import match_targets
+from tunebook.models import flux_mlx, parts
+
+FLUX = {
+    **{"in_channels": 64, "num_layers": 19, "num_single_layers": 38, "attention_head_dim": 128},
+    **{"num_attention_heads": 24, "joint_attention_dim": 4096, "pooled_projection_dim": 768},
+}
+KLEIN = {
+    **{"in_channels": 128, "num_layers": 5, "num_single_layers": 20, "attention_head_dim": 128},
+    **{"num_attention_heads": 24, "joint_attention_dim": 7680, "guidance_embeds": False},
+}
+KLEIN_9B = {
+    **KLEIN,
+    **{"num_layers": 8, "num_single_layers": 24},
+    **{"num_attention_heads": 32, "joint_attention_dim": 12288},
+}
+SDXL = {
+    "block_out_channels": [320, 640, 1280],
+    "down_block_types": ["DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"],
+    "up_block_types": ["CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"],
+    **{"attention_head_dim": [5, 10, 20], "transformer_layers_per_block": [1, 2, 10]},
+    **{"cross_attention_dim": 2048, "use_linear_projection": True, "sample_size": 128},
+    **{"addition_embed_type": "text_time", "addition_time_embed_dim": 256},
+    "projection_class_embeddings_input_dim": 2816,
+}
+# Stand-in, denoiser config, latent channels; then weights, and layers with a default target.
+# FLUX.1's counts are half the bytes that its published bfloat16 shards hold.
+PUBLISHED = {
+    "dev": ("flux-dev", FLUX | {"guidance_embeds": True}, 16, 23_802_816_640 // 2, 19 * 8 + 38 * 3),
+    "schnell": ("flux-schnell", FLUX, 16, 23_782_357_120 // 2, 19 * 8 + 38 * 3),
+    "klein-4B": ("flux2-klein", KLEIN, 32, pytest.approx(3.88e9, rel=2e-3), 5 * 8 + 20 * 2),
+    "klein-9B": ("flux2-klein", KLEIN_9B, 32, pytest.approx(9.08e9, rel=2e-3), 8 * 8 + 24 * 2),
+    "sd15": ("sd15", {"cross_attention_dim": 768, "sample_size": 64}, 4, 859_520_964, 16 * 8),
+    "sdxl": ("sdxl", SDXL, 4, 2_567_463_684, 70 * 8),
+}
+
+
+@pytest.fixture
+def published(stand_in, tmp_path):
+    def make(name):
+        small, config, channels, *_ = PUBLISHED[name]
+        skip = shutil.ignore_patterns("*.safetensors")
+        folder = shutil.copytree(stand_in(small), tmp_path / name, ignore=skip)
+        part = "transformer" if "flux" in small else "unet"
+        (folder / part / "config.json").write_text(json.dumps(config))
+        vae = {"block_out_channels": [128, 256, 512, 512], "layers_per_block": 2}
+        vae |= {"down_block_types": ["DownEncoderBlock2D"] * 4, "latent_channels": channels}
+        vae |= {"up_block_types": ["UpDecoderBlock2D"] * 4, "sample_size": 1024}
+        (folder / "vae/config.json").write_text(json.dumps(vae))
+        return folder
+
+    return make
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_every_default_target_exists_and_every_layer_keeps_its_name_through_kohya(published, name):
+    *_, weights, targeted = PUBLISHED[name]
+    family = models.locate(str(published(name)), None, weights=False).family()
+    skeleton = family.skeleton()
+    assert all(weight.is_meta for weight in skeleton.parameters())
+    assert sum(weight.numel() for weight in skeleton.parameters()) == weights
+    assert family.defaults["resolution"] == (512 if name == "sd15" else 1024)
+    shapes = layers(skeleton)
+    assert len(match_targets(shapes, family.defaults["targets"])) == targeted
+
+    for layer in shapes:
+        if "flux" not in family.name:
+            assert kohya_names.dotted(layer.replace(".", "_")) == layer
+        elif "blocks" in layer:
+            theirs, held = kohya_names.fused(layer, family.name)
+            rows = sum(shapes[each][0] for each in held)
+            assert kohya_names.layers_of(theirs, rows, shapes[layer][1]) == held
+
+
+@pytest.mark.parametrize("name", ["dev", "schnell"])
+def test_mlx_reads_every_weight_of_flux_at_its_shape(published, name):
+    with torch.device("meta"):
+        theirs = diffusers.FluxTransformer2DModel(**PUBLISHED[name][1]).state_dict()
+    ours = flux_mlx.shapes(parts.config(published(name), "transformer"))
+    assert ours == {key: tuple(weight.shape) for key, weight in theirs.items()}
+    assert sum(map(math.prod, ours.values())) == PUBLISHED[name][3]
+
+
+@pytest.mark.slow
+def test_a_plan_counts_the_real_flux_with_no_weights_on_disk(published, photos, tmp_path):
+    model, bytes_in_bf16 = published("dev"), 23_802_816_640
+
+    def training(**changes):
+        values = {"model": model, "data": photos, "out": tmp_path / "run", "device": "cpu"}
+        return tb.plan(tb.Config(**values, precision="bfloat16", **changes))
+
+    whole, four = training().needs["training"], training(quantize=4).needs["training"]
+    assert whole.weights == pytest.approx(bytes_in_bf16, rel=0.02)
+    assert four.weights == pytest.approx(bytes_in_bf16 * 4.5 / 16, rel=0.08)
+    block_inputs = 57 * (512 + 72 * 56) * 3072 * 2
+    assert block_inputs < whole.working < 2 * block_inputs
+    plan = training(gradient_checkpointing=False, batch_size=512)
+    assert plan.needs["training"].working > 512 * 10 * block_inputs
+    assert "training needs about" in plan.warnings[0]
