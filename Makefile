@@ -21,7 +21,7 @@ demo: $(READY)
 lab: $(READY)
 	"$(BIN)/tunebook" lab notebooks
 
-# Everything. Needs Chromium, and downloads google/ddpm-cifar10-32 once.
+# Everything. Needs Chromium, OpenBLAS and g++, and downloads google/ddpm-cifar10-32 once.
 test: lint
 	"$(BIN)/pytest"
 
@@ -35,11 +35,14 @@ lint: $(READY)
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
 
-# Train afresh, and store the pictures in the committed notebook.
+# Train afresh, and store the pictures in the committed notebooks.
 notebooks: $(READY)
 	rm -rf build/notebooks
-	"$(BIN)/python" tools/render.py notebooks/01_quickstart.ipynb build/notebooks
+	for notebook in notebooks/*.ipynb; do \
+	  "$(BIN)/python" tools/render.py $$notebook build/notebooks || exit; \
+	done
 	cp build/notebooks/*.ipynb notebooks/
 
 bench: $(READY)
 	"$(BIN)/python" benchmarks/quickstart.py data/corgi tests/fixtures/berry_bowl
+	"$(BIN)/python" benchmarks/memory.py
