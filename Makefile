@@ -4,6 +4,8 @@ BIN := $(CURDIR)/.venv/bin
 READY := .venv/.ready
 # Jupyter starts the `python` that is first on the path.
 export PATH := $(BIN):$(PATH)
+# A test of a small model cannot use two cores, so each core gets tests of its own.
+PYTEST := OMP_NUM_THREADS=1 "$(BIN)/pytest" -n auto --maxprocesses=4 --dist=loadgroup
 
 .PHONY: setup demo lab test quick lint notebooks bench
 
@@ -23,11 +25,11 @@ lab: $(READY)
 
 # Everything. Needs Chromium, OpenBLAS and g++, and downloads google/ddpm-cifar10-32 once.
 test: lint
-	"$(BIN)/pytest"
+	$(PYTEST)
 
 # The tests that need no browser or download, and little waiting.
 quick: $(READY)
-	"$(BIN)/pytest" -m "not slow"
+	$(PYTEST) -m "not slow"
 
 lint: $(READY)
 	"$(BIN)/ruff" check .

@@ -1,4 +1,4 @@
-"""The quickstart as a user meets it: `tunebook lab`, Chromium, and the pretrained model."""
+"""The notebooks as a user meets them: `tunebook lab` in Chromium."""
 
 import os
 import re
@@ -35,20 +35,21 @@ def page():
 def lab(tmp_path):
     with serving(TUNEBOOK, tmp_path) as address:
         yield address
-    with suppress(tb.TunebookError):
-        tb.Run(tmp_path / "lab/runs/corgi").stop()
+    for folder in tmp_path.glob("lab/runs/*"):
+        with suppress(tb.TunebookError):
+            tb.Run(folder).stop()
 
 
-def run_all(page):
+def run_menu(page, entry="Run All Cells"):
     expect(page.locator(".jp-Notebook-ExecutionIndicator")).to_have_attribute("data-status", "idle")
     page.get_by_role("menuitem", name="Run", exact=True).click()
-    page.get_by_text("Run All Cells", exact=True).click()
+    page.get_by_text(entry, exact=True).click()
 
 
 def test_the_curve_grows_and_stop_and_resume_work(lab, page, tmp_path):
     page.goto(lab)
     expect(page.locator(".jp-OutputArea img").nth(1)).to_be_visible()  # before anything has run
-    run_all(page)
+    run_menu(page)
 
     status = page.locator(".tunebook-status")
 
@@ -84,3 +85,25 @@ def test_the_curve_grows_and_stop_and_resume_work(lab, page, tmp_path):
     cell.press("Control+Enter")
     expect(page.get_by_text("answer 42")).to_be_visible()
     assert run.status.state == "running"
+
+
+def test_what_is_typed_in_the_form_is_trained(lab, page, tmp_path):
+    page.goto(lab.replace("?", "lab/tree/02_dreambooth.ipynb?"))
+    cells = page.locator(".jp-NotebookPanel:not(.lm-mod-hidden) .jp-CodeCell")
+    cells.first.locator(".jp-InputPrompt").click()
+    run_menu(page, "Run Selected Cell")
+    note = page.locator(".tunebook-note")
+    expect(note).to_contain_text("stand-in with random weights")
+    page.get_by_label("Steps", exact=True).fill("lots")
+    expect(note).to_contain_text("steps: Input should be a valid integer")
+    page.get_by_label("Model", exact=True).fill("stand-in-sd15")
+    page.get_by_label("Frozen weights").select_option("4 bits")
+    page.get_by_label("Steps", exact=True).fill("12")
+    expect(note).to_contain_text("stand-in with random weights")
+
+    cells.nth(1).locator(".jp-InputPrompt").click()
+    run_menu(page, "Run Selected Cell and All Below")
+    expect(page.locator(".tunebook-status")).to_contain_text("finished, step 12 of 12")
+    expect(page.get_by_alt_text("The buckets and the memory needed")).to_be_visible()
+    until(lambda: list(tmp_path.glob("lab/adapters/*/corgi.safetensors")))
+    assert tb.Run(tmp_path / "lab/runs/corgi-stand-in-sd15").config.quantize == 4

@@ -56,6 +56,7 @@ def train(**source):
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("mlx")
 def test_it_trains_on_mlx_and_resumes_to_the_same_bits_as_the_command(write):
     run = train(config_path=write(), checkpoint_path=None)
     saved = [Path(f"out/_checkpoints/{step:07d}_checkpoint.zip") for step in range(1, 6)]
@@ -76,7 +77,7 @@ def test_it_trains_on_mlx_and_resumes_to_the_same_bits_as_the_command(write):
 def test_every_key_has_its_effect(write, photos, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     (photos / "not listed.png").write_bytes(b"")
-    listed = [("0.png", "a"), ("./1.png", "b"), ("0.png", "c")]
+    listed = [("0.png", "a"), ("./1.png", "b"), ("./0.png", "c")]
     file = write(
         out="~/runs/x",
         backend="torch",
@@ -101,7 +102,7 @@ def test_every_key_has_its_effect(write, photos, tmp_path, monkeypatch):
     assert (list(run.fixed_loss()), run.sample_steps()) == ([0, 2, 4, 6], [0, 3, 6])
     assert run.samples().shape == (1, 32, 48, 3)
     batches = [run.batch(step) for step in range(1, 7)]
-    assert Counter(path for batch in batches for path in batch.paths) == {"0.png": 8, "./1.png": 4}
+    assert Counter(path for batch in batches for path in batch.paths) == {"0.png": 8, "1.png": 4}
     assert {caption for batch in batches for caption in batch.captions} == {"a", "b", "c"}
     adapter = run.adapter()
     assert adapter.alphas.pop("single_transformer_blocks.0.proj_out") == 3

@@ -29,12 +29,24 @@ def distances(samples, photos):
     return np.sqrt(np.square(gaps).mean(axis=(2, 3, 4))).min(axis=1)
 
 
+def nbval(source, folder):
+    options = ["--nbval-lax", "--nbval-current-env", "--nbval-cell-timeout=1200"]
+    command = [sys.executable, "-m", "pytest", *options, shutil.copy(source, folder)]
+    subprocess.run(command, check=True, cwd=folder)
+
+
+@pytest.mark.slow
+def test_the_dreambooth_notebook_trains_and_exports_twice_in_a_row(tmp_path):
+    for _ in range(2):
+        nbval(ROOT / "notebooks/02_dreambooth.ipynb", tmp_path)
+    run = tb.Run(tmp_path / "runs/corgi-stand-in-flux-dev")
+    assert run.fixed_loss()[500] < 0.9 * run.fixed_loss()[0]
+    assert len(list(tmp_path.glob("adapters/**/*.safetensors"))) == 2
+
+
 @pytest.mark.slow
 def test_the_quickstart_teaches_the_corgi_and_runs_again_as_the_demo(tmp_path):
-    notebook = shutil.copy(QUICKSTART, tmp_path)
-    nbval = ["--nbval-lax", "--nbval-current-env", "--nbval-cell-timeout=1200"]
-    subprocess.run([sys.executable, "-m", "pytest", *nbval, notebook], check=True, cwd=tmp_path)
-
+    nbval(QUICKSTART, tmp_path)
     run = tb.Run(tmp_path / "runs/corgi")
     assert run.fixed_loss()[150] < 0.6 * run.fixed_loss()[0]
     photos = np.stack([Image.open(f).resize((32, 32)) for f in (ROOT / "data/corgi").iterdir()])

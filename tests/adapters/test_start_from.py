@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from diffusers import StableDiffusionXLPipeline
+from diffusers import FluxPipeline, StableDiffusionXLPipeline
+from diffusers.utils import convert_unet_state_dict_to_peft as rename
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import save_file
 
@@ -58,6 +59,18 @@ def test_a_fused_kohya_file_in_half_precision_begins_as_diffusers_reads_it(tune,
     assert_begins_as(run, pipeline)
 
 
+def test_fluxs_outer_layers_are_read_as_diffusers_reads_them(tmp_path):
+    names = ["img_in", "txt_in", "final_layer_linear", "final_layer_adaLN_modulation_1"]
+    names += [
+        f"{what}_in_{end}_layer" for what in ("time", "vector", "guidance") for end in ("in", "out")
+    ]
+    tensors = {k: v for n in names for k, v in lora(f"lora_unet_{n}", 8, 4, alpha=2.0).items()}
+    save_file(tensors, file := tmp_path / "kohya.safetensors")
+    theirs, ours = FluxPipeline.lora_state_dict(file), read_any(file).weights
+    assert ours.keys() == theirs.keys()
+    assert all(np.array_equal(weight, theirs[key]) for key, weight in ours.items())
+
+
 def test_sdxl_names_from_the_original_unet_are_read_as_diffusers_reads_them(tmp_path):
     names = ["input_blocks_4_1_transformer_blocks_1_attn2_to_out_0", "middle_block_1_proj_in"]
     names += ["output_blocks_5_1_transformer_blocks_0_ff_net_0_proj", "input_blocks_3_0_op"]
@@ -71,8 +84,6 @@ def test_sdxl_names_from_the_original_unet_are_read_as_diffusers_reads_them(tmp_
     save_file(tensors, file := tmp_path / "kohya.safetensors")
     unet = type("Config", (), {"layers_per_block": 2})
     theirs, _ = StableDiffusionXLPipeline.lora_state_dict(file, unet_config=unet)
-    from diffusers.utils import convert_unet_state_dict_to_peft as rename
-
     theirs, ours = rename(theirs), read_any(file).weights
     assert {f"unet.{key}" for key in ours} == theirs.keys()
     assert all(np.array_equal(weight, theirs[f"unet.{key}"]) for key, weight in ours.items())
@@ -90,8 +101,11 @@ def test_targets_add_layers_and_the_file_is_not_needed_for_a_resume(tune, stoppe
         assert np.allclose(update(after, layer), start, atol=1e-5)
 
     run = stopped_at(tune("sd15", **options), 2)
-    with pytest.raises(tb.TunebookError, match="start_from was"):
+    with pytest.raises(tb.TunebookError, match="is not the adapter that the run began with"):
         tb.fit(tune("sd15", **options | {"start_from": straight.folder}))
+    for other in (tmp_path / "typo.safetensors", straight.export(file, "kohya")):
+        with pytest.raises(tb.TunebookError, match="is not the adapter that the run began with"):
+            tb.fit(tune("sd15", **options | {"start_from": other}))
     file.unlink()
     assert_same_bits(tb.resume(run), straight)
 
@@ -122,7 +136,7 @@ STEM = "lora_unet_mid_block_attentions_0_proj_in"
             lora("lora_unet_double_blocks_0_img_attn_proj", 32, 32),
             "has no layer transformer_blocks",
         ),
-        (lora("base_model.model.conv_in", 32, 4, alpha=1), "is for another model"),
+        (dict(list(lora("base_model.model.conv_in", 32, 4).items())[:2]), "scale is unknown"),
         ({}, "holds no weights"),
     ],
 )

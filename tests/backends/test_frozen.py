@@ -10,12 +10,12 @@ from safetensors.torch import load_file, save_file
 
 import tunebook as tb
 from tests import stock
-from tests.helpers import assert_same_bits, edit_json
+from tests.helpers import ON_MLX, assert_same_bits, edit_json
 from tunebook.backends.torch import frozen
 from tunebook.models import parts
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
-BACKENDS = ["torch", pytest.param("mlx", marks=pytest.mark.slow)]
+BACKENDS = ["torch", pytest.param("mlx", marks=ON_MLX)]
 
 
 @pytest.mark.parametrize("bits", [None, 4, 8])
@@ -124,3 +124,19 @@ def test_a_model_that_is_not_whole_is_named(tune, stand_in, tmp_path, file, dama
     damage(model / file)
     with pytest.raises(tb.TunebookError, match=cause):
         tb.fit(tune("sd15", model=model))
+
+
+def test_a_run_keeps_its_variant_and_ignores_a_macs_litter(tune, stand_in, stopped_at, tmp_path):
+    model = shutil.copytree(stand_in("sd15"), tmp_path / "model")
+    half = {name: weight.half() for name, weight in load_file(model / "unet" / WEIGHTS).items()}
+    save_file(half, fp16 := model / "unet/diffusion_pytorch_model.fp16.safetensors")
+    (model / "unet" / WEIGHTS).unlink()
+    straight = tb.fit(tune("sd15", "straight", model=model))
+    run = stopped_at(tune("sd15", model=model), 2)
+    shutil.copy(stand_in("sd15") / "unet" / WEIGHTS, model / "unet")
+    for litter in ("tokenizer/.DS_Store", f"unet/._{fp16.name}", "vae/._config.json"):
+        (model / litter).write_bytes(b"litter")
+    assert_same_bits(tb.resume(run), straight)
+    fp16.unlink()
+    with pytest.raises(tb.TunebookError, match="needs the fp16 weights that the run began with"):
+        tb.resume(run, steps=5)

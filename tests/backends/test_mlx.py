@@ -11,16 +11,17 @@ import pytest
 import safetensors.numpy
 
 import tunebook as tb
-from tests.helpers import distance, python, save_config
+from tests.helpers import ON_MLX, distance, python, save_config
 from tunebook import models
 from tunebook.backends.mlx import layers
 from tunebook.backends.mlx.learner import MlxLearner
 from tunebook.core.config import revise
 from tunebook.core.protocols import State
 from tunebook.launch.job import assemble
+from tunebook.models import vae
 from tunebook.store import checkpoints, record
 
-pytestmark = pytest.mark.slow  # on a CPU, MLX first compiles its kernels with g++
+pytestmark = ON_MLX
 
 
 def moved(run):
@@ -111,6 +112,18 @@ def test_bfloat16_is_near_float32_and_keeps_a_float32_state(tune):
     with zipfile.ZipFile(half.checkpoints()[2]) as archive:
         moments = safetensors.numpy.load(archive.read("0000002_optimizer.safetensors"))
     assert {moment.dtype.name for moment in moments.values()} == {"float32"}
+
+
+def test_mlx_holds_no_spare_buffers_while_torch_decodes_or_after_the_run(tune, monkeypatch):
+    spare, statistics = [], vae._statistics
+    config = tune("flux-schnell", backend="mlx", preview_every=2)
+    tb.fit(tune("flux-schnell", "fills the cache"))
+    monkeypatch.setattr(
+        vae, "_statistics", lambda *a: spare.append(layers.mx.get_cache_memory()) or statistics(*a)
+    )
+    tb.fit(config)
+    assert spare == [0, 0, 0]
+    assert layers.mx.get_cache_memory() == 0
 
 
 def test_mlx_is_the_default_on_apple_silicon_and_a_moved_run_follows_its_machine(

@@ -120,7 +120,7 @@ def test_several_lines_stay_one_caption_unless_asked_and_a_missing_caption_is_na
 
 @pytest.mark.parametrize(
     ("family", "letters"),
-    # These tokenizers have a token a letter. T5 has one more for each word, and klein's for a space.
+    # These tokenizers have a token for a letter; T5's and klein's have one for a space too.
     [("sd15", 75), ("sdxl", 75), ("flux-schnell", 255 // 5 * 4), ("flux2-klein", 506 // 5 * 4)],
 )
 def test_a_long_caption_is_a_warning_that_shows_the_lost_words(tune, photos, family, letters):
@@ -172,6 +172,46 @@ def test_bad_masks_are_all_listed_and_a_changed_one_is_refused(configure, masks,
         "9.png: is a mask",
     ):
         assert f"masks/{fault}" in str(raised.value)
+
+
+def test_a_nearly_opaque_mask_goes_by_its_brightness_and_a_crop_that_misses_it_is_named(
+    configure, masks
+):
+    edge = np.zeros((30, 40, 4), np.uint8)
+    edge[:, :2], edge[..., 3], edge[0, 0, 3] = 255, 255, 0
+    Image.fromarray(edge).resize((400, 300), 0).save(masks / "3.png")
+    with pytest.warns(tb.TunebookWarning, match=r"teaches nothing:\n  3\.png$"):
+        tb.fit(configure(masks=masks, steps=1, resolution=(8, 16)))
+
+
+def test_masks_follow_data_that_moved_and_not_a_run_that_moved(
+    configure, masks, photos, stopped_at, tmp_path
+):
+    straight = tb.fit(configure("straight", masks=masks))
+    stopped_at(configure(masks=masks), 2)
+    alone = shutil.copytree(tmp_path / "run", tmp_path / "elsewhere/run")
+    save_photo(tmp_path / "elsewhere/photos/masks/0.png", 77)
+    assert_same_bits(tb.resume(alone), straight)
+    assert_same_bits(tb.resume(tmp_path / "run", data=photos.rename(tmp_path / "moved")), straight)
+
+
+def test_listed_examples_go_with_masks_and_a_held_out_folder(configure, masks, photos):
+    save_photo(photos / "val/9.png", 9)
+    listed = {"./0.png": "a", "3.png": "b"}
+    run = tb.fit(configure(examples=listed, masks=masks, held_out=photos / "val", batch_size=2))
+    batch = run.batch(1)
+    assert dict(zip(batch.paths, batch.masks.min(axis=(1, 2)), strict=True)) == {
+        "0.png": 0,
+        "3.png": 255,
+    }
+    assert list(run.held_out_loss()) == [0, 3, 6]
+
+
+def test_a_repeated_picture_may_be_taken_out_of_a_run(configure, photos, stopped_at):
+    run = stopped_at(configure(repeats={"0.png": 9}), 2)
+    for file in photos.glob("0.*"):
+        file.unlink()
+    assert "0.png" not in tb.resume(run, accept_changed_data=True).batch(3).paths
 
 
 PRIOR = {"class_prompt": "a dog", "class_images": 5, "steps": 5}

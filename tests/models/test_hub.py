@@ -109,3 +109,14 @@ assert tunebook.cli.main(["train", sys.argv[1]]) == 1
     said = python(code, config, env=hub.env | token)
     assert f"us/model: is gated, and {advice}" in said
     assert "https://huggingface.co/us/model" in said
+
+
+def test_a_cache_that_another_program_filled_in_part_is_completed(hub, tune, tmp_path):
+    config = save_config(tune("sd15", model="us/model"), tmp_path / "c.json")
+    cached = tmp_path / "home/hub/models--us--model"
+    ignored = shutil.ignore_patterns("tokenizer", "text_encoder")
+    shutil.copytree(tmp_path / "served", cached / "snapshots" / COMMIT, ignore=ignored)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(COMMIT)
+    python("import sys, tunebook; tunebook.fit(sys.argv[1])", config, env=hub.env)
+    assert {name.partition("/")[0] for name in hub.sent} == {"tokenizer", "text_encoder"}

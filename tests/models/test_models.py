@@ -54,6 +54,7 @@ def test_other_kinds_of_model_are_refused_by_name(configure, tmp_path):
     [
         ({"resolution": 15}, "multiple of 2"),
         ({"backend": "mlx"}, 'backend "mlx"'),
+        ({"resolution": 4096, "preview_count": 11}, "limit of 178 megapixels"),
         ({"workers": 2}, "set workers to 1"),
     ],
 )

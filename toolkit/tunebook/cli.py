@@ -16,6 +16,8 @@ from tunebook.store import adapter_files, export
 _RESUME_CHANGES = (
     "steps",
     "data",
+    "held_out",
+    "masks",
     "out",
     "model",
     "backend",
@@ -65,6 +67,8 @@ def _parser() -> argparse.ArgumentParser:
     resume.add_argument("source", metavar="RUN_OR_CHECKPOINT")
     resume.add_argument("--steps", type=int, help="the new total, to extend the run")
     resume.add_argument("--data", help="where the pictures are now")
+    resume.add_argument("--held-out", help="where the held-out pictures are now")
+    resume.add_argument("--masks", help="where the masks are now")
     resume.add_argument("--out", help="go on in this new folder, and leave the run as it is")
     resume.add_argument("--model", help="where the model is now")
     resume.add_argument("--backend", help="torch or mlx")

@@ -15,6 +15,7 @@ from tunebook.core.config import Config
 from tunebook.core.errors import TunebookError, printed_warnings
 from tunebook.launch.origin import find_origin, place
 from tunebook.run import Run
+from tunebook.store.record import Record
 
 __all__ = ["DreamBooth", "DreamBoothInitializer", "ZipUtil"]
 _Path = str | os.PathLike[str]
@@ -36,8 +37,9 @@ class DreamBoothInitializer:
                 config = Config.load(source)
                 return models.locate(config.model, None), config, source, None
             config, checkpoint = find_origin(source, {})
-        revision = checkpoint.record.model_revision if checkpoint else None
-        return models.locate(config.model, revision), config, source, source
+        known = checkpoint.record if checkpoint else Record(config)
+        found = models.locate(config.model, known.model_revision, known.model_variants)
+        return found, config, source, source
 
 
 class DreamBooth:

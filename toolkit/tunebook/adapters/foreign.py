@@ -113,6 +113,8 @@ def _layers(stem: str, up: Floats, width: int) -> Iterator[tuple[str, Floats]]:
     if found := re.fullmatch(r"lora_(te\d?)_(.+)", name):
         layers = [f"{TEXT_ENCODER}{_ENCODERS.get(found[1], '')}.{kohya_names.dotted(found[2])}"]
     elif found := re.fullmatch(r"(?:lora_unet_|lora_transformer_|diffusion_model\.)(.+)", name):
+        if found[1].replace(".", "_") == kohya_names.FINAL_NORM:
+            up = np.roll(up, len(up) // 2, axis=0)
         layers = kohya_names.layers_of(found[1].replace(".", "_"), len(up), width)
     else:  # diffusers once kept LoRA in an attention layer's processor
         layers = [name.replace(".processor.to_out", ".to_out.0").replace(".processor.", ".")]

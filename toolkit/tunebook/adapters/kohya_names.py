@@ -42,7 +42,20 @@ _FLUX2: _Table = {
 _BLOCKS = {"flux": _FLUX, "flux2": _FLUX2}
 _STACKS = {"double_blocks": "transformer_blocks", "single_blocks": "single_transformer_blocks"}
 OUTER = {"img_in": "x_embedder", "txt_in": "context_embedder", "final_layer_linear": "proj_out"}
+FINAL_NORM = "final_layer_adaLN_modulation_1"  # shift then scale, where diffusers has scale first
 ADDED = {"add_embedding.linear_1": "label_emb_0_0", "add_embedding.linear_2": "label_emb_0_2"}
+_READ_ONLY = {
+    "input_blocks_0_0": "conv_in",
+    "out_2": "conv_out",
+    "time_embed_0": "time_embedding.linear_1",
+    "time_embed_2": "time_embedding.linear_2",
+    FINAL_NORM: "norm_out.linear",
+    **{
+        f"{theirs}_in_{end}_layer": f"time_text_embed.{ours}_embedder.linear_{number}"
+        for theirs, ours in (("time", "timestep"), ("vector", "text"), ("guidance", "guidance"))
+        for end, number in (("in", 1), ("out", 2))
+    },
+}
 
 # The words in a diffusers or transformers name that have underscores of their own.
 _COMPOUND = re.compile(
@@ -84,7 +97,7 @@ def layers_of(name: str, rows: int, columns: int) -> list[str]:
         table = _BLOCKS["flux2" if is_flux2 and "mod" not in found[3] else "flux"][found[1]]
         held = table.get(found[3], (found[3],))
         return [f"{_STACKS[found[1]]}.{found[2]}.{part}" for part in held]
-    known = OUTER | {theirs: ours for ours, theirs in ADDED.items()}
+    known = OUTER | _READ_ONLY | {theirs: ours for ours, theirs in ADDED.items()}
     return [known.get(name) or dotted(_from_original_unet(name))]
 
 

@@ -43,7 +43,7 @@ def fitted(weights: Arrays, layers: Shapes, name: str) -> Arrays:
     result = {}
     for layer in (key.removesuffix(A) for key in weights if key.endswith(A)):
         if layer not in layers:
-            raise TunebookError(f"{name}: is for another model; this one has no layer {layer}")
+            raise TunebookError(f"{name}: this model has no layer {layer}; is it for another?")
         for end, shape in zip((A, B), _shapes(layers[layer], len(weights[layer + A])), strict=True):
             weight = weights[layer + end]
             # Some tools store a 1×1 convolution as a linear layer, or the reverse.

@@ -15,7 +15,6 @@ class Settings:
     masks: Path | None
     crops: int
     flip: bool
-    repeats: dict[str, int] | None
     prompt: str | None
     caption_variants: bool | None
     caption_dropout: float

@@ -119,7 +119,7 @@ def translate(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     # A picture that is listed twice is seen twice as often, with either prompt.
     prompts: dict[str, list[str]] = defaultdict(list)
     for entry in file.examples.images:
-        prompts[entry.image].append(entry.prompt.replace("\n", " "))
+        prompts[os.path.normpath(entry.image)].append(entry.prompt.replace("\n", " "))
     repeats = {image: len(each) for image, each in prompts.items() if len(each) > 1}
     return {
         "model": model,

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tunebook.core.errors import listed
 from tunebook.core.noise import clean_and_noise, conditions, mix
 from tunebook.core.protocols import Arrays, Encoders, Family, Track
 from tunebook.core.settings import Settings, Size
@@ -49,7 +50,7 @@ class PictureData:
         self._training = [i for i in record.active if not record.examples[i].held_out]
         self._held_out = [i for i in record.active if record.examples[i].held_out]
         self.buckets: dict[Size, list[int]] = defaultdict(list)
-        times = repeated(settings.repeats, [record.examples[i].path for i in self._training])
+        times = repeated(record, self._training)
         for index, count in zip(self._training, times, strict=True):
             self.buckets[self.sizes[index]] += [index] * count
 
@@ -59,12 +60,17 @@ class PictureData:
         for number, picture in enumerate(self.class_pictures):
             self._class_examples[picture.size].append(~number)
 
-    def prepare(self, track: Track) -> None:
-        """Decode and encode every view that the run folder lacks. Class pictures must be there."""
+    def prepare(self, track: Track) -> list[str]:
+        """Decode and encode every view that the run folder lacks, and return any warnings. Class
+        pictures must be there."""
         shown = [(self._examples[index], view) for index, view in self._all_views()]
         images = [self._originals.picture(*each) for each in shown]
-        masks = [mask for each in shown if (mask := self._originals.mask(*each))]
-        self.inputs.prepare(images + [each.input for each in self.class_pictures], masks, track)
+        masks = [(each[0].path, mask) for each in shown if (mask := self._originals.mask(*each))]
+        images += [each.input for each in self.class_pictures]
+        self.inputs.prepare(images, [mask for _, mask in masks], track)
+        blank = [*dict.fromkeys(path for path, mask in masks if not self.inputs.pixels(mask).any())]
+        heading = "a crop of each of these leaves out all that its mask keeps, and teaches nothing:"
+        return [listed(heading, blank)] if blank else []
 
     def plan(self, step: int) -> list[Draw]:
         seed, power = self._settings.seed, self._settings.timestep_power

@@ -1,7 +1,6 @@
 """A run's examples: listed from its folders, and compared with those it began with."""
 
-import posixpath
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -10,20 +9,22 @@ from pathlib import Path, PurePosixPath
 from tunebook.core.config import Config, revise
 from tunebook.core.errors import TunebookError, suggest, warn
 from tunebook.data.check import check_folder, check_listed
-from tunebook.data.folders import Problem, portable
+from tunebook.data.folders import Problem, plain
 from tunebook.data.images import read_bytes
-from tunebook.data.masks import check_masks
+from tunebook.data.masks import check_masks, pair_masks
 from tunebook.store.record import Example, Record
 
 
 def source(config: Config, held_out: bool) -> Path:
     """The folder that an example's path is relative to.
 
-    A held-out folder inside the data is read as part of it, so one metadata file can serve both.
+    A held-out folder inside the data is read as part of it, so one metadata file can serve both,
+    unless the data is only the files in `examples`.
     """
-    if held_out and config.held_out and not config.held_out.is_relative_to(config.data):
-        return config.held_out
-    return config.data
+    if not (held_out and config.held_out):
+        return config.data
+    is_inside = config.held_out.is_relative_to(config.data) and not config.examples
+    return config.data if is_inside else config.held_out
 
 
 def survey(config: Config) -> list[Example]:
@@ -41,7 +42,8 @@ def survey(config: Config) -> list[Example]:
         found += [(folder, problem) for problem in findings.problems]
         if config.masks and folder == config.data:
             masks, faults = check_masks(config.masks, findings.items)
-            found += [(config.masks, problem) for problem in faults]
+            # With a list of examples, the other pictures' masks are not strays.
+            found += [(config.masks, p) for p in faults if p.blocks_training or not config.examples]
         for item in findings.items:
             places = (item.file, item.file.parent.resolve())  # a link may lead into held_out
             held_out = any(config.held_out and p.is_relative_to(config.held_out) for p in places)
@@ -56,7 +58,6 @@ def survey(config: Config) -> list[Example]:
     trained = {example.digest: example.path for example in examples if not example.held_out}
     if not trained:
         raise TunebookError(f"{config.data}: every picture is held out; none is left to train on")
-    repeated(config.repeats, [example.path for example in examples if not example.held_out])
     problems += [
         f"{source(config, True) / example.path}: is held out, but {trained[example.digest]} is "
         "the same picture and is trained on"
@@ -68,20 +69,22 @@ def survey(config: Config) -> list[Example]:
     return examples
 
 
-def repeated(repeats: Mapping[str, int] | None, paths: Sequence[str]) -> list[int]:
-    """How often each path is in an epoch. A file's own entry counts before its folder's."""
-    wanted = {posixpath.normpath(portable(name)): times for name, times in (repeats or {}).items()}
-    names = [[str(part) for part in (path, *path.parents)] for path in map(_plain, paths)]
-    valid = set().union(*names)
+def repeated(record: Record, indices: Sequence[int]) -> list[int]:
+    """How often each example is in an epoch. A file's own entry counts before its folder's."""
+
+    def names(example: Example) -> list[str]:
+        path = PurePosixPath(plain(example.path))
+        return [str(part) for part in (path, *path.parents)]
+
+    wanted = {plain(name): times for name, times in (record.asked.repeats or {}).items()}
+    # With the examples that the run once had, so that one of them may be taken away.
+    valid = {name for each in record.examples if not each.held_out for name in names(each)}
     for name in wanted.keys() - valid:
         raise TunebookError(
             f'repeats: no training picture or folder is called "{name}"; {suggest(name, valid)}'
         )
-    return [next((wanted[name] for name in own if name in wanted), 1) for own in names]
-
-
-def _plain(path: str) -> PurePosixPath:
-    return PurePosixPath(posixpath.normpath(portable(path)))
+    owns = (names(record.examples[index]) for index in indices)
+    return [next((wanted[name] for name in own if name in wanted), 1) for own in owns]
 
 
 def relocate(record: Record) -> Config:
@@ -93,16 +96,21 @@ def relocate(record: Record) -> Config:
     config = record.asked
     for key, former in record.former_paths.items():
         other = revise(config, {key: former})
-        if _holds(other, record, key == "held_out") and not _holds(
-            config, record, key == "held_out"
-        ):
+        if _holds(other, record, key) and not _holds(config, record, key):
             config = other
     return config
 
 
-def _holds(config: Config, record: Record, held_out: bool) -> bool:
+def _holds(config: Config, record: Record, key: str) -> bool:
+    held_out = key == "held_out"
     folder = source(config, held_out)
     active = (record.examples[index] for index in record.active)
+    if key == "masks" and config.masks:
+        masked = {example.path: example.mask for example in active if example.mask}
+        with suppress(ValueError):
+            files = pair_masks(config.masks, list(masked))[0]
+            return any(read_bytes(file)[1] == masked[path] for path, file in files.items())
+        return False
     for example in islice((e for e in active if e.held_out == held_out), 10):
         with suppress(ValueError):
             if read_bytes(folder / example.path)[1] == example.digest:

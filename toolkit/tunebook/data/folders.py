@@ -1,6 +1,7 @@
 """Which files of a folder are data, and the names that they go by."""
 
 import os
+import posixpath
 import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,11 @@ def portable(name: str) -> str:
     """A name that is the same on every system: macOS splits accents from their letters."""
     printable = name.encode(errors="surrogateescape").decode(errors="backslashreplace")
     return unicodedata.normalize("NFC", printable)
+
+
+def plain(name: str) -> str:
+    """A path that a user typed, as `scan` would name it."""
+    return posixpath.normpath(portable(name).replace("\\", "/"))
 
 
 def find(folder: Path, name: str) -> Path:

@@ -68,7 +68,7 @@ def decode(
     """An RGB picture, and its full (width, height) as displayed. Raises ValueError with the cause.
 
     With `at_least`, a JPEG may decode at a smaller size, which is quicker and reads as much of it.
-    A `mask` comes back in grey: its transparency if it has any, or else its brightness.
+    A `mask` comes back in grey: its transparency if it is a cut-out, or else its brightness.
     """
     if not raw:
         raise ValueError("is empty; replace or remove it")
@@ -128,7 +128,7 @@ def _orientation(image: Image.Image) -> int:
 def _to_mask(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         alpha = image.convert("RGBA").getchannel("A")
-        if np.asarray(alpha).min() < 255:
+        if (np.asarray(alpha) < 128).mean() > 0.01:  # not just a soft edge or a stray pixel
             return alpha.convert("RGB")
     image.info.pop("icc_profile", None)  # these are weights, not colours
     return _to_srgb(image).convert("L").convert("RGB")

@@ -11,7 +11,7 @@ from tunebook.data.examples import differences
 from tunebook.launch.job import fingerprint
 from tunebook.store.adapter_files import read_any
 from tunebook.store.checkpoints import Checkpoint
-from tunebook.store.record import Example, Record
+from tunebook.store.record import Example, Record, is_run
 
 
 def refuse_other_run(record: Record, config: Config) -> None:
@@ -19,7 +19,7 @@ def refuse_other_run(record: Record, config: Config) -> None:
     if not _same_model(record, config.model):
         changed.insert(0, f"model {config.model} has other weights than the run began with")
     if not _same_start(record, config.start_from):
-        changed.append(f"start_from was {record.asked.start_from} and is now {config.start_from}")
+        changed.append(f"start_from {config.start_from} is not the adapter that the run began with")
     if changed:
         raise TunebookError(
             "\n  ".join([f"{record.asked.out}: holds a different run", *changed])
@@ -74,14 +74,21 @@ def _value(config: Config, key: str) -> object:
 
 
 def _same_start(record: Record, path: Path | None) -> bool:
-    """The file is not needed after the first checkpoint, so it may have moved or gone."""
-    if path is None or record.asked.start_from in (None, path):
-        return path == record.asked.start_from
-    return not path.exists() or fingerprint(read_any(path)) == record.start_fingerprint
+    """The file is not needed after the first checkpoint, so it may be gone. A run that is given as
+    the start may have trained on since."""
+    old = record.asked.start_from
+    if path is None or old is None:
+        return path == old
+    if not path.exists():
+        return not old.exists()
+    is_same_run = path == old and is_run(path)
+    return is_same_run or record.start_fingerprint in (None, fingerprint(read_any(path)))
 
 
 def _same_model(record: Record, model: str) -> bool:
-    """A folder is judged by its content, since it may have moved; a hub name by the name."""
-    if os.path.isabs(model) and record.model_fingerprint:
-        return models.locate(model, None).fingerprint == record.model_fingerprint
+    """Two hub names are judged by name. A folder is judged by its content, since it may have moved
+    or been fetched from the hub."""
+    if record.model_fingerprint and (os.path.isabs(model) or os.path.isabs(record.asked.model)):
+        found = models.locate(model, record.model_revision, record.model_variants)
+        return found.fingerprint == record.model_fingerprint
     return model == record.asked.model

@@ -1,6 +1,7 @@
 """A run's model, data and first adapter, put together and checked before any weights load."""
 
 import hashlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 from tunebook import backends, models
 from tunebook.adapters.adapter import Adapter
 from tunebook.adapters.foreign import TEXT_ENCODER
+from tunebook.backends.memory import release
 from tunebook.core.errors import TunebookError, require
 from tunebook.core.lora import A, B, fitted, initial_state
 from tunebook.core.noise import Pixels, to_pixels
@@ -28,6 +30,7 @@ from tunebook.data import texts
 from tunebook.data.dataset import PictureData
 from tunebook.store.adapter_files import read_any
 from tunebook.store.checkpoints import Checkpoint
+from tunebook.store.pictures import MAX_STRIP
 from tunebook.store.record import Record
 
 _NEED_TEXT = ("class_prompt", "caption_dropout", "preview_prompts", "quantize")
@@ -45,12 +48,13 @@ class Job:
         make, _ = backends.choose(self.settings.backend)
         return make(self.family.networks[self.settings.backend](), self.settings, state, step)
 
-    def prepare(self, state: State, track: Track) -> None:
-        """Fill the cache and the run's inputs. No encoder is in memory beside the denoiser."""
+    def prepare(self, state: State, track: Track) -> list[str]:
+        """Fill the cache and the run's inputs, and return any warnings. No encoder is in memory
+        beside the denoiser."""
         if self.data.texts:
             self.data.texts.prepare(track)
         self._draw_class_pictures(state, track)
-        self.data.prepare(track)
+        return self.data.prepare(track)
 
     def sample(self, learner: Learner) -> Samples:
         settings = self.settings
@@ -62,8 +66,6 @@ class Job:
         return Samples(np.stack(list(self._draw(learner, requests))), labels)
 
     def _draw_class_pictures(self, state: State, track: Track) -> None:
-        from tunebook.backends.torch.device import release
-
         inputs, defaults = self.data.inputs, self.record.defaults
         absent = [each for each in self.data.class_pictures if inputs.find(each.input) is None]
         if not absent:
@@ -103,6 +105,7 @@ def assemble(
         defaults={**family.defaults, **record.defaults, **here},
         model_revision=pretrained.revision or record.model_revision,
         model_fingerprint=pretrained.fingerprint,
+        model_variants=pretrained.variants,
         family=family.name,
     )
     settings = Settings.of(record.config)
@@ -154,6 +157,12 @@ def _refuse_unsuited(
             raise TunebookError(f"{model}: is not a text-to-image model, so {key} does not apply")
     if settings.quantize and settings.backend == "torch":
         require("quantize", "quantize on torch", "bitsandbytes")
+    count = settings.preview_count * len(settings.preview_prompts or [""])
+    if settings.preview_every and count * math.prod(settings.size) > MAX_STRIP:
+        raise TunebookError(
+            f"{count} samples at a time are more than the limit of {MAX_STRIP // 10**6} "
+            "megapixels; lower preview_count, or give fewer preview_prompts"
+        )
     timesteps = getattr(family.objective, "kept", None)
     if timesteps is not None and settings.preview_steps > len(timesteps):
         raise TunebookError(f"preview_steps can be at most {len(timesteps)} here")

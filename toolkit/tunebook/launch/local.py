@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tunebook import models
+from tunebook.backends.memory import empty_caches
 from tunebook.core import loop
 from tunebook.core.errors import TunebookError, warn
 from tunebook.launch import signals
@@ -42,6 +43,7 @@ def train(lock: Lock, *, progress: bool) -> None:
         finally:
             with suppress(OSError):
                 (folder / status.STOP).unlink()
+            empty_caches()
     if signal.SIGINT in received:
         raise KeyboardInterrupt(f"{folder}: saved and stopped at step {step}; resume to go on")
     if received:
@@ -50,7 +52,7 @@ def train(lock: Lock, *, progress: bool) -> None:
 
 def _train(folder: Path, progress: bool) -> tuple[int, list[int]]:
     record = records.read(folder)
-    pretrained = models.locate(record.asked.model, record.model_revision)
+    pretrained = models.locate(record.asked.model, record.model_revision, record.model_variants)
     if record.model_fingerprint not in (None, pretrained.fingerprint):
         raise TunebookError(f"{record.asked.model}: has other weights than the run began with")
     checkpoint = checkpoints.newest(folder)
@@ -62,7 +64,7 @@ def _train(folder: Path, progress: bool) -> tuple[int, list[int]]:
         warn(message)
 
     try:
-        job.prepare(state, partial(_track, folder, start, progress))
+        late = job.prepare(state, partial(_track, folder, start, progress))
     except _Stopped:
         status.write(folder, "stopped")
         return start, []
@@ -70,9 +72,10 @@ def _train(folder: Path, progress: bool) -> tuple[int, list[int]]:
     learner = job.learner(state, start)
     del checkpoint, state
     environment = learner.environment()
-    if drift := _drift(before, environment):
-        warn(drift)
-    note = "\n".join(filter(None, [*job.warnings, drift]))
+    late += filter(None, [_drift(before, environment)])
+    for message in late:
+        warn(message)
+    note = "\n".join(job.warnings + late)
     writer = Writer(folder, record, environment)
 
     with signals.deferred() as received:

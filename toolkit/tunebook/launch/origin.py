@@ -28,7 +28,7 @@ def find_origin(source: Path, changes: Mapping[str, Any]) -> tuple[Config, Check
     if folder is None:
         assert checkpoint is not None
         lone = {"out": source.with_name(f"{source.stem}_run")}
-        return revise(relocate(checkpoint.record), lone | dict(changes)), checkpoint
+        return _revise(checkpoint.record, lone | dict(changes)), checkpoint
 
     try:
         record = records.read(folder)
@@ -37,7 +37,7 @@ def find_origin(source: Path, changes: Mapping[str, Any]) -> tuple[Config, Check
         if spare is None:
             raise
         record = spare.record
-    config = revise(relocate(record), changes)
+    config = _revise(record, changes)
     if checkpoint is None and config.out != folder:
         checkpoint = checkpoints.newest(folder)
     reached = max(checkpoints.listing(folder), default=0)
@@ -47,3 +47,15 @@ def find_origin(source: Path, changes: Mapping[str, Any]) -> tuple[Config, Check
             f"{config.steps}"
         )
     return config, checkpoint
+
+
+def _revise(record: records.Record, changes: Mapping[str, Any]) -> Config:
+    """Folders that lay inside the data go where it goes."""
+    old = relocate(record)
+    new = revise(old, changes)
+    inside = {
+        key: new.data / path.relative_to(old.data)
+        for key, path in (("held_out", old.held_out), ("masks", old.masks))
+        if path and path.is_relative_to(old.data) and key not in changes
+    }
+    return revise(new, {key: path for key, path in inside.items() if path.is_dir()})

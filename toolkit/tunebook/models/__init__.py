@@ -2,6 +2,7 @@
 
 import importlib
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,42 +34,71 @@ class Pretrained:
     revision: str | None  # the commit, for a model from the hub
     fingerprint: str
     module: str
+    variants: dict[str, str]  # of each part's weights: "", "bf16" or "fp16"
 
     def family(self) -> Family:
         if self.module != "ddpm":
             require("torch", "A text-to-image model", "transformers")
-        family: Family = importlib.import_module(f"{__name__}.{self.module}").load(self.folder)
+        family: Family = importlib.import_module(f"{__name__}.{self.module}").load(self)
         return family
 
+    def weights(self, part: str) -> list[Path]:
+        return files.weight_files(self.folder / part, self.variants.get(part, ""))
 
-def locate(model: str, revision: str | None, *, weights: bool = True) -> Pretrained:
-    """Find a model by folder or hub name, and download only what its family reads."""
-    index, revision = files.fetch(model, revision, [INDEX])
+
+def locate(
+    model: str,
+    revision: str | None,
+    variants: Mapping[str, str] | None = None,
+    *,
+    weights: bool = True,
+) -> Pretrained:
+    """Find a model by folder or hub name, and download only what its family reads.
+
+    A run gives the `variants` that it began with, whatever else this machine has.
+    """
+    folder, revision = files.fetch(model, revision, [INDEX], lambda at: (at / INDEX).exists())
     try:
-        kind = json.loads((index / INDEX).read_bytes())["_class_name"]
-        module, parts = _FAMILIES.get(kind, ("", ()))
+        index = json.loads((folder / INDEX).read_bytes())
+        module, parts = _FAMILIES.get(index["_class_name"], ("", ()))
     except (OSError, ValueError, KeyError, TypeError):
         raise TunebookError(
             f"{model}: has no readable {INDEX}; give a diffusers pipeline, by folder or hub name"
         ) from None
     if not module:
-        raise TunebookError(f"{model}: is a {kind}; Tunebook trains {', '.join(_FAMILIES)}")
-    small = ["scheduler/*.json", "tokenizer*/*", *(f"{part}/*.json" for part in parts)]
-    patterns = small if parts else [name for name in _DDPM if weights or name.endswith(".json")]
-    folder, _ = files.fetch(model, revision, patterns)
+        kinds = ", ".join(_FAMILIES)
+        raise TunebookError(f"{model}: is a {index['_class_name']}; Tunebook trains {kinds}")
+
+    # A folder is whole if it has a file of each group.
+    needed = [["scheduler_config.json", "scheduler/*.json"]]
+    if parts:
+        patterns = ["scheduler/*.json", "tokenizer*/*", *(f"{part}/*.json" for part in parts)]
+        needed += [[f"{part}/config.json"] for part in parts]
+        tokenizers = [part.replace("text_encoder", "tokenizer") for part in parts if "text" in part]
+        needed += [[f"{part}/{name}" for name in files.VOCABULARIES] for part in tokenizers]
+    else:
+        patterns = [name for name in _DDPM if weights or name.endswith(".json")]
+        needed += [[name, f"unet/{name}"] for name in _UNET[: 1 + weights]]
+    files.fetch(model, revision, patterns, lambda at: all(files.matches(at, n) for n in needed))
+
+    found = {}
     for part in parts if weights else ():
-        patterns += _fetch_weights(model, revision, folder / part)
-    return Pretrained(folder, revision, files.fingerprint(folder, patterns), module)
+        found[part] = _fetch_weights(model, revision, folder / part, (variants or {}).get(part))
+        patterns += files.weight_patterns(part, found[part])
+    read = files.matches(folder, patterns, hidden=module == "ddpm")  # as stored runs count them
+    return Pretrained(folder, revision, files.fingerprint(read), module, found)
 
 
-def _fetch_weights(model: str, revision: str | None, part: Path) -> list[str]:
-    for variant in files.VARIANTS:
-        if not files.weight_files(part)[0]:
-            files.fetch(model, revision, files.weight_patterns(part.name, variant), cached=False)
-    found, variant = files.weight_files(part)
-    if not found:
-        raise TunebookError(
-            f"{part}: needs whole weights in safetensors form; pickled .bin weights are "
-            "never opened"
-        )
-    return files.weight_patterns(part.name, variant)
+def _fetch_weights(model: str, revision: str | None, part: Path, wanted: str | None) -> str:
+    """The variant that is now on disk: one that was already, or else the best on offer."""
+    choices = files.VARIANTS if wanted is None else [wanted]
+    present = [variant for variant in choices if files.weight_files(part, variant)]
+    for variant in present or choices:
+        if not present:
+            files.fetch(model, revision, files.weight_patterns(part.name, variant), lambda _: False)
+        if files.weight_files(part, variant):
+            return variant
+    which = f"the {wanted} weights that the run began with" if wanted else "whole weights"
+    raise TunebookError(
+        f"{part}: needs {which} in safetensors form; pickled .bin weights are never opened"
+    )

@@ -14,6 +14,7 @@ from tunebook.core.errors import TunebookError
 from tunebook.core.protocols import Network, Predict, Request
 from tunebook.core.settings import Settings
 from tunebook.core.streams import Floats
+from tunebook.models import Pretrained
 from tunebook.models.objectives import Diffusion, squared_error
 
 _ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
@@ -110,7 +111,8 @@ def predict(model: Any, batch: Mapping[str, torch.Tensor]) -> Any:
     return model(batch["noised"], batch["timestep"]).sample.float()
 
 
-def load(folder: Path) -> Ddpm:
+def load(source: Pretrained) -> Ddpm:
+    folder = source.folder
     unet, scheduler = (
         folder / part if (folder / part).is_dir() else folder for part in ("unet", "scheduler")
     )

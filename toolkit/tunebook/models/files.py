@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,15 @@ from typing import Any
 from tunebook.core.errors import TunebookError
 
 VARIANTS = ("", "bf16", "fp16")  # in order of preference; many SDXL repositories have only fp16
+VOCABULARIES = ("tokenizer.json", "vocab.json", "spiece.model")
 _BLOCK, _BLOCKS = 1 << 16, 256
 
 
 def fetch(
-    model: str, revision: str | None, patterns: Sequence[str], *, cached: bool = True
+    model: str, revision: str | None, patterns: Sequence[str], is_whole: Callable[[Path], object]
 ) -> tuple[Path, str | None]:
-    """A folder with the files that match, and the hub's commit. A cached model needs no network."""
+    """A folder with the files that match, and the hub's commit. The network is used only if the
+    cached folder is not whole: another program may have fetched just some parts."""
     if os.path.isabs(model):
         if not os.path.isdir(model):
             raise TunebookError(f"{model}: no such model folder")
@@ -37,7 +39,7 @@ def fetch(
     try:
         with suppress(errors.LocalEntryNotFoundError):  # also raised for a download cut short
             folder, commit = download(offline=True)
-            if cached and _matches(folder, patterns):
+            if is_whole(folder):
                 return folder, commit
         return download(offline=False)
     except errors.GatedRepoError as error:
@@ -64,16 +66,13 @@ def weight_patterns(part: str, variant: str = "") -> list[str]:
     return [f"{stem}.safetensors", f"{stem}-?????-of-?????.safetensors"]
 
 
-def weight_files(folder: Path) -> tuple[list[Path], str]:
-    """The weights in a part's folder, if all their shards are there, and their variant."""
-    for variant in VARIANTS:
-        files = _matches(folder.parent, weight_patterns(folder.name, variant))
-        shards = [file for file in files if "-of-" in file.name]
-        if files := shards or files:
-            whole = not shards or len(shards) == int(shards[0].stem[-5:])
-            if whole:
-                return files, variant
-    return [], ""
+def weight_files(part: Path, variant: str) -> list[Path]:
+    """The weights in a part's folder, if all their shards are there."""
+    files = matches(part.parent, weight_patterns(part.name, variant))
+    shards = [file for file in files if "-of-" in file.name]
+    if shards and len(shards) == int(shards[0].stem[-5:]):
+        return shards
+    return [file for file in files if file not in shards]
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -83,14 +82,14 @@ def read_config(path: Path) -> dict[str, Any]:
         raise TunebookError(f"{path}: is missing or cannot be read ({error})") from error
 
 
-def fingerprint(folder: Path, patterns: Sequence[str]) -> str:
+def fingerprint(files: Sequence[Path]) -> str:
     """A hash of each file's size and of up to 16 MiB spread evenly through it.
 
     Training changes weights throughout a file, so samples tell two models apart without reading
     gigabytes at every resume.
     """
     digest = hashlib.sha256()
-    for path in _matches(folder, patterns):
+    for path in files:
         size = path.stat().st_size
         digest.update(size.to_bytes(8))
         with path.open("rb") as file:
@@ -100,5 +99,7 @@ def fingerprint(folder: Path, patterns: Sequence[str]) -> str:
     return digest.hexdigest()
 
 
-def _matches(folder: Path, patterns: Sequence[str]) -> list[Path]:
-    return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
+def matches(folder: Path, patterns: Sequence[str], *, hidden: bool = False) -> list[Path]:
+    """By default without hidden files, such as those that a Mac leaves."""
+    found = {path for pattern in patterns for path in folder.glob(pattern)}
+    return sorted(path for path in found if path.is_file() and (hidden or path.name[0] != "."))

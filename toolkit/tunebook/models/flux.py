@@ -10,7 +10,7 @@ import torch
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from tunebook.core.protocols import Network
-from tunebook.models import parts
+from tunebook.models import Pretrained, parts
 from tunebook.models.latent import DEFAULTS, TextToImage, latents_of
 from tunebook.models.objectives import Flow
 from tunebook.models.text import Reading
@@ -27,7 +27,8 @@ ATTENTION = [
 ]
 
 
-def load(folder: Path) -> TextToImage:
+def load(source: Pretrained) -> TextToImage:
+    folder = source.folder
     config, flow = parts.config(folder, "transformer"), Flow(parts.config(folder, "scheduler"))
     latents = latents_of(folder, config["in_channels"], patch=2)
     is_dev = config["guidance_embeds"]
@@ -40,7 +41,7 @@ def load(folder: Path) -> TextToImage:
     def on_mlx() -> Network:
         from tunebook.models import flux_mlx
 
-        return flux_mlx.network(folder / "transformer", config)
+        return flux_mlx.network(source.weights("transformer"), config)
 
     def begin(steps: int, shape: tuple[int, ...], generator: Any) -> tuple[Any, torch.Tensor]:
         shift = flow.log_shift(shape[2] * shape[3] // 4)
@@ -48,7 +49,7 @@ def load(folder: Path) -> TextToImage:
 
     return TextToImage(
         name="flux",
-        folder=folder,
+        source=source,
         denoiser="transformer",
         defaults=DEFAULTS
         | {

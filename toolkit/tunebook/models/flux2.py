@@ -1,7 +1,6 @@
 """FLUX.2 klein, base and distilled."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from diffusers.pipelines.flux2.pipeline_flux2_klein import compute_empirical_mu
 from torch.nn.functional import pixel_shuffle
 
 from tunebook.core.errors import TunebookError
-from tunebook.models import INDEX, files, flux, parts
+from tunebook.models import INDEX, Pretrained, files, flux, parts
 from tunebook.models.latent import DEFAULTS, TextToImage, latents_of
 from tunebook.models.objectives import Flow
 from tunebook.models.text import Reading
@@ -17,7 +16,8 @@ from tunebook.models.text import Reading
 _DEEPEST_STATE = 27  # the stock pipeline joins the text encoder's states 9, 18 and 27
 
 
-def load(folder: Path) -> TextToImage:
+def load(source: Pretrained) -> TextToImage:
+    folder = source.folder
     config = parts.config(folder, "transformer")
     latents = latents_of(folder, config["in_channels"], patch=2)
     is_distilled = files.read_config(folder / INDEX).get("is_distilled", False)
@@ -33,7 +33,7 @@ def load(folder: Path) -> TextToImage:
 
     return TextToImage(
         name="flux2",
-        folder=folder,
+        source=source,
         denoiser="transformer",
         defaults=DEFAULTS
         | {

@@ -16,7 +16,6 @@ import mlx.core as mx
 from tunebook.backends.mlx.layers import Model, Tensors
 from tunebook.core.protocols import Network, Shapes
 from tunebook.core.settings import Settings
-from tunebook.models import files
 from tunebook.models.objectives import squared_error
 
 _EPSILON = 1e-6
@@ -26,9 +25,8 @@ _PICTURE = ("to_q", "to_k", "to_v", "norm_q", "norm_k")
 _TEXT = ("add_q_proj", "add_k_proj", "add_v_proj", "norm_added_q", "norm_added_k")
 
 
-def network(folder: Path, config: Mapping[str, Any]) -> Network:
+def network(shards: Sequence[Path], config: Mapping[str, Any]) -> Network:
     def build(settings: Settings, device: mx.Device, dtype: mx.Dtype) -> Model:
-        shards, _ = files.weight_files(folder)
         bits, checkpointing = settings.quantize, settings.gradient_checkpointing
         return layers.load(shards, shapes(config), dtype, bits, checkpointing)
 

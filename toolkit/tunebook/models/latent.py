@@ -17,7 +17,7 @@ from tunebook.core.noise import conditions
 from tunebook.core.protocols import Arrays, Encoder, Encoders, Network, Objective, Predict, Request
 from tunebook.core.settings import Settings
 from tunebook.core.streams import Floats
-from tunebook.models import files, parts, text, vae
+from tunebook.models import Pretrained, parts, text, vae
 from tunebook.models.objectives import squared_error
 
 # The usual starting point for DreamBooth LoRA. None of these was tuned on real weights.
@@ -58,7 +58,7 @@ def latents_of(folder: Path, in_channels: int, patch: int = 1) -> Latents:
 @dataclass(frozen=True)
 class TextToImage:
     name: str
-    folder: Path
+    source: Pretrained
     denoiser: str  # the part that gets the adapter
     defaults: Mapping[str, Any]
     latents: Latents
@@ -81,29 +81,29 @@ class TextToImage:
         return on_torch | ({"mlx": self.mlx} if self.mlx else {})
 
     def skeleton(self) -> Any:
-        return parts.skeleton(self.folder, self.denoiser)
+        return parts.skeleton(self.source.folder, self.denoiser)
 
     def build(self, settings: Settings, device: torch.device, dtype: torch.dtype) -> Any:
-        shards, _ = files.weight_files(self.folder / self.denoiser)
+        shards = self.source.weights(self.denoiser)
         return frozen.load(self.skeleton(), shards, device, dtype, settings.quantize)
 
     def encoders(self, settings: Settings) -> Encoders:
-        folder, device = self.folder, choose_device(settings.device)
+        source, device = self.source, choose_device(settings.device)
         precision = choose_precision(settings.precision, device)
         return Encoders(
             text=Encoder(
-                text.identity(folder, self.reading, precision),
-                partial(text.encode, folder, self.reading, device, getattr(torch, precision)),
+                text.identity(source, self.reading, precision),
+                partial(text.encode, source, self.reading, device, getattr(torch, precision)),
             ),
-            picture=Encoder(parts.fingerprint(folder, "vae"), partial(vae.encode, folder, device)),
-            lost_words=partial(text.lost_words, folder, self.reading),
+            picture=Encoder(parts.fingerprint(source, "vae"), partial(vae.encode, source, device)),
+            lost_words=partial(text.lost_words, source.folder, self.reading),
         )
 
     def sample(
         self, predict: Predict, requests: Iterable[Request], settings: Settings
     ) -> Iterator[Floats]:
         latents = (self._denoise(predict, request) for request in requests)
-        return vae.decode(self.folder, choose_device(settings.device), latents)
+        return vae.decode(self.source, choose_device(settings.device), latents)
 
     def _denoise(self, predict: Predict, request: Request) -> torch.Tensor:
         """As the stock pipeline does with a CPU generator of that seed, on either back end."""

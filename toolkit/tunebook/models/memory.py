@@ -32,10 +32,11 @@ def estimate(family: Family, settings: Settings, state: State, size: Size) -> di
         return {"training": training}
 
     encoders = (
-        parts.skeleton(latent.folder, p) for p in parts.names(latent.folder, "text_encoder")
+        parts.skeleton(latent.source.folder, p)
+        for p in parts.names(latent.source.folder, "text_encoder")
     )
     needs = {"encoding captions": Need(sum(_weights(_cast(each, dtype)) for each in encoders), 0)}
-    vae = parts.skeleton(latent.folder, "vae")
+    vae = parts.skeleton(latent.source.folder, "vae")
     pixels = torch.empty(1, 3, size[1], size[0], device="meta")
     needs["encoding pictures"] = Need(_weights(vae), _largest(vae, lambda: vae.encode(pixels)))
     needs["training"] = training

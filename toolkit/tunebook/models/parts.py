@@ -10,10 +10,9 @@ import transformers
 
 from tunebook.backends.torch.device import undisturbed
 from tunebook.core.errors import TunebookError
-from tunebook.models import INDEX, files
+from tunebook.models import INDEX, Pretrained, files
 
 _LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
-_VOCABULARIES = ("tokenizer.json", "vocab.json", "spiece.model")
 
 
 def names(folder: Path, prefix: str = "") -> list[str]:
@@ -45,9 +44,9 @@ def skeleton(folder: Path, part: str) -> Any:
         return kind(kind.config_class.from_dict(saved))
 
 
-def load(folder: Path, part: str, device: torch.device, dtype: torch.dtype) -> Any:
+def load(source: Pretrained, part: str, device: torch.device, dtype: torch.dtype) -> Any:
     """An encoder, by its own library's loader."""
-    variant = files.weight_files(folder / part)[1] or None
+    folder, variant = source.folder, source.variants[part] or None
     options = {"use_safetensors": True, "output_loading_info": True, "variant": variant}
     try:
         with undisturbed():
@@ -58,22 +57,25 @@ def load(folder: Path, part: str, device: torch.device, dtype: torch.dtype) -> A
             raise ValueError(f"{min(loading['missing_keys'])} is missing")
     except (OSError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
         raise TunebookError(f"{folder / part}: its weights are not whole ({error})") from error
-    return model.to(device).requires_grad_(False)
+    try:
+        return model.to(device).requires_grad_(False)
+    except torch.OutOfMemoryError:
+        return model.cpu().requires_grad_(False)  # slower, but an encoder runs only once
 
 
 def tokenizer(folder: Path, part: str) -> Any:
     try:
-        if not any((folder / part / name).exists() for name in _VOCABULARIES):
+        if not any((folder / part / name).exists() for name in files.VOCABULARIES):
             raise ValueError("it has no vocabulary")  # transformers would make an empty one
         return _class(folder, part).from_pretrained(folder / part)
     except Exception as error:  # the tokenizers library raises plain Exception
         raise TunebookError(f"{folder / part}: cannot be read ({error})") from error
 
 
-def fingerprint(folder: Path, part: str) -> str:
-    weights = files.weight_patterns(part, files.weight_files(folder / part)[1])
+def fingerprint(source: Pretrained, part: str) -> str:
+    weights = files.weight_patterns(part, source.variants.get(part, ""))
     patterns = [f"{part}/*"] if part.startswith("tokenizer") else [f"{part}/*.json", *weights]
-    return files.fingerprint(folder, patterns)
+    return files.fingerprint(files.matches(source.folder, patterns))
 
 
 def _class(folder: Path, part: str) -> Any:

@@ -10,13 +10,14 @@ import torch
 from diffusers import DDPMScheduler
 
 from tunebook.core.errors import TunebookError
-from tunebook.models import parts
+from tunebook.models import Pretrained, parts
 from tunebook.models.latent import DEFAULTS, TextToImage, latents_of
 from tunebook.models.objectives import Diffusion
 from tunebook.models.text import Reading
 
 
-def load(folder: Path) -> TextToImage:
+def load(source: Pretrained) -> TextToImage:
+    folder = source.folder
     unet, scheduler = parts.config(folder, "unet"), parts.scheduler(folder)
     if unet["time_cond_proj_dim"] or not hasattr(scheduler, "alphas_cumprod"):
         raise TunebookError(f"{folder}: is an LCM or EDM model, whose objective is not trained")
@@ -24,7 +25,7 @@ def load(folder: Path) -> TextToImage:
     tokens = parts.tokenizer(folder, "tokenizer").model_max_length
     return TextToImage(
         name="sd",
-        folder=folder,
+        source=source,
         denoiser="unet",
         defaults=DEFAULTS
         | {

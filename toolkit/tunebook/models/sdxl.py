@@ -3,18 +3,18 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from tunebook.models import parts, sd
+from tunebook.models import Pretrained, parts, sd
 from tunebook.models.latent import TextToImage
 from tunebook.models.text import Reading
 
 
-def load(folder: Path) -> TextToImage:
-    base, unet = sd.load(folder), parts.config(folder, "unet")
+def load(source: Pretrained) -> TextToImage:
+    folder = source.folder
+    base, unet = sd.load(source), parts.config(folder, "unet")
     pooled = unet["projection_class_embeddings_input_dim"] - 6 * unet["addition_time_embed_dim"]
     return replace(
         base,

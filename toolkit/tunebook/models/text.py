@@ -10,9 +10,10 @@ from typing import Any
 import diffusers
 import torch
 
-from tunebook.backends.torch.device import release, repeatable
+from tunebook.backends.memory import release
+from tunebook.backends.torch.device import repeatable
 from tunebook.core.protocols import Arrays, Shapes
-from tunebook.models import INDEX, files, parts
+from tunebook.models import INDEX, Pretrained, files, parts
 
 
 @dataclass(frozen=True)
@@ -25,17 +26,22 @@ class Reading:
     wrap: Callable[[Any, str], str] = lambda tokenizer, text: text  # in a chat template, say
 
 
-def identity(folder: Path, reading: Reading, precision: str) -> str:
+def identity(source: Pretrained, reading: Reading, precision: str) -> str:
+    folder = source.folder
     used = parts.names(folder, "text_encoder") + parts.names(folder, "tokenizer")
-    prints = [parts.fingerprint(folder, part) for part in sorted(used)]
+    prints = [parts.fingerprint(source, part) for part in sorted(used)]
     return repr((prints, _options(folder), reading.shapes, precision))
 
 
 def encode(
-    folder: Path, reading: Reading, device: torch.device, dtype: torch.dtype, texts: Iterable[str]
+    source: Pretrained,
+    reading: Reading,
+    device: torch.device,
+    dtype: torch.dtype,
+    texts: Iterable[str],
 ) -> Iterator[Arrays]:
     """One text at a time, so that its bits do not depend on which others were missing."""
-    pipeline = _pipeline(folder, device, dtype)
+    pipeline = _pipeline(source, device, dtype)
     try:
         for text in texts:
             with torch.no_grad(), repeatable(device):
@@ -72,13 +78,14 @@ def _options(folder: Path) -> dict[str, Any]:
     return {key: value for key, value in index.items() if isinstance(value, bool)}
 
 
-def _pipeline(folder: Path, device: torch.device, dtype: torch.dtype) -> Any:
+def _pipeline(source: Pretrained, device: torch.device, dtype: torch.dtype) -> Any:
     """With its tokenizers and text encoders, and nothing else."""
+    folder = source.folder
     kind = getattr(diffusers, files.read_config(folder / INDEX)["_class_name"])
     accepted = inspect.signature(kind).parameters
     given: dict[str, Any] = {name: None for name, p in accepted.items() if p.default is p.empty}
     given |= _options(folder) | {"requires_safety_checker": False, "add_watermarker": False}
     given |= {name: parts.tokenizer(folder, name) for name in parts.names(folder, "tokenizer")}
     for name in parts.names(folder, "text_encoder"):
-        given[name] = parts.load(folder, name, device, dtype)
+        given[name] = parts.load(source, name, device, dtype)
     return kind(**{name: value for name, value in given.items() if name in accepted})

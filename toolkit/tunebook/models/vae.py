@@ -2,23 +2,28 @@
 in less."""
 
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from tunebook.backends.torch.device import release, repeatable
+from tunebook.backends.memory import empty_caches, release
+from tunebook.backends.torch.device import repeatable
+from tunebook.core.errors import TunebookError
 from tunebook.core.noise import Pixels, from_pixels
 from tunebook.core.protocols import Arrays
 from tunebook.core.streams import Floats
-from tunebook.models import parts
+from tunebook.models import Pretrained, parts
 
 
-def encode(folder: Path, device: torch.device, pictures: Iterable[Pixels]) -> Iterator[Arrays]:
-    vae = parts.load(folder, "vae", device, torch.float32)
+def encode(
+    source: Pretrained, device: torch.device, pictures: Iterable[Pixels]
+) -> Iterator[Arrays]:
+    vae = parts.load(source, "vae", device, torch.float32)
+    device = vae.device
     try:
         for pixels in pictures:
-            with torch.no_grad(), repeatable(device):
+            with torch.no_grad(), repeatable(device), _room(device):
                 picture = torch.tensor(from_pixels(pixels[None]), device=device)
                 posterior = vae.encode(picture).latent_dist
             centre, spread = _statistics(vae, posterior.mean)
@@ -32,18 +37,33 @@ def encode(folder: Path, device: torch.device, pictures: Iterable[Pixels]) -> It
         release()
 
 
-def decode(folder: Path, device: torch.device, latents: Iterable[torch.Tensor]) -> Iterator[Floats]:
+def decode(
+    source: Pretrained, device: torch.device, latents: Iterable[torch.Tensor]
+) -> Iterator[Floats]:
     """(1, channels, height, width) latents as (3, height, width) pictures."""
-    vae = parts.load(folder, "vae", device, torch.float32)
+    vae = parts.load(source, "vae", device, torch.float32)
+    device = vae.device
     try:
         for latent in (latent.to(device) for latent in latents):
+            empty_caches()  # the denoiser's spare buffers
             centre, spread = _statistics(vae, latent)
-            with torch.no_grad(), repeatable(device):
+            with torch.no_grad(), repeatable(device), _room(device):
                 picture = vae.decode(latent * spread + centre).sample
             yield picture[0].cpu().numpy()
     finally:
         del vae
         release()
+
+
+@contextmanager
+def _room(device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise TunebookError(
+            f"{device} ran out of memory in the VAE; resume with quantize or with preview_every = "
+            "0, or start a run at a lower resolution"
+        ) from error
 
 
 def _statistics(vae: Any, latent: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -15,6 +15,7 @@ from tunebook.store.record import DamagedError, Record
 
 INPUTS = "inputs"
 SAMPLES = "samples"
+MAX_STRIP = 178_000_000  # pixels in one file; Pillow opens no more
 
 
 def input_name(digest: str, size: Size, place: float = 0.5, flip: bool = False) -> str:

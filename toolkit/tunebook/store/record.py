@@ -51,6 +51,7 @@ class Record:
     legs: tuple[Leg, ...] = ()
     model_revision: str | None = None
     model_fingerprint: str | None = None
+    model_variants: dict[str, str] = field(default_factory=dict)
     family: str | None = None
     start_fingerprint: str | None = None  # of the adapter in `start_from`
     # Where the pictures were before the run moved, if their relative place exists too.
@@ -79,6 +80,7 @@ class Record:
             "legs": self.legs,
             "model_revision": self.model_revision,
             "model_fingerprint": self.model_fingerprint,
+            "model_variants": self.model_variants,
             "family": self.family,
             "start_fingerprint": self.start_fingerprint,
             "active": self.active,
@@ -93,7 +95,7 @@ class Record:
             if content[_MARK] > FORMAT:
                 raise TunebookError(f"{name}: written by a newer Tunebook; upgrade to open it")
             if content[_MARK] == 1:
-                content |= {"family": "ddpm", "start_fingerprint": None}
+                content |= {"model_variants": {}, "family": "ddpm", "start_fingerprint": None}
             config = content["config"] | {"out": folder}
             for key, relative in content["relative_paths"].items():
                 if (
@@ -111,12 +113,13 @@ class Record:
                 legs=tuple((last, total) for last, total in content["legs"]),
                 model_revision=content["model_revision"],
                 model_fingerprint=content["model_fingerprint"],
+                model_variants=content["model_variants"],
                 family=content["family"],
                 start_fingerprint=content["start_fingerprint"],
                 former_paths={
                     key: content["config"][key]
-                    for key in ("data", "held_out")
-                    if content["config"][key] != config[key]
+                    for key in ("data", "held_out", "masks")
+                    if content["config"].get(key) != config.get(key)
                 },
             )
         except (ValueError, KeyError, TypeError, AttributeError) as error:

@@ -30,7 +30,7 @@ def plot_samples(run: RunReader, last_step: int | None = None) -> Figure:
 def samples_height(run: RunReader) -> float:
     config = run.config
     count = (config.preview_count or 4) * len(config.preview_prompts or [""])
-    return 0.8 + min(count, _COLUMNS)
+    return 0.8 + min(count, _COLUMNS) * (1.4 if config.preview_guidance is not None else 1)
 
 
 def draw_samples(panel: style.Panel, run: RunReader, last_step: int | None = None) -> None:
@@ -52,13 +52,15 @@ def draw_samples(panel: style.Panel, run: RunReader, last_step: int | None = Non
         for y, sample in enumerate(samples):
             show(axes, sample, x, y)
     style.frameless(axes)
-    axes.set(xlim=(-0.5, _COLUMNS - 0.5), ylim=(rows - 0.5, -0.5), ylabel="seed")
+    is_prompted = run.config.preview_guidance is not None  # and so large enough to want more room
+    slots = max(len(columns), 5) if is_prompted else _COLUMNS
+    axes.set(xlim=(-0.5, slots - 0.5), ylim=(rows - 0.5, -0.5), ylabel="seed")
     axes.set_xticks(range(len(columns)), [f"step {step}" for step in columns], fontsize=9)
     seed = run.config.seed
     names = [f"{textwrap.fill(style.shorten(text, 54), 20)}\n{own}".strip() for own, text in latest]
     names += [str(seed + row) for row in range(len(names), rows)]
     axes.set_yticks(range(rows), names[:rows], **style.literal())
-    if any(text for _, text in latest):
+    if is_prompted:
         axes.set_ylabel("prompt and seed")
     axes.tick_params(length=0)
     axes.set_anchor("W")

@@ -1,6 +1,5 @@
 """Choosing a device and a precision, and making the device repeat itself."""
 
-import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -44,14 +43,6 @@ def describe(device: torch.device) -> str:
         kind = torch.backends.cpu.get_cpu_capability()
         return f"cpu ({kind}, {torch.get_num_threads()} threads)"
     return device.type
-
-
-def release() -> None:
-    """Give back the memory of models that nothing refers to any more."""
-    gc.collect()
-    torch.cuda.empty_cache()
-    if torch.backends.mps.is_available():
-        torch.mps.empty_cache()
 
 
 @contextmanager

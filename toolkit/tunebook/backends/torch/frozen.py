@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from tunebook.backends import weights
+from tunebook.backends.memory import trim
 
 
 def load(
@@ -53,7 +54,15 @@ class QuantizedLinear(nn.Linear):
             unpack = functional.dequantize_blockwise
         self.weight = nn.Parameter(packed, requires_grad=False)
         self.bias = bias  # type: ignore[assignment]
-        self.unpack = partial(unpack, packed, scales)
+        self._unpack = partial(unpack, packed, scales)
+        self._trims = weight.device.type == "cpu" and weight.nbytes >= 1 << 20
+        if self._trims:
+            trim()
+
+    def unpack(self) -> torch.Tensor:
+        if self._trims:
+            trim()
+        return self._unpack()
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         output: torch.Tensor = _Unpacking.apply(input, self.unpack, self.bias)
