@@ -55,3 +55,11 @@ def test_a_missing_file_is_one_line(command, tmp_path, capsys):
 def test_an_unknown_flag_is_refused(photos):
     with pytest.raises(SystemExit, match="2"):
         main(["check", str(photos), "--jsn"])
+
+
+def test_a_quantised_run_is_finished_at_full_precision(tune, stopped_at, capsys):
+    run = stopped_at(tune("sd15", quantize=4), 2)
+    assert main(["resume", str(run.folder), "--quantize", "none", "--backend", "torch"]) == 0
+    assert "quantize was 4 and is None" in capsys.readouterr().err
+    assert main(["resume", str(run.folder), "--quantize", "8", "--steps", "5"]) == 0
+    assert (run.config.quantize, run.status.step) == (8, 5)

@@ -115,6 +115,8 @@ def test_every_key_has_its_effect(write, photos, tmp_path, monkeypatch):
 def test_dev_and_schnell_are_the_hubs_models_and_a_folder_may_be_beside_the_file(write, stand_in):
     for name in ("dev", "schnell"):
         assert tb.Config.load(write(model=name)).model == f"black-forest-labs/FLUX.1-{name}"
+    untidy = tb.Config.load(write(model=" Dev", quantize="8"))
+    assert (untidy.model, untidy.quantize) == ("black-forest-labs/FLUX.1-dev", 8)
     file = write(model="mine")
     shutil.copytree(stand_in("flux-dev"), file.parent / "mine")
     assert tb.Config.load(file).model == str(file.parent / "mine")

@@ -97,7 +97,9 @@ def resume(
     where its files are now, and `out=...` goes on in a new folder and leaves the old one alone.
     """
     config, checkpoint = find_origin(place(source), changes)
-    lock = claim(config, checkpoint=checkpoint, accept_changed_data=accept_changed_data)
+    lock = claim(
+        config, checkpoint=checkpoint, accept_changed_data=accept_changed_data, resuming=True
+    )
     del checkpoint  # its weights should not stay in memory for the whole run
     if lock and background:
         spawn(lock)

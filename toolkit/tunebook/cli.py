@@ -25,7 +25,6 @@ _RESUME_CHANGES = (
     "precision",
     "micro_batch_size",
 )
-_BITS = {"4": 4, "8": 8, "none": None}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -72,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     resume.add_argument("--out", help="go on in this new folder, and leave the run as it is")
     resume.add_argument("--model", help="where the model is now")
     resume.add_argument("--backend", help="torch or mlx")
-    resume.add_argument("--quantize", choices=_BITS, help="bits of the frozen weights")
+    resume.add_argument("--quantize", choices=("4", "8", "none"), help="bits of the frozen weights")
     resume.add_argument("--device", help="auto, cpu, mps, cuda or cuda:N")
     resume.add_argument("--precision", help="auto, float32 or bfloat16")
     resume.add_argument("--micro-batch-size", type=int, help="examples in memory at a time")
@@ -107,7 +106,7 @@ def _train(args: argparse.Namespace) -> None:
 def _resume(args: argparse.Namespace) -> None:
     changes = {key: value for key in _RESUME_CHANGES if (value := getattr(args, key)) is not None}
     if args.quantize:
-        changes["quantize"] = _BITS[args.quantize]
+        changes["quantize"] = None if args.quantize == "none" else args.quantize
     _report(api.resume(args.source, accept_changed_data=args.accept_changed_data, **changes))
 
 

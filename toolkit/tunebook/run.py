@@ -101,7 +101,7 @@ class Run(RunReader):
             return checkpoints.prune(self.folder, keep, scores)
 
     def _resume_in_background(self) -> None:
-        if held := claim(find_origin(self.folder, {})[0]):
+        if held := claim(find_origin(self.folder, {})[0], resuming=True):
             background.spawn(held)
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from tunebook.core.text import parse_json, read_text
 from tunebook.core.values import (
     AboveZero,
     Amount,
+    Bits,
     Count,
     Positive,
     Rank,
@@ -117,7 +118,7 @@ class Config(Table):
     backend: Literal["torch", "mlx"] | None = None
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    quantize: Literal[4, 8] | None = None
+    quantize: Bits | None = None
     gradient_checkpointing: bool | None = None
     micro_batch_size: Positive | None = None
     workers: Positive = 1

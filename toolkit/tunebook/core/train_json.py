@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from tunebook.core.values import AboveZero, Amount, Count, Positive, Rank, Side, Table, Texts
+from tunebook.core.values import AboveZero, Amount, Bits, Count, Positive, Rank, Side, Table, Texts
 
 _MODELS = {"dev": "black-forest-labs/FLUX.1-dev", "schnell": "black-forest-labs/FLUX.1-schnell"}
 # The layers that mflux and diffusers name differently.
@@ -92,7 +92,7 @@ class _File(Table):
     seed: Count
     steps: Positive
     guidance: Amount
-    quantize: Literal[4, 8] | None = None
+    quantize: Bits | None = None
     width: Side
     height: Side
     training_loop: _Loop
@@ -112,8 +112,8 @@ def translate(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Raises pydantic's ValidationError, which names the file's own keys."""
     file = _File.model_validate(values)
     loop, watch = file.training_loop, file.instrumentation or _Instrumentation()
-    model = _MODELS.get(file.model, file.model)
-    if file.model not in _MODELS and os.path.isdir(model) and not (folder / model).is_dir():
+    model = _MODELS.get(file.model.strip().lower(), file.model)
+    if os.path.isdir(model) and not (folder / model).is_dir():
         model = os.path.abspath(model)  # like output_path, from the working folder
 
     # A picture that is listed twice is seen twice as often, with either prompt.

@@ -1,7 +1,7 @@
 """The pieces that config files are validated with."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
@@ -25,6 +25,7 @@ Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), _Number]
 AboveZero = Annotated[Amount, Field(gt=0)]
 Rank = Annotated[Positive, Field(le=1024)]
 Side = Annotated[Positive, Field(le=4096)]
+Bits = Annotated[Literal[4, 8], BeforeValidator(lambda v: int(v) if v in ("4", "8") else v)]
 Texts = Annotated[tuple[str, ...], BeforeValidator(one_or_many), Field(min_length=1)]
 
 

@@ -26,6 +26,7 @@ def claim(
     checkpoint: Checkpoint | None = None,
     accept_changed_data: bool = False,
     attach: bool = False,
+    resuming: bool = False,
 ) -> lock.Lock | None:
     """The lock of a run that is ready to train from `checkpoint`, by default its newest.
 
@@ -54,7 +55,7 @@ def claim(
         step = point.step if point else 0
         record = Record(config)
         if earlier:
-            refuse_other_run(earlier, config)
+            refuse_other_run(earlier, config, resuming)
             if point:
                 refuse_stray(point, earlier)
             if not accept_changed_data:

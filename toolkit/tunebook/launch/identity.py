@@ -14,11 +14,11 @@ from tunebook.store.checkpoints import Checkpoint
 from tunebook.store.record import Example, Record, is_run
 
 
-def refuse_other_run(record: Record, config: Config) -> None:
+def refuse_other_run(record: Record, config: Config, resuming: bool = False) -> None:
     changed = _changed_settings(record, config)
     if not _same_model(record, config.model):
         changed.insert(0, f"model {config.model} has other weights than the run began with")
-    if not _same_start(record, config.start_from):
+    if not _same_start(record, config.start_from, resuming):
         changed.append(f"start_from {config.start_from} is not the adapter that the run began with")
     if changed:
         raise TunebookError(
@@ -73,16 +73,17 @@ def _value(config: Config, key: str) -> object:
     return bool(value) if key == "caption_variants" else value
 
 
-def _same_start(record: Record, path: Path | None) -> bool:
-    """The file is not needed after the first checkpoint, so it may be gone. A run that is given as
-    the start may have trained on since."""
+def _same_start(record: Record, path: Path | None, resuming: bool) -> bool:
+    """The file is not needed after the first checkpoint, so it may be gone, and a resume does not
+    look at it. A run that is given as the start may have trained on since."""
     old = record.asked.start_from
     if path is None or old is None:
         return path == old
     if not path.exists():
         return not old.exists()
-    is_same_run = path == old and is_run(path)
-    return is_same_run or record.start_fingerprint in (None, fingerprint(read_any(path)))
+    if path == old and (resuming or is_run(path)):
+        return True
+    return record.start_fingerprint in (None, fingerprint(read_any(path)))
 
 
 def _same_model(record: Record, model: str) -> bool:
