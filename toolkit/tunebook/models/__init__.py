@@ -14,6 +14,7 @@ INDEX = "model_index.json"
 # Early repositories keep these at the top; save_pretrained gives each part a folder.
 _UNET = ("config.json", "diffusion_pytorch_model*.safetensors*")
 _DDPM = (*_UNET, *(f"unet/{name}" for name in _UNET), "scheduler_config.json", "scheduler/*.json")
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "spiece.model")
 
 # Pipeline class: the family's module, and its parts that have weights.
 _FAMILIES = {
@@ -75,7 +76,7 @@ def locate(
         patterns = ["scheduler/*.json", "tokenizer*/*", *(f"{part}/*.json" for part in parts)]
         needed += [[f"{part}/config.json"] for part in parts]
         tokenizers = [part.replace("text_encoder", "tokenizer") for part in parts if "text" in part]
-        needed += [[f"{part}/{name}" for name in files.VOCABULARIES] for part in tokenizers]
+        needed += [[f"{part}/{name}" for name in _VOCABULARIES] for part in tokenizers]
     else:
         patterns = [name for name in _DDPM if weights or name.endswith(".json")]
         needed += [[name, f"unet/{name}"] for name in _UNET[: 1 + weights]]

@@ -11,7 +11,6 @@ from typing import Any
 from tunebook.core.errors import TunebookError
 
 VARIANTS = ("", "bf16", "fp16")  # in order of preference; many SDXL repositories have only fp16
-VOCABULARIES = ("tokenizer.json", "vocab.json", "spiece.model")
 _BLOCK, _BLOCKS = 1 << 16, 256
 
 

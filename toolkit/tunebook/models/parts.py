@@ -64,10 +64,12 @@ def load(source: Pretrained, part: str, device: torch.device, dtype: torch.dtype
 
 
 def tokenizer(folder: Path, part: str) -> Any:
+    kind = _class(folder, part)
     try:
-        if not any((folder / part / name).exists() for name in files.VOCABULARIES):
+        wanted = kind.vocab_files_names.values()
+        if wanted and not any((folder / part / name).exists() for name in wanted):
             raise ValueError("it has no vocabulary")  # transformers would make an empty one
-        return _class(folder, part).from_pretrained(folder / part)
+        return kind.from_pretrained(folder / part)
     except Exception as error:  # the tokenizers library raises plain Exception
         raise TunebookError(f"{folder / part}: cannot be read ({error})") from error
 

@@ -1,5 +1,6 @@
 """Text encoders, run by the stock pipeline's own `encode_prompt`."""
 
+import bisect
 import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -56,20 +57,20 @@ def lost_words(folder: Path, reading: Reading, texts: Iterable[str]) -> dict[str
     """The end of each text that is too long, from the start of the first word that is cut."""
     tokenizer = parts.tokenizer(folder, reading.tokenizer)
     room = reading.shapes["text"][0] - tokenizer.num_special_tokens_to_add()
-    before = reading.wrap(tokenizer, "\0").index("\0")
-    lost = {}
-    for text in texts:
-        spans = tokenizer(
-            reading.wrap(tokenizer, text),
-            add_special_tokens=False,
-            return_offsets_mapping=True,
-            verbose=False,
-        )["offset_mapping"]
-        cut = spans[room][0] - before if len(spans) > room else len(text)
-        if rest := text[cut:].strip():
-            split = re.search(r"\S{0,30}\Z", text[:cut]) if not text[cut].isspace() else None
-            lost[text] = (split[0] if split else "") + rest
-    return lost
+    ending = reading.wrap(tokenizer, "\0").partition("\0")[2]
+
+    def fits(words: str) -> bool:
+        wrapped = reading.wrap(tokenizer, words).removesuffix(ending)
+        return len(tokenizer.encode(wrapped, add_special_tokens=False, verbose=False)) <= room
+
+    def rest(text: str) -> str:
+        ends = [
+            word.end() for word in re.finditer(r"\S{1,30}", text)
+        ]  # not all scripts have spaces
+        kept = bisect.bisect(ends, False, key=lambda end: not fits(text[:end]))
+        return text[ends[kept - 1] if kept else 0 :].strip()
+
+    return {text: lost for text in texts if not fits(text) and (lost := rest(text))}
 
 
 def _options(folder: Path) -> dict[str, Any]:
