@@ -106,4 +106,5 @@ def test_what_is_typed_in_the_form_is_trained(lab, page, tmp_path):
     expect(page.locator(".tunebook-status")).to_contain_text("finished, step 12 of 12")
     expect(page.get_by_alt_text("The buckets and the memory needed")).to_be_visible()
     until(lambda: list(tmp_path.glob("lab/adapters/*/corgi.safetensors")))
+    expect(page.locator(".widget-slider", has_text="Batch of step")).to_contain_text("12")
     assert tb.Run(tmp_path / "lab/runs/corgi-stand-in-sd15").config.quantize == 4

@@ -112,3 +112,10 @@ def test_stop_and_resume_buttons(configure, display):
         dashboard.resume_button.click()
         assert run.status.alive
     run.stop()
+
+
+def test_a_sliders_range_and_value_reach_the_browser_together(monkeypatch):
+    picker, sent = StepPicker("step", lambda: None), []
+    monkeypatch.setattr(picker.slider, "_send", lambda message, **_: sent.append(message["state"]))
+    picker.choose([1, 2, 3])
+    assert sent == [{"min": 1, "max": 3, "value": 3}]

@@ -18,6 +18,7 @@ def form(photos, tmp_path, monkeypatch):
 
 def test_it_starts_on_a_labelled_stand_in_and_one_field_switches_to_a_real_model(form, tmp_path):
     assert "stand-in with random weights" in form._note.value
+    assert form._fields["quantize"].label == "as they are"
     config = form.config
     assert config.model == str(tmp_path / "models/stand-in-flux-dev")
     assert tb.fit(config).samples().shape == (2, 48, 32, 3)

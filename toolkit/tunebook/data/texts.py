@@ -67,7 +67,8 @@ def caption_warnings(record: Record, settings: Settings, encoders: Encoders) -> 
             if settings.caption_variants is None and "\n" in (example.caption or "")
         ],
         "these texts are longer than the encoder takes, and lose their last words:": [
-            f"{texts[text]}: {words:.300}" for text, words in lost.items()
+            f"{texts[text]}: {words:.1000}{'…' * (len(words) > 1000)}"
+            for text, words in lost.items()
         ],
     }
     return [listed(heading, lines) for heading, lines in found.items() if lines]

@@ -11,6 +11,7 @@ import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
 from tunebook.backends.torch.device import undisturbed
+from tunebook.models.parts import quiet
 
 _WIDTH = 32
 _BYTES = sorted(ByteLevel.alphabet())
@@ -45,7 +46,7 @@ _CHAT = "<user>{{ messages[0]['content'] }}</user><assistant>"
 
 
 def save(name: str, folder: Path) -> None:
-    with undisturbed():
+    with undisturbed(), quiet():
         torch.default_generator.manual_seed(0)
         BUILDERS[name]().save_pretrained(folder)
     (folder / "README.md").write_text(

@@ -32,7 +32,7 @@ _FIELDS = {
     "quantize": ("Frozen weights", ""),
     "out": ("Run folder", "runs/<pictures>-<model>"),
 }
-_BITS = {"as they are": None, "8 bits": 8, "4 bits": 4}
+_BITS = {"as they are": "", "8 bits": 8, "4 bits": 4}
 
 
 class Form(w.VBox):  # type: ignore[misc]
@@ -100,7 +100,7 @@ def _field(key: str, value: Any) -> Any:
         "layout": {"width": "100%", "max_width": "560px"},
     }
     if key == "quantize":
-        field = w.Dropdown(options=_BITS, value=value if value in _BITS.values() else None, **look)
+        field = w.Dropdown(options=_BITS, value=value if value in _BITS.values() else "", **look)
     else:
         shown = {"value": "" if value is None else str(value), "placeholder": empty}
         field = (

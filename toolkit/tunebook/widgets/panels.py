@@ -70,7 +70,8 @@ class StepPicker:
             return None
         wanted = steps[-1] if self.follow.value else self.slider.value
         self._placed = min(max(wanted, steps[0]), steps[-1])
-        with self.slider.hold_trait_notifications():
+        # In one message: a browser that gets the range first moves the handle, as a user would.
+        with self.slider.hold_sync(), self.slider.hold_trait_notifications():
             self.slider.min, self.slider.max = steps[0], steps[-1]
             if self.follow.value:
                 self.slider.value = self._placed
