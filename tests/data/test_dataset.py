@@ -207,6 +207,12 @@ def test_listed_examples_go_with_masks_and_a_held_out_folder(configure, masks, p
     assert list(run.held_out_loss()) == [0, 3, 6]
 
 
+def test_a_listed_name_finds_its_file_as_a_mac_or_windows_spells_it(configure, photos):
+    save_photo(photos / "cafe\u0301/9.png", 9)
+    run = tb.fit(configure(examples={"caf\xe9\\9.png": "a"}, steps=1))
+    assert set(run.batch(1).paths) == {"caf\xe9/9.png"}
+
+
 def test_a_repeated_picture_may_be_taken_out_of_a_run(configure, photos, stopped_at):
     run = stopped_at(configure(repeats={"0.png": 9}), 2)
     for file in photos.glob("0.*"):

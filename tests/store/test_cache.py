@@ -6,6 +6,7 @@ import weakref
 
 import numpy as np
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 import tunebook as tb
@@ -122,6 +123,16 @@ def test_encoders_are_freed_before_the_denoiser_loads(tune, monkeypatch):
         ("vae", set()),
         ("denoiser", set()),
     ]
+
+
+def test_an_encoder_that_the_device_refuses_stays_on_the_cpu(tune, cache, monkeypatch):
+    def refuse(*_, **__):
+        raise torch.OutOfMemoryError
+
+    first = tb.fit(tune("flux-schnell", "first"))
+    shutil.rmtree(cache)
+    monkeypatch.setattr("transformers.T5EncoderModel.to", refuse)
+    assert_same_bits(tb.fit(tune("flux-schnell")), first)
 
 
 def test_stop_is_heard_while_encoding_and_what_was_done_is_kept(tune, encoded, monkeypatch):

@@ -10,7 +10,7 @@ from typing import Any
 
 from tunebook.data import images
 from tunebook.data.captions import read_captions
-from tunebook.data.folders import Problem, find, plain, scan
+from tunebook.data.folders import Problem, finder, plain, scan
 
 _UNREAD = {".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".raf", ".rw2"}
 _UNREAD |= {".exr", ".jp2", ".jxl", ".psd", ".svg", ".tga"}
@@ -68,7 +68,8 @@ def check_folder(folder: Path, without: Path | None = None) -> Findings:
 def check_listed(folder: Path, captions: Mapping[str, str]) -> Findings:
     """Only the files that are named, with these captions."""
     named = {name: plain(name) for name in captions}
-    files = {named[name]: find(folder, name) for name in captions}
+    find = finder(folder)
+    files = {named[name]: find(name) for name in captions}
     texts = {named[name]: text.strip() for name, text in captions.items() if text.strip()}
     return _read(folder, files, texts, [])
 

@@ -80,11 +80,8 @@ class PictureData:
         return [replace(draw, level=draw.level**power) for draw in draws]
 
     def probes(self) -> Mapping[str, list[list[Draw]]]:
-        curves = {}
-        for curve, indices in {
-            "fixed_loss": self._training,
-            "held_out_loss": self._held_out,
-        }.items():
+        curves, groups = {}, {"fixed_loss": self._training, "held_out_loss": self._held_out}
+        for curve, indices in groups.items():
             batches = defaultdict(list)
             for draw in fixed_draws(len(indices), FIXED_DRAWS) if indices else ():
                 index = indices[draw.example]
@@ -136,15 +133,10 @@ class PictureData:
             number, text, weight = 0, settings.class_prompt or "", settings.prior_weight
         else:
             example, (view, number) = self._examples[draw.example], self._choose(draw)
-            image, mask = (
-                self._originals.picture(example, view),
-                self._originals.mask(example, view),
-            )
-            size, original, corner = (
-                view.size,
-                (example.width, example.height),
-                view.corner(example),
-            )
+            image = self._originals.picture(example, view)
+            mask = self._originals.mask(example, view)
+            size, corner = view.size, view.corner(example)
+            original = example.width, example.height
             text, weight = "" if number == DROPPED else example.captions(settings)[number], 1
 
         source = self.inputs.source(image)

@@ -3,7 +3,9 @@
 import os
 import posixpath
 import unicodedata
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from tunebook.store import record
@@ -33,15 +35,15 @@ def plain(name: str) -> str:
     return posixpath.normpath(portable(name).replace("\\", "/"))
 
 
-def find(folder: Path, name: str) -> Path:
-    """The file that a portable name stands for, however this system spells it."""
-    path = folder / name.replace("\\", "/")
-    for spelt in (folder / name, path):
-        if os.path.lexists(spelt):
-            return spelt
-    return (
-        scan(folder)[0].get(portable(name), path) if not name.isascii() or "\\x" in name else path
-    )
+def finder(folder: Path) -> Callable[[str], Path]:
+    """Gives the file that a portable name stands for, however this system spells it."""
+    listing = cache(lambda: scan(folder)[0])
+
+    def find(name: str) -> Path:
+        path = folder / name
+        return path if os.path.lexists(path) else listing().get(plain(name), path)
+
+    return find
 
 
 def scan(folder: Path, without: Path | None = None) -> tuple[dict[str, Path], list[Problem]]:

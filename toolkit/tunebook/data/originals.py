@@ -1,6 +1,6 @@
 """The user's picture and mask files, cropped for the model."""
 
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 
 from PIL import Image
@@ -10,7 +10,7 @@ from tunebook.core.noise import Pixels
 from tunebook.data import images
 from tunebook.data.buckets import View
 from tunebook.data.examples import source
-from tunebook.data.folders import find
+from tunebook.data.folders import finder
 from tunebook.data.inputs import Input
 from tunebook.data.masks import pair_masks
 from tunebook.store.pictures import input_name
@@ -21,6 +21,7 @@ class Originals:
     def __init__(self, record: Record) -> None:
         self._record = record
         self._masks: dict[str, Path] = {}
+        self._finder = cache(finder)
         self._open = lru_cache(maxsize=1)(self._decode)  # a picture's views are made in a row
 
     def picture(self, example: Example, view: View) -> Input:
@@ -43,7 +44,7 @@ class Originals:
             self._masks = self._masks or pair_masks(config.masks, list(dict.fromkeys(paths)))[0]
             file = self._masks.get(example.path, config.masks / example.path)
         else:
-            file = find(source(config, example.held_out), example.path)
+            file = self._finder(source(config, example.held_out))(example.path)
         try:
             raw, digest = images.read_bytes(file)
             if digest != (example.mask if mask else example.digest):

@@ -56,7 +56,7 @@ def encode(
 def lost_words(folder: Path, reading: Reading, texts: Iterable[str]) -> dict[str, str]:
     """The end of each text that is too long, from the start of the first word that is cut."""
     tokenizer = parts.tokenizer(folder, reading.tokenizer)
-    room = reading.shapes["text"][0] - tokenizer.num_special_tokens_to_add()
+    room: int = reading.shapes["text"][0] - tokenizer.num_special_tokens_to_add()
     ending = reading.wrap(tokenizer, "\0").partition("\0")[2]
 
     def fits(words: str) -> bool:
@@ -64,9 +64,8 @@ def lost_words(folder: Path, reading: Reading, texts: Iterable[str]) -> dict[str
         return len(tokenizer.encode(wrapped, add_special_tokens=False, verbose=False)) <= room
 
     def rest(text: str) -> str:
-        ends = [
-            word.end() for word in re.finditer(r"\S{1,30}", text)
-        ]  # not all scripts have spaces
+        # Not every script has spaces.
+        ends = [word.end() for word in re.finditer(r"\S{1,30}", text)]
         kept = bisect.bisect(ends, False, key=lambda end: not fits(text[:end]))
         return text[ends[kept - 1] if kept else 0 :].strip()
 

@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from tunebook.data import images
-from tunebook.data.folders import find
+from tunebook.data.folders import finder
 from tunebook.data.plan import Forecast, amount
 from tunebook.views import style
 from tunebook.views.pictures import show
@@ -25,13 +25,13 @@ def _draw_buckets(panel: style.Panel, plan: Forecast) -> None:
     fullest = sorted(plan.buckets, key=lambda size: -len(plan.buckets[size]))[:_MOST_BUCKETS]
     part = f" (fullest {len(fullest)} of {len(plan.buckets)})" * (len(fullest) < len(plan.buckets))
     style.heading(panel, f"Buckets{part}: a batch comes from one row, cropped as shown")
-    axes = panel.subplots()
+    axes, find = panel.subplots(), finder(plan.folder)
     for y, size in enumerate(fullest):
         scale = min(1, 160 / max(size))
         small = max(round(size[0] * scale), 1), max(round(size[1] * scale), 1)
         for x, path in enumerate(plan.buckets[size][:_COLUMNS]):
             try:
-                raw, _ = images.read_bytes(find(plan.folder, path))
+                raw, _ = images.read_bytes(find(path))
                 show(axes, images.crop(images.decode(raw, at_least=160)[0], small), x, y)
             except ValueError:
                 continue  # changed since the plan was made

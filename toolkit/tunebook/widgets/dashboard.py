@@ -13,13 +13,12 @@ from tunebook.store.reader import RunReader
 from tunebook.store.status import Status
 from tunebook.views import plot_batch, plot_loss, plot_samples
 from tunebook.views.summary import describe
-from tunebook.widgets.panels import Plot, StepPicker, text
+from tunebook.widgets.panels import RED, Plot, StepPicker, text
 
 _POLL_SECONDS = 0.5
 # Drawing competes with training for the same cores, so it rests 15 times as long as it works.
 _REST = 15
 _LONGEST_REST_SECONDS = 10
-_RED = "var(--jp-error-color1, #d32f2f)"
 _BAR_STYLES = {"finished": "success", "stopped": "warning", "failed": "danger", "killed": "danger"}
 
 
@@ -72,7 +71,7 @@ class Dashboard(w.VBox):  # type: ignore[misc]
                 if figures or not status.alive:
                     self._show_figures(status)
             except Exception as error:
-                self.message.value = text(_words(error), _RED)
+                self.message.value = text(_words(error), RED)
 
     def _follow(self) -> None:
         rested = 0.0
@@ -110,7 +109,7 @@ class Dashboard(w.VBox):  # type: ignore[misc]
         if status.state in ("starting", "running"):
             self._complaint = ""
         is_bad = self._complaint or status.state in ("failed", "killed")
-        self.message.value = text(self._complaint or status.message, _RED if is_bad else "inherit")
+        self.message.value = text(self._complaint or status.message, RED if is_bad else "inherit")
 
     def _show_figures(self, status: Status) -> None:
         run = self._run

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from tunebook.core.config import Config
 from tunebook.core.errors import TunebookError
 from tunebook.core.values import explain
-from tunebook.widgets.panels import text
+from tunebook.widgets.panels import RED, text
 
 STAND_IN = "stand-in-"
 _MODELS = (
@@ -77,16 +77,14 @@ class Form(w.VBox):  # type: ignore[misc]
         try:
             config = self._read()
         except TunebookError as error:
-            self._note.value = text(str(error), "var(--jp-error-color1, #c00)")
+            self._note.value = text(str(error), RED)
             return
         if not config.data.is_dir():
-            self._note.value = text(
-                f"{config.data}: no such folder", "var(--jp-error-color1, #c00)"
-            )
+            self._note.value = text(f"{config.data}: no such folder", RED)
         elif os.path.basename(config.model).startswith(STAND_IN):
             self._note.value = text(
                 "This model is a small stand-in with random weights: it shows every step in "
-                "seconds, and draws only noise. Change Model to train a real one."
+                "a minute, and draws only noise. Change Model to train a real one."
             )
         else:
             self._note.value = ""

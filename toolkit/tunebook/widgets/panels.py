@@ -9,6 +9,8 @@ from matplotlib.figure import Figure
 from tunebook.core.errors import TunebookError
 from tunebook.views import style
 
+RED = "var(--jp-error-color1, #d32f2f)"
+
 
 def text(content: str, colour: str = "inherit") -> str:
     """HTML that shows `content` as it was typed."""

@@ -1,6 +1,6 @@
 """LoRA training on MLX.
 
-MLX's Linux wheel bundles a reference BLAS that is some 25 times slower than OpenBLAS. It takes
+MLX's Linux wheel bundles a reference BLAS that is tens of times slower than OpenBLAS. It takes
 whichever is in the process when it is first imported, so OpenBLAS is loaded here.
 """
 
