@@ -136,6 +136,7 @@ def test_a_run_keeps_its_variant_and_ignores_a_macs_litter(tune, stand_in, stopp
     shutil.copy(stand_in("sd15") / "unet" / WEIGHTS, model / "unet")
     for litter in ("tokenizer/.DS_Store", f"unet/._{fp16.name}", "vae/._config.json"):
         (model / litter).write_bytes(b"litter")
+    (model / "tokenizer/special_tokens_map.json").write_text("{}")  # as a fuller download has
     assert_same_bits(tb.resume(run), straight)
     fp16.unlink()
     with pytest.raises(tb.TunebookError, match="needs the fp16 weights that the run began with"):

@@ -2,7 +2,7 @@
 
 import importlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -70,24 +70,35 @@ def locate(
         kinds = ", ".join(_FAMILIES)
         raise TunebookError(f"{model}: is a {index['_class_name']}; Tunebook trains {kinds}")
 
-    # A folder is whole if it has a file of each group.
-    needed = [["scheduler_config.json", "scheduler/*.json"]]
-    if parts:
-        patterns = ["scheduler/*.json", "tokenizer*/*", *(f"{part}/*.json" for part in parts)]
-        needed += [[f"{part}/config.json"] for part in parts]
-        tokenizers = [part.replace("text_encoder", "tokenizer") for part in parts if "text" in part]
-        needed += [[f"{part}/{name}" for name in _VOCABULARIES] for part in tokenizers]
-    else:
-        patterns = [name for name in _DDPM if weights or name.endswith(".json")]
-        needed += [[name, f"unet/{name}"] for name in _UNET[: 1 + weights]]
-    files.fetch(model, revision, patterns, lambda at: all(files.matches(at, n) for n in needed))
+    if not parts:
+        return _locate_ddpm(model, revision, folder, weights)
+    configs = ["scheduler/scheduler_config.json", *(f"{part}/config.json" for part in parts)]
+    tokenizers = [part.replace("text_encoder", "tokenizer") for part in parts if "text" in part]
+    needed = [[name] for name in configs]
+    needed += [[f"{part}/{name}" for name in _VOCABULARIES] for part in tokenizers]
+    patterns = ["scheduler/*.json", "tokenizer*/*", *(f"{part}/*.json" for part in parts)]
+    files.fetch(model, revision, patterns, _has_one_of_each(needed))
 
-    found = {}
+    # Only files that every copy must have, so that a fuller one is still the same model.
+    found, essential = {}, configs
     for part in parts if weights else ():
         found[part] = _fetch_weights(model, revision, folder / part, (variants or {}).get(part))
-        patterns += files.weight_patterns(part, found[part])
-    read = files.matches(folder, patterns, hidden=module == "ddpm")  # as stored runs count them
-    return Pretrained(folder, revision, files.fingerprint(read), module, found)
+        essential += files.weight_patterns(part, found[part])
+    fingerprint = files.fingerprint(files.matches(folder, essential))
+    return Pretrained(folder, revision, fingerprint, module, found)
+
+
+def _locate_ddpm(model: str, revision: str | None, folder: Path, weights: bool) -> Pretrained:
+    patterns = [name for name in _DDPM if weights or name.endswith(".json")]
+    needed = [["scheduler_config.json", "scheduler/*.json"]]
+    needed += [[name, f"unet/{name}"] for name in _UNET if name in patterns]
+    files.fetch(model, revision, patterns, _has_one_of_each(needed))
+    read = files.matches(folder, patterns, hidden=True)  # as stored runs count them
+    return Pretrained(folder, revision, files.fingerprint(read), "ddpm", {})
+
+
+def _has_one_of_each(groups: list[list[str]]) -> Callable[[Path], bool]:
+    return lambda folder: all(files.matches(folder, group) for group in groups)
 
 
 def _fetch_weights(model: str, revision: str | None, part: Path, wanted: str | None) -> str:
