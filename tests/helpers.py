@@ -12,7 +12,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from matplotlib.text import Text
 from PIL import Image
+
+from tunebook.adapters.adapter import Adapter
+from tunebook.views.style import png
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -142,3 +146,32 @@ def serving(tunebook, folder):
             yield f"{facts['url']}?token={facts['token']}"
         finally:
             server.terminate()
+
+
+def step_line(step, **changes):
+    """A line of the log, for a batch of two."""
+    numbers = {"loss": 0.5, "grad_norm": 1.0, "learning_rate": 0.1, "seconds": 2.0, "time": step}
+    lists = {"example": [0, 1], "timestep": [10, 900], "example_loss": [0.9, 0.1]}
+    return {"step": step, **numbers, **lists} | changes
+
+
+def random_adapter(seed, layers, **facts):
+    """`layers` gives each name's (outputs, inputs, rank, alpha), and a kernel if it has one."""
+    chance, weights = np.random.default_rng(seed), {}
+    for name, (rows, columns, rank, _, *kernel) in layers.items():
+        shapes = {"A": (rank, columns, *kernel), "B": (rows, rank, *[1] * len(kernel))}
+        for end, shape in shapes.items():
+            weights[f"{name}.lora_{end}.weight"] = chance.standard_normal(shape, np.float32)
+    return Adapter(weights, {name: float(own[3]) for name, own in layers.items()}, "", **facts)
+
+
+def words(figure):
+    """All that a figure says, once drawn."""
+    png(figure)
+    return "\n".join(text.get_text() for text in figure.findobj(Text) if text.get_text())
+
+
+def save_photos(folder, seeds, size=(64, 64)):
+    for seed in seeds:
+        save_photo(folder / f"{seed:03}.png", seed, size)
+    return folder

@@ -52,7 +52,7 @@ def test_someone_elses_adapter_is_neither_overwritten_nor_guessed_at(configure, 
         tb.fit(configure(steps=1)).export(theirs.parent)
     assert snapshot(theirs.parent) == before
     assert main(["export", str(theirs), str(tmp_path / "out")]) == 1
-    assert "adapter_model.safetensors: not an adapter from a Tunebook" in capsys.readouterr().err
+    assert "adapter_model.safetensors: x lacks one of its two weights" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["a.safetensors", "a.zip", "a.pt"])

@@ -3,6 +3,7 @@ import json
 import pytest
 
 import tunebook as tb
+from tests.helpers import step_line
 from tunebook.store import lock, status
 
 
@@ -24,7 +25,7 @@ def test_a_folder_that_is_not_a_run(tmp_path):
 def test_time_left_goes_by_the_clock_and_leaves_out_a_pause(configure):
     run = tb.fit(configure(steps=10))
     clock = {1: 0, 2: 1, 3: 5000, 4: 5002, 5: 5006}
-    lines = (json.dumps({"step": step, "loss": 1, "time": time}) for step, time in clock.items())
+    lines = (json.dumps(step_line(step, time=time)) for step, time in clock.items())
     (run.folder / "metrics.jsonl").write_text("\n".join(lines) + "\n")
     with lock.acquire(run.folder):
         status.write(run.folder, "running", first_step=2)

@@ -4,7 +4,7 @@ from matplotlib.text import Text
 
 import tunebook as tb
 from tests.helpers import save_photo
-from tunebook.views.loss import decimate, trailing_mean
+from tunebook.analysis.curves import decimate, smoothed
 from tunebook.views.pictures import findings_figure
 from tunebook.views.style import png
 from tunebook.views.summary import duration, summary_figure
@@ -24,7 +24,9 @@ def test_the_curves_are_the_runs_numbers(configure, tmp_path):
 def test_smoothing_is_the_mean_of_what_came_before():
     values = np.random.default_rng(0).random(50)
     expected = [values[max(0, end - 7) : end].mean() for end in range(1, 51)]
-    assert trailing_mean(values, 7) == pytest.approx(expected)
+    for rows in (slice(0, 50), slice(3, 20), slice(30, 31)):
+        steps, means = smoothed(np.arange(50), values, 7, rows)
+        assert (steps.tolist(), means) == (list(range(50))[rows], pytest.approx(expected[rows]))
 
 
 @pytest.mark.parametrize("count", [2001, 99_999])

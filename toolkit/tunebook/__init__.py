@@ -4,8 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tunebook import views
-    from tunebook.api import check, fit, form, plan, resume, start
+    from tunebook import explore, views
+    from tunebook.api import check, fit, form, plan, resume, start, sweep
+    from tunebook.api_adapters import diff, load_adapter, merge, resize, save_adapter, scale
     from tunebook.core.config import Config
     from tunebook.core.errors import TunebookError, TunebookWarning
     from tunebook.lab import sample_data, sample_model
@@ -18,13 +19,21 @@ __all__ = [
     "TunebookError",
     "TunebookWarning",
     "check",
+    "diff",
+    "explore",
     "fit",
     "form",
+    "load_adapter",
+    "merge",
     "plan",
+    "resize",
     "resume",
     "sample_data",
     "sample_model",
+    "save_adapter",
+    "scale",
     "start",
+    "sweep",
     "views",
 ]
 
@@ -35,14 +44,17 @@ _HOMES = {
     "TunebookWarning": "core.errors",
     "sample_data": "lab",
     "sample_model": "lab",
-    **dict.fromkeys(["check", "fit", "form", "plan", "resume", "start"], "api"),
+    **dict.fromkeys(["check", "fit", "form", "plan", "resume", "start", "sweep"], "api"),
+    **dict.fromkeys(
+        ["diff", "load_adapter", "merge", "resize", "save_adapter", "scale"], "api_adapters"
+    ),
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
 
     def __getattr__(name: str) -> Any:
-        if name == "views":
-            return importlib.import_module("tunebook.views")
+        if name in ("explore", "views"):
+            return importlib.import_module(f"tunebook.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'tunebook' has no attribute {name!r}")
         return getattr(importlib.import_module(f"tunebook.{_HOMES[name]}"), name)

@@ -1,14 +1,14 @@
 """The functions that a user calls."""
 
-import html
 import os
-from base64 import b64encode
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from tunebook import lab
 from tunebook.core.config import Config, revise
+from tunebook.core.errors import TunebookError
+from tunebook.core.grid import expand
 from tunebook.data.check import Findings, check_folder
 from tunebook.data.plan import Forecast
 from tunebook.launch import local
@@ -16,7 +16,10 @@ from tunebook.launch.background import spawn
 from tunebook.launch.claim import claim
 from tunebook.launch.forecast import forecast
 from tunebook.launch.origin import find_origin, place
+from tunebook.launch.queue import enqueue
 from tunebook.run import Run
+from tunebook.store.record import is_run
+from tunebook.sweeps import Sweep
 
 
 class Report(Findings):
@@ -38,13 +41,9 @@ class Plan(Forecast):
 
 
 def _html(figure: Any, title: str, notes: Iterable[str]) -> str:
-    from tunebook.views.style import png
+    from tunebook.views import markup
 
-    lines = html.escape("\n".join(notes))
-    # Notebooks typeset text between dollar signs, but not inside <pre>.
-    listing = f'<pre style="white-space: pre-wrap">{lines}</pre>' if lines else ""
-    picture = b64encode(png(figure)).decode()
-    return f'<img alt="{title}" src="data:image/png;base64,{picture}">{listing}'
+    return markup.image(figure, title) + markup.text("\n".join(notes))
 
 
 def check(folder: str | os.PathLike[str]) -> Report:
@@ -81,6 +80,17 @@ def start(config: Config | str | os.PathLike[str]) -> Run:
     if lock := claim(config, attach=True):
         spawn(lock)
     return Run(config.out)
+
+
+def sweep(config: Config | str | os.PathLike[str], **grid: Iterable[Any]) -> Sweep:
+    """Queue a run for every combination of these values, in folders within `config.out`. They
+    train one at a time, in another process. Called again, it goes on with those that are left."""
+    config = _as_config(config)
+    configs = expand(config, grid)
+    if is_run(config.out):
+        raise TunebookError(f"{config.out}: is a run; give the sweep an `out` of its own")
+    enqueue(configs)
+    return Sweep(config.out, [Run(each.out) for each in configs])
 
 
 def resume(

@@ -8,10 +8,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from tunebook import __version__, api, lab
+from tunebook import __version__, api, cli_adapters, lab
 from tunebook.core.errors import TunebookError, printed_warnings
 from tunebook.run import Run
-from tunebook.store import adapter_files, export
+from tunebook.store.mirror import Mirror
 
 _RESUME_CHANGES = (
     "steps",
@@ -83,10 +83,18 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("folder", metavar="FOLDER")
     check.add_argument("--json", action="store_true", help="print items and problems as JSON")
 
-    exporter = command("export", _export, "write an adapter for another library")
-    exporter.add_argument("source", metavar="RUN_OR_ADAPTER", type=_path, help="or a checkpoint")
-    exporter.add_argument("out", metavar="OUT", type=_path, help="a folder, or a .safetensors file")
-    exporter.add_argument("--format", choices=export.FORMATS, default="peft")
+    cli_adapters.add_commands(command, _path)
+
+    report = command(
+        "report", _write_report, "write a run as one HTML page that needs nothing else"
+    )
+    report.add_argument("run", metavar="RUN")
+    report.add_argument("out", metavar="OUT.html")
+
+    summary = "mirror a run's curves and samples for TensorBoard, for as long as it trains"
+    mirror = command("tensorboard", _mirror, summary)
+    mirror.add_argument("run", metavar="RUN")
+    mirror.add_argument("logdir", metavar="LOGDIR", type=_path)
 
     summary = "copy the notebooks and samples, then open JupyterLab, which gets any --option=value"
     command("lab", _lab, summary).add_argument(
@@ -122,8 +130,14 @@ def _check(args: argparse.Namespace) -> int:
     return 1 if report.problems else 0
 
 
-def _export(args: argparse.Namespace) -> None:
-    print(export.export(adapter_files.read_own(args.source), args.out, args.format))
+def _write_report(args: argparse.Namespace) -> None:
+    print(Run(args.run).report(args.out))
+
+
+def _mirror(args: argparse.Namespace) -> None:
+    mirror = Mirror(Run(args.run), args.logdir)
+    print(mirror.folder, flush=True)
+    mirror.follow()
 
 
 def _lab(args: argparse.Namespace) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
@@ -9,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tunebook.analysis.ranking import Rank, ranking
 from tunebook.core.errors import TunebookError
 from tunebook.launch import background
 from tunebook.launch.claim import claim
@@ -17,6 +19,7 @@ from tunebook.launch.progress import progress_bar
 from tunebook.store import checkpoints, lock, status
 from tunebook.store.atomic import writing
 from tunebook.store.export import export
+from tunebook.store.mirror import Mirror
 from tunebook.store.reader import RunReader
 
 _POLL_SECONDS = 0.2
@@ -88,12 +91,32 @@ class Run(RunReader):
         """
         return export(self.adapter(step), Path(os.path.expanduser(out)), format)
 
+    def ranking(self) -> list[Rank]:
+        """The training pictures by loss, corrected for timestep, hardest first."""
+        return ranking(self)
+
+    def report(self, out: str | os.PathLike[str]) -> Path:
+        """Write the run as one HTML page that needs nothing else, and return `out`."""
+        from tunebook.views.report import write_report
+
+        return write_report(self, Path(os.path.expanduser(out)))
+
+    def tensorboard(self, logdir: str | os.PathLike[str]) -> Path:
+        """Mirror the curves and samples into a folder within `logdir`, and return that. While the
+        run trains and this process lives, the mirror keeps up."""
+        mirror = Mirror(self, Path(os.path.expanduser(logdir)).absolute())
+        is_alive = self.status.alive
+        mirror.update()
+        if is_alive:
+            threading.Thread(target=mirror.follow, name="tunebook-mirror", daemon=True).start()
+        return mirror.folder
+
     def prune(self, keep: int) -> list[Path]:
         """Delete all but the newest `keep` checkpoints and the best. Returns what was deleted."""
         if keep < 1:
             raise TunebookError("keep must be at least 1, or the run could not resume")
         with lock.acquire(self.folder):
-            scores, saved = self._log.scores(), self.checkpoints()
+            scores, saved = self._log.curve("score"), self.checkpoints()
             # A damaged checkpoint must not take the place of a whole one.
             for step, path in saved.items():
                 if step in list(saved)[-keep:] or step == self.best_step():

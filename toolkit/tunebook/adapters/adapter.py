@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 import safetensors.numpy
+from numpy.typing import NDArray
 
 from tunebook.core.errors import TunebookError
 from tunebook.core.lora import A, B
@@ -24,13 +25,23 @@ class Adapter:
     base_model: str
     family: str | None = None  # "ddpm", "sd", "sdxl", "flux" or "flux2", where known
     trigger: str = ""  # the prompt that calls up the subject
+    name: str = ""  # for a figure or a message: its file, or its run and step
 
     def __repr__(self) -> str:
         size = sum(weight.size for weight in self.weights.values())
-        return f"<Adapter for {self.base_model}: {len(self.alphas)} layers, {size:,} weights>"
+        model = self.base_model or "an unnamed model"
+        return f"<Adapter for {model}: {len(self.alphas)} layers, {size:,} weights>"
 
     def rank(self, layer: str) -> int:
         return len(self.weights[layer + A])
+
+    def scale(self, layer: str) -> float:
+        return self.alphas[layer] / self.rank(layer)
+
+    def matrices(self, layer: str) -> tuple[Floats, Floats]:
+        """A as (rank, inputs) and B as (outputs, rank), a convolution's too."""
+        down, up = self.weights[layer + A], self.weights[layer + B]
+        return down.reshape(len(down), -1), up.reshape(len(up), -1)
 
     def factors(self, layer: str, alpha: float | None = None) -> tuple[Floats, Floats]:
         """A and B that give the layer's update under another alpha, by default its rank."""
@@ -72,3 +83,8 @@ def metadata_of(raw: bytes) -> dict[str, str]:
         return dict(json.loads(raw[8 : 8 + int.from_bytes(raw[:8], "little")])["__metadata__"])
     except (ValueError, KeyError, TypeError, RecursionError):
         return {}
+
+
+def widen(halves: NDArray[np.uint16]) -> Floats:
+    """The float32 values of bfloat16 bits."""
+    return np.left_shift(halves, 16, dtype=np.uint32).view(np.float32)

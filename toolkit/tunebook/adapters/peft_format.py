@@ -10,6 +10,8 @@ from typing import Any
 import safetensors.numpy
 
 from tunebook.adapters.adapter import Adapter
+from tunebook.adapters.layout import TEXT_ENCODER
+from tunebook.core.errors import TunebookError
 
 WEIGHTS = "adapter_model.safetensors"
 CONFIG = "adapter_config.json"
@@ -19,6 +21,11 @@ MARK = {"exported_by": "tunebook"}
 
 def peft_files(adapter: Adapter) -> dict[str, bytes]:
     """File names and contents."""
+    if count := sum(layer.startswith(TEXT_ENCODER) for layer in adapter.alphas):
+        raise TunebookError(
+            f"{adapter.name or 'the adapter'}: has {count} text-encoder layers, and a peft folder "
+            'is for one model; use format "diffusers" or "kohya"'
+        )
     config = {
         "peft_type": "LORA",
         "base_model_name_or_path": adapter.base_model,
@@ -32,7 +39,11 @@ def peft_files(adapter: Adapter) -> dict[str, bytes]:
     }
 
 
-def lora_config(ranks: Mapping[str, int], alphas: Mapping[str, float]) -> dict[str, Any]:
+def lora_config(
+    ranks: Mapping[str, int], alphas: Mapping[str, float], whole: bool = True
+) -> dict[str, Any]:
+    """Unless they are `whole`, its patterns match the ends of names."""
+    start = "^" if whole else ""
     rank = Counter(ranks.values()).most_common(1)[0][0]
     alpha = Counter(alphas.values()).most_common(1)[0][0]
     # In a list, a name also matches the end of longer ones: `proj_out` would be in every block.
@@ -41,8 +52,8 @@ def lora_config(ranks: Mapping[str, int], alphas: Mapping[str, float]) -> dict[s
         "target_modules": sorted(ranks) if is_safe else "|".join(map(re.escape, sorted(ranks))),
         "r": rank,
         "lora_alpha": alpha,
-        "rank_pattern": {f"^{re.escape(k)}": v for k, v in ranks.items() if v != rank},
-        "alpha_pattern": {f"^{re.escape(k)}": v for k, v in alphas.items() if v != alpha},
+        "rank_pattern": {start + re.escape(k): v for k, v in ranks.items() if v != rank},
+        "alpha_pattern": {start + re.escape(k): v for k, v in alphas.items() if v != alpha},
     }
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import safetensors.numpy
 
-from tunebook.adapters import kohya_names, peft_format
+from tunebook.adapters import kohya_names, layout, peft_format
 from tunebook.adapters.adapter import Adapter
 from tunebook.core.errors import TunebookError
 from tunebook.core.lora import A, B
@@ -17,7 +17,7 @@ DIFFUSERS_NAME = "pytorch_lora_weights.safetensors"
 DIFFUSERS_CONFIG = "lora_adapter_metadata"
 _FLUX_WIDTH = 3072
 # A family as the model-spec standard names it, and as kohya does.
-_KNOWN_AS = {
+KNOWN_AS = {
     "sd": ("stable-diffusion-v1", "sd_v1"),
     "sdxl": ("stable-diffusion-xl-v1-base", "sdxl_base_v1-0"),
     "flux": ("flux-1-dev", "flux1"),
@@ -27,20 +27,37 @@ _KNOWN_AS = {
 
 def diffusers_file(adapter: Adapter) -> bytes:
     """Each scale is folded into B, since ComfyUI and older diffusers read no alpha from here."""
-    part = "transformer" if adapter.family in ("flux", "flux2") else "unet"
-    weights = {
-        f"{part}.{layer}{end}": factor
-        for layer in adapter.alphas
-        for end, factor in zip((A, B), adapter.factors(layer), strict=True)
-    }
-    ranks = {layer: adapter.rank(layer) for layer in adapter.alphas}
-    config = peft_format.lora_config(ranks, ranks)
-    notes = {DIFFUSERS_CONFIG: json.dumps({f"{part}.{k}": v for k, v in config.items()})}
+    weights: Arrays = {}
+    configs: dict[str, object] = {}
+    for part, own in layout.parts(adapter).items():
+        ranks = {layer: own.rank(layer) for layer in own.alphas}
+        for layer in ranks:
+            weights[f"{part}.{layer}{A}"], weights[f"{part}.{layer}{B}"] = own.factors(layer)
+        # CLIP's names go by their ends, since only some releases have the `text_model` level.
+        ranks = {layer.removeprefix("text_model."): rank for layer, rank in ranks.items()}
+        config = peft_format.lora_config(
+            ranks, ranks, whole=not part.startswith(layout.TEXT_ENCODER)
+        )
+        configs |= {f"{part}.{key}": value for key, value in config.items()}
+    notes = {DIFFUSERS_CONFIG: json.dumps(configs)}
     return safetensors.numpy.save(weights, _metadata(adapter) | notes)
 
 
 def kohya_file(adapter: Adapter) -> bytes:
-    weights = _flux(adapter) if adapter.family in ("flux", "flux2") else _unet(adapter)
+    weights: Arrays = {}
+    parts = layout.parts(adapter)
+    for part, own in parts.items():
+        if part == "unet":
+            weights |= _unet(own)
+        elif part == "transformer":
+            weights |= _flux(own) if own.family in ("flux", "flux2") else _layer_by_layer(own)
+        else:
+            # kohya numbers a model's text encoders only if it has several.
+            is_alone = adapter.family in (None, "sd") and parts.keys() <= {"unet", "text_encoder"}
+            number = part.removeprefix(layout.TEXT_ENCODER).strip("_") or ("" if is_alone else "1")
+            for layer in own.alphas:
+                name = f"lora_te{number}_{layer.replace('.', '_')}"
+                weights |= _entry(name, *own.factors(layer), own.rank(layer))
     return safetensors.numpy.save(weights, _metadata(adapter))
 
 
@@ -123,8 +140,8 @@ def _metadata(adapter: Adapter) -> dict[str, str]:
     notes = {"format": "pt", **peft_format.MARK}
     notes |= {"base_model": adapter.base_model, "ss_sd_model_name": adapter.base_model}
     notes |= {"trigger_prompt": adapter.trigger, "modelspec.trigger_phrase": adapter.trigger}
-    if adapter.family in _KNOWN_AS:
-        architecture, version = _KNOWN_AS[adapter.family]
+    if adapter.family in KNOWN_AS:
+        architecture, version = KNOWN_AS[adapter.family]
         notes |= {
             "modelspec.architecture": f"{architecture}/lora",
             "ss_base_model_version": version,

@@ -28,7 +28,7 @@ def initial_state(layers: Shapes, settings: Settings) -> State:
         rank = target.rank or settings.rank
         # Without an alpha of its own, a target keeps the run's scale.
         alpha = target.alpha or settings.alpha * (rank / settings.rank)
-        within = _in_blocks(layers, target.blocks) if target.blocks else list(layers)
+        within = in_blocks(layers, target.blocks) if target.blocks else list(layers)
         chosen |= dict.fromkeys(match_targets(within, target.layers), (rank, alpha))
     weights: Arrays = {}
     for layer, (rank, _) in chosen.items():
@@ -73,7 +73,7 @@ def match_targets(layers: Collection[str], targets: Sequence[str]) -> list[str]:
     return [layer for layer in layers if not endings[layer].isdisjoint(targets)]
 
 
-def _in_blocks(layers: Collection[str], blocks: Sequence[str]) -> list[str]:
+def in_blocks(layers: Collection[str], blocks: Sequence[str], owner: str = "model") -> list[str]:
     """The layers whose dotted name starts with a block. `blocks.2-4` is 2, 3 and 4."""
     starts = {
         layer: {layer.rsplit(".", cut)[0] for cut in range(layer.count(".") + 1)}
@@ -87,8 +87,9 @@ def _in_blocks(layers: Collection[str], blocks: Sequence[str]) -> list[str]:
         wanted += [f"{span[1]}.{number}" for number in numbers] if span and numbers else [block]
     for block in (block for block in wanted if block not in valid):
         stack = block.rpartition(".")[0]
-        count = sum(f"{stack}.{number}" in valid for number in range(len(valid)))
-        hint = f"this model has {stack}.0-{count - 1}" if count else suggest(block, valid)
+        had = [number for number in range(10_000) if f"{stack}.{number}" in valid]
+        is_range = had and had[-1] - had[0] == len(had) - 1
+        hint = f"this {owner} has {stack}.{had[0]}-{had[-1]}" if is_range else suggest(block, valid)
         raise TunebookError(f'LoRA block "{block}" does not exist; {hint}')
     return [layer for layer in layers if not starts[layer].isdisjoint(wanted)]
 

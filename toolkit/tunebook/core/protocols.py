@@ -146,6 +146,9 @@ class Learner(Protocol):
 
     def state(self) -> State: ...
 
+    def assign(self, weights: Arrays) -> None:
+        """Take other values for the same weights, without loading the model again."""
+
     def environment(self) -> dict[str, str]:
         """What the last bits of a step depend on, besides the run itself."""
 

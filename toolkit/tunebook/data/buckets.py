@@ -25,6 +25,13 @@ class View:
         across, down = spare(example, self.size)
         return round(across * self.place), round(down * self.place)
 
+    def box(self, own: Size) -> tuple[float, float, float, float]:
+        """The crop's left, top, width and height, on the unmirrored picture at the size `own`."""
+        scale = min(own[0] / self.size[0], own[1] / self.size[1])
+        width, height = self.size[0] * scale, self.size[1] * scale
+        across = 1 - self.place if self.flip else self.place
+        return (own[0] - width) * across, (own[1] - height) * self.place, width, height
+
 
 def sizes(settings: Settings, multiple: int, buckets: bool) -> Sequence[Size]:
     """The sizes to choose from. Buckets have no more pixels than the square has."""
@@ -46,11 +53,17 @@ def _buckets(side: int, multiple: int) -> tuple[Size, ...]:
     return ((side, side), *upright, *((long, short) for short, long in upright))
 
 
-def nearest(example: Example, choices: Sequence[Size]) -> Size:
-    """The size whose shape cuts the least from the picture."""
-    return min(
-        choices, key=lambda size: abs(math.log(size[0] * example.height / size[1] / example.width))
-    )
+def usual_sizes(resolution: int | Size) -> Sequence[Size]:
+    """What a text-to-image model would choose from, without asking one. From 512 up, all agree."""
+    sides = (resolution,) if isinstance(resolution, int) else resolution
+    if not all(isinstance(side, int) and 16 <= side <= 8192 for side in sides):
+        raise TunebookError(f"resolution {resolution}: a side is from 16 to 8,192 pixels")
+    return _buckets(resolution, 16) if isinstance(resolution, int) else [(sides[0], sides[-1])]
+
+
+def nearest(own: Size, choices: Sequence[Size]) -> Size:
+    """The size whose shape cuts the least from a picture of this one."""
+    return min(choices, key=lambda size: abs(math.log(size[0] * own[1] / size[1] / own[0])))
 
 
 def spare(example: Example, size: Size) -> tuple[float, float]:

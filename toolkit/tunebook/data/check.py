@@ -48,6 +48,13 @@ class Findings:
 
 
 def check_folder(folder: Path, without: Path | None = None) -> Findings:
+    return _read(folder, *list_folder(folder, without))
+
+
+def list_folder(
+    folder: Path, without: Path | None = None
+) -> tuple[dict[str, Path], dict[str, str], list[Problem]]:
+    """The pictures, their captions, and the problems that show before any picture is opened."""
     files, problems = scan(folder, without)
     suffixes = {name: posixpath.splitext(name)[1].lower() for name in files}
     pictures = [name for name in files if suffixes[name] in images.SUFFIXES]
@@ -60,9 +67,7 @@ def check_folder(folder: Path, without: Path | None = None) -> Findings:
         if suffixes[name] in _UNREAD
     ]
     captions, caption_problems = read_captions(files, pictures)
-    return _read(
-        folder, {name: files[name] for name in pictures}, captions, problems + caption_problems
-    )
+    return {name: files[name] for name in pictures}, captions, problems + caption_problems
 
 
 def check_listed(folder: Path, captions: Mapping[str, str]) -> Findings:

@@ -46,7 +46,8 @@ class PictureData:
         self.texts = texts.Texts(encoders.text, needed) if encoders else None
 
         choices = buckets.sizes(settings, family.multiple, buckets=encoders is not None)
-        self.sizes = {i: buckets.nearest(record.examples[i], choices) for i in record.active}
+        shapes = (buckets.nearest((e.width, e.height), choices) for e in record.in_use)
+        self.sizes = dict(zip(record.active, shapes, strict=True))
         self._training = [i for i in record.active if not record.examples[i].held_out]
         self._held_out = [i for i in record.active if record.examples[i].held_out]
         self.buckets: dict[Size, list[int]] = defaultdict(list)

@@ -104,7 +104,7 @@ def relocate(record: Record) -> Config:
 def _holds(config: Config, record: Record, key: str) -> bool:
     held_out = key == "held_out"
     folder = source(config, held_out)
-    active = (record.examples[index] for index in record.active)
+    active = record.in_use
     if key == "masks" and config.masks:
         masked = {example.path: example.mask for example in active if example.mask}
         with suppress(ValueError):
@@ -120,7 +120,7 @@ def _holds(config: Config, record: Record, key: str) -> bool:
 
 def differences(record: Record, now: Sequence[Example]) -> list[str]:
     """A line for each file that is not as the run knows it."""
-    old = {(e.held_out, e.path): e for e in (record.examples[index] for index in record.active)}
+    old = {(e.held_out, e.path): e for e in record.in_use}
     new = {(e.held_out, e.path): e for e in now}
     lines = []
     for key in sorted(old.keys() | new.keys()):

@@ -40,7 +40,7 @@ class Originals:
     def _decode(self, example: Example, mask: bool) -> Image.Image:
         config = self._record.asked
         if mask and config.masks:
-            paths = [self._record.examples[index].path for index in self._record.active]
+            paths = [each.path for each in self._record.in_use]
             self._masks = self._masks or pair_masks(config.masks, list(dict.fromkeys(paths)))[0]
             file = self._masks.get(example.path, config.masks / example.path)
         else:

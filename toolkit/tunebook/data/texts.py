@@ -8,13 +8,18 @@ from tunebook.core.errors import listed
 from tunebook.core.protocols import Arrays, Encoder, Encoders, Track
 from tunebook.core.settings import Settings
 from tunebook.store import arrays, cache
-from tunebook.store.record import DamagedError, Example, Record
+from tunebook.store.record import DamagedError, Record
 
 
 class Texts:
     def __init__(self, encoder: Encoder, texts: Iterable[str]) -> None:
         self._encoder = encoder
         self._texts = list(dict.fromkeys(texts))
+
+    def include(self, texts: Iterable[str]) -> bool:
+        """Need these too. True if one of them, or any other, has yet to be encoded."""
+        self._texts = list(dict.fromkeys([*self._texts, *texts]))
+        return any(self._find(text) is None for text in self._texts)
 
     def prepare(self, track: Track) -> None:
         """Encode what the cache lacks. If it lacks nothing, no encoder loads."""
@@ -46,7 +51,7 @@ def preview_prompts(record: Record) -> Sequence[str]:
 def sources(record: Record, settings: Settings) -> dict[str, str]:
     """Every text that the run needs, and where it comes from. The empty one means no caption."""
     found = {"": ""}
-    for example in _active(record):
+    for example in record.in_use:
         where = example.path if example.caption else "prompt"
         found |= {text: where for text in example.captions(settings) if text not in found}
     extra = dict.fromkeys(preview_prompts(record), "preview_prompts")
@@ -54,7 +59,7 @@ def sources(record: Record, settings: Settings) -> dict[str, str]:
 
 
 def caption_warnings(record: Record, settings: Settings, encoders: Encoders) -> list[str]:
-    examples, texts = _active(record), sources(record, settings)
+    examples, texts = record.in_use, sources(record, settings)
     lost = encoders.lost_words(texts)
     found = {
         "these pictures have no caption; add captions, or set `prompt`:": [
@@ -72,7 +77,3 @@ def caption_warnings(record: Record, settings: Settings, encoders: Encoders) -> 
         ],
     }
     return [listed(heading, lines) for heading, lines in found.items() if lines]
-
-
-def _active(record: Record) -> list[Example]:
-    return [record.examples[index] for index in record.active]

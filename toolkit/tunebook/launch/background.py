@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from tunebook.core.errors import TunebookError
@@ -16,30 +18,44 @@ _DETACH = """
 import os
 if os.fork():
     os._exit(0)
-from tunebook.launch.worker import main
+from tunebook.launch.{module} import main
 main()
 """
 
 
 def spawn(lock: Lock) -> None:
     """Hand the run and its lock to a new process."""
-    folder = lock.folder
-    # The same Tunebook as here, even where it was found through a change to sys.path.
-    package_root = str(Path(__file__).parents[2])
-    code = f"import sys; sys.path.append({package_root!r})\n{_DETACH}"
-    # Jupyter's inline backend is of no use outside a kernel.
-    environment = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"}
-    # -P: a file of the user's called torch.py or random.py is not ours to import.
-    python = [sys.executable, "-P", "-u", "-X", "faulthandler"]
-    with lock, writing(folder / status.OUTPUT), (folder / status.OUTPUT).open("ab") as output:
+    detach("worker", [lock])
+
+
+def detach(module: str, locks: Sequence[Lock], *arguments: str) -> None:
+    """Run a module's `main` on these locks. Its argv is a folder and a descriptor for each, then
+    the arguments. What it prints goes to the first run's log."""
+    folder = locks[0].folder
+    pairs = [str(part) for lock in locks for part in (lock.folder, lock.descriptor)]
+    command, environment = python(_DETACH.format(module=module))
+    with ExitStack() as cleanup, writing(folder / status.OUTPUT):
+        for lock in locks:
+            cleanup.enter_context(lock)
+        output = cleanup.enter_context((folder / status.OUTPUT).open("ab"))
         launcher = subprocess.run(
-            [*python, "-c", code, str(folder), str(lock.descriptor)],
+            [*command, *pairs, *arguments],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
             env=environment,
-            pass_fds=[lock.descriptor],
+            pass_fds=[lock.descriptor for lock in locks],
             start_new_session=True,  # out of reach of the kernel's interrupt and the terminal's end
         )
     if launcher.returncode:
         raise TunebookError(f"{folder}: training could not start; see {status.OUTPUT} there")
+
+
+def python(code: str) -> tuple[list[str], dict[str, str]]:
+    """The command and the environment for another process that runs this code."""
+    # The same Tunebook as here, even where it was found through a change to sys.path.
+    code = f"import sys; sys.path.append({str(Path(__file__).parents[2])!r})\n{code}"
+    # Jupyter's inline backend is of no use outside a kernel.
+    environment = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"}
+    # -P: a file of the user's called torch.py or random.py is not ours to import.
+    return [sys.executable, "-P", "-u", "-X", "faulthandler", "-c", code], environment

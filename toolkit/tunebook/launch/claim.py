@@ -99,7 +99,7 @@ def _refuse_foreign(folder: Path) -> None:
 
 def _trained_record(folder: Path, point: Checkpoint | None) -> Record | None:
     """The record of a run that has trained. One that failed before step 1 has nothing to lose."""
-    if not checkpoints.listing(folder) and not metrics.Log(folder).steps():
+    if not checkpoints.listing(folder) and not metrics.Log(folder).last_step():
         return None
     try:
         return records.read(folder)

@@ -10,7 +10,7 @@ import numpy as np
 
 from tunebook import backends, models
 from tunebook.adapters.adapter import Adapter
-from tunebook.adapters.foreign import TEXT_ENCODER
+from tunebook.adapters.layout import TEXT_ENCODER
 from tunebook.backends.memory import release
 from tunebook.core.errors import TunebookError, require
 from tunebook.core.lora import A, B, fitted, initial_state
@@ -44,6 +44,11 @@ class Job:
     data: PictureData
     warnings: list[str]
 
+    def shapes(self) -> Shapes:
+        from tunebook.backends.torch.lora import layers
+
+        return layers(self.family.skeleton())
+
     def learner(self, state: State, step: int) -> Learner:
         make, _ = backends.choose(self.settings.backend)
         return make(self.family.networks[self.settings.backend](), self.settings, state, step)
@@ -56,11 +61,14 @@ class Job:
         self._draw_class_pictures(state, track)
         return self.data.prepare(track)
 
-    def sample(self, learner: Learner) -> Samples:
-        settings = self.settings
+    def preview_labels(self) -> list[tuple[int, str]]:
         prompts = texts.preview_prompts(self.record) if self.data.texts else [""]
-        seeds = range(settings.seed, settings.seed + settings.preview_count)
-        labels = [(seed, prompt) for prompt in prompts for seed in seeds]
+        seeds = range(self.settings.seed, self.settings.seed + self.settings.preview_count)
+        return [(seed, prompt) for prompt in prompts for seed in seeds]
+
+    def sample(self, learner: Learner, labels: list[tuple[int, str]] | None = None) -> Samples:
+        """A picture for each seed and prompt, by default those of the previews."""
+        settings, labels = self.settings, labels or self.preview_labels()
         how = settings.size, settings.preview_steps, settings.preview_guidance
         requests = (self._prompted(Request(seed, *how), prompt) for seed, prompt in labels)
         return Samples(np.stack(list(self._draw(learner, requests))), labels)
@@ -91,12 +99,7 @@ class Job:
             yield to_pixels(np.nan_to_num(picture[None]))[0]
 
 
-def assemble(
-    folder: Path, record: Record, pretrained: models.Pretrained, checkpoint: Checkpoint | None
-) -> tuple[Job, State]:
-    """The job, and the state that it goes on from. Writes nothing."""
-    from tunebook.backends.torch.lora import layers
-
+def make_job(folder: Path, record: Record, pretrained: models.Pretrained) -> Job:
     family = pretrained.family()
     # Unlike the other defaults, the back end is each machine's own.
     here = {"backend": backends.default(family.networks)}
@@ -115,27 +118,38 @@ def assemble(
     warnings = backends.choose(settings.backend)[1]
     if encoders:
         warnings += texts.caption_warnings(record, settings, encoders)
+    return Job(record, settings, family, data, warnings)
 
-    shapes = layers(family.skeleton())
+
+def assemble(
+    folder: Path, record: Record, pretrained: models.Pretrained, checkpoint: Checkpoint | None
+) -> tuple[Job, State]:
+    """The job, and the state that it goes on from. Writes nothing."""
+    job = make_job(folder, record, pretrained)
+    shapes = job.shapes()
     if checkpoint:
         weights = fitted(checkpoint.state.weights, shapes, str(checkpoint.path))
-        state = replace(checkpoint.state, weights=weights)
-    else:
-        state = initial_state(shapes, settings)
-        if path := record.asked.start_from:
-            adapter = read_any(path)
-            state = _overlay(state, adapter, shapes, path, warnings)
-            record = replace(record, start_fingerprint=fingerprint(adapter))
-    return Job(record, settings, family, data, warnings), state
+        return job, replace(checkpoint.state, weights=weights)
+    state = initial_state(shapes, job.settings)
+    if path := record.asked.start_from:
+        adapter = read_any(path)
+        state = overlay(state, adapter, shapes, str(path), job.warnings)
+        job = replace(job, record=replace(job.record, start_fingerprint=fingerprint(adapter)))
+    return job, state
+
+
+def model_of(record: Record) -> models.Pretrained:
+    pretrained = models.locate(record.asked.model, record.model_revision, record.model_variants)
+    if record.model_fingerprint not in (None, pretrained.fingerprint):
+        raise TunebookError(f"{record.asked.model}: has other weights than the run began with")
+    return pretrained
 
 
 def fingerprint(adapter: Adapter) -> str:
     return hashlib.sha256(Adapter(adapter.weights, adapter.alphas, "").to_bytes()).hexdigest()
 
 
-def _overlay(
-    state: State, start: Adapter, shapes: Shapes, path: Path, warnings: list[str]
-) -> State:
+def overlay(state: State, start: Adapter, shapes: Shapes, path: str, warnings: list[str]) -> State:
     """The adapter's layers keep their own rank and alpha."""
     alphas = {k: alpha for k, alpha in start.alphas.items() if not k.startswith(TEXT_ENCODER)}
     if not alphas:
@@ -143,7 +157,7 @@ def _overlay(
     if left := len(start.alphas) - len(alphas):
         warnings.append(f"{path}: its {left} text-encoder layers are neither used nor kept")
     weights = {layer + end: start.weights[layer + end] for layer in alphas for end in (A, B)}
-    return State(state.weights | fitted(weights, shapes, str(path)), {}, state.alphas | alphas)
+    return State(state.weights | fitted(weights, shapes, path), {}, state.alphas | alphas)
 
 
 def _refuse_unsuited(

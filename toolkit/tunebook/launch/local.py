@@ -10,12 +10,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tunebook import models
 from tunebook.backends.memory import empty_caches
 from tunebook.core import loop
 from tunebook.core.errors import TunebookError, warn
 from tunebook.launch import signals
-from tunebook.launch.job import assemble
+from tunebook.launch.job import assemble, model_of
 from tunebook.launch.progress import progress_bar
 from tunebook.store import checkpoints, status
 from tunebook.store import record as records
@@ -52,9 +51,7 @@ def train(lock: Lock, *, progress: bool) -> None:
 
 def _train(folder: Path, progress: bool) -> tuple[int, list[int]]:
     record = records.read(folder)
-    pretrained = models.locate(record.asked.model, record.model_revision, record.model_variants)
-    if record.model_fingerprint not in (None, pretrained.fingerprint):
-        raise TunebookError(f"{record.asked.model}: has other weights than the run began with")
+    pretrained = model_of(record)
     checkpoint = checkpoints.newest(folder)
     start, before = (checkpoint.step, checkpoint.environment) if checkpoint else (0, {})
     job, state = assemble(folder, record, pretrained, checkpoint)

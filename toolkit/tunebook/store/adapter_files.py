@@ -1,56 +1,86 @@
 """Finding an adapter on disk."""
 
+import os
+import re
+import zipfile
+from dataclasses import replace
 from pathlib import Path
 
-from tunebook.adapters import foreign, peft_format
+from tunebook.adapters import foreign, peft_format, single_file
 from tunebook.adapters.adapter import Adapter, metadata_of
 from tunebook.core.errors import TunebookError
 from tunebook.core.text import parse_json, read_text
 from tunebook.store import checkpoints, record
 from tunebook.store.reader import RunReader
+from tunebook.store.record import DamagedError
 
 MAX_BYTES = 8 << 30
 _PICKLED = (".bin", ".ckpt", ".pt", ".pth")
+_MEMBER = re.compile(r"(\d{7})_adapter\.safetensors")  # in our checkpoints, and in mflux's
+
+Source = Adapter | str | os.PathLike[str]
 
 
-def read_own(path: Path) -> Adapter:
-    """The adapter of a run folder or a checkpoint, or in the safetensors file out of one."""
-    if path.is_dir():
-        return RunReader(path).adapter()
-    if path.suffix.lower() != ".safetensors":
-        return checkpoints.read(path).adapter
-    return Adapter.from_bytes(_read(path), str(path))
+def as_adapter(source: Source) -> Adapter:
+    return source if isinstance(source, Adapter) else read_any(Path(os.path.expanduser(source)))
+
+
+def locate(path: Path) -> Path:
+    """The adapter's file, if `path` is a folder that holds one and is not a run."""
+    if not path.is_dir() or record.is_run(path):
+        return path
+    found = sorted(path.glob("[!.]*.safetensors"))
+    if len(found) != 1:
+        raise TunebookError(f"{path}: holds {len(found)} safetensors files; name the adapter's")
+    return found[0]
 
 
 def read_any(path: Path) -> Adapter:
-    """One of ours; or a peft, diffusers or kohya file, or the folder that holds one."""
-    if path.is_dir() and not record.is_run(path):
-        found = sorted(path.glob("[!.]*.safetensors"))
-        if len(found) != 1:
-            raise TunebookError(f"{path}: holds {len(found)} safetensors files; name the adapter's")
-        path = found[0]
+    """A run's newest, or a checkpoint's; or a peft, diffusers, kohya or mflux file, or the folder
+    that holds one."""
+    path = locate(path)
+    if path.is_dir():
+        return RunReader(path).adapter()
     if path.suffix.lower() in _PICKLED:
         raise TunebookError(f"{path}: is pickled, and is never opened; give a safetensors file")
-    if path.is_dir() or path.suffix.lower() != ".safetensors":
-        return read_own(path)
-    raw = _read(path)
+    try:
+        if path.suffix.lower() == ".safetensors":
+            _refuse_large(path, path.stat().st_size)
+            is_usual = path.name in (peft_format.WEIGHTS, single_file.DIFFUSERS_NAME)
+            raw, name = path.read_bytes(), path.absolute().parent.name if is_usual else path.name
+        else:
+            raw, name = _unzip(path)
+    except OSError as error:
+        raise TunebookError(f"{path}: cannot be read ({error.strerror})") from error
     if "tunebook" in metadata_of(raw):
-        return Adapter.from_bytes(raw, str(path))
+        return replace(Adapter.from_bytes(raw, str(path)), name=name)
     config, beside = None, path.with_name(peft_format.CONFIG)
     if b'"base_model.model.' in raw[: 1 << 16] and beside.exists():
         try:
             config = dict(parse_json(read_text(beside, 16 << 20)))
         except (ValueError, TypeError) as error:
             raise TunebookError(f"{beside}: {error}") from error
-    return foreign.read(raw, str(path), config)
+    return replace(foreign.read(raw, str(path), config), name=name)
 
 
-def _read(path: Path) -> bytes:
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise TunebookError(
-                f"{path}: is larger than an adapter's limit of {MAX_BYTES >> 30} GiB"
-            )
-        return path.read_bytes()
-    except OSError as error:
-        raise TunebookError(f"{path}: cannot be read ({error.strerror})") from error
+def _unzip(path: Path) -> tuple[bytes, str]:
+    """A checkpoint's adapter alone, which is a third of it, and what to call it."""
+    with path.open("rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                found = [match for name in archive.namelist() if (match := _MEMBER.fullmatch(name))]
+                if len(found) != 1:
+                    raise ValueError(f"it holds {len(found)} adapters")
+                _refuse_large(path, archive.getinfo(found[0][0]).file_size)
+                return archive.read(found[0][0]), checkpoints.title(path, int(found[0][1]))
+        except (TunebookError, MemoryError):
+            raise
+        except Exception as error:  # zipfile raises a dozen types, according to which byte is wrong
+            raise DamagedError(
+                f"{path}: cut short, damaged or not a checkpoint ({error})"
+            ) from error
+
+
+def _refuse_large(path: Path, size: int) -> None:
+    if size > MAX_BYTES:
+        raise TunebookError(f"{path}: is larger than an adapter's limit of {MAX_BYTES >> 30} GiB")

@@ -7,6 +7,7 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from tunebook.adapters.adapter import widen
 from tunebook.core.protocols import Arrays
 from tunebook.store import atomic
 from tunebook.store.record import DamagedError
@@ -32,12 +33,7 @@ def read(path: Path) -> Arrays:
             raise ValueError("its checksum is wrong")
     except (OSError, ValueError, KeyError, safetensors.SafetensorError) as error:
         raise DamagedError(f"{path}: missing or damaged ({error})") from error
-    return {
-        name: (array.astype(np.uint32) << 16).view(np.float32)
-        if array.dtype == np.uint16
-        else array
-        for name, array in stored.items()
-    }
+    return {name: widen(each) if each.dtype == np.uint16 else each for name, each in stored.items()}
 
 
 def _checksum(arrays: Arrays) -> NDArray[np.uint32]:

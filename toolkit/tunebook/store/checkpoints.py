@@ -4,9 +4,10 @@ import json
 import re
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import safetensors.numpy
 
 from tunebook.adapters.adapter import Adapter
@@ -14,6 +15,7 @@ from tunebook.core.errors import TunebookError, warn
 from tunebook.core.protocols import State
 from tunebook.store import atomic
 from tunebook.store import record as records
+from tunebook.store.metrics import Curve
 from tunebook.store.record import DamagedError, Record
 
 FORMAT = 1
@@ -45,6 +47,12 @@ def listing(folder: Path) -> dict[int, Path]:
 def home(path: Path) -> Path | None:
     """The run folder that a checkpoint file lies in, if it lies in one."""
     return path.parent.parent if path.parent.name == FOLDER and _NAME.fullmatch(path.name) else None
+
+
+def title(path: Path, step: int) -> str:
+    """What a figure calls a checkpoint."""
+    run = home(path.absolute())
+    return f"{run.name}, step {step}" if run else path.name
 
 
 def write(
@@ -83,7 +91,7 @@ def read(path: Path) -> Checkpoint:
         raise
     except Exception as error:  # zipfile raises a dozen types, according to which byte is wrong
         raise DamagedError(f"{path}: cut short, damaged or not a checkpoint ({error})") from error
-    adapter = Adapter.from_bytes(weights, str(path))
+    adapter = replace(Adapter.from_bytes(weights, str(path)), name=title(path, step))
     return Checkpoint(
         path=path,
         step=step,
@@ -104,14 +112,14 @@ def newest(folder: Path) -> Checkpoint | None:
     return None
 
 
-def best(folder: Path, scores: Mapping[int, float]) -> int | None:
+def best(folder: Path, scores: Curve) -> int | None:
     """The step of the checkpoint with the lowest score."""
-    return min(
-        (step for step in listing(folder) if step in scores), key=scores.__getitem__, default=None
-    )
+    steps, values = scores
+    saved = np.isin(steps, list(listing(folder)))
+    return int(steps[saved][values[saved].argmin()]) if saved.any() else None
 
 
-def prune(folder: Path, keep: int, scores: Mapping[int, float]) -> list[Path]:
+def prune(folder: Path, keep: int, scores: Curve) -> list[Path]:
     """Remove all but the newest `keep` checkpoints and the best one. Returns what was removed."""
     spared = best(folder, scores)
     removed = [path for step, path in list(listing(folder).items())[:-keep] if step != spared]

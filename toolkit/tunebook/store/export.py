@@ -1,19 +1,22 @@
 """Writing an adapter for another library."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import safetensors
 
-from tunebook.adapters import peft_format, single_file
+from tunebook.adapters import layout, peft_format, single_file
 from tunebook.adapters.adapter import Adapter
-from tunebook.core.errors import TunebookError
+from tunebook.core.errors import TunebookError, warn
 from tunebook.store import atomic
 
 FORMATS = ("peft", "diffusers", "kohya")
+_UNTRIED = "its weights are exact, but other tools may expect another name"
 
 
-def export(adapter: Adapter, out: Path, format: str) -> Path:
-    """Write the adapter into the folder `out`. It replaces an earlier export and nothing else.
+def export(adapter: Adapter, out: Path, format: str, sources: Sequence[Path] = ()) -> Path:
+    """Write the adapter into the folder `out`. It replaces an earlier export and nothing else, and
+    never one of the `sources` that it was made from.
 
     For the formats that are one file, `out` may be that file.
     """
@@ -32,6 +35,11 @@ def export(adapter: Adapter, out: Path, format: str) -> Path:
         raise TunebookError(
             f"{out}: holds an adapter that Tunebook did not export; choose another folder"
         )
+    if marked.exists() and any(marked.samefile(source) for source in sources):
+        raise TunebookError(f"{marked}: is being read, and would be lost; choose another name")
+    for layer in [layer for layer in adapter.alphas if not layout.is_known(layer)][:1]:
+        if adapter.family is None and format != "peft":  # which takes any model's own names
+            warn(f"{out}: {layer} is not a layer of a model that Tunebook knows; {_UNTRIED}")
     for path, content in files.items():
         atomic.write(path, content)
     return out

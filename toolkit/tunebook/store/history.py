@@ -43,7 +43,7 @@ def _cut(folder: Path, step: int) -> None:
 
 def _outran_its_checkpoints(folder: Path, record: Record, step: int) -> bool:
     """True if checkpoints were deleted. A kill alone leaves only a few steps, soon made again."""
-    beyond = max(metrics.Log(folder).steps(), default=0) - step
+    beyond = metrics.Log(folder).last_step() - step
     finished = status.last_word(folder)["state"] == "finished"
     return beyond > (0 if finished else record.config.checkpoint_every or beyond)
 

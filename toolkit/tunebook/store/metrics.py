@@ -1,18 +1,27 @@
 """metrics.jsonl: a line for each step and each evaluation, in order of step."""
 
 import json
+import math
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from tunebook.core.protocols import Arrays
 from tunebook.store.atomic import writing
 
 NAME = "metrics.jsonl"
 CURVES = ("fixed_loss", "held_out_loss")
+_NUMBERS = ("step", "loss", "grad_norm", "learning_rate", "seconds", "time")
+_LISTS = ("example", "timestep", "example_loss")
 
 Line = dict[str, Any]
+Curve = tuple[NDArray[Any], NDArray[Any]]  # steps, values
 
 
 def append(folder: Path, line: Mapping[str, Any]) -> None:
@@ -48,6 +57,30 @@ def _parse(raw: bytes) -> Line | None:
     return line if isinstance(line, dict) and isinstance(line.get("step"), int) else None
 
 
+class _Rows:
+    """Rows of numbers that are only added to, so a view of them stays true and costs no copy."""
+
+    def __init__(self, width: int) -> None:
+        self.count, self.last = 0, -math.inf
+        self._columns = np.empty((width, 0))
+
+    def add(self, row: Sequence[float]) -> None:
+        """The first number is the step. Raises ValueError or TypeError for a damaged row."""
+        if not math.isfinite(sum(row)) or row[0] <= self.last:
+            raise ValueError("not finite, or out of order")
+        if not self.count:
+            self._columns = np.empty((len(row), 16))
+        elif self.count == self._columns.shape[1]:
+            self._columns = np.hstack([self._columns, np.empty_like(self._columns)])
+        self._columns[:, self.count] = row
+        self.count, self.last = self.count + 1, row[0]
+
+    def columns(self) -> NDArray[np.float64]:
+        view = self._columns[:, : self.count]
+        view.flags.writeable = False
+        return view
+
+
 class Log:
     """Follows a log as it grows, reading only what is new. Threads may share one."""
 
@@ -61,34 +94,52 @@ class Log:
         self._cuts += self._offset > 0
         self._offset = 0
         self._tail = b""
-        self._steps: dict[int, Line] = {}
-        self._curves: dict[str, dict[int, float]] = {name: {} for name in CURVES}
-        self._scores: dict[int, float] = {}
+        self._steps = _Rows(len(_NUMBERS) + 1)
+        self._curves = {name: _Rows(2) for name in (*CURVES, "score")}
         self._scored_data: int | None = None
 
-    def steps(self) -> dict[int, Line]:
-        """The line of each training step, by step."""
+    def table(self) -> Arrays:
+        """Read-only floats with a row a training step: `step`, `loss`, `grad_norm`,
+        `learning_rate`, `seconds`, `time` and the line's `offset`, each (steps,), and `example`,
+        `timestep` and `example_loss`, each (steps, examples in a batch)."""
         with self._guard:
             self._catch_up()
-            return dict(self._steps)
+            columns = self._steps.columns()
+        names = (*_NUMBERS, "offset")
+        lists = (part.T for part in np.split(columns[len(names) :], len(_LISTS)))
+        return dict(zip((*names, *_LISTS), (*columns[: len(names)], *lists), strict=True))
 
-    def curve(self, name: str) -> dict[int, float]:
+    def last_step(self) -> int:
+        steps = self.table()["step"]
+        return int(steps[-1]) if len(steps) else 0
+
+    def line(self, step: int) -> Line | None:
+        """All that was logged of one training step."""
+        table = self.table()
+        row = np.searchsorted(table["step"], step)
+        with suppress(IndexError, OSError), self._path.open("rb") as file:
+            file.seek(int(table["offset"][row]))
+            line = _parse(file.readline())
+            return line if line and line["step"] == step and "loss" in line else None
+        return None
+
+    def curve(self, name: str) -> Curve:
+        """One of CURVES, or "score", which "best" goes by: held-out loss if there is any, else
+        fixed-noise loss, since the data last changed. Losses on other pictures do not compare."""
         with self._guard:
             self._catch_up()
-            return dict(self._curves[name])
+            steps, values = self._curves[name].columns()
+        return steps, values
+
+    def by_step(self, name: str) -> dict[int, float]:
+        steps, values = self.curve(name)
+        return dict(zip(steps.astype(int).tolist(), values.tolist(), strict=True))
 
     def position(self) -> tuple[int, int]:
         """How often the log has been cut, and how much of it there is now."""
         with self._guard:
             self._catch_up()
             return self._cuts, self._offset
-
-    def scores(self) -> dict[int, float]:
-        """What "best" goes by: held-out loss if there is any, else fixed-noise loss, since the
-        data last changed. Losses on other pictures cannot be compared."""
-        with self._guard:
-            self._catch_up()
-            return dict(self._scores)
 
     def _catch_up(self) -> None:
         try:
@@ -106,16 +157,22 @@ class Log:
             for raw in file:
                 if not raw.endswith(b"\n"):
                     break
+                # A damaged line costs only itself.
+                with suppress(ValueError, TypeError, KeyError, OverflowError):
+                    self._take(_parse(raw) or {})
                 self._offset += len(raw)
                 self._tail = raw
-                self._take(_parse(raw) or {})
 
     def _take(self, line: Line) -> None:
         if "loss" in line:
-            self._steps[line["step"]] = line
+            examples, timesteps, losses = (line[key] for key in _LISTS)
+            if len(examples) == len(timesteps) == len(losses) > 0:
+                numbers = [line[key] for key in _NUMBERS]
+                self._steps.add([*numbers, self._offset, *examples, *timesteps, *losses])
         for name in line.keys() & CURVES:
-            self._curves[name][line["step"]] = line[name]
+            self._curves[name].add([line["step"], line[name]])
         if "fixed_loss" in line:
             if line.get("data") != self._scored_data:
-                self._scores, self._scored_data = {}, line.get("data")
-            self._scores[line["step"]] = line.get("held_out_loss") or line["fixed_loss"]
+                self._curves["score"], self._scored_data = _Rows(2), line.get("data")
+            score = line.get("held_out_loss") or line["fixed_loss"]
+            self._curves["score"].add([line["step"], score])

@@ -2,6 +2,9 @@
 
 import io
 import json
+import os
+import re
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,6 +19,7 @@ from tunebook.store.record import DamagedError, Record
 INPUTS = "inputs"
 SAMPLES = "samples"
 MAX_STRIP = 178_000_000  # pixels in one file; Pillow opens no more
+_INPUT = re.compile(r"([0-9a-f]{32})_(\d+)(?:x(\d+))?(?:_at(\d+))?(_mirrored)?")
 
 
 def input_name(digest: str, size: Size, place: float = 0.5, flip: bool = False) -> str:
@@ -23,6 +27,20 @@ def input_name(digest: str, size: Size, place: float = 0.5, flip: bool = False) 
     shape = str(size[0]) if size[0] == size[1] else f"{size[0]}x{size[1]}"
     crop = "" if place == 0.5 else f"_at{place * 100:.0f}"
     return f"{digest[:32]}_{shape}{crop}{'_mirrored' if flip else ''}"
+
+
+def crops(folder: Path) -> dict[str, list[tuple[Size, float, bool]]]:
+    """The size, place and flip of each picture input in a run, the most central first, by the
+    first 32 characters of its digest."""
+    found = defaultdict(list)
+    for path in sorted((folder / INPUTS).glob("*.png")):
+        if name := _INPUT.fullmatch(path.stem):
+            size = int(name[2]), int(name[3] or name[2])
+            found[name[1]].append((size, int(name[4] or 50) / 100, bool(name[5])))
+    return {
+        digest: sorted(own, key=lambda crop: (crop[2], abs(crop[1] - 0.5)))
+        for digest, own in found.items()
+    }
 
 
 def input_path(folder: Path, name: str) -> Path:
@@ -39,7 +57,12 @@ def samples_path(folder: Path, step: int) -> Path:
 
 
 def sample_steps(folder: Path) -> list[int]:
-    return sorted(int(path.stem) for path in (folder / SAMPLES).glob("[0-9]" * 7 + ".png"))
+    # A dashboard asks at every refresh, and a glob of 20,000 files takes five times as long.
+    try:
+        names = "/".join(["", *os.listdir(folder / SAMPLES), ""])
+    except OSError:
+        return []
+    return sorted(map(int, re.findall(r"/([0-9]{7})\.png(?=/)", names)))
 
 
 def write(path: Path, pictures: Pixels, labels: Sequence[tuple[int, str]] = ()) -> None:

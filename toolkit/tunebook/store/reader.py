@@ -2,19 +2,23 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from tunebook.adapters.adapter import Adapter
 from tunebook.core.config import Config
-from tunebook.core.errors import TunebookError
+from tunebook.core.errors import TunebookError, require
 from tunebook.core.noise import Pixels
 from tunebook.core.protocols import Arrays
 from tunebook.store import checkpoints, metrics, pictures, status
 from tunebook.store import record as records
 from tunebook.store.batch import Batch, rebuild
+from tunebook.store.record import Record
 
 _COLUMNS = ("step", "loss", "grad_norm", "learning_rate", "seconds", "example_loss", "timestep")
+
+RunLike = str | os.PathLike[str]  # a reader is one
 
 
 class RunReader:
@@ -23,7 +27,8 @@ class RunReader:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(os.path.expanduser(folder)).resolve()
         self._log = metrics.Log(self.folder)
-        records.read(self.folder)
+        self._parsed: tuple[bytes, Record] | None = None
+        self._record()
 
     def __fspath__(self) -> str:
         return str(self.folder)
@@ -31,7 +36,7 @@ class RunReader:
     @property
     def config(self) -> Config:
         """The run's settings, with the model's defaults filled in once the model has loaded."""
-        return records.read(self.folder).config
+        return self._record().config
 
     @property
     def status(self) -> status.Status:
@@ -40,22 +45,36 @@ class RunReader:
     def metrics(self) -> Arrays:
         """A row a step: `step`, `loss`, `grad_norm`, `learning_rate` and `seconds`, each (steps,),
         and `example_loss` and `timestep`, each (steps, examples in a batch)."""
-        lines = self._log.steps().values()
-        return {column: np.array([line[column] for line in lines]) for column in _COLUMNS}
+        table = self._log.table()
+        first = self._log.line(int(table["step"][0])) if len(table["step"]) else None
+        # A diffusion model's timesteps are whole numbers, and a flow model's are not.
+        types = {"step": int, "timestep": type(first["timestep"][0]) if first else float}
+        return {key: np.array(table[key], types.get(key, float), order="C") for key in _COLUMNS}
+
+    def dataframe(self) -> Any:
+        """A pandas DataFrame by step, with a column for each curve, and NaN where one has no
+        point."""
+        require("pandas", "A DataFrame", "pandas")
+        import pandas as pd
+
+        table = self._log.table()
+        curves = {key: (table["step"], table[key]) for key in _COLUMNS[1:] if table[key].ndim == 1}
+        curves |= {name: self._log.curve(name) for name in metrics.CURVES}
+        series = {key: pd.Series(y, index=x.astype(int)) for key, (x, y) in curves.items()}
+        return pd.DataFrame(series).sort_index().rename_axis("step")
 
     def fixed_loss(self) -> dict[int, float]:
         """Loss on the training pictures, always with the same noise and timesteps, by step."""
-        return self._log.curve("fixed_loss")
+        return self._log.by_step("fixed_loss")
 
     def held_out_loss(self) -> dict[int, float]:
         """The same on the held-out pictures. Empty if there are none."""
-        return self._log.curve("held_out_loss")
+        return self._log.by_step("held_out_loss")
 
     def batch(self, step: int) -> Batch:
-        lines = self._log.steps()
-        if step not in lines:
-            raise self._lacks("batch", step, list(lines))
-        return rebuild(self.folder, records.read(self.folder), lines[step])
+        if line := self._log.line(step):
+            return rebuild(self.folder, self._record(), line)
+        raise self._lacks("batch", step, self._log.table()["step"].astype(int).tolist())
 
     def sample_steps(self) -> list[int]:
         return pictures.sample_steps(self.folder)
@@ -74,7 +93,7 @@ class RunReader:
 
     def best_step(self) -> int | None:
         """The checkpoint with the lowest held-out loss, or failing that, fixed-noise loss."""
-        return checkpoints.best(self.folder, self._log.scores())
+        return checkpoints.best(self.folder, self._log.curve("score"))
 
     def adapter(self, step: int | None = None) -> Adapter:
         """The adapter of a checkpoint, by default the newest that is whole."""
@@ -85,9 +104,23 @@ class RunReader:
             return checkpoint.adapter
         raise self._lacks("checkpoint", step, list(saved))
 
+    def _record(self) -> Record:
+        """Parsed again only when it changes: with 10,000 pictures, that takes longer than a poll
+        should."""
+        raw, parsed = records.read_bytes(self.folder), self._parsed
+        if parsed is None or parsed[0] != raw:
+            parsed = raw, Record.from_bytes(raw, self.folder, self.folder / records.NAME)
+            self._parsed = parsed
+        return parsed[1]
+
     def _lacks(self, what: str, step: int | None, steps: list[int]) -> TunebookError:
         if step is None or not steps:
             return TunebookError(f"{self.folder}: has no {what} yet")
         nearest = sorted(sorted(steps, key=lambda other: abs(other - step))[:3])
         listed = ", ".join(map(str, nearest))
         return TunebookError(f"{self.folder}: no {what} at step {step}; the nearest are {listed}")
+
+
+def as_run(source: RunLike) -> RunReader:
+    """The same reader if it is one, since it has read the log already."""
+    return source if isinstance(source, RunReader) else RunReader(source)

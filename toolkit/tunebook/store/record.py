@@ -4,6 +4,7 @@ import json
 import os
 from collections import Counter
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -57,14 +58,18 @@ class Record:
     # Where the pictures were before the run moved, if their relative place exists too.
     former_paths: dict[str, str] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def config(self) -> Config:
         return with_defaults(self.asked, self.defaults)
 
     @property
+    def in_use(self) -> list[Example]:
+        return [self.examples[index] for index in self.active]
+
+    @property
     def trigger(self) -> str:
         """The prompt that calls up the subject: the config's, or else the commonest caption."""
-        examples = (self.examples[index] for index in self.active)
+        examples = self.in_use
         texts = Counter(e.captions(self.asked)[0] for e in examples if e.caption and not e.held_out)
         return self.asked.prompt or max(texts, key=texts.__getitem__, default="")
 
@@ -137,13 +142,16 @@ def is_run(folder: Path) -> bool:
 
 
 def read(folder: Path) -> Record:
+    return Record.from_bytes(read_bytes(folder), folder, folder / NAME)
+
+
+def read_bytes(folder: Path) -> bytes:
     try:
-        raw = (folder / NAME).read_bytes()
+        return (folder / NAME).read_bytes()
     except OSError as error:
         raise DamagedError(
             f"{folder}: not a run folder; its {NAME} cannot be read ({error.strerror})"
         ) from error
-    return Record.from_bytes(raw, folder, folder / NAME)
 
 
 def write(folder: Path, record: Record) -> None:

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from tunebook.core.protocols import Arrays
 from tunebook.store import atomic, checkpoints, lock
-from tunebook.store.metrics import Line, Log
+from tunebook.store.metrics import Log
 
 NAME = "status.json"
 STOP = "stop"
 OUTPUT = "train.log"  # all that a background process prints
+QUEUED = "Waiting for its turn"  # the message of a run in a sweep
 
 RunState = Literal["starting", "running", "stopping", "stopped", "finished", "failed", "killed"]
 _ALIVE = ("starting", "running", "stopping")
@@ -60,19 +62,19 @@ def read(folder: Path, log: Log, steps: int | None) -> Status:
     elif state == "finished" and steps not in checkpoints.listing(folder):
         state = "stopped"
 
-    lines = log.steps()
-    step = next(reversed(lines), 0)
-    left = _seconds_left(lines, word["first_step"], step, steps) if state == "running" else None
+    step = log.last_step()
+    left = _seconds_left(log.table(), word["first_step"], steps) if state == "running" else None
     pid = word["pid"] if held and word["state"] == "running" else None
     return Status(state, step, steps, left, message, pid)
 
 
-def _seconds_left(lines: dict[int, Line], first: int, step: int, steps: int | None) -> float | None:
+def _seconds_left(table: Arrays, first: int, steps: int | None) -> float | None:
     """By the clock over recent steps, so that previews and saves count, and pauses do not."""
-    since = max(first + 1, step - 200)
-    if steps is None or since >= step or since not in lines:
+    recent = table["step"][-201:] > first
+    done, times = (table[key][-201:][recent] for key in ("step", "time"))
+    if steps is None or len(done) < 2:
         return None
-    return float(lines[step]["time"] - lines[since]["time"]) / (step - since) * (steps - step)
+    return float((times[-1] - times[0]) / (done[-1] - done[0]) * (steps - done[-1]))
 
 
 def _obituary(folder: Path) -> str:

@@ -60,4 +60,4 @@ class Writer:
 
     def prune(self) -> None:
         if keep := self._record.asked.keep_checkpoints:
-            checkpoints.prune(self._folder, keep, self._log.scores())
+            checkpoints.prune(self._folder, keep, self._log.curve("score"))

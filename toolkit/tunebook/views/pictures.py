@@ -1,27 +1,29 @@
 """What does the model make, what did it see, and what is in the folder?"""
 
+import bisect
 import math
 import textwrap
 
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from tunebook.core.noise import Pixels, to_pixels
+from tunebook.analysis.curves import spread
+from tunebook.core.noise import to_pixels
 from tunebook.data import images
 from tunebook.data.check import Findings
 from tunebook.store import pictures
 from tunebook.store.batch import Batch
-from tunebook.store.reader import RunReader
+from tunebook.store.reader import RunLike, RunReader, as_run
 from tunebook.views import style
 
 _COLUMNS = 8
-_MOST_EXAMPLES = 32
+BATCH_PAGE = 32
 _MOST_ITEMS = 18
 
 
-def plot_samples(run: RunReader, last_step: int | None = None) -> Figure:
+def plot_samples(run: RunLike, last_step: int | None = None) -> Figure:
     """The same seeds at up to eight steps, from the first to `last_step`, by default the latest."""
+    run = as_run(run)
     figure = style.figure(samples_height(run))
     draw_samples(figure, run, last_step)
     return figure
@@ -39,18 +41,22 @@ def draw_samples(panel: style.Panel, run: RunReader, last_step: int | None = Non
     if not steps:
         style.nothing_yet(panel, "No samples yet")
         return
-    labels = {step: pictures.labels(pictures.samples_path(run.folder, step)) for step in steps}
-    latest = labels[steps[-1]]
-    # A resume may have changed the prompts, and a row should be of one.
-    steps = [s for s in steps if all(a == b for a, b in zip(labels[s], latest, strict=False))]
-    spread = np.linspace(0, len(steps) - 1, min(len(steps), _COLUMNS)).round().astype(int)
-    columns = {steps[index]: run.samples(steps[index])[:_COLUMNS] for index in spread}
+    latest = pictures.labels(pictures.samples_path(run.folder, steps[-1]))
+
+    def matches(step: int) -> bool:
+        """A resume may have changed the prompts, and a row should be of one."""
+        own = pictures.labels(pictures.samples_path(run.folder, step))
+        return all(a == b for a, b in zip(own, latest, strict=False))
+
+    steps = steps[bisect.bisect(steps, False, key=matches) :]
+    chosen = filter(matches, (steps[index] for index in spread(len(steps), _COLUMNS)))
+    columns = {step: run.samples(step)[:_COLUMNS] for step in chosen}
     rows = max(map(len, columns.values()))
     # One axes for the whole grid: an axes for each picture draws several times slower.
     axes = panel.subplots()
     for x, samples in enumerate(columns.values()):
         for y, sample in enumerate(samples):
-            show(axes, sample, x, y)
+            style.show(axes, sample, x, y)
     style.frameless(axes)
     is_prompted = run.config.preview_guidance is not None  # and so large enough to want more room
     slots = max(len(columns), 5) if is_prompted else _COLUMNS
@@ -66,30 +72,30 @@ def draw_samples(panel: style.Panel, run: RunReader, last_step: int | None = Non
     axes.set_anchor("W")
 
 
-def plot_batch(run: RunReader, step: int) -> Figure:
-    """The examples of a step, after the crop and with their noise."""
-    return batch_figure(run.batch(step))
+def plot_batch(run: RunLike, step: int, page: int = 1) -> Figure:
+    """The examples of a step, 32 to a page, after the crop and with their noise."""
+    return batch_figure(as_run(run).batch(step), page)
 
 
-def batch_figure(batch: Batch) -> Figure:
-    """Shows the first 32 examples."""
-    count = min(len(batch.paths), _MOST_EXAMPLES)
+def batch_figure(batch: Batch, page: int = 1) -> Figure:
+    shown = list(style.paged(range(len(batch.paths)), page, BATCH_PAGE))
+    count = len(shown)
     figure = style.figure(0.35 + 1.75 * math.ceil(count / 4))
-    part = f" (first {count} of {len(batch.paths)})" if count < len(batch.paths) else ""
+    part = f" ({shown[0] + 1}-{shown[-1] + 1} of {len(batch.paths)})" * (count < len(batch.paths))
     is_latent = batch.noised.shape[1:] != (3, *batch.pixels.shape[1:3])
     seen = "three channels of its noised latent" if is_latent else "the model's input"
     masked = "" if batch.masks is None else " (dark where masked)"
     style.heading(figure, f"Batch of step {batch.step}{part}: each picture{masked}, then {seen}")
     # A noised input reaches well past [-1, 1]; scaled, not clipped, it shows all that is there.
-    channels = batch.noised[:count, :3]
+    channels = batch.noised[shown, :3]
     noised = to_pixels(channels / np.abs(channels).max(axis=(1, 2, 3), keepdims=True).clip(min=1))
-    pixels = batch.pixels[:count]
+    pixels = batch.pixels[shown]
     if batch.masks is not None:
-        pixels = (pixels * (0.25 + batch.masks[:count, ..., None] / 340)).astype(np.uint8)
-    for index in range(count):
-        axes = figure.add_subplot(math.ceil(count / 4), 4, index + 1)
-        show(axes, pixels[index], 0, 0)
-        show(axes, noised[index], 1, 0)
+        pixels = (pixels * (0.25 + batch.masks[shown, ..., None] / 340)).astype(np.uint8)
+    for at, index in enumerate(shown):
+        axes = figure.add_subplot(math.ceil(count / 4), 4, at + 1)
+        style.show(axes, pixels[at], 0, 0)
+        style.show(axes, noised[at], 1, 0)
         style.frameless(axes)
         axes.set(xlim=(-0.5, 1.5), ylim=(0.5, -0.5))
         axes.set_title(style.shorten(batch.paths[index], 28), **style.literal())
@@ -119,10 +125,3 @@ def findings_figure(findings: Findings) -> Figure:
         picture.thumbnail((256, 256))
         axes.imshow(np.asarray(picture))
     return figure
-
-
-def show(axes: Axes, picture: Pixels, x: int, y: int) -> None:
-    """Draw in the unit cell around (x, y). Small pictures keep their hard pixels."""
-    down, across = (0.48 * side / max(picture.shape[:2]) for side in picture.shape[:2])
-    extent = (x - across, x + across, y + down, y - down)
-    axes.imshow(picture, extent=extent, interpolation="nearest" if len(picture) <= 96 else None)

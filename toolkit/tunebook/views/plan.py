@@ -7,7 +7,6 @@ from tunebook.data import images
 from tunebook.data.folders import finder
 from tunebook.data.plan import Forecast, amount
 from tunebook.views import style
-from tunebook.views.pictures import show
 
 _MOST_BUCKETS, _COLUMNS = 6, 8
 
@@ -32,7 +31,7 @@ def _draw_buckets(panel: style.Panel, plan: Forecast) -> None:
         for x, path in enumerate(plan.buckets[size][:_COLUMNS]):
             try:
                 raw, _ = images.read_bytes(find(path))
-                show(axes, images.crop(images.decode(raw, at_least=160)[0], small), x, y)
+                style.show(axes, images.crop(images.decode(raw, at_least=160)[0], small), x, y)
             except ValueError:
                 continue  # changed since the plan was made
     style.frameless(axes)

@@ -3,18 +3,23 @@
 from matplotlib.figure import Figure
 
 from tunebook.store.reader import RunReader
-from tunebook.store.status import Status
+from tunebook.store.status import QUEUED, Status
 from tunebook.views import loss, pictures, style
 
 
 def describe(status: Status) -> str:
     """Such as "running, step 40 of 150, 1 min 50 s left"."""
-    parts: list[str] = [status.state]
+    parts: list[str] = ["queued" if status.message == QUEUED else status.state]
     if status.steps:
         parts.append(f"step {status.step:,} of {status.steps:,}")
     if status.seconds_left is not None:
         parts.append(f"{duration(status.seconds_left)} left")
     return ", ".join(parts)
+
+
+def cause(status: Status) -> str:
+    """Of a failure, in a line."""
+    return status.message.strip().rpartition("\n")[2] if status.state == "failed" else ""
 
 
 def duration(seconds: float) -> str:
@@ -30,8 +35,7 @@ def summary_figure(run: RunReader) -> Figure:
     status = run.status
     heights = [loss.HEIGHT, pictures.samples_height(run)]
     figure = style.figure(sum(heights) + 0.3)
-    cause = status.message.strip().rpartition("\n")[2] if status.state == "failed" else ""
-    title = f"{run.folder.name}: {describe(status)}" + (f". {cause}" if cause else "")
+    title = f"{run.folder.name}: {describe(status)}. {cause(status)}".removesuffix(". ")
     style.heading(figure, style.shorten(title, 100))
     grid = figure.add_gridspec(2, 1, height_ratios=heights)
     loss.draw_loss(figure.add_subfigure(grid[0]), run)

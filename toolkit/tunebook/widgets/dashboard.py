@@ -1,24 +1,20 @@
 """The live view of a run: progress, Stop and Resume, curves, samples and any step's batch."""
 
+import bisect
 import threading
-import time
-import traceback
 from collections.abc import Callable
 from functools import partial
 
 import ipywidgets as w
 
-from tunebook.core.errors import TunebookError
 from tunebook.store.reader import RunReader
 from tunebook.store.status import Status
 from tunebook.views import plot_batch, plot_loss, plot_samples
+from tunebook.views.markup import RED, text
 from tunebook.views.summary import describe
-from tunebook.widgets.panels import RED, Plot, StepPicker, text
+from tunebook.widgets.feed import Feed, explain
+from tunebook.widgets.panels import Plot, StepPicker
 
-_POLL_SECONDS = 0.5
-# Drawing competes with training for the same cores, so it rests 15 times as long as it works.
-_REST = 15
-_LONGEST_REST_SECONDS = 10
 _BAR_STYLES = {"finished": "success", "stopped": "warning", "failed": "danger", "killed": "danger"}
 
 
@@ -29,8 +25,7 @@ class Dashboard(w.VBox):  # type: ignore[misc]
         self, run: RunReader, *, stop: Callable[[], object], resume: Callable[[], object]
     ) -> None:
         self._run = run
-        self._wake = threading.Event()
-        self._closed = threading.Event()
+        self._feed = Feed(lambda may_draw: self.refresh(figures=may_draw), polls=True)
         self._refreshing = threading.Lock()
         self._complaint = ""  # why the last button press failed
 
@@ -40,8 +35,8 @@ class Dashboard(w.VBox):  # type: ignore[misc]
         self.stop_button = self._button("Stop", "stop", "Save a checkpoint, then stop", stop)
         self.resume_button = self._button("Resume", "play", "Go on from the last save", resume)
         self.loss, self.samples, self.batch = Plot("loss"), Plot("samples"), Plot("batch")
-        self.samples_picker = StepPicker("Samples up to step", self._wake.set)
-        self.batch_picker = StepPicker("Batch of step", self._wake.set)
+        self.samples_picker = StepPicker("Samples up to step", self._feed.wake)
+        self.batch_picker = StepPicker("Batch of step", self._feed.wake)
         controls = w.HBox([self.progress, self.stop_button, self.resume_button])
         super().__init__(
             [
@@ -52,14 +47,13 @@ class Dashboard(w.VBox):  # type: ignore[misc]
             layout={"max_width": "910px"},
         )
         self.refresh()
-        threading.Thread(target=self._follow, name="tunebook-dashboard", daemon=True).start()
+        self._feed.start()
 
     def __repr__(self) -> str:
         return f"<Dashboard of {self._run.folder.name}>"
 
     def close(self) -> None:
-        self._closed.set()
-        self._wake.set()
+        self._feed.close()
         super().close()
 
     def refresh(self, *, figures: bool = True) -> None:
@@ -71,20 +65,7 @@ class Dashboard(w.VBox):  # type: ignore[misc]
                 if figures or not status.alive:
                     self._show_figures(status)
             except Exception as error:
-                self.message.value = text(_words(error), RED)
-
-    def _follow(self) -> None:
-        rested = 0.0
-        while True:
-            asked = self._wake.wait(_POLL_SECONDS)
-            self._wake.clear()
-            if self._closed.is_set():
-                return
-            began, work = time.monotonic(), time.thread_time()
-            figures = asked or began >= rested
-            self.refresh(figures=figures)
-            if figures:
-                rested = began + min(_REST * (time.thread_time() - work), _LONGEST_REST_SECONDS)
+                self.message.value = text(explain(error), RED)
 
     def _button(self, label: str, icon: str, tip: str, action: Callable[[], object]) -> w.Button:
         def press(button: w.Button) -> None:
@@ -93,7 +74,7 @@ class Dashboard(w.VBox):  # type: ignore[misc]
                 action()
                 self._complaint = ""
             except Exception as error:
-                self._complaint = _words(error)
+                self._complaint = explain(error)
             self.refresh(figures=False)
 
         button = w.Button(description=label, icon=icon, tooltip=tip, layout={"width": "110px"})
@@ -118,13 +99,8 @@ class Dashboard(w.VBox):  # type: ignore[misc]
 
         sampled = run.sample_steps()
         step = self.samples_picker.choose(sampled)
-        shown = tuple(s for s in sampled if step is not None and s <= step)
-        self.samples.show((cuts, shown), partial(plot_samples, run, step) if shown else None)
+        shown = cuts, step, bisect.bisect(sampled, step or 0)
+        self.samples.show(shown, partial(plot_samples, run, step) if sampled else None)
 
-        step = self.batch_picker.choose(list(run._log.steps()))
+        step = self.batch_picker.choose(run._log.table()["step"])
         self.batch.show((cuts, step), partial(plot_batch, run, step) if step else None)
-
-
-def _words(error: Exception) -> str:
-    known = isinstance(error, TunebookError)
-    return str(error) if known else "".join(traceback.format_exception(error))

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from tunebook.core.config import Config
 from tunebook.core.errors import TunebookError
 from tunebook.core.values import explain
-from tunebook.widgets.panels import RED, text
+from tunebook.views.markup import RED, text
 
 STAND_IN = "stand-in-"
 _MODELS = (

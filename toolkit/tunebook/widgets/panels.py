@@ -1,37 +1,37 @@
-"""The parts of a dashboard. Each redraws only when what it shows has changed."""
+"""The parts of a widget. Each redraws only when what it shows has changed."""
 
-import html
+import bisect
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import ipywidgets as w
 from matplotlib.figure import Figure
+from numpy.typing import NDArray
 
 from tunebook.core.errors import TunebookError
 from tunebook.views import style
-
-RED = "var(--jp-error-color1, #d32f2f)"
-
-
-def text(content: str, colour: str = "inherit") -> str:
-    """HTML that shows `content` as it was typed."""
-    css = f"white-space: pre-wrap; overflow-wrap: anywhere; line-height: 1.4; color: {colour}"
-    return f'<div style="{css}">{html.escape(content)}</div>' if content else ""
+from tunebook.views.markup import text
 
 
 class Plot:
     """A figure, or in its place, the reason why it cannot be drawn."""
 
     def __init__(self, name: str) -> None:
-        self.image = w.Image(format="png", layout={"display": "none", "max_width": "100%"})
+        self.image = w.Image(
+            format="png", layout={"display": "none", "max_width": "100%", "margin": "0"}
+        )
         self.image.add_class(f"tunebook-{name}")
         self.note = w.HTML()
-        self.box = w.VBox([w.HBox([self.image], layout={"align_items": "flex-start"}), self.note])
+        # As wide as the picture, so that what is laid over it can be placed in per cent.
+        layout = {"align_items": "flex-start", "max_width": "900px", "overflow": "hidden"}
+        self.frame = w.HBox([self.image], layout=layout).add_class("tunebook-frame")
+        self.box = w.VBox([self.frame, self.note])
         self._shown: Hashable = object()
 
-    def show(self, key: Hashable, draw: Callable[[], Figure] | None) -> None:
-        """Draw, unless the last drawing had the same key. None draws nothing."""
+    def show(self, key: Hashable, draw: Callable[[], Figure] | None) -> bool:
+        """Draw and return True, unless the last drawing had the same key. None draws nothing."""
         if key == self._shown:
-            return
+            return False
         picture, note = b"", ""
         try:
             picture = style.png(draw()) if draw else b""
@@ -40,12 +40,13 @@ class Plot:
         self.image.value, self.note.value = picture, text(note)
         self.image.layout.display = None if picture else "none"
         self._shown = key
+        return True
 
 
 class StepPicker:
     """A slider over recorded steps. It follows the newest until the user picks another."""
 
-    def __init__(self, label: str, on_pick: Callable[[], None]) -> None:
+    def __init__(self, label: str, on_pick: Callable[[], None] = lambda: None) -> None:
         self.slider = w.IntSlider(
             description=label,
             max=0,
@@ -65,16 +66,16 @@ class StepPicker:
         self.slider.observe(moved, "value")
         self.follow.observe(lambda _: on_pick(), "value")
 
-    def choose(self, steps: Sequence[int]) -> int | None:
+    def choose(self, steps: Sequence[int] | NDArray[Any]) -> int | None:
         """Offer these steps, in order, and return the one to show."""
-        self.box.layout.display = None if steps else "none"
-        if not steps:
+        self.box.layout.display = None if len(steps) else "none"
+        if not len(steps):
             return None
-        wanted = steps[-1] if self.follow.value else self.slider.value
-        self._placed = min(max(wanted, steps[0]), steps[-1])
+        first, last = int(steps[0]), int(steps[-1])
+        self._placed = last if self.follow.value else min(max(self.slider.value, first), last)
         # In one message: a browser that gets the range first moves the handle, as a user would.
         with self.slider.hold_sync(), self.slider.hold_trait_notifications():
-            self.slider.min, self.slider.max = steps[0], steps[-1]
+            self.slider.min, self.slider.max = first, last
             if self.follow.value:
                 self.slider.value = self._placed
-        return max(step for step in steps if step <= self._placed)
+        return int(steps[bisect.bisect(steps, self._placed) - 1])

@@ -96,6 +96,9 @@ class MlxLearner:
         )
         return State(weights, moments, self._alphas)
 
+    def assign(self, weights: Arrays) -> None:
+        self._weights = {name: mx.array(weights[name]) for name in self._weights}
+
     def _predict(self, weights: Tensors, batch: Tensors) -> mx.array:
         prediction: mx.array = self._network.predict(self._model.having(weights), batch)
         return prediction

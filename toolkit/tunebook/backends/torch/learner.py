@@ -95,6 +95,11 @@ class TorchLearner:
             alphas=self._alphas,
         )
 
+    def assign(self, weights: Arrays) -> None:
+        with torch.no_grad():
+            for name, weight in self._weights.items():
+                weight.copy_(torch.tensor(weights[name]))
+
     def _restore(self, moments: Arrays, step: int) -> None:
         for name, weight in self._weights.items():
             if name + MOMENTS[0] not in moments:

@@ -1,0 +1,157 @@
+"""Each figure shows the run's own numbers."""
+
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import tunebook as tb
+from tests.helpers import FIXTURES, random_adapter, save_photo, update, words
+from tunebook.analysis.comparison import differences
+from tunebook.store import pictures
+
+V = tb.views
+OF_A_RUN = (
+    V.plot_dataset,
+    V.plot_training,
+    V.plot_ranking,
+    V.plot_checkpoints,
+    V.plot_drift,
+    V.plot_runs,
+)
+
+
+def test_the_training_curves_zoom(configure):
+    run = tb.fit(configure(steps=12))
+    training, fixed, timestep, gradient, rate = V.plot_training(run, 5, 10, smoothing=3).axes
+    numbers = run.metrics()
+    for axes, key in ((training, "loss"), (gradient, "grad_norm"), (rate, "learning_rate")):
+        assert dict(axes.lines[0].get_xydata()) == dict(enumerate(numbers[key][4:10], 5))
+        assert axes.get_xlim() == pytest.approx((4.9, 10.1))
+    assert training.lines[1].get_ydata()[0] == pytest.approx(numbers["loss"][2:5].mean())
+    assert training.texts[0].get_text() == str(5 + numbers["loss"][4:10].argmax())
+    assert fixed.lines[0].get_xdata().tolist() == [3, 6, 9, 12]
+    early = [np.median(numbers[key][4:6]) for key in ("timestep", "example_loss")]
+    assert timestep.lines[0].get_xydata().tolist() == [early]
+
+
+def test_checkpoints_stand_beside_the_base_model_and_a_copy_is_marked(tune, tmp_path):
+    held = save_photo(tmp_path / "held/a.png", 9).parent
+    keys = {"held_out": held, "prompt": "x", "preview_prompts": ["a cat", "a dog"], "steps": 14}
+    run = tb.fit(tune("sd15", **keys, preview_every=2, evaluate_every=1, checkpoint_every=1))
+    path, batch = pictures.samples_path(run.folder, 14), run.batch(1)
+    copy = np.asarray(Image.fromarray(batch.pixels[0]).resize((32, 32)))
+    pictures.write(path, np.stack([run.samples(14)[0], copy[:, ::-1]]), pictures.labels(path))
+    figure = V.plot_checkpoints(run)
+    said, losses = words(figure), run.held_out_loss()
+    best = min(run.checkpoints(), key=losses.get)
+    assert f"★ best\nstep {best}\nheld-out {losses[best]:.3g}" in said
+    assert f"base model\nheld-out {losses[0]:.3g}" in said
+    assert "a cat\nseed 0\na dog\nseed 0" in said
+    assert said.count("a copy") == 1
+    assert f"{batch.paths[0]}\n100%: a copy" in said
+    assert np.array_equal(figure.axes[0].images[0].get_array(), run.samples(0)[0])
+
+    tb.resume(run, steps=16, preview_prompts=["a dog", "a fish"])
+    (axes,) = V.plot_checkpoints(run, nearest=False, first_step=14).axes
+    assert np.array_equal(axes.images[0].get_array(), run.samples(0)[1])
+    assert [text.get_text() for text in axes.texts].count("not sampled") >= 2
+
+
+def test_the_heat_map_the_spectrum_and_the_drift(configure):
+    run = tb.fit(configure())
+    a, middle, b = map(run.adapter, (2, 4, 6))
+    block, kind = "mid_block.attentions.0", "to_out.0"
+    x, between, y = (update(each, f"{block}.{kind}") for each in (a, middle, b))
+    norm = np.linalg.norm
+    panels = V.plot_diff(a, run).axes[:3]
+    row = [label.get_text() for label in panels[0].get_yticklabels()].index(block)
+    column = [label.get_text() for label in panels[0].get_xticklabels()].index(kind)
+    cells = [axes.images[0].get_array()[row, column] for axes in panels]
+    cosine = (x * y).sum() / norm(x) / norm(y)
+    assert cells == pytest.approx([norm(y), norm(x - y), cosine], rel=1e-5)
+    assert panels[0].images[0].get_array().count() == len(a.alphas)
+
+    lines = V.plot_spectrum(a, b, layer=f"{block}.{kind}").axes[0].lines
+    for line, matrix, rank in zip(lines, (x, y, y - x), (2, 2, 4), strict=True):
+        assert line.get_ydata() == pytest.approx(np.linalg.svd(matrix)[1][:rank], abs=1e-6)
+
+    size, speed, direction = V.plot_drift(run, layer=f"{block}.{kind}").axes
+    assert dict(size.lines[0].get_xydata()) == pytest.approx(
+        {2: norm(x), 4: norm(between), 6: norm(y)}, rel=1e-5
+    )
+    assert speed.patches[0].get_data().values[0] == pytest.approx(norm(between - x) / 2, rel=1e-5)
+    assert direction.lines[0].get_ydata()[[0, 2]] == pytest.approx([cosine, 1], rel=1e-5)
+    run.checkpoints()[4].write_bytes(b"")
+    assert "cannot read step 4" in words(V.plot_drift(run))
+
+
+def test_runs_are_overlaid_with_only_what_differs(configure, photos, tmp_path):
+    moved = shutil.copytree(photos, tmp_path / "elsewhere")
+    runs = [
+        tb.fit(configure("all/a")),
+        tb.fit(configure("all/b", rank=4, data=moved, weight_decay=0.01)),
+    ]
+    assert differences(runs) == {"rank": ["2", "4"]}
+    figure = V.plot_runs(tmp_path / "all")
+    assert [dict(line.get_xydata()) for line in figure.axes[0].lines] == [
+        r.fixed_loss() for r in runs
+    ]
+    best = min(run.fixed_loss()[6] for run in runs)
+    assert f"★ fixed noise {best:.3g} at step 6" in words(figure)
+    minutes = V.plot_runs(runs, x="minutes").axes[0].lines[0].get_xdata()
+    assert minutes == pytest.approx(
+        [runs[0].metrics()["seconds"][:n].sum() / 60 for n in (0, 3, 6)]
+    )
+
+    (photos / "0.txt").write_text("another caption")
+    runs[1] = tb.fit(configure("c"))
+    assert differences(runs) == {"data": ["photos (version 1)", "photos (version 2)"]}
+    assert "compare their samples, not their losses" in words(V.plot_runs(runs))
+    assert "★" not in words(V.plot_runs(runs))
+
+
+@pytest.mark.parametrize(
+    "stored", sorted(FIXTURES.glob("format_*/**/run.json")), ids=lambda p: p.parts[-3]
+)
+def test_a_stored_run_shows_in_every_view_without_its_data(stored, tmp_path):
+    run = tb.Run(shutil.copytree(stored.parent, tmp_path / "far/away/run"))
+    for plot in (*OF_A_RUN, V.plot_diff, V.plot_spectrum):
+        figure = plot(str(run.folder))
+        assert any(axes.images or axes.lines for axes in figure.axes), plot
+        assert "yet" not in words(figure)
+
+
+def test_a_run_with_no_steps_shows_in_every_view(configure):
+    with pytest.raises(tb.TunebookError):
+        tb.fit(configure(targets=["nothing"]))
+    run = tb.Run(configure().out)
+    assert all(words(plot(run)) for plot in OF_A_RUN)
+    assert words(V.plot_training(run, log=True))
+    assert (len(run.dataframe()), run.ranking()) == (0, [])
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda run: V.plot_training(run, 5, 2), "comes after"),
+        (lambda run: V.plot_training(run, smoothing=0), "from 1 up"),
+        (lambda run: V.plot_dataset(run, show="doubles"), "nearest valid names"),
+        (lambda run: V.plot_dataset(run.config), "give a folder of pictures"),
+        (lambda run: V.plot_dataset(run.folder / "nowhere"), "nowhere: no such folder"),
+        (lambda run: V.plot_spectrum(run, layer="to_q"), 'no layer "to_q"'),
+        (lambda run: V.plot_drift(run, layer="to_q"), 'no layer "to_q"'),
+        (lambda run: V.plot_runs([run.folder / "inputs"]), "not a run folder"),
+        (lambda run: V.plot_runs(run, x="time"), 'x is "step" or "minutes"'),
+    ],
+)
+def test_a_wrong_argument_is_named(call, cause):
+    with pytest.raises(tb.TunebookError, match=cause):
+        call(tb.Run(next(FIXTURES.glob("format_1/**/run.json")).parent))
+
+
+def test_layer_and_file_names_stay_text():
+    a, b = (random_adapter(n, {r"$\x$.0.$\y$": (4, 4, 2, 2)}, name=r"$\z$") for n in (0, 1))
+    for figure in (V.plot_diff(a), V.plot_diff(a, b), V.plot_spectrum(a, b)):
+        assert all(name in words(figure) for name in (r"$\x$", r"$\y$", r"$\z$"))

@@ -1,0 +1,95 @@
+"""New adapters from old ones. Nothing here changes the adapter that it is given."""
+
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tunebook.adapters.adapter import Adapter
+from tunebook.adapters.diff import Doubles, decompose, diff, stacked
+from tunebook.adapters.layout import in_order
+from tunebook.core.errors import TunebookError
+from tunebook.core.lora import A, B, in_blocks
+from tunebook.core.protocols import Arrays
+
+MAX_FACTOR = 1e6
+
+
+def merge(adapters: Sequence[Adapter], weights: Sequence[float] | None = None) -> Adapter:
+    """The weighted sum of the updates, exactly: a layer's rank is the sum of its ranks."""
+    if not adapters:
+        raise TunebookError("there are no adapters to merge")
+    weights = [1.0] * len(adapters) if weights is None else list(map(_factor, weights))
+    if len(weights) != len(adapters):
+        raise TunebookError(f"{len(adapters)} adapters need as many weights, not {len(weights)}")
+    known = [each for each in adapters if each.family]
+    for other in (each for each in known if each.family != known[0].family):
+        raise TunebookError(
+            f"{known[0].name or 'one adapter'} is for {known[0].family} and "
+            f"{other.name or 'another'} is for {other.family}, so they cannot be merged"
+        )
+    merged: Arrays = {}
+    alphas = {}
+    for layer in in_order(layer for each in adapters for layer in each.alphas):
+        down, up, scales = stacked(adapters, weights, layer)
+        merged |= _shaped(down, up * scales, next(a for a in adapters if layer in a.alphas), layer)
+        alphas[layer] = float(len(down))
+    return Adapter(
+        merged,
+        alphas,
+        next((each.base_model for each in adapters if each.base_model), ""),
+        known[0].family if known else None,
+        ", ".join(dict.fromkeys(each.trigger for each in adapters if each.trigger)),
+        " + ".join(each.name or "an adapter" for each in adapters),
+    )
+
+
+def resize(adapter: Adapter, rank: int) -> tuple[Adapter, float]:
+    """The nearest adapter with no layer above `rank`, and its distance from this one as a share of
+    this one's norm."""
+    if not isinstance(rank, numbers.Integral) or rank < 1:
+        raise TunebookError(f"a rank is a whole number from 1 up, not {rank!r}")
+    weights, alphas = dict(adapter.weights), dict(adapter.alphas)
+    for layer in (layer for layer in alphas if adapter.rank(layer) > rank):
+        u, values, vt = decompose(*stacked([adapter], [1], layer))
+        # The values go into B alone, so that a rank with none can still be trained.
+        weights |= _shaped(vt[:rank], (u * values)[:, :rank], adapter, layer)
+        alphas[layer] = float(len(values[:rank]))
+    small = replace(adapter, weights=weights, alphas=alphas, name=_named(adapter, f"rank {rank}"))
+    total = diff(adapter, small).total
+    return small, total.distance / (total.norm_a or 1)
+
+
+def scale(adapter: Adapter, by: float = 1, blocks: Mapping[str, float] | None = None) -> Adapter:
+    """Every update times `by`, and times its block's factor. Where blocks overlap, the later one
+    counts. A factor of 0 mutes a block."""
+    by, factors = _factor(by), dict.fromkeys(adapter.alphas, 1.0)
+    for block, factor in (blocks or {}).items():
+        factors |= dict.fromkeys(in_blocks(factors, [block], "adapter"), _factor(factor))
+    ups = {k + B: adapter.weights[k + B] * np.float32(by * own) for k, own in factors.items()}
+    return replace(adapter, weights=adapter.weights | ups, name=_named(adapter, "scaled"))
+
+
+def _factor(value: float) -> float:
+    is_number = isinstance(value, numbers.Real) and math.isfinite(value)
+    if not is_number or abs(value) > MAX_FACTOR:
+        raise TunebookError(
+            f"a weight or factor is a number within ±{MAX_FACTOR:,.0f}, not {value!r}"
+        )
+    return float(value)
+
+
+def _named(adapter: Adapter, change: str) -> str:
+    return f"{adapter.name}, {change}" if adapter.name else change
+
+
+def _shaped(down: Doubles, up: Doubles, like: Adapter, layer: str) -> Arrays:
+    """Two matrices as a layer's weights, with the kernel that it has in another adapter."""
+    shape_a = (len(down), *like.weights[layer + A].shape[1:])
+    shape_b = (*up.shape, *like.weights[layer + B].shape[2:])
+    return {
+        layer + A: np.ascontiguousarray(down.reshape(shape_a), np.float32),
+        layer + B: np.ascontiguousarray(up.reshape(shape_b), np.float32),
+    }

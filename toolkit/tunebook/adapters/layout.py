@@ -1,0 +1,79 @@
+"""What a layer's name tells: its block, the part of the pipeline, and perhaps the model family."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+
+from tunebook.adapters.adapter import Adapter
+from tunebook.core.lora import A, B
+
+TEXT_ENCODER = "text_encoder"  # the start of the name of a layer that is not the denoiser's
+_UNET = re.compile(r"(?:(?:down|up)_blocks|mid_block|conv_(?:in|out)|(?:time|add)_embedding)\b")
+_TRANSFORMER = re.compile(
+    r"(?:(?:single_)?transformer_blocks|(?:x|context)_embedder|time_(?:text|guidance)_embed"
+    r"|(?:double|single)_stream_modulation\w*|(?:norm|proj)_out)\b"
+)
+_ONLY_IN = {
+    "flux2": re.compile(r"to_qkv_mlp_proj|linear_(?:in|out)|_stream_modulation|^single.*to_out$"),
+    "flux": re.compile(r"^single_transformer_blocks"),
+}
+# A block ends at the last number that counts blocks, and not a block's own layers.
+_BLOCK = re.compile(r"(.*(?<!\.to_out)(?<!\.net)\.\d+)\.(.+)")
+_STAGE = re.compile(rf"{TEXT_ENCODER}\w*|[^.]+(?:\.\d+)?")
+# Alphabetical order would put a UNet's last layer first.
+_DEPTH = ("text", "time", "add", "x_", "context", "conv_in", "down", "mid", "up", "trans", "single")
+
+
+def is_known(layer: str) -> bool:
+    return bool(layer.startswith(TEXT_ENCODER) or _UNET.match(layer) or _TRANSFORMER.match(layer))
+
+
+def family_of(layers: Collection[str]) -> str | None:
+    """The family, if a layer gives it away."""
+    own = [layer for layer in layers if _TRANSFORMER.match(layer)]
+    return next((name for name, mark in _ONLY_IN.items() if any(map(mark.search, own))), None)
+
+
+def parts(adapter: Adapter) -> dict[str, Adapter]:
+    """An adapter for each part of the pipeline, with the names that layers have within it."""
+    is_unet = adapter.family in ("ddpm", "sd", "sdxl") or any(map(_UNET.match, adapter.alphas))
+    names: dict[str, dict[str, str]] = defaultdict(dict)
+    for layer in adapter.alphas:
+        if layer.startswith(TEXT_ENCODER):
+            part, _, own = layer.partition(".")
+        else:
+            part, own = "unet" if is_unet else "transformer", layer
+        names[part][own] = layer
+    return {
+        part: replace(
+            adapter,
+            weights={
+                own + e: adapter.weights[full + e] for own, full in ours.items() for e in (A, B)
+            },
+            alphas={own: adapter.alphas[full] for own, full in ours.items()},
+        )
+        for part, ours in names.items()
+    }
+
+
+def split(layer: str) -> tuple[str, str]:
+    """The block, and the layer's name within it."""
+    found = _BLOCK.fullmatch(layer)
+    return (found[1], found[2]) if found else (layer, "itself")
+
+
+def stage(layer: str) -> str:
+    """The outermost block, such as `down_blocks.1`, `mid_block` or `transformer_blocks.12`."""
+    found = _STAGE.match(layer)
+    return found[0] if found else layer
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    """Each name once, about as data flows through the model, with block 10 after block 9."""
+
+    def key(name: str) -> tuple[int, str]:
+        depth = next((at for at, start in enumerate(_DEPTH) if name.startswith(start)), len(_DEPTH))
+        return depth, re.sub(r"[0-9]+", lambda number: number[0].zfill(8), name)
+
+    return sorted(set(names), key=key)

@@ -1,0 +1,120 @@
+"""The instruments: a widget for each question. docs/instruments.md describes them."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from tunebook.adapters import layout
+from tunebook.adapters.adapter import Adapter
+from tunebook.adapters.edit import scale
+from tunebook.analysis.album import RESOLUTION
+from tunebook.analysis.comparison import Sources, find_runs
+from tunebook.core.errors import TunebookError, warn
+from tunebook.core.noise import Pixels
+from tunebook.core.settings import Size
+from tunebook.launch.sampler import Sampler, fill_samples
+from tunebook.store import checkpoints as saved
+from tunebook.store import record as records
+from tunebook.store.adapter_files import Source, as_adapter
+from tunebook.store.reader import RunLike, RunReader, as_run
+from tunebook.widgets import training
+from tunebook.widgets.adapters import adapter_diff
+from tunebook.widgets.blocks import BlockSliders
+from tunebook.widgets.checkpoints import checkpoint_picker
+from tunebook.widgets.dataset import dataset_browser
+from tunebook.widgets.instrument import Instrument
+from tunebook.widgets.runs import run_comparison
+
+__all__ = ["adapters", "batch", "blocks", "checkpoints", "dataset", "loss", "ranking", "runs"]
+
+# A cell that is run again gets the same widget, or each time would add a thread that draws.
+_open: dict[tuple[object, ...], Instrument] = {}
+
+
+def dataset(source: str | os.PathLike[str], *, resolution: int | Size = RESOLUTION) -> Instrument:
+    """Is my data right? A folder is cropped as for `resolution`, and a run as it really was."""
+    return dataset_browser(source, resolution)
+
+
+def batch(run: RunLike, step: int | None = None) -> Instrument:
+    """What did the model see at this step? Without one, it follows the run."""
+    reader = as_run(run)
+    return _shared(("batch", reader.folder, step), lambda: training.batch_viewer(reader, step))
+
+
+def loss(run: RunLike) -> Instrument:
+    """Is it learning?"""
+    reader = as_run(run)
+    return _shared(("loss", reader.folder), lambda: training.loss_explorer(reader))
+
+
+def ranking(run: RunLike) -> Instrument:
+    """Which picture hurts?"""
+    reader = as_run(run)
+    return _shared(("ranking", reader.folder), lambda: training.picture_ranking(reader))
+
+
+def checkpoints(run: RunLike) -> Instrument:
+    """Which checkpoint do I keep?"""
+    reader = as_run(run)
+    return _shared(
+        ("checkpoints", reader.folder),
+        lambda: checkpoint_picker(reader, lambda steps: fill_samples(reader, steps)),
+    )
+
+
+def adapters(*sources: Source) -> Instrument:
+    """What changed in the adapter? Compares any two of these files, adapters and runs'
+    checkpoints."""
+    if not sources:
+        raise TunebookError("give a run, or some adapters to compare")
+    opened = [_as_run(source) or as_adapter(source) for source in sources]
+    folders = [each.folder for each in opened if isinstance(each, RunReader)]
+    if len(folders) == len(opened):
+        return _shared(("adapters", *folders), lambda: adapter_diff(opened))
+    return adapter_diff(opened)
+
+
+def runs(runs: Sources) -> Instrument:
+    """Which run is better? Takes a list of runs, or the folder that holds them."""
+    found = find_runs(runs)
+    return _shared(("runs", *(run.folder for run in found)), lambda: run_comparison(found))
+
+
+def blocks(source: Source, *, blocks: Sequence[str] | None = None, **config: Any) -> BlockSliders:
+    """What does each block do? Loads the model: a run's own, or `model`, or the one that the
+    adapter names. `config` is keys such as `prompt`, `seed`, `resolution` and `quantize`."""
+    adapter = as_adapter(source)
+    home = None if isinstance(source, Adapter) else saved.home(Path(os.path.expanduser(source)))
+    run = _as_run(home or source)
+    sampler = Sampler(run._record(), config) if run else Sampler.for_adapter(adapter, config)
+    own, labels, is_prompted = sampler.describe(adapter)
+    if left := len(adapter.alphas) - len(own):
+        warn(f"{adapter.name}: its {left} text-encoder layers are kept, but not used in samples")
+    blocks = (
+        [blocks] if isinstance(blocks, str) else blocks or layout.in_order(map(layout.stage, own))
+    )
+    scale(adapter, blocks=dict.fromkeys(blocks, 1))  # refuses a block that it lacks
+    seed, prompt = labels[0]
+    # A text-to-image model takes seconds for a picture, so it draws one unless asked for more.
+    is_slow = is_prompted and "preview_count" not in config
+    count = 1 if is_slow else min(len({seed for seed, _ in labels}), 6)
+
+    def draw(mix: Adapter, seed: int, prompt: str) -> Pixels:
+        return sampler.draw(mix, [(seed + at, prompt) for at in range(count)]).pixels
+
+    prompt = config.get("prompt") or prompt
+    return BlockSliders(adapter, blocks, draw, seed, prompt if is_prompted else None)
+
+
+def _as_run(source: Source) -> RunReader | None:
+    if isinstance(source, Adapter) or not records.is_run(Path(os.path.expanduser(source))):
+        return None
+    return as_run(source)
+
+
+def _shared(key: tuple[object, ...], make: Callable[[], Instrument]) -> Instrument:
+    if key not in _open or _open[key].comm is None:
+        _open[key] = make()
+    return _open[key]

@@ -1,0 +1,97 @@
+"""A run's curves and samples as a TensorBoard log."""
+
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tunebook.core.errors import TunebookError, require
+from tunebook.store import metrics, pictures
+from tunebook.store.atomic import writing
+from tunebook.store.reader import RunReader
+
+_SCALARS = ("loss", "grad_norm", "learning_rate", "seconds")
+_SUFFIX = ".tunebook"
+_POLL_SECONDS = 2
+
+
+class Mirror:
+    """Writes to `<logdir>/<the run's name>`, in the place of any earlier mirror there."""
+
+    def __init__(self, run: RunReader, logdir: Path) -> None:
+        require("tensorboard", "A TensorBoard mirror", "tensorboard")
+        self._run = run
+        self.folder = logdir / run.folder.name
+        if self.folder.resolve() == run.folder:
+            raise TunebookError(f"{logdir}: holds the run itself; choose a folder such as `logs`")
+        self._cuts: int | None = None
+
+    def follow(self) -> None:
+        """Keep up until the run ends, or a newer mirror takes this one's place."""
+        while True:
+            alive = self._run.status.alive
+            if not self.update() or not alive:
+                return
+            time.sleep(_POLL_SECONDS)
+
+    def update(self) -> bool:
+        """Write what is new. False if the file is gone."""
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        events: list[Any] = []
+        with writing(self.folder):
+            if self._cuts is not None and not self._file.exists():
+                return False
+            if (cuts := self._run._log.position()[0]) != self._cuts:
+                self._begin(cuts)
+                # A TensorBoard that is open forgets what it had from this step on.
+                start = Event(step=0, session_log=SessionLog(status=SessionLog.START))
+                events = [Event(wall_time=time.time(), file_version="brain.Event:2"), start]
+            with self._file.open("ab") as file:
+                records = RecordWriter(file)
+                for source in (events, self._scalars(), self._samples()):
+                    for event in source:
+                        records.write(event.SerializeToString())
+        return True
+
+    def _begin(self, cuts: int) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        for earlier in self.folder.glob(f"events.out.tfevents.*{_SUFFIX}"):
+            earlier.unlink(missing_ok=True)
+        self._file = self.folder / f"events.out.tfevents.{time.time_ns()}.{os.getpid()}{_SUFFIX}"
+        self._cuts, self._written, self._sampled = cuts, dict[str, int](), set[int]()
+
+    def _scalars(self) -> Iterator[Any]:
+        table = self._run._log.table()
+        curves = {name: (table["step"], table[name]) for name in _SCALARS}
+        curves |= {name: self._run._log.curve(name) for name in metrics.CURVES}
+        for name, (steps, values) in curves.items():
+            new, self._written[name] = slice(self._written.get(name, 0), None), len(steps)
+            for step, moment, value in zip(*self._timed(steps[new]), values[new], strict=True):
+                yield _event(step, moment, tag=name, simple_value=value)
+
+    def _samples(self) -> Iterator[Any]:
+        new = [step for step in self._run.sample_steps() if step not in self._sampled]
+        for step, moment in zip(*self._timed(np.array(new)), strict=True):
+            try:
+                strip = pictures.samples_path(self._run.folder, int(step)).read_bytes()
+            except FileNotFoundError:
+                continue  # the run is going back, and the next update starts again
+            self._sampled.add(int(step))
+            yield _event(step, moment, tag="samples", image={"encoded_image_string": strip})
+
+    def _timed(self, steps: Any) -> tuple[Any, Any]:
+        table = self._run._log.table()
+        if not len(table["step"]):
+            return steps, np.full(len(steps), time.time())
+        return steps, np.interp(steps, table["step"], table["time"])
+
+
+def _event(step: float, moment: float, **value: Any) -> Any:
+    from tensorboard.compat.proto.event_pb2 import Event
+
+    return Event(step=int(step), wall_time=moment, summary={"value": [value]})

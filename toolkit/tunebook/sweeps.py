@@ -1,0 +1,57 @@
+"""Sweep: a grid of runs that train one after another."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tunebook.core.errors import TunebookError, listed
+from tunebook.run import Run
+
+
+@dataclass(frozen=True, repr=False)
+class Sweep:
+    """Displaying it shows the comparison of its runs. It can be passed where runs are expected."""
+
+    folder: Path
+    runs: list[Run]
+
+    def __iter__(self) -> Iterator[Run]:
+        return iter(self.runs)
+
+    def __repr__(self) -> str:
+        states = [run.status.state for run in self.runs]
+        return f"<Sweep {self.folder.name}: {states.count('finished')} of {len(states)} finished>"
+
+    def stop(self) -> None:
+        """Take the waiting runs off the queue; the one that is training saves and stops."""
+        for run in reversed(self.runs):
+            run.stop(wait=False)
+        for run in self.runs:
+            run.stop()
+
+    def wait(self, *, progress: bool = True) -> None:
+        """Block until every run has ended, then raise with the causes if any failed."""
+        for run in self.runs:
+            with suppress(TunebookError):
+                run.wait(progress=progress)
+        self._raise_failures()
+
+    async def wait_async(self, *, progress: bool = True) -> None:
+        """`wait` for a notebook, whose widgets work meanwhile."""
+        for run in self.runs:
+            with suppress(TunebookError):
+                await run.wait_async(progress=progress)
+        self._raise_failures()
+
+    def _raise_failures(self) -> None:
+        ends = ((run.folder, run.status) for run in self.runs)
+        causes = [f"{at}: {end.message}" for at, end in ends if end.state in ("failed", "killed")]
+        if causes:
+            raise TunebookError(listed("these runs failed:", causes))
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, Any]:
+        from tunebook import explore
+
+        return {**explore.runs(self.runs)._repr_mimebundle_(), "text/plain": repr(self)}

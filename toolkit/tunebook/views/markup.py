@@ -1,0 +1,36 @@
+"""HTML in which a user's text stays text.
+
+Notebooks typeset what lies between dollar signs, but not inside <pre>, so all of it is in one.
+"""
+
+import html
+from base64 import b64encode
+from collections.abc import Iterable, Sequence
+
+from matplotlib.figure import Figure
+
+from tunebook.views.style import png, printable
+
+RED = "var(--jp-error-color1, #d32f2f)"
+_TEXT = "white-space: pre-wrap; overflow-wrap: anywhere; font: inherit; line-height: 1.4; margin: 0"
+_CELL = "text-align: left; vertical-align: top; padding: 2px 12px 2px 0; min-width: 5em"
+
+
+def text(content: str, colour: str = "inherit") -> str:
+    """`content` as it was typed."""
+    escaped = html.escape(printable(content))
+    css = f"{_TEXT}; color: {colour}; background: none"
+    return f'<pre style="{css}">{escaped}</pre>' if content else ""
+
+
+def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [
+        "".join(f'<{tag} style="{_CELL}">{text(str(cell))}</{tag}>' for cell in row)
+        for tag, row in [("th", head), *(("td", row) for row in rows)]
+    ]
+    return f"<table><tr>{'</tr><tr>'.join(lines)}</tr></table>" if len(lines) > 1 else ""
+
+
+def image(figure: Figure, description: str) -> str:
+    source = f"data:image/png;base64,{b64encode(png(figure)).decode()}"
+    return f'<img alt="{html.escape(description)}" src="{source}">'

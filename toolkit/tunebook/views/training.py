@@ -1,0 +1,108 @@
+"""Is it learning? Every curve, over any stretch of a run."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from tunebook.analysis.curves import between, by_timestep, decimate, peaks, window_for
+from tunebook.core.errors import TunebookError
+from tunebook.core.protocols import Arrays
+from tunebook.store.reader import RunLike, RunReader, as_run
+from tunebook.views import loss, style
+
+_STEPS_AT_AN_END = 1000
+
+
+@dataclass(frozen=True)
+class Spike:
+    step: int
+    value: float
+    axes: Axes
+
+    def place(self) -> tuple[float, float]:
+        """From the left and the top, as shares of the figure, once that is drawn."""
+        to_figure = self.axes.transData + self.axes.figure.transFigure.inverted()
+        x, y = to_figure.transform((self.step, self.value))
+        return float(x), float(1 - y)
+
+
+def plot_training(
+    run: RunLike,
+    first_step: int | None = None,
+    last_step: int | None = None,
+    *,
+    smoothing: int | None = None,
+    log: bool = False,
+) -> Figure:
+    """Raw, smoothed, fixed-noise and held-out loss; loss by timestep; gradient norm and rate."""
+    return training_figure(as_run(run), first_step, last_step, smoothing, log)[0]
+
+
+def training_figure(
+    run: RunReader, first: int | None, last: int | None, smoothing: int | None, log: bool
+) -> tuple[Figure, list[Spike]]:
+    """With the spikes that it rings, those of the loss first."""
+    if smoothing is not None and smoothing < 1:
+        raise TunebookError(f"smoothing is a number of steps from 1 up, not {smoothing}")
+    if first is not None and last is not None and first > last:
+        raise TunebookError(f"first_step {first} comes after last_step {last}")
+    table, figure = run._log.table(), style.figure(7.2)
+    rows = between(table["step"], first, last)
+    panels = figure.subplot_mosaic("aa;bc;de", height_ratios=[2.5, 2.3, 1.6])
+    training, fixed, timestep, gradient, rate = panels.values()
+
+    loss.draw_training(training, table, rows, smoothing or window_for(rows.stop - rows.start))
+    loss.draw_fixed(fixed, run, first, last)
+    _draw_by_timestep(timestep, table, rows)
+    for axes, key in ((gradient, "grad_norm"), (rate, "learning_rate")):
+        axes.plot(*decimate(table["step"][rows], table[key][rows]), color=style.BLUE, linewidth=1)
+    if limit := run.config.max_grad_norm:
+        gradient.axhline(limit, color=style.VERMILION, linewidth=1, label=f"clipped to {limit:g}")
+        gradient.legend(loc="upper right", frameon=False, fontsize=9, borderaxespad=0)
+    spikes = [*_ring(training, 6), *_ring(gradient, 3)] if rows.stop > rows.start else []
+
+    style.chart(
+        training, "Training loss: a ringed spike is often just a low timestep", "step", loss.LOSS
+    )
+    style.chart(fixed, "Loss on fixed noise: falling means learning", "step", loss.LOSS)
+    style.chart(timestep, "Loss by timestep: a gap is what was learnt", "timestep", "median loss")
+    style.chart(gradient, "Gradient norm: spikes jolt the adapter", "step", "before clipping")
+    style.chart(rate, "Learning rate: the size of each step", "step", "rate")
+    start, end = first or 0, max(run._log.last_step() if last is None else last, (first or 0) + 1)
+    for axes in (training, fixed, gradient, rate):
+        axes.set_xlim(start - 0.02 * (end - start), end + 0.02 * (end - start))
+        if log and axes is not rate and axes.dataLim.y1 > 0:
+            axes.set_yscale("log")
+            axes.set_ylim(axes.dataLim.minposy / 1.5, axes.dataLim.y1 * 4)
+        else:
+            axes.set_ylim(0, 1.3 * max(axes.dataLim.y1, 0) or 1)
+    return figure, spikes
+
+
+def _ring(axes: Axes, most: int) -> list[Spike]:
+    found = peaks(
+        np.asarray(axes.lines[0].get_xdata()), np.asarray(axes.lines[0].get_ydata()), most
+    )
+    for step, value in found:
+        axes.scatter(step, value, s=60, facecolors="none", edgecolors=style.VERMILION)
+        axes.annotate(
+            f"{step:,}", (step, value), (0, 8), textcoords="offset points", ha="center", size=8
+        )
+    return [Spike(step, value, axes) for step, value in found]
+
+
+def _draw_by_timestep(axes: Axes, table: Arrays, rows: slice) -> None:
+    count = min(-(-(rows.stop - rows.start) // 3), _STEPS_AT_AN_END)
+    ends = (
+        (slice(rows.start, rows.start + count), style.GREY, "s"),
+        (slice(rows.stop - count, rows.stop), style.BLUE, "o"),
+    )
+    for part, colour, marker in ends if count else ():
+        steps = table["step"][part]
+        label = f"steps {steps[0]:,.0f} to {steps[-1]:,.0f}"
+        axes.plot(*by_timestep(table, part), color=colour, marker=marker, markersize=4, label=label)
+    if axes.dataLim.y1 > 0:
+        axes.set_yscale("log")
+        axes.legend(frameon=False, fontsize=9)

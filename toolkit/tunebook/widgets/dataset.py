@@ -1,0 +1,85 @@
+"""The dataset browser."""
+
+import os
+import threading
+from collections.abc import Hashable
+from functools import lru_cache
+
+import ipywidgets as w
+from matplotlib.figure import Figure
+
+from tunebook.analysis.album import KINDS, Album, tile
+from tunebook.core.settings import Size
+from tunebook.data.buckets import usual_sizes
+from tunebook.views import dataset, markup, style, tables
+from tunebook.widgets import controls
+from tunebook.widgets.instrument import Instrument
+from tunebook.widgets.panels import Plot
+
+
+def dataset_browser(source: str | os.PathLike[str], resolution: int | Size) -> Instrument:
+    usual_sizes(resolution)  # refuses a bad one
+    album = Album(source)
+    run, version, surveyor = album.run, _version(album), None
+    show, pager = controls.dropdown("Show", [], 240), controls.Pager(dataset.PAGE)
+    search = w.Text(
+        description="Search", placeholder="name or caption", continuous_update=False,
+        style=controls.TIGHT, layout={"width": "210px"},
+    )  # fmt: skip
+    sizes = dict.fromkeys([resolution, 512, 768, 1024, (512, 512)])
+    names = [f"{s} buckets" if isinstance(s, int) else f"{s[0]} × {s[1]}" for s in sizes]
+    crop = controls.dropdown("Crop to", list(zip(names, sizes, strict=True)), 190)
+    read_all = controls.button("Read all", "Find damaged pictures, look-alikes and buckets")
+    plot, progress, details = Plot("dataset"), w.HTML(), w.HTML()
+    pager.restart_on(show, search)
+    read = lru_cache(4 * dataset.PAGE)(tile)
+
+    def survey(*_: object) -> None:
+        """In a thread of its own, so that paging goes on meanwhile."""
+        nonlocal surveyor
+        if surveyor is None:
+            surveyor = threading.Thread(target=album.survey, name="tunebook-survey", daemon=True)
+            surveyor.start()
+
+    read_all.on_click(survey)
+
+    @lru_cache(1)
+    def choices(_: Hashable, size: int | Size) -> list[tuple[str, str | Size]]:
+        counts = album.buckets(size).items()
+        return [*((k, k) for k in KINDS), *((f"{s[0]} × {s[1]}: {n:,}", s) for s, n in counts)]
+
+    def update() -> None:
+        nonlocal album, version, surveyor
+        if run and (now := _version(album)) != version:
+            album, version, surveyor = Album(run), now, None
+        is_read = album.groups is not None
+        controls.offer(show, choices((album, is_read), crop.value))
+        if is_waiting := album.needs_survey(show.value):
+            survey()
+        read_all.layout.display = "none" if is_read or surveyor else None
+        busy = surveyor and not is_read
+        progress.value = markup.text(f"Read {album.surveyed:,} of {album.count:,}" if busy else "")
+        asked = show.value, search.value, crop.value
+
+        def draw() -> Figure:
+            chosen = album.select(*asked)
+            page = pager.choose(len(chosen))
+            tiles = [read(entry) for entry in style.paged(chosen, page, dataset.PAGE)]
+            details.value = tables.entries_table(each.entry for each in tiles)
+            where = style.page_words(chosen, page, dataset.PAGE)
+            return dataset.dataset_figure(album, tiles, asked[2], where)
+
+        key = album, is_read, asked, pager.page.value
+        plot.show(key, None if is_waiting else draw)
+        details.layout.display = "none" if is_waiting else None
+
+    bar = controls.row(show, search, *([] if run else [crop]), pager.box, read_all, progress)
+    title = f"Dataset browser of {album.folder.name}"
+    return Instrument(title, [bar, plot.box, details], update, live=True)
+
+
+def _version(album: Album) -> Hashable:
+    """Changes when a run's pictures do, and once it has cropped them."""
+    if album.run is None:
+        return None
+    return tuple(album.run._record().active), album.run.status.state == "starting"
