@@ -48,3 +48,4 @@ notebooks: $(READY)
 bench: $(READY)
 	"$(BIN)/python" benchmarks/quickstart.py data/corgi tests/fixtures/berry_bowl
 	"$(BIN)/python" benchmarks/memory.py
+	"$(BIN)/python" benchmarks/instruments.py

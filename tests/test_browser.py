@@ -5,11 +5,13 @@ import re
 import shutil
 from contextlib import suppress
 
+import nbformat
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import Error, expect, sync_playwright
 
 import tunebook as tb
-from tests.helpers import TUNEBOOK, serving, until
+from tests.helpers import TUNEBOOK, save_photos, serving, until
+from tunebook.views.style import png
 
 pytestmark = pytest.mark.slow
 PATIENCE = 90_000  # milliseconds
@@ -108,3 +110,91 @@ def test_what_is_typed_in_the_form_is_trained(lab, page, tmp_path):
     until(lambda: list(tmp_path.glob("lab/adapters/*/corgi.safetensors")))
     expect(page.locator(".widget-slider", has_text="Batch of step")).to_contain_text("12")
     assert tb.Run(tmp_path / "lab/runs/corgi-stand-in-sd15").config.quantize == 4
+
+
+INSTRUMENTS = [
+    "import tunebook as tb\nrun = tb.Run('runs/a')\ntb.explore.dataset('photos')",
+    *(
+        f"tb.explore.{name}(run)"
+        for name in ("loss", "ranking", "checkpoints", "adapters", "blocks")
+    ),
+    "tb.explore.runs('runs')",
+]
+
+
+def test_the_instruments_answer_clicks_in_a_narrow_dark_window(lab, page, configure, tmp_path):
+    caption = r"=1+1 <b>costs $5 or $\frac$6</b>"
+    photos = save_photos(tmp_path / "lab/photos", range(17))
+    (photos / "016.txt").write_text(caption)
+    run, _ = (
+        tb.fit(configure(f"lab/runs/{n}", data=photos, rank=r, steps=30))
+        for n, r in (("a", 2), ("b", 4))
+    )
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, INSTRUMENTS)))
+    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+    nbformat.write(notebook, tmp_path / "lab/look.ipynb")
+
+    (settings := tmp_path / "CONFIG/lab/user-settings/@jupyterlab/apputils-extension").mkdir(
+        parents=True
+    )
+    (settings / "themes.jupyterlab-settings").write_text('{"theme": "JupyterLab Dark"}')
+    page.set_viewport_size({"width": 900, "height": 8000})
+    page.goto(lab.replace("?", "lab/tree/look.ipynb?"))
+    cells = page.locator(".jp-NotebookPanel:not(.lm-mod-hidden) .jp-CodeCell")
+    cells.first.locator(".jp-InputPrompt").click()
+    expect(page.locator("body")).to_have_attribute("data-jp-theme-name", "JupyterLab Dark")
+    run_menu(page)
+    data, loss, ranking, checkpoints, adapters, blocks, runs = map(cells.nth, range(7))
+    expect(runs.locator("img.tunebook-runs")).to_be_visible()
+
+    def shows(cell, name, figure):
+        fetch = "async image => [...new Uint8Array(await (await fetch(image.src)).arrayBuffer())]"
+        image, expected = cell.locator(f"img.tunebook-{name}"), png(figure)
+
+        def is_shown():
+            with suppress(Error):  # the picture was replaced meanwhile
+                return bytes(image.evaluate(fetch)) == expected
+
+        return until(is_shown)
+
+    def type_into(cell, slider, value):
+        readout = cell.locator(".widget-slider", has_text=slider).locator(".widget-readout")
+        readout.fill(value)
+        readout.press("Enter")
+
+    data.get_by_title("Next page").click()
+    expect(data.get_by_text(caption, exact=True)).to_be_visible()
+    data.get_by_label("Show").select_option("no caption")
+    assert shows(data, "dataset", tb.views.plot_dataset(photos, show="no caption"))
+
+    # The click goes by where the ring is drawn, and not by where its button is.
+    type_into(loss, "Steps", "5 - 25")
+    figure = tb.views.plot_training(run, 5, 25)
+    assert shows(loss, "training", figure)
+    ring = figure.axes[0].collections[0].get_offsets()[0]
+    x, y = figure.axes[0].transData.transform(ring)
+    box = loss.locator("img.tunebook-training").bounding_box()
+    assert box["width"] < 900
+    shrink = box["width"] / 900
+    page.mouse.click(box["x"] + x * shrink, box["y"] + box["height"] - y * shrink)
+    assert shows(loss, "batch", tb.views.plot_batch(run, 5 + run.metrics()["loss"][4:25].argmax()))
+
+    ranking.get_by_title("Next page").click()
+    assert shows(ranking, "ranking", tb.views.plot_ranking(run, 2))
+    checkpoints.get_by_label("nearest picture").uncheck()
+    assert shows(checkpoints, "checkpoints", tb.views.plot_checkpoints(run, nearest=False))
+    layer = "mid_block.attentions.0.to_v"
+    adapters.get_by_label("Layer", exact=True).select_option(layer)
+    adapters.get_by_label("A", exact=True).select_option("a, step 10")
+    assert shows(adapters, "spectrum", tb.views.plot_spectrum(run.adapter(10), run, layer=layer))
+    expect(adapters.get_by_label("Layer", exact=True)).to_have_value(layer)
+    before = blocks.locator("img.tunebook-blocks").get_attribute("src")
+    type_into(blocks, "up_blocks.1", "0")
+    expect(blocks).to_contain_text("{'up_blocks.1': 0.0}")
+    expect(blocks.locator("img.tunebook-blocks")).not_to_have_attribute("src", before)
+    runs.get_by_label("Along").select_option("minutes")
+    assert shows(runs, "runs", tb.views.plot_runs(run.folder.parent, x="minutes"))
+
+    assert page.locator("mjx-container").count() == 0
+    too_wide = "all => all.filter(box => box.scrollWidth > box.clientWidth + 4).length"
+    assert page.locator(".jp-OutputArea .widget-box").evaluate_all(too_wide) == 0

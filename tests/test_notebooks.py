@@ -45,6 +45,24 @@ def test_the_dreambooth_notebook_trains_and_exports_twice_in_a_row(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_inspection_notebook_finds_both_planted_faults(tmp_path):
+    nbval(ROOT / "notebooks/03_inspect_adapters.ipynb", tmp_path)
+    assert tb.Run(tmp_path / "runs/puppy").ranking()[0].flags[0] == "far harder than the rest"
+    assert "looks like extra/6.jpg" in (tmp_path / "puppy.html").read_text()
+    small = tb.load_adapter(tmp_path / "adapters/puppy-rank-8.safetensors")
+    assert {small.rank(layer) for layer in small.alphas} == {8}
+
+
+@pytest.mark.slow
+def test_the_comparison_notebook_sweeps_and_trains_nothing_the_second_time(tmp_path):
+    logs = []
+    for _ in range(2):
+        nbval(ROOT / "notebooks/04_compare_runs.ipynb", tmp_path)
+        logs.append([path.read_bytes() for path in sorted(tmp_path.glob("runs/*/*/metrics.jsonl"))])
+    assert (len(logs[0]), logs[1]) == (3, logs[0])
+
+
+@pytest.mark.slow
 def test_the_quickstart_teaches_the_corgi_and_runs_again_as_the_demo(tmp_path):
     nbval(QUICKSTART, tmp_path)
     run = tb.Run(tmp_path / "runs/corgi")

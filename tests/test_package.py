@@ -28,6 +28,11 @@ assert "numpy" not in sys.modules
 [getattr(tb, name) for name in tb.__all__]
 run = tb.Run(sys.argv[1])
 run._repr_mimebundle_(), tb.check(run.config.data)._repr_html_(), run.export(sys.argv[2])
+E = tb.explore
+for instrument in (E.dataset, E.batch, E.loss, E.ranking, E.checkpoints, E.adapters, E.runs):
+    assert "image/png" in instrument(run)._repr_mimebundle_() and not instrument(run).message.value
+tb.resize(tb.merge([run, sys.argv[2]]), 1), run.report(sys.argv[2] + ".html"), run.dataframe()
+run.tensorboard(sys.argv[2])
 print(run.batch(6).step)
 """
     assert python(code, tb.fit(configure()).folder, tmp_path / "export") == "6\n"
@@ -36,6 +41,7 @@ print(run.batch(6).step)
 def test_the_docs_list_every_public_name_and_config_key():
     api, keys = ((ROOT / "docs" / page).read_text() for page in ("api.md", "config.md"))
     assert [name for name in tb.__all__ + tb.views.__all__ if f".{name}" not in api] == []
+    assert [name for name in tb.explore.__all__ if f"explore.{name}(" not in api] == []
     assert [name for name in dir(tb.Run) if name[0] != "_" and f"run.{name}" not in api] == []
     assert set(re.findall(r"^\| `(\w+)` \|", keys, re.MULTILINE)) == set(tb.Config.model_fields)
 

@@ -10,8 +10,6 @@ from tunebook.analysis.curves import by_timestep, peaks, usual_losses
 from tunebook.analysis.ranking import EASY, HARD, ODD
 from tunebook.store import metrics
 
-SAMPLES = ROOT / "data/corgis"
-
 
 @pytest.fixture
 def logged(configure, tmp_path):
@@ -77,11 +75,14 @@ def test_peaks_are_the_highest_points_that_stand_apart():
 @pytest.mark.slow
 @pytest.mark.parametrize("planted", ["corrupted", "unrelated"])
 def test_a_planted_picture_among_ten_is_found_on_the_real_model(tmp_path, planted):
-    (folder := tmp_path / "photos").mkdir()
-    for number, path in enumerate(p for p in sorted(SAMPLES.rglob("*.jpg")) if p.stem != "5"):
-        shutil.copy(path, folder / f"{number}.jpg")
-    source = SAMPLES / "adult/5.jpg" if planted == "corrupted" else FIXTURES / "berry_bowl/01.jpg"
-    Image.open(source).save(folder / "planted.png")
+    folder = tmp_path / "photos"
+    for name, photos in {"puppy": ROOT / "data/corgi", "grown": FIXTURES / "grown_corgi"}.items():
+        shutil.copytree(photos, folder / name)
+    sources = {
+        "corrupted": ROOT / "data/puppy/extra/7.jpg",
+        "unrelated": FIXTURES / "berry_bowl/01.jpg",
+    }
+    Image.open(sources[planted]).save(folder / "planted.png")
     quiet = {"preview_every": 0, "evaluate_every": 0, "checkpoint_every": 0}
     config = tb.Config(model=PRETRAINED, data=folder, out=tmp_path / "run", steps=30, **quiet)
     ranks = tb.fit(config).ranking()

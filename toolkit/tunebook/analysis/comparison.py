@@ -1,10 +1,10 @@
 """What sets some runs apart."""
 
 import os
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from tunebook.adapters.layout import in_order
 from tunebook.core.config import PATHS, Config, Target, with_defaults
 from tunebook.core.errors import TunebookError
 from tunebook.core.grid import MOST_RUNS
@@ -25,7 +25,7 @@ def find_runs(sources: Sources) -> list[RunReader]:
     for source in [sources] if isinstance(sources, str | os.PathLike) else sources:
         folder = Path(os.path.expanduser(source))
         inside = [] if records.is_run(folder) else filter(records.is_run, folder.glob("*/"))
-        paths = [folder / name for name in in_order(path.name for path in inside)]
+        paths = sorted(inside, key=_by_value)
         for run in map(as_run, paths) if paths else [as_run(source)]:
             found.setdefault(run.folder, run)
             if len(found) > MOST_RUNS:
@@ -33,6 +33,12 @@ def find_runs(sources: Sources) -> list[RunReader]:
     if not found:
         raise TunebookError("there are no runs to compare")
     return list(found.values())
+
+
+def _by_value(folder: Path) -> list[str | float]:
+    """rank=4 before rank=16, and 5e-05 before 0.001."""
+    parts = re.split(r"([0-9]+(?:\.[0-9]+)?(?:e[-+][0-9]+)?)", folder.name)
+    return [float(part) if at % 2 else part for at, part in enumerate(parts)]
 
 
 def differences(runs: Sequence[RunReader]) -> dict[str, list[str]]:
