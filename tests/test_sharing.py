@@ -85,6 +85,9 @@ def test_tensorboard_reads_the_mirror_and_follows_a_run_that_went_back(configure
         3,
         4,
     ]
+    namesake = tb.Run(shutil.copytree(run.folder, tmp_path / "other/run"))
+    folders = [each.tensorboard(tmp_path / "logs").name for each in (namesake, run, namesake)]
+    assert folders == ["run (2)", "run", "run (2)"]
     with pytest.raises(tb.TunebookError, match="holds the run itself"):
         run.tensorboard(tmp_path)
 

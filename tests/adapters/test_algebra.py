@@ -120,6 +120,10 @@ def test_blocks_are_scaled_and_muted_and_the_original_is_left_alone():
     [
         (lambda a: tb.diff(a, random_adapter(0, {Q: (8, 8, 1, 1)})), r"to_q is \(24, 16\) in one"),
         (lambda a: tb.merge([replace(a, family="sd"), replace(a, family="sdxl")]), "is for sdxl"),
+        (lambda a: tb.merge([a, random_adapter(0, {"x_embedder": (8, 8, 1, 1)})]), "for a UNet"),
+        (lambda a: tb.merge([a, a], 0.5), "give a list"),
+        (lambda a: tb.scale(a, blocks=["mid_block"]), "give a factor for each"),
+        (lambda a: tb.scale(tb.resize(a, 1)), "resize gives an adapter and its error"),
         (lambda a: tb.merge([a, a], [1]), "2 adapters need as many weights"),
         (lambda a: tb.merge([a], [float("nan")]), "not nan"),
         (lambda a: tb.merge(a, a), "give a list"),
@@ -181,5 +185,7 @@ def test_the_commands(tmp_path, monkeypatch, capsys):
 
     before = snapshot(tmp_path)
     for line in ("resize s s --rank 1", "merge b m.safetensors --out ./m.safetensors"):
-        assert "is being read, and would be lost" in command(line, 1)
+        assert "is where this adapter came from" in command(line, 1)
+    with pytest.raises(tb.TunebookError, match="is where this adapter came from"):
+        tb.save_adapter(tb.scale("m.safetensors", 0), "m.safetensors")
     assert snapshot(tmp_path) == before

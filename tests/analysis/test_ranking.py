@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 import tunebook as tb
-from tests.helpers import FIXTURES, PRETRAINED, ROOT, save_photos, step_line
+from tests.helpers import FIXTURES, PRETRAINED, ROOT, save_photo, save_photos, step_line
 from tunebook.analysis.curves import by_timestep, peaks, usual_losses
 from tunebook.analysis.ranking import EASY, HARD, ODD
 from tunebook.store import metrics
@@ -64,6 +64,14 @@ def test_loss_by_timestep_and_the_usual_loss_follow_the_law(logged):
     timesteps, losses = by_timestep(table, slice(180, 200))
     assert losses == pytest.approx(np.exp(-timesteps / 150) * (1 + 20 / 210), rel=0.1)
     assert usual_losses(table, 100)[:4] == pytest.approx(table["example_loss"][99, :4], rel=0.2)
+
+
+def test_a_picture_that_was_replaced_is_ranked_once(configure, photos):
+    run = tb.fit(configure())
+    save_photo(photos / "4.png", 9)
+    tb.resume(run, steps=11, accept_changed_data=True)
+    assert sorted(rank.path for rank in run.ranking()) == [f"{n}.png" for n in range(5)]
+    assert next(rank.seen for rank in run.ranking() if rank.path == "4.png") < 5
 
 
 def test_peaks_are_the_highest_points_that_stand_apart():

@@ -39,10 +39,12 @@ def test_a_bad_grid_is_refused_before_anything_is_written(configure, grid, cause
 
 
 def test_a_run_that_is_refused_leaves_none_of_the_others_waiting(configure):
+    tb.fit(configure("run/rank=1", rank=1, steps=1))
     tb.fit(configure("run/rank=4", seed=5, rank=4, steps=1))
     with pytest.raises(tb.TunebookError, match="rank=4: holds a different run"):
-        tb.sweep(configure(), rank=[1, 4])
+        tb.sweep(configure(), rank=[1, 2, 4])
     assert tb.Run(configure("run/rank=1").out).status.state == "stopped"
+    assert not configure("run/rank=2").out.exists()
 
 
 @pytest.mark.slow
@@ -70,10 +72,16 @@ def test_a_sweep_stops_goes_on_and_survives_a_killed_run(configure):
     os.kill(first.status.pid, signal.SIGKILL)
     until(lambda: third.status.step)
     assert (first.status.state, second.status.step) == ("killed", 0)
-    sweep.stop()
-    reached = max(first.checkpoints())
-    again = tb.sweep(config, seed=[0, 1, 2])
+
+    # Asked for again meanwhile, the other two wait for the third, and then take their turns.
+    reached, again = max(first.checkpoints()), tb.sweep(config, seed=[0, 1, 2])
+    third.stop()
     until(lambda: first.status.state == "running" and first.status.step > reached)
+    first.stop()
+    tb.sweep(config, seed=[0, 1, 2])
+    until(lambda: second.status.step)
+    second.stop()
+    until(lambda: first.status.state == "running")
+    assert third.status.message == "Waiting for its turn"
     again.stop()
-    assert [run.status.state for run in again] == ["stopped"] * 3
-    assert (second.status.step, third.status.step) == (0, max(third.checkpoints()))
+    assert [run.status.state for run in sweep] == ["stopped"] * 3

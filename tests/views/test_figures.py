@@ -105,6 +105,7 @@ def test_runs_are_overlaid_with_only_what_differs(configure, photos, tmp_path):
         [runs[0].metrics()["seconds"][:n].sum() / 60 for n in (0, 3, 6)]
     )
 
+    assert "★" not in words(V.plot_runs([runs[0], tb.fit(configure("other noise", seed=1))]))
     (photos / "0.txt").write_text("another caption")
     runs[1] = tb.fit(configure("c"))
     assert differences(runs) == {"data": ["photos (version 1)", "photos (version 2)"]}

@@ -146,13 +146,14 @@ def test_the_ranking(handle, configure, tmp_path, monkeypatch):
 def test_the_checkpoint_picker_draws_what_training_would_have(handle, configure, photos):
     run, full = (tb.fit(configure(f"{n}", preview_every=n, preview_count=5)) for n in (6, 2))
     pictures.samples_path(run.folder, 0).unlink()
+    pictures.samples_path(run.folder, 2).write_bytes(b"cut short")
     shutil.rmtree(photos)
     panel = handle(tb.explore.checkpoints(run))
     panel["Sample more"].click()
-    until(lambda: run.sample_steps() == [0, 2, 4, 6], 60)
+    until(lambda: run.sample_steps() == [0, 2, 4, 6])
     assert all(np.array_equal(run.samples(step), full.samples(step)) for step in (0, 2, 4))
     assert panel.shows("checkpoints", V.plot_checkpoints(run))
-    assert panel["Sample more"].disabled
+    until(lambda: panel["Sample more"].disabled)
     panel["Next page"].click(), panel["Previous page"].click()
     panel["Page"], panel["Steps"], panel["nearest picture"] = panel["Page"].value + 1, (3, 5), False
     expected = V.plot_checkpoints(run, 2, first_step=3, last_step=5, nearest=False)
@@ -175,6 +176,12 @@ def test_the_adapter_diff(handle, configure, tmp_path):
     assert panel.shows("diff", V.plot_diff(run.adapter(4), norm="a"))
     assert not panel.unused()
 
+    whole = run.checkpoints()[8].read_bytes()
+    run.checkpoints()[8].write_bytes(whole[:-100])
+    panel["B"] = "run, newest"
+    assert panel.shows("diff", V.plot_diff(run.adapter(4), run.adapter(6), norm="a"))
+    run.checkpoints()[8].write_bytes(whole)
+
     files = [run.export(tmp_path / name, name, step) for name, step in (("peft", 2), ("kohya", 8))]
     assert handle(tb.explore.adapters(*files)).shows("diff", V.plot_diff(*files))
     assert handle(tb.explore.adapters(run, files[0])).shows("diff", V.plot_diff(run, files[0]))
@@ -186,6 +193,8 @@ def test_the_comparison(handle, configure):
     panel = handle(tb.explore.runs(runs[0].folder.parent))
     panel["Along"], panel["log scale"] = "minutes", True
     assert panel.shows("runs", V.plot_runs(runs, x="minutes", log=True))
+    shutil.rmtree(runs[0].folder)
+    assert panel.shows("runs", runs_figure(runs, [1, 2], "minutes", True))
     for number in (1, 3, 2):
         panel[f"run {number}"] = False
         left = {1: [1, 2], 3: [1], 2: []}[number]

@@ -29,8 +29,10 @@ def diff(a: Source, b: Source) -> comparing.Difference:
 
 def merge(adapters: Iterable[Source], weights: Iterable[float] | None = None) -> Adapter:
     """The weighted sum of the updates, exactly. A layer's rank is the sum of its ranks."""
-    if isinstance(adapters, Adapter | str | os.PathLike):
-        raise TunebookError("give a list of adapters, as in merge([a, b], [0.7, 0.3])")
+    if isinstance(adapters, Adapter | str | os.PathLike) or isinstance(weights, int | float):
+        raise TunebookError(
+            "give a list of adapters and one of weights, as in merge([a, b], [0.7, 0.3])"
+        )
     return edit.merge(list(map(as_adapter, adapters)), None if weights is None else list(weights))
 
 
@@ -41,4 +43,6 @@ def resize(adapter: Source, rank: int) -> tuple[Adapter, float]:
 
 def scale(adapter: Source, by: float = 1, blocks: Mapping[str, float] | None = None) -> Adapter:
     """Every update times `by`, and times its block's factor; 0 mutes a block."""
+    if not isinstance(blocks, Mapping | None):
+        raise TunebookError('blocks: give a factor for each, as in {"mid_block": 0}')
     return edit.scale(as_adapter(adapter), by, blocks)

@@ -9,7 +9,7 @@ from pathlib import Path
 from tunebook.adapters import edit
 from tunebook.adapters.adapter import Adapter
 from tunebook.adapters.diff import diff
-from tunebook.store.adapter_files import locate, read_any
+from tunebook.store.adapter_files import read_any
 from tunebook.store.export import FORMATS, export
 
 Command = Callable[[str, object, str], argparse.ArgumentParser]
@@ -23,7 +23,7 @@ def add_commands(command: Command, path: Callable[[str], Path]) -> None:
         added = command(name, function, summary)
         count = "+" if many else 1
         added.add_argument("sources", metavar="RUN_OR_ADAPTER", nargs=count, type=path, help=_ANY)
-        about = "a folder, or a .safetensors file"
+        about = "a folder; or for diffusers and kohya, a .safetensors file"
         if many:  # after a list, a forgotten OUT would make the last adapter the file to write
             added.add_argument("--out", metavar="OUT", type=path, help=about, required=True)
         else:
@@ -61,7 +61,7 @@ def _block(text: str) -> tuple[str, float]:
 
 
 def _write(adapter: Adapter, args: argparse.Namespace) -> None:
-    print(export(adapter, args.out, args.format, list(map(locate, args.sources))))
+    print(export(adapter, args.out, args.format))
 
 
 def _export(args: argparse.Namespace) -> None:

@@ -34,6 +34,8 @@ _open: dict[tuple[object, ...], Instrument] = {}
 
 def dataset(source: str | os.PathLike[str], *, resolution: int | Size = RESOLUTION) -> Instrument:
     """Is my data right? A folder is cropped as for `resolution`, and a run as it really was."""
+    if run := _as_run(source):
+        return _shared(("dataset", run.folder), lambda: dataset_browser(run, resolution))
     return dataset_browser(source, resolution)
 
 
@@ -64,9 +66,11 @@ def checkpoints(run: RunLike) -> Instrument:
     )
 
 
-def adapters(*sources: Source) -> Instrument:
+def adapters(*sources: Any) -> Instrument:
     """What changed in the adapter? Compares any two of these files, adapters and runs'
     checkpoints."""
+    if len(sources) == 1 and not isinstance(sources[0], Adapter | str | os.PathLike):
+        sources = tuple(sources[0])  # a list, or a sweep
     if not sources:
         raise TunebookError("give a run, or some adapters to compare")
     opened = [_as_run(source) or as_adapter(source) for source in sources]
@@ -109,7 +113,9 @@ def blocks(source: Source, *, blocks: Sequence[str] | None = None, **config: Any
 
 
 def _as_run(source: Source) -> RunReader | None:
-    if isinstance(source, Adapter) or not records.is_run(Path(os.path.expanduser(source))):
+    if not isinstance(source, str | os.PathLike) or not records.is_run(
+        Path(os.path.expanduser(source))
+    ):
         return None
     return as_run(source)
 

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -26,6 +27,7 @@ class Adapter:
     family: str | None = None  # "ddpm", "sd", "sdxl", "flux" or "flux2", where known
     trigger: str = ""  # the prompt that calls up the subject
     name: str = ""  # for a figure or a message: its file, or its run and step
+    sources: tuple[Path, ...] = ()  # the files that it was made from, which no export replaces
 
     def __repr__(self) -> str:
         size = sum(weight.size for weight in self.weights.values())

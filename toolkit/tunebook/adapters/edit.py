@@ -9,7 +9,7 @@ import numpy as np
 
 from tunebook.adapters.adapter import Adapter
 from tunebook.adapters.diff import Doubles, decompose, diff, stacked
-from tunebook.adapters.layout import in_order
+from tunebook.adapters.layout import in_order, refuse_other_models
 from tunebook.core.errors import TunebookError
 from tunebook.core.lora import A, B, in_blocks
 from tunebook.core.protocols import Arrays
@@ -24,12 +24,7 @@ def merge(adapters: Sequence[Adapter], weights: Sequence[float] | None = None) -
     weights = [1.0] * len(adapters) if weights is None else list(map(_factor, weights))
     if len(weights) != len(adapters):
         raise TunebookError(f"{len(adapters)} adapters need as many weights, not {len(weights)}")
-    known = [each for each in adapters if each.family]
-    for other in (each for each in known if each.family != known[0].family):
-        raise TunebookError(
-            f"{known[0].name or 'one adapter'} is for {known[0].family} and "
-            f"{other.name or 'another'} is for {other.family}, so they cannot be merged"
-        )
+    refuse_other_models(adapters)
     merged: Arrays = {}
     alphas = {}
     for layer in in_order(layer for each in adapters for layer in each.alphas):
@@ -40,9 +35,10 @@ def merge(adapters: Sequence[Adapter], weights: Sequence[float] | None = None) -
         merged,
         alphas,
         next((each.base_model for each in adapters if each.base_model), ""),
-        known[0].family if known else None,
+        next((each.family for each in adapters if each.family), None),
         ", ".join(dict.fromkeys(each.trigger for each in adapters if each.trigger)),
         " + ".join(each.name or "an adapter" for each in adapters),
+        tuple(path for each in adapters for path in each.sources),
     )
 
 

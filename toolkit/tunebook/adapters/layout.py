@@ -2,10 +2,11 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from tunebook.adapters.adapter import Adapter
+from tunebook.core.errors import TunebookError
 from tunebook.core.lora import A, B
 
 TEXT_ENCODER = "text_encoder"  # the start of the name of a layer that is not the denoiser's
@@ -55,6 +56,22 @@ def parts(adapter: Adapter) -> dict[str, Adapter]:
         )
         for part, ours in names.items()
     }
+
+
+def refuse_other_models(adapters: Sequence[Adapter]) -> None:
+    """Adapters with no layer in common have no shapes that could disagree."""
+
+    def denoiser(adapter: Adapter) -> str | None:
+        kinds = {"a UNet": _UNET, "a transformer": _TRANSFORMER}.items()
+        return next((kind for kind, mark in kinds if any(map(mark.match, adapter.alphas))), None)
+
+    for told in ([each.family for each in adapters], list(map(denoiser, adapters))):
+        kinds = {kind: each for kind, each in zip(told, adapters, strict=True) if kind}
+        if len(kinds) > 1:
+            raise TunebookError(
+                ", and ".join(f"{each.name or 'one'} is for {kind}" for kind, each in kinds.items())
+                + "; adapters for different models cannot be compared or merged"
+            )
 
 
 def split(layer: str) -> tuple[str, str]:

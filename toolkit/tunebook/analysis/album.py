@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -52,7 +52,7 @@ class Album:
         if self.count <= READ_AT_ONCE:
             self.survey()
 
-    def survey(self) -> None:
+    def survey(self, on_progress: Callable[[], object] = lambda: None) -> None:
         """Read every picture once, for its size, its faults and its look-alikes."""
         if self.groups is not None:
             return
@@ -61,6 +61,8 @@ class Album:
             for entry, outline in pool.map(_outlined, self.entries.values()):
                 entries[entry.name] = entry
                 self.surveyed += entry.file is not None
+                if self.surveyed % 100 == 0:
+                    on_progress()
                 if outline is not None and not entry.is_dropped:
                     outlines[entry.name], digests[entry.name] = outline, entry.digest
         names, groups = list(outlines)[:MOST_COMPARED], dict[str, str]()
@@ -71,6 +73,7 @@ class Album:
             note = f"is a duplicate of {other}" if is_exact else f"looks like {other} ({score:.0%})"
             entries[name] = replace(entries[name], problems=(*entries[name].problems, note))
         self.entries, self.groups = entries, groups
+        on_progress()
 
     def views(self, entry: Entry, resolution: int | Size) -> Sequence[View]:
         """A run's own crops; or for a folder, the one that this resolution would give."""
@@ -86,8 +89,8 @@ class Album:
 
     def select(self, show: str | Size, search: str, resolution: int | Size) -> list[Entry]:
         """The entries of one of KINDS or of one bucket, whose name or caption has `search`."""
-        if isinstance(show, str) and show not in KINDS:
-            raise TunebookError(f'cannot show "{show}"; {suggest(show, KINDS)}')
+        if not isinstance(show, tuple | list) and show not in KINDS:
+            raise TunebookError(f'cannot show "{show}"; {suggest(str(show), KINDS)}')
         if self.needs_survey(show):
             self.survey()
         groups, entries = self.groups or {}, list(self.entries.values())

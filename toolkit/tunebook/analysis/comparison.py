@@ -14,7 +14,7 @@ from tunebook.store.record import Record
 
 # With another value for one of these, the same weights would have another fixed-noise loss.
 _MEASURED_BY = {"model", "quantize", "data", "held_out", "masks", "resolution", "guidance"}
-_MEASURED_BY |= {"prompt", "caption_variants"}
+_MEASURED_BY |= {"prompt", "caption_variants", "seed"}
 
 Sources = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 

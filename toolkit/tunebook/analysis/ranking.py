@@ -42,6 +42,11 @@ def ranking(run: RunReader, first: int | None = None, last: int | None = None) -
     indices, which, counts = np.unique(drawn[own], return_inverse=True, return_counts=True)
     effects, errors = _effects(np.log(losses[own]), _basis(timesteps[own], steps), which, counts)
 
+    in_use = np.isin(indices, run._record().active)  # and not replaced or removed since
+    if not in_use.any():
+        return []
+    indices, counts, effects, errors = (x[in_use] for x in (indices, counts, effects, errors))
+    effects -= np.median(effects)
     chosen = [examples[int(each)] for each in indices]
     odd = set()
     if len(chosen) <= seen.MOST_PICTURES:
@@ -76,7 +81,7 @@ def _basis(timesteps: NDArray[Any], steps: NDArray[Any]) -> NDArray[Any]:
 def _effects(
     values: NDArray[Any], basis: NDArray[Any], which: NDArray[Any], counts: NDArray[Any]
 ) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Each picture's mean above the common curve, less the median picture's, and its standard
+    """Each picture's mean above the common curve, and its standard
     error. The two are fitted in turn, so a hard picture's timesteps do not bend the curve."""
     solve, effects = np.linalg.pinv(basis.T @ basis, hermitian=True), np.zeros(len(counts))
     for _ in range(8):
@@ -87,4 +92,4 @@ def _effects(
     spare = len(values) - len(counts) - basis.shape[1]
     left = above - effects[which]
     deviation = math.sqrt(left @ left / spare) if spare >= 10 else max(float(above.std()), 0.5)
-    return effects - np.median(effects), deviation / np.sqrt(counts)
+    return effects, deviation / np.sqrt(counts)

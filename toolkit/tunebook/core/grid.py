@@ -29,7 +29,7 @@ def expand(config: Config, grid: Mapping[str, Any]) -> list[Config]:
     configs = {}
     for values in itertools.product(*lists.values()):
         # NumPy's numbers, as from logspace, become Python's.
-        plain = (value.item() if hasattr(value, "item") else value for value in values)
+        plain = (value.tolist() if hasattr(value, "tolist") else value for value in values)
         changed = revise(config, dict(zip(lists, plain, strict=True)))
         name = ",".join(f"{key}={_word(getattr(changed, key))}" for key in sorted(lists))
         name = name if len(name) <= 200 else f"{name[:190]}-{_digest(name)}"

@@ -28,9 +28,9 @@ def spawn(lock: Lock) -> None:
     detach("worker", [lock])
 
 
-def detach(module: str, locks: Sequence[Lock], *arguments: str) -> None:
-    """Run a module's `main` on these locks. Its argv is a folder and a descriptor for each, then
-    the arguments. What it prints goes to the first run's log."""
+def detach(module: str, locks: Sequence[Lock]) -> None:
+    """Run a module's `main` on these locks. Its argv is a folder and a descriptor for each.
+    What it prints goes to the first run's log."""
     folder = locks[0].folder
     pairs = [str(part) for lock in locks for part in (lock.folder, lock.descriptor)]
     command, environment = python(_DETACH.format(module=module))
@@ -39,7 +39,7 @@ def detach(module: str, locks: Sequence[Lock], *arguments: str) -> None:
             cleanup.enter_context(lock)
         output = cleanup.enter_context((folder / status.OUTPUT).open("ab"))
         launcher = subprocess.run(
-            [*command, *pairs, *arguments],
+            [*command, *pairs],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

@@ -1,7 +1,7 @@
 """Runs that train one after another. A process holds each one's lock until its turn."""
 
-import json
 import os
+import shutil
 import sys
 import time
 from collections.abc import Sequence
@@ -19,37 +19,38 @@ _POLL_SECONDS = 0.2
 
 
 def enqueue(configs: Sequence[Config]) -> None:
-    """Check and claim every run before any starts. Those that are finished are left alone, and
-    those that are training or waiting already go first."""
+    """Check and claim every run before any starts; all lie in one folder. Those that are finished,
+    training or waiting already are left alone."""
     held: list[Lock] = []
     with ExitStack() as undo:
         for config in configs:
+            is_new = not config.out.exists()
             if own := claim(config, attach=True):
                 held.append(undo.enter_context(own))
+                if is_new:
+                    undo.callback(shutil.rmtree, own.folder)
                 undo.callback(status.write, own.folder, "stopped")
                 status.write(own.folder, "starting", status.QUEUED)
         undo.pop_all()
     if held:
-        ours = {own.folder for own in held}
-        detach("queue", held, json.dumps([str(c.out) for c in configs if c.out not in ours]))
+        detach("queue", held)
 
 
 def main() -> None:
-    """Each run gets a process of its own, so one that crashes costs only itself."""
-    *pairs, others = sys.argv[1:]
-    waiting = [Lock(Path(f), int(d)) for f, d in zip(pairs[::2], pairs[1::2], strict=True)]
-    ahead = list(map(Path, json.loads(others)))
+    """Each run gets a process of its own, so one that crashes costs only itself.
+
+    A sweep that is asked for again has two queues. The one that holds their folder's lock goes
+    first, and neither ever waits for a run that is waiting, so they cannot wait for each other.
+    """
+    waiting = [Lock(Path(f), int(d)) for f, d in zip(sys.argv[1::2], sys.argv[2::2], strict=True)]
     for own in waiting:
         os.set_inheritable(own.descriptor, False)
-    while waiting:
-        for own in [own for own in waiting if _is_cancelled(own.folder)]:
-            waiting.remove(own)
-            with own, suppress(TunebookError, OSError):
-                if own.folder.exists():
-                    status.write(own.folder, "stopped")
-                    (own.folder / status.STOP).unlink()
-        if waiting and not any(map(lock.is_held, ahead)):
-            ahead.append((own := waiting.pop(0)).folder)
+    home, turn = waiting[0].folder.parent, None
+    while waiting := [own for own in waiting if not _cancel(own)]:
+        with suppress(lock.BusyError):
+            turn = turn or lock.acquire(home)
+        if turn and not any(map(_is_training, home.glob("*/"))):
+            own = waiting.pop(0)
             with suppress(TunebookError):  # on a full disk, the trainer says so
                 status.write(own.folder, "starting", "Loading the model")
             with suppress(TunebookError):  # it shows as killed, with its log
@@ -57,5 +58,15 @@ def main() -> None:
         time.sleep(_POLL_SECONDS)
 
 
-def _is_cancelled(folder: Path) -> bool:
-    return (folder / status.STOP).exists() or not folder.exists()
+def _is_training(folder: Path) -> bool:
+    return lock.is_held(folder) and status.last_word(folder)["message"] != status.QUEUED
+
+
+def _cancel(own: Lock) -> bool:
+    """Let go of a run that was stopped or deleted, and return whether it was."""
+    if own.folder.exists() and not (own.folder / status.STOP).exists():
+        return False
+    with own, suppress(TunebookError, OSError):
+        (own.folder / status.STOP).unlink()
+        status.write(own.folder, "stopped")
+    return True

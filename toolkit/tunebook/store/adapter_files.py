@@ -22,10 +22,17 @@ Source = Adapter | str | os.PathLike[str]
 
 
 def as_adapter(source: Source) -> Adapter:
-    return source if isinstance(source, Adapter) else read_any(Path(os.path.expanduser(source)))
+    if isinstance(source, str | os.PathLike):
+        return read_any(Path(os.path.expanduser(source)))
+    if not isinstance(source, Adapter):
+        hint = "; resize gives an adapter and its error" * isinstance(source, tuple)
+        raise TunebookError(
+            f"give an adapter, a run or a path, not a {type(source).__name__}{hint}"
+        )
+    return source
 
 
-def locate(path: Path) -> Path:
+def _locate(path: Path) -> Path:
     """The adapter's file, if `path` is a folder that holds one and is not a run."""
     if not path.is_dir() or record.is_run(path):
         return path
@@ -38,7 +45,7 @@ def locate(path: Path) -> Path:
 def read_any(path: Path) -> Adapter:
     """A run's newest, or a checkpoint's; or a peft, diffusers, kohya or mflux file, or the folder
     that holds one."""
-    path = locate(path)
+    path = _locate(path)
     if path.is_dir():
         return RunReader(path).adapter()
     if path.suffix.lower() in _PICKLED:
@@ -53,14 +60,14 @@ def read_any(path: Path) -> Adapter:
     except OSError as error:
         raise TunebookError(f"{path}: cannot be read ({error.strerror})") from error
     if "tunebook" in metadata_of(raw):
-        return replace(Adapter.from_bytes(raw, str(path)), name=name)
+        return replace(Adapter.from_bytes(raw, str(path)), name=name, sources=(path.absolute(),))
     config, beside = None, path.with_name(peft_format.CONFIG)
     if b'"base_model.model.' in raw[: 1 << 16] and beside.exists():
         try:
             config = dict(parse_json(read_text(beside, 16 << 20)))
         except (ValueError, TypeError) as error:
             raise TunebookError(f"{beside}: {error}") from error
-    return replace(foreign.read(raw, str(path), config), name=name)
+    return replace(foreign.read(raw, str(path), config), name=name, sources=(path.absolute(),))
 
 
 def _unzip(path: Path) -> tuple[bytes, str]:

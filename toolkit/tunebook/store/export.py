@@ -1,6 +1,5 @@
 """Writing an adapter for another library."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import safetensors
@@ -14,9 +13,9 @@ FORMATS = ("peft", "diffusers", "kohya")
 _UNTRIED = "its weights are exact, but other tools may expect another name"
 
 
-def export(adapter: Adapter, out: Path, format: str, sources: Sequence[Path] = ()) -> Path:
+def export(adapter: Adapter, out: Path, format: str) -> Path:
     """Write the adapter into the folder `out`. It replaces an earlier export and nothing else, and
-    never one of the `sources` that it was made from.
+    never a file that it was made from.
 
     For the formats that are one file, `out` may be that file.
     """
@@ -35,11 +34,11 @@ def export(adapter: Adapter, out: Path, format: str, sources: Sequence[Path] = (
         raise TunebookError(
             f"{out}: holds an adapter that Tunebook did not export; choose another folder"
         )
-    if marked.exists() and any(marked.samefile(source) for source in sources):
-        raise TunebookError(f"{marked}: is being read, and would be lost; choose another name")
-    for layer in [layer for layer in adapter.alphas if not layout.is_known(layer)][:1]:
-        if adapter.family is None and format != "peft":  # which takes any model's own names
-            warn(f"{out}: {layer} is not a layer of a model that Tunebook knows; {_UNTRIED}")
+    if marked.exists() and any(each.exists() and each.samefile(marked) for each in adapter.sources):
+        raise TunebookError(f"{marked}: is where this adapter came from; choose another name")
+    unknown = next((layer for layer in adapter.alphas if not layout.is_known(layer)), None)
+    if unknown and adapter.family is None and format != "peft":  # which takes any model's names
+        warn(f"{out}: {unknown} is not a layer of a model that Tunebook knows; {_UNTRIED}")
     for path, content in files.items():
         atomic.write(path, content)
     return out

@@ -1,7 +1,9 @@
 """A run's curves and samples as a TensorBoard log."""
 
+import itertools
 import os
 import time
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,14 +21,21 @@ _POLL_SECONDS = 2
 
 
 class Mirror:
-    """Writes to `<logdir>/<the run's name>`, in the place of any earlier mirror there."""
+    """Writes to `<logdir>/<the run's name>`, in the place of an earlier mirror of the same run."""
 
     def __init__(self, run: RunReader, logdir: Path) -> None:
         require("tensorboard", "A TensorBoard mirror", "tensorboard")
         self._run = run
-        self.folder = logdir / run.folder.name
-        if self.folder.resolve() == run.folder:
+        self._owner = f".{zlib.crc32(os.fsencode(run.folder)):08x}{_SUFFIX}"
+        if (logdir / run.folder.name).resolve() == run.folder:
             raise TunebookError(f"{logdir}: holds the run itself; choose a folder such as `logs`")
+        # Two sweeps have runs of the same name.
+        names = (run.folder.name + f" ({number})" * (number > 1) for number in itertools.count(1))
+        self.folder = next(
+            logdir / name
+            for name in names
+            if all(path.name.endswith(self._owner) for path in (logdir / name).glob(f"*{_SUFFIX}"))
+        )
         self._cuts: int | None = None
 
     def follow(self) -> None:
@@ -62,7 +71,9 @@ class Mirror:
         self.folder.mkdir(parents=True, exist_ok=True)
         for earlier in self.folder.glob(f"events.out.tfevents.*{_SUFFIX}"):
             earlier.unlink(missing_ok=True)
-        self._file = self.folder / f"events.out.tfevents.{time.time_ns()}.{os.getpid()}{_SUFFIX}"
+        self._file = (
+            self.folder / f"events.out.tfevents.{time.time_ns()}.{os.getpid()}{self._owner}"
+        )
         self._cuts, self._written, self._sampled = cuts, dict[str, int](), set[int]()
 
     def _scalars(self) -> Iterator[Any]:

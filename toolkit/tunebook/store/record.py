@@ -149,8 +149,10 @@ def read_bytes(folder: Path) -> bytes:
     try:
         return (folder / NAME).read_bytes()
     except OSError as error:
+        inside = next(filter(is_run, sorted(folder.glob("*/"))), None)
+        hint = f". It holds runs, such as {inside}" if inside else ""
         raise DamagedError(
-            f"{folder}: not a run folder; its {NAME} cannot be read ({error.strerror})"
+            f"{folder}: not a run folder; its {NAME} cannot be read ({error.strerror}){hint}"
         ) from error
 
 

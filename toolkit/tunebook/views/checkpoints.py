@@ -12,6 +12,7 @@ from tunebook.analysis.curves import between, spread
 from tunebook.core.noise import Pixels
 from tunebook.store import pictures
 from tunebook.store.reader import RunLike, RunReader, as_run
+from tunebook.store.record import DamagedError
 from tunebook.views import style
 
 PAGE, COLUMNS = 4, 6
@@ -29,7 +30,7 @@ def plot_checkpoints(
     Under each sample is the training picture that is most like it."""
     run = as_run(run)
     best, rows = run.best_step(), labels(run)
-    steps = columns(run.sample_steps(), best, first_step, last_step)
+    steps = columns(run, first_step, last_step)
     shown = style.paged(list(enumerate(rows)), page, PAGE)
     candidates, is_all = seen.trained_on(run) if nearest and shown else ([], True)
     pitch = 1.42 if candidates else 1  # of a row, in the widths of a sample
@@ -70,35 +71,65 @@ def plot_checkpoints(
 
 
 def labels(run: RunReader) -> list[tuple[int, str]]:
-    """The seed and prompt of each of the latest samples."""
-    steps = run.sample_steps()
-    return _labels(run, steps[-1]) if steps else []
+    """The seed and prompt of each of the latest samples that are whole."""
+    latest = (_labelled(run, step) for step in reversed(run.sample_steps()))
+    return [label for label, _ in next(filter(None, latest), [])]
 
 
-def columns(
-    steps: Sequence[int], best: int | None, first: int | None, last: int | None
+def columns(run: RunReader, first: int | None, last: int | None) -> list[int]:
+    """Step 0 and up to five steps with samples: checkpoints, as far as they have any."""
+    sampled, saved = set(run.sample_steps()), list(run.checkpoints())
+    if sampled >= set(ideal := ideal_columns(run, first, last)[1:]) and len(ideal) == COLUMNS - 1:
+        return [0, *ideal]
+    chosen = _choose([step for step in saved if step in sampled], run.best_step(), first, last)
+    others = _choose(
+        sorted(sampled.difference(chosen)), None, first, last, COLUMNS - 1 - len(chosen)
+    )
+    return [0, *sorted(chosen + others)]
+
+
+def ideal_columns(run: RunReader, first: int | None, last: int | None) -> list[int]:
+    """If every checkpoint had samples."""
+    return [0, *_choose(list(run.checkpoints()), run.best_step(), first, last)]
+
+
+def unsampled(run: RunReader, first: int | None, last: int | None) -> list[int]:
+    """The ideal columns that lack samples. Step 0 of `start_from` would need that adapter."""
+    steps = ideal_columns(run, first, last)[bool(run.config.start_from) :]
+    return [step for step in steps if not _labelled(run, step)] if run.checkpoints() else []
+
+
+def _choose(
+    steps: Sequence[int],
+    best: int | None,
+    first: int | None,
+    last: int | None,
+    most: int = COLUMNS - 1,
 ) -> list[int]:
-    """Step 0, then an even spread of those within a stretch, in which the best has a place."""
+    """An even spread of those within a stretch, in which the best has a place."""
     inside = steps[between(np.array(steps), first or 1, last)]
-    chosen = [inside[at] for at in spread(len(inside), COLUMNS - 1)]
+    chosen = [inside[at] for at in spread(len(inside), most)]
     if best and best not in chosen and (first or 0) <= best <= (last or best):
-        if len(chosen) == COLUMNS - 1:
+        if len(chosen) == most:
             chosen.remove(min(chosen[:-1], key=lambda step: abs(step - best)))
         chosen.append(best)
-    return [0, *sorted(chosen)]
+    return sorted(chosen)
 
 
-def _labels(run: RunReader, step: int) -> list[tuple[int, str]]:
-    stored = pictures.labels(pictures.samples_path(run.folder, step))
-    return stored or [(run.config.seed + row, "") for row in range(len(run.samples(step)))]
+def _labelled(run: RunReader, step: int) -> list[tuple[tuple[int, str], Pixels]]:
+    """A step's samples; none if their file is missing or damaged."""
+    path = pictures.samples_path(run.folder, step)
+    try:
+        samples, stored = pictures.read(path), pictures.labels(path)
+    except DamagedError:
+        return []
+    stored = stored or [(run.config.seed + row, "") for row in range(len(samples))]
+    return list(zip(stored, samples, strict=True))
 
 
 def _samples(run: RunReader, step: int, rows: Sequence[tuple[int, str]]) -> dict[int, Pixels]:
     """By row. A resume may have changed the prompts, so some may be missing."""
-    if not pictures.samples_path(run.folder, step).exists():
-        return {}
-    own = list(zip(_labels(run, step), run.samples(step), strict=True))
-    found = {}
+    own, found = _labelled(run, step), {}
     for row, label in enumerate(rows):
         if matching := [sample for has, sample in own if has == label][rows[:row].count(label) :]:
             found[row] = matching[0]

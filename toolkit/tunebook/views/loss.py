@@ -47,7 +47,9 @@ def draw_fixed(
         rows = slice(max(rows.start - 1, 0), rows.stop + 1)
         steps, losses = steps[rows], losses[rows]
         if len(steps):
-            change = f" ({losses[-1] / losses[0] - 1:+.0%})" if len(steps) > 1 and losses[0] else ""
+            change = (
+                f" ({losses[-1] / losses[0] - 1:+z.0%})" if len(steps) > 1 and losses[0] else ""
+            )
             axes.plot(
                 *decimate(steps, losses),
                 color=colour,

@@ -71,7 +71,7 @@ def _headline(settings: dict[str, list[str]], count: int) -> str:
         return f"These runs differ in {', '.join(keys)}, so compare their samples, not their losses"
     if settings:
         return f"These runs differ only in {', '.join(settings)}"
-    return "These runs have the same settings" if count > 1 else "Choose runs to compare"
+    return ("Choose runs to compare", "One run", "These runs have the same settings")[min(count, 2)]
 
 
 def _look(at: int) -> dict[str, Any]:

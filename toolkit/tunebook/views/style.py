@@ -104,7 +104,7 @@ def paged(items: Sequence[Item], page: int, size: int) -> Sequence[Item]:
     """Pages start at 1."""
     if page not in range(1, (last := page_count(len(items), size)) + 1):
         raise TunebookError(f"there is no page {page}; the pages are 1 to {last:,}")
-    return items[(page - 1) * size : page * size]
+    return items[(int(page) - 1) * size : int(page) * size]
 
 
 def page_words(items: Sequence[object], page: int, size: int) -> str:

@@ -1,6 +1,6 @@
 """In full, what the figures have to shorten."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 
 from tunebook.analysis.comparison import differences
 from tunebook.analysis.curves import usual_losses
@@ -32,13 +32,14 @@ def batch_table(run: RunReader, batch: Batch, page: int = 1) -> str:
     return markup.table(("picture", "timestep", "loss", "usual there", "caption"), rows)
 
 
-def runs_table(runs: Sequence[RunReader]) -> str:
-    settings = differences(runs)
+def runs_table(runs: Mapping[int, RunReader]) -> str:
+    """Of runs by number."""
+    settings = differences(list(runs.values()))
     rows = []
-    for at, run in enumerate(runs):
+    for at, (number, run) in enumerate(runs.items()):
         status = run.status
         state = f"{describe(status)}\n{cause(status)}".strip()
         rows.append(
-            (f"{at + 1}. {run.folder.name}", *(own[at] for own in settings.values()), state)
+            (f"{number}. {run.folder.name}", *(own[at] for own in settings.values()), state)
         )
     return markup.table(("run", *settings, "state"), rows)

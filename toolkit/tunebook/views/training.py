@@ -1,5 +1,6 @@
 """Is it learning? Every curve, over any stretch of a run."""
 
+import numbers
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,8 +45,8 @@ def training_figure(
     run: RunReader, first: int | None, last: int | None, smoothing: int | None, log: bool
 ) -> tuple[Figure, list[Spike]]:
     """With the spikes that it rings, those of the loss first."""
-    if smoothing is not None and smoothing < 1:
-        raise TunebookError(f"smoothing is a number of steps from 1 up, not {smoothing}")
+    if smoothing is not None and not (isinstance(smoothing, numbers.Integral) and smoothing > 0):
+        raise TunebookError(f"smoothing is a whole number of steps from 1 up, not {smoothing}")
     if first is not None and last is not None and first > last:
         raise TunebookError(f"first_step {first} comes after last_step {last}")
     table, figure = run._log.table(), style.figure(7.2)
@@ -57,7 +58,12 @@ def training_figure(
     loss.draw_fixed(fixed, run, first, last)
     _draw_by_timestep(timestep, table, rows)
     for axes, key in ((gradient, "grad_norm"), (rate, "learning_rate")):
-        axes.plot(*decimate(table["step"][rows], table[key][rows]), color=style.BLUE, linewidth=1)
+        axes.plot(
+            *decimate(table["step"][rows], table[key][rows]),
+            color=style.BLUE,
+            linewidth=1,
+            marker="." * (rows.stop - rows.start < 4),
+        )
     if limit := run.config.max_grad_norm:
         gradient.axhline(limit, color=style.VERMILION, linewidth=1, label=f"clipped to {limit:g}")
         gradient.legend(loc="upper right", frameon=False, fontsize=9, borderaxespad=0)
@@ -99,7 +105,7 @@ def _draw_by_timestep(axes: Axes, table: Arrays, rows: slice) -> None:
         (slice(rows.start, rows.start + count), style.GREY, "s"),
         (slice(rows.stop - count, rows.stop), style.BLUE, "o"),
     )
-    for part, colour, marker in ends if count else ():
+    for part, colour, marker in ends[-(rows.stop - rows.start) :] if count else ():
         steps = table["step"][part]
         label = f"steps {steps[0]:,.0f} to {steps[-1]:,.0f}"
         axes.plot(*by_timestep(table, part), color=colour, marker=marker, markersize=4, label=label)

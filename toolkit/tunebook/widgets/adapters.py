@@ -1,5 +1,6 @@
 """The adapter diff."""
 
+import zipfile
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from pathlib import Path
@@ -88,7 +89,8 @@ def _options(sources: Sequence[Adapter | RunReader]) -> list[tuple[str, _Choice]
 
 def _key(choice: _Choice) -> Adapter | Stamp:
     if isinstance(choice, RunReader):
-        choice = list(choice.checkpoints().values())[-1]
+        saved = list(choice.checkpoints().values())
+        choice = next(filter(zipfile.is_zipfile, reversed(saved)), saved[-1])  # not cut short
     return choice if isinstance(choice, Adapter) else stamp(choice)
 
 

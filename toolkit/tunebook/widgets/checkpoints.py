@@ -3,7 +3,10 @@
 from collections.abc import Callable, Sequence
 
 import ipywidgets as w
+from matplotlib.figure import Figure
 
+from tunebook.analysis.drift import stamp
+from tunebook.store.pictures import samples_path
 from tunebook.store.reader import RunReader
 from tunebook.views import checkpoints, markup
 from tunebook.widgets import controls
@@ -22,27 +25,31 @@ def checkpoint_picker(run: RunReader, sample: Callable[[Sequence[int]], object])
     presses: list[w.Button] = []
     fill.on_click(presses.append)
 
+    missing: list[int] = []
+
     def update() -> None:
         first, last = zoom.choose(run._log.last_step())
-        best, sampled = run.best_step(), run.sample_steps()
-        wanted = checkpoints.columns(list(run.checkpoints()), best, first, last)
-        has_base = run.config.start_from is None  # or step 0 would need the adapter it began with
-        missing = [step for step in wanted if step not in sampled and (step or has_base)]
-        if presses and missing:
+        if presses:
             fill.disabled = True
             note.value = markup.text(f"Drawing steps {', '.join(map(str, missing))}…")
             try:
                 sample(missing)
-                note.value, missing, sampled = "", [], run.sample_steps()
+                note.value = ""
             except Exception as error:
                 note.value = markup.text(explain(error), markup.RED)
-        presses.clear()
-        fill.disabled = not missing or len(wanted) == 1 or run.status.alive
-        page = pager.choose(len(checkpoints.labels(run)))
+            presses.clear()
+        shown = sorted({*checkpoints.columns(run, first, last), *run.sample_steps()[-1:], *missing})
+        files = (stamp(samples_path(run.folder, step)) for step in shown)
         asked = {"first_step": first, "last_step": last, "nearest": nearest.value}
-        shown = checkpoints.columns(sampled, best, first, last)
-        key = run._log.position()[0], *shown, len(sampled), *wanted, best, page, *asked.values()
-        plot.show(key, lambda: checkpoints.plot_checkpoints(run, page, **asked))
+
+        def draw() -> Figure:
+            missing[:] = checkpoints.unsampled(run, first, last)
+            page = pager.choose(len(checkpoints.labels(run)))
+            return checkpoints.plot_checkpoints(run, page, **asked)
+
+        saved = run._log.position()[0], run.best_step(), *run.checkpoints()
+        plot.show((saved, *files, pager.page.value, *asked.values()), draw)
+        fill.disabled = not missing or run.status.alive
 
     children = [controls.row(zoom.slider, nearest, pager.box, fill), note, plot.box]
     return Instrument(f"Checkpoint picker of {run.folder.name}", children, update, live=True)

@@ -38,7 +38,7 @@ def dataset_browser(source: str | os.PathLike[str], resolution: int | Size) -> I
         """In a thread of its own, so that paging goes on meanwhile."""
         nonlocal surveyor
         if surveyor is None:
-            surveyor = threading.Thread(target=album.survey, name="tunebook-survey", daemon=True)
+            surveyor = threading.Thread(target=album.survey, args=[instrument.wake], daemon=True)
             surveyor.start()
 
     read_all.on_click(survey)
@@ -75,7 +75,8 @@ def dataset_browser(source: str | os.PathLike[str], resolution: int | Size) -> I
 
     bar = controls.row(show, search, *([] if run else [crop]), pager.box, read_all, progress)
     title = f"Dataset browser of {album.folder.name}"
-    return Instrument(title, [bar, plot.box, details], update, live=True)
+    instrument = Instrument(title, [bar, plot.box, details], update, live=bool(run))
+    return instrument
 
 
 def _version(album: Album) -> Hashable:

@@ -1,10 +1,12 @@
 """The comparison of runs."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 import ipywidgets as w
 
 from tunebook.store.reader import RunReader
+from tunebook.store.record import is_run
 from tunebook.views import tables
 from tunebook.views.runs import runs_figure
 from tunebook.widgets import controls
@@ -21,11 +23,14 @@ def run_comparison(runs: Sequence[RunReader]) -> Instrument:
     plot, table = Plot("runs"), w.HTML()
 
     def update() -> None:
-        chosen = [at for at, box in enumerate(boxes) if box.value]
-        asked = along.value, log.value
-        states = [(run.status, run._log.position(), *run.sample_steps()[-1:]) for run in runs]
+        is_there = [is_run(run.folder) for run in runs]  # deleting a run is one way to drop it
+        for box, there in zip(boxes, is_there, strict=True):
+            box.disabled = not there
+        chosen = [at for at, box in enumerate(boxes) if box.value and is_there[at]]
+        asked, left = (along.value, log.value), dict(compress(enumerate(runs, 1), is_there))
+        states = [(r.status, r._log.position(), *r.sample_steps()[-1:]) for r in left.values()]
         if plot.show((*chosen, asked, *states), lambda: runs_figure(runs, chosen, *asked)):
-            table.value = tables.runs_table(runs)
+            table.value = tables.runs_table(left)
 
     children = [controls.row(along, log, *boxes), plot.box, table]
     return Instrument(f"Comparison of {len(runs)} runs", children, update, live=True)
