@@ -5,6 +5,7 @@ import os
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
@@ -21,8 +22,11 @@ from tunebook.widgets.instrument import parts
 CORGI = Path(__file__).parents[1] / "data/corgi"
 
 
-def seconds(work: Callable[[], object], times: int = 5) -> float:
+def seconds(
+    work: Callable[[], object], times: int = 5, before: Callable[[], object] = int
+) -> float:
     def once() -> float:
+        before()
         began = time.perf_counter()
         work()
         return time.perf_counter() - began
@@ -32,7 +36,7 @@ def seconds(work: Callable[[], object], times: int = 5) -> float:
 
 def long_run(folder: Path, steps: int) -> tuple[tb.Run, Callable[[], None]]:
     """A real run whose log is then repeated, with an evaluation every 25 steps and samples every
-    500; and a function that adds 25 steps."""
+    500; and a function that adds 500 steps."""
     keys = {"resolution": 32, "batch_size": 4, "steps": 25, "evaluate_every": 25, "prompt": "a dog"}
     config = tb.Config(
         model=tb.sample_model("sd15"), data=CORGI, out=folder, preview_steps=2, **keys
@@ -48,13 +52,14 @@ def long_run(folder: Path, steps: int) -> tuple[tb.Run, Callable[[], None]]:
                 noisy = {key: line[key] * jitter for key in line.keys() & {"loss", "grad_norm"}}
                 file.write(json.dumps(line | noisy | {"step": done + line["step"]}) + "\n")
         done += 25
-        if done % 500 == 0:
-            os.link(pictures.samples_path(folder, 25), pictures.samples_path(folder, done))
+        if done % 500:
+            return grow()
+        os.link(pictures.samples_path(folder, 25), pictures.samples_path(folder, done))
 
     while done < steps:
         grow()
     record = json.loads((folder / "run.json").read_text())
-    record["config"]["steps"] = steps + 1000
+    record["config"]["steps"] = steps + 20_000
     (folder / "run.json").write_text(json.dumps(record))
     return tb.Run(run.folder), grow
 
@@ -68,17 +73,18 @@ def refreshes() -> None:
         **{each.__name__: each for each in (explore.loss, explore.batch, explore.ranking)},
         **{each.__name__: each for each in (explore.checkpoints, explore.runs)},
     }
-    costs: dict[str, list[float]] = {name: [] for name in kinds}
+    costs: dict[str, list[float]] = defaultdict(list)
     for steps in (10_000, 1_000_000):
         run, grow = long_run(Path(f"run-{steps}").resolve(), steps)
         print(f"first reading of {steps:,} steps: {seconds(run.metrics, 1):.2f} s")
         for name, make in kinds.items():
             widget = make(run)
             widget._feed.close()  # so that the timed call does all the work
-            costs[name].append(seconds(lambda w=widget, grow=grow: (grow(), w.refresh())))
+            costs[name].append(seconds(widget.refresh, before=grow))
+            costs[f"{name}, with nothing new"].append(seconds(widget.refresh))
             assert not widget.message.value, widget.message.value
     for name, (short, long) in costs.items():
-        print(f"refresh of {name}: {short:.3f} s, then {long:.3f} s: {long / short:.2f}×")
+        print(f"refresh of {name}: {short:.4f} s, then {long:.4f} s: {long / short:.2f}×")
 
 
 def paging() -> None:

@@ -195,6 +195,14 @@ def test_the_instruments_answer_clicks_in_a_narrow_dark_window(lab, page, config
     runs.get_by_label("Along").select_option("minutes")
     assert shows(runs, "runs", tb.views.plot_runs(run.folder.parent, x="minutes"))
 
+    # As the run goes on, a zoom at its end follows, and what was chosen stays chosen.
+    tb.resume(run, steps=60, background=True).wait(progress=False)
+    assert shows(ranking, "ranking", tb.views.plot_ranking(run, 2))
+    assert shows(adapters, "spectrum", tb.views.plot_spectrum(run.adapter(10), run, layer=layer))
+    expect(ranking.locator(".widget-readout")).to_have_text(re.compile(r"0 . 60"))
+    expect(loss.locator(".widget-readout").first).to_have_text(re.compile(r"5 . 25"))
+    expect(adapters.get_by_label("A", exact=True)).to_have_value("a, step 10")
+
     assert page.locator("mjx-container").count() == 0
     too_wide = "all => all.filter(box => box.scrollWidth > box.clientWidth + 4).length"
     assert page.locator(".jp-OutputArea .widget-box").evaluate_all(too_wide) == 0

@@ -46,8 +46,8 @@ def test_checkpoints_stand_beside_the_base_model_and_a_copy_is_marked(tune, tmp_
     figure = V.plot_checkpoints(run)
     said, losses = words(figure), run.held_out_loss()
     best = min(run.checkpoints(), key=losses.get)
-    assert f"★ best\nstep {best}\nheld-out {losses[best]:.3g}" in said
-    assert f"base model\nheld-out {losses[0]:.3g}" in said
+    assert f"★ best\nstep {best}\nheld-out {losses[best]:.4g}" in said
+    assert f"base model\nheld-out {losses[0]:.4g}" in said
     assert "a cat\nseed 0\na dog\nseed 0" in said
     assert said.count("a copy") == 1
     assert f"{batch.paths[0]}\n100%: a copy" in said
@@ -99,7 +99,7 @@ def test_runs_are_overlaid_with_only_what_differs(configure, photos, tmp_path):
         r.fixed_loss() for r in runs
     ]
     best = min(run.fixed_loss()[6] for run in runs)
-    assert f"★ fixed noise {best:.3g} at step 6" in words(figure)
+    assert f"★ fixed noise {best:.4g} at step 6" in words(figure)
     minutes = V.plot_runs(runs, x="minutes").axes[0].lines[0].get_xdata()
     assert minutes == pytest.approx(
         [runs[0].metrics()["seconds"][:n].sum() / 60 for n in (0, 3, 6)]

@@ -38,7 +38,8 @@ def read(raw: bytes, name: str, peft_config: Mapping[str, Any] | None) -> Adapte
         _refuse_other_kinds([key for key, _ in tensors])
         stored = json.loads(notes.get(DIFFUSERS_CONFIG, "{}"))
         stems: dict[str, Arrays] = defaultdict(dict)
-        for key, tensor in tensors:
+        while tensors:  # each one's memory serves the next
+            key, tensor = tensors.pop()
             if not (found := _KEY.fullmatch(key)):
                 raise ValueError(f"{key} is not a LoRA weight")
             role = "alpha" if found["alpha"] else "down" if found["down"] else "up"

@@ -83,7 +83,8 @@ class Album:
 
     def buckets(self, resolution: int | Size) -> dict[Size, int]:
         """How many pictures each has, from tall to wide. Empty for a folder before its survey."""
-        views = (self.views(e, resolution) for e in self.entries.values() if not e.is_dropped)
+        trained = (e for e in self.entries.values() if not e.is_dropped and not e.is_held_out)
+        views = (self.views(entry, resolution) for entry in trained)
         counts = Counter(each[0].size for each in views if each)
         return dict(sorted(counts.items(), key=lambda pair: pair[0][0] / pair[0][1]))
 

@@ -7,6 +7,8 @@ from tunebook.core.streams import Floats
 
 # Copies of a photo that were scaled, saved again, mirrored or cropped by 5% score above this.
 SAME = 0.94
+# One photo in ten is this like another photo of its subject.
+CLOSE = 0.7
 _SIDE = 8
 _ROWS_AT_A_TIME = 512
 

@@ -25,6 +25,7 @@ class Entry:
     size: Size | None = None
     views: tuple[View, ...] = ()
     inputs: tuple[Path, ...] = ()
+    is_held_out: bool = False
 
 
 def of_folder(folder: Path) -> dict[str, Entry]:
@@ -42,7 +43,8 @@ def of_run(run: RunReader) -> dict[str, Entry]:
     # Those in use come last, and take the place of an earlier version of themselves.
     for index in sorted(range(len(record.examples)), key=active.__contains__):
         example, is_gone = record.examples[index], index not in active
-        name = example.path + " (held out)" * example.held_out
+        is_apart = source(config, example.held_out) != config.data  # so its path may be taken
+        name = example.path + " (held out)" * is_apart
         entries[name] = Entry(
             name,
             example.caption or config.prompt,
@@ -53,16 +55,15 @@ def of_run(run: RunReader) -> dict[str, Entry]:
             (example.width, example.height) if example.width else None,
             tuple(View(*crop) for crop in made.get(example.digest[:32], [])),
             tuple(inputs[index]),
+            example.held_out,
         )
     files, captions, problems = list_folder(config.data, without=config.masks)
-    known = {example.path: example for example in record.examples}
-    if known.keys().isdisjoint(files):  # the data is not here
+    if entries.keys().isdisjoint(files):  # the data is not here
         return entries
     cause = "is not listed in `examples`" if config.examples else "was added after the run began"
-    for name in files.keys() - known.keys():
+    for name in files.keys() - entries.keys():
         entries[name] = Entry(name, captions.get(name), files[name], (cause,), is_dropped=True)
-    renamed = {e.path: f"{e.path} (held out)" for e in known.values() if e.path not in entries}
-    return _with_problems(entries, [replace(p, path=renamed.get(p.path, p.path)) for p in problems])
+    return _with_problems(entries, problems)
 
 
 def _with_problems(entries: dict[str, Entry], problems: list[Problem]) -> dict[str, Entry]:

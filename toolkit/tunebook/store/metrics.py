@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic_core import from_json
 
 from tunebook.core.protocols import Arrays
 from tunebook.store.atomic import writing
@@ -51,7 +52,7 @@ def truncate(folder: Path, last_step: int) -> None:
 
 def _parse(raw: bytes) -> Line | None:
     try:
-        line = json.loads(raw)
+        line = from_json(raw)  # twice as quick as the standard library
     except ValueError:
         return None
     return line if isinstance(line, dict) and isinstance(line.get("step"), int) else None

@@ -142,13 +142,13 @@ def _title(run: RunReader, step: int, best: int | None) -> str:
     for key, words in (("held_out_loss", "held-out"), ("fixed_loss", "fixed noise")):
         steps, losses = run._log.curve(key)
         for loss in losses[between(steps, step, step)]:
-            return f"{note}\n{name}\n{words} {loss:.3g}"
+            return f"{note}\n{name}\n{words} {loss:.4g}"
     return f"{note}\n{name}\n "
 
 
 def _draw_nearest(axes: Axes, picture: seen.Seen, score: float, x: float, y: float) -> None:
     style.show(axes, picture.thumbnail, x - 0.3, y + 0.68, side=0.36)
-    is_copy = score >= likeness.SAME
-    words = f"{style.shorten(picture.path, 11)}\n{max(score, 0):.0%}{': a copy' * is_copy}"
-    ink = style.WARNING if is_copy else "#444444"
+    verdict = ": a copy" if score >= likeness.SAME else ": close" * (score >= likeness.CLOSE)
+    words = f"{style.shorten(picture.path, 11)}\n{max(score, 0):.0%}{verdict}"
+    ink = style.WARNING if verdict else "#444444"
     axes.text(x - 0.09, y + 0.68, words, va="center", color=ink, **style.literal(8))

@@ -88,6 +88,8 @@ def _words(each: Tile, views: Sequence[View]) -> tuple[str, str]:
             lines.append(f"enlarged {gain:.1f}×, so it blurs")
     if each.picture is not None and not each.is_original:
         lines.append("the run's crop; no original")
+    if entry.is_held_out:
+        lines.append("held out")
     if entry.caption:
         lines.append(style.wrap(f"“{entry.caption}”", 29, 3))
     cause = "Dropped: " * entry.is_dropped + "; ".join(entry.problems)

@@ -116,7 +116,7 @@ def _draw_row(axes: Axes, y: int, at: int, run: RunReader, words: str, is_best: 
     axes.text(0.95, y, style.wrap(name, 44, 3), va="center", **style.literal())
     facts = describe(run.status)
     if score := _score(run):
-        facts += f"\n{'★ ' * is_best}{score[0]} {score[2]:.3g} at step {score[1]:,}"
+        facts += f"\n{'★ ' * is_best}{score[0]} {score[2]:.4g} at step {score[1]:,}"
     ink = style.WARNING if is_best else "black"
     axes.text(6, y, facts, va="center", color=ink, **style.literal(8))
     try:
