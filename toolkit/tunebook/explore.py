@@ -13,6 +13,7 @@ from tunebook.analysis.comparison import Sources, find_runs
 from tunebook.core.errors import TunebookError, warn
 from tunebook.core.noise import Pixels
 from tunebook.core.settings import Size
+from tunebook.core.values import one_or_many
 from tunebook.launch.sampler import Sampler, fill_samples
 from tunebook.store import checkpoints as saved
 from tunebook.store import record as records
@@ -96,9 +97,7 @@ def blocks(source: Source, *, blocks: Sequence[str] | None = None, **config: Any
     own, labels, is_prompted = sampler.describe(adapter)
     if left := len(adapter.alphas) - len(own):
         warn(f"{adapter.name}: its {left} text-encoder layers are kept, but not used in samples")
-    blocks = (
-        [blocks] if isinstance(blocks, str) else blocks or layout.in_order(map(layout.stage, own))
-    )
+    blocks = one_or_many(blocks or layout.in_order(map(layout.stage, own)))
     scale(adapter, blocks=dict.fromkeys(blocks, 1))  # refuses a block that it lacks
     seed, prompt = labels[0]
     # A text-to-image model takes seconds for a picture, so it draws one unless asked for more.
@@ -113,11 +112,9 @@ def blocks(source: Source, *, blocks: Sequence[str] | None = None, **config: Any
 
 
 def _as_run(source: Source) -> RunReader | None:
-    if not isinstance(source, str | os.PathLike) or not records.is_run(
-        Path(os.path.expanduser(source))
-    ):
-        return None
-    return as_run(source)
+    if isinstance(source, str | os.PathLike) and records.is_run(Path(os.path.expanduser(source))):
+        return as_run(source)
+    return None
 
 
 def _shared(key: tuple[object, ...], make: Callable[[], Instrument]) -> Instrument:

@@ -84,9 +84,7 @@ class BlockSliders(Instrument):
 
 
 def _slider(name: str) -> w.FloatSlider:
-    short = name.replace("single_transformer_blocks", "single").replace(
-        "transformer_blocks", "block"
-    )
+    short = name.replace("transformer_blocks", "block").replace("single_block", "single")
     return w.FloatSlider(
         1,
         min=0,

@@ -24,11 +24,10 @@ def checkpoint_picker(run: RunReader, sample: Callable[[Sequence[int]], object])
     )
     presses: list[w.Button] = []
     fill.on_click(presses.append)
-
     missing: list[int] = []
 
     def update() -> None:
-        first, last = zoom.choose(run._log.last_step())
+        (first, last), wanted = zoom.choose(run._log.last_step()), pager.page.value
         if presses:
             fill.disabled = True
             note.value = markup.text(f"Drawing steps {', '.join(map(str, missing))}…")
@@ -44,11 +43,11 @@ def checkpoint_picker(run: RunReader, sample: Callable[[Sequence[int]], object])
 
         def draw() -> Figure:
             missing[:] = checkpoints.unsampled(run, first, last)
-            page = pager.choose(len(checkpoints.labels(run)))
+            page = pager.choose(len(checkpoints.labels(run)), wanted)
             return checkpoints.plot_checkpoints(run, page, **asked)
 
         saved = run._log.position()[0], run.best_step(), *run.checkpoints()
-        plot.show((saved, *files, pager.page.value, *asked.values()), draw)
+        plot.show((saved, *files, wanted, *asked.values()), draw)
         fill.disabled = not missing or run.status.alive
 
     children = [controls.row(zoom.slider, nearest, pager.box, fill), note, plot.box]

@@ -65,12 +65,13 @@ class Pager:
         self._total = w.Label()
         self.box = w.HBox([self.page, self._total, *arrows(self.page, "page")])
 
-    def choose(self, count: int) -> int:
-        """Offer this many items, and return the page to show."""
+    def choose(self, count: int, wanted: int | None = None) -> int:
+        """Offer this many items, and return the page to show: the one that is chosen now, or that
+        was `wanted` when a drawing began."""
         self.page.max = style.page_count(count, self._size)
         self._total.value = f"of {self.page.max:,}"
         self.box.layout.display = None if self.page.max > 1 else "none"
-        return int(self.page.value)
+        return int(min(wanted or self.page.value, self.page.max))
 
     def restart_on(self, *controls: w.Widget) -> None:
         for control in controls:

@@ -59,18 +59,17 @@ def dataset_browser(source: str | os.PathLike[str], resolution: int | Size) -> I
         read_all.layout.display = "none" if is_read or surveyor else None
         busy = surveyor and not is_read
         progress.value = markup.text(f"Read {album.surveyed:,} of {album.count:,}" if busy else "")
-        asked = show.value, search.value, crop.value
+        asked, wanted = (show.value, search.value, crop.value), pager.page.value
 
         def draw() -> Figure:
             chosen = album.select(*asked)
-            page = pager.choose(len(chosen))
+            page = pager.choose(len(chosen), wanted)
             tiles = [read(entry) for entry in style.paged(chosen, page, dataset.PAGE)]
             details.value = tables.entries_table(each.entry for each in tiles)
             where = style.page_words(chosen, page, dataset.PAGE)
             return dataset.dataset_figure(album, tiles, asked[2], where)
 
-        key = album, is_read, asked, pager.page.value
-        plot.show(key, None if is_waiting else draw)
+        plot.show((album, is_read, asked, wanted), None if is_waiting else draw)
         details.layout.display = "none" if is_waiting else None
 
     bar = controls.row(show, search, *([] if run else [crop]), pager.box, read_all, progress)

@@ -16,11 +16,8 @@ from tunebook.widgets.panels import Plot
 
 def run_comparison(runs: Sequence[RunReader]) -> Instrument:
     boxes = [controls.checkbox(f"run {number}", True) for number in range(1, len(runs) + 1)]
-    along, log = (
-        controls.dropdown("Along", ["step", "minutes"], 150),
-        controls.checkbox("log scale"),
-    )
-    plot, table = Plot("runs"), w.HTML()
+    along = controls.dropdown("Along", ["step", "minutes"], 150)
+    log, plot, table = controls.checkbox("log scale"), Plot("runs"), w.HTML()
 
     def update() -> None:
         is_there = [is_run(run.folder) for run in runs]  # deleting a run is one way to drop it
