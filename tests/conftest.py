@@ -50,7 +50,7 @@ def configure(model, photos, tmp_path):
     yield make
     for held in tmp_path.rglob(lock.NAME):  # trainers that a failed test left behind
         pid = status.last_word(held.parent)["pid"]
-        if lock.is_held(held.parent) and pid != os.getpid():
+        if lock.is_held(held.parent) and pid not in (None, os.getpid()):
             (held.parent / status.STOP).touch()
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)

@@ -12,7 +12,6 @@ import tunebook as tb
 from tests import stock
 from tests.helpers import assert_same_bits, save_photo
 from tunebook.data import buckets
-from tunebook.store.record import Example
 
 
 def batches(run):
@@ -28,8 +27,7 @@ def seen(run, field):
     [((4000, 3000), (1152, 896)), ((1080, 1920), (768, 1344)), ((3, 2), (1216, 832))],
 )
 def test_common_shapes_get_the_buckets_that_sdxl_was_trained_on(picture, bucket):
-    example = Example("", None, "", False, None, *picture)
-    assert buckets.nearest(example, buckets._buckets(1024, 8)) == bucket
+    assert buckets.nearest(picture, buckets._buckets(1024, 8)) == bucket
 
 
 def test_every_bucket_suits_the_model_and_has_no_more_pixels_than_the_square():

@@ -9,7 +9,7 @@ from pathlib import Path
 from tunebook.adapters import edit
 from tunebook.adapters.adapter import Adapter
 from tunebook.adapters.diff import diff
-from tunebook.store.adapter_files import read_any
+from tunebook.store.adapter_files import as_adapter
 from tunebook.store.export import FORMATS, export
 
 Command = Callable[[str, object, str], argparse.ArgumentParser]
@@ -65,15 +65,15 @@ def _write(adapter: Adapter, args: argparse.Namespace) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
-    _write(read_any(args.sources[0]), args)
+    _write(as_adapter(args.sources[0]), args)
 
 
 def _merge(args: argparse.Namespace) -> None:
-    _write(edit.merge(list(map(read_any, args.sources)), args.weights), args)
+    _write(edit.merge(list(map(as_adapter, args.sources)), args.weights), args)
 
 
 def _resize(args: argparse.Namespace) -> None:
-    whole = read_any(args.sources[0])
+    whole = as_adapter(args.sources[0])
     small, error = edit.resize(whole, args.rank)
     _write(small, args)
     shares = {each.name: each.distance / (each.norm_a or 1) for each in diff(whole, small).layers}
@@ -83,11 +83,11 @@ def _resize(args: argparse.Namespace) -> None:
 
 
 def _scale(args: argparse.Namespace) -> None:
-    _write(edit.scale(read_any(args.sources[0]), args.by, dict(args.blocks)), args)
+    _write(edit.scale(as_adapter(args.sources[0]), args.by, dict(args.blocks)), args)
 
 
 def _diff(args: argparse.Namespace) -> None:
-    difference = diff(read_any(args.a), read_any(args.b))
+    difference = diff(as_adapter(args.a), as_adapter(args.b))
     if args.json:
         print(json.dumps(difference.to_dict(), indent=2))
         return

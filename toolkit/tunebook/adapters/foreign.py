@@ -129,10 +129,6 @@ def _layers(stem: str, up: Floats, width: int) -> Iterator[tuple[str, Floats]]:
     else:  # diffusers once kept LoRA in an attention layer's processor
         name = name.replace(".processor.to_out", ".to_out.0").replace(".processor.", ".")
         layers = [_from_mflux(name)]
-    # CLIP has lost its `text_model` level in transformers, and its layers are the same ones.
-    layers = [
-        re.sub(r"^(text_encoder\w*)\.(?=encoder\.layers)", r"\1.text_model.", x) for x in layers
-    ]
     counts = kohya_names.row_counts(layers, width) if len(layers) > 1 else [len(up)]
     if sum(counts) != len(up):
         raise ValueError(f"{stem} has {len(up)} outputs, and should have {sum(counts)}")

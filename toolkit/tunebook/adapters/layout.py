@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from tunebook.adapters.adapter import Adapter
 from tunebook.core.errors import TunebookError
@@ -34,6 +35,17 @@ def family_of(layers: Collection[str]) -> str | None:
     """The family, if a layer gives it away."""
     own = [layer for layer in layers if _TRANSFORMER.match(layer)]
     return next((name for name, mark in _ONLY_IN.items() if any(map(mark.search, own))), None)
+
+
+def with_usual_names(adapter: Adapter) -> Adapter:
+    """CLIP has lost its `text_model` level in transformers, and its layers are the same ones."""
+    usual = partial(
+        re.compile(rf"^({TEXT_ENCODER}\w*)\.(?=encoder\.layers)").sub, r"\1.text_model."
+    )
+    weights = {usual(name): weight for name, weight in adapter.weights.items()}
+    return replace(
+        adapter, weights=weights, alphas={usual(k): v for k, v in adapter.alphas.items()}
+    )
 
 
 def parts(adapter: Adapter) -> dict[str, Adapter]:

@@ -6,7 +6,7 @@ import zipfile
 from dataclasses import replace
 from pathlib import Path
 
-from tunebook.adapters import foreign, peft_format, single_file
+from tunebook.adapters import foreign, layout, peft_format, single_file
 from tunebook.adapters.adapter import Adapter, metadata_of
 from tunebook.core.errors import TunebookError
 from tunebook.core.text import parse_json, read_text
@@ -23,7 +23,8 @@ Source = Adapter | str | os.PathLike[str]
 
 def as_adapter(source: Source) -> Adapter:
     if isinstance(source, str | os.PathLike):
-        return read_any(Path(os.path.expanduser(source)))
+        # Not in read_any: stored runs know their starting adapter by the names that it gives.
+        return layout.with_usual_names(read_any(Path(os.path.expanduser(source))))
     if not isinstance(source, Adapter):
         hint = "; resize gives an adapter and its error" * isinstance(source, tuple)
         raise TunebookError(

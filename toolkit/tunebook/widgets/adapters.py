@@ -65,7 +65,7 @@ def adapter_diff(sources: Sequence[Adapter | RunReader]) -> Instrument:
 
     layers = controls.row(layer, *([own_drift] if runs else []))
     children = [controls.row(first, second, norm), heat.box, layers, spectrum.box, drift.box]
-    return Instrument("Adapter diff", children, update, live=bool(runs))
+    return Instrument("Adapter diff", children, update, runs)
 
 
 def _options(sources: Sequence[Adapter | RunReader]) -> list[tuple[str, _Choice]]:

@@ -67,7 +67,7 @@ class BlockSliders(Instrument):
             },
         )
         children = [controls.row(self._strength, *buttons, seeds, words), grid, note, plot.box]
-        super().__init__(f"Block sliders of {adapter.name}", children, update, live=False)
+        super().__init__(f"Block sliders of {adapter.name}", children, update)
 
     @property
     def adapter(self) -> Adapter:

@@ -51,4 +51,4 @@ def checkpoint_picker(run: RunReader, sample: Callable[[Sequence[int]], object])
         fill.disabled = not missing or run.status.alive
 
     children = [controls.row(zoom.slider, nearest, pager.box, fill), note, plot.box]
-    return Instrument(f"Checkpoint picker of {run.folder.name}", children, update, live=True)
+    return Instrument(f"Checkpoint picker of {run.folder.name}", children, update, [run])

@@ -74,7 +74,7 @@ def dataset_browser(source: str | os.PathLike[str], resolution: int | Size) -> I
 
     bar = controls.row(show, search, *([] if run else [crop]), pager.box, read_all, progress)
     title = f"Dataset browser of {album.folder.name}"
-    instrument = Instrument(title, [bar, plot.box, details], update, live=bool(run))
+    instrument = Instrument(title, [bar, plot.box, details], update, [run] if run else [])
     return instrument
 
 

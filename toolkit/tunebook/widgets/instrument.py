@@ -9,6 +9,8 @@ import ipywidgets as w
 import numpy as np
 from PIL import Image
 
+from tunebook.store import lock
+from tunebook.store.reader import RunReader
 from tunebook.views.markup import RED, text
 from tunebook.widgets.feed import Feed, explain
 
@@ -16,15 +18,19 @@ _OUTPUTS = (w.HTML, w.Image, w.Label)
 
 
 class Instrument(w.VBox):  # type: ignore[misc]
-    """`update` runs when a control changes, and if `live`, as the run goes on."""
+    """`update` runs when a control changes, and as any of the `runs` goes on."""
 
     def __init__(
-        self, title: str, children: Sequence[w.Widget], update: Callable[[], None], *, live: bool
+        self,
+        title: str,
+        children: Sequence[w.Widget],
+        update: Callable[[], None],
+        runs: Sequence[RunReader] = (),
     ) -> None:
-        self._title, self._update = title, update
+        self._title, self._update, self._runs = title, update, runs
         self._updating = threading.Lock()
         # Several may be open beside one run, so each rests longer than the dashboard does.
-        self._feed = Feed(self.refresh, polls=live, patience=3)
+        self._feed = Feed(self.refresh, polls=bool(runs), patience=3)
         self.wake = self._feed.wake
         self.message = w.HTML().add_class("tunebook-message")
         super().__init__([self.message, *children], layout={"max_width": "910px"})
@@ -40,8 +46,8 @@ class Instrument(w.VBox):  # type: ignore[misc]
         return f"<{self._title}>"
 
     def refresh(self, may_draw: bool = True) -> None:
-        """A failure shows in the widget, where someone sees it."""
-        if may_draw:
+        """It rests only while something trains. A failure shows where someone sees it."""
+        if may_draw or not any(lock.is_held(run.folder) for run in self._runs):
             with self._updating:
                 try:
                     self._update()

@@ -30,4 +30,4 @@ def run_comparison(runs: Sequence[RunReader]) -> Instrument:
             table.value = tables.runs_table(left)
 
     children = [controls.row(along, log, *boxes), plot.box, table]
-    return Instrument(f"Comparison of {len(runs)} runs", children, update, live=True)
+    return Instrument(f"Comparison of {len(runs)} runs", children, update, runs)

@@ -63,7 +63,7 @@ class _Batches:
 def batch_viewer(run: RunReader, step: int | None) -> Instrument:
     batches = _Batches(run, step)
     title = f"Batch viewer of {run.folder.name}"
-    return Instrument(title, batches.children, batches.update, live=True)
+    return Instrument(title, batches.children, batches.update, [run])
 
 
 def loss_explorer(run: RunReader) -> Instrument:
@@ -93,7 +93,7 @@ def loss_explorer(run: RunReader) -> Instrument:
 
     hint = w.HTML(_CSS + "Click a ringed spike to see its batch.")
     children = [controls.row(zoom.slider, smoothing, log), plot.box, hint, *batches.children]
-    return Instrument(f"Loss explorer of {run.folder.name}", children, update, live=True)
+    return Instrument(f"Loss explorer of {run.folder.name}", children, update, [run])
 
 
 def _place(ring: w.Button, spike: Spike | None) -> None:
@@ -123,4 +123,4 @@ def picture_ranking(run: RunReader) -> Instrument:
         )
 
     children = [controls.row(zoom.slider, show, pager.box), plot.box]
-    return Instrument(f"Picture ranking of {run.folder.name}", children, update, live=True)
+    return Instrument(f"Picture ranking of {run.folder.name}", children, update, [run])
