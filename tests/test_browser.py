@@ -44,6 +44,8 @@ def lab(tmp_path):
 
 def run_menu(page, entry="Run All Cells"):
     expect(page.locator(".jp-Notebook-ExecutionIndicator")).to_have_attribute("data-status", "idle")
+    # That indicator may say so before there is a kernel, and cells are then skipped in silence.
+    expect(page.get_by_text("Python 3 (ipykernel) | Idle")).to_be_visible()
     page.get_by_role("menuitem", name="Run", exact=True).click()
     page.get_by_text(entry, exact=True).click()
 
