@@ -7,8 +7,13 @@ import pytest
 
 import tunebook as tb
 from tests.helpers import save_photo, save_pipeline
+from tests.video import save_clip
 from tunebook.store import lock, status
 from tunebook.store.writer import Writer
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where the tests' runs train, such as cuda")
 
 
 @pytest.fixture(autouse=True)
@@ -34,13 +39,14 @@ def photos(tmp_path):
 
 
 @pytest.fixture
-def configure(model, photos, tmp_path):
+def configure(model, photos, tmp_path, pytestconfig):
     """Makes configs for a run of a few steps. Five pictures do not divide into batches of three."""
 
     def make(name="run", **changes):
         values = {
             **{"model": model, "data": photos, "out": tmp_path / name},
-            **{"steps": 6, "batch_size": 3, "rank": 2, "warmup_steps": 2, "device": "cpu"},
+            **{"steps": 6, "batch_size": 3, "rank": 2, "warmup_steps": 2},
+            **{"device": pytestconfig.getoption("device"), "precision": "float32"},
             **{"schedule": "constant", "max_grad_norm": 1},
             **{"checkpoint_every": 2, "evaluate_every": 3, "preview_every": 3},
             **{"preview_count": 2, "preview_steps": 2},
@@ -82,6 +88,28 @@ def tune(configure, stand_in, photos):
             **{"evaluate_every": 0, "preview_every": 0, "preview_count": 1},
         }
         return configure(name, **values | changes)
+
+    return make
+
+
+@pytest.fixture
+def footage(tmp_path):
+    """A folder of captioned clips at 24 fps, and the frames of each."""
+    folder, frames = tmp_path / "clips", {}
+    shapes = {"long": (20, (64, 32)), "wide": (9, (64, 32)), "tall": (12, (32, 64))}
+    for seed, (name, shape) in enumerate(shapes.items()):
+        frames[f"{name}.mkv"] = save_clip(folder / f"{name}.mkv", seed, *shape)
+        (folder / f"{name}.txt").write_text(f"a {name} clip")
+    return folder, frames
+
+
+@pytest.fixture
+def film(tune, footage):
+    """Makes configs for a video model, whose buckets are the sizes of the clips."""
+
+    def make(family, name="run", **changes):
+        values = {"data": footage[0], "resolution": None, "fps": 24}
+        return tune(family, name, **values | {"buckets": [(9, 32, 64), (9, 64, 32)]} | changes)
 
     return make
 

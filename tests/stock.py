@@ -1,10 +1,17 @@
 """Text-to-image training and sampling, written with diffusers and peft alone."""
 
+import zipfile
+
 import numpy as np
+import pytest
+import safetensors.numpy
 import torch
 from diffusers import DDPMScheduler, DiffusionPipeline
+from peft import LoraConfig
 from PIL import Image
 
+from tests.helpers import distance
+from tunebook.core.lora import initial_a
 from tunebook.core.streams import Purpose, gaussian
 
 
@@ -130,3 +137,42 @@ def draw(pipeline, prompt, seed, size, steps, guidance):
     generator = torch.Generator().manual_seed(seed)
     shape = {"width": size[0], "height": size[1], "output_type": "np"}
     return pipeline(prompt=prompt, generator=generator, **shape, **options).images[0] * 255
+
+
+def assert_matches_a_plain_loop(
+    run, objective=lambda errors, batch: errors.flatten(1).mean(1), errors=errors
+):
+    """Losses at each step, and at the end the adapter and the running mean of every gradient."""
+    config = run.config
+    pipeline = load(config.model)
+    model = denoiser(pipeline)
+    layers = [
+        name
+        for name, layer in model.named_modules()
+        if isinstance(layer, torch.nn.Linear) and name.endswith(config.targets)
+    ]
+    model.add_adapter(LoraConfig(r=config.rank, lora_alpha=config.alpha, target_modules=layers))
+    weights = {n.replace(".default", ""): w for n, w in model.named_parameters() if "lora_" in n}
+    for name in (name for name in weights if "lora_A" in name):
+        start = initial_a(config.seed, name.partition(".lora_A")[0], tuple(weights[name].shape))
+        weights[name].data = torch.from_numpy(start)
+    optimizer = torch.optim.AdamW(weights.values(), config.learning_rate, weight_decay=0.01)
+
+    for step in range(1, config.steps + 1):
+        batch = run.batch(step)
+        losses = objective(errors(pipeline, config, batch), batch)
+        subject, *prior = losses.split(config.batch_size)
+        (subject.mean() + sum(config.prior_weight * each.mean() for each in prior)).backward()
+        norm = torch.nn.utils.clip_grad_norm_(weights.values(), config.max_grad_norm)
+        optimizer.step()
+        optimizer.zero_grad()
+        assert batch.losses == pytest.approx(losses.tolist(), rel=1e-4)
+        assert run.metrics()["grad_norm"][step - 1] == pytest.approx(float(norm), rel=1e-3)
+
+    with zipfile.ZipFile(run.checkpoints()[config.steps]) as archive:
+        moments = safetensors.numpy.load(archive.read(f"{config.steps:07d}_optimizer.safetensors"))
+    gradients = {f"{k}.exp_avg": optimizer.state[w]["exp_avg"].numpy() for k, w in weights.items()}
+    assert distance({key: moments[key] for key in gradients}, gradients) < 1e-3
+    assert (
+        distance(run.adapter().weights, {k: w.detach().numpy() for k, w in weights.items()}) < 1e-3
+    )

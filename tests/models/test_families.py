@@ -1,72 +1,31 @@
 """Each text-to-image family against diffusers and peft."""
 
 import shutil
-import zipfile
 
 import numpy as np
 import pytest
-import safetensors.numpy
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler
 from diffusers.pipelines.flux.pipeline_flux import calculate_shift
-from peft import LoraConfig
 from PIL import Image
 
 import tunebook as tb
 from tests import stock
-from tests.helpers import FAMILIES, assert_same_bits, distance, edit_json
-from tunebook.core.lora import initial_a
+from tests.helpers import FAMILIES, assert_same_bits, edit_json
 from tunebook.models.objectives import Flow
-
-
-def assert_matches_a_plain_loop(run, objective=lambda errors, batch: errors.mean((1, 2, 3))):
-    """Losses at each step, and at the end the adapter and the running mean of every gradient."""
-    config = run.config
-    pipeline = stock.load(config.model)
-    model = stock.denoiser(pipeline)
-    layers = [
-        name
-        for name, layer in model.named_modules()
-        if isinstance(layer, torch.nn.Linear) and name.endswith(config.targets)
-    ]
-    model.add_adapter(LoraConfig(r=config.rank, lora_alpha=config.alpha, target_modules=layers))
-    weights = {n.replace(".default", ""): w for n, w in model.named_parameters() if "lora_" in n}
-    for name in (name for name in weights if "lora_A" in name):
-        start = initial_a(config.seed, name.partition(".lora_A")[0], tuple(weights[name].shape))
-        weights[name].data = torch.from_numpy(start)
-    optimizer = torch.optim.AdamW(weights.values(), config.learning_rate, weight_decay=0.01)
-
-    for step in range(1, config.steps + 1):
-        batch = run.batch(step)
-        losses = objective(stock.errors(pipeline, config, batch), batch)
-        subject, *prior = losses.split(config.batch_size)
-        (subject.mean() + sum(config.prior_weight * each.mean() for each in prior)).backward()
-        norm = torch.nn.utils.clip_grad_norm_(weights.values(), config.max_grad_norm)
-        optimizer.step()
-        optimizer.zero_grad()
-        assert batch.losses == pytest.approx(losses.tolist(), rel=1e-4)
-        assert run.metrics()["grad_norm"][step - 1] == pytest.approx(float(norm), rel=1e-3)
-
-    with zipfile.ZipFile(run.checkpoints()[config.steps]) as archive:
-        moments = safetensors.numpy.load(archive.read(f"{config.steps:07d}_optimizer.safetensors"))
-    gradients = {f"{k}.exp_avg": optimizer.state[w]["exp_avg"].numpy() for k, w in weights.items()}
-    assert distance({key: moments[key] for key in gradients}, gradients) < 1e-3
-    assert (
-        distance(run.adapter().weights, {k: w.detach().numpy() for k, w in weights.items()}) < 1e-3
-    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_losses_and_gradients_match_a_plain_loop(tune, family):
     run = tb.fit(tune(family, alpha=3, guidance=2.5, steps=5))
     assert len({run.batch(step).pixels.shape for step in range(1, 6)}) == 2, "both buckets"
-    assert_matches_a_plain_loop(run)
+    stock.assert_matches_a_plain_loop(run)
 
 
 def test_v_prediction_matches_a_plain_loop(tune, stand_in, tmp_path):
     model = shutil.copytree(stand_in("sd15"), tmp_path / "velocity")
     edit_json(model / "scheduler/scheduler_config.json", prediction_type="v_prediction")
-    assert_matches_a_plain_loop(tb.fit(tune("sd15", model=model)))
+    stock.assert_matches_a_plain_loop(tb.fit(tune("sd15", model=model)))
 
 
 def test_masks_and_prior_preservation_match_a_plain_loop(tune, tmp_path):
@@ -83,7 +42,7 @@ def test_masks_and_prior_preservation_match_a_plain_loop(tune, tmp_path):
 
     run = tb.fit(config)
     assert min(run.batch(step).masks.mean() for step in range(1, 6)) < 200
-    assert_matches_a_plain_loop(run, masked)
+    stock.assert_matches_a_plain_loop(run, masked)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tunebook import explore, views
-    from tunebook.api import check, fit, form, plan, resume, start, sweep
+    from tunebook.api import check, fit, form, plan, precompute, resume, start, sweep
     from tunebook.api_adapters import diff, load_adapter, merge, resize, save_adapter, scale
     from tunebook.core.config import Config
     from tunebook.core.errors import TunebookError, TunebookWarning
@@ -26,6 +26,7 @@ __all__ = [
     "load_adapter",
     "merge",
     "plan",
+    "precompute",
     "resize",
     "resume",
     "sample_data",
@@ -44,7 +45,9 @@ _HOMES = {
     "TunebookWarning": "core.errors",
     "sample_data": "lab",
     "sample_model": "lab",
-    **dict.fromkeys(["check", "fit", "form", "plan", "resume", "start", "sweep"], "api"),
+    **dict.fromkeys(
+        ["check", "fit", "form", "plan", "precompute", "resume", "start", "sweep"], "api"
+    ),
     **dict.fromkeys(
         ["diff", "load_adapter", "merge", "resize", "save_adapter", "scale"], "api_adapters"
     ),

@@ -10,11 +10,10 @@ from tunebook.core.config import Config, revise
 from tunebook.core.errors import TunebookError
 from tunebook.core.grid import expand
 from tunebook.data.check import Findings, check_folder
-from tunebook.data.plan import Forecast
-from tunebook.launch import local
+from tunebook.data.plan import Cached, Forecast
+from tunebook.launch import ahead, local
 from tunebook.launch.background import spawn
 from tunebook.launch.claim import claim
-from tunebook.launch.forecast import forecast
 from tunebook.launch.origin import find_origin, place
 from tunebook.launch.queue import enqueue
 from tunebook.run import Run
@@ -47,13 +46,18 @@ def _html(figure: Any, title: str, notes: Iterable[str]) -> str:
 
 
 def check(folder: str | os.PathLike[str]) -> Report:
-    """Read every picture and caption in a folder, and list every problem. Loads no model."""
+    """Read every picture, clip and caption in a folder, and list every problem. Loads no model."""
     return Report(**vars(check_folder(Path(os.path.expanduser(folder)).resolve())))
 
 
 def plan(config: Config | str | os.PathLike[str]) -> Plan:
     """Check a config against its data and its model, without loading or downloading weights."""
-    return Plan(**vars(forecast(_as_config(config))))
+    return Plan(**vars(ahead.forecast(_as_config(config))))
+
+
+def precompute(config: Config | str | os.PathLike[str], *, progress: bool = True) -> Cached:
+    """Encode all that a config trains on into the cache. It goes on where it was interrupted."""
+    return ahead.precompute(_as_config(config), progress)
 
 
 def form(**values: Any) -> Any:

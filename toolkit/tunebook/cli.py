@@ -62,6 +62,9 @@ def _parser() -> argparse.ArgumentParser:
         "config", metavar="CONFIG", help="a TOML or JSON file, or mflux's train.json"
     )
 
+    summary = "encode a config's data into the cache, or carry on with that"
+    command("precompute", _precompute, summary).add_argument("config", metavar="CONFIG")
+
     resume = command("resume", _resume, "go on from a run's newest checkpoint, or from one file")
     resume.add_argument("source", metavar="RUN_OR_CHECKPOINT")
     resume.add_argument("--steps", type=int, help="the new total, to extend the run")
@@ -109,6 +112,11 @@ def _path(text: str) -> Path:
 
 def _train(args: argparse.Namespace) -> None:
     _report(api.fit(args.config))
+
+
+def _precompute(args: argparse.Namespace) -> None:
+    cached = api.precompute(args.config)
+    print(f"{cached.folder}: {cached}" if cached.counts else cached)
 
 
 def _resume(args: argparse.Namespace) -> None:

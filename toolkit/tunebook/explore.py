@@ -105,7 +105,7 @@ def blocks(source: Source, *, blocks: Sequence[str] | None = None, **config: Any
     count = 1 if is_slow else min(len({seed for seed, _ in labels}), 6)
 
     def draw(mix: Adapter, seed: int, prompt: str) -> Pixels:
-        return sampler.draw(mix, [(seed + at, prompt) for at in range(count)]).pixels
+        return sampler.draw(mix, [(seed + at, prompt) for at in range(count)]).stills
 
     prompt = config.get("prompt") or prompt
     return BlockSliders(adapter, blocks, draw, seed, prompt if is_prompted else None)

@@ -57,6 +57,13 @@ _READ_ONLY = {
     },
 }
 
+# Within a block of Wan: diffusers' name, and the original code's.
+_WAN = {
+    f"attn{number}.{ours}": f"{kind}_attn.{theirs}"
+    for number, kind in ((1, "self"), (2, "cross"))
+    for ours, theirs in (("to_q", "q"), ("to_k", "k"), ("to_v", "v"), ("to_out.0", "o"))
+} | {"ffn.net.0.proj": "ffn.0", "ffn.net.2": "ffn.2"}
+
 # The words in a diffusers or transformers name that have underscores of their own.
 _COMPOUND = re.compile(
     r"(?:single_)?transformer_blocks|(?:down|up)_blocks|mid_block|to_add_out|to_qkv_mlp_proj"
@@ -83,6 +90,11 @@ def fused(layer: str, family: str) -> tuple[str, list[str]] | None:
     return None
 
 
+def original_wan(layer: str) -> str | None:
+    found = re.fullmatch(r"(blocks\.\d+)\.(.+)", layer)
+    return f"{found[1]}.{_WAN[found[2]]}" if found and found[2] in _WAN else None
+
+
 def row_counts(layers: list[str], width: int) -> list[int]:
     """Each part's share of a fused layer's outputs."""
     return [width * (4 if layer.endswith("proj_mlp") else 1) for layer in layers]
@@ -97,6 +109,9 @@ def layers_of(name: str, rows: int, columns: int) -> list[str]:
         table = _BLOCKS["flux2" if is_flux2 and "mod" not in found[3] else "flux"][found[1]]
         held = table.get(found[3], (found[3],))
         return [f"{_STACKS[found[1]]}.{found[2]}.{part}" for part in held]
+    if found := re.fullmatch(r"blocks_(\d+)_(.+)", name):
+        for ours in (ours for ours, theirs in _WAN.items() if theirs.replace(".", "_") == found[2]):
+            return [f"blocks.{found[1]}.{ours}"]
     known = OUTER | _READ_ONLY | {theirs: ours for ours, theirs in ADDED.items()}
     return [known.get(name) or dotted(_from_original_unet(name))]
 

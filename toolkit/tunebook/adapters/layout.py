@@ -14,11 +14,13 @@ TEXT_ENCODER = "text_encoder"  # the start of the name of a layer that is not th
 _UNET = re.compile(r"(?:(?:down|up)_blocks|mid_block|conv_(?:in|out)|(?:time|add)_embedding)\b")
 _TRANSFORMER = re.compile(
     r"(?:(?:single_)?transformer_blocks|(?:x|context)_embedder|time_(?:text|guidance)_embed"
-    r"|(?:double|single)_stream_modulation\w*|(?:norm|proj)_out)\b"
+    r"|(?:double|single)_stream_modulation\w*|(?:norm|proj)_out"
+    r"|blocks\.\d+\.(?:attn[12]|ffn\.net)|condition_embedder|caption_projection|proj_in|time_embed\.(?:emb|linear))\b"
 )
 _ONLY_IN = {
     "flux2": re.compile(r"to_qkv_mlp_proj|linear_(?:in|out)|_stream_modulation|^single.*to_out$"),
     "flux": re.compile(r"^single_transformer_blocks"),
+    "wan": re.compile(r"^blocks\.\d+\.(?:attn[12]\.to_|ffn\.net)"),
 }
 # A block ends at the last number that counts blocks, and not a block's own layers.
 _BLOCK = re.compile(r"(.*(?<!\.to_out)(?<!\.net)\.\d+)\.(.+)")

@@ -22,6 +22,8 @@ KNOWN_AS = {
     "sdxl": ("stable-diffusion-xl-v1-base", "sdxl_base_v1-0"),
     "flux": ("flux-1-dev", "flux1"),
     "flux2": ("flux-2-klein", "flux2"),
+    "ltx": ("ltx-video", "ltx_video"),
+    "wan": ("wan2.1", "wan"),
 }
 
 
@@ -49,6 +51,8 @@ def kohya_file(adapter: Adapter) -> bytes:
     for part, own in parts.items():
         if part == "unet":
             weights |= _unet(own)
+        elif part == "transformer" and own.family in ("ltx", "wan"):
+            weights |= _video(own)
         elif part == "transformer":
             weights |= _flux(own) if own.family in ("flux", "flux2") else _layer_by_layer(own)
         else:
@@ -68,6 +72,18 @@ def _unet(adapter: Adapter) -> Arrays:
     for layer in adapter.alphas:
         name = kohya_names.ADDED.get(layer, layer).replace(".", "_")
         weights |= _entry(f"lora_unet_{name}", *adapter.factors(layer, alpha), alpha)
+    return weights
+
+
+def _video(adapter: Adapter) -> Arrays:
+    """The original code's names, in the one form that both ComfyUI and diffusers read."""
+    weights: Arrays = {}
+    for layer in adapter.alphas:
+        name = kohya_names.original_wan(layer) if adapter.family == "wan" else layer
+        if name is None or "blocks." not in name:
+            raise TunebookError(f'{layer} lies outside the blocks; use format "diffusers"')
+        stem = f"diffusion_model.{name}"
+        weights[stem + A], weights[stem + B] = adapter.factors(layer)
     return weights
 
 

@@ -14,6 +14,7 @@ from pydantic import (
     ValidationError,
     ValidationInfo,
     field_validator,
+    model_validator,
 )
 
 from tunebook.core import train_json
@@ -23,12 +24,16 @@ from tunebook.core.values import (
     AboveZero,
     Amount,
     Bits,
+    Buckets,
     Count,
+    Frames,
     Positive,
     Rank,
+    Rate,
     Side,
     Table,
     Texts,
+    Windows,
     explain,
     one_or_many,
 )
@@ -41,7 +46,7 @@ DEFINING = (
     *("seed", "batch_size", "learning_rate", "schedule", "warmup_steps", "weight_decay"),
     *("max_grad_norm", "timestep_power", "guidance", "rank", "alpha", "targets"),
     *("resolution", "crops", "flip", "repeats", "prompt", "caption_variants", "caption_dropout"),
-    *("class_prompt", "class_images", "prior_weight"),
+    *("class_prompt", "class_images", "prior_weight", "frames", "fps", "windows", "buckets"),
 )
 
 
@@ -64,6 +69,11 @@ _Target = Annotated[
     Discriminator(lambda value: "<table>" if isinstance(value, Mapping | Target) else "<name>"),
 ]
 _Targets = Annotated[tuple[_Target, ...], BeforeValidator(one_or_many), Field(min_length=1)]
+_Lengths = Annotated[
+    tuple[Frames, ...],
+    BeforeValidator(lambda value: value if isinstance(value, list | tuple) else (value,)),
+    Field(min_length=1, max_length=64),
+]
 
 
 class Config(Table):
@@ -82,6 +92,11 @@ class Config(Table):
     resolution: _Resolution | None = None
     crops: Annotated[Positive, Field(le=16)] = 1
     flip: bool = False
+
+    frames: _Lengths | None = None
+    buckets: Buckets | None = None
+    fps: Rate | None = None
+    windows: Windows | None = None
 
     prompt: str | None = None
     caption_variants: bool | None = None
@@ -114,6 +129,7 @@ class Config(Table):
     preview_count: Annotated[Positive, Field(le=64)] | None = None
     preview_steps: Annotated[Positive, Field(le=1000)] | None = None
     preview_guidance: Amount | None = None
+    preview_frames: Frames | None = None
 
     backend: Literal["torch", "mlx"] | None = None
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
@@ -147,6 +163,14 @@ class Config(Table):
             )
         return value or None
 
+    @model_validator(mode="after")
+    def _one_way_to_buckets(self) -> Self:
+        if self.buckets and (self.frames or self.resolution):
+            raise ValueError(
+                "buckets takes the place of frames and resolution; give one or the other"
+            )
+        return self
+
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """The config in a TOML or JSON file, or in mflux's train.json. Paths are relative to it."""
@@ -179,5 +203,8 @@ def with_defaults(config: Config, defaults: Mapping[str, Any]) -> Config:
     unset = {key: value for key, value in defaults.items() if getattr(config, key) is None}
     if config.start_from:
         unset.pop("targets", None)  # the adapter's own layers are the default
+    if config.buckets:
+        unset.pop("frames", None)
+        unset.pop("resolution", None)
     filled = revise(config, unset)
     return filled if filled.alpha else revise(filled, {"alpha": filled.rank})

@@ -5,18 +5,22 @@ from numpy.typing import NDArray
 
 from tunebook.core.settings import Size
 from tunebook.core.streams import Floats, Purpose, gaussian
+from tunebook.core.window import Window
 
 Pixels = NDArray[np.uint8]
 
 
 def from_pixels(pixels: Pixels) -> Floats:
-    """(n, height, width, 3) bytes as (n, 3, height, width) in [-1, 1]."""
-    return np.ascontiguousarray(pixels.transpose(0, 3, 1, 2) / np.float32(127.5) - 1, np.float32)
+    """(n, ..., 3) bytes as (n, 3, ...) in [-1, 1], with no second copy on the way."""
+    values = np.moveaxis(pixels, -1, 1).astype(np.float32, order="C")
+    values /= np.float32(127.5)
+    values -= 1
+    return values
 
 
 def to_pixels(values: Floats) -> Pixels:
-    """(n, 3, height, width) as (n, height, width, 3) bytes, clipped to [-1, 1]."""
-    scaled = (np.clip(values, -1, 1).transpose(0, 2, 3, 1) + 1) * 127.5
+    """(n, 3, ...) as (n, ..., 3) bytes, clipped to [-1, 1]."""
+    scaled = (np.moveaxis(np.clip(values, -1, 1), 1, -1) + 1) * 127.5
     return np.asarray(scaled.round(), np.uint8)
 
 
@@ -39,8 +43,9 @@ def mix(clean: Floats, noise: Floats, signal: Floats, sigma: Floats) -> Floats:
 
 
 def conditions(
-    guidance: float, size: Size, original: Size, corner: tuple[int, int]
+    guidance: float, size: Size, original: Size, corner: tuple[int, int], window: Window | None
 ) -> dict[str, Floats]:
-    """What FLUX.1 dev and SDXL are told besides the text. SDXL puts height before width."""
-    geometry = [*original[::-1], *corner[::-1], *size[::-1]]
-    return {"guidance": np.array(guidance, np.float32), "geometry": np.array(geometry, np.float32)}
+    """What FLUX.1 dev, SDXL and LTX-Video are told besides the text. SDXL puts height first."""
+    told = {"guidance": guidance, "geometry": [*original[::-1], *corner[::-1], *size[::-1]]}
+    told |= {"fps": window.fps} if window else {}
+    return {name: np.array(value, np.float32) for name, value in told.items()}

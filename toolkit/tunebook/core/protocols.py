@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from tunebook.core.noise import Pixels
 from tunebook.core.settings import Settings, Size
 from tunebook.core.streams import Draw, Floats
+from tunebook.core.window import Window
 
 # Named arrays. In a batch, each has one row an example.
 Arrays = dict[str, NDArray[Any]]
@@ -37,20 +38,27 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Request:
-    """One picture to draw."""
+    """One picture or clip to draw."""
 
     seed: int
     size: Size
     steps: int
     guidance: float | None = None
+    window: Window | None = None
     text: Arrays = field(default_factory=dict)  # the encoded prompt
     blank: Arrays = field(default_factory=dict)  # and the encoding of no prompt
 
 
 @dataclass(frozen=True)
 class Samples:
-    pixels: Pixels  # (n, height, width, 3)
+    pixels: Pixels  # (n, height, width, 3), or (n, frames, height, width, 3)
     labels: list[tuple[int, str]]  # each one's seed and prompt
+    fps: float | None = None
+
+    @property
+    def stills(self) -> Pixels:
+        """(n, height, width, 3): of clips, their middle frames."""
+        return self.pixels[:, self.pixels.shape[1] // 2] if self.fps else self.pixels
 
 
 @dataclass(frozen=True)
@@ -64,7 +72,7 @@ class Encoder:
 @dataclass(frozen=True)
 class Encoders:
     text: Encoder  # a caption -> what the denoiser is conditioned on
-    picture: Encoder  # (height, width, 3) bytes -> `mean` and `log_variance` of its latent
+    picture: Encoder  # a picture's or a clip's bytes -> `mean` and `log_variance` of its latent
     lost_words: Callable[[Iterable[str]], dict[str, str]]  # the ends that the text encoder cuts off
 
 
@@ -114,6 +122,10 @@ class Family(Protocol):
         """What a picture's sides must divide by."""
 
     @property
+    def frame_step(self) -> int:
+        """A clip has one frame more than a multiple of this. 0 for a model of pictures."""
+
+    @property
     def objective(self) -> Objective: ...
 
     @property
@@ -129,7 +141,7 @@ class Family(Protocol):
     def sample(
         self, predict: Predict, requests: Iterable[Request], settings: Settings
     ) -> Iterator[Floats]:
-        """A picture for each request, (3, height, width) in [-1, 1]."""
+        """For each request, (3, height, width) or (3, frames, height, width) in [-1, 1]."""
 
 
 class Learner(Protocol):

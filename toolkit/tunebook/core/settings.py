@@ -5,13 +5,18 @@ from pathlib import Path
 from typing import Self
 
 from tunebook.core.config import Config, Target
+from tunebook.core.window import Bucket, Window
 
 Size = tuple[int, int]  # width, height
 
 
 @dataclass(frozen=True)
 class Settings:
-    resolution: int | Size
+    resolution: int | Size | None  # None where there are `buckets`
+    frames: tuple[int, ...] | None
+    buckets: tuple[Bucket, ...] | None
+    fps: float | None  # None for a model of pictures
+    windows: int | None
     masks: Path | None
     crops: int
     flip: bool
@@ -42,6 +47,7 @@ class Settings:
     preview_count: int
     preview_steps: int
     preview_guidance: float | None
+    preview_frames: int | None
     backend: str
     device: str
     precision: str
@@ -56,8 +62,19 @@ class Settings:
     @property
     def size(self) -> Size:
         """Of samples, and of every input where there are no buckets."""
+        if self.buckets:
+            return self.buckets[0][2], self.buckets[0][1]
         side = self.resolution
+        assert side
         return (side, side) if isinstance(side, int) else side
+
+    @property
+    def sample_window(self) -> Window | None:
+        """The length and rate of samples, if they are clips."""
+        if self.fps is None:
+            return None
+        usual = self.buckets[0][0] if self.buckets else max(self.frames or [1])
+        return Window(0, self.preview_frames or usual, self.fps)
 
     @property
     def slice_size(self) -> int:

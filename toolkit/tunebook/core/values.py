@@ -18,6 +18,11 @@ def one_or_many(value: Any) -> Any:
     return (value,) if isinstance(value, str | Mapping | BaseModel) else value
 
 
+def _one_or_many_rows(value: Any) -> Any:
+    is_one = isinstance(value, list | tuple) and value and isinstance(value[0], int)
+    return (value,) if is_one else value
+
+
 _Number = BeforeValidator(_not_a_bool)
 Count = Annotated[int, Field(ge=0), _Number]
 Positive = Annotated[int, Field(ge=1), _Number]
@@ -25,6 +30,14 @@ Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), _Number]
 AboveZero = Annotated[Amount, Field(gt=0)]
 Rank = Annotated[Positive, Field(le=1024)]
 Side = Annotated[Positive, Field(le=4096)]
+Frames = Annotated[Positive, Field(le=1025)]
+Rate = Annotated[Amount, Field(ge=0.1, le=240)]
+Windows = Annotated[Positive, Field(le=1000)]
+Buckets = Annotated[
+    tuple[tuple[Frames, Side, Side], ...],
+    BeforeValidator(_one_or_many_rows),
+    Field(min_length=1, max_length=256),
+]
 Bits = Annotated[Literal[4, 8], BeforeValidator(lambda v: int(v) if v in ("4", "8") else v)]
 Texts = Annotated[tuple[str, ...], BeforeValidator(one_or_many), Field(min_length=1)]
 

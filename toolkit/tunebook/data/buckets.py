@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from tunebook.core.errors import TunebookError
 from tunebook.core.settings import Settings, Size
+from tunebook.core.window import Window
 from tunebook.store.record import Example
 
 _WIDEST = 4  # aspect ratio
@@ -14,11 +15,17 @@ _WIDEST = 4  # aspect ratio
 
 @dataclass(frozen=True)
 class View:
-    """One way of showing a picture to the model."""
+    """One way of showing a picture or a clip to the model."""
 
     size: Size
     place: float = 0.5  # of the crop, from 0 to 1 along the side that is too long
     flip: bool = False
+    window: Window | None = None  # for a video model, to which a picture is one frame
+
+    @property
+    def bucket(self) -> tuple[int, ...]:
+        """(width, height), or with a window (frames, height, width)."""
+        return (self.window.frames, self.size[1], self.size[0]) if self.window else self.size
 
     def corner(self, example: Example) -> tuple[int, int]:
         """The crop's left and top, in the picture once it is scaled."""
@@ -72,8 +79,11 @@ def spare(example: Example, size: Size) -> tuple[float, float]:
     return example.width * scale - size[0], example.height * scale - size[1]
 
 
-def views(example: Example, size: Size, settings: Settings) -> list[View]:
+def views(example: Example, centres: Sequence[View], settings: Settings) -> list[View]:
     """All that training may choose from. They are few and fixed, so that each is encoded once."""
-    count = min(settings.crops, round(max(spare(example, size))) + 1)
+    count = min(settings.crops, round(max(spare(example, centres[0].size))) + 1)
     places = [round(index / (count - 1), 2) for index in range(count)] if count > 1 else [0.5]
-    return [View(size, place, flip) for place in places for flip in sorted({False, settings.flip})]
+    flips = sorted({False, settings.flip})
+    return [
+        replace(c, place=place, flip=flip) for c in centres for place in places for flip in flips
+    ]

@@ -1,4 +1,4 @@
-"""Pairing pictures with captions, from sidecar files and metadata files."""
+"""Pairing pictures and clips with captions, from sidecar files, metadata files and lists."""
 
 import posixpath
 import re
@@ -36,14 +36,17 @@ class Finder:
 
 
 def read_captions(
-    files: Mapping[str, Path], pictures: Collection[str]
+    files: Mapping[str, Path], pictures: Collection[str], with_lists: bool
 ) -> tuple[dict[str, str], list[Problem]]:
     """The caption of each picture that has one, and whatever is wrong with the rest."""
-    find = Finder(pictures)
-    sidecars = [name for name in files if name.lower().endswith(_SIDECARS)]
+    find, lists = Finder(pictures), _lists(files) if with_lists else {}
+    paired = {*lists, *lists.values()}
+    sidecars = [name for name in files if name.lower().endswith(_SIDECARS) and name not in paired]
     tables = [name for name in files if posixpath.basename(name).lower() in metadata.NAMES]
     found = [entry for name in sidecars for entry in _sidecar(name, files[name], find)]
     found += [entry for name in tables for entry in _table(name, files[name], find)]
+    for name, texts in lists.items():
+        found += _table(name, files[name], find, files[texts])
 
     problems = [entry for entry in found if isinstance(entry, Problem)]
     problems += [
@@ -64,6 +67,18 @@ def read_captions(
     return captions, problems
 
 
+def _lists(files: Collection[str]) -> dict[str, str]:
+    """Each videos.txt, and the prompts.txt beside it. That may be prompt.txt too."""
+    spelt = {name.lower(): name for name in files}
+    return {
+        name: spelt[beside]
+        for lower, name in spelt.items()
+        if posixpath.basename(lower) == "videos.txt"
+        for texts in ("prompt.txt", "prompts.txt")
+        if (beside := posixpath.join(posixpath.dirname(lower), texts)) in spelt
+    }
+
+
 def _sidecar(name: str, file: Path, find: Finder) -> Iterator[_Found | Problem]:
     pictures = find(posixpath.splitext(name)[0])
     if not pictures:
@@ -78,9 +93,11 @@ def _sidecar(name: str, file: Path, find: Finder) -> Iterator[_Found | Problem]:
     yield from ((picture, text, name) for picture in pictures)
 
 
-def _table(name: str, file: Path, find: Finder) -> Iterator[_Found | Problem]:
+def _table(
+    name: str, file: Path, find: Finder, texts: Path | None = None
+) -> Iterator[_Found | Problem]:
     try:
-        rows = metadata.read_rows(file)
+        rows = metadata.read_lists(file, texts) if texts else metadata.read_rows(file)
     except ValueError as error:
         yield Problem(name, str(error), not isinstance(error, metadata.NoCaptionsError))
         return

@@ -1,4 +1,4 @@
-"""Pictures as batches: which examples a step gets, how each is shown, and with what caption."""
+"""Pictures and clips as batches: which a step gets, how each is shown, and with what caption."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,8 +14,10 @@ from tunebook.core.settings import Settings, Size
 from tunebook.core.streams import Draw, Purpose, class_draws, fixed_draws, stream, training_draws
 from tunebook.data import buckets, texts
 from tunebook.data.buckets import View
+from tunebook.data.clip_inputs import ClipInputs
 from tunebook.data.examples import repeated
-from tunebook.data.inputs import Input, Inputs
+from tunebook.data.framing import frame
+from tunebook.data.inputs import Inputs
 from tunebook.data.masks import loss_weights
 from tunebook.data.originals import Originals
 from tunebook.data.prior import class_pictures
@@ -27,11 +29,11 @@ FIXED_DRAWS = 20
 
 
 class PictureData:
-    """Making one reads and writes nothing."""
+    """Making one reads and writes nothing. With no `folder`, it can only fill the cache."""
 
     def __init__(
         self,
-        folder: Path,
+        folder: Path | None,
         record: Record,
         settings: Settings,
         family: Family,
@@ -40,22 +42,22 @@ class PictureData:
         self._examples = record.examples
         self._settings = settings
         self._objective = family.objective
-        self._originals = Originals(record)
+        self.originals = Originals(record)
         self.inputs = Inputs(folder, record, encoders.picture if encoders else None)
+        self.clips = ClipInputs(folder, record, encoders.picture) if encoders else None
         needed = texts.sources(record, settings)
         self.texts = texts.Texts(encoders.text, needed) if encoders else None
 
-        choices = buckets.sizes(settings, family.multiple, buckets=encoders is not None)
-        shapes = (buckets.nearest((e.width, e.height), choices) for e in record.in_use)
-        self.sizes = dict(zip(record.active, shapes, strict=True))
-        self._training = [i for i in record.active if not record.examples[i].held_out]
-        self._held_out = [i for i in record.active if record.examples[i].held_out]
-        self.buckets: dict[Size, list[int]] = defaultdict(list)
+        self.framing = frame(record, settings, family, has_buckets=encoders is not None)
+        self._centres = self.framing.centres
+        self._training = [i for i in self._centres if not record.examples[i].held_out]
+        self._held_out = [i for i in self._centres if record.examples[i].held_out]
+        self.buckets: dict[tuple[int, ...], list[int]] = defaultdict(list)
         times = repeated(record, self._training)
         for index, count in zip(self._training, times, strict=True):
-            self.buckets[self.sizes[index]] += [index] * count
+            self.buckets[self._centres[index][0].bucket] += [index] * count
 
-        counts = {size: len(members) for size, members in self.buckets.items()}
+        counts = {self._size(members[0]): len(members) for members in self.buckets.values()}
         self.class_pictures = class_pictures(record, settings, counts)
         self._class_examples: dict[Size, list[int]] = defaultdict(list)
         for number, picture in enumerate(self.class_pictures):
@@ -65,10 +67,13 @@ class PictureData:
         """Decode and encode every view that the run folder lacks, and return any warnings. Class
         pictures must be there."""
         shown = [(self._examples[index], view) for index, view in self._all_views()]
-        images = [self._originals.picture(*each) for each in shown]
-        masks = [(each[0].path, mask) for each in shown if (mask := self._originals.mask(*each))]
+        images = [self.originals.picture(*each) for each in shown]
+        masks = [(each[0].path, mask) for each in shown if (mask := self.originals.mask(*each))]
         images += [each.input for each in self.class_pictures]
-        self.inputs.prepare(images, [mask for _, mask in masks], track)
+        self.inputs.prepare([e for e in images if not e.fps], [mask for _, mask in masks], track)
+        if self.clips:
+            self.clips.prepare(list({e.name: e for e in images if e.fps}.values()), track)
+        self.originals.forget()
         blank = [*dict.fromkeys(path for path, mask in masks if not self.inputs.pixels(mask).any())]
         heading = "a crop of each of these leaves out all that its mask keeps, and teaches nothing:"
         return [listed(heading, blank)] if blank else []
@@ -77,7 +82,7 @@ class PictureData:
         seed, power = self._settings.seed, self._settings.timestep_power
         draws = training_draws(seed, step, self._settings.batch_size, list(self.buckets.values()))
         if self.class_pictures:
-            draws += class_draws(seed, draws, self._class_examples[self.sizes[draws[0].example]])
+            draws += class_draws(seed, draws, self._class_examples[self._size(draws[0].example)])
         return [replace(draw, level=draw.level**power) for draw in draws]
 
     def probes(self) -> Mapping[str, list[list[Draw]]]:
@@ -86,13 +91,13 @@ class PictureData:
             batches = defaultdict(list)
             for draw in fixed_draws(len(indices), FIXED_DRAWS) if indices else ():
                 index = indices[draw.example]
-                batches[self.sizes[index]].append(replace(draw, example=index))
+                batches[self._centres[index][0].bucket].append(replace(draw, example=index))
             if batches:
                 curves[curve] = list(batches.values())
         return curves
 
     def load(self, draws: Sequence[Draw]) -> Arrays:
-        """`noised` and `target`, each (n, channels, height, width); `timestep`, `signal`, `sigma`
+        """`noised` and `target`, each (n, channels, ...); `timestep`, `signal`, `sigma`
         and `weight`, each (n,); what the model is conditioned on; and what the log keeps."""
         rows = [self._row(draw) for draw in draws]
         batch = {key: np.stack([row[key] for row in rows]) for key in rows[0]}
@@ -106,41 +111,49 @@ class PictureData:
         index = draw.example
         return self._examples[index].path if index >= 0 else class_picture_name(index)
 
+    def views(self, index: int) -> list[View]:
+        """What training may show of an example."""
+        example = self._examples[index]
+        if example.held_out or index not in self._centres:
+            return []
+        return buckets.views(example, self._centres[index], self._settings)
+
+    def _size(self, index: int) -> Size:
+        return self._centres[index][0].size
+
     def _all_views(self) -> Iterator[tuple[int, View]]:
         probed = {d.example for each in self.probes().values() for draws in each for d in draws}
-        for index, size in self.sizes.items():
-            example = self._examples[index]
-            views = [] if example.held_out else buckets.views(example, size, self._settings)
-            for view in dict.fromkeys(views + [View(size)] * (index in probed)):
+        for index, centres in self._centres.items():
+            for view in dict.fromkeys(self.views(index) + centres[:1] * (index in probed)):
                 yield index, view
 
     def _choose(self, draw: Draw) -> tuple[View, int]:
-        """A view and a caption's number. Fixed noise always gets the centre and the first."""
-        example, size = self._examples[draw.example], self.sizes[draw.example]
+        """A view and a caption's number. Fixed noise always gets the centre, and the first window
+        and caption."""
         if draw.purpose == Purpose.FIXED_NOISE:
-            return View(size), 0
+            return self._centres[draw.example][0], 0
         settings = self._settings
         view, caption, drop = stream(settings.seed, Purpose.CHOICE, draw.position).random_sample(3)
-        views, captions = buckets.views(example, size, settings), example.captions(settings)
+        views, captions = self.views(draw.example), self._examples[draw.example].captions(settings)
         number = DROPPED if drop < settings.caption_dropout else int(caption * len(captions))
         return views[int(view * len(views))], number
 
     def _row(self, draw: Draw) -> Arrays:
         settings = self._settings
-        mask: Input | None = None
+        mask, window = None, None
         if draw.example < 0:
             picture = self.class_pictures[~draw.example]
             image, size, original, corner = picture.input, picture.size, picture.size, (0, 0)
             number, text, weight = 0, settings.class_prompt or "", settings.prior_weight
         else:
             example, (view, number) = self._examples[draw.example], self._choose(draw)
-            image = self._originals.picture(example, view)
-            mask = self._originals.mask(example, view)
-            size, corner = view.size, view.corner(example)
+            image = self.originals.picture(example, view)
+            mask = self.originals.mask(example, view)
+            size, corner, window = view.size, view.corner(example), view.window
             original = example.width, example.height
             text, weight = "" if number == DROPPED else example.captions(settings)[number], 1
 
-        source = self.inputs.source(image)
+        source = (self.clips if image.fps and self.clips else self.inputs).source(image)
         clean, noise = clean_and_noise(settings.seed, draw.purpose, draw.position, **source)
         facts = {"example": draw.example, "input": image.name, "caption": number}
         row = {key: np.array(value) for key, value in facts.items()}
@@ -150,5 +163,5 @@ class PictureData:
             row["mask"] = loss_weights(self.inputs.pixels(mask), clean.shape[1:]) if mask else whole
             row["mask_input"] = np.array(mask.name if mask else "")
         if self.texts:
-            row |= self.texts[text] | conditions(settings.guidance, size, original, corner)
+            row |= self.texts[text] | conditions(settings.guidance, size, original, corner, window)
         return row

@@ -1,6 +1,6 @@
 """A run's examples: listed from its folders, and compared with those it began with."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -8,8 +8,9 @@ from pathlib import Path, PurePosixPath
 
 from tunebook.core.config import Config, revise
 from tunebook.core.errors import TunebookError, suggest, warn
+from tunebook.data import clips
 from tunebook.data.check import check_folder, check_listed
-from tunebook.data.folders import Problem, plain
+from tunebook.data.folders import Problem, plain, scan
 from tunebook.data.images import read_bytes
 from tunebook.data.masks import check_masks, pair_masks
 from tunebook.store.record import Example, Record
@@ -27,18 +28,29 @@ def source(config: Config, held_out: bool) -> Path:
     return config.data if is_inside else config.held_out
 
 
-def survey(config: Config) -> list[Example]:
-    """The examples on disk now. Raises with every problem at once if one blocks training."""
+def survey(config: Config, takes_clips: Callable[[], bool]) -> list[Example]:
+    """The examples on disk now. Raises with every problem at once if one blocks training.
+
+    The model is asked about only if its answer matters, since that may take a download.
+    """
     if config.masks and config.data.is_relative_to(config.masks):
         raise TunebookError(f"{config.masks}: holds the data too; give masks a folder of their own")
     examples: list[Example] = []
     found: list[tuple[Path, Problem]] = []
-    for folder in dict.fromkeys([config.data, source(config, held_out=True)]):
+    folders = dict.fromkeys([config.data, source(config, held_out=True)])
+    names = (
+        name.lower() for each in folders for name in (*scan(each)[0], *(config.examples or ()))
+    )
+    video = (
+        any(name.endswith((*clips.SUFFIXES, ".gif", "videos.txt")) for name in names)
+        and takes_clips()
+    )
+    for folder in folders:
         masks: dict[str, str] = {}
         if config.examples and folder == config.data:
-            findings = check_listed(folder, config.examples)
+            findings = check_listed(folder, config.examples, video=video)
         else:
-            findings = check_folder(folder, without=config.masks)
+            findings = check_folder(folder, without=config.masks, video=video)
         found += [(folder, problem) for problem in findings.problems]
         if config.masks and folder == config.data:
             masks, faults = check_masks(config.masks, findings.items)
@@ -49,7 +61,8 @@ def survey(config: Config) -> list[Example]:
             held_out = any(config.held_out and p.is_relative_to(config.held_out) for p in places)
             if folder == source(config, held_out):
                 facts = item.digest, held_out, masks.get(item.path), item.width, item.height
-                examples.append(Example(item.path, item.caption, *facts))
+                length = item.frames or 0, item.seconds or 0
+                examples.append(Example(item.path, item.caption, *facts, *length))
     problems = [f"{folder / problem.path}: {problem.message}" for folder, problem in found]
     if any(problem.blocks_training for _, problem in found):
         raise TunebookError("\n  ".join(["the data has problems:", *problems]))
@@ -113,7 +126,7 @@ def _holds(config: Config, record: Record, key: str) -> bool:
         return False
     for example in islice((e for e in active if e.held_out == held_out), 10):
         with suppress(ValueError):
-            if read_bytes(folder / example.path)[1] == example.digest:
+            if clips.digest(folder / example.path) == example.digest:
                 return not held_out or (folder / example.path).is_relative_to(config.held_out or "")
     return False
 
@@ -130,7 +143,7 @@ def differences(record: Record, now: Sequence[Example]) -> list[str]:
         elif key not in new:
             lines.append(f"{name}: is gone")
         elif old[key].digest != new[key].digest:
-            lines.append(f"{name}: the picture changed")
+            lines.append(f"{name}: the {'clip' if old[key].frames else 'picture'} changed")
         elif old[key].mask != new[key].mask:
             lines.append(f"{name}: its mask changed")
         elif old[key].caption != new[key].caption:

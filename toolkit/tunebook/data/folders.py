@@ -3,9 +3,11 @@
 import os
 import posixpath
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from io import BufferedReader
 from pathlib import Path
 
 from tunebook.store import record
@@ -44,6 +46,22 @@ def finder(folder: Path) -> Callable[[str], Path]:
         return path if os.path.lexists(path) else listing().get(plain(name), path)
 
     return find
+
+
+@contextmanager
+def reading(path: Path, limit: int) -> Iterator[BufferedReader]:
+    """An ordinary file of at most `limit` bytes. Raises ValueError with the cause."""
+    try:
+        if not os.path.lexists(path):
+            raise ValueError("no such file")
+        if not path.is_file():
+            raise ValueError("is a broken link, or not an ordinary file")
+        if path.stat().st_size > limit:
+            raise ValueError(f"is larger than the limit of {limit >> 30} GiB")
+        with path.open("rb") as file:
+            yield file
+    except OSError as error:
+        raise ValueError(f"cannot be read ({error.strerror})") from error
 
 
 def scan(folder: Path, without: Path | None = None) -> tuple[dict[str, Path], list[Problem]]:

@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +13,7 @@ from PIL import ExifTags, Image, ImageCms, ImageFile, ImageOps, UnidentifiedImag
 
 from tunebook.core.noise import Pixels
 from tunebook.core.settings import Size
+from tunebook.data.folders import reading
 
 MAX_PIXELS = 150_000_000
 MAX_BYTES = 1 << 30
@@ -49,16 +49,8 @@ def strict() -> Iterator[None]:
 
 def read_bytes(path: Path) -> tuple[bytes, str]:
     """A picture file's content and its SHA-256. Raises ValueError with the cause."""
-    try:
-        if not os.path.lexists(path):
-            raise ValueError("no such file")
-        if not path.is_file():
-            raise ValueError("is a broken link, or not an ordinary file")
-        if path.stat().st_size > MAX_BYTES:
-            raise ValueError(f"is larger than the limit of {MAX_BYTES >> 30} GiB")
-        raw = path.read_bytes()
-    except OSError as error:
-        raise ValueError(f"cannot be read ({error.strerror})") from error
+    with reading(path, MAX_BYTES) as file:
+        raw = file.read()
     return raw, hashlib.sha256(raw).hexdigest()
 
 

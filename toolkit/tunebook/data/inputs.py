@@ -17,22 +17,24 @@ class Input:
     name: str  # says what it was made from
     make: Callable[[], Pixels]
     maker: str = ""  # what else its bits depend on; part of its key in the cache
+    fps: float | None = None  # of a clip
 
 
 class Inputs:
-    """A model without a VAE needs no cache, and uses none."""
+    """A model without a VAE uses no cache. With no `folder`, only the cache is filled."""
 
-    def __init__(self, folder: Path, record: Record, vae: Encoder | None) -> None:
+    def __init__(self, folder: Path | None, record: Record, vae: Encoder | None) -> None:
         self._folder = folder
         self._record = record
         self._vae = vae
+        self.entries: set[Path] = set()  # of the cache, that it has looked for
 
     def prepare(self, images: Sequence[Input], masks: Sequence[Input], track: Track) -> None:
         """After this, neither the originals nor the cache's pictures are needed."""
         absent = [each for each in (*images, *masks) if not self._picture(each).exists()]
         for each in track(absent, "Reading pictures"):
             self.pixels(each)
-        self._encode([each for each in images if not self._latent(each).exists()], track)
+        self._encode([e for e in images if not (self._folder and self._latent(e).exists())], track)
 
     def find(self, each: Input) -> Pixels | None:
         """(height, width, 3), if it has been made."""
@@ -46,10 +48,11 @@ class Inputs:
         return None
 
     def put(self, each: Input, pixels: Pixels) -> None:
-        with atomic.writing(self._latent(each)):
-            self._latent(each).unlink(missing_ok=True)
+        if self._folder:
+            with atomic.writing(self._latent(each)):
+                self._latent(each).unlink(missing_ok=True)
         pictures.write(self._picture(each), pixels[None])
-        if self._vae:
+        if self._vae and self._folder:
             atomic.copy(self._picture(each), self._cached(each))
 
     def pixels(self, each: Input) -> Pixels:
@@ -76,8 +79,9 @@ class Inputs:
             pixels = self.pixels(each)
             key = hashlib.sha256(pixels.tobytes()).hexdigest(), pixels.shape, self._vae.identity
             entry = cache.path("latents", *key)
+            self.entries.add(entry)
             try:
-                arrays.write(self._latent(each), arrays.read(entry))
+                self._keep(each, arrays.read(entry))
             except DamagedError:
                 unknown.append((each, entry))
         if not unknown:
@@ -85,13 +89,19 @@ class Inputs:
         latents = self._vae.encode(self.pixels(e) for e, _ in track(unknown, "Encoding pictures"))
         for latent, (each, entry) in zip(latents, unknown, strict=True):
             arrays.write(entry, latent)
+            self._keep(each, latent)
+
+    def _keep(self, each: Input, latent: Arrays) -> None:
+        if self._folder:
             arrays.write(self._latent(each), latent)
 
     def _picture(self, each: Input) -> Path:
-        return pictures.input_path(self._folder, each.name)
+        return pictures.input_path(self._folder, each.name) if self._folder else self._cached(each)
 
     def _latent(self, each: Input) -> Path:
+        assert self._folder
         return pictures.latent_path(self._folder, each.name, self._record)
 
     def _cached(self, each: Input) -> Path:
-        return cache.path("pictures", each.name, each.maker)
+        self.entries.add(entry := cache.path("pictures", each.name, each.maker))
+        return entry

@@ -58,5 +58,6 @@ def check_masks(folder: Path, items: Sequence[Item]) -> tuple[dict[str, str], li
 
 def loss_weights(mask: Pixels, shape: tuple[int, ...]) -> Floats:
     """(1, *shape) with mean 1, so that losses with and without a mask can be compared."""
-    blocks = mask[..., 0].reshape(shape[0], len(mask) // shape[0], shape[1], -1).mean(axis=(1, 3))
-    return np.asarray(blocks / (blocks.mean() or 1), np.float32)[None]
+    height, width = shape[-2:]
+    blocks = mask[..., 0].reshape(height, len(mask) // height, width, -1).mean(axis=(1, 3))
+    return np.broadcast_to(np.asarray(blocks / (blocks.mean() or 1), np.float32), (1, *shape))

@@ -1,4 +1,4 @@
-"""Rows of file name and caption, from a metadata.csv or metadata.jsonl."""
+"""Rows of file name and caption, from a metadata.csv, a metadata.jsonl or a pair of lists."""
 
 import csv
 import io
@@ -11,7 +11,8 @@ from tunebook.core.text import parse_json, read_text
 
 NAMES = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
 MAX_BYTES = 64 << 20
-_FILE_COLUMNS = ("file_name", "file", "image", "image_path", "file_path", "path")
+_FILE_COLUMNS: tuple[str, ...] = ("file_name", "file", "image", "image_path", "file_path", "path")
+_FILE_COLUMNS += ("video", "video_path", "media_path")
 _CAPTION_COLUMNS = ("text", "caption", "prompt", "description")
 _NEEDS = 'a file column ("file_name") and a caption column ("text" or "caption")'
 _HEADER_WITHIN = 20  # lines; spreadsheets put titles and notes above the header
@@ -35,6 +36,29 @@ def read_rows(path: Path) -> list[Row]:
     if not text.strip():
         raise ValueError("is empty; fill or remove it")
     return list(_json_rows(text) if path.suffix.lower() == ".jsonl" else _table_rows(text))
+
+
+def read_lists(files: Path, captions: Path) -> list[Row]:
+    """Two files whose lines go together. Raises ValueError with the cause."""
+    lines = []
+    for path in (files, captions):
+        try:
+            lines.append([line.strip() for line in read_text(path, MAX_BYTES).rstrip().split("\n")])
+        except ValueError as error:
+            raise ValueError(f"{path.name} {error}" if path != files else str(error)) from None
+    if len(lines[0]) != len(lines[1]) or not all(lines[0]):
+        # Blank lines may only space things out. Where both lists line up, one means no caption.
+        spaced = [[line for line in each if line] for each in lines]
+        lines = spaced if len(spaced[0]) == len(spaced[1]) else lines
+    names, texts = lines
+    if len(names) != len(texts) or any(t and not n for n, t in zip(names, texts, strict=True)):
+        counts = [sum(map(bool, each)) for each in lines]
+        raise ValueError(
+            f"names {counts[0]:,} files and {captions.name} has {counts[1]:,} captions, so they "
+            "cannot be paired; give each file one line in both"
+        )
+    pairs = enumerate(zip(names, texts, strict=True), 1)
+    return [Row(number, name.strip('"'), text) for number, (name, text) in pairs if name]
 
 
 def _columns(names: Iterable[str]) -> tuple[str, str] | None:

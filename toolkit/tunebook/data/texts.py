@@ -16,6 +16,10 @@ class Texts:
         self._encoder = encoder
         self._texts = list(dict.fromkeys(texts))
 
+    @property
+    def entries(self) -> set[Path]:
+        return set(map(self._path, self._texts))
+
     def include(self, texts: Iterable[str]) -> bool:
         """Need these too. True if one of them, or any other, has yet to be encoded."""
         self._texts = list(dict.fromkeys([*self._texts, *texts]))

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from tunebook import models
@@ -11,7 +12,16 @@ from tunebook.data.examples import differences
 from tunebook.launch.job import fingerprint
 from tunebook.store.adapter_files import read_any
 from tunebook.store.checkpoints import Checkpoint
-from tunebook.store.record import Example, Record, is_run
+from tunebook.store.record import Example, Record, is_run, read
+
+
+def takes_clips(config: Config) -> bool:
+    """A run knows, so that it needs no model to say that it has finished."""
+    with suppress(TunebookError):
+        record = read(config.out)
+        if record.family and record.asked.model == config.model:
+            return bool(record.config.fps)
+    return models.is_video(config.model)
 
 
 def refuse_other_run(record: Record, config: Config, resuming: bool = False) -> None:

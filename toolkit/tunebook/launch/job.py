@@ -34,6 +34,8 @@ from tunebook.store.pictures import MAX_STRIP
 from tunebook.store.record import Record
 
 _NEED_TEXT = ("class_prompt", "caption_dropout", "preview_prompts", "quantize")
+_NEED_VIDEO = ("frames", "buckets", "fps", "windows", "preview_frames")
+_MAX_CLIPS = 2_000_000_000  # pixels, in all the frames of one step's samples
 
 
 @dataclass(frozen=True)
@@ -67,11 +69,16 @@ class Job:
         return [(seed, prompt) for prompt in prompts for seed in seeds]
 
     def sample(self, learner: Learner, labels: list[tuple[int, str]] | None = None) -> Samples:
-        """A picture for each seed and prompt, by default those of the previews."""
+        """A sample for each seed and prompt, by default those of the previews."""
         settings, labels = self.settings, labels or self.preview_labels()
-        how = settings.size, settings.preview_steps, settings.preview_guidance
+        how = (
+            settings.size,
+            settings.preview_steps,
+            settings.preview_guidance,
+            settings.sample_window,
+        )
         requests = (self._prompted(Request(seed, *how), prompt) for seed, prompt in labels)
-        return Samples(np.stack(list(self._draw(learner, requests))), labels)
+        return Samples(np.stack(list(self._draw(learner, requests))), labels, settings.fps)
 
     def _draw_class_pictures(self, state: State, track: Track) -> None:
         inputs, defaults = self.data.inputs, self.record.defaults
@@ -99,7 +106,7 @@ class Job:
             yield to_pixels(np.nan_to_num(picture[None]))[0]
 
 
-def make_job(folder: Path, record: Record, pretrained: models.Pretrained) -> Job:
+def make_job(folder: Path | None, record: Record, pretrained: models.Pretrained) -> Job:
     family = pretrained.family()
     # Unlike the other defaults, the back end is each machine's own.
     here = {"backend": backends.default(family.networks)}
@@ -115,14 +122,17 @@ def make_job(folder: Path, record: Record, pretrained: models.Pretrained) -> Job
     encoders = family.encoders(settings)
     _refuse_unsuited(record, settings, family, encoders)
     data = PictureData(folder, record, settings, family, encoders)
-    warnings = backends.choose(settings.backend)[1]
+    warnings = backends.choose(settings.backend)[1] + data.framing.warnings
     if encoders:
         warnings += texts.caption_warnings(record, settings, encoders)
     return Job(record, settings, family, data, warnings)
 
 
 def assemble(
-    folder: Path, record: Record, pretrained: models.Pretrained, checkpoint: Checkpoint | None
+    folder: Path | None,
+    record: Record,
+    pretrained: models.Pretrained,
+    checkpoint: Checkpoint | None,
 ) -> tuple[Job, State]:
     """The job, and the state that it goes on from. Writes nothing."""
     job = make_job(folder, record, pretrained)
@@ -169,14 +179,23 @@ def _refuse_unsuited(
     for key in _NEED_TEXT if encoders is None else ():
         if getattr(settings, key):
             raise TunebookError(f"{model}: is not a text-to-image model, so {key} does not apply")
+    for key in ("class_prompt",) if family.frame_step else _NEED_VIDEO:
+        if getattr(settings, key):
+            kind = "a video model" if family.frame_step else "not a video model"
+            raise TunebookError(f"{model}: is {kind}, so {key} does not apply")
     if settings.quantize and settings.backend == "torch":
         require("quantize", "quantize on torch", "bitsandbytes")
     count = settings.preview_count * len(settings.preview_prompts or [""])
-    if settings.preview_every and count * math.prod(settings.size) > MAX_STRIP:
-        raise TunebookError(
-            f"{count} samples at a time are more than the limit of {MAX_STRIP // 10**6} "
-            "megapixels; lower preview_count, or give fewer preview_prompts"
-        )
+    pixels, window = count * math.prod(settings.size), settings.sample_window
+    for amount, limit in (
+        (pixels, MAX_STRIP),
+        (pixels * (window.frames if window else 0), _MAX_CLIPS),
+    ):
+        if settings.preview_every and amount > limit:
+            raise TunebookError(
+                f"{count} samples at a time are more than the limit of {limit // 10**6} "
+                "megapixels; lower preview_count, or give fewer preview_prompts"
+            )
     timesteps = getattr(family.objective, "kept", None)
     if timesteps is not None and settings.preview_steps > len(timesteps):
         raise TunebookError(f"preview_steps can be at most {len(timesteps)} here")

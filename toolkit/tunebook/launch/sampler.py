@@ -33,6 +33,8 @@ class Sampler:
         """With a run's model and preview settings, on whatever this machine has."""
         require("torch", "Drawing samples", "torch", "diffusers", "peft")
         here = {"backend": None, "device": "auto", "prompt": record.trigger}
+        if changes.keys() & {"resolution", "frames"}:
+            here["buckets"] = None
         asked = revise(record.asked, {**_NO_DATA, **here, **changes})
         self._record = replace(record, asked=asked, examples=(), active=())
 
@@ -61,7 +63,7 @@ def fill_samples(run: RunReader, steps: Sequence[int]) -> None:
             samples = sampler.draw(run.adapter(step) if step else scale(run.adapter(), 0))
             if run.status.alive:  # and may have gone back to before this step
                 raise TunebookError(f"{run.folder}: is training; sample more once it stops")
-            pictures.write(pictures.samples_path(run.folder, step), samples.pixels, samples.labels)
+            pictures.write_samples(run.folder, step, samples)
     finally:
         unload()
 

@@ -24,7 +24,10 @@ _FAMILIES = {
     "StableDiffusionXLPipeline": ("sdxl", ("text_encoder", "text_encoder_2", "vae", "unet")),
     "FluxPipeline": ("flux", ("text_encoder", "text_encoder_2", "vae", "transformer")),
     "Flux2KleinPipeline": ("flux2", ("text_encoder", "vae", "transformer")),
+    "LTXPipeline": ("ltx", ("text_encoder", "vae", "transformer")),
+    "WanPipeline": ("wan", ("text_encoder", "vae", "transformer")),
 }
+_VIDEO = ("ltx", "wan")
 
 
 @dataclass(frozen=True)
@@ -58,18 +61,7 @@ def locate(
 
     A run gives the `variants` that it began with, whatever else this machine has.
     """
-    folder, revision = files.fetch(model, revision, [INDEX], lambda at: (at / INDEX).exists())
-    try:
-        index = json.loads((folder / INDEX).read_bytes())
-        module, parts = _FAMILIES.get(index["_class_name"], ("", ()))
-    except (OSError, ValueError, KeyError, TypeError):
-        raise TunebookError(
-            f"{model}: has no readable {INDEX}; give a diffusers pipeline, by folder or hub name"
-        ) from None
-    if not module:
-        kinds = ", ".join(_FAMILIES)
-        raise TunebookError(f"{model}: is a {index['_class_name']}; Tunebook trains {kinds}")
-
+    folder, revision, module, parts = _recognise(model, revision)
     if not parts:
         return _locate_ddpm(model, revision, folder, weights)
     configs = ["scheduler/scheduler_config.json", *(f"{part}/config.json" for part in parts)]
@@ -86,6 +78,28 @@ def locate(
         essential += files.weight_patterns(part, found[part])
     fingerprint = files.fingerprint(files.matches(folder, essential))
     return Pretrained(folder, revision, fingerprint, module, found)
+
+
+def is_video(model: str) -> bool:
+    """Downloads no more than the model's index."""
+    return _recognise(model, None)[2] in _VIDEO
+
+
+def _recognise(model: str, revision: str | None) -> tuple[Path, str | None, str, tuple[str, ...]]:
+    folder, revision = files.fetch(model, revision, [INDEX], lambda at: (at / INDEX).exists())
+    try:
+        index = json.loads((folder / INDEX).read_bytes())
+        module, parts = _FAMILIES.get(index["_class_name"], ("", ()))
+    except (OSError, ValueError, KeyError, TypeError):
+        raise TunebookError(
+            f"{model}: has no readable {INDEX}; give a diffusers pipeline, by folder or hub name"
+        ) from None
+    if not module:
+        kinds = ", ".join(_FAMILIES)
+        raise TunebookError(f"{model}: is a {index['_class_name']}; Tunebook trains {kinds}")
+    if index.get("boundary_ratio") or index.get("expand_timesteps"):
+        raise TunebookError(f"{model}: is Wan 2.2, and Tunebook trains Wan 2.1")
+    return folder, revision, module, parts
 
 
 def _locate_ddpm(model: str, revision: str | None, folder: Path, weights: bool) -> Pretrained:

@@ -24,6 +24,7 @@ _CONVOLUTIONS = ("conv1", "conv2", "conv", "conv_shortcut")
 @dataclass(frozen=True)
 class Ddpm:
     name: ClassVar[str] = "ddpm"
+    frame_step: ClassVar[int] = 0
     unet_folder: Path
     unet_config: Mapping[str, Any]
     scheduler: DDIMScheduler

@@ -1,4 +1,4 @@
-"""What text-to-image families share. Each one's file fills in a TextToImage."""
+"""What text-to-image and text-to-video families share. Each one's file fills in a TextToImage."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,8 +15,9 @@ from tunebook.backends.torch.device import choose_device, choose_precision
 from tunebook.core.errors import TunebookError
 from tunebook.core.noise import conditions
 from tunebook.core.protocols import Arrays, Encoder, Encoders, Network, Objective, Predict, Request
-from tunebook.core.settings import Settings
+from tunebook.core.settings import Settings, Size
 from tunebook.core.streams import Floats
+from tunebook.core.window import Window
 from tunebook.models import Pretrained, parts, text, vae
 from tunebook.models.objectives import squared_error
 
@@ -36,6 +37,12 @@ DEFAULTS = {
     "preview_count": 2,
     "gradient_checkpointing": True,
 }
+VIDEO_DEFAULTS = DEFAULTS | {
+    "targets": ["to_q", "to_k", "to_v", "to_out.0"],
+    "windows": 4,
+    "preview_count": 1,
+    "preview_steps": 30,
+}
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,12 @@ class Latents:
     channels: int
     scale: int  # pixels to a latent's side
     resolution: int  # that the VAE was made for
+    frame_step: int = 0  # frames to a latent, after the first; 0 for a VAE of pictures
+
+    def shape(self, size: Size, window: Window | None) -> tuple[int, ...]:
+        """(channels, height, width), or (channels, frames, height, width)."""
+        frames = [(window.frames - 1) // self.frame_step + 1] if window else []
+        return self.channels, *frames, size[1] // self.scale, size[0] // self.scale
 
 
 def latents_of(folder: Path, in_channels: int, patch: int = 1) -> Latents:
@@ -70,10 +83,15 @@ class TextToImage:
     begin: Callable[[int, tuple[int, ...], torch.Generator], tuple[Any, torch.Tensor]]
     contrasts: bool  # whether guidance takes a second pass with no prompt
     mlx: Callable[[], Network] | None = None
+    finish: Callable[[Any], None] = lambda model: None  # makes what no weights file holds
 
     @property
     def multiple(self) -> int:
         return self.latents.scale * self.patch
+
+    @property
+    def frame_step(self) -> int:
+        return self.latents.frame_step
 
     @property
     def networks(self) -> Mapping[str, Callable[[], Network]]:
@@ -85,7 +103,9 @@ class TextToImage:
 
     def build(self, settings: Settings, device: torch.device, dtype: torch.dtype) -> Any:
         shards = self.source.weights(self.denoiser)
-        return frozen.load(self.skeleton(), shards, device, dtype, settings.quantize)
+        model = frozen.load(self.skeleton(), shards, device, dtype, settings.quantize)
+        self.finish(model)
+        return model
 
     def encoders(self, settings: Settings) -> Encoders:
         source, device = self.source, choose_device(settings.device)
@@ -108,15 +128,14 @@ class TextToImage:
     def _denoise(self, predict: Predict, request: Request) -> torch.Tensor:
         """As the stock pipeline does with a CPU generator of that seed, on either back end."""
         guidance = request.guidance or 0
-        told = conditions(guidance, request.size, request.size, (0, 0))
+        told = conditions(guidance, request.size, request.size, (0, 0), request.window)
 
         def ask(noised: torch.Tensor, timestep: torch.Tensor, prompt: Arrays) -> torch.Tensor:
             row = told | prompt | {"noised": noised[0].numpy(), "timestep": timestep.numpy()}
             return torch.from_numpy(predict({key: value[None] for key, value in row.items()}))
 
-        width, height = (side // self.latents.scale for side in request.size)
         generator = torch.Generator().manual_seed(request.seed)
-        shape = (1, self.latents.channels, height, width)
+        shape = (1, *self.latents.shape(request.size, request.window))
         scheduler, latent = self.begin(request.steps, shape, generator)
         is_random = "generator" in inspect.signature(scheduler.step).parameters
         scale = getattr(scheduler, "scale_model_input", lambda latent, _: latent)

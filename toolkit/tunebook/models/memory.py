@@ -11,7 +11,8 @@ from tunebook.backends.torch import lora
 from tunebook.backends.torch.device import choose_device, choose_precision, undisturbed
 from tunebook.backends.weights import is_quantized
 from tunebook.core.protocols import Family, State
-from tunebook.core.settings import Settings, Size
+from tunebook.core.settings import Settings
+from tunebook.data.buckets import View
 from tunebook.data.plan import Need
 from tunebook.models import parts
 from tunebook.models.latent import TextToImage
@@ -20,14 +21,14 @@ from tunebook.models.latent import TextToImage
 _VAE_MAPS = 4
 
 
-def estimate(family: Family, settings: Settings, state: State, size: Size) -> dict[str, Need]:
+def estimate(family: Family, settings: Settings, state: State, view: View) -> dict[str, Need]:
     """By stage, in order. The framework's own gigabyte or so is not counted."""
     dtype = getattr(torch, choose_precision(settings.precision, choose_device(settings.device)))
     latent = family if isinstance(family, TextToImage) else None
     model = _cast(family.skeleton(), dtype if latent else torch.float32)
     # Weights, gradients and two moments, in float32.
     held = _weights(model, settings.quantize) + 4 * sum(w.nbytes for w in state.weights.values())
-    training = Need(held, _activations(family, model, settings, state, size))
+    training = Need(held, _activations(family, model, settings, state, view))
     if latent is None:
         return {"training": training}
 
@@ -37,12 +38,17 @@ def estimate(family: Family, settings: Settings, state: State, size: Size) -> di
     )
     needs = {"encoding captions": Need(sum(_weights(_cast(each, dtype)) for each in encoders), 0)}
     vae = parts.skeleton(latent.source.folder, "vae")
-    pixels = torch.empty(1, 3, size[1], size[0], device="meta")
-    needs["encoding pictures"] = Need(_weights(vae), _largest(vae, lambda: vae.encode(pixels)))
+    shape = view.bucket if view.window else view.size[::-1]
+    if view.window:  # one tile at a time
+        shape = shape[0], *(min(side, vae.tile_sample_min_height) for side in shape[1:])
+    pixels = torch.empty(1, 3, *shape, device="meta")
+    stage = "encoding clips" if view.window else "encoding pictures"
+    needs[stage] = Need(_weights(vae), _largest(vae, lambda: vae.encode(pixels)))
     needs["training"] = training
     if settings.preview_every or settings.class_prompt:
         code = vae.encode(pixels).latent_dist.mean
-        needs["previews"] = Need(held + _weights(vae), _largest(vae, lambda: vae.decode(code)))
+        given = [code, *[code.new_zeros(1)] * vae.config.get("timestep_conditioning", 0)]
+        needs["previews"] = Need(held + _weights(vae), _largest(vae, lambda: vae.decode(*given)))
     return needs
 
 
@@ -71,7 +77,9 @@ def _weights(model: Any, bits: int | None = None) -> int:
 
 def _largest(model: Any, run: Callable[[], object]) -> int:
     sizes: list[int] = []
-    layers = (layer for layer in model.modules() if isinstance(layer, torch.nn.Conv2d))
+    layers = (
+        layer for layer in model.modules() if isinstance(layer, torch.nn.Conv2d | torch.nn.Conv3d)
+    )
     hooks = [
         layer.register_forward_hook(lambda *call: sizes.append(call[2].nbytes)) for layer in layers
     ]
@@ -81,18 +89,14 @@ def _largest(model: Any, run: Callable[[], object]) -> int:
     return _VAE_MAPS * max(sizes)
 
 
-def _activations(family: Family, model: Any, settings: Settings, state: State, size: Size) -> int:
+def _activations(family: Family, model: Any, settings: Settings, state: State, view: View) -> int:
     """What a forward pass keeps for the backward pass. With checkpointing, that is each block's
     inputs, and the inside of one block."""
-    dtype, shapes = model.dtype, {"timestep": (), "guidance": (), "geometry": (6,)}
+    dtype, shapes = model.dtype, {"timestep": (), "guidance": (), "fps": (), "geometry": (6,)}
     if isinstance(family, TextToImage):
-        scale, channels = family.latents.scale, family.latents.channels
-        shapes |= {
-            **family.reading.shapes,
-            "noised": (channels, size[1] // scale, size[0] // scale),
-        }
+        shapes |= {**family.reading.shapes, "noised": family.latents.shape(view.size, view.window)}
     else:
-        shapes["noised"] = (3, size[1], size[0])
+        shapes["noised"] = (3, *view.size[::-1])
     batch = {
         name: torch.empty(settings.slice_size, *shape, dtype=dtype, device="meta")
         for name, shape in shapes.items()

@@ -16,7 +16,9 @@ from tunebook.core.streams import Floats
 def squared_error(prediction: Any, batch: Mapping[str, Any]) -> Any:
     """Each example's mean, under its mask. For torch and MLX alike."""
     errors = (prediction - batch["target"]).square()
-    return (errors * batch["mask"] if "mask" in batch else errors).mean((1, 2, 3))
+    return (errors * batch["mask"] if "mask" in batch else errors).mean(
+        tuple(range(1, errors.ndim))
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,17 +49,18 @@ class Flow:
     """Flow matching: logit-normal noise levels, shifted as the scheduler shifts for that size."""
 
     config: Mapping[str, Any]  # the scheduler's
+    patch: int = 4  # latents in a token
 
     def log_shift(self, tokens: int) -> float:
         config = self.config
         if not config["use_dynamic_shifting"]:
-            return math.log(config["shift"])
+            return math.log(config.get("flow_shift") or config["shift"])
         few, many = config["base_image_seq_len"], config["max_image_seq_len"]
         low, high = config["base_shift"], config["max_shift"]
         return float(low + (high - low) * (tokens - few) / (many - few))
 
     def noise_levels(self, levels: Sequence[float], shape: tuple[int, ...]) -> Arrays:
-        shifted = NormalDist(self.log_shift(shape[1] * shape[2] // 4))  # a token is 2×2
+        shifted = NormalDist(self.log_shift(math.prod(shape[1:]) // self.patch))
         logits = [shifted.inv_cdf(min(max(level, 1e-9), 1 - 1e-9)) for level in levels]
         sigma = np.array([1 / (1 + math.exp(-logit)) for logit in logits], np.float32)
         return {"timestep": sigma * 1000, "signal": 1 - sigma, "sigma": sigma}

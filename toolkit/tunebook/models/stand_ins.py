@@ -42,6 +42,7 @@ _UNET = {
     "norm_num_groups": 8,
     "attention_head_dim": 2,
 }
+_VIDEO = {"num_layers": 2, "attention_head_dim": 32, "num_attention_heads": 2}
 _CHAT = "<user>{{ messages[0]['content'] }}</user><assistant>"
 
 
@@ -100,21 +101,31 @@ def _sdxl() -> Any:
     )
 
 
-def _flux(is_dev: bool) -> Any:
-    tokenizer, encoder = _clip()
+def _t5(kind: Any = None) -> tuple[Any, Any]:
+    """A tokenizer with a token for each letter, and its encoder."""
     letters = [(chr(code), -1.0) for code in (0x2581, *range(33, 127))]
     vocabulary = [("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), *letters]
-    t5 = transformers.T5Config(
+    kind = kind or transformers.T5EncoderModel
+    config = kind.config_class(
         vocab_size=len(vocabulary), d_model=_WIDTH, d_kv=16, d_ff=_WIDTH, num_layers=1, num_heads=2
     )
+    return transformers.T5Tokenizer(vocab=vocabulary, extra_ids=0, model_max_length=512), kind(
+        config
+    )
+
+
+def _flux(is_dev: bool) -> Any:
+    tokenizer, encoder = _clip()
     shift = {"use_dynamic_shifting": True, "shift": 3.0} if is_dev else {}
+    vae = diffusers.AutoencoderKL(**_VAE, scaling_factor=0.3611, shift_factor=0.1159)
+    tokenizer_2, encoder_2 = _t5()
     return diffusers.FluxPipeline(
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(**shift),
-        vae=diffusers.AutoencoderKL(**_VAE, scaling_factor=0.3611, shift_factor=0.1159),
+        vae=vae,
         text_encoder=encoder,
         tokenizer=tokenizer,
-        text_encoder_2=transformers.T5EncoderModel(t5),
-        tokenizer_2=transformers.T5Tokenizer(vocab=vocabulary, extra_ids=0, model_max_length=512),
+        text_encoder_2=encoder_2,
+        tokenizer_2=tokenizer_2,
         transformer=diffusers.FluxTransformer2DModel(
             **_TRANSFORMER,
             joint_attention_dim=_WIDTH,
@@ -148,10 +159,45 @@ def _klein() -> Any:
     )
 
 
+def _ltx() -> Any:
+    """Its VAE shrinks space and time as much as the real one does."""
+    tokenizer, encoder = _t5()
+    widths, layers = (8,) * 4, (1,) * 5
+    vae = diffusers.AutoencoderKLLTXVideo(
+        latent_channels=8,
+        block_out_channels=widths,
+        decoder_block_out_channels=widths,
+        layers_per_block=layers,
+        decoder_layers_per_block=layers,
+    )
+    vae.latents_mean.normal_(0, 0.2)
+    vae.latents_std.uniform_(0.5, 2)
+    shift = {"base_shift": 0.95, "max_shift": 2.05, "base_image_seq_len": 1024}
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(
+        **shift, use_dynamic_shifting=True, shift_terminal=0.1
+    )
+    transformer = diffusers.LTXVideoTransformer3DModel(
+        **_VIDEO, in_channels=8, out_channels=8, cross_attention_dim=64, caption_channels=_WIDTH
+    )
+    return diffusers.LTXPipeline(scheduler, vae, encoder, tokenizer, transformer)
+
+
+def _wan() -> Any:
+    tokenizer, encoder = _t5(transformers.UMT5EncoderModel)
+    vae = diffusers.AutoencoderKLWan(base_dim=4, dim_mult=[1] * 4, num_res_blocks=1)
+    scheduler = diffusers.UniPCMultistepScheduler(
+        prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0
+    )
+    transformer = diffusers.WanTransformer3DModel(**_VIDEO, text_dim=_WIDTH, ffn_dim=64)
+    return diffusers.WanPipeline(tokenizer, encoder, vae, scheduler, transformer)
+
+
 BUILDERS: dict[str, Callable[[], Any]] = {
     "flux-dev": partial(_flux, is_dev=True),
     "flux-schnell": partial(_flux, is_dev=False),
     "flux2-klein": _klein,
+    "ltx-video": _ltx,
     "sd15": _sd,
     "sdxl": _sdxl,
+    "wan": _wan,
 }

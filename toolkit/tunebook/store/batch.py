@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tunebook.core.noise import Pixels, clean_and_noise, from_pixels, mix
 from tunebook.core.streams import Floats, Purpose, positions
-from tunebook.store import arrays, pictures
+from tunebook.store import arrays, movies, pictures
 from tunebook.store.metrics import Line
 from tunebook.store.record import Record
 
@@ -23,14 +23,17 @@ class Batch:
     step: int
     paths: list[str]
     captions: list[str | None]
-    pixels: Pixels  # (n, height, width, 3), after the flip, the crop and the resize
+    # (n, height, width, 3), after the flip, the crop and the resize. For a video model, it is
+    # (n, frames, height, width, 3), from the run's compressed copies.
+    pixels: Pixels
     masks: Pixels | None  # (n, height, width); 255 where the loss counts in full
-    # Each (n, channels, height, width): of the picture, or of its latent if the model has a VAE.
+    # Each (n, channels, ...): of the picture, or of its latent if the model has a VAE.
     clean: Floats
     noise: Floats
     noised: Floats  # the model's input
     timesteps: NDArray[Any]
     losses: Floats
+    inputs: list[str]  # their names in the run folder
 
     def __repr__(self) -> str:
         return f"<Batch of step {self.step}: {', '.join(self.paths)}>"
@@ -38,6 +41,14 @@ class Batch:
 
 def class_picture_name(example: int) -> str:
     return f"class picture {-example}"
+
+
+def input_pixels(folder: Path, name: str) -> Pixels:
+    """(frames, height, width, 3). A picture is one frame."""
+    window = pictures.window_of(name)
+    if window and window.frames > 1:
+        return movies.read(pictures.movie_path(folder, name))
+    return pictures.read(pictures.input_path(folder, name))
 
 
 def rebuild(folder: Path, record: Record, line: Line) -> Batch:
@@ -48,7 +59,8 @@ def rebuild(folder: Path, record: Record, line: Line) -> Batch:
         assert isinstance(config.resolution, int)
         size = config.resolution, config.resolution
         names = [pictures.input_name(record.examples[index].digest, size) for index in indices]
-    pixels = np.concatenate([pictures.read(pictures.input_path(folder, name)) for name in names])
+    pixels = np.stack([input_pixels(folder, name) for name in names])
+    pixels = pixels if config.fps else pixels[:, 0]
 
     places, drawn = positions(line["step"], config.batch_size), []
     for slot, (index, name) in enumerate(zip(indices, names, strict=True)):
@@ -61,7 +73,9 @@ def rebuild(folder: Path, record: Record, line: Line) -> Batch:
     clean, noise = map(np.stack, zip(*drawn, strict=True))
     signal, sigma = (np.array(line[key], np.float32) for key in ("signal", "sigma"))
 
-    masks = np.full(pixels.shape[:3], 255, np.uint8) if "mask_input" in line else None
+    masks = (
+        np.full((len(names), *pixels.shape[-3:-1]), 255, np.uint8) if "mask_input" in line else None
+    )
     for slot, name in enumerate(line.get("mask_input", ())):
         if name and masks is not None:
             masks[slot] = pictures.read(pictures.input_path(folder, name))[0, ..., 0]
@@ -84,4 +98,5 @@ def rebuild(folder: Path, record: Record, line: Line) -> Batch:
         noised=mix(clean, noise, signal, sigma),
         timesteps=np.array(line["timestep"]),
         losses=np.array(line["example_loss"], np.float32),
+        inputs=names,
     )

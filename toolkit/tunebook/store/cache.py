@@ -19,6 +19,6 @@ def digest(*key: object) -> str:
 
 
 def path(kind: str, *key: object) -> Path:
-    """The place of an entry: `pictures` are PNG files; `latents` and `texts` are arrays."""
-    suffix = ".png" if kind == "pictures" else ".safetensors"
+    """The place of an entry of `pictures`, `clips`, `latents` or `texts`."""
+    suffix = {"pictures": ".png", "clips": ".mp4"}.get(kind, ".safetensors")
     return folder() / kind / (digest(_VERSION, *key) + suffix)

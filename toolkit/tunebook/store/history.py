@@ -38,7 +38,7 @@ def _cut(folder: Path, step: int) -> None:
     metrics.truncate(folder, last)
     for sampled in pictures.sample_steps(folder):
         if sampled > last:
-            pictures.samples_path(folder, sampled).unlink()
+            pictures.remove_samples(folder, sampled)
 
 
 def _outran_its_checkpoints(folder: Path, record: Record, step: int) -> bool:

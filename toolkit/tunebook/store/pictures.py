@@ -5,46 +5,69 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import count, takewhile
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, PngImagePlugin
 
 from tunebook.core.noise import Pixels
+from tunebook.core.protocols import Samples
 from tunebook.core.settings import Size
-from tunebook.store import atomic
+from tunebook.core.window import Window
+from tunebook.store import atomic, movies
 from tunebook.store.record import DamagedError, Record
 
 INPUTS = "inputs"
 SAMPLES = "samples"
 MAX_STRIP = 178_000_000  # pixels in one file; Pillow opens no more
-_INPUT = re.compile(r"([0-9a-f]{32})_(\d+)(?:x(\d+))?(?:_at(\d+))?(_mirrored)?")
+_WINDOW = re.compile(r"_(\d+)f_([\d.]+)fps_from(\d+)$")
+_INPUT = re.compile(
+    rf"([0-9a-f]{{32}})_(\d+)(?:x(\d+))?(?:_at(\d+))?(_mirrored)?({_WINDOW.pattern})?"
+)
+Crop = tuple[Size, float, bool, Window | None]
 
 
-def input_name(digest: str, size: Size, place: float = 0.5, flip: bool = False) -> str:
+def input_name(
+    digest: str, size: Size, place: float = 0.5, flip: bool = False, window: Window | None = None
+) -> str:
     """Names a file's content, scaled to `size` and cropped at `place` along its spare side."""
     shape = str(size[0]) if size[0] == size[1] else f"{size[0]}x{size[1]}"
     crop = "" if place == 0.5 else f"_at{place * 100:.0f}"
-    return f"{digest[:32]}_{shape}{crop}{'_mirrored' if flip else ''}"
+    when = f"_{window.frames}f_{window.fps}fps_from{window.first}" if window else ""
+    return f"{digest[:32]}_{shape}{crop}{'_mirrored' if flip else ''}{when}"
 
 
-def crops(folder: Path) -> dict[str, list[tuple[Size, float, bool]]]:
-    """The size, place and flip of each picture input in a run, the most central first, by the
+def window_of(name: str) -> Window | None:
+    found = _WINDOW.search(name)
+    return Window(int(found[3]), int(found[1]), float(found[2])) if found else None
+
+
+def crops(folder: Path) -> dict[str, list[Crop]]:
+    """What each input in a run was made with, the most central and the earliest first, by the
     first 32 characters of its digest."""
     found = defaultdict(list)
     for path in sorted((folder / INPUTS).glob("*.png")):
         if name := _INPUT.fullmatch(path.stem):
             size = int(name[2]), int(name[3] or name[2])
-            found[name[1]].append((size, int(name[4] or 50) / 100, bool(name[5])))
+            place = int(name[4] or 50) / 100
+            found[name[1]].append((size, place, bool(name[5]), window_of(path.stem)))
     return {
-        digest: sorted(own, key=lambda crop: (crop[2], abs(crop[1] - 0.5)))
+        digest: sorted(
+            own, key=lambda crop: (crop[2], abs(crop[1] - 0.5), (crop[3] and crop[3].first) or 0)
+        )
         for digest, own in found.items()
     }
 
 
 def input_path(folder: Path, name: str) -> Path:
+    """A picture, or a clip's middle frame."""
     return folder / INPUTS / f"{name}.png"
+
+
+def movie_path(folder: Path, name: str) -> Path:
+    return folder / INPUTS / f"{name}.mp4"
 
 
 def latent_path(folder: Path, name: str, record: Record) -> Path:
@@ -54,6 +77,30 @@ def latent_path(folder: Path, name: str, record: Record) -> Path:
 
 def samples_path(folder: Path, step: int) -> Path:
     return folder / SAMPLES / f"{step:07d}.png"
+
+
+def sample_movies(folder: Path, step: int) -> list[Path]:
+    """Where the samples are clips, the PNG has their middle frames, and each has a file too."""
+    return list(takewhile(Path.exists, _movie_paths(folder, step)))
+
+
+def _movie_paths(folder: Path, step: int) -> Iterator[Path]:
+    return (folder / SAMPLES / f"{step:07d}_{number}.mp4" for number in count(1))
+
+
+def write_samples(folder: Path, step: int, samples: Samples) -> None:
+    """The PNG comes last, since it is what says that a step has samples."""
+    remove_samples(folder, step)
+    if samples.fps:
+        for clip, path in zip(samples.pixels, _movie_paths(folder, step), strict=False):
+            atomic.write(path, movies.encode(clip, samples.fps))
+    write(samples_path(folder, step), samples.stills, samples.labels)
+
+
+def remove_samples(folder: Path, step: int) -> None:
+    for path in (samples_path(folder, step), *reversed(sample_movies(folder, step))):
+        with atomic.writing(path):
+            path.unlink(missing_ok=True)
 
 
 def sample_steps(folder: Path) -> list[int]:

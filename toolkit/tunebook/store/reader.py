@@ -11,7 +11,7 @@ from tunebook.core.config import Config
 from tunebook.core.errors import TunebookError, require
 from tunebook.core.noise import Pixels
 from tunebook.core.protocols import Arrays
-from tunebook.store import checkpoints, metrics, pictures, status
+from tunebook.store import checkpoints, metrics, movies, pictures, status
 from tunebook.store import record as records
 from tunebook.store.batch import Batch, rebuild
 from tunebook.store.record import Record
@@ -80,12 +80,16 @@ class RunReader:
         return pictures.sample_steps(self.folder)
 
     def samples(self, step: int | None = None) -> Pixels:
-        """The fixed-seed samples of a step, by default the latest: (n, height, width, 3)."""
-        steps = self.sample_steps()
-        chosen = max(steps, default=None) if step is None else step
-        if chosen is None or chosen not in steps:
-            raise self._lacks("samples", step, steps)
-        return pictures.read(pictures.samples_path(self.folder, chosen))
+        """The fixed-seed samples of a step, by default the latest: (n, height, width, 3), or for
+        a video model (n, frames, height, width, 3)."""
+        chosen = self._sampled(step)
+        stills = self._stills(chosen)
+        if not self.config.fps:
+            return stills
+        clips = pictures.sample_movies(self.folder, chosen)
+        if len(clips) != len(stills):
+            raise records.DamagedError(f"{self.folder}: a sample's MP4 of step {chosen} is missing")
+        return np.stack([movies.read(path) for path in clips])
 
     def checkpoints(self) -> dict[int, Path]:
         """Checkpoint files by step, oldest first."""
@@ -103,6 +107,17 @@ class RunReader:
         if step is None and (checkpoint := checkpoints.newest(self.folder)):
             return checkpoint.adapter
         raise self._lacks("checkpoint", step, list(saved))
+
+    def _stills(self, step: int | None = None) -> Pixels:
+        """The samples, or where they are clips, their middle frames."""
+        return pictures.read(pictures.samples_path(self.folder, self._sampled(step)))
+
+    def _sampled(self, step: int | None) -> int:
+        steps = self.sample_steps()
+        chosen = max(steps, default=None) if step is None else step
+        if chosen is None or chosen not in steps:
+            raise self._lacks("samples", step, steps)
+        return chosen
 
     def _record(self) -> Record:
         """Parsed again only when it changes: with 10,000 pictures, that takes longer than a poll

@@ -14,7 +14,7 @@ from tunebook.core.schedule import Leg
 from tunebook.core.settings import Settings
 from tunebook.store import atomic
 
-FORMAT = 2
+FORMAT = 3
 NAME = "run.json"
 _MARK = "tunebook_format"  # the first key, which tells this run.json from any other tool's
 
@@ -27,12 +27,15 @@ class DamagedError(TunebookError):
 class Example:
     path: str  # within its folder
     caption: str | None
-    digest: str  # SHA-256 of the picture file
+    digest: str  # SHA-256 of the file
     held_out: bool
     mask: str | None = None  # SHA-256 of its mask's file
     # As displayed. Format 1 has none; a resume fills them in.
     width: int = field(default=0, compare=False)
     height: int = field(default=0, compare=False)
+    # Of a clip, as it plays. A picture has none.
+    frames: int = field(default=0, compare=False)
+    seconds: float = field(default=0, compare=False)
 
     def captions(self, config: Config | Settings) -> list[str]:
         """The texts that it may be trained with."""

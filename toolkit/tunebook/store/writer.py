@@ -51,7 +51,7 @@ class Writer:
         return pictures.samples_path(self._folder, step).exists()
 
     def save_samples(self, step: int, samples: Samples) -> None:
-        pictures.write(pictures.samples_path(self._folder, step), samples.pixels, samples.labels)
+        pictures.write_samples(self._folder, step, samples)
 
     def save_checkpoint(self, step: int, state: State) -> None:
         metrics.sync(self._folder)

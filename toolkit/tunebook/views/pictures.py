@@ -50,7 +50,7 @@ def draw_samples(panel: style.Panel, run: RunReader, last_step: int | None = Non
 
     steps = steps[bisect.bisect(steps, False, key=matches) :]
     chosen = filter(matches, (steps[index] for index in spread(len(steps), _COLUMNS)))
-    columns = {step: run.samples(step)[:_COLUMNS] for step in chosen}
+    columns = {step: run._stills(step)[:_COLUMNS] for step in chosen}
     rows = max(map(len, columns.values()))
     # One axes for the whole grid: an axes for each picture draws several times slower.
     axes = panel.subplots()

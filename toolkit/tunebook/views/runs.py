@@ -120,7 +120,7 @@ def _draw_row(axes: Axes, y: int, at: int, run: RunReader, words: str, is_best: 
     ink = style.WARNING if is_best else "black"
     axes.text(6, y, facts, va="center", color=ink, **style.literal(8))
     try:
-        samples = run.samples()[:_SAMPLES]
+        samples = run._stills()[:_SAMPLES]
     except TunebookError:
         return  # none yet
     for x, sample in enumerate(samples):

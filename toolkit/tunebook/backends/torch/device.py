@@ -53,6 +53,23 @@ def undisturbed() -> Iterator[None]:
 
 
 @contextmanager
+def seeded(device: torch.device) -> Iterator[None]:
+    """The same random numbers on this device each time, and the user's own afterwards."""
+    if device.type == "cpu":
+        with undisturbed():
+            torch.default_generator.manual_seed(0)
+            yield
+        return
+    own = torch.get_device_module(device)
+    before = own.get_rng_state(device)
+    own.set_rng_state(torch.Generator(device).manual_seed(0).get_state(), device)
+    try:
+        yield
+    finally:
+        own.set_rng_state(before, device)
+
+
+@contextmanager
 def repeatable(device: torch.device) -> Iterator[None]:
     """Ask CUDA for deterministic kernels, then put the process's own choices back."""
     if device.type != "cuda":

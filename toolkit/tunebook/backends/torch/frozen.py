@@ -21,10 +21,12 @@ def load(
     bits: int | None,
 ) -> nn.Module:
     shapes = {name: tuple(weight.shape) for name, weight in skeleton.state_dict().items()}
+    precise = set(getattr(skeleton, "_keep_in_fp32_modules", None) or ())  # as diffusers keeps them
     for name, file in weights.places(files, shapes).items():
+        own = dtype if precise.isdisjoint(name.split(".")) else torch.float32
         # Opened for each weight, or the pages of a whole shard would stay mapped.
         with safetensors.safe_open(file, "pt") as opened:
-            weight = opened.get_tensor(name).to(device, dtype, copy=True)
+            weight = opened.get_tensor(name).to(device, own, copy=True)
         path, _, kind = name.rpartition(".")
         layer = skeleton.get_submodule(path)
         if bits and isinstance(layer, nn.Linear) and weights.is_quantized(name, shapes[name]):

@@ -39,9 +39,10 @@ class TorchLearner:
             self._weights = lora.attach(self._model, state)
         if settings.gradient_checkpointing:
             self._model.enable_gradient_checkpointing()
-        layout = torch.contiguous_format if self._device.type == "mps" else torch.channels_last
         # Evaluation mode throughout: dropout would be randomness that no step number decides.
-        self._model.eval().to(memory_format=layout)
+        self._model.eval()
+        if self._device.type != "mps" and not settings.fps:  # a video model has no 2D convolutions
+            self._model.to(memory_format=torch.channels_last)
         self._optimizer = torch.optim.AdamW(
             self._weights.values(),
             weight_decay=settings.weight_decay,

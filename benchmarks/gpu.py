@@ -1,0 +1,144 @@
+"""Step time, memory and exact resume on a CUDA GPU, at published sizes with random weights.
+
+The text encoders are the stand-ins', so only the layers that take text are narrower than the real
+ones. Each model needs its size in free disk, up to 24 GB.
+"""
+
+import argparse
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import diffusers
+import numpy as np
+import torch
+from peft import LoraConfig
+
+import tunebook as tb
+
+STEPS = 8
+VAE = {"block_out_channels": [128, 256, 512, 512], "layers_per_block": 2, "norm_num_groups": 32}
+VAE |= {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+FLUX = {"in_channels": 64, "num_layers": 19, "num_single_layers": 38, "num_attention_heads": 24}
+FLUX |= {"attention_head_dim": 128, "axes_dims_rope": (16, 56, 56)}
+SDXL = {
+    "block_out_channels": [320, 640, 1280],
+    "down_block_types": ["DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"],
+    "up_block_types": ["CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"],
+    **{"attention_head_dim": [5, 10, 20], "transformer_layers_per_block": [1, 2, 10]},
+    **{"layers_per_block": 2, "norm_num_groups": 32},
+}
+LTX = {"in_channels": 128, "out_channels": 128, "num_layers": 28, "num_attention_heads": 32}
+LTX |= {"attention_head_dim": 64, "cross_attention_dim": 2048}
+LTX_VAE = {"latent_channels": 128}
+for side in ("", "decoder_"):
+    LTX_VAE[f"{side}block_out_channels"] = (128, 256, 512, 512)
+    LTX_VAE[f"{side}layers_per_block"] = (4, 3, 3, 3, 4)
+WAN = {"num_layers": 30, "num_attention_heads": 12, "attention_head_dim": 128, "ffn_dim": 8960}
+WAN_VAE = {"base_dim": 96, "dim_mult": [1, 2, 4, 4], "num_res_blocks": 2}
+CLIPS = {"data": "bunny", "windows": 1}
+# By stand-in: what makes its denoiser and its VAE full size, and the run's settings.
+MODELS = {
+    "sdxl": ({"unet": SDXL, "vae": VAE}, {"resolution": 1024}),
+    "flux-dev": ({"transformer": FLUX, "vae": VAE | {"latent_channels": 16}}, {"resolution": 1024}),
+    "ltx-video": ({"transformer": LTX, "vae": LTX_VAE}, {"buckets": [49, 512, 768], **CLIPS}),
+    "wan": ({"transformer": WAN, "vae": WAN_VAE}, {"buckets": [49, 480, 832], **CLIPS}),
+}
+CASES = {"default": {}, "4 bits": {"quantize": 4}}
+
+
+def enlarge(name):
+    folder = tb.sample_model(name)
+    for part, changes in MODELS[name][0].items():
+        config = diffusers.UNet2DModel.load_config(folder / part)
+        with torch.device("cuda"):
+            model = getattr(diffusers, config["_class_name"]).from_config(
+                config | {"_use_default_values": []} | changes
+            )
+        dtype = torch.float32 if part == "vae" else torch.bfloat16
+        torch.nn.Module.to(model, dtype).save_pretrained(folder / part, max_shard_size="100GB")
+    return folder
+
+
+def bare_step(config, part, call):
+    """Seconds and peak bytes of plain diffusers and peft on the arguments of one of our calls,
+    with torch's default kernels and no data, log or saving."""
+    kind = diffusers.UNet2DModel.load_config(Path(config.model, part))["_class_name"]
+    model = getattr(diffusers, kind).from_pretrained(
+        config.model, subfolder=part, dtype=torch.bfloat16, device_map="cuda"
+    )
+    model.requires_grad_(False).enable_gradient_checkpointing()
+    model.add_adapter(LoraConfig(r=config.rank, target_modules=list(config.targets)))
+    diffusers.training_utils.cast_training_params(model)
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer, seconds = torch.optim.AdamW(weights, config.learning_rate), []
+    torch.cuda.reset_peak_memory_stats()
+    for _ in range(STEPS):
+        began = time.perf_counter()
+        with torch.autocast("cuda", torch.bfloat16):
+            model(*call[0], **call[1]).sample.float().square().mean().backward()
+        torch.nn.utils.clip_grad_norm_(weights, 1)
+        optimizer.step()
+        optimizer.zero_grad()
+        torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - began)
+    return statistics.median(seconds), torch.cuda.max_memory_allocated()
+
+
+def measure(name, model, case):
+    """One row of the table, and the bare loop's time and memory after the default case."""
+    import diffusers.training_utils
+
+    parts, values = MODELS[name]
+    values = {"data": "corgi", "steps": STEPS, "prompt": "a subject", **values, **CASES[case]}
+    values["data"] = tb.sample_data(values["data"])
+    looks = {"preview_every": STEPS, "preview_count": 1, "preview_steps": 2, "evaluate_every": 0}
+    config = tb.Config(model=model, out=f"{name} {case}", checkpoint_every=6, **values, **looks)
+    denoiser = next(iter(parts))
+    kind = getattr(diffusers, diffusers.UNet2DModel.load_config(model / denoiser)["_class_name"])
+    calls, forward = [], kind.forward
+
+    def spy(self, *arguments, **options):
+        if torch.is_grad_enabled():
+            calls[:] = [(arguments, options)]
+        return forward(self, *arguments, **options)
+
+    kind.forward = spy
+    run = tb.fit(config, progress=False)
+    kind.forward, peak = forward, torch.cuda.max_memory_allocated()
+    again = tb.resume(run.checkpoints()[6], out=f"{run.folder} again", progress=False)
+    is_exact = again.adapter().to_bytes() == run.adapter().to_bytes()
+    is_exact &= np.array_equal(again.samples(), run.samples())
+    step = statistics.median(run.metrics()["seconds"])
+    bare = None if CASES[case] else bare_step(run.config, denoiser, calls[0])
+    return step, peak, max(tb.plan(config).memory.values()), is_exact, bare
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="+", choices=MODELS)
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    print("| model | case | step | ÷ bare loop | peak | ÷ bare loop | ÷ plan | resume |")
+    for name in parser.parse_args().models:
+        with tempfile.TemporaryDirectory() as folder:
+            os.chdir(folder)
+            os.environ |= {"TUNEBOOK_CACHE": f"{folder}/cache", "TQDM_DISABLE": "1"}
+            os.environ["PYTHONWARNINGS"] = "ignore"
+            with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+                model = pool.apply(enlarge, [name])
+                for case in CASES:
+                    step, peak, planned, is_exact, own = pool.apply(measure, [name, model, case])
+                    if own:
+                        bare_seconds, bare_peak = own
+                    speed = f"{step:.2f} s | {step / bare_seconds:.2f}"
+                    room = f"{peak / 1e9:.1f} GB | {peak / bare_peak:.2f} | {peak / planned:.2f}"
+                    resume = "exact" if is_exact else "DIFFERS"
+                    print(f"| {name} | {case} | {speed} | {room} | {resume} |", flush=True)
+            os.chdir("/")
+
+
+if __name__ == "__main__":
+    main()
