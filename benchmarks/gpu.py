@@ -39,7 +39,7 @@ for side in ("", "decoder_"):
     LTX_VAE[f"{side}layers_per_block"] = (4, 3, 3, 3, 4)
 WAN = {"num_layers": 30, "num_attention_heads": 12, "attention_head_dim": 128, "ffn_dim": 8960}
 WAN_VAE = {"base_dim": 96, "dim_mult": [1, 2, 4, 4], "num_res_blocks": 2}
-CLIPS = {"data": "bunny", "windows": 1}
+CLIPS = {"data": "bunny", "examples": {"stretch.mp4": "a rabbit"}, "windows": 1}
 # By stand-in: what makes its denoiser and its VAE full size, and the run's settings.
 MODELS = {
     "sdxl": ({"unet": SDXL, "vae": VAE}, {"resolution": 1024}),

@@ -108,7 +108,7 @@ def test_a_mask_holds_for_every_frame(film, footage, tmp_path):
 @each_family
 def test_previews_match_the_stock_pipeline(film, family, drawn, tmp_path):
     looks = {"preview_prompts": ["a cat"], "preview_count": 2, "preview_every": 4}
-    looks |= {"preview_steps": 3, "preview_frames": 17}
+    looks |= {"preview_steps": 3, "preview_bucket": (17, 32, 64)}
     run = tb.fit(film(family, seed=5, learning_rate=0.05, **looks))
     pipeline = stock.load(run.config.model)
     assert np.abs(drawn[0] - drawn[4].astype(int)).max() > 4
@@ -203,7 +203,7 @@ def test_noise_is_logit_normal_under_the_schedulers_shift(stand_in, family):
     [
         ("ltx-video", {"buckets": [13, 32, 32]}, "13 frames do not suit.*choose 9 or 17"),
         ("wan", {"buckets": None, "frames": 16}, "16 frames do not suit.*choose 13 or 17"),
-        ("wan", {"preview_frames": 2}, "choose 1 or 5"),
+        ("wan", {"preview_bucket": (2, 32, 32)}, "choose 1 or 5"),
         ("ltx-video", {"buckets": [9, 48, 32]}, r"\[9, 48, 32\] .* multiples of 32"),
         ("wan", {"buckets": [9, 32, 40]}, "multiples of 16"),
         ("wan", {"buckets": [1025, 4096, 4096]}, "more than the limit"),

@@ -8,6 +8,7 @@ from typing import Any
 from tunebook.adapters import layout
 from tunebook.adapters.adapter import Adapter
 from tunebook.adapters.edit import scale
+from tunebook.analysis import album
 from tunebook.analysis.album import RESOLUTION
 from tunebook.analysis.comparison import Sources, find_runs
 from tunebook.core.errors import TunebookError, warn
@@ -33,8 +34,9 @@ __all__ = ["adapters", "batch", "blocks", "checkpoints", "dataset", "loss", "ran
 _open: dict[tuple[object, ...], Instrument] = {}
 
 
-def dataset(source: str | os.PathLike[str], *, resolution: int | Size = RESOLUTION) -> Instrument:
-    """Is my data right? A folder is cropped as for `resolution`, and a run as it really was."""
+def dataset(source: album.Source, *, resolution: int | Size = RESOLUTION) -> Instrument:
+    """Is my data right? A folder is cropped as for `resolution`, a plan as its run will be, and
+    a run as it really was."""
     if run := _as_run(source):
         return _shared(("dataset", run.folder), lambda: dataset_browser(run, resolution))
     return dataset_browser(source, resolution)
@@ -111,7 +113,7 @@ def blocks(source: Source, *, blocks: Sequence[str] | None = None, **config: Any
     return BlockSliders(adapter, blocks, draw, seed, prompt if is_prompted else None)
 
 
-def _as_run(source: Source) -> RunReader | None:
+def _as_run(source: object) -> RunReader | None:
     if isinstance(source, str | os.PathLike) and records.is_run(Path(os.path.expanduser(source))):
         return as_run(source)
     return None

@@ -17,8 +17,9 @@ from tunebook.core.errors import TunebookError, suggest
 from tunebook.core.noise import Pixels
 from tunebook.core.settings import Size
 from tunebook.core.streams import Floats
-from tunebook.data import buckets, images
+from tunebook.data import buckets, clips, frames, images
 from tunebook.data.buckets import View
+from tunebook.data.plan import Forecast
 from tunebook.store import pictures
 from tunebook.store import record as records
 from tunebook.store.reader import as_run
@@ -28,6 +29,9 @@ KINDS = ("all", "problems", "dropped", "near-duplicates", "no caption")
 READ_AT_ONCE = 100  # a dataset up to this size is surveyed unasked
 MOST_COMPARED = 30_000  # every pair is compared
 RESOLUTION = 512
+_CHANGED = "has changed since it was read"
+Source = str | os.PathLike[str] | Forecast
+Show = str | tuple[int, ...]  # one of KINDS, or a bucket
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,18 +42,25 @@ class Tile:
 
 
 class Album:
-    def __init__(self, source: str | os.PathLike[str]) -> None:
-        if not isinstance(source, str | os.PathLike):
-            raise TunebookError("give a folder of pictures, such as `config.data`, or a run")
-        self.folder = Path(os.path.expanduser(source)).resolve()
-        if not self.folder.is_dir():
-            raise TunebookError(f"{self.folder}: no such folder")
-        self.run = as_run(source) if records.is_run(self.folder) else None
-        self.entries = shelf.of_run(self.run) if self.run else shelf.of_folder(self.folder)
+    def __init__(self, source: Source, surveys: bool = True) -> None:
+        self.run, self.is_framed = None, True  # its entries say how they are cropped
+        if isinstance(source, Forecast):
+            self.folder, self.entries = source.folder, shelf.of_plan(source)
+        elif isinstance(source, str | os.PathLike):
+            self.folder = Path(os.path.expanduser(source)).resolve()
+            if not self.folder.is_dir():
+                raise TunebookError(f"{self.folder}: no such folder")
+            self.is_framed = records.is_run(self.folder)
+            self.run = as_run(source) if self.is_framed else None
+            self.entries = shelf.of_run(self.run) if self.run else shelf.of_folder(self.folder)
+        else:
+            raise TunebookError(
+                "give a folder of pictures, such as `config.data`, or a run, or `tb.plan(config)`"
+            )
         self.count = sum(entry.file is not None for entry in self.entries.values())
         self.groups: dict[str, str] | None = None  # after a survey: each look-alike's first
         self.surveyed = 0
-        if self.count <= READ_AT_ONCE:
+        if surveys and self.count <= READ_AT_ONCE:
             self.survey()
 
     def survey(self, on_progress: Callable[[], object] = lambda: None) -> None:
@@ -66,8 +77,15 @@ class Album:
                 if outline is not None and not entry.is_dropped:
                     outlines[entry.name], digests[entry.name] = outline, entry.digest
         names, groups = list(outlines)[:MOST_COMPARED], dict[str, str]()
-        for later, (at, score) in likeness.twins(np.array([outlines[n] for n in names])).items():
-            name, other = names[later], names[at]
+        # Clips of one scene look alike in any one frame, so only their exact copies count.
+        stills = [name for name in names if not entries[name].is_clip]
+        twins = likeness.twins(np.array([outlines[name] for name in stills])).items()
+        pairs = [(stills[later], stills[at], score) for later, (at, score) in twins]
+        firsts: dict[str | None, str] = {}
+        for name in (name for name in names if entries[name].is_clip):
+            if (first := firsts.setdefault(digests[name], name)) != name:
+                pairs.append((name, first, 1))
+        for name, other, score in pairs:
             groups[name] = groups.setdefault(other, other)
             is_exact = digests[name] == digests[other]
             note = f"is a duplicate of {other}" if is_exact else f"looks like {other} ({score:.0%})"
@@ -77,18 +95,21 @@ class Album:
 
     def views(self, entry: Entry, resolution: int | Size) -> Sequence[View]:
         """A run's own crops; or for a folder, the one that this resolution would give."""
-        if self.run or not entry.size or entry.is_dropped:
+        if self.is_framed or not entry.size or entry.is_dropped:
             return entry.views
         return [View(buckets.nearest(entry.size, buckets.usual_sizes(resolution)))]
 
-    def buckets(self, resolution: int | Size) -> dict[Size, int]:
+    def buckets(self, resolution: int | Size) -> dict[tuple[int, ...], int]:
         """How many pictures each has, from tall to wide. Empty for a folder before its survey."""
         trained = (e for e in self.entries.values() if not e.is_dropped and not e.is_held_out)
         views = (self.views(entry, resolution) for entry in trained)
-        counts = Counter(each[0].size for each in views if each)
-        return dict(sorted(counts.items(), key=lambda pair: pair[0][0] / pair[0][1]))
+        firsts = sorted(
+            (each[0] for each in views if each),
+            key=lambda v: (v.bucket[:-2], v.size[0] / v.size[1]),
+        )
+        return dict(Counter(view.bucket for view in firsts))
 
-    def select(self, show: str | Size, search: str, resolution: int | Size) -> list[Entry]:
+    def select(self, show: Show, search: str, resolution: int | Size) -> list[Entry]:
         """The entries of one of KINDS or of one bucket, whose name or caption has `search`."""
         if not isinstance(show, tuple | list) and show not in KINDS:
             raise TunebookError(f'cannot show "{show}"; {suggest(str(show), KINDS)}')
@@ -102,13 +123,13 @@ class Album:
         elif show == "no caption":
             entries = [e for e in entries if e.file and not e.caption and not e.is_dropped]
         elif show != "all":
-            sizes = ([view.size for view in self.views(e, resolution)] for e in entries)
+            sizes = ([view.bucket for view in self.views(e, resolution)] for e in entries)
             entries = [e for e, own in zip(entries, sizes, strict=True) if tuple(show) in own]
         wanted = search.strip().casefold()
         return [e for e in entries if wanted in f"{e.name}\n{e.caption or ''}".casefold()]
 
-    def needs_survey(self, show: str | Size) -> bool:
-        is_known = show in ("all", "no caption") or (self.run and not isinstance(show, str))
+    def needs_survey(self, show: Show) -> bool:
+        is_known = show in ("all", "no caption") or (self.is_framed and not isinstance(show, str))
         return self.groups is None and not is_known
 
 
@@ -119,23 +140,37 @@ def tile(entry: Entry, side: int = 256) -> Tile:
     return Tile(entry, np.asarray(picture) if picture else None, is_original)
 
 
+def open_clip(entry: Entry) -> tuple[Entry, clips.Clip]:
+    """Raises ValueError with the cause."""
+    assert entry.file
+    clip, digest = clips.probe(entry.file), clips.digest(entry.file)
+    if entry.digest not in (None, digest):
+        raise ValueError(_CHANGED)
+    return replace(
+        entry, size=clip.size, digest=digest, frames=clip.frames, seconds=clip.seconds
+    ), clip
+
+
 def _outlined(entry: Entry) -> tuple[Entry, Floats | None]:
     entry, picture, _ = _open(entry, 64)
     return entry, likeness.outline(picture) if picture else None
 
 
 def _open(entry: Entry, side: int) -> tuple[Entry, Image.Image | None, bool]:
-    if entry.file is None:
+    if (original := entry.file) is None:
         return entry, None, False
     try:
-        raw, digest = images.read_bytes(entry.file)
+        if entry.is_clip:
+            entry, clip = open_clip(entry)
+            return entry, Image.fromarray(frames.poster(clip, side)), True
+        raw, digest = images.read_bytes(original)
         if entry.digest not in (None, digest):
-            raise ValueError("has changed since it was read")
+            raise ValueError(_CHANGED)
         picture, size = images.decode(raw, at_least=side)
         return replace(entry, size=size, digest=digest), picture, True
     except ValueError as error:
         # A run has its own copy, and needs no original to be shown.
-        problems = () if entry.inputs and not entry.file.exists() else (str(error),)
+        problems = () if entry.inputs and not original.exists() else (str(error),)
         entry = replace(entry, problems=tuple(dict.fromkeys([*entry.problems, *problems])))
     for file in entry.inputs:
         with suppress(DamagedError):

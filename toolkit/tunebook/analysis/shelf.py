@@ -1,16 +1,23 @@
-"""What there is to browse in a folder or a run. No picture is opened here."""
+"""What there is to browse in a folder, a plan or a run. No picture is opened here."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tunebook.analysis.seen import crop_files
+from tunebook.core.config import Config
 from tunebook.core.settings import Size
+from tunebook.core.window import Window
+from tunebook.data import clips, windows
 from tunebook.data.buckets import View
 from tunebook.data.check import list_folder
 from tunebook.data.examples import relocate, source
 from tunebook.data.folders import Problem, finder
+from tunebook.data.plan import Forecast
 from tunebook.store import pictures
 from tunebook.store.reader import RunReader
+from tunebook.store.record import Example
+
+_GONE = "was taken out when the data changed"
 
 
 @dataclass(frozen=True)
@@ -20,7 +27,10 @@ class Entry:
     file: Path | None = None  # None if it is not a picture
     problems: tuple[str, ...] = ()
     is_dropped: bool = False
-    # What a run knows of it.
+    is_clip: bool = False
+    # What a run or a plan knows of it, and reading it tells.
+    frames: int = 0
+    seconds: float = 0
     digest: str | None = None
     size: Size | None = None
     views: tuple[View, ...] = ()
@@ -30,8 +40,15 @@ class Entry:
 
 def of_folder(folder: Path) -> dict[str, Entry]:
     files, captions, problems = list_folder(folder)
-    entries = {name: Entry(name, captions.get(name), file) for name, file in files.items()}
+    entries = {name: _unread(name, captions.get(name), file) for name, file in files.items()}
     return _with_problems(entries, problems)
+
+
+def of_plan(plan: Forecast) -> dict[str, Entry]:
+    return {
+        name: _known(name, each.example, each.file, each.views, each.cause)
+        for name, each in sorted(plan.planned.items())
+    }
 
 
 def of_run(run: RunReader) -> dict[str, Entry]:
@@ -39,31 +56,66 @@ def of_run(run: RunReader) -> dict[str, Entry]:
     record, made = run._record(), pictures.crops(run.folder)
     config, active = relocate(record), set(record.active)
     finders = {held_out: finder(source(config, held_out)) for held_out in (False, True)}
-    entries, inputs = {}, crop_files(run, record.examples)
+    entries = {}
     # Those in use come last, and take the place of an earlier version of themselves.
     for index in sorted(range(len(record.examples)), key=active.__contains__):
-        example, is_gone = record.examples[index], index not in active
+        example = record.examples[index]
         is_apart = source(config, example.held_out) != config.data  # so its path may be taken
-        name = example.path + " (held out)" * is_apart
-        entries[name] = Entry(
-            name,
-            example.caption or config.prompt,
-            finders[example.held_out](example.path),
-            ("was taken out when the data changed",) * is_gone,
-            is_gone,
-            example.digest,
-            (example.width, example.height) if example.width else None,
-            tuple(View(*crop) for crop in made.get(example.digest[:32], [])),
-            tuple(inputs[index]),
-            example.held_out,
+        name, crops = example.path + " (held out)" * is_apart, made.get(example.digest[:32], [])
+        cause = _too_short(example, record.config) if index in active else _GONE
+        file, views = finders[example.held_out](example.path), [View(*crop) for crop in crops]
+        if record.config.fps and not example.frames:  # to a video model, a picture is one frame
+            views = [replace(view, window=Window(0, 1, record.config.fps)) for view in views]
+        names = (pictures.input_name(example.digest, *crop) for crop in crops)
+        entries[name] = replace(
+            _known(name, example, file, views, cause),
+            caption=example.caption or config.prompt,
+            inputs=tuple(pictures.input_path(run.folder, each) for each in names),
         )
-    files, captions, problems = list_folder(config.data, without=config.masks)
+    is_video = bool(record.config.fps) or any(example.frames for example in record.examples)
+    files, captions, problems = list_folder(config.data, config.masks, video=is_video)
     if entries.keys().isdisjoint(files):  # the data is not here
         return entries
     cause = "is not listed in `examples`" if config.examples else "was added after the run began"
     for name in files.keys() - entries.keys():
-        entries[name] = Entry(name, captions.get(name), files[name], (cause,), is_dropped=True)
+        entries[name] = replace(
+            _unread(name, captions.get(name), files[name]), problems=(cause,), is_dropped=True
+        )
     return _with_problems(entries, problems)
+
+
+def _unread(name: str, caption: str | None, file: Path) -> Entry:
+    return Entry(name, caption, file, is_clip=clips.is_clip(file))
+
+
+def _known(
+    name: str, example: Example, file: Path, views: Sequence[View], cause: str | None
+) -> Entry:
+    """`cause` is why it is not trained on."""
+    return Entry(
+        name,
+        example.caption,
+        file,
+        problems=(cause,) if cause else (),
+        is_dropped=bool(cause),
+        is_clip=bool(example.frames),
+        frames=example.frames,
+        seconds=example.seconds,
+        digest=example.digest,
+        size=(example.width, example.height) if example.width else None,
+        views=tuple(views),
+        is_held_out=example.held_out,
+    )
+
+
+def _too_short(example: Example, config: Config) -> str | None:
+    lengths = [bucket[0] for bucket in config.buckets] if config.buckets else config.frames
+    try:
+        if example.frames and lengths:
+            windows.spread(example.frames, example.seconds, lengths, config.fps, 1)
+    except ValueError as error:
+        return str(error)
+    return None
 
 
 def _with_problems(entries: dict[str, Entry], problems: list[Problem]) -> dict[str, Entry]:

@@ -129,7 +129,7 @@ class Config(Table):
     preview_count: Annotated[Positive, Field(le=64)] | None = None
     preview_steps: Annotated[Positive, Field(le=1000)] | None = None
     preview_guidance: Amount | None = None
-    preview_frames: Frames | None = None
+    preview_bucket: tuple[Frames, Side, Side] | None = None
 
     backend: Literal["torch", "mlx"] | None = None
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"

@@ -47,7 +47,7 @@ class Settings:
     preview_count: int
     preview_steps: int
     preview_guidance: float | None
-    preview_frames: int | None
+    preview_bucket: Bucket | None
     backend: str
     device: str
     precision: str
@@ -61,7 +61,7 @@ class Settings:
 
     @property
     def size(self) -> Size:
-        """Of samples, and of every input where there are no buckets."""
+        """Of every input, where there is only one."""
         if self.buckets:
             return self.buckets[0][2], self.buckets[0][1]
         side = self.resolution
@@ -69,12 +69,18 @@ class Settings:
         return (side, side) if isinstance(side, int) else side
 
     @property
+    def sample_size(self) -> Size:
+        return (
+            (self.preview_bucket[2], self.preview_bucket[1]) if self.preview_bucket else self.size
+        )
+
+    @property
     def sample_window(self) -> Window | None:
         """The length and rate of samples, if they are clips."""
         if self.fps is None:
             return None
-        usual = self.buckets[0][0] if self.buckets else max(self.frames or [1])
-        return Window(0, self.preview_frames or usual, self.fps)
+        bucket = self.preview_bucket or (self.buckets[0] if self.buckets else None)
+        return Window(0, bucket[0] if bucket else max(self.frames or [1]), self.fps)
 
     @property
     def slice_size(self) -> int:

@@ -40,6 +40,10 @@ class View:
         return (own[0] - width) * across, (own[1] - height) * self.place, width, height
 
 
+def words(bucket: Sequence[int], times: str = "×") -> str:
+    return times.join(map(str, bucket))
+
+
 def sizes(settings: Settings, multiple: int, buckets: bool) -> Sequence[Size]:
     """The sizes to choose from. Buckets have no more pixels than the square has."""
     if any(side % multiple for side in settings.size):

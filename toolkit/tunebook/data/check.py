@@ -102,8 +102,8 @@ def _read(
         try:
             if video and clips.is_clip(file := files[name]):
                 clip = clips.probe(file)
-                facts = clips.digest(file), file, clip.frames, clip.seconds
-                return Item(name, captions.get(name), *clip.size, *facts)
+                facts = *clip.size, clips.digest(file), file, clip.frames, clip.seconds
+                return Item(name, captions.get(name), *facts)
             raw, digest = images.read_bytes(files[name])
             _, (width, height) = images.decode(raw, at_least=64)
         except ValueError as error:

@@ -46,9 +46,14 @@ class Clip:
     def frames(self) -> int:
         return len(self.stamps)
 
+    @property
+    def times(self) -> NDArray[np.float64]:
+        """When each frame shows, in seconds from the first."""
+        return np.asarray((self.stamps - self.stamps[0]) * self.tick)
+
     def numbers(self, window: Window) -> list[int]:
         """The frame that a player shows at each of a window's moments, or is just about to."""
-        times = (self.stamps - self.stamps[0]) * self.tick
+        times = self.times
         usual = np.median(np.diff(times)) if self.frames > 1 else self.seconds
         # Short of a half, so that rounded stamps do not decide a tie.
         slack = 0.45 * min(float(usual), 1 / window.fps)

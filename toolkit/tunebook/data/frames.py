@@ -64,8 +64,8 @@ def read(clip: Clip, numbers: Sequence[int], size: Size) -> Pixels:
 
 
 def poster(clip: Clip, side: int) -> Pixels:
-    """The middle frame, no larger than `side`: (height, width, 3)."""
-    picture: Pixels = read(clip, [clip.frames // 2], within(clip.size, side))[0]
+    """A frame no larger than `side`: (height, width, 3). Past a fade-in, but quick to reach."""
+    picture: Pixels = read(clip, [min(clip.frames // 2, 15)], within(clip.size, side))[0]
     return picture
 
 
@@ -112,5 +112,5 @@ def _shown(clip: Clip, frame: Any, size: Size) -> Pixels:
 
 
 def _damaged(clip: Clip, number: int) -> ValueError:
-    seconds = (clip.stamps[min(number, clip.frames - 1)] - clip.stamps[0]) * clip.tick
+    seconds = clip.times[min(number, clip.frames - 1)]
     return ValueError(f"is damaged after {seconds:.1f} s; copy or export it again")

@@ -43,7 +43,7 @@ def frame(record: Record, settings: Settings, family: Family, has_buckets: bool)
             + "\nGive `frames` or `buckets` a shorter length, or raise `fps`"
         )
     found = {
-        "these clips are left out; a shorter length in `frames` or `buckets` would take them:": short,
+        "these clips are left out; add a shorter length to `frames` or `buckets`:": short,
         f"these clips are too short at {settings.fps:g} fps, but have just a bucket's frames, so "
         "each is used at its own rate:": retimed,
     }

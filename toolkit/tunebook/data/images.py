@@ -77,7 +77,7 @@ def decode(
         image.load()
         width, height = full if drafted else image.size  # a TIFF turns itself as it loads
         orientation = _orientation(image)
-        flat = _to_mask(image) if mask else _to_srgb(image)
+        flat = _to_mask(image) if mask else to_srgb(image)
     except Image.DecompressionBombError:
         raise ValueError(_TOO_LARGE) from None
     except UnidentifiedImageError:
@@ -123,10 +123,10 @@ def _to_mask(image: Image.Image) -> Image.Image:
         if (np.asarray(alpha) < 128).mean() > 0.01:  # not just a soft edge or a stray pixel
             return alpha.convert("RGB")
     image.info.pop("icc_profile", None)  # these are weights, not colours
-    return _to_srgb(image).convert("L").convert("RGB")
+    return to_srgb(image).convert("L").convert("RGB")
 
 
-def _to_srgb(image: Image.Image) -> Image.Image:
+def to_srgb(image: Image.Image) -> Image.Image:
     profile = image.info.get("icc_profile")
     alpha = None
     if image.mode.startswith("I") or image.mode == "F":

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from tunebook.data.buckets import View
+from tunebook.data.buckets import View, words
 from tunebook.store.record import Example
 
 
@@ -48,9 +48,7 @@ class Forecast:
         return {stage: need.total for stage, need in self.needs.items()}
 
     def __repr__(self) -> str:
-        sizes = ", ".join(
-            f"{len(paths)} at {'×'.join(map(str, b))}" for b, paths in self.buckets.items()
-        )
+        sizes = ", ".join(f"{len(paths)} at {words(b)}" for b, paths in self.buckets.items())
         peak = amount(max(self.memory.values()))
         summary = f"{self.model}: {sizes}; about {peak} of {amount(self.available)}"
         return "\n".join([summary, *self.warnings])

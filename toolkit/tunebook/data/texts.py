@@ -66,7 +66,7 @@ def caption_warnings(record: Record, settings: Settings, encoders: Encoders) -> 
     examples, texts = record.in_use, sources(record, settings)
     lost = encoders.lost_words(texts)
     found = {
-        "these pictures have no caption; add captions, or set `prompt`:": [
+        f"these {'files' if settings.fps else 'pictures'} have no caption; add captions, or set `prompt`:": [
             example.path for example in examples if not example.caption and not settings.prompt
         ],
         "these captions have several lines, and each is read as one text; set caption_variants "

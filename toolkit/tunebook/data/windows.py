@@ -18,8 +18,7 @@ def choices(settings: Settings, multiple: int, frame_step: int) -> Sequence[Buck
         for width, height in buckets.sizes(settings, multiple, buckets=True)
         for frames in settings.frames or ()
     ]
-    preview = (settings.preview_frames or 1, *settings.size[::-1])
-    for frames, height, width in (*found, preview):
+    for frames, height, width in (*found, *filter(None, [settings.preview_bucket])):
         refuse_huge((frames, height, width))
         if height % multiple or width % multiple:
             raise TunebookError(

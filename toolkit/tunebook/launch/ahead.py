@@ -28,7 +28,7 @@ def forecast(config: Config) -> Forecast:
         size: [job.record.examples[index].path for index in dict.fromkeys(members)]
         for size, members in sorted(job.data.buckets.items())
     }
-    data, preview = job.data, View(job.settings.size, window=job.settings.sample_window)
+    data, preview = job.data, View(job.settings.sample_size, window=job.settings.sample_window)
     planned = {
         each.path: Planned(
             each, data.originals.file(each), data.views(i), data.framing.left_out.get(i)

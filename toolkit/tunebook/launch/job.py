@@ -1,7 +1,6 @@
 """A run's model, data and first adapter, put together and checked before any weights load."""
 
 import hashlib
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,11 +11,10 @@ from tunebook import backends, models
 from tunebook.adapters.adapter import Adapter
 from tunebook.adapters.layout import TEXT_ENCODER
 from tunebook.backends.memory import release
-from tunebook.core.errors import TunebookError, require
+from tunebook.core.errors import TunebookError
 from tunebook.core.lora import A, B, fitted, initial_state
 from tunebook.core.noise import Pixels, to_pixels
 from tunebook.core.protocols import (
-    Encoders,
     Family,
     Learner,
     Request,
@@ -28,14 +26,10 @@ from tunebook.core.protocols import (
 from tunebook.core.settings import Settings
 from tunebook.data import texts
 from tunebook.data.dataset import PictureData
+from tunebook.launch.limits import refuse_large_previews, refuse_unsuited
 from tunebook.store.adapter_files import read_any
 from tunebook.store.checkpoints import Checkpoint
-from tunebook.store.pictures import MAX_STRIP
 from tunebook.store.record import Record
-
-_NEED_TEXT = ("class_prompt", "caption_dropout", "preview_prompts", "quantize")
-_NEED_VIDEO = ("frames", "buckets", "fps", "windows", "preview_frames")
-_MAX_CLIPS = 2_000_000_000  # pixels, in all the frames of one step's samples
 
 
 @dataclass(frozen=True)
@@ -72,7 +66,7 @@ class Job:
         """A sample for each seed and prompt, by default those of the previews."""
         settings, labels = self.settings, labels or self.preview_labels()
         how = (
-            settings.size,
+            settings.sample_size,
             settings.preview_steps,
             settings.preview_guidance,
             settings.sample_window,
@@ -120,8 +114,14 @@ def make_job(folder: Path | None, record: Record, pretrained: models.Pretrained)
     )
     settings = Settings.of(record.config)
     encoders = family.encoders(settings)
-    _refuse_unsuited(record, settings, family, encoders)
+    refuse_unsuited(record, settings, family, encoders)
     data = PictureData(folder, record, settings, family, encoders)
+    if family.frame_step and data.buckets and "preview_bucket" not in record.defaults:
+        # Samples take the shape that most clips have.
+        fullest = max(data.buckets, key=lambda each: (each[0] > 1, len(data.buckets[each]), each))
+        record = replace(record, defaults=record.defaults | {"preview_bucket": fullest})
+        settings = Settings.of(record.config)
+    refuse_large_previews(settings, family)
     warnings = backends.choose(settings.backend)[1] + data.framing.warnings
     if encoders:
         warnings += texts.caption_warnings(record, settings, encoders)
@@ -168,34 +168,3 @@ def overlay(state: State, start: Adapter, shapes: Shapes, path: str, warnings: l
         warnings.append(f"{path}: its {left} text-encoder layers are neither used nor kept")
     weights = {layer + end: start.weights[layer + end] for layer in alphas for end in (A, B)}
     return State(state.weights | fitted(weights, shapes, path), {}, state.alphas | alphas)
-
-
-def _refuse_unsuited(
-    record: Record, settings: Settings, family: Family, encoders: Encoders | None
-) -> None:
-    model = record.asked.model
-    if settings.backend not in family.networks:
-        raise TunebookError(f'{model}: backend "mlx" trains only FLUX.1; use backend "torch"')
-    for key in _NEED_TEXT if encoders is None else ():
-        if getattr(settings, key):
-            raise TunebookError(f"{model}: is not a text-to-image model, so {key} does not apply")
-    for key in ("class_prompt",) if family.frame_step else _NEED_VIDEO:
-        if getattr(settings, key):
-            kind = "a video model" if family.frame_step else "not a video model"
-            raise TunebookError(f"{model}: is {kind}, so {key} does not apply")
-    if settings.quantize and settings.backend == "torch":
-        require("quantize", "quantize on torch", "bitsandbytes")
-    count = settings.preview_count * len(settings.preview_prompts or [""])
-    pixels, window = count * math.prod(settings.size), settings.sample_window
-    for amount, limit in (
-        (pixels, MAX_STRIP),
-        (pixels * (window.frames if window else 0), _MAX_CLIPS),
-    ):
-        if settings.preview_every and amount > limit:
-            raise TunebookError(
-                f"{count} samples at a time are more than the limit of {limit // 10**6} "
-                "megapixels; lower preview_count, or give fewer preview_prompts"
-            )
-    timesteps = getattr(family.objective, "kept", None)
-    if timesteps is not None and settings.preview_steps > len(timesteps):
-        raise TunebookError(f"preview_steps can be at most {len(timesteps)} here")

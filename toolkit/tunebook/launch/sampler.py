@@ -33,8 +33,9 @@ class Sampler:
         """With a run's model and preview settings, on whatever this machine has."""
         require("torch", "Drawing samples", "torch", "diffusers", "peft")
         here = {"backend": None, "device": "auto", "prompt": record.trigger}
-        if changes.keys() & {"resolution", "frames"}:
-            here["buckets"] = None
+        if changes.keys() & {"resolution", "frames"}:  # which then shape a video model's samples
+            here |= {"buckets": None, "preview_bucket": None}
+            record = replace(record, defaults=record.defaults | {"preview_bucket": None})
         asked = revise(record.asked, {**_NO_DATA, **here, **changes})
         self._record = replace(record, asked=asked, examples=(), active=())
 

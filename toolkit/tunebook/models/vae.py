@@ -1,5 +1,5 @@
-"""Between pictures or clips and the latents that a denoiser sees. Always in float32: SDXL's VAE overflows
-in less. A video VAE works in tiles."""
+"""Between pictures or clips and the latents that a denoiser sees. Always in float32: SDXL's
+VAE overflows in less. A video VAE works in tiles."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext

@@ -1,10 +1,12 @@
 """Plain functions from a run, a dataset or an adapter to a matplotlib Figure."""
 
 from tunebook.views.adapters import plot_diff, plot_drift, plot_spectrum
+from tunebook.views.batch import plot_batch
 from tunebook.views.checkpoints import plot_checkpoints
+from tunebook.views.clips import plot_clip
 from tunebook.views.dataset import plot_dataset
 from tunebook.views.loss import plot_loss
-from tunebook.views.pictures import plot_batch, plot_samples
+from tunebook.views.pictures import plot_samples
 from tunebook.views.ranking import plot_ranking
 from tunebook.views.runs import plot_runs
 from tunebook.views.training import plot_training
@@ -12,6 +14,7 @@ from tunebook.views.training import plot_training
 __all__ = [
     "plot_batch",
     "plot_checkpoints",
+    "plot_clip",
     "plot_dataset",
     "plot_diff",
     "plot_drift",

@@ -1,7 +1,6 @@
 """Is my data right?"""
 
 import math
-import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,23 +8,25 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from tunebook.analysis.album import MOST_COMPARED, RESOLUTION, Album, Tile, tile
+from tunebook.analysis.album import MOST_COMPARED, RESOLUTION, Album, Show, Source, Tile, tile
+from tunebook.core.noise import Pixels
 from tunebook.core.settings import Size
-from tunebook.data.buckets import View
+from tunebook.data.buckets import View, words
+from tunebook.data.check import kinds
 from tunebook.views import style
 
 PAGE, _COLUMNS = 15, 5
 
 
 def plot_dataset(
-    source: str | os.PathLike[str],
+    source: Source,
     page: int = 1,
     *,
-    show: str | Size = "all",
+    show: Show = "all",
     search: str = "",
     resolution: int | Size = RESOLUTION,
 ) -> Figure:
-    """Fifteen pictures of a folder or a run, each with its crop, its caption and its problems."""
+    """Fifteen files of a folder, a plan or a run, each with its crop, caption and problems."""
     album = Album(source)
     chosen = album.select(show, search, resolution)
     tiles = [tile(entry) for entry in style.paged(chosen, page, PAGE)]
@@ -39,11 +40,12 @@ def summary(album: Album) -> str:
         "with a problem": sum(bool(e.problems) for e in entries),
         "dropped": sum(e.is_dropped for e in entries),
     }
-    words = ", ".join(f"{count:,} {what}" for what, count in counts.items())
+    moving = sum(e.is_clip for e in entries)
+    facts = ", ".join(f"{count:,} {what}" for what, count in counts.items())
     more = " so far; pictures are read a page at a time" if album.groups is None else ""
     if album.groups is not None and album.count > MOST_COMPARED:
         more = f"; look-alikes are of the first {MOST_COMPARED:,}"
-    return f"{album.count:,} picture{'s' * (album.count != 1)}, {words}{more}"
+    return f"{kinds(album.count - moving, moving)}, {facts}{more}"
 
 
 def dataset_figure(
@@ -59,7 +61,8 @@ def dataset_figure(
     chart = 1.5 if len(counts) > 1 else 0
     figure = style.figure(0.55 + sum(heights) + chart, layout="none")
     style.heading(figure, f"{style.shorten(album.folder.name, 24)}: {summary(album)}")
-    hint = f"{where}. A frame is a crop; what is faded never reaches the model."
+    box = "box" if any(each.entry.is_clip for each in tiles) else "frame"
+    hint = f"{where}. A {box} is a crop; what is faded never reaches the model."
     style.subheading(figure, hint)
     if not tiles:
         style.nothing_yet(figure, "Nothing matches")
@@ -82,8 +85,13 @@ def _words(each: Tile, views: Sequence[View]) -> tuple[str, str]:
     """What to write under a picture: its facts, and its problems."""
     entry, lines = each.entry, []
     if entry.size:
-        bucket = f" → {views[0].size[0]}×{views[0].size[1]}" if views else ""
-        lines.append(f"{entry.size[0]}×{entry.size[1]}{bucket}")
+        lines.append(words(entry.size) + (f" → {words(views[0].size)}" if views else ""))
+        if entry.frames:
+            lines.append(f"{entry.frames:,} frames in {entry.seconds:.1f} s")
+        if entry.frames and (windows := [*{view.window for view in views if view.window}]):
+            lines.append(
+                f"→ {len(windows)} window{'s' * (len(windows) > 1)} of {windows[0].frames} frames"
+            )
         if views and (gain := views[0].size[0] / views[0].box(entry.size)[2]) > 1.25:
             lines.append(f"enlarged {gain:.1f}×, so it blurs")
     if each.picture is not None and not each.is_original:
@@ -96,6 +104,15 @@ def _words(each: Tile, views: Sequence[View]) -> tuple[str, str]:
     return "\n".join(lines), style.wrap(cause, 29, 4)
 
 
+def with_crops(picture: Pixels, views: Sequence[View]) -> Pixels:
+    """Faded where none of them reaches."""
+    height, width = picture.shape[:2]
+    kept = np.zeros((height, width, 1), bool)
+    for left, top, across, down in {view.box((width, height)) for view in views}:
+        kept[round(top) : round(top + down), round(left) : round(left + across)] = True
+    return np.where(kept, picture, picture // 3 + 170)
+
+
 def _draw_tile(axes: Axes, each: Tile, views: Sequence[View]) -> None:
     style.frameless(axes)
     axes.set(xlim=(-0.5, 0.5), ylim=(0.48, -0.48), autoscale_on=False)
@@ -105,10 +122,10 @@ def _draw_tile(axes: Axes, each: Tile, views: Sequence[View]) -> None:
         return
     height, width = each.picture.shape[:2]
     boxes = {view.box((width, height)) for view in views} if each.is_original else set()
-    kept = np.full((height, width, 1), not boxes and not each.entry.is_dropped)
-    for left, top, across, down in boxes:
-        kept[round(top) : round(top + down), round(left) : round(left + across)] = True
-    style.show(axes, np.where(kept, each.picture, each.picture // 3 + 170), 0, 0)
+    is_whole = not boxes and not each.entry.is_dropped
+    style.show(
+        axes, each.picture if is_whole else with_crops(each.picture, views if boxes else ()), 0, 0
+    )
     unit = 0.96 / max(width, height)
     for left, top, across, down in boxes:
         corner = (left - width / 2) * unit, (top - height / 2) * unit
@@ -116,15 +133,19 @@ def _draw_tile(axes: Axes, each: Tile, views: Sequence[View]) -> None:
         axes.add_patch(frame).set(edgecolor=style.BLUE, linewidth=1.5)
 
 
-def _draw_buckets(axes: Axes, counts: dict[Size, int]) -> None:
-    is_crowded = len(counts) > 12
-    names = [(f"{w}\n{h}" if is_crowded else f"{w}×{h}") for w, h in counts]
+def _draw_buckets(axes: Axes, counts: dict[tuple[int, ...], int]) -> None:
+    is_video = len(next(iter(counts))) == 3
+    is_crowded = len(counts) > (10 if is_video else 12)
+    names = [words(bucket, "\n" if is_crowded else "×") for bucket in counts]
     axes.bar_label(axes.bar(names, list(counts.values()), 0.6, color=style.BLUE), fontsize=8)
+    noun = "file" if is_video else "picture"
     style.chart(
-        axes, "Buckets: a batch comes from one, so a lone picture fills its batch", "", "pictures"
+        axes, f"Buckets: a batch comes from one, so a lone {noun} fills its batch", "", f"{noun}s"
     )
     axes.set(xlim=(-0.6, max(len(counts), 8) - 0.4), ylim=(0, 1.35 * max(counts.values())))
-    axes.set_xlabel("width × height", labelpad=1, fontsize=9)
+    axes.set_xlabel(
+        "frames × height × width" if is_video else "width × height", labelpad=1, fontsize=9
+    )
     axes.set_yticks([])
     axes.tick_params(labelsize=7 if is_crowded else 8)
     axes.grid(False)

@@ -13,6 +13,7 @@ from tunebook.views.style import png, printable
 
 RED = "var(--jp-error-color1, #d32f2f)"
 _TEXT = "white-space: pre-wrap; overflow-wrap: anywhere; font: inherit; line-height: 1.4; margin: 0"
+_VIDEO = "display: block; width: 100%; height: 240px; background: #222"
 _CELL = "text-align: left; vertical-align: top; padding: 2px 12px 2px 0; min-width: 5em"
 
 
@@ -29,6 +30,18 @@ def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
         for tag, row in [("th", head), *(("td", row) for row in rows)]
     ]
     return f"<table><tr>{'</tr><tr>'.join(lines)}</tr></table>" if len(lines) > 1 else ""
+
+
+def players(clips: Iterable[tuple[str, bytes]]) -> str:
+    """MP4 files under their labels, side by side, playing round and round."""
+    figures = "".join(
+        f'<div style="flex: 0 1 400px; min-width: 0">{text(label)}<video autoplay loop muted '
+        f'playsinline controls style="{_VIDEO}" '
+        f'src="data:video/mp4;base64,{b64encode(raw).decode()}"></video></div>'
+        for label, raw in clips
+    )
+    row = "display: flex; flex-wrap: wrap; gap: 8px 16px; margin: 8px 0"
+    return f'<div style="{row}">{figures}</div>' if figures else ""
 
 
 def image(figure: Figure, description: str) -> str:

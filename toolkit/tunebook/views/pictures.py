@@ -1,23 +1,20 @@
-"""What does the model make, what did it see, and what is in the folder?"""
+"""What does the model make, and what is in the folder?"""
 
 import bisect
 import math
 import textwrap
 
-import numpy as np
 from matplotlib.figure import Figure
 
+from tunebook.analysis.album import tile
 from tunebook.analysis.curves import spread
-from tunebook.core.noise import to_pixels
-from tunebook.data import images
+from tunebook.analysis.shelf import Entry
 from tunebook.data.check import Findings
 from tunebook.store import pictures
-from tunebook.store.batch import Batch
 from tunebook.store.reader import RunLike, RunReader, as_run
 from tunebook.views import style
 
 _COLUMNS = 8
-BATCH_PAGE = 32
 _MOST_ITEMS = 18
 
 
@@ -36,7 +33,8 @@ def samples_height(run: RunReader) -> float:
 
 
 def draw_samples(panel: style.Panel, run: RunReader, last_step: int | None = None) -> None:
-    style.heading(panel, "Samples: a row keeps its seed, so only training changes it")
+    what = "Middle frames of the samples" if run.config.fps else "Samples"
+    style.heading(panel, f"{what}: a row keeps its seed, so only training changes it")
     steps = [step for step in run.sample_steps() if last_step is None or step <= last_step]
     if not steps:
         style.nothing_yet(panel, "No samples yet")
@@ -72,44 +70,11 @@ def draw_samples(panel: style.Panel, run: RunReader, last_step: int | None = Non
     axes.set_anchor("W")
 
 
-def plot_batch(run: RunLike, step: int, page: int = 1) -> Figure:
-    """The examples of a step, 32 to a page, after the crop and with their noise."""
-    return batch_figure(as_run(run).batch(step), page)
-
-
-def batch_figure(batch: Batch, page: int = 1) -> Figure:
-    shown = list(style.paged(range(len(batch.paths)), page, BATCH_PAGE))
-    count = len(shown)
-    figure = style.figure(0.35 + 1.75 * math.ceil(count / 4))
-    part = f" ({shown[0] + 1}-{shown[-1] + 1} of {len(batch.paths)})" * (count < len(batch.paths))
-    is_latent = batch.noised.shape[1:] != (3, *batch.pixels.shape[1:3])
-    seen = "three channels of its noised latent" if is_latent else "the model's input"
-    masked = "" if batch.masks is None else " (dark where masked)"
-    style.heading(figure, f"Batch of step {batch.step}{part}: each picture{masked}, then {seen}")
-    # A noised input reaches well past [-1, 1]; scaled, not clipped, it shows all that is there.
-    channels = batch.noised[shown, :3]
-    noised = to_pixels(channels / np.abs(channels).max(axis=(1, 2, 3), keepdims=True).clip(min=1))
-    pixels = batch.pixels[shown]
-    if batch.masks is not None:
-        pixels = (pixels * (0.25 + batch.masks[shown, ..., None] / 340)).astype(np.uint8)
-    for at, index in enumerate(shown):
-        axes = figure.add_subplot(math.ceil(count / 4), 4, at + 1)
-        style.show(axes, pixels[at], 0, 0)
-        style.show(axes, noised[at], 1, 0)
-        style.frameless(axes)
-        axes.set(xlim=(-0.5, 1.5), ylim=(0.5, -0.5))
-        axes.set_title(style.shorten(batch.paths[index], 28), **style.literal())
-        facts = f"timestep {batch.timesteps[index]:.0f}, loss {batch.losses[index]:.3g}"
-        caption = style.shorten(batch.captions[index] or "", 30)
-        axes.set_xlabel(f"{facts}\n{caption}".strip(), **style.literal())
-    return figure
-
-
 def findings_figure(findings: Findings) -> Figure:
     """The first pictures of a checked folder, as they will be read."""
     items = findings.items[:_MOST_ITEMS]
     rows = math.ceil(len(items) / 6)
-    figure = style.figure(0.4 + 1.8 * rows)
+    figure = style.figure(0.4 + (1.95 if any(item.frames for item in items) else 1.8) * rows)
     part = f" (first {len(items)} shown)" if len(items) < len(findings.items) else ""
     style.heading(figure, style.shorten(repr(findings).partition("\n")[0] + part, 90))
     for index, item in enumerate(items):
@@ -117,11 +82,11 @@ def findings_figure(findings: Findings) -> Figure:
         style.frameless(axes)
         axes.set_title(style.shorten(item.path, 18), **style.literal())
         caption = style.shorten(item.caption or "", 20)
-        axes.set_xlabel(f"{item.width} × {item.height}\n{caption}".strip(), **style.literal())
-        try:
-            picture, _ = images.decode(images.read_bytes(item.file)[0], at_least=256)
-        except ValueError:
-            continue  # changed since the check; its name stays, with an empty frame
-        picture.thumbnail((256, 256))
-        axes.imshow(np.asarray(picture))
+        length = f"\n{item.frames:,} frames, {item.seconds:.1f} s" if item.frames else ""
+        axes.set_xlabel(
+            f"{item.width} × {item.height}{length}\n{caption}".strip(), **style.literal()
+        )
+        shown = tile(Entry(item.path, file=item.file, is_clip=bool(item.frames))).picture
+        if shown is not None:  # or it has changed since the check, and its frame stays empty
+            axes.imshow(shown)
     return figure

@@ -1,10 +1,20 @@
 """What will the model be shown, and will it fit?"""
 
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
 import numpy as np
 from matplotlib.figure import Figure
 
-from tunebook.data import images
-from tunebook.data.folders import finder
+from tunebook.analysis import shelf
+from tunebook.analysis.curves import spread
+from tunebook.analysis.reel import reel
+from tunebook.analysis.shelf import Entry
+from tunebook.core.errors import TunebookError
+from tunebook.core.noise import Pixels
+from tunebook.data import frames, images
+from tunebook.data.buckets import words
+from tunebook.data.check import kinds
 from tunebook.data.plan import Forecast, amount
 from tunebook.views import style
 
@@ -23,26 +33,37 @@ def plan_figure(plan: Forecast) -> Figure:
 def _draw_buckets(panel: style.Panel, plan: Forecast) -> None:
     fullest = sorted(plan.buckets, key=lambda size: -len(plan.buckets[size]))[:_MOST_BUCKETS]
     part = f" (fullest {len(fullest)} of {len(plan.buckets)})" * (len(fullest) < len(plan.buckets))
-    style.heading(panel, f"Buckets{part}: a batch comes from one row, cropped as shown")
-    axes, find = panel.subplots(), finder(plan.folder)
-    for y, size in enumerate(fullest):
-        scale = min(1, 160 / max(size))
-        small = max(round(size[0] * scale), 1), max(round(size[1] * scale), 1)
-        for x, path in enumerate(plan.buckets[size][:_COLUMNS]):
-            try:
-                raw, _ = images.read_bytes(find(path))
-                style.show(axes, images.crop(images.decode(raw, at_least=160)[0], small), x, y)
-            except ValueError:
-                continue  # changed since the plan was made
+    is_video = len(fullest[0]) == 3
+    title = "Buckets of frames × height × width" if is_video else "Buckets"
+    style.heading(panel, f"{title}{part}: a batch comes from one row, cropped as shown")
+    axes, entries = panel.subplots(), shelf.of_plan(plan)
+    for y, bucket in enumerate(fullest):
+        with suppress(ValueError, TunebookError):  # changed since the plan was made
+            for x, picture in enumerate(_row([entries[path] for path in plan.buckets[bucket]])):
+                style.show(axes, picture, x, y)
     style.frameless(axes)
     axes.set(xlim=(-0.5, _COLUMNS - 0.5), ylim=(len(fullest) - 0.5, -0.5), anchor="W")
-    counts = (len(plan.buckets[size]) for size in fullest)
-    labels = [
-        f"{width} × {height}\n{count:,} picture{'s' * (count > 1)}"
-        for (width, height), count in zip(fullest, counts, strict=True)
-    ]
+    labels = []
+    for bucket in fullest:
+        moving = sum(entries[path].is_clip for path in plan.buckets[bucket])
+        labels.append(
+            f"{words(bucket, ' × ')}\n{kinds(len(plan.buckets[bucket]) - moving, moving)}"
+        )
     axes.set_yticks(range(len(fullest)), labels, fontsize=9)
     axes.tick_params(length=0)
+
+
+def _row(entries: Sequence[Entry]) -> Iterator[Pixels]:
+    """The first pictures of a bucket, or frames of its first clip."""
+    for entry in entries[:_COLUMNS]:
+        assert entry.file
+        if not entry.is_clip:
+            picture, _ = images.decode(images.read_bytes(entry.file)[0], at_least=160)
+            yield images.crop(picture, frames.within(entry.views[0].size, 160))
+        elif (window := reel(entry).after) is not None:
+            yield from window[spread(len(window), _COLUMNS)]
+            if len(window) > 1:
+                return
 
 
 def _draw_memory(panel: style.Panel, plan: Forecast) -> None:

@@ -14,10 +14,10 @@ from tunebook.core.config import PATHS
 from tunebook.core.errors import TunebookError
 from tunebook.store import atomic
 from tunebook.store.reader import RunReader
-from tunebook.views import adapters, checkpoints, dataset, style, tables
+from tunebook.views import adapters, checkpoints, clips, dataset, style, tables
 from tunebook.views import ranking as ranking_view
+from tunebook.views.batch import batch_figure
 from tunebook.views.markup import RED, image, table, text
-from tunebook.views.pictures import batch_figure
 from tunebook.views.summary import describe
 from tunebook.views.training import plot_training
 
@@ -26,7 +26,7 @@ _START = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="generator" content="Tunebook">"""
 _HEAD = """
 <meta http-equiv="Content-Security-Policy"
- content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+ content="default-src 'none'; img-src data:; media-src data:; style-src 'unsafe-inline'">
 <meta name="viewport" content="width=device-width">
 <style>
 :root { color-scheme: light dark }
@@ -99,6 +99,8 @@ def _learning(run: RunReader) -> Iterator[str]:
 def _checkpoints(run: RunReader) -> Iterator[str]:
     for number in _pages(len(checkpoints.labels(run)), checkpoints.PAGE):
         yield image(checkpoints.plot_checkpoints(run, number), "Samples by step")
+    for step in run.sample_steps()[-1:]:
+        yield clips.sample_players(run, step)
 
 
 def _ranking(run: RunReader) -> Iterator[str]:

@@ -69,7 +69,11 @@ def heading(panel: Panel, text: str) -> None:
 
 def subheading(drawn: Figure, text: str) -> None:
     """For a figure without a layout."""
-    drawn.text(0.005, 1 - 0.42 / drawn.get_figheight(), text, **literal())
+    note(drawn, 0.42, text)
+
+
+def note(drawn: Figure, top: float, text: str, color: str = "black") -> None:
+    drawn.text(0.005, 1 - top / drawn.get_figheight(), text, color=color, **literal())
 
 
 def chart(axes: Axes, title: str, xlabel: str, ylabel: str) -> None:

@@ -8,7 +8,7 @@ from tunebook.analysis.shelf import Entry
 from tunebook.store.batch import Batch
 from tunebook.store.reader import RunReader
 from tunebook.views import markup, style
-from tunebook.views.pictures import BATCH_PAGE
+from tunebook.views.batch import BATCH_PAGE
 from tunebook.views.summary import cause, describe
 
 

@@ -10,10 +10,11 @@ import ipywidgets as w
 from tunebook.store.reader import RunReader
 from tunebook.store.status import Status
 from tunebook.views import plot_batch, plot_loss, plot_samples
+from tunebook.views.clips import sample_players
 from tunebook.views.markup import RED, text
 from tunebook.views.summary import describe
 from tunebook.widgets.feed import Feed, explain
-from tunebook.widgets.panels import Plot, StepPicker
+from tunebook.widgets.panels import Players, Plot, StepPicker
 
 _BAR_STYLES = {"finished": "success", "stopped": "warning", "failed": "danger", "killed": "danger"}
 
@@ -35,13 +36,14 @@ class Dashboard(w.VBox):  # type: ignore[misc]
         self.stop_button = self._button("Stop", "stop", "Save a checkpoint, then stop", stop)
         self.resume_button = self._button("Resume", "play", "Go on from the last save", resume)
         self.loss, self.samples, self.batch = Plot("loss"), Plot("samples"), Plot("batch")
+        self.players = Players()
         self.samples_picker = StepPicker("Samples up to step", self._feed.wake)
         self.batch_picker = StepPicker("Batch of step", self._feed.wake)
         controls = w.HBox([self.progress, self.stop_button, self.resume_button])
         super().__init__(
             [
                 *(self.headline, controls, self.message, self.loss.box),
-                *(self.samples_picker.box, self.samples.box),
+                *(self.samples_picker.box, self.samples.box, self.players.box),
                 *(self.batch_picker.box, self.batch.box),
             ],
             layout={"max_width": "910px"},
@@ -101,6 +103,7 @@ class Dashboard(w.VBox):  # type: ignore[misc]
         step = self.samples_picker.choose(sampled)
         shown = cuts, step, bisect.bisect(sampled, step or 0)
         self.samples.show(shown, partial(plot_samples, run, step) if sampled else None)
+        self.players.show(shown, None if step is None else partial(sample_players, run, step))
 
         step = self.batch_picker.choose(run._log.table()["step"])
         self.batch.show((cuts, step), partial(plot_batch, run, step) if step else None)

@@ -1,6 +1,5 @@
 """The dataset browser."""
 
-import os
 import threading
 from collections.abc import Hashable
 from functools import lru_cache
@@ -8,16 +7,18 @@ from functools import lru_cache
 import ipywidgets as w
 from matplotlib.figure import Figure
 
-from tunebook.analysis.album import KINDS, Album, tile
+from tunebook.analysis.album import KINDS, Album, Show, Source, tile
+from tunebook.analysis.shelf import Entry
 from tunebook.core.settings import Size
-from tunebook.data.buckets import usual_sizes
+from tunebook.data.buckets import usual_sizes, words
 from tunebook.views import dataset, markup, style, tables
 from tunebook.widgets import controls
+from tunebook.widgets.clips import ClipPanel
 from tunebook.widgets.instrument import Instrument
 from tunebook.widgets.panels import Plot
 
 
-def dataset_browser(source: str | os.PathLike[str], resolution: int | Size) -> Instrument:
+def dataset_browser(source: Source, resolution: int | Size) -> Instrument:
     usual_sizes(resolution)  # refuses a bad one
     album = Album(source)
     run, version, surveyor = album.run, _version(album), None
@@ -31,6 +32,7 @@ def dataset_browser(source: str | os.PathLike[str], resolution: int | Size) -> I
     crop = controls.dropdown("Crop to", list(zip(names, sizes, strict=True)), 190)
     read_all = controls.button("Read all", "Find damaged pictures, look-alikes and buckets")
     plot, progress, details = Plot("dataset"), w.HTML(), w.HTML()
+    clips, on_page = ClipPanel(), list[Entry]()
     pager.restart_on(show, search)
     read = lru_cache(4 * dataset.PAGE)(tile)
 
@@ -44,9 +46,9 @@ def dataset_browser(source: str | os.PathLike[str], resolution: int | Size) -> I
     read_all.on_click(survey)
 
     @lru_cache(1)
-    def choices(_: Hashable, size: int | Size) -> list[tuple[str, str | Size]]:
+    def choices(_: Hashable, size: int | Size) -> list[tuple[str, Show]]:
         counts = album.buckets(size).items()
-        return [*((k, k) for k in KINDS), *((f"{s[0]} × {s[1]}: {n:,}", s) for s, n in counts)]
+        return [*((k, k) for k in KINDS), *((f"{words(s, ' × ')}: {n:,}", s) for s, n in counts)]
 
     def update() -> None:
         nonlocal album, version, surveyor
@@ -65,16 +67,22 @@ def dataset_browser(source: str | os.PathLike[str], resolution: int | Size) -> I
             chosen = album.select(*asked)
             page = pager.choose(len(chosen), wanted)
             tiles = [read(entry) for entry in style.paged(chosen, page, dataset.PAGE)]
-            details.value = tables.entries_table(each.entry for each in tiles)
+            on_page[:] = [each.entry for each in tiles]
+            details.value = tables.entries_table(on_page)
             where = style.page_words(chosen, page, dataset.PAGE)
             return dataset.dataset_figure(album, tiles, asked[2], where)
 
         plot.show((album, is_read, asked, wanted), None if is_waiting else draw)
         details.layout.display = "none" if is_waiting else None
+        clips.update([] if is_waiting else on_page)
 
-    bar = controls.row(show, search, *([] if run else [crop]), pager.box, read_all, progress)
+    bar = controls.row(
+        show, search, *([] if album.is_framed else [crop]), pager.box, read_all, progress
+    )
     title = f"Dataset browser of {album.folder.name}"
-    instrument = Instrument(title, [bar, plot.box, details], update, [run] if run else [])
+    instrument = Instrument(
+        title, [bar, plot.box, clips.box, details], update, [run] if run else []
+    )
     return instrument
 
 

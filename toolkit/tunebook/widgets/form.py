@@ -20,6 +20,8 @@ _MODELS = (
     "black-forest-labs/FLUX.2-klein-base-4B",
     "stable-diffusion-v1-5/stable-diffusion-v1-5",
     "stabilityai/stable-diffusion-xl-base-1.0",
+    "Lightricks/LTX-Video",
+    "Wan-AI/Wan2.1-T2V-1.3B-Diffusers",
 )
 # A config key: its label, and what an empty field means.
 _FIELDS = {

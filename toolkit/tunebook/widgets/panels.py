@@ -43,6 +43,23 @@ class Plot:
         return True
 
 
+class Players:
+    """Clips that play. They start again only when they are others."""
+
+    def __init__(self) -> None:
+        self.box = w.HTML(layout={"display": "none"}).add_class("tunebook-players")
+        self._shown: Hashable = object()
+
+    def show(self, key: Hashable, make: Callable[[], str] | None) -> None:
+        if key != self._shown:
+            try:
+                self.box.value = make() if make else ""
+            except TunebookError as error:
+                self.box.value = text(str(error))
+            self.box.layout.display = None if self.box.value else "none"
+            self._shown = key
+
+
 class StepPicker:
     """A slider over recorded steps. It follows the newest until the user picks another."""
 

@@ -9,12 +9,13 @@ from matplotlib.figure import Figure
 from tunebook.analysis.ranking import Rank, ranking
 from tunebook.store.reader import RunReader
 from tunebook.views import ranking as ranking_view
-from tunebook.views import tables
-from tunebook.views.pictures import BATCH_PAGE, batch_figure
+from tunebook.views import style, tables
+from tunebook.views.batch import BATCH_PAGE, batch_figure
+from tunebook.views.clips import batch_players
 from tunebook.views.training import Spike, training_figure
 from tunebook.widgets import controls
 from tunebook.widgets.instrument import Instrument
-from tunebook.widgets.panels import Plot, StepPicker
+from tunebook.widgets.panels import Players, Plot, StepPicker
 
 _MOST_SPIKES = 9
 # A button lies over each ring of the picture. Without this, they stand in a row beside it.
@@ -32,9 +33,15 @@ class _Batches:
     def __init__(self, run: RunReader, step: int | None) -> None:
         self._run = run
         self.picker, self._pager = StepPicker("Batch of step"), controls.Pager(BATCH_PAGE)
-        self._plot, self._table = Plot("batch"), w.HTML()
+        self._plot, self._players, self._table = Plot("batch"), Players(), w.HTML()
         self.picker.box.children += tuple(controls.arrows(self.picker.slider, "step"))
-        self.children = [self.picker.box, self._pager.box, self._plot.box, self._table]
+        self.children = [
+            self.picker.box,
+            self._pager.box,
+            self._plot.box,
+            self._players.box,
+            self._table,
+        ]
         if step is not None:
             run.batch(step)  # raises, and names the nearest steps
             self.pick(step)
@@ -50,13 +57,18 @@ class _Batches:
             self._pager.choose(table["example"].shape[1]),
         )
 
+        key = self._run._log.position()[0], step, page
+
         def draw() -> Figure:
             self._table.value = ""
+            self._players.show(None, None)
             batch = self._run.batch(step or 0)
             self._table.value = tables.batch_table(self._run, batch, page)
+            shown = style.paged(range(len(batch.paths)), page, BATCH_PAGE)
+            self._players.show(key, lambda: batch_players(self._run, batch, shown))
             return batch_figure(batch, page)
 
-        self._plot.show((self._run._log.position()[0], step, page), draw if step else None)
+        self._plot.show(key, draw if step else None)
         self._table.layout.display = None if step else "none"
 
 

@@ -1,0 +1,89 @@
+"""One clip, before and after bucketing, small enough to show."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from tunebook.analysis.album import open_clip
+from tunebook.analysis.curves import spread
+from tunebook.analysis.shelf import Entry
+from tunebook.core.errors import TunebookError
+from tunebook.core.noise import Pixels
+from tunebook.core.window import Window
+from tunebook.data import frames
+from tunebook.data.buckets import View
+from tunebook.data.clips import Clip
+from tunebook.store import movies
+
+SIDE = 400
+_MOST_SECONDS, _MOST_FPS = 10, 30  # of the original, in a player
+
+
+@dataclass(frozen=True, eq=False)
+class Reel:
+    entry: Entry
+    clip: Clip | None  # None where a run has outlived its originals
+    views: list[View]  # the most central crop of each window, in order
+    view: View | None  # the chosen one
+
+    def overview(self, count: int) -> list[tuple[float, Pixels]]:
+        """Frames from the start of the whole clip to its end, with their times."""
+        if self.clip is None:
+            return []
+        numbers = list(spread(self.clip.frames, count))
+        pixels = self._read(numbers, frames.within(self.clip.size, SIDE // 2))
+        return list(zip(self.clip.times[numbers].tolist(), pixels, strict=True))
+
+    def before(self) -> tuple[Pixels, float] | None:
+        """The original for as long as the window lasts, or else its start; and its rate."""
+        if self.clip is None:
+            return None
+        chosen, rate = (
+            self.view and self.view.window,
+            min(self.clip.frames / self.clip.seconds, _MOST_FPS),
+        )
+        start, end = (chosen.start, chosen.end) if chosen else (0, self.clip.seconds)
+        count = max(round(min(end - start, _MOST_SECONDS) * rate), 1)
+        numbers = self.clip.numbers(Window(round(start * rate), count, rate))
+        return self._read(numbers, frames.within(self.clip.size, SIDE)), rate
+
+    @cached_property
+    def after(self) -> Pixels | None:
+        """The chosen window: a run's own copy, or what a run would make."""
+        view = self.view
+        if view is None or view.window is None:
+            return None
+        if self.entry.inputs:
+            return movies.read(self.entry.inputs[self.entry.views.index(view)].with_suffix(".mp4"))
+        assert self.clip
+        size = frames.within(view.size, SIDE)
+        whole = self._read(self.clip.numbers(view.window), frames.covering(self.clip.size, size))
+        return frames.crop(whole, size, view.place)
+
+    def _read(self, numbers: list[int], size: tuple[int, int]) -> Pixels:
+        assert self.clip
+        try:
+            return frames.read(self.clip, numbers, size)
+        except ValueError as error:
+            raise TunebookError(f"{self.entry.name}: {error}") from error
+
+
+def central(entry: Entry) -> list[View]:
+    views = sorted(entry.views, key=lambda view: (view.flip, abs(view.place - 0.5)), reverse=True)
+    by_window = {view.window: view for view in views if view.window}
+    return [by_window[window] for window in sorted(by_window)]
+
+
+def reel(entry: Entry, window: int = 1) -> Reel:
+    """Windows are counted from 1."""
+    if not entry.is_clip:
+        raise TunebookError(f"{entry.name}: is not a clip")
+    views = central(entry)
+    if window not in range(1, max(len(views), 1) + 1):
+        raise TunebookError(f"{entry.name}: has no window {window}; it has {len(views)}")
+    try:
+        entry, clip = open_clip(entry)
+    except ValueError as error:
+        if not entry.inputs:
+            raise TunebookError(f"{entry.name}: {error}") from error
+        clip = None
+    return Reel(entry, clip, views, views[window - 1] if views else None)

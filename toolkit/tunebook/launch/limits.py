@@ -1,0 +1,47 @@
+"""Settings that are valid alone, but that a model cannot take."""
+
+import math
+
+from tunebook.core.errors import TunebookError, require
+from tunebook.core.protocols import Encoders, Family
+from tunebook.core.settings import Settings
+from tunebook.store.pictures import MAX_STRIP
+from tunebook.store.record import Record
+
+_NEED_TEXT = ("class_prompt", "caption_dropout", "preview_prompts", "quantize")
+_NEED_VIDEO = ("frames", "buckets", "fps", "windows", "preview_bucket")
+_MAX_CLIPS = 2_000_000_000  # pixels, in all the frames of one step's samples
+
+
+def refuse_unsuited(
+    record: Record, settings: Settings, family: Family, encoders: Encoders | None
+) -> None:
+    model = record.asked.model
+    if settings.backend not in family.networks:
+        raise TunebookError(f'{model}: backend "mlx" trains only FLUX.1; use backend "torch"')
+    for key in _NEED_TEXT if encoders is None else ():
+        if getattr(settings, key):
+            raise TunebookError(f"{model}: is not a text-to-image model, so {key} does not apply")
+    for key in ("class_prompt",) if family.frame_step else _NEED_VIDEO:
+        if getattr(settings, key):
+            kind = "a video model" if family.frame_step else "not a video model"
+            raise TunebookError(f"{model}: is {kind}, so {key} does not apply")
+    if settings.quantize and settings.backend == "torch":
+        require("quantize", "quantize on torch", "bitsandbytes")
+
+
+def refuse_large_previews(settings: Settings, family: Family) -> None:
+    count = settings.preview_count * len(settings.preview_prompts or [""])
+    pixels, window = count * math.prod(settings.sample_size), settings.sample_window
+    for amount, limit in (
+        (pixels, MAX_STRIP),
+        (pixels * (window.frames if window else 0), _MAX_CLIPS),
+    ):
+        if settings.preview_every and amount > limit:
+            raise TunebookError(
+                f"{count} samples at a time are more than the limit of {limit // 10**6} "
+                "megapixels; lower preview_count, or give fewer preview_prompts"
+            )
+    timesteps = getattr(family.objective, "kept", None)
+    if timesteps is not None and settings.preview_steps > len(timesteps):
+        raise TunebookError(f"preview_steps can be at most {len(timesteps)} here")

@@ -1,0 +1,122 @@
+"""From a dataset of files to one of tensors, each at the size of its bucket."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import Field, ValidationError
+
+from tunebook.core.errors import TunebookError, listed, warn
+from tunebook.core.noise import from_pixels
+from tunebook.core.streams import Purpose, stream
+from tunebook.core.values import Buckets, Count, Rate, Side, Table, Windows, explain
+from tunebook.core.window import Bucket
+from tunebook.data import windows
+from tunebook.data.buckets import View
+from tunebook.preprocessing.media import Media, open_media
+from tunebook.preprocessing.streams import Listed, Pending, Sample
+
+_MOST_SKIPPED = 10_000  # before the first item that can be used
+
+
+class _Options(Table):
+    video_resolution_buckets: Buckets | None = None
+    image_resolution_buckets: (
+        Annotated[tuple[tuple[Side, Side], ...], Field(min_length=1)] | None
+    ) = None
+    reshape_mode: Literal["bicubic", "center_crop", "resize_crop", "random_crop"] = "bicubic"
+    fps: Rate | None = None
+    windows: Windows = 1
+    seed: Count = 0
+    id_token: str | None = None
+
+
+def wrap_iterable_dataset_for_preprocessing(
+    dataset: Iterable[Sample], dataset_type: str, config: Mapping[str, Any]
+) -> Listed:
+    """Its items have `video`, (frames, 3, height, width), or `image`, (3, height, width), in
+    [-1, 1]. A file that cannot be used is left out, with a warning that gives the cause."""
+    if dataset_type not in ("video", "image"):
+        raise TunebookError(f'dataset_type is "video" or "image", not {dataset_type!r}')
+    try:
+        options = _Options.model_validate(config)
+    except ValidationError as error:
+        raise TunebookError(explain(error)) from None
+    stills = [(1, *size) for size in options.image_resolution_buckets or ()]
+    buckets = list(options.video_resolution_buckets or ()) if dataset_type == "video" else stills
+    if not buckets:
+        raise TunebookError(f"config needs {dataset_type}_resolution_buckets")
+    for bucket in buckets:
+        windows.refuse_huge(bucket)
+    return _Bucketed(dataset, dataset_type, buckets, stills or buckets, options)
+
+
+class _Bucketed(Listed):
+    def __init__(
+        self,
+        source: Iterable[Sample],
+        key: str,
+        buckets: list[Bucket],
+        stills: list[Bucket],
+        options: _Options,
+    ) -> None:
+        self.infinite = isinstance(source, Listed) and source.infinite
+        self._source, self._key, self._options = source, key, options
+        self._buckets, self._stills = buckets, stills
+        self._problems: dict[str, str] = {}
+
+    def one_pass(self, number: int) -> Iterator[Pending]:
+        source, place, skipped = self._source, 0, set[str]()
+        samples = (
+            (each() for each in source.one_pass(number)) if isinstance(source, Listed) else source
+        )
+        for index, sample in enumerate(samples):
+            key = next(
+                (k for k in (self._key, "video", "image") if sample.get(k) is not None), None
+            )
+            if key is None:
+                raise TunebookError(f'item {index} has no "{self._key}"; it has {list(sample)}')
+            value = sample[key]
+            name = os.fspath(value) if isinstance(value, str | os.PathLike) else f"item {index}"
+            try:
+                media = open_media(value, name)
+                views = self._views(media)
+            except ValueError as error:
+                if name not in self._problems:
+                    warn(f"{name}: is left out, since it {error}")
+                self._problems[name] = f"{name}: {error}"
+                if not place and (name in skipped or len(skipped) >= _MOST_SKIPPED):
+                    break  # an endless dataset that has nothing to give
+                skipped.add(name)
+                continue
+            rest = {k: value for k, value in sample.items() if k != key}
+            for view in views:
+                yield partial(self._read, rest, media, view, number << 40 | place)
+                place += 1
+        if skipped and not place:
+            raise TunebookError(listed("no item can be used:", list(self._problems.values())))
+
+    def _views(self, media: Media) -> list[View]:
+        options, frames = self._options, media.frames if self._key == "video" else 0
+        among = self._buckets if frames else self._stills
+        fps = options.fps if media.is_timed else None
+        return windows.centres(media.size, frames, media.seconds, among, fps, options.windows)
+
+    def _read(self, rest: Sample, media: Media, view: View, position: int) -> Sample:
+        options, place = self._options, 0.5
+        if options.reshape_mode == "random_crop":
+            place = stream(options.seed, Purpose.CHOICE, position).random_sample()
+        assert view.window
+        try:
+            pixels = media.read(view.window, view.size, place, options.reshape_mode == "bicubic")
+        except ValueError as error:
+            raise TunebookError(f"{media.name}: {error}") from error
+        values = torch.from_numpy(from_pixels(pixels))
+        facts: Sample = {self._key: values if self._key == "video" else values[0]}
+        if self._key == "video" and media.is_timed:
+            facts |= {"fps": view.window.fps, "start": view.window.start}
+        if options.id_token:
+            facts["caption"] = f"{options.id_token} {rest.get('caption', '')}".strip()
+        return {"path": media.name} | rest | facts

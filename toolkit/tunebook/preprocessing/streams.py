@@ -1,0 +1,93 @@
+"""Datasets whose items are listed before they are read, so that a rank decodes only its own."""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from tunebook.core.errors import TunebookError, listed, warn
+from tunebook.data.check import list_folder
+
+Sample = dict[str, Any]
+Pending = Callable[[], Sample]  # gives a new dict each time
+
+
+class Listed(IterableDataset[Sample]):
+    infinite = False
+
+    def one_pass(self, number: int) -> Iterator[Pending]:
+        raise NotImplementedError
+
+    def __iter__(self) -> "Stream":
+        return Stream(self)
+
+
+class Stream(Iterator[Sample]):
+    """Each pass is dealt out afresh, so an item goes to the same rank in all of them."""
+
+    def __init__(self, dataset: Listed) -> None:
+        self._dataset = dataset
+        self._number, self._has_given = 0, False
+        self._items = enumerate(dataset.one_pass(0))
+
+    def __next__(self) -> Sample:
+        worker = get_worker_info()  # in a DataLoader
+        pending = self.take(worker.id, worker.num_workers) if worker else self.take(0, 1)
+        if pending is None:
+            raise StopIteration
+        return pending()
+
+    def take(self, rank: int, world_size: int) -> Pending | None:
+        """None at the end, or if a whole pass has nothing for this rank."""
+        while True:
+            for place, pending in self._items:
+                if place % world_size == rank:
+                    self._has_given = True
+                    return pending
+            if not (self._dataset.infinite and self._has_given):
+                return None
+            self._number, self._has_given = self._number + 1, False
+            self._items = enumerate(self._dataset.one_pass(self._number))
+
+
+def take(source: Iterator[Sample], rank: int, world_size: int) -> Pending | None:
+    """This rank's next item of any iterator that every rank has its own copy of."""
+    if isinstance(source, Stream):
+        return source.take(rank, world_size)
+    own = [item for place, item in enumerate(islice(source, world_size)) if place == rank]
+    return partial(dict, own[0]) if own else None
+
+
+class _Folder(Listed):
+    key: ClassVar[str]
+
+    def __init__(self, root: str | os.PathLike[str], infinite: bool = False) -> None:
+        self.infinite = infinite
+        folder = Path(os.path.expanduser(root)).resolve()
+        self._files, self._captions, problems = list_folder(folder, video=self.key == "video")
+        lines = [f"{folder / problem.path}: {problem.message}" for problem in problems]
+        if any(problem.blocks_training for problem in problems):
+            raise TunebookError(listed("the data has problems:", lines))
+        lines += [f"{f}: has no caption" for n, f in self._files.items() if n not in self._captions]
+        if lines:
+            warn(listed("reading goes on despite these problems:", lines))
+
+    def one_pass(self, number: int) -> Iterator[Pending]:
+        for name, file in self._files.items():
+            yield partial(dict, {self.key: file, "caption": self._captions.get(name, "")})
+
+
+class VideoCaptionFilePairDataset(_Folder):
+    """A folder's clips and pictures, by name: `video` is the file, and `caption` its caption."""
+
+    key = "video"
+
+
+class ImageCaptionFilePairDataset(_Folder):
+    """A folder's pictures, by name: `image` is the file, and `caption` its caption."""
+
+    key = "image"
