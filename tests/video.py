@@ -53,7 +53,7 @@ def ffmpeg(*arguments):
 
 def shown_by_ffmpeg(path, size, first="null", scale=""):
     """Every frame, (frames, height, width, 3)."""
-    flags = "flags=bicubic+accurate_rnd+full_chroma_int"
+    flags = "flags=bicubic+accurate_rnd+full_chroma_int+full_chroma_inp"
     filters = f"{first},scale={size[0]}:{size[1]}:{flags}{scale},format=rgb24"
     raw = ffmpeg("-i", path, "-vf", filters, "-fps_mode", "passthrough", "-f", "rawvideo", "-")
     return np.frombuffer(raw, np.uint8).reshape(-1, size[1], size[0], 3)

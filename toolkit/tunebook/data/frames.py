@@ -12,8 +12,8 @@ from tunebook.core.noise import Pixels
 from tunebook.core.settings import Size
 from tunebook.data.clips import Clip, decode
 
-# Without the last three, FFmpeg's colours are a level or two too dark, and vary by processor.
-_BICUBIC = Interpolation.BICUBIC | Interpolation.FULL_CHR_H_INT
+# Without the other four, FFmpeg halves the chroma, and its rounding varies by processor.
+_BICUBIC = Interpolation.BICUBIC | Interpolation.FULL_CHR_H_INT | Interpolation.FULL_CHR_H_INP
 _BICUBIC |= Interpolation.ACCURATE_RND | Interpolation.BITEXACT
 _UNTAGGED = 2
 _HDR = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)

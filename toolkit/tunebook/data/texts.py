@@ -65,8 +65,9 @@ def sources(record: Record, settings: Settings) -> dict[str, str]:
 def caption_warnings(record: Record, settings: Settings, encoders: Encoders) -> list[str]:
     examples, texts = record.in_use, sources(record, settings)
     lost = encoders.lost_words(texts)
+    files = "files" if settings.fps else "pictures"
     found = {
-        f"these {'files' if settings.fps else 'pictures'} have no caption; add captions, or set `prompt`:": [
+        f"these {files} have no caption; add captions, or set `prompt`:": [
             example.path for example in examples if not example.caption and not settings.prompt
         ],
         "these captions have several lines, and each is read as one text; set caption_variants "
