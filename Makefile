@@ -7,7 +7,7 @@ export PATH := $(BIN):$(PATH)
 # A test of a small model cannot use two cores, so each core gets tests of its own.
 PYTEST := OMP_NUM_THREADS=1 "$(BIN)/pytest" -n auto --maxprocesses=4 --dist=loadgroup
 
-.PHONY: setup demo lab test quick lint notebooks bench
+.PHONY: setup demo lab test quick lint gpu notebooks bench
 
 setup: $(READY)
 
@@ -23,7 +23,7 @@ demo: $(READY)
 lab: $(READY)
 	"$(BIN)/tunebook" lab notebooks
 
-# Everything. Needs Chromium, OpenBLAS and g++, and downloads google/ddpm-cifar10-32 once.
+# Everything. Needs Chromium, ffmpeg, OpenBLAS and g++, and downloads google/ddpm-cifar10-32 once.
 test: lint
 	$(PYTEST)
 
@@ -37,6 +37,13 @@ lint: $(READY)
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
 
+# TF32 is off for the tests, which compare with diffusers on the CPU.
+gpu: $(READY)
+	NVIDIA_TF32_OVERRIDE=0 $(PYTEST) --device cuda -m "not slow" tests/launch/test_resume.py \
+	  tests/backends/test_torch.py tests/backends/test_frozen.py \
+	  tests/models/test_families.py tests/models/test_video.py
+	"$(BIN)/python" benchmarks/gpu.py sdxl flux-dev ltx-video wan
+
 # Train afresh, and store the pictures in the committed notebooks.
 notebooks: $(READY)
 	rm -rf build/notebooks
@@ -49,3 +56,4 @@ bench: $(READY)
 	"$(BIN)/python" benchmarks/quickstart.py data/corgi tests/fixtures/berry_bowl
 	"$(BIN)/python" benchmarks/memory.py
 	"$(BIN)/python" benchmarks/instruments.py
+	"$(BIN)/python" benchmarks/video.py

@@ -22,6 +22,7 @@ ROOT = Path(__file__).parents[1]
 FIXTURES = Path(__file__).parent / "fixtures"
 PRETRAINED = "google/ddpm-cifar10-32"
 FAMILIES = ("sd15", "sdxl", "flux-dev", "flux-schnell", "flux2-klein")
+FRAMEWORKS = ("torch", "diffusers", "peft", "transformers", "mlx", "tensorflow", "ray")
 VIDEO_FAMILIES = ("ltx-video", "wan")
 # On a CPU, MLX compiles its kernels into a folder that two processes cannot fill at once.
 ON_MLX = [pytest.mark.slow, pytest.mark.xdist_group("mlx")]

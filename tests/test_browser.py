@@ -208,3 +208,27 @@ def test_the_instruments_answer_clicks_in_a_narrow_dark_window(lab, page, config
     assert page.locator("mjx-container").count() == 0
     too_wide = "all => all.filter(box => box.scrollWidth > box.clientWidth + 4).length"
     assert page.locator(".jp-OutputArea .widget-box").evaluate_all(too_wide) == 0
+
+
+def test_clips_play_before_and_after_bucketing_and_in_a_report(lab, page, tmp_path):
+    page.set_viewport_size({"width": 1100, "height": 9000})
+    page.goto(lab.replace("?", "lab/tree/05_video.ipynb?"))
+    cells = page.locator(".jp-NotebookPanel:not(.lm-mod-hidden) .jp-CodeCell")
+    cells.first.locator(".jp-InputPrompt").click()
+    run_menu(page)
+
+    def playing(place):
+        """The width, height and seconds of each clip there that is moving."""
+        facts = """all => all.filter(video => video.currentTime > 0)
+            .map(video => [video.videoWidth, video.videoHeight, video.duration.toFixed(1)])"""
+        return place.locator("video").evaluate_all(facts)
+
+    browser = cells.nth(2)
+    until(lambda: playing(browser) == [[400, 224, "1.4"], [288, 160, "1.4"]])
+    browser.get_by_label("Clip").select_option("phone.mp4")
+    until(lambda: playing(browser) == [[224, 400, "1.4"], [160, 288, "1.4"]])
+    expect(page.locator(".tunebook-status")).to_contain_text("finished", timeout=3 * PATIENCE)
+    for cell in (cells.nth(5), cells.nth(6)):  # the dashboard's sample, and a batch
+        until(lambda cell=cell: playing(cell))
+    page.goto(tb.Run(tmp_path / "lab/runs/bunny").report(tmp_path / "report.html").as_uri())
+    until(lambda: playing(page) == [[288, 160, "1.4"]])

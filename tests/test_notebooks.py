@@ -63,6 +63,15 @@ def test_the_comparison_notebook_sweeps_and_trains_nothing_the_second_time(tmp_p
 
 
 @pytest.mark.slow
+def test_the_video_notebook_trains_and_exports_twice_in_a_row(tmp_path):
+    for _ in range(2):
+        nbval(ROOT / "notebooks/05_video.ipynb", tmp_path)
+    run = tb.Run(tmp_path / "runs/bunny")
+    assert run.samples().shape == (1, 33, 160, 288, 3)
+    assert tb.load_adapter(tmp_path / "adapters/bunny").family == "ltx"
+
+
+@pytest.mark.slow
 def test_the_quickstart_teaches_the_corgi_and_runs_again_as_the_demo(tmp_path):
     nbval(QUICKSTART, tmp_path)
     run = tb.Run(tmp_path / "runs/corgi")

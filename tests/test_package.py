@@ -13,9 +13,7 @@ from pathlib import Path
 import pytest
 
 import tunebook as tb
-from tests.helpers import ROOT, python, save_config, serving
-
-FRAMEWORKS = ("torch", "diffusers", "peft", "transformers", "mlx", "tensorflow", "ray")
+from tests.helpers import FRAMEWORKS, ROOT, python, save_config, serving
 
 
 @pytest.mark.slow

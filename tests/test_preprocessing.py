@@ -176,10 +176,12 @@ def test_files_are_safetensors_and_json_and_a_stale_or_foreign_one_is_never_serv
     assert find_files(tmp_path, "*.pt", depth=1) == [str(saved / "condition-9.pt")]
     with safetensors.safe_open(first, "pt") as file:
         assert "clip" in json.dumps(json.loads(file.metadata()["tunebook_item"]))
-    with pytest.raises(tb.TunebookError, match="rank1-000000.safetensors: cannot be read"):
+    with pytest.raises(tb.TunebookError, match=r"rank1-000000\.safetensors: cannot be read"):
         next(old)
     Path(first).write_bytes(Path(second).read_bytes())
-    with pytest.raises(tb.TunebookError, match="rank0-000000.safetensors: is not what was written"):
+    with pytest.raises(
+        tb.TunebookError, match=r"rank0-000000\.safetensors: is not what was written"
+    ):
         next(new)
     assert list(new) == [{"clip": 2}]
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import tunebook as tb
+from tests.video import BUNNY
 from tunebook import models
 from tunebook.adapters import kohya_names
 from tunebook.backends.torch.lora import layers
@@ -93,6 +94,42 @@ def test_mlx_reads_every_weight_of_flux_at_its_shape(published, name):
     ours = flux_mlx.shapes(parts.config(published(name), "transformer"))
     assert ours == {key: tuple(weight.shape) for key, weight in theirs.items()}
     assert sum(map(math.prod, ours.values())) == PUBLISHED[name][3]
+
+
+WAN_SMALL = {"num_attention_heads": 12, "ffn_dim": 8960, "num_layers": 30}
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "weights", "blocks", "latent"),
+    [
+        ("ltx-video", {}, 1.92e9, 28, (128, 7, 12, 21)),
+        ("wan", WAN_SMALL, 1.42e9, 30, (16, 13, 60, 104)),
+        ("wan", {}, 14.29e9, 40, (16, 13, 60, 104)),
+    ],
+)
+def test_the_real_video_models_fit_the_code(
+    stand_in, tmp_path, name, config, weights, blocks, latent
+):
+    """diffusers' defaults are the published LTX-Video and Wan 14B."""
+    skip = shutil.ignore_patterns("*.safetensors")
+    folder = shutil.copytree(stand_in(name), tmp_path / name, ignore=skip)
+    (folder / "transformer/config.json").write_text(json.dumps(config))
+    (folder / "vae/config.json").write_text("{}")
+    family = models.locate(str(folder), None, weights=False).family()
+    skeleton = family.skeleton()
+    assert sum(weight.numel() for weight in skeleton.parameters()) == pytest.approx(
+        weights, rel=3e-3
+    )
+    assert len(match_targets(layers(skeleton), family.defaults["targets"])) == 8 * blocks
+    data = {"data": BUNNY.parent, "examples": {BUNNY.name: "a rabbit"}, "out": tmp_path / "run"}
+    plan = tb.plan(tb.Config(model=folder, **data, device="cpu"))
+    (view, *_) = plan.planned[BUNNY.name].views
+    assert family.latents.shape(view.size, view.window) == latent
+    need = plan.needs["training"]
+    tokens = math.prod(latent[1:]) // family.patch**2
+    block_inputs = blocks * tokens * skeleton.proj_out.in_features * 4
+    assert need.weights == pytest.approx(4 * weights, rel=0.05)
+    assert block_inputs < need.working < 5 * block_inputs
 
 
 @pytest.mark.slow

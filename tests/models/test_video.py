@@ -1,10 +1,12 @@
 """LTX-Video and Wan against diffusers and peft."""
 
+import itertools
 import shutil
 
 import diffusers
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from diffusers.pipelines.ltx.pipeline_ltx import calculate_shift
 from PIL import Image
@@ -146,14 +148,18 @@ def test_a_later_ltx_decoder_gets_its_timestep_and_repeats_itself(film, stand_in
 
 
 @each_family
-@pytest.mark.parametrize("format", ["diffusers", "kohya"])
-def test_stock_load_lora_weights_reads_the_export(film, footage, family, format, tmp_path, caplog):
-    mlp = {"layers": ["net.0.proj", "net.2"], "rank": 3, "alpha": 1}
+@pytest.mark.parametrize(
+    ("format", "outer"),
+    [("diffusers", ["proj_out"]), ("kohya", []), ("kohya", ["proj_out"])],
+    ids=str,
+)
+def test_stock_load_lora_weights_reads_the_export(film, footage, family, format, outer, tmp_path):
+    mlp = {"layers": ["net.0.proj", "net.2", *outer], "rank": 3, "alpha": 1}
     run = tb.fit(film(family, targets=["to_q", "to_k", "to_v", "to_out.0", mlp], steps=3, alpha=5))
     pipeline, file = stock.load(run.config.model), tmp_path / "lora.safetensors"
     pipeline.load_lora_weights(run.export(file, format, step=2))
     adapter, batch = run.adapter(2), run.batch(3)
-    assert len(adapter.alphas) == 2 * 10
+    assert len(adapter.alphas) == 2 * 10 + len(outer)
     for layer in adapter.alphas:
         theirs = pipeline.transformer.get_submodule(layer).get_delta_weight("default_0")
         assert theirs.detach().numpy() == pytest.approx(update(adapter, layer), abs=1e-7)
@@ -162,6 +168,25 @@ def test_stock_load_lora_weights_reads_the_export(film, footage, family, format,
     again = tb.load_adapter(file)
     assert (again.alphas.keys(), again.family) == (adapter.alphas.keys(), adapter.family)
     assert tb.diff(again, adapter).total.distance < 1e-5
+
+
+@pytest.mark.parametrize("stem", ["diffusion_model.blocks.0.{}.{}", "lora_unet_blocks_0_{}_{}"])
+def test_a_wan_adapter_under_the_original_names_reads_as_diffusers_reads_it(film, tmp_path, stem):
+    weights, file = {}, tmp_path / "theirs.safetensors"
+    layers = [*itertools.product(("self_attn", "cross_attn"), "qkvo"), ("ffn", 0), ("ffn", 2)]
+    for kind, part in layers:
+        pair = {"lora_down.weight": torch.randn(2, 64), "lora_up.weight": torch.randn(64, 2)}
+        pair["alpha"] = torch.tensor(3.0)
+        weights |= {f"{stem.format(kind, part)}.{key}": value for key, value in pair.items()}
+    safetensors.torch.save_file(weights, file)
+    config, adapter = film("wan", start_from=file, steps=1), tb.load_adapter(file)
+    pipeline = stock.load(config.model)
+    pipeline.load_lora_weights(file)
+    assert (adapter.family, len(adapter.alphas)) == ("wan", 10)
+    for layer in adapter.alphas:
+        theirs = pipeline.transformer.get_submodule(layer).get_delta_weight("default_0")
+        assert theirs.detach().numpy() == pytest.approx(update(adapter, layer), abs=1e-5)
+    assert tb.diff(tb.fit(config), file).total.cosine > 0.99
 
 
 @each_family

@@ -20,7 +20,7 @@ _TRANSFORMER = re.compile(
 _ONLY_IN = {
     "flux2": re.compile(r"to_qkv_mlp_proj|linear_(?:in|out)|_stream_modulation|^single.*to_out$"),
     "flux": re.compile(r"^single_transformer_blocks"),
-    "wan": re.compile(r"^blocks\.\d+\.(?:attn[12]\.to_|ffn\.net)"),
+    "wan": re.compile(r"^blocks\.\d+\.ffn\.net"),
 }
 # A block ends at the last number that counts blocks, and not a block's own layers.
 _BLOCK = re.compile(r"(.*(?<!\.to_out)(?<!\.net)\.\d+)\.(.+)")

@@ -76,13 +76,13 @@ def _unet(adapter: Adapter) -> Arrays:
 
 
 def _video(adapter: Adapter) -> Arrays:
-    """The original code's names, in the one form that both ComfyUI and diffusers read."""
+    """The original code's names, in the one form that both ComfyUI and diffusers read. With a
+    layer outside the blocks, diffusers' own names."""
+    is_inside = all("blocks." in layer or not layout.is_known(layer) for layer in adapter.alphas)
     weights: Arrays = {}
     for layer in adapter.alphas:
-        name = kohya_names.original_wan(layer) if adapter.family == "wan" else layer
-        if name is None or "blocks." not in name:
-            raise TunebookError(f'{layer} lies outside the blocks; use format "diffusers"')
-        stem = f"diffusion_model.{name}"
+        original = f"diffusion_model.{kohya_names.original_wan(layer) or layer}"
+        stem = original if is_inside else f"transformer.{layer}"
         weights[stem + A], weights[stem + B] = adapter.factors(layer)
     return weights
 

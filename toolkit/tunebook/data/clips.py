@@ -26,6 +26,7 @@ SUFFIXES |= {".ts", ".wmv", ".flv", ".ogv", ".3gp", ".mxf"}
 MAX_BYTES = 64 << 30
 MAX_FRAMES = 1_000_000
 MAX_PIXELS = 8192 * 4320
+THREADS = min(os.cpu_count() or 1, 4)  # each holds frames of its own
 _WIDEST = 32  # aspect ratio
 # FFmpeg goes by content, and a playlist would have it open other files and addresses.
 _OPTIONS = {"format_whitelist": "mov,matroska,avi,gif,mpeg,mpegts,asf,flv,ogg,mxf"}
@@ -110,7 +111,7 @@ def decode(clip: Clip, first: int) -> Generator[tuple[int, Any], None, None]:
     # A transport stream has no index, so a seek may land too late.
     for seek in [*(s for s in seeks if s > clip.stamps[0] and not clip.is_counted), None]:
         with _opened(clip.file) as (container, stream):
-            stream.thread_type, stream.thread_count = "AUTO", min(os.cpu_count() or 1, 4)
+            stream.thread_type, stream.thread_count = "AUTO", THREADS
             if seek is not None:
                 with suppress(av.FFmpegError):  # then it is read from the start
                     container.seek(seek, stream=stream)

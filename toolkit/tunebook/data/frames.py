@@ -10,7 +10,7 @@ from av.video.reformatter import ColorPrimaries, ColorTrc, Interpolation, VideoR
 
 from tunebook.core.noise import Pixels
 from tunebook.core.settings import Size
-from tunebook.data.clips import Clip, decode
+from tunebook.data.clips import THREADS, Clip, decode
 
 # Without the other four, FFmpeg halves the chroma, and its rounding varies by processor.
 _BICUBIC = Interpolation.BICUBIC | Interpolation.FULL_CHR_H_INT | Interpolation.FULL_CHR_H_INP
@@ -20,7 +20,7 @@ _HDR = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
 _WIDE = (ColorPrimaries.BT2020, ColorPrimaries.SMPTE431, ColorPrimaries.SMPTE432)
 _SKIPPED = 2  # stamps in a row that may have no frame of their own: hidden frames, second fields
 _FAR = 10  # seconds, beyond which a seek is quicker than decoding on
-_scalers = threading.local()  # kept, since one takes seconds to work out its table for HDR
+_kept = threading.local()
 
 
 def read(clip: Clip, numbers: Sequence[int], size: Size) -> Pixels:
@@ -30,12 +30,13 @@ def read(clip: Clip, numbers: Sequence[int], size: Size) -> Pixels:
     the cause.
     """
     pixels, done = np.empty((len(numbers), size[1], size[0], 3), np.uint8), 0
+    scaler = VideoReformatter()
 
     def fill(frame: Any, through: int) -> None:
         nonlocal done
         shown = None
         while done < len(numbers) and numbers[done] <= through:
-            shown = _shown(clip, frame, size) if shown is None else shown
+            shown = _shown(clip, frame, size, scaler) if shown is None else shown
             pixels[done], done = shown, done + 1
 
     while done < len(numbers):
@@ -90,20 +91,19 @@ def crop(pixels: Pixels, size: Size, place: float = 0.5, flip: bool = False) -> 
     return turned[:, top : top + size[1], left : left + size[0]]
 
 
-def _shown(clip: Clip, frame: Any, size: Size) -> Pixels:
+def _shown(clip: Clip, frame: Any, size: Size, scaler: VideoReformatter) -> Pixels:
     is_transposed, down, across = clip.turn
     width, height = size[::-1] if is_transposed else size
-    colour: dict[str, Any] = {"dst_color_range": "JPEG"}
+    colour: dict[str, Any] = {"dst_color_range": "JPEG", "threads": THREADS}
     if frame.colorspace == _UNTAGGED and (frame.width >= 1280 or frame.height > 576):
         colour["src_colorspace"] = "ITU709"  # players take it for HD, and FFmpeg does not
     if frame.color_trc in _HDR or frame.color_primaries in _WIDE:
         colour |= {"dst_color_trc": ColorTrc.BT709, "dst_color_primaries": ColorPrimaries.BT709}
+        # Its table takes seconds to make, so it is kept; with no threads, which a fork would lose.
+        scaler, colour["threads"] = vars(_kept).setdefault("scaler", scaler), 1
     has_alpha = frame.format.has_palette or any(c.is_alpha for c in frame.format.components)
     kind = "rgba" if has_alpha else "rgb24"
-    scaler = vars(_scalers).setdefault("own", VideoReformatter())
-    scaled = scaler.reformat(
-        frame, width, height, kind, interpolation=_BICUBIC, threads=1, **colour
-    )
+    scaled = scaler.reformat(frame, width, height, kind, interpolation=_BICUBIC, **colour)
     pixels: Pixels = scaled.to_ndarray().astype(np.uint8, copy=False)
     if has_alpha:  # on white, as pictures are
         ink = (255 - pixels[..., :3]).astype(np.uint16) * pixels[..., 3:]

@@ -37,7 +37,12 @@ def draw_fixed(
     axes: Axes, run: RunReader, first: int | None = None, last: int | None = None
 ) -> None:
     curves = (
-        ("training clips" if run.config.fps else "training pictures", "fixed_loss", style.BLUE, "o"),
+        (
+            "training clips" if run.config.fps else "training pictures",
+            "fixed_loss",
+            style.BLUE,
+            "o",
+        ),
         ("held-out pictures", "held_out_loss", style.VERMILION, "s"),
     )
     for name, key, colour, marker in curves:
