@@ -16,6 +16,11 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the tests' runs train, such as cuda")
 
 
+def pytest_collection_modifyitems(items):
+    """The notebooks take minutes each. Left to the end, they would leave all cores but one idle."""
+    items.sort(key=lambda item: item.path.name != "test_notebooks.py")
+
+
 @pytest.fixture(autouse=True)
 def cache(tmp_path_factory, monkeypatch):
     """Each test starts with an empty cache of its own."""

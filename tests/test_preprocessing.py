@@ -10,7 +10,7 @@ import pytest
 import safetensors
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 import tunebook as tb
 from tests.helpers import ROOT, save_photo
@@ -98,9 +98,13 @@ def test_kinds_stay_paired_without_the_cache_flags_and_over_one_cache(make, fold
     preprocessor, stream = make(2), iter(bucketed(folder, infinite=True))
     for expected, flags in (([0, 1], {}), ([2, 3], {}), ([4, 0], {"cache_samples": True})):
         latents = preprocessor.consume("latent", {}, stream, **flags)
-        conditions = preprocessor.consume("condition", {}, stream)
+        conditions = preprocessor.consume("condition", {}, stream, **flags)
         assert served(zip(conditions, latents, strict=True)) == expected
     assert served(pairs(preprocessor.consume, stream)) == [1, 2]
+    for _ in range(2):
+        preprocessor.consume("condition", {}, stream)
+    with pytest.raises(tb.TunebookError, match="would not be paired"):
+        preprocessor.consume("latent", {}, stream)
 
 
 @both_ways
@@ -110,7 +114,8 @@ def test_consume_once_cycles_and_an_item_may_be_taken_apart(make, folder):
         pairs(preprocessor.consume_once, iter(bucketed(folder))), 23
     ):
         seen += served([(condition, latent)])
-        latent.clear()
+        assert latent["latent"].abs().max() <= 1
+        latent.pop("latent").mul_(100)
         assert not preprocessor.requires_data
     assert seen == [number % COUNT for number in range(23)]
 
@@ -268,10 +273,40 @@ def test_pictures_from_files_pil_images_and_tensors(photos):
         assert all(map(np.array_equal, (in_bytes(each["image"]) for each in found), theirs))
 
 
+class Relabelled(IterableDataset):
+    def __init__(self, source):
+        self.source = source
+
+    def __iter__(self):
+        return (item | {"caption": item["caption"] + "!"} for item in self.source)
+
+
 @pytest.mark.slow
-def test_a_data_loaders_workers_give_each_item_once(folder):
-    loader = DataLoader(bucketed(folder), None, num_workers=2, multiprocessing_context="spawn")
-    assert sorted(item["caption"] for item in loader) == list("01234")
+@pytest.mark.parametrize("wrap", [lambda files: files, list, Relabelled])
+def test_a_data_loaders_workers_give_each_item_once(folder, wrap):
+    dataset = bucketed(wrap(VideoCaptionFilePairDataset(folder)))
+    loader = DataLoader(dataset, None, num_workers=2, multiprocessing_context="fork", timeout=60)
+    assert sorted(item["caption"][0] for item in loader) == list("01234")
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_random_crops_are_new_in_each_epoch(folder, workers):
+    dataset = bucketed(folder, video_resolution_buckets=[[2, 32, 16]], reshape_mode="random_crop")
+    loader = DataLoader(dataset, COUNT, num_workers=workers)
+    ((first,), (second,)) = list(loader), list(loader)
+    assert not torch.equal(first["video"], second["video"])
+
+
+def test_a_module_may_be_the_processor_and_builds_no_graph(folder):
+    class Encoder(torch.nn.Conv2d):
+        def forward(self, video):
+            return {"latent": super().forward(video)}
+
+    preprocessor = initialize_preprocessor(0, 1, 1, {"latent": Encoder(3, 4, 8, 8)})
+    (item,) = preprocessor.consume("latent", {}, iter(bucketed(folder)))
+    assert (item["latent"].shape, item["latent"].requires_grad) == ((2, 4, 4, 8), False)
+    with pytest.raises(tb.TunebookError, match="item 0: a tensor is uint8, or"):
+        list(bucketed([{"video": torch.full((2, 3, 8, 8), 200.0)}]))
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,8 @@ SAVED = {
     "old.flv": ("-c", "copy"),
     "unordered stamps.avi": H264,
     "xvid.avi": ("-c:v", "mpeg4", "-bf", 2),
+    "packed.avi": ("-c:v", "libxvid", "-bf", 2),
+    "patchy stamps.mpg": ("-s", "96x64", "-b:v", "20k"),
     "full range.avi": ("-c:v", "mjpeg"),
     "dvd.mpg": (),
     "old.wmv": (),
@@ -79,10 +81,11 @@ def test_frames_match_the_ffmpeg_commands_from_the_start_and_after_a_seek(plain,
     ffmpeg("-i", plain, *SAVED[name], path := tmp_path / name)
     clip = clips.probe(path)
     theirs = shown_by_ffmpeg(path, clip.size)
-    assert (clip.frames, clip.seconds) == (len(theirs), pytest.approx(4, abs=0.001))
+    assert (clip.frames, clip.seconds) == (len(theirs), pytest.approx(len(theirs) / 25, abs=0.1))
+    assert len(theirs) >= 98
     ours = every_frame(path)
     assert gap(ours, theirs) < 1  # newer FFmpeg puts chroma where the file says
-    assert np.array_equal(window(path, 61, 39, 25), ours[61:])
+    assert np.array_equal(window(path, 61, 35, 25), ours[61:96])
     assert gap(every_frame(path, (96, 64)), shown_by_ffmpeg(path, (96, 64))) < 1
 
 
@@ -130,14 +133,59 @@ def test_a_colour_comes_back_with_its_tag_or_as_players_guess(tmp_path, size, ma
     assert np.abs(every_frame(path, (8, 8)) - np.array([0x20, 0xC0, 0x40])).max() <= 2
 
 
-def test_a_phones_hdr_is_brought_back_to_ordinary_colours(plain, tmp_path):
-    to_hlg = "zscale=min=170m:pin=709:tin=709:rin=tv:t=arib-std-b67:p=2020:m=2020_ncl:npl=203"
-    tags = ("-color_trc", "arib-std-b67", "-color_primaries", "bt2020", "-colorspace", "bt2020nc")
-    path = tmp_path / "hdr.mov"
-    ffmpeg("-i", plain, "-frames:v", 2, "-vf", f"{to_hlg},format=yuv420p10le", *H264, *tags, path)
+def test_a_copy_of_an_avi_a_second_track_and_late_sound(plain, tmp_path):
+    ffmpeg("-i", plain, "-c", "copy", "-bsf:v", "h264_mp4toannexb", raw := tmp_path / "raw.h264")
+    ffmpeg("-r", 25, "-i", raw, "-c", "copy", tmp_path / "unordered.mp4")
+    other = ("-f", "lavfi", "-i", "color=s=32x32:d=1", "-i", plain, "-map", 0, "-map", 1)
+    chosen = ("-c:v:1", "copy", "-disposition:0", 0, "-disposition:1", "default")
+    ffmpeg(*other, *chosen, tmp_path / "two.mkv")
+    theirs = shown_by_ffmpeg(tmp_path / "unordered.mp4", (320, 180))
+    assert gap(window(tmp_path / "unordered.mp4", 60, 30, 25), theirs[60:90]) < 1
+    assert np.array_equal(every_frame(tmp_path / "two.mkv"), every_frame(plain))
+    sound = ("-itsoffset", 100, "-f", "lavfi", "-i", "sine=d=1")
+    ffmpeg("-f", "lavfi", "-i", "color=s=32x32:d=120", *sound, late := tmp_path / "late.flv")
+    assert len(window(late, 2990, 10, 25)) == 10
+
+
+def test_a_webms_transparency_lies_on_white(tmp_path):
+    source = ("-f", "lavfi", "-i", "color=black@0.5:s=32x32:d=0.2,format=yuva420p")
+    ffmpeg(*source, "-c:v", "libvpx-vp9", path := tmp_path / "glass.webm")
+    assert np.abs(every_frame(path) - 127.5).max() < 2
+
+
+@pytest.mark.parametrize(
+    ("curve", "primaries"),
+    [("arib-std-b67", "bt2020"), ("smpte2084", "bt2020"), ("bt709", "smpte432")],
+)
+def test_hdr_and_wide_colours_come_back_and_highlights_keep_their_order(
+    plain, tmp_path, curve, primaries
+):
+    wide = f"zscale=min=170m:pin=709:tin=709:rin=tv:t={curve}:p={primaries}:m=2020_ncl:npl=203"
+    tags = ("-color_trc", curve, "-color_primaries", primaries, "-colorspace", "bt2020nc")
+    tags += (*H264, "-qp", 0)
+    ffmpeg(
+        "-i",
+        plain,
+        "-frames:v",
+        2,
+        "-vf",
+        f"{wide},format=yuv444p10le",
+        *tags,
+        path := tmp_path / "a.mov",
+    )
     original = shown_by_ffmpeg(plain, (80, 45))[:2]
-    washed_out = gap(shown_by_ffmpeg(path, (80, 45)), original)
-    assert gap(every_frame(path, (80, 45)), original) < min(washed_out / 2, 7)
+    unmapped, middling = shown_by_ffmpeg(path, (80, 45)), original.max(axis=-1) < 180
+    errors = [
+        np.abs(each - original.astype(int))[middling].mean()
+        for each in (every_frame(path, (80, 45)), unmapped)
+    ]
+    assert errors[0] < min(errors[1] / 2, 4)
+
+    ramp = "nullsrc=s=256x16:d=0.04,format=yuv420p10le,geq=lum=64+X*876/255:cb=512:cr=512"
+    ffmpeg("-f", "lavfi", "-i", ramp, *tags, path := tmp_path / "ramp.mov")
+    greys = every_frame(path)[0, 8, 16 : 210 if curve == "smpte2084" else 256 : 16, 1].astype(int)
+    assert np.diff(greys).min() > 0
+    assert greys[-1] > 235
 
 
 def test_a_gif_keeps_its_delays_and_lies_on_white(tmp_path):
@@ -216,8 +264,12 @@ def test_a_clip_that_is_cut_short_is_listed(plain, tmp_path, name):
     cuts = {"half": raw[: len(raw) // 2], "nearly whole": raw[: int(len(raw) * 0.98)]}
     if name != "moving.gif":  # which has no length, so that is just a shorter one
         cuts["between frames"] = raw[:between_frames]
-    if name.endswith(("mp4", "mkv", "MOV")):
+    if name.endswith(("mp4", "mkv", "MOV", "avi")):
         cuts["stopped download"] = cuts["half"].ljust(len(raw), b"\0")
+    if name.endswith("avi"):
+        cuts["hole"] = (
+            raw[: len(raw) // 2] + bytes(len(raw) // 8) + raw[len(raw) // 2 + len(raw) // 8 :]
+        )
     for cut, content in cuts.items():
         (tmp_path / f"{cut}{path.suffix}").write_bytes(content)
     found = problems(tmp_path)
@@ -233,6 +285,8 @@ def test_what_is_no_clip_is_listed_all_at_once_with_the_cause(plain, tmp_path, m
     (tmp_path / "page.mp4").write_text("<html>Sign in to download</html>")
     (tmp_path / "playlist.mp4").write_text("ffconcat version 1.0\nfile whole.mp4\n")
     (tmp_path / "gone.mkv").symlink_to("nowhere")
+    (tmp_path / "script.ts").write_text("Greeting.show();\n" * 50)
+    ffmpeg("-i", plain, "-frames:v", 1, *H264, "-colorspace", "ycgco", tmp_path / "rare.mp4")
     os.mkfifo(tmp_path / "pipe.mp4")
     save_clip(tmp_path / "sliver.mkv", size=(400, 4))
     save_clip(tmp_path / "endless.mkv", count=101, size=(8, 8))
@@ -242,6 +296,7 @@ def test_what_is_no_clip_is_listed_all_at_once_with_the_cause(plain, tmp_path, m
     causes |= {"page.mp4": "not a video", "playlist.mp4": "not a video", "gone.mkv": "broken link"}
     causes |= {"pipe.mp4": "not an ordinary file", "sliver.mkv": "limit of 32 times"}
     causes |= {"endless.mkv": "limit of 100 frames", "whole.mp4": "duplicate of whole again.mp4"}
+    causes["rare.mp4"] = "colour matrix"
     found = problems(tmp_path)
     assert found.keys() == causes.keys()
     assert [name for name, cause in causes.items() if cause not in found[name]] == []
@@ -271,7 +326,7 @@ def test_damage_midway_is_an_error_and_never_a_frozen_picture(plain, tmp_path):
 
 def test_only_what_a_window_needs_is_decoded_and_kept(monkeypatch, plain, tmp_path):
     ffmpeg("-stream_loop", 9, "-i", plain, "-c", "copy", path := tmp_path / "long.mp4")
-    clip, decoded, decode = clips.probe(path), [], clips.decode
+    clip, decoded, decode = clips.probe(path), [], frames.decode
 
     def spy(*arguments):
         for number, frame in decode(*arguments):

@@ -39,7 +39,7 @@ def test_a_clip_with_exactly_a_buckets_frames_is_used_whole(film, tmp_path, own)
 def test_buckets_come_from_resolution_and_frames(film, footage):
     save_photo(footage[0] / "still.png", 0, (90, 90))
     save_clip(footage[0] / "blink.mkv", 7, count=4)
-    plan = tb.plan(film("wan", buckets=None, resolution=64, frames=[9, 17], prompt="a"))
+    plan = tb.plan(film("wan", buckets=None, resolution=64, frames=[1, 9, 17], prompt="a"))
     assert plan.buckets == {
         (1, 64, 64): ["still.png"],
         (9, 48, 80): ["wide.mkv"],

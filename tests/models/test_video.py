@@ -179,14 +179,18 @@ def test_a_wan_adapter_under_the_original_names_reads_as_diffusers_reads_it(film
         pair["alpha"] = torch.tensor(3.0)
         weights |= {f"{stem.format(kind, part)}.{key}": value for key, value in pair.items()}
     safetensors.torch.save_file(weights, file)
-    config, adapter = film("wan", start_from=file, steps=1), tb.load_adapter(file)
-    pipeline = stock.load(config.model)
+    run = tb.fit(film("wan", start_from=file, steps=1, learning_rate=1e-12))
+    pipeline, adapter = stock.load(run.config.model), run.adapter()
     pipeline.load_lora_weights(file)
-    assert (adapter.family, len(adapter.alphas)) == ("wan", 10)
+    assert len(adapter.alphas) == 10
     for layer in adapter.alphas:
         theirs = pipeline.transformer.get_submodule(layer).get_delta_weight("default_0")
         assert theirs.detach().numpy() == pytest.approx(update(adapter, layer), abs=1e-5)
-    assert tb.diff(tb.fit(config), file).total.cosine > 0.99
+    assert tb.diff(run, file).total.cosine > 0.9999
+    assert tb.merge([file, run]).alphas.keys() == adapter.alphas.keys()
+    assert "blocks.0.self_attn.q" in tb.load_adapter(file).alphas
+    curves = tb.views.plot_spectrum(file, run, layer="blocks.0.attn1.to_q").axes[0].lines
+    assert curves[0].get_ydata() == pytest.approx(curves[1].get_ydata(), rel=1e-4)
 
 
 @each_family

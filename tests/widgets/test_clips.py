@@ -65,7 +65,7 @@ def test_the_dataset_browser_plays_a_plan_before_and_after(handle, film, footage
     until(lambda: gap(played(panel.html())[0][0], frames["long.mkv"][11:]) < 9)
     (_, before), (after, seconds) = played(panel.html())
     assert gap(after, frames["long.mkv"][11:, :, 16:48]) < 9
-    assert before == pytest.approx(seconds) == pytest.approx(9 / 24, abs=1e-3)
+    assert [before, seconds] == pytest.approx([9 / 24] * 2, abs=1e-3)
     panel["Clip"] = "blink.mkv"
     assert panel.shows("clip", figure := V.plot_clip(plan, "blink.mkv"))
     assert "shorter than every bucket" in words(figure)

@@ -39,7 +39,7 @@ def test_the_dataset_browser(handle, tmp_path):
         "dataset", V.plot_dataset(folder, show="near-duplicates", resolution=(512, 512))
     )
     assert panel.says("looks like 007.png")
-    assert not panel.unused()
+    assert panel.unused() == {"Clip", "Window"}  # which are hidden, with no clips
 
     unread = handle(tb.explore.dataset(folder))
     unread["Show"] = "dropped"

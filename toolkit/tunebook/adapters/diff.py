@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tunebook.adapters.adapter import Adapter
-from tunebook.adapters.layout import in_order, refuse_other_models
+from tunebook.adapters.layout import in_order, lined_up
 from tunebook.core.errors import TunebookError, suggest
 
 Doubles = NDArray[np.float64]
@@ -59,7 +59,7 @@ class Difference:
 
 
 def diff(a: Adapter, b: Adapter) -> Difference:
-    refuse_other_models([a, b])
+    a, b = lined_up([a, b])
     layers = [_change(a, b, layer) for layer in in_order([*a.alphas, *b.alphas])]
     return Difference((a.name or "A", b.name or "B"), layers)
 

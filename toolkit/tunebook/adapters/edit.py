@@ -9,7 +9,7 @@ import numpy as np
 
 from tunebook.adapters.adapter import Adapter
 from tunebook.adapters.diff import Doubles, decompose, diff, stacked
-from tunebook.adapters.layout import in_order, refuse_other_models
+from tunebook.adapters.layout import in_order, lined_up
 from tunebook.core.errors import TunebookError
 from tunebook.core.lora import A, B, in_blocks
 from tunebook.core.protocols import Arrays
@@ -24,7 +24,7 @@ def merge(adapters: Sequence[Adapter], weights: Sequence[float] | None = None) -
     weights = [1.0] * len(adapters) if weights is None else list(map(_factor, weights))
     if len(weights) != len(adapters):
         raise TunebookError(f"{len(adapters)} adapters need as many weights, not {len(weights)}")
-    refuse_other_models(adapters)
+    adapters = lined_up(adapters)
     merged: Arrays = {}
     alphas = {}
     for layer in in_order(layer for each in adapters for layer in each.alphas):

@@ -27,7 +27,6 @@ _OTHER_KINDS = {
     "LoKr": ("lokr_",),
     "LoHa": ("hada_",),
 }
-_ORIGINAL_WAN = re.compile(r"^(diffusion_model|lora_unet).blocks.\d+.(self|cross)_attn.[qkvo]$")
 _ENCODERS = {"te": "", "te1": "", "te2": "_2", "te3": "_3"}
 _TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4"}
 
@@ -64,8 +63,8 @@ def read(raw: bytes, name: str, peft_config: Mapping[str, Any] | None) -> Adapte
     base = notes.get("base_model") or (peft_config or {}).get("base_model_name_or_path") or ""
     stated = (own for own, names in KNOWN_AS.items() if notes.get("ss_base_model_version") in names)
     family = layout.family_of(alphas) or next(stated, None)
-    family = family or ("wan" if any(map(_ORIGINAL_WAN.search, stems)) else None)
-    return Adapter(weights, alphas, str(base), family, notes.get("modelspec.trigger_phrase", ""))
+    adapter = Adapter(weights, alphas, str(base), family, notes.get("modelspec.trigger_phrase", ""))
+    return layout.for_wan(adapter) if family == "wan" else adapter
 
 
 def _refuse_other_kinds(keys: list[str]) -> None:

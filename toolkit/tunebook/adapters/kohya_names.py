@@ -95,6 +95,14 @@ def original_wan(layer: str) -> str | None:
     return f"{found[1]}.{_WAN[found[2]]}" if found and found[2] in _WAN else None
 
 
+def from_original_wan(layer: str) -> str:
+    """Its dots may have been guessed from underscores. Any other name comes back as it is."""
+    found = re.fullmatch(r"(blocks\.\d+)\.(.+)", layer)
+    ours = {theirs.replace("_", "."): ours for ours, theirs in _WAN.items()}
+    own = found and ours.get(found[2].replace("_", "."))
+    return f"{found[1]}.{own}" if found and own else layer
+
+
 def row_counts(layers: list[str], width: int) -> list[int]:
     """Each part's share of a fused layer's outputs."""
     return [width * (4 if layer.endswith("proj_mlp") else 1) for layer in layers]
@@ -109,9 +117,6 @@ def layers_of(name: str, rows: int, columns: int) -> list[str]:
         table = _BLOCKS["flux2" if is_flux2 and "mod" not in found[3] else "flux"][found[1]]
         held = table.get(found[3], (found[3],))
         return [f"{_STACKS[found[1]]}.{found[2]}.{part}" for part in held]
-    if found := re.fullmatch(r"blocks_(\d+)_(.+)", name):
-        for ours in (ours for ours, theirs in _WAN.items() if theirs.replace(".", "_") == found[2]):
-            return [f"blocks.{found[1]}.{ours}"]
     known = OUTER | _READ_ONLY | {theirs: ours for ours, theirs in ADDED.items()}
     return [known.get(name) or dotted(_from_original_unet(name))]
 

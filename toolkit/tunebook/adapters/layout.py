@@ -2,11 +2,12 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
 from tunebook.adapters.adapter import Adapter
+from tunebook.adapters.kohya_names import from_original_wan
 from tunebook.core.errors import TunebookError
 from tunebook.core.lora import A, B
 
@@ -44,10 +45,18 @@ def with_usual_names(adapter: Adapter) -> Adapter:
     usual = partial(
         re.compile(rf"^({TEXT_ENCODER}\w*)\.(?=encoder\.layers)").sub, r"\1.text_model."
     )
-    weights = {usual(name): weight for name, weight in adapter.weights.items()}
-    return replace(
-        adapter, weights=weights, alphas={usual(k): v for k, v in adapter.alphas.items()}
-    )
+    return _renamed(adapter, usual)
+
+
+def for_wan(adapter: Adapter) -> Adapter:
+    """With diffusers' names for those of Wan's original code, which other models share too."""
+    return _renamed(adapter, from_original_wan)
+
+
+def _renamed(adapter: Adapter, rename: Callable[[str], str]) -> Adapter:
+    layers = adapter.alphas
+    weights = {rename(name) + end: adapter.weights[name + end] for name in layers for end in (A, B)}
+    return replace(adapter, weights=weights, alphas={rename(k): v for k, v in layers.items()})
 
 
 def parts(adapter: Adapter) -> dict[str, Adapter]:
@@ -72,8 +81,9 @@ def parts(adapter: Adapter) -> dict[str, Adapter]:
     }
 
 
-def refuse_other_models(adapters: Sequence[Adapter]) -> None:
-    """Adapters with no layer in common have no shapes that could disagree."""
+def lined_up(adapters: Sequence[Adapter]) -> Sequence[Adapter]:
+    """Under the same names. Refuses those for different models, which would have no layer in
+    common, and so no shapes that could disagree."""
 
     def denoiser(adapter: Adapter) -> str | None:
         kinds = {"a UNet": _UNET, "a transformer": _TRANSFORMER}.items()
@@ -86,6 +96,8 @@ def refuse_other_models(adapters: Sequence[Adapter]) -> None:
                 ", and ".join(f"{each.name or 'one'} is for {kind}" for kind, each in kinds.items())
                 + "; adapters for different models cannot be compared or merged"
             )
+    is_wan = any(each.family == "wan" for each in adapters)
+    return list(map(for_wan, adapters)) if is_wan else adapters
 
 
 def split(layer: str) -> tuple[str, str]:

@@ -23,7 +23,7 @@ KNOWN_AS = {
     "flux": ("flux-1-dev", "flux1"),
     "flux2": ("flux-2-klein", "flux2"),
     "ltx": ("ltx-video", "ltx_video"),
-    "wan": ("wan2.1", "wan"),
+    "wan": ("wan2.1", "wan2_1_t2v"),
 }
 
 

@@ -20,6 +20,7 @@ from tunebook.core.streams import Floats
 from tunebook.data import buckets, clips, frames, images
 from tunebook.data.buckets import View
 from tunebook.data.plan import Forecast
+from tunebook.data.timeline import Clip
 from tunebook.store import pictures
 from tunebook.store import record as records
 from tunebook.store.reader import as_run
@@ -140,7 +141,7 @@ def tile(entry: Entry, side: int = 256) -> Tile:
     return Tile(entry, np.asarray(picture) if picture else None, is_original)
 
 
-def open_clip(entry: Entry) -> tuple[Entry, clips.Clip]:
+def open_clip(entry: Entry) -> tuple[Entry, Clip]:
     """Raises ValueError with the cause."""
     assert entry.file
     clip, digest = clips.probe(entry.file), clips.digest(entry.file)

@@ -11,7 +11,7 @@ from tunebook.core.noise import Pixels
 from tunebook.core.window import Window
 from tunebook.data import frames
 from tunebook.data.buckets import View
-from tunebook.data.clips import Clip
+from tunebook.data.timeline import Clip
 from tunebook.store import movies
 
 SIDE = 400

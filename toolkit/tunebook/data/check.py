@@ -64,8 +64,11 @@ def list_folder(
     """The pictures and clips, their captions, and the problems that show before any is opened."""
     files, problems = scan(folder, without)
     suffixes = {name: posixpath.splitext(name)[1].lower() for name in files}
-    wanted = images.SUFFIXES | clips.SUFFIXES if video else images.SUFFIXES
-    pictures = [name for name in files if suffixes[name] in wanted]
+    pictures = [
+        name
+        for name, file in files.items()
+        if suffixes[name] in images.SUFFIXES or (video and clips.is_clip(file))
+    ]
     if not pictures and not problems:
         cause = "holds no pictures (JPEG, PNG, WebP, HEIC, AVIF, TIFF, BMP or GIF)"
         if video:

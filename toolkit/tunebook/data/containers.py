@@ -21,12 +21,15 @@ def is_cut_short(file: BinaryIO, format_name: str) -> bool:
 
 
 def _boxes(file: BinaryIO, size: int) -> bool:
-    start = 0
+    start, more_may_come = 0, False
     while len(head := file.read(16)) >= 8:
+        if not any(head):  # a download that stopped, in the place of the next fragment
+            return more_may_come
         length = int.from_bytes(head[:4])
         length = int.from_bytes(head[8:]) if length == 1 else length
         if length < 8 or start + length > size:  # some phones append what is no box at all
             return length >= 8 and head[4:8] in (b"mdat", b"moov", b"moof")
+        more_may_come = head[4:8] == b"moof" or (more_may_come and head[4:8] != b"mfra")
         start = file.seek(start + length)
     return False
 
@@ -61,12 +64,21 @@ def _number(file: BinaryIO) -> int | None:
 
 
 def _chunks(file: BinaryIO, size: int) -> bool:
-    start = 0
-    while (head := file.read(8)).startswith(b"RIFF"):
-        length = int.from_bytes(head[4:], "little")
-        if start + 8 + length > size:
-            return length != 0xFFFFFFFF  # which was written to a pipe
-        start = file.seek(start + 8 + length + length % 2)
+    """Frames have no stamps here, so FFmpeg would close up a hole among them without a trace."""
+    riff_end = frames_end = 0
+    while len(head := file.read(12)) >= 8:
+        start, length = file.tell() - len(head), int.from_bytes(head[4:8], "little")
+        end = start + 8 + length + length % 2
+        if length == 0xFFFFFFFF or (start >= riff_end and not head.startswith(b"RIFF")):
+            return False  # it was written to a pipe, or has something after it
+        if end - 1 > size or (start < frames_end and not any(head[:4])):
+            return start < frames_end or start >= riff_end
+        is_frames = head.startswith(b"LIST") and head.endswith(b"movi")
+        riff_end, frames_end = (
+            end if start >= riff_end else riff_end,
+            end if is_frames else frames_end,
+        )
+        file.seek(start + 12 if is_frames or head.startswith(b"RIFF") else end)
     return False
 
 

@@ -1,26 +1,21 @@
 """A clip's frames as a player shows them. Each is scaled as it is decoded, and stays in bytes."""
 
-import threading
 from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
 
+import av
 import numpy as np
-from av.video.reformatter import ColorPrimaries, ColorTrc, Interpolation, VideoReformatter
+from av.video.reformatter import VideoReformatter
 
 from tunebook.core.noise import Pixels
 from tunebook.core.settings import Size
-from tunebook.data.clips import THREADS, Clip, decode
+from tunebook.data import colour
+from tunebook.data.decoding import decode
+from tunebook.data.timeline import Clip
 
-# Without the other four, FFmpeg halves the chroma, and its rounding varies by processor.
-_BICUBIC = Interpolation.BICUBIC | Interpolation.FULL_CHR_H_INT | Interpolation.FULL_CHR_H_INP
-_BICUBIC |= Interpolation.ACCURATE_RND | Interpolation.BITEXACT
-_UNTAGGED = 2
-_HDR = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
-_WIDE = (ColorPrimaries.BT2020, ColorPrimaries.SMPTE431, ColorPrimaries.SMPTE432)
 _SKIPPED = 2  # stamps in a row that may have no frame of their own: hidden frames, second fields
 _FAR = 10  # seconds, beyond which a seek is quicker than decoding on
-_kept = threading.local()
 
 
 def read(clip: Clip, numbers: Sequence[int], size: Size) -> Pixels:
@@ -52,10 +47,8 @@ def read(clip: Clip, numbers: Sequence[int], size: Size) -> Pixels:
                 at, held = number, frame
                 if done == len(numbers):
                     break
-                if (
-                    done > before
-                    and (clip.stamps[numbers[done]] - clip.stamps[at]) * clip.tick > _FAR
-                ):
+                is_far = (clip.stamps[numbers[done]] - clip.stamps[at]) * clip.tick > _FAR
+                if is_far and done > before and not clip.is_counted:
                     break
             else:
                 if at is None or numbers[-1] - at > _SKIPPED:
@@ -93,21 +86,10 @@ def crop(pixels: Pixels, size: Size, place: float = 0.5, flip: bool = False) -> 
 
 def _shown(clip: Clip, frame: Any, size: Size, scaler: VideoReformatter) -> Pixels:
     is_transposed, down, across = clip.turn
-    width, height = size[::-1] if is_transposed else size
-    colour: dict[str, Any] = {"dst_color_range": "JPEG", "threads": THREADS}
-    if frame.colorspace == _UNTAGGED and (frame.width >= 1280 or frame.height > 576):
-        colour["src_colorspace"] = "ITU709"  # players take it for HD, and FFmpeg does not
-    if frame.color_trc in _HDR or frame.color_primaries in _WIDE:
-        colour |= {"dst_color_trc": ColorTrc.BT709, "dst_color_primaries": ColorPrimaries.BT709}
-        # Its table takes seconds to make, so it is kept; with no threads, which a fork would lose.
-        scaler, colour["threads"] = vars(_kept).setdefault("scaler", scaler), 1
-    has_alpha = frame.format.has_palette or any(c.is_alpha for c in frame.format.components)
-    kind = "rgba" if has_alpha else "rgb24"
-    scaled = scaler.reformat(frame, width, height, kind, interpolation=_BICUBIC, **colour)
-    pixels: Pixels = scaled.to_ndarray().astype(np.uint8, copy=False)
-    if has_alpha:  # on white, as pictures are
-        ink = (255 - pixels[..., :3]).astype(np.uint16) * pixels[..., 3:]
-        pixels = (255 - (ink + 127) // 255).astype(np.uint8)
+    try:
+        pixels = colour.scaled(frame, (size[1], size[0]) if is_transposed else size, scaler)
+    except av.FFmpegError as error:
+        raise ValueError(f"cannot be scaled ({error.strerror}); export it as H.264") from None
     return (pixels.swapaxes(0, 1) if is_transposed else pixels)[::down, ::across]
 
 

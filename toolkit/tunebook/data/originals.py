@@ -15,6 +15,7 @@ from tunebook.data.examples import source
 from tunebook.data.folders import finder
 from tunebook.data.inputs import Input
 from tunebook.data.masks import pair_masks
+from tunebook.data.timeline import Clip
 from tunebook.store.pictures import input_name
 from tunebook.store.record import Example, Record
 
@@ -63,7 +64,7 @@ class Originals:
         clip = self._clip(example)
         return frames.read(clip, clip.numbers(window), frames.covering(clip.size, size))
 
-    def _probe(self, example: Example) -> clips.Clip:
+    def _probe(self, example: Example) -> Clip:
         if clips.digest(self.file(example)) != example.digest:
             raise ValueError(_CHANGED)
         return clips.probe(self.file(example))

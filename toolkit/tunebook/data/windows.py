@@ -61,15 +61,14 @@ def spread(
     """Up to `most` windows that do not overlap, from the clip's start to its end."""
     own = max(round(frames / seconds, 3), 0.001)
     rate, moments = (fps, max(round(seconds * fps), 1)) if fps else (own, frames)
-    length = max((each for each in lengths if each <= moments), default=0)
-    if length <= 1 and frames in lengths and frames > length:
+    moving = [each for each in lengths if each > 1] or lengths  # a short clip is not made a still
+    length = max((each for each in moving if each <= moments), default=0)
+    if not length and frames in lengths:
         return [Window(0, frames, own)]  # it was cut to fit, so it is used as it is
     if not length:
         has = f"{frames:,} frame{'s' * (frames > 1)} in {seconds:.2f} s"
         has += f", which make {moments:,} at {rate:g} fps" * (moments != frames)
-        raise ValueError(
-            f"is shorter than every bucket: {has}, and the shortest has {min(lengths)}"
-        )
+        raise ValueError(f"is shorter than every bucket: {has}, and the shortest has {min(moving)}")
     count = min(most, moments // length)
     room = (moments - length) / max(count - 1, 1)
     return [Window(round(index * room), length, rate) for index in range(count)]

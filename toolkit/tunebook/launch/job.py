@@ -9,7 +9,7 @@ import numpy as np
 
 from tunebook import backends, models
 from tunebook.adapters.adapter import Adapter
-from tunebook.adapters.layout import TEXT_ENCODER
+from tunebook.adapters.layout import TEXT_ENCODER, for_wan
 from tunebook.backends.memory import release
 from tunebook.core.errors import TunebookError
 from tunebook.core.lora import A, B, fitted, initial_state
@@ -161,6 +161,7 @@ def fingerprint(adapter: Adapter) -> str:
 
 def overlay(state: State, start: Adapter, shapes: Shapes, path: str, warnings: list[str]) -> State:
     """The adapter's layers keep their own rank and alpha."""
+    start = for_wan(start)
     alphas = {k: alpha for k, alpha in start.alphas.items() if not k.startswith(TEXT_ENCODER)}
     if not alphas:
         raise TunebookError(f"{path}: has only text-encoder layers, which are not trained")

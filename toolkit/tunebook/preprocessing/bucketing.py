@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field, ValidationError
+from torch.utils.data import IterableDataset, get_worker_info
 
 from tunebook.core.errors import TunebookError, listed, warn
 from tunebook.core.noise import from_pixels
@@ -66,12 +67,18 @@ class _Bucketed(Listed):
         self._source, self._key, self._options = source, key, options
         self._buckets, self._stills = buckets, stills
         self._problems: dict[str, str] = {}
-
-    def one_pass(self, number: int) -> Iterator[Pending]:
-        source, place, skipped = self._source, 0, set[str]()
-        samples = (
-            (each() for each in source.one_pass(number)) if isinstance(source, Listed) else source
+        self._passes = 0
+        # By torch's convention, an IterableDataset sees to that itself.
+        self.is_split = (
+            source.is_split if isinstance(source, Listed) else isinstance(source, IterableDataset)
         )
+
+    def one_pass(self) -> Iterator[Pending]:
+        source, place, skipped = self._source, 0, set[str]()
+        # A DataLoader's worker has a new copy of this in each epoch, and a new seed.
+        worker, self._passes = get_worker_info(), self._passes + 1
+        first = (self._passes + (worker.seed if worker else 0)) << 40
+        samples = (each() for each in source.one_pass()) if isinstance(source, Listed) else source
         for index, sample in enumerate(samples):
             key = next(
                 (k for k in (self._key, "video", "image") if sample.get(k) is not None), None
@@ -93,7 +100,7 @@ class _Bucketed(Listed):
                 continue
             rest = {k: value for k, value in sample.items() if k != key}
             for view in views:
-                yield partial(self._read, rest, media, view, number << 40 | place)
+                yield partial(self._read, rest, media, view, first + place)
                 place += 1
         if skipped and not place:
             raise TunebookError(listed("no item can be used:", list(self._problems.values())))
@@ -118,5 +125,5 @@ class _Bucketed(Listed):
         if self._key == "video" and media.is_timed:
             facts |= {"fps": view.window.fps, "start": view.window.start}
         if options.id_token:
-            facts["caption"] = f"{options.id_token} {rest.get('caption', '')}".strip()
+            facts["caption"] = f"{options.id_token} {rest.get('caption') or ''}".strip()
         return {"path": media.name} | rest | facts

@@ -16,6 +16,7 @@ from tunebook.core.noise import Pixels, to_pixels
 from tunebook.core.settings import Size
 from tunebook.core.window import Window
 from tunebook.data import clips, frames, images
+from tunebook.data.timeline import Clip
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ def open_media(value: Any, name: str) -> Media:
             f"{name}: give a file, a PIL image, or a tensor of ([frames,] 3, height, width), "
             f"not {type(value).__name__} {tuple(getattr(value, 'shape', ()))}"
         )
+    if value.dtype != torch.uint8 and value.numel() and max(map(abs, value.aminmax())) > 2:
+        raise TunebookError(f"{name}: a tensor is uint8, or else has values in [-1, 1]")
     count, own = len(value) * (value.ndim == 4), (value.shape[-1], value.shape[-2])
     return Media(name, own, partial(_of_tensor, value if count else value[None]), count, count)
 
@@ -61,7 +64,7 @@ def _fit(picture: Image.Image, size: Size) -> Pixels:
     return np.asarray(picture.resize(size, Image.Resampling.BICUBIC))[None]
 
 
-def _of_clip(clip: clips.Clip, window: Window, size: Size) -> Pixels:
+def _of_clip(clip: Clip, window: Window, size: Size) -> Pixels:
     return frames.read(clip, clip.numbers(window), size)
 
 

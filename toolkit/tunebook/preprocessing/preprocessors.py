@@ -10,10 +10,11 @@ from functools import partial, partialmethod
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from tunebook.core.errors import TunebookError, suggest
 from tunebook.preprocessing import stored, streams
 from tunebook.preprocessing.streams import Pending, Sample
-from tunebook.store import atomic
 
 PRECOMPUTED_DATA_DIR = "tunebook-precomputed-data"
 Processors = Mapping[str, Callable[..., Any]]
@@ -26,7 +27,8 @@ class _Round:
 
     source: object
     samples: list[Pending]
-    is_cached: bool
+    behind: set[str]  # the kinds that were never made from the round before
+    is_cached: bool = False
     served: set[str] = field(default_factory=set)
 
 
@@ -48,20 +50,12 @@ class _Items(Iterator[Any]):
 class _Preprocessor:
     def __init__(
         self,
-        rank: int,
-        world_size: int,
-        num_items: int,
-        processor_fn: Processors,
+        share: tuple[int, int],
+        count: int,
+        functions: Processors,
         keep: Callable[[str, Iterable[Any]], list[_Load]],
-        already_sharded: bool,
     ) -> None:
-        if not 0 <= rank < world_size or num_items < 1:
-            raise TunebookError(
-                f"rank {rank} of {world_size} with {num_items} items: a rank is from 0 to "
-                "world_size - 1, and num_items is at least 1"
-            )
-        self._share = (0, 1) if already_sharded else (rank, world_size)
-        self._count, self._functions, self._keep = num_items, processor_fn, keep
+        self._share, self._count, self._functions, self._keep = share, count, functions, keep
         self._round: _Round | None = None
         self._items: _Items | None = None
 
@@ -85,12 +79,10 @@ class _Preprocessor:
             raise _Misuse(f'no processor for "{data_type}"; {suggest(data_type, self._functions)}')
         if cache_samples and (use_cached_samples or drop_samples):
             raise _Misuse("cache_samples takes new samples, so it goes with neither other flag")
-        taken = self._round
-        is_due = taken and taken.source is data_iterator and data_type not in taken.served
-        if not use_cached_samples and (cache_samples or not is_due):
-            taken = self._round = _Round(data_iterator, self._take(data_iterator), cache_samples)
+        taken = self._round if use_cached_samples else self._next_round(data_type, data_iterator)
         if taken is None:
             raise _Misuse("no samples are cached; consume with cache_samples=True first")
+        taken.is_cached |= cache_samples
         if not taken.samples and (cycles or self._items is None):
             rank, world_size = self._share
             raise TunebookError(
@@ -109,13 +101,23 @@ class _Preprocessor:
     consume = partialmethod(_process, False)
     consume_once = partialmethod(_process, True)
 
-    def _take(self, source: Iterator[Sample]) -> list[Pending]:
+    def _next_round(self, data_type: str, source: Iterator[Sample]) -> _Round:
+        """The one that another kind began from this iterator, or else a new one."""
         if not isinstance(source, Iterator):
             raise _Misuse("data_iterator should be an iterator; give iter(dataset)")
+        last = self._round if self._round and self._round.source is source else None
+        if last and data_type in last.behind:
+            raise _Misuse(
+                f'"{data_type}" missed some items that another type was made from, so they would '
+                "not be paired; consume each type once before any again"
+            )
+        if last and data_type not in last.served:
+            return last
         found: list[Pending] = []
         while len(found) < self._count and (each := streams.take(source, *self._share)):
             found.append(each)
-        return found
+        self._round = _Round(source, found, self._functions.keys() - last.served if last else set())
+        return self._round
 
 
 class _Misuse(TunebookError, ValueError):
@@ -124,64 +126,29 @@ class _Misuse(TunebookError, ValueError):
 
 def _call(function: Callable[..., Any], extras: Mapping[str, Any], sample: Sample) -> Any:
     """With the arguments that it takes. The models that it hands back are no part of the item."""
-    given, wanted = {**sample, **extras}, inspect.signature(function).parameters
+    given, wanted = (
+        {**sample, **extras},
+        inspect.signature(getattr(function, "forward", function)).parameters,
+    )
     if all(each.kind != each.VAR_KEYWORD for each in wanted.values()):
         given = {name: value for name, value in given.items() if name in wanted}
-    item = function(**given)
+    with torch.no_grad():
+        item = function(**given)
     if not isinstance(item, dict):
         return item
     return {k: value for k, value in item.items() if k not in extras or value is not extras[k]}
 
 
 class InMemoryDistributedDataPreprocessor(_Preprocessor):
-    def __init__(
-        self,
-        rank: int,
-        world_size: int,
-        num_items: int,
-        processor_fn: Processors,
-        *,
-        already_sharded: bool = False,
-    ) -> None:
-        def keep(_: str, items: Iterable[Any]) -> list[_Load]:
-            return [partial(copy.copy, item) for item in items]
-
-        super().__init__(rank, world_size, num_items, processor_fn, keep, already_sharded)
+    """Made by `initialize_preprocessor`."""
 
 
 class PrecomputedDistributedDataPreprocessor(_Preprocessor):
-    def __init__(
-        self,
-        rank: int,
-        world_size: int,
-        num_items: int,
-        processor_fn: Processors,
-        save_dir: str | os.PathLike[str],
-        *,
-        already_sharded: bool = False,
-    ) -> None:
-        for kind in (kind for kind in processor_fn if not re.fullmatch(r"[\w-]+", kind)):
-            raise _Misuse(f"{kind!r} names files, so it should be only letters, digits, - and _")
-        folder = Path(os.path.expanduser(save_dir), PRECOMPUTED_DATA_DIR).absolute()
-        keep = partial(_write, folder, rank, world_size)
-        super().__init__(rank, world_size, num_items, processor_fn, keep, already_sharded)
+    """Made by `initialize_preprocessor`."""
 
 
-def _write(
-    folder: Path, rank: int, world_size: int, kind: str, items: Iterable[Any]
-) -> list[_Load]:
-    """In place of this rank's earlier files. Rank 0 also clears up after ranks that are gone."""
-    ours = re.compile(rf"\.?{kind}-rank(\d+)-\d+\.safetensors(\.\d+\.partial)?")
-    with atomic.writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        for path in folder.iterdir():
-            owner = int(found[1]) if (found := ours.fullmatch(path.name)) else -1
-            if owner == rank or (rank == 0 and owner >= world_size):
-                path.unlink(missing_ok=True)
-    return [
-        stored.save(folder / f"{kind}-rank{rank}-{index:06d}.safetensors", item)
-        for index, item in enumerate(items)
-    ]
+def _in_memory(kind: str, items: Iterable[Any]) -> list[_Load]:
+    return [partial(copy.deepcopy, item) for item in items]  # a loop may change what it is given
 
 
 def initialize_preprocessor(
@@ -195,11 +162,18 @@ def initialize_preprocessor(
     already_sharded: bool = False,
 ) -> InMemoryDistributedDataPreprocessor | PrecomputedDistributedDataPreprocessor:
     """Every rank is given the same data and takes its own share, unless `already_sharded`."""
-    shared = rank, world_size, num_items, processor_fn
+    if not 0 <= rank < world_size or num_items < 1:
+        raise _Misuse(
+            f"rank {rank} of {world_size} with {num_items} items: a rank is from 0 to "
+            "world_size - 1, and num_items is at least 1"
+        )
+    share = (0, 1) if already_sharded else (rank, world_size)
     if not enable_precomputation:
-        return InMemoryDistributedDataPreprocessor(*shared, already_sharded=already_sharded)
+        return InMemoryDistributedDataPreprocessor(share, num_items, processor_fn, _in_memory)
     if save_dir is None:
         raise _Misuse("enable_precomputation needs a save_dir")
-    return PrecomputedDistributedDataPreprocessor(
-        *shared, save_dir, already_sharded=already_sharded
-    )
+    for kind in (kind for kind in processor_fn if not re.fullmatch(r"[\w-]+", kind)):
+        raise _Misuse(f"{kind!r} names files, so it should be only letters, digits, - and _")
+    folder = Path(os.path.expanduser(save_dir), PRECOMPUTED_DATA_DIR).absolute()
+    on_disk = partial(stored.replace_all, folder, rank, world_size)
+    return PrecomputedDistributedDataPreprocessor(share, num_items, processor_fn, on_disk)

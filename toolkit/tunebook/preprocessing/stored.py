@@ -2,8 +2,9 @@
 
 import json
 import os
+import re
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,24 @@ from tunebook.store import atomic
 _Tensors = dict[str, torch.Tensor]
 
 
-def save(path: Path, item: Any) -> Callable[[], Any]:
+def replace_all(
+    folder: Path, rank: int, world_size: int, kind: str, items: Iterable[Any]
+) -> list[Callable[[], Any]]:
+    """In place of this rank's earlier files. Rank 0 also clears up after ranks that are gone."""
+    ours = re.compile(rf"\.?{kind}-rank(\d+)-\d+\.safetensors(\.\d+\.partial)?")
+    with atomic.writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in folder.iterdir():
+            owner = int(found[1]) if (found := ours.fullmatch(path.name)) else -1
+            if owner == rank or (rank == 0 and owner >= world_size):
+                path.unlink(missing_ok=True)
+    return [
+        _save(folder / f"{kind}-rank{rank}-{index:06d}.safetensors", item)
+        for index, item in enumerate(items)
+    ]
+
+
+def _save(path: Path, item: Any) -> Callable[[], Any]:
     """Returns what reads it back. That serves these very bytes, or raises."""
     tensors: _Tensors = {}
     outline = json.dumps(_outline(item, tensors, f"{path}: item"))

@@ -18,8 +18,9 @@ Pending = Callable[[], Sample]  # gives a new dict each time
 
 class Listed(IterableDataset[Sample]):
     infinite = False
+    is_split = False  # among a DataLoader's workers, by what it reads from
 
-    def one_pass(self, number: int) -> Iterator[Pending]:
+    def one_pass(self) -> Iterator[Pending]:
         raise NotImplementedError
 
     def __iter__(self) -> "Stream":
@@ -31,11 +32,10 @@ class Stream(Iterator[Sample]):
 
     def __init__(self, dataset: Listed) -> None:
         self._dataset = dataset
-        self._number, self._has_given = 0, False
-        self._items = enumerate(dataset.one_pass(0))
+        self._items, self._has_given = enumerate(dataset.one_pass()), False
 
     def __next__(self) -> Sample:
-        worker = get_worker_info()  # in a DataLoader
+        worker = None if self._dataset.is_split else get_worker_info()
         pending = self.take(worker.id, worker.num_workers) if worker else self.take(0, 1)
         if pending is None:
             raise StopIteration
@@ -50,8 +50,7 @@ class Stream(Iterator[Sample]):
                     return pending
             if not (self._dataset.infinite and self._has_given):
                 return None
-            self._number, self._has_given = self._number + 1, False
-            self._items = enumerate(self._dataset.one_pass(self._number))
+            self._items, self._has_given = enumerate(self._dataset.one_pass()), False
 
 
 def take(source: Iterator[Sample], rank: int, world_size: int) -> Pending | None:
@@ -76,7 +75,7 @@ class _Folder(Listed):
         if lines:
             warn(listed("reading goes on despite these problems:", lines))
 
-    def one_pass(self, number: int) -> Iterator[Pending]:
+    def one_pass(self) -> Iterator[Pending]:
         for name, file in self._files.items():
             yield partial(dict, {self.key: file, "caption": self._captions.get(name, "")})
 

@@ -81,7 +81,7 @@ def most_changed(difference: Difference) -> list[Change]:
 
 def plot_spectrum(a: Source, b: Source | None = None, *, layer: str | None = None) -> Figure:
     """One layer's singular values and effective rank, by default the one that changed most."""
-    adapters = [as_adapter(each) for each in ([a] if b is None else [a, b])]
+    adapters = layout.lined_up([as_adapter(each) for each in ([a] if b is None else [a, b])])
     layer = layer or most_changed(diff(adapters[0], adapters[-1]))[0].name
     sums = {
         f"{letter}: {style.shorten(each.name, 36)}".rstrip(": "): ([each], [1])
