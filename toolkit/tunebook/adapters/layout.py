@@ -81,7 +81,7 @@ def parts(adapter: Adapter) -> dict[str, Adapter]:
     }
 
 
-def lined_up(adapters: Sequence[Adapter]) -> Sequence[Adapter]:
+def lined_up(adapters: Sequence[Adapter]) -> list[Adapter]:
     """Under the same names. Refuses those for different models, which would have no layer in
     common, and so no shapes that could disagree."""
 
@@ -97,7 +97,7 @@ def lined_up(adapters: Sequence[Adapter]) -> Sequence[Adapter]:
                 + "; adapters for different models cannot be compared or merged"
             )
     is_wan = any(each.family == "wan" for each in adapters)
-    return list(map(for_wan, adapters)) if is_wan else adapters
+    return [for_wan(each) if is_wan else each for each in adapters]
 
 
 def split(layer: str) -> tuple[str, str]:

@@ -12,7 +12,8 @@ from matplotlib.figure import Figure
 from tunebook.views.style import png, printable
 
 RED = "var(--jp-error-color1, #d32f2f)"
-_TEXT = "white-space: pre-wrap; overflow-wrap: anywhere; font: inherit; line-height: 1.4; margin: 0"
+_TEXT = "white-space: pre-wrap; overflow-wrap: anywhere; word-break: normal; font: inherit; "
+_TEXT += "line-height: 1.4; margin: 0"
 _VIDEO = "display: block; width: 100%; height: 240px; background: #222"
 _CELL = "text-align: left; vertical-align: top; padding: 2px 12px 2px 0; min-width: 5em"
 
