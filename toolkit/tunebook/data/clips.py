@@ -85,7 +85,9 @@ def _timeline(file: Path, container: Any, stream: Any) -> tuple[Clip, float]:
     codec, tick = stream.codec_context, float(stream.time_base)
     # Interlaced H.264 may have a packet for each field, and a stamp only for the first.
     needed = max(count // 2, 1) if codec.name == "h264" else count
-    if len(stamps) < needed or len(ordered) < 0.98 * len(stamps):
+    # In an MPEG file, FFmpeg guesses the stamps that are missing, and a repeat shows a wrong guess.
+    distinct = len(stamps) * (1 if container.format.name == "mpeg" else 0.98)
+    if len(stamps) < needed or len(ordered) < distinct:
         return Clip(file, np.arange(count), interval, is_counted=True), count * interval
     # An AVI, or a copy of one, has its stamps in the order of decoding, and not that of showing.
     is_unordered = codec.name in ("h264", "hevc", "mpeg4") and np.array_equal(ordered, stamps)
