@@ -85,13 +85,15 @@ def _timeline(file: Path, container: Any, stream: Any) -> tuple[Clip, float]:
     codec, tick = stream.codec_context, float(stream.time_base)
     # Interlaced H.264 may have a packet for each field, and a stamp only for the first.
     needed = max(count // 2, 1) if codec.name == "h264" else count
-    # In an MPEG file, FFmpeg guesses the stamps that are missing, and a repeat shows a wrong guess.
-    distinct = len(stamps) * (1 if container.format.name == "mpeg" else 0.98)
+    # An MPEG file stamps only some frames. FFmpeg guesses the rest, and after a seek, differently.
+    is_guessed = container.format.name == "mpeg"
+    distinct = len(stamps) * (1 if is_guessed else 0.98)
     if len(stamps) < needed or len(ordered) < distinct:
         return Clip(file, np.arange(count), interval, is_counted=True), count * interval
     # An AVI, or a copy of one, has its stamps in the order of decoding, and not that of showing.
     is_unordered = codec.name in ("h264", "hevc", "mpeg4") and np.array_equal(ordered, stamps)
     is_counted = bool(codec.has_b_frames) and (container.format.name == "avi" or is_unordered)
+    is_counted |= is_guessed
     usual = float(np.median(np.diff(ordered))) if len(ordered) > 1 else interval / tick
     seconds = (ordered[-1] - ordered[0] + (last[1] if last[1] > usual / 2 else usual)) * tick
     even = len(ordered) * interval  # which is exact, where stamps are rounded to milliseconds
