@@ -25,8 +25,11 @@ class Report(Findings):
     """A folder's `items` and `problems`. Displaying it shows the pictures as they will be read."""
 
     def _repr_html_(self) -> str:
+        from tunebook.views import plot_dataset
         from tunebook.views.pictures import findings_figure
 
+        if 2 * sum(bool(item.notes) for item in self.items) > len(self.items):
+            return _html(plot_dataset(self.folder), "The songs", [repr(self)])
         return _html(findings_figure(self), "The pictures", map(str, self.problems))
 
 
@@ -46,8 +49,8 @@ def _html(figure: Any, title: str, notes: Iterable[str]) -> str:
 
 
 def check(folder: str | os.PathLike[str]) -> Report:
-    """Read every picture, clip and caption in a folder, and list every problem. Loads no model."""
-    return Report(**vars(check_folder(Path(os.path.expanduser(folder)).resolve())))
+    """Read every picture, clip, song and caption in a folder, and list every problem."""
+    return Report(**vars(check_folder(Path(os.path.expanduser(folder)).resolve(), medium=None)))
 
 
 def plan(config: Config | str | os.PathLike[str]) -> Plan:

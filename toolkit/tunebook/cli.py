@@ -128,7 +128,8 @@ def _resume(args: argparse.Namespace) -> None:
 
 def _report(run: Run) -> None:
     status, losses = run.status, list(run.fixed_loss().values())
-    change = f"; fixed-noise loss {losses[0]:.4f} -> {losses[-1]:.4f}" if len(losses) > 1 else ""
+    name = "fixed-phrase" if run._record().is_midi else "fixed-noise"
+    change = f"; {name} loss {losses[0]:.4f} -> {losses[-1]:.4f}" if len(losses) > 1 else ""
     print(f"{run.folder}: {status.state} at step {status.step}{change}")
 
 

@@ -11,11 +11,13 @@ from tunebook.adapters.edit import scale
 from tunebook.analysis import album
 from tunebook.analysis.album import RESOLUTION
 from tunebook.analysis.comparison import Sources, find_runs
+from tunebook.analysis.setlist import Setlist, is_music
 from tunebook.core.errors import TunebookError, warn
 from tunebook.core.noise import Pixels
 from tunebook.core.settings import Size
 from tunebook.core.values import one_or_many
 from tunebook.launch.sampler import Sampler, fill_samples
+from tunebook.midi import Composer, Midi
 from tunebook.store import checkpoints as saved
 from tunebook.store import record as records
 from tunebook.store.adapter_files import Source, as_adapter
@@ -27,8 +29,19 @@ from tunebook.widgets.checkpoints import checkpoint_picker
 from tunebook.widgets.dataset import dataset_browser
 from tunebook.widgets.instrument import Instrument
 from tunebook.widgets.runs import run_comparison
+from tunebook.widgets.songs import prompt_box, song_browser
 
-__all__ = ["adapters", "batch", "blocks", "checkpoints", "dataset", "loss", "ranking", "runs"]
+__all__ = [
+    "adapters",
+    "batch",
+    "blocks",
+    "checkpoints",
+    "dataset",
+    "loss",
+    "prompt",
+    "ranking",
+    "runs",
+]
 
 # A cell that is run again gets the same widget, or each time would add a thread that draws.
 _open: dict[tuple[object, ...], Instrument] = {}
@@ -37,6 +50,8 @@ _open: dict[tuple[object, ...], Instrument] = {}
 def dataset(source: album.Source, *, resolution: int | Size = RESOLUTION) -> Instrument:
     """Is my data right? A folder is cropped as for `resolution`, a plan as its run will be, and
     a run as it really was."""
+    if is_music(source):
+        return song_browser(Setlist(source))
     if run := _as_run(source):
         return _shared(("dataset", run.folder), lambda: dataset_browser(run, resolution))
     return dataset_browser(source, resolution)
@@ -77,6 +92,8 @@ def adapters(*sources: Any) -> Instrument:
     if not sources:
         raise TunebookError("give a run, or some adapters to compare")
     opened = [_as_run(source) or as_adapter(source) for source in sources]
+    for run in (each for each in opened if isinstance(each, RunReader) and each._record().is_midi):
+        run.adapter().as_lora()  # raises, and says what it is instead
     folders = [each.folder for each in opened if isinstance(each, RunReader)]
     if len(folders) == len(opened):
         return _shared(("adapters", *folders), lambda: adapter_diff(opened))
@@ -111,6 +128,16 @@ def blocks(source: Source, *, blocks: Sequence[str] | None = None, **config: Any
 
     prompt = config.get("prompt") or prompt
     return BlockSliders(adapter, blocks, draw, seed, prompt if is_prompted else None)
+
+
+def prompt(source: RunLike, step: int | None = None, *, accompany: Any = None) -> Instrument:
+    """What does it play? Loads a text-to-MIDI run as `tunebook.midi.Composer` does."""
+    composer = Composer(source, step)  # here, since no model may load in a widget's thread
+
+    def compose(text: str, seed: int, temperature: float) -> Midi:
+        return composer(text, seed=seed, temperature=temperature, accompany=accompany)
+
+    return prompt_box(composer._name, composer._prompts[0], compose)
 
 
 def _as_run(source: object) -> RunReader | None:

@@ -15,6 +15,7 @@ from tunebook.core.protocols import Arrays
 from tunebook.core.streams import Floats
 
 FORMAT = 1
+MIDI = "midi"  # the family whose weights are a whole model, with no LoRA layers
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +33,18 @@ class Adapter:
     def __repr__(self) -> str:
         size = sum(weight.size for weight in self.weights.values())
         model = self.base_model or "an unnamed model"
+        if self.family == MIDI:
+            return f"<Text-to-MIDI decoder for {model}: {size:,} weights>"
         return f"<Adapter for {model}: {len(self.alphas)} layers, {size:,} weights>"
+
+    def as_lora(self) -> Self:
+        """Itself, unless it is a whole model."""
+        if self.family == MIDI:
+            raise TunebookError(
+                f"{self.name}: is a whole text-to-MIDI model, not a LoRA adapter; share its "
+                "checkpoint file, and play it with tunebook.midi.Composer"
+            )
+        return self
 
     def rank(self, layer: str) -> int:
         return len(self.weights[layer + A])
@@ -74,7 +86,7 @@ class Adapter:
         except (ValueError, KeyError, AttributeError, safetensors.SafetensorError) as error:
             raise TunebookError(f"{name}: not a whole safetensors file ({error})") from error
         stray = adapter.weights.keys() ^ {layer + end for layer in adapter.alphas for end in (A, B)}
-        if stray:
+        if stray and adapter.family != MIDI:
             raise TunebookError(f"{name}: weights are missing or unknown, such as {min(stray)}")
         return adapter
 

@@ -15,6 +15,7 @@ from tunebook.store.record import Record
 # With another value for one of these, the same weights would have another fixed-noise loss.
 _MEASURED_BY = {"model", "quantize", "data", "held_out", "masks", "resolution", "guidance"}
 _MEASURED_BY |= {"prompt", "caption_variants", "seed"}
+_MEASURED_BY |= {"bars", "sequence_length", "held_out_share", "vocab"}
 
 Sources = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 

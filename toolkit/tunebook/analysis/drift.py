@@ -47,7 +47,7 @@ def _drift(saved: tuple[tuple[int, Stamp], ...]) -> Drift:
     newest = later = None
     for step, (path, *_) in reversed(saved):
         try:
-            adapter = read_any(path)
+            adapter = read_any(path).as_lora()
         except TunebookError as error:
             if path.exists() and not isinstance(error, DamagedError):  # else pruned, or damaged
                 raise

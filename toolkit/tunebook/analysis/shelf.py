@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tunebook.core.config import Config
+from tunebook.core.protocols import Medium
 from tunebook.core.settings import Size
 from tunebook.core.window import Window
 from tunebook.data import clips, windows
@@ -39,7 +40,7 @@ class Entry:
 
 
 def of_folder(folder: Path) -> dict[str, Entry]:
-    files, captions, problems = list_folder(folder)
+    files, captions, problems = list_folder(folder, medium="video")
     entries = {name: _unread(name, captions.get(name), file) for name, file in files.items()}
     return _with_problems(entries, problems)
 
@@ -73,7 +74,8 @@ def of_run(run: RunReader) -> dict[str, Entry]:
             inputs=tuple(pictures.input_path(run.folder, each) for each in names),
         )
     is_video = bool(record.config.fps) or any(example.frames for example in record.examples)
-    files, captions, problems = list_folder(config.data, config.masks, video=is_video)
+    medium: Medium = "video" if is_video else "pictures"
+    files, captions, problems = list_folder(config.data, config.masks, medium=medium)
     if entries.keys().isdisjoint(files):  # the data is not here
         return entries
     cause = "is not listed in `examples`" if config.examples else "was added after the run began"

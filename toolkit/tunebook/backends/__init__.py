@@ -32,5 +32,5 @@ def choose(name: str) -> tuple[Callable[[Network, Settings, State, int], Learner
 def slices(batch: Arrays, size: int) -> Iterator[Arrays]:
     """The batch's numbers, `size` examples at a time. Sorted, or MLX would compile each order."""
     numbers = {name: batch[name] for name in sorted(batch) if batch[name].dtype.kind != "U"}
-    for start in range(0, len(batch["noised"]), size):
+    for start in range(0, len(next(iter(numbers.values()))), size):
         yield {name: array[start : start + size] for name, array in numbers.items()}

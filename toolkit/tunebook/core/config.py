@@ -41,12 +41,18 @@ from tunebook.core.values import (
 MAX_CONFIG_BYTES = 1 << 20
 PATHS = ("model", "data", "held_out", "masks", "start_from")
 
+MIDI_KEYS = (
+    *("bars", "sequence_length", "accompaniment", "transpose", "vary_velocity", "held_out_share"),
+    *("vocab", "decoder_width", "decoder_layers"),
+)
+
 # A run with another value for one of these is another run. The rest may change at a resume.
 DEFINING = (
     *("seed", "batch_size", "learning_rate", "schedule", "warmup_steps", "weight_decay"),
     *("max_grad_norm", "timestep_power", "guidance", "rank", "alpha", "targets"),
     *("resolution", "crops", "flip", "repeats", "prompt", "caption_variants", "caption_dropout"),
     *("class_prompt", "class_images", "prior_weight", "frames", "fps", "windows", "buckets"),
+    *MIDI_KEYS,
 )
 
 
@@ -97,6 +103,16 @@ class Config(Table):
     buckets: Buckets | None = None
     fps: Rate | None = None
     windows: Windows | None = None
+
+    bars: Annotated[Positive, Field(le=64)] | None = None
+    sequence_length: Annotated[Positive, Field(ge=4, le=4096)] | None = None
+    accompaniment: Annotated[Amount, Field(le=1)] | None = None
+    transpose: Annotated[Count, Field(le=12)] | None = None
+    vary_velocity: Annotated[Count, Field(le=64)] | None = None
+    held_out_share: Annotated[Amount, Field(lt=1)] | None = None
+    vocab: dict[str, Count] | None = None
+    decoder_width: Annotated[Positive, Field(le=2048, multiple_of=32)] | None = None
+    decoder_layers: Annotated[Positive, Field(le=48)] | None = None
 
     prompt: str | None = None
     caption_variants: bool | None = None

@@ -33,12 +33,16 @@ def train(
         return every > 0 and (step % every == 0 or step == settings.steps)
 
     def evaluate(step: int) -> None:
-        curves = {}
+        curves: dict[str, float | list[float]] = {}
         for curve, batches in data.probes().items():
-            losses = np.concatenate([learner.evaluate(data.load(draws)) for draws in batches])
+            loaded = map(data.load, batches)
+            losses = np.concatenate([(learner.evaluate(b).T * b["weight"]).T for b in loaded])
             if not np.isfinite(losses).all():
-                raise _diverged(step, "the loss on fixed noise", data, data.plan(step or 1))
-            curves[curve] = float(losses.mean(dtype=np.float64))
+                raise _diverged(step, "the evaluation loss", data, data.plan(step or 1))
+            mean = losses.mean(axis=0, dtype=np.float64)
+            curves[curve] = float(mean.sum())
+            if mean.ndim:
+                curves[f"{curve}_parts"] = mean.tolist()
         journal.log_losses(step, curves)
 
     def preview(step: int) -> None:

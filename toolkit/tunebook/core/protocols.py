@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from numpy.typing import NDArray
 
@@ -13,6 +13,7 @@ from tunebook.core.window import Window
 
 # Named arrays. In a batch, each has one row an example.
 Arrays = dict[str, NDArray[Any]]
+Medium = Literal["pictures", "video", "midi"]  # a video model takes pictures too
 Shapes = Mapping[str, tuple[int, ...]]
 Predict = Callable[[Arrays], Floats]
 # Shows the progress of slow work under a label, and may end it.
@@ -21,7 +22,8 @@ Track = Callable[[Sequence[Any], str], Iterable[Any]]
 
 @dataclass(frozen=True)
 class State:
-    """All that training has changed. Keys are `<layer>.lora_A.weight` and `.lora_B.weight`."""
+    """All that training has changed. Keys are `<layer>.lora_A.weight` and `.lora_B.weight`, or
+    where there are no `alphas`, those of a whole model."""
 
     weights: Arrays
     optimizer: Arrays  # AdamW's moments, as `<weight>.exp_avg` and `<weight>.exp_avg_sq`
@@ -54,6 +56,7 @@ class Samples:
     pixels: Pixels  # (n, height, width, 3), or (n, frames, height, width, 3)
     labels: list[tuple[int, str]]  # each one's seed and prompt
     fps: float | None = None
+    midi: Sequence[bytes] = ()  # the files that the pixels are piano rolls of
 
     @property
     def stills(self) -> Pixels:
@@ -104,7 +107,7 @@ class Network:
 
     build: Callable[[Settings, Any, Any], Any]  # (settings, device, dtype) -> the frozen model
     predict: Callable[[Any, Mapping[str, Any]], Any]  # (model, batch) -> float32, as `noised`
-    loss: Callable[[Any, Mapping[str, Any]], Any]  # (prediction, batch) -> (n,)
+    loss: Callable[[Any, Mapping[str, Any]], Any]  # (prediction, batch) -> (n,) or (n, parts)
 
 
 class Family(Protocol):
@@ -151,7 +154,7 @@ class Learner(Protocol):
         """One optimizer step on the losses of the whole batch, each times its `weight`."""
 
     def evaluate(self, batch: Arrays) -> Floats:
-        """Each example's loss. Changes nothing."""
+        """Each example's loss, in its parts if it has any. Changes nothing."""
 
     def predict(self, batch: Arrays) -> Floats:
         """The model's output. Changes nothing."""
@@ -172,7 +175,7 @@ class Journal(Protocol):
         self, step: int, batch: Arrays, outcome: Outcome, rate: float, seconds: float
     ) -> None: ...
 
-    def log_losses(self, step: int, losses: Mapping[str, float]) -> None: ...
+    def log_losses(self, step: int, losses: Mapping[str, float | list[float]]) -> None: ...
 
     def has_samples(self, step: int) -> bool: ...
 

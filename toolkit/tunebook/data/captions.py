@@ -1,4 +1,4 @@
-"""Pairing pictures and clips with captions, from sidecar files, metadata files and lists."""
+"""Pairing pictures, clips and songs with captions, from sidecar files, metadata files and lists."""
 
 import posixpath
 import re
@@ -22,7 +22,8 @@ _Found = tuple[str, str, str]
 class Finder:
     """Finds pictures by name, with or without the suffix. The exact letter case wins."""
 
-    def __init__(self, pictures: Collection[str]) -> None:
+    def __init__(self, pictures: Collection[str], noun: str = "picture") -> None:
+        self.noun = noun  # what a message calls one
         self._exact: dict[str, list[str]] = defaultdict(list)
         self._folded: dict[str, list[str]] = defaultdict(list)
         for picture in pictures:
@@ -36,10 +37,10 @@ class Finder:
 
 
 def read_captions(
-    files: Mapping[str, Path], pictures: Collection[str], with_lists: bool
+    files: Mapping[str, Path], pictures: Collection[str], with_lists: bool, noun: str
 ) -> tuple[dict[str, str], list[Problem]]:
     """The caption of each picture that has one, and whatever is wrong with the rest."""
-    find, lists = Finder(pictures), _lists(files) if with_lists else {}
+    find, lists = Finder(pictures, noun), _lists(files) if with_lists else {}
     paired = {*lists, *lists.values()}
     sidecars = [name for name in files if name.lower().endswith(_SIDECARS) and name not in paired]
     tables = [name for name in files if posixpath.basename(name).lower() in metadata.NAMES]
@@ -83,7 +84,7 @@ def _sidecar(name: str, file: Path, find: Finder) -> Iterator[_Found | Problem]:
     pictures = find(posixpath.splitext(name)[0])
     if not pictures:
         if PurePosixPath(name).stem.lower() not in _NOTES:
-            yield Problem(name, "is a caption with no picture of that name", blocks_training=False)
+            yield Problem(name, f"is a caption with no {find.noun} of that name", False)
         return
     try:
         text = read_text(file, MAX_BYTES)
@@ -111,7 +112,7 @@ def _table(
             limit = f"{MAX_BYTES >> 10} KiB"
             yield Problem(name, f"line {row.line}: the caption is longer than the limit of {limit}")
         elif not pictures:
-            message = f"line {row.line}: is a caption with no picture named {written!r:.200}"
+            message = f"line {row.line}: is a caption with no {find.noun} named {written!r:.200}"
             yield Problem(name, message, blocks_training=False)
         else:
             yield from ((picture, row.caption, f"{name} line {row.line}") for picture in pictures)

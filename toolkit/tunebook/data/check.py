@@ -8,10 +8,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from tunebook.data import clips, images
+from tunebook.core.protocols import Medium
+from tunebook.data import clips, images, songs
 from tunebook.data.captions import read_captions
 from tunebook.data.folders import Problem, finder, plain, scan
+from tunebook.music import files as midi
 
+NO_MIDI = "holds no MIDI files (.mid, .midi, .kar or .rmi)"
 _UNREAD = {".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".raf", ".rw2"}
 _UNREAD |= {".exr", ".jp2", ".jxl", ".psd", ".svg", ".tga"}
 
@@ -20,12 +23,14 @@ _UNREAD |= {".exr", ".jp2", ".jxl", ".psd", ".svg", ".tga"}
 class Item:
     path: str  # within the folder
     caption: str | None
-    width: int  # as displayed
+    width: int  # as displayed; 0 for a MIDI file
     height: int
     digest: str  # SHA-256 of the file
     file: Path
     frames: int | None = None  # of a clip, as it plays
     seconds: float | None = None
+    notes: int | None = None  # of a MIDI file, drums included
+    tune: str = ""  # the same for MIDI files with the same notes
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,61 +42,83 @@ class Findings:
     def __repr__(self) -> str:
         captioned = sum(item.caption is not None for item in self.items)
         moving = sum(item.frames is not None for item in self.items)
-        counts = f"{kinds(len(self.items) - moving, moving)}, {captioned} with a caption"
+        played = sum(item.notes is not None for item in self.items)
+        counts = kinds(len(self.items) - moving - played, moving, played)
+        counts += f", {captioned} with a caption"
         summary = f"{self.folder.name}: {counts}, {_count(len(self.problems), 'problem')}"
         return "\n  ".join([summary, *map(str, self.problems)])
 
     def to_dict(self) -> dict[str, Any]:
         """What `tunebook check --json` prints."""
-        keys = ("path", "caption", "width", "height", "frames", "seconds")
+        keys = ("width", "height", "frames", "notes", "seconds")
         return {
             "items": [
-                {key: getattr(item, key) for key in (keys if item.frames else keys[:4])}
+                {"path": item.path, "caption": item.caption}
+                | {key: value for key in keys if (value := getattr(item, key))}
                 for item in self.items
             ],
             "problems": [asdict(problem) for problem in self.problems],
         }
 
 
-def check_folder(folder: Path, without: Path | None = None, *, video: bool = True) -> Findings:
-    """Without `video`, as a model of pictures sees it: no clips, and a GIF's first frame."""
-    return _read(folder, *list_folder(folder, without, video=video), video)
+def check_folder(folder: Path, without: Path | None = None, *, medium: Medium | None) -> Findings:
+    """As a model of one medium sees it, or with all that any would read. To a model of pictures,
+    a GIF is its first frame."""
+    return _read(folder, *list_folder(folder, without, medium=medium), medium)
 
 
 def list_folder(
-    folder: Path, without: Path | None = None, *, video: bool = True
+    folder: Path, without: Path | None = None, *, medium: Medium | None
 ) -> tuple[dict[str, Path], dict[str, str], list[Problem]]:
-    """The pictures and clips, their captions, and the problems that show before any is opened."""
+    """The files to train on, their captions, and the problems that show before any is opened."""
     files, problems = scan(folder, without)
     suffixes = {name: posixpath.splitext(name)[1].lower() for name in files}
+    video = medium in ("video", None)
+    played = [name for name in files if medium in ("midi", None) and _is_midi(name)]
     pictures = [
         name
         for name, file in files.items()
-        if suffixes[name] in images.SUFFIXES or (video and clips.is_clip(file))
+        if medium != "midi"
+        and (suffixes[name] in images.SUFFIXES or (video and clips.is_clip(file)))
     ]
-    if not pictures and not problems:
-        cause = "holds no pictures (JPEG, PNG, WebP, HEIC, AVIF, TIFF, BMP or GIF)"
-        if video:
-            cause += " or clips (such as MP4, MOV, MKV or WebM)"
-        elif not clips.SUFFIXES.isdisjoint(suffixes.values()):
-            cause += "; its clips need a video model"
-        problems.append(Problem(str(folder), cause))
+    if not pictures and not played and not problems:
+        problems.append(Problem(str(folder), _nothing_for(medium, set(suffixes.values()))))
     problems += [
         Problem(name, "is in a format that is not read, so it is left out; save it as PNG", False)
         for name in files
-        if suffixes[name] in _UNREAD
+        if suffixes[name] in _UNREAD and medium != "midi"
     ]
-    captions, caption_problems = read_captions(files, pictures, with_lists=video)
-    return {name: files[name] for name in pictures}, captions, problems + caption_problems
+    chosen, noun = sorted(pictures + played), "MIDI file" if played and not pictures else "picture"
+    captions, caption_problems = read_captions(files, chosen, video, noun)
+    return {name: files[name] for name in chosen}, captions, problems + caption_problems
 
 
-def check_listed(folder: Path, captions: Mapping[str, str], *, video: bool) -> Findings:
+def _is_midi(name: str) -> bool:
+    return name.lower().endswith(midi.SUFFIXES)
+
+
+def _nothing_for(medium: Medium | None, suffixes: set[str]) -> str:
+    if medium == "midi":
+        return NO_MIDI
+    cause = "holds no pictures (JPEG, PNG, WebP, HEIC, AVIF, TIFF, BMP or GIF)"
+    if medium != "pictures":
+        cause += " or clips (such as MP4, MOV, MKV or WebM)"
+    elif not clips.SUFFIXES.isdisjoint(suffixes):
+        cause += "; its clips need a video model"
+    if medium is None:
+        cause += " or MIDI files"
+    elif not suffixes.isdisjoint(midi.SUFFIXES):
+        cause += '; its MIDI files need a T5 model, such as "google-t5/t5-small"'
+    return cause
+
+
+def check_listed(folder: Path, captions: Mapping[str, str], *, medium: Medium | None) -> Findings:
     """Only the files that are named, with these captions."""
     named = {name: plain(name) for name in captions}
     find = finder(folder)
     files = {named[name]: find(name) for name in captions}
     texts = {named[name]: text.strip() for name, text in captions.items() if text.strip()}
-    return _read(folder, files, texts, [], video)
+    return _read(folder, files, texts, [], medium)
 
 
 def _read(
@@ -99,11 +126,13 @@ def _read(
     files: Mapping[str, Path],
     captions: Mapping[str, str],
     problems: list[Problem],
-    video: bool,
+    medium: Medium | None,
 ) -> Findings:
     def inspect(name: str) -> Item | Problem:
         try:
-            if video and clips.is_clip(file := files[name]):
+            if medium == "midi" or (medium is None and _is_midi(name)):
+                return _song(name, captions.get(name), files[name], problems)
+            if medium != "pictures" and clips.is_clip(file := files[name]):
                 clip = clips.probe(file)
                 facts = *clip.size, clips.digest(file), file, clip.frames, clip.seconds
                 return Item(name, captions.get(name), *facts)
@@ -125,10 +154,24 @@ def _read(
     return Findings(folder, items, sorted(problems, key=lambda problem: problem.path))
 
 
-def kinds(pictures: int, moving: int) -> str:
+def _song(name: str, caption: str | None, file: Path, problems: list[Problem]) -> Item | Problem:
+    raw, digest = songs.read_bytes(file)
+    score = midi.parse(raw)
+    if not len(score.notes):
+        return Problem(name, "has no notes, so it is left out", False)
+    if count := score.unread.get(midi.UNENDED):
+        cure = "is ended by the next note of its pitch, or else by the song's end"
+        problems.append(
+            Problem(name, f"has {_count(count, 'note')} with no end; each {cure}", False)
+        )
+    facts = score.seconds, len(score.notes), songs.tune(score)
+    return Item(name, caption, 0, 0, digest, file, None, *facts)
+
+
+def kinds(pictures: int, moving: int, played: int = 0) -> str:
     """As in "3 clips and 1 picture"."""
-    counts = [_count(moving, "clip")] * bool(moving)
-    return " and ".join(counts + [_count(pictures, "picture")] * bool(pictures or not moving))
+    counts = {"MIDI file": played, "clip": moving, "picture": pictures}
+    return " and ".join(_count(n, noun) for noun, n in counts.items() if n) or "0 pictures"
 
 
 def _count(number: int, noun: str) -> str:

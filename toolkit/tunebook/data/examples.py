@@ -8,11 +8,14 @@ from pathlib import Path, PurePosixPath
 
 from tunebook.core.config import Config, revise
 from tunebook.core.errors import TunebookError, suggest, warn
-from tunebook.data import clips
+from tunebook.core.protocols import Medium
+from tunebook.data import clips, songs
 from tunebook.data.check import check_folder, check_listed
 from tunebook.data.folders import Problem, plain, scan
 from tunebook.data.images import read_bytes
 from tunebook.data.masks import check_masks, pair_masks
+from tunebook.music import files as midi
+from tunebook.music.lessons import Recipe
 from tunebook.store.record import Example, Record
 
 
@@ -28,31 +31,32 @@ def source(config: Config, held_out: bool) -> Path:
     return config.data if is_inside else config.held_out
 
 
-def survey(config: Config, takes_clips: Callable[[], bool]) -> list[Example]:
-    """The examples on disk now. Raises with every problem at once if one blocks training.
+def survey(config: Config, ask_model: Callable[[], Medium]) -> list[Example]:
+    """The model is asked about only if its answer matters, since that may take a download."""
+    folders = {config.data, source(config, held_out=True)}
+    names = (name for each in folders for name in (*scan(each)[0], *(config.examples or ())))
+    telling = (*clips.SUFFIXES, *midi.SUFFIXES, ".gif", "videos.txt")
+    return survey_as(
+        config, ask_model() if any(n.lower().endswith(telling) for n in names) else None
+    )
 
-    The model is asked about only if its answer matters, since that may take a download.
-    """
+
+def survey_as(config: Config, medium: Medium | None) -> list[Example]:
+    """The examples on disk now. Raises with every problem at once if one blocks training."""
     if config.masks and config.data.is_relative_to(config.masks):
         raise TunebookError(f"{config.masks}: holds the data too; give masks a folder of their own")
     examples: list[Example] = []
     found: list[tuple[Path, Problem]] = []
+    noun, tunes = "song" if medium == "midi" else "picture", dict[str, str]()
     folders = dict.fromkeys([config.data, source(config, held_out=True)])
-    names = (
-        name.lower() for each in folders for name in (*scan(each)[0], *(config.examples or ()))
-    )
-    video = (
-        any(name.endswith((*clips.SUFFIXES, ".gif", "videos.txt")) for name in names)
-        and takes_clips()
-    )
     for folder in folders:
         masks: dict[str, str] = {}
         if config.examples and folder == config.data:
-            findings = check_listed(folder, config.examples, video=video)
+            findings = check_listed(folder, config.examples, medium=medium)
         else:
-            findings = check_folder(folder, without=config.masks, video=video)
+            findings = check_folder(folder, without=config.masks, medium=medium)
         found += [(folder, problem) for problem in findings.problems]
-        if config.masks and folder == config.data:
+        if config.masks and folder == config.data and medium != "midi":
             masks, faults = check_masks(config.masks, findings.items)
             # With a list of examples, the other pictures' masks are not strays.
             found += [(config.masks, p) for p in faults if p.blocks_training or not config.examples]
@@ -61,21 +65,29 @@ def survey(config: Config, takes_clips: Callable[[], bool]) -> list[Example]:
             held_out = any(config.held_out and p.is_relative_to(config.held_out) for p in places)
             if folder == source(config, held_out):
                 facts = item.digest, held_out, masks.get(item.path), item.width, item.height
-                length = item.frames or 0, item.seconds or 0
+                length = item.frames or 0, item.seconds or 0, item.notes or 0
+                tunes[item.digest] = item.tune or item.digest
                 examples.append(Example(item.path, item.caption, *facts, *length))
     problems = [f"{folder / problem.path}: {problem.message}" for folder, problem in found]
     if any(problem.blocks_training for _, problem in found):
         raise TunebookError("\n  ".join(["the data has problems:", *problems]))
+    if not examples and medium == "midi":
+        raise TunebookError("\n  ".join([f"{config.data}: has nothing to train on", *problems]))
     if config.held_out and not any(example.held_out for example in examples):
-        raise TunebookError(f"{config.held_out}: held_out should be a folder with pictures in it")
-    trained = {example.digest: example.path for example in examples if not example.held_out}
+        raise TunebookError(f"{config.held_out}: held_out should be a folder with {noun}s in it")
+    if medium == "midi" and not config.held_out:
+        spared = songs.held_out(
+            [tunes[e.digest] for e in examples], Recipe.of(config).held_out_share
+        )
+        examples = [replace(each, held_out=tunes[each.digest] in spared) for each in examples]
+    trained = {tunes[example.digest]: example.path for example in examples if not example.held_out}
     if not trained:
-        raise TunebookError(f"{config.data}: every picture is held out; none is left to train on")
+        raise TunebookError(f"{config.data}: every {noun} is held out; none is left to train on")
     problems += [
-        f"{source(config, True) / example.path}: is held out, but {trained[example.digest]} is "
-        "the same picture and is trained on"
+        f"{source(config, True) / example.path}: is held out, but {trained[tune]} is "
+        f"the same {noun} and is trained on"
         for example in examples
-        if example.held_out and example.digest in trained
+        if example.held_out and (tune := tunes[example.digest]) in trained
     ]
     if problems:
         warn("\n  ".join(["training goes on despite these problems:", *problems]))
@@ -143,7 +155,8 @@ def differences(record: Record, now: Sequence[Example]) -> list[str]:
         elif key not in new:
             lines.append(f"{name}: is gone")
         elif old[key].digest != new[key].digest:
-            lines.append(f"{name}: the {'clip' if old[key].frames else 'picture'} changed")
+            kind = "song" if old[key].notes else "clip" if old[key].frames else "picture"
+            lines.append(f"{name}: the {kind} changed")
         elif old[key].mask != new[key].mask:
             lines.append(f"{name}: its mask changed")
         elif old[key].caption != new[key].caption:

@@ -57,7 +57,8 @@ def reading(path: Path, limit: int) -> Iterator[BufferedReader]:
         if not path.is_file():
             raise ValueError("is a broken link, or not an ordinary file")
         if path.stat().st_size > limit:
-            raise ValueError(f"is larger than the limit of {limit >> 30} GiB")
+            most = f"{limit >> 30} GiB" if limit >> 30 else f"{limit >> 20} MiB"
+            raise ValueError(f"is larger than the limit of {most}")
         with path.open("rb") as file:
             yield file
     except OSError as error:

@@ -12,7 +12,7 @@ from tunebook.core.text import parse_json, read_text
 NAMES = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
 MAX_BYTES = 64 << 20
 _FILE_COLUMNS: tuple[str, ...] = ("file_name", "file", "image", "image_path", "file_path", "path")
-_FILE_COLUMNS += ("video", "video_path", "media_path")
+_FILE_COLUMNS += ("video", "video_path", "media_path", "midi", "midi_path")
 _CAPTION_COLUMNS = ("text", "caption", "prompt", "description")
 _NEEDS = 'a file column ("file_name") and a caption column ("text" or "caption")'
 _HEADER_WITHIN = 20  # lines; spreadsheets put titles and notes above the header

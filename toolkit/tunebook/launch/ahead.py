@@ -4,11 +4,11 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tunebook import models
 from tunebook.core.config import Config
-from tunebook.core.errors import require, warn
+from tunebook.core.errors import TunebookError, require, warn
 from tunebook.core.protocols import State
 from tunebook.data.buckets import View
 from tunebook.data.examples import adopt, survey
@@ -18,9 +18,17 @@ from tunebook.launch.progress import progress_bar
 from tunebook.store import cache
 from tunebook.store.record import Record
 
+if TYPE_CHECKING:
+    from tunebook.launch.midi_job import MidiJob
+
 
 def forecast(config: Config) -> Forecast:
     job, state = _without_a_run(config, weights=False)
+    if not isinstance(job, Job):
+        raise TunebookError(
+            f"{config.model}: trains on MIDI, which has no buckets to plan; see its phrases with "
+            "tb.explore.dataset(config.data)"
+        )
 
     from tunebook.models import memory
 
@@ -63,7 +71,7 @@ def precompute(config: Config, progress: bool) -> Cached:
     for message in job.warnings:
         warn(message)
     data = job.data
-    if data.texts is None or data.clips is None:
+    if data.texts is None:
         return Cached(cache.folder(), {}, {})
 
     def track(items: Sequence[Any], label: str) -> Iterator[Any]:
@@ -74,10 +82,13 @@ def precompute(config: Config, progress: bool) -> Cached:
 
     for message in job.prepare(state, track):
         warn(message)
-    return Cached.of(cache.folder(), data.texts.entries | data.inputs.entries | data.clips.entries)
+    entries = data.texts.entries
+    if isinstance(job, Job) and job.data.clips:
+        entries |= job.data.inputs.entries | job.data.clips.entries
+    return Cached.of(cache.folder(), entries)
 
 
-def _without_a_run(config: Config, weights: bool) -> tuple[Job, State]:
-    record = adopt(Record(config), survey(config, partial(models.is_video, config.model)))
+def _without_a_run(config: Config, weights: bool) -> "tuple[Job | MidiJob, State]":
+    record = adopt(Record(config), survey(config, partial(models.medium, config.model)))
     require("torch", "Reading a model", "torch", "diffusers", "peft", "transformers")
     return assemble(None, record, models.locate(config.model, None, weights=weights), None)

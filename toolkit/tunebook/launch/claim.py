@@ -14,7 +14,7 @@ from tunebook.core.config import Config
 from tunebook.core.errors import TunebookError, require, warn
 from tunebook.core.schedule import close_leg
 from tunebook.data.examples import adopt, survey
-from tunebook.launch.identity import refuse_other_data, refuse_other_run, refuse_stray, takes_clips
+from tunebook.launch.identity import medium, refuse_other_data, refuse_other_run, refuse_stray
 from tunebook.store import atomic, checkpoints, history, lock, metrics, status
 from tunebook.store import record as records
 from tunebook.store.checkpoints import Checkpoint
@@ -36,7 +36,7 @@ def claim(
     _refuse_unsupported(config)
     folder = config.out
     _refuse_foreign(folder)
-    examples = survey(config, partial(takes_clips, config))
+    examples = survey(config, partial(medium, config))
     with ExitStack() as cleanup:
         try:
             held = cleanup.enter_context(lock.acquire(folder))

@@ -48,9 +48,20 @@ class Easel:
         return overlay(State({}, {}, {}), adapter, self._shapes, adapter.name, [])
 
 
+class MidiEasel:
+    def __init__(self, record: Record) -> None:
+        from tunebook.launch.midi_job import make_midi_job
+
+        self.record, self._job = record, make_midi_job(None, record, model_of(record))
+
+    def draw(self, adapter: Adapter, _: object) -> Samples:
+        return self._job.draw(adapter.weights)
+
+
 def main() -> None:
     """Answer the parent's requests until it closes the pipe, or dies."""
-    answers, easel = os.fdopen(os.dup(1), "wb"), None
+    answers = os.fdopen(os.dup(1), "wb")
+    easel: Easel | MidiEasel | None = None
     os.dup2(2, 1)  # what a library prints is no answer
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         while True:
@@ -58,7 +69,7 @@ def main() -> None:
             try:
                 if easel is None or easel.record != record:
                     easel = None
-                    easel = Easel(record)
+                    easel = (MidiEasel if record.is_midi else Easel)(record)
                 answer = getattr(easel, method)(*arguments)
             except Exception as error:
                 is_known = isinstance(error, TunebookError)

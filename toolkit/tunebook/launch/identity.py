@@ -8,6 +8,7 @@ from pathlib import Path
 from tunebook import models
 from tunebook.core.config import DEFINING, Config, with_defaults
 from tunebook.core.errors import TunebookError, listed, warn
+from tunebook.core.protocols import Medium
 from tunebook.data.examples import differences
 from tunebook.launch.job import fingerprint
 from tunebook.store.adapter_files import read_any
@@ -15,13 +16,13 @@ from tunebook.store.checkpoints import Checkpoint
 from tunebook.store.record import Example, Record, is_run, read
 
 
-def takes_clips(config: Config) -> bool:
+def medium(config: Config) -> Medium:
     """A run knows, so that it needs no model to say that it has finished."""
     with suppress(TunebookError):
         record = read(config.out)
         if record.family and record.asked.model == config.model:
-            return bool(record.config.fps)
-    return models.is_video(config.model)
+            return "midi" if record.is_midi else "video" if record.config.fps else "pictures"
+    return models.medium(config.model)
 
 
 def refuse_other_run(record: Record, config: Config, resuming: bool = False) -> None:
@@ -41,7 +42,7 @@ def refuse_stray(checkpoint: Checkpoint, record: Record) -> None:
     theirs = checkpoint.record
     changed = _changed_settings(record, theirs.config)
     if theirs.examples != record.examples[: len(theirs.examples)]:  # a run only adds to its list
-        changed.append("it was trained on other pictures")
+        changed.append("it was trained on other files")
     if record.model_fingerprint not in (None, theirs.model_fingerprint):
         changed.append("it was trained on another model")
     if changed:

@@ -4,11 +4,12 @@ import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tunebook import backends, models
-from tunebook.adapters.adapter import Adapter
+from tunebook.adapters.adapter import MIDI, Adapter
 from tunebook.adapters.layout import TEXT_ENCODER, for_wan
 from tunebook.backends.memory import release
 from tunebook.core.errors import TunebookError
@@ -30,6 +31,9 @@ from tunebook.launch.limits import refuse_large_previews, refuse_unsuited
 from tunebook.store.adapter_files import read_any
 from tunebook.store.checkpoints import Checkpoint
 from tunebook.store.record import Record
+
+if TYPE_CHECKING:  # it imports torch
+    from tunebook.launch.midi_job import MidiJob
 
 
 @dataclass(frozen=True)
@@ -133,8 +137,10 @@ def assemble(
     record: Record,
     pretrained: models.Pretrained,
     checkpoint: Checkpoint | None,
-) -> tuple[Job, State]:
+) -> "tuple[Job | MidiJob, State]":
     """The job, and the state that it goes on from. Writes nothing."""
+    if pretrained.module == MIDI:
+        return _assemble_midi(folder, record, pretrained, checkpoint)
     job = make_job(folder, record, pretrained)
     shapes = job.shapes()
     if checkpoint:
@@ -142,10 +148,27 @@ def assemble(
         return job, replace(checkpoint.state, weights=weights)
     state = initial_state(shapes, job.settings)
     if path := record.asked.start_from:
-        adapter = read_any(path)
+        adapter = read_any(path).as_lora()
         state = overlay(state, adapter, shapes, str(path), job.warnings)
         job = replace(job, record=replace(job.record, start_fingerprint=fingerprint(adapter)))
     return job, state
+
+
+def _assemble_midi(
+    folder: Path | None,
+    record: Record,
+    pretrained: models.Pretrained,
+    checkpoint: Checkpoint | None,
+) -> "tuple[MidiJob, State]":
+    from tunebook.launch.midi_job import make_midi_job
+
+    job = make_midi_job(folder, record, pretrained)
+    if checkpoint:
+        job.fitted(checkpoint.state.weights, str(checkpoint.path))
+        return job, checkpoint.state
+    start = read_any(path) if (path := record.asked.start_from) else None
+    known = replace(job.record, start_fingerprint=fingerprint(start) if start else None)
+    return replace(job, record=known), job.first_state(start, str(path))
 
 
 def model_of(record: Record) -> models.Pretrained:

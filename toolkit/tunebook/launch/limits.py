@@ -2,6 +2,7 @@
 
 import math
 
+from tunebook.core.config import MIDI_KEYS, Config
 from tunebook.core.errors import TunebookError, require
 from tunebook.core.protocols import Encoders, Family
 from tunebook.core.settings import Settings
@@ -10,6 +11,11 @@ from tunebook.store.record import Record
 
 _NEED_TEXT = ("class_prompt", "caption_dropout", "preview_prompts", "quantize")
 _NEED_VIDEO = ("frames", "buckets", "fps", "windows", "preview_bucket")
+_NOT_FOR_MIDI = (
+    *("masks", "repeats", "resolution", "crops", "flip", "class_prompt", "class_images"),
+    *("prior_weight", "timestep_power", "guidance", "rank", "alpha", "targets", "preview_steps"),
+    *("preview_guidance", "quantize", "gradient_checkpointing", *_NEED_VIDEO),
+)
 _MAX_CLIPS = 2_000_000_000  # pixels, in all the frames of one step's samples
 
 
@@ -26,8 +32,20 @@ def refuse_unsuited(
         if getattr(settings, key):
             kind = "a video model" if family.frame_step else "not a video model"
             raise TunebookError(f"{model}: is {kind}, so {key} does not apply")
+    for key in (key for key in MIDI_KEYS if getattr(record.asked, key) is not None):
+        raise TunebookError(f"{model}: is not a T5 model for MIDI, so {key} does not apply")
     if settings.quantize and settings.backend == "torch":
         require("quantize", "quantize on torch", "bitsandbytes")
+
+
+def refuse_all_but_midi(config: Config) -> None:
+    if config.backend == "mlx":
+        raise TunebookError(
+            f'{config.model}: backend "mlx" trains only FLUX.1; use backend "torch"'
+        )
+    for key in _NOT_FOR_MIDI:
+        if getattr(config, key) not in (Config.model_fields[key].default, False):
+            raise TunebookError(f"{config.model}: trains on MIDI, so {key} does not apply")
 
 
 def refuse_large_previews(settings: Settings, family: Family) -> None:

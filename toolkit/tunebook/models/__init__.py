@@ -3,14 +3,17 @@
 import importlib
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from tunebook.adapters.adapter import MIDI
 from tunebook.core.errors import TunebookError, require
-from tunebook.core.protocols import Family
+from tunebook.core.protocols import Family, Medium
 from tunebook.models import files
 
 INDEX = "model_index.json"
+_CONFIG = "config.json"
 # Early repositories keep these at the top; save_pretrained gives each part a folder.
 _UNET = ("config.json", "diffusion_pytorch_model*.safetensors*")
 _DDPM = (*_UNET, *(f"unet/{name}" for name in _UNET), "scheduler_config.json", "scheduler/*.json")
@@ -62,6 +65,8 @@ def locate(
     A run gives the `variants` that it began with, whatever else this machine has.
     """
     folder, revision, module, parts = _recognise(model, revision)
+    if module == MIDI:
+        return _locate_t5(model, revision, folder, weights)
     if not parts:
         return _locate_ddpm(model, revision, folder, weights)
     configs = ["scheduler/scheduler_config.json", *(f"{part}/config.json" for part in parts)]
@@ -80,19 +85,25 @@ def locate(
     return Pretrained(folder, revision, fingerprint, module, found)
 
 
-def is_video(model: str) -> bool:
-    """Downloads no more than the model's index."""
-    return _recognise(model, None)[2] in _VIDEO
+def medium(model: str) -> Medium:
+    """What it trains on. Downloads no more than the model's index."""
+    module = _recognise(model, None)[2]
+    return "midi" if module == MIDI else "video" if module in _VIDEO else "pictures"
 
 
 def _recognise(model: str, revision: str | None) -> tuple[Path, str | None, str, tuple[str, ...]]:
-    folder, revision = files.fetch(model, revision, [INDEX], lambda at: (at / INDEX).exists())
+    folder, revision = files.fetch(
+        model, revision, [INDEX], lambda at: (at / INDEX).exists() or _is_t5(at), [_CONFIG]
+    )
+    if not (folder / INDEX).exists() and _is_t5(folder):
+        return folder, revision, MIDI, ()
     try:
         index = json.loads((folder / INDEX).read_bytes())
         module, parts = _FAMILIES.get(index["_class_name"], ("", ()))
     except (OSError, ValueError, KeyError, TypeError):
         raise TunebookError(
-            f"{model}: has no readable {INDEX}; give a diffusers pipeline, by folder or hub name"
+            f"{model}: has no readable {INDEX}; give a diffusers pipeline, or for MIDI a T5 "
+            "model, by folder or hub name"
         ) from None
     if not module:
         kinds = ", ".join(_FAMILIES)
@@ -109,6 +120,25 @@ def _locate_ddpm(model: str, revision: str | None, folder: Path, weights: bool) 
     files.fetch(model, revision, patterns, _has_one_of_each(needed))
     read = files.matches(folder, patterns, hidden=True)  # as stored runs count them
     return Pretrained(folder, revision, files.fingerprint(read), "ddpm", {})
+
+
+def _is_t5(folder: Path) -> bool:
+    with suppress(TunebookError):
+        return bool(files.read_config(folder / _CONFIG).get("model_type") == "t5")
+    return False
+
+
+def _locate_t5(model: str, revision: str | None, folder: Path, weights: bool) -> Pretrained:
+    tensors = ["model.safetensors", "model-?????-of-?????.safetensors"] * weights
+    needed = [[_CONFIG], ["tokenizer.json", "spiece.model"], *filter(None, [tensors])]
+    patterns = [name for group in needed for name in group]
+    patterns += ["tokenizer_config.json", "model.safetensors.index.json"]
+    files.fetch(model, revision, patterns, _has_one_of_each(needed))
+    for name in (group[0] for group in needed if not files.matches(folder, group)):
+        hint = "; pickled .bin weights are never opened" * (name in tensors)
+        raise TunebookError(f"{model}: has no {name}{hint}")
+    fingerprint = files.fingerprint(files.matches(folder, [_CONFIG, *tensors]))
+    return Pretrained(folder, revision, fingerprint, MIDI, {})
 
 
 def _has_one_of_each(groups: list[list[str]]) -> Callable[[Path], bool]:

@@ -3,8 +3,8 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,15 @@ _BLOCK, _BLOCKS = 1 << 16, 256
 
 
 def fetch(
-    model: str, revision: str | None, patterns: Sequence[str], is_whole: Callable[[Path], object]
+    model: str,
+    revision: str | None,
+    patterns: Sequence[str],
+    is_whole: Callable[[Path], object],
+    extra: Sequence[str] = (),
 ) -> tuple[Path, str | None]:
     """A folder with the files that match, and the hub's commit. The network is used only if the
-    cached folder is not whole: another program may have fetched just some parts."""
+    cached folder is not whole: another program may have fetched just some parts. Then it gets
+    any `extra` files too."""
     if os.path.isabs(model):
         if not os.path.isdir(model):
             raise TunebookError(f"{model}: no such model folder")
@@ -27,7 +32,7 @@ def fetch(
     from huggingface_hub import errors, get_token, snapshot_download
 
     def download(offline: bool) -> tuple[Path, str]:
-        wanted = list(patterns)
+        wanted = [*patterns, *(() if offline else extra)]
         folder = Path(
             snapshot_download(
                 model, revision=revision, allow_patterns=wanted, local_files_only=offline
@@ -57,6 +62,19 @@ def fetch(
             f"{model}: is not a folder here, and cannot be downloaded from the hub ({cause}). "
             "Check the name and the connection; for a private or gated model, run `hf auth login`"
         ) from error
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Importing a pipeline makes transformers ask for torchvision, which is not needed."""
+    from transformers.utils import logging
+
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
 
 
 def weight_patterns(part: str, variant: str = "") -> list[str]:

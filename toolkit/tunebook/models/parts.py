@@ -1,7 +1,5 @@
 """The parts of a diffusers pipeline, loaded one at a time, or built with no weights."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +13,6 @@ from tunebook.core.errors import TunebookError
 from tunebook.models import INDEX, Pretrained, files
 
 _LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
-
-
-@contextmanager
-def quiet() -> Iterator[None]:
-    """Importing a pipeline makes transformers ask for torchvision, which is not needed."""
-    logging = transformers.utils.logging
-    level = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
 
 
 def names(folder: Path, prefix: str = "") -> list[str]:

@@ -11,7 +11,7 @@ import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
 from tunebook.backends.torch.device import undisturbed
-from tunebook.models.parts import quiet
+from tunebook.models.files import quiet
 
 _WIDTH = 32
 _BYTES = sorted(ByteLevel.alphabet())

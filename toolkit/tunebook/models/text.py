@@ -81,7 +81,7 @@ def _options(folder: Path) -> dict[str, Any]:
 def _pipeline(source: Pretrained, device: torch.device, dtype: torch.dtype) -> Any:
     """With its tokenizers and text encoders, and nothing else."""
     folder = source.folder
-    with parts.quiet():
+    with files.quiet():
         kind = getattr(diffusers, files.read_config(folder / INDEX)["_class_name"])
     accepted = inspect.signature(kind).parameters
     given: dict[str, Any] = {name: None for name, p in accepted.items() if p.default is p.empty}

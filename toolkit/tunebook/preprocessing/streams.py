@@ -67,7 +67,9 @@ class _Folder(Listed):
     def __init__(self, root: str | os.PathLike[str], infinite: bool = False) -> None:
         self.infinite = infinite
         folder = Path(os.path.expanduser(root)).resolve()
-        self._files, self._captions, problems = list_folder(folder, video=self.key == "video")
+        self._files, self._captions, problems = list_folder(
+            folder, medium="video" if self.key == "video" else "pictures"
+        )
         lines = [f"{folder / problem.path}: {problem.message}" for problem in problems]
         if any(problem.blocks_training for problem in problems):
             raise TunebookError(listed("the data has problems:", lines))

@@ -24,13 +24,13 @@ Source = Adapter | str | os.PathLike[str]
 def as_adapter(source: Source) -> Adapter:
     if isinstance(source, str | os.PathLike):
         # Not in read_any: stored runs know their starting adapter by the names that it gives.
-        return layout.with_usual_names(read_any(Path(os.path.expanduser(source))))
+        return layout.with_usual_names(read_any(Path(os.path.expanduser(source))).as_lora())
     if not isinstance(source, Adapter):
         hint = "; resize gives an adapter and its error" * isinstance(source, tuple)
         raise TunebookError(
             f"give an adapter, a run or a path, not a {type(source).__name__}{hint}"
         )
-    return source
+    return source.as_lora()
 
 
 def _locate(path: Path) -> Path:

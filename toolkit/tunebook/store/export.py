@@ -19,6 +19,7 @@ def export(adapter: Adapter, out: Path, format: str) -> Path:
 
     For the formats that are one file, `out` may be that file.
     """
+    adapter = adapter.as_lora()
     if format == "peft":
         files = {out / name: raw for name, raw in peft_format.peft_files(adapter).items()}
         marked = out / peft_format.WEIGHTS

@@ -97,6 +97,7 @@ class Log:
         self._tail = b""
         self._steps = _Rows(len(_NUMBERS) + 1)
         self._curves = {name: _Rows(2) for name in (*CURVES, "score")}
+        self._parts = {name: _Rows(1) for name in CURVES}
         self._scored_data: int | None = None
 
     def table(self) -> Arrays:
@@ -132,6 +133,13 @@ class Log:
             steps, values = self._curves[name].columns()
         return steps, values
 
+    def parts(self, name: str) -> Curve:
+        """Of one of CURVES, where it is a sum: its steps, and (parts, steps)."""
+        with self._guard:
+            self._catch_up()
+            columns = self._parts[name].columns()
+        return columns[0], columns[1:]
+
     def by_step(self, name: str) -> dict[int, float]:
         steps, values = self.curve(name)
         return dict(zip(steps.astype(int).tolist(), values.tolist(), strict=True))
@@ -166,12 +174,15 @@ class Log:
 
     def _take(self, line: Line) -> None:
         if "loss" in line:
-            examples, timesteps, losses = (line[key] for key in _LISTS)
+            examples, losses = line["example"], line["example_loss"]
+            timesteps = [0] * len(examples) if "phrase" in line else line["timestep"]
             if len(examples) == len(timesteps) == len(losses) > 0:
                 numbers = [line[key] for key in _NUMBERS]
                 self._steps.add([*numbers, self._offset, *examples, *timesteps, *losses])
         for name in line.keys() & CURVES:
             self._curves[name].add([line["step"], line[name]])
+            if parts := line.get(f"{name}_parts"):
+                self._parts[name].add([line["step"], *parts])
         if "fixed_loss" in line:
             if line.get("data") != self._scored_data:
                 self._curves["score"], self._scored_data = _Rows(2), line.get("data")

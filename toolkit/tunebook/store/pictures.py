@@ -79,26 +79,30 @@ def samples_path(folder: Path, step: int) -> Path:
     return folder / SAMPLES / f"{step:07d}.png"
 
 
-def sample_movies(folder: Path, step: int) -> list[Path]:
-    """Where the samples are clips, the PNG has their middle frames, and each has a file too."""
-    return list(takewhile(Path.exists, _movie_paths(folder, step)))
+def sample_files(folder: Path, step: int, suffix: str) -> list[Path]:
+    """Where the samples are clips or phrases, the PNG has their middle frames or piano rolls, and
+    each has a file too."""
+    return list(takewhile(Path.exists, _file_paths(folder, step, suffix)))
 
 
-def _movie_paths(folder: Path, step: int) -> Iterator[Path]:
-    return (folder / SAMPLES / f"{step:07d}_{number}.mp4" for number in count(1))
+def _file_paths(folder: Path, step: int, suffix: str) -> Iterator[Path]:
+    return (folder / SAMPLES / f"{step:07d}_{number}{suffix}" for number in count(1))
 
 
 def write_samples(folder: Path, step: int, samples: Samples) -> None:
     """The PNG comes last, since it is what says that a step has samples."""
     remove_samples(folder, step)
     if samples.fps:
-        for clip, path in zip(samples.pixels, _movie_paths(folder, step), strict=False):
+        for clip, path in zip(samples.pixels, _file_paths(folder, step, ".mp4"), strict=False):
             atomic.write(path, movies.encode(clip, samples.fps))
+    for raw, path in zip(samples.midi, _file_paths(folder, step, ".mid"), strict=False):
+        atomic.write(path, raw)
     write(samples_path(folder, step), samples.stills, samples.labels)
 
 
 def remove_samples(folder: Path, step: int) -> None:
-    for path in (samples_path(folder, step), *reversed(sample_movies(folder, step))):
+    files = [*sample_files(folder, step, ".mp4"), *sample_files(folder, step, ".mid")]
+    for path in (samples_path(folder, step), *reversed(files)):
         with atomic.writing(path):
             path.unlink(missing_ok=True)
 

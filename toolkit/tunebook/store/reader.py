@@ -11,9 +11,9 @@ from tunebook.core.config import Config
 from tunebook.core.errors import TunebookError, require
 from tunebook.core.noise import Pixels
 from tunebook.core.protocols import Arrays
-from tunebook.store import checkpoints, metrics, movies, pictures, status
+from tunebook.store import checkpoints, metrics, movies, pictures, songs, status
 from tunebook.store import record as records
-from tunebook.store.batch import Batch, rebuild
+from tunebook.store.batch import rebuild
 from tunebook.store.record import Record
 
 _COLUMNS = ("step", "loss", "grad_norm", "learning_rate", "seconds", "example_loss", "timestep")
@@ -44,12 +44,14 @@ class RunReader:
 
     def metrics(self) -> Arrays:
         """A row a step: `step`, `loss`, `grad_norm`, `learning_rate` and `seconds`, each (steps,),
-        and `example_loss` and `timestep`, each (steps, examples in a batch)."""
+        and `example_loss` and `timestep`, each (steps, examples in a batch). A MIDI run has no
+        `timestep`."""
         table = self._log.table()
         first = self._log.line(int(table["step"][0])) if len(table["step"]) else None
         # A diffusion model's timesteps are whole numbers, and a flow model's are not.
-        types = {"step": int, "timestep": type(first["timestep"][0]) if first else float}
-        return {key: np.array(table[key], types.get(key, float), order="C") for key in _COLUMNS}
+        types: dict[str, Any] = {"step": int, "timestep": type((first or {}).get("timestep", [0.0])[0])}
+        keys = _COLUMNS[:-1] if self._record().is_midi else _COLUMNS
+        return {key: np.array(table[key], types.get(key, float), order="C") for key in keys}
 
     def dataframe(self) -> Any:
         """A pandas DataFrame by step, with a column for each curve, and NaN where one has no
@@ -71,9 +73,11 @@ class RunReader:
         """The same on the held-out pictures. Empty if there are none."""
         return self._log.by_step("held_out_loss")
 
-    def batch(self, step: int) -> Batch:
+    def batch(self, step: int) -> Any:
+        """A `Batch` of pictures or clips, or a `PackedBatch` of phrases."""
         if line := self._log.line(step):
-            return rebuild(self.folder, self._record(), line)
+            make = songs.rebuild if "phrase" in line else rebuild
+            return make(self.folder, self._record(), line)
         raise self._lacks("batch", step, self._log.table()["step"].astype(int).tolist())
 
     def sample_steps(self) -> list[int]:
@@ -86,7 +90,7 @@ class RunReader:
         stills = self._stills(chosen)
         if not self.config.fps:
             return stills
-        clips = pictures.sample_movies(self.folder, chosen)
+        clips = pictures.sample_files(self.folder, chosen, ".mp4")
         if len(clips) != len(stills):
             raise records.DamagedError(f"{self.folder}: a sample's MP4 of step {chosen} is missing")
         return np.stack([movies.read(path) for path in clips])

@@ -8,13 +8,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from tunebook.adapters.adapter import MIDI
 from tunebook.core.config import PATHS, Config, with_defaults
 from tunebook.core.errors import TunebookError
 from tunebook.core.schedule import Leg
 from tunebook.core.settings import Settings
 from tunebook.store import atomic
 
-FORMAT = 3
+FORMAT = 4
 NAME = "run.json"
 _MARK = "tunebook_format"  # the first key, which tells this run.json from any other tool's
 
@@ -36,6 +37,7 @@ class Example:
     # Of a clip, as it plays. A picture has none.
     frames: int = field(default=0, compare=False)
     seconds: float = field(default=0, compare=False)
+    notes: int = field(default=0, compare=False)  # of a MIDI file
 
     def captions(self, config: Config | Settings) -> list[str]:
         """The texts that it may be trained with."""
@@ -64,6 +66,11 @@ class Record:
     @cached_property
     def config(self) -> Config:
         return with_defaults(self.asked, self.defaults)
+
+    @property
+    def is_midi(self) -> bool:
+        """Known from its files, so before its model has been read too."""
+        return self.family == MIDI or any(example.notes for example in self.examples[:1])
 
     @property
     def in_use(self) -> list[Example]:

@@ -12,7 +12,8 @@ from tunebook.store import checkpoints, metrics, pictures
 from tunebook.store.record import Record
 
 # Enough to show the batch again.
-_LOGGED = ("example", "timestep", "signal", "sigma", "input", "mask_input", "caption")
+_LOGGED: tuple[str, ...] = ("example", "timestep", "signal", "sigma", "input", "mask_input", "caption")
+_LOGGED += ("phrase", "backing", "semitones", "louder", "row", "offset")
 
 
 class Writer:
@@ -29,9 +30,11 @@ class Writer:
     def log_step(
         self, step: int, batch: Arrays, outcome: Outcome, rate: float, seconds: float
     ) -> None:
+        # A phrase counts by its length. A class picture counts in full, whatever its weight.
+        losses = outcome.losses * batch["weight"] if "phrase" in batch else outcome.losses
         line = {
             "step": step,
-            "loss": float(outcome.losses.mean(dtype=np.float64)),
+            "loss": float(losses.mean(dtype=np.float64)),
             "grad_norm": outcome.grad_norm,
             "learning_rate": rate,
             "seconds": seconds,
@@ -41,11 +44,13 @@ class Writer:
         }
         metrics.append(self._folder, line)
 
-    def log_losses(self, step: int, losses: Mapping[str, float]) -> None:
+    def log_losses(self, step: int, losses: Mapping[str, float | list[float]]) -> None:
         metrics.append(
             self._folder, {"step": step, **losses, "data": self._data, "time": time.time()}
         )
-        self.latest = ", ".join(f"{name}={loss:.4f}" for name, loss in losses.items())
+        self.latest = ", ".join(
+            f"{key}={losses[key]:.4f}" for key in metrics.CURVES if key in losses
+        )
 
     def has_samples(self, step: int) -> bool:
         return pictures.samples_path(self._folder, step).exists()

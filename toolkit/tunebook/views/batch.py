@@ -13,14 +13,19 @@ from tunebook.store.batch import Batch
 from tunebook.store.reader import RunLike, as_run
 from tunebook.views import style
 from tunebook.views.clips import draw_strip
+from tunebook.views.packed import packed_figure
 
 BATCH_PAGE = 32
 _FRAMES = 6
 
 
 def plot_batch(run: RunLike, step: int, page: int = 1) -> Figure:
-    """The examples of a step, 32 to a page, after the crop and with their noise."""
-    return batch_figure(as_run(run).batch(step), page)
+    """The examples of a step, 32 to a page, after the crop and with their noise. Of MIDI, the
+    packed rows, and eight phrases to a page."""
+    batch = (run := as_run(run)).batch(step)
+    return (
+        batch_figure(batch, page) if isinstance(batch, Batch) else packed_figure(run, batch, page)
+    )
 
 
 def batch_figure(batch: Batch, page: int = 1) -> Figure:

@@ -14,6 +14,7 @@ from tunebook.store import pictures
 from tunebook.store.reader import RunLike, RunReader, as_run
 from tunebook.store.record import DamagedError
 from tunebook.views import style
+from tunebook.views import words as wording
 
 PAGE, COLUMNS = 4, 6
 
@@ -36,7 +37,7 @@ def plot_checkpoints(
     pitch = 1.42 if candidates else 1  # of a row, in the widths of a sample
     inch = 7.6 / COLUMNS
     figure = style.figure(1.25 + inch * pitch * max(len(shown), 0.3), layout="none")
-    style.heading(figure, "Checkpoints: keep one that shows the subject, and does not copy a photo")
+    style.heading(figure, f"Checkpoints: keep one that {wording.of(run).keep}")
     if not shown:
         style.nothing_yet(figure, "No samples yet")
         return figure
@@ -94,8 +95,8 @@ def ideal_columns(run: RunReader, first: int | None, last: int | None) -> list[i
 
 
 def unsampled(run: RunReader, first: int | None, last: int | None) -> list[int]:
-    """The ideal columns that lack samples. Step 0 of `start_from` would need that adapter."""
-    steps = ideal_columns(run, first, last)[bool(run.config.start_from) :]
+    """The ideal columns that lack samples. Step 0 is known only where it is the base model."""
+    steps = ideal_columns(run, first, last)[bool(run.config.start_from or run._record().is_midi) :]
     return [step for step in steps if not _labelled(run, step)] if run.checkpoints() else []
 
 
@@ -137,9 +138,10 @@ def _samples(run: RunReader, step: int, rows: Sequence[tuple[int, str]]) -> dict
 
 
 def _title(run: RunReader, step: int, best: int | None) -> str:
-    name = f"step {step:,}" if step else "start" if run.config.start_from else "base model"
+    said = wording.of(run)
+    name = f"step {step:,}" if step else "start" if run.config.start_from else said.base
     note = "★ best" if step == best else "no checkpoint" * (step not in (0, *run.checkpoints()))
-    for key, words in (("held_out_loss", "held-out"), ("fixed_loss", "fixed noise")):
+    for key, words in (("held_out_loss", "held-out"), ("fixed_loss", said.fixed)):
         steps, losses = run._log.curve(key)
         for loss in losses[between(steps, step, step)]:
             return f"{note}\n{name}\n{words} {loss:.4g}"

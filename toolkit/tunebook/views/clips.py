@@ -16,7 +16,7 @@ from tunebook.data.buckets import words
 from tunebook.store import movies, pictures
 from tunebook.store.batch import Batch
 from tunebook.store.reader import RunReader
-from tunebook.views import markup, style
+from tunebook.views import markup, rolls, style
 from tunebook.views.dataset import with_crops
 
 _MOST_PLAYERS = 8
@@ -128,7 +128,9 @@ def batch_players(run: RunReader, batch: Batch, shown: Sequence[int]) -> str:
 
 
 def sample_players(run: RunReader, step: int) -> str:
-    files = pictures.sample_movies(run.folder, step)[:_MOST_PLAYERS]
+    if run._record().is_midi:
+        return rolls.sample_players(run, step)
+    files = pictures.sample_files(run.folder, step, ".mp4")[:_MOST_PLAYERS]
     labels = pictures.labels(pictures.samples_path(run.folder, step)) if files else []
     names = (f"step {step:,}, seed {seed}: {style.shorten(text, 60)}" for seed, text in labels)
     return markup.players(zip(names, map(movies.read_bytes, files), strict=False))

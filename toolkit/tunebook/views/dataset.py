@@ -9,11 +9,13 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from tunebook.analysis.album import MOST_COMPARED, RESOLUTION, Album, Show, Source, Tile, tile
+from tunebook.analysis.setlist import Setlist, is_music
 from tunebook.core.noise import Pixels
 from tunebook.core.settings import Size
 from tunebook.data.buckets import View, words
 from tunebook.data.check import kinds
 from tunebook.views import style
+from tunebook.views.songs import plot_songs
 
 PAGE, _COLUMNS = 15, 5
 
@@ -27,6 +29,8 @@ def plot_dataset(
     resolution: int | Size = RESOLUTION,
 ) -> Figure:
     """Fifteen files of a folder, a plan or a run, each with its crop, caption and problems."""
+    if is_music(source):
+        return plot_songs(Setlist(source), page, show, search)
     album = Album(source)
     chosen = album.select(show, search, resolution)
     tiles = [tile(entry) for entry in style.paged(chosen, page, PAGE)]

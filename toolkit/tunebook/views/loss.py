@@ -5,11 +5,11 @@ from matplotlib.figure import Figure
 
 from tunebook.analysis.curves import between, decimate, smoothed, window_for
 from tunebook.core.protocols import Arrays
+from tunebook.store import songs
 from tunebook.store.reader import RunLike, RunReader, as_run
-from tunebook.views import style
+from tunebook.views import style, words
 
 HEIGHT = 3.0
-LOSS = "mean squared error"
 
 
 def plot_loss(run: RunLike) -> Figure:
@@ -24,11 +24,12 @@ def draw_loss(panel: style.Panel, run: RunReader) -> None:
     table, total = run._log.table(), run.config.steps or 1
     draw_fixed(fixed, run)
     draw_training(training, table, slice(0, len(table["step"])), window_for(len(table["step"])))
+    said = words.of(run)
     for axes, title in (
-        (fixed, "Loss on fixed noise: falling means learning"),
-        (training, "Training loss: mostly timestep noise"),
+        (fixed, f"Loss on {said.fixed}: falling means learning"),
+        (training, f"Training loss: {said.training}"),
     ):
-        style.chart(axes, title, "step", LOSS)
+        style.chart(axes, title, "step", said.loss)
         axes.set_xlim(-0.02 * total, 1.02 * total)
         axes.set_ylim(bottom=0, top=1.08 * axes.get_ylim()[1])
 
@@ -36,14 +37,10 @@ def draw_loss(panel: style.Panel, run: RunReader) -> None:
 def draw_fixed(
     axes: Axes, run: RunReader, first: int | None = None, last: int | None = None
 ) -> None:
+    files = f"{words.of(run).file}s"
     curves = (
-        (
-            "training clips" if run.config.fps else "training pictures",
-            "fixed_loss",
-            style.BLUE,
-            "o",
-        ),
-        ("held-out pictures", "held_out_loss", style.VERMILION, "s"),
+        (f"training {files}", "fixed_loss", style.BLUE, "o"),
+        (f"held-out {files}", "held_out_loss", style.VERMILION, "s"),
     )
     for name, key, colour, marker in curves:
         steps, losses = run._log.curve(key)
@@ -62,8 +59,11 @@ def draw_fixed(
                 markersize=4,
                 label=f"{name}: {losses[-1]:.3g}{change}",
             )
+    if bigram := sum(songs.baseline(run.folder).get("held_out_loss", ())):
+        label = f"a bigram on those: {bigram:.3g}"
+        axes.axhline(bigram, color=style.VERMILION, linestyle="--", linewidth=1, label=label)
     if axes.lines:
-        axes.legend(loc="lower left", frameon=False, fontsize=9)
+        axes.legend(loc="upper right" if run._record().is_midi else "lower left", frameon=False, fontsize=9)
 
 
 def draw_training(axes: Axes, table: Arrays, rows: slice, window: int) -> None:

@@ -15,6 +15,8 @@ RED = "var(--jp-error-color1, #d32f2f)"
 _TEXT = "white-space: pre-wrap; overflow-wrap: anywhere; word-break: normal; font: inherit; "
 _TEXT += "line-height: 1.4; margin: 0"
 _VIDEO = "display: block; width: 100%; height: 240px; background: #222"
+_SOUND = "display: flex; align-items: center; gap: 8px"
+_ROW = "display: flex; flex-wrap: wrap; gap: 8px 16px; margin: 8px 0"
 _CELL = "text-align: left; vertical-align: top; padding: 2px 12px 2px 0; min-width: 5em"
 
 
@@ -41,8 +43,20 @@ def players(clips: Iterable[tuple[str, bytes]]) -> str:
         f'src="data:video/mp4;base64,{b64encode(raw).decode()}"></video></div>'
         for label, raw in clips
     )
-    row = "display: flex; flex-wrap: wrap; gap: 8px 16px; margin: 8px 0"
-    return f'<div style="{row}">{figures}</div>' if figures else ""
+    return f'<div style="{_ROW}">{figures}</div>' if figures else ""
+
+
+def sounds(pieces: Iterable[tuple[str, bytes, str, bytes]]) -> str:
+    """Each is a label, an MP3 file to play, and a MIDI file's name and bytes to download."""
+    figures = "".join(
+        f'<div style="flex: 0 1 400px; min-width: 0">{text(label)}<div style="{_SOUND}">'
+        f'<audio controls style="height: 36px; flex: 1; min-width: 0" '
+        f'src="data:audio/mpeg;base64,{b64encode(audio).decode()}"></audio>'
+        f'<a download="{html.escape(printable(name))}" style="text-decoration: underline" '
+        f'href="data:audio/midi;base64,{b64encode(midi).decode()}">Download .mid</a></div></div>'
+        for label, audio, name, midi in pieces
+    )
+    return f'<div style="{_ROW}">{figures}</div>' if figures else ""
 
 
 def image(figure: Figure, description: str) -> str:

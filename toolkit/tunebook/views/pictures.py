@@ -29,11 +29,17 @@ def plot_samples(run: RunLike, last_step: int | None = None) -> Figure:
 def samples_height(run: RunReader) -> float:
     config = run.config
     count = (config.preview_count or 4) * len(config.preview_prompts or [""])
-    return 0.8 + min(count, _COLUMNS) * (1.4 if config.preview_guidance is not None else 1)
+    return 0.8 + min(count, _COLUMNS) * (1.4 if _is_prompted(run) else 1)
+
+
+def _is_prompted(run: RunReader) -> bool:
+    """Such samples are large enough to want more room."""
+    return run.config.preview_guidance is not None or run._record().is_midi
 
 
 def draw_samples(panel: style.Panel, run: RunReader, last_step: int | None = None) -> None:
     what = "Middle frames of the samples" if run.config.fps else "Samples"
+    what = "Piano rolls, with a line at middle C" if run._record().is_midi else what
     style.heading(panel, f"{what}: a row keeps its seed, so only training changes it")
     steps = [step for step in run.sample_steps() if last_step is None or step <= last_step]
     if not steps:
@@ -56,7 +62,7 @@ def draw_samples(panel: style.Panel, run: RunReader, last_step: int | None = Non
         for y, sample in enumerate(samples):
             style.show(axes, sample, x, y)
     style.frameless(axes)
-    is_prompted = run.config.preview_guidance is not None  # and so large enough to want more room
+    is_prompted = _is_prompted(run)
     slots = max(len(columns), 5) if is_prompted else _COLUMNS
     axes.set(xlim=(-0.5, slots - 0.5), ylim=(rows - 0.5, -0.5), ylabel="seed")
     axes.set_xticks(range(len(columns)), [f"step {step}" for step in columns], fontsize=9)
@@ -72,7 +78,7 @@ def draw_samples(panel: style.Panel, run: RunReader, last_step: int | None = Non
 
 def findings_figure(findings: Findings) -> Figure:
     """The first pictures of a checked folder, as they will be read."""
-    items = findings.items[:_MOST_ITEMS]
+    items = [item for item in findings.items if not item.notes][:_MOST_ITEMS]
     rows = math.ceil(len(items) / 6)
     figure = style.figure(0.4 + (1.95 if any(item.frames for item in items) else 1.8) * rows)
     part = f" (first {len(items)} shown)" if len(items) < len(findings.items) else ""

@@ -8,7 +8,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 from tunebook.analysis import seen
 from tunebook.analysis.ranking import Rank, ranking
 from tunebook.store.reader import RunLike, RunReader, as_run
-from tunebook.views import style
+from tunebook.views import style, words
 
 PAGE = 12
 
@@ -29,15 +29,15 @@ def ranking_figure(
     shown = style.paged(chosen, page, PAGE)
     height = 0.5 * max(len(shown), 1)
     figure = style.figure(1.2 + height, layout="none")
-    style.heading(
-        figure, "Pictures by loss, corrected for timestep: look at both ends, and at flags"
-    )
+    said = words.of(run)
+    title = f"{said.file.capitalize()}s by loss{said.ranked}: look at both ends, and at flags"
+    style.heading(figure, title)
     if not shown:
         style.nothing_yet(figure, "Nothing is flagged" if ranks else "No steps yet")
         return figure
     flagged = sum(bool(rank.flags) for rank in ranks)
     hint = f"{style.page_words(chosen, page, PAGE)}; {flagged:,} flagged. "
-    hint += "Detail and noise are hard; blur and blank space are easy."
+    hint += said.hard
     style.subheading(figure, hint)
     names, axes = (style.placed(figure, x, 0.6, w, height) for x, w in ((0.05, 4), (4.2, 4.65)))
     style.frameless(names)
@@ -57,7 +57,7 @@ def ranking_figure(
         axes.plot(rank.ratio, y, "D" if rank.flags else "o", color=colour)
         axes.text(rank.ratio, y - 0.17, f"{rank.ratio:.2f}×", ha="center", fontsize=8)
     axes.axvline(1, color=style.GREY)
-    style.chart(axes, "", "loss ÷ the median picture's, ± 2 standard errors", "")
+    style.chart(axes, "", f"loss ÷ the median {said.file}'s, ± 2 standard errors", "")
     low, high = min(0.7, *(rank.low for rank in ranks)), max(1.4, *(rank.high for rank in ranks))
     axes.set(xscale="log", xlim=(low / 1.08, high * 1.08), ylim=names.get_ylim(), yticks=[])
     marks = (1, 1.5, 2, 3, 5, 7) if high / low < 20 else (1, 3)

@@ -16,7 +16,8 @@ from tunebook.store import atomic
 from tunebook.store.reader import RunReader
 from tunebook.views import adapters, checkpoints, clips, dataset, style, tables
 from tunebook.views import ranking as ranking_view
-from tunebook.views.batch import batch_figure
+from tunebook.views.batch import plot_batch
+from tunebook.views.columns import plot_columns
 from tunebook.views.markup import RED, image, table, text
 from tunebook.views.summary import describe
 from tunebook.views.training import plot_training
@@ -63,6 +64,14 @@ def page(run: RunReader) -> str:
         "What changed in the adapter?": _adapter,
         "Settings": _settings,
     }
+    if run._record().is_midi:
+        sections = {
+            "Is it learning?": _learning,
+            "Which checkpoint do I keep?": _checkpoints,
+            "Which song is hardest?": _ranking,
+            "Is the data right?": lambda _: iter([image(dataset.plot_dataset(run), "The songs")]),
+            "Settings": _settings,
+        }
     for title, section in sections.items():
         parts.append(f"<h2>{title}</h2>")
         try:
@@ -88,11 +97,13 @@ def _pages(count: int, size: int) -> range:
 
 def _learning(run: RunReader) -> Iterator[str]:
     yield image(plot_training(run), "Loss, gradient norm and learning rate by step")
+    if run._record().is_midi:
+        yield image(plot_columns(run), "Loss by column")
     curves = run._log.table()
     if len(curves["step"]):
         batch = run.batch(int(curves["step"][curves["loss"].argmax()]))
         yield text("The step with the highest training loss:")
-        yield image(batch_figure(batch), f"The batch of step {batch.step}")
+        yield image(plot_batch(run, batch.step), f"The batch of step {batch.step}")
         yield tables.batch_table(run, batch)
 
 

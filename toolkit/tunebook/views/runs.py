@@ -12,13 +12,14 @@ from tunebook.analysis.curves import decimate, smoothed, window_for
 from tunebook.core.errors import TunebookError
 from tunebook.store.metrics import Curve
 from tunebook.store.reader import RunReader
-from tunebook.views import loss, style
+from tunebook.views import style
+from tunebook.views import words as wording
 from tunebook.views.summary import describe
 
 _DASHES = ("-", "--", ":", "-.")
 _ROW, _SAMPLES = 0.62, 4  # inches; pictures
 _TITLES = {
-    "fixed_loss": "Fixed noise: lower fits better",
+    "fixed_loss": "{}: lower fits better",
     "held_out_loss": "Held-out: lower is better",
     "loss": "Training loss, smoothed",
 }
@@ -40,7 +41,7 @@ def runs_figure(every: Sequence[RunReader], chosen: Sequence[int], x: str, log: 
     style.heading(figure, style.shorten(_headline(settings, len(runs)), 100))
     has_held_out = any(len(run._log.curve("held_out_loss")[0]) for run in runs)
     keys = [key for key in _TITLES if has_held_out or key != "held_out_loss"]
-    width = style.WIDTH / len(keys)
+    width, said = style.WIDTH / len(keys), wording.of(runs[0]) if runs else wording.PICTURES
     window = window_for(max((run._log.last_step() for run in runs), default=0))
     for column, key in enumerate(keys):
         axes = style.placed(figure, 0.78 + width * column, 0.65, width - 0.95, 2)
@@ -50,7 +51,8 @@ def runs_figure(every: Sequence[RunReader], chosen: Sequence[int], x: str, log: 
                 along = steps if x == "step" else _minutes(run, steps)
                 axes.plot(along, values, marker="o" * (len(steps) < 30), ms=3, **_look(at))
                 axes.annotate(f" {at + 1}", (along[-1], values[-1]), va="center", fontsize=8)
-        style.chart(axes, _TITLES[key], "step" if x == "step" else "minutes of training", loss.LOSS)
+        title = _TITLES[key].format(said.fixed.capitalize())
+        style.chart(axes, title, "step" if x == "step" else "minutes of training", said.loss)
         axes.tick_params(labelsize=8)
         axes.margins(x=0.07)
         if log and axes.dataLim.y1 > 0:
@@ -100,7 +102,7 @@ def _score(run: RunReader) -> tuple[str, int, float] | None:
     if (best := run.best_step()) is None:
         return None
     steps, values = run._log.curve("score")
-    kind = "held-out" if best in run._log.curve("held_out_loss")[0] else "fixed noise"
+    kind = "held-out" if best in run._log.curve("held_out_loss")[0] else wording.of(run).fixed
     return kind, best, float(values[np.searchsorted(steps, best)])
 
 

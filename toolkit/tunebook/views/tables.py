@@ -7,8 +7,10 @@ from tunebook.analysis.curves import usual_losses
 from tunebook.analysis.shelf import Entry
 from tunebook.store.batch import Batch
 from tunebook.store.reader import RunReader
+from tunebook.store.songs import PackedBatch
 from tunebook.views import markup, style
 from tunebook.views.batch import BATCH_PAGE
+from tunebook.views.packed import packed_table
 from tunebook.views.summary import cause, describe
 
 
@@ -17,7 +19,9 @@ def entries_table(entries: Iterable[Entry]) -> str:
     return markup.table(("file", "caption", "problems"), [row for row in rows if any(row[1:])])
 
 
-def batch_table(run: RunReader, batch: Batch, page: int = 1) -> str:
+def batch_table(run: RunReader, batch: Batch | PackedBatch, page: int = 1) -> str:
+    if isinstance(batch, PackedBatch):
+        return packed_table(batch, page)
     usual = dict(enumerate(usual_losses(run._log.table(), batch.step)))
     rows = (
         (

@@ -11,7 +11,8 @@ from tunebook.analysis.curves import between, by_timestep, decimate, peaks, wind
 from tunebook.core.errors import TunebookError
 from tunebook.core.protocols import Arrays
 from tunebook.store.reader import RunLike, RunReader, as_run
-from tunebook.views import loss, style
+from tunebook.views import loss, style, words
+from tunebook.views.columns import draw_columns
 
 _STEPS_AT_AN_END = 1000
 
@@ -56,7 +57,10 @@ def training_figure(
 
     loss.draw_training(training, table, rows, smoothing or window_for(rows.stop - rows.start))
     loss.draw_fixed(fixed, run, first, last)
-    _draw_by_timestep(timestep, table, rows)
+    if run._record().is_midi:
+        draw_columns(timestep, run)
+    else:
+        _draw_by_timestep(timestep, table, rows)
     for axes, key in ((gradient, "grad_norm"), (rate, "learning_rate")):
         axes.plot(
             *decimate(table["step"][rows], table[key][rows]),
@@ -69,12 +73,11 @@ def training_figure(
         gradient.legend(loc="upper right", frameon=False, fontsize=9, borderaxespad=0)
     spikes = [*_ring(training, 6), *_ring(gradient, 3)] if rows.stop > rows.start else []
 
-    style.chart(
-        training, "Training loss: a ringed spike is often just a low timestep", "step", loss.LOSS
-    )
-    style.chart(fixed, "Loss on fixed noise: falling means learning", "step", loss.LOSS)
-    style.chart(timestep, "Loss by timestep: a gap is what was learnt", "timestep", "median loss")
-    style.chart(gradient, "Gradient norm: spikes jolt the adapter", "step", "before clipping")
+    said = words.of(run)
+    title = f"Training loss: a ringed spike is often just {said.spike}"
+    style.chart(training, title, "step", said.loss)
+    style.chart(fixed, f"Loss on {said.fixed}: falling means learning", "step", said.loss)
+    style.chart(gradient, "Gradient norm: spikes jolt the weights", "step", "before clipping")
     style.chart(rate, "Learning rate: the size of each step", "step", "rate")
     start, end = first or 0, max(run._log.last_step() if last is None else last, (first or 0) + 1)
     for axes in (training, fixed, gradient, rate):
@@ -109,6 +112,7 @@ def _draw_by_timestep(axes: Axes, table: Arrays, rows: slice) -> None:
         steps = table["step"][part]
         label = f"steps {steps[0]:,.0f} to {steps[-1]:,.0f}"
         axes.plot(*by_timestep(table, part), color=colour, marker=marker, markersize=4, label=label)
+    style.chart(axes, "Loss by timestep: a gap is what was learnt", "timestep", "median loss")
     if axes.dataLim.y1 > 0:
         axes.set_yscale("log")
         axes.legend(frameon=False, fontsize=9)

@@ -8,8 +8,9 @@ from matplotlib.figure import Figure
 
 from tunebook.analysis.ranking import Rank, ranking
 from tunebook.store.reader import RunReader
+from tunebook.store.songs import PackedBatch
+from tunebook.views import packed, style, tables
 from tunebook.views import ranking as ranking_view
-from tunebook.views import style, tables
 from tunebook.views.batch import BATCH_PAGE, batch_figure
 from tunebook.views.clips import batch_players
 from tunebook.views.training import Spike, training_figure
@@ -32,7 +33,8 @@ _CSS = """<style>
 class _Batches:
     def __init__(self, run: RunReader, step: int | None) -> None:
         self._run = run
-        self.picker, self._pager = StepPicker("Batch of step"), controls.Pager(BATCH_PAGE)
+        size = packed.PAGE if run._record().is_midi else BATCH_PAGE
+        self.picker, self._pager = StepPicker("Batch of step"), controls.Pager(size)
         self._plot, self._players, self._table = Plot("batch"), Players(), w.HTML()
         self.picker.box.children += tuple(controls.arrows(self.picker.slider, "step"))
         self.children = [
@@ -64,6 +66,9 @@ class _Batches:
             self._players.show(None, None)
             batch = self._run.batch(step or 0)
             self._table.value = tables.batch_table(self._run, batch, page)
+            if isinstance(batch, PackedBatch):
+                self._players.show(key, lambda: packed.packed_players(self._run, batch, page))
+                return packed.packed_figure(self._run, batch, page)
             shown = style.paged(range(len(batch.paths)), page, BATCH_PAGE)
             self._players.show(key, lambda: batch_players(self._run, batch, shown))
             return batch_figure(batch, page)

@@ -11,7 +11,6 @@ import torch
 from numpy.typing import NDArray
 
 from tunebook.backends import slices
-from tunebook.backends.torch import lora
 from tunebook.backends.torch.device import (
     choose_device,
     choose_precision,
@@ -36,7 +35,7 @@ class TorchLearner:
 
         with undisturbed(), self._on_device():
             self._model = network.build(settings, self._device, getattr(torch, self._precision))
-            self._weights = lora.attach(self._model, state)
+            self._weights = _trained(self._model, state)
         if settings.gradient_checkpointing:
             self._model.enable_gradient_checkpointing()
         # Evaluation mode throughout: dropout would be randomness that no step number decides.
@@ -65,6 +64,7 @@ class TorchLearner:
         with self._on_device(), torch.enable_grad():
             for part in self._slices(batch):
                 loss = self._network.loss(self._predict(part), part)
+                loss = loss.sum(1) if loss.ndim > 1 else loss
                 # Over the whole batch, so that a short last slice weighs no more than its share.
                 ((loss * part["weight"]).sum() / self._settings.batch_size).backward()
                 losses.append(loss.detach())
@@ -137,6 +137,15 @@ class TorchLearner:
                 "time; resume with a lower micro_batch_size, which leaves the batch the same, "
                 "with gradient_checkpointing, or with quantize"
             ) from error
+
+
+def _trained(model: torch.nn.Module, state: State) -> dict[str, torch.nn.Parameter]:
+    if state.alphas:
+        from tunebook.backends.torch import lora  # peft takes seconds to import
+
+        return lora.attach(model, state)
+    model.load_state_dict({name: torch.tensor(each) for name, each in state.weights.items()})
+    return dict(model.named_parameters())
 
 
 def _array(tensor: torch.Tensor) -> NDArray[Any]:

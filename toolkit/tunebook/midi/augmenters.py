@@ -1,0 +1,63 @@
+"""An augmenter is any function from an example and a NumPy RandomState to an example."""
+
+from dataclasses import dataclass, replace
+
+from numpy.random import RandomState
+
+from tunebook.core.errors import TunebookError
+from tunebook.midi.datasets import RawExample
+from tunebook.midi.scores import Midi
+from tunebook.music import phrases
+from tunebook.music.facts import facts_of
+
+
+@dataclass(frozen=True)
+class TrivialAugmenter:
+    def __call__(self, example: RawExample, random: RandomState) -> RawExample:
+        return example
+
+
+@dataclass(frozen=True)
+class Transposer:
+    """Moves an example and its accompaniments together, and never out of a range."""
+
+    semitones: int = 5
+    lowest_pitch: int = 0
+    highest_pitch: int = 127
+
+    def __post_init__(self) -> None:
+        if self.semitones < 0 or not 0 <= self.lowest_pitch <= self.highest_pitch <= 127:
+            raise TunebookError(f"{self}: needs semitones from 0 up, and a range within 0 to 127")
+
+    def __call__(self, example: RawExample, random: RandomState) -> RawExample:
+        own, *others = map(Midi.read, (example.example, *example.accomps))
+        inside = phrases.shifts([own], self.semitones, self.lowest_pitch, self.highest_pitch)
+        playable = phrases.shifts([own, *others], self.semitones, 0, 127)
+        start, stop = max(inside.start, playable.start), min(inside.stop, playable.stop)
+        return _varied(example, int(random.randint(start, stop)), 0)
+
+
+@dataclass(frozen=True)
+class VelocityAugmenter:
+    """Makes all of an example louder or softer, by up to `amount` of MIDI's 127."""
+
+    amount: int = 12
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.amount <= 127:
+            raise TunebookError(f"{self}: amount is from 0 to 127")
+
+    def __call__(self, example: RawExample, random: RandomState) -> RawExample:
+        return _varied(example, 0, int(random.randint(-self.amount, self.amount + 1)))
+
+
+def _varied(example: RawExample, semitones: int, louder: int) -> RawExample:
+    """Captions that were written from facts are written again. A user's own stay as they are."""
+    scores = [Midi.read(each) for each in (example.example, *example.accomps)]
+    own, *others = (phrases.varied(score, semitones, louder) for score in scores)
+    descs = example.descs
+    if semitones and len(own.notes) and not isinstance(descs, str):
+        facts = facts_of(scores[0])
+        true_now = dict(zip(facts.captions(), facts.captions(semitones), strict=True))
+        descs = [true_now.get(text, text) for text in descs]
+    return replace(example, descs=descs, example=own, accomps=others)

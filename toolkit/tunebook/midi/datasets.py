@@ -1,0 +1,135 @@
+"""Where examples come from: your own class, or a folder of songs."""
+
+import os
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tunebook.core.config import Config, revise
+from tunebook.core.errors import TunebookError
+from tunebook.core.streams import Purpose, stream
+from tunebook.data import songs
+from tunebook.data.examples import survey_as
+from tunebook.data.folders import finder
+from tunebook.midi.scores import Midi
+from tunebook.music.lessons import Song
+from tunebook.store.record import Example
+from tunebook.store.songs import song_of
+
+ORDERS = ("random", "id")
+_MIXED = 16  # songs in memory at a time, whose phrases are shuffled together
+
+
+@dataclass(frozen=True)
+class RawExample:
+    """Each use takes one of its descriptions, and one of its accompaniments if it has any."""
+
+    id: Any
+    descs: Sequence[str]
+    example: Any  # a Midi, or whatever `Midi.read` takes
+    accomps: Sequence[Any] = ()
+
+
+class Dataset(ABC):
+    """Split 0 is for training, and split 1 is held out."""
+
+    @abstractmethod
+    def num_examples(self) -> Mapping[int, int]:
+        """By split, over all ranks."""
+
+    @abstractmethod
+    def stream_examples_impl(
+        self, split: int, ranksize: tuple[int, int], order: str
+    ) -> Iterable[RawExample]:
+        """One rank's share of a split. `ranksize` is (rank, world size)."""
+
+    def shuffle(self) -> None:  # noqa: B027 (a dataset may have only one order)
+        """Take another order for "random"."""
+
+    def stream_examples(
+        self, split: int = 0, ranksize: tuple[int, int] = (0, 1), order: str = "random"
+    ) -> Iterator[RawExample]:
+        if order not in ORDERS:
+            raise TunebookError(f'order is "random" or "id", not {order!r}')
+        if not 0 <= ranksize[0] < ranksize[1]:
+            raise TunebookError(f"ranksize is (rank, world size), so it cannot be {ranksize}")
+        if split not in (splits := self.num_examples()):
+            raise TunebookError(f"there is no split {split!r}; there are {list(splits)}")
+        return iter(self.stream_examples_impl(split, ranksize, order))
+
+
+class _Listed(NamedTuple):
+    example: Example
+    first_id: int
+    phrases: int
+
+
+class FolderDataset(Dataset):
+    """The phrases that a run would train on and hold out. It reads each file once now, and keeps
+    only its name and caption."""
+
+    def __init__(
+        self,
+        root: str | os.PathLike[str],
+        *,
+        bars: int = 4,
+        held_out_share: float = 0.1,
+        seed: int = 0,
+    ) -> None:
+        keys = {"data": root, "bars": bars, "held_out_share": held_out_share, "seed": seed}
+        # Long enough to cut no phrase: how much fits in a row is the generator's business.
+        base = Config(model="-", data=Path(), out=Path(), sequence_length=4096)
+        self._config = revise(base, {**keys, "caption_variants": True})
+        self._find, self._epoch = finder(self._config.data), 0
+        self._splits: dict[int, list[_Listed]] = {0: [], 1: []}
+        self.losses = Counter[str]()  # what the songs have and their phrases do not
+        count = 0
+        for example in survey_as(self._config, "midi"):
+            song = self._read(example)
+            self._splits[example.held_out].append(_Listed(example, count, len(song.phrases)))
+            count += len(song.phrases)
+            self.losses += Counter(
+                {**song.score.unread, "tempo changes": len(song.score.tempos) - 1}
+            )
+
+    def __repr__(self) -> str:
+        counts = self.num_examples()
+        sizes = (f"{counts[k]:,} phrases of {len(own):,} songs" for k, own in self._splits.items())
+        return "<{}: {}, and held out, {}>".format(self._config.data.name, *sizes)
+
+    def num_examples(self) -> dict[int, int]:
+        return {split: sum(song.phrases for song in own) for split, own in self._splits.items()}
+
+    def songs(self, split: int = 0) -> list[str]:
+        return [listed.example.path for listed in self._splits[split]]
+
+    def shuffle(self) -> None:
+        self._epoch += 1
+
+    def stream_examples_impl(
+        self, split: int, ranksize: tuple[int, int], order: str
+    ) -> Iterator[RawExample]:
+        """Ranks take turns at phrases, so their shares differ by at most one."""
+        random, listed = stream(self._config.seed, Purpose.ORDER, self._epoch), self._splits[split]
+
+        def ordered(items: list[Any]) -> list[Any]:
+            return [items[at] for at in random.permutation(len(items))] if order != "id" else items
+
+        (rank, world_size), listed, passed = ranksize, ordered(listed), 0
+        for start in range(0, len(listed), _MIXED):
+            group = listed[start : start + _MIXED]
+            places = ordered([(each, number) for each in group for number in range(each.phrases)])
+            own = places[(rank - passed) % world_size :: world_size]
+            passed += len(places)
+            read = {each: self._read(each.example) for each in dict(own)}
+            for each, number in own:
+                song = read[each]
+                phrase = Midi.read(song.phrase(number))
+                others = [Midi.read(song.phrase(other)) for other in song.backings(number)]
+                yield RawExample(each.first_id + number, song.captions(phrase), phrase, others)
+
+    def _read(self, example: Example) -> Song:
+        return song_of(songs.read_again(self._find(example.path), example), example, self._config)

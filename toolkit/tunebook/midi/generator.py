@@ -1,0 +1,180 @@
+"""Batches of tokens and texts, for a training loop of your own."""
+
+import numbers
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, islice, repeat
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from tunebook.core.errors import TunebookError, warn
+from tunebook.core.streams import Purpose, stream
+from tunebook.midi import rows
+from tunebook.midi.datasets import Dataset, RawExample
+from tunebook.midi.rows import Piece, Rows
+from tunebook.midi.scores import Midi, Vocab
+from tunebook.music.vocab import Losses, in_words
+
+Augmenter = Callable[[RawExample, np.random.RandomState], RawExample]
+_FIELDS = ("segments", "positions", "texts", "ids", "encoder_input_ids", "encoder_attention_mask")
+_LEAST = {"batch_size": 1, "seq_len": 1, "min_seq_len": 0, "workers": 0, "seed": 0, "epoch": 0}
+
+
+class Batch(SimpleNamespace):
+    """Displaying one shows its rows."""
+
+    def _repr_png_(self) -> bytes:
+        from tunebook.views.packed import packing_figure
+        from tunebook.views.style import png
+
+        tokens = next(iter(vars(self).values()))
+        return png(packing_figure(tokens.cpu().numpy(), self.segments.cpu().numpy()))
+
+
+@dataclass(eq=False)
+class DataGenerator:
+    """Reads nothing until `generate` is iterated. docs/midi.md describes the modes."""
+
+    dataset: Dataset
+    vocab: Vocab = field(default_factory=Vocab)
+    split: int = 0
+    ranksize: tuple[int, int] = (0, 1)
+    batch_size: int = 8
+    seq_len: int = 256
+    min_seq_len: int = 1
+    max_text_tokens: int | None = None
+    token_field: str = "tokens"
+    workers: int = 1
+    device: Any = "cpu"
+    tokenize: Callable[[list[str]], Mapping[str, Any]] | None = None
+    continuous: bool = False
+    pack: bool = False
+    augmenter: Augmenter | Sequence[Augmenter] = ()
+    seed: int = 0
+    epoch: int = field(default=0, init=False)
+    losses: Losses = field(default_factory=Counter, init=False)  # of the latest `generate`
+
+    def __post_init__(self) -> None:
+        for name, least in (_LEAST | {"max_text_tokens": 1}).items():
+            if name in _LEAST or self.max_text_tokens is not None:
+                _refuse_under(least, name, getattr(self, name))
+        if self.token_field in _FIELDS:
+            raise TunebookError(
+                f'a batch already has "{self.token_field}"; name the tokens otherwise'
+            )
+
+    def shuffle(self) -> None:
+        """Go to the next epoch: another order, and other descriptions and augmentations."""
+        self.epoch += 1
+        self.dataset.shuffle()
+
+    def generate(self, force_batches: int | None = None, order: str = "random") -> Iterator[Batch]:
+        """One epoch. With `force_batches`, exactly that many: it stops early, or goes on with
+        batches that are all padding."""
+        if force_batches is not None:
+            _refuse_under(0, "force_batches", force_batches)
+        self.losses = lost = Losses()
+        lay_out = rows.continuous if self.continuous else rows.whole
+        batches = lay_out(self._examples(order, lost), self.batch_size, self.seq_len, self.pack)
+        if force_batches is not None:
+            empty: Rows = [[]] * self.batch_size
+            batches = islice(chain(batches, repeat(empty)), force_batches)
+        for batch in batches:
+            yield self._collate(batch, lost)
+        if +lost:
+            warn(f"this epoch left out or changed these: {in_words(+lost)}")
+
+    def _examples(self, order: str, lost: Losses) -> Iterator[Piece]:
+        raw = self.dataset.stream_examples(self.split, self.ranksize, order)
+        work = (partial(self._encode, each, self.epoch, at) for at, each in enumerate(raw))
+        for piece, own in _in_order(work, self.workers):
+            if len(piece.tokens) < self.min_seq_len:
+                lost["examples shorter than min_seq_len"] += 1
+                continue
+            if len(piece.tokens) > self.seq_len and not self.continuous:
+                lost["examples split over rows, being longer than seq_len"] += 1
+            lost.update(own)
+            yield piece
+
+    def _encode(self, raw: RawExample, epoch: int, place: int) -> tuple[Piece, Losses]:
+        """Its randomness goes by its place, so any worker gives the same result."""
+        rank, world_size = self.ranksize
+        random = stream(self.seed, Purpose.CHOICE, epoch << 48 | place * world_size + rank)
+        try:
+            for augment in [self.augmenter] if callable(self.augmenter) else self.augmenter or ():
+                raw = augment(raw, random)
+            descs = [raw.descs] if isinstance(raw.descs, str) else raw.descs or [""]
+            text = descs[random.randint(len(descs))]
+            other = (
+                Midi.read(raw.accomps[random.randint(len(raw.accomps))]) if raw.accomps else None
+            )
+            tokens, lost = self.vocab.encode(Midi.read(raw.example), other)
+        except Exception as error:
+            error.add_note(f"in example {getattr(raw, 'id', place)!r}")
+            raise
+        return Piece(tokens, text, raw.id), lost
+
+    def _collate(self, batch: Rows, lost: Losses) -> Batch:
+        import torch
+
+        shape = self.batch_size, self.seq_len
+        tokens = np.zeros((*shape, len(self.vocab.columns)), np.int64)
+        segments, positions, pieces = np.full(shape, -1), np.zeros(shape, np.int64), list[Piece]()
+        for number, row in enumerate(batch):
+            end = 0
+            for piece in row:
+                span = number, slice(end, end := end + len(piece.tokens))
+                tokens[span], segments[span] = piece.tokens, len(pieces)
+                positions[span] = piece.start + np.arange(len(piece.tokens))
+                pieces.append(piece)
+            # Without packing, row n has text n. With it, an empty batch still has one to encode.
+            if not row and not (self.pack and pieces):
+                pieces.append(Piece(tokens[0, :0], "", None))
+        texts, ids = [piece.text for piece in pieces], [piece.id for piece in pieces]
+        arrays = tokens, segments, positions, *self._words(texts, lost)
+        moved = [a if a is None else torch.as_tensor(a).to(self.device) for a in arrays]
+        names = self.token_field, *_FIELDS
+        return Batch(**dict(zip(names, (*moved[:3], texts, ids, *moved[3:]), strict=True)))
+
+    def _words(self, texts: list[str], lost: Losses) -> tuple[Any, Any]:
+        if self.tokenize is None:
+            return None, None
+        encoded, most = self.tokenize(texts), self.max_text_tokens
+        ids, mask = (np.asarray(encoded[key]) for key in ("input_ids", "attention_mask"))
+        if most:
+            lost["texts cut to max_text_tokens"] += int(mask[:, most:].any(1).sum())
+        return ids[:, :most], mask[:, :most]
+
+
+def _refuse_under(least: int, name: str, value: Any) -> None:
+    if not isinstance(value, numbers.Integral) or int(value) < least:
+        raise TunebookError(f"{name} is a whole number from {least} up, not {value!r}")
+
+
+def _in_order(work: Iterable[Callable[[], Any]], workers: int) -> Iterator[Any]:
+    """The results, with a few worked out ahead. An error comes in its turn, as with one worker."""
+    if workers <= 1:
+        yield from (each() for each in work)
+        return
+    pool, waiting = ThreadPoolExecutor(workers, "tunebook-midi"), deque[Future[Any]]()
+
+    def submitted() -> Iterator[Future[Any]]:
+        try:
+            yield from map(pool.submit, work)
+        except Exception as error:  # the dataset's own
+            (failed := Future[Any]()).set_exception(error)
+            yield failed
+
+    try:
+        for future in submitted():
+            waiting.append(future)
+            if len(waiting) > 4 * workers:
+                yield waiting.popleft().result()
+        yield from (future.result() for future in waiting)
+    finally:
+        pool.shutdown(cancel_futures=True)

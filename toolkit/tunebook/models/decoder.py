@@ -1,0 +1,143 @@
+"""The text-to-MIDI model: a transformer decoder over tokens, with cross-attention to a text."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from tunebook.music import vocab as columns
+from tunebook.music.vocab import Vocabulary
+
+HEAD_WIDTH = 32
+# A head sees the columns before its own, so a token's values suit each other.
+ORDER = (
+    *(columns.TYPE, columns.TEMPO_COLUMN, columns.INSTRUMENT, columns.GAP),
+    *(columns.PITCH, columns.DURATION, columns.VELOCITY),
+)
+_LEAP = 24  # semitones; the widest interval that is known as one
+_BARS = 64
+
+Pair = tuple[Tensor, Tensor]  # keys and values, each (rows, heads, positions, HEAD_WIDTH)
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Tokens, and where each stands in its own sequence. All are (rows, positions, ...)."""
+
+    tokens: Tensor
+    position: Tensor
+    onset: Tensor  # in ticks
+    pitch_before: Tensor
+
+
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.own, self.own_out = _linear(width, 3 * width), _linear(width, width)
+        self.ask, self.text_out = _linear(width, width), _linear(width, width)
+        self.text = _linear(width, 2 * width)
+        self.up, self.up_out = _linear(width, 3 * width), _linear(3 * width, width)
+
+    def forward(
+        self,
+        x: Tensor,
+        turn: Tensor,
+        text: Pair,
+        masks: tuple[Tensor | None, ...],
+        past: list[Tensor],
+    ) -> Tensor:
+        """`past` has the keys and values of earlier tokens, and gets those of these too."""
+        query, key, value = _heads(self.own(_norm(x)), 3)
+        query, key = _rotate(query, turn), _rotate(key, turn)
+        if past:
+            key, value = torch.cat([past[0], key], 2), torch.cat([past[1], value], 2)
+        past[:] = key, value
+        x = x + self.own_out(_attend(query, key, value, masks[0]))
+        x = x + self.text_out(_attend(_heads(self.ask(_norm(x)), 1)[0], *text, masks[1]))
+        out: Tensor = x + self.up_out(functional.gelu(self.up(_norm(x))))
+        return out
+
+
+class Decoder(nn.Module):
+    def __init__(self, vocab: Vocabulary, text_width: int, width: int, layers: int) -> None:
+        super().__init__()
+        self.vocab, sizes = vocab, vocab.sizes
+        self._bar = vocab.beats_per_bar * vocab.ticks_per_beat
+        features = (*sizes, self._bar, _BARS, 2 * _LEAP + 1)
+        self._starts = [sum(features[:at]) for at in range(len(features))]
+        self.embedding = nn.EmbeddingBag(sum(features), width, mode="sum")
+        self.text_in = _linear(text_width, width)
+        self.blocks = [Block(width) for _ in range(layers)]
+        self.layers = nn.ModuleList(self.blocks)
+        self.mix = _linear(width, width)
+        self.given = nn.Embedding(sum(sizes), width)
+        # Besides its values, a head scores steps from the token before. Those carry over to a key,
+        # a loudness or an instrument that the few training songs never had.
+        self._reach = [_LEAP if at == columns.PITCH else 0 for at in range(len(sizes))]
+        self.heads = nn.ModuleList(
+            nn.Linear(width, size + 2 * reach + 1)
+            for size, reach in zip(sizes, self._reach, strict=True)
+        )
+
+    def read(self, text: Tensor) -> list[Pair]:
+        """Each block's keys and values for an encoded text: (rows, positions, text width)."""
+        text = _norm(self.text_in(_norm(text)))
+        return [(key, value) for key, value in (_heads(b.text(text), 2) for b in self.blocks)]
+
+    def forward(
+        self,
+        steps: Steps,
+        text: list[Pair],
+        masks: tuple[Tensor | None, Tensor | None],
+        past: list[list[Tensor]] | None = None,
+    ) -> Tensor:
+        """What each position knows of the next token: (rows, positions, width). `masks` say which
+        tokens, and which of the text, each may see."""
+        leap = (steps.tokens[..., columns.PITCH] - steps.pitch_before).clamp(-_LEAP, _LEAP) + _LEAP
+        bar = (steps.onset // self._bar).clamp(max=_BARS - 1)
+        more = torch.stack([steps.onset % self._bar, bar, leap], -1)
+        features = torch.cat([steps.tokens, more], -1) + more.new_tensor(self._starts)
+        x = self.embedding(features.flatten(0, 1)).unflatten(0, features.shape[:2])
+        speeds = 1000 ** -torch.linspace(0, 1, HEAD_WIDTH // 2, device=x.device)
+        angles = steps.position[:, None, :, None] * speeds
+        turn = torch.stack([angles.cos(), angles.sin()])
+        for at, block in enumerate(self.blocks):
+            x = block(x, turn, text[at], masks, past[at] if past else [])
+        out: Tensor = self.mix(_norm(x))
+        return out
+
+    def logits(self, column: int, state: Tensor, before: Tensor) -> Tensor:
+        """(n, values), from (n, width) that is `told` the earlier columns, and the token before."""
+        size, reach = self.vocab.sizes[column], self._reach[column]
+        scores = self.heads[column](functional.gelu(state)).float()
+        near = before[:, column, None] + torch.arange(-reach, reach + 1, device=before.device)
+        bonus = scores[:, size:] * ((near >= 0) & (near < size))
+        out: Tensor = scores[:, :size].scatter_add(1, near.clamp(0, size - 1), bonus)
+        return out
+
+    def told(self, column: int, state: Tensor, values: Tensor) -> Tensor:
+        out: Tensor = state + self.given(values + self._starts[column])
+        return out
+
+
+def _linear(inputs: int, outputs: int) -> nn.Linear:
+    return nn.Linear(inputs, outputs, bias=False)
+
+
+def _norm(x: Tensor) -> Tensor:
+    return functional.layer_norm(x, x.shape[-1:])
+
+
+def _heads(x: Tensor, parts: int) -> tuple[Tensor, ...]:
+    return torch.unflatten(x, -1, (parts, -1, HEAD_WIDTH)).permute(2, 0, 3, 1, 4).unbind()
+
+
+def _rotate(x: Tensor, turn: Tensor) -> Tensor:
+    (cos, sin), (a, b) = turn.to(x.dtype), x.chunk(2, -1)
+    return torch.cat([a * cos - b * sin, a * sin + b * cos], -1)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    seen = functional.scaled_dot_product_attention(query, key, value, mask)
+    return seen.transpose(1, 2).flatten(2)

@@ -1,0 +1,74 @@
+"""A frozen T5 encoder, on its own and not as part of a pipeline."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+import transformers
+
+from tunebook.backends.memory import release
+from tunebook.backends.torch.device import seeded, undisturbed
+from tunebook.core.errors import TunebookError
+from tunebook.core.protocols import Arrays, Encoder
+from tunebook.models import Pretrained, files
+
+MOST_TOKENS = 128
+
+
+def width(folder: Path) -> int:
+    return int(files.read_config(folder / "config.json").get("d_model", 512))
+
+
+def tokenizer(folder: Path) -> Any:
+    try:
+        return transformers.AutoTokenizer.from_pretrained(folder)
+    except Exception as error:  # the tokenizers library raises plain Exception
+        raise TunebookError(f"{folder}: its tokenizer cannot be read ({error})") from error
+
+
+def load(folder: Path) -> Any:
+    try:
+        with undisturbed(), files.quiet():  # or it lists the decoder's weights, which are not used
+            model, loading = transformers.T5EncoderModel.from_pretrained(
+                folder, dtype=torch.float32, use_safetensors=True, output_loading_info=True
+            )
+        if loading["missing_keys"]:  # which the loader fills with random numbers
+            raise ValueError(f"{min(loading['missing_keys'])} is missing")
+    except (OSError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
+        raise TunebookError(f"{folder}: its weights are not whole ({error})") from error
+    return model.eval().requires_grad_(False)
+
+
+def untrained(vocabulary: int) -> Any:
+    """A small one, the same each time."""
+    sizes = {"d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+    with seeded(torch.device("cpu")):
+        model = transformers.T5EncoderModel(transformers.T5Config(vocab_size=vocabulary, **sizes))
+    return model.eval().requires_grad_(False)
+
+
+def embed(model: Any, words: Any, text: str) -> Arrays:
+    """`text`, as (tokens, width). One at a time, so that its bits do not depend on the others."""
+    ids = words(text, truncation=True, max_length=MOST_TOKENS, return_tensors="pt")["input_ids"]
+    return {"text": model(ids).last_hidden_state[0].numpy()}
+
+
+def encoder(source: Pretrained) -> Encoder:
+    def encode(texts: Iterable[str]) -> Iterator[Arrays]:
+        model, words = load(source.folder), tokenizer(source.folder)
+        try:
+            yield from (embed(model, words, text) for text in texts)
+        finally:
+            del model
+            release()
+
+    return Encoder(repr((source.fingerprint, MOST_TOKENS)), encode)
+
+
+def too_long(folder: Path, texts: Iterable[str]) -> list[str]:
+    # No token is shorter than a byte, so short captions need no tokenizer.
+    long = [text for text in texts if 2 * len(text.encode()) >= MOST_TOKENS]
+    words = tokenizer(folder) if long else None
+    return [text for text in long if words and len(words.encode(text, verbose=False)) > MOST_TOKENS]

@@ -1,0 +1,1 @@
+"""Scores, their tokens and their sound, in NumPy alone."""
