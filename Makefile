@@ -23,7 +23,7 @@ demo: $(READY)
 lab: $(READY)
 	"$(BIN)/tunebook" lab notebooks
 
-# Everything. Needs Chromium, ffmpeg, OpenBLAS and g++, and downloads google/ddpm-cifar10-32 once.
+# Everything. Needs Chromium, ffmpeg, OpenBLAS and g++, and downloads two small models once.
 test: lint
 	$(PYTEST)
 
@@ -41,7 +41,7 @@ lint: $(READY)
 gpu: $(READY)
 	NVIDIA_TF32_OVERRIDE=0 $(PYTEST) --device cuda -m "not slow" tests/launch/test_resume.py \
 	  tests/backends/test_torch.py tests/backends/test_frozen.py \
-	  tests/models/test_families.py tests/models/test_video.py
+	  tests/models/test_families.py tests/models/test_video.py tests/midi/test_training.py
 	"$(BIN)/python" benchmarks/gpu.py sdxl flux-dev ltx-video wan
 
 # Train afresh, and store the pictures in the committed notebooks.
@@ -57,3 +57,5 @@ bench: $(READY)
 	"$(BIN)/python" benchmarks/memory.py
 	"$(BIN)/python" benchmarks/instruments.py
 	"$(BIN)/python" benchmarks/video.py
+	"$(BIN)/pip" install --quiet --constraint constraints.txt --editable ".[bench]"
+	"$(BIN)/python" benchmarks/midi.py

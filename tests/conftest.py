@@ -7,6 +7,7 @@ import pytest
 
 import tunebook as tb
 from tests.helpers import save_photo, save_pipeline
+from tests.music import save_song, save_t5
 from tests.video import save_clip
 from tunebook.store import lock, status
 from tunebook.store.writer import Writer
@@ -144,3 +145,32 @@ def stopped_at(at_step):
         return run
 
     return train
+
+
+@pytest.fixture(scope="session")
+def t5(tmp_path_factory):
+    return save_t5(tmp_path_factory.mktemp("t5"))
+
+
+@pytest.fixture
+def songs(tmp_path):
+    for seed in range(5):
+        save_song(tmp_path / f"songs/{seed}.mid", seed)
+    return tmp_path / "songs"
+
+
+@pytest.fixture
+def rehearse(t5, songs, tmp_path, pytestconfig):
+    """Makes configs for a text-to-MIDI run of a few steps, on 24 phrases."""
+
+    def make(name="run", **changes):
+        values = {
+            **{"model": t5, "data": songs, "out": tmp_path / name, "steps": 6, "batch_size": 7},
+            **{"device": pytestconfig.getoption("device"), "precision": "float32"},
+            **{"decoder_width": 32, "sequence_length": 64, "accompaniment": 0.5, "warmup_steps": 0},
+            **{"checkpoint_every": 2, "evaluate_every": 3, "preview_every": 6},
+            **{"preview_prompts": ["low bass"], "schedule": "constant"},
+        }
+        return tb.Config(**values | changes)
+
+    return make

@@ -11,6 +11,8 @@ from playwright.sync_api import Error, expect, sync_playwright
 
 import tunebook as tb
 from tests.helpers import TUNEBOOK, save_photos, serving, until
+from tests.music import heard, listed
+from tunebook.midi import Composer
 from tunebook.views.style import png
 
 pytestmark = pytest.mark.slow
@@ -232,3 +234,23 @@ def test_clips_play_before_and_after_bucketing_and_in_a_report(lab, page, tmp_pa
         until(lambda cell=cell: playing(cell))
     page.goto(tb.Run(tmp_path / "lab/runs/bunny").report(tmp_path / "report.html").as_uri())
     until(lambda: playing(page) == [[288, 160, "1.4"]])
+
+
+def test_a_typed_prompt_plays_and_downloads(lab, page, rehearse, tmp_path):
+    run = tb.fit(rehearse("lab/runs/songs"))
+    cell = nbformat.v4.new_code_cell("import tunebook as tb\ntb.explore.prompt('runs/songs')")
+    notebook = nbformat.v4.new_notebook(cells=[cell])
+    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+    nbformat.write(notebook, tmp_path / "lab/play.ipynb")
+    page.goto(lab.replace("?", "lab/tree/play.ipynb?"))
+    page.locator(".jp-NotebookPanel:not(.lm-mod-hidden) .jp-InputPrompt").first.click()
+    run_menu(page)
+    page.get_by_label("Prompt", exact=True).fill("high flute")
+    page.get_by_label("Prompt", exact=True).press("Enter")
+    expect(page.get_by_text("high flute, seed 0")).to_be_visible()
+    page.locator(".jp-OutputArea audio").evaluate("audio => audio.play()")
+    until(lambda: page.locator(".jp-OutputArea audio").evaluate("audio => audio.currentTime"))
+    with page.expect_download() as started:
+        page.get_by_text("Download .mid").click()
+    assert started.value.suggested_filename == "high-flute-seed-0.mid"
+    assert heard(started.value.path()) == listed(Composer(run)("high flute"))

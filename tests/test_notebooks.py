@@ -10,6 +10,7 @@ from PIL import Image
 
 import tunebook as tb
 from tests.helpers import ROOT
+from tunebook.store.songs import baseline
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 QUICKSTART = ROOT / "notebooks/01_quickstart.ipynb"
@@ -83,3 +84,11 @@ def test_the_quickstart_teaches_the_corgi_and_runs_again_as_the_demo(tmp_path):
     page = (tmp_path / "01_quickstart.html").read_text()
     assert page.count("data:image/png;base64") >= 4
     assert not re.search(r"<script|src=\"http", page)
+
+
+@pytest.mark.slow
+def test_the_midi_notebook_beats_a_bigram_on_held_out_songs_and_runs_again(tmp_path):
+    for _ in range(2):
+        nbval(ROOT / "notebooks/06_text_to_midi.ipynb", tmp_path)
+    run = tb.Run(tmp_path / "runs/freedoom")
+    assert run.held_out_loss()[300] < 0.9 * sum(baseline(run.folder)["held_out_loss"])

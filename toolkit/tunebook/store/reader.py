@@ -49,7 +49,10 @@ class RunReader:
         table = self._log.table()
         first = self._log.line(int(table["step"][0])) if len(table["step"]) else None
         # A diffusion model's timesteps are whole numbers, and a flow model's are not.
-        types: dict[str, Any] = {"step": int, "timestep": type((first or {}).get("timestep", [0.0])[0])}
+        types: dict[str, Any] = {
+            "step": int,
+            "timestep": type((first or {}).get("timestep", [0.0])[0]),
+        }
         keys = _COLUMNS[:-1] if self._record().is_midi else _COLUMNS
         return {key: np.array(table[key], types.get(key, float), order="C") for key in keys}
 

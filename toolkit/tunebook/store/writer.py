@@ -12,7 +12,15 @@ from tunebook.store import checkpoints, metrics, pictures
 from tunebook.store.record import Record
 
 # Enough to show the batch again.
-_LOGGED: tuple[str, ...] = ("example", "timestep", "signal", "sigma", "input", "mask_input", "caption")
+_LOGGED: tuple[str, ...] = (
+    "example",
+    "timestep",
+    "signal",
+    "sigma",
+    "input",
+    "mask_input",
+    "caption",
+)
 _LOGGED += ("phrase", "backing", "semitones", "louder", "row", "offset")
 
 

@@ -63,7 +63,9 @@ def draw_fixed(
         label = f"a bigram on those: {bigram:.3g}"
         axes.axhline(bigram, color=style.VERMILION, linestyle="--", linewidth=1, label=label)
     if axes.lines:
-        axes.legend(loc="upper right" if run._record().is_midi else "lower left", frameon=False, fontsize=9)
+        axes.legend(
+            loc="upper right" if run._record().is_midi else "lower left", frameon=False, fontsize=9
+        )
 
 
 def draw_training(axes: Axes, table: Arrays, rows: slice, window: int) -> None:
