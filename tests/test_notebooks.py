@@ -91,4 +91,4 @@ def test_the_midi_notebook_beats_a_bigram_on_held_out_songs_and_runs_again(tmp_p
     for _ in range(2):
         nbval(ROOT / "notebooks/06_text_to_midi.ipynb", tmp_path)
     run = tb.Run(tmp_path / "runs/freedoom")
-    assert run.held_out_loss()[300] < 0.9 * sum(baseline(run.folder)["held_out_loss"])
+    assert run.held_out_loss()[200] < 0.9 * sum(baseline(run.folder)["held_out_loss"])

@@ -88,8 +88,8 @@ def test_the_cache_gives_token_by_token_the_loss_that_training_measures():
             asked = {VOCAB.tempo.index: [6], VOCAB.note.index: range(6), VOCAB.end.index: [0]}
             for column in ORDER:
                 if column in asked[int(token[0])]:
-                    nats[column] -= decoder.logits(column, state, before[None]).log_softmax(1)[
-                        0, token[column]
+                    nats[column] -= memory.logits(column, state, before.numpy()).log_softmax(0)[
+                        token[column]
                     ]
                 state = decoder.told(column, state, token[column, None])
         torch.testing.assert_close(nats / (len(tokens) - first), expected, rtol=1e-4, atol=1e-5)
@@ -99,9 +99,9 @@ def test_even_a_random_model_gives_only_valid_tokens():
     lengths, drums = [], 0
     for seed in range(30):
         decoder = model(seed, spread=[0.02, 0.3][seed % 2])
-        decoder.heads[0].bias[VOCAB.note.index] += 4 * (seed % 3)  # or it would soon end
-        decoder.heads[1].bias[0] += 6 * (seed % 5 > 1)  # chords, up to the highest pitch
-        decoder.heads[5].bias[128] += 99 * (seed % 4 == 0)
+        decoder.heads[0].scores.bias[VOCAB.note.index] += 4 * (seed % 3)  # or it would soon end
+        decoder.heads[1].scores.bias[0] += 6 * (seed % 5 > 1)  # chords, up to the highest pitch
+        decoder.heads[5].scores.bias[128] += 99 * (seed % 4 == 0)
         tokens = composing.compose(decoder, RECIPE, np.ones((1, 8), np.float32), seed, seed % 3)
         score = VOCAB.tensor_to_midi(tokens)
         assert VOCAB.midi_to_tensor(score, strict=True).tolist() == tokens.tolist()

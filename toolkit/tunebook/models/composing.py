@@ -31,7 +31,7 @@ class Memory:
     def __init__(self, model: Decoder, text: Floats) -> None:
         self._model, self._text = model, model.read(torch.tensor(text)[None])
         self._past: list[list[torch.Tensor]] = [[] for _ in model.blocks]
-        self._count = 0
+        self._hints, self._count = model.hints(torch.tensor(text)[None]), 0
 
     def after(self, tokens: Tokens) -> torch.Tensor:
         """What the model knows of the token after these, which go on from the last call's."""
@@ -41,6 +41,11 @@ class Memory:
         self._count = len(tokens)
         state: torch.Tensor = self._model(new, self._text, (earlier, None), self._past)[:, -1]
         return state
+
+    def logits(self, column: int, state: torch.Tensor, before: Tokens) -> torch.Tensor:
+        value = torch.tensor(before[column : column + 1])
+        logits: torch.Tensor = self._model.heads[column](state, self._hints[column], value)[0]
+        return logits
 
 
 def compose(
@@ -60,7 +65,7 @@ def compose(
         for column in ORDER:
             options = _valid(recipe, tokens, token, column)
             if len(options) > 1:
-                logits = model.logits(column, state, torch.tensor(tokens[-1:]))[0].numpy()
+                logits = memory.logits(column, state, tokens[-1]).numpy()
                 options = options[[_draw(logits[options], temperature, random.random_sample())]]
             token[column] = options[0]
             state = model.told(column, state, torch.tensor(options))

@@ -16,7 +16,9 @@ ORDER = (
     *(columns.PITCH, columns.DURATION, columns.VELOCITY),
 )
 _LEAP = 24  # semitones; the widest interval that is known as one
+_BANDS = (1, 6, 8, 12, 2, 1, 16)  # by column
 _BARS = 64
+_GIST = 0.5  # at 0.25 rare instruments are learnt too slowly, and at 1 the loss is worse
 
 Pair = tuple[Tensor, Tensor]  # keys and values, each (rows, heads, positions, HEAD_WIDTH)
 
@@ -59,6 +61,31 @@ class Block(nn.Module):
         return out
 
 
+class Head(nn.Module):
+    """Scores one column's values. A few songs have few of them, so a value is also scored by its
+    band of neighbours, and by its step from the token before, which carry over to other songs."""
+
+    def __init__(self, width: int, text_width: int, size: int, band: int, reach: int) -> None:
+        super().__init__()
+        self._band, self._reach = band, reach
+        self._parts = [size, -(-size // band), 2 * reach + 1]
+        self.scores = nn.Linear(width, sum(self._parts))
+        # Only a phrase's first note needs the text for its instrument and register. Through
+        # attention alone, that is too faint to be learnt in minutes.
+        self.hint = _linear(text_width, self._parts[1])
+
+    def forward(self, state: Tensor, hint: Tensor, before: Tensor) -> Tensor:
+        """(n, values), from a `state` that was told the earlier columns, this head's `hint` of the
+        text's gist, and the value before."""
+        values, bands, steps = self.scores(functional.gelu(state)).float().split(self._parts, 1)
+        size = self._parts[0]
+        values = values + (bands + hint)[..., None].expand(-1, -1, self._band).flatten(1)[:, :size]
+        near = before[:, None] + torch.arange(-self._reach, self._reach + 1, device=before.device)
+        inside = steps * ((near >= 0) & (near < size))
+        out: Tensor = values.scatter_add(1, near.clamp(0, size - 1), inside)
+        return out
+
+
 class Decoder(nn.Module):
     def __init__(self, vocab: Vocabulary, text_width: int, width: int, layers: int) -> None:
         super().__init__()
@@ -72,13 +99,15 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleList(self.blocks)
         self.mix = _linear(width, width)
         self.given = nn.Embedding(sum(sizes), width)
-        # Besides its values, a head scores steps from the token before. Those carry over to a key,
-        # a loudness or an instrument that the few training songs never had.
-        self._reach = [_LEAP if at == columns.PITCH else 0 for at in range(len(sizes))]
         self.heads = nn.ModuleList(
-            nn.Linear(width, size + 2 * reach + 1)
-            for size, reach in zip(sizes, self._reach, strict=True)
+            Head(width, text_width, size, band, _LEAP * (at == columns.PITCH))
+            for at, (size, band) in enumerate(zip(sizes, _BANDS, strict=True))
         )
+
+    def hints(self, text: Tensor) -> list[Tensor]:
+        """Each head's, for encoded texts as (n, longest, text width), with zeros after each."""
+        gist = _GIST * _norm(text.sum(1))
+        return [head.get_submodule("hint")(gist) for head in self.heads]
 
     def read(self, text: Tensor) -> list[Pair]:
         """Each block's keys and values for an encoded text: (rows, positions, text width)."""
@@ -105,15 +134,6 @@ class Decoder(nn.Module):
         for at, block in enumerate(self.blocks):
             x = block(x, turn, text[at], masks, past[at] if past else [])
         out: Tensor = self.mix(_norm(x))
-        return out
-
-    def logits(self, column: int, state: Tensor, before: Tensor) -> Tensor:
-        """(n, values), from (n, width) that is `told` the earlier columns, and the token before."""
-        size, reach = self.vocab.sizes[column], self._reach[column]
-        scores = self.heads[column](functional.gelu(state)).float()
-        near = before[:, column, None] + torch.arange(-reach, reach + 1, device=before.device)
-        bonus = scores[:, size:] * ((near >= 0) & (near < size))
-        out: Tensor = scores[:, :size].scatter_add(1, near.clamp(0, size - 1), bonus)
         return out
 
     def told(self, column: int, state: Tensor, values: Tensor) -> Tensor:

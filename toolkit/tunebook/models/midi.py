@@ -18,7 +18,7 @@ from tunebook.music.vocab import GAP, PITCH, TEMPO, TYPE, scored
 
 DEFAULTS = {
     **lessons.DEFAULTS,
-    **{"steps": 800, "batch_size": 32, "learning_rate": 4e-3, "max_grad_norm": 1},
+    **{"steps": 600, "batch_size": 32, "learning_rate": 4e-3, "max_grad_norm": 1},
     **{"schedule": "cosine", "warmup_steps": 30, "caption_variants": True},
     **{"checkpoint_every": 100, "evaluate_every": 100, "preview_every": 200, "preview_count": 1},
 }
@@ -102,9 +102,11 @@ def losses(model: Decoder, batch: Mapping[str, Tensor]) -> Tensor:
         state.new_zeros((len(ORDER), len(tokens)), dtype=torch.float32),
         scored(target[:, TYPE]),
     )
+    hints = model.hints(batch["text"])
     for column in ORDER:
         (own,) = masks[column].nonzero(as_tuple=True)
-        logits = model.logits(column, state.index_select(0, own), before[own])
+        hint = hints[column].index_select(0, example[own])
+        logits = model.heads[column](state.index_select(0, own), hint, before[own, column])
         nats = functional.cross_entropy(logits, target[own, column], reduction="none")
         found[column] = nats.new_zeros(len(tokens)).index_add(0, example[own], nats)
         state = model.told(column, state, target[:, column])
