@@ -81,16 +81,11 @@ def test_the_cache_gives_token_by_token_the_loss_that_training_measures():
         memory, nats = composing.Memory(decoder, text), torch.zeros(7)
         first = int(np.flatnonzero(tokens[:, 0] == VOCAB.tempo.index)[0])
         for at in range(first, len(tokens)):
-            state, (before, token) = (
-                memory.after(tokens[:at]),
-                torch.tensor(tokens[at - 1 : at + 1]),
-            )
+            state, token = memory.after(tokens[:at]), torch.tensor(tokens[at])
             asked = {VOCAB.tempo.index: [6], VOCAB.note.index: range(6), VOCAB.end.index: [0]}
             for column in ORDER:
                 if column in asked[int(token[0])]:
-                    nats[column] -= memory.logits(column, state, before.numpy()).log_softmax(0)[
-                        token[column]
-                    ]
+                    nats[column] -= memory.logits(column, state).log_softmax(0)[token[column]]
                 state = decoder.told(column, state, token[column, None])
         torch.testing.assert_close(nats / (len(tokens) - first), expected, rtol=1e-4, atol=1e-5)
 

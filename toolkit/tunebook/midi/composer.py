@@ -13,7 +13,7 @@ from tunebook.core.errors import TunebookError, require, warn
 from tunebook.launch.job import model_of
 from tunebook.midi.scores import Midi
 from tunebook.music import phrases
-from tunebook.music.lessons import FRAME, Recipe
+from tunebook.music.lessons import FRAME, TEMPERATURE, Recipe
 from tunebook.music.score import Score, notes_of
 from tunebook.music.vocab import Tokens, in_words
 from tunebook.store import checkpoints
@@ -50,7 +50,7 @@ class Composer:
         return f"<Composer: {self._name}>"
 
     def __call__(
-        self, prompt: str, *, seed: int = 0, temperature: float = 1, accompany: Any = None
+        self, prompt: str, *, seed: int = 0, temperature: float = TEMPERATURE, accompany: Any = None
     ) -> Midi:
         """One phrase. With `accompany`, it is at that music's tempo, and the result holds both."""
         from tunebook.models import composing, t5

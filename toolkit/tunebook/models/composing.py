@@ -11,7 +11,7 @@ from tunebook.core.streams import Floats, Purpose, stream
 from tunebook.models import midi
 from tunebook.models.decoder import ORDER, Decoder, Steps
 from tunebook.music import vocab as v
-from tunebook.music.lessons import Recipe
+from tunebook.music.lessons import TEMPERATURE, Recipe
 from tunebook.music.score import DRUMS
 from tunebook.music.vocab import Tokens
 
@@ -38,13 +38,12 @@ class Memory:
         steps = midi.steps_of(torch.tensor(tokens)[None])
         new = Steps(*(each[:, self._count :] for each in vars(steps).values()))
         earlier = new.position[0, :, None] >= steps.position
-        self._count = len(tokens)
+        self._count, self._last = len(tokens), (new.tokens[:, -1], new.onset[:, -1])
         state: torch.Tensor = self._model(new, self._text, (earlier, None), self._past)[:, -1]
         return state
 
-    def logits(self, column: int, state: torch.Tensor, before: Tokens) -> torch.Tensor:
-        value = torch.tensor(before[column : column + 1])
-        logits: torch.Tensor = self._model.heads[column](state, self._hints[column], value)[0]
+    def logits(self, column: int, state: torch.Tensor) -> torch.Tensor:
+        logits: torch.Tensor = self._model.heads[column](state, self._hints[column], *self._last)[0]
         return logits
 
 
@@ -53,7 +52,7 @@ def compose(
     recipe: Recipe,
     text: Floats,
     seed: int,
-    temperature: float = 1,
+    temperature: float = TEMPERATURE,
     given: Tokens | None = None,
 ) -> Tokens:
     """A whole sequence: one instrument, at least one note, and no more bars than a phrase.
@@ -65,12 +64,21 @@ def compose(
         for column in ORDER:
             options = _valid(recipe, tokens, token, column)
             if len(options) > 1:
-                logits = memory.logits(column, state, tokens[-1]).numpy()
+                logits = memory.logits(column, state).numpy()
                 options = options[[_draw(logits[options], temperature, random.random_sample())]]
             token[column] = options[0]
             state = model.told(column, state, torch.tensor(options))
+        # Holding a late note within the last bar would pile notes up at its end.
+        if token[v.GAP] > _room(recipe, tokens):
+            token[:], token[v.TYPE] = 0, v.END
         tokens = np.vstack([tokens, token])
     return tokens
+
+
+def _room(recipe: Recipe, tokens: Tokens) -> int:
+    """The ticks from the latest note to the last tick of the phrase."""
+    passed = int(tokens[tokens[:, v.TYPE] == v.NOTE, v.GAP].sum())
+    return recipe.beats * recipe.vocab.ticks_per_beat - 1 - passed
 
 
 def _draw(logits: Floats, temperature: float, chance: float) -> int:
@@ -85,8 +93,7 @@ def _valid(recipe: Recipe, tokens: Tokens, token: Tokens, column: int) -> NDArra
     """The values that a column of the next token may have, given those before it in ORDER."""
     vocab, last = recipe.vocab, tokens[-1]
     is_first = last[v.TYPE] != v.NOTE
-    passed = tokens[tokens[:, v.TYPE] == v.NOTE, v.GAP].sum()
-    room = min(recipe.beats * vocab.ticks_per_beat - 1 - passed, vocab.longest_gap)
+    longest = min(_room(recipe, tokens), vocab.longest_gap) if is_first else vocab.longest_gap
     is_drums = (token if column == v.PITCH else last)[v.INSTRUMENT] == DRUMS
     low, high = (v.FIRST_DRUM, v.FIRST_DRUM + 127) if is_drums else vocab.pitch_range(v.NOTE)
     # A chord rises, as in every training sequence, so no note is played twice at once.
@@ -94,14 +101,14 @@ def _valid(recipe: Recipe, tokens: Tokens, token: Tokens, column: int) -> NDArra
     if column == v.TYPE:
         if last[v.TYPE] == v.BEGIN:
             return np.array([v.TEMPO])
-        can_go_on = len(tokens) + 1 < recipe.sequence_length and (room > 0 or can_stack)
+        can_go_on = len(tokens) + 1 < recipe.sequence_length
         return np.array([v.NOTE] if is_first else [v.NOTE, v.END] if can_go_on else [v.END])
     if not v.scored(token[v.TYPE])[column]:
         return np.array([0])
     least, most = {
         v.TEMPO_COLUMN: (v.SLOWEST, v.FASTEST),
         v.INSTRUMENT: (0, DRUMS) if is_first else (last[v.INSTRUMENT], last[v.INSTRUMENT]),
-        v.GAP: (int(not can_stack), room),
+        v.GAP: (int(not can_stack), longest),
         v.PITCH: (low if is_first or token[v.GAP] else last[v.PITCH] + 1, high),
         v.DURATION: (vocab.shortest_duration, vocab.longest_duration),
         v.VELOCITY: (0, vocab.sizes[v.VELOCITY] - 1),

@@ -62,25 +62,32 @@ class Block(nn.Module):
 
 
 class Head(nn.Module):
-    """Scores one column's values. A few songs have few of them, so a value is also scored by its
-    band of neighbours, and by its step from the token before, which carry over to other songs."""
+    """Scores one column's values. A few songs have few of them, so a value is also scored in ways
+    that carry over to other songs: by its band of neighbours, by its step from the token before,
+    and for a gap, by where in the bar it lands."""
 
-    def __init__(self, width: int, text_width: int, size: int, band: int, reach: int) -> None:
+    def __init__(self, width: int, text_width: int, column: int, vocab: Vocabulary) -> None:
         super().__init__()
-        self._band, self._reach = band, reach
-        self._parts = [size, -(-size // band), 2 * reach + 1]
+        self._column, self._size, self._band = column, vocab.sizes[column], _BANDS[column]
+        self._reach = _LEAP * (column == columns.PITCH)
+        self._bar = vocab.beats_per_bar * vocab.ticks_per_beat * (column == columns.GAP)
+        self._parts = [self._size, -(-self._size // self._band), 2 * self._reach + 1, self._bar]
         self.scores = nn.Linear(width, sum(self._parts))
         # Only a phrase's first note needs the text for its instrument and register. Through
         # attention alone, that is too faint to be learnt in minutes.
         self.hint = _linear(text_width, self._parts[1])
 
-    def forward(self, state: Tensor, hint: Tensor, before: Tensor) -> Tensor:
+    def forward(self, state: Tensor, hint: Tensor, before: Tensor, onset: Tensor) -> Tensor:
         """(n, values), from a `state` that was told the earlier columns, this head's `hint` of the
-        text's gist, and the value before."""
-        values, bands, steps = self.scores(functional.gelu(state)).float().split(self._parts, 1)
-        size = self._parts[0]
+        text, and the token before with its onset."""
+        scores, size = self.scores(functional.gelu(state)).float(), self._size
+        values, bands, steps, places = scores.split(self._parts, 1)
         values = values + (bands + hint)[..., None].expand(-1, -1, self._band).flatten(1)[:, :size]
-        near = before[:, None] + torch.arange(-self._reach, self._reach + 1, device=before.device)
+        if self._bar:
+            lands = (onset[:, None] + torch.arange(size, device=onset.device)) % self._bar
+            values = values + places.gather(1, lands)
+        reach = torch.arange(-self._reach, self._reach + 1, device=before.device)
+        near = before[:, self._column, None] + reach
         inside = steps * ((near >= 0) & (near < size))
         out: Tensor = values.scatter_add(1, near.clamp(0, size - 1), inside)
         return out
@@ -95,14 +102,10 @@ class Decoder(nn.Module):
         self._starts = [sum(features[:at]) for at in range(len(features))]
         self.embedding = nn.EmbeddingBag(sum(features), width, mode="sum")
         self.text_in = _linear(text_width, width)
-        self.blocks = [Block(width) for _ in range(layers)]
-        self.layers = nn.ModuleList(self.blocks)
+        self.blocks = nn.ModuleList(Block(width) for _ in range(layers))
         self.mix = _linear(width, width)
         self.given = nn.Embedding(sum(sizes), width)
-        self.heads = nn.ModuleList(
-            Head(width, text_width, size, band, _LEAP * (at == columns.PITCH))
-            for at, (size, band) in enumerate(zip(sizes, _BANDS, strict=True))
-        )
+        self.heads = nn.ModuleList(Head(width, text_width, at, vocab) for at in range(len(sizes)))
 
     def hints(self, text: Tensor) -> list[Tensor]:
         """Each head's, for encoded texts as (n, longest, text width), with zeros after each."""
@@ -112,7 +115,8 @@ class Decoder(nn.Module):
     def read(self, text: Tensor) -> list[Pair]:
         """Each block's keys and values for an encoded text: (rows, positions, text width)."""
         text = _norm(self.text_in(_norm(text)))
-        return [(key, value) for key, value in (_heads(b.text(text), 2) for b in self.blocks)]
+        pairs = (_heads(block.get_submodule("text")(text), 2) for block in self.blocks)
+        return [(key, value) for key, value in pairs]
 
     def forward(
         self,

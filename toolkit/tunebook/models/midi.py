@@ -20,7 +20,7 @@ DEFAULTS = {
     **lessons.DEFAULTS,
     **{"steps": 600, "batch_size": 32, "learning_rate": 4e-3, "max_grad_norm": 1},
     **{"schedule": "cosine", "warmup_steps": 30, "caption_variants": True},
-    **{"checkpoint_every": 100, "evaluate_every": 100, "preview_every": 200, "preview_count": 1},
+    **{"checkpoint_every": 100, "evaluate_every": 50, "preview_every": 100, "preview_count": 1},
 }
 PROMPTS = ("low bass", "high synth lead", "mid-range piano", "busy drums")
 
@@ -97,7 +97,8 @@ def losses(model: Decoder, batch: Mapping[str, Tensor]) -> Tensor:
     flat = tokens[notes.example, notes.position]
     (rows,) = (flat[:, TYPE] >= TEMPO).nonzero(as_tuple=True)
     target, before, example = flat[rows], flat[rows - 1], notes.example[rows]
-    state = states.flatten(0, 1).index_select(0, notes.slot[rows] - 1)
+    slots = notes.slot[rows] - 1
+    state, onset = states.flatten(0, 1).index_select(0, slots), packed.onset.flatten()[slots]
     found, masks = (
         state.new_zeros((len(ORDER), len(tokens)), dtype=torch.float32),
         scored(target[:, TYPE]),
@@ -106,7 +107,7 @@ def losses(model: Decoder, batch: Mapping[str, Tensor]) -> Tensor:
     for column in ORDER:
         (own,) = masks[column].nonzero(as_tuple=True)
         hint = hints[column].index_select(0, example[own])
-        logits = model.heads[column](state.index_select(0, own), hint, before[own, column])
+        logits = model.heads[column](state.index_select(0, own), hint, before[own], onset[own])
         nats = functional.cross_entropy(logits, target[own, column], reduction="none")
         found[column] = nats.new_zeros(len(tokens)).index_add(0, example[own], nats)
         state = model.told(column, state, target[:, column])

@@ -11,6 +11,7 @@ from tunebook.music.score import Score
 from tunebook.music.vocab import Losses, Tokens, Vocabulary
 
 FRAME = 3  # the tokens that every sequence has: begin, tempo and end
+TEMPERATURE = 0.8  # of sampling; at 1, a model this small wanders off the beat
 NONE = -1  # in the place of an accompaniment's number, or a caption's
 # A run records these at its start, but for held_out_share, which is needed sooner and must stay.
 DEFAULTS: dict[str, Any] = {

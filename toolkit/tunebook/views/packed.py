@@ -43,7 +43,7 @@ def packed_figure(run: RunReader, batch: PackedBatch, page: int = 1) -> Figure:
     where = f"Phrases {shown[0] + 1} to {shown[-1] + 1} of {len(batch.paths)}"
     style.note(figure, top + 0.15, f"{where}, as pitch by beat. An accompaniment is grey.")
     for at, number in enumerate(shown):
-        axes = style.placed(figure, 0.5 + 2.22 * (at % 4), top + 0.7 + 1.85 * (at // 4), 1.7, 1.15)
+        axes = style.placed(figure, 0.5 + 2.22 * (at % 4), top + 0.7 + 1.85 * (at // 4), 1.65, 1.15)
         style.chart(axes, "", "", "")
         rolls.draw_roll(axes, *_scores(recipe.vocab, batch, number), recipe.beats)
         name = f"{number + 1}. {style.shorten(batch.paths[number], 15)}"

@@ -7,6 +7,7 @@ import ipywidgets as w
 
 from tunebook.analysis.setlist import Setlist
 from tunebook.core.errors import TunebookError
+from tunebook.music.lessons import TEMPERATURE
 from tunebook.music.score import Score
 from tunebook.music.vocab import in_words
 from tunebook.views import markup, rolls, songs, style
@@ -58,7 +59,7 @@ def prompt_box(name: str, prompt: str, compose: Callable[[str, int, float], Scor
         max=2**31, description="Seed", style=controls.TIGHT, layout={"width": "115px"}
     )
     temperature = w.FloatSlider(
-        1, min=0, max=1.5, step=0.05, description="Temperature", continuous_update=False,
+        TEMPERATURE, min=0, max=1.5, step=0.05, description="Temperature", continuous_update=False,
         style=controls.TIGHT, layout={"width": "280px"},
     )  # fmt: skip
     another = controls.button("Another", "The same prompt with the next seed")
