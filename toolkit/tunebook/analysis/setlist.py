@@ -47,7 +47,7 @@ class Setlist:
         found, captions, problems = list_folder(self.folder, medium="midi")
         self.problems = list(map(str, problems))
         self.listings = [
-            Listing(name, file, tuple(captions.get(name, "").splitlines()))
+            Listing(name, file, tuple(map(str.strip, captions.get(name, "").split("\n"))))
             for name, file in found.items()
         ]
 
