@@ -30,6 +30,13 @@ def with_division(raw, division):
     return raw[:12] + division + raw[14:]
 
 
+def with_events(first=b"", last=b""):
+    """Around those of the last track."""
+    at = PLAIN.rindex(b"MTrk")
+    body = first + PLAIN[at + 8 :] + last
+    return PLAIN[: at + 4] + len(body).to_bytes(4) + body
+
+
 RIFF = b"RMIDdata" + struct.pack("<I", len(PLAIN)) + PLAIN + b"LIST\4\0\0\0INFO"
 SAME = {
     "type 1, tempo in the last track.mid": PLAIN,
@@ -44,6 +51,9 @@ SAME = {
     "shift-jis.mid": named("ピアノ".encode("shift-jis").decode("latin-1")),
     "a maker's own chunk.mid": PLAIN[:14] + b"XFIH\0\0\0\3abc" + PLAIN[14:],
     "too few tracks in its header.mid": PLAIN[:10] + b"\0\1" + PLAIN[12:],
+    "sysex in two packets.mid": with_events(bytes.fromhex("00f003431200 00f704431200f7 00f701fa")),
+    "an early end marker.mid": with_events(b"\0\xff\x2f\0"),
+    "padding after the end.mid": with_events(last=b"\x1a\x1a\xf7"),
     # 25 frames of 40 ticks a second are 600 ticks a beat at this tempo.
     "smpte.mid": with_division(midi_bytes(PARTS, ticks=600, tempo=100), bytes([256 - 25, 40])),
 }
@@ -87,6 +97,16 @@ def test_a_note_that_never_ends_is_read_and_listed_and_spoils_no_other(tmp_path)
     assert ([note[:3] for note in notes if not note[4]], len(notes)) == (expected, 305)
     (problem,) = tb.check(tmp_path).problems
     assert ("302 notes with no end" in problem.message, problem.blocks_training) == (True, False)
+
+
+def test_a_saved_file_gives_each_channel_one_instrument_and_says_what_it_lacks(tmp_path):
+    song = Midi.read(ROOT / "data/freedoom/2-adrian.mid")
+    with pytest.warns(tb.TunebookWarning, match="but not these: .*pitch bends"):
+        Midi.read(ROOT / "data/freedoom/1-e1m1.mid").save(tmp_path / "a.mid")
+    path = song.save(tmp_path / "a.mid")
+    programs = {(m.channel, m.program) for m in mido.MidiFile(path) if m.type == "program_change"}
+    assert len(programs) == len(dict(programs)) > 5
+    assert [note[2:] for note in heard(path)] == [note[2:] for note in listed(song)]
 
 
 BAD = {

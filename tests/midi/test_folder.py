@@ -7,7 +7,7 @@ import pytest
 import tunebook as tb
 from tests.helpers import ROOT
 from tests.music import heard, listed, midi_bytes, save_song
-from tunebook.midi import FolderDataset, Midi, Transposer, VelocityAugmenter
+from tunebook.midi import DataGenerator, FolderDataset, Midi, Transposer, VelocityAugmenter, Vocab
 from tunebook.music import phrases
 
 
@@ -83,19 +83,31 @@ def test_a_caption_is_the_users_or_else_written_from_facts(tmp_path):
 def test_augmenters_keep_written_captions_true_and_drums_as_they_are(tmp_path):
     parts = {(0, 0): [(0, 1, 47, 64)], (1, 0): [(0, 1, 125, 125)], (9, 0): [(0, 1, 36, 64)]}
     example, seen = only(tmp_path, parts)[0], set()
-    example.descs.append("my low one")
+    example.descs.append("low")
     for seed in range(60):
         random = np.random.RandomState(seed)
         varied = VelocityAugmenter(9)(Transposer(4)(example, random), random)
         own, high, drums = (each.notes[0] for each in (varied.example, *varied.accomps))
         register = "low" if own["pitch"] < 48 else "mid-range"
-        assert (varied.descs[1], varied.descs[-1]) == (f"{register} piano", "my low one")
+        assert (varied.descs[1], varied.descs[-1]) == (f"{register} piano", "low")
         assert (high["pitch"] - own["pitch"], drums["pitch"]) == (78, 36)
         assert high["velocity"] == min(own["velocity"] + 61, 127)
         seen.add((own["pitch"], own["velocity"]))
     assert {pitch for pitch, _ in seen} == set(range(43, 50))
     assert {velocity for _, velocity in seen} <= set(range(55, 74))
     assert len({velocity for _, velocity in seen}) > 10
+
+
+@pytest.mark.filterwarnings("ignore:.*folded", "ignore:no song is held out")
+def test_a_caption_is_true_of_folded_pitches_and_of_a_lone_note(tmp_path, rehearse):
+    (example,) = only(folder := tmp_path / "one", {(0, 0): [(3, 0.1, 90, 64)]})
+    assert example.descs[0] == "high piano, sparse, moderate"
+    config = rehearse(data=folder, steps=1, batch_size=30, transpose=0, vocab={"highest_pitch": 47})
+    captions = tb.fit(config).batch(1).captions
+    for seed in range(9):
+        (batch,) = DataGenerator(FolderDataset(folder), Vocab(0, 47), seed=seed).generate()
+        captions.append(batch.texts[0])
+    assert ("low" in captions, "high" in str(captions)) == (True, False)
 
 
 def test_bad_and_changed_files_are_named(songs):

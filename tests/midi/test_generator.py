@@ -128,7 +128,10 @@ def test_force_batches_gives_every_rank_the_same_count(mode):
             .isfinite()
             .all()
         )
-    assert len(list(DataGenerator(dataset(0), batch_size=1, seq_len=20, **mode).generate(2))) == 2
+    generator = DataGenerator(dataset(0), batch_size=1, seq_len=20, **mode)
+    assert generator.num_batches() == len(list(generator.generate())) > 2
+    assert len(list(generator.generate(2))) == 2
+    assert generator.losses == {"epochs cut short by force_batches": 1}
 
 
 def test_short_examples_and_cut_texts_are_counted_and_shown():
@@ -152,6 +155,7 @@ def test_short_examples_and_cut_texts_are_counted_and_shown():
         ({"batch_size": 0}, "id", "batch_size is a whole number from 1"),
         ({"token_field": "texts"}, "id", 'already has "texts"'),
         ({"ranksize": (2, 2)}, "id", r"cannot be \(2, 2\)"),
+        ({"augmenter": Transposer}, "id", r"give Transposer\(\)"),
         ({"split": 1}, "id", "no split 1"),
         ({}, "sorted", 'order is "random" or "id"'),
     ],

@@ -8,7 +8,7 @@ import tunebook as tb
 from tests.helpers import assert_same_bits, distance, python
 from tests.music import heard, listed, midi_bytes, save_song
 from tunebook.cli import main
-from tunebook.midi import Composer, Embedder, Midi, Vocab
+from tunebook.midi import Composer, Embedder, FolderDataset, Midi, Vocab
 from tunebook.models import composing, midi
 from tunebook.music.lessons import Recipe
 
@@ -90,14 +90,14 @@ def test_long_phrases_are_cut_and_losses_and_long_captions_are_shown(rehearse, t
     (folder := tmp_path / "one").mkdir()
     run_up = [(at / 8, 0.125, 30 + at % 90, 64) for at in range(100)]
     (folder / "a.mid").write_bytes(midi_bytes({(0, 0): run_up}))
-    (folder / "a.txt").write_text("word " * 40)
+    (folder / "a.txt").write_text("word " * 40 + "\n低いベース", "utf-8")
     config = rehearse(data=folder, batch_size=2, steps=1, transpose=0, vocab={"lowest_pitch": 32})
     with pytest.warns(tb.TunebookWarning) as warned:
         run = tb.fit(config)
     for message in (
-        "fewer than 5 songs",
+        "no song is held out",
         "pitches folded by octaves: 4",
-        "first 128 tokens:\n  a.mid",
+        "a.mid: is cut after 128 tokens\n  a.mid: has letters that this T5 does not know",
     ):
         assert message in run.status.message
     assert len(warned) == 3
@@ -114,6 +114,8 @@ def test_a_checkpoint_alone_composes_and_its_previews_are_what_it_gives(
     compose = Composer(lone, model=shutil.copytree(t5, tmp_path / "moved"))
     assert listed(compose("low bass")) == heard(run.folder / "samples/0000006_1.mid")
     assert listed(compose("low bass")) != listed(compose("low bass", seed=1))
+    with pytest.warns(tb.TunebookWarning, match="the prompt has letters"):
+        compose("ピアノ")
     both = compose("high flute", accompany=bass)
     assert (set(listed(both)) > set(listed(bass)), both.tempo) == (True, 160)
     assert (Composer(run).step, Composer(run, 2).step) == (run.best_step(), 2)
@@ -156,6 +158,15 @@ def test_changed_songs_and_settings_are_refused_until_accepted(rehearse, stopped
         tb.resume(run)
     assert tb.resume(run, accept_changed_data=True).status.state == "finished"
     assert np.array_equal(run.batch(2).tokens, before)
+
+
+def test_a_song_that_was_trained_on_is_never_held_out_later(rehearse, stopped_at, songs):
+    save_song(songs / "5.mid", 5)
+    run = stopped_at(rehearse(), 3)
+    (songs / FolderDataset(songs).songs(1)[0]).unlink()
+    with pytest.warns(tb.TunebookWarning, match="no song is held out"):
+        tb.resume(run, accept_changed_data=True)
+    assert (list(run.held_out_loss()), list(run.fixed_loss())) == ([0, 3], [0, 3, 6])
 
 
 def test_a_held_out_folder_takes_the_place_of_the_share(rehearse, songs, tmp_path):

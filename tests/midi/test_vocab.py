@@ -84,7 +84,8 @@ def test_what_a_file_has_besides_notes_is_counted(tmp_path):
         mido.MetaMessage("set_tempo", tempo=9**6),
         mido.MetaMessage("time_signature", numerator=3),
     ]
-    raw = midi_bytes({(0, 0): [(0, 1, 60, 64)]}, first=[(1, event) for event in events])
+    parts = {(0, 0): [(0, 1, 60, 64)], (1, 0): []}  # so they are in a track with no notes
+    raw = midi_bytes(parts, first=[(1, event) for event in events])
     (tmp_path / "a.mid").write_bytes(raw)
     kinds = ["controller changes", "pitch bends", "tempo changes", "time signatures"]
     assert Vocab().losses(tmp_path / "a.mid") == dict.fromkeys(kinds, 1)

@@ -94,6 +94,17 @@ def survey_as(config: Config, medium: Medium | None) -> list[Example]:
     return examples
 
 
+def keep_sides(record: Record, config: Config, now: list[Example]) -> list[Example]:
+    """Where a share of the songs is held out, those that a run knows stay on their side."""
+    if not record.is_midi or config.held_out or record.asked.held_out:
+        return now
+    sides = {key: each.held_out for each in record.examples for key in (each.path, each.digest)}
+    kept = [replace(e, held_out=sides.get(e.digest, sides.get(e.path, e.held_out))) for e in now]
+    if all(example.held_out for example in kept):
+        raise TunebookError(f"{config.data}: every song is held out; none is left to train on")
+    return kept
+
+
 def repeated(record: Record, indices: Sequence[int]) -> list[int]:
     """How often each example is in an epoch. A file's own entry counts before its folder's."""
 

@@ -126,7 +126,7 @@ class Songbook:
             self._settings.caption_dropout,
         )
         backing = pick((is_backed and song.backings(number)) or [NONE])
-        both = [own] if backing == NONE else [own, song.phrase(backing)]
+        both = [own] if backing == NONE else [own, song.backing(backing)]
         shifts = phrases.shifts(both, recipe.transpose, *recipe.vocab.pitch_range(NOTE))
         louder = range(-recipe.vary_velocity, recipe.vary_velocity + 1)
         captions = [NONE] if is_dropped else range(len(song.captions(own)))

@@ -4,7 +4,6 @@ Nothing here loads a model, and nothing in the folder changes until every check 
 """
 
 import os
-from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -13,7 +12,7 @@ from pathlib import Path
 from tunebook.core.config import Config
 from tunebook.core.errors import TunebookError, require, warn
 from tunebook.core.schedule import close_leg
-from tunebook.data.examples import adopt, survey
+from tunebook.data.examples import adopt, keep_sides, survey
 from tunebook.launch.identity import medium, refuse_other_data, refuse_other_run, refuse_stray
 from tunebook.store import atomic, checkpoints, history, lock, metrics, status
 from tunebook.store import record as records
@@ -57,6 +56,7 @@ def claim(
         record = Record(config)
         if earlier:
             refuse_other_run(earlier, config, resuming)
+            examples = keep_sides(earlier, config, examples)
             if point:
                 refuse_stray(point, earlier)
             if not accept_changed_data:
@@ -110,10 +110,10 @@ def _trained_record(folder: Path, point: Checkpoint | None) -> Record | None:
         return point.record
 
 
-def _attach(config: Config, examples: Sequence[Example]) -> None:
+def _attach(config: Config, examples: list[Example]) -> None:
     live = records.read(config.out)
     refuse_other_run(live, config)
-    refuse_other_data(live, None, config, examples)
+    refuse_other_data(live, None, config, keep_sides(live, config, examples))
     total = live.config.steps
     if config.steps and total and config.steps > total:
         warn(f"{config.out}: is training to step {total}; stop it first to change `steps`")

@@ -16,6 +16,7 @@ from tunebook.data.songs import FEWEST_TO_SPLIT
 from tunebook.launch.limits import refuse_all_but_midi
 from tunebook.models import composing, midi, t5
 from tunebook.music import files, roll
+from tunebook.music.facts import Written
 from tunebook.music.lessons import Recipe
 from tunebook.music.vocab import in_words
 from tunebook.store.record import Record
@@ -56,9 +57,11 @@ class MidiJob:
         warnings, captions = [], self.data.captions
         if self.data.lost:
             warnings.append(f"the tokens leave out or change these: {in_words(self.data.lost)}")
-        if long := t5.too_long(self.encoder_folder, captions):
-            heading = f"these files' captions lose all after their first {t5.MOST_TOKENS} tokens:"
-            warnings.append(listed(heading, [*dict.fromkeys(captions[text] for text in long)]))
+        own = {text: path for text, path in captions.items() if not isinstance(text, Written)}
+        words = t5.tokenizer(self.encoder_folder) if own else None
+        faults = {f"{own[text]}: {fault}": 0 for text in own if (fault := t5.misread(words, text))}
+        if faults:
+            warnings.append(listed("the model misses some of a caption of these:", list(faults)))
         return warnings
 
     def sample(self, learner: Learner) -> Samples:
@@ -96,8 +99,8 @@ def make_midi_job(folder: Path | None, record: Record, pretrained: models.Pretra
     warnings = []
     if recipe.held_out_share and examples and not any(example.held_out for example in examples):
         warnings.append(
-            f"with fewer than {FEWEST_TO_SPLIT} songs none is held out, so nothing shows when the "
-            "model learns them by heart; name a `held_out` folder, or set held_out_share = 0"
+            "no song is held out, so nothing shows when the model learns them by heart. A share "
+            f"needs {FEWEST_TO_SPLIT} songs or more; with fewer, name a `held_out` folder"
         )
     data = Songbook(folder, record, settings, t5.encoder(pretrained))
     return MidiJob(record, settings, recipe, pretrained.folder, data, warnings)

@@ -8,7 +8,7 @@ from tunebook.core.errors import TunebookError
 from tunebook.midi.datasets import RawExample
 from tunebook.midi.scores import Midi
 from tunebook.music import phrases
-from tunebook.music.facts import facts_of
+from tunebook.music.facts import retold
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,13 @@ class Transposer:
     highest_pitch: int = 127
 
     def __post_init__(self) -> None:
-        if self.semitones < 0 or not 0 <= self.lowest_pitch <= self.highest_pitch <= 127:
-            raise TunebookError(f"{self}: needs semitones from 0 up, and a range within 0 to 127")
+        if (
+            self.semitones not in range(128)
+            or not 0 <= self.lowest_pitch <= self.highest_pitch <= 127
+        ):
+            raise TunebookError(
+                f"{self}: needs whole semitones from 0 up, and a range within 0 to 127"
+            )
 
     def __call__(self, example: RawExample, random: RandomState) -> RawExample:
         own, *others = map(Midi.read, (example.example, *example.accomps))
@@ -44,8 +49,8 @@ class VelocityAugmenter:
     amount: int = 12
 
     def __post_init__(self) -> None:
-        if not 0 <= self.amount <= 127:
-            raise TunebookError(f"{self}: amount is from 0 to 127")
+        if self.amount not in range(128):
+            raise TunebookError(f"{self}: amount is a whole number from 0 to 127")
 
     def __call__(self, example: RawExample, random: RandomState) -> RawExample:
         return _varied(example, 0, int(random.randint(-self.amount, self.amount + 1)))
@@ -56,8 +61,6 @@ def _varied(example: RawExample, semitones: int, louder: int) -> RawExample:
     scores = [Midi.read(each) for each in (example.example, *example.accomps)]
     own, *others = (phrases.varied(score, semitones, louder) for score in scores)
     descs = example.descs
-    if semitones and len(own.notes) and not isinstance(descs, str):
-        facts = facts_of(scores[0])
-        true_now = dict(zip(facts.captions(), facts.captions(semitones), strict=True))
-        descs = [true_now.get(text, text) for text in descs]
+    if semitones and not isinstance(descs, str):
+        descs = [retold(text, own) for text in descs]
     return replace(example, descs=descs, example=own, accomps=others)

@@ -59,8 +59,10 @@ class Composer:
             raise TunebookError(f"the prompt should be text, not {prompt!r:.60}")
         if not isinstance(seed, numbers.Integral) or seed < 0:
             raise TunebookError(f"seed is a whole number from 0 up, not {seed!r}")
-        if not 0 <= temperature < math.inf:
+        if not isinstance(temperature, int | float) or not 0 <= temperature < math.inf:
             raise TunebookError(f"temperature is a number from 0 up, not {temperature!r}")
+        if fault := t5.misread(self._tokenizer, prompt):
+            warn(f"the prompt {fault}")
         backing = None if accompany is None else Midi.read(accompany)
         text = t5.embed(self._encoder, self._tokenizer, prompt)["text"]
         given = None if backing is None else self._start(backing)
@@ -81,6 +83,8 @@ class Composer:
 
 
 def _checkpoint(source: str | os.PathLike[str], step: int | None) -> Checkpoint:
+    if not isinstance(source, str | os.PathLike):
+        raise TunebookError(f"give a run or a checkpoint file, not {source!r:.60}")
     if (path := Path(source).expanduser()).is_file():
         checkpoint = checkpoints.read(path.absolute())
         if step not in (None, checkpoint.step):

@@ -104,7 +104,7 @@ class FolderDataset(Dataset):
         return {split: sum(song.phrases for song in own) for split, own in self._splits.items()}
 
     def songs(self, split: int = 0) -> list[str]:
-        return [listed.example.path for listed in self._splits[split]]
+        return [listed.example.path for listed in self._splits.get(split, ())]
 
     def shuffle(self) -> None:
         self._epoch += 1
@@ -128,7 +128,7 @@ class FolderDataset(Dataset):
             for each, number in own:
                 song = read[each]
                 phrase = Midi.read(song.phrase(number))
-                others = [Midi.read(song.phrase(other)) for other in song.backings(number)]
+                others = [Midi.read(song.backing(other)) for other in song.backings(number)]
                 yield RawExample(each.first_id + number, song.captions(phrase), phrase, others)
 
     def _read(self, example: Example) -> Song:

@@ -21,6 +21,7 @@ class Embedder:
     def __init__(
         self,
         model: str | os.PathLike[str] = "google-t5/t5-small",
+        *,
         load_pretrained_weights: bool = True,
         device: Any = "cpu",
     ) -> None:
@@ -53,7 +54,7 @@ class Embedder:
 
     def detokenize(self, input_ids: Any) -> list[str]:
         """A text for each row of (texts, tokens)."""
-        rows = input_ids.tolist()
+        rows = input_ids.reshape(-1, input_ids.shape[-1]).tolist()
         if self._tokenizer:
             return list(self._tokenizer.batch_decode(rows, skip_special_tokens=True))
         raws = (bytes(each - _FIRST_BYTE for each in row if each >= _FIRST_BYTE) for row in rows)

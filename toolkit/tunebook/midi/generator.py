@@ -16,9 +16,11 @@ from tunebook.core.errors import TunebookError, warn
 from tunebook.core.streams import Purpose, stream
 from tunebook.midi import rows
 from tunebook.midi.datasets import Dataset, RawExample
+from tunebook.midi.embedder import Embedder
 from tunebook.midi.rows import Piece, Rows
 from tunebook.midi.scores import Midi, Vocab
-from tunebook.music.vocab import Losses, in_words
+from tunebook.music.facts import retold
+from tunebook.music.vocab import FOLDED, Losses, in_words
 
 Augmenter = Callable[[RawExample, np.random.RandomState], RawExample]
 _FIELDS = ("segments", "positions", "texts", "ids", "encoder_input_ids", "encoder_attention_mask")
@@ -63,6 +65,12 @@ class DataGenerator:
         for name, least in (_LEAST | {"max_text_tokens": 1}).items():
             if name in _LEAST or self.max_text_tokens is not None:
                 _refuse_under(least, name, getattr(self, name))
+        if not isinstance(self.dataset, Dataset):
+            raise TunebookError("dataset should be a Dataset, such as FolderDataset(folder)")
+        if isinstance(self.augmenter, type):
+            raise TunebookError(f"augmenter is a class; give {self.augmenter.__name__}()")
+        if isinstance(self.tokenize, Embedder):
+            raise TunebookError("tokenize is an Embedder; give its `tokenize`")
         if self.token_field in _FIELDS:
             raise TunebookError(
                 f'a batch already has "{self.token_field}"; name the tokens otherwise'
@@ -79,8 +87,7 @@ class DataGenerator:
         if force_batches is not None:
             _refuse_under(0, "force_batches", force_batches)
         self.losses = lost = Losses()
-        lay_out = rows.continuous if self.continuous else rows.whole
-        batches = lay_out(self._examples(order, lost), self.batch_size, self.seq_len, self.pack)
+        batches = epoch = self._rows(order, lost)
         if force_batches is not None:
             empty: Rows = [[]] * self.batch_size
             batches = islice(chain(batches, repeat(empty)), force_batches)
@@ -88,6 +95,16 @@ class DataGenerator:
             yield self._collate(batch, lost)
         if +lost:
             warn(f"this epoch left out or changed these: {in_words(+lost)}")
+        if force_batches is not None and next(epoch, None):
+            lost["epochs cut short by force_batches"] += 1  # which was asked for, so no warning
+
+    def num_batches(self, order: str = "random") -> int:
+        """In this epoch. It tokenises every example to find out."""
+        return sum(1 for _ in self._rows(order, Losses()))
+
+    def _rows(self, order: str, lost: Losses) -> Iterator[Rows]:
+        lay_out = rows.continuous if self.continuous else rows.whole
+        return lay_out(self._examples(order, lost), self.batch_size, self.seq_len, self.pack)
 
     def _examples(self, order: str, lost: Losses) -> Iterator[Piece]:
         raw = self.dataset.stream_examples(self.split, self.ranksize, order)
@@ -114,6 +131,7 @@ class DataGenerator:
                 Midi.read(raw.accomps[random.randint(len(raw.accomps))]) if raw.accomps else None
             )
             tokens, lost = self.vocab.encode(Midi.read(raw.example), other)
+            text = retold(text, self.vocab.decode(tokens)) if lost[FOLDED] else text
         except Exception as error:
             error.add_note(f"in example {getattr(raw, 'id', place)!r}")
             raise

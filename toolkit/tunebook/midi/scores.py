@@ -14,7 +14,7 @@ from tunebook.core.streams import Floats
 from tunebook.core.values import Amount, Count, explain
 from tunebook.data import songs
 from tunebook.music import files, sound
-from tunebook.music.score import MAX_BEATS, Score, notes_of
+from tunebook.music.score import DRUMS, MAX_BEATS, Score, notes_of
 from tunebook.music.vocab import ACCOMPANIMENT, BEGIN, NOTE, TYPE, Vocabulary, in_words
 from tunebook.store import atomic
 
@@ -40,6 +40,10 @@ class Midi(Score):
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         atomic.write(file := Path(path).expanduser(), files.dump(self))
+        if self.unread:
+            warn(f"{file}: has the notes of its source, but not these: {in_words(self.unread)}")
+        if len(set(self.notes["instrument"].tolist()) - {DRUMS}) > files.CHANNELS:
+            warn(f"{file}: has more instruments than MIDI has channels, so a player will mix some")
         return file
 
     def audio(self, seconds: float = 600) -> tuple[Floats, int]:

@@ -69,12 +69,16 @@ def quiet() -> Iterator[None]:
     """Importing a pipeline makes transformers ask for torchvision, which is not needed."""
     from transformers.utils import logging
 
-    level = logging.get_verbosity()
+    level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
+    if had_bars:
+        logging.disable_progress_bar()
     try:
         yield
     finally:
         logging.set_verbosity(level)
+        if had_bars:
+            logging.enable_progress_bar()
 
 
 def weight_patterns(part: str, variant: str = "") -> list[str]:

@@ -67,8 +67,9 @@ def encoder(source: Pretrained) -> Encoder:
     return Encoder(repr((source.fingerprint, MOST_TOKENS)), encode)
 
 
-def too_long(folder: Path, texts: Iterable[str]) -> list[str]:
-    # No token is shorter than a byte, so short captions need no tokenizer.
-    long = [text for text in texts if 2 * len(text.encode()) >= MOST_TOKENS]
-    words = tokenizer(folder) if long else None
-    return [text for text in long if words and len(words.encode(text, verbose=False)) > MOST_TOKENS]
+def misread(words: Any, text: str) -> str | None:
+    """What the encoder misses of a text, if anything."""
+    ids = words.encode(text, verbose=False)
+    if words.unk_token_id in ids:
+        return "has letters that this T5 does not know, and reads as all alike"
+    return f"is cut after {MOST_TOKENS} tokens" if len(ids) > MOST_TOKENS else None

@@ -1,11 +1,12 @@
 """A MIDI file's outer structure, checked and tidied before symusic reads its events.
 
-symusic stops without a word at a missing track, refuses SMPTE timing, and drops a note that never
-ends.
+symusic stops without a word at a missing track, or at an early end marker. It refuses SMPTE timing,
+reads an F7 event as a rest, and drops a note that never ends.
 """
 
 import struct
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,7 +43,7 @@ def split(raw: bytes) -> Chunks:
             fault = "cut short" if name == b"MTrk" or at + 8 > len(raw) else "damaged"
             raise ValueError(f"is {fault}: it has {len(tracks)} whole tracks of {count}")
         if name == b"MTrk":
-            tracks.append(raw[at + 8 : at + 8 + size])
+            tracks.append(_tidy(raw[at + 8 : at + 8 + size]))
         at += 8 + size
     if len(tracks) > 0xFFFF:
         raise ValueError("is damaged: it has more tracks than a MIDI file can")
@@ -54,21 +55,57 @@ def split(raw: bytes) -> Chunks:
     return Chunks(tracks, division, None)
 
 
+def _tidy(track: bytes) -> bytes:
+    """Its events, with an empty text for each end marker, and a text for each F7 event.
+
+    Python is slow at this, so it goes only as far as something that may be one.
+    """
+    events = bytearray(track)
+    last = max(track.rfind(b"\xf7"), track.rfind(_END, 0, len(track) - 1))
+    at = status = 0
+    whole = None  # where the latest end marker ends
+    with suppress(IndexError):
+        while at <= last:
+            at = _number(events, at)[1]
+            kind = events[at]
+            if kind == 0xF7 or events[at : at + 3] == _END:
+                events[at : at + 1 + (kind == 0xFF)] = b"\xff\x01"
+                last, whole = (last + 1, whole) if kind == 0xF7 else (last, at + 3)
+                kind = 0xFF
+            if kind >= 0xF0:
+                at = sum(_number(events, at + 1 + (kind == 0xFF)))
+            else:
+                status = kind if kind & 0x80 else status
+                at += (kind >> 7) + (1 if 0xC0 <= status < 0xE0 else 2)
+    if events.endswith(_END):
+        return bytes(events[:-3] + b"\xff\x01\x00")
+    return bytes(events[:whole])  # what follows the last marker is padding
+
+
+def _number(events: bytearray, at: int) -> tuple[int, int]:
+    """One of up to four bytes, and where it ends."""
+    value = 0
+    for end in range(at, at + 4):
+        value = value << 7 | events[end] & 0x7F
+        if events[end] < 0x80:
+            break
+    return value, end + 1
+
+
 def join(tracks: Sequence[bytes], more_offs: Mapping[int, int]) -> bytes:
-    """A plain file in which every key is turned off once, long after each track ends, and the keys
-    in `more_offs` that many times more."""
+    """A plain file. NEVER ticks after each track ends, every key is turned off once, and those in
+    `more_offs` that many times more. Then each channel gets a note of key 0 and velocity 1, since
+    symusic drops the controllers of a channel that has no note."""
     parts = [b"MThd", struct.pack(">IHHH", 6, 1, len(tracks), 960)]
     for track in tracks:
-        # A byte that looks like a note-on may be something else, which costs only time.
-        ons = np.bincount(np.frombuffer(track, np.uint8), minlength=256)[0x90:0xA0]
-        offs = b"".join(
-            _ALL_OFF[channel]
-            + b"".join(bytes([0, 0x80 | channel, key, 0]) * n for key, n in more_offs.items())
-            for channel in np.flatnonzero(ons).tolist()
-        )
-        events, end, rest = track.rpartition(_END)
-        # An empty text takes the end's place, and another comes NEVER ticks later.
-        events = events + b"\xff\x01\x00" if end and not rest.strip(b"\0") else track
-        body = events + b"\xc0\x80\x80\x00\xff\x01\x00" + offs + b"\0" + _END
+        # A byte that looks like a status may be something else, which costs only time.
+        seen = np.bincount(np.frombuffer(track, np.uint8), minlength=256).reshape(16, 16)
+        tail = [b"\xc0\x80\x80\x00\xff\x01\x00"]
+        for channel in np.flatnonzero(seen[0x9]).tolist():
+            tail.append(_ALL_OFF[channel])
+            tail += [bytes([0, 0x80 | channel, key, 0]) * n for key, n in more_offs.items()]
+        for channel in np.flatnonzero(seen[0xB] | seen[0xE]).tolist():
+            tail.append(bytes([0, 0x90 | channel, 0, 1, 1, 0x80 | channel, 0, 0]))
+        body = b"".join([track, *tail, b"\0", _END])
         parts += [b"MTrk", len(body).to_bytes(4), body]
     return b"".join(parts)

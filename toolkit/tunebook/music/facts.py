@@ -31,6 +31,12 @@ def instrument_name(instrument: int) -> str:
     return _NAMES[max(first for first in _NAMES if first <= instrument)]
 
 
+class Written(str):
+    """A caption that is ours, and so may be written again. `form` is its place among the rest."""
+
+    form = 0
+
+
 @dataclass(frozen=True)
 class Facts:
     instrument: str  # the one with most notes
@@ -41,6 +47,12 @@ class Facts:
     def captions(self, semitones: int = 0) -> list[str]:
         """As they are after a transposition. The first has every fact, and the rest have fewer,
         as prompts do."""
+        texts = list(map(Written, self._texts(semitones)))
+        for form, text in enumerate(texts):
+            text.form = form
+        return list[str](texts)
+
+    def _texts(self, semitones: int) -> list[str]:
         name, density, tempo = self.instrument, self.density, self.tempo
         if self.mean_pitch is None:
             return [f"drums, {density}, {tempo}", "drums", f"{density} drums", f"{tempo} drums"]
@@ -56,11 +68,16 @@ class Facts:
         ]
 
 
+def retold(text: str, score: Score) -> str:
+    """True of a score that has changed, unless it is the user's own."""
+    return facts_of(score).captions()[text.form] if isinstance(text, Written) else text
+
+
 def facts_of(score: Score) -> Facts:
     """It must have a note."""
     starts, instrument = score.notes["start"], int(np.bincount(score.notes["instrument"]).argmax())
     onsets = len(set(np.rint(starts * 12).tolist()))  # a chord is one, if not quite together
-    rate, tempo = onsets / max(score.beats - starts.min(), 1), round(score.tempo)
+    rate, tempo = onsets / max(score.beats - starts.min(), 4), round(score.tempo)
     return Facts(
         instrument_name(instrument),
         "sparse" if rate < SPARSE else "busy" if rate >= BUSY else "steady",

@@ -12,6 +12,7 @@ from tunebook.music.score import DRUMS, MAX_BEATS, Notes, Score, changes, notes_
 SUFFIXES = (".mid", ".midi", ".kar", ".rmi", ".smf")
 MAX_BYTES = 16 << 20
 UNENDED = "notes that never end"
+CHANNELS = 15  # besides that of the drums
 _TICKS = 960
 _MOST_OFFS = 1 << 22
 
@@ -55,13 +56,16 @@ def _notes(parsed: Any) -> Notes:
     counts = [len(part["time"]) for part in parts]
     joined = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
     number = np.repeat(np.arange(len(parts)), counts)
+    is_added = (joined["time"] >= chunks.NEVER) & (joined["pitch"] == 0) & (joined["velocity"] == 1)
     order = np.argsort(number << 32 | joined["time"], kind="stable")
+    order = order[~is_added[order]]
+    instruments = np.array([DRUMS if each.is_drum else each.program for each in tracks])
     return notes_of(
         len(order),
         start=joined["time"][order],
         **{key: joined[key][order] for key in ("duration", "pitch", "velocity")},
-        instrument=np.repeat([DRUMS if each.is_drum else each.program for each in tracks], counts),
-        part=number,
+        instrument=instruments[number[order]],
+        part=number[order],
     )
 
 
@@ -132,23 +136,27 @@ def dump(score: Score) -> bytes:
     notes = score.notes[np.lexsort((score.notes["duration"], score.notes["start"]))]
     starts = np.rint(notes["start"] * _TICKS).astype(np.int32)
     lengths = np.rint(notes["duration"] * _TICKS).astype(np.int32).clip(1)
-    tracks = np.stack([notes["part"], notes["instrument"], _layers(notes, starts + lengths)], 1)
-    for key in np.unique(tracks, axis=0):
-        own, is_drum = (tracks == key).all(1), bool(key[1] == DRUMS)
-        track = symusic.Track("", 0 if is_drum else int(key[1]), is_drum)
+    tracks = _tracks(notes, starts + lengths)
+    if len(np.unique(tracks[tracks[:, 0] != DRUMS], axis=0)) > CHANNELS:
+        notes["part"] = 0  # a track takes a channel, and a channel has one instrument
+        tracks = _tracks(notes, starts + lengths)
+    # Drums come last, and a track for nested notes after all the others.
+    for key in sorted(np.unique(tracks, axis=0).tolist(), key=lambda k: (k[0] == DRUMS, k[::-1])):
+        own, is_drum = (tracks == key).all(1), key[0] == DRUMS
+        track = symusic.Track("", 0 if is_drum else key[0], is_drum)
         keys, velocities = (notes[name][own].astype(np.int8) for name in ("pitch", "velocity"))
         track.notes = symusic.Note.from_numpy(starts[own], lengths[own], keys, velocities)
         file.tracks.append(track)
     return bytes(file.dumps_midi())
 
 
-def _layers(notes: Notes, ends: Any) -> list[int]:
-    """A note that lies within another of its key needs a track of its own, or a reader would swap
-    their ends."""
+def _tracks(notes: Notes, ends: Any) -> Any:
+    """Each note's instrument, part and layer. A note that lies within another of its key needs a
+    track of its own, or a reader would swap their ends."""
     latest: dict[tuple[int, ...], list[int]] = {}
     layers = []
     for key, end in zip(notes[["part", "instrument", "pitch"]].tolist(), ends, strict=True):
         own = latest.setdefault(key, [])
         layers.append(next((at for at, other in enumerate(own) if other <= end), len(own)))
         own[layers[-1] : layers[-1] + 1] = [end]
-    return layers
+    return np.stack([notes["instrument"], notes["part"], np.array(layers, int)], 1)

@@ -72,6 +72,12 @@ class Song:
         self.phrases = phrases.cut(score, recipe.beats, recipe.sequence_length - FRAME)
 
     def phrase(self, number: int) -> Score:
+        """Within the vocab's range, so that its facts are those of its tokens."""
+        phrase = phrases.take(self.score, self.phrases[number])
+        phrase.notes["pitch"] = self._recipe.vocab.folded(phrase.notes)
+        return phrase
+
+    def backing(self, number: int) -> Score:
         return phrases.take(self.score, self.phrases[number])
 
     def captions(self, phrase: Score, semitones: int = 0) -> list[str]:
@@ -102,6 +108,6 @@ class Song:
             "" if choice.caption == NONE else self.captions(own, choice.semitones)[choice.caption]
         )
         if choice.backing != NONE:
-            backing = phrases.varied(self.phrase(choice.backing), choice.semitones, choice.louder)
+            backing = phrases.varied(self.backing(choice.backing), choice.semitones, choice.louder)
         own = phrases.varied(own, choice.semitones, choice.louder)
         return self._recipe.vocab.encode(own, backing)[0], text

@@ -17,6 +17,7 @@ TYPE, GAP, PITCH, DURATION, VELOCITY, INSTRUMENT, TEMPO_COLUMN = range(len(COLUM
 PAD, BEGIN, ACCOMPANIMENT, TEMPO, NOTE, END = range(6)
 FIRST_DRUM = 128  # in the pitch column, drums come after all pitches
 SLOWEST, FASTEST = 10, 400
+FOLDED = "pitches folded by octaves"
 _MOST_TICKS = 1 << 16
 
 Tokens = NDArray[np.int64]  # (tokens, columns)
@@ -108,14 +109,9 @@ class Vocabulary:
             lost[loss] += int(np.count_nonzero(clipped != values))
             return clipped
 
-        given = notes["pitch"].astype(np.int64)
-        low, high = self.pitch_range(kind)
-        folded = given + 12 * (
-            (np.maximum(low - given, 0) + 11) // 12 - (np.maximum(given - high, 0) + 11) // 12
-        )
-        is_drum = notes["instrument"] == DRUMS
-        lost["pitches folded by octaves"] += int(np.count_nonzero((folded != given) & ~is_drum))
-        pitch = np.where(is_drum, FIRST_DRUM + given, folded)
+        folded = self.folded(notes, kind)
+        lost[FOLDED] += int(np.count_nonzero(folded != notes["pitch"]))
+        pitch = folded + FIRST_DRUM * (notes["instrument"] == DRUMS)
         ticks = np.maximum(np.rint(notes["duration"] * self.ticks_per_beat), 1).astype(np.int64)
         duration = clip(ticks, self.shortest_duration, self.longest_duration, "durations clipped")
         span = self.lowest_velocity, self.highest_velocity
@@ -131,6 +127,12 @@ class Vocabulary:
         rows[:, TYPE], rows[:, GAP] = kind, clip(gaps, 0, self.longest_gap, "rests shortened")
         for column, values in enumerate((pitch, duration, level, notes["instrument"]), PITCH):
             rows[:, column] = values[order]
+
+    def folded(self, notes: Notes, kind: int = NOTE) -> NDArray[np.int64]:
+        """Their pitches, moved by octaves into range. Drums keep their keys."""
+        (low, high), given = self.pitch_range(kind), notes["pitch"].astype(np.int64)
+        up, down = ((np.maximum(past, 0) + 11) // 12 for past in (low - given, given - high))
+        return np.asarray(given + 12 * (up - down) * (notes["instrument"] != DRUMS))
 
     def pitch_range(self, kind: int) -> tuple[int, int]:
         if kind == ACCOMPANIMENT:
