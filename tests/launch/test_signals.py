@@ -93,10 +93,13 @@ def kernel(monkeypatch):
 def test_jupyters_interrupt_saves_then_stops(configure, kernel, tmp_path):
     manager, client = kernel
     file = save_config(config := configure(**ENDLESS), tmp_path / "c.json")
-    client.execute(f"import tunebook as tb; tb.fit({str(file)!r})")
+    asked = client.execute(f"import tunebook as tb; tb.fit({str(file)!r})")
     until(lambda: logged_steps(config.out) > 2)
     manager.interrupt_kernel()
-    assert client.get_shell_msg(timeout=60)["content"]["ename"] == "KeyboardInterrupt"
+    # A kernel that was slow to start was asked more than once whether it is ready.
+    while (reply := client.get_shell_msg(timeout=60))["parent_header"]["msg_id"] != asked:
+        assert reply["msg_type"] == "kernel_info_reply"
+    assert reply["content"]["ename"] == "KeyboardInterrupt"
     run = tb.Run(config.out)
     assert (run.status.state, list(run.checkpoints())) == ("stopped", [run.status.step])
 

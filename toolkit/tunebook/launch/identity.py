@@ -42,7 +42,7 @@ def refuse_stray(checkpoint: Checkpoint, record: Record) -> None:
     theirs = checkpoint.record
     changed = _changed_settings(record, theirs.config)
     if theirs.examples != record.examples[: len(theirs.examples)]:  # a run only adds to its list
-        changed.append("it was trained on other files")
+        changed.append(f"it was trained on other {'songs' if theirs.is_midi else 'pictures'}")
     if record.model_fingerprint not in (None, theirs.model_fingerprint):
         changed.append("it was trained on another model")
     if changed:
