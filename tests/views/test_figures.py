@@ -118,9 +118,13 @@ def test_runs_are_overlaid_with_only_what_differs(configure, photos, tmp_path):
 )
 def test_a_stored_run_shows_in_every_view_without_its_data(stored, tmp_path):
     run = tb.Run(shutil.copytree(stored.parent, tmp_path / "far/away/run"))
-    for plot in (*OF_A_RUN, V.plot_diff, V.plot_spectrum):
+    plots = [*OF_A_RUN, V.plot_diff, V.plot_spectrum]
+    if run.config.bars:  # a MIDI run has no LoRA to draw
+        of_lora = V.plot_drift, V.plot_diff, V.plot_spectrum
+        plots = [V.plot_columns, *(plot for plot in plots if plot not in of_lora)]
+    for plot in plots:
         figure = plot(str(run.folder))
-        assert any(axes.images or axes.lines for axes in figure.axes), plot
+        assert any(axes.images or axes.lines or axes.collections for axes in figure.axes), plot
         assert "yet" not in words(figure)
 
 
