@@ -1,6 +1,5 @@
 """Which layers get LoRA, and the weights that they start from, the same on every back end."""
 
-import hashlib
 import math
 import re
 from collections.abc import Collection, Sequence
@@ -11,7 +10,7 @@ from tunebook.core.config import Target
 from tunebook.core.errors import TunebookError, suggest
 from tunebook.core.protocols import Arrays, Shapes, State
 from tunebook.core.settings import Settings
-from tunebook.core.streams import Floats, Purpose, stream
+from tunebook.core.streams import Floats, Purpose, position_of, stream
 
 A, B = ".lora_A.weight", ".lora_B.weight"
 MOMENTS = (".exp_avg", ".exp_avg_sq")
@@ -103,7 +102,6 @@ def initial_a(seed: int, layer: str, shape: tuple[int, ...]) -> Floats:
 
     The stream goes by the layer's name, so adding a target leaves the others as they were.
     """
-    position = int.from_bytes(hashlib.sha256(layer.encode()).digest()[:8])
     bound = 1 / math.sqrt(math.prod(shape[1:]))
-    values = stream(seed, Purpose.INITIAL_WEIGHTS, position).uniform(-bound, bound, shape)
+    values = stream(seed, Purpose.INITIAL_WEIGHTS, position_of(layer)).uniform(-bound, bound, shape)
     return values.astype(np.float32)

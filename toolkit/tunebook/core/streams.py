@@ -1,5 +1,6 @@
 """Example order and randomness as pure functions, so that a resume has no state to restore."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -33,6 +34,11 @@ def stream(seed: int, purpose: Purpose, position: int) -> np.random.RandomState:
     """
     key = np.random.SeedSequence(seed, spawn_key=(int(purpose), position))
     return np.random.RandomState(np.random.PCG64(key))
+
+
+def position_of(name: str) -> int:
+    """Of a layer's or a weight's own stream."""
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8])
 
 
 def gaussian(seed: int, purpose: Purpose, position: int, shape: tuple[int, ...]) -> Floats:

@@ -1,5 +1,6 @@
 """Which files of a folder are data, and the names that they go by."""
 
+import hashlib
 import os
 import posixpath
 import unicodedata
@@ -63,6 +64,13 @@ def reading(path: Path, limit: int) -> Iterator[BufferedReader]:
             yield file
     except OSError as error:
         raise ValueError(f"cannot be read ({error.strerror})") from error
+
+
+def read_hashed(path: Path, limit: int) -> tuple[bytes, str]:
+    """A file's content and its SHA-256. Raises ValueError with the cause."""
+    with reading(path, limit) as file:
+        raw = file.read()
+    return raw, hashlib.sha256(raw).hexdigest()
 
 
 def scan(folder: Path, without: Path | None = None) -> tuple[dict[str, Path], list[Problem]]:

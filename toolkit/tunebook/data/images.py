@@ -1,6 +1,5 @@
 """Decoding a picture as a viewer shows it: upright, in sRGB, on white."""
 
-import hashlib
 import io
 import warnings
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ from PIL import ExifTags, Image, ImageCms, ImageFile, ImageOps, UnidentifiedImag
 
 from tunebook.core.noise import Pixels
 from tunebook.core.settings import Size
-from tunebook.data.folders import reading
+from tunebook.data.folders import read_hashed
 
 MAX_PIXELS = 150_000_000
 MAX_BYTES = 1 << 30
@@ -49,9 +48,7 @@ def strict() -> Iterator[None]:
 
 def read_bytes(path: Path) -> tuple[bytes, str]:
     """A picture file's content and its SHA-256. Raises ValueError with the cause."""
-    with reading(path, MAX_BYTES) as file:
-        raw = file.read()
-    return raw, hashlib.sha256(raw).hexdigest()
+    return read_hashed(path, MAX_BYTES)
 
 
 def decode(

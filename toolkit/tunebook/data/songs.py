@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from tunebook.core.errors import TunebookError
-from tunebook.data.folders import reading
+from tunebook.data.folders import read_hashed
 from tunebook.music import files
 from tunebook.music.score import Score
 from tunebook.store.record import Example
@@ -17,9 +17,7 @@ FEWEST_TO_SPLIT = 5
 
 def read_bytes(path: Path) -> tuple[bytes, str]:
     """With their SHA-256. Raises ValueError with the cause."""
-    with reading(path, files.MAX_BYTES) as file:
-        raw = file.read()
-    return raw, hashlib.sha256(raw).hexdigest()
+    return read_hashed(path, files.MAX_BYTES)
 
 
 def read_again(path: Path, example: Example) -> bytes:

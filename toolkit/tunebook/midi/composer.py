@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tunebook import models
 from tunebook.core.config import revise
 from tunebook.core.errors import TunebookError, require, warn
 from tunebook.launch.job import model_of
@@ -40,7 +39,7 @@ class Composer:
         from tunebook.models import composing, t5
 
         asked = revise(record.asked, {"model": model} if model else {})
-        found: models.Pretrained = model_of(replace(record, asked=asked))
+        found = model_of(replace(record, asked=asked))
         self._encoder, self._tokenizer = t5.load(found.folder), t5.tokenizer(found.folder)
         self._recipe, self._name = Recipe.of(record.config), checkpoint.adapter.name
         self._decoder = composing.decoder(self._recipe, checkpoint.state.weights)

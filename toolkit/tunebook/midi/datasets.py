@@ -68,7 +68,7 @@ class _Listed(NamedTuple):
 
 
 class FolderDataset(Dataset):
-    """The phrases that a run would train on and hold out. It reads each file once now, and keeps
+    """The phrases that a run would train on and hold out. It checks every file now, and keeps
     only its name and caption."""
 
     def __init__(

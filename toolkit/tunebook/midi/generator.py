@@ -24,7 +24,7 @@ from tunebook.music.vocab import FOLDED, Losses, in_words
 
 Augmenter = Callable[[RawExample, np.random.RandomState], RawExample]
 _FIELDS = ("segments", "positions", "texts", "ids", "encoder_input_ids", "encoder_attention_mask")
-_LEAST = {"batch_size": 1, "seq_len": 1, "min_seq_len": 0, "workers": 0, "seed": 0, "epoch": 0}
+_LEAST = {"batch_size": 1, "seq_len": 1, "min_seq_len": 0, "workers": 0, "seed": 0}
 
 
 class Batch(SimpleNamespace):
@@ -62,9 +62,10 @@ class DataGenerator:
     losses: Losses = field(default_factory=Counter, init=False)  # of the latest `generate`
 
     def __post_init__(self) -> None:
-        for name, least in (_LEAST | {"max_text_tokens": 1}).items():
-            if name in _LEAST or self.max_text_tokens is not None:
-                _refuse_under(least, name, getattr(self, name))
+        for name, least in _LEAST.items():
+            _refuse_under(least, name, getattr(self, name))
+        if self.max_text_tokens is not None:
+            _refuse_under(1, "max_text_tokens", self.max_text_tokens)
         if not isinstance(self.dataset, Dataset):
             raise TunebookError("dataset should be a Dataset, such as FolderDataset(folder)")
         if isinstance(self.augmenter, type):

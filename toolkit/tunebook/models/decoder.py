@@ -96,7 +96,7 @@ class Head(nn.Module):
 class Decoder(nn.Module):
     def __init__(self, vocab: Vocabulary, text_width: int, width: int, layers: int) -> None:
         super().__init__()
-        self.vocab, sizes = vocab, vocab.sizes
+        sizes = vocab.sizes
         self._bar = vocab.beats_per_bar * vocab.ticks_per_beat
         features = (*sizes, self._bar, _BARS, 2 * _LEAP + 1)
         self._starts = [sum(features[:at]) for at in range(len(features))]

@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import safetensors
+
 from tunebook.core.errors import TunebookError
 
 VARIANTS = ("", "bf16", "fp16")  # in order of preference; many SDXL repositories have only fp16
@@ -79,6 +81,19 @@ def quiet() -> Iterator[None]:
         logging.set_verbosity(level)
         if had_bars:
             logging.enable_progress_bar()
+
+
+def load_whole(kind: Any, folder: Path, **options: Any) -> Any:
+    """A model, by its own library's loader, from safetensors that lack none of its weights."""
+    try:
+        model, loading = kind.from_pretrained(
+            folder, use_safetensors=True, output_loading_info=True, **options
+        )
+        if loading["missing_keys"]:  # which the loader fills with random numbers
+            raise ValueError(f"{min(loading['missing_keys'])} is missing")
+    except (OSError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
+        raise TunebookError(f"{folder}: its weights are not whole ({error})") from error
+    return model
 
 
 def weight_patterns(part: str, variant: str = "") -> list[str]:

@@ -1,6 +1,5 @@
 """Text to MIDI: a decoder that is trained whole, on packed phrases, beside a frozen T5."""
 
-import hashlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tunebook.core.protocols import Arrays, Network, Shapes
-from tunebook.core.streams import Purpose, gaussian
+from tunebook.core.streams import Purpose, gaussian, position_of
 from tunebook.models.decoder import ORDER, Decoder, Steps
 from tunebook.music import lessons
 from tunebook.music.lessons import Recipe
@@ -38,12 +37,10 @@ def initial_weights(seed: int, wanted: Shapes) -> Arrays:
     """Heads and each block's outputs start at zero, so the first loss is that of a blind guess."""
     weights = {}
     for name, shape in wanted.items():
-        position = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8])
         spread = 0.1 if name.startswith(("embedding", "given")) else shape[-1] ** -0.5
         spread *= not (name.startswith("heads") or name.endswith("_out.weight"))
-        weights[name] = np.float32(spread) * gaussian(
-            seed, Purpose.INITIAL_WEIGHTS, position, shape
-        )
+        noise = gaussian(seed, Purpose.INITIAL_WEIGHTS, position_of(name), shape)
+        weights[name] = np.float32(spread) * noise
     return weights
 
 

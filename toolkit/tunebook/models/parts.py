@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import diffusers
-import safetensors
 import torch
 import transformers
 
@@ -47,16 +46,8 @@ def skeleton(folder: Path, part: str) -> Any:
 def load(source: Pretrained, part: str, device: torch.device, dtype: torch.dtype) -> Any:
     """An encoder, by its own library's loader."""
     folder, variant = source.folder, source.variants[part] or None
-    options = {"use_safetensors": True, "output_loading_info": True, "variant": variant}
-    try:
-        with undisturbed():
-            model, loading = _class(folder, part).from_pretrained(
-                folder / part, dtype=dtype, **options
-            )
-        if loading["missing_keys"]:  # which the loader fills with random numbers
-            raise ValueError(f"{min(loading['missing_keys'])} is missing")
-    except (OSError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
-        raise TunebookError(f"{folder / part}: its weights are not whole ({error})") from error
+    with undisturbed():
+        model = files.load_whole(_class(folder, part), folder / part, dtype=dtype, variant=variant)
     try:
         return model.to(device).requires_grad_(False)
     except torch.OutOfMemoryError:

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import torch
 import transformers
 
@@ -29,15 +28,8 @@ def tokenizer(folder: Path) -> Any:
 
 
 def load(folder: Path) -> Any:
-    try:
-        with undisturbed(), files.quiet():  # or it lists the decoder's weights, which are not used
-            model, loading = transformers.T5EncoderModel.from_pretrained(
-                folder, dtype=torch.float32, use_safetensors=True, output_loading_info=True
-            )
-        if loading["missing_keys"]:  # which the loader fills with random numbers
-            raise ValueError(f"{min(loading['missing_keys'])} is missing")
-    except (OSError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
-        raise TunebookError(f"{folder}: its weights are not whole ({error})") from error
+    with undisturbed(), files.quiet():  # or it lists the decoder's weights, which are not used
+        model = files.load_whole(transformers.T5EncoderModel, folder, dtype=torch.float32)
     return model.eval().requires_grad_(False)
 
 

@@ -85,8 +85,10 @@ class Song:
 
     def all_captions(self, phrase: Score) -> list[str]:
         """Under every transposition."""
+        if self._captions:
+            return self._captions
         facts, most = facts_of(phrase), self._recipe.transpose
-        return self._captions or [text for by in (-most, 0, most) for text in facts.captions(by)]
+        return [text for by in (-most, 0, most) for text in facts.captions(by)]
 
     def backings(self, number: int) -> list[int]:
         """The other parts' phrases that fit in a sequence with this one."""

@@ -10,7 +10,8 @@ from tunebook.analysis.curves import spread
 from tunebook.core.noise import Pixels, to_pixels
 from tunebook.store import pictures
 from tunebook.store.batch import Batch
-from tunebook.store.reader import RunLike, as_run
+from tunebook.store.reader import RunLike, RunReader, as_run
+from tunebook.store.songs import PackedBatch
 from tunebook.views import style
 from tunebook.views.clips import draw_strip
 from tunebook.views.packed import packed_figure
@@ -22,13 +23,13 @@ _FRAMES = 6
 def plot_batch(run: RunLike, step: int, page: int = 1) -> Figure:
     """The examples of a step, 32 to a page, after the crop and with their noise. Of MIDI, the
     packed rows, and eight phrases to a page."""
-    batch = (run := as_run(run)).batch(step)
-    return (
-        batch_figure(batch, page) if isinstance(batch, Batch) else packed_figure(run, batch, page)
-    )
+    run = as_run(run)
+    return batch_figure(run, run.batch(step), page)
 
 
-def batch_figure(batch: Batch, page: int = 1) -> Figure:
+def batch_figure(run: RunReader, batch: Batch | PackedBatch, page: int = 1) -> Figure:
+    if isinstance(batch, PackedBatch):
+        return packed_figure(run, batch, page)
     shown = list(style.paged(range(len(batch.paths)), page, BATCH_PAGE))
     part = f" ({shown[0] + 1}-{shown[-1] + 1} of {len(batch.paths)})" * (
         len(shown) < len(batch.paths)

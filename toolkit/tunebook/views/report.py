@@ -16,7 +16,7 @@ from tunebook.store import atomic
 from tunebook.store.reader import RunReader
 from tunebook.views import adapters, checkpoints, clips, dataset, style, tables
 from tunebook.views import ranking as ranking_view
-from tunebook.views.batch import plot_batch
+from tunebook.views.batch import batch_figure
 from tunebook.views.columns import plot_columns
 from tunebook.views.markup import RED, image, table, text
 from tunebook.views.summary import describe
@@ -103,7 +103,7 @@ def _learning(run: RunReader) -> Iterator[str]:
     if len(curves["step"]):
         batch = run.batch(int(curves["step"][curves["loss"].argmax()]))
         yield text("The step with the highest training loss:")
-        yield image(plot_batch(run, batch.step), f"The batch of step {batch.step}")
+        yield image(batch_figure(run, batch), f"The batch of step {batch.step}")
         yield tables.batch_table(run, batch)
 
 

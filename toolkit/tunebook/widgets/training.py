@@ -68,10 +68,10 @@ class _Batches:
             self._table.value = tables.batch_table(self._run, batch, page)
             if isinstance(batch, PackedBatch):
                 self._players.show(key, lambda: packed.packed_players(self._run, batch, page))
-                return packed.packed_figure(self._run, batch, page)
-            shown = style.paged(range(len(batch.paths)), page, BATCH_PAGE)
-            self._players.show(key, lambda: batch_players(self._run, batch, shown))
-            return batch_figure(batch, page)
+            else:
+                shown = style.paged(range(len(batch.paths)), page, BATCH_PAGE)
+                self._players.show(key, lambda: batch_players(self._run, batch, shown))
+            return batch_figure(self._run, batch, page)
 
         self._plot.show(key, draw if step else None)
         self._table.layout.display = None if step else "none"
