@@ -14,6 +14,8 @@ from tunebook.store.record import DamagedError
 
 _EXACT = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 _BT709 = 1
+# x264's AVX-512 rate control reads memory that it never wrote, so its bits would vary by chance.
+_OPTIONS = {"crf": "16", "preset": "veryfast", "x264-params": "cpu-independent=1"}
 
 
 def encode(pixels: Pixels, fps: float) -> bytes:
@@ -21,7 +23,7 @@ def encode(pixels: Pixels, fps: float) -> bytes:
     buffer, scaler = io.BytesIO(), VideoReformatter()
     with av.open(buffer, "w", format="mp4") as container:
         rate = Fraction(fps).limit_denominator(1001)
-        stream = container.add_stream("h264", rate, {"crf": "16", "preset": "veryfast"})
+        stream = container.add_stream("h264", rate, _OPTIONS)
         stream.height, stream.width = pixels.shape[1:3]
         context = stream.codec_context
         context.colorspace = context.color_primaries = context.color_trc = _BT709
