@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from tunebook.core.config import Config
     from tunebook.core.errors import TunebookError, TunebookWarning
     from tunebook.lab import sample_data, sample_model
+    from tunebook.launch.local_ray import start_ray
     from tunebook.run import Run
 
 __version__ = "0.1.0"
@@ -34,6 +35,7 @@ __all__ = [
     "save_adapter",
     "scale",
     "start",
+    "start_ray",
     "sweep",
     "views",
 ]
@@ -45,6 +47,7 @@ _HOMES = {
     "TunebookWarning": "core.errors",
     "sample_data": "lab",
     "sample_model": "lab",
+    "start_ray": "launch.local_ray",
     **dict.fromkeys(
         ["check", "fit", "form", "plan", "precompute", "resume", "start", "sweep"], "api"
     ),

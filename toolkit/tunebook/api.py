@@ -12,11 +12,13 @@ from tunebook.core.grid import expand
 from tunebook.data.check import Findings, check_folder
 from tunebook.data.plan import Cached, Forecast
 from tunebook.launch import ahead, local
+from tunebook.launch.attend import attend
 from tunebook.launch.background import spawn
 from tunebook.launch.claim import claim
 from tunebook.launch.origin import find_origin, place
 from tunebook.launch.queue import enqueue
 from tunebook.run import Run
+from tunebook.store.lock import Lock
 from tunebook.store.record import is_run
 from tunebook.sweeps import Sweep
 
@@ -77,7 +79,7 @@ def fit(config: Config | str | os.PathLike[str], *, progress: bool = True) -> Ru
     """
     config = _as_config(config)
     if lock := claim(config):
-        local.train(lock, progress=progress)
+        _train(lock, config, progress)
     return Run(config.out)
 
 
@@ -121,8 +123,15 @@ def resume(
     if lock and background:
         spawn(lock)
     elif lock:
-        local.train(lock, progress=progress)
+        _train(lock, config, progress)
     return Run(config.out)
+
+
+def _train(lock: Lock, config: Config, progress: bool) -> None:
+    if config.workers == 1:
+        local.train(lock, progress=progress)
+    else:
+        attend(lock, progress)
 
 
 def _as_config(config: Config | str | os.PathLike[str]) -> Config:

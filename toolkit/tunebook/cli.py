@@ -24,6 +24,8 @@ _RESUME_CHANGES = (
     "device",
     "precision",
     "micro_batch_size",
+    "workers",
+    "shard",
 )
 
 
@@ -78,6 +80,11 @@ def _parser() -> argparse.ArgumentParser:
     resume.add_argument("--device", help="auto, cpu, mps, cuda or cuda:N")
     resume.add_argument("--precision", help="auto, float32 or bfloat16")
     resume.add_argument("--micro-batch-size", type=int, help="examples in memory at a time")
+    resume.add_argument("--workers", type=int, help="processes that share each batch")
+    resume.add_argument(
+        "--shard", action=argparse.BooleanOptionalAction, help="split the frozen model among them"
+    )
+    resume.add_argument("--ray-address", help='of a cluster, or "none" for one on this machine')
     resume.add_argument(
         "--accept-changed-data", action="store_true", help="go on though files have changed"
     )
@@ -123,6 +130,8 @@ def _resume(args: argparse.Namespace) -> None:
     changes = {key: value for key in _RESUME_CHANGES if (value := getattr(args, key)) is not None}
     if args.quantize:
         changes["quantize"] = None if args.quantize == "none" else args.quantize
+    if args.ray_address:
+        changes["ray_address"] = None if args.ray_address == "none" else args.ray_address
     _report(api.resume(args.source, accept_changed_data=args.accept_changed_data, **changes))
 
 

@@ -153,7 +153,9 @@ class Config(Table):
     quantize: Bits | None = None
     gradient_checkpointing: bool | None = None
     micro_batch_size: Positive | None = None
-    workers: Positive = 1
+    workers: Annotated[Positive, Field(le=4096)] = 1
+    shard: bool = False
+    ray_address: Annotated[str, Field(pattern=r"^\S+$")] | None = None
 
     @field_validator(*PATHS, "out", mode="before")
     @classmethod

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from tunebook.core.errors import TunebookError
-from tunebook.core.protocols import Data, Journal, Learner, Samples
+from tunebook.core.protocols import Data, Journal, Samples, Stepper
 from tunebook.core.schedule import Leg, learning_rate
 from tunebook.core.settings import Settings
 from tunebook.core.streams import Draw
@@ -16,7 +16,7 @@ from tunebook.core.streams import Draw
 def train(
     settings: Settings,
     data: Data,
-    learner: Learner,
+    learner: Stepper,
     journal: Journal,
     *,
     start: int,

@@ -86,7 +86,8 @@ class Data(Protocol):
     def probes(self) -> Mapping[str, list[list[Draw]]]:
         """Batches that never change, by the name of the curve that they make."""
 
-    def load(self, draws: Sequence[Draw]) -> Arrays: ...
+    def load(self, draws: Sequence[Draw], rows: Sequence[int] | None = None) -> Arrays:
+        """The batch, or only these rows of it."""
 
     def name(self, draw: Draw) -> str:
         """The file behind a draw, for a message."""
@@ -147,8 +148,8 @@ class Family(Protocol):
         """For each request, (3, height, width) or (3, frames, height, width) in [-1, 1]."""
 
 
-class Learner(Protocol):
-    """It is made from a Network, Settings, and the State after some step."""
+class Stepper(Protocol):
+    """The part of a Learner that the loop uses."""
 
     def step(self, batch: Arrays, rate: float) -> Outcome:
         """One optimizer step on the losses of the whole batch, each times its `weight`."""
@@ -156,10 +157,14 @@ class Learner(Protocol):
     def evaluate(self, batch: Arrays) -> Floats:
         """Each example's loss, in its parts if it has any. Changes nothing."""
 
+    def state(self) -> State: ...
+
+
+class Learner(Stepper, Protocol):
+    """It is made from a Network, Settings, and the State after some step."""
+
     def predict(self, batch: Arrays) -> Floats:
         """The model's output. Changes nothing."""
-
-    def state(self) -> State: ...
 
     def assign(self, weights: Arrays) -> None:
         """Take other values for the same weights, without loading the model again."""

@@ -1,5 +1,6 @@
 """What training needs of a config, once nothing is left to a default."""
 
+import math
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Self
@@ -54,6 +55,8 @@ class Settings:
     quantize: int | None
     gradient_checkpointing: bool
     micro_batch_size: int | None
+    workers: int
+    shard: bool
 
     @classmethod
     def of(cls, filled: Config) -> Self:
@@ -84,6 +87,9 @@ class Settings:
 
     @property
     def slice_size(self) -> int:
-        """Examples in memory at a time. Prior preservation doubles the batch."""
+        """Examples in a worker's memory at a time. Prior preservation doubles the batch."""
         whole = self.batch_size * (2 if self.class_prompt else 1)
-        return min(self.micro_batch_size or whole, whole)
+        share = math.ceil(whole / self.workers)
+        size = min(self.micro_batch_size or share, share)
+        # Slices are dealt out in turn, so those of several workers are evened out.
+        return size if self.workers == 1 else math.ceil(share / math.ceil(share / size))

@@ -12,6 +12,7 @@ from tunebook.core.noise import clean_and_noise, conditions, mix
 from tunebook.core.protocols import Arrays, Encoders, Family, Track
 from tunebook.core.settings import Settings, Size
 from tunebook.core.streams import Draw, Purpose, class_draws, fixed_draws, stream, training_draws
+from tunebook.core.team import Team
 from tunebook.data import buckets, texts
 from tunebook.data.buckets import View
 from tunebook.data.clip_inputs import ClipInputs
@@ -63,16 +64,22 @@ class PictureData:
         for number, picture in enumerate(self.class_pictures):
             self._class_examples[picture.size].append(~number)
 
-    def prepare(self, track: Track) -> list[str]:
+    def prepare(self, track: Track, team: Team) -> list[str]:
         """Decode and encode every view that the run folder lacks, and return any warnings. Class
         pictures must be there."""
         shown = [(self._examples[index], view) for index, view in self._all_views()]
         images = [self.originals.picture(*each) for each in shown]
         masks = [(each[0].path, mask) for each in shown if (mask := self.originals.mask(*each))]
         images += [each.input for each in self.class_pictures]
-        self.inputs.prepare([e for e in images if not e.fps], [mask for _, mask in masks], track)
-        if self.clips:
-            self.clips.prepare(list({e.name: e for e in images if e.fps}.values()), track)
+        images = list({each.name: each for each in images}.values())
+        with (
+            team.share([each for each in images if not each.fps]) as own_pictures,
+            team.share([each for each in images if each.fps]) as own_clips,
+            team.share([mask for _, mask in masks]) as own_masks,
+        ):
+            self.inputs.prepare(own_pictures, own_masks, track)
+            if self.clips:
+                self.clips.prepare(own_clips, track)
         self.originals.forget()
         blank = [*dict.fromkeys(path for path, mask in masks if not self.inputs.pixels(mask).any())]
         heading = "a crop of each of these leaves out all that its mask keeps, and teaches nothing:"
@@ -96,11 +103,12 @@ class PictureData:
                 curves[curve] = list(batches.values())
         return curves
 
-    def load(self, draws: Sequence[Draw]) -> Arrays:
+    def load(self, draws: Sequence[Draw], rows: Sequence[int] | None = None) -> Arrays:
         """`noised` and `target`, each (n, channels, ...); `timestep`, `signal`, `sigma`
         and `weight`, each (n,); what the model is conditioned on; and what the log keeps."""
-        rows = [self._row(draw) for draw in draws]
-        batch = {key: np.stack([row[key] for row in rows]) for key in rows[0]}
+        draws = draws if rows is None else [draws[row] for row in rows]
+        loaded = [self._row(draw) for draw in draws]
+        batch = {key: np.stack([row[key] for row in loaded]) for key in loaded[0]}
         clean, noise = batch.pop("clean"), batch.pop("noise")
         levels = self._objective.noise_levels([draw.level for draw in draws], clean.shape[1:])
         noised = mix(clean, noise, levels["signal"], levels["sigma"])

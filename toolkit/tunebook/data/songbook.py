@@ -10,6 +10,7 @@ import numpy as np
 from tunebook.core.protocols import Arrays, Encoder, Track
 from tunebook.core.settings import Settings
 from tunebook.core.streams import Draw, Purpose, fixed_draws, stream, training_draws
+from tunebook.core.team import Team
 from tunebook.data import songs
 from tunebook.data.originals import Originals
 from tunebook.data.texts import Texts
@@ -41,7 +42,7 @@ class Songbook:
         self.captions: dict[str, str] = {}  # each, and a file that has it
         self.lost = Losses()
 
-    def prepare(self, track: Track) -> None:
+    def prepare(self, track: Track, team: Team) -> None:
         """Read every song, keep a copy of it in the run, and encode its captions."""
         examples, found = self._record.examples, []
         in_use = sorted(self._record.active, key=lambda index: examples[index].held_out)
@@ -52,8 +53,8 @@ class Songbook:
             self._trained += len(song.phrases) * (not examples[index].held_out)
         self._phrases = np.concatenate(found)
         self.texts.include(self.captions)
-        self.texts.prepare(track)
-        if self._folder:
+        self.texts.prepare(track, team)
+        if self._folder and team.leads:
             bigram = Bigram(
                 self._recipe.vocab, self._plain(track(range(self._trained), "Counting"))
             )
@@ -80,7 +81,7 @@ class Songbook:
             if group
         }
 
-    def load(self, draws: Sequence[Draw]) -> Arrays:
+    def load(self, draws: Sequence[Draw], rows: Sequence[int] | None = None) -> Arrays:
         """`tokens` (n, longest, columns) and `text` (n, longest, width), each with its length; the
         `row` and `offset` to pack each at; `weight`; and what the log keeps."""
         indices = self._phrases[[draw.example for draw in draws], 0]
@@ -93,7 +94,7 @@ class Songbook:
             places += [(first + row, at) for row, at in packing.arrange(lengths[start:][:size])]
         # Every token counts the same, whichever phrase it is in.
         counts = np.array([(tokens[:, TYPE] >= TEMPO).sum() for tokens in sequences])
-        return {
+        batch = {
             "tokens": packing.padded(sequences),
             "length": np.array(lengths),
             "text": packing.padded(texts),
@@ -103,6 +104,7 @@ class Songbook:
             "example": indices,
             **dict(zip(Choice._fields, np.array(choices).T, strict=True)),
         }
+        return batch if rows is None else {key: each[list(rows)] for key, each in batch.items()}
 
     def name(self, draw: Draw) -> str:
         return self._record.examples[int(self._phrases[draw.example, 0])].path

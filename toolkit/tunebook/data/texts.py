@@ -7,6 +7,7 @@ from pathlib import Path
 from tunebook.core.errors import listed
 from tunebook.core.protocols import Arrays, Encoder, Encoders, Track
 from tunebook.core.settings import Settings
+from tunebook.core.team import ALONE, Team
 from tunebook.store import arrays, cache
 from tunebook.store.record import DamagedError, Record
 
@@ -25,13 +26,13 @@ class Texts:
         self._texts = list(dict.fromkeys([*self._texts, *texts]))
         return any(self._find(text) is None for text in self._texts)
 
-    def prepare(self, track: Track) -> None:
+    def prepare(self, track: Track, team: Team = ALONE) -> None:
         """Encode what the cache lacks. If it lacks nothing, no encoder loads."""
-        unknown = [text for text in self._texts if self._find(text) is None]
-        if unknown:
-            encoded = self._encoder.encode(track(unknown, "Encoding captions"))
-            for result, text in zip(encoded, unknown, strict=True):
-                arrays.write(self._path(text), result)
+        with team.share(self._texts) as own:
+            if unknown := [text for text in own if self._find(text) is None]:
+                encoded = self._encoder.encode(track(unknown, "Encoding captions"))
+                for result, text in zip(encoded, unknown, strict=True):
+                    arrays.write(self._path(text), result)
 
     def __getitem__(self, text: str) -> Arrays:
         if found := self._find(text):

@@ -69,6 +69,8 @@ def claim(
             if not checkpoint and (step > total or (step == total and finished)):
                 return None
         require("torch", "Training", "torch", "diffusers", "peft")
+        if config.workers > 1:
+            require("ray", "Training with several workers", "ray", "pyarrow")
         record = adopt(record, examples)
 
         atomic.sweep(folder)
@@ -86,8 +88,22 @@ def claim(
 
 
 def _refuse_unsupported(config: Config) -> None:
-    if config.workers != 1:
-        raise TunebookError("this release trains in one process; set workers to 1")
+    if config.workers == 1:
+        return
+    if config.backend == "mlx":
+        raise TunebookError('MLX trains in one process; set workers to 1, or backend to "torch"')
+    if config.device not in ("auto", "cpu", "cuda"):
+        raise TunebookError(
+            f'several workers cannot share device "{config.device}"; set it to "auto", "cuda" or '
+            '"cpu", and choose GPUs with CUDA_VISIBLE_DEVICES'
+        )
+    if config.shard and config.quantize:
+        raise TunebookError("a quantised model cannot be sharded; choose shard or quantize")
+    if (config.ray_address or "").startswith("ray://"):
+        raise TunebookError(
+            f"{config.ray_address}: Ray Client cannot see the run folder; run this on a node of "
+            'the cluster, with its head\'s host:port or "auto" as ray_address'
+        )
 
 
 def _refuse_foreign(folder: Path) -> None:

@@ -1,7 +1,7 @@
 """A run's model, data and first adapter, put together and checked before any weights load."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -25,8 +25,10 @@ from tunebook.core.protocols import (
     Track,
 )
 from tunebook.core.settings import Settings
+from tunebook.core.team import ALONE, Team
 from tunebook.data import texts
 from tunebook.data.dataset import PictureData
+from tunebook.data.prior import ClassPicture
 from tunebook.launch.limits import refuse_large_previews, refuse_unsuited
 from tunebook.store.adapter_files import read_any
 from tunebook.store.checkpoints import Checkpoint
@@ -53,13 +55,15 @@ class Job:
         make, _ = backends.choose(self.settings.backend)
         return make(self.family.networks[self.settings.backend](), self.settings, state, step)
 
-    def prepare(self, state: State, track: Track) -> list[str]:
+    def prepare(self, state: State, track: Track, team: Team = ALONE) -> list[str]:
         """Fill the cache and the run's inputs, and return any warnings. No encoder is in memory
         beside the denoiser."""
         if self.data.texts:
-            self.data.texts.prepare(track)
-        self._draw_class_pictures(state, track)
-        return self.data.prepare(track)
+            self.data.texts.prepare(track, team)
+        every = self.data.class_pictures
+        with team.share(every) as own:  # a sharded model takes all workers to draw each one
+            self._draw_class_pictures(every if self.settings.shard else own, state, track)
+        return self.data.prepare(track, team)
 
     def preview_labels(self) -> list[tuple[int, str]]:
         prompts = texts.preview_prompts(self.record) if self.data.texts else [""]
@@ -78,9 +82,11 @@ class Job:
         requests = (self._prompted(Request(seed, *how), prompt) for seed, prompt in labels)
         return Samples(np.stack(list(self._draw(learner, requests))), labels, settings.fps)
 
-    def _draw_class_pictures(self, state: State, track: Track) -> None:
+    def _draw_class_pictures(
+        self, pictures: Sequence[ClassPicture], state: State, track: Track
+    ) -> None:
         inputs, defaults = self.data.inputs, self.record.defaults
-        absent = [each for each in self.data.class_pictures if inputs.find(each.input) is None]
+        absent = [each for each in pictures if inputs.find(each.input) is None]
         if not absent:
             return
         prompt = self.settings.class_prompt or ""
@@ -107,7 +113,7 @@ class Job:
 def make_job(folder: Path | None, record: Record, pretrained: models.Pretrained) -> Job:
     family = pretrained.family()
     # Unlike the other defaults, the back end is each machine's own.
-    here = {"backend": backends.default(family.networks)}
+    here = {"backend": "torch" if record.asked.workers > 1 else backends.default(family.networks)}
     record = replace(
         record,
         defaults={**family.defaults, **record.defaults, **here},

@@ -1,36 +1,48 @@
-"""Training a claimed run in this process."""
+"""Training a claimed run in this process, alone or as one of its workers."""
 
 import math
-import signal
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tunebook.backends.memory import empty_caches
 from tunebook.core import loop
+from tunebook.core.config import revise
 from tunebook.core.errors import TunebookError, warn
+from tunebook.core.protocols import Data, Journal, State, Stepper
+from tunebook.core.team import ALONE, Team
 from tunebook.launch import signals
-from tunebook.launch.job import assemble, model_of
+from tunebook.launch.job import Job, assemble, model_of
 from tunebook.launch.progress import progress_bar
+from tunebook.launch.shares import SharedData, SharedJournal, SharedLearner
 from tunebook.store import checkpoints, status
 from tunebook.store import record as records
 from tunebook.store.lock import Lock
 from tunebook.store.writer import Writer
 
+if TYPE_CHECKING:  # it imports torch
+    from tunebook.launch.midi_job import MidiJob
 
-def train(lock: Lock, *, progress: bool) -> None:
-    """Train until finished or stopped, record how it ended, and release the lock.
+_Say = Callable[..., None]  # status.write, for the worker that writes
+
+
+def train(
+    lock: Lock, *, progress: bool, by: Callable[[Path], tuple[int, list[int]]] | None = None
+) -> None:
+    """Train until finished or stopped, record how it ended, and release the lock. `by` takes the
+    place of `work`.
 
     After a signal, this saves and then ends as the signal asked, so a script does not run on.
     """
     folder = lock.folder
     with lock:
         try:
-            step, received = _train(folder, progress)
+            step, received = by(folder) if by else work(folder, progress)
         except KeyboardInterrupt:
             status.write(folder, "stopped")
             raise
@@ -43,75 +55,99 @@ def train(lock: Lock, *, progress: bool) -> None:
             with suppress(OSError):
                 (folder / status.STOP).unlink()
             empty_caches()
-    if signal.SIGINT in received:
-        raise KeyboardInterrupt(f"{folder}: saved and stopped at step {step}; resume to go on")
-    if received:
-        raise SystemExit(128 + received[0])
+    signals.obey(received, folder, step)
 
 
-def _train(folder: Path, progress: bool) -> tuple[int, list[int]]:
-    record = records.read(folder)
-    pretrained = model_of(record)
-    checkpoint = checkpoints.newest(folder)
-    start, before = (checkpoint.step, checkpoint.environment) if checkpoint else (0, {})
-    job, state = assemble(folder, record, pretrained, checkpoint)
+def work(
+    folder: Path,
+    progress: bool,
+    team: Team = ALONE,
+    device: str | None = None,
+    notes: Sequence[str] = (),
+) -> tuple[int, list[int]]:
+    """One worker's whole part. Returns the step reached, and the signals received."""
+    say: _Say = partial(status.write, folder) if team.leads else lambda *_: None
+    job, state, start, before = _assemble(folder, team, device)
     record, settings = job.record, job.settings
-    records.write(folder, record)
+    if team.leads:
+        records.write(folder, record)
     for message in job.warnings:
         warn(message)
 
     try:
-        late = job.prepare(state, partial(_track, folder, start, progress))
+        late = job.prepare(state, partial(_track, folder, say, start, progress), team)
     except _Stopped:
-        status.write(folder, "stopped")
+        say("stopped")
         return start, []
-    status.write(folder, "starting", "Loading the model", start)
+    say("starting", "Loading the model", start)
     learner = job.learner(state, start)
-    del checkpoint, state
+    del state
     environment = learner.environment()
-    late += filter(None, [_drift(before, environment)])
+    late += filter(None, [*notes, _drift(before, environment)])
     for message in late:
         warn(message)
     note = "\n".join(job.warnings + late)
     writer = Writer(folder, record, environment)
+    parts: tuple[Data, Stepper, Journal] = job.data, learner, writer
+    if team.size > 1:
+        journal = SharedJournal(writer if team.leads else None, team, settings)
+        parts = SharedData(job.data, team, settings), SharedLearner(learner, team), journal
 
     with signals.deferred() as received:
-        status.write(folder, "running", note, start)
+        team.gather(None)
+        say("running", note, start)
 
         def should_stop() -> bool:
-            return bool(received) or (folder / status.STOP).exists()
+            return team.agree(bool(received) or (folder / status.STOP).exists())
 
+        sample = partial(job.sample, learner)
         steps = loop.train(
-            settings,
-            job.data,
-            learner,
-            writer,
-            start=start,
-            legs=record.legs,
-            sample=partial(job.sample, learner),
-            should_stop=should_stop,
+            settings, *parts, start=start, legs=record.legs, sample=sample, should_stop=should_stop
         )
         step = next(steps)  # the bar's clock starts after step 0's samples
         with progress_bar(step, settings.steps, folder.name, progress) as show:
             for step in steps:
                 show(step, writer.latest)
-        writer.prune()  # in case a kill came between the last save and its pruning
-        status.write(folder, "finished" if step == settings.steps else "stopped", note)
+        if team.leads:
+            writer.prune()  # in case a kill came between the last save and its pruning
+        say("finished" if step == settings.steps else "stopped", note)
+    team.gather(None)
     return step, received
+
+
+def _assemble(
+    folder: Path, team: Team, device: str | None
+) -> "tuple[Job | MidiJob, State, int, dict[str, str]]":
+    """The job and its state, with the step and the environment that it was saved in."""
+    record = team.agree(records.read(folder))
+    asked, pretrained = record.asked, model_of(record)
+    checkpoint = checkpoints.newest(folder) if team.leads else None
+    if (path := team.agree(checkpoint and checkpoint.path)) and not checkpoint:
+        checkpoint = checkpoints.read(path)
+    if len(set(team.gather(pretrained.fingerprint))) > 1:
+        raise TunebookError(f"{asked.model}: has other weights on some nodes than on others")
+    here = replace(record, asked=revise(asked, {"device": device})) if device else record
+    job, state = assemble(folder, here, pretrained, checkpoint)
+    job = replace(job, record=replace(job.record, asked=asked))
+    return (
+        (job, state, checkpoint.step, checkpoint.environment) if checkpoint else (job, state, 0, {})
+    )
 
 
 class _Stopped(Exception):
     """Stop was pressed before the first step. What was encoded so far is kept."""
 
 
-def _track(folder: Path, step: int, shown: bool, items: Sequence[Any], label: str) -> Iterator[Any]:
+def _track(
+    folder: Path, say: _Say, step: int, shown: bool, items: Sequence[Any], label: str
+) -> Iterator[Any]:
     said = -math.inf
     with progress_bar(0, len(items), label, shown and bool(items), unit="item") as show:
         for done, item in enumerate(items):
             if (folder / status.STOP).exists():
                 raise _Stopped
             if time.monotonic() - said > 1:
-                status.write(folder, "starting", f"{label}: {done:,} of {len(items):,}", step)
+                say("starting", f"{label}: {done:,} of {len(items):,}", step)
                 said = time.monotonic()
             yield item
             show(done + 1, "")

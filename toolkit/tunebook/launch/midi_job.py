@@ -10,6 +10,7 @@ from tunebook.adapters.adapter import MIDI, Adapter
 from tunebook.core.errors import TunebookError, listed
 from tunebook.core.protocols import Arrays, Learner, Samples, Shapes, State, Track
 from tunebook.core.settings import Settings
+from tunebook.core.team import ALONE, Team
 from tunebook.data.check import NO_MIDI
 from tunebook.data.songbook import Songbook
 from tunebook.data.songs import FEWEST_TO_SPLIT
@@ -51,9 +52,9 @@ class MidiJob:
         network = midi.network(self.recipe, t5.width(self.encoder_folder))
         return backends.choose("torch")[0](network, self.settings, state, step)
 
-    def prepare(self, _: State, track: Track) -> list[str]:
+    def prepare(self, _: State, track: Track, team: Team = ALONE) -> list[str]:
         """Fill the cache and the run's inputs, and return any warnings."""
-        self.data.prepare(track)
+        self.data.prepare(track, team)
         warnings, captions = [], self.data.captions
         if self.data.lost:
             warnings.append(f"the tokens leave out or change these: {in_words(self.data.lost)}")
@@ -82,6 +83,10 @@ class MidiJob:
 
 def make_midi_job(folder: Path | None, record: Record, pretrained: models.Pretrained) -> MidiJob:
     refuse_all_but_midi(record.asked)
+    if record.asked.shard:
+        raise TunebookError(
+            "shard splits a frozen model, and a text-to-MIDI decoder is trained whole"
+        )
     examples = record.in_use
     if not all(example.notes for example in examples):
         raise TunebookError(f"{record.asked.data}: {NO_MIDI}, which {record.asked.model} trains on")

@@ -18,7 +18,7 @@ class _Bar(tqdm):  # type: ignore[misc]
 def progress_bar(
     first: int, steps: int | None, name: str, shown: bool, unit: str = "step"
 ) -> Iterator[Callable[[int, str], None]]:
-    """A function that shows a step and a note.
+    """A function that shows a step and a note, or without `steps`, the note alone.
 
     Failures to print are ignored: Ctrl-C on `tunebook train | tee` closes the pipe, and the step
     must still be saved.
@@ -26,7 +26,10 @@ def progress_bar(
     bar = None
     with suppress(OSError):
         # No smoothing: previews and saves come in bursts, and the time left should include them.
-        bar = _Bar(initial=first, total=steps, desc=name, unit=unit, smoothing=0, disable=not shown)
+        look = {"desc": name, "unit": unit, "smoothing": 0, "disable": not shown}
+        if steps is None:
+            look |= {"bar_format": "{desc}: {elapsed}{postfix}", "leave": False}
+        bar = _Bar(initial=first, total=steps, miniters=0, **look)
 
     def show(step: int, note: str) -> None:
         if bar is not None:

@@ -4,6 +4,7 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from types import FrameType
 
 
@@ -32,3 +33,11 @@ def deferred() -> Iterator[list[int]]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def obey(received: list[int], folder: Path, step: int) -> None:
+    """Once all is saved, end as the signals asked, if there were any."""
+    if signal.SIGINT in received:
+        raise KeyboardInterrupt(f"{folder}: saved and stopped at step {step}; resume to go on")
+    if received:
+        raise SystemExit(128 + received[0])

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from tunebook.core.errors import TunebookError
 from tunebook.launch import local
+from tunebook.launch.driver import drive
+from tunebook.store import record as records
 from tunebook.store.lock import Lock
 
 
@@ -14,6 +16,7 @@ def main() -> None:
     folder, descriptor = Path(sys.argv[1]), int(sys.argv[2])
     os.set_inheritable(descriptor, False)
     try:
-        local.train(Lock(folder, descriptor), progress=False)
+        by = drive if records.read(folder).asked.workers > 1 else None
+        local.train(Lock(folder, descriptor), progress=False, by=by)
     except (TunebookError, KeyboardInterrupt) as error:
         sys.exit(str(error))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tunebook.backends.torch import frozen
+from tunebook.backends.torch import distributed, frozen
 from tunebook.backends.torch.device import choose_device, choose_precision
 from tunebook.core.errors import TunebookError
 from tunebook.core.noise import conditions
@@ -102,8 +102,8 @@ class TextToImage:
         return parts.skeleton(self.source.folder, self.denoiser)
 
     def build(self, settings: Settings, device: torch.device, dtype: torch.dtype) -> Any:
-        shards = self.source.weights(self.denoiser)
-        model = frozen.load(self.skeleton(), shards, device, dtype, settings.quantize)
+        files, shard = self.source.weights(self.denoiser), distributed.is_sharded(settings)
+        model = frozen.load(self.skeleton(), files, device, dtype, settings.quantize, shard)
         self.finish(model)
         return model
 

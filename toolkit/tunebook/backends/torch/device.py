@@ -12,7 +12,9 @@ from tunebook.core.errors import TunebookError
 def choose_device(name: str) -> torch.device:
     present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     present += ["mps"] * torch.backends.mps.is_available() + ["cpu"]
-    chosen = {"auto": present[0], "cuda": "cuda:0"}.get(name, name)
+    chosen = present[0] if name == "auto" else name
+    if name == "cuda" and torch.cuda.device_count():  # Ray sets each worker's own
+        chosen = f"cuda:{torch.cuda.current_device()}"
     if chosen not in present:
         raise TunebookError(
             f'device "{name}" is not available; torch finds {", ".join(present)}. '

@@ -1,5 +1,6 @@
 """Filling a model with its frozen weights, one at a time, and quantising each as it comes."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from torch import nn
 
 from tunebook.backends import weights
 from tunebook.backends.memory import trim
+from tunebook.backends.torch import distributed
 
 
 def load(
@@ -19,13 +21,21 @@ def load(
     device: torch.device,
     dtype: torch.dtype,
     bits: int | None,
+    shard: bool = False,
 ) -> nn.Module:
+    """With `shard`, each block is split among the workers once it is whole, so no device ever
+    holds the model."""
     shapes = {name: tuple(weight.shape) for name, weight in skeleton.state_dict().items()}
     precise = set(getattr(skeleton, "_keep_in_fp32_modules", None) or ())  # as diffusers keeps them
-    for name, file in weights.places(files, shapes).items():
+    places = weights.places(files, shapes)
+    # In the model's own order, a block's weights come together.
+    ending = defaultdict(list)
+    for path, block in distributed.blocks(skeleton) if shard else ():
+        ending[f"{path}.{list(block.state_dict())[-1]}"].append(block)
+    for name in shapes if shard else places:
         own = dtype if precise.isdisjoint(name.split(".")) else torch.float32
         # Opened for each weight, or the pages of a whole shard would stay mapped.
-        with safetensors.safe_open(file, "pt") as opened:
+        with safetensors.safe_open(places[name], "pt") as opened:
             weight = opened.get_tensor(name).to(device, own, copy=True)
         path, _, kind = name.rpartition(".")
         layer = skeleton.get_submodule(path)
@@ -33,6 +43,8 @@ def load(
             skeleton.set_submodule(path, QuantizedLinear(weight, layer.bias, bits))
         else:
             setattr(layer, kind, nn.Parameter(weight, requires_grad=False))
+        for block in ending[name]:
+            distributed.shard(block, device)
     return skeleton
 
 

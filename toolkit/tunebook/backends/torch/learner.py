@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from tunebook.backends import slices
+from tunebook.backends.torch import distributed
 from tunebook.backends.torch.device import (
     choose_device,
     choose_precision,
@@ -40,7 +41,10 @@ class TorchLearner:
             self._model.enable_gradient_checkpointing()
         # Evaluation mode throughout: dropout would be randomness that no step number decides.
         self._model.eval()
-        if self._device.type != "mps" and not settings.fps:  # a video model has no 2D convolutions
+        if distributed.is_sharded(settings):
+            with self._on_device():
+                distributed.shard(self._model, self._device)
+        elif self._device.type != "mps" and not settings.fps:  # video has no 2D convolutions
             self._model.to(memory_format=torch.channels_last)
         self._optimizer = torch.optim.AdamW(
             self._weights.values(),
@@ -57,6 +61,8 @@ class TorchLearner:
             "precision": self._precision,
             "quantize": str(self._settings.quantize),
             "micro_batch_size": str(self._settings.slice_size),
+            "workers": str(self._settings.workers),
+            "shard": str(distributed.is_sharded(self._settings)),
         }
 
     def step(self, batch: Arrays, rate: float) -> Outcome:
@@ -68,6 +74,8 @@ class TorchLearner:
                 # Over the whole batch, so that a short last slice weighs no more than its share.
                 ((loss * part["weight"]).sum() / self._settings.batch_size).backward()
                 losses.append(loss.detach())
+            if distributed.is_joined(self._settings):
+                distributed.sum_gradients(self._weights.values())
             limit = self._settings.max_grad_norm or math.inf
             norm = torch.nn.utils.clip_grad_norm_(self._weights.values(), limit)
             self._optimizer.param_groups[0]["lr"] = rate
@@ -135,7 +143,7 @@ class TorchLearner:
             raise TunebookError(
                 f"{self._device} ran out of memory with {self._settings.slice_size} examples at a "
                 "time; resume with a lower micro_batch_size, which leaves the batch the same, "
-                "with gradient_checkpointing, or with quantize"
+                "with gradient_checkpointing, with quantize, or with shard and several workers"
             ) from error
 
 

@@ -1,0 +1,154 @@
+"""Training a claimed run on Ray Train. This process holds the lock, and its workers train.
+
+It is always a background process: Ray takes over signals and logging, which a notebook or a script
+should keep.
+"""
+
+import os
+import secrets
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+
+from tunebook.core.config import Config
+from tunebook.core.errors import TunebookError
+from tunebook.launch import member, signals
+from tunebook.launch.local_ray import LOOPBACK, start_ray
+from tunebook.store import atomic, metrics, status
+from tunebook.store import record as records
+
+RESTARTS = 3
+_POSTS, _OWN_CACHE = ".ray", "_cache"
+_POLL_SECONDS, _GRACE_SECONDS = 0.2, 10
+_START_ATTEMPTS = 10  # of a minute each
+# Ray notices a lost worker by itself. This is only how long one may wait for another's encoding or
+# samples.
+_PATIENCE_SECONDS = 24 * 3600
+
+
+def drive(folder: Path) -> tuple[int, list[int]]:
+    """The step reached, and the signals received."""
+    config = records.read(folder).asked
+    shutil.rmtree(folder / _POSTS, ignore_errors=True)  # any worker of an earlier job now ends
+    post = folder / _POSTS / secrets.token_hex(8)
+    with atomic.writing(post):
+        post.mkdir(parents=True)
+    address = config.ray_address or os.environ.get("RAY_ADDRESS")
+    if address and address.startswith(("127.", "localhost")):
+        os.environ.update(LOOPBACK)
+    os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
+    status.write(
+        folder, "starting", f"Connecting to Ray at {address}" if address else "Starting Ray"
+    )
+    import ray
+
+    with signals.deferred() as received:
+        try:
+            _supervise(folder, post, lambda: _fit(config, address, post), received)
+        finally:
+            shutil.rmtree(folder / _POSTS, ignore_errors=True)
+            ray.shutdown()
+    return metrics.Log(folder).last_step(), received
+
+
+def _supervise(folder: Path, post: Path, fit: Callable[[], None], received: list[int]) -> None:
+    """Until the workers return or one fails. Stop needs no help from them while they start."""
+    ended: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            fit()
+            ended.set_result(None)
+        except BaseException as error:
+            ended.set_exception(error)
+        threading.Event().wait()  # Linux ends a cluster with the thread that started it
+
+    threading.Thread(target=run, daemon=True).start()
+    grace = _GRACE_SECONDS / _POLL_SECONDS
+    while grace > 0:
+        is_over = ended.done()
+        with suppress(FileNotFoundError):
+            raise TunebookError((post / member.FAILURE).read_text())
+        if is_over:
+            return ended.result()
+        if received:
+            (folder / status.STOP).touch()
+        state = status.last_word(folder)["state"]
+        if state == "starting" and (folder / status.STOP).exists():
+            shutil.rmtree(post, ignore_errors=True)
+            status.write(folder, "stopped")
+            return
+        grace -= state in ("stopped", "finished")
+        time.sleep(_POLL_SECONDS)
+
+
+def _fit(config: Config, address: str | None, post: Path) -> None:
+    import pyarrow.fs
+    from ray import train
+    from ray.train.torch import TorchConfig, TorchTrainer
+
+    from tunebook.launch import nodes
+
+    _connect(config, address)
+    folder, found = config.out, nodes.places(config)
+    on_gpu = found.resource == "GPU"
+    wanted = f"{config.workers} workers need a {found.resource} each"
+    if found.count < config.workers and not address:
+        raise TunebookError(
+            f'{wanted}, and this machine has {found.count}; lower `workers`, or set device to "cpu"'
+        )
+    shared = nodes.shared_cache(config, found.nodes, post)
+    note = f"The nodes do not share this machine's cache, so the run has its own, in {_OWN_CACHE}."
+    cache, notes = (shared, []) if shared else (folder / _OWN_CACHE, [note])
+    short = f"{wanted}, and the cluster has {found.count}" * (found.count < config.workers)
+    waiting = f"Waiting for nodes: {short}" if short else f"Starting {config.workers} workers"
+    status.write(folder, "starting", waiting)
+
+    orders = member.Orders(folder, post, cache, "cuda" if on_gpu else "cpu", notes)
+    trainer = TorchTrainer(
+        member.work,
+        train_loop_config={"orders": orders},
+        torch_config=TorchConfig(
+            "cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout_s=_PATIENCE_SECONDS
+        ),
+        scaling_config=train.ScalingConfig(
+            num_workers=config.workers,
+            use_gpu=on_gpu,
+            resources_per_worker={found.resource: found.each},
+        ),
+        run_config=train.RunConfig(
+            name="tunebook",
+            storage_path=str(post),
+            storage_filesystem=pyarrow.fs.LocalFileSystem(),
+            failure_config=train.FailureConfig(RESTARTS, controller_failure_limit=_START_ATTEMPTS),
+        ),
+    )
+    try:
+        trainer.fit()
+    except train.ControllerError as error:
+        raise TunebookError(f"Ray could not start the workers. {short or error}") from error
+    except train.TrainingFailedError as error:
+        raise TunebookError(
+            f"workers were lost {RESTARTS + 1} times, often a sign of too little memory. A resume "
+            f"goes on from the last checkpoint. {error}"
+        ) from error
+
+
+def _connect(config: Config, address: str | None) -> None:
+    import ray
+
+    if not address:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        start_ray(max(cores or 1, config.workers))
+        return
+    try:
+        ray.init(address)
+    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        raise TunebookError(
+            f"{address}: cannot join a Ray cluster there ({error}). Run this on one of its nodes, "
+            "or resume with another ray_address, or with none for a cluster on this machine"
+        ) from error
