@@ -55,7 +55,10 @@ def test_other_kinds_of_model_are_refused_by_name(configure, tmp_path):
         ({"resolution": 15}, "multiple of 2"),
         ({"backend": "mlx"}, 'backend "mlx"'),
         ({"resolution": 4096, "preview_count": 11}, "limit of 178 megapixels"),
-        ({"workers": 2}, "set workers to 1"),
+        ({"workers": 2, "backend": "mlx"}, "MLX trains in one process; set workers to 1"),
+        ({"workers": 2, "device": "cuda:1"}, "several workers cannot share device"),
+        ({"workers": 2, "shard": True, "quantize": 4}, "choose shard or quantize"),
+        ({"workers": 2, "ray_address": "ray://127.0.0.1:10001"}, "run this on a node"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(configure, changes, cause):

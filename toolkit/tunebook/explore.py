@@ -92,8 +92,9 @@ def adapters(*sources: Any) -> Instrument:
     if not sources:
         raise TunebookError("give a run, or some adapters to compare")
     opened = [_as_run(source) or as_adapter(source) for source in sources]
-    for run in (each for each in opened if isinstance(each, RunReader) and each._record().is_midi):
-        run.adapter().as_lora()  # raises, and says what it is instead
+    for run in (each for each in opened if isinstance(each, RunReader)):
+        if run._record().is_midi or run._record().is_keras:
+            run.adapter().as_lora()  # raises, and says what it is instead
     folders = [each.folder for each in opened if isinstance(each, RunReader)]
     if len(folders) == len(opened):
         return _shared(("adapters", *folders), lambda: adapter_diff(opened))

@@ -15,7 +15,7 @@ from tunebook.core.protocols import Arrays
 from tunebook.core.streams import Floats
 
 FORMAT = 1
-MIDI = "midi"  # the family whose weights are a whole model, with no LoRA layers
+MIDI, KERAS = "midi", "keras"  # the families whose weights are a whole model, with no LoRA layers
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +35,8 @@ class Adapter:
         model = self.base_model or "an unnamed model"
         if self.family == MIDI:
             return f"<Text-to-MIDI decoder for {model}: {size:,} weights>"
+        if self.family == KERAS:
+            return f"<Keras model {model}: {size:,} weights>"
         return f"<Adapter for {model}: {len(self.alphas)} layers, {size:,} weights>"
 
     def as_lora(self) -> Self:
@@ -43,6 +45,11 @@ class Adapter:
             raise TunebookError(
                 f"{self.name}: is a whole text-to-MIDI model, not a LoRA adapter; share its "
                 "checkpoint file, and play it with tunebook.midi.Composer"
+            )
+        if self.family == KERAS:
+            raise TunebookError(
+                f"{self.name}: is a whole Keras model, not a LoRA adapter; load it with "
+                "tunebook.keras.load_weights"
             )
         return self
 
@@ -86,7 +93,7 @@ class Adapter:
         except (ValueError, KeyError, AttributeError, safetensors.SafetensorError) as error:
             raise TunebookError(f"{name}: not a whole safetensors file ({error})") from error
         stray = adapter.weights.keys() ^ {layer + end for layer in adapter.alphas for end in (A, B)}
-        if stray and adapter.family != MIDI:
+        if stray and adapter.family not in (MIDI, KERAS):
             raise TunebookError(f"{name}: weights are missing or unknown, such as {min(stray)}")
         return adapter
 

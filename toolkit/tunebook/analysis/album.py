@@ -53,6 +53,8 @@ class Album:
                 raise TunebookError(f"{self.folder}: no such folder")
             self.is_framed = records.is_run(self.folder)
             self.run = as_run(source) if self.is_framed else None
+            if self.run:
+                self.run._record().refuse_keras("record of its examples")
             self.entries = shelf.of_run(self.run) if self.run else shelf.of_folder(self.folder)
         else:
             raise TunebookError(

@@ -15,7 +15,7 @@ from tunebook.store.record import Record
 # With another value for one of these, the same weights would have another fixed-noise loss.
 _MEASURED_BY = {"model", "quantize", "data", "held_out", "masks", "resolution", "guidance"}
 _MEASURED_BY |= {"prompt", "caption_variants", "seed"}
-_MEASURED_BY |= {"bars", "sequence_length", "held_out_share", "vocab"}
+_MEASURED_BY |= {"bars", "sequence_length", "held_out_share", "vocab", "loss"}
 
 Sources = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -46,6 +46,8 @@ def differences(runs: Sequence[RunReader]) -> dict[str, list[str]]:
     """Each setting that is not the same in all, in words, run by run. Files go by their content,
     so a run that came from another machine does not differ in its paths."""
     recorded = [run._record() for run in runs]
+    if any(each.is_keras for each in recorded):
+        return _keras_differences(recorded)
     defaults = {each.asked.model: each.defaults for each in recorded if each.defaults}
     prints = {each.asked.model: each.model_fingerprint for each in recorded if each.defaults}
     # A run that is waiting for its turn has no defaults yet, and will get its neighbours'.
@@ -70,6 +72,15 @@ def differences(runs: Sequence[RunReader]) -> dict[str, list[str]]:
         if any(value != values[0] for value in values) and not follows_rank:
             found[key] = _told_apart(words, values)
     return found
+
+
+def _keras_differences(recorded: Sequence[Record]) -> dict[str, list[str]]:
+    if not all(each.is_keras for each in recorded):
+        return {"model": [describe("model", each.asked.model) for each in recorded]}
+    keys = dict.fromkeys(key for each in recorded for key in each.facts)
+    values = {key: [each.facts.get(key) for each in recorded] for key in keys}
+    differing = (key for key in keys if len(set(values[key]) - {None}) > 1)
+    return {key: [describe(key, value) for value in values[key]] for key in differing}
 
 
 def incomparable(settings: Iterable[str]) -> list[str]:

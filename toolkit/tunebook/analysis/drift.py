@@ -38,6 +38,7 @@ def stamps(run: RunReader) -> tuple[tuple[int, Stamp], ...]:
 
 def drift(run: RunReader) -> Drift:
     """Over up to 16 checkpoints, of which three are in memory at a time."""
+    run._record().refuse_keras("adapter")
     return _drift(stamps(run))
 
 

@@ -29,6 +29,7 @@ class Rank:
 
 def ranking(run: RunReader, first: int | None = None, last: int | None = None) -> list[Rank]:
     """The pictures that these steps trained on, hardest first."""
+    run._record().refuse_keras("record of its examples")
     table, examples = run._log.table(), run._record().examples
     rows = between(table["step"], first, last)
     most = max(_DRAWS, _DRAWS_A_PICTURE * len(examples)) // max(table["example"].shape[1], 1) + 1

@@ -34,7 +34,11 @@ def claim(
     """
     _refuse_unsupported(config)
     folder = config.out
-    _refuse_foreign(folder)
+    refuse_foreign(folder)
+    if records.is_run(folder):
+        with suppress(records.DamagedError):
+            if records.read(folder).is_keras:
+                raise TunebookError(f"{folder}: holds a Keras run; choose another `out`")
     examples = survey(config, partial(medium, config))
     with ExitStack() as cleanup:
         try:
@@ -106,7 +110,7 @@ def _refuse_unsupported(config: Config) -> None:
         )
 
 
-def _refuse_foreign(folder: Path) -> None:
+def refuse_foreign(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise TunebookError(f"{folder}: is a file; `out` should be a new or empty folder")
     ours = records.is_run(folder) or checkpoints.listing(folder)

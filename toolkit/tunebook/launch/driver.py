@@ -17,7 +17,7 @@ from pathlib import Path
 from tunebook.core.config import Config
 from tunebook.core.errors import TunebookError
 from tunebook.launch import member, signals
-from tunebook.launch.local_ray import LOOPBACK, start_ray
+from tunebook.launch.local_ray import LOOPBACK, quieten, start_ray
 from tunebook.store import atomic, metrics, status
 from tunebook.store import record as records
 
@@ -41,6 +41,8 @@ def drive(folder: Path) -> tuple[int, list[int]]:
     if address and address.startswith(("127.", "localhost")):
         os.environ.update(LOOPBACK)
     os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
+    os.environ.setdefault("RAY_COLOR_PREFIX", "0")
+    quieten()
     status.write(
         folder, "starting", f"Connecting to Ray at {address}" if address else "Starting Ray"
     )

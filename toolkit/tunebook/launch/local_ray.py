@@ -17,11 +17,17 @@ def start_ray(cpus: int | None = None) -> str:
     require("ray", "A Ray cluster", "ray")
     if cpus is not None and cpus < 1:
         raise TunebookError(f"cpus is a whole number from 1 up, not {cpus}")
+    quieten()
     import ray
 
     if not ray.is_initialized():
         _start(cpus)
     return str(ray.get_runtime_context().gcs_address)
+
+
+def quieten() -> None:
+    """Without Ray's dashboard, Ray Train complains every second. Ray reads this when imported."""
+    os.environ.setdefault("RAY_DEDUP_LOGS_SKIP_REGEX", "Failed to query Ray Train Controller")
 
 
 def _start(cpus: int | None) -> None:

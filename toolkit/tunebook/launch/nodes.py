@@ -1,6 +1,7 @@
 """What a Ray cluster has to offer a run, and whether its machines can see the run's files."""
 
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,6 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from tunebook import __version__
 from tunebook.core.config import PATHS, Config
 from tunebook.core.errors import TunebookError
 from tunebook.store import atomic, cache
@@ -52,11 +52,12 @@ def shared_cache(config: Config, nodes: list[dict[str, Any]], marker: Path) -> P
         answers = _look(nodes, {"out": str(marker), **paths, "cache": str(witness)})
     finally:
         witness.unlink(missing_ok=True)
+    ours = sys.modules["tunebook"].__version__
     for node, (version, unseen) in zip(nodes, answers, strict=True):
         name = f"the Ray node {node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
-        if version != __version__:
+        if version != ours:
             has = f"Tunebook {version}" if version else "no Tunebook"
-            raise TunebookError(f"{name} has {has}; install {__version__} on every node")
+            raise TunebookError(f"{name} has {has}; install {ours} on every node")
         for key in (key for key in unseen if key != "cache"):
             raise TunebookError(
                 f"{getattr(config, key)}: {name} cannot see it. `{key}` must be on a filesystem "

@@ -51,6 +51,10 @@ def find_origin(source: Path, changes: Mapping[str, Any]) -> tuple[Config, Check
 
 def _revise(record: records.Record, changes: Mapping[str, Any]) -> Config:
     """Folders that lay inside the data go where it goes."""
+    if record.is_keras:
+        raise TunebookError(
+            f"{record.asked.out}: is a Keras run; call fit again with the same `out` to go on"
+        )
     old = relocate(record)
     new = revise(old, changes)
     inside = {

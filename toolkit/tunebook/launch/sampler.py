@@ -31,6 +31,7 @@ _IDLE_SECONDS = 600
 class Sampler:
     def __init__(self, record: Record, changes: Mapping[str, Any]) -> None:
         """With a run's model and preview settings, on whatever this machine has."""
+        record.refuse_keras("samples")
         require("torch", "Drawing samples", "torch", "diffusers", "peft")
         here = {"backend": None, "device": "auto", "prompt": record.trigger}
         if changes.keys() & {"resolution", "frames"}:  # which then shape a video model's samples

@@ -98,7 +98,18 @@ class Log:
         self._steps = _Rows(len(_NUMBERS) + 1)
         self._curves = {name: _Rows(2) for name in (*CURVES, "score")}
         self._parts = {name: _Rows(1) for name in CURVES}
+        self._named: dict[str, _Rows] = {}
         self._scored_data: int | None = None
+        self._scores_held_out = False
+
+    def numbers(self) -> dict[str, Curve]:
+        """Every curve that the log has, by name."""
+        table = self.table()
+        is_keras = len(table["step"]) and not table["example"].size
+        keys = [key for key in _NUMBERS[1:-1] if key != "grad_norm" or not is_keras]
+        curves = {key: (table["step"], table[key]) for key in keys}
+        curves |= {name: self.curve(name) for name in CURVES}
+        return curves | {name: each for name, each in self.named().items() if name not in curves}
 
     def table(self) -> Arrays:
         """Read-only floats with a row a training step: `step`, `loss`, `grad_norm`,
@@ -140,6 +151,12 @@ class Log:
             columns = self._parts[name].columns()
         return columns[0], columns[1:]
 
+    def named(self) -> dict[str, Curve]:
+        """A Keras model's other metrics, such as accuracy, at the end of each epoch."""
+        with self._guard:
+            self._catch_up()
+            return {name: (*rows.columns(),) for name, rows in self._named.items()}
+
     def by_step(self, name: str) -> dict[int, float]:
         steps, values = self.curve(name)
         return dict(zip(steps.astype(int).tolist(), values.tolist(), strict=True))
@@ -173,7 +190,9 @@ class Log:
                 self._tail = raw
 
     def _take(self, line: Line) -> None:
-        if "loss" in line:
+        if "loss" in line and "epoch" in line:  # Keras tells no more of a batch
+            self._steps.add([*(({"grad_norm": 0} | line)[key] for key in _NUMBERS), self._offset])
+        elif "loss" in line:
             examples, losses = line["example"], line["example_loss"]
             timesteps = [0] * len(examples) if "phrase" in line else line["timestep"]
             if len(examples) == len(timesteps) == len(losses) > 0:
@@ -184,7 +203,15 @@ class Log:
             if parts := line.get(f"{name}_parts"):
                 self._parts[name].add([line["step"], *parts])
         if "fixed_loss" in line:
-            if line.get("data") != self._scored_data:
-                self._curves["score"], self._scored_data = _Rows(2), line.get("data")
-            score = line.get("held_out_loss") or line["fixed_loss"]
+            self._score(line)
+        for name, value in dict(line.get("metrics", {})).items():
+            self._named.setdefault(name, _Rows(2)).add([line["step"], value])
+
+    def _score(self, line: Line) -> None:
+        is_held_out = "held_out_loss" in line  # Keras may validate only some epochs
+        if line.get("data") != self._scored_data or is_held_out > self._scores_held_out:
+            self._curves["score"], self._scored_data = _Rows(2), line.get("data")
+            self._scores_held_out = is_held_out
+        if is_held_out == self._scores_held_out:
+            score = line["held_out_loss" if is_held_out else "fixed_loss"]
             self._curves["score"].add([line["step"], score])

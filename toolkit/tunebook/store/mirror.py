@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 
 from tunebook.core.errors import TunebookError, require
-from tunebook.store import metrics, pictures
+from tunebook.store import pictures
 from tunebook.store.atomic import writing
 from tunebook.store.reader import RunReader
 
-_SCALARS = ("loss", "grad_norm", "learning_rate", "seconds")
 _SUFFIX = ".tunebook"
 _POLL_SECONDS = 2
 
@@ -77,10 +76,7 @@ class Mirror:
         self._cuts, self._written, self._sampled = cuts, dict[str, int](), set[int]()
 
     def _scalars(self) -> Iterator[Any]:
-        table = self._run._log.table()
-        curves = {name: (table["step"], table[name]) for name in _SCALARS}
-        curves |= {name: self._run._log.curve(name) for name in metrics.CURVES}
-        for name, (steps, values) in curves.items():
+        for name, (steps, values) in self._run._log.numbers().items():
             new, self._written[name] = slice(self._written.get(name, 0), None), len(steps)
             for step, moment, value in zip(*self._timed(steps[new]), values[new], strict=True):
                 yield _event(step, moment, tag=name, simple_value=value)

@@ -45,7 +45,7 @@ class RunReader:
     def metrics(self) -> Arrays:
         """A row a step: `step`, `loss`, `grad_norm`, `learning_rate` and `seconds`, each (steps,),
         and `example_loss` and `timestep`, each (steps, examples in a batch). A MIDI run has no
-        `timestep`."""
+        `timestep`, and a Keras run has only the numbers that Keras tells."""
         table = self._log.table()
         first = self._log.line(int(table["step"][0])) if len(table["step"]) else None
         # A diffusion model's timesteps are whole numbers, and a flow model's are not.
@@ -53,7 +53,9 @@ class RunReader:
             "step": int,
             "timestep": type((first or {}).get("timestep", [0.0])[0]),
         }
-        keys = _COLUMNS[:-1] if self._record().is_midi else _COLUMNS
+        keys: tuple[str, ...] = _COLUMNS[:-1] if self._record().is_midi else _COLUMNS
+        if self._record().is_keras:
+            keys = ("step", "loss", "learning_rate", "seconds")
         return {key: np.array(table[key], types.get(key, float), order="C") for key in keys}
 
     def dataframe(self) -> Any:
@@ -62,9 +64,7 @@ class RunReader:
         require("pandas", "A DataFrame", "pandas")
         import pandas as pd
 
-        table = self._log.table()
-        curves = {key: (table["step"], table[key]) for key in _COLUMNS[1:] if table[key].ndim == 1}
-        curves |= {name: self._log.curve(name) for name in metrics.CURVES}
+        curves = self._log.numbers()
         series = {key: pd.Series(y, index=x.astype(int)) for key, (x, y) in curves.items()}
         return pd.DataFrame(series).sort_index().rename_axis("step")
 
@@ -78,6 +78,7 @@ class RunReader:
 
     def batch(self, step: int) -> Any:
         """A `Batch` of pictures or clips, or a `PackedBatch` of phrases."""
+        self._record().refuse_keras("record of its batches")
         if line := self._log.line(step):
             make = songs.rebuild if "phrase" in line else rebuild
             return make(self.folder, self._record(), line)
@@ -120,6 +121,7 @@ class RunReader:
         return pictures.read(pictures.samples_path(self.folder, self._sampled(step)))
 
     def _sampled(self, step: int | None) -> int:
+        self._record().refuse_keras("samples")
         steps = self.sample_steps()
         chosen = max(steps, default=None) if step is None else step
         if chosen is None or chosen not in steps:

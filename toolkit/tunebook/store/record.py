@@ -8,14 +8,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from tunebook.adapters.adapter import MIDI
+from tunebook.adapters.adapter import KERAS, MIDI
 from tunebook.core.config import PATHS, Config, with_defaults
 from tunebook.core.errors import TunebookError
 from tunebook.core.schedule import Leg
 from tunebook.core.settings import Settings
 from tunebook.store import atomic
 
-FORMAT = 4
+FORMAT = 5
 NAME = "run.json"
 _MARK = "tunebook_format"  # the first key, which tells this run.json from any other tool's
 
@@ -60,6 +60,7 @@ class Record:
     model_variants: dict[str, str] = field(default_factory=dict)
     family: str | None = None
     start_fingerprint: str | None = None  # of the adapter in `start_from`
+    facts: dict[str, Any] = field(default_factory=dict)  # a Keras run's settings
     # Where the pictures were before the run moved, if their relative place exists too.
     former_paths: dict[str, str] = field(default_factory=dict)
 
@@ -71,6 +72,15 @@ class Record:
     def is_midi(self) -> bool:
         """Known from its files, so before its model has been read too."""
         return self.family == MIDI or any(example.notes for example in self.examples[:1])
+
+    @property
+    def is_keras(self) -> bool:
+        """Its user's own `fit` trains it, so it has curves and checkpoints, and nothing else."""
+        return self.family == KERAS
+
+    def refuse_keras(self, lacks: str) -> None:
+        if self.is_keras:
+            raise TunebookError(f"{self.asked.out}: is a Keras run, which has no {lacks}")
 
     @property
     def in_use(self) -> list[Example]:
@@ -98,6 +108,7 @@ class Record:
             "model_variants": self.model_variants,
             "family": self.family,
             "start_fingerprint": self.start_fingerprint,
+            "facts": self.facts,
             "active": self.active,
             "examples": [asdict(example) for example in self.examples],
         }
@@ -131,6 +142,7 @@ class Record:
                 model_variants=content["model_variants"],
                 family=content["family"],
                 start_fingerprint=content["start_fingerprint"],
+                facts=content.get("facts", {}),
                 former_paths={
                     key: content["config"][key]
                     for key in ("data", "held_out", "masks")

@@ -30,6 +30,7 @@ def plot_checkpoints(
     """Four prompts and seeds a page, from the base model and up to five steps, the best marked.
     Under each sample is the training picture that is most like it."""
     run = as_run(run)
+    run._record().refuse_keras("samples")
     best, rows = run.best_step(), labels(run)
     steps = columns(run, first_step, last_step)
     shown = style.paged(list(enumerate(rows)), page, PAGE)

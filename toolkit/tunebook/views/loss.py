@@ -31,7 +31,7 @@ def draw_loss(panel: style.Panel, run: RunReader) -> None:
     ):
         style.chart(axes, title, "step", said.loss)
         axes.set_xlim(-0.02 * total, 1.02 * total)
-        axes.set_ylim(bottom=0, top=1.08 * axes.get_ylim()[1])
+        style.from_zero(axes, 1.08 if axes is fixed else 1.2)
 
 
 def draw_fixed(
@@ -50,7 +50,7 @@ def draw_fixed(
         steps, losses = steps[rows], losses[rows]
         if len(steps):
             change = (
-                f" ({losses[-1] / losses[0] - 1:+z.0%})" if len(steps) > 1 and losses[0] else ""
+                f" ({losses[-1] / losses[0] - 1:+z.0%})" if len(steps) > 1 and losses[0] > 0 else ""
             )
             axes.plot(
                 *decimate(steps, losses),
@@ -64,7 +64,9 @@ def draw_fixed(
         axes.axhline(bigram, color=style.VERMILION, linestyle="--", linewidth=1, label=label)
     if axes.lines:
         axes.legend(
-            loc="upper right" if run._record().is_midi else "lower left", frameon=False, fontsize=9
+            loc="lower left" if files in ("pictures", "clips") else "upper right",
+            frameon=False,
+            fontsize=9,
         )
 
 
@@ -75,5 +77,4 @@ def draw_training(axes: Axes, table: Arrays, rows: slice, window: int) -> None:
         axes.plot(*raw, color=style.GREY, linewidth=0.8, label="each step")
         mean = smoothed(steps, losses, window, rows)
         axes.plot(*mean, color=style.BLUE, label=f"mean of the last {window:,}")
-        axes.set_ylim(top=1.1 * float(raw[1].max()) or None)  # room for the legend
         axes.legend(loc="upper right", frameon=False, fontsize=9, ncols=2)

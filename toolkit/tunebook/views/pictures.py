@@ -21,6 +21,7 @@ _MOST_ITEMS = 18
 def plot_samples(run: RunLike, last_step: int | None = None) -> Figure:
     """The same seeds at up to eight steps, from the first to `last_step`, by default the latest."""
     run = as_run(run)
+    run._record().refuse_keras("samples")
     figure = style.figure(samples_height(run))
     draw_samples(figure, run, last_step)
     return figure

@@ -72,6 +72,8 @@ def page(run: RunReader) -> str:
             "Is the data right?": lambda _: iter([image(dataset.plot_dataset(run), "The songs")]),
             "Settings": _settings,
         }
+    if run._record().is_keras:
+        sections = {"Is it learning?": _learning, "Settings": _settings}
     for title, section in sections.items():
         parts.append(f"<h2>{title}</h2>")
         try:
@@ -100,7 +102,7 @@ def _learning(run: RunReader) -> Iterator[str]:
     if run._record().is_midi:
         yield image(plot_columns(run), "Loss by column")
     curves = run._log.table()
-    if len(curves["step"]):
+    if curves["example"].size:
         batch = run.batch(int(curves["step"][curves["loss"].argmax()]))
         yield text("The step with the highest training loss:")
         yield image(batch_figure(run, batch), f"The batch of step {batch.step}")
@@ -146,5 +148,6 @@ def _adapter(run: RunReader) -> Iterator[str]:
 
 
 def _settings(run: RunReader) -> Iterator[str]:
-    values = ((key, value) for key, value in run.config if value is not None)
+    settings = run._record().facts or dict(run.config)
+    values = ((key, value) for key, value in settings.items() if value is not None)
     yield table(("key", "value"), ((key, in_words(key, value)) for key, value in values))

@@ -69,6 +69,8 @@ def runs_figure(every: Sequence[RunReader], chosen: Sequence[int], x: str, log: 
 
 
 def _headline(settings: dict[str, list[str]], count: int) -> str:
+    if "loss" in settings:
+        return "These runs have different losses, which do not compare"
     if keys := incomparable(settings):
         return f"These runs differ in {', '.join(keys)}, so compare their samples, not their losses"
     if settings:

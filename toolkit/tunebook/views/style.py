@@ -76,6 +76,12 @@ def note(drawn: Figure, top: float, text: str, color: str = "black") -> None:
     drawn.text(0.005, 1 - top / drawn.get_figheight(), text, color=color, **literal())
 
 
+def from_zero(axes: Axes, room: float) -> None:
+    """Show zero, and leave room above for a legend. A Keras loss may be negative."""
+    low, high = min(axes.dataLim.y0, 0), max(axes.dataLim.y1, 0)
+    axes.set_ylim(1.05 * low, low + room * (high - low) or 1)
+
+
 def chart(axes: Axes, title: str, xlabel: str, ylabel: str) -> None:
     axes.set_title(title, loc="left", fontweight="bold", **literal(10.5))
     axes.set(xlabel=xlabel, ylabel=ylabel)

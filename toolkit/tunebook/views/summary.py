@@ -33,11 +33,13 @@ def duration(seconds: float) -> str:
 def summary_figure(run: RunReader) -> Figure:
     """What stands in for the dashboard where widgets do not run."""
     status = run.status
-    heights = [loss.HEIGHT, pictures.samples_height(run)]
+    has_samples = not run._record().is_keras
+    heights = [loss.HEIGHT, pictures.samples_height(run)][: 1 + has_samples]
     figure = style.figure(sum(heights) + 0.3)
     title = f"{run.folder.name}: {describe(status)}. {cause(status)}".removesuffix(". ")
     style.heading(figure, style.shorten(title, 100))
-    grid = figure.add_gridspec(2, 1, height_ratios=heights)
+    grid = figure.add_gridspec(len(heights), 1, height_ratios=heights)
     loss.draw_loss(figure.add_subfigure(grid[0]), run)
-    pictures.draw_samples(figure.add_subfigure(grid[1]), run)
+    if has_samples:
+        pictures.draw_samples(figure.add_subfigure(grid[1]), run)
     return figure

@@ -52,42 +52,69 @@ def training_figure(
         raise TunebookError(f"first_step {first} comes after last_step {last}")
     table, figure = run._log.table(), style.figure(7.2)
     rows = between(table["step"], first, last)
-    panels = figure.subplot_mosaic("aa;bc;de", height_ratios=[2.5, 2.3, 1.6])
-    training, fixed, timestep, gradient, rate = panels.values()
+    is_keras = run._record().is_keras
+    layout = "aa;bc;ee" if is_keras else "aa;bc;de"
+    panels = figure.subplot_mosaic(layout, height_ratios=[2.5, 2.3, 1.6])
+    training, fixed, timestep, rate = (panels[letter] for letter in "abce")
 
     loss.draw_training(training, table, rows, smoothing or window_for(rows.stop - rows.start))
     loss.draw_fixed(fixed, run, first, last)
     if run._record().is_midi:
         draw_columns(timestep, run)
+    elif is_keras:
+        _draw_metrics(timestep, run)
     else:
         _draw_by_timestep(timestep, table, rows)
-    for axes, key in ((gradient, "grad_norm"), (rate, "learning_rate")):
-        axes.plot(
-            *decimate(table["step"][rows], table[key][rows]),
-            color=style.BLUE,
-            linewidth=1,
-            marker="." * (rows.stop - rows.start < 4),
-        )
-    if limit := run.config.max_grad_norm:
-        gradient.axhline(limit, color=style.VERMILION, linewidth=1, label=f"clipped to {limit:g}")
-        gradient.legend(loc="upper right", frameon=False, fontsize=9, borderaxespad=0)
-    spikes = [*_ring(training, 6), *_ring(gradient, 3)] if rows.stop > rows.start else []
+    _draw_column(rate, table, rows, "learning_rate")
+    spikes = _ring(training, 6) if rows.stop > rows.start else []
+    if gradient := panels.get("d"):
+        spikes += _draw_gradient(gradient, table, rows, run.config.max_grad_norm)
 
     said = words.of(run)
     title = f"Training loss: a ringed spike is often just {said.spike}"
     style.chart(training, title, "step", said.loss)
     style.chart(fixed, f"Loss on {said.fixed}: falling means learning", "step", said.loss)
-    style.chart(gradient, "Gradient norm: spikes jolt the weights", "step", "before clipping")
     style.chart(rate, "Learning rate: the size of each step", "step", "rate")
     start, end = first or 0, max(run._log.last_step() if last is None else last, (first or 0) + 1)
-    for axes in (training, fixed, gradient, rate):
+    for axes in (each for each in panels.values() if each is not timestep or is_keras):
         axes.set_xlim(start - 0.02 * (end - start), end + 0.02 * (end - start))
-        if log and axes is not rate and axes.dataLim.y1 > 0:
+        if log and axes not in (rate, timestep) and axes.dataLim.y1 > 0:
             axes.set_yscale("log")
             axes.set_ylim(axes.dataLim.minposy / 1.5, axes.dataLim.y1 * 4)
         else:
-            axes.set_ylim(0, 1.3 * max(axes.dataLim.y1, 0) or 1)
+            style.from_zero(axes, 1.3)
     return figure, spikes
+
+
+def _draw_column(axes: Axes, table: Arrays, rows: slice, key: str) -> None:
+    points = decimate(table["step"][rows], table[key][rows])
+    axes.plot(*points, color=style.BLUE, linewidth=1, marker="." * (rows.stop - rows.start < 4))
+
+
+def _draw_gradient(axes: Axes, table: Arrays, rows: slice, limit: float | None) -> list[Spike]:
+    _draw_column(axes, table, rows, "grad_norm")
+    if limit:
+        axes.axhline(limit, color=style.VERMILION, linewidth=1, label=f"clipped to {limit:g}")
+        axes.legend(loc="upper right", frameon=False, fontsize=9, borderaxespad=0)
+    style.chart(axes, "Gradient norm: spikes jolt the weights", "step", "before clipping")
+    return _ring(axes, 3) if rows.stop > rows.start else []
+
+
+def _draw_metrics(axes: Axes, run: RunReader) -> None:
+    curves = run._log.named()
+    names = list(dict.fromkeys(name.removeprefix("val_") for name in curves))
+    for name, colour in zip(names, style.PALETTE, strict=False):
+        for own, dashes in ((name, "-"), (f"val_{name}", "--")):
+            if own in curves:
+                steps, values = curves[own]
+                label = f"{style.shorten(own, 30).lstrip('_')}: {values[-1]:.3g}"
+                look = {"color": colour, "linestyle": dashes, "marker": "." * (len(steps) < 60)}
+                axes.plot(*decimate(steps, values), label=label, **look)  # type: ignore[arg-type]
+    title = "Metrics by epoch: dashed is held out" if names else "The model has no other metrics"
+    style.chart(axes, title, "step", "value")
+    if names:
+        for entry in axes.legend(frameon=False, fontsize=9).get_texts():
+            entry.set_parse_math(False)
 
 
 def _ring(axes: Axes, most: int) -> list[Spike]:

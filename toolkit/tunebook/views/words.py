@@ -1,4 +1,4 @@
-"""What figures call a run's things, which differ between diffusion and MIDI."""
+"""What figures call a run's things, which differ between diffusion, MIDI and Keras."""
 
 from dataclasses import dataclass, replace
 
@@ -30,9 +30,18 @@ SONGS = Words(
     ranked="",
     hard="Free timing and varied velocity are hard; repeats are easy.",
 )
+KERAS = Words(
+    file="example",
+    loss="loss",
+    fixed="whole epochs",
+    training="varies with the batch",
+    spike="a hard batch",
+)
 
 
 def of(run: RunReader) -> Words:
     if run._record().is_midi:
         return SONGS
+    if run._record().is_keras:
+        return KERAS
     return replace(PICTURES, file="clip") if run.config.fps else PICTURES

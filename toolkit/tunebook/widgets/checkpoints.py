@@ -17,6 +17,7 @@ from tunebook.widgets.panels import Plot
 
 def checkpoint_picker(run: RunReader, sample: Callable[[Sequence[int]], object]) -> Instrument:
     """`sample` stores the samples of some steps in the run."""
+    run._record().refuse_keras("samples")
     zoom, pager, plot = controls.Zoom(), controls.Pager(checkpoints.PAGE), Plot("checkpoints")
     nearest, note = controls.checkbox("nearest picture", True), w.HTML()
     fill = controls.button(

@@ -26,6 +26,7 @@ class Dashboard(w.VBox):  # type: ignore[misc]
         self, run: RunReader, *, stop: Callable[[], object], resume: Callable[[], object]
     ) -> None:
         self._run = run
+        self._is_keras = run._record().is_keras
         self._feed = Feed(lambda may_draw: self.refresh(figures=may_draw), polls=True)
         self._refreshing = threading.Lock()
         self._complaint = ""  # why the last button press failed
@@ -35,6 +36,9 @@ class Dashboard(w.VBox):  # type: ignore[misc]
         self.progress = w.FloatProgress(max=1, layout={"flex": "1"})
         self.stop_button = self._button("Stop", "stop", "Save a checkpoint, then stop", stop)
         self.resume_button = self._button("Resume", "play", "Go on from the last save", resume)
+        if self._is_keras:
+            self.stop_button.tooltip = "Finish the epoch, save a checkpoint, then stop"
+            self.resume_button.tooltip = "Call fit again to go on"
         self.loss, self.samples, self.batch = Plot("loss"), Plot("samples"), Plot("batch")
         self.players = Players()
         self.samples_picker = StepPicker("Samples up to step", self._feed.wake)
@@ -88,7 +92,7 @@ class Dashboard(w.VBox):  # type: ignore[misc]
         self.progress.value = status.step / (status.steps or 1)
         self.progress.bar_style = _BAR_STYLES.get(status.state, "")
         self.stop_button.disabled = status.state not in ("starting", "running")
-        self.resume_button.disabled = status.alive or status.state == "finished"
+        self.resume_button.disabled = status.alive or status.state == "finished" or self._is_keras
         if status.state in ("starting", "running"):
             self._complaint = ""
         is_bad = self._complaint or status.state in ("failed", "killed")
@@ -105,5 +109,5 @@ class Dashboard(w.VBox):  # type: ignore[misc]
         self.samples.show(shown, partial(plot_samples, run, step) if sampled else None)
         self.players.show(shown, None if step is None else partial(sample_players, run, step))
 
-        step = self.batch_picker.choose(run._log.table()["step"])
+        step = self.batch_picker.choose([] if self._is_keras else run._log.table()["step"])
         self.batch.show((cuts, step), partial(plot_batch, run, step) if step else None)

@@ -78,6 +78,7 @@ class _Batches:
 
 
 def batch_viewer(run: RunReader, step: int | None) -> Instrument:
+    run._record().refuse_keras("record of its batches")
     batches = _Batches(run, step)
     title = f"Batch viewer of {run.folder.name}"
     return Instrument(title, batches.children, batches.update, [run])
@@ -90,8 +91,8 @@ def loss_explorer(run: RunReader) -> Instrument:
     rings = [w.Button().add_class("tunebook-spike") for _ in range(_MOST_SPIKES)]
     for ring in rings:
         ring.on_click(lambda pressed: batches.pick(int(pressed.description.split()[-1])))
-    plot.frame.children += tuple(rings)
     spikes: list[Spike] = []
+    has_batches = not run._record().is_keras
 
     def update() -> None:
         asked = *zoom.choose(run._log.last_step()), smoothing.value, log.value
@@ -100,7 +101,10 @@ def loss_explorer(run: RunReader) -> Instrument:
             figure, spikes[:] = training_figure(run, *asked)
             return figure
 
-        if plot.show((run._log.position(), asked), draw):
+        is_new = plot.show((run._log.position(), asked), draw)
+        if not has_batches:
+            return
+        if is_new:
             for ring, spike in zip(rings, [*spikes, *[None] * _MOST_SPIKES], strict=False):
                 _place(ring, spike)
         batches.update()
@@ -109,7 +113,10 @@ def loss_explorer(run: RunReader) -> Instrument:
             (ring.add_class if is_picked else ring.remove_class)("tunebook-picked")
 
     hint = w.HTML(_CSS + "Click a ringed spike to see its batch.")
-    children = [controls.row(zoom.slider, smoothing, log), plot.box, hint, *batches.children]
+    children = [controls.row(zoom.slider, smoothing, log), plot.box]
+    if has_batches:
+        plot.frame.children += tuple(rings)
+        children += [hint, *batches.children]
     return Instrument(f"Loss explorer of {run.folder.name}", children, update, [run])
 
 
@@ -121,6 +128,7 @@ def _place(ring: w.Button, spike: Spike | None) -> None:
 
 
 def picture_ranking(run: RunReader) -> Instrument:
+    run._record().refuse_keras("record of its examples")
     zoom, pager, plot = controls.Zoom(), controls.Pager(ranking_view.PAGE), Plot("ranking")
     show = controls.dropdown("Show", ["hardest first", "easiest first", "flagged"], 170)
     pager.restart_on(show)

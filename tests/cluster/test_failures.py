@@ -1,0 +1,99 @@
+"""A run on a cluster of two nodes, when things go wrong."""
+
+import os
+import signal
+
+import nbformat
+import pytest
+import ray
+from nbclient import NotebookClient
+
+import tunebook as tb
+from tests.helpers import assert_same_bits, logged_steps, save_config, until
+
+
+def is_free():
+    return ray.available_resources().get("CPU") == 2
+
+
+def follower(run):
+    """The process of the worker that does not write."""
+    import psutil  # Ray brings it
+
+    names = {
+        each.pid: " ".join(each.info["cmdline"] or ()) for each in psutil.process_iter(["cmdline"])
+    }
+    job = psutil.Process(run.status.pid).environ()["RAY_JOB_ID"]
+    (other,) = (
+        pid
+        for pid, name in names.items()
+        if name.startswith("ray::RayTrainWorker")
+        and pid != run.status.pid
+        and psutil.Process(pid).environ()["RAY_JOB_ID"] == job
+    )
+    return other
+
+
+def test_a_killed_worker_costs_no_bit(cluster, configure):
+    keys = {"workers": 2, "ray_address": cluster.address, "steps": 60, "checkpoint_every": 10}
+    keys |= {"evaluate_every": 20, "preview_every": 20}
+    straight = tb.fit(configure("straight", **keys), progress=False)
+    log = (straight.folder / "train.log").read_text()
+    assert "node_rank=0" in log
+    assert "node_rank=1" in log
+
+    run = tb.start(configure(**keys))
+    until(lambda: logged_steps(run.folder) > 12, 300)
+    os.kill(follower(run), signal.SIGKILL)
+    run.wait(600, progress=False)
+    assert "A worker was lost, and the run went on from step" in run.status.message
+    assert_same_bits(run, straight)
+    assert not (run.folder / ".ray").exists()
+    until(is_free)
+
+
+def test_an_exception_in_one_worker_reaches_the_notebook(cluster, configure, tmp_path):
+    config = configure("poisoned", workers=2, ray_address=cluster.address)
+    cell = f"import tunebook as tb; tb.fit({str(save_config(config, tmp_path / 'c.json'))!r})"
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell)])
+    NotebookClient(notebook, timeout=400, allow_errors=True).execute()
+    error = notebook.cells[0].outputs[-1]
+    assert error.ename == "TunebookError"
+    assert " of 2 failed:" in error.evalue
+    assert error.evalue.rstrip().endswith("ZeroDivisionError: a fault on one node")
+    run = tb.Run(config.out)
+    assert (run.status.state, list(run.checkpoints())) == ("failed", [2])
+    assert (run.folder / "train.log").read_text().count("Attempting to start") == 1
+    until(is_free)
+
+
+def test_a_folder_that_a_node_cannot_see_is_named(cluster, configure):
+    if not cluster.private:
+        pytest.skip("this system allows no mount namespace")
+    config = configure(out=cluster.private / "run", workers=2, ray_address=cluster.address)
+    with pytest.raises(tb.TunebookError, match="cannot see it. `out` must be on a filesystem"):
+        tb.fit(config, progress=False)
+
+
+def test_a_cache_that_a_node_cannot_see_is_not_used(
+    cluster, configure, cache, monkeypatch, tmp_path
+):
+    from tunebook.launch import nodes
+
+    if not cluster.private:
+        pytest.skip("this system allows no mount namespace")
+    config = configure(workers=2)
+    assert nodes.shared_cache(config, ray.nodes(), tmp_path) == cache
+    monkeypatch.setenv("TUNEBOOK_CACHE", str(cluster.private / "cache"))
+    assert nodes.shared_cache(config, ray.nodes(), tmp_path) is None
+    (cluster.private / "photos").mkdir()
+    with pytest.raises(tb.TunebookError, match=r"photos: the Ray node .* `data` must be"):
+        nodes.shared_cache(configure(data=cluster.private / "photos"), ray.nodes(), tmp_path)
+
+
+def test_a_run_that_waits_for_nodes_says_so_and_can_be_stopped(cluster, configure):
+    run = tb.start(configure(workers=3, ray_address=cluster.address))
+    until(lambda: "3 workers need a CPU each, and the cluster has 2" in run.status.message)
+    run.stop()
+    assert (run.status.state, run.status.step) == ("stopped", 0)
+    until(is_free)

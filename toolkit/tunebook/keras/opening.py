@@ -1,0 +1,86 @@
+"""Taking charge of a Keras run's folder, and setting the model where the run left off."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tunebook.adapters.adapter import KERAS
+from tunebook.core.config import Config
+from tunebook.core.errors import TunebookError, warn
+from tunebook.keras import variables
+from tunebook.launch.claim import refuse_foreign
+from tunebook.store import atomic, checkpoints, history, lock, status
+from tunebook.store import record as records
+from tunebook.store.checkpoints import Checkpoint
+from tunebook.store.record import Record
+
+_ADVICE = "Put it back as it was, or train from the start in a new `out`"
+
+
+def claim(
+    folder: Path, model: Any, facts: dict[str, Any], keep: int | None
+) -> tuple[lock.Lock, Record, Checkpoint | None]:
+    """The lock, the record, and the checkpoint that the model now has the state of, if any."""
+    refuse_foreign(folder)
+    config = Config(model="-", data=folder, out=folder, keep_checkpoints=keep)
+    record = Record(config.model_copy(update={"model": model.name}), family=KERAS, facts=facts)
+    with ExitStack() as cleanup:
+        held = cleanup.enter_context(lock.acquire(folder))
+        point = checkpoints.newest(folder)
+        earlier = point.record if point else records.is_run(folder) and records.read(folder)
+        if earlier and not earlier.is_keras:
+            raise TunebookError(f"{folder}: holds a run that is not of Keras; choose another `out`")
+        if point:
+            _refuse_other_run(folder, point.record.facts, facts, model)
+            resume(model, point)
+            kept = {"learning_rate": point.record.facts["learning_rate"]}
+            record = replace(record, facts=point.record.facts | facts | kept)
+        atomic.sweep(folder)
+        (folder / status.STOP).unlink(missing_ok=True)
+        step = point.step if point else 0
+        if aside := history.rewind(folder, earlier or record, step):
+            warn(f"{folder}: going back to step {step}; what came after it is kept in {aside}")
+        cleanup.pop_all()
+    return held, record, point
+
+
+def resume(model: Any, point: Checkpoint) -> None:
+    try:
+        variables.restore(model, point.state, str(point.path))
+    except TunebookError as error:
+        raise TunebookError(f"{error}. {_ADVICE}" if model.variables else str(error)) from None
+
+
+def _refuse_other_run(folder: Path, old: dict[str, Any], new: dict[str, Any], model: Any) -> None:
+    keys = ["optimizer", "loss", "batches"]
+    if not np.asarray(getattr(model.optimizer, "iterations", 0)):  # or a callback has changed it
+        keys.append("learning_rate")
+    changed = [
+        f"{key} was {old[key]} and is now {new[key]}"
+        for key in keys
+        if old.get(key) and new.get(key) and old[key] != new[key]
+    ]
+    if changed:
+        raise TunebookError(
+            "\n  ".join([f"{folder}: holds a different run", *changed]) + f"\n{_ADVICE}"
+        )
+
+
+def begin_at(model: Any, epoch: int | None) -> None:
+    """Have `fit` start at an epoch, through the hooks that Keras's own BackupAndRestore uses. None
+    takes that back."""
+    if not variables.is_legacy(model):
+        model._initial_epoch = epoch
+    else:
+        model._training_state = None if epoch is None else _Counters(epoch)
+
+
+class _Counters:
+    def __init__(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def maybe_load_initial_counters_from_ckpt(self, *_: object, **__: object) -> tuple[int, int]:
+        return self._epoch, 0
