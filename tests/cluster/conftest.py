@@ -1,15 +1,13 @@
 """These tests start Ray or load TensorFlow. `make cluster` runs them, within tools/offline."""
 
 import os
-import socket
 import subprocess
 import sys
-from contextlib import ExitStack
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+import tunebook as tb
 from tests.helpers import until
 
 # On the second node, reading the inputs of a run called "poisoned" fails once it has begun.
@@ -20,6 +18,17 @@ def refuse(event, arguments):
         if os.path.exists(path.split("/inputs/")[0] + "/_checkpoints"):
             raise ZeroDivisionError("a fault on one node")
 sys.addaudithook(refuse)
+"""
+
+# `ray start --address` runs only with a switch under which Ray looks for a route to the outside.
+JOIN = """
+import sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+own = {"num_cpus": 1, "resources": {"TPU": 0}, "object_store_memory": 200_000_000}
+own |= {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": 0}
+node = Node(RayParams(gcs_address=sys.argv[1], **own), head=False)
+sys.stdin.read()
 """
 
 
@@ -43,23 +52,12 @@ def cluster(tmp_path_factory):
 
     private, hooks = tmp_path_factory.mktemp("private"), tmp_path_factory.mktemp("hooks")
     (hooks / "sitecustomize.py").write_text(POISON)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    address, apart = f"127.0.0.1:{port}", hiding(private)
-    start = [Path(sys.executable).with_name("ray"), "start", "--block", "--num-cpus=1"]
-    start += ['--resources={"TPU": 0}', "--object-store-memory=200000000"]
-    start += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
-
-    with ExitStack() as cleanup:
-        cleanup.enter_context(pytest.MonkeyPatch.context()).setenv("RAY_AUTH_TOKEN", "a test's own")
-
-        def node(command, **environment):
-            process = cleanup.enter_context(subprocess.Popen(command, env=os.environ | environment))
-            cleanup.callback(process.terminate)
-
-        node([*start, "--head", f"--port={port}", "--include-dashboard=false"])
-        node([*apart, *start, f"--address={address}"], PYTHONPATH=str(hooks))
-        ray.init(address, log_to_driver=False)
-        cleanup.callback(ray.shutdown)
-        until(lambda: ray.cluster_resources().get("CPU") == 2)
-        yield SimpleNamespace(address=address, private=private if apart else None)
+    address, apart = tb.start_ray(1), hiding(private)
+    command = [*apart, sys.executable, "-c", JOIN, address]
+    environment = os.environ | {"PYTHONPATH": str(hooks)}
+    try:
+        with subprocess.Popen(command, stdin=subprocess.PIPE, env=environment):
+            until(lambda: ray.cluster_resources().get("CPU") == 2)
+            yield SimpleNamespace(address=address, private=private if apart else None)
+    finally:
+        ray.shutdown()

@@ -16,7 +16,6 @@ from tunebook.launch import member
 from tunebook.launch.claim import claim
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
-MEASURED = ("loss", "grad_norm", "example_loss", "fixed_loss", "fixed_loss_parts", "held_out_loss")
 
 
 def train_all(given):
@@ -101,8 +100,10 @@ def assert_alike(ours, alone, rounding):
     assert ours.status.state == "finished"
     for line, expected in zip(curve(ours), curve(alone), strict=True):
         for key in expected.keys() - {"row", "offset"}:  # MIDI is packed a slice at a time
-            close = pytest.approx(expected[key], rel=rounding) if key in MEASURED else expected[key]
-            assert line[key] == close, key
+            is_measured = "loss" in key or key == "grad_norm"
+            assert line[key] == (
+                pytest.approx(expected[key], rel=rounding) if is_measured else expected[key]
+            )
     # At the first step the weights are the same, so the losses differ only if the noise does.
     first = (run.metrics()["example_loss"][0] for run in (ours, alone))
     assert next(first) == pytest.approx(next(first), rel=rounding / 100)

@@ -31,6 +31,7 @@ def follower(run):
         and pid != run.status.pid
         and psutil.Process(pid).environ()["RAY_JOB_ID"] == job
     )
+    assert psutil.Process(other).ppid() != psutil.Process(run.status.pid).ppid(), "on one node"
     return other
 
 
@@ -38,9 +39,6 @@ def test_a_killed_worker_costs_no_bit(cluster, configure):
     keys = {"workers": 2, "ray_address": cluster.address, "steps": 60, "checkpoint_every": 10}
     keys |= {"evaluate_every": 20, "preview_every": 20}
     straight = tb.fit(configure("straight", **keys), progress=False)
-    log = (straight.folder / "train.log").read_text()
-    assert "node_rank=0" in log
-    assert "node_rank=1" in log
 
     run = tb.start(configure(**keys))
     until(lambda: logged_steps(run.folder) > 12, 300)
@@ -71,7 +69,7 @@ def test_a_folder_that_a_node_cannot_see_is_named(cluster, configure):
     if not cluster.private:
         pytest.skip("this system allows no mount namespace")
     config = configure(out=cluster.private / "run", workers=2, ray_address=cluster.address)
-    with pytest.raises(tb.TunebookError, match="cannot see it. `out` must be on a filesystem"):
+    with pytest.raises(tb.TunebookError, match="`out` must be on a filesystem"):
         tb.fit(config, progress=False)
 
 

@@ -149,10 +149,11 @@ def test_a_keras_3_export_loads_as_its_graph(tmp_path):
 def mirrored(given):
     """The second worker dies in the third epoch, once."""
     import tensorflow as tf
+    import tf_keras
 
     with tf.distribute.MultiWorkerMirroredStrategy().scope():
-        layers = tf.keras.layers
-        model = tf.keras.Sequential(
+        layers = tf_keras.layers
+        model = tf_keras.Sequential(
             [layers.Input((3,)), layers.BatchNormalization(), layers.Dense(1)]
         )
         model.compile("adam", "mse")
@@ -162,7 +163,7 @@ def mirrored(given):
             given["died"].touch()
             os._exit(1)
 
-    callbacks = [tf.keras.callbacks.LambdaCallback(on_epoch_begin=die)]
+    callbacks = [tf_keras.callbacks.LambdaCallback(on_epoch_begin=die)]
     model.fit(X, Y, 8, 4, 0, [*callbacks, ReportCheckpointCallback(out=given["out"])])
 
 

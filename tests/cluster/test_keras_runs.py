@@ -62,7 +62,7 @@ def test_an_interrupted_fit_goes_on_to_the_same_bits(keras, tmp_path):
     def halving():
         return keras.callbacks.LearningRateScheduler(lambda _, rate: float(rate) / 2)
 
-    def interrupt(batch, _):
+    def interrupt(batch, logs):
         if tb.Run(tmp_path / "run").status.step == 10:
             raise KeyboardInterrupt
 
@@ -88,7 +88,7 @@ def test_an_interrupted_fit_goes_on_to_the_same_bits(keras, tmp_path):
 
 def test_stop_finishes_the_epoch_and_an_early_stop_ends_the_run(keras, tmp_path):
     press = keras.callbacks.LambdaCallback(
-        on_batch_end=lambda *_: tb.Run(tmp_path).stop(wait=False)
+        on_batch_end=lambda batch, logs: tb.Run(tmp_path).stop(wait=False)
     )
     fit(build(keras), tmp_path, 9, press)
     run = tb.Run(tmp_path)
@@ -104,7 +104,7 @@ def test_stop_finishes_the_epoch_and_an_early_stop_ends_the_run(keras, tmp_path)
 
 def test_another_run_is_never_overwritten(keras, tmp_path, configure):
     fit(build(keras), out := tmp_path / "keras", 1)
-    before = {path: raw for path, raw in snapshot(out).items()}
+    before = snapshot(out)
     for changes, cause in [
         ({"width": 5}, "is of another model"),
         ({"rate": 0.1}, "learning_rate was 0.05 and is now 0.1"),
@@ -145,7 +145,7 @@ def test_a_dataset_of_unknown_length_in_several_steps_at_a_time(keras, tmp_path)
 
 def test_runs_are_compared_by_their_settings_and_a_negative_loss_shows(keras, tmp_path):
     for rate in (0.01, 0.1):
-        fit(build(keras, rate=rate, loss="cosine_similarity"), tmp_path / str(rate), 2)
+        fit(build(keras, rate=rate, loss=lambda a, b: (a - b) ** 2 - 99), tmp_path / str(rate), 2)
     assert "These runs differ only in learning_rate" in words(tb.views.plot_runs(tmp_path))
     lowest = tb.Run(tmp_path / "0.1").metrics()["loss"].min()
     assert tb.views.plot_loss(tmp_path / "0.1").axes[1].get_ylim()[0] <= lowest < 0
@@ -160,7 +160,8 @@ assert "tensorflow" not in sys.modules
 import keras, numpy as np, tunebook as tb
 model = keras.Sequential([keras.layers.Dense(1)])
 model.compile("sgd", "mse")
-model.fit(np.ones((2, 1)), np.ones(2), callbacks=[ReportCheckpointCallback(out=sys.argv[1])], verbose=0)
+callbacks = [ReportCheckpointCallback(out=sys.argv[1])]
+model.fit(np.ones((2, 1)), np.ones(2), callbacks=callbacks, verbose=0)
 print(tb.Run(sys.argv[1]).status.state)
 """
     assert python(code, tmp_path) == "finished\n"

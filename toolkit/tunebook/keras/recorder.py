@@ -1,8 +1,6 @@
 """One call of `fit`, written as a run folder: a line a batch, and a checkpoint an epoch."""
 
-import inspect
 import math
-import sys
 import threading
 import time
 import traceback
@@ -155,17 +153,22 @@ class Recorder:
     def _watch(self) -> None:
         """Keras tells no callback of an error or an interrupt. In a notebook, whose process lives
         on, the run would stay locked; so a thread looks for `fit` to have returned."""
-        thread = threading.get_ident()
-        fits = [frame for frame in _stack(inspect.currentframe()) if frame.f_code.co_name == "fit"]
+        callers = (frame for frame, _ in traceback.walk_stack(None))
+        fit = next((frame for frame in callers if frame.f_code.co_name == "fit"), None)
 
-        def watch() -> None:
-            while self._lock and fits[0] in _stack(sys._current_frames().get(thread)):
+        def watch(frame: FrameType) -> None:
+            while self._lock and _is_running(frame):
                 time.sleep(_POLL_SECONDS)
             self._close("stopped", "An error or an interrupt ended fit. Call it again to go on.")
 
-        if fits:
-            threading.Thread(target=watch, name="tunebook-fit", daemon=True).start()
+        if fit:
+            threading.Thread(target=watch, args=[fit], name="tunebook-fit", daemon=True).start()
 
 
-def _stack(frame: FrameType | None) -> list[FrameType]:
-    return [each for each, _ in traceback.walk_stack(frame)] if frame else []
+def _is_running(frame: FrameType) -> bool:
+    """Walking another thread's stack would race with it."""
+    try:
+        frame.clear()
+    except RuntimeError:
+        return True
+    return False

@@ -36,8 +36,9 @@ def blocks(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 
 def _is_block(module: nn.Module) -> bool:
-    """A lone layer is too small to be worth a message of its own."""
-    return len(list(module.parameters())) > 2 and not isinstance(module, nn.ModuleList)
+    """A lone layer, with LoRA or without, is too small to be worth a message of its own."""
+    own = [name for name, _ in module.named_parameters() if "lora_" not in name]
+    return len(own) > 2 and not isinstance(module, nn.ModuleList)
 
 
 def shard(model: nn.Module, device: torch.device) -> None:
