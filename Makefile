@@ -7,7 +7,7 @@ export PATH := $(BIN):$(PATH)
 # A test of a small model cannot use two cores, so each core gets tests of its own.
 PYTEST := OMP_NUM_THREADS=1 "$(BIN)/pytest" -n auto --maxprocesses=4 --dist=loadgroup
 
-.PHONY: setup demo lab test quick lint gpu notebooks bench
+.PHONY: setup demo lab test quick cluster lint gpu notebooks bench
 
 setup: $(READY)
 
@@ -26,6 +26,11 @@ lab: $(READY)
 # Everything. Needs Chromium, ffmpeg, OpenBLAS and g++, and downloads two small models once.
 test: lint
 	$(PYTEST)
+	$(MAKE) cluster
+
+# The tests that start Ray or load TensorFlow, where they can reach nothing outside.
+cluster: $(READY)
+	tools/offline env $(PYTEST) tests/cluster
 
 # The tests that need no browser or download, and little waiting.
 quick: $(READY)
@@ -48,7 +53,8 @@ gpu: $(READY)
 notebooks: $(READY)
 	rm -rf build/notebooks
 	for notebook in notebooks/*.ipynb; do \
-	  "$(BIN)/python" tools/render.py $$notebook build/notebooks || exit; \
+	  case $$notebook in *scale_out*|*keras*) within=tools/offline;; *) within=;; esac; \
+	  $$within "$(BIN)/python" tools/render.py $$notebook build/notebooks || exit; \
 	done
 	cp build/notebooks/*.ipynb notebooks/
 
@@ -57,5 +63,6 @@ bench: $(READY)
 	"$(BIN)/python" benchmarks/memory.py
 	"$(BIN)/python" benchmarks/instruments.py
 	"$(BIN)/python" benchmarks/video.py
+	tools/offline "$(BIN)/python" benchmarks/scale_out.py
 	"$(BIN)/pip" install --quiet --constraint constraints.txt --editable ".[bench]"
 	"$(BIN)/python" benchmarks/midi.py

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -22,7 +23,7 @@ ROOT = Path(__file__).parents[1]
 FIXTURES = Path(__file__).parent / "fixtures"
 PRETRAINED = "google/ddpm-cifar10-32"
 FAMILIES = ("sd15", "sdxl", "flux-dev", "flux-schnell", "flux2-klein")
-FRAMEWORKS = ("torch", "diffusers", "peft", "transformers", "mlx", "tensorflow", "ray")
+FRAMEWORKS = ("torch", "diffusers", "peft", "transformers", "mlx", "tensorflow", "keras", "ray")
 VIDEO_FAMILIES = ("ltx-video", "wan")
 # On a CPU, MLX compiles its kernels into a folder that two processes cannot fill at once.
 ON_MLX = [pytest.mark.slow, pytest.mark.xdist_group("mlx")]
@@ -127,6 +128,12 @@ def python(code, *arguments, **options):
     done = subprocess.run(command, capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def nbval(source, folder):
+    options = ["--nbval-lax", "--nbval-current-env", "--nbval-cell-timeout=1200"]
+    command = [sys.executable, "-m", "pytest", *options, shutil.copy(source, folder)]
+    subprocess.run(command, check=True, cwd=folder)
 
 
 @contextmanager

@@ -1,5 +1,4 @@
 import re
-import shutil
 import subprocess
 import sys
 
@@ -9,7 +8,7 @@ import pytest
 from PIL import Image
 
 import tunebook as tb
-from tests.helpers import ROOT
+from tests.helpers import ROOT, nbval
 from tunebook.store.songs import baseline
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -28,12 +27,6 @@ def distances(samples, photos):
     """From each sample to the nearest photo: root mean square, in levels out of 255."""
     gaps = samples[:, None].astype(float) - photos[None]
     return np.sqrt(np.square(gaps).mean(axis=(2, 3, 4))).min(axis=1)
-
-
-def nbval(source, folder):
-    options = ["--nbval-lax", "--nbval-current-env", "--nbval-cell-timeout=1200"]
-    command = [sys.executable, "-m", "pytest", *options, shutil.copy(source, folder)]
-    subprocess.run(command, check=True, cwd=folder)
 
 
 @pytest.mark.slow

@@ -37,6 +37,14 @@ def _offline():
     assert os.environ.get("TUNEBOOK_OFFLINE"), "run these with `make cluster`"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One process starts the two nodes, and runs all the tests that need them."""
+    for item in items:
+        if "cluster" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("cluster"))
+
+
 def hiding(folder):
     """The start of a command that sees the folder empty, if the system allows that."""
     script = ["sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', str(folder)]

@@ -84,7 +84,7 @@ def test_two_workers_train_as_one_does(cluster, configure, tune, film, rehearse,
     alone = {name: tb.fit(config, progress=False) for name, config in cases.items()}
     for (name, shard), config in shared.items():
         print(name, shard)
-        assert_alike(tb.Run(config.out), alone[name], 3e-2 if name == "wan" else 1e-3)
+        assert_alike(tb.Run(config.out), alone[name], 1e-2 if name == "wan" else 1e-4)
         post = orders[name, shard].post
         first, second = (json.loads((post / f"{rank}.json").read_text()) for rank in (0, 1))
         if name != "midi":
@@ -106,12 +106,15 @@ def assert_alike(ours, alone, rounding):
             )
     # At the first step the weights are the same, so the losses differ only if the noise does.
     first = (run.metrics()["example_loss"][0] for run in (ours, alone))
-    assert next(first) == pytest.approx(next(first), rel=rounding / 100)
-    trained = (
-        {k: w for k, w in run.adapter().weights.items() if "lora_A" not in k}
-        for run in (ours, alone)
-    )
-    assert distance(*trained) < 10 * rounding
+    assert next(first) == pytest.approx(next(first), rel=rounding / 10)
+    assert distance(learnt(ours), learnt(alone)) < 10 * rounding
     assert ours.sample_steps() == alone.sample_steps()
-    for step in alone.sample_steps():
+    for step in alone.sample_steps()[: 1 if alone.config.bars else None]:  # rounding flips a token
         assert np.abs(ours._stills(step).astype(int) - alone._stills(step)).mean() < 0.5
+
+
+def learnt(run):
+    """LoRA's B begins at zero. Of a whole model, the change since its first checkpoint."""
+    first, last = run.adapter(min(run.checkpoints())).weights, run.adapter().weights
+    of_b = {name: weight for name, weight in last.items() if "lora_B" in name}
+    return of_b or {name: weight - first[name] for name, weight in last.items()}

@@ -1,6 +1,7 @@
 """A run on a cluster of two nodes, when things go wrong."""
 
 import os
+import re
 import signal
 
 import nbformat
@@ -61,7 +62,8 @@ def test_an_exception_in_one_worker_reaches_the_notebook(cluster, configure, tmp
     assert error.evalue.rstrip().endswith("ZeroDivisionError: a fault on one node")
     run = tb.Run(config.out)
     assert (run.status.state, list(run.checkpoints())) == ("failed", [2])
-    assert (run.folder / "train.log").read_text().count("Attempting to start") == 1
+    started = re.findall(r"pid=(\d+)\) world_rank", (run.folder / "train.log").read_text())
+    assert len(set(started)) == 2, "the workers were started again"
     until(is_free)
 
 

@@ -5,8 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from tunebook.adapters.adapter import KERAS
 from tunebook.core.config import Config
 from tunebook.core.errors import TunebookError, warn
@@ -56,7 +54,8 @@ def resume(model: Any, point: Checkpoint) -> None:
 
 def _refuse_other_run(folder: Path, old: dict[str, Any], new: dict[str, Any], model: Any) -> None:
     keys = ["optimizer", "loss", "batches"]
-    if not np.asarray(getattr(model.optimizer, "iterations", 0)):  # or a callback has changed it
+    # A callback may have changed the rate of a model that has trained.
+    if not variables.number(getattr(model.optimizer, "iterations", 0)):
         keys.append("learning_rate")
     changed = [
         f"{key} was {old[key]} and is now {new[key]}"

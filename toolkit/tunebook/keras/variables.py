@@ -19,7 +19,12 @@ def is_legacy(model: Any) -> bool:
 
 def learning_rate(optimizer: Any) -> float:
     rate = getattr(optimizer, "learning_rate", 0)
-    return float(np.asarray(rate(optimizer.iterations) if callable(rate) else rate))
+    return number(rate(optimizer.iterations) if callable(rate) else rate)
+
+
+def number(value: Any) -> float:
+    """NumPy cannot read a variable that is mirrored among workers."""
+    return float(value.numpy() if hasattr(value, "numpy") else value)
 
 
 def describe(model: Any) -> dict[str, Any]:
@@ -80,9 +85,9 @@ def _of_optimizer(model: Any) -> list[Any]:
 def _arrays(variables: Sequence[Any]) -> Arrays:
     """Numbered, since Keras names the same layer differently each time that it is made."""
     arrays = {}
-    for number, variable in enumerate(variables):
+    for at, variable in enumerate(variables):
         array = np.array(variable.numpy(), order="C")
-        name = f"{number:06d} {getattr(variable, 'path', variable.name)}"
+        name = f"{at:06d} {getattr(variable, 'path', variable.name)}"
         arrays[name] = array if array.dtype.isbuiltin == 1 else array.astype(np.float32)
     return arrays
 
