@@ -14,7 +14,7 @@ import pytest
 
 import tunebook as tb
 from tests.helpers import FRAMEWORKS, ROOT, python, save_config, serving
-from tunebook import midi
+from tunebook import keras, midi
 
 
 @pytest.mark.slow
@@ -44,6 +44,8 @@ def test_the_docs_list_every_public_name_and_config_key():
     assert [name for name in dir(tb.Run) if name[0] != "_" and f"run.{name}" not in api] == []
     page = (ROOT / "docs/midi.md").read_text()
     assert [name for name in midi.__all__ if f"`{name}" not in page] == []
+    page = (ROOT / "docs/keras.md").read_text()
+    assert [name for name in keras.__all__ if name not in page] == []
     assert set(re.findall(r"^\| `(\w+)` \|", keys, re.MULTILINE)) == set(tb.Config.model_fields)
 
 

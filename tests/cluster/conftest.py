@@ -1,5 +1,6 @@
 """These tests start Ray or load TensorFlow. `make cluster` runs them, within tools/offline."""
 
+import importlib
 import os
 import subprocess
 import sys
@@ -43,6 +44,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "cluster" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("cluster"))
+
+
+@pytest.fixture(params=["keras", "tf_keras"])
+def keras(request):
+    return importlib.import_module(request.param)
 
 
 def hiding(folder):

@@ -4,13 +4,14 @@ import os
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from ray import cloudpickle, train
 
 import tunebook as tb
-from tests.cluster.test_keras_runs import X, Y, build, keras, same  # noqa: F401
+from tests.cluster.test_keras_runs import X, Y, build, same
 from tunebook.keras import ReportCheckpointCallback, TensorflowCheckpoint, load_weights
 from tunebook.keras.callback import EVENTS
 
@@ -26,7 +27,7 @@ def reports(monkeypatch):
     return found
 
 
-def test_every_event_reports_as_often_as_keras_has_it(keras, reports):  # noqa: F811
+def test_every_event_reports_as_often_as_keras_has_it(keras, reports):
     model, counted = build(keras), {}
     heard = {
         f"on_{e}": lambda *_, e=e, **__: counted.update({e: counted.get(e, 0) + 1}) for e in EVENTS
@@ -49,7 +50,7 @@ def test_every_event_reports_as_often_as_keras_has_it(keras, reports):  # noqa: 
         ({"error": "mae"}, {"error": 2}),
     ],
 )
-def test_a_checkpoint_comes_with_the_chosen_metrics(keras, reports, chosen, expected):  # noqa: F811
+def test_a_checkpoint_comes_with_the_chosen_metrics(keras, reports, chosen, expected):
     callback = ReportCheckpointCallback("epoch_end", "train_batch_end", chosen)
     callback.model = build(keras)
     callback.on_train_batch_end(0, {"loss": 1, "mae": 2})
@@ -59,7 +60,7 @@ def test_a_checkpoint_comes_with_the_chosen_metrics(keras, reports, chosen, expe
     assert not os.path.exists(reports[1][1].path)
 
 
-def test_what_is_unknown_is_named(keras):  # noqa: F811
+def test_what_is_unknown_is_named(keras):
     with pytest.raises(tb.TunebookError, match=r"checkpoint_on: .* 'epoch_ned'; .* are epoch_end"):
         ReportCheckpointCallback("epoch_ned")
     with pytest.raises(tb.TunebookError, match=r"report_metrics_on: .* 'step'"):
@@ -68,6 +69,25 @@ def test_what_is_unknown_is_named(keras):  # noqa: F811
         build(keras).fit(X, Y, verbose=0, callbacks=[ReportCheckpointCallback(metrics="acc")])
     with pytest.raises(tb.TunebookError, match="outside a Ray Train worker; give it `out`"):
         build(keras).fit(X, Y, verbose=0, callbacks=[ReportCheckpointCallback()])
+
+
+def test_validation_may_skip_epochs_and_a_finished_run_still_reports(
+    keras, reports, tmp_path, monkeypatch
+):
+    context = SimpleNamespace(get_world_rank=lambda: 0, get_world_size=lambda: 1)
+    monkeypatch.setattr(train, "get_context", lambda: context)
+    callbacks = [ReportCheckpointCallback(metrics="val_loss", out=tmp_path)]
+    options = {
+        "validation_data": (X, Y),
+        "validation_freq": 2,
+        "callbacks": callbacks,
+        "verbose": 0,
+    }
+    (loss,) = build(keras).fit(X, Y, epochs=2, **options).history["val_loss"]
+    with pytest.warns(tb.TunebookWarning, match="has finished"):
+        build(keras).fit(X, Y, epochs=2, **options)
+    assert [metrics for metrics, _ in reports] == [{}, {"val_loss": loss}, {"val_loss": loss}]
+    assert reports[-1][1] is not None
 
 
 def checkpoints_of(model, folder, **options):
@@ -88,7 +108,7 @@ class Tripwire:
         return os.mkdir, (self.path,)
 
 
-def test_each_format_loads_with_custom_objects_and_unpickles_nothing(keras, tmp_path):  # noqa: F811
+def test_each_format_loads_with_custom_objects_and_unpickles_nothing(keras, tmp_path):
     class Doubling(keras.layers.Layer):
         def call(self, x):
             return 2 * x
@@ -110,7 +130,7 @@ def test_each_format_loads_with_custom_objects_and_unpickles_nothing(keras, tmp_
         tripped.rmdir()
 
 
-def test_stored_code_runs_only_when_asked(keras, tmp_path):  # noqa: F811
+def test_stored_code_runs_only_when_asked(keras, tmp_path):
     model = keras.Sequential([keras.Input((3,)), keras.layers.Lambda(lambda x: -x, (3,))])
     for checkpoint in checkpoints_of(model, tmp_path):
         with pytest.raises(tb.TunebookError, match="is Python code; if you trust it"):
@@ -119,7 +139,7 @@ def test_stored_code_runs_only_when_asked(keras, tmp_path):  # noqa: F811
         assert checkpoint.get_preprocessor() is None
 
 
-def test_a_bad_file_is_named(keras, tmp_path):  # noqa: F811
+def test_a_bad_file_is_named(keras, tmp_path):
     (model := build(keras)).save_weights(weights := str(tmp_path / "a.weights.h5"))
     whole = TensorflowCheckpoint.from_model(model, path=tmp_path / "cut")
     (file := Path(whole.path, "model.keras")).write_bytes(file.read_bytes()[:999])

@@ -1,21 +1,18 @@
 """The callback with `out`, in Keras 3 and in tf-keras."""
 
-import importlib
+import os
+import shutil
+from contextlib import suppress
 
 import numpy as np
 import pytest
 
 import tunebook as tb
-from tests.helpers import python, snapshot, until, words
+from tests.helpers import FIXTURES, python, snapshot, until, words
 from tunebook.keras import ReportCheckpointCallback, load_weights
 
 X = np.random.default_rng(0).standard_normal((40, 3)).astype(np.float32)
 Y = X @ np.float32([[1], [-2], [0.5]])
-
-
-@pytest.fixture(params=["keras", "tf_keras"])
-def keras(request):
-    return importlib.import_module(request.param)
 
 
 def build(keras, width=4, rate=0.05, loss="mse", **options):
@@ -108,6 +105,7 @@ def test_another_run_is_never_overwritten(keras, tmp_path, configure):
     for changes, cause in [
         ({"width": 5}, "is of another model"),
         ({"rate": 0.1}, "learning_rate was 0.05 and is now 0.1"),
+        ({"rate": keras.optimizers.schedules.CosineDecay(0.1, 9)}, r"is now CosineDecay\(0.1, 9"),
         ({"loss": "mae"}, "loss was mse and is now mae"),
     ]:
         with pytest.raises(tb.TunebookError, match=cause):
@@ -149,6 +147,80 @@ def test_runs_are_compared_by_their_settings_and_a_negative_loss_shows(keras, tm
     assert "These runs differ only in learning_rate" in words(tb.views.plot_runs(tmp_path))
     lowest = tb.Run(tmp_path / "0.1").metrics()["loss"].min()
     assert tb.views.plot_loss(tmp_path / "0.1").axes[1].get_ylim()[0] <= lowest < 0
+
+
+def test_what_adapt_has_learnt_is_restored_or_checked(keras, tmp_path):
+    import tensorflow as tf
+
+    def make(texts, values):
+        words, scale = keras.layers.TextVectorization(), keras.layers.Normalization()
+        words.adapt(texts), scale.adapt(values)
+        inputs = [keras.Input((), dtype="string"), keras.Input((3,))]
+        meaning = keras.layers.Embedding(9, 3)(words(inputs[0]))[:, 0]
+        model = keras.Model(inputs, keras.layers.Dense(1)(meaning + scale(inputs[1])))
+        model.compile("sgd", "mse")
+        return model
+
+    inputs, callbacks = [tf.constant(["a", "b"] * 20), X], [ReportCheckpointCallback(out=tmp_path)]
+    (model := make(["a b"], 5 * X + 1)).fit(inputs, Y, callbacks=callbacks, verbose=0)
+    (fresh := make(["a b"], X)).predict(inputs, verbose=0)
+    load_weights(fresh, tmp_path)
+    assert np.array_equal(fresh.predict(inputs, verbose=0), model.predict(inputs, verbose=0))
+    with pytest.raises(tb.TunebookError, match="another vocabulary"):
+        load_weights(make(["a c"], X), tmp_path)
+    with pytest.raises(tb.TunebookError, match="vocabulary was"):
+        make(["a c"], X).fit(inputs, Y, epochs=2, callbacks=callbacks, verbose=0)
+
+
+def test_a_model_with_its_own_step_and_optimizer(keras, tmp_path):
+    import tensorflow as tf
+
+    class Own(keras.Sequential):
+        def train_step(self, data):
+            return {"loss": tf.reduce_mean(data[1])}
+
+    def make():
+        model = Own([keras.Input((3,)), keras.layers.Dense(1)])
+        model.compile()
+        model.critic = keras.optimizers.Adam()
+        return model
+
+    fit(make(), tmp_path, 1, validation_freq=9)
+    with pytest.warns(tb.TunebookWarning, match="not of critic"):
+        fit(make(), tmp_path, 2, validation_freq=9)
+    means = Y[:32].reshape(4, 8).mean(1).tolist()
+    assert tb.Run(tmp_path).metrics()["loss"] == pytest.approx(means * 2, abs=1e-6)
+
+
+def test_a_rate_set_between_calls_is_kept_and_a_child_keeps_no_lock(keras, tmp_path):
+    def share_the_lock(logs):
+        descriptors = [int(name) for name in os.listdir("/dev/fd")]
+        inode = (tmp_path / ".lock").stat().st_ino
+        for descriptor in descriptors:
+            with suppress(OSError):
+                copies.extend([os.dup(descriptor)] if os.fstat(descriptor).st_ino == inode else [])
+
+    copies = []
+    fit(
+        model := build(keras),
+        tmp_path,
+        1,
+        keras.callbacks.LambdaCallback(on_train_end=share_the_lock),
+    )
+    model.optimizer.learning_rate.assign(0.25)
+    (tmp_path / "run.json").write_text("damaged")
+    fit(model, tmp_path, 2)
+    assert tb.Run(tmp_path).metrics()["learning_rate"][-1] == 0.25
+    os.close(copies[0])
+
+
+def test_a_stored_run_goes_on_to_where_it_went_then(keras, tmp_path):
+    stored = tb.Run(FIXTURES / "format_5" / keras.__name__)
+    copy = tb.Run(shutil.copytree(stored, tmp_path / "copy"))
+    copy.checkpoints()[8].unlink()
+    with pytest.warns(tb.TunebookWarning, match="going back to step 4"):
+        assert fit(build(keras), copy, 2).epoch == [1]
+    assert copy.held_out_loss() == pytest.approx(stored.held_out_loss(), rel=1e-3)
 
 
 def test_it_needs_neither_ray_nor_torch(tmp_path):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 from pathlib import Path
 
@@ -46,6 +47,14 @@ def test_it_stops_at_ctrl_c_and_goes_on_with_another_worker_count(configure, tmp
     alone = tb.fit(configure("alone", **keys), progress=False)
     assert [line["timestep"] for line in curve(run)] == [line["timestep"] for line in curve(alone)]
     assert distance(run.adapter().weights, alone.adapter().weights) < 1e-4
+
+
+def test_an_address_where_nothing_listens_is_named(configure):
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unheard.getsockname()[1]}"
+        with pytest.raises(tb.TunebookError, match=f"{address}: cannot join .*refused"):
+            tb.fit(configure(workers=2, ray_address=address), progress=False)
 
 
 def test_gpus_that_this_machine_lacks_are_refused(configure):

@@ -1,11 +1,14 @@
 import importlib.util
 import shutil
+import threading
+import time
 
 import pytest
 
 import tunebook as tb
-from tests.helpers import save_photo, save_pipeline, snapshot
+from tests.helpers import assert_same_bits, save_photo, save_pipeline, snapshot, step_line, until
 from tunebook import models
+from tunebook.store import lock, metrics
 
 
 @pytest.mark.parametrize(
@@ -94,3 +97,18 @@ def test_a_missing_framework_names_the_extra(configure, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda n: None if n == "peft" else find(n))
     with pytest.raises(tb.TunebookError, match=r'needs peft; .*"torch" extra'):
         tb.start(configure())
+
+
+def test_a_resume_waits_for_the_worker_of_a_driver_that_died(configure, stopped_at):
+    run, straight = stopped_at(configure(), 2), tb.fit(configure("straight"))
+    (post := run.folder / lock.POSTS / "job").mkdir(parents=True)
+    held = lock.acquire_as_worker(run.folder)
+
+    def orphan():
+        with held:
+            until(lambda: not post.exists())
+            time.sleep(0.5)
+            metrics.append(run.folder, step_line(3))
+
+    threading.Thread(target=orphan).start()
+    assert_same_bits(tb.resume(run), straight)

@@ -122,6 +122,8 @@ def test_a_stored_run_shows_in_every_view_without_its_data(stored, tmp_path):
     if run.config.bars:  # a MIDI run has no LoRA to draw
         of_lora = V.plot_drift, V.plot_diff, V.plot_spectrum
         plots = [V.plot_columns, *(plot for plot in plots if plot not in of_lora)]
+    if run._record().is_keras:
+        plots = [V.plot_loss, V.plot_training, V.plot_runs]
     for plot in plots:
         figure = plot(str(run.folder))
         assert any(axes.images or axes.lines or axes.collections for axes in figure.axes), plot

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tunebook.core.errors import TunebookError, require, suggest
-from tunebook.keras import workers
+from tunebook.keras import calling, workers
 from tunebook.keras.recorder import Recorder
 
 _STAGES = ("epoch", "train", "test", "predict", "train_batch", "test_batch", "predict_batch")
@@ -67,6 +67,8 @@ class ReportCheckpointCallback:
         if recorder := self._recorder:
             self._recorder = None
             recorder.train_end()
+            if recorder.is_over:  # or Ray's result would have no checkpoint
+                self._report("epoch_end", recorder.last_logs(), is_whole=False)
         self._report("train_end", logs)
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
@@ -89,10 +91,12 @@ class ReportCheckpointCallback:
             self._recorder.batch_end(batch, _numbers(logs))
         self._report("train_batch_end", logs)
 
-    def _report(self, event: str, logs: Logs = None) -> None:
+    def _report(self, event: str, logs: Logs = None, *, is_whole: bool = True) -> None:
         if event not in self._report_on:
             return
-        metrics = self._chosen(event, logs or {})
+        if logs and is_whole and "predict" not in event:
+            self._refuse_unknown(event, logs)
+        metrics = self._chosen(logs or {})
         if self._out and not workers.ray_context():
             return
         require("ray", "Without `out`, ReportCheckpointCallback", "ray", "pyarrow")
@@ -109,15 +113,19 @@ class ReportCheckpointCallback:
     def _report_batch(self, event: str, batch: int, logs: Logs = None) -> None:
         self._report(event, logs)
 
-    def _chosen(self, event: str, logs: Mapping[str, Any]) -> dict[str, Any]:
-        if self._metrics is None:
-            return _numbers(logs)
-        for name in self._metrics.values():
-            # Validation comes only at an epoch's end, and some events have no metrics at all.
-            is_later = name.removeprefix("val_") in logs and event != "epoch_end"
-            if logs and name not in logs and not is_later and "predict" not in event:
+    def _refuse_unknown(self, event: str, logs: Mapping[str, Any]) -> None:
+        for name in (self._metrics or {}).values():
+            if name in logs:
+                continue
+            # Validation comes only at an epoch's end, and maybe not at each one's.
+            is_early = event != "epoch_end" or calling.skips_validation()
+            if not (is_early and name.removeprefix("val_") in logs):
                 known = ", ".join(logs)
                 raise TunebookError(f"Keras has no metric {name!r} at {event}; it has {known}")
+
+    def _chosen(self, logs: Mapping[str, Any]) -> dict[str, Any]:
+        if self._metrics is None:
+            return _numbers(logs)
         found = {key: logs[name] for key, name in self._metrics.items() if name in logs}
         return {key: np.asarray(value).tolist() for key, value in found.items()}
 

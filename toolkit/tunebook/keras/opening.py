@@ -8,20 +8,20 @@ from typing import Any
 from tunebook.adapters.adapter import KERAS
 from tunebook.core.config import Config
 from tunebook.core.errors import TunebookError, warn
-from tunebook.keras import variables
+from tunebook.keras import settings, variables
 from tunebook.launch.claim import refuse_foreign
 from tunebook.store import atomic, checkpoints, history, lock, status
 from tunebook.store import record as records
 from tunebook.store.checkpoints import Checkpoint
 from tunebook.store.record import Record
 
-_ADVICE = "Put it back as it was, or train from the start in a new `out`"
+_ADVICE = "Put it back as it was, or choose a new `out`; load_weights can carry the weights over"
 
 
 def claim(
     folder: Path, model: Any, facts: dict[str, Any], keep: int | None
 ) -> tuple[lock.Lock, Record, Checkpoint | None]:
-    """The lock, the record, and the checkpoint that the model now has the state of, if any."""
+    """The lock, the record, and the checkpoint to go on from, if any. Changes nothing."""
     refuse_foreign(folder)
     config = Config(model="-", data=folder, out=folder, keep_checkpoints=keep)
     record = Record(config.model_copy(update={"model": model.name}), family=KERAS, facts=facts)
@@ -33,16 +33,16 @@ def claim(
             raise TunebookError(f"{folder}: holds a run that is not of Keras; choose another `out`")
         if point:
             _refuse_other_run(folder, point.record.facts, facts, model)
-            resume(model, point)
-            kept = {"learning_rate": point.record.facts["learning_rate"]}
-            record = replace(record, facts=point.record.facts | facts | kept)
-        atomic.sweep(folder)
-        (folder / status.STOP).unlink(missing_ok=True)
-        step = point.step if point else 0
-        if aside := history.rewind(folder, earlier or record, step):
-            warn(f"{folder}: going back to step {step}; what came after it is kept in {aside}")
+            record = replace(record, facts=point.record.facts | {"epochs": facts["epochs"]})
         cleanup.pop_all()
     return held, record, point
+
+
+def rewind(folder: Path, record: Record, step: int) -> None:
+    atomic.sweep(folder)
+    (folder / status.STOP).unlink(missing_ok=True)
+    if aside := history.rewind(folder, record, step):
+        warn(f"{folder}: going back to step {step}; what came after it is kept in {aside}")
 
 
 def resume(model: Any, point: Checkpoint) -> None:
@@ -53,14 +53,14 @@ def resume(model: Any, point: Checkpoint) -> None:
 
 
 def _refuse_other_run(folder: Path, old: dict[str, Any], new: dict[str, Any], model: Any) -> None:
-    keys = ["optimizer", "loss", "batches"]
-    # A callback may have changed the rate of a model that has trained.
-    if not variables.number(getattr(model.optimizer, "iterations", 0)):
-        keys.append("learning_rate")
+    new = new | (settings.of_layers(model) if model.variables else {})
+    free = {"epochs", "parameters"}  # shapes get a better message of their own
+    if variables.steps_taken(model):  # its user or a callback may have changed the rate since
+        free.add("learning_rate")
     changed = [
         f"{key} was {old[key]} and is now {new[key]}"
-        for key in keys
-        if old.get(key) and new.get(key) and old[key] != new[key]
+        for key in new
+        if key not in free and None not in (old.get(key), new[key]) and old[key] != new[key]
     ]
     if changed:
         raise TunebookError(

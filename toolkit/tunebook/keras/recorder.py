@@ -3,22 +3,22 @@
 import math
 import threading
 import time
-import traceback
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 from tunebook.core.config import revise
 from tunebook.core.errors import TunebookError, warn
-from tunebook.keras import opening, variables, workers
+from tunebook.keras import calling, opening, settings, variables, workers
 from tunebook.store import checkpoints, metrics, status
 from tunebook.store import record as records
+from tunebook.store.checkpoints import Checkpoint
 from tunebook.store.lock import Lock
 
-_POLL_SECONDS = 0.1
+_INTERRUPTED = "An error or an interrupt ended fit. Call it again to go on."
 
 
 class Recorder:
@@ -29,44 +29,71 @@ class Recorder:
         self._epochs, self._batches = params.get("epochs") or 1, params.get("steps")
         self._batches = self._batches and int(self._batches)
         self._lock: Lock | None = None
+        self._record: records.Record  # of the worker that has the lock
         self._guard = threading.Lock()
-        self._is_stopped = False
+        self._is_stopped = self._is_closed = False
+        self._is_mean: bool | None = None
+        # In a notebook, whose process lives on, the run would otherwise stay locked.
+        calling.afterwards(partial(self._close, "stopped", _INTERRUPTED))
+        try:
+            point, self.is_over = self._open(keep)
+        except BaseException:
+            self._close(None)
+            raise
+        self._step, self._epoch = (point.step, int(point.environment["epoch"])) if point else (0, 0)
+        self._is_resumed = point is not None
+        if point:
+            opening.begin_at(model, self._epochs if self.is_over else self._epoch)
+        if not self._lock:
+            return
+        opening.rewind(folder, self._record, self._step)
+        if point and self.is_over:
+            self._record = replace(self._record, facts=point.record.facts)
+            best = checkpoints.best(folder, self._log.curve("score"))
+            warn(
+                f"{folder}: has finished, so the model only gets the weights of its last epoch. "
+                f"Raise epochs to go on, or take the best with load_weights(model, run, {best})"
+            )
+        self._plan(0 if self.is_over else self._epochs - self._epoch)
+        status.write(folder, "running", first_step=self._step)
+
+    def _open(self, keep: int | None) -> tuple[Checkpoint | None, bool]:
+        """The checkpoint that every worker's model now has, and whether the run has ended."""
+        folder, model = self._folder, self._model
         point, complaint = None, ""
         if workers.leads(model):
-            facts = variables.describe(model) | {"epochs": self._epochs, "batches": self._batches}
+            facts = settings.of_training(model) | {"epochs": self._epochs, "batches": self._batches}
             try:
                 self._lock, self._record, point = opening.claim(folder, model, facts, keep)
             except TunebookError as error:
                 complaint = str(error)
-            self._watch()
+        elif not workers.can_agree(model):
+            point = checkpoints.newest(folder)
         is_over = point is not None and self._has_ended(point)
         complaint, path, is_over = workers.agree((complaint, point and point.path, is_over))
         if complaint:
             raise TunebookError(complaint)
-        if not self._lock:
-            point = path and checkpoints.read(path)
-            point = point if workers.can_agree(model) else checkpoints.newest(folder)
-            if point:
-                opening.resume(model, point)
-        self._step, self._epoch = (point.step, int(point.environment["epoch"])) if point else (0, 0)
-        self._is_resumed = point is not None
-        if point:
-            opening.begin_at(model, self._epochs if is_over else self._epoch)
-        if self._lock:
-            if is_over:
-                warn(
-                    f"{folder}: has finished, and the model has its weights; raise epochs to go on"
-                )
-                self._record = replace(self._record, facts=point.record.facts)  # type: ignore[union-attr]
-            self._plan(0 if is_over else self._epochs - self._epoch)
-            status.write(folder, "running", first_step=self._step)
+        if path:  # on all workers at once, since making the optimizer's variables takes them all
+            opening.resume(model, point := point or checkpoints.read(path))
+        return point, is_over
 
-    def _has_ended(self, point: checkpoints.Checkpoint) -> bool:
+    def _has_ended(self, point: Checkpoint) -> bool:
         """A run that another callback stopped early has ended too."""
-        is_finished = status.last_word(self._folder)["state"] == "finished"
-        is_whole = is_finished and point.step == records.read(self._folder).asked.steps
-        reached = point.record.facts["epochs"] if is_whole else int(point.environment["epoch"])
+        reached = int(point.environment["epoch"])
+        with suppress(records.DamagedError):
+            is_whole = point.step == records.read(self._folder).asked.steps
+            if is_whole and status.last_word(self._folder)["state"] == "finished":
+                reached = point.record.facts["epochs"]
         return bool(self._epochs <= reached)
+
+    def last_logs(self) -> dict[str, float]:
+        """Of the last epoch saved, under Keras's names."""
+        losses = {
+            "loss": self._log.curve("fixed_loss"),
+            "val_loss": self._log.curve("held_out_loss"),
+        }
+        curves = (losses | self._log.named()).items()
+        return {key: float(values[-1]) for key, (steps, values) in curves if self._step in steps}
 
     def epoch_begin(self, epoch: int) -> None:
         if self._is_resumed and epoch != self._epoch:
@@ -85,7 +112,11 @@ class Recorder:
         before, done = self._step - self._first, batch + 1
         done = min(done, self._batches or done)  # the last of several steps in one execution
         mean = self._finite(logs)
-        loss = (mean * done - self._mean * before) / max(done - before, 1)
+        if self._is_mean is None:
+            self._is_mean = variables.has_mean_loss(self._model, mean)
+        loss = (
+            (mean * done - self._mean * before) / max(done - before, 1) if self._is_mean else mean
+        )
         self._step, self._mean = self._first + done, mean
         if variables.is_legacy(self._model):  # which works a schedule out during the step
             self._rate = variables.learning_rate(self._model.optimizer)
@@ -103,8 +134,8 @@ class Recorder:
             known = ("loss", "val_loss", "lr", "learning_rate")
             self._append(line | {"metrics": {k: v for k, v in numbers.items() if k not in known}})
             metrics.sync(self._folder)
-            size = {"parameters": self._model.count_params()} if self._model.built else {}
-            self._record = replace(self._record, facts=self._record.facts | size)
+            if "layers" not in (facts := self._record.facts):
+                self._record = replace(self._record, facts=facts | settings.of_layers(self._model))
             self._plan(self._epochs - self._epoch - 1, self._step - self._first)
             reached = {"epoch": str(self._epoch + 1)}
             checkpoints.write(self._folder, self._step, self._record, state, reached)
@@ -115,7 +146,6 @@ class Recorder:
             self._model.stop_training = self._is_stopped = True
 
     def train_end(self) -> None:
-        opening.begin_at(self._model, None)
         if self._lock and not self._is_stopped:
             self._plan(0)
         self._close("stopped" if self._is_stopped else "finished")
@@ -142,33 +172,17 @@ class Recorder:
         self._record = replace(record, asked=revise(record.asked, {"steps": total or None}))
         records.write(self._folder, self._record)
 
-    def _close(self, state: status.RunState, message: str = "") -> None:
+    def _close(self, state: status.RunState | None, message: str = "") -> None:
+        """With no state, the folder is left as it was."""
         with self._guard:
-            if lock := self._lock:
-                self._lock = None
-                with lock, suppress(TunebookError, OSError):
-                    (self._folder / status.STOP).unlink(missing_ok=True)
-                    status.write(self._folder, state, message)
-
-    def _watch(self) -> None:
-        """Keras tells no callback of an error or an interrupt. In a notebook, whose process lives
-        on, the run would stay locked; so a thread looks for `fit` to have returned."""
-        callers = (frame for frame, _ in traceback.walk_stack(None))
-        fit = next((frame for frame in callers if frame.f_code.co_name == "fit"), None)
-
-        def watch(frame: FrameType) -> None:
-            while self._lock and _is_running(frame):
-                time.sleep(_POLL_SECONDS)
-            self._close("stopped", "An error or an interrupt ended fit. Call it again to go on.")
-
-        if fit:
-            threading.Thread(target=watch, args=[fit], name="tunebook-fit", daemon=True).start()
-
-
-def _is_running(frame: FrameType) -> bool:
-    """Walking another thread's stack would race with it."""
-    try:
-        frame.clear()
-    except RuntimeError:
-        return True
-    return False
+            if self._is_closed:
+                return
+            self._is_closed, lock, self._lock = True, self._lock, None
+            opening.begin_at(self._model, None)
+            if lock:
+                with lock:
+                    with suppress(TunebookError, OSError):
+                        if state:
+                            (self._folder / status.STOP).unlink(missing_ok=True)
+                            status.write(self._folder, state, message)
+                    lock.give_up()

@@ -1,5 +1,6 @@
 """A Keras model's state as plain arrays, so that a run's checkpoints hold no code."""
 
+import math
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -7,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tunebook.adapters.adapter import KERAS
-from tunebook.core.errors import TunebookError
+from tunebook.core.errors import TunebookError, warn
 from tunebook.core.protocols import Arrays, State
+from tunebook.keras import settings
 from tunebook.store.reader import RunReader
 
 
@@ -27,21 +28,14 @@ def number(value: Any) -> float:
     return float(value.numpy() if hasattr(value, "numpy") else value)
 
 
-def describe(model: Any) -> dict[str, Any]:
-    """The settings that Keras can tell, for comparing runs."""
-    optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
-    rate = optimizer.get_config().get("learning_rate", 0) if optimizer else 0
-    return {
-        "optimizer": type(optimizer).__name__,
-        "learning_rate": rate["class_name"] if isinstance(rate, dict) else float(f"{rate:.6g}"),
-        "loss": _name(getattr(model, "loss", None)),
-    }
+def steps_taken(model: Any) -> float:
+    return number(getattr(model.optimizer, "iterations", 0))
 
 
-def _name(loss: Any) -> str:
-    if isinstance(loss, dict | list | tuple):
-        return ", ".join(map(_name, loss.values() if isinstance(loss, dict) else loss))
-    return loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
+def has_mean_loss(model: Any, loss: float) -> bool:
+    """Whether this is an epoch's running mean. A model's own `train_step` may give a batch's."""
+    trackers = [metric for metric in model.metrics if metric.name == "loss"]
+    return any(math.isclose(number(each.result()), loss, rel_tol=1e-5) for each in trackers)
 
 
 def read(model: Any) -> State:
@@ -51,22 +45,40 @@ def read(model: Any) -> State:
 
 def restore(model: Any, state: State, source: str) -> None:
     """Changes nothing unless all of it fits."""
-    pairs = _paired(_of_model(model), state.weights, source, "model")
-    with _scope(model):
-        optimizer = model.optimizer
-        if hasattr(optimizer, "_create_all_weights"):  # tf-keras's older optimizers
-            optimizer._create_all_weights(model.trainable_variables)
-        elif optimizer and not getattr(optimizer, "built", getattr(optimizer, "_built", False)):
-            getattr(optimizer, "_optimizer", optimizer).build(model.trainable_variables)
-    _assign(pairs + _paired(_of_optimizer(model), state.optimizer, source, "optimizer"))
+    pairs, optimizer = _paired(_of_model(model), state.weights, source, "model"), model.optimizer
+    if optimizer and len(_of_optimizer(model)) < len(state.optimizer):
+        with _scope(model):
+            if hasattr(optimizer, "_create_all_weights"):  # tf-keras's older optimizers
+                optimizer._create_all_weights(model.trainable_variables)
+            elif not getattr(optimizer, "built", getattr(optimizer, "_built", False)):
+                getattr(optimizer, "_optimizer", optimizer).build(model.trainable_variables)
+    owner = "optimizer, or set of trainable layers"
+    pairs += _paired(_of_optimizer(model), state.optimizer, source, owner)
+    taken, rate = steps_taken(model), getattr(optimizer, "learning_rate", None)
+    chosen = number(rate) if hasattr(rate, "assign") else None
+    _assign(model, pairs)
+    if chosen is not None and 0 < taken == steps_taken(model):  # set between two calls of fit
+        optimizer.learning_rate.assign(chosen)
+    others = [
+        k for k, v in vars(model).items() if hasattr(v, "apply_gradients") and v is not optimizer
+    ]
+    if others:
+        warn(f"{source}: has only the state of model.optimizer, not of {', '.join(others)}")
 
 
 def load_weights(model: Any, run: str | os.PathLike[str], step: int | None = None) -> None:
     """Give a built model the weights of a run's checkpoint, by default the newest."""
-    adapter = RunReader(run).adapter(step)
-    if adapter.family != KERAS:
-        raise TunebookError(f"{os.fspath(run)}: is not a run of a Keras model")
-    _assign(_paired(_of_model(model), adapter.weights, adapter.name, "model"))
+    reader = RunReader(run)
+    if not reader._record().is_keras:
+        raise TunebookError(f"{reader.folder}: is not a run of a Keras model")
+    adapter = reader.adapter(step)
+    pairs = _paired(_of_model(model), adapter.weights, adapter.name, "model")
+    if reader._record().facts.get("vocabulary") != settings.of_layers(model).get("vocabulary"):
+        raise TunebookError(f"{reader.folder}: has another vocabulary; adapt to the same text")
+    _assign(model, pairs)
+    model.train_function = model.test_function = model.predict_function = (
+        None  # traced with the old
+    )
 
 
 def _of_model(model: Any) -> list[Any]:
@@ -110,9 +122,12 @@ def _paired(variables: list[Any], arrays: Arrays, source: str, owner: str) -> li
     return [(variable, array) for variable, (_, array) in zip(variables, saved, strict=True)]
 
 
-def _assign(pairs: list[Any]) -> None:
+def _assign(model: Any, pairs: list[Any]) -> None:
     for variable, array in pairs:
         variable.assign(array)
+    for layer in model._flatten_layers():
+        if hasattr(layer, "adapt_mean"):  # Normalization works from copies of its variables
+            layer.finalize_state()
 
 
 def _scope(model: Any) -> AbstractContextManager[Any]:

@@ -7,22 +7,22 @@ should keep.
 import os
 import secrets
 import shutil
+import socket
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from pathlib import Path
 
 from tunebook.core.config import Config
 from tunebook.core.errors import TunebookError
 from tunebook.launch import member, signals
 from tunebook.launch.local_ray import LOOPBACK, quieten, start_ray
-from tunebook.store import atomic, metrics, status
+from tunebook.store import atomic, lock, metrics, status
 from tunebook.store import record as records
 
 RESTARTS = 3
-_POSTS, _OWN_CACHE = ".ray", "_cache"
+_OWN_CACHE = "_cache"
 _POLL_SECONDS, _GRACE_SECONDS = 0.2, 10
 _START_ATTEMPTS = 10  # of a minute each
 # Ray notices a lost worker by itself. This is only how long one may wait for another's encoding or
@@ -33,8 +33,7 @@ _PATIENCE_SECONDS = 24 * 3600
 def drive(folder: Path) -> tuple[int, list[int]]:
     """The step reached, and the signals received."""
     config = records.read(folder).asked
-    shutil.rmtree(folder / _POSTS, ignore_errors=True)  # any worker of an earlier job now ends
-    post = folder / _POSTS / secrets.token_hex(8)
+    post = folder / lock.POSTS / secrets.token_hex(8)
     with atomic.writing(post):
         post.mkdir(parents=True)
     address = config.ray_address or os.environ.get("RAY_ADDRESS")
@@ -52,8 +51,13 @@ def drive(folder: Path) -> tuple[int, list[int]]:
         try:
             _supervise(folder, post, lambda: _fit(config, address, post), received)
         finally:
-            shutil.rmtree(folder / _POSTS, ignore_errors=True)
+            shutil.rmtree(post, ignore_errors=True)
             ray.shutdown()
+            lock.dismiss_workers(folder)
+    if status.last_word(folder)["state"] not in ("stopped", "finished"):
+        if not (folder / status.STOP).exists():
+            raise TunebookError(f"the workers ended early; see {status.OUTPUT} for the cause")
+        status.write(folder, "stopped")
     return metrics.Log(folder).last_step(), received
 
 
@@ -73,7 +77,7 @@ def _supervise(folder: Path, post: Path, fit: Callable[[], None], received: list
     grace = _GRACE_SECONDS / _POLL_SECONDS
     while grace > 0:
         is_over = ended.done()
-        with suppress(FileNotFoundError):
+        if member.FAILURE in os.listdir(post):  # NFS would remember a failed look for the file
             raise TunebookError((post / member.FAILURE).read_text())
         if is_over:
             return ended.result()
@@ -81,8 +85,6 @@ def _supervise(folder: Path, post: Path, fit: Callable[[], None], received: list
             (folder / status.STOP).touch()
         state = status.last_word(folder)["state"]
         if state == "starting" and (folder / status.STOP).exists():
-            shutil.rmtree(post, ignore_errors=True)
-            status.write(folder, "stopped")
             return
         grace -= state in ("stopped", "finished")
         time.sleep(_POLL_SECONDS)
@@ -147,9 +149,12 @@ def _connect(config: Config, address: str | None) -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         start_ray(max(cores or 1, config.workers))
         return
+    host, _, port = address.rpartition(":")
     try:
+        if port.isdecimal():  # or Ray would try for minutes, or blame its token
+            socket.create_connection((host.strip("[]"), int(port)), timeout=20).close()
         ray.init(address)
-    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+    except (OSError, OverflowError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise TunebookError(
             f"{address}: cannot join a Ray cluster there ({error}). Run this on one of its nodes, "
             "or resume with another ray_address, or with none for a cluster on this machine"

@@ -3,6 +3,7 @@
 import os
 import re
 import traceback
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from tunebook.core.errors import TunebookError
 from tunebook.core.team import Team
 from tunebook.launch import local
-from tunebook.store import atomic, checkpoints, history, status
+from tunebook.store import atomic, checkpoints, history, lock, status
 from tunebook.store import record as records
 
 FAILURE = "failure"
@@ -43,14 +44,17 @@ def work(given: dict[str, Orders]) -> None:
 
     team = Team(distributed.get_rank(), distributed.get_world_size(), gather)
     try:
-        notes = team.agree(orders.notes + _go_back(orders) if team.leads else [])
-        local.work(orders.folder, False, team, orders.device, notes)
+        with lock.acquire_as_worker(orders.folder) if team.leads else nullcontext():
+            gather(None)
+            notes = team.agree(orders.notes + _go_back(orders) if team.leads else [])
+            local.work(orders.folder, False, team, orders.device, notes)
     except Exception as error:
         is_peers = re.search(r"/gloo/|NCCL", str(error)) and isinstance(error, RuntimeError)
         if is_peers or isinstance(error, distributed.DistError) or not orders.post.exists():
             raise
         where = f"worker {team.rank + 1} of {team.size} failed:\n{traceback.format_exc()}"
         message = str(error) if isinstance(error, TunebookError) else where
+        traceback.print_exc()  # into the run's log
         atomic.write(orders.post / FAILURE, message.encode(errors="backslashreplace"))
 
 

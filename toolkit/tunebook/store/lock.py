@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import shutil
 import time
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -11,6 +12,10 @@ from tunebook.core.errors import TunebookError
 from tunebook.store.atomic import writing
 
 NAME = ".lock"
+# A Ray job's workers outlive its driver, which holds the lock, by a moment. They end when their
+# folder in POSTS is gone, and the one that writes holds a second lock until it has.
+POSTS, _WORKER = ".ray", ".worker-lock"
+_WORKER_SECONDS = 120
 
 
 class BusyError(TunebookError):
@@ -27,6 +32,10 @@ class Lock(AbstractContextManager["Lock"]):
     def __exit__(self, *_: object) -> None:
         os.close(self.descriptor)
 
+    def give_up(self) -> None:
+        """Free the run even if a forked child, such as a data loader's, has the descriptor."""
+        fcntl.flock(self.descriptor, fcntl.LOCK_UN)
+
 
 def acquire(folder: Path) -> Lock:
     with writing(folder):
@@ -36,6 +45,7 @@ def acquire(folder: Path) -> Lock:
             # A reader holds the lock for an instant to see whether it is free, so try a few times.
             for _ in range(25):
                 if _try(descriptor, fcntl.LOCK_EX):
+                    dismiss_workers(folder)
                     return Lock(folder, descriptor)
                 time.sleep(0.02)
             raise BusyError(
@@ -47,9 +57,26 @@ def acquire(folder: Path) -> Lock:
             raise
 
 
-def is_held(folder: Path) -> bool:
+def acquire_as_worker(folder: Path) -> Lock:
+    with writing(folder):
+        descriptor = os.open(folder / _WORKER, os.O_RDWR | os.O_CREAT, 0o666)
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    return Lock(folder, descriptor)
+
+
+def dismiss_workers(folder: Path) -> None:
+    """Returns once no worker can write to the run any more."""
+    shutil.rmtree(folder / POSTS, ignore_errors=True)
+    deadline = time.monotonic() + _WORKER_SECONDS
+    while is_held(folder, _WORKER):
+        if time.monotonic() > deadline:
+            raise BusyError(f"{folder}: a Ray worker is still writing to this run; end it first")
+        time.sleep(0.05)
+
+
+def is_held(folder: Path, name: str = NAME) -> bool:
     try:
-        with (folder / NAME).open("rb") as file:
+        with (folder / name).open("rb") as file:
             return not _try(file.fileno(), fcntl.LOCK_SH)
     except OSError:
         return False
