@@ -19,7 +19,7 @@ from tunebook.models import flux, latent
 
 MODEL = "google/ddpm-cifar10-32"
 DATA = Path(__file__).parents[1] / "data/corgi"
-QUIET = {"steps": 25, "evaluate_every": 0, "preview_every": 0, "checkpoint_every": 0}
+QUIET = {"steps": 16, "evaluate_every": 0, "preview_every": 0, "checkpoint_every": 0}
 ROUNDS = 3
 
 
