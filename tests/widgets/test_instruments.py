@@ -69,6 +69,7 @@ def test_the_loss_explorer_opens_a_spike_and_grows_with_the_run(handle, configur
     spike = int(run.metrics()["loss"].argmax()) + 1
     panel[f"Step {spike}"].click()
     assert panel.shows("batch", V.plot_batch(run, spike))
+    assert panel["Smoothing"].label == "automatic"
     panel["Steps"], panel["Smoothing"], panel["log scale"] = (2, 6), "5 steps", True
     assert panel.shows("training", V.plot_training(run, 2, smoothing=5, log=True))
     tb.resume(run, steps=9)

@@ -86,7 +86,7 @@ def batch_viewer(run: RunReader, step: int | None) -> Instrument:
 
 def loss_explorer(run: RunReader) -> Instrument:
     zoom, log, batches = controls.Zoom(), controls.checkbox("log scale"), _Batches(run, None)
-    windows = [("automatic", None), *((f"{n:,} steps", n) for n in (5, 20, 100, 1000, 10_000))]
+    windows = [("automatic", 0), *((f"{n:,} steps", n) for n in (5, 20, 100, 1000, 10_000))]
     smoothing, plot = controls.dropdown("Smoothing", windows, 190), Plot("training")
     rings = [w.Button().add_class("tunebook-spike") for _ in range(_MOST_SPIKES)]
     for ring in rings:
@@ -95,7 +95,7 @@ def loss_explorer(run: RunReader) -> Instrument:
     has_batches = not run._record().is_keras
 
     def update() -> None:
-        asked = *zoom.choose(run._log.last_step()), smoothing.value, log.value
+        asked = *zoom.choose(run._log.last_step()), smoothing.value or None, log.value
 
         def draw() -> Figure:
             figure, spikes[:] = training_figure(run, *asked)
