@@ -58,11 +58,11 @@ notebooks: $(READY)
 	done
 	cp build/notebooks/*.ipynb notebooks/
 
+# About an hour and a half on two cores. mflux comes without the old MLX that it asks for.
 bench: $(READY)
-	"$(BIN)/python" benchmarks/quickstart.py data/corgi tests/fixtures/berry_bowl
-	"$(BIN)/python" benchmarks/memory.py
-	"$(BIN)/python" benchmarks/instruments.py
-	"$(BIN)/python" benchmarks/video.py
-	tools/offline "$(BIN)/python" benchmarks/scale_out.py
 	"$(BIN)/pip" install --quiet --constraint constraints.txt --editable ".[bench]"
-	"$(BIN)/python" benchmarks/midi.py
+	"$(BIN)/pip" install --quiet --no-deps --upgrade --target build/peers mflux==0.9.6
+	for name in time_to_result steps overhead memory instruments video midi; do \
+	  PYTHONPATH="$(CURDIR)/build/peers" "$(BIN)/python" benchmarks/$$name.py || exit; \
+	done
+	tools/offline "$(BIN)/python" benchmarks/scale_out.py

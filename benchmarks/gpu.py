@@ -5,25 +5,22 @@ ones. Each model needs its size in free disk, up to 24 GB.
 """
 
 import argparse
-import multiprocessing
 import os
 import statistics
 import tempfile
 import time
 from pathlib import Path
 
-import diffusers
 import numpy as np
 import torch
-from peft import LoraConfig
+from props import HEADS, VAE, enlarge
+from racing import afresh
 
 import tunebook as tb
 
 STEPS = 8
-VAE = {"block_out_channels": [128, 256, 512, 512], "layers_per_block": 2, "norm_num_groups": 32}
-VAE |= {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
 FLUX = {"in_channels": 64, "num_layers": 19, "num_single_layers": 38, "num_attention_heads": 24}
-FLUX |= {"attention_head_dim": 128, "axes_dims_rope": (16, 56, 56)}
+FLUX |= HEADS
 SDXL = {
     "block_out_channels": [320, 640, 1280],
     "down_block_types": ["DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"],
@@ -50,22 +47,12 @@ MODELS = {
 CASES = {"default": {}, "4 bits": {"quantize": 4}}
 
 
-def enlarge(name):
-    folder = tb.sample_model(name)
-    for part, changes in MODELS[name][0].items():
-        config = diffusers.UNet2DModel.load_config(folder / part)
-        with torch.device("cuda"):
-            model = getattr(diffusers, config["_class_name"]).from_config(
-                config | {"_use_default_values": []} | changes
-            )
-        dtype = torch.float32 if part == "vae" else torch.bfloat16
-        torch.nn.Module.to(model, dtype).save_pretrained(folder / part, max_shard_size="100GB")
-    return folder
-
-
 def bare_step(config, part, call):
     """Seconds and peak bytes of plain diffusers and peft on the arguments of one of our calls,
     with torch's default kernels and no data, log or saving."""
+    import diffusers.training_utils
+    from peft import LoraConfig
+
     kind = diffusers.UNet2DModel.load_config(Path(config.model, part))["_class_name"]
     model = getattr(diffusers, kind).from_pretrained(
         config.model, subfolder=part, dtype=torch.bfloat16, device_map="cuda"
@@ -90,7 +77,7 @@ def bare_step(config, part, call):
 
 def measure(name, model, case):
     """One row of the table, and the bare loop's time and memory after the default case."""
-    import diffusers.training_utils
+    import diffusers
 
     parts, values = MODELS[name]
     values = {"data": "corgi", "steps": STEPS, "prompt": "a subject", **values, **CASES[case]}
@@ -127,16 +114,15 @@ def main():
             os.chdir(folder)
             os.environ |= {"TUNEBOOK_CACHE": f"{folder}/cache", "TQDM_DISABLE": "1"}
             os.environ["PYTHONWARNINGS"] = "ignore"
-            with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-                model = pool.apply(enlarge, [name])
-                for case in CASES:
-                    step, peak, planned, is_exact, own = pool.apply(measure, [name, model, case])
-                    if own:
-                        bare_seconds, bare_peak = own
-                    speed = f"{step:.2f} s | {step / bare_seconds:.2f}"
-                    room = f"{peak / 1e9:.1f} GB | {peak / bare_peak:.2f} | {peak / planned:.2f}"
-                    resume = "exact" if is_exact else "DIFFERS"
-                    print(f"| {name} | {case} | {speed} | {room} | {resume} |", flush=True)
+            model = afresh(enlarge, name, MODELS[name][0])
+            for case in CASES:
+                step, peak, planned, is_exact, own = afresh(measure, name, model, case)
+                if own:
+                    bare_seconds, bare_peak = own
+                speed = f"{step:.2f} s | {step / bare_seconds:.2f}"
+                room = f"{peak / 1e9:.1f} GB | {peak / bare_peak:.2f} | {peak / planned:.2f}"
+                resume = "exact" if is_exact else "DIFFERS"
+                print(f"| {name} | {case} | {speed} | {room} | {resume} |", flush=True)
             os.chdir("/")
 
 

@@ -13,13 +13,12 @@ import numpy as np
 import safetensors.torch
 import torch
 from PIL import Image
+from racing import CORGI
 
 import tunebook as tb
 from tunebook.data import images
 from tunebook.store import metrics, pictures
 from tunebook.widgets.instrument import parts
-
-CORGI = Path(__file__).parents[1] / "data/corgi"
 
 
 def seconds(

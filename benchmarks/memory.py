@@ -1,76 +1,61 @@
 """Peak memory of a run on a mid-sized FLUX with random weights, as ratios. Linux only."""
 
-import multiprocessing
-import os
-import re
-import tempfile
-from pathlib import Path
-
-import numpy as np
-from PIL import Image
+from props import MID_FLUX, enlarge, pictures
+from racing import afresh, forget_peak, main, resident, row
 
 import tunebook as tb
 
-SHAPE = {
-    **{"num_layers": 6, "num_single_layers": 12, "num_attention_heads": 8},
-    **{"attention_head_dim": 128, "axes_dims_rope": (16, 56, 56)},
-}
 CASES = {
-    "torch": {},
-    "torch, no checkpointing": {"gradient_checkpointing": False},
-    "torch, 8 bits": {"quantize": 8},
-    "torch, 4 bits": {"quantize": 4},
-    "torch, 4 bits, 500 pictures": {"quantize": 4, "data": "500"},
-    "mlx": {"backend": "mlx"},
-    "mlx, no checkpointing": {"backend": "mlx", "gradient_checkpointing": False},
-    "mlx, 8 bits": {"backend": "mlx", "quantize": 8},
-    "mlx, 4 bits": {"backend": "mlx", "quantize": 4},
+    "no checkpointing": {"gradient_checkpointing": False},
+    "default": {},
+    "8 bits": {"quantize": 8},
+    "4 bits": {"quantize": 4},
 }
+BUDGETS = ("3.5 GB", "4.5 GB", "6 GB")
 
 
-def prepare():
-    from diffusers import FluxTransformer2DModel
-
-    part = tb.sample_model("flux-dev").rename("large") / "transformer"
-    config = FluxTransformer2DModel.load_config(part)
-    FluxTransformer2DModel.from_config(config | SHAPE).save_pretrained(part)
-    for count in (5, 500):
-        Path(str(count)).mkdir()
-        for index in range(count):
-            pixels = np.random.default_rng(index).integers(0, 256, (128, 128, 3), np.uint8)
-            Image.fromarray(pixels).save(f"{count}/{index}.png")
-            Path(f"{count}/{index}.txt").write_text(f"picture {index}")
+def _config(model, out, **changes):
+    values = {"data": "5 pictures", "steps": 2, "resolution": 128, "device": "cpu"}
+    return tb.Config(model=model, out=out, preview_every=0, evaluate_every=0, **values | changes)
 
 
-def resident(field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
-
-
-def measure(name):
+def _added(model, out, changes):
     """What a run adds to a process that has already trained a tiny model, and the plan's figure."""
-    values = {"data": "5", "steps": 3, "resolution": 128, "backend": "torch", "device": "cpu"}
-    values |= {"preview_every": 0, "evaluate_every": 0, **CASES[name]}
-    tiny = {"model": tb.sample_model("flux-dev"), "data": "5", "out": f"warm {name}"}
-    tb.fit(tb.Config(**values | tiny), progress=False)
-    config = tb.Config(**values, model="large", out=name)
-    before = resident("VmRSS")
-    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    tb.fit(_config(tb.sample_model("flux-dev"), f"warm {out}", **changes), progress=False)
+    config, before = _config(model, out, **changes), forget_peak()
     tb.fit(config, progress=False)
-    return resident("VmHWM") - before, max(tb.plan(config).memory.values())
+    return resident() - before, max(tb.plan(config).memory.values())
 
 
-def main():
-    with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
-        os.environ |= {"TUNEBOOK_CACHE": f"{folder}/cache", "TQDM_DISABLE": "1"}
-        with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-            pool.apply(prepare)
-            weights = sum(file.stat().st_size for file in Path("large/transformer").iterdir())
-            print(f"Weights: {weights / 1e9:.2f} GB\n| case | peak ÷ weights | peak ÷ plan |")
-            for name in CASES:
-                peak, planned = pool.apply(measure, [name])
-                print(f"| {name} | {peak / weights:.2f} | {peak / planned:.2f} |", flush=True)
+def _whole(model, out, changes):
+    config = tb.fit(_config(model, out, **changes), progress=False).config
+    return config.micro_batch_size, config.checkpointed_blocks, resident() / config.memory_budget
+
+
+def _model():
+    pictures(5)
+    return afresh(enlarge, "flux-dev", {"transformer": MID_FLUX})
+
+
+def peaks():
+    model = _model()
+    weights = sum(file.stat().st_size for file in (model / "transformer").iterdir())
+    row("back end", "case", f"peak ÷ weights of {weights / 1e9:.2f} GB", "peak ÷ plan")
+    for backend in ("torch", "mlx"):
+        for name, case in CASES.items():
+            peak, planned = afresh(_added, model, f"{backend} {name}", case | {"backend": backend})
+            row(backend, name, f"{peak / weights:.2f}", f"{peak / planned:.2f}")
+
+
+def budgets():
+    model = _model()
+    row("back end", "budget", "micro-batch of 2", "checkpointed of 18", "whole peak ÷ budget")
+    for backend in ("torch", "mlx"):
+        for budget in BUDGETS:
+            changes = {"backend": backend, "memory_budget": budget, "batch_size": 2}
+            *chosen, share = afresh(_whole, model, f"{backend} {budget}", changes)
+            row(backend, budget, *chosen, f"{share:.2f}")
 
 
 if __name__ == "__main__":
-    main()
+    main(peaks, budgets)

@@ -1,9 +1,6 @@
 """Text to MIDI on the sample songs: tokenising beside MidiTok, padding, memory at ten times the
 corpus, and what a default run learns. Needs Linux, and MidiTok from the "bench" extra."""
 
-import argparse
-import multiprocessing
-import os
 import statistics
 import tempfile
 import time
@@ -11,12 +8,13 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+from racing import ROOT, afresh, main, resident, spread
 
 import tunebook as tb
 from tunebook.midi import Composer, DataGenerator, FolderDataset, Midi, Vocab
 from tunebook.store.songs import baseline
 
-SONGS = Path(__file__).parents[1] / "data/freedoom"
+SONGS = ROOT / "data/freedoom"
 FILES = sorted(SONGS.glob("*.mid"))
 T5 = "google-t5/t5-small"
 ROUNDS, SEEDS = 5, 50
@@ -39,9 +37,8 @@ def speed():
                 tokenise(path)
             seconds[name].append(time.perf_counter() - began)
     for name, own in seconds.items():
-        ratios = np.divide(own, seconds["Tunebook"])
-        spread = f"{np.median(ratios):.0f}× ours, from {ratios.min():.0f} to {ratios.max():.0f}"
-        print(f"{name}: {statistics.median(own):.2f} s, {spread}")
+        ratios = spread(np.divide(own, seconds["Tunebook"]), ".0f")
+        print(f"{name}: {statistics.median(own):.2f} s, {ratios} times ours")
 
 
 def padding():
@@ -62,11 +59,6 @@ def short_run(folder):
         tb.fit(tb.Config(model=T5, data=folder, out=out, steps=30), progress=False)
 
 
-def resident(field):
-    lines = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return int(lines[field].split()[0]) / 1024
-
-
 def peak(work, folder):
     """MiB, of a whole new process, and above its imports."""
     import torch  # noqa: F401
@@ -74,7 +66,7 @@ def peak(work, folder):
     warnings.simplefilter("ignore")
     before = resident("VmRSS")
     work(folder)
-    return resident("VmHWM"), resident("VmHWM") - before
+    return resident() / 2**20, (resident() - before) / 2**20
 
 
 def memory():
@@ -85,16 +77,14 @@ def memory():
                 midi.notes["start"] += 4 * number
                 midi.save(Path(larger, f"{number}-{path.name}"))
         tb.precompute(tb.Config(model=T5, data=larger, out=larger), progress=False)
-        with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-            for work in (epoch, short_run):
-                one, ten = (pool.apply(peak, (work, folder)) for folder in (SONGS, larger))
-                above = f"{one[1]:.0f} and {ten[1]:.0f} MiB above imports"
-                print(f"{work.__name__}: peak at ten times ÷ peak {ten[0] / one[0]:.3f}; {above}")
+        for work in (epoch, short_run):
+            one, ten = (afresh(peak, work, folder) for folder in (SONGS, larger))
+            above = f"{one[1]:.0f} and {ten[1]:.0f} MiB above imports"
+            print(f"{work.__name__}: peak at ten times ÷ peak {ten[0] / one[0]:.3f}; {above}")
 
 
 def learning():
     with tempfile.TemporaryDirectory() as out:
-        os.environ["TUNEBOOK_CACHE"] = f"{out}/cache"  # so that the captions are encoded too
         began = time.perf_counter()
         run = tb.fit(tb.Config(model=T5, data=SONGS, out=f"{out}/run"), progress=False)
         print(f"{run.status.step} steps in {time.perf_counter() - began:.0f} s")
@@ -116,9 +106,5 @@ def learning():
 
 
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (speed, padding, memory, learning)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=cases, help=", ".join(cases))
     warnings.simplefilter("ignore")
-    for name in parser.parse_args().cases:
-        cases[name]()
+    main(speed, padding, memory, learning)

@@ -6,19 +6,16 @@ Run it within tools/offline, once the model has been downloaded.
 import os
 import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 import torch
-from diffusers import FluxTransformer2DModel
+from racing import CORGI, DDPM, spread
 
 import tunebook as tb
 from tunebook.backends.torch.lora import layers
 from tunebook.core.lora import match_targets
 from tunebook.models import flux, latent
 
-MODEL = "google/ddpm-cifar10-32"
-DATA = Path(__file__).parents[1] / "data/corgi"
 QUIET = {"steps": 16, "evaluate_every": 0, "preview_every": 0, "checkpoint_every": 0}
 ROUNDS = 3
 
@@ -28,7 +25,7 @@ def measure(count, **keys):
     with tempfile.TemporaryDirectory() as scratch:
         began = time.time()
         runs = [
-            tb.start(tb.Config(model=MODEL, data=DATA, out=f"{scratch}/{n}", **QUIET, **keys))
+            tb.start(tb.Config(model=DDPM, data=CORGI, out=f"{scratch}/{n}", **QUIET, **keys))
             for n in range(count)
         ]
         for run in runs:
@@ -47,13 +44,14 @@ def overhead():
     rounds = np.array([[case() for case in cases.values()] for _ in range(ROUNDS)])
     ratios = rounds[..., 0] / rounds[:, :1, 0]
     for name, (step, first), ratio in zip(cases, np.median(rounds, 0), ratios.T, strict=True):
-        spread = f"{np.median(ratio):.2f} ({ratio.min():.2f} to {ratio.max():.2f})"
-        print(f"{name}: {step:.3f} s a step, ratio {spread}; first step after {first:.0f} s")
+        print(f"{name}: {step:.3f} s a step, ratio {spread(ratio)}; first step after {first:.0f} s")
 
 
 def traffic():
     """Calculated for rings: a sum sends its tensor twice, and a gathering once, less one's own
     share. Shards are gathered for the forward pass, and again for the backward one."""
+    from diffusers import FluxTransformer2DModel
+
     with torch.device("meta"):
         model = FluxTransformer2DModel(guidance_embeds=True)
     shapes, rank = layers(model), latent.DEFAULTS["rank"]

@@ -1,8 +1,6 @@
 """Reading one bucket from a clip, beside a bare decode and beside decoding everything to float32
 and then resizing. Needs the ffmpeg command, Linux, and 8 GB of memory."""
 
-import multiprocessing
-import re
 import resource
 import statistics
 import subprocess
@@ -12,10 +10,11 @@ from pathlib import Path
 
 import av
 import torch
+from racing import ROOT, afresh, forget_peak, resident
 
 from tunebook.preprocessing import wrap_iterable_dataset_for_preprocessing
 
-BUNNY = Path(__file__).parents[1] / "data/bunny/stretch.mp4"
+BUNNY = ROOT / "data/bunny/stretch.mp4"
 BUCKET = (49, 256, 448)
 RUNS = 5
 
@@ -52,21 +51,16 @@ def float32_then_resize(path):
     torch.nn.functional.interpolate(video[chosen], BUCKET[1:], mode="bicubic")
 
 
-def resident(field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
-
 def measure(work, path):
     """Seconds, user CPU seconds and peak MiB above imports, of a first call in a new process."""
-    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    memory, used = resident("VmRSS"), resource.getrusage(resource.RUSAGE_SELF).ru_utime
+    memory, used = forget_peak(), resource.getrusage(resource.RUSAGE_SELF).ru_utime
     began = time.perf_counter()
     work(path)
     seconds = time.perf_counter() - began
     return (
         seconds,
         resource.getrusage(resource.RUSAGE_SELF).ru_utime - used,
-        resident("VmHWM") - memory,
+        (resident() - memory) / 2**20,
     )
 
 
@@ -83,8 +77,7 @@ def main():
             (float32_then_resize, short),
         ]
         print("| way | clip | time | ÷ bare decode | user CPU ÷ bare decode | MiB above imports |")
-        with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-            rounds = [[pool.apply(measure, case) for case in cases] for _ in range(RUNS)]
+        rounds = [[afresh(measure, *case) for case in cases] for _ in range(RUNS)]
         medians = [
             list(map(statistics.median, zip(*runs, strict=True)))
             for runs in zip(*rounds, strict=True)

@@ -9,8 +9,11 @@ import tunebook as tb
 from tests.helpers import save_photo, save_pipeline
 from tests.music import save_song, save_t5
 from tests.video import save_clip
+from tunebook.backends.offline import import_bitsandbytes
 from tunebook.store import lock, status
 from tunebook.store.writer import Writer
+
+import_bitsandbytes()  # before any test imports diffusers
 
 
 def pytest_addoption(parser):

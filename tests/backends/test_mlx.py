@@ -83,6 +83,17 @@ def test_slices_checkpointing_masks_and_class_pictures_agree_with_torch(tune, ph
     assert distance(moved(run), moved(reference)) < 1e-3
 
 
+def test_only_the_first_blocks_are_checkpointed_and_the_gradient_is_torchs(tune, monkeypatch):
+    import mlx.core as mx
+
+    calls, checkpoint = [], mx.checkpoint
+    monkeypatch.setattr(mx, "checkpoint", lambda run: calls.append(1) or checkpoint(run))
+    options = {"learning_rate": 1e-3, "resolution": (32, 32), "checkpointed_blocks": 3}
+    run = tb.fit(tune("flux-schnell", backend="mlx", **options))
+    assert len(calls) == 3
+    assert distance(moved(run), moved(tb.fit(tune("flux-schnell", "torch", **options)))) < 1e-3
+
+
 def test_a_step_is_traced_once_for_each_bucket_with_its_whole_batch(tune, monkeypatch):
     traced, step = [], MlxLearner._step
 

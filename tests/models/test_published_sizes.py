@@ -148,3 +148,5 @@ def test_a_plan_counts_the_real_flux_with_no_weights_on_disk(published, photos, 
     plan = training(gradient_checkpointing=False, batch_size=512)
     assert plan.needs["training"].working > 512 * 10 * block_inputs
     assert "training needs about" in plan.warnings[0]
+    sharded = training(workers=8, shard=True).needs["training"]
+    assert bytes_in_bf16 / 8 < sharded.weights < bytes_in_bf16 / 4

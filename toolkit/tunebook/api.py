@@ -41,7 +41,7 @@ class Plan(Forecast):
     def _repr_html_(self) -> str:
         from tunebook.views.plan import plan_figure
 
-        return _html(plan_figure(self), "The buckets and the memory needed", self.warnings)
+        return _html(plan_figure(self), "The buckets and the memory needed", self.notes)
 
 
 def _html(figure: Any, title: str, notes: Iterable[str]) -> str:

@@ -24,6 +24,9 @@ _RESUME_CHANGES = (
     "device",
     "precision",
     "micro_batch_size",
+    "memory_budget",
+    "quantize",
+    "ray_address",
     "workers",
     "shard",
 )
@@ -80,6 +83,7 @@ def _parser() -> argparse.ArgumentParser:
     resume.add_argument("--device", help="auto, cpu, mps, cuda or cuda:N")
     resume.add_argument("--precision", help="auto, float32 or bfloat16")
     resume.add_argument("--micro-batch-size", type=int, help="examples in memory at a time")
+    resume.add_argument("--memory-budget", help='such as 12GB, or "none"')
     resume.add_argument("--workers", type=int, help="processes that share each batch")
     resume.add_argument(
         "--shard", action=argparse.BooleanOptionalAction, help="split the frozen model among them"
@@ -128,10 +132,9 @@ def _precompute(args: argparse.Namespace) -> None:
 
 def _resume(args: argparse.Namespace) -> None:
     changes = {key: value for key in _RESUME_CHANGES if (value := getattr(args, key)) is not None}
-    if args.quantize:
-        changes["quantize"] = None if args.quantize == "none" else args.quantize
-    if args.ray_address:
-        changes["ray_address"] = None if args.ray_address == "none" else args.ray_address
+    for key in ("quantize", "memory_budget", "ray_address"):
+        if changes.get(key) == "none":
+            changes[key] = None
     _report(api.resume(args.source, accept_changed_data=args.accept_changed_data, **changes))
 
 

@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import NoReturn
 
+from tunebook.backends.offline import import_bitsandbytes
 from tunebook.core.errors import TunebookError, require, suggest
 from tunebook.store import atomic
 
@@ -35,6 +36,7 @@ def sample_model(name: str) -> Path:
     """`models/stand-in-<name>` under the working folder: a small pipeline with random weights, in
     the real one's layout. It is made on first use."""
     require("torch", "A stand-in model", "torch", "diffusers", "transformers")
+    import_bitsandbytes()
     from tunebook.models import stand_ins
 
     if name not in stand_ins.BUILDERS:

@@ -25,6 +25,7 @@ from tunebook.core.values import (
     Amount,
     Bits,
     Buckets,
+    Bytes,
     Count,
     Frames,
     Positive,
@@ -151,7 +152,9 @@ class Config(Table):
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     quantize: Bits | None = None
+    memory_budget: Bytes | None = None
     gradient_checkpointing: bool | None = None
+    checkpointed_blocks: Count | None = None
     micro_batch_size: Positive | None = None
     workers: Annotated[Positive, Field(le=4096)] = 1
     shard: bool = False

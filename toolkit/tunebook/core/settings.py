@@ -53,7 +53,9 @@ class Settings:
     device: str
     precision: str
     quantize: int | None
+    memory_budget: int | None
     gradient_checkpointing: bool
+    checkpointed_blocks: int | None
     micro_batch_size: int | None
     workers: int
     shard: bool
@@ -84,6 +86,13 @@ class Settings:
             return None
         bucket = self.preview_bucket or (self.buckets[0] if self.buckets else None)
         return Window(0, bucket[0] if bucket else max(self.frames or [1]), self.fps)
+
+    def checkpointed(self, blocks: int) -> int:
+        """How many of a model's blocks are run again for the gradient. They are its first ones:
+        the backward pass reaches those last, when it has freed what the others kept."""
+        if self.checkpointed_blocks is None:
+            return blocks * self.gradient_checkpointing
+        return min(self.checkpointed_blocks, blocks)
 
     @property
     def slice_size(self) -> int:

@@ -1,5 +1,6 @@
 """The pieces that config files are validated with."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -23,6 +24,17 @@ def _one_or_many_rows(value: Any) -> Any:
     return (value,) if is_one else value
 
 
+def _in_bytes(value: Any) -> int:
+    found = _SIZE.fullmatch(str(value).strip())
+    if not found:
+        raise ValueError('should be a size, such as "12 GB", "800MB" or "24GiB"')
+    number, unit = float(found["number"]), (found["unit"] or "").upper()
+    if not unit:  # nobody has a budget of under a megabyte, or of over a petabyte
+        return int(number if number >= 1e6 else number * 1e9)
+    return int(number * (1024 if found["binary"] else 1000) ** ("MGT".index(unit) + 2))
+
+
+_SIZE = re.compile(r"(?P<number>\d{1,16}(\.\d+)?) *((?P<unit>[MGT])(?P<binary>i)?B?)?", re.I)
 _Number = BeforeValidator(_not_a_bool)
 Count = Annotated[int, Field(ge=0), _Number]
 Positive = Annotated[int, Field(ge=1), _Number]
@@ -38,6 +50,7 @@ Buckets = Annotated[
     BeforeValidator(_one_or_many_rows),
     Field(min_length=1, max_length=256),
 ]
+Bytes = Annotated[int, Field(ge=10**6, le=10**15), BeforeValidator(_in_bytes)]
 Bits = Annotated[Literal[4, 8], BeforeValidator(lambda v: int(v) if v in ("4", "8") else v)]
 Texts = Annotated[tuple[str, ...], BeforeValidator(one_or_many), Field(min_length=1)]
 

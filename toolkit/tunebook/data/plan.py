@@ -41,6 +41,7 @@ class Forecast:
     available: int  # bytes
     warnings: list[str]
     planned: dict[str, Planned]  # by path; without held-out files
+    chosen: dict[str, int]  # config values, by memory_budget
 
     @property
     def memory(self) -> dict[str, int]:
@@ -51,7 +52,12 @@ class Forecast:
         sizes = ", ".join(f"{len(paths)} at {words(b)}" for b, paths in self.buckets.items())
         peak = amount(max(self.memory.values()))
         summary = f"{self.model}: {sizes}; about {peak} of {amount(self.available)}"
-        return "\n".join([summary, *self.warnings])
+        return "\n".join([summary, *self.notes])
+
+    @property
+    def notes(self) -> list[str]:
+        choice = ", ".join(f"{key} = {value}" for key, value in self.chosen.items())
+        return [f"To fit memory_budget: {choice}"] * bool(choice) + self.warnings
 
 
 @dataclass(frozen=True, repr=False)

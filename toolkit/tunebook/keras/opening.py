@@ -7,10 +7,10 @@ from typing import Any
 
 from tunebook.adapters.adapter import KERAS
 from tunebook.core.config import Config
-from tunebook.core.errors import TunebookError, warn
+from tunebook.core.errors import TunebookError
 from tunebook.keras import settings, variables
 from tunebook.launch.claim import refuse_foreign
-from tunebook.store import atomic, checkpoints, history, lock, status
+from tunebook.store import checkpoints, lock
 from tunebook.store import record as records
 from tunebook.store.checkpoints import Checkpoint
 from tunebook.store.record import Record
@@ -36,13 +36,6 @@ def claim(
             record = replace(record, facts=point.record.facts | {"epochs": facts["epochs"]})
         cleanup.pop_all()
     return held, record, point
-
-
-def rewind(folder: Path, record: Record, step: int) -> None:
-    atomic.sweep(folder)
-    (folder / status.STOP).unlink(missing_ok=True)
-    if aside := history.rewind(folder, record, step):
-        warn(f"{folder}: going back to step {step}; what came after it is kept in {aside}")
 
 
 def resume(model: Any, point: Checkpoint) -> None:

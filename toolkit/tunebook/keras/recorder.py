@@ -13,6 +13,7 @@ from typing import Any
 from tunebook.core.config import revise
 from tunebook.core.errors import TunebookError, warn
 from tunebook.keras import calling, opening, settings, variables, workers
+from tunebook.launch.claim import rewind
 from tunebook.store import checkpoints, metrics, status
 from tunebook.store import record as records
 from tunebook.store.checkpoints import Checkpoint
@@ -46,7 +47,7 @@ class Recorder:
             opening.begin_at(model, self._epochs if self.is_over else self._epoch)
         if not self._lock:
             return
-        opening.rewind(folder, self._record, self._step)
+        rewind(folder, self._record, self._step)
         if point and self.is_over:
             self._record = replace(self._record, facts=point.record.facts)
             best = checkpoints.best(folder, self._log.curve("score"))

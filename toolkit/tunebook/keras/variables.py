@@ -76,9 +76,8 @@ def load_weights(model: Any, run: str | os.PathLike[str], step: int | None = Non
     if reader._record().facts.get("vocabulary") != settings.of_layers(model).get("vocabulary"):
         raise TunebookError(f"{reader.folder}: has another vocabulary; adapt to the same text")
     _assign(model, pairs)
-    model.train_function = model.test_function = model.predict_function = (
-        None  # traced with the old
-    )
+    # These were traced with the old values.
+    model.train_function = model.test_function = model.predict_function = None
 
 
 def _of_model(model: Any) -> list[Any]:

@@ -72,23 +72,34 @@ def claim(
             finished = status.last_word(folder)["state"] == "finished"
             if not checkpoint and (step > total or (step == total and finished)):
                 return None
-        require("torch", "Training", "torch", "diffusers", "peft")
+        require("torch", "Training", "torch", "diffusers")
         if config.workers > 1:
             require("ray", "Training with several workers", "ray", "pyarrow")
         record = adopt(record, examples)
 
-        atomic.sweep(folder)
-        (folder / status.STOP).unlink(missing_ok=True)
         with suppress(FileNotFoundError):  # so that an old crash is not given as a new one's cause
             os.replace(folder / status.OUTPUT, folder / f"{status.OUTPUT}.1")
         if point and source != folder:
+            _tidy(folder)
             history.branch(point, record, folder)
-        elif aside := history.rewind(folder, earlier or record, step):
-            warn(f"{folder}: going back to step {step}; what came after it is kept in {aside}")
+        else:
+            rewind(folder, earlier or record, step)
         records.write(folder, record)
         status.write(folder, "starting", "Loading the model", step)
         cleanup.pop_all()
         return held
+
+
+def rewind(folder: Path, record: Record, step: int) -> None:
+    """Set a folder that is locked at `step`."""
+    _tidy(folder)
+    if aside := history.rewind(folder, record, step):
+        warn(f"{folder}: going back to step {step}; what came after it is kept in {aside}")
+
+
+def _tidy(folder: Path) -> None:
+    atomic.sweep(folder)
+    (folder / status.STOP).unlink(missing_ok=True)
 
 
 def _refuse_unsupported(config: Config) -> None:

@@ -1,6 +1,7 @@
 """A run's model, data and first adapter, put together and checked before any weights load."""
 
 import hashlib
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -27,6 +28,7 @@ from tunebook.core.protocols import (
 from tunebook.core.settings import Settings
 from tunebook.core.team import ALONE, Team
 from tunebook.data import texts
+from tunebook.data.buckets import View
 from tunebook.data.dataset import PictureData
 from tunebook.data.prior import ClassPicture
 from tunebook.launch.limits import refuse_large_previews, refuse_unsuited
@@ -50,6 +52,11 @@ class Job:
         from tunebook.backends.torch.lora import layers
 
         return layers(self.family.skeleton())
+
+    def largest(self) -> View:
+        """The training input that takes the most memory."""
+        shown = (self.data.views(members[0])[0] for members in self.data.buckets.values())
+        return max(shown, key=lambda view: math.prod(view.bucket))
 
     def learner(self, state: State, step: int) -> Learner:
         make, _ = backends.choose(self.settings.backend)
@@ -151,12 +158,18 @@ def assemble(
     shapes = job.shapes()
     if checkpoint:
         weights = fitted(checkpoint.state.weights, shapes, str(checkpoint.path))
-        return job, replace(checkpoint.state, weights=weights)
-    state = initial_state(shapes, job.settings)
-    if path := record.asked.start_from:
+        state = replace(checkpoint.state, weights=weights)
+    else:
+        state = initial_state(shapes, job.settings)
+    if not checkpoint and (path := record.asked.start_from):
         adapter = read_any(path).as_lora()
         state = overlay(state, adapter, shapes, str(path), job.warnings)
         job = replace(job, record=replace(job.record, start_fingerprint=fingerprint(adapter)))
+    if record.asked.memory_budget:
+        from tunebook.launch import budget
+
+        record, warnings = budget.fit(job.record, job.family, state, job.largest())
+        job = Job(record, Settings.of(record.config), job.family, job.data, job.warnings + warnings)
     return job, state
 
 

@@ -15,6 +15,7 @@ _NOT_FOR_MIDI = (
     *("masks", "repeats", "resolution", "crops", "flip", "class_prompt", "class_images"),
     *("prior_weight", "timestep_power", "guidance", "rank", "alpha", "targets", "preview_steps"),
     *("preview_guidance", "quantize", "gradient_checkpointing", *_NEED_VIDEO),
+    *("memory_budget", "checkpointed_blocks"),
 )
 _MAX_CLIPS = 2_000_000_000  # pixels, in all the frames of one step's samples
 

@@ -79,7 +79,7 @@ def work(
     except _Stopped:
         say("stopped")
         return start, []
-    say("starting", "Loading the model", start)
+    say("starting", "\n".join(["Loading the model", *job.warnings]), start)
     learner = job.learner(state, start)
     del state
     environment = learner.environment()

@@ -32,7 +32,7 @@ class Sampler:
     def __init__(self, record: Record, changes: Mapping[str, Any]) -> None:
         """With a run's model and preview settings, on whatever this machine has."""
         record.refuse_keras("samples")
-        require("torch", "Drawing samples", "torch", "diffusers", "peft")
+        require("torch", "Drawing samples", "torch", "diffusers")
         here = {"backend": None, "device": "auto", "prompt": record.trigger}
         if changes.keys() & {"resolution", "frames"}:  # which then shape a video model's samples
             here |= {"buckets": None, "preview_bucket": None}

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tunebook.adapters.adapter import MIDI
+from tunebook.backends.offline import import_bitsandbytes
 from tunebook.core.errors import TunebookError, require
 from tunebook.core.protocols import Family, Medium
 from tunebook.models import files
@@ -46,6 +47,7 @@ class Pretrained:
     def family(self) -> Family:
         if self.module != "ddpm":
             require("torch", "A text-to-image model", "transformers")
+        import_bitsandbytes()
         family: Family = importlib.import_module(f"{__name__}.{self.module}").load(self)
         return family
 

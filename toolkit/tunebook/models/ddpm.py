@@ -35,9 +35,9 @@ class Ddpm:
             "resolution": int(np.min(self.unet_config.get("sample_size") or 32)),
             "steps": 150,
             "batch_size": 4,
-            "learning_rate": 3.5e-3,  # 1e-2 diverges
+            "learning_rate": 6e-3,  # 1e-2 diverges
             "schedule": "cosine",
-            "warmup_steps": 10,
+            "warmup_steps": 5,
             # A batch with a low timestep has a far larger gradient than the rest.
             # Clipping below the usual norm gives every step about the same say.
             "max_grad_norm": 0.003,
@@ -49,7 +49,7 @@ class Ddpm:
             "evaluate_every": 25,
             "preview_every": 50,
             "preview_count": 4,
-            "preview_steps": 10,
+            "preview_steps": 5,
             "gradient_checkpointing": False,
         }
 

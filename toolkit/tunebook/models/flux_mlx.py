@@ -27,8 +27,9 @@ _TEXT = ("add_q_proj", "add_k_proj", "add_v_proj", "norm_added_q", "norm_added_k
 
 def network(shards: Sequence[Path], config: Mapping[str, Any]) -> Network:
     def build(settings: Settings, device: mx.Device, dtype: mx.Dtype) -> Model:
-        bits, checkpointing = settings.quantize, settings.gradient_checkpointing
-        return layers.load(shards, shapes(config), dtype, bits, checkpointing)
+        blocks = [*_blocks(config), *_blocks(config, "single_")]
+        checkpointed = blocks[: settings.checkpointed(len(blocks))]
+        return layers.load(shards, shapes(config), dtype, settings.quantize, checkpointed)
 
     return Network(build, partial(predict, config=config), squared_error)
 
@@ -50,14 +51,14 @@ def shapes(config: Mapping[str, Any]) -> Shapes:
         name = f"time_text_embed.{kind}_embedder"
         linear |= {f"{name}.linear_1": (width, size), f"{name}.linear_2": (width, width)}
     norms = []
-    for block in (f"transformer_blocks.{index}" for index in range(config["num_layers"])):
+    for block in _blocks(config):
         for names, end, out in ((_PICTURE, "", "to_out.0"), (_TEXT, "_context", "to_add_out")):
             linear |= {f"{block}.attn.{name}": (width, width) for name in (*names[:3], out)}
             linear[f"{block}.norm1{end}.linear"] = (6 * width, width)
             linear[f"{block}.ff{end}.net.0.proj"] = (4 * width, width)
             linear[f"{block}.ff{end}.net.2"] = (width, 4 * width)
             norms += [f"{block}.attn.{name}" for name in names[3:]]
-    for block in (f"single_transformer_blocks.{i}" for i in range(config["num_single_layers"])):
+    for block in _blocks(config, "single_"):
         linear |= {f"{block}.attn.{name}": (width, width) for name in _PICTURE[:3]}
         linear[f"{block}.norm.linear"] = (3 * width, width)
         linear[f"{block}.proj_mlp"] = (4 * width, width)
@@ -85,18 +86,20 @@ def predict(model: Model, batch: Tensors, config: Mapping[str, Any]) -> mx.array
     condition = _silu(embedded + _embed(model, "text", batch["pooled"]))[:, None]
     turns = _turns(words, rows, columns, config["axes_dims_rope"])
 
-    for index in range(config["num_layers"]):
-        name = f"transformer_blocks.{index}"
+    for name in _blocks(config):
         text, picture = model.block(partial(_double, turns=turns), name, text, picture, condition)
     both = mx.concatenate([text, picture], axis=1)
-    for index in range(config["num_single_layers"]):
-        name = f"single_transformer_blocks.{index}"
+    for name in _blocks(config, "single_"):
         both = model.block(partial(_single, turns=turns), name, both, condition)
 
     scale, shift = model.linear("norm_out.linear", condition).split(2, axis=-1)
     answer = model.linear("proj_out", _modulate(both[:, words:], shift, scale))
     answer = answer.astype(mx.float32).reshape(patches.shape).transpose(0, 3, 1, 4, 2, 5)
     return answer.reshape(count, channels, height, width)
+
+
+def _blocks(config: Mapping[str, Any], kind: str = "") -> list[str]:
+    return [f"{kind}transformer_blocks.{index}" for index in range(config[f"num_{kind}layers"])]
 
 
 def _double(

@@ -15,7 +15,7 @@ from tunebook.core.schedule import Leg
 from tunebook.core.settings import Settings
 from tunebook.store import atomic
 
-FORMAT = 5
+FORMAT = 6
 NAME = "run.json"
 _MARK = "tunebook_format"  # the first key, which tells this run.json from any other tool's
 
@@ -61,12 +61,15 @@ class Record:
     family: str | None = None
     start_fingerprint: str | None = None  # of the adapter in `start_from`
     facts: dict[str, Any] = field(default_factory=dict)  # a Keras run's settings
+    # What `memory_budget` has `chosen`, and the settings that it was chosen `for`.
+    fit: dict[str, Any] = field(default_factory=dict)
     # Where the pictures were before the run moved, if their relative place exists too.
     former_paths: dict[str, str] = field(default_factory=dict)
 
     @cached_property
     def config(self) -> Config:
-        return with_defaults(self.asked, self.defaults)
+        chosen = self.fit.get("chosen", {}) if self.asked.memory_budget else {}
+        return with_defaults(self.asked, self.defaults | chosen)
 
     @property
     def is_midi(self) -> bool:
@@ -109,6 +112,7 @@ class Record:
             "family": self.family,
             "start_fingerprint": self.start_fingerprint,
             "facts": self.facts,
+            "fit": self.fit,
             "active": self.active,
             "examples": [asdict(example) for example in self.examples],
         }
@@ -143,6 +147,7 @@ class Record:
                 family=content["family"],
                 start_fingerprint=content["start_fingerprint"],
                 facts=content.get("facts", {}),
+                fit=content.get("fit", {}),
                 former_paths={
                     key: content["config"][key]
                     for key in ("data", "held_out", "masks")

@@ -1,6 +1,6 @@
 """A model's frozen weights on MLX, and its linear layers with their LoRA."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -22,7 +22,7 @@ class Model:
     frozen: Tensors
     quantized: Mapping[str, Product]
     dtype: mx.Dtype
-    checkpointing: bool
+    checkpointed: Collection[str]  # blocks
     adapter: Tensors
     scales: Mapping[str, float]  # alpha / rank, by layer
 
@@ -39,17 +39,21 @@ class Model:
         return y + (x @ a.T * self.scales[name]) @ b.T
 
     def block(self, function: Callable[..., Any], name: str, *inputs: mx.array) -> Any:
-        """function(model, name, *inputs). With checkpointing, the backward pass runs it again."""
+        """function(model, name, *inputs). The backward pass runs a checkpointed one again."""
         own = {key: value for key, value in self.adapter.items() if key.startswith(f"{name}.")}
 
         def run(adapter: Tensors, *arrays: mx.array) -> Any:
             return function(self.having(adapter), name, *arrays)
 
-        return (mx.checkpoint(run) if self.checkpointing else run)(own, *inputs)
+        return (mx.checkpoint(run) if name in self.checkpointed else run)(own, *inputs)
 
 
 def load(
-    files: Sequence[Path], shapes: Shapes, dtype: mx.Dtype, bits: int | None, checkpointing: bool
+    files: Sequence[Path],
+    shapes: Shapes,
+    dtype: mx.Dtype,
+    bits: int | None,
+    checkpointed: Collection[str],
 ) -> Model:
     weights.places(files, shapes)
     frozen, quantized = {}, {}
@@ -67,7 +71,7 @@ def load(
                 frozen[name] = weight
     del weight
     mx.clear_cache()
-    return Model(frozen, quantized, dtype, checkpointing, {}, {})
+    return Model(frozen, quantized, dtype, checkpointed, {}, {})
 
 
 def _quantize(weight: mx.array, bits: int) -> Product:

@@ -53,6 +53,7 @@ class MlxLearner:
             "precision": self._precision,
             "quantize": str(self._settings.quantize),
             "gradient_checkpointing": str(self._settings.gradient_checkpointing),
+            "checkpointed_blocks": str(self._settings.checkpointed_blocks),
             "micro_batch_size": str(self._settings.slice_size),
         }
 

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.utils import checkpoint
 
 from tunebook.backends import slices
-from tunebook.backends.torch import distributed
+from tunebook.backends.torch import distributed, lora
 from tunebook.backends.torch.device import (
     choose_device,
     choose_precision,
@@ -37,8 +38,7 @@ class TorchLearner:
         with undisturbed(), self._on_device():
             self._model = network.build(settings, self._device, getattr(torch, self._precision))
             self._weights = _trained(self._model, state)
-        if settings.gradient_checkpointing:
-            self._model.enable_gradient_checkpointing()
+        _checkpoint_blocks(self._model, settings)
         # Evaluation mode throughout: dropout would be randomness that no step number decides.
         self._model.eval()
         if distributed.is_sharded(settings):
@@ -56,7 +56,7 @@ class TorchLearner:
     def environment(self) -> dict[str, str]:
         return {
             "backend": "torch",
-            **{name: version(name) for name in ("torch", "diffusers", "peft")},
+            **{name: version(name) for name in ("torch", "diffusers")},
             "device": describe(self._device),
             "precision": self._precision,
             "quantize": str(self._settings.quantize),
@@ -143,17 +143,28 @@ class TorchLearner:
             raise TunebookError(
                 f"{self._device} ran out of memory with {self._settings.slice_size} examples at a "
                 "time; resume with a lower micro_batch_size, which leaves the batch the same, "
-                "with gradient_checkpointing, with quantize, or with shard and several workers"
+                "with a lower memory_budget, with quantize, or with shard and several workers"
             ) from error
 
 
 def _trained(model: torch.nn.Module, state: State) -> dict[str, torch.nn.Parameter]:
     if state.alphas:
-        from tunebook.backends.torch import lora  # peft takes seconds to import
-
         return lora.attach(model, state)
     model.load_state_dict({name: torch.tensor(each) for name, each in state.weights.items()})
     return dict(model.named_parameters())
+
+
+def _checkpoint_blocks(model: Any, settings: Settings) -> None:
+    places: dict[int, int] = {}  # of each block, in the order that they run
+
+    def run(block: torch.nn.Module, *inputs: Any) -> Any:
+        place = places.setdefault(id(block), len(places))
+        if place < settings.checkpointed(len(places)):
+            return checkpoint.checkpoint(block.__call__, *inputs, use_reentrant=False)
+        return block(*inputs)
+
+    if settings.checkpointed(1):
+        model.enable_gradient_checkpointing(run)
 
 
 def _array(tensor: torch.Tensor) -> NDArray[Any]:

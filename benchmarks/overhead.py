@@ -1,0 +1,104 @@
+"""What a run costs besides its steps: monitoring and saving, starting again, and growing."""
+
+import os
+import shutil
+import time
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+from props import VAE, enlarge, pictures
+from racing import CORGI, DDPM, afresh, interleaved, main, resident, row, spread
+
+import tunebook as tb
+
+ROUNDS = 3
+
+
+def monitoring():
+    """Within one default run, so that what is compared takes turns. The spread is of its thirds."""
+    from tunebook.backends.torch.learner import TorchLearner
+    from tunebook.launch.job import Job
+
+    calls = []
+
+    def watch(owner, name):
+        def timed(*arguments, real=getattr(owner, name)):  # noqa: B008
+            began, result = time.perf_counter(), real(*arguments)
+            calls.append((name, began, time.perf_counter()))
+            return result
+
+        setattr(owner, name, timed)
+
+    for place in ((TorchLearner, "step"), (TorchLearner, "evaluate"), (Job, "sample")):
+        watch(*place)
+    tb.fit(tb.Config(model=DDPM, data=CORGI, out="run", device="cpu"), progress=False)
+    names, began, ended = map(np.array, zip(*calls, strict=True))
+    steps = np.cumsum(names == "step")
+    thirds = (steps - 1) * 3 // steps[-1]  # step 0 counts in the whole, and in none of them
+    seconds = {name: (ended - began) * (names == name) for name in ("step", "evaluate", "sample")}
+    costs = {
+        "loading, logging and saving": np.append(began[1:], time.perf_counter()) - ended,
+        "fixed-noise loss": seconds["evaluate"],
+        "previews": seconds["sample"],
+        "both": seconds["evaluate"] + seconds["sample"],
+    }
+    row("cost", "÷ the bare steps", "in each third, without step 0")
+    for name, cost in costs.items():
+        parts = [cost[thirds == n].sum() / seconds["step"][thirds == n].sum() for n in range(3)]
+        row(name, f"{cost.sum() / seconds['step'].sum():.1%}", spread(parts, ".1%"))
+
+
+def _train(values):
+    """When its first step ended, its seconds a step from then on, and its peak bytes."""
+    times = tb.fit(tb.Config(**values, device="cpu"), progress=False)._log.table()["time"]
+    return times[0], (times[-1] - times[0]) / (len(times) - 1), resident()
+
+
+def _cached():
+    files = Path(os.environ["TUNEBOOK_CACHE"]).rglob("*.*")
+    return {(file, file.stat().st_mtime_ns) for file in files}
+
+
+def second_run():
+    """From the start of a new process, with a VAE of the real size."""
+    model = afresh(enlarge, "sd15", {"vae": VAE})
+    values = {"model": model, "data": pictures(200, (1024, 768)), "resolution": 128, "steps": 2}
+    results = []
+    for number in range(2 * ROUNDS):
+        if number % 2 == 0:
+            shutil.rmtree(os.environ["TUNEBOOK_CACHE"], ignore_errors=True)
+        before, began = _cached(), time.time()
+        reached = afresh(_train, values | {"out": f"run {number}"})[0]
+        results.append((reached - began, len(_cached() - before)))
+    first, second = np.array(results[::2]), np.array(results[1::2])
+    row("run", "first step after", "times sooner", "cache entries written")
+    for name, own in {"first": first, "second": second}.items():
+        sooner = spread(first[:, 0] / own[:, 0])
+        row(name, f"{np.median(own[:, 0]):.1f} s", sooner, int(own[:, 1].max()))
+
+
+def ten_times():
+    """On a stand-in, whose short step hides no cost that grows. With no previews, which a short
+    run has more of."""
+    values = {"model": tb.sample_model("sd15"), "resolution": 32, "preview_every": 0}
+    usual, runs = values | {"data": pictures(100), "steps": 100}, count()
+    cases = {
+        "100 pictures, 100 steps": usual,
+        "1,000 pictures": usual | {"data": pictures(1000)},
+        "1,000 steps": usual | {"steps": 1000},
+    }
+
+    def train(case):
+        return afresh(_train, case | {"out": f"run {next(runs)}"})[1:]
+
+    results = interleaved({name: partial(train, case) for name, case in cases.items()}, ROUNDS)
+    baseline = next(iter(results.values()))
+    row("size", "seconds a step", "÷ the first", "peak memory ÷ the first")
+    for name, own in results.items():
+        row(name, f"{np.median(own[:, 0]):.3f}", *map(spread, (own / baseline).T))
+
+
+if __name__ == "__main__":
+    main(monitoring, second_run, ten_times)

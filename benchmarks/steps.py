@@ -1,0 +1,183 @@
+"""One optimizer step, beside diffusers and peft, and beside mflux. The FLUX case on torch takes
+the real width where there is a CUDA GPU. Needs Linux, and for `mlx`, mflux 0.9.6."""
+
+from contextlib import ExitStack
+from functools import partial
+
+import numpy as np
+import torch
+from props import HEADS, MID_FLUX, enlarge
+from racing import CORGI, DDPM, afresh, apart, interleaved, main, row, spread
+
+import tunebook as tb
+from tunebook.launch.ahead import without_a_run
+
+ON_GPU = torch.cuda.is_available()
+DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
+# With the stand-in's VAE, a token is 8 × 8 pixels.
+TOKENS, WORDS = (4096 if ON_GPU else 256), 512
+FEW_WORDS = 64
+REAL_WIDTH = {"num_attention_heads": 24, **HEADS}
+
+
+def our_step(values, words=None):
+    config = tb.Config(data=CORGI, out="unused", prompt="a dog", **values)
+    job, state = without_a_run(config, weights=True)
+    job.prepare(state, lambda items, _: items)
+    batch = job.data.load(job.data.plan(1)) if job.data.texts is None else _flux_batch(job, words)
+    return partial(job.learner(state, 0).step, batch, 1e-4)
+
+
+def _flux_batch(job, words):
+    count, reading = job.settings.batch_size, job.family.reading.shapes
+    latent = job.family.latents.shape(job.settings.size, None)
+    shapes = {"noised": latent, "target": latent, "pooled": reading["pooled"]}
+    shapes |= {"text": (words, reading["text"][1]), "timestep": (), "guidance": (), "weight": ()}
+    chance = np.random.default_rng(0)
+    return {name: chance.random((count, *shape), np.float32) for name, shape in shapes.items()}
+
+
+def peft_step(model, targets, predict):
+    """At rank 16, which is our default. With no `targets`, only the first bias is trained: no LoRA
+    can cost less than that."""
+    from diffusers.training_utils import cast_training_params
+    from peft import LoraConfig, inject_adapter_in_model
+
+    model.requires_grad_(False)
+    if targets:
+        inject_adapter_in_model(LoraConfig(r=16, lora_alpha=16, target_modules=targets), model)
+        cast_training_params(model)
+    else:
+        model.to(memory_format=torch.channels_last).conv_in.bias.requires_grad_(True)
+    optimizer = torch.optim.AdamW([w for w in model.parameters() if w.requires_grad], 1e-4)
+
+    def step():
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=model.device.type == "cuda"):
+            prediction = predict().sample.float()
+        (prediction - torch.randn_like(prediction)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def peft_unet(with_lora):
+    from diffusers import UNet2DModel
+    from plain_loop import TARGETS
+
+    model, noised = UNet2DModel.from_pretrained(DDPM), torch.randn(4, 3, 32, 32)
+    return peft_step(model, TARGETS * with_lora, lambda: model(noised, torch.randint(1000, [4])))
+
+
+def peft_flux(folder, checkpointing):
+    from diffusers import FluxTransformer2DModel
+
+    from tunebook.models.flux import ATTENTION
+
+    model = FluxTransformer2DModel.from_pretrained(folder / "transformer", dtype=DTYPE).to(DEVICE)
+    if checkpointing:
+        model.enable_gradient_checkpointing()
+    config = model.config
+    shapes = {
+        "hidden_states": (1, TOKENS, config.in_channels),
+        "encoder_hidden_states": (1, WORDS, config.joint_attention_dim),
+        "pooled_projections": (1, config.pooled_projection_dim),
+        **{"timestep": (1,), "guidance": (1,), "img_ids": (TOKENS, 3), "txt_ids": (WORDS, 3)},
+    }
+    inputs = {name: torch.rand(shape, device=DEVICE) for name, shape in shapes.items()}
+    return peft_step(model, ATTENTION, lambda: model(**inputs))
+
+
+def mflux_step(count, validates):
+    """mflux's own transformer and LoRA layers in float32, driven as its trainer drives them."""
+    import tunebook.backends.mlx  # noqa: F401  # for the same BLAS
+
+    # isort: split
+    import mlx.core as mx
+    from mflux.config.config import Config
+    from mflux.config.model_config import ModelConfig
+    from mflux.config.runtime_config import RuntimeConfig
+    from mflux.dreambooth.lora_layers.linear_lora_layer import LoRALinear
+    from mflux.models.transformer.transformer import Transformer
+    from mlx import nn, optimizers
+
+    from tunebook.models.flux import ATTENTION
+
+    config = RuntimeConfig(Config(width=256, height=256), ModelConfig.dev())
+    model = Transformer(ModelConfig.dev(), 1, 2).freeze()
+    for attention in (b.attn for b in model.transformer_blocks + model.single_transformer_blocks):
+        for name in attention.keys() & set(ATTENTION):
+            attention[name] = LoRALinear.from_linear(attention[name])
+        if "to_out" in attention:
+            attention.to_out = [LoRALinear.from_linear(attention.to_out[0])]
+    shapes = (1, 256, 64), (1, FEW_WORDS, 4096), (1, 768)
+    examples = [[mx.random.normal(shape) for shape in shapes] for _ in range(count)]
+    optimizer = optimizers.AdamW(1e-4)
+
+    def loss():
+        return mx.stack([(model(1, config, *x) - x[0]).square().mean() for x in examples]).mean()
+
+    def step():
+        optimizer.update(model, nn.value_and_grad(model, loss)()[1])
+        mx.eval(model.parameters(), optimizer.state, [loss()] if validates else [])
+
+    return step
+
+
+def race(contenders, rounds):
+    """Prints each one beside the first, and returns the first one's peak bytes."""
+    with ExitStack() as stack:
+        ready = {name: stack.enter_context(apart(*how)) for name, how in contenders.items()}
+        results = interleaved(ready, rounds)
+    baseline = next(iter(results.values()))
+    row("contender", "seconds a step", "times as fast as the first", "peak GB")
+    for name, own in results.items():
+        speed = spread(baseline[:, 0] / own[:, 0])
+        row(name, f"{np.median(own[:, 0]):.2f}", speed, f"{own[-1, 1] / 1e9:.2f}")
+    return baseline[-1, 1]
+
+
+def unet():
+    ours = our_step, {"model": DDPM, "device": "cpu"}
+    race({"peft": (peft_unet, True), "Tunebook": ours, "no LoRA": (peft_unet, False)}, 25)
+
+
+def flux():
+    folder = afresh(enlarge, "flux-dev", {"transformer": MID_FLUX | (REAL_WIDTH if ON_GPU else {})})
+
+    def ours(**changes):
+        values = {"model": folder, "backend": "torch", "resolution": [8 * int(TOKENS**0.5)] * 2}
+        return our_step, values | changes, WORDS
+
+    unchecked = ours(gradient_checkpointing=False)
+    budget = int(0.9 * race({"peft": (peft_flux, folder, False), "Tunebook": unchecked}, 5))
+    fitted = ours(memory_budget=budget)
+    chosen = afresh(_chosen, fitted[1])
+    contenders = {
+        "peft, every block checkpointed": (peft_flux, folder, True),
+        "Tunebook, the same": ours(),
+        f"Tunebook, in {budget / 1e9:.2f} GB: {chosen}": fitted,
+    }
+    race(contenders, 5)
+
+
+def _chosen(values):
+    return tb.plan(tb.Config(data=CORGI, out="unused", prompt="a dog", **values)).chosen
+
+
+def mlx():
+    shape = {"num_layers": 1, "num_single_layers": 2, **REAL_WIDTH}
+    folder = afresh(enlarge, "flux-dev", {"transformer": shape})
+    values = {"model": folder, "backend": "mlx", "resolution": [128, 128], "precision": "float32"}
+    for count in (4, 1):
+        ours = values | {"batch_size": count, "gradient_checkpointing": False}
+        contenders = {
+            f"mflux, batch {count}": (mflux_step, count, True),
+            "mflux, with no validation pass": (mflux_step, count, False),
+            "Tunebook": (our_step, ours, FEW_WORDS),
+        }
+        race(contenders, 3)
+
+
+if __name__ == "__main__":
+    main(unet, flux, mlx)

@@ -1,0 +1,77 @@
+"""What a forward pass keeps for the backward pass, counted on a model with no weights."""
+
+from typing import Any
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from tunebook.core.protocols import Family
+from tunebook.data.buckets import View
+from tunebook.models.latent import TextToImage
+
+_Storages = set[torch.UntypedStorage]
+
+
+def working_bytes(family: Family, model: Any, view: View, fused: bool) -> list[int]:
+    """For one example, with no block checkpointed, then the first one, the first two, and so on."""
+    shapes: dict[str, tuple[int, ...]] = {"timestep": (), "guidance": (), "fps": ()}
+    shapes |= {"geometry": (6,), "noised": (3, *view.size[::-1])}
+    if isinstance(family, TextToImage):
+        shapes |= {**family.reading.shapes, "noised": family.latents.shape(view.size, view.window)}
+    batch = {k: torch.empty(1, *s, dtype=model.dtype, device="meta") for k, s in shapes.items()}
+    weights = {weight.untyped_storage() for weight in model.parameters()}
+    outside: _Storages = set()
+    inputs: list[_Storages] = []
+    insides: list[_Storages] = []
+
+    def total(*groups: _Storages) -> int:
+        return sum(storage.nbytes() for storage in set().union(*groups) - weights)
+
+    def keeping(storages: _Storages) -> Any:
+        def keep(tensor: torch.Tensor) -> None:
+            storages.add(tensor.untyped_storage())
+
+        return torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0))
+
+    def block(module: Any, *given: Any) -> Any:
+        inputs.append({x.untyped_storage() for x in given if isinstance(x, torch.Tensor)})
+        insides.append(set())
+        with keeping(insides[-1]):
+            return module(*given)
+
+    model.enable_gradient_checkpointing(block)
+    with torch.enable_grad(), keeping(outside), _Attention(fused):
+        family.networks["torch"]().predict(model, batch)
+
+    sizes, peaks = list(map(total, insides)), []
+    for count in range(len(sizes) + 1):
+        kept = total(outside, *inputs[:count])
+        # The backward pass begins with the inside of every other block, and ends with one at a
+        # time. A block's gradients are as large as its inside.
+        first = total(outside, *inputs[:count], *insides[count:])
+        peaks.append(max(first, kept + max(sizes[:count], default=0)) + max(sizes))
+    return peaks
+
+
+class _Attention(torch.overrides.TorchFunctionMode):
+    """On a real device, torch keeps no tokens × tokens matrix. MLX's backward pass has one."""
+
+    def __init__(self, fused: bool) -> None:
+        super().__init__()
+        self._fused = fused
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function is not scaled_dot_product_attention:
+            return function(*args, **kwargs)
+        q, k, v = args[:3] or (kwargs[name] for name in ("query", "key", "value"))
+        return _KeepsItsInputs.apply(q, k, v) if self._fused else (q @ k.mT).softmax(-1) @ v
+
+
+class _KeepsItsInputs(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        context.save_for_backward(q, k, v, output := torch.empty_like(q))
+        return output
