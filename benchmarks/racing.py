@@ -24,10 +24,10 @@ import_bitsandbytes()
 
 
 def interleaved(contenders, rounds):
-    """Each function's results. They take turns, and every other round goes backwards."""
-    results = {name: [] for name in contenders}
+    """Each function's results. They take turns, and each round starts with the next one."""
+    results, names = {name: [] for name in contenders}, list(contenders)
     for number in range(rounds):
-        for name in reversed(contenders) if number % 2 else contenders:
+        for name in names[number % len(names) :] + names[: number % len(names)]:
             results[name].append(contenders[name]())
     return {name: np.array(each) for name, each in results.items()}
 
@@ -76,6 +76,7 @@ def _make(make, arguments):
 def _step():
     import torch
 
+    time.sleep(0.3)  # the threads of the last contender spin for a while
     began = time.perf_counter()
     _work()
     if not torch.cuda.is_initialized():

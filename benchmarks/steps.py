@@ -139,7 +139,7 @@ def race(contenders, rounds):
 
 def unet():
     ours = our_step, {"model": DDPM, "device": "cpu"}
-    race({"peft": (peft_unet, True), "Tunebook": ours, "no LoRA": (peft_unet, False)}, 25)
+    race({"peft": (peft_unet, True), "Tunebook": ours, "no LoRA": (peft_unet, False)}, 21)
 
 
 def flux():
@@ -150,7 +150,7 @@ def flux():
         return our_step, values | changes, WORDS
 
     unchecked = ours(gradient_checkpointing=False)
-    budget = int(0.9 * race({"peft": (peft_flux, folder, False), "Tunebook": unchecked}, 5))
+    budget = int(0.9 * race({"peft": (peft_flux, folder, False), "Tunebook": unchecked}, 4))
     fitted = ours(memory_budget=budget)
     chosen = afresh(_chosen, fitted[1])
     contenders = {
@@ -158,7 +158,7 @@ def flux():
         "Tunebook, the same": ours(),
         f"Tunebook, in {budget / 1e9:.2f} GB: {chosen}": fitted,
     }
-    race(contenders, 5)
+    race(contenders, 3)
 
 
 def _chosen(values):

@@ -1,20 +1,23 @@
-"""A run of 100 steps with every other default, beside 150 steps of plain diffusers and peft. Each
-is a whole command, and neither scores itself."""
+"""A run of 90 steps with every other default, beside 150 steps of plain diffusers and peft. Each
+is a whole command, and ours includes its monitoring. Stock peft scores both afterwards."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
 import time
-from functools import partial
+from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
-from racing import CORGI, DDPM, ROOT, interleaved, main, row, spread
+from huggingface_hub import snapshot_download
+from racing import CORGI, DDPM, ROOT, main, row, spread
 
 import tunebook as tb
 
-SEEDS, DRAWS = 3, 100
+SUBJECTS = CORGI, ROOT / "tests/fixtures/berry_bowl", ROOT / "tests/fixtures/grown_corgi"
+DRAWS = 100
 
 
 def score(adapter):
@@ -39,53 +42,42 @@ def score(adapter):
 
 
 def timed(*command):
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
     began = time.perf_counter()
-    subprocess.run([sys.executable, *command], check=True, capture_output=True)
+    subprocess.run([sys.executable, *command], check=True, capture_output=True, env=environment)
     return time.perf_counter() - began
 
 
-def plain(seeds):
-    seed = str(next(seeds))
-    launch = "import racing, runpy; runpy.run_module('plain_loop', run_name='__main__')"
-    path = f"import sys; sys.path.insert(0, {str(ROOT / 'benchmarks')!r})"
-    return timed("-c", f"{path}; {launch}", "photos", f"plain {seed}", seed), *score(
-        f"plain {seed}"
-    )
+def plain(seed):
+    script = ROOT / "benchmarks/plain_loop.py"
+    return timed(script, "photos", "plain", str(seed)), *score("plain")
 
 
-def ours(seeds):
-    out = f"run {(seed := next(seeds))}"
-    config = {"model": DDPM, "data": "photos", "out": out, "steps": 100, "seed": seed}
+def ours(seed):
+    config = {"model": DDPM, "data": "photos", "out": "run", "steps": 90, "seed": seed}
     Path("config.json").write_text(json.dumps(config | {"device": "cpu"}))
-    return timed("-m", "tunebook", "train", "config.json"), *score(
-        tb.Run(out).export(f"our {seed}")
-    )
+    return timed("-m", "tunebook", "train", "config.json"), *score(tb.Run("run").export("ours"))
 
 
-def compare(folder):
-    """The last photo is held out."""
-    *trained, last = sorted(folder.glob("*.jpg"))
-    for name, files in {"photos": trained, "held out": [last]}.items():
-        Path(name).mkdir()
-        for file in files:
-            shutil.copy(file, name)
-    contenders = {way.__name__: partial(way, iter(range(SEEDS))) for way in (plain, ours)}
-    theirs, own = interleaved(contenders, SEEDS).values()
-    row("", "plain", "Tunebook", "ratio")
-    seconds = (f"{np.median(each[:, 0]):.0f} s" for each in (theirs, own))
-    row("times sooner", *seconds, spread(theirs[:, 0] / own[:, 0]))
-    for column, name in enumerate(["fixed-noise loss", "held-out loss"], 1):
-        losses = (f"{np.median(each[:, column]):.4f}" for each in (theirs, own))
-        row(name, *losses, spread(own[:, column] / theirs[:, column]))
-
-
-def corgi():
-    compare(CORGI)
-
-
-def berry_bowl():
-    compare(ROOT / "tests/fixtures/berry_bowl")
+def time_to_result():
+    """Each subject has a seed of its own, and its last photo held out."""
+    snapshot_download(DDPM, allow_patterns=["*.json", "*.safetensors"])
+    row("subject", "seed", "seconds", "fixed-noise loss", "held-out loss")
+    ratios = []
+    for seed, subject in enumerate(SUBJECTS):
+        *trained, last = sorted(subject.glob("*.jpg"))
+        for name, files in {"photos": trained, "held out": [last]}.items():
+            (folder := Path(subject.name, name)).mkdir(parents=True)
+            for file in files:
+                shutil.copy(file, folder)
+        with chdir(subject.name):
+            results = {way: way(seed) for way in (plain, ours)[:: (-1) ** seed]}
+        pairs = zip(results[ours], results[plain], strict=True)
+        row(subject.name, seed, *(f"{own:.3g} against {theirs:.3g}" for own, theirs in pairs))
+        ratios.append(np.divide(results[ours], results[plain]))
+    seconds, *losses = np.transpose(ratios)
+    row("ratio", "", f"{spread(1 / seconds)} times sooner", *map(spread, losses))
 
 
 if __name__ == "__main__":
-    main(corgi, berry_bowl)
+    main(time_to_result)

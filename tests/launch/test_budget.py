@@ -5,9 +5,11 @@ import pytest
 import torch
 
 import tunebook as tb
-from tests.helpers import assert_same_bits
+from tests.helpers import assert_same_bits, save_photo
+from tunebook.analysis.comparison import differences
 from tunebook.cli import main
-from tunebook.launch import budget
+from tunebook.core.team import Team
+from tunebook.launch import budget, local
 from tunebook.launch.ahead import without_a_run
 from tunebook.launch.job import Job, make_job, model_of
 
@@ -111,6 +113,45 @@ def test_it_then_trains_in_the_least_memory_and_keeps_the_warning(flux):
     assert chosen(run)[0] == 1
     assert chosen(run)[1] >= 3
     assert "training needs about" in run.status.message
+
+
+@pytest.mark.parametrize(
+    ("asked", "advice"),
+    [
+        ({}, 'quantize = 4, or precision "bfloat16", or a lower resolution'),
+        ({"quantize": 4, "precision": "bfloat16"}, "a lower resolution"),
+        ({"quantize": 4, "micro_batch_size": 5}, "leaving out micro_batch_size, or precision"),
+    ],
+)
+def test_the_advice_is_what_has_not_been_tried(flux, configure, asked, advice):
+    (warning,) = (w for w in tb.plan(flux(memory_budget=1, **asked)).warnings if "training" in w)
+    assert warning.partition("; try ")[2].startswith(advice)
+    assert tb.plan(configure(memory_budget=1)).warnings[0].endswith("; try a lower resolution")
+
+
+def test_the_bucket_with_the_most_tokens_counts_though_another_has_more_pixels(film, footage):
+    save_photo(footage[0] / "large.png", 0, size=(128, 96))
+
+    def working(*buckets):
+        return tb.plan(film("ltx-video", buckets=buckets, prompt="a")).needs["training"].working
+
+    assert working((1, 96, 128), (9, 32, 64)) == working((1, 96, 128)) > working((9, 32, 64))
+
+
+def test_workers_all_take_the_most_frugal_choice(flux):
+    config = flux(memory_budget=3, steps=1)
+    tb.fit(config)
+    frugal = {"chosen": {"micro_batch_size": 1, "checkpointed_blocks": 2}}
+    team = Team(0, 2, lambda own: [own, frugal if isinstance(own, dict) else own])
+    settings = local._assemble(config.out, team, None)[0].settings
+    assert (settings.slice_size, settings.checkpointed_blocks) == (1, 2)
+
+
+def test_runs_differ_in_their_budget_and_not_in_what_it_chose(flux):
+    least = budget_for(flux(), micro_batch_size=1, checkpointed_blocks=0)
+    runs = [tb.fit(flux(str(size), memory_budget=size, steps=1)) for size in (least, 3)]
+    assert chosen(runs[0]) != chosen(runs[1])
+    assert differences(runs) == {"memory_budget": ["1.1 GB", "3.0 GB"]}
 
 
 def test_a_budget_above_the_machines_memory_is_warned_of(configure):

@@ -27,6 +27,11 @@ def test_one_process_resumes_two_workers_to_where_they_went(stored, tmp_path):
     assert distance(again.adapter().weights, run.adapter().weights) < 1e-3
 
 
+def test_a_resume_says_that_its_layers_were_pefts(stored):
+    with pytest.warns(tb.TunebookWarning, match="the LoRA code was peft's and is Tunebook's"):
+        tb.resume(stored / "run", steps=5, workers=1)
+
+
 def test_a_keras_run_shows_its_curves(stored, tmp_path):
     run = tb.Run(stored / "keras")
     assert (run.status.state, list(run.checkpoints())) == ("finished", [4, 8])

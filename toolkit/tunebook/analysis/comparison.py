@@ -9,6 +9,7 @@ from tunebook.core.config import PATHS, Config, Target, with_defaults
 from tunebook.core.errors import TunebookError
 from tunebook.core.grid import MOST_RUNS
 from tunebook.store import record as records
+from tunebook.data.plan import amount
 from tunebook.store.reader import RunReader, as_run
 from tunebook.store.record import Record
 
@@ -68,8 +69,11 @@ def differences(runs: Sequence[RunReader]) -> dict[str, list[str]]:
             ]
         elif key in PATHS:
             values = [_content(each, key) for each in recorded]
-        follows_rank = key == "alpha" and all(each.asked.alpha is None for each in recorded)
-        if any(value != values[0] for value in values) and not follows_rank:
+        # Left unset, these follow from the rank or the budget.
+        follows = key in ("alpha", "micro_batch_size", "checkpointed_blocks") and all(
+            getattr(each.asked, key) is None for each in recorded
+        )
+        if any(value != values[0] for value in values) and not follows:
             found[key] = _told_apart(words, values)
     return found
 
@@ -88,6 +92,8 @@ def incomparable(settings: Iterable[str]) -> list[str]:
 
 
 def describe(key: str, value: object) -> str:
+    if key == "memory_budget" and isinstance(value, int):
+        return amount(value)
     """A setting in a few words. Of a path, only the last part."""
     if key in (*PATHS, "out") and os.path.isabs(str(value)):
         return Path(str(value)).name

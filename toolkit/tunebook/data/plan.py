@@ -37,8 +37,7 @@ class Forecast:
     # The training files of each (width, height), or for a video model (frames, height, width).
     buckets: dict[tuple[int, ...], list[str]]
     needs: dict[str, Need]  # by stage
-    device: str
-    available: int  # bytes
+    available: int  # bytes: the device's, or what memory_budget leaves
     warnings: list[str]
     planned: dict[str, Planned]  # by path; without held-out files
     chosen: dict[str, int]  # config values, by memory_budget

@@ -44,12 +44,13 @@ def forecast(config: Config) -> Forecast:
         if not each.held_out
     }
     settings = job.settings
-    needs = memory.Footprint.of(job.family, settings, state, job.largest()).needs(settings)
-    device, available = budget.room(settings)
-    warnings = list(dict.fromkeys(job.warnings + budget.shortfalls(needs, settings)))
+    needs = memory.Footprint.of(job.family, settings, state, job.bucket_views()).needs(settings)
+    warnings = list(dict.fromkeys(job.warnings + budget.shortfalls(needs, job.record)))
     chosen = job.record.fit.get("chosen", {})
     name = os.path.basename(config.model)
-    return Forecast(name, config.data, buckets, needs, device, available, warnings, planned, chosen)
+    return Forecast(
+        name, config.data, buckets, needs, budget.room(settings), warnings, planned, chosen
+    )
 
 
 def precompute(config: Config, progress: bool) -> Cached:

@@ -38,7 +38,7 @@ def attend(lock: Lock, progress: bool) -> None:
                         progress_bar(now.step, now.steps, folder.name, progress)
                     )
                     is_training = True
-            show(now.step * is_training, now.message * (now.state == "starting"))
+            show(now.step * is_training, now.message.partition("\n")[0] * (now.state == "starting"))
             time.sleep(_POLL_SECONDS)
         show(now.step * is_training, "")
     if now.state in ("failed", "killed"):

@@ -1,7 +1,7 @@
 """Fitting a run to its memory_budget, before any weights load."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tunebook.core.protocols import Family, State
@@ -13,65 +13,76 @@ from tunebook.store.record import Record
 
 _FRAMEWORKS = 10**9  # Python and its libraries, or a GPU's context and workspaces
 _USABLE = 0.9  # an allocator keeps some of what is freed
-_CIRCUMSTANCES = (
-    *("memory_budget", "quantize", "workers", "shard"),
-    *("micro_batch_size", "gradient_checkpointing", "checkpointed_blocks"),
-)
-_CURES = {
-    "encoding captions": 'precision "bfloat16"',
-    "training": "quantize, gradient_checkpointing, or a lower resolution or micro_batch_size",
-    "previews": "quantize, a lower resolution, or preview_every = 0",
-}
+_CHOICES = ("micro_batch_size", "gradient_checkpointing", "checkpointed_blocks")
 
 
-def fit(record: Record, family: Family, state: State, view: View) -> tuple[Record, list[str]]:
+def fit(
+    record: Record, family: Family, state: State, views: Sequence[View]
+) -> tuple[Record, list[str]]:
     """The record with its choice, and any warnings. A choice stands for as long as the settings
     that it was made for do, whatever a later release would estimate."""
     settings = Settings.of(replace(record, fit={}).config)
     asked, (device, whole) = record.asked, memory.available(settings)
+    budget = settings.memory_budget or 0
+    footprint = memory.Footprint.of(family, settings, state, views)
     circumstances = {
-        **{key: getattr(asked, key) for key in _CIRCUMSTANCES},
+        "memory_budget": min(budget, whole),
+        **{key: getattr(asked, key) for key in ("quantize", "workers", "shard", *_CHOICES)},
         "backend": settings.backend,
         "precision": memory.precision(settings),
-        "bucket": list(view.bucket),
+        "bucket": list(footprint.bucket),
     }
-    footprint = memory.Footprint.of(family, settings, state, view)
     if record.fit.get("for") != circumstances:
         is_free = asked.gradient_checkpointing is None and asked.checkpointed_blocks is None
         chosen = _choose(footprint, settings, is_free)
         record = replace(record, fit={"for": circumstances, "chosen": chosen})
-    warnings = shortfalls(footprint.needs(Settings.of(record.config)), settings)
-    if (budget := settings.memory_budget or 0) > whole:
+    warnings = shortfalls(footprint.needs(Settings.of(record.config)), record)
+    if budget > whole:
         warnings.append(f"memory_budget is {amount(budget)}, and {device} has {amount(whole)}")
     return record, warnings
 
 
-def room(settings: Settings) -> tuple[str, int]:
-    """What bounds the run's models and activations, and the bytes that it leaves them."""
-    device, whole = memory.available(settings)
-    if not (budget := settings.memory_budget):
-        return device, whole
-    usable = max(int(min(budget, whole) * _USABLE) - _FRAMEWORKS, 0)
-    return f"a memory_budget of {amount(budget)}, less its reserve,", usable
+def room(settings: Settings) -> int:
+    """The bytes that the run's models and activations may take."""
+    whole, budget = memory.available(settings)[1], settings.memory_budget
+    return max(int(min(budget, whole) * _USABLE) - _FRAMEWORKS, 0) if budget else whole
 
 
-def shortfalls(needs: Mapping[str, Need], settings: Settings) -> list[str]:
-    limit, available = room(settings)
-    cures = _CURES | (
-        {"training": "quantize, or a lower resolution"} if settings.memory_budget else {}
-    )
+def shortfalls(needs: Mapping[str, Need], record: Record) -> list[str]:
+    settings = Settings.of(record.config)
+    available = room(settings)
+    limit = f"{memory.available(settings)[0]} has {amount(available)}"
+    if budget := settings.memory_budget:
+        limit = f"a memory_budget of {amount(budget)} leaves {amount(available)} after its reserve"
     return [
-        f"{stage} needs about {amount(need.total)}, and {limit} has {amount(available)}; "
-        f"try {cures.get(stage, 'a lower resolution')}"
+        f"{stage} needs about {amount(need.total)}, and {limit}; try "
+        + ", or ".join(_cures(stage, record, settings, has_encoders=len(needs) > 1))
         for stage, need in needs.items()
         if need.total > available
     ]
 
 
+def _cures(stage: str, record: Record, settings: Settings, has_encoders: bool) -> list[str]:
+    """Only those that apply to this model, and are not in force."""
+    has_budget, is_training = bool(settings.memory_budget), stage == "training"
+    pinned = [key for key in _CHOICES if getattr(record.asked, key) is not None]
+    cures = {
+        f"leaving out {' and '.join(pinned)}": is_training and has_budget and bool(pinned),
+        "memory_budget": is_training and not has_budget,
+        "quantize = 4": has_encoders and settings.quantize != 4 and "encoding" not in stage,
+        'precision "bfloat16"': has_encoders
+        and memory.precision(settings) != "bfloat16"
+        and stage in ("encoding captions", "training"),
+        "preview_every = 0": stage == "previews" and settings.preview_every > 0,
+        "a lower resolution": stage != "encoding captions",
+    }
+    return [cure for cure, applies in cures.items() if applies] or ["more memory"]
+
+
 def _choose(footprint: memory.Footprint, settings: Settings, is_free: bool) -> dict[str, int]:
     """The fewest checkpointed blocks, since each is computed twice, and then the fewest slices.
     Where nothing fits, what takes the least."""
-    most, available = settings.slice_size, room(settings)[1]
+    most, available = settings.slice_size, room(settings)
     sizes = sorted({math.ceil(most / count) for count in range(1, most + 1)}, reverse=True)
     blocks = len(footprint.working) - 1
     options = [

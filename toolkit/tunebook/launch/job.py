@@ -1,7 +1,6 @@
 """A run's model, data and first adapter, put together and checked before any weights load."""
 
 import hashlib
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -53,10 +52,8 @@ class Job:
 
         return layers(self.family.skeleton())
 
-    def largest(self) -> View:
-        """The training input that takes the most memory."""
-        shown = (self.data.views(members[0])[0] for members in self.data.buckets.values())
-        return max(shown, key=lambda view: math.prod(view.bucket))
+    def bucket_views(self) -> list[View]:
+        return [self.data.views(members[0])[0] for members in self.data.buckets.values()]
 
     def learner(self, state: State, step: int) -> Learner:
         make, _ = backends.choose(self.settings.backend)
@@ -168,7 +165,7 @@ def assemble(
     if record.asked.memory_budget:
         from tunebook.launch import budget
 
-        record, warnings = budget.fit(job.record, job.family, state, job.largest())
+        record, warnings = budget.fit(job.record, job.family, state, job.bucket_views())
         job = Job(record, Settings.of(record.config), job.family, job.data, job.warnings + warnings)
     return job, state
 

@@ -15,6 +15,7 @@ from tunebook.core import loop
 from tunebook.core.config import revise
 from tunebook.core.errors import TunebookError, warn
 from tunebook.core.protocols import Data, Journal, State, Stepper
+from tunebook.core.settings import Settings
 from tunebook.core.team import ALONE, Team
 from tunebook.launch import signals
 from tunebook.launch.job import Job, assemble, model_of
@@ -27,8 +28,6 @@ from tunebook.store.writer import Writer
 
 if TYPE_CHECKING:  # it imports torch
     from tunebook.launch.midi_job import MidiJob
-
-_Say = Callable[..., None]  # status.write, for the worker that writes
 
 
 def train(
@@ -66,7 +65,7 @@ def work(
     notes: Sequence[str] = (),
 ) -> tuple[int, list[int]]:
     """One worker's whole part. Returns the step reached, and the signals received."""
-    say: _Say = partial(status.write, folder) if team.leads else lambda *_: None
+    say: Callable[..., None] = partial(status.write, folder) if team.leads else lambda *_: None
     job, state, start, before = _assemble(folder, team, device)
     record, settings = job.record, job.settings
     if team.leads:
@@ -74,12 +73,16 @@ def work(
     for message in job.warnings:
         warn(message)
 
+    def doing(work: str) -> None:
+        say("starting", "\n".join([work, *job.warnings]), start)
+
+    doing("Preparing the data")
     try:
-        late = job.prepare(state, partial(_track, folder, say, start, progress), team)
+        late = job.prepare(state, partial(_track, folder, doing, progress), team)
     except _Stopped:
         say("stopped")
         return start, []
-    say("starting", "\n".join(["Loading the model", *job.warnings]), start)
+    doing("Loading the model")
     learner = job.learner(state, start)
     del state
     environment = learner.environment()
@@ -128,10 +131,21 @@ def _assemble(
         raise TunebookError(f"{asked.model}: has other weights on some nodes than on others")
     here = replace(record, asked=revise(asked, {"device": device})) if device else record
     job, state = assemble(folder, here, pretrained, checkpoint)
+    if asked.memory_budget:  # devices may differ, and workers must cut a batch alike
+        fit = min(team.gather(job.record.fit), key=_appetite)
+        job = replace(
+            job,
+            record=(fitted := replace(job.record, fit=fit)),
+            settings=Settings.of(fitted.config),
+        )
     job = replace(job, record=replace(job.record, asked=asked))
     return (
         (job, state, checkpoint.step, checkpoint.environment) if checkpoint else (job, state, 0, {})
     )
+
+
+def _appetite(fit: dict[str, Any]) -> tuple[int, int]:
+    return fit["chosen"]["micro_batch_size"], -fit["chosen"]["checkpointed_blocks"]
 
 
 class _Stopped(Exception):
@@ -139,7 +153,7 @@ class _Stopped(Exception):
 
 
 def _track(
-    folder: Path, say: _Say, step: int, shown: bool, items: Sequence[Any], label: str
+    folder: Path, doing: Callable[[str], None], shown: bool, items: Sequence[Any], label: str
 ) -> Iterator[Any]:
     said = -math.inf
     with progress_bar(0, len(items), label, shown and bool(items), unit="item") as show:
@@ -147,7 +161,7 @@ def _track(
             if (folder / status.STOP).exists():
                 raise _Stopped
             if time.monotonic() - said > 1:
-                say("starting", f"{label}: {done:,} of {len(items):,}", step)
+                doing(f"{label}: {done:,} of {len(items):,}")
                 said = time.monotonic()
             yield item
             show(done + 1, "")

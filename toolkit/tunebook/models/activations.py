@@ -12,12 +12,18 @@ from tunebook.models.latent import TextToImage
 _Storages = set[torch.UntypedStorage]
 
 
+def input_shape(family: Family, view: View) -> tuple[int, ...]:
+    if isinstance(family, TextToImage):
+        return family.latents.shape(view.size, view.window)
+    return 3, *view.size[::-1]
+
+
 def working_bytes(family: Family, model: Any, view: View, fused: bool) -> list[int]:
     """For one example, with no block checkpointed, then the first one, the first two, and so on."""
     shapes: dict[str, tuple[int, ...]] = {"timestep": (), "guidance": (), "fps": ()}
-    shapes |= {"geometry": (6,), "noised": (3, *view.size[::-1])}
+    shapes |= {"geometry": (6,), "noised": input_shape(family, view)}
     if isinstance(family, TextToImage):
-        shapes |= {**family.reading.shapes, "noised": family.latents.shape(view.size, view.window)}
+        shapes |= family.reading.shapes
     batch = {k: torch.empty(1, *s, dtype=model.dtype, device="meta") for k, s in shapes.items()}
     weights = {weight.untyped_storage() for weight in model.parameters()}
     outside: _Storages = set()

@@ -1,7 +1,8 @@
 """The memory that each stage of a run needs, counted on models that have shapes and no weights."""
 
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -15,26 +16,31 @@ from tunebook.core.settings import Settings
 from tunebook.data.buckets import View
 from tunebook.data.plan import Need
 from tunebook.models import parts
-from tunebook.models.activations import working_bytes
+from tunebook.models.activations import input_shape, working_bytes
 from tunebook.models.latent import TextToImage
 
 # A VAE holds about this many of its largest feature map at once: input, norm, output, workspace.
 _VAE_MAPS = 4
+# CUDA's autocast keeps the inputs of norms in float32, and then a narrow copy for each LoRA layer.
+# This is reckoned for a FLUX.1 block, and not measured.
+_AUTOCAST = 1.4
 
 
 @dataclass(frozen=True)
 class Footprint:
     """In bytes, for one worker. The framework's own gigabyte or so is not counted."""
 
+    bucket: tuple[int, ...]  # the one that takes the most to train on
     before: dict[str, Need]  # the stages before training
     held: int  # the frozen weights, the adapter and its optimizer
     working: list[int]  # for one example, by the number of checkpointed blocks
     after: dict[str, Need]
 
     @classmethod
-    def of(cls, family: Family, settings: Settings, state: State, view: View) -> Self:
-        """`view` is the largest input."""
+    def of(cls, family: Family, settings: Settings, state: State, views: Sequence[View]) -> Self:
+        """`views` has an input of each bucket."""
         latent = family if isinstance(family, TextToImage) else None
+        view = max(views, key=lambda each: math.prod(input_shape(family, each)))
         dtype = getattr(torch, precision(settings)) if latent else torch.float32
         with undisturbed():
             model = _cast(family.skeleton(), dtype)
@@ -46,15 +52,19 @@ class Footprint:
         held = frozen + 4 * sum(weight.nbytes for weight in state.weights.values())
         lora.attach(model, state)
         working = working_bytes(family, _cast(model, dtype), view, settings.backend == "torch")
+        on_cuda = choose_device(settings.device).type == "cuda" and settings.backend == "torch"
+        if on_cuda and dtype == torch.bfloat16:
+            working = [int(_AUTOCAST * size) for size in working]
         if latent is None:
-            return cls({}, held, working, {})
+            return cls(view.bucket, {}, held, working, {})
 
         folder, after = latent.source.folder, {}
         texts = (parts.skeleton(folder, name) for name in parts.names(folder, "text_encoder"))
         vae, pixels = parts.skeleton(folder, "vae"), "clips" if view.window else "pictures"
+        raw = max(views, key=lambda each: math.prod(each.bucket))
         before = {
             "encoding captions": Need(sum(_weights(_cast(each, dtype)) for each in texts), 0),
-            f"encoding {pixels}": Need(_weights(vae), _largest(vae, lambda: _encode(vae, view))),
+            f"encoding {pixels}": Need(_weights(vae), _largest(vae, lambda: _encode(vae, raw))),
         }
         if settings.preview_every or settings.class_prompt:
             code = _encode(vae, View(settings.sample_size, window=settings.sample_window))
@@ -62,7 +72,7 @@ class Footprint:
             after["previews"] = Need(
                 held + _weights(vae), _largest(vae, lambda: vae.decode(*given))
             )
-        return cls(before, held, working, after)
+        return cls(view.bucket, before, held, working, after)
 
     def training(self, examples: int, checkpointed: int) -> Need:
         return Need(self.held, examples * self.working[checkpointed])

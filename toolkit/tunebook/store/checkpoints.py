@@ -91,6 +91,8 @@ def read(path: Path) -> Checkpoint:
         raise
     except Exception as error:  # zipfile raises a dozen types, according to which byte is wrong
         raise DamagedError(f"{path}: cut short, damaged or not a checkpoint ({error})") from error
+    if "peft" in environment:  # its layers round differently
+        environment["the LoRA code"] = "peft's"
     adapter = replace(Adapter.from_bytes(weights, str(path)), name=title(path, step))
     return Checkpoint(
         path=path,

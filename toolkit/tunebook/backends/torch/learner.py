@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch.utils import checkpoint
 
 from tunebook.backends import slices
+from tunebook.backends.memory import keep_freed
 from tunebook.backends.torch import distributed, lora
 from tunebook.backends.torch.device import (
     choose_device,
@@ -63,10 +64,12 @@ class TorchLearner:
             "micro_batch_size": str(self._settings.slice_size),
             "workers": str(self._settings.workers),
             "shard": str(distributed.is_sharded(self._settings)),
+            **({"the LoRA code": "Tunebook's"} if self._alphas else {}),
         }
 
     def step(self, batch: Arrays, rate: float) -> Outcome:
         losses = []
+        keep_freed()
         with self._on_device(), torch.enable_grad():
             for part in self._slices(batch):
                 loss = self._network.loss(self._predict(part), part)
@@ -140,10 +143,15 @@ class TorchLearner:
             with repeatable(self._device):
                 yield
         except torch.OutOfMemoryError as error:
+            cure = "a lower micro_batch_size, which leaves the batch the same, with "
+            cure += (
+                "a lower memory_budget"
+                if self._settings.memory_budget
+                else "gradient_checkpointing"
+            )
             raise TunebookError(
                 f"{self._device} ran out of memory with {self._settings.slice_size} examples at a "
-                "time; resume with a lower micro_batch_size, which leaves the batch the same, "
-                "with a lower memory_budget, with quantize, or with shard and several workers"
+                f"time; resume with {cure}, with quantize, or with shard and several workers"
             ) from error
 
 
