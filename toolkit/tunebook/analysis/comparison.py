@@ -8,8 +8,8 @@ from pathlib import Path
 from tunebook.core.config import PATHS, Config, Target, with_defaults
 from tunebook.core.errors import TunebookError
 from tunebook.core.grid import MOST_RUNS
-from tunebook.store import record as records
 from tunebook.data.plan import amount
+from tunebook.store import record as records
 from tunebook.store.reader import RunReader, as_run
 from tunebook.store.record import Record
 
