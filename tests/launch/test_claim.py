@@ -94,8 +94,8 @@ def test_the_prompt_captions_files_that_have_none(configure, photos):
 
 def test_a_missing_framework_names_the_extra(configure, monkeypatch):
     find = importlib.util.find_spec
-    monkeypatch.setattr(importlib.util, "find_spec", lambda n: None if n == "peft" else find(n))
-    with pytest.raises(tb.TunebookError, match=r'needs peft; .*"torch" extra'):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda n: None if n == "torch" else find(n))
+    with pytest.raises(tb.TunebookError, match=r'needs torch; .*"torch" extra'):
         tb.start(configure())
 
 

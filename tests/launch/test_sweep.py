@@ -8,6 +8,9 @@ import tunebook as tb
 from tests.helpers import until, words
 from tunebook.analysis.comparison import differences
 from tunebook.core.grid import expand
+from tunebook.launch import queue
+from tunebook.launch.claim import claim
+from tunebook.store import status
 
 
 def test_each_combination_gets_a_folder_that_is_named_for_it(configure):
@@ -85,3 +88,19 @@ def test_a_sweep_stops_goes_on_and_survives_a_killed_run(configure):
     assert third.status.message == "Waiting for its turn"
     again.stop()
     assert [run.status.state for run in sweep] == ["stopped"] * 3
+
+
+def test_a_waiting_run_that_is_stopped_never_seems_to_wait_again(configure, monkeypatch):
+    own, write, seen = claim(configure()), status.write, []
+    write(own.folder, "starting", status.QUEUED)
+    (run := tb.Run(own.folder)).stop(wait=False)
+
+    def watched(*word):
+        seen.append(run.status.state)
+        write(*word)
+        seen.append(run.status.state)
+
+    monkeypatch.setattr(status, "write", watched)
+    assert queue._cancel(own)
+    assert (seen, run.status.state) == (["stopping", "stopping"], "stopped")
+    assert not (own.folder / status.STOP).exists()

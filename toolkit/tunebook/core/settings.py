@@ -91,7 +91,7 @@ class Settings:
         """How many of a model's blocks are run again for the gradient. They are its first ones:
         the backward pass reaches those last, when it has freed what the others kept."""
         if self.checkpointed_blocks is None:
-            return blocks * self.gradient_checkpointing
+            return blocks if self.gradient_checkpointing else 0
         return min(self.checkpointed_blocks, blocks)
 
     @property

@@ -184,6 +184,5 @@ class Recorder:
                 with lock:
                     with suppress(TunebookError, OSError):
                         if state:
-                            (self._folder / status.STOP).unlink(missing_ok=True)
-                            status.write(self._folder, state, message)
+                            status.end(self._folder, state, message)
                     lock.give_up()

@@ -67,6 +67,6 @@ def _cancel(own: Lock) -> bool:
     if own.folder.exists() and not (own.folder / status.STOP).exists():
         return False
     with own, suppress(TunebookError, OSError):
-        (own.folder / status.STOP).unlink()
-        status.write(own.folder, "stopped")
+        if own.folder.exists():
+            status.end(own.folder, "stopped")
     return True

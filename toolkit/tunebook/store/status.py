@@ -39,6 +39,14 @@ def write(folder: Path, state: RunState, message: str = "", first_step: int = 0)
     atomic.write(folder / NAME, json.dumps(word).encode() + b"\n")
 
 
+def end(folder: Path, state: RunState, message: str = "") -> None:
+    """The request to stop goes only after the last word, or the run would seem to go on."""
+    try:
+        write(folder, state, message)
+    finally:
+        (folder / STOP).unlink(missing_ok=True)
+
+
 def last_word(folder: Path) -> dict[str, Any]:
     """What the writer said last. A run without a readable word counts as stopped."""
     word = {"state": "stopped", "message": "", "first_step": 0, "pid": None}
@@ -50,12 +58,13 @@ def last_word(folder: Path) -> dict[str, Any]:
 def read(folder: Path, log: Log, steps: int | None) -> Status:
     # The lock is tried before and after, since a writer may start or end while we read.
     held = lock.is_held(folder)
+    was_asked = (folder / STOP).exists()  # a writer removes it after its last word
     word = last_word(folder)
     held = lock.is_held(folder) or held
     state, message = word["state"], word["message"]
     if held and state not in _ALIVE:
         state = "stopping"  # the last word is said, but the run is not free until the lock is
-    elif held and (folder / STOP).exists():
+    elif held and was_asked:
         state = "stopping"
     elif not held and state in _ALIVE:
         state, message = "killed", _obituary(folder)
