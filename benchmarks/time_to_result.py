@@ -1,4 +1,4 @@
-"""A run of 90 steps with every other default, beside 150 steps of plain diffusers and peft. Each
+"""A shorter run with every other default, beside 150 steps of plain diffusers and peft. Each
 is a whole command, and ours includes its monitoring. Stock peft scores both afterwards."""
 
 import json
@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import chdir
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,10 +24,11 @@ DRAWS = 100
 def score(adapter):
     """The loss on fixed noise at evenly spaced timesteps, of the trained and held-out photos."""
     import torch
-    from diffusers import DDPMPipeline
+    from diffusers import DDPMPipeline, utils
     from peft import PeftModel
     from plain_loop import read
 
+    utils.logging.disable_progress_bar()
     pipeline = DDPMPipeline.from_pretrained(DDPM)
     unet = PeftModel.from_pretrained(pipeline.unet, adapter).merge_and_unload()
     timesteps, losses = torch.arange(5, 1000, 1000 // DRAWS), []
@@ -53,31 +55,39 @@ def plain(seed):
     return timed(script, "photos", "plain", str(seed)), *score("plain")
 
 
-def ours(seed):
-    config = {"model": DDPM, "data": "photos", "out": "run", "steps": 90, "seed": seed}
+def ours(steps, seed):
+    config = {"model": DDPM, "data": "photos", "out": "run", "steps": steps, "seed": seed}
     Path("config.json").write_text(json.dumps(config | {"device": "cpu"}))
     return timed("-m", "tunebook", "train", "config.json"), *score(tb.Run("run").export("ours"))
 
 
-def time_to_result():
+def race(steps, first_seed):
     """Each subject has a seed of its own, and its last photo held out."""
     snapshot_download(DDPM, allow_patterns=["*.json", "*.safetensors"])
     row("subject", "seed", "seconds", "fixed-noise loss", "held-out loss")
-    ratios = []
-    for seed, subject in enumerate(SUBJECTS):
+    ratios, own = [], partial(ours, steps)
+    for seed, subject in enumerate(SUBJECTS, first_seed):
         *trained, last = sorted(subject.glob("*.jpg"))
         for name, files in {"photos": trained, "held out": [last]}.items():
             (folder := Path(subject.name, name)).mkdir(parents=True)
             for file in files:
                 shutil.copy(file, folder)
         with chdir(subject.name):
-            results = {way: way(seed) for way in (plain, ours)[:: (-1) ** seed]}
-        pairs = zip(results[ours], results[plain], strict=True)
-        row(subject.name, seed, *(f"{own:.3g} against {theirs:.3g}" for own, theirs in pairs))
-        ratios.append(np.divide(results[ours], results[plain]))
+            results = {way: way(seed) for way in (plain, own)[:: (-1) ** seed]}
+        pairs = zip(results[own], results[plain], strict=True)
+        row(subject.name, seed, *(f"{mine:.3g} against {theirs:.3g}" for mine, theirs in pairs))
+        ratios.append(np.divide(results[own], results[plain]))
     seconds, *losses = np.transpose(ratios)
     row("ratio", "", f"{spread(1 / seconds)} times sooner", *map(spread, losses))
 
 
+def steps_90():
+    race(90, first_seed=0)
+
+
+def steps_75():
+    race(75, first_seed=3)
+
+
 if __name__ == "__main__":
-    main(time_to_result)
+    main(steps_90, steps_75)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from diffusers import DDIMPipeline, DDPMPipeline
+from diffusers import DDIMPipeline, DDPMPipeline, UNet2DModel
 from peft import LoraConfig, PeftModel, get_peft_model
 
 import tunebook as tb
@@ -147,3 +147,22 @@ def test_a_device_that_is_absent_is_named(configure):
 def test_the_best_device_here_resumes_exactly(configure, stopped_at):
     straight = tb.fit(configure("straight", device="auto"))
     assert_same_bits(tb.resume(stopped_at(configure(device="auto"), 3)), straight)
+
+
+@pytest.mark.parametrize(
+    ("changes", "most"),
+    [({}, 15), ({"micro_batch_size": 2}, 2), ({"gradient_checkpointing": True}, 3)],
+    ids=str,
+)
+def test_an_evaluation_takes_more_at_a_time_only_where_memory_is_free(configure, changes, most):
+    sizes = []
+
+    def note(module, inputs):
+        if isinstance(module, UNet2DModel):
+            sizes.append(len(inputs[0]))
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        run = tb.fit(configure(steps=1, preview_every=0, **changes), progress=False)
+    singly = tb.fit(configure("singly", steps=1, micro_batch_size=1), progress=False)
+    assert max(sizes) == most
+    assert run.fixed_loss() == pytest.approx(singly.fixed_loss(), rel=1e-4)

@@ -181,5 +181,6 @@ def test_the_estimate_covers_what_torch_allocates_and_little_more(tune, film, fa
         events = profile.profiler.kineto_results.events()
         changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
         peaks.append(max(itertools.accumulate(change for _, change in changes)))
-        assert 0.6 < peaks[-1] / tb.plan(config).needs["training"].working < 1.05
+        with_gaps = 1.5 * peaks[-1]  # what the plan allows for a CPU's allocator
+        assert 0.6 < with_gaps / tb.plan(config).needs["training"].working < 1.05
     assert peaks[2] < 0.9 * peaks[0]

@@ -24,6 +24,8 @@ _VAE_MAPS = 4
 # CUDA's autocast keeps the inputs of norms in float32, and then a narrow copy for each LoRA layer.
 # This is reckoned for a FLUX.1 block, and not measured.
 _AUTOCAST = 1.4
+# With the freed memory that lies among them, activations take this many times their bytes on a CPU.
+_SCATTER = {"torch": 1.5, "mlx": 2}
 
 
 @dataclass(frozen=True)
@@ -52,9 +54,7 @@ class Footprint:
         held = frozen + 4 * sum(weight.nbytes for weight in state.weights.values())
         lora.attach(model, state)
         working = working_bytes(family, _cast(model, dtype), view, settings.backend == "torch")
-        on_cuda = choose_device(settings.device).type == "cuda" and settings.backend == "torch"
-        if on_cuda and dtype == torch.bfloat16:
-            working = [int(_AUTOCAST * size) for size in working]
+        working = [int(_excess(settings, dtype) * size) for size in working]
         if latent is None:
             return cls(view.bucket, {}, held, working, {})
 
@@ -94,6 +94,13 @@ def available(settings: Settings) -> tuple[str, int]:
         facts = torch.cuda.get_device_properties(device)
         return facts.name, facts.total_memory
     return "this machine", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _excess(settings: Settings, dtype: torch.dtype) -> float:
+    """The memory that activations take, over the bytes that they hold."""
+    if choose_device(settings.device).type == "cuda" and settings.backend == "torch":
+        return _AUTOCAST if dtype == torch.bfloat16 else 1
+    return _SCATTER[settings.backend]
 
 
 def _cast(model: Any, dtype: torch.dtype) -> Any:

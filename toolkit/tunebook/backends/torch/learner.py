@@ -88,7 +88,7 @@ class TorchLearner:
 
     def evaluate(self, batch: Arrays) -> Floats:
         with self._on_device(), torch.no_grad():
-            parts = self._slices(batch)
+            parts = self._slices(batch, self._roominess())
             return _array(torch.cat([self._network.loss(self._predict(p), p) for p in parts]))
 
     def predict(self, batch: Arrays) -> Floats:
@@ -128,8 +128,16 @@ class TorchLearner:
     def _step_device(self) -> torch.device | str:
         return self._device if self._optimizer.defaults["fused"] else "cpu"
 
-    def _slices(self, batch: Arrays) -> Iterator[dict[str, torch.Tensor]]:
-        for part in slices(batch, self._settings.slice_size):
+    def _roominess(self) -> int:
+        """A step that keeps every block's activations leaves room for several times its examples
+        where none are kept, which takes a sixth off a UNet's evaluation. A size that was asked for
+        stands, and workers must make the same number of passes."""
+        settings = self._settings
+        is_bound = settings.checkpointed(1) or settings.micro_batch_size or settings.workers > 1
+        return 5 if self._alphas and not is_bound else 1
+
+    def _slices(self, batch: Arrays, times: int = 1) -> Iterator[dict[str, torch.Tensor]]:
+        for part in slices(batch, self._settings.slice_size * times):
             yield {name: torch.tensor(array, device=self._device) for name, array in part.items()}
 
     def _predict(self, part: dict[str, torch.Tensor]) -> Any:
