@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import signal
 from contextlib import suppress
@@ -23,6 +24,14 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(items):
     """The notebooks take minutes each. Left to the end, they would leave all cores but one idle."""
     items.sort(key=lambda item: item.path.name != "test_notebooks.py")
+
+
+@pytest.fixture(autouse=True)
+def short_collections():
+    """A run collects garbage between its stages. Walking the imported libraries each time would
+    take longer than a small model trains, so the collector sees only what the test makes."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
