@@ -117,3 +117,11 @@ def test_loading_and_sampling_leave_the_users_generator_alone(tune):
     before = torch.manual_seed(3).get_state()
     tb.plan(config), tb.fit(config)
     assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("family", ["sd15", "flux-dev"])
+def test_without_progress_no_library_draws_a_bar(tune, capsys, family):
+    config = tune(family, preview_every=4)
+    capsys.readouterr()
+    tb.fit(config, progress=False)
+    assert "%|" not in capsys.readouterr().err

@@ -68,7 +68,8 @@ def fetch(
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Importing a pipeline makes transformers ask for torchvision, which is not needed."""
+    """Keep transformers from drawing bars of its own, and from asking for torchvision, which a
+    pipeline's import makes it do and which is not needed."""
     from transformers.utils import logging
 
     level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()

@@ -46,7 +46,7 @@ def skeleton(folder: Path, part: str) -> Any:
 def load(source: Pretrained, part: str, device: torch.device, dtype: torch.dtype) -> Any:
     """An encoder, by its own library's loader."""
     folder, variant = source.folder, source.variants[part] or None
-    with undisturbed():
+    with undisturbed(), files.quiet():
         model = files.load_whole(_class(folder, part), folder / part, dtype=dtype, variant=variant)
     try:
         return model.to(device).requires_grad_(False)
