@@ -1,6 +1,7 @@
 """Tunebook: fine-tune from a notebook. docs/api.md describes every public name."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -12,6 +13,9 @@ if TYPE_CHECKING:
     from tunebook.lab import sample_data, sample_model
     from tunebook.launch.local_ray import start_ray
     from tunebook.run import Run
+
+# cuBLAS repeats its results only with this, and reads it once: before a notebook first uses CUDA.
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 __version__ = "0.1.0"
 __all__ = [

@@ -23,6 +23,7 @@ _RESUME_CHANGES = (
     "backend",
     "device",
     "precision",
+    "deterministic",
     "micro_batch_size",
     "memory_budget",
     "quantize",
@@ -81,7 +82,10 @@ def _parser() -> argparse.ArgumentParser:
     resume.add_argument("--backend", help="torch or mlx")
     resume.add_argument("--quantize", choices=("4", "8", "none"), help="bits of the frozen weights")
     resume.add_argument("--device", help="auto, cpu, mps, cuda or cuda:N")
-    resume.add_argument("--precision", help="auto, float32 or bfloat16")
+    resume.add_argument("--precision", help="auto, float32, bfloat16 or float16")
+    resume.add_argument(
+        "--deterministic", action=argparse.BooleanOptionalAction, help="use repeatable CUDA kernels"
+    )
     resume.add_argument("--micro-batch-size", type=int, help="examples in memory at a time")
     resume.add_argument("--memory-budget", help='such as 12GB, or "none"')
     resume.add_argument("--workers", type=int, help="processes that share each batch")

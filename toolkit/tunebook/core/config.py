@@ -150,7 +150,8 @@ class Config(Table):
 
     backend: Literal["torch", "mlx"] | None = None
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    deterministic: bool = True
     quantize: Bits | None = None
     memory_budget: Bytes | None = None
     gradient_checkpointing: bool | None = None

@@ -52,6 +52,7 @@ class Settings:
     backend: str
     device: str
     precision: str
+    deterministic: bool
     quantize: int | None
     memory_budget: int | None
     gradient_checkpointing: bool

@@ -10,7 +10,7 @@ from tunebook.core.config import DEFINING, Config, with_defaults
 from tunebook.core.errors import TunebookError, listed, warn
 from tunebook.core.protocols import Medium
 from tunebook.data.examples import differences
-from tunebook.launch.job import fingerprint
+from tunebook.launch.start_from import fingerprint
 from tunebook.store.adapter_files import read_any
 from tunebook.store.checkpoints import Checkpoint
 from tunebook.store.record import Example, Record, is_run, read

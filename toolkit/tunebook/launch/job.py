@@ -1,6 +1,5 @@
 """A run's model, data and first adapter, put together and checked before any weights load."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,11 +8,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tunebook import backends, models
-from tunebook.adapters.adapter import MIDI, Adapter
-from tunebook.adapters.layout import TEXT_ENCODER, for_wan
+from tunebook.adapters.adapter import MIDI
 from tunebook.backends.memory import release
 from tunebook.core.errors import TunebookError
-from tunebook.core.lora import A, B, fitted, initial_state
+from tunebook.core.lora import fitted, initial_state
 from tunebook.core.noise import Pixels, to_pixels
 from tunebook.core.protocols import (
     Family,
@@ -31,6 +29,7 @@ from tunebook.data.buckets import View
 from tunebook.data.dataset import PictureData
 from tunebook.data.prior import ClassPicture
 from tunebook.launch.limits import refuse_large_previews, refuse_unsuited
+from tunebook.launch.start_from import fingerprint, overlay
 from tunebook.store.adapter_files import read_any
 from tunebook.store.checkpoints import Checkpoint
 from tunebook.store.record import Record
@@ -192,19 +191,3 @@ def model_of(record: Record) -> models.Pretrained:
     if record.model_fingerprint not in (None, pretrained.fingerprint):
         raise TunebookError(f"{record.asked.model}: has other weights than the run began with")
     return pretrained
-
-
-def fingerprint(adapter: Adapter) -> str:
-    return hashlib.sha256(Adapter(adapter.weights, adapter.alphas, "").to_bytes()).hexdigest()
-
-
-def overlay(state: State, start: Adapter, shapes: Shapes, path: str, warnings: list[str]) -> State:
-    """The adapter's layers keep their own rank and alpha."""
-    start = for_wan(start)
-    alphas = {k: alpha for k, alpha in start.alphas.items() if not k.startswith(TEXT_ENCODER)}
-    if not alphas:
-        raise TunebookError(f"{path}: has only text-encoder layers, which are not trained")
-    if left := len(start.alphas) - len(alphas):
-        warnings.append(f"{path}: its {left} text-encoder layers are neither used nor kept")
-    weights = {layer + end: start.weights[layer + end] for layer in alphas for end in (A, B)}
-    return State(state.weights | fitted(weights, shapes, path), {}, state.alphas | alphas)

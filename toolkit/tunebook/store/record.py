@@ -15,7 +15,7 @@ from tunebook.core.schedule import Leg
 from tunebook.core.settings import Settings
 from tunebook.store import atomic
 
-FORMAT = 6
+FORMAT = 7
 NAME = "run.json"
 _MARK = "tunebook_format"  # the first key, which tells this run.json from any other tool's
 

@@ -1,10 +1,11 @@
 """Choosing a device and a precision, and making the device repeat itself."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
+import torch.utils.deterministic
 
 from tunebook.core.errors import TunebookError
 
@@ -24,17 +25,24 @@ def choose_device(name: str) -> torch.device:
 
 
 def choose_precision(name: str, device: torch.device) -> str:
-    """ "auto" is bfloat16 on a GPU that has it in hardware. Most CPUs emulate it, slowly."""
+    """Resolves "auto" to 16 bits on a GPU, and to float32 on a CPU, which is slow in fewer."""
+    half = half_precision(device)
+    if name == "auto":
+        is_fast = device.type == "cuda" or (device.type == "mps" and half == "bfloat16")
+        return half if is_fast else "float32"
+    if name == "bfloat16" and half != "bfloat16":
+        raise TunebookError(f'{device} has no bfloat16; set precision to "float16" or "auto"')
+    return name
+
+
+def half_precision(device: torch.device) -> str:
+    """Returns "bfloat16", or "float16" for a GPU that lacks it, such as a T4 or a V100."""
     if device.type == "cuda":
         with torch.cuda.device(device):
-            native = torch.cuda.is_bf16_supported(including_emulation=False)
+            has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        native = device.type == "mps" and torch.backends.mps.is_macos_or_newer(14, 0)
-    if name == "auto":
-        return "bfloat16" if native else "float32"
-    if name == "bfloat16" and not native and device.type != "cpu":
-        raise TunebookError(f'{device} has no bfloat16; set precision to "float32" or "auto"')
-    return name
+        has_bfloat16 = device.type == "cpu" or torch.backends.mps.is_macos_or_newer(14, 0)
+    return "bfloat16" if has_bfloat16 else "float16"
 
 
 def describe(device: torch.device) -> str:
@@ -72,20 +80,24 @@ def seeded(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def repeatable(device: torch.device) -> Iterator[None]:
-    """Ask CUDA for deterministic kernels, then put the process's own choices back."""
+def repeatable(device: torch.device, deterministic: bool = True) -> Iterator[None]:
+    """Ask CUDA for deterministic kernels, or for its usual ones, then put the process's own
+    choices back."""
     if device.type != "cuda":
         yield
         return
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     was_on = torch.are_deterministic_algorithms_enabled()
     warned_only = torch.is_deterministic_algorithms_warn_only_enabled()
     benchmarked = torch.backends.cudnn.benchmark
+    mode: Any = torch.utils.deterministic
+    filled = mode.fill_uninitialized_memory
     # Not warn_only: that leaves attention's backward pass non-deterministic.
-    torch.use_deterministic_algorithms(True)
-    torch.backends.cudnn.benchmark = False
+    torch.use_deterministic_algorithms(deterministic)
+    torch.backends.cudnn.benchmark = benchmarked and not deterministic
+    mode.fill_uninitialized_memory = False  # a kernel for each new tensor, which nothing reads
     try:
         yield
     finally:
         torch.use_deterministic_algorithms(was_on, warn_only=warned_only)
         torch.backends.cudnn.benchmark = benchmarked
+        mode.fill_uninitialized_memory = filled

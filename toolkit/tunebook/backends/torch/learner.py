@@ -27,6 +27,11 @@ from tunebook.core.protocols import Arrays, Network, Outcome, State
 from tunebook.core.settings import Settings
 from tunebook.core.streams import Floats
 
+# float16 rounds small gradients to zero, so its loss is scaled up by as much as does not overflow.
+_LOSS_SCALE = "loss_scale"  # its name in the optimizer's state
+_LARGEST_SCALE = 2.0**16
+_GROW_EVERY = 200  # steps
+
 
 class TorchLearner:
     def __init__(self, network: Network, settings: Settings, state: State, step: int) -> None:
@@ -35,6 +40,10 @@ class TorchLearner:
         self._alphas = state.alphas
         self._device = choose_device(settings.device)
         self._precision = choose_precision(settings.precision, self._device)
+        self._steps = step
+        self._is_scaled = self._precision == "float16"
+        scale = state.optimizer.get(_LOSS_SCALE, [_LARGEST_SCALE])[0]
+        self._scale = float(scale) if self._is_scaled else 1.0
 
         with undisturbed(), self._on_device():
             self._model = network.build(settings, self._device, getattr(torch, self._precision))
@@ -55,11 +64,13 @@ class TorchLearner:
         self._restore(state.optimizer, step)
 
     def environment(self) -> dict[str, str]:
+        is_cuda = self._device.type == "cuda"
         return {
             "backend": "torch",
             **{name: version(name) for name in ("torch", "diffusers")},
             "device": describe(self._device),
             "precision": self._precision,
+            **({"deterministic": str(self._settings.deterministic)} if is_cuda else {}),
             "quantize": str(self._settings.quantize),
             "micro_batch_size": str(self._settings.slice_size),
             "workers": str(self._settings.workers),
@@ -68,23 +79,22 @@ class TorchLearner:
         }
 
     def step(self, batch: Arrays, rate: float) -> Outcome:
-        losses = []
+        """A step whose scaled gradient overflows is computed again at half the scale. torch's
+        GradScaler would skip it, and its examples would never be trained on."""
         keep_freed()
+        self._steps += 1
+        if self._is_scaled and self._steps % _GROW_EVERY == 0:
+            self._scale = min(2 * self._scale, _LARGEST_SCALE)
         with self._on_device(), torch.enable_grad():
-            for part in self._slices(batch):
-                loss = self._network.loss(self._predict(part), part)
-                loss = loss.sum(1) if loss.ndim > 1 else loss
-                # Over the whole batch, so that a short last slice weighs no more than its share.
-                ((loss * part["weight"]).sum() / self._settings.batch_size).backward()
-                losses.append(loss.detach())
-            if distributed.is_joined(self._settings):
-                distributed.sum_gradients(self._weights.values())
-            limit = self._settings.max_grad_norm or math.inf
-            norm = torch.nn.utils.clip_grad_norm_(self._weights.values(), limit)
+            losses, norm = self._gradients(batch)
+            while self._scale > 1 and not norm.isfinite():
+                self._scale /= 2
+                self._optimizer.zero_grad()
+                losses, norm = self._gradients(batch)
             self._optimizer.param_groups[0]["lr"] = rate
             self._optimizer.step()
             self._optimizer.zero_grad()
-        return Outcome(_array(torch.cat(losses)), float(norm))
+        return Outcome(_array(losses), float(norm))
 
     def evaluate(self, batch: Arrays) -> Floats:
         with self._on_device(), torch.no_grad():
@@ -96,21 +106,38 @@ class TorchLearner:
             return _array(torch.cat([self._predict(part) for part in self._slices(batch)]))
 
     def state(self) -> State:
-        return State(
-            weights={name: _array(weight) for name, weight in self._weights.items()},
-            optimizer={
-                name + end: _array(self._optimizer.state[weight][end[1:]])
-                for name, weight in self._weights.items()
-                if self._optimizer.state[weight]  # none for a layer that the model never calls
-                for end in MOMENTS
-            },
-            alphas=self._alphas,
-        )
+        optimizer = {
+            name + end: _array(self._optimizer.state[weight][end[1:]])
+            for name, weight in self._weights.items()
+            if self._optimizer.state[weight]  # none for a layer that the model never calls
+            for end in MOMENTS
+        }
+        if self._is_scaled:
+            optimizer[_LOSS_SCALE] = np.array([self._scale], np.float32)
+        weights = {name: _array(weight) for name, weight in self._weights.items()}
+        return State(weights, optimizer, self._alphas)
 
     def assign(self, weights: Arrays) -> None:
         with torch.no_grad():
             for name, weight in self._weights.items():
                 weight.copy_(torch.tensor(weights[name]))
+
+    def _gradients(self, batch: Arrays) -> tuple[torch.Tensor, torch.Tensor]:
+        """Leaves the clipped gradients on the weights. Returns each example's loss, and the norm
+        before clipping, which is the same on every worker."""
+        losses, weights = [], self._weights.values()
+        for part in self._slices(batch):
+            loss = self._network.loss(self._predict(part), part)
+            loss = loss.sum(1) if loss.ndim > 1 else loss
+            # Over the whole batch, so that a short last slice weighs no more than its share.
+            ((loss * part["weight"]).sum() / self._settings.batch_size * self._scale).backward()
+            losses.append(loss.detach())
+        if distributed.is_joined(self._settings):
+            distributed.sum_gradients(weights)
+        if self._scale != 1:
+            torch._foreach_div_([w.grad for w in weights if w.grad is not None], self._scale)
+        limit = self._settings.max_grad_norm or math.inf
+        return torch.cat(losses), torch.nn.utils.clip_grad_norm_(weights, limit)
 
     def _restore(self, moments: Arrays, step: int) -> None:
         for name, weight in self._weights.items():
@@ -142,13 +169,14 @@ class TorchLearner:
 
     def _predict(self, part: dict[str, torch.Tensor]) -> Any:
         """The adapter and the optimizer stay in float32; only the forward pass is narrowed."""
-        with torch.autocast(self._device.type, torch.bfloat16, self._precision == "bfloat16"):
+        dtype = torch.float16 if self._precision == "float16" else torch.bfloat16
+        with torch.autocast(self._device.type, dtype, self._precision != "float32"):
             return self._network.predict(self._model, part)
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
         try:
-            with repeatable(self._device):
+            with repeatable(self._device, self._settings.deterministic):
                 yield
         except torch.OutOfMemoryError as error:
             cure = "a lower micro_batch_size, which leaves the batch the same, with "
