@@ -45,7 +45,7 @@ lint: $(READY)
 # TF32 is off for the tests, which compare with diffusers on the CPU.
 gpu: $(READY)
 	NVIDIA_TF32_OVERRIDE=0 $(PYTEST) --device cuda -m "not slow" tests/launch/test_resume.py \
-	  tests/backends/test_torch.py tests/backends/test_frozen.py \
+	  tests/backends/test_torch.py tests/backends/test_frozen.py tests/backends/test_float16.py \
 	  tests/models/test_families.py tests/models/test_video.py tests/midi/test_training.py
 	"$(BIN)/python" benchmarks/gpu.py sdxl flux-dev ltx-video wan
 

@@ -44,7 +44,12 @@ MODELS = {
     "ltx-video": ({"transformer": LTX, "vae": LTX_VAE}, {"buckets": [49, 512, 768], **CLIPS}),
     "wan": ({"transformer": WAN, "vae": WAN_VAE}, {"buckets": [49, 480, 832], **CLIPS}),
 }
-CASES = {"default": {}, "4 bits": {"quantize": 4}}
+CASES = {
+    "default": {"preview_every": STEPS},
+    "not deterministic": {"deterministic": False},
+    "float16": {"precision": "float16"},
+    "4 bits": {"quantize": 4},
+}
 
 
 def bare_step(config, part, call):
@@ -80,10 +85,10 @@ def measure(name, model, case):
     import diffusers
 
     parts, values = MODELS[name]
-    values = {"data": "corgi", "steps": STEPS, "prompt": "a subject", **values, **CASES[case]}
+    looks = {"preview_every": 0, "preview_count": 1, "preview_steps": 2, "evaluate_every": 0}
+    values = {"data": "corgi", "prompt": "a subject", **looks, **values, **CASES[case]}
     values["data"] = tb.sample_data(values["data"])
-    looks = {"preview_every": STEPS, "preview_count": 1, "preview_steps": 2, "evaluate_every": 0}
-    config = tb.Config(model=model, out=f"{name} {case}", checkpoint_every=6, **values, **looks)
+    config = tb.Config(model=model, out=f"{name} {case}", steps=STEPS, checkpoint_every=6, **values)
     denoiser = next(iter(parts))
     kind = getattr(diffusers, diffusers.UNet2DModel.load_config(model / denoiser)["_class_name"])
     calls, forward = [], kind.forward
@@ -98,9 +103,10 @@ def measure(name, model, case):
     kind.forward, peak = forward, torch.cuda.max_memory_allocated()
     again = tb.resume(run.checkpoints()[6], out=f"{run.folder} again", progress=False)
     is_exact = again.adapter().to_bytes() == run.adapter().to_bytes()
-    is_exact &= np.array_equal(again.samples(), run.samples())
+    if config.preview_every:
+        is_exact &= np.array_equal(again.samples(), run.samples())
     step = statistics.median(run.metrics()["seconds"])
-    bare = None if CASES[case] else bare_step(run.config, denoiser, calls[0])
+    bare = bare_step(run.config, denoiser, calls[0]) if case == "default" else None
     return step, peak, max(tb.plan(config).memory.values()), is_exact, bare
 
 

@@ -99,7 +99,7 @@ def available(settings: Settings) -> tuple[str, int]:
 def _excess(settings: Settings, dtype: torch.dtype) -> float:
     """The memory that activations take, over the bytes that they hold."""
     if choose_device(settings.device).type == "cuda" and settings.backend == "torch":
-        return _AUTOCAST if dtype == torch.bfloat16 else 1
+        return 1 if dtype == torch.float32 else _AUTOCAST
     return _SCATTER[settings.backend]
 
 
