@@ -1,10 +1,12 @@
 import json
+import random
 import unicodedata
 
 import pytest
 
 import tunebook as tb
 from tests.helpers import save_photo
+from tunebook.core.text import read_text
 
 TYPED = "Zoë’s dog, “Café”; 5 €\nsecond line"
 
@@ -17,8 +19,10 @@ def folder_with(folder, pictures, texts):
     return tb.check(folder)
 
 
-def captions(report):
-    assert report.problems == []
+def captions(report, encoding="utf-8"):
+    """Only a file that is not Unicode is a problem, and it does not block training."""
+    doubts = [(p.blocks_training, "Windows-1252" in p.message) for p in report.problems]
+    assert doubts == [(False, True)] * (encoding == "cp1252")
     return {item.path: item.caption for item in report.items}
 
 
@@ -28,19 +32,49 @@ def captions(report):
 )
 def test_a_caption_is_the_text_that_was_typed(tmp_path, encoding, newline):
     saved = f"{TYPED}\n".replace("\n", newline).encode(encoding)
-    assert captions(folder_with(tmp_path, ["a.jpg"], {"a.txt": saved})) == {"a.jpg": TYPED}
+    assert captions(folder_with(tmp_path, ["a.jpg"], {"a.txt": saved}), encoding) == {
+        "a.jpg": TYPED
+    }
+
+
+def test_random_captions_are_read_rightly_in_unicode_and_in_windows_1252(tmp_path):
+    western = "café dog’s “sks” — ½ × 3° l’été größe 5€ ¿qué? œuvre… © a I 35mm, f/1.8 :-)"
+    others = f"{western} кот и пёс 猫, 草 ドッグ 🐕 ★ كلب ก \u200b"
+    chance = random.Random(0)
+    for _ in range(1500):
+        encoding = chance.choice(["cp1252", "utf-8", "utf-8-sig", "utf-16", "utf-32"])
+        words = chance.choices(
+            (western if encoding == "cp1252" else others).split(), k=chance.randint(1, 6)
+        )
+        (file := tmp_path / "a.txt").write_bytes((text := " ".join(words)).encode(encoding))
+        doubts = []
+        assert read_text(file, 1000, doubts.append) == text, encoding
+        assert bool(doubts) == (encoding == "cp1252" and not text.isascii())
+
+
+@pytest.mark.parametrize("name", ["a.txt", "metadata.csv", "prompts.txt"])
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [("cp1251", "кот и пёс"), ("shift_jis", "ドッグ"), ("gbk", "猫 草"), ("cp1254", "ağaçta")],
+)
+def test_another_code_page_is_shown_as_it_was_read(tmp_path, name, encoding, text):
+    table = {"metadata.csv": "file,text\na.jpg,"}.get(name, "") + text
+    lists = {"videos.txt": "a.jpg"} if name == "prompts.txt" else {}
+    report = folder_with(tmp_path, ["a.jpg"], {name: table.encode(encoding)} | lists)
+    (problem,) = report.problems
+    assert (problem.path, problem.blocks_training) == (name, False)
+    assert f'{report.items[0].caption}". If that is not what was typed' in problem.message
 
 
 @pytest.mark.parametrize(
     ("saved", "cause"),
     [
         ("犬の写真".encode("shift-jis"), "unknown text encoding"),
-        ("собака".encode("cp1251"), "unknown text encoding"),
         (rb"{\rtf1\ansi a dog}", "not plain text"),
         (b"PK\x03\x04\x14", "not plain text"),
         (b"word " * 20_000, "limit of 64 KiB"),
     ],
-    ids=range(5),
+    ids=range(4),
 )
 def test_a_caption_that_would_be_misread_is_a_problem(tmp_path, saved, cause):
     (problem,) = folder_with(tmp_path, ["a.jpg"], {"a.txt": saved}).problems
@@ -78,7 +112,10 @@ TABLES = {
     "jsonl": ("metadata.jsonl", "\r\n\r\n".join(json.dumps(r, ensure_ascii=False) for r in ROWS)),
     "jsonl letter case": (
         "METADATA.jsonl",
-        "\n".join(json.dumps({"FILE_NAME": r["file_name"], "Caption": r["text"]}) for r in ROWS),
+        "\n".join(
+            json.dumps({"FILE_NAME": r["file_name"], "Caption": r["text"]}, ensure_ascii=False)
+            for r in ROWS
+        ),
     ),
 }
 
@@ -88,11 +125,25 @@ TABLES = {
 def test_a_metadata_file_gives_what_sidecars_would(tmp_path, table, encoding):
     name, content = TABLES[table]
     report = folder_with(tmp_path, ["a.jpg", "sub/b c.png"], {name: content.encode(encoding)})
-    assert captions(report) == {"a.jpg": TYPED, "sub/b c.png": "007"}
+    assert captions(report, encoding) == {"a.jpg": TYPED, "sub/b c.png": "007"}
 
 
-def test_typed_quotes_and_rows_from_another_editor_are_kept(tmp_path):
-    table = 'file,text\n"a.jpg","Rex" at the café\n'.encode() + "b.jpg,Zoë’s".encode("cp1252")
+def test_a_table_for_a_larger_dataset_is_summed_up(tmp_path):
+    rows = "".join(f"{number}.jpg,a dog\n" for number in range(5000))
+    report = folder_with(tmp_path, ["7.jpg"], {"metadata.csv": f"file,text\n{rows}"})
+    assert len(report.problems) == 21
+    assert report.problems[-1].message == "has 4,979 more captions with no picture"
+
+
+def test_of_very_many_problems_those_that_block_are_shown_first(tmp_path):
+    report = folder_with(tmp_path, ["a.jpg"], {f"{n}.txt": "x" for n in range(300)} | {"z.png": ""})
+    lines = repr(report).splitlines()
+    assert (len(report.problems), len(lines), lines[-1]) == (301, 202, "  and 101 more")
+    assert lines[1].startswith("  z.png: is empty")
+
+
+def test_typed_quotes_are_kept(tmp_path):
+    table = 'file,text\n"a.jpg","Rex" at the café\nb.jpg,Zoë’s'
     report = folder_with(tmp_path, ["a.jpg", "b.jpg"], {"metadata.csv": table})
     assert captions(report) == {"a.jpg": '"Rex" at the café', "b.jpg": "Zoë’s"}
 

@@ -11,7 +11,8 @@ from tunebook.cli import main
 from tunebook.core.team import Team
 from tunebook.launch import budget, local
 from tunebook.launch.ahead import without_a_run
-from tunebook.launch.job import Job, make_job, model_of
+from tunebook.launch.download import model_of
+from tunebook.launch.job import Job, make_job
 
 
 def budget_for(config, **how):

@@ -36,7 +36,8 @@ def test_an_extended_run_equals_one_that_was_long_from_the_start(configure, stra
 def test_a_run_that_has_its_steps_is_left_as_it_is(configure, straight):
     before = snapshot(straight)
     tb.fit(configure("straight"))
-    tb.start(configure("straight", steps=4))
+    with pytest.warns(tb.TunebookWarning, match="steps = 4"):
+        tb.start(configure("straight", steps=4))
     tb.resume(straight)
     with pytest.raises(tb.TunebookError, match="already at step 6; `steps` is the new total"):
         tb.resume(straight, steps=4)

@@ -94,6 +94,37 @@ def test_a_plan_downloads_no_weights_and_training_only_those_it_reads(hub, tune,
     assert hub.asked == []
 
 
+def test_a_run_that_would_not_fit_downloads_nothing_and_one_that_does_shows_progress(
+    hub, tune, tmp_path
+):
+    config = tune("sd15", model="us/model", precision="bfloat16", batch_size=64, resolution=512)
+    code = """
+import sys, tunebook as tb
+from tunebook.models import memory
+from tunebook.store import status
+config = tb.Config.load(sys.argv[1])
+size = tb.plan(config).memory["training"] - 1
+memory.available = lambda _: ("a small card", size)
+try:
+    tb.fit(config)
+except tb.TunebookError as error:
+    print(error)
+write = status.write
+status.write = lambda *given: (print(*given[2:3]), write(*given))
+tb.fit(config.model_copy(update={"batch_size": 1, "resolution": 32, "steps": 1}))
+"""
+    refusal, *said = python(
+        code, save_config(config, tmp_path / "c.json"), env=hub.env
+    ).splitlines()
+    assert "so no weights were downloaded. It would fit with micro_batch_size = 1." in refusal
+    assert any(line.startswith("Downloading the unet of us/model: ") for line in said)
+    assert sorted(name for name in hub.sent if not name.endswith(".json")) == [
+        "text_encoder/model.fp16.safetensors",
+        "unet/diffusion_pytorch_model.fp16.safetensors",
+        "vae/diffusion_pytorch_model.safetensors",
+    ]
+
+
 @pytest.mark.parametrize(
     ("token", "advice"),
     [({}, "no token was found"), ({"HF_TOKEN": "hf_made_up"}, "your token has no access yet")],

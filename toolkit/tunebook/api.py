@@ -9,7 +9,7 @@ from tunebook import lab
 from tunebook.core.config import Config, revise
 from tunebook.core.errors import TunebookError
 from tunebook.core.grid import expand
-from tunebook.data.check import Findings, check_folder
+from tunebook.data.check import Findings, check_folder, with_layout
 from tunebook.data.plan import Cached, Forecast
 from tunebook.launch import ahead, local
 from tunebook.launch.attend import attend
@@ -24,7 +24,8 @@ from tunebook.sweeps import Sweep
 
 
 class Report(Findings):
-    """A folder's `items` and `problems`. Displaying it shows the pictures as they will be read."""
+    """A folder's `items`, `problems` and `notes`. Displaying it shows the pictures as they will be
+    read."""
 
     def _repr_html_(self) -> str:
         from tunebook.views import plot_dataset
@@ -32,7 +33,8 @@ class Report(Findings):
 
         if 2 * sum(bool(item.notes) for item in self.items) > len(self.items):
             return _html(plot_dataset(self.folder), "The songs", [repr(self)])
-        return _html(findings_figure(self), "The pictures", map(str, self.problems))
+        lines = [line.strip() for line in repr(self).split("\n")[1:]]
+        return _html(findings_figure(self), "The pictures", lines)
 
 
 class Plan(Forecast):
@@ -52,7 +54,8 @@ def _html(figure: Any, title: str, notes: Iterable[str]) -> str:
 
 def check(folder: str | os.PathLike[str]) -> Report:
     """Read every picture, clip, song and caption in a folder, and list every problem."""
-    return Report(**vars(check_folder(Path(os.path.expanduser(folder)).resolve(), medium=None)))
+    findings = check_folder(Path(os.path.expanduser(folder)).resolve(), medium=None)
+    return Report(**vars(with_layout(findings)))
 
 
 def plan(config: Config | str | os.PathLike[str]) -> Plan:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tunebook import __version__, api, cli_adapters, lab
-from tunebook.core.errors import TunebookError, printed_warnings
+from tunebook.core.errors import TunebookError, printed_warnings, show
 from tunebook.run import Run
 from tunebook.store.mirror import Mirror
 
@@ -18,6 +18,7 @@ _RESUME_CHANGES = (
     "data",
     "held_out",
     "masks",
+    "class_data",
     "out",
     "model",
     "backend",
@@ -45,10 +46,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             return int(args.command(args) or 0)
         except (TunebookError, OSError) as error:
-            print(f"error: {error}", file=sys.stderr)
+            show(f"error: {error}", file=sys.stderr)
             return 1
         except KeyboardInterrupt as interrupt:
-            print(str(interrupt) or "interrupted", file=sys.stderr)
+            show(str(interrupt) or "interrupted", file=sys.stderr)
             return 130
 
 
@@ -77,6 +78,7 @@ def _parser() -> argparse.ArgumentParser:
     resume.add_argument("--data", help="where the pictures are now")
     resume.add_argument("--held-out", help="where the held-out pictures are now")
     resume.add_argument("--masks", help="where the masks are now")
+    resume.add_argument("--class-data", help="where the class pictures are now")
     resume.add_argument("--out", help="go on in this new folder, and leave the run as it is")
     resume.add_argument("--model", help="where the model is now")
     resume.add_argument("--backend", help="torch or mlx")
@@ -131,7 +133,7 @@ def _train(args: argparse.Namespace) -> None:
 
 def _precompute(args: argparse.Namespace) -> None:
     cached = api.precompute(args.config)
-    print(f"{cached.folder}: {cached}" if cached.counts else cached)
+    show(f"{cached.folder}: {cached}" if cached.counts else cached)
 
 
 def _resume(args: argparse.Namespace) -> None:
@@ -146,22 +148,22 @@ def _report(run: Run) -> None:
     status, losses = run.status, list(run.fixed_loss().values())
     name = "fixed-phrase" if run._record().is_midi else "fixed-noise"
     change = f"; {name} loss {losses[0]:.4f} -> {losses[-1]:.4f}" if len(losses) > 1 else ""
-    print(f"{run.folder}: {status.state} at step {status.step}{change}")
+    show(f"{run.folder}: {status.state} at step {status.step}{change}")
 
 
 def _check(args: argparse.Namespace) -> int:
     report = api.check(args.folder)
-    print(json.dumps(report.to_dict(), indent=2) if args.json else report)
+    show(json.dumps(report.to_dict(), indent=2) if args.json else report)
     return 1 if report.problems else 0
 
 
 def _write_report(args: argparse.Namespace) -> None:
-    print(Run(args.run).report(args.out))
+    show(Run(args.run).report(args.out))
 
 
 def _mirror(args: argparse.Namespace) -> None:
     mirror = Mirror(Run(args.run), args.logdir)
-    print(mirror.folder, flush=True)
+    show(mirror.folder)
     mirror.follow()
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from tunebook.adapters import edit
 from tunebook.adapters.adapter import Adapter
 from tunebook.adapters.diff import diff
+from tunebook.core.errors import show
 from tunebook.store.adapter_files import as_adapter
 from tunebook.store.export import FORMATS, export
 
@@ -61,7 +62,7 @@ def _block(text: str) -> tuple[str, float]:
 
 
 def _write(adapter: Adapter, args: argparse.Namespace) -> None:
-    print(export(adapter, args.out, args.format))
+    show(export(adapter, args.out, args.format))
 
 
 def _export(args: argparse.Namespace) -> None:
@@ -79,7 +80,7 @@ def _resize(args: argparse.Namespace) -> None:
     shares = {each.name: each.distance / (each.norm_a or 1) for each in diff(whole, small).layers}
     worst = max(shares, key=shares.__getitem__)
     detail = f"; {shares[worst]:.1%} at worst, in {worst}" if error else ""
-    print(f"The error is {error:.1%} of the update's norm{detail}")
+    show(f"The error is {error:.1%} of the update's norm{detail}")
 
 
 def _scale(args: argparse.Namespace) -> None:
@@ -89,11 +90,9 @@ def _scale(args: argparse.Namespace) -> None:
 def _diff(args: argparse.Namespace) -> None:
     difference = diff(as_adapter(args.a), as_adapter(args.b))
     if args.json:
-        print(json.dumps(difference.to_dict(), indent=2))
+        show(json.dumps(difference.to_dict(), indent=2))
         return
-    print(f"{'norm A':>10}{'norm B':>10}{'distance':>10}{'cosine':>8}  layer")
+    show(f"{'norm A':>10}{'norm B':>10}{'distance':>10}{'cosine':>8}  layer")
     for each in (*difference.layers, difference.total):
         cosine = f"{each.cosine:.3f}" if each.norm_a and each.norm_b else "-"
-        print(
-            f"{each.norm_a:10.4g}{each.norm_b:10.4g}{each.distance:10.4g}{cosine:>8}  {each.name}"
-        )
+        show(f"{each.norm_a:10.4g}{each.norm_b:10.4g}{each.distance:10.4g}{cosine:>8}  {each.name}")

@@ -3,6 +3,8 @@
 import os
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
@@ -27,8 +29,8 @@ def sample_data(name: str) -> Path:
         raise TunebookError(f'there is no sample called "{name}"; {suggest(name, names)}')
     target = Path("data", name)
     if not target.exists():
-        _copy_missing(samples, target.parent, f"{name}/**/*")
         _copy_missing(samples, target.parent, "README.md")  # the credits
+        _copy_sample(samples / name, target)
     return target
 
 
@@ -45,11 +47,8 @@ def sample_model(name: str) -> Path:
         )
     target = Path("models", f"stand-in-{name}")
     if not target.exists():
-        with atomic.writing(target):
-            target.parent.mkdir(exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as scratch:
-                stand_ins.save(name, Path(scratch, name))
-                Path(scratch, name).rename(target)
+        with _whole(target) as scratch:
+            stand_ins.save(name, scratch)
     return target
 
 
@@ -57,9 +56,10 @@ def open_lab(folder: Path, jupyter_options: list[str]) -> NoReturn:
     """Copy the notebooks and samples into a folder, then become JupyterLab there."""
     require("lab", "tunebook lab", "jupyterlab")
     _copy_missing(_bundled("notebooks"), folder, "*.ipynb")
-    for sample in _bundled("data").iterdir():
+    _copy_missing(_bundled("data"), folder / "data", "*")
+    for sample in filter(Path.is_dir, _bundled("data").iterdir()):
         if not (folder / "data" / sample.name).exists():  # a user may have removed a photo
-            _copy_missing(sample.parent, folder / "data", sample.name + "/**/*" * sample.is_dir())
+            _copy_sample(sample, folder / "data" / sample.name)
     os.chdir(folder)
     command = [sys.executable, "-P", "-m", "jupyterlab", f"--LabApp.default_url=/lab/tree/{_FIRST}"]
     if os.geteuid() == 0:
@@ -75,6 +75,21 @@ def _bundled(name: str) -> Path:
     return (
         package / "bundled" / name if (package / "bundled").exists() else package.parents[1] / name
     )
+
+
+@contextmanager
+def _whole(target: Path) -> Iterator[Path]:
+    """Yields a folder to fill, which gets its name only once it is complete."""
+    with atomic.writing(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as scratch:
+            yield Path(scratch, target.name)
+            Path(scratch, target.name).rename(target)
+
+
+def _copy_sample(source: Path, target: Path) -> None:
+    with _whole(target) as scratch:
+        _copy_missing(source, scratch, "**/*")
 
 
 def _copy_missing(source: Path, target: Path, pattern: str) -> None:

@@ -5,17 +5,17 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tunebook.analysis.ranking import Rank, ranking
-from tunebook.core.errors import TunebookError
+from tunebook.core.errors import TunebookError, printable
 from tunebook.launch import background
 from tunebook.launch.claim import claim
 from tunebook.launch.origin import find_origin
-from tunebook.launch.progress import progress_bar
+from tunebook.launch.progress import run_progress
 from tunebook.store import checkpoints, lock, status
 from tunebook.store.atomic import writing
 from tunebook.store.export import export
@@ -23,7 +23,8 @@ from tunebook.store.mirror import Mirror
 from tunebook.store.reader import RunReader
 
 _POLL_SECONDS = 0.2
-# One dashboard to a folder, however often it is displayed: each has a thread that draws.
+_MOST_DASHBOARDS = 50
+# One dashboard to a folder, however often it is displayed; the last displayed come last.
 _dashboards: dict[Path, Any] = {}
 
 
@@ -36,7 +37,7 @@ class Run(RunReader):
         except TunebookError as error:
             return f"<Run {error}>"
         cause = f"\n{now.message}" if now.state in ("failed", "killed") else ""
-        return f"<Run {self.folder.name}: {now.state} at step {now.step}>{cause}"
+        return printable(f"<Run {self.folder.name}: {now.state} at step {now.step}>{cause}")
 
     def stop(self, *, wait: bool = True) -> None:
         """Have the trainer finish its step, save and stop. Does nothing if it is not training."""
@@ -66,19 +67,14 @@ class Run(RunReader):
 
     def _watch(self, timeout: float | None, progress: bool) -> Iterator[None]:
         """Yields for as long as the run trains, for the caller to sleep in its own way."""
-        began, show = time.monotonic(), None
-        with ExitStack() as cleanup:
+        began = time.monotonic()
+        with run_progress(self.folder.name, progress) as show:
             while (now := self.status).alive:
                 if timeout is not None and time.monotonic() - began > timeout:
                     raise TimeoutError(f"{self.folder}: still training after {timeout} s")
-                if show:
-                    show(now.step, "")
-                elif now.state == "running":  # loading the model says nothing of the time left
-                    name = self.folder.name
-                    show = cleanup.enter_context(progress_bar(now.step, now.steps, name, progress))
+                show(now)
                 yield
-            if show:
-                show(now.step, "")
+            show(now)
         if now.state in ("failed", "killed"):
             raise TunebookError(f"{self.folder}: {now.message}")
 
@@ -132,11 +128,14 @@ class Run(RunReader):
         from tunebook.views.summary import summary_figure
         from tunebook.widgets.dashboard import Dashboard
 
-        dashboard = _dashboards.get(self.folder)
+        dashboard = _dashboards.pop(self.folder, None)
         if dashboard is None or dashboard.comm is None:
             stop = partial(self.stop, wait=False)
             dashboard = Dashboard(self, stop=stop, resume=self._resume_in_background)
-            _dashboards[self.folder] = dashboard
+        _dashboards[self.folder] = dashboard
+        for folder in list(_dashboards)[:-_MOST_DASHBOARDS]:
+            if not lock.is_held(folder):
+                _dashboards.pop(folder).close()
         bundle = {**dashboard._repr_mimebundle_(), "text/plain": repr(self)}
         with suppress(TunebookError):  # the dashboard says what is damaged
             bundle["image/png"] = png(summary_figure(self))

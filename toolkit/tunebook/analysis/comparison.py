@@ -92,9 +92,9 @@ def incomparable(settings: Iterable[str]) -> list[str]:
 
 
 def describe(key: str, value: object) -> str:
+    """A setting in a few words. Of a path, only the last part."""
     if key == "memory_budget" and isinstance(value, int):
         return amount(value)
-    """A setting in a few words. Of a path, only the last part."""
     if key in (*PATHS, "out") and os.path.isabs(str(value)):
         return Path(str(value)).name
     if isinstance(value, Target):
@@ -112,8 +112,11 @@ def _content(record: Record, key: str) -> object:
         return record.start_fingerprint or record.asked.start_from
     if key == "masks":
         return sorted((each.digest, each.mask) for each in record.in_use if each.mask)
-    own = (each for each in record.in_use if each.held_out == (key == "held_out"))
-    return sorted((each.digest, each.caption or "") for each in own)
+    own = [each for each in record.in_use if each.held_out == (key == "held_out")]
+    examples = record.class_in_use if key == "class_data" else own
+    return sorted(
+        (each.digest, each.caption or each.label or "", each.repeats) for each in examples
+    )
 
 
 def _told_apart(words: list[str], values: list[object]) -> list[str]:

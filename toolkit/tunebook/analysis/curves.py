@@ -60,24 +60,28 @@ def peaks(steps: NDArray[Any], values: NDArray[Any], most: int) -> list[tuple[in
     return found
 
 
-def by_timestep(table: Arrays, rows: slice, bins: int = 12) -> Curve:
+def by_timestep(table: Arrays, rows: slice, batch_size: int | None = None, bins: int = 12) -> Curve:
     """The median loss of the user's pictures, in bins that hold equally many."""
-    timesteps, losses = _draws(table, rows)
+    timesteps, losses = _draws(table, rows, batch_size)
     order = np.argsort(timesteps, kind="stable")
     groups = np.array_split(order, min(max(len(order) // 6, 1), bins)) if len(order) else []
     x, y = (np.array([np.median(each[g]) for g in groups]) for each in (timesteps, losses))
     return x, y
 
 
-def usual_losses(table: Arrays, step: int) -> list[float]:
+def usual_losses(table: Arrays, step: int, batch_size: int | None = None) -> list[float]:
     """For each example of a step: the median loss at the nearest timesteps, in steps near it."""
     row = int(np.searchsorted(table["step"], step))
-    timesteps, losses = _draws(table, slice(max(row - _NEARBY_STEPS, 0), row + _NEARBY_STEPS))
+    timesteps, losses = _draws(
+        table, slice(max(row - _NEARBY_STEPS, 0), row + _NEARBY_STEPS), batch_size
+    )
     count = min(max(len(losses) // 20, 3), _NEAREST_DRAWS)
     nearest = (np.argsort(np.abs(timesteps - own))[:count] for own in table["timestep"][row][:1024])
     return [float(np.median(losses[indices])) for indices in nearest]
 
 
-def _draws(table: Arrays, rows: slice) -> Curve:
-    own = table["example"][rows] >= 0  # not a class picture
-    return table["timestep"][rows][own], table["example_loss"][rows][own]
+def _draws(table: Arrays, rows: slice, batch_size: int | None) -> Curve:
+    """Without class pictures, which come after a batch's own examples."""
+    timesteps, losses = (table[key][rows, :batch_size] for key in ("timestep", "example_loss"))
+    own = table["example"][rows, :batch_size] >= 0
+    return timesteps[own], losses[own]

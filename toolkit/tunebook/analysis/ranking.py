@@ -37,6 +37,7 @@ def ranking(run: RunReader, first: int | None = None, last: int | None = None) -
     drawn, timesteps, losses = (table[k][rows] for k in ("example", "timestep", "example_loss"))
     # Not class pictures, and not a crop that its mask blanks.
     own = (drawn >= 0) & (drawn < len(examples)) & (losses > 0)
+    own &= ~np.isin(drawn, [index for index, each in enumerate(examples) if each.is_class])
     if not own.any():
         return []
     steps = np.broadcast_to(table["step"][rows, None], own.shape)[own]

@@ -59,7 +59,7 @@ def _measure(file: Path) -> tuple[Pixels, Floats, Floats]:
 def trained_on(run: RunReader) -> tuple[list[Seen], bool]:
     """Every crop of the training pictures, and whether that is all of them. A mirrored crop needs
     no place of its own."""
-    examples = [example for example in run._record().examples if not example.held_out]
+    examples = [each for each in run._record().examples if not each.held_out and not each.is_class]
     crops = [
         (turn, example.path, file)
         for example, files in zip(examples, crop_files(run, examples), strict=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 from tunebook.core.config import Config
@@ -13,6 +14,7 @@ from tunebook.data.buckets import View
 from tunebook.data.check import list_folder
 from tunebook.data.examples import relocate, source
 from tunebook.data.folders import Problem, finder
+from tunebook.data.layout import read_layout
 from tunebook.data.plan import Forecast
 from tunebook.store import pictures
 from tunebook.store.reader import RunReader
@@ -41,8 +43,12 @@ class Entry:
 
 def of_folder(folder: Path) -> dict[str, Entry]:
     files, captions, problems = list_folder(folder, medium="video")
-    entries = {name: _unread(name, captions.get(name), file) for name, file in files.items()}
-    return _with_problems(entries, problems)
+    layout = read_layout(files)
+    entries = {
+        name: _unread(name, captions.get(name) or role.label, files[name])
+        for name, role in layout.roles.items()
+    }
+    return _with_problems(entries, problems + layout.problems)
 
 
 def of_plan(plan: Forecast) -> dict[str, Entry]:
@@ -55,22 +61,23 @@ def of_plan(plan: Forecast) -> dict[str, Entry]:
 def of_run(run: RunReader) -> dict[str, Entry]:
     """Its examples, and if its data is on this machine, the files there that it leaves out."""
     record, made = run._record(), pictures.crops(run.folder)
-    config, active = relocate(record), set(record.active)
-    finders = {held_out: finder(source(config, held_out)) for held_out in (False, True)}
+    config, active = relocate(record), {*record.active, *record.class_active}
+    find = cache(finder)
     entries = {}
     # Those in use come last, and take the place of an earlier version of themselves.
     for index in sorted(range(len(record.examples)), key=active.__contains__):
         example = record.examples[index]
-        is_apart = source(config, example.held_out) != config.data  # so its path may be taken
-        name, crops = example.path + " (held out)" * is_apart, made.get(example.digest[:32], [])
+        is_apart = source(config, example) != config.data  # so its path may be taken
+        side = " (class picture)" if example.is_class else " (held out)"
+        name, crops = example.path + side * is_apart, made.get(example.digest[:32], [])
         cause = _too_short(example, record.config) if index in active else _GONE
-        file, views = finders[example.held_out](example.path), [View(*crop) for crop in crops]
+        file, views = find(source(config, example))(example.path), [View(*crop) for crop in crops]
         if record.config.fps and not example.frames:  # to a video model, a picture is one frame
             views = [replace(view, window=Window(0, 1, record.config.fps)) for view in views]
         names = (pictures.input_name(example.digest, *crop) for crop in crops)
         entries[name] = replace(
             _known(name, example, file, views, cause),
-            caption=example.caption or config.prompt,
+            caption="\n".join(example.captions(config)) or None,
             inputs=tuple(pictures.input_path(run.folder, each) for each in names),
         )
     is_video = bool(record.config.fps) or any(example.frames for example in record.examples)
@@ -79,7 +86,7 @@ def of_run(run: RunReader) -> dict[str, Entry]:
     if entries.keys().isdisjoint(files):  # the data is not here
         return entries
     cause = "is not listed in `examples`" if config.examples else "was added after the run began"
-    for name in files.keys() - entries.keys():
+    for name in read_layout(files).roles.keys() - entries.keys():
         entries[name] = replace(
             _unread(name, captions.get(name), files[name]), problems=(cause,), is_dropped=True
         )
@@ -96,7 +103,7 @@ def _known(
     """`cause` is why it is not trained on."""
     return Entry(
         name,
-        example.caption,
+        example.caption or example.label,
         file,
         problems=(cause,) if cause else (),
         is_dropped=bool(cause),

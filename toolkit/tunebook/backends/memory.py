@@ -1,10 +1,32 @@
-"""Giving memory back, between the stages of a run and after it."""
+"""Giving memory back, between the stages of a run and after it, and telling when it runs out."""
 
 import ctypes
 import gc
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tunebook.core.errors import TunebookError
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's names for them
+# Only CUDA has an error of its own. These are the words of CUDA and MPS, torch's CPU, and MLX.
+_EXHAUSTED = ("out of memory", "can't allocate memory", "malloc]", "Insufficient Memory")
+
+
+class OutOfMemoryError(TunebookError):
+    """A device has no room for a model or for a step."""
+
+
+@contextmanager
+def naming_exhaustion(device: object) -> Iterator[None]:
+    """Turns each framework's way of running out of memory into an `OutOfMemoryError`."""
+    try:
+        yield
+    except RuntimeError as error:
+        is_cudas = type(error).__name__ == "OutOfMemoryError"
+        if is_cudas or any(words in str(error) for words in _EXHAUSTED):
+            raise OutOfMemoryError(f"{device} ran out of memory") from error
+        raise
 
 
 def release() -> None:

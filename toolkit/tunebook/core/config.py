@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Discriminator,
     Field,
@@ -18,7 +19,7 @@ from pydantic import (
 )
 
 from tunebook.core import train_json
-from tunebook.core.errors import TunebookError
+from tunebook.core.errors import TunebookError, warn
 from tunebook.core.text import parse_json, read_text
 from tunebook.core.values import (
     AboveZero,
@@ -40,7 +41,7 @@ from tunebook.core.values import (
 )
 
 MAX_CONFIG_BYTES = 1 << 20
-PATHS = ("model", "data", "held_out", "masks", "start_from")
+PATHS = ("model", "data", "held_out", "masks", "class_data", "start_from")
 
 MIDI_KEYS = (
     *("bars", "sequence_length", "accompaniment", "transpose", "vary_velocity", "held_out_share"),
@@ -53,6 +54,7 @@ DEFINING = (
     *("max_grad_norm", "timestep_power", "guidance", "rank", "alpha", "targets"),
     *("resolution", "crops", "flip", "repeats", "prompt", "caption_variants", "caption_dropout"),
     *("class_prompt", "class_images", "prior_weight", "frames", "fps", "windows", "buckets"),
+    "trigger",
     *MIDI_KEYS,
 )
 
@@ -116,9 +118,11 @@ class Config(Table):
     decoder_layers: Annotated[Positive, Field(le=48)] | None = None
 
     prompt: str | None = None
+    trigger: Annotated[str, Field(pattern=r"\S"), AfterValidator(str.strip)] | None = None
     caption_variants: bool | None = None
     caption_dropout: Annotated[Amount, Field(le=1)] = 0
     class_prompt: Annotated[str, Field(pattern=r"\S")] | None = None
+    class_data: Path | None = None
     class_images: Annotated[Positive, Field(le=10_000)] = 50
     prior_weight: AboveZero = 1
 
@@ -185,6 +189,13 @@ class Config(Table):
             )
         return value or None
 
+    @field_validator("resolution", mode="before")
+    @classmethod
+    def _one_resolution(cls, value: Any) -> Any:
+        if isinstance(value, list | tuple) and len(value) != 2:
+            raise ValueError("is one side or [width, height]; a run has no list of resolutions")
+        return value
+
     @model_validator(mode="after")
     def _one_way_to_buckets(self) -> Self:
         if self.buckets and (self.frames or self.resolution):
@@ -198,7 +209,7 @@ class Config(Table):
         """The config in a TOML or JSON file, or in mflux's train.json. Paths are relative to it."""
         file = Path(os.path.expanduser(path))
         try:
-            text = read_text(file, MAX_CONFIG_BYTES)
+            text = read_text(file, MAX_CONFIG_BYTES, lambda doubt: warn(f"{file}: {doubt}"))
             is_json = file.suffix.lower() == ".json" or text.lstrip().startswith("{")
             values = parse_json(text) if is_json else tomllib.loads(text)
             if train_json.recognise(values):

@@ -2,42 +2,64 @@
 
 import difflib
 import importlib.util
+import re
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TextIO
 
 _MOST_LISTED = 20
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class TunebookError(Exception):
     """A problem that the user can fix. The message names the file, the cause and the next step."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class TunebookWarning(UserWarning):
     """Something that the user should know, though the work goes on."""
 
 
+def printable(text: str) -> str:
+    """Returns text that any terminal or page shows as it is. A file's name may hold control
+    characters, and bytes that are not text."""
+    spelt = _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+    return spelt.encode(errors="backslashreplace").decode()
+
+
+def show(text: object, file: TextIO | None = None) -> None:
+    """Prints a line that may hold a user's names."""
+    print(printable(str(text)), file=file, flush=True)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def warn(message: str) -> None:
-    warnings.warn(message, TunebookWarning, stacklevel=2)
+    warnings.warn(printable(message), TunebookWarning, stacklevel=2)
 
 
 @contextmanager
 def printed_warnings() -> Iterator[None]:
     """Show warnings as a command does: every one, on a line of its own."""
 
-    def show(message: Warning | str, *_: object, **__: object) -> None:
-        print(f"warning: {message}", file=sys.stderr)
+    def on_a_line(message: Warning | str, *_: object, **__: object) -> None:
+        show(f"warning: {message}", file=sys.stderr)
 
     with warnings.catch_warnings():
         warnings.simplefilter("always", TunebookWarning)
-        warnings.showwarning = show
+        warnings.showwarning = on_a_line
         yield
 
 
-def listed(heading: str, lines: Sequence[str]) -> str:
-    more = [f"and {len(lines) - _MOST_LISTED:,} more"] if len(lines) > _MOST_LISTED else []
-    return "\n  ".join([heading, *lines[:_MOST_LISTED], *more])
+def listed(heading: str, lines: Sequence[str], most: int = _MOST_LISTED) -> str:
+    more = [f"and {len(lines) - most:,} more"] if len(lines) > most else []
+    return "\n  ".join([heading, *lines[:most], *more])
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:

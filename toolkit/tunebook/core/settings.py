@@ -22,9 +22,11 @@ class Settings:
     crops: int
     flip: bool
     prompt: str | None
+    trigger: str | None
     caption_variants: bool | None
     caption_dropout: float
     class_prompt: str | None
+    class_data: Path | None
     class_images: int
     prior_weight: float
     steps: int
@@ -98,7 +100,7 @@ class Settings:
     @property
     def slice_size(self) -> int:
         """Examples in a worker's memory at a time. Prior preservation doubles the batch."""
-        whole = self.batch_size * (2 if self.class_prompt else 1)
+        whole = self.batch_size * (2 if self.class_prompt or self.class_data else 1)
         share = math.ceil(whole / self.workers)
         size = min(self.micro_batch_size or share, share)
         # Slices are dealt out in turn, so those of several workers are evened out.

@@ -8,6 +8,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from tunebook.core.errors import suggest
 
+MAX_CAPTION_BYTES = 64 << 10
+
 
 def _not_a_bool(value: Any) -> Any:
     if isinstance(value, bool):
@@ -40,7 +42,8 @@ Count = Annotated[int, Field(ge=0), _Number]
 Positive = Annotated[int, Field(ge=1), _Number]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), _Number]
 AboveZero = Annotated[Amount, Field(gt=0)]
-Rank = Annotated[Positive, Field(le=1024)]
+MAX_RANK = 1024
+Rank = Annotated[Positive, Field(le=MAX_RANK)]
 Side = Annotated[Positive, Field(le=4096)]
 Frames = Annotated[Positive, Field(le=1025)]
 Rate = Annotated[Amount, Field(ge=0.1, le=240)]
@@ -54,6 +57,46 @@ Bytes = Annotated[int, Field(ge=10**6, le=10**15), BeforeValidator(_in_bytes)]
 Bits = Annotated[Literal[4, 8], BeforeValidator(lambda v: int(v) if v in ("4", "8") else v)]
 Texts = Annotated[tuple[str, ...], BeforeValidator(one_or_many), Field(min_length=1)]
 
+# What kohya, ai-toolkit, diffusers' scripts, peft, SimpleTuner and others call a key.
+_ELSEWHERE = {
+    "model": "pretrained_model_name_or_path name_or_path model_name model_path base_model",
+    "data": "train_data_dir instance_data_dir folder_path image_dir dataset data_dir dataset_name",
+    "out": "output_dir output_path output training_folder save_dir",
+    "class_data": "reg_data_dir class_data_dir",
+    "masks": "mask_path conditioning_data_dir",
+    "repeats": "num_repeats dataset_repeats",
+    "resolution": "size image_size width height",
+    "frames": "num_frames target_frames frame_buckets",
+    "flip": "flip_aug random_flip flip_x",
+    "prompt": "instance_prompt default_caption class_tokens caption",
+    "trigger": "trigger_word trigger_phrase instance_token activation_text",
+    "caption_dropout": "caption_dropout_rate caption_dropout_probability",
+    "class_images": "num_class_images",
+    "prior_weight": "prior_loss_weight",
+    "steps": "max_train_steps max_steps iters epochs num_epochs max_train_epochs num_train_epochs",
+    "batch_size": "train_batch_size per_device_train_batch_size bs batch",
+    "learning_rate": "lr unet_lr",
+    "schedule": "lr_scheduler lr_scheduler_type lr_schedule scheduler",
+    "warmup_steps": "lr_warmup_steps warmup",
+    "weight_decay": "adam_weight_decay wd",
+    "max_grad_norm": "gradient_clipping grad_clip",
+    "guidance": "guidance_scale",
+    "rank": "network_dim lora_rank lora_r r dim linear",
+    "alpha": "network_alpha lora_alpha linear_alpha",
+    "targets": "target_modules lora_layers",
+    "start_from": "network_weights init_lora pretrained_lora_path",
+    "checkpoint_every": "save_every save_every_n_steps checkpointing_steps save_steps",
+    "keep_checkpoints": "checkpoints_total_limit max_step_saves_to_keep save_total_limit",
+    "evaluate_every": "eval_steps eval_every",
+    "preview_every": "sample_every sample_every_n_steps validation_steps",
+    "preview_prompts": "sample_prompts validation_prompt validation_prompts prompts",
+    "preview_count": "num_validation_images",
+    "preview_steps": "sample_steps num_inference_steps",
+    "precision": "mixed_precision dtype",
+    "micro_batch_size": "gradient_accumulation_steps gradient_accumulation",
+    "workers": "num_processes num_gpus",
+}
+
 
 class Table(BaseModel):
     """Frozen values, among which a misspelt key is an error that gives the nearest names."""
@@ -66,9 +109,16 @@ class Table(BaseModel):
         if isinstance(values, Mapping):
             unknown = [str(key) for key in values if key not in cls.model_fields]
             if unknown:
-                lines = (f'unknown key "{k}"; {suggest(k, cls.model_fields)}' for k in unknown)
-                raise ValueError("\n  ".join(lines))
+                raise ValueError("\n  ".join(f'unknown key "{k}"; {cls._hint(k)}' for k in unknown))
         return values
+
+    @classmethod
+    def _hint(cls, key: str) -> str:
+        theirs = key.lower().replace("-", "_")
+        ours = next((name for name, others in _ELSEWHERE.items() if theirs in others.split()), None)
+        return (
+            f'here it is "{ours}"' if ours in cls.model_fields else suggest(key, cls.model_fields)
+        )
 
 
 def explain(error: ValidationError) -> str:

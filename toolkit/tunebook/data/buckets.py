@@ -74,7 +74,12 @@ def usual_sizes(resolution: int | Size) -> Sequence[Size]:
 
 def nearest(own: Size, choices: Sequence[Size]) -> Size:
     """The size whose shape cuts the least from a picture of this one."""
-    return min(choices, key=lambda size: abs(math.log(size[0] * own[1] / size[1] / own[0])))
+    return min(choices, key=lambda size: mismatch(own, size))
+
+
+def mismatch(own: Size, size: Size) -> float:
+    """How far two shapes are apart; 0 for the same one."""
+    return abs(math.log(size[0] * own[1] / size[1] / own[0]))
 
 
 def spare(example: Example, size: Size) -> tuple[float, float]:

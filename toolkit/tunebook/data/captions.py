@@ -7,10 +7,11 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
 from tunebook.core.text import read_text
+from tunebook.core.values import MAX_CAPTION_BYTES
 from tunebook.data import metadata
 from tunebook.data.folders import Problem, portable
 
-MAX_BYTES = 64 << 10
+_MOST_STRAYS = 20  # of a table's rows that name no file, as in one for a larger dataset
 _SIDECARS = (".txt", ".caption")
 _NOTES = ("readme", "license", "licence", "credits", "copying", "notice", "attribution")
 _NEAR_MISS = re.compile(r"(metadata|captions?)\.(csv|tsv|jsonl?|xlsx|parquet)")
@@ -86,33 +87,44 @@ def _sidecar(name: str, file: Path, find: Finder) -> Iterator[_Found | Problem]:
         if PurePosixPath(name).stem.lower() not in _NOTES:
             yield Problem(name, f"is a caption with no {find.noun} of that name", False)
         return
+    doubts: list[str] = []
     try:
-        text = read_text(file, MAX_BYTES)
+        text = read_text(file, MAX_CAPTION_BYTES, doubts.append)
     except ValueError as error:
         yield Problem(name, str(error))
         return
+    yield from (Problem(name, doubt, blocks_training=False) for doubt in doubts)
     yield from ((picture, text, name) for picture in pictures)
 
 
 def _table(
     name: str, file: Path, find: Finder, texts: Path | None = None
 ) -> Iterator[_Found | Problem]:
+    doubts: dict[Path, str] = {}
+    doubt, strays = doubts.__setitem__, 0
     try:
-        rows = metadata.read_lists(file, texts) if texts else metadata.read_rows(file)
+        rows = metadata.read_lists(file, texts, doubt) if texts else metadata.read_rows(file, doubt)
     except ValueError as error:
         yield Problem(name, str(error), not isinstance(error, metadata.NoCaptionsError))
         return
+    for path, message in doubts.items():
+        yield Problem(posixpath.join(posixpath.dirname(name), portable(path.name)), message, False)
     for row in rows:
         written = portable(row.file.encode(errors="replace").decode()).replace("\\", "/")
         written = written.removeprefix(f"{portable(file.parent.absolute().as_posix())}/")
         pictures = find(posixpath.normpath(posixpath.join(posixpath.dirname(name), written)))
         if row.fault:
             yield Problem(name, f"line {row.line}: {row.fault}")
-        elif len(row.caption.encode(errors="replace")) > MAX_BYTES:
-            limit = f"{MAX_BYTES >> 10} KiB"
+        elif len(row.caption.encode(errors="replace")) > MAX_CAPTION_BYTES:
+            limit = f"{MAX_CAPTION_BYTES >> 10} KiB"
             yield Problem(name, f"line {row.line}: the caption is longer than the limit of {limit}")
         elif not pictures:
             message = f"line {row.line}: is a caption with no {find.noun} named {written!r:.200}"
-            yield Problem(name, message, blocks_training=False)
+            if (strays := strays + 1) <= _MOST_STRAYS:
+                yield Problem(name, message, blocks_training=False)
         else:
             yield from ((picture, row.caption, f"{name} line {row.line}") for picture in pictures)
+    if strays > _MOST_STRAYS:
+        yield Problem(
+            name, f"has {strays - _MOST_STRAYS:,} more captions with no {find.noun}", False
+        )

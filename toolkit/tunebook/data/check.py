@@ -4,14 +4,16 @@ import os
 import posixpath
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from tunebook.core.errors import counted, printable
 from tunebook.core.protocols import Medium
-from tunebook.data import clips, images, songs
+from tunebook.data import clips, images, songs, strays
 from tunebook.data.captions import read_captions
-from tunebook.data.folders import Problem, finder, plain, scan
+from tunebook.data.folders import Problem, finder, listed_problems, plain, scan
+from tunebook.data.layout import Role, read_layout
 from tunebook.music import files as midi
 
 NO_MIDI = "holds no MIDI files (.mid, .midi, .kar or .rmi)"
@@ -31,6 +33,8 @@ class Item:
     seconds: float | None = None
     notes: int | None = None  # of a MIDI file, drums included
     tune: str = ""  # the same for MIDI files with the same notes
+    repeats: int = 1
+    is_class: bool = False
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,6 +42,7 @@ class Findings:
     folder: Path
     items: list[Item]
     problems: list[Problem]
+    notes: list[str] = field(default_factory=list)  # what was understood of its layout
 
     def __repr__(self) -> str:
         captioned = sum(item.caption is not None for item in self.items)
@@ -45,8 +50,8 @@ class Findings:
         played = sum(item.notes is not None for item in self.items)
         counts = kinds(len(self.items) - moving - played, moving, played)
         counts += f", {captioned} with a caption"
-        summary = f"{self.folder.name}: {counts}, {_count(len(self.problems), 'problem')}"
-        return "\n  ".join([summary, *map(str, self.problems)])
+        summary = f"{self.folder.name}: {counts}, {counted(len(self.problems), 'problem')}"
+        return listed_problems(printable("\n  ".join([summary, *self.notes])), self.problems)
 
     def to_dict(self) -> dict[str, Any]:
         """What `tunebook check --json` prints."""
@@ -55,10 +60,30 @@ class Findings:
             "items": [
                 {"path": item.path, "caption": item.caption}
                 | {key: value for key in keys if (value := getattr(item, key))}
+                | ({"repeats": item.repeats} if item.repeats > 1 else {})
+                | ({"is_class": True} if item.is_class else {})
                 for item in self.items
             ],
             "problems": [asdict(problem) for problem in self.problems],
-        }
+        } | ({"notes": self.notes} if self.notes else {})
+
+
+def with_layout(findings: Findings) -> Findings:
+    """Returns the findings with what the folder's layout says of each picture and clip."""
+    layout = read_layout([item.path for item in findings.items if not item.notes])
+    items = [
+        replace(
+            item, caption=item.caption or role.label, repeats=role.repeats, is_class=role.is_class
+        )
+        for item in findings.items
+        if (role := Role() if item.notes else layout.roles.get(item.path))
+    ]
+    beside = findings.folder.with_name("reg")
+    is_unused = beside != findings.folder and beside.is_dir() and layout.notes
+    notes = layout.notes + ["../reg: is not used unless it is given as class_data"] * bool(
+        is_unused
+    )
+    return Findings(findings.folder, items, findings.problems + layout.problems, notes)
 
 
 def check_folder(folder: Path, without: Path | None = None, *, medium: Medium | None) -> Findings:
@@ -88,6 +113,7 @@ def list_folder(
         for name in files
         if suffixes[name] in _UNREAD and medium != "midi"
     ]
+    problems += strays.pairs(pictures) + strays.dataset_configs(files)
     chosen, noun = sorted(pictures + played), "MIDI file" if played and not pictures else "picture"
     captions, caption_problems = read_captions(files, chosen, video, noun)
     return {name: files[name] for name in chosen}, captions, problems + caption_problems
@@ -162,7 +188,7 @@ def _song(name: str, caption: str | None, file: Path, problems: list[Problem]) -
     if count := score.unread.get(midi.UNENDED):
         cure = "is ended by the next note of its pitch, or else by the song's end"
         problems.append(
-            Problem(name, f"has {_count(count, 'note')} with no end; each {cure}", False)
+            Problem(name, f"has {counted(count, 'note')} with no end; each {cure}", False)
         )
     facts = score.seconds, len(score.notes), songs.tune(score)
     return Item(name, caption, 0, 0, digest, file, None, *facts)
@@ -171,8 +197,4 @@ def _song(name: str, caption: str | None, file: Path, problems: list[Problem]) -
 def kinds(pictures: int, moving: int, played: int = 0) -> str:
     """As in "3 clips and 1 picture"."""
     counts = {"MIDI file": played, "clip": moving, "picture": pictures}
-    return " and ".join(_count(n, noun) for noun, n in counts.items() if n) or "0 pictures"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    return " and ".join(counted(n, noun) for noun, n in counts.items() if n) or "0 pictures"

@@ -63,7 +63,8 @@ def probe(file: Path) -> Clip:
     # A clip that was cut between keyframes may begin with frames that refer to what is gone.
     seconds = round(seconds - float(clip.times[first]), 6)
     clip = replace(clip, stamps=clip.stamps[first:], seconds=seconds, turn=turn)
-    clip = replace(clip, size=(size[1], size[0]) if turn[0] else size)
+    shape = frame.width / frame.height * (pixel == 1)
+    clip = replace(clip, size=(size[1], size[0]) if turn[0] else size, shape=shape)
     if not _ends_well(clip):
         raise ValueError(_CUT_SHORT)
     return clip

@@ -21,7 +21,7 @@ from tunebook.data.framing import frame
 from tunebook.data.inputs import Inputs
 from tunebook.data.masks import loss_weights
 from tunebook.data.originals import Originals
-from tunebook.data.prior import class_pictures
+from tunebook.data.prior import class_pictures, own_class_pictures
 from tunebook.store.batch import DROPPED, class_picture_name
 from tunebook.store.record import Record
 
@@ -60,7 +60,8 @@ class PictureData:
 
         counts = {self._size(members[0]): len(members) for members in self.buckets.values()}
         self.class_pictures = class_pictures(record, settings, counts)
-        self._class_examples: dict[Size, list[int]] = defaultdict(list)
+        self._own_class = own_class_pictures(record, list(counts))
+        self._class_examples = defaultdict(list, self._own_class)
         for number, picture in enumerate(self.class_pictures):
             self._class_examples[picture.size].append(~number)
 
@@ -88,7 +89,7 @@ class PictureData:
     def plan(self, step: int) -> list[Draw]:
         seed, power = self._settings.seed, self._settings.timestep_power
         draws = training_draws(seed, step, self._settings.batch_size, list(self.buckets.values()))
-        if self.class_pictures:
+        if self._class_examples:
             draws += class_draws(seed, draws, self._class_examples[self._size(draws[0].example)])
         return [replace(draw, level=draw.level**power) for draw in draws]
 
@@ -106,8 +107,9 @@ class PictureData:
     def load(self, draws: Sequence[Draw], rows: Sequence[int] | None = None) -> Arrays:
         """`noised` and `target`, each (n, channels, ...); `timestep`, `signal`, `sigma`
         and `weight`, each (n,); what the model is conditioned on; and what the log keeps."""
+        size = self._size(draws[0].example)  # class pictures come last, and take the batch's size
         draws = draws if rows is None else [draws[row] for row in rows]
-        loaded = [self._row(draw) for draw in draws]
+        loaded = [self._row(draw, size) for draw in draws]
         batch = {key: np.stack([row[key] for row in loaded]) for key in loaded[0]}
         clean, noise = batch.pop("clean"), batch.pop("noise")
         levels = self._objective.noise_levels([draw.level for draw in draws], clean.shape[1:])
@@ -134,19 +136,23 @@ class PictureData:
         for index, centres in self._centres.items():
             for view in dict.fromkeys(self.views(index) + centres[:1] * (index in probed)):
                 yield index, view
+        for size, indices in self._own_class.items():
+            yield from ((index, View(size)) for index in dict.fromkeys(indices))
 
-    def _choose(self, draw: Draw) -> tuple[View, int]:
+    def _choose(self, draw: Draw, size: Size) -> tuple[View, int]:
         """A view and a caption's number. Fixed noise always gets the centre, and the first window
-        and caption."""
+        and caption. A class picture gets the centre too, and always has a caption."""
         if draw.purpose == Purpose.FIXED_NOISE:
             return self._centres[draw.example][0], 0
         settings = self._settings
         view, caption, drop = stream(settings.seed, Purpose.CHOICE, draw.position).random_sample(3)
         views, captions = self.views(draw.example), self._examples[draw.example].captions(settings)
+        if self._examples[draw.example].is_class:
+            return View(size), int(caption * len(captions))
         number = DROPPED if drop < settings.caption_dropout else int(caption * len(captions))
         return views[int(view * len(views))], number
 
-    def _row(self, draw: Draw) -> Arrays:
+    def _row(self, draw: Draw, size: Size) -> Arrays:
         settings = self._settings
         mask, window = None, None
         if draw.example < 0:
@@ -154,12 +160,13 @@ class PictureData:
             image, size, original, corner = picture.input, picture.size, picture.size, (0, 0)
             number, text, weight = 0, settings.class_prompt or "", settings.prior_weight
         else:
-            example, (view, number) = self._examples[draw.example], self._choose(draw)
+            example, (view, number) = self._examples[draw.example], self._choose(draw, size)
             image = self.originals.picture(example, view)
             mask = self.originals.mask(example, view)
             size, corner, window = view.size, view.corner(example), view.window
             original = example.width, example.height
-            text, weight = "" if number == DROPPED else example.captions(settings)[number], 1
+            text = "" if number == DROPPED else example.captions(settings)[number]
+            weight = settings.prior_weight if example.is_class else 1
 
         source = (self.clips if image.fps and self.clips else self.inputs).source(image)
         clean, noise = clean_and_noise(settings.seed, draw.purpose, draw.position, **source)

@@ -17,6 +17,8 @@ MAX_BYTES = 64 << 30
 THREADS = min(os.cpu_count() or 1, 4)  # each holds frames of its own
 # FFmpeg goes by content, and a playlist would have it open other files and addresses.
 _OPTIONS = {"format_whitelist": "mov,matroska,avi,gif,mpeg,mpegts,asf,flv,ogg,mxf"}
+# Tags need not be UTF-8. From release 19, PyAV takes any, and has no option for it.
+_LENIENT: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__ < "19" else {}
 _WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own decoders drop it
 
 
@@ -28,7 +30,7 @@ def opened(file: Path) -> Iterator[tuple[Any, Any]]:
         with reading(file, MAX_BYTES) as source:
             if not source.peek(1):
                 raise ValueError("is empty; replace or remove it")
-            with av.open(source, container_options=_OPTIONS, metadata_errors="ignore") as container:
+            with av.open(source, container_options=_OPTIONS, **_LENIENT) as container:
                 streams = [
                     s for s in container.streams.video if not s.disposition & kinds.attached_pic
                 ]

@@ -11,91 +11,141 @@ from tunebook.core.errors import TunebookError, suggest, warn
 from tunebook.core.protocols import Medium
 from tunebook.data import clips, songs
 from tunebook.data.check import check_folder, check_listed
-from tunebook.data.folders import Problem, plain, scan
+from tunebook.data.folders import Problem, listed_problems, plain, scan
 from tunebook.data.images import read_bytes
+from tunebook.data.layout import Role, read_layout
 from tunebook.data.masks import check_masks, pair_masks
 from tunebook.music import files as midi
 from tunebook.music.lessons import Recipe
-from tunebook.store.record import Example, Record
+from tunebook.store.record import FORMAT, Example, Record
 
 
-def source(config: Config, held_out: bool) -> Path:
-    """The folder that an example's path is relative to.
-
-    A held-out folder inside the data is read as part of it, so one metadata file can serve both,
-    unless the data is only the files in `examples`.
-    """
-    if not (held_out and config.held_out):
-        return config.data
-    is_inside = config.held_out.is_relative_to(config.data) and not config.examples
-    return config.data if is_inside else config.held_out
+def source(config: Config, example: Example) -> Path:
+    """The folder that an example's path is relative to."""
+    own = config.class_data if example.is_class else config.held_out if example.held_out else None
+    return _home(config, own)
 
 
-def survey(config: Config, ask_model: Callable[[], Medium]) -> list[Example]:
+def _home(config: Config, folder: Path | None) -> Path:
+    """A folder of held-out or class pictures inside the data is read as part of it, so one
+    metadata file can serve both, unless the data is only the files in `examples`."""
+    is_inside = folder and folder.is_relative_to(config.data) and not config.examples
+    return config.data if is_inside or not folder else folder
+
+
+def _folders(config: Config) -> list[Path]:
+    homes = (_home(config, each) for each in (None, config.held_out, config.class_data))
+    return list(dict.fromkeys(homes))
+
+
+def survey(
+    config: Config, ask_model: Callable[[], Medium], first_format: int = FORMAT
+) -> list[Example]:
     """The model is asked about only if its answer matters, since that may take a download."""
-    folders = {config.data, source(config, held_out=True)}
-    names = (name for each in folders for name in (*scan(each)[0], *(config.examples or ())))
+    names = (n for each in _folders(config) for n in (*scan(each)[0], *(config.examples or ())))
     telling = (*clips.SUFFIXES, *midi.SUFFIXES, ".gif", "videos.txt")
-    return survey_as(
-        config, ask_model() if any(n.lower().endswith(telling) for n in names) else None
-    )
+    medium = ask_model() if any(name.lower().endswith(telling) for name in names) else None
+    return survey_as(config, medium, first_format)
 
 
-def survey_as(config: Config, medium: Medium | None) -> list[Example]:
-    """The examples on disk now. Raises with every problem at once if one blocks training."""
-    if config.masks and config.data.is_relative_to(config.masks):
-        raise TunebookError(f"{config.masks}: holds the data too; give masks a folder of their own")
+def survey_as(config: Config, medium: Medium | None, first_format: int = FORMAT) -> list[Example]:
+    """The examples on disk now. Raises with every problem at once if one blocks training.
+
+    A run that began before format 7 saw no meaning in folder names, and no .mpo files."""
+    _refuse_nesting(config)
     examples: list[Example] = []
-    found: list[tuple[Path, Problem]] = []
+    problems: list[Problem] = []
     noun, tunes = "song" if medium == "midi" else "picture", dict[str, str]()
-    folders = dict.fromkeys([config.data, source(config, held_out=True)])
-    for folder in folders:
+    for folder in _folders(config):
         masks: dict[str, str] = {}
-        if config.examples and folder == config.data:
-            findings = check_listed(folder, config.examples, medium=medium)
+        if is_listed := bool(config.examples) and folder == config.data:
+            findings = check_listed(folder, config.examples or {}, medium=medium)
         else:
             findings = check_folder(folder, without=config.masks, medium=medium)
-        found += [(folder, problem) for problem in findings.problems]
+        problems += _within(folder, findings.problems)
         if config.masks and folder == config.data and medium != "midi":
             masks, faults = check_masks(config.masks, findings.items)
             # With a list of examples, the other pictures' masks are not strays.
-            found += [(config.masks, p) for p in faults if p.blocks_training or not config.examples]
-        for item in findings.items:
-            places = (item.file, item.file.parent.resolve())  # a link may lead into held_out
-            held_out = any(config.held_out and p.is_relative_to(config.held_out) for p in places)
-            if folder == source(config, held_out):
-                facts = item.digest, held_out, masks.get(item.path), item.width, item.height
-                length = item.frames or 0, item.seconds or 0, item.notes or 0
+            problems += _within(
+                config.masks, [p for p in faults if p.blocks_training or not is_listed]
+            )
+        items = [i for i in findings.items if first_format > 6 or i.path[-4:].lower() != ".mpo"]
+        roles = {item.path: Role() for item in items}
+        if first_format > 6 and medium != "midi" and not is_listed:
+            layout = read_layout(roles)
+            roles = layout.roles
+            problems += [p for p in _within(folder, layout.problems) if not _is_given(config, p)]
+        replaced = set()
+        for item in (item for item in items if item.path in roles):
+            role, held_out = roles[item.path], _lies_in(item.file, config.held_out)
+            is_given = _lies_in(item.file, config.class_data)
+            if role.is_class and config.class_data and not is_given and not held_out:
+                replaced.add(item.path.partition("/")[0])
+                continue
+            is_class = (is_given or role.is_class) and not held_out
+            facts = item.digest, held_out, masks.get(item.path), item.width, item.height
+            length = item.frames or 0, item.seconds or 0, item.notes or 0
+            meaning = role.repeats, role.label, is_class
+            example = Example(item.path, item.caption, *facts, *length, *meaning)
+            if folder == source(config, example):
                 tunes[item.digest] = item.tune or item.digest
-                examples.append(Example(item.path, item.caption, *facts, *length))
-    problems = [f"{folder / problem.path}: {problem.message}" for folder, problem in found]
-    if any(problem.blocks_training for _, problem in found):
-        raise TunebookError("\n  ".join(["the data has problems:", *problems]))
+                examples.append(example)
+        unused = "is left out, since class_data takes its place"
+        problems += _within(folder, [Problem(name, unused, False) for name in sorted(replaced)])
+    if any(problem.blocks_training for problem in problems):
+        raise TunebookError(listed_problems("the data has problems:", problems))
     if not examples and medium == "midi":
-        raise TunebookError("\n  ".join([f"{config.data}: has nothing to train on", *problems]))
+        raise TunebookError(listed_problems(f"{config.data}: has nothing to train on", problems))
     if config.held_out and not any(example.held_out for example in examples):
         raise TunebookError(f"{config.held_out}: held_out should be a folder with {noun}s in it")
+    if config.class_data and not any(example.is_class for example in examples):
+        raise TunebookError(
+            f"{config.class_data}: class_data should be a folder with {noun}s in it"
+        )
     if medium == "midi" and not config.held_out:
         spared = songs.held_out(
             [tunes[e.digest] for e in examples], Recipe.of(config).held_out_share
         )
         examples = [replace(each, held_out=tunes[each.digest] in spared) for each in examples]
     trained = {tunes[example.digest]: example.path for example in examples if not example.held_out}
-    if not trained:
-        raise TunebookError(f"{config.data}: every {noun} is held out; none is left to train on")
+    if all(example.held_out or example.is_class for example in examples):
+        aside = "held out" + " or a class picture" * any(each.is_class for each in examples)
+        raise TunebookError(f"{config.data}: every {noun} is {aside}; none is left to train on")
     problems += [
-        f"{source(config, True) / example.path}: is held out, but {trained[tune]} is "
-        f"the same {noun} and is trained on"
+        Problem(
+            str(source(config, example) / example.path),
+            f"is held out, but {trained[tune]} is the same {noun} and is trained on",
+        )
         for example in examples
         if example.held_out and (tune := tunes[example.digest]) in trained
     ]
     if problems:
-        warn("\n  ".join(["training goes on despite these problems:", *problems]))
+        warn(listed_problems("training goes on despite these problems:", problems))
     return examples
+
+
+def _refuse_nesting(config: Config) -> None:
+    for key, name in (("masks", "masks"), ("class_data", "class pictures")):
+        if (folder := getattr(config, key)) and config.data.is_relative_to(folder):
+            raise TunebookError(f"{folder}: holds the data too; give {name} a folder of their own")
+
+
+def _within(folder: Path, problems: Sequence[Problem]) -> list[Problem]:
+    return [replace(problem, path=str(folder / problem.path)) for problem in problems]
+
+
+def _lies_in(file: Path, folder: Path | None) -> bool:
+    places = file, file.parent.resolve()  # a link may lead into it
+    return any(folder and place.is_relative_to(folder) for place in places)
+
+
+def _is_given(config: Config, problem: Problem) -> bool:
+    return Path(problem.path) in (config.class_data, config.held_out)
 
 
 def keep_sides(record: Record, config: Config, now: list[Example]) -> list[Example]:
     """Where a share of the songs is held out, those that a run knows stay on their side."""
+    now = _keep_captions(record, now)
     if not record.is_midi or config.held_out or record.asked.held_out:
         return now
     sides = {key: each.held_out for each in record.examples for key in (each.path, each.digest)}
@@ -105,8 +155,16 @@ def keep_sides(record: Record, config: Config, now: list[Example]) -> list[Examp
     return kept
 
 
+def _keep_captions(record: Record, now: list[Example]) -> list[Example]:
+    """Before format 7, the UTF-8 lines of a file that had other lines too were read as UTF-8."""
+    old = (each.caption or "" for each in record.in_use if record.first_format < 7)
+    was = {text.encode().decode("cp1252", "replace"): text for text in old if not text.isascii()}
+    return [replace(e, caption=was[e.caption]) if e.caption in was else e for e in now]
+
+
 def repeated(record: Record, indices: Sequence[int]) -> list[int]:
-    """How often each example is in an epoch. A file's own entry counts before its folder's."""
+    """How often each example is in an epoch. In `repeats`, a file's own entry counts before its
+    folder's. Without either, the folder's name decides."""
 
     def names(example: Example) -> list[str]:
         path = PurePosixPath(plain(example.path))
@@ -119,8 +177,8 @@ def repeated(record: Record, indices: Sequence[int]) -> list[int]:
         raise TunebookError(
             f'repeats: no training picture or folder is called "{name}"; {suggest(name, valid)}'
         )
-    owns = (names(record.examples[index]) for index in indices)
-    return [next((wanted[name] for name in own if name in wanted), 1) for own in owns]
+    examples = (record.examples[index] for index in indices)
+    return [next((wanted[n] for n in names(e) if n in wanted), e.repeats) for e in examples]
 
 
 def relocate(record: Record) -> Config:
@@ -138,29 +196,34 @@ def relocate(record: Record) -> Config:
 
 
 def _holds(config: Config, record: Record, key: str) -> bool:
-    held_out = key == "held_out"
-    folder = source(config, held_out)
-    active = record.in_use
+    active = record.in_use + record.class_in_use
     if key == "masks" and config.masks:
         masked = {example.path: example.mask for example in active if example.mask}
         with suppress(ValueError):
             files = pair_masks(config.masks, list(masked))[0]
             return any(read_bytes(file)[1] == masked[path] for path, file in files.items())
         return False
-    for example in islice((e for e in active if e.held_out == held_out), 10):
+    sides = key == "held_out", key == "class_data"
+    for example in islice((e for e in active if (e.held_out, e.is_class) == sides), 10):
+        file = source(config, example) / example.path
         with suppress(ValueError):
-            if clips.digest(folder / example.path) == example.digest:
-                return not held_out or (folder / example.path).is_relative_to(config.held_out or "")
+            if clips.digest(file) == example.digest:
+                return file.is_relative_to(getattr(config, key) or "")
     return False
 
 
 def differences(record: Record, now: Sequence[Example]) -> list[str]:
     """A line for each file that is not as the run knows it."""
-    old = {(e.held_out, e.path): e for e in record.in_use}
-    new = {(e.held_out, e.path): e for e in now}
+    old, new = (
+        {
+            (" (held out)" * e.held_out + " (class picture)" * e.is_class, e.path): e
+            for e in examples
+        }
+        for examples in (record.in_use + record.class_in_use, now)
+    )
     lines = []
     for key in sorted(old.keys() | new.keys()):
-        name = f"{key[1]} (held out)" if key[0] else key[1]
+        name = key[1] + key[0]
         if key not in old:
             lines.append(f"{name}: was added")
         elif key not in new:
@@ -173,12 +236,19 @@ def differences(record: Record, now: Sequence[Example]) -> list[str]:
         elif old[key].caption != new[key].caption:
             was, is_now = (f"{example.caption!r:.80}" for example in (old[key], new[key]))
             lines.append(f"{name}: the caption changed from {was} to {is_now}")
+        elif old[key] != new[key]:
+            lines.append(f"{name}: its folder's name is read another way, since others changed")
     return lines
 
 
 def adopt(record: Record, now: Sequence[Example]) -> Record:
     """The record with `now` in use. Earlier examples keep their indices, for the steps they had."""
     indices = {example: index for index, example in enumerate(record.examples)}
-    active = tuple(indices.setdefault(example, len(indices)) for example in now)
+    places = [(indices.setdefault(example, len(indices)), example.is_class) for example in now]
     measured = dict(zip(now, now, strict=True))  # equal, but with a size where format 1 had none
-    return replace(record, examples=tuple(measured.get(e, e) for e in indices), active=active)
+    return replace(
+        record,
+        examples=tuple(measured.get(e, e) for e in indices),
+        active=tuple(index for index, is_class in places if not is_class),
+        class_active=tuple(index for index, is_class in places if is_class),
+    )

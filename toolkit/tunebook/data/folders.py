@@ -4,16 +4,18 @@ import hashlib
 import os
 import posixpath
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from io import BufferedReader
 from pathlib import Path
 
+from tunebook.core.errors import listed, printable
 from tunebook.store import record
 
 MAX_FILES = 200_000
+_MOST_PROBLEMS = 200  # that are shown
 _LITTER = {"__macosx", "@eadir", "__pycache__", "$recycle.bin", "thumbs.db", "desktop.ini"}
 
 
@@ -24,7 +26,14 @@ class Problem:
     blocks_training: bool = True
 
     def __str__(self) -> str:
-        return f"{self.path}: {self.message}"
+        return printable(f"{self.path}: {self.message}").replace("\n", "\\n")
+
+
+def listed_problems(heading: str, problems: Sequence[Problem]) -> str:
+    """Returns a line for each problem. Of very many, those that block training come first."""
+    if len(problems) > _MOST_PROBLEMS:
+        problems = sorted(problems, key=lambda problem: not problem.blocks_training)
+    return listed(heading, list(map(str, problems)), _MOST_PROBLEMS)
 
 
 def portable(name: str) -> str:

@@ -86,8 +86,12 @@ def crop(pixels: Pixels, size: Size, place: float = 0.5, flip: bool = False) -> 
 
 def _shown(clip: Clip, frame: Any, size: Size, scaler: VideoReformatter) -> Pixels:
     is_transposed, down, across = clip.turn
+    size = whole = (size[1], size[0]) if is_transposed else size
+    # A phone that is turned during a call changes its frames' shape. Their middle is kept.
+    if clip.shape and abs((wider := frame.width / frame.height / clip.shape) - 1) > 0.02:
+        whole = round(size[0] * max(wider, 1)), round(size[1] / min(wider, 1))
     try:
-        pixels = colour.scaled(frame, (size[1], size[0]) if is_transposed else size, scaler)
+        pixels: Pixels = crop(colour.scaled(frame, whole, scaler)[None], size)[0]
     except av.FFmpegError as error:
         raise ValueError(f"cannot be scaled ({error.strerror}); export it as H.264") from None
     return (pixels.swapaxes(0, 1) if is_transposed else pixels)[::down, ::across]

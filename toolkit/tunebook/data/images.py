@@ -1,14 +1,23 @@
 """Decoding a picture as a viewer shows it: upright, in sRGB, on white."""
 
 import io
+import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageFile, ImageOps, UnidentifiedImageError
+from PIL import (
+    ExifTags,
+    Image,
+    ImageCms,
+    ImageFile,
+    ImageOps,
+    PngImagePlugin,
+    UnidentifiedImageError,
+)
 
 from tunebook.core.noise import Pixels
 from tunebook.core.settings import Size
@@ -17,11 +26,17 @@ from tunebook.data.folders import read_hashed
 MAX_PIXELS = 150_000_000
 MAX_BYTES = 1 << 30
 _HEIC = {".heic", ".heif", ".hif"}
-SUFFIXES = _HEIC | {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif"}
+SUFFIXES = _HEIC | {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".avif"}
 SUFFIXES |= {".bmp", ".gif", ".tif", ".tiff"}
 # Pillow goes by content, and some of its other readers start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF")
 _TOO_LARGE = f"has more than the limit of {MAX_PIXELS // 10**6} megapixels; scale it down"
+# One larger than this is decoded alone, and thinned out at once where a small one is enough.
+_LARGE = 32_000_000
+_decoding_large = threading.Lock()
+_END = b"\xff\xd9"  # of a JPEG
+# Editors and ComfyUI embed megabytes of text, and Pillow stops at 1 MiB in one chunk.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
 
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -62,18 +77,21 @@ def decode(
     if not raw:
         raise ValueError("is empty; replace or remove it")
     try:
-        image = Image.open(io.BytesIO(raw), formats=_FORMATS + _heif())
+        image: Image.Image = Image.open(io.BytesIO(raw), formats=_FORMATS + _heif())
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
-        # A download that stopped leaves zeros, which decode without complaint.
-        is_jpeg = raw.startswith(b"\xff\xd8")
-        if is_jpeg and raw.endswith(bytes(64)) and raw.rfind(b"\xff\xd9") < raw.rfind(b"\xff\xda"):
-            raise OSError("it ends in zeros")
+        if raw.startswith(b"\xff\xd8") and raw.rfind(_END) < raw.rfind(b"\xff\xda"):
+            image = _with_its_end(raw)
         full = image.size
         drafted = at_least is not None and image.draft(None, (at_least, at_least)) is not None
-        image.load()
-        width, height = full if drafted else image.size  # a TIFF turns itself as it loads
-        orientation = _orientation(image)
+        is_large = image.width * image.height > _LARGE
+        with _decoding_large if is_large else nullcontext():
+            image.load()
+            width, height = full if drafted else image.size  # a TIFF turns itself as it loads
+            orientation = _orientation(image)
+            if is_large and at_least and (step := min(image.size) // max(2 * at_least, 1024)) > 1:
+                smaller = image.width // step, image.height // step
+                image = image.resize(smaller, Image.Resampling.NEAREST)
         flat = _to_mask(image) if mask else to_srgb(image)
     except Image.DecompressionBombError:
         raise ValueError(_TOO_LARGE) from None
@@ -95,6 +113,17 @@ def crop(image: Image.Image, size: Size, place: float = 0.5, flip: bool = False)
     turned = ImageOps.mirror(image) if flip else image
     fitted = ImageOps.fit(turned, size, Image.Resampling.LANCZOS, centering=(place, place))
     return np.asarray(fitted, np.uint8)
+
+
+def _with_its_end(raw: bytes) -> Image.Image:
+    """Opens a JPEG that has no end marker, if that is all that it lacks. A decoder fills in what
+    is missing without complaint, but then its picture depends on the bytes that follow."""
+    if raw.endswith(bytes(64)):  # as a download that stopped leaves them
+        raise OSError("it ends in zeros")
+    ends = (raw + filler * 256 + _END for filler in (b"", b"\x55"))
+    if len({hash(Image.open(io.BytesIO(each), formats=["JPEG"]).tobytes()) for each in ends}) > 1:
+        raise OSError("its last rows are missing")
+    return Image.open(io.BytesIO(raw + _END), formats=["JPEG"])
 
 
 @cache

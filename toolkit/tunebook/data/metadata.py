@@ -3,8 +3,9 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from tunebook.core.text import parse_json, read_text
@@ -30,20 +31,21 @@ class Row:
     fault: str = ""
 
 
-def read_rows(path: Path) -> list[Row]:
+def read_rows(path: Path, doubt: Callable[[Path, str], object]) -> list[Row]:
     """A bad row comes back with its `fault`. A file that cannot be read at all is a ValueError."""
-    text = read_text(path, MAX_BYTES)
+    text = read_text(path, MAX_BYTES, partial(doubt, path))
     if not text.strip():
         raise ValueError("is empty; fill or remove it")
     return list(_json_rows(text) if path.suffix.lower() == ".jsonl" else _table_rows(text))
 
 
-def read_lists(files: Path, captions: Path) -> list[Row]:
+def read_lists(files: Path, captions: Path, doubt: Callable[[Path, str], object]) -> list[Row]:
     """Two files whose lines go together. Raises ValueError with the cause."""
     lines = []
     for path in (files, captions):
         try:
-            lines.append([line.strip() for line in read_text(path, MAX_BYTES).rstrip().split("\n")])
+            text = read_text(path, MAX_BYTES, partial(doubt, path))
+            lines.append([line.strip() for line in text.rstrip().split("\n")])
         except ValueError as error:
             raise ValueError(f"{path.name} {error}" if path != files else str(error)) from None
     if len(lines[0]) != len(lines[1]) or not all(lines[0]):

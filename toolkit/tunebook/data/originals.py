@@ -46,7 +46,7 @@ class Originals:
         return Input(name, partial(self._crop, example, view, True))
 
     def file(self, example: Example) -> Path:
-        return self._finder(source(self._record.asked, example.held_out))(example.path)
+        return self._finder(source(self._record.asked, example))(example.path)
 
     def forget(self) -> None:
         """Give back the memory of the last file."""
@@ -75,7 +75,7 @@ class Originals:
     def _decode(self, example: Example, mask: bool) -> Image.Image:
         config = self._record.asked
         if mask and config.masks:
-            paths = [each.path for each in self._record.in_use]
+            paths = [each.path for each in self._record.in_use + self._record.class_in_use]
             self._masks = self._masks or pair_masks(config.masks, list(dict.fromkeys(paths)))[0]
             file = self._masks.get(example.path, config.masks / example.path)
         else:

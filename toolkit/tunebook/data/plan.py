@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from tunebook.core.errors import printable
 from tunebook.data.buckets import View, words
 from tunebook.store.record import Example
 
@@ -41,6 +42,7 @@ class Forecast:
     warnings: list[str]
     planned: dict[str, Planned]  # by path; without held-out files
     chosen: dict[str, int]  # config values, by memory_budget
+    remarks: list[str]  # how settings were understood, and what would fit
 
     @property
     def memory(self) -> dict[str, int]:
@@ -51,12 +53,12 @@ class Forecast:
         sizes = ", ".join(f"{len(paths)} at {words(b)}" for b, paths in self.buckets.items())
         peak = amount(max(self.memory.values()))
         summary = f"{self.model}: {sizes}; about {peak} of {amount(self.available)}"
-        return "\n".join([summary, *self.notes])
+        return printable("\n".join([summary, *self.notes]))
 
     @property
     def notes(self) -> list[str]:
         choice = ", ".join(f"{key} = {value}" for key, value in self.chosen.items())
-        return [f"To fit memory_budget: {choice}"] * bool(choice) + self.warnings
+        return [f"To fit memory_budget: {choice}"] * bool(choice) + self.warnings + self.remarks
 
 
 @dataclass(frozen=True, repr=False)

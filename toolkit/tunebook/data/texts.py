@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from tunebook.core import trigger
 from tunebook.core.errors import listed
 from tunebook.core.protocols import Arrays, Encoder, Encoders, Track
 from tunebook.core.settings import Settings
@@ -50,14 +51,15 @@ class Texts:
 
 
 def preview_prompts(record: Record) -> Sequence[str]:
-    return record.asked.preview_prompts or [record.trigger]
+    prompts, word = record.asked.preview_prompts or [record.usual_prompt], record.asked.trigger
+    return [trigger.filled(prompt, word) if word else prompt for prompt in prompts]
 
 
 def sources(record: Record, settings: Settings) -> dict[str, str]:
     """Every text that the run needs, and where it comes from. The empty one means no caption."""
     found = {"": ""}
-    for example in record.in_use:
-        where = example.path if example.caption else "prompt"
+    for example in record.in_use + record.class_in_use:
+        where = example.path if example.caption or not settings.prompt else "prompt"
         found |= {text: where for text in example.captions(settings) if text not in found}
     extra = dict.fromkeys(preview_prompts(record), "preview_prompts")
     return extra | {settings.class_prompt or "": "class_prompt"} | found
@@ -69,7 +71,13 @@ def caption_warnings(record: Record, settings: Settings, encoders: Encoders) -> 
     files = "files" if settings.fps else "pictures"
     found = {
         f"these {files} have no caption; add captions, or set `prompt`:": [
-            example.path for example in examples if not example.caption and not settings.prompt
+            example.path for example in examples if example.captions(settings) == [""]
+        ],
+        "these class pictures have no caption; add captions, or set `class_prompt`:": [
+            example.path for example in record.class_in_use if not example.text(settings)
+        ],
+        "these texts have [trigger], which is read as it stands; set `trigger`:": [
+            where for text, where in texts.items() if trigger.PLACEHOLDER.search(text)
         ],
         "these captions have several lines, and each is read as one text; set caption_variants "
         "to true for one line at a time, or to false to keep this:": [

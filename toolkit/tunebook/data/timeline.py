@@ -19,6 +19,7 @@ class Clip:
     seconds: float = 0
     size: Size = (0, 0)  # as displayed
     turn: tuple[bool, int, int] = (False, 1, 1)  # transpose it, then step down and across
+    shape: float = 0  # its first frame's width over its height, where pixels are square
 
     @property
     def frames(self) -> int:

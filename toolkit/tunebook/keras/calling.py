@@ -15,6 +15,19 @@ def skips_validation() -> bool:
     return (fit := _frame()) is not None and fit.f_locals.get("validation_freq", 1) != 1
 
 
+def after_each_epoch(action: Callable[[], None]) -> None:
+    """Call this once every callback, wherever it stands in the list, has seen an epoch's end."""
+    callbacks = fit.f_locals.get("callbacks") if (fit := _frame()) else None
+    if not (tell_all := getattr(type(callbacks), "on_epoch_end", None)):
+        return
+
+    def on_epoch_end(*arguments: object, **options: object) -> None:
+        tell_all(callbacks, *arguments, **options)
+        action()
+
+    callbacks.on_epoch_end = on_epoch_end  # type: ignore[union-attr]
+
+
 def afterwards(action: Callable[[], None]) -> None:
     """Call this, in another thread, once `fit` has ended in any way."""
 

@@ -10,8 +10,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tunebook.core.config import revise
 from tunebook.core.errors import TunebookError, warn
+from tunebook.core.protocols import State
 from tunebook.keras import calling, opening, settings, variables, workers
 from tunebook.launch.claim import rewind
 from tunebook.store import checkpoints, metrics, status
@@ -36,6 +39,8 @@ class Recorder:
         self._is_mean: bool | None = None
         # In a notebook, whose process lives on, the run would otherwise stay locked.
         calling.afterwards(partial(self._close, "stopped", _INTERRUPTED))
+        self._saved: State | None = None  # at the end of this epoch
+        calling.after_each_epoch(self._save_changes)
         try:
             point, self.is_over = self._open(keep)
         except BaseException:
@@ -127,7 +132,7 @@ class Recorder:
             self._append(line)
 
     def epoch_end(self, logs: Mapping[str, Any]) -> None:
-        state = variables.read(self._model)
+        self._saved = state = variables.read(self._model)
         if self._lock and self._step > self._first:
             numbers = {k: v for k, v in logs.items() if isinstance(v, float) and math.isfinite(v)}
             line: dict[str, Any] = {"fixed_loss": self._finite(logs)}
@@ -138,13 +143,27 @@ class Recorder:
             if "layers" not in (facts := self._record.facts):
                 self._record = replace(self._record, facts=facts | settings.of_layers(self._model))
             self._plan(self._epochs - self._epoch - 1, self._step - self._first)
-            reached = {"epoch": str(self._epoch + 1)}
-            checkpoints.write(self._folder, self._step, self._record, state, reached)
+            self._save(state)
             if keep := self._record.asked.keep_checkpoints:
                 checkpoints.prune(self._folder, keep, self._log.curve("score"))
         is_asked = (self._folder / status.STOP).exists() and self._epoch + 1 < self._epochs
         if workers.can_agree(self._model) and workers.agree(is_asked):
             self._model.stop_training = self._is_stopped = True
+
+    def _save(self, state: State) -> None:
+        reached = {"epoch": str(self._epoch + 1)}
+        checkpoints.write(self._folder, self._step, self._record, state, reached)
+
+    def _save_changes(self) -> None:
+        """A later callback may have changed what was saved, as ReduceLROnPlateau does the rate."""
+        saved, self._saved = self._saved, None
+        if saved is None:
+            return
+        state = variables.read(self._model)
+        pairs = (saved.weights, state.weights), (saved.optimizer, state.optimizer)
+        is_same = all(np.array_equal(old.get(k, []), new[k]) for old, new in pairs for k in new)
+        if self._lock and self._step > self._first and not is_same:
+            self._save(state)
 
     def train_end(self) -> None:
         if self._lock and not self._is_stopped:

@@ -9,9 +9,13 @@ from tunebook import models
 from tunebook.core.config import Config
 from tunebook.core.errors import TunebookError, require, warn
 from tunebook.core.protocols import State
-from tunebook.data.examples import adopt, survey
+from tunebook.data.examples import adopt, source, survey
+from tunebook.data.layout import read_layout
 from tunebook.data.plan import Cached, Forecast, Planned
+from tunebook.launch.download import model_of
 from tunebook.launch.job import Job, assemble
+from tunebook.launch.limits import refuse_long_texts
+from tunebook.launch.notices import readings
 from tunebook.launch.progress import progress_bar
 from tunebook.store import cache
 from tunebook.store.record import Record
@@ -28,8 +32,7 @@ def forecast(config: Config) -> Forecast:
             "tb.explore.dataset(config.data)"
         )
 
-    from tunebook.launch import budget
-    from tunebook.models import memory
+    from tunebook.launch import budget, savings
 
     buckets = {
         size: [job.record.examples[index].path for index in dict.fromkeys(members)]
@@ -41,21 +44,23 @@ def forecast(config: Config) -> Forecast:
             each, data.originals.file(each), data.views(i), data.framing.left_out.get(i)
         )
         for i, each in enumerate(job.record.examples)
-        if not each.held_out
+        if not each.held_out and not each.is_class
     }
-    settings = job.settings
-    needs = memory.Footprint.of(job.family, settings, state, job.bucket_views()).needs(settings)
+    needs, room = savings.needs(job, state), budget.room(job.settings)
     warnings = list(dict.fromkeys(job.warnings + budget.shortfalls(needs, job.record)))
-    chosen = job.record.fit.get("chosen", {})
-    name = os.path.basename(config.model)
-    return Forecast(
-        name, config.data, buckets, needs, budget.room(settings), warnings, planned, chosen
-    )
+    paths = [each.path for each in job.record.examples if source(config, each) == config.data]
+    remarks = readings(config) + ([] if config.examples else read_layout(paths).notes)
+    if savings.peak(needs) > room:
+        configs = models.locate(config.model, None, weights=False)
+        remarks.append(savings.what_would_fit(job, state, configs))
+    name, chosen = os.path.basename(config.model), job.record.chosen
+    return Forecast(name, config.data, buckets, needs, room, warnings, planned, chosen, remarks)
 
 
 def precompute(config: Config, progress: bool) -> Cached:
     """Each entry is whole on disk as soon as it is made, so a second call makes only the rest."""
     job, state = without_a_run(config, weights=True)
+    cache.sweep()
     for message in job.warnings:
         warn(message)
     data = job.data
@@ -77,6 +82,8 @@ def precompute(config: Config, progress: bool) -> Cached:
 
 
 def without_a_run(config: Config, weights: bool) -> "tuple[Job | MidiJob, State]":
+    refuse_long_texts(config)
     record = adopt(Record(config), survey(config, partial(models.medium, config.model)))
     require("torch", "Reading a model", "torch", "diffusers", "transformers")
-    return assemble(None, record, models.locate(config.model, None, weights=weights), None)
+    pretrained = model_of(record) if weights else models.locate(config.model, None, weights=False)
+    return assemble(None, record, pretrained, None)

@@ -2,12 +2,11 @@
 an interrupt saves and stops it."""
 
 import time
-from contextlib import ExitStack
 
 from tunebook.core.errors import TunebookError, warn
 from tunebook.launch import signals
 from tunebook.launch.background import spawn
-from tunebook.launch.progress import progress_bar
+from tunebook.launch.progress import run_progress
 from tunebook.store import status
 from tunebook.store.lock import Lock
 from tunebook.store.reader import RunReader
@@ -17,30 +16,23 @@ _POLL_SECONDS = 0.2
 
 def attend(lock: Lock, progress: bool) -> None:
     folder, run = lock.folder, RunReader(lock.folder)
-    said, is_training = set[str](), False
+    said = set[str]()
 
     def pass_on(message: str) -> None:
         if new := [line for line in message.splitlines() if line not in said]:
             said.update(new)
             warn("\n".join(new))
 
-    with signals.deferred() as received, ExitStack() as bar:
+    with signals.deferred() as received, run_progress(folder.name, progress) as show:
         spawn(lock)
-        show = bar.enter_context(progress_bar(0, None, folder.name, progress))
         while (now := run.status).alive:
             if received and now.state != "stopping":
                 (folder / status.STOP).touch()
             if now.state == "running":
                 pass_on(now.message)
-                if not is_training:
-                    bar.close()
-                    show = bar.enter_context(
-                        progress_bar(now.step, now.steps, folder.name, progress)
-                    )
-                    is_training = True
-            show(now.step * is_training, now.message.partition("\n")[0] * (now.state == "starting"))
+            show(now)
             time.sleep(_POLL_SECONDS)
-        show(now.step * is_training, "")
+        show(now)
     if now.state in ("failed", "killed"):
         raise TunebookError(f"{folder}: {now.message.removeprefix(f'{folder}: ')}")
     pass_on(now.message)

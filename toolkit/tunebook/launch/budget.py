@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from tunebook.backends.torch.device import choose_device, half_precision
 from tunebook.core.protocols import Family, State
 from tunebook.core.settings import Settings
 from tunebook.data.buckets import View
@@ -45,7 +46,12 @@ def fit(
 def room(settings: Settings) -> int:
     """The bytes that the run's models and activations may take."""
     whole, budget = memory.available(settings)[1], settings.memory_budget
-    return max(int(min(budget, whole) * _USABLE) - _FRAMEWORKS, 0) if budget else whole
+    return usable(min(budget, whole)) if budget else whole
+
+
+def usable(size: int) -> int:
+    """What is left of so many bytes after the reserve."""
+    return max(int(size * _USABLE) - _FRAMEWORKS, 0)
 
 
 def shortfalls(needs: Mapping[str, Need], record: Record) -> list[str]:
@@ -70,8 +76,8 @@ def _cures(stage: str, record: Record, settings: Settings, has_encoders: bool) -
         f"leaving out {' and '.join(pinned)}": is_training and has_budget and bool(pinned),
         "memory_budget": is_training and not has_budget,
         "quantize = 4": has_encoders and settings.quantize != 4 and "encoding" not in stage,
-        'precision "bfloat16"': has_encoders
-        and memory.precision(settings) != "bfloat16"
+        f'precision "{half_precision(choose_device(settings.device))}"': has_encoders
+        and memory.precision(settings) == "float32"
         and stage in ("encoding captions", "training"),
         "preview_every = 0": stage == "previews" and settings.preview_every > 0,
         "a lower resolution": stage != "encoding captions",

@@ -4,16 +4,19 @@ Nothing here loads a model, and nothing in the folder changes until every check 
 """
 
 import os
+import warnings
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from tunebook.core.config import Config
-from tunebook.core.errors import TunebookError, require, warn
+from tunebook.core.config import PATHS, Config
+from tunebook.core.errors import TunebookError, listed, require, warn
 from tunebook.core.schedule import close_leg
-from tunebook.data.examples import adopt, keep_sides, survey
+from tunebook.data.examples import adopt, differences, keep_sides, relocate, survey
 from tunebook.launch.identity import medium, refuse_other_data, refuse_other_run, refuse_stray
+from tunebook.launch.limits import refuse_long_texts
+from tunebook.launch.notices import unmade_changes
 from tunebook.store import atomic, checkpoints, history, lock, metrics, status
 from tunebook.store import record as records
 from tunebook.store.checkpoints import Checkpoint
@@ -39,7 +42,7 @@ def claim(
         with suppress(records.DamagedError):
             if records.read(folder).is_keras:
                 raise TunebookError(f"{folder}: holds a Keras run; choose another `out`")
-    examples = survey(config, partial(medium, config))
+    examples = survey(config, partial(medium, config), _first_format(folder, checkpoint))
     with ExitStack() as cleanup:
         try:
             held = cleanup.enter_context(lock.acquire(folder))
@@ -71,7 +74,10 @@ def claim(
                 raise TunebookError(f"{checkpoint.path}: is already past step {total}")
             finished = status.last_word(folder)["state"] == "finished"
             if not checkpoint and (step > total or (step == total and finished)):
+                _say_unmade(earlier, config, examples, step, resuming)
                 return None
+        else:
+            refuse_long_texts(config)
         require("torch", "Training", "torch", "diffusers")
         if config.workers > 1:
             require("ray", "Training with several workers", "ray", "pyarrow")
@@ -141,13 +147,37 @@ def _trained_record(folder: Path, point: Checkpoint | None) -> Record | None:
         return point.record
 
 
+def _first_format(folder: Path, checkpoint: Checkpoint | None) -> int:
+    try:
+        record = checkpoint.record if checkpoint else _trained_record(folder, None)
+    except records.DamagedError:
+        with warnings.catch_warnings(action="ignore"):  # it is read again, under the lock
+            record = spare.record if (spare := checkpoints.newest(folder)) else None
+    return record.first_format if record else records.FORMAT
+
+
 def _attach(config: Config, examples: list[Example]) -> None:
     live = records.read(config.out)
     refuse_other_run(live, config)
     refuse_other_data(live, None, config, keep_sides(live, config, examples))
-    total = live.config.steps
-    if config.steps and total and config.steps > total:
-        warn(f"{config.out}: is training to step {total}; stop it first to change `steps`")
+    if changes := unmade_changes(live, config, {}):
+        total = f" to step {live.config.steps}" if live.config.steps else ""
+        warn(
+            listed(f"{config.out}: is training{total}; stop it first to make a change to", changes)
+        )
+
+
+def _say_unmade(
+    record: Record, config: Config, examples: list[Example], step: int, resuming: bool
+) -> None:
+    """A config may name files that have moved, but a path given to `resume` is a change."""
+    old = relocate(record)
+    changes = unmade_changes(record, config, {k: getattr(old, k) for k in PATHS if resuming})
+    changes += ["the changed data"] * bool(differences(record, examples))
+    if changes:
+        heading = f"{config.out}: is at step {step}, with no steps left, so these were not applied:"
+        cure = f"Resume with more than {step} steps, or use a new `out`"
+        warn(f"{listed(heading, changes)}\n{cure}")
 
 
 def _carry_on(record: Record, config: Config, step: int) -> Record:

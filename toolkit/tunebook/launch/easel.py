@@ -10,7 +10,8 @@ from tunebook.adapters.adapter import Adapter
 from tunebook.backends.memory import release
 from tunebook.core.errors import TunebookError
 from tunebook.core.protocols import Learner, Samples, State
-from tunebook.launch.job import make_job, model_of
+from tunebook.launch.download import model_of
+from tunebook.launch.job import make_job
 from tunebook.launch.start_from import overlay
 from tunebook.store.record import Record
 

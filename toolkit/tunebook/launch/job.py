@@ -1,5 +1,6 @@
 """A run's model, data and first adapter, put together and checked before any weights load."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +11,6 @@ import numpy as np
 from tunebook import backends, models
 from tunebook.adapters.adapter import MIDI
 from tunebook.backends.memory import release
-from tunebook.core.errors import TunebookError
 from tunebook.core.lora import fitted, initial_state
 from tunebook.core.noise import Pixels, to_pixels
 from tunebook.core.protocols import (
@@ -24,10 +24,12 @@ from tunebook.core.protocols import (
 )
 from tunebook.core.settings import Settings
 from tunebook.core.team import ALONE, Team
+from tunebook.core.values import MAX_RANK
 from tunebook.data import texts
 from tunebook.data.buckets import View
 from tunebook.data.dataset import PictureData
 from tunebook.data.prior import ClassPicture
+from tunebook.launch import notices
 from tunebook.launch.limits import refuse_large_previews, refuse_unsuited
 from tunebook.launch.start_from import fingerprint, overlay
 from tunebook.store.adapter_files import read_any
@@ -136,6 +138,7 @@ def make_job(folder: Path | None, record: Record, pretrained: models.Pretrained)
         settings = Settings.of(record.config)
     refuse_large_previews(settings, family)
     warnings = backends.choose(settings.backend)[1] + data.framing.warnings
+    warnings += notices.idle_settings(record, family)
     if encoders:
         warnings += texts.caption_warnings(record, settings, encoders)
     return Job(record, settings, family, data, warnings)
@@ -160,7 +163,14 @@ def assemble(
     if not checkpoint and (path := record.asked.start_from):
         adapter = read_any(path).as_lora()
         state = overlay(state, adapter, shapes, str(path), job.warnings)
-        job = replace(job, record=replace(job.record, start_fingerprint=fingerprint(adapter)))
+        job.warnings.extend(notices.beside_start(record.asked, adapter))
+        known = replace(job.record, start_fingerprint=fingerprint(adapter))
+        if not record.asked.targets:  # so that the run's config tells what it trains
+            sizes = Counter((adapter.rank(k), alpha) for k, alpha in adapter.alphas.items())
+            rank, alpha = sizes.most_common(1)[0][0]
+            if rank <= MAX_RANK and alpha > 0:
+                known = replace(known, defaults=known.defaults | {"rank": rank, "alpha": alpha})
+        job = replace(job, record=known)
     if record.asked.memory_budget:
         from tunebook.launch import budget
 
@@ -184,10 +194,3 @@ def _assemble_midi(
     start = read_any(path) if (path := record.asked.start_from) else None
     known = replace(job.record, start_fingerprint=fingerprint(start) if start else None)
     return replace(job, record=known), job.first_state(start, str(path))
-
-
-def model_of(record: Record) -> models.Pretrained:
-    pretrained = models.locate(record.asked.model, record.model_revision, record.model_variants)
-    if record.model_fingerprint not in (None, pretrained.fingerprint):
-        raise TunebookError(f"{record.asked.model}: has other weights than the run began with")
-    return pretrained

@@ -6,6 +6,7 @@ from tunebook.core.config import MIDI_KEYS, Config
 from tunebook.core.errors import TunebookError, require
 from tunebook.core.protocols import Encoders, Family
 from tunebook.core.settings import Settings
+from tunebook.core.values import MAX_CAPTION_BYTES
 from tunebook.store.pictures import MAX_STRIP
 from tunebook.store.record import Record
 
@@ -15,9 +16,21 @@ _NOT_FOR_MIDI = (
     *("masks", "repeats", "resolution", "crops", "flip", "class_prompt", "class_images"),
     *("prior_weight", "timestep_power", "guidance", "rank", "alpha", "targets", "preview_steps"),
     *("preview_guidance", "quantize", "gradient_checkpointing", *_NEED_VIDEO),
-    *("memory_budget", "checkpointed_blocks"),
+    *("memory_budget", "checkpointed_blocks", "class_data", "trigger"),
 )
 _MAX_CLIPS = 2_000_000_000  # pixels, in all the frames of one step's samples
+
+
+def refuse_long_texts(config: Config) -> None:
+    """A new run's texts are held to the limit on a caption. A stored one's have to keep opening."""
+    texts = {key: getattr(config, key) or "" for key in ("prompt", "trigger", "class_prompt")}
+    texts |= {f"examples: {name}": text for name, text in (config.examples or {}).items()}
+    texts |= {"preview_prompts": max(config.preview_prompts or [""], key=len)}
+    for name, text in texts.items():
+        if len(text.encode(errors="replace")) > MAX_CAPTION_BYTES:
+            raise TunebookError(
+                f"{name}: is longer than the limit of {MAX_CAPTION_BYTES >> 10} KiB"
+            )
 
 
 def refuse_unsuited(
@@ -26,9 +39,16 @@ def refuse_unsuited(
     model = record.asked.model
     if settings.backend not in family.networks:
         raise TunebookError(f'{model}: backend "mlx" trains only FLUX.1; use backend "torch"')
+    if (settings.backend, settings.precision) == ("mlx", "float16"):
+        raise TunebookError('MLX has no loss scaling for float16; set precision to "auto"')
     for key in _NEED_TEXT if encoders is None else ():
         if getattr(settings, key):
             raise TunebookError(f"{model}: is not a text-to-image model, so {key} does not apply")
+    if family.frame_step and settings.class_data:
+        raise TunebookError(
+            f"{settings.class_data}: holds class pictures, which a video model is not trained on; "
+            "leave out class_data, and keep that folder outside the data"
+        )
     for key in ("class_prompt",) if family.frame_step else _NEED_VIDEO:
         if getattr(settings, key):
             kind = "a video model" if family.frame_step else "not a video model"

@@ -4,13 +4,13 @@ import math
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tunebook.backends.memory import empty_caches
+from tunebook.backends.memory import OutOfMemoryError, empty_caches
 from tunebook.core import loop
 from tunebook.core.config import revise
 from tunebook.core.errors import TunebookError, warn
@@ -18,12 +18,15 @@ from tunebook.core.protocols import Data, Journal, State, Stepper
 from tunebook.core.settings import Settings
 from tunebook.core.team import ALONE, Team
 from tunebook.launch import signals
-from tunebook.launch.job import Job, assemble, model_of
+from tunebook.launch.download import model_of, refuse_in_vain
+from tunebook.launch.job import Job, assemble
 from tunebook.launch.progress import progress_bar
 from tunebook.launch.shares import SharedData, SharedJournal, SharedLearner
-from tunebook.store import checkpoints, status
+from tunebook.store import cache, checkpoints, status
 from tunebook.store import record as records
+from tunebook.store.checkpoints import Checkpoint
 from tunebook.store.lock import Lock
+from tunebook.store.record import Record
 from tunebook.store.writer import Writer
 
 if TYPE_CHECKING:  # it imports torch
@@ -47,8 +50,7 @@ def train(
             raise
         except Exception as error:
             known = isinstance(error, TunebookError)
-            with suppress(TunebookError):  # on a full disk, the first error is the one to show
-                status.write(folder, "failed", str(error) if known else traceback.format_exc())
+            status.fail(folder, str(error) if known else traceback.format_exc())
             raise
         finally:
             with suppress(OSError):
@@ -66,7 +68,7 @@ def work(
 ) -> tuple[int, list[int]]:
     """One worker's whole part. Returns the step reached, and the signals received."""
     say: Callable[..., None] = partial(status.write, folder) if team.leads else lambda *_: None
-    job, state, start, before = _assemble(folder, team, device)
+    job, state, start, before = _assemble(folder, team, device, partial(say, "starting"))
     record, settings = job.record, job.settings
     if team.leads:
         records.write(folder, record)
@@ -77,16 +79,21 @@ def work(
         say("starting", "\n".join([work, *job.warnings]), start)
 
     doing("Preparing the data")
+    cache.sweep()
     try:
-        late = job.prepare(state, partial(_track, folder, doing, progress), team)
+        with _advising(job, while_loading=True):
+            late = job.prepare(state, partial(_track, folder, doing, progress), team)
     except _Stopped:
         say("stopped")
         return start, []
     doing("Loading the model")
-    learner = job.learner(state, start)
+    with _advising(job, while_loading=True):
+        learner = job.learner(state, start)
     del state
     environment = learner.environment()
     late += filter(None, [*notes, _drift(before, environment)])
+    if not settings.deterministic and "deterministic" not in environment:
+        late.append("deterministic = False has no effect: it chooses among CUDA's kernels")
     for message in late:
         warn(message)
     note = "\n".join(job.warnings + late)
@@ -96,7 +103,7 @@ def work(
         journal = SharedJournal(writer if team.leads else None, team, settings)
         parts = SharedData(job.data, team, settings), SharedLearner(learner, team), journal
 
-    with signals.deferred() as received:
+    with signals.deferred() as received, _advising(job, while_loading=False):
         team.gather(None)
         say("running", note, start)
 
@@ -118,18 +125,33 @@ def work(
     return step, received
 
 
+@contextmanager
+def _advising(job: "Job | MidiJob", while_loading: bool) -> Iterator[None]:
+    """Adds the next thing to try to running out of memory."""
+    try:
+        yield
+    except OutOfMemoryError as error:
+        from tunebook.launch.savings import next_to_try
+
+        when = "as the model loaded" if while_loading else "in training"
+        raise TunebookError(f"{error} {when}; {next_to_try(job, while_loading)}") from error
+
+
 def _assemble(
-    folder: Path, team: Team, device: str | None
+    folder: Path, team: Team, device: str | None, say: Callable[[str], None]
 ) -> "tuple[Job | MidiJob, State, int, dict[str, str]]":
     """The job and its state, with the step and the environment that it was saved in."""
     record = team.agree(records.read(folder))
-    asked, pretrained = record.asked, model_of(record)
+    asked = record.asked
     checkpoint = checkpoints.newest(folder) if team.leads else None
     if (path := team.agree(checkpoint and checkpoint.path)) and not checkpoint:
         checkpoint = checkpoints.read(path)
+    here = replace(record, asked=revise(asked, {"device": device})) if device else record
+    here = _with_its_precision(here, checkpoint) if checkpoint else here
+    refuse_in_vain(here, checkpoint)
+    pretrained = model_of(here, say)
     if len(set(team.gather(pretrained.fingerprint))) > 1:
         raise TunebookError(f"{asked.model}: has other weights on some nodes than on others")
-    here = replace(record, asked=revise(asked, {"device": device})) if device else record
     job, state = assemble(folder, here, pretrained, checkpoint)
     if asked.memory_budget:  # devices may differ, and workers must cut a batch alike
         fit = min(team.gather(job.record.fit), key=_appetite)
@@ -142,6 +164,19 @@ def _assemble(
     return (
         (job, state, checkpoint.step, checkpoint.environment) if checkpoint else (job, state, 0, {})
     )
+
+
+def _with_its_precision(record: Record, checkpoint: Checkpoint) -> Record:
+    """On the device that made a checkpoint, "auto" goes on meaning what it meant there. Runs of
+    format 6 and earlier took float32 on a GPU that has no bfloat16."""
+    from tunebook.backends.torch.device import choose_device, describe
+
+    asked, then = record.asked, checkpoint.environment
+    is_left_open = asked.precision == checkpoint.record.asked.precision == "auto"
+    is_same = asked.backend != "mlx" and then.get("device") == describe(choose_device(asked.device))
+    if is_left_open and is_same and "precision" in then:
+        return replace(record, asked=revise(asked, {"precision": then["precision"]}))
+    return record
 
 
 def _appetite(fit: dict[str, Any]) -> tuple[int, int]:

@@ -15,6 +15,7 @@ from tunebook.data.check import NO_MIDI
 from tunebook.data.songbook import Songbook
 from tunebook.data.songs import FEWEST_TO_SPLIT
 from tunebook.launch.limits import refuse_all_but_midi
+from tunebook.launch.notices import idle_settings
 from tunebook.models import composing, midi, t5
 from tunebook.music import files, roll
 from tunebook.music.facts import Written
@@ -91,7 +92,7 @@ def make_midi_job(folder: Path | None, record: Record, pretrained: models.Pretra
     if not all(example.notes for example in examples):
         raise TunebookError(f"{record.asked.data}: {NO_MIDI}, which {record.asked.model} trains on")
     is_described = record.asked.prompt or all(example.caption for example in examples)
-    own = [record.trigger] if record.trigger else []
+    own = [record.usual_prompt] if record.usual_prompt else []
     prompts = {"preview_prompts": own if own and is_described else [*own, *midi.PROMPTS]}
     record = replace(
         record,
@@ -101,7 +102,7 @@ def make_midi_job(folder: Path | None, record: Record, pretrained: models.Pretra
         family=MIDI,
     )
     settings, recipe = Settings.of(record.config), Recipe.of(record.config)
-    warnings = []
+    warnings = idle_settings(record)
     if recipe.held_out_share and examples and not any(example.held_out for example in examples):
         warnings.append(
             "no song is held out, so nothing shows when the model learns them by heart. A share "

@@ -59,7 +59,7 @@ def _revise(record: records.Record, changes: Mapping[str, Any]) -> Config:
     new = revise(old, changes)
     inside = {
         key: new.data / path.relative_to(old.data)
-        for key, path in (("held_out", old.held_out), ("masks", old.masks))
+        for key, path in ((key, getattr(old, key)) for key in ("held_out", "masks", "class_data"))
         if path and path.is_relative_to(old.data) and key not in changes
     }
     return revise(new, {key: path for key, path in inside.items() if path.is_dir()})

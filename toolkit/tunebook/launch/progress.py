@@ -1,9 +1,13 @@
 """A progress bar that can never cost a step."""
 
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from tqdm.auto import tqdm
+
+from tunebook.core.errors import printable
+from tunebook.store.status import Status
 
 
 class _Bar(tqdm):  # type: ignore[misc]
@@ -26,14 +30,16 @@ def progress_bar(
     bar = None
     with suppress(OSError):
         # No smoothing: previews and saves come in bursts, and the time left should include them.
-        look = {"desc": name, "unit": unit, "smoothing": 0, "disable": not shown}
+        look = {"desc": printable(name), "unit": unit, "smoothing": 0, "disable": not shown}
+        if "ipykernel" not in sys.modules and not (sys.stderr and sys.stderr.isatty()):
+            look |= {"mininterval": 60, "maxinterval": 60}  # a log file keeps every redraw
         if steps is None:
             look |= {"bar_format": "{desc}: {elapsed}{postfix}", "leave": False}
         bar = _Bar(initial=first, total=steps, miniters=0, **look)
 
     def show(step: int, note: str) -> None:
         if bar is not None:
-            bar.set_postfix_str(note, refresh=False)
+            bar.set_postfix_str(printable(note), refresh=False)
             bar.update(step - bar.n)
 
     try:
@@ -42,3 +48,23 @@ def progress_bar(
         if bar is not None:
             with suppress(OSError):
                 bar.close()
+
+
+@contextmanager
+def run_progress(name: str, shown: bool) -> Iterator[Callable[[Status], None]]:
+    """Yields a function that shows the status of a run in another process: what it is doing while
+    it starts, such as a download, and then its steps."""
+    bars: dict[str, Callable[[int, str], None]] = {}
+
+    def show(now: Status) -> None:
+        if now.state in ("starting", "running") and now.state not in bars:
+            cleanup.close()
+            first, steps = (now.step, now.steps) if now.state == "running" else (0, None)
+            bars[now.state] = cleanup.enter_context(progress_bar(first, steps, name, shown))
+        if "running" in bars:
+            bars["running"](now.step, "")
+        elif now.state == "starting":
+            bars["starting"](0, now.message.partition("\n")[0])
+
+    with ExitStack() as cleanup:
+        yield show

@@ -24,7 +24,7 @@ from tunebook.store import pictures
 from tunebook.store.reader import RunReader
 from tunebook.store.record import Record
 
-_NO_DATA = dict.fromkeys(["examples", "repeats", "masks", "held_out", "class_prompt"])
+_NO_DATA = dict.fromkeys(["examples", "repeats", "masks", "held_out", "class_prompt", "class_data"])
 _IDLE_SECONDS = 600
 
 
@@ -33,12 +33,12 @@ class Sampler:
         """With a run's model and preview settings, on whatever this machine has."""
         record.refuse_keras("samples")
         require("torch", "Drawing samples", "torch", "diffusers")
-        here = {"backend": None, "device": "auto", "prompt": record.trigger}
+        here = {"backend": None, "device": "auto", "prompt": record.usual_prompt}
         if changes.keys() & {"resolution", "frames"}:  # which then shape a video model's samples
             here |= {"buckets": None, "preview_bucket": None}
             record = replace(record, defaults=record.defaults | {"preview_bucket": None})
         asked = revise(record.asked, {**_NO_DATA, **here, **changes})
-        self._record = replace(record, asked=asked, examples=(), active=())
+        self._record = replace(record, asked=asked, examples=(), active=(), class_active=())
 
     @classmethod
     def for_adapter(cls, adapter: Adapter, changes: Mapping[str, Any]) -> "Sampler":

@@ -9,7 +9,7 @@ from typing import Any
 
 from tunebook.core.config import revise
 from tunebook.core.errors import TunebookError, require, warn
-from tunebook.launch.job import model_of
+from tunebook.launch.download import model_of
 from tunebook.midi.scores import Midi
 from tunebook.music import phrases
 from tunebook.music.lessons import FRAME, TEMPERATURE, Recipe

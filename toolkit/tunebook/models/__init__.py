@@ -2,9 +2,11 @@
 
 import importlib
 import json
+import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from tunebook.adapters.adapter import MIDI
@@ -61,10 +63,13 @@ def locate(
     variants: Mapping[str, str] | None = None,
     *,
     weights: bool = True,
+    precision: Callable[[], str] = lambda: "float32",
+    report: Callable[[str, int, int], None] = lambda *_: None,
 ) -> Pretrained:
     """Find a model by folder or hub name, and download only what its family reads.
 
-    A run gives the `variants` that it began with, whatever else this machine has.
+    A run gives the `variants` that it began with, whatever else this machine has. Otherwise a
+    download takes the form that suits the run's `precision`, and is told to `report` part by part.
     """
     folder, revision, module, parts = _recognise(model, revision)
     if module == MIDI:
@@ -81,10 +86,19 @@ def locate(
     # Only files that every copy must have, so that a fuller one is still the same model.
     found, essential = {}, configs
     for part in parts if weights else ():
-        found[part] = _fetch_weights(model, revision, folder / part, (variants or {}).get(part))
+        wanted = (variants or {}).get(part)
+        found[part] = _fetch_weights(model, revision, folder / part, wanted, precision, report)
         essential += files.weight_patterns(part, found[part])
     fingerprint = files.fingerprint(files.matches(folder, essential))
     return Pretrained(folder, revision, fingerprint, module, found)
+
+
+def lacks_weights(model: str, revision: str | None, variants: Mapping[str, str]) -> bool:
+    """Whether `locate` would download weights of a text-to-image or video model."""
+    if os.path.isabs(model):
+        return False
+    folder, _, _, parts = _recognise(model, revision)
+    return not all(_on_disk(folder / part, variants.get(part)) for part in parts)
 
 
 def medium(model: str) -> Medium:
@@ -147,13 +161,26 @@ def _has_one_of_each(groups: list[list[str]]) -> Callable[[Path], bool]:
     return lambda folder: all(files.matches(folder, group) for group in groups)
 
 
-def _fetch_weights(model: str, revision: str | None, part: Path, wanted: str | None) -> str:
+def _on_disk(part: Path, wanted: str | None) -> list[str]:
+    choices = files.VARIANTS["float32"] if wanted is None else [wanted]
+    return [variant for variant in choices if files.weight_files(part, variant)]
+
+
+def _fetch_weights(
+    model: str,
+    revision: str | None,
+    part: Path,
+    wanted: str | None,
+    precision: Callable[[], str],
+    report: Callable[[str, int, int], None],
+) -> str:
     """The variant that is now on disk: one that was already, or else the best on offer."""
-    choices = files.VARIANTS if wanted is None else [wanted]
-    present = [variant for variant in choices if files.weight_files(part, variant)]
-    for variant in present or choices:
-        if not present:
-            files.fetch(model, revision, files.weight_patterns(part.name, variant), lambda _: False)
+    if present := _on_disk(part, wanted):
+        return present[0]
+    choices = files.VARIANTS["float32" if part.name == "vae" else precision()]
+    for variant in choices if wanted is None else [wanted]:
+        patterns = files.weight_patterns(part.name, variant)
+        files.fetch(model, revision, patterns, lambda _: False, report=partial(report, part.name))
         if files.weight_files(part, variant):
             return variant
     which = f"the {wanted} weights that the run began with" if wanted else "whole weights"

@@ -18,8 +18,9 @@ def input_shape(family: Family, view: View) -> tuple[int, ...]:
     return 3, *view.size[::-1]
 
 
-def working_bytes(family: Family, model: Any, view: View, fused: bool) -> list[int]:
-    """For one example, with no block checkpointed, then the first one, the first two, and so on."""
+def working_bytes(family: Family, model: Any, view: View, matrix: torch.dtype | None) -> list[int]:
+    """For one example, with no block checkpointed, then the first one, the first two, and so on.
+    `matrix` is the type of attention's tokens × tokens matrix, where one is kept."""
     shapes: dict[str, tuple[int, ...]] = {"timestep": (), "guidance": (), "fps": ()}
     shapes |= {"geometry": (6,), "noised": input_shape(family, view)}
     if isinstance(family, TextToImage):
@@ -46,7 +47,7 @@ def working_bytes(family: Family, model: Any, view: View, fused: bool) -> list[i
             return module(*given)
 
     model.enable_gradient_checkpointing(block)
-    with torch.enable_grad(), keeping(outside), _Attention(fused):
+    with torch.enable_grad(), keeping(outside), _Attention(matrix):
         family.networks["torch"]().predict(model, batch)
 
     sizes, peaks = list(map(total, insides)), []
@@ -60,11 +61,11 @@ def working_bytes(family: Family, model: Any, view: View, fused: bool) -> list[i
 
 
 class _Attention(torch.overrides.TorchFunctionMode):
-    """On a real device, torch keeps no tokens × tokens matrix. MLX's backward pass has one."""
+    """Attention that keeps what a real device's does."""
 
-    def __init__(self, fused: bool) -> None:
+    def __init__(self, matrix: torch.dtype | None) -> None:
         super().__init__()
-        self._fused = fused
+        self._matrix = matrix
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -73,7 +74,9 @@ class _Attention(torch.overrides.TorchFunctionMode):
         if function is not scaled_dot_product_attention:
             return function(*args, **kwargs)
         q, k, v = args[:3] or (kwargs[name] for name in ("query", "key", "value"))
-        return _KeepsItsInputs.apply(q, k, v) if self._fused else (q @ k.mT).softmax(-1) @ v
+        if self._matrix is None:
+            return _KeepsItsInputs.apply(q, k, v)
+        return ((q @ k.mT).softmax(-1, dtype=self._matrix) @ v.to(self._matrix)).to(v.dtype)
 
 
 class _KeepsItsInputs(torch.autograd.Function):

@@ -2,7 +2,10 @@
 
 import hashlib
 import json
+import math
 import os
+import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,7 +15,12 @@ import safetensors
 
 from tunebook.core.errors import TunebookError
 
-VARIANTS = ("", "bf16", "fp16")  # in order of preference; many SDXL repositories have only fp16
+# The forms of weights that a run in each precision prefers. Many SDXL repositories have only fp16.
+VARIANTS = {
+    "float32": ("", "bf16", "fp16"),
+    "bfloat16": ("bf16", "fp16", ""),
+    "float16": ("fp16", "", "bf16"),
+}
 _BLOCK, _BLOCKS = 1 << 16, 256
 
 
@@ -22,10 +30,11 @@ def fetch(
     patterns: Sequence[str],
     is_whole: Callable[[Path], object],
     extra: Sequence[str] = (),
+    report: Callable[[int, int], None] | None = None,
 ) -> tuple[Path, str | None]:
     """A folder with the files that match, and the hub's commit. The network is used only if the
     cached folder is not whole: another program may have fetched just some parts. Then it gets
-    any `extra` files too."""
+    any `extra` files too. `report` is told the bytes that have come, and their total."""
     if os.path.isabs(model):
         if not os.path.isdir(model):
             raise TunebookError(f"{model}: no such model folder")
@@ -37,7 +46,11 @@ def fetch(
         wanted = [*patterns, *(() if offline else extra)]
         folder = Path(
             snapshot_download(
-                model, revision=revision, allow_patterns=wanted, local_files_only=offline
+                model,
+                revision=revision,
+                allow_patterns=wanted,
+                local_files_only=offline,
+                tqdm_class=_reporting(report) if report else None,
             )
         )
         return folder, folder.name
@@ -64,6 +77,30 @@ def fetch(
             f"{model}: is not a folder here, and cannot be downloaded from the hub ({cause}). "
             "Check the name and the connection; for a private or gated model, run `hf auth login`"
         ) from error
+
+
+def _reporting(report: Callable[[int, int], None]) -> Any:
+    """The hub's own progress bar, which also reports about once a second, shown or not."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    # There is a bar for the bytes received and one for those written. Either may be ahead.
+    done, said = Counter[int](), -math.inf
+
+    class Bar(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            self._counts_bytes = options.get("unit") == "B"
+            super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]
+
+        def update(self, n: int = 1) -> Any:
+            nonlocal said
+            if self._counts_bytes:
+                done[id(self)] += n
+                if self.total and time.monotonic() - said > 1:
+                    said = time.monotonic()
+                    report(min(max(done.values()), self.total), self.total)
+            return super().update(n)
+
+    return Bar
 
 
 @contextmanager

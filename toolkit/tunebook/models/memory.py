@@ -53,7 +53,7 @@ class Footprint:
         # Weights, gradients and two moments, in float32.
         held = frozen + 4 * sum(weight.nbytes for weight in state.weights.values())
         lora.attach(model, state)
-        working = working_bytes(family, _cast(model, dtype), view, settings.backend == "torch")
+        working = working_bytes(family, _cast(model, dtype), view, _matrix(settings, dtype))
         working = [int(_excess(settings, dtype) * size) for size in working]
         if latent is None:
             return cls(view.bucket, {}, held, working, {})
@@ -66,7 +66,7 @@ class Footprint:
             "encoding captions": Need(sum(_weights(_cast(each, dtype)) for each in texts), 0),
             f"encoding {pixels}": Need(_weights(vae), _largest(vae, lambda: _encode(vae, raw))),
         }
-        if settings.preview_every or settings.class_prompt:
+        if settings.preview_every or (settings.class_prompt and not settings.class_data):
             code = _encode(vae, View(settings.sample_size, window=settings.sample_window))
             given = [code, *[code.new_zeros(1)] * vae.config.get("timestep_conditioning", 0)]
             after["previews"] = Need(
@@ -88,12 +88,22 @@ def precision(settings: Settings) -> str:
 
 
 def available(settings: Settings) -> tuple[str, int]:
-    """The device's name and its whole memory."""
+    """The device's name and its whole memory. A Mac lets its GPU have only a part of its own."""
     device = choose_device(settings.device)
     if device.type == "cuda" and settings.backend == "torch":
         facts = torch.cuda.get_device_properties(device)
         return facts.name, facts.total_memory
+    if device.type == "mps":
+        return "this Mac's GPU", torch.mps.recommended_max_memory()
     return "this machine", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _matrix(settings: Settings, dtype: torch.dtype) -> torch.dtype | None:
+    """torch has fused attention for the CPU and CUDA. On MPS, attention that needs a gradient is
+    worked out in float32, and MLX's backward pass has the matrix too."""
+    if settings.backend == "mlx":
+        return dtype
+    return torch.float32 if choose_device(settings.device).type == "mps" else None
 
 
 def _excess(settings: Settings, dtype: torch.dtype) -> float:

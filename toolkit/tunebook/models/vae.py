@@ -7,13 +7,16 @@ from typing import Any
 
 import torch
 
-from tunebook.backends.memory import empty_caches, release
+from tunebook.backends.memory import OutOfMemoryError, empty_caches, naming_exhaustion, release
 from tunebook.backends.torch.device import repeatable, seeded
 from tunebook.core.errors import TunebookError
 from tunebook.core.noise import Pixels, from_pixels
 from tunebook.core.protocols import Arrays
 from tunebook.core.streams import Floats
 from tunebook.models import Pretrained, parts
+
+_SMALLER = "start a new run with a lower resolution"
+_NO_PREVIEWS = f"resume with preview_every = 0, or {_SMALLER}"
 
 
 def encode(
@@ -23,7 +26,7 @@ def encode(
     device = vae.device
     try:
         for pixels in pictures:
-            with torch.no_grad(), repeatable(device), _room(device):
+            with torch.no_grad(), repeatable(device), _room(device, _SMALLER):
                 values = from_pixels(pixels[None])
                 is_still = _is_video(vae) and pixels.ndim == 3
                 picture = torch.from_numpy(values[:, :, None] if is_still else values).to(device)
@@ -54,7 +57,7 @@ def decode(
             chance = (
                 seeded(device) if any(vae.config.get("decoder_inject_noise", ())) else nullcontext()
             )
-            with torch.no_grad(), repeatable(device), _room(device), chance:
+            with torch.no_grad(), repeatable(device), _room(device, _NO_PREVIEWS), chance:
                 picture = vae.decode(latent * spread + centre, *timestep).sample
             yield picture[0].cpu().numpy()
     finally:
@@ -74,14 +77,12 @@ def _is_video(vae: Any) -> bool:
 
 
 @contextmanager
-def _room(device: torch.device) -> Iterator[None]:
+def _room(device: torch.device, cure: str) -> Iterator[None]:
     try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise TunebookError(
-            f"{device} ran out of memory in the VAE; resume with quantize or with preview_every = "
-            "0, or start a run at a lower resolution"
-        ) from error
+        with naming_exhaustion(device):
+            yield
+    except OutOfMemoryError as error:
+        raise TunebookError(f"{error} in the VAE; {cure}") from error
 
 
 def _statistics(vae: Any, latent: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -38,8 +38,9 @@ def from_symusic(score: Any) -> Score:
 
 
 def _events(file: chunks.Chunks, more_offs: dict[int, int]) -> Any:
+    """A data byte over 127, which some sequencers write for a volume, is read as 127."""
     try:
-        return symusic.Score.from_midi(chunks.join(file.tracks, more_offs))
+        return symusic.Score.from_midi(chunks.join(file.tracks, more_offs), sanitize_data=True)
     except (RuntimeError, ValueError, OverflowError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise ValueError(f"is damaged: its events cannot be read ({cause:.120})") from error

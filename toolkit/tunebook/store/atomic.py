@@ -1,8 +1,10 @@
 """Writes that a crash cannot leave half done."""
 
+import fcntl
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -34,10 +36,12 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             with partial.open("wb") as file:
+                with suppress(OSError):  # tells `sweep_shared` that the writer is alive
+                    fcntl.flock(file, fcntl.LOCK_EX)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            os.replace(partial, path)
+                os.replace(partial, path)
             _sync_folder(path.parent)
     finally:
         with suppress(OSError):
@@ -59,6 +63,17 @@ def sweep(folder: Path) -> None:
     for pattern in (f".*{_PARTIAL}", f"*/.*{_PARTIAL}"):
         for leftover in folder.glob(pattern):
             leftover.unlink(missing_ok=True)
+
+
+def sweep_shared(folder: Path) -> None:
+    """Remove what killed writers left in the subfolders of a folder that others may be writing to.
+    A writer locks its file before the first byte, so only an empty one has to be judged by age."""
+    for leftover in folder.glob(f"*/.*{_PARTIAL}"):
+        with suppress(OSError), leftover.open("r+b") as file:
+            facts = os.fstat(file.fileno())
+            if facts.st_size or time.time() - facts.st_mtime > 60:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                leftover.unlink()
 
 
 def _sync_folder(folder: Path) -> None:

@@ -63,12 +63,12 @@ def rebuild(folder: Path, record: Record, line: Line) -> Batch:
     pixels = pixels if config.fps else pixels[:, 0]
 
     places, drawn = positions(line["step"], config.batch_size), []
-    for slot, (index, name) in enumerate(zip(indices, names, strict=True)):
+    for slot, name in enumerate(names):
         if record.family == "ddpm":
             source = {"mean": from_pixels(pixels[slot : slot + 1])[0]}
         else:
             source = arrays.read(pictures.latent_path(folder, name, record))
-        purpose = Purpose.CLASS_NOISE if index < 0 else Purpose.NOISE
+        purpose = Purpose.CLASS_NOISE if slot >= config.batch_size else Purpose.NOISE
         drawn.append(clean_and_noise(config.seed, purpose, places[slot % len(places)], **source))
     clean, noise = map(np.stack, zip(*drawn, strict=True))
     signal, sigma = (np.array(line[key], np.float32) for key in ("signal", "sigma"))

@@ -5,6 +5,8 @@ import json
 import os
 from pathlib import Path
 
+from tunebook.store import atomic
+
 # Raise this when the same key would give another entry, as after a change to decoding.
 _VERSION = 1
 
@@ -12,6 +14,11 @@ _VERSION = 1
 def folder() -> Path:
     shared = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return Path(os.path.expanduser(os.environ.get("TUNEBOOK_CACHE") or f"{shared}/tunebook"))
+
+
+def sweep() -> None:
+    """Removes the unfinished entries of processes that were killed."""
+    atomic.sweep_shared(folder())
 
 
 def digest(*key: object) -> str:

@@ -1,6 +1,7 @@
 """Checkpoints: one uncompressed zip a step, holding all that a resume needs."""
 
 import json
+import os
 import re
 import zipfile
 from collections.abc import Mapping
@@ -111,6 +112,10 @@ def newest(folder: Path) -> Checkpoint | None:
             return read(path)
         except DamagedError as error:
             warn(f"{error}; going back to before it")
+        except TunebookError:
+            if os.path.lexists(path):
+                raise
+            return newest(folder)  # a live run has pruned it, and so has a newer one
     return None
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from tunebook.adapters.adapter import KERAS, MIDI
+from tunebook.core import trigger
 from tunebook.core.config import PATHS, Config, with_defaults
 from tunebook.core.errors import TunebookError
 from tunebook.core.schedule import Leg
@@ -38,12 +39,26 @@ class Example:
     frames: int = field(default=0, compare=False)
     seconds: float = field(default=0, compare=False)
     notes: int = field(default=0, compare=False)  # of a MIDI file
+    # What its folder says of it.
+    repeats: int = 1
+    label: str | None = None
+    is_class: bool = False
+
+    def text(self, config: Config | Settings) -> str:
+        """Its caption, or else what stands in for one."""
+        prompt = config.class_prompt if self.is_class else config.prompt
+        return self.caption or prompt or self.label or ""
 
     def captions(self, config: Config | Settings) -> list[str]:
         """The texts that it may be trained with."""
-        text = self.caption or config.prompt or ""
+        text = self.text(config)
         lines = text.split("\n") if config.caption_variants else []
-        return [line.strip() for line in lines if line.strip()] or [text]
+        texts = [line.strip() for line in lines if line.strip()] or [text]
+        if not config.trigger:
+            return texts
+        if self.is_class:  # which shows what the trigger does not mean
+            return [" ".join(trigger.filled(each, "").split()).strip(" ,") for each in texts]
+        return [trigger.added(each, config.trigger) for each in texts]
 
 
 @dataclass(frozen=True)
@@ -51,7 +66,9 @@ class Record:
     asked: Config
     # Every example that the run has ever had, only ever added to: the log refers to them by index.
     examples: tuple[Example, ...] = ()
-    active: tuple[int, ...] = ()  # those in use now, in order
+    active: tuple[int, ...] = ()  # those in use now, in order, without class pictures
+    class_active: tuple[int, ...] = ()
+    first_format: int = FORMAT  # that of the release which began it, and by which it reads its data
     # The model's defaults as they were at the start, so that a later release cannot change a run.
     defaults: dict[str, Any] = field(default_factory=dict)
     legs: tuple[Leg, ...] = ()
@@ -68,8 +85,15 @@ class Record:
 
     @cached_property
     def config(self) -> Config:
-        chosen = self.fit.get("chosen", {}) if self.asked.memory_budget else {}
-        return with_defaults(self.asked, self.defaults | chosen)
+        found = {}
+        if self.class_active:  # without class_data, they are those in kohya's `reg`
+            found["class_data"] = self.asked.data / self.class_in_use[0].path.partition("/")[0]
+        return with_defaults(self.asked, self.defaults | self.chosen | found)
+
+    @property
+    def chosen(self) -> dict[str, Any]:
+        """The config values that `memory_budget` decides."""
+        return self.fit.get("chosen", {}) if self.asked.memory_budget else {}
 
     @property
     def is_midi(self) -> bool:
@@ -90,11 +114,39 @@ class Record:
         return [self.examples[index] for index in self.active]
 
     @property
+    def class_in_use(self) -> list[Example]:
+        return [self.examples[index] for index in self.class_active]
+
+    @property
+    def usual_prompt(self) -> str:
+        """The prompt of samples: the config's, or else the commonest caption."""
+        asked = self.asked
+        if asked.prompt:
+            return trigger.added(asked.prompt, asked.trigger) if asked.trigger else asked.prompt
+        return self._commonest() or asked.trigger or ""
+
+    @property
     def trigger(self) -> str:
-        """The prompt that calls up the subject: the config's, or else the commonest caption."""
-        examples = self.in_use
-        texts = Counter(e.captions(self.asked)[0] for e in examples if e.caption and not e.held_out)
-        return self.asked.prompt or max(texts, key=texts.__getitem__, default="")
+        """The words that call up the subject, and only such as the run trains on: the config's
+        `trigger`, or its `prompt` or its folder's label if a caption has that, or else the
+        commonest caption."""
+        asked, texts = self.asked, self._trained_texts()
+        if asked.trigger:
+            return asked.trigger
+        examples = [each for each in self.in_use if not each.held_out]
+        labels = Counter(each.label for each in examples)
+        uncaptioned = {each.text(asked) for each in examples if not each.caption}
+        for words in (asked.prompt, *(label for label, _ in labels.most_common(1))):
+            if words and (words in uncaptioned or any(trigger.is_in(t, words) for t in texts)):
+                return words
+        return self._commonest()
+
+    def _trained_texts(self) -> Counter[str]:
+        examples = (each for each in self.in_use if not each.held_out)
+        return Counter(filter(None, (each.captions(self.asked)[0] for each in examples)))
+
+    def _commonest(self) -> str:
+        return next((text for text, _ in self._trained_texts().most_common(1)), "")
 
     def to_bytes(self, folder: Path) -> bytes:
         """JSON for a run in `folder`. Paths are kept relative too, for the day when both move."""
@@ -113,7 +165,9 @@ class Record:
             "start_fingerprint": self.start_fingerprint,
             "facts": self.facts,
             "fit": self.fit,
+            "first_format": self.first_format,
             "active": self.active,
+            "class_active": self.class_active,
             "examples": [asdict(example) for example in self.examples],
         }
         return json.dumps(content, indent=1).encode() + b"\n"
@@ -139,6 +193,8 @@ class Record:
                 asked=Config(**config).model_copy(update={"model": config["model"]}),
                 examples=tuple(Example(**example) for example in content["examples"]),
                 active=tuple(content["active"]),
+                class_active=tuple(content.get("class_active", ())),
+                first_format=content.get("first_format", content[_MARK]),
                 defaults=content["defaults"],
                 legs=tuple((last, total) for last, total in content["legs"]),
                 model_revision=content["model_revision"],
@@ -150,7 +206,7 @@ class Record:
                 fit=content.get("fit", {}),
                 former_paths={
                     key: content["config"][key]
-                    for key in ("data", "held_out", "masks")
+                    for key in ("data", "held_out", "masks", "class_data")
                     if content["config"].get(key) != config.get(key)
                 },
             )

@@ -2,11 +2,13 @@
 
 import json
 import os
+import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from tunebook.core.errors import TunebookError
 from tunebook.core.protocols import Arrays
 from tunebook.store import atomic, checkpoints, lock
 from tunebook.store.metrics import Log
@@ -35,8 +37,23 @@ class Status:
 
 
 def write(folder: Path, state: RunState, message: str = "", first_step: int = 0) -> None:
+    atomic.write(folder / NAME, _encoded(state, message, first_step))
+
+
+def fail(folder: Path, message: str) -> None:
+    """Records why the run failed, and never raises. A full disk has no room for a new file, so
+    the message then goes over the old one, into the block that it has already."""
+    try:
+        write(folder, "failed", message)
+    except TunebookError:
+        with suppress(OSError), (folder / NAME).open("r+b") as file:
+            file.write(_encoded("failed", message[-600:], 0))
+            file.truncate()
+
+
+def _encoded(state: RunState, message: str, first_step: int) -> bytes:
     word = {"state": state, "message": message, "first_step": first_step, "pid": os.getpid()}
-    atomic.write(folder / NAME, json.dumps(word).encode() + b"\n")
+    return json.dumps(word).encode() + b"\n"
 
 
 def end(folder: Path, state: RunState, message: str = "") -> None:
@@ -92,6 +109,9 @@ def _obituary(folder: Path) -> str:
         "The training process ended without warning: it was killed, ran out of memory, or this "
         f"folder was copied while it trained. A resume goes on from step {saved}."
     )
+    with suppress(OSError):
+        if shutil.disk_usage(folder).free < 1 << 20:  # so that not even its cause was written
+            message += " The disk is full, which is the likely cause; make room first."
     with suppress(OSError), (folder / OUTPUT).open("rb") as file:
         file.seek(max(file.seek(0, os.SEEK_END) - 32_000, 0))
         printed = file.read().decode(errors="replace").strip()

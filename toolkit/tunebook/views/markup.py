@@ -9,7 +9,8 @@ from collections.abc import Iterable, Sequence
 
 from matplotlib.figure import Figure
 
-from tunebook.views.style import png, printable
+from tunebook.core.errors import printable
+from tunebook.views.style import png
 
 RED = "var(--jp-error-color1, #d32f2f)"
 _TEXT = "white-space: pre-wrap; overflow-wrap: anywhere; word-break: normal; font: inherit; "
@@ -22,7 +23,7 @@ _CELL = "text-align: left; vertical-align: top; padding: 2px 12px 2px 0; min-wid
 
 def text(content: str, colour: str = "inherit") -> str:
     """`content` as it was typed."""
-    escaped = html.escape(printable(content))
+    escaped = html.escape(printable(content.replace("\r\n", "\n")))
     css = f"{_TEXT}; color: {colour}; background: none"
     return f'<pre style="{css}">{escaped}</pre>' if content else ""
 

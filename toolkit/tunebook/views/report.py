@@ -11,7 +11,7 @@ from tunebook.analysis.drift import drift
 from tunebook.analysis.ranking import ranking
 from tunebook.analysis.shelf import Entry
 from tunebook.core.config import PATHS
-from tunebook.core.errors import TunebookError
+from tunebook.core.errors import TunebookError, printable
 from tunebook.store import atomic
 from tunebook.store.reader import RunReader
 from tunebook.views import adapters, checkpoints, clips, dataset, style, tables
@@ -50,7 +50,7 @@ def write_report(run: RunReader, out: Path) -> Path:
 
 
 def page(run: RunReader) -> str:
-    status, name = run.status, style.printable(run.folder.name)
+    status, name = run.status, printable(run.folder.name)
     parts = [_START, _HEAD, f"<title>{html.escape(name)}</title></head><body>"]
     parts += [f"<h1>{text(name)}</h1>", text(describe(status))]
     parts.append(
@@ -142,7 +142,7 @@ def _adapter(run: RunReader) -> Iterator[str]:
         heat = adapters.diff_figure(steps[min(steps)], alone=len(steps) == 1)
         yield image(heat, "The first checkpoint against the newest, by block and layer")
         layer = adapters.most_changed(found.to_newest[max(steps)])[0].name
-        spectrum = adapters.plot_spectrum(run.checkpoints()[max(steps)], layer=layer)
+        spectrum = adapters.plot_spectrum(run, layer=layer)
         yield image(spectrum, "The singular values of the largest layer")
     yield image(adapters.plot_drift(run), "The adapter's size, speed and direction by step")
 

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
-from tunebook.core.errors import TunebookError
+from tunebook.core.errors import TunebookError, printable
 from tunebook.core.noise import Pixels
 
 Panel = Figure | SubFigure
@@ -119,11 +119,6 @@ def paged(items: Sequence[Item], page: int, size: int) -> Sequence[Item]:
 
 def page_words(items: Sequence[object], page: int, size: int) -> str:
     return f"Page {page:,} of {page_count(len(items), size):,}"
-
-
-def printable(text: str) -> str:
-    """A folder's name may hold bytes that are not text."""
-    return text.encode(errors="backslashreplace").decode()
 
 
 def wrap(text: str, width: int, lines: int) -> str:

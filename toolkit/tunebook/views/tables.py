@@ -22,7 +22,7 @@ def entries_table(entries: Iterable[Entry]) -> str:
 def batch_table(run: RunReader, batch: Batch | PackedBatch, page: int = 1) -> str:
     if isinstance(batch, PackedBatch):
         return packed_table(batch, page)
-    usual = dict(enumerate(usual_losses(run._log.table(), batch.step)))
+    usual = dict(enumerate(usual_losses(run._log.table(), batch.step, run.config.batch_size)))
     rows = (
         (
             batch.paths[at],

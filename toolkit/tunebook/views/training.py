@@ -64,7 +64,7 @@ def training_figure(
     elif is_keras:
         _draw_metrics(timestep, run)
     else:
-        _draw_by_timestep(timestep, table, rows)
+        _draw_by_timestep(timestep, table, rows, run.config.batch_size)
     _draw_column(rate, table, rows, "learning_rate")
     spikes = _ring(training, 6) if rows.stop > rows.start else []
     if gradient := panels.get("d"):
@@ -129,7 +129,7 @@ def _ring(axes: Axes, most: int) -> list[Spike]:
     return [Spike(step, value, axes) for step, value in found]
 
 
-def _draw_by_timestep(axes: Axes, table: Arrays, rows: slice) -> None:
+def _draw_by_timestep(axes: Axes, table: Arrays, rows: slice, batch_size: int | None) -> None:
     count = min(-(-(rows.stop - rows.start) // 3), _STEPS_AT_AN_END)
     ends = (
         (slice(rows.start, rows.start + count), style.GREY, "s"),
@@ -138,7 +138,13 @@ def _draw_by_timestep(axes: Axes, table: Arrays, rows: slice) -> None:
     for part, colour, marker in ends[-(rows.stop - rows.start) :] if count else ():
         steps = table["step"][part]
         label = f"steps {steps[0]:,.0f} to {steps[-1]:,.0f}"
-        axes.plot(*by_timestep(table, part), color=colour, marker=marker, markersize=4, label=label)
+        axes.plot(
+            *by_timestep(table, part, batch_size),
+            color=colour,
+            marker=marker,
+            markersize=4,
+            label=label,
+        )
     style.chart(axes, "Loss by timestep: a gap is what was learnt", "timestep", "median loss")
     if axes.dataLim.y1 > 0:
         axes.set_yscale("log")

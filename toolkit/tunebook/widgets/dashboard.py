@@ -14,6 +14,7 @@ from tunebook.views.clips import sample_players
 from tunebook.views.markup import RED, text
 from tunebook.views.summary import describe
 from tunebook.widgets.feed import Feed, explain
+from tunebook.widgets.instrument import close_parts
 from tunebook.widgets.panels import Players, Plot, StepPicker
 
 _BAR_STYLES = {"finished": "success", "stopped": "warning", "failed": "danger", "killed": "danger"}
@@ -27,7 +28,7 @@ class Dashboard(w.VBox):  # type: ignore[misc]
     ) -> None:
         self._run = run
         self._is_keras = run._record().is_keras
-        self._feed = Feed(lambda may_draw: self.refresh(figures=may_draw), polls=True)
+        self._feed = Feed(lambda may_draw: self.refresh(figures=may_draw), [run.folder])
         self._refreshing = threading.Lock()
         self._complaint = ""  # why the last button press failed
 
@@ -60,6 +61,7 @@ class Dashboard(w.VBox):  # type: ignore[misc]
 
     def close(self) -> None:
         self._feed.close()
+        close_parts(self)
         super().close()
 
     def refresh(self, *, figures: bool = True) -> None:

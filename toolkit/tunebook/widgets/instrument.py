@@ -30,7 +30,7 @@ class Instrument(w.VBox):  # type: ignore[misc]
         self._title, self._update, self._runs = title, update, runs
         self._updating = threading.Lock()
         # Several may be open beside one run, so each rests longer than the dashboard does.
-        self._feed = Feed(self.refresh, polls=bool(runs), patience=3)
+        self._feed = Feed(self.refresh, [run.folder for run in runs], patience=3)
         self.wake = self._feed.wake
         self.message = w.HTML().add_class("tunebook-message")
         super().__init__([self.message, *children], layout={"max_width": "910px"})
@@ -57,6 +57,7 @@ class Instrument(w.VBox):  # type: ignore[misc]
 
     def close(self) -> None:
         self._feed.close()
+        close_parts(self)
         super().close()
 
     def _repr_mimebundle_(self, **options: object) -> dict[str, Any]:
@@ -75,3 +76,11 @@ def parts(widget: w.Widget) -> Iterator[w.Widget]:
     for child in getattr(widget, "children", ()):
         yield child
         yield from parts(child)
+
+
+def close_parts(widget: w.Widget) -> None:
+    """ipywidgets keeps every widget that has not been closed, a closed box's children too."""
+    for part in list(parts(widget)):
+        for each in (part.layout, getattr(part, "style", None), part):
+            if isinstance(each, w.Widget):
+                each.close()

@@ -1,7 +1,9 @@
 """One compiled optimizer step on MLX, and the state that it changes."""
 
 import math
+import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from importlib.metadata import version
 
@@ -9,6 +11,7 @@ import mlx.core as mx
 import numpy as np
 
 from tunebook.backends import slices
+from tunebook.backends.memory import naming_exhaustion
 from tunebook.backends.mlx import BLAS, CAME_LATE
 from tunebook.backends.mlx.layers import Tensors
 from tunebook.core.errors import TunebookError
@@ -28,7 +31,7 @@ class MlxLearner:
         self._device = _choose_device(settings.device)
         auto = "bfloat16" if self._device == mx.gpu else "float32"
         self._precision = auto if settings.precision == "auto" else settings.precision
-        with mx.stream(self._device):
+        with self._on_device():
             model = network.build(settings, self._device, getattr(mx, self._precision))
         scales = {name: a / len(state.weights[name + A]) for name, a in state.alphas.items()}
         self._model = replace(model, scales=scales)
@@ -66,7 +69,7 @@ class MlxLearner:
         *earlier, last = self._slices(batch)
         losses: list[mx.array] = []
         sums: Tensors = {}
-        with mx.stream(self._device):
+        with self._on_device():
             for part in earlier:
                 loss, sums = self._compiled_gradients(self._weights, sums, part)
                 mx.eval(loss, sums)  # or MLX would hold every slice at once
@@ -78,7 +81,7 @@ class MlxLearner:
         return Outcome(np.concatenate([np.array(part) for part in (*losses, loss)]), float(norm))
 
     def evaluate(self, batch: Arrays) -> Floats:
-        with mx.stream(self._device):
+        with self._on_device():
             losses = (
                 self._network.loss(self._compiled_predict(self._weights, part), part)
                 for part in self._slices(batch)
@@ -86,7 +89,7 @@ class MlxLearner:
             return np.concatenate([np.array(loss) for loss in losses])
 
     def predict(self, batch: Arrays) -> Floats:
-        with mx.stream(self._device):
+        with self._on_device():
             parts = (self._compiled_predict(self._weights, part) for part in self._slices(batch))
             return np.concatenate([np.array(part) for part in parts])
 
@@ -99,6 +102,18 @@ class MlxLearner:
 
     def assign(self, weights: Arrays) -> None:
         self._weights = {name: mx.array(weights[name]) for name in self._weights}
+
+    @contextmanager
+    def _on_device(self) -> Iterator[None]:
+        """MLX keeps freed buffers until the machine is full, and each bucket has sizes of its own.
+        They get the tenth of memory that a plan holds in reserve."""
+        whole = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        before = mx.set_cache_limit(min(self._settings.memory_budget or whole, whole) // 10)
+        try:
+            with naming_exhaustion("MLX"), mx.stream(self._device):
+                yield
+        finally:
+            mx.set_cache_limit(before)
 
     def _predict(self, weights: Tensors, batch: Tensors) -> mx.array:
         prediction: mx.array = self._network.predict(self._model.having(weights), batch)

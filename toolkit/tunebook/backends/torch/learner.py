@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch.utils import checkpoint
 
 from tunebook.backends import slices
-from tunebook.backends.memory import keep_freed
+from tunebook.backends.memory import keep_freed, naming_exhaustion
 from tunebook.backends.torch import distributed, lora
 from tunebook.backends.torch.device import (
     choose_device,
@@ -21,7 +21,6 @@ from tunebook.backends.torch.device import (
     repeatable,
     undisturbed,
 )
-from tunebook.core.errors import TunebookError
 from tunebook.core.lora import MOMENTS
 from tunebook.core.protocols import Arrays, Network, Outcome, State
 from tunebook.core.settings import Settings
@@ -175,20 +174,11 @@ class TorchLearner:
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
-        try:
-            with repeatable(self._device, self._settings.deterministic):
-                yield
-        except torch.OutOfMemoryError as error:
-            cure = "a lower micro_batch_size, which leaves the batch the same, with "
-            cure += (
-                "a lower memory_budget"
-                if self._settings.memory_budget
-                else "gradient_checkpointing"
-            )
-            raise TunebookError(
-                f"{self._device} ran out of memory with {self._settings.slice_size} examples at a "
-                f"time; resume with {cure}, with quantize, or with shard and several workers"
-            ) from error
+        with (
+            naming_exhaustion(self._device),
+            repeatable(self._device, self._settings.deterministic),
+        ):
+            yield
 
 
 def _trained(model: torch.nn.Module, state: State) -> dict[str, torch.nn.Parameter]:

@@ -1,0 +1,22 @@
+"""The trigger word in captions and prompts."""
+
+import re
+
+PLACEHOLDER = re.compile(r"\[trigger\]", re.IGNORECASE)
+
+
+def filled(text: str, trigger: str) -> str:
+    """Returns the text with the trigger in the place of each `[trigger]`."""
+    return PLACEHOLDER.sub(lambda _: trigger, text)
+
+
+def is_in(text: str, trigger: str) -> bool:
+    """Whether the text has it as words of their own: "asks" does not have "sks"."""
+    return bool(re.search(rf"(?<![A-Za-z0-9]){re.escape(trigger)}(?![A-Za-z0-9])", text))
+
+
+def added(text: str, trigger: str) -> str:
+    """Returns a caption that has the trigger: where `[trigger]` stood, or else at its start."""
+    if PLACEHOLDER.search(text) or is_in(text, trigger):
+        return filled(text, trigger)
+    return f"{trigger}, {text}" if text else trigger
