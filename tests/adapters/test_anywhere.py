@@ -19,6 +19,8 @@ MFLUX = {  # its name: diffusers' name
     "transformer_blocks.1.attn.to_out": "transformer_blocks.1.attn.to_out.0",
     "transformer_blocks.1.ff.linear1": "transformer_blocks.1.ff.net.0.proj",
     "transformer_blocks.1.ff_context.linear2": "transformer_blocks.1.ff_context.net.2",
+}
+MFLUX_2 = {
     "single_transformer_blocks.2.attn.to_out": "single_transformer_blocks.2.attn.to_out",
     "time_guidance_embed.linear_1": "time_guidance_embed.timestep_embedder.linear_1",
     "time_guidance_embed.guidance_linear_2": "time_guidance_embed.guidance_embedder.linear_2",
@@ -26,10 +28,11 @@ MFLUX = {  # its name: diffusers' name
 
 
 @pytest.mark.parametrize("end", ["", ".weight"], ids=["older", "newer"])
-def test_an_mflux_adapter_alone_or_in_its_checkpoint(tmp_path, end):
+@pytest.mark.parametrize("names", [MFLUX, MFLUX_2], ids=["FLUX.1", "FLUX.2"])
+def test_an_mflux_adapter_alone_or_in_its_checkpoint(tmp_path, names, end):
     """mflux adds x·A·B at scale 1, and saves both transposed."""
     torch.manual_seed(0)
-    factors = {name: (torch.randn(6, 2), torch.randn(2, 10)) for name in MFLUX}
+    factors = {name: (torch.randn(6, 2), torch.randn(2, 10)) for name in names}
     tensors = {
         f"transformer.{name}.lora_{letter}{end}": factor.T.contiguous()
         for name, both in factors.items()
@@ -40,9 +43,9 @@ def test_an_mflux_adapter_alone_or_in_its_checkpoint(tmp_path, end):
         archive.write(file, file.name)
         archive.writestr("checkpoint.json", "{}")
     for adapter in map(tb.load_adapter, (file, archive.filename)):
-        assert adapter.alphas.keys() == set(MFLUX.values())
+        assert adapter.alphas.keys() == set(names.values())
         for name, (a, b) in factors.items():
-            assert np.allclose(update(adapter, MFLUX[name]), (a @ b).T, atol=1e-6)
+            assert np.allclose(update(adapter, names[name]), (a @ b).T, atol=1e-6)
 
 
 @pytest.mark.parametrize("family", ["sd15", "sdxl", "flux-schnell", "flux2-klein"])
@@ -101,10 +104,8 @@ def test_text_encoder_layers_are_kept(stand_in, tmp_path, family, encoders, form
 
 
 def test_another_models_adapter_keeps_its_names_and_is_written_with_a_warning(tmp_path):
-    save_file(
-        lora("diffusion_model.blocks.3.cross_attn.q", 8, 8), file := tmp_path / "a.safetensors"
-    )
-    assert list(tb.load_adapter(file).alphas) == ["blocks.3.cross_attn.q"]
+    save_file(lora("diffusion_model.blocks.3.cross.q", 8, 8), file := tmp_path / "a.safetensors")
+    assert list(tb.load_adapter(file).alphas) == ["blocks.3.cross.q"]
     with pytest.warns(tb.TunebookWarning, match="not a layer of a model that Tunebook knows"):
         assert tb.diff(file, tb.save_adapter(file, tmp_path / "b")).total.distance == 0
 

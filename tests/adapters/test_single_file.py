@@ -46,6 +46,7 @@ CASES = {
     "flux-fused": ("flux-schnell", FLUX, "lora_unet_"),
     "flux-outer": ("flux-schnell", [*FLUX, "proj_mlp", "x_embedder"], "transformer."),
     "klein": ("flux2-klein", None, "lora_unet_"),
+    "klein-outer": ("flux2-klein", [*KLEIN, "single_stream_modulation.linear"], "diffusion_model."),
     "klein-mixed": ("flux2-klein", KLEIN, "lora_unet_"),
 }
 
@@ -111,6 +112,7 @@ def test_at_the_real_width_a_single_block_is_fused_as_kohya_does(tmp_path, ranks
 @pytest.mark.parametrize("format", ["diffusers", "kohya"])
 @pytest.mark.parametrize("prompt", [None, "a <sks> dog, 100% \u2603"])
 def test_the_file_names_its_base_model_and_trigger(tune, photos, tmp_path, format, prompt):
+    (photos / "0.txt").write_text("" if prompt else "caption 0")
     (photos / "4.txt").write_text("caption 2")
     run = tb.fit(tune("sdxl", prompt=prompt, steps=1))
     file = tmp_path / "dog.safetensors"
@@ -129,11 +131,3 @@ def test_an_export_replaces_its_own_file_and_no_other(configure, tmp_path):
     with pytest.raises(tb.TunebookError, match="did not export"):
         run.export(file, "kohya")
     assert list(safetensors.torch.load_file(file)) == ["theirs"]
-
-
-def test_a_layer_that_kohya_cannot_carry_is_refused_and_not_dropped(tune, tmp_path):
-    run = tb.fit(tune("flux2-klein", targets=["to_q", "single_stream_modulation.linear"], steps=1))
-    with pytest.raises(
-        tb.TunebookError, match=r"single_stream_modulation\.linear has no kohya name"
-    ):
-        run.export(tmp_path / "out", "kohya")

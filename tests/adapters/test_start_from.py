@@ -43,7 +43,9 @@ def test_what_peft_and_diffusers_saved_begins_at_their_scale(tune, stand_in, tmp
         tmp_path / "diffusers", weights, transformer_lora_adapter_metadata=config.to_dict()
     )
     for name in ("peft", "diffusers"):
-        run = tb.fit(tune("flux-schnell", f"from {name}", start_from=tmp_path / name, steps=1))
+        run = tb.fit(
+            tune("flux-schnell", f"from {name}", start_from=tmp_path / name, steps=1, rank=None)
+        )
         assert_begins_as(run, pipeline)
         assert run.adapter().weights.keys() == weights.keys()
 
@@ -53,7 +55,7 @@ def test_a_fused_kohya_file_in_half_precision_begins_as_diffusers_reads_it(tune,
     tensors = lora("lora_unet_double_blocks_1_img_attn_qkv", 192, 64, alpha=4, dtype=dtype)
     tensors |= lora("lora_unet_double_blocks_0_txt_mlp_0", 256, 64, rank=4, alpha=1, dtype=dtype)
     save_file(tensors, file := tmp_path / "kohya.safetensors")
-    run = tb.fit(tune("flux-schnell", start_from=file, steps=1))
+    run = tb.fit(tune("flux-schnell", start_from=file, steps=1, rank=None))
     pipeline = stock.load(run.config.model)
     pipeline.load_lora_weights(file)
     assert_begins_as(run, pipeline)
@@ -89,6 +91,7 @@ def test_sdxl_names_from_the_original_unet_are_read_as_diffusers_reads_them(tmp_
     assert all(np.array_equal(weight, theirs[f"unet.{key}"]) for key, weight in ours.items())
 
 
+@pytest.mark.filterwarnings("ignore:rank = 2 applies only to the layers that targets adds")
 def test_targets_add_layers_and_the_file_is_not_needed_for_a_resume(tune, stopped_at, tmp_path):
     first = tb.fit(tune("sd15", "first", targets=["to_q"], rank=3, alpha=7, steps=2))
     file = first.export(tmp_path / "first.safetensors", "kohya")

@@ -61,8 +61,9 @@ def test_a_rank_beside_a_starting_adapter_is_named_and_the_true_one_is_the_defau
     first = tb.fit(configure("first", rank=4, alpha=2, steps=1))
     with pytest.raises(tb.TunebookWarning, match=r"rank = 2 has no effect: .* own rank of 4"):
         tb.fit(configure(start_from=first))
-    (warning,) = tb.plan(configure(start_from=first, rank=4, alpha=8, targets="conv_in")).warnings
+    (warning,) = tb.plan(configure(start_from=first, rank=4, alpha=8, targets="to_q")).warnings
     assert warning.startswith("alpha = 8 applies only to the layers that targets adds")
+    assert tb.plan(configure(start_from=first, targets="conv_in")).warnings == []
     config = tb.fit(configure(start_from=first, rank=None, steps=1)).config
     assert (config.rank, config.alpha) == (4, 2)
 

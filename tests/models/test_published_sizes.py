@@ -11,7 +11,8 @@ import torch
 import tunebook as tb
 from tests.video import BUNNY
 from tunebook import models
-from tunebook.adapters import kohya_names
+from tunebook.adapters import names
+from tunebook.adapters.recognise import recognise
 from tunebook.backends.torch.lora import layers
 from tunebook.core.lora import match_targets
 from tunebook.models import flux_mlx, parts
@@ -78,13 +79,12 @@ def test_every_default_target_exists_and_every_layer_keeps_its_name_through_kohy
     shapes = layers(skeleton)
     assert len(match_targets(shapes, family.defaults["targets"])) == targeted
 
-    for layer in shapes:
-        if "flux" not in family.name:
-            assert kohya_names.dotted(layer.replace(".", "_")) == layer
-        elif "blocks" in layer:
-            theirs, held = kohya_names.fused(layer, family.name)
-            rows = sum(shapes[each][0] for each in held)
-            assert kohya_names.layers_of(theirs, rows, shapes[layer][1]) == held
+    kind = family.name if "flux" in family.name else "unet"
+    groups = dict(names.original(layer, kind) for layer in shapes if layer != "conv_in")
+    stems = {f"lora_unet_{theirs.replace('.', '_')}": held for theirs, held in groups.items()}
+    sizes = {k: (sum(shapes[x][0] for x in held), shapes[held[0]][1]) for k, held in stems.items()}
+    reading = recognise(sizes, "")
+    assert (reading.layers, reading.family) == (stems, None if kind == "unet" else kind)
 
 
 @pytest.mark.parametrize("name", ["dev", "schnell"])

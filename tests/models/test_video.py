@@ -188,7 +188,6 @@ def test_a_wan_adapter_under_the_original_names_reads_as_diffusers_reads_it(film
         assert theirs.detach().numpy() == pytest.approx(update(adapter, layer), abs=1e-5)
     assert tb.diff(run, file).total.cosine > 0.9999
     assert tb.merge([file, run]).alphas.keys() == adapter.alphas.keys()
-    assert "blocks.0.self_attn.q" in tb.load_adapter(file).alphas
     curves = tb.views.plot_spectrum(file, run, layer="blocks.0.attn1.to_q").axes[0].lines
     assert curves[0].get_ydata() == pytest.approx(curves[1].get_ydata(), rel=1e-4)
 

@@ -17,14 +17,15 @@ def load_adapter(source: Source) -> Adapter:
     return as_adapter(source)
 
 
-def save_adapter(adapter: Source, out: str | os.PathLike[str], format: str = "diffusers") -> Path:
-    """Write it as `Run.export` does, and return `out`."""
+def save_adapter(adapter: Source, out: str | os.PathLike[str], format: str | None = None) -> Path:
+    """Write it as `Run.export` does, and return `out`. The default format is "diffusers", or "peft"
+    for a peft adapter of a model that Tunebook does not know."""
     return export(as_adapter(adapter), Path(os.path.expanduser(out)), format)
 
 
 def diff(a: Source, b: Source) -> comparing.Difference:
     """Norms, distance and cosine of two adapters' updates, for each layer and in `total`."""
-    return comparing.diff(as_adapter(a), as_adapter(b))
+    return comparing.diff(as_adapter(a, whole=False), as_adapter(b, whole=False))
 
 
 def merge(adapters: Iterable[Source], weights: Iterable[float] | None = None) -> Adapter:

@@ -24,13 +24,14 @@ def add_commands(command: Command, path: Callable[[str], Path]) -> None:
         added = command(name, function, summary)
         count = "+" if many else 1
         added.add_argument("sources", metavar="RUN_OR_ADAPTER", nargs=count, type=path, help=_ANY)
-        about = "a folder; or for diffusers and kohya, a .safetensors file"
+        about = "a folder; or for any format but peft, a .safetensors file"
         if many:  # after a list, a forgotten OUT would make the last adapter the file to write
             added.add_argument("--out", metavar="OUT", type=path, help=about, required=True)
         else:
             added.add_argument("out", metavar="OUT", type=path, help=about)
-        usual = "peft" if name == "export" else "diffusers"
-        added.add_argument("--format", choices=FORMATS, default=usual, help=f"default: {usual}")
+        usual = "peft" if name == "export" else None
+        about = f"default: {usual or 'diffusers'}; comfyui is another name for kohya"
+        added.add_argument("--format", choices=FORMATS, default=usual, help=about)
         return added
 
     writer("export", _export, "write an adapter for another library")
@@ -88,7 +89,7 @@ def _scale(args: argparse.Namespace) -> None:
 
 
 def _diff(args: argparse.Namespace) -> None:
-    difference = diff(as_adapter(args.a), as_adapter(args.b))
+    difference = diff(as_adapter(args.a, whole=False), as_adapter(args.b, whole=False))
     if args.json:
         show(json.dumps(difference.to_dict(), indent=2))
         return

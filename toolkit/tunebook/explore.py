@@ -115,6 +115,8 @@ def blocks(source: Source, *, blocks: Sequence[str] | None = None, **config: Any
     run = _as_run(home or source)
     sampler = Sampler(run._record(), config) if run else Sampler.for_adapter(adapter, config)
     own, labels, is_prompted = sampler.describe(adapter)
+    if adapter.biases:
+        warn(f"{adapter.name}: its changes to biases are kept, but not used in samples")
     if left := len(adapter.alphas) - len(own):
         warn(f"{adapter.name}: its {left} text-encoder layers are kept, but not used in samples")
     blocks = one_or_many(blocks or layout.in_order(map(layout.stage, own)))

@@ -83,7 +83,8 @@ class Run(RunReader):
     ) -> Path:
         """Write a checkpoint's adapter, by default the newest, into the folder `out`.
 
-        `format` is "peft", "diffusers" or "kohya". The last two also take a .safetensors file.
+        `format` is "peft", "diffusers", or "kohya", which is also called "comfyui". For all but
+        the first, `out` may be a .safetensors file.
         """
         return export(self.adapter(step), Path(os.path.expanduser(out)), format)
 

@@ -1,9 +1,10 @@
 """A LoRA adapter in memory, and as the safetensors file that a checkpoint holds."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import safetensors.numpy
@@ -18,6 +19,14 @@ FORMAT = 1
 MIDI, KERAS = "midi", "keras"  # the families whose weights are a whole model, with no LoRA layers
 
 
+class Keys(NamedTuple):
+    """A layer's keys in the file that it was read from."""
+
+    down: str
+    up: str
+    alpha: str | None
+
+
 @dataclass(frozen=True, eq=False)
 class Adapter:
     """LoRA weights. A layer's update is alpha / rank × B·A."""
@@ -25,10 +34,16 @@ class Adapter:
     weights: Arrays  # `<layer>.lora_A.weight` (rank, in, ...) and `.lora_B.weight` (out, rank, ...)
     alphas: dict[str, float]  # by layer
     base_model: str
-    family: str | None = None  # "ddpm", "sd", "sdxl", "flux" or "flux2", where known
+    family: str | None = None  # "ddpm", "sd", "sdxl", "flux", "flux2", "ltx" or "wan", if certain
     trigger: str = ""  # the prompt that calls up the subject
     name: str = ""  # for a figure or a message: its file, or its run and step
     sources: tuple[Path, ...] = ()  # the files that it was made from, which no export replaces
+    biases: Arrays = field(
+        default_factory=dict
+    )  # what some layers add to their bias, as it is added
+    # Where the family is not certain, an export goes back to these, which other tools could read.
+    keys: Mapping[str, Keys] = field(default_factory=dict)
+    peft_options: Mapping[str, Any] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         size = sum(weight.size for weight in self.weights.values())
@@ -68,6 +83,11 @@ class Adapter:
         """A and B that give the layer's update under another alpha, by default its rank."""
         ratio = np.float32(self.alphas[layer] / (alpha or self.rank(layer)))
         return self.weights[layer + A], self.weights[layer + B] * ratio
+
+    def all_biases(self) -> Arrays:
+        """If any layer has a bias, one for each: peft gives all layers one, or none."""
+        rows = {k: len(self.weights[k + B]) for k in self.alphas if self.biases}
+        return {k: self.biases.get(k, np.zeros(count, np.float32)) for k, count in rows.items()}
 
     def to_bytes(self) -> bytes:
         # One metadata entry: safetensors orders several at random, and equal weights should give

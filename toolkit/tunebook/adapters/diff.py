@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tunebook.adapters.adapter import Adapter
-from tunebook.adapters.layout import in_order, lined_up
-from tunebook.core.errors import TunebookError, suggest
+from tunebook.adapters.layout import in_order, refuse_other_models
+from tunebook.core.errors import TunebookError, suggest, warn
 
 Doubles = NDArray[np.float64]
 # Factors are float32, so a distance below this share of their size is their rounding.
@@ -59,7 +59,13 @@ class Difference:
 
 
 def diff(a: Adapter, b: Adapter) -> Difference:
-    a, b = lined_up([a, b])
+    refuse_other_models([a, b])
+    if a.alphas.keys().isdisjoint(b.alphas):
+        warn(
+            f"{a.name or 'A'} and {b.name or 'B'} share no layer, so their cosine of 0 says "
+            f"nothing. The first has {min(a.alphas, default='none')}, and the second "
+            f"{min(b.alphas, default='none')}; are they for the same model?"
+        )
     layers = [_change(a, b, layer) for layer in in_order([*a.alphas, *b.alphas])]
     return Difference((a.name or "A", b.name or "B"), layers)
 
@@ -74,6 +80,9 @@ def _change(a: Adapter, b: Adapter, layer: str) -> Change:
         terms[cut:, cut:].sum(),
         terms[:cut, cut:].sum(),
     )
+    if layer in a.biases or layer in b.biases:  # which is one more column of the update
+        x, y = (each.biases.get(layer, np.zeros(len(up))).astype(float) for each in (a, b))
+        first, second, product = first + x @ x, second + y @ y, product + x @ y
     floor = _RESOLUTION**2 * terms.trace()
     norm_a, norm_b, distance = (
         math.sqrt(square) if square > least else 0.0

@@ -9,7 +9,7 @@ import numpy as np
 
 from tunebook.adapters.adapter import Adapter
 from tunebook.adapters.diff import Doubles, decompose, diff, stacked
-from tunebook.adapters.layout import in_order, lined_up
+from tunebook.adapters.layout import in_order, refuse_other_models
 from tunebook.core.errors import TunebookError
 from tunebook.core.lora import A, B, in_blocks
 from tunebook.core.protocols import Arrays
@@ -24,13 +24,18 @@ def merge(adapters: Sequence[Adapter], weights: Sequence[float] | None = None) -
     weights = [1.0] * len(adapters) if weights is None else list(map(_factor, weights))
     if len(weights) != len(adapters):
         raise TunebookError(f"{len(adapters)} adapters need as many weights, not {len(weights)}")
-    adapters = lined_up(adapters)
+    refuse_other_models(adapters)
     merged: Arrays = {}
     alphas = {}
     for layer in in_order(layer for each in adapters for layer in each.alphas):
         down, up, scales = stacked(adapters, weights, layer)
         merged |= _shaped(down, up * scales, next(a for a in adapters if layer in a.alphas), layer)
         alphas[layer] = float(len(down))
+    biases: Arrays = {}
+    for each, weight in zip(adapters, weights, strict=True):
+        biases |= {
+            k: biases.get(k, 0) + bias * np.float32(weight) for k, bias in each.biases.items()
+        }
     return Adapter(
         merged,
         alphas,
@@ -39,6 +44,9 @@ def merge(adapters: Sequence[Adapter], weights: Sequence[float] | None = None) -
         ", ".join(dict.fromkeys(each.trigger for each in adapters if each.trigger)),
         " + ".join(each.name or "an adapter" for each in adapters),
         tuple(path for each in adapters for path in each.sources),
+        biases,
+        {layer: keys for each in reversed(adapters) for layer, keys in each.keys.items()},
+        adapters[0].peft_options,
     )
 
 
@@ -65,7 +73,10 @@ def scale(adapter: Adapter, by: float = 1, blocks: Mapping[str, float] | None = 
     for block, factor in (blocks or {}).items():
         factors |= dict.fromkeys(in_blocks(factors, [block], "adapter"), _factor(factor))
     ups = {k + B: adapter.weights[k + B] * np.float32(by * own) for k, own in factors.items()}
-    return replace(adapter, weights=adapter.weights | ups, name=_named(adapter, "scaled"))
+    biases = {k: bias * np.float32(by * factors[k]) for k, bias in adapter.biases.items()}
+    return replace(
+        adapter, weights=adapter.weights | ups, biases=biases, name=_named(adapter, "scaled")
+    )
 
 
 def _factor(value: float) -> float:

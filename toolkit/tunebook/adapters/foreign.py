@@ -1,152 +1,269 @@
-"""Reading a LoRA that peft, diffusers, kohya or mflux wrote. Layers get their diffusers names."""
+"""Reading a LoRA that another tool wrote: its keys, its scales and its fused layers."""
 
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache, partial
+from itertools import chain
+from pathlib import PurePath
+from typing import Any, cast
 
 import numpy as np
-import safetensors
 
-from tunebook.adapters import kohya_names, layout, peft_format
-from tunebook.adapters.adapter import Adapter, metadata_of, widen
-from tunebook.adapters.single_file import DIFFUSERS_CONFIG, KNOWN_AS
-from tunebook.core import train_json
-from tunebook.core.errors import TunebookError
+from tunebook.adapters import names, peft_format
+from tunebook.adapters.adapter import Adapter, Keys
+from tunebook.adapters.recognise import PEFT, Reading, recognise
+from tunebook.adapters.single_file import DIFFUSERS_CONFIG
+from tunebook.adapters.tensors import Tensors
+from tunebook.core.errors import TunebookError, counted, warn
 from tunebook.core.lora import A, B
 from tunebook.core.protocols import Arrays
 from tunebook.core.streams import Floats
 
+# XLabs numbers the two streams after "lora". `diff` and `diff_b` are changes to a whole weight
+# and to a bias, as an adapter has them that was extracted from a tuned model.
 _KEY = re.compile(
-    r"(?P<stem>.+?)(?:\.(?P<alpha>alpha)|[._]lora(?:_linear_layer\.|[._])"
-    r"(?:(?P<down>A|down)|B|up)(?:(?:\.default)?\.weight)?)"
+    r"(?P<stem>.+?)(?:\.(?P<other>alpha|diff|diff_b)"
+    r"|[._]lora(?P<stream>[12]?)(?:_linear_layer\.|[._])(?:(?P<down>A|down)|B|up)"
+    r"(?:\.default)?(?:\.weight|(?P<bias>\.bias))?)"
 )
 _OTHER_KINDS = {
     "DoRA": ("dora_scale", "lora_magnitude_vector"),
     "LoKr": ("lokr_",),
     "LoHa": ("hada_",),
 }
-_ENCODERS = {"te": "", "te1": "", "te2": "_2", "te3": "_3"}
-_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4"}
+_WANS_HEAD = "diffusion_model.head.head"
+
+Config = Mapping[str, Any]
+Roles = dict[str, str]  # a stem's keys: its "down", "up", "alpha", "bias", "diff" and "diff_b"
 
 
-def read(raw: bytes, name: str, peft_config: Mapping[str, Any] | None) -> Adapter:
-    """Every key is read, or the file is refused."""
+class _Unread(Mapping[str, Floats]):
+    """An adapter's weights, each read from its file when it is asked for."""
+
+    def __init__(self, layers: Mapping[str, Callable[[], tuple[Floats, Floats]]]) -> None:
+        self._keys = {name + end: (name, at) for name in layers for at, end in enumerate((A, B))}
+        self._read = lru_cache(1)(lambda layer: layers[layer]())
+
+    def __getitem__(self, key: str) -> Floats:
+        layer, at = self._keys[key]
+        return self._read(layer)[at]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+
+def read(tensors: Tensors, name: str, peft_config: Config | None, family: str | None) -> Adapter:
+    """Every key is read or gets a warning, or the file is refused. The weights stay in the file
+    until they are used. `family` is that of the model that the adapter is for, if that is known."""
     try:
-        tensors, notes = safetensors.deserialize(raw), metadata_of(raw)
-        _refuse_other_kinds([key for key, _ in tensors])
-        stored = json.loads(notes.get(DIFFUSERS_CONFIG, "{}"))
-        stems: dict[str, Arrays] = defaultdict(dict)
-        while tensors:  # each one's memory serves the next
-            key, tensor = tensors.pop()
-            if not (found := _KEY.fullmatch(key)):
-                raise ValueError(f"{key} is not a LoRA weight")
-            role = "alpha" if found["alpha"] else "down" if found["down"] else "up"
-            stems[found["stem"]][role] = _floats(key, tensor)
-        weights, alphas = {}, {}
-        for stem, parts in sorted(stems.items()):
-            down, up = _pair(stem, parts)
-            alpha = _alpha(stem, parts, peft_config, stored)
-            for layer, own in _layers(stem, up, down.shape[1]):
-                if layer in alphas:
-                    raise ValueError(f"has {layer} twice")
-                if len(own) == len(up) or own.any() or not up.any():  # a part that was left out
-                    weights[layer + A], weights[layer + B] = _without_idle_ranks(down, own, up)
-                    alphas[layer] = alpha * len(weights[layer + A]) / len(down)
-        if not weights:
-            raise ValueError("holds no weights")
-    except safetensors.SafetensorError as error:
-        raise TunebookError(f"{name}: not a whole safetensors file ({error})") from error
+        return _read(tensors, name, peft_config, family)
     except (ValueError, TypeError, AttributeError, re.error) as error:
         raise TunebookError(f"{name}: {error}") from error
-    base = notes.get("base_model") or (peft_config or {}).get("base_model_name_or_path") or ""
-    stated = (own for own, names in KNOWN_AS.items() if notes.get("ss_base_model_version") in names)
-    family = layout.family_of(alphas) or next(stated, None)
-    adapter = Adapter(weights, alphas, str(base), family, notes.get("modelspec.trigger_phrase", ""))
-    return layout.for_wan(adapter) if family == "wan" else adapter
 
 
-def _refuse_other_kinds(keys: list[str]) -> None:
+def _read(tensors: Tensors, name: str, peft_config: Config | None, family: str | None) -> Adapter:
+    notes, stems = tensors.notes, _stems(list(tensors.shapes))
+    base = str(notes.get("base_model") or (peft_config or {}).get("base_model_name_or_path") or "")
+    stated = [notes.get(key, "") for key in ("ss_base_model_version", "modelspec.architecture")]
+    shapes = {
+        stem: _shape(stem, own, tensors) for stem, own in stems.items() if _is_lora(stem, own)
+    }
+    if not shapes:
+        raise ValueError("holds no weights" if not stems else "holds no LoRA weights")
+    reading = recognise(shapes, " ".join([*stated, PurePath(base).name]), family)
+    _leave_out(stems, shapes, reading, tensors, name)
+
+    @lru_cache(1)
+    def pair(stem: str) -> tuple[Floats, Floats]:
+        if "down" not in stems[stem]:  # the whole change, at full rank
+            return tensors[stems[stem]["diff"]], np.eye(shapes[stem][0], dtype=np.float32)
+        down, up = tensors[stems[stem]["down"]], tensors[stems[stem]["up"]]
+        # FLUX.1's own last norm has its shift first, and diffusers' has its scale first.
+        is_swapped = stem.replace(".", "_").endswith(names.FINAL_NORM.replace(".", "_"))
+        is_swapped &= reading.layers[stem] == ["norm_out.linear"] and reading.family != "flux2"
+        return down, np.roll(up, len(up) // 2, axis=0) if is_swapped else up
+
+    def part(stem: str, rows: slice, ranks: Any) -> tuple[Floats, Floats]:
+        down, up = pair(stem)
+        return down[ranks], np.ascontiguousarray(up[rows][:, ranks])
+
+    layers, alphas, biases, keys = {}, dict[str, float](), dict[str, Floats](), dict[str, Keys]()
+    for stem, shape in sorted(shapes.items()):
+        roles, held = stems[stem], reading.layers[stem]
+        rank = tensors.shapes[roles.get("down") or roles["diff"]][0]
+        alpha = _alpha(stem, roles, rank, tensors, peft_config, reading)
+        bias = _bias(stem, roles, tensors, shape[0], alpha / rank, reading)
+        for layer, rows, ranks in _parts(stem, held, shape, partial(pair, stem)):
+            if layer in alphas:
+                raise ValueError(f"has {layer} twice")
+            layers[layer] = partial(part, stem, rows, ranks)
+            alphas[layer] = alpha * len(np.arange(rank)[ranks]) / rank
+            biases |= {} if bias is None else {layer: bias[rows]}
+        if reading.family is None and len(held) == 1 and "down" in roles:
+            keys[held[0]] = Keys(roles["down"], roles["up"], roles.get("alpha"))
+    _doubt_the_scale(stems, tensors, alphas, name)
+    return Adapter(
+        cast(Arrays, _Unread(layers)),
+        alphas,
+        base,
+        reading.family,
+        notes.get("modelspec.trigger_phrase", ""),
+        biases=biases,
+        keys=keys,
+        peft_options=peft_format.options_of(peft_config or {}),
+    )
+
+
+def _stems(keys: list[str]) -> dict[str, Roles]:
     for kind, marks in _OTHER_KINDS.items():
         for key in (key for key in keys if any(mark in key for mark in marks)):
             raise ValueError(f"is a {kind} adapter ({key}); only plain LoRA is read")
+    stems: dict[str, Roles] = defaultdict(dict)
+    for key in keys:
+        found = _KEY.fullmatch(key)
+        if not found or (found["down"] and found["bias"]):
+            raise ValueError(f"{key} is not a LoRA weight")
+        role = found["other"] or ("down" if found["down"] else "bias" if found["bias"] else "up")
+        if stems[found["stem"] + (found["stream"] or "")].setdefault(role, key) != key:
+            raise ValueError(f"has {key} twice")
+    return dict(stems)
 
 
-def _floats(key: str, tensor: Mapping[str, Any]) -> Floats:
-    """safetensors.numpy cannot read BF16, and most public adapters are."""
-    if tensor["dtype"] == "BF16":
-        values = widen(np.frombuffer(tensor["data"], "<u2"))
-    elif tensor["dtype"] in _TYPES:
-        values = np.frombuffer(tensor["data"], _TYPES[tensor["dtype"]]).astype(
-            np.float32, copy=False
-        )
-    else:
-        raise ValueError(f"{key} is {tensor['dtype']}, which is not read")
-    if not np.isfinite(values).all():
-        raise ValueError(f"{key} is not finite")
-    return values.reshape(tensor["shape"])
+def _is_lora(stem: str, roles: Roles) -> bool:
+    if stem.endswith("position_embedding"):  # of CLIP, which is a table and no layer
+        return False
+    return bool(roles.keys() - {"diff", "diff_b"}) or (stem == _WANS_HEAD and "diff" in roles)
 
 
-def _pair(stem: str, parts: Arrays) -> tuple[Floats, Floats]:
-    if not parts.keys() >= {"down", "up"}:
+def _shape(stem: str, roles: Roles, tensors: Tensors) -> tuple[int, int]:
+    if stem == _WANS_HEAD and "down" not in roles and "diff" in roles:
+        rows, columns = tensors.shapes[roles["diff"]]
+        return rows, columns
+    if not roles.keys() >= {"down", "up"}:
         raise ValueError(f"{stem} lacks one of its two weights")
-    down, up = parts["down"], parts["up"]
-    is_pair = min(down.ndim, up.ndim) >= 2 and min(down.size, up.size) > 0
-    if not is_pair or up.shape[1] != len(down) or up.size != len(up) * len(down):
-        raise ValueError(f"{stem} has weights of {down.shape} and {up.shape}, which do not fit")
-    return down, up
+    down, up = tensors.shapes[roles["down"]], tensors.shapes[roles["up"]]
+    if min(len(down), len(up)) < 2 or 0 in down + up or up[1] != down[0] or set(up[2:]) - {1}:
+        raise ValueError(f"{stem} has weights of {down} and {up}, which do not fit")
+    return up[0], down[1]
+
+
+def _leave_out(
+    stems: Mapping[str, Roles],
+    loras: Mapping[str, Any],
+    reading: Reading,
+    tensors: Tensors,
+    name: str,
+) -> None:
+    """Changes to norms, and for FLUX.1 to biases, are left out as diffusers leaves them out."""
+    is_wan = reading.family == "wan"
+    unused = [
+        key
+        for stem, roles in stems.items()
+        for role, key in roles.items()
+        if stem not in loras
+        or (role == "diff" and "down" in roles)
+        or (role == "diff_b" and not is_wan)
+    ]
+    changing = [key for key in unused if tensors[key].any()]
+    is_flux = reading.is_original and "flux" in names.kinds_with(chain(*reading.layers.values()))
+    if changing and not (is_wan or is_flux):
+        raise ValueError(f"{changing[0]} is not a LoRA weight")
+    if changing:
+        warn(
+            f"{name}: has {counted(len(changing), 'tensor')} besides its LoRA, such as "
+            f"{changing[0]}. diffusers ignores them, and they are left out; ComfyUI applies them"
+        )
 
 
 def _alpha(
-    stem: str, parts: Arrays, peft_config: Mapping[str, Any] | None, stored: Mapping[str, Any]
+    stem: str,
+    roles: Roles,
+    rank: int,
+    tensors: Tensors,
+    peft_config: Config | None,
+    reading: Reading,
 ) -> float:
-    """The layer's own, or the config's, or else its rank."""
-    rank = len(parts["down"])
-    if "alpha" in parts:
-        return float(parts["alpha"].item())
-    if peft_config is not None:
-        return peft_format.alpha_of(peft_config, stem.removeprefix("base_model.model."), rank)
-    if stem.startswith("base_model.model."):
+    """The layer's own, or a config's, or else its rank."""
+    if "alpha" in roles:
+        return float(tensors[roles["alpha"]].item())
+    if peft_config is not None and stem.startswith(PEFT):
+        return peft_format.alpha_of(peft_config, stem.removeprefix(PEFT), rank)
+    config, layer = _in_the_header(
+        stem, tensors.notes.get(DIFFUSERS_CONFIG), tensors.notes.get("lora_config")
+    )
+    if config:
+        return peft_format.alpha_of(config, layer, rank)
+    # fal's FLUX adapters have peft's keys and no config, and diffusers gives them a scale of 1.
+    if stem.startswith(PEFT) and not (reading.is_original or reading.family == "flux2"):
         raise ValueError(f"has no {peft_format.CONFIG} beside it, so its scale is unknown")
-    part, _, layer = stem.partition(".")
-    config = {k.removeprefix(f"{part}."): v for k, v in stored.items() if k.startswith(f"{part}.")}
-    return peft_format.alpha_of(config, layer, rank) if config else rank
+    return rank
 
 
-def _layers(stem: str, up: Floats, width: int) -> Iterator[tuple[str, Floats]]:
-    """The layers that a stem stands for, each with its rows of B."""
-    name = re.sub(r"^(base_model\.model\.)?((transformer|unet)\.)?", "", stem)
-    if found := re.fullmatch(r"lora_(te\d?)_(.+)", name):
-        layers = [
-            f"{layout.TEXT_ENCODER}{_ENCODERS.get(found[1], '')}.{kohya_names.dotted(found[2])}"
-        ]
-    elif found := re.fullmatch(r"(?:lora_unet_|lora_transformer_|diffusion_model\.)(.+)", name):
-        if found[1].replace(".", "_") == kohya_names.FINAL_NORM:
-            up = np.roll(up, len(up) // 2, axis=0)
-        layers = kohya_names.layers_of(found[1].replace(".", "_"), len(up), width)
-        if "." in found[1] and not layout.is_known(layers[0]):
-            layers = [found[1]]  # another model's layer, whose dots need no guessing
-    else:  # diffusers once kept LoRA in an attention layer's processor
-        name = name.replace(".processor.to_out", ".to_out.0").replace(".processor.", ".")
-        layers = [_from_mflux(name)]
-    counts = kohya_names.row_counts(layers, width) if len(layers) > 1 else [len(up)]
+def _in_the_header(
+    stem: str, diffusers: str | None, finetrainers: str | None
+) -> tuple[Config, str]:
+    """Returns the LoRA config of a stem's part of the pipeline, and its name in that part."""
+    stored, (part, _, layer) = _parsed(diffusers or finetrainers or "{}"), stem.partition(".")
+    if "r" in stored or "lora_alpha" in stored:  # of one model
+        return stored, stem.removeprefix(PEFT)
+    return {
+        k.removeprefix(f"{part}."): v for k, v in stored.items() if k.startswith(f"{part}.")
+    }, layer
+
+
+@lru_cache(1)
+def _parsed(text: str) -> Config:
+    return dict(json.loads(text))
+
+
+def _doubt_the_scale(
+    stems: Mapping[str, Roles], tensors: Tensors, alphas: Mapping[str, float], name: str
+) -> None:
+    """A converter folds alpha into the weights and may leave the trainer's header as it was."""
+    if any("alpha" in roles for roles in stems.values()):
+        return
+    for key in ("ss_network_alpha", "lora_alpha", "alpha"):
+        noted = str(tensors.notes.get(key, ""))
+        if re.fullmatch(r"\d+(\.\d*)?", noted) and float(noted) not in alphas.values():
+            warn(
+                f"{name}: its header has {key} = {noted}, and its layers have no alpha. They are "
+                f"read at a scale of 1, as diffusers and ComfyUI read them; tb.scale changes that"
+            )
+            return
+
+
+def _bias(
+    stem: str, roles: Roles, tensors: Tensors, rows: int, scale: float, reading: Reading
+) -> Floats | None:
+    """Returns what the layer adds to its bias."""
+    if "bias" in roles:
+        bias = tensors[roles["bias"]] * np.float32(scale)
+    elif "diff_b" in roles and reading.family == "wan":
+        bias = tensors[roles["diff_b"]]
+    else:
+        return None
+    if bias.shape != (rows,):
+        raise ValueError(f"{stem} has {rows} outputs, and a bias of {bias.shape}")
+    return bias
+
+
+def _parts(
+    stem: str, held: list[str], shape: tuple[int, int], pair: Callable[[], tuple[Floats, Floats]]
+) -> Iterator[tuple[str, slice, Any]]:
+    """Yields each layer that a stem stands for, with its rows of B and its ranks. A part of a fused
+    layer goes without the ranks that only the others use, and one that was left out is skipped."""
+    if len(held) == 1:
+        yield held[0], slice(None), slice(None)
+        return
+    counts, up = names.row_counts(held, shape[1]), pair()[1]
     if sum(counts) != len(up):
         raise ValueError(f"{stem} has {len(up)} outputs, and should have {sum(counts)}")
-    return zip(layers, np.split(up, np.cumsum(counts)[:-1]), strict=True)
-
-
-def _from_mflux(name: str) -> str:
-    if found := re.fullmatch(r"(transformer_blocks\.\d+\.)(.+)", name):
-        return found[1] + train_json.LAYERS.get(found[2], found[2])
-    if found := re.fullmatch(r"(time_guidance_embed\.)(guidance_)?(linear_\d)", name):
-        return f"{found[1]}{found[2] or 'timestep_'}embedder.{found[3]}"
-    return name
-
-
-def _without_idle_ranks(down: Floats, own: Floats, fused: Floats) -> tuple[Floats, Floats]:
-    """A part of a fused layer, less the ranks that only its other parts use."""
-    if len(own) == len(fused):
-        return down, own
-    used = own.any(axis=0) if own.any() else slice(None)
-    return down[used].copy(), np.ascontiguousarray(own[:, used])
+    for layer, count, end in zip(held, counts, np.cumsum(counts), strict=True):
+        used = up[(rows := slice(end - count, end))].any(axis=0)
+        if used.any() or not up.any():
+            yield layer, rows, used if used.any() else slice(None)

@@ -7,16 +7,29 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import safetensors.numpy
 
 from tunebook.adapters.adapter import Adapter
-from tunebook.adapters.layout import TEXT_ENCODER
+from tunebook.adapters.names import TEXT_ENCODER, kinds_with
+from tunebook.adapters.recognise import PEFT
 from tunebook.core.errors import TunebookError
+from tunebook.core.lora import A, B
 
 WEIGHTS = "adapter_model.safetensors"
 CONFIG = "adapter_config.json"
+BIAS = ".lora_B.bias"
 # peft warns of config keys that it does not know, so the mark goes in the weights' metadata.
 MARK = {"exported_by": "tunebook"}
+# With these, an adapter is not a change of alpha / rank × B·A to the model as it was published.
+_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
+_OTHER_METHODS: tuple[str, ...] = (
+    "alora_invocation_tokens",
+    "layer_replication",
+    "use_qalora",
+    "target_parameters",
+)
+_OTHER_METHODS += ("use_bdlora", "arrow_config", "kasa_config")
 
 
 def peft_files(adapter: Adapter) -> dict[str, bytes]:
@@ -26,17 +39,39 @@ def peft_files(adapter: Adapter) -> dict[str, bytes]:
             f"{adapter.name or 'the adapter'}: has {count} text-encoder layers, and a peft folder "
             'is for one model; use format "diffusers" or "kohya"'
         )
+    paths = {layer: _module(adapter, layer) for layer in adapter.alphas}
+    ranks = {paths[layer]: adapter.rank(layer) for layer in paths}
+    weights = {f"{PEFT}{paths[k]}{end}": adapter.weights[k + end] for k in paths for end in (A, B)}
+    for layer, bias in adapter.all_biases().items():
+        weights[f"{PEFT}{paths[layer]}{BIAS}"] = bias / np.float32(adapter.scale(layer) or 1)
     config = {
         "peft_type": "LORA",
         "base_model_name_or_path": adapter.base_model,
         "inference_mode": True,
-        **lora_config({layer: adapter.rank(layer) for layer in adapter.alphas}, adapter.alphas),
+        **adapter.peft_options,
+        **lora_config(ranks, {paths[layer]: alpha for layer, alpha in adapter.alphas.items()}),
+        **({"lora_bias": True} if adapter.biases else {}),
     }
-    weights = {f"base_model.model.{key}": value for key, value in adapter.weights.items()}
     return {
         WEIGHTS: safetensors.numpy.save(weights, MARK),
         CONFIG: json.dumps(config, indent=2).encode() + b"\n",
     }
+
+
+def _module(adapter: Adapter, layer: str) -> str:
+    """Returns the layer's path in the model that peft wraps."""
+    key = adapter.keys[layer].down if layer in adapter.keys else ""
+    if key.startswith("lora_") and "." not in layer and not kinds_with([layer]):
+        raise TunebookError(
+            f"{adapter.name or 'the adapter'}: is for a model that Tunebook does not know, so the "
+            f'dots in {layer} cannot be put back; use format "kohya"'
+        )
+    return key[len(PEFT) : key.rindex(".lora_")] if key.startswith(PEFT) else layer
+
+
+def options_of(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns what a config says of its model, for an export to say again."""
+    return {key: config[key] for key in ("task_type", "fan_in_fan_out") if config.get(key)}
 
 
 def lora_config(
@@ -58,7 +93,16 @@ def lora_config(
 
 
 def alpha_of(config: Mapping[str, Any], layer: str, rank: int) -> float:
-    """The alpha that gives a layer the scale that peft gives it."""
+    """The alpha that gives a layer the scale that peft gives it. Raises ValueError if the
+    adapter is not plain LoRA."""
+    if str(start := config.get("init_lora_weights")).lower().startswith(_CHANGE_THE_BASE):
+        raise ValueError(
+            f'was begun with init_lora_weights="{start}", which changed the base model too. Save '
+            "it again as plain LoRA, with peft's save_pretrained(..., "
+            "path_initial_model_for_weight_conversion=<the adapter as it was before training>)"
+        )
+    for key in (key for key in _OTHER_METHODS if config.get(key)):
+        raise ValueError(f"was trained with peft's {key}; only plain LoRA is read")
     patterns = config.get("alpha_pattern") or {}
     own = (v for key, v in patterns.items() if re.match(rf"(.*\.)?({key})$", layer))
     alpha = float(next(own, config.get("lora_alpha", 8)))

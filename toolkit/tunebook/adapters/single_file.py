@@ -1,14 +1,15 @@
-"""An adapter as one file: for diffusers' `load_lora_weights`, or under kohya's names."""
+"""An adapter as one file: for diffusers' `load_lora_weights`, or under names that ComfyUI reads."""
 
 import json
 from collections import Counter
+from typing import NamedTuple
 
 import numpy as np
 import safetensors.numpy
 
-from tunebook.adapters import kohya_names, layout, peft_format
+from tunebook.adapters import layout, names, peft_format
 from tunebook.adapters.adapter import Adapter
-from tunebook.core.errors import TunebookError
+from tunebook.adapters.recognise import PEFT
 from tunebook.core.lora import A, B
 from tunebook.core.protocols import Arrays
 from tunebook.core.streams import Floats
@@ -16,8 +17,11 @@ from tunebook.core.streams import Floats
 DIFFUSERS_NAME = "pytorch_lora_weights.safetensors"
 DIFFUSERS_CONFIG = "lora_adapter_metadata"
 _FLUX_WIDTH = 3072
+_RENAMED_IN_LTX = ("proj_in", "time_embed")  # whose original names diffusers does not read
+# FLUX.2's layers outside its blocks that diffusers reads under kohya's names.
+_FLUX2_OUTER = ("img_in", "txt_in", "time_in", "final_layer.linear")
 # A family as the model-spec standard names it, and as kohya does.
-KNOWN_AS = {
+_KNOWN_AS = {
     "sd": ("stable-diffusion-v1", "sd_v1"),
     "sdxl": ("stable-diffusion-xl-v1-base", "sdxl_base_v1-0"),
     "flux": ("flux-1-dev", "flux1"),
@@ -27,42 +31,82 @@ KNOWN_AS = {
 }
 
 
-def diffusers_file(adapter: Adapter) -> bytes:
+class File(NamedTuple):
+    content: bytes
+    readers: str  # what loads it
+
+
+_BOTH = "ComfyUI and diffusers' load_lora_weights"
+_DIFFUSERS = "diffusers' load_lora_weights"
+
+
+def diffusers_file(adapter: Adapter) -> File:
     """Each scale is folded into B, since ComfyUI and older diffusers read no alpha from here."""
+    if not names.kinds_with(adapter.alphas) and (same := _as_it_was_read(adapter)):
+        return same
     weights: Arrays = {}
     configs: dict[str, object] = {}
     for part, own in layout.parts(adapter).items():
         ranks = {layer: own.rank(layer) for layer in own.alphas}
         for layer in ranks:
             weights[f"{part}.{layer}{A}"], weights[f"{part}.{layer}{B}"] = own.factors(layer)
+        weights |= {f"{part}.{k}{peft_format.BIAS}": bias for k, bias in own.all_biases().items()}
         # CLIP's names go by their ends, since only some releases have the `text_model` level.
         ranks = {layer.removeprefix("text_model."): rank for layer, rank in ranks.items()}
         config = peft_format.lora_config(
-            ranks, ranks, whole=not part.startswith(layout.TEXT_ENCODER)
+            ranks, ranks, whole=not part.startswith(names.TEXT_ENCODER)
         )
+        config |= {"lora_bias": True} if own.biases else {}
         configs |= {f"{part}.{key}": value for key, value in config.items()}
-    notes = {DIFFUSERS_CONFIG: json.dumps(configs)}
-    return safetensors.numpy.save(weights, _metadata(adapter) | notes)
+    notes = _metadata(adapter) | {DIFFUSERS_CONFIG: json.dumps(configs)}
+    is_mapped = adapter.family == "flux" and not adapter.biases  # by ComfyUI
+    return File(safetensors.numpy.save(weights, notes), _BOTH if is_mapped else _DIFFUSERS)
 
 
-def kohya_file(adapter: Adapter) -> bytes:
+def kohya_file(adapter: Adapter) -> File:
+    """Where no name of kohya's or of the original code would be read rightly, diffusers' own."""
+    parts, family = layout.parts(adapter), adapter.family
+    is_unet = "unet" in parts and "unet" in names.kinds_with(adapter.alphas)
+    if not family and not is_unet and (same := _as_it_was_read(adapter)):
+        return same
+    if not names.kinds_with(adapter.alphas):
+        return diffusers_file(adapter)
+    weights: Arrays | None = {}
+    if adapter.biases and family != "wan":
+        weights = None
+    elif "unet" in parts:
+        weights = _unet(parts["unet"]) if is_unet else None
+    elif "transformer" in parts:
+        write = {"flux": _flux, "flux2": _flux2, "ltx": _video, "wan": _video}.get(family or "")
+        weights = write(parts["transformer"]) if write else None
+    encoders = {part: own for part, own in parts.items() if part.startswith(names.TEXT_ENCODER)}
+    if weights is None or (encoders and any(key.endswith(A) for key in weights)):
+        return diffusers_file(adapter)
+    for part, own in encoders.items():
+        # kohya numbers a model's text encoders only if it has several.
+        is_alone = family in (None, "sd") and parts.keys() <= {"unet", "text_encoder"}
+        number = part.removeprefix(names.TEXT_ENCODER).strip("_") or ("" if is_alone else "1")
+        for layer in own.alphas:
+            weights |= _entry(f"lora_te{number}_{layer}", *own.factors(layer), own.rank(layer))
+    readers = _DIFFUSERS if family == "ddpm" else _BOTH
+    if family == "ltx" and any(layer.startswith(_RENAMED_IN_LTX) for layer in adapter.alphas):
+        readers = f"{_DIFFUSERS}; ComfyUI skips proj_in and time_embed"
+    return File(safetensors.numpy.save(weights, _metadata(adapter)), readers)
+
+
+def _as_it_was_read(adapter: Adapter) -> File | None:
+    """Under its source's keys, if every layer has some that a single file can have."""
+    keys = adapter.keys
+    if adapter.biases or any(
+        k not in keys or keys[k].down.startswith(PEFT) for k in adapter.alphas
+    ):
+        return None
     weights: Arrays = {}
-    parts = layout.parts(adapter)
-    for part, own in parts.items():
-        if part == "unet":
-            weights |= _unet(own)
-        elif part == "transformer" and own.family in ("ltx", "wan"):
-            weights |= _video(own)
-        elif part == "transformer":
-            weights |= _flux(own) if own.family in ("flux", "flux2") else _layer_by_layer(own)
-        else:
-            # kohya numbers a model's text encoders only if it has several.
-            is_alone = adapter.family in (None, "sd") and parts.keys() <= {"unet", "text_encoder"}
-            number = part.removeprefix(layout.TEXT_ENCODER).strip("_") or ("" if is_alone else "1")
-            for layer in own.alphas:
-                name = f"lora_te{number}_{layer.replace('.', '_')}"
-                weights |= _entry(name, *own.factors(layer), own.rank(layer))
-    return safetensors.numpy.save(weights, _metadata(adapter))
+    for layer in adapter.alphas:
+        down, up, alpha = keys[layer]
+        weights[down], weights[up] = adapter.factors(layer)
+        weights |= {alpha: np.array(adapter.rank(layer), np.float32)} if alpha else {}
+    return File(safetensors.numpy.save(weights, _metadata(adapter)), "whatever loaded its source")
 
 
 def _unet(adapter: Adapter) -> Arrays:
@@ -70,45 +114,64 @@ def _unet(adapter: Adapter) -> Arrays:
     alpha = Counter(adapter.alphas.values()).most_common(1)[0][0]
     weights: Arrays = {}
     for layer in adapter.alphas:
-        name = kohya_names.ADDED.get(layer, layer).replace(".", "_")
+        # diffusers misreads its own names for these two.
+        name = _original(layer, "unet")[0] if layer.startswith("add_embedding") else layer
         weights |= _entry(f"lora_unet_{name}", *adapter.factors(layer, alpha), alpha)
     return weights
 
 
-def _video(adapter: Adapter) -> Arrays:
-    """The original code's names, in the one form that both ComfyUI and diffusers read. With a
-    layer outside the blocks, diffusers' own names."""
-    is_inside = all("blocks." in layer or not layout.is_known(layer) for layer in adapter.alphas)
-    weights: Arrays = {}
-    for layer in adapter.alphas:
-        original = f"diffusion_model.{kohya_names.original_wan(layer) or layer}"
-        stem = original if is_inside else f"transformer.{layer}"
-        weights[stem + A], weights[stem + B] = adapter.factors(layer)
-    return weights
-
-
-def _flux(adapter: Adapter) -> Arrays:
+def _video(adapter: Adapter) -> Arrays | None:
+    """The original code's names, in the one form that both ComfyUI and diffusers read. diffusers
+    needs a layer in a block to read them."""
     assert adapter.family
-    is_flux2 = adapter.family == "flux2"
-    outer = {ours: (theirs, [ours]) for theirs, ours in kohya_names.OUTER.items() if is_flux2}
-    groups = {}
+    if not any("blocks." in layer for layer in adapter.alphas):
+        return None
+    weights, biases = Arrays(), adapter.all_biases()
     for layer in adapter.alphas:
-        group = kohya_names.fused(layer, adapter.family) or outer.get(layer)
-        if group is None and is_flux2:
-            raise TunebookError(
-                f'{layer} has no kohya name that diffusers reads; use format "diffusers", which '
-                "ComfyUI reads too"
-            )
-        # diffusers drops FLUX.1's outer layers under kohya's names, and splits a single block's
-        # first layer only at the real width.
-        if group is None or (len(group[1]) == 4 and _width(adapter, layer) != _FLUX_WIDTH):
-            return _layer_by_layer(adapter)
-        groups[group[0]] = group[1]
-    weights: Arrays = {}
-    for name, layers in groups.items():
-        down, up = _fuse(adapter, layers)
-        weights |= _entry(f"lora_unet_{name}", down, up, len(down))
+        stem = f"diffusion_model.{_original(layer, adapter.family)[0]}"
+        weights[stem + A], weights[stem + B] = adapter.factors(layer)
+        weights |= {f"{stem}.diff_b": biases[layer]} if biases else {}
     return weights
+
+
+def _flux(adapter: Adapter) -> Arrays | None:
+    """Under kohya's names, diffusers drops the layers outside the blocks, and splits a single
+    block's first layer only at the real width. It reads OneTrainer's for attention layers."""
+    groups = {layer: _original(layer, "flux") for layer in adapter.alphas}
+    weights: Arrays = {}
+    if all(
+        "blocks." in name and (len(held) < 4 or _width(adapter, layer) == _FLUX_WIDTH)
+        for layer, (name, held) in groups.items()
+    ):
+        for name, held in dict(groups.values()).items():
+            down, up = _fuse(adapter, held)
+            weights |= _entry(f"lora_unet_{name}", down, up, len(down))
+    elif all(".attn." in layer for layer in adapter.alphas):
+        for layer in adapter.alphas:
+            down, up = adapter.factors(layer)
+            weights |= _entry(f"lora_transformer_{layer}", down, up, len(down))
+    return weights or None
+
+
+def _flux2(adapter: Adapter) -> Arrays | None:
+    """diffusers reads the other outer layers only under dotted names. It takes the last norm's rows
+    to be in its own order and ComfyUI does not, so that layer has no name that suits both."""
+    groups = dict(_original(layer, "flux2") for layer in adapter.alphas)
+    if names.FINAL_NORM in groups:
+        return None
+    is_flat = all("blocks." in name or name.startswith(_FLUX2_OUTER) for name in groups)
+    weights: Arrays = {}
+    for name, held in groups.items():
+        down, up = _fuse(adapter, held)
+        if is_flat:
+            weights |= _entry(f"lora_unet_{name}", down, up, len(down))
+        else:
+            weights |= {f"diffusion_model.{name}{A}": down, f"diffusion_model.{name}{B}": up}
+    return weights
+
+
+def _original(layer: str, kind: str) -> tuple[str, list[str]]:
+    return names.original(layer, kind) or (layer, [layer])
 
 
 def _fuse(adapter: Adapter, layers: list[str]) -> tuple[Floats, Floats]:
@@ -117,7 +180,7 @@ def _fuse(adapter: Adapter, layers: list[str]) -> tuple[Floats, Floats]:
         return adapter.factors(layers[0])
     present = {layer: adapter.factors(layer) for layer in layers if layer in adapter.alphas}
     down = np.concatenate([a for a, _ in present.values()])
-    counts = kohya_names.row_counts(layers, down.shape[1])
+    counts = names.row_counts(layers, down.shape[1])
     up = np.zeros((sum(counts), len(down)), np.float32)
     row = column = 0
     for layer, count in zip(layers, counts, strict=True):
@@ -129,23 +192,9 @@ def _fuse(adapter: Adapter, layers: list[str]) -> tuple[Floats, Floats]:
     return down, up
 
 
-def _layer_by_layer(adapter: Adapter) -> Arrays:
-    """Unfused names that ComfyUI and diffusers both read. diffusers takes the first form, which
-    OneTrainer writes, only for attention layers."""
-    weights: Arrays = {}
-    only_attention = all(".attn." in layer for layer in adapter.alphas)
-    for layer in adapter.alphas:
-        down, up = adapter.factors(layer)
-        if only_attention:
-            weights |= _entry(f"lora_transformer_{layer.replace('.', '_')}", down, up, len(down))
-        else:
-            weights |= _entry(f"transformer.{layer}", down, up, None)
-    return weights
-
-
-def _entry(name: str, down: Floats, up: Floats, alpha: float | None) -> Arrays:
-    pair = {f"{name}.lora_down.weight": down, f"{name}.lora_up.weight": up}
-    return pair | ({} if alpha is None else {f"{name}.alpha": np.array(alpha, np.float32)})
+def _entry(name: str, down: Floats, up: Floats, alpha: float) -> Arrays:
+    parts = {"lora_down.weight": down, "lora_up.weight": up, "alpha": np.array(alpha, np.float32)}
+    return {f"{name.replace('.', '_')}.{end}": each for end, each in parts.items()}
 
 
 def _width(adapter: Adapter, layer: str) -> int:
@@ -156,8 +205,8 @@ def _metadata(adapter: Adapter) -> dict[str, str]:
     notes = {"format": "pt", **peft_format.MARK}
     notes |= {"base_model": adapter.base_model, "ss_sd_model_name": adapter.base_model}
     notes |= {"trigger_prompt": adapter.trigger, "modelspec.trigger_phrase": adapter.trigger}
-    if adapter.family in KNOWN_AS:
-        architecture, version = KNOWN_AS[adapter.family]
+    if adapter.family in _KNOWN_AS:
+        architecture, version = _KNOWN_AS[adapter.family]
         notes |= {
             "modelspec.architecture": f"{architecture}/lora",
             "ss_base_model_version": version,

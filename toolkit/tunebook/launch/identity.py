@@ -86,15 +86,16 @@ def _value(config: Config, key: str) -> object:
 
 def _same_start(record: Record, path: Path | None, resuming: bool) -> bool:
     """The file is not needed after the first checkpoint, so it may be gone, and a resume does not
-    look at it. A run that is given as the start may have trained on since."""
+    look at it. A run that is given as the start may have trained on since. Before format 7,
+    some files were read under other names, and so have another fingerprint."""
     old = record.asked.start_from
     if path is None or old is None:
         return path == old
     if not path.exists():
         return not old.exists()
-    if path == old and (resuming or is_run(path)):
+    if path == old and (resuming or is_run(path) or record.first_format < 7):
         return True
-    return record.start_fingerprint in (None, fingerprint(read_any(path)))
+    return record.start_fingerprint in (None, fingerprint(read_any(path, record.family)))
 
 
 def _same_model(record: Record, model: str) -> bool:

@@ -161,9 +161,9 @@ def assemble(
     else:
         state = initial_state(shapes, job.settings)
     if not checkpoint and (path := record.asked.start_from):
-        adapter = read_any(path).as_lora()
+        adapter = read_any(path, job.family.name).as_lora()
+        job.warnings.extend(notices.beside_start(record.asked, adapter, state.alphas))
         state = overlay(state, adapter, shapes, str(path), job.warnings)
-        job.warnings.extend(notices.beside_start(record.asked, adapter))
         known = replace(job.record, start_fingerprint=fingerprint(adapter))
         if not record.asked.targets:  # so that the run's config tells what it trains
             sizes = Counter((adapter.rank(k), alpha) for k, alpha in adapter.alphas.items())

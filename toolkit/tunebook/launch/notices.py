@@ -1,6 +1,6 @@
 """Messages about settings that take no effect, or not the one that their user may expect."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from tunebook.adapters.adapter import Adapter
 from tunebook.core.config import DEFINING, PATHS, Config, with_defaults
@@ -54,11 +54,13 @@ def readings(config: Config) -> list[str]:
     ]
 
 
-def beside_start(asked: Config, start: Adapter) -> list[str]:
-    """Returns a warning for a `rank` or an `alpha` that the starting adapter does not have."""
+def beside_start(asked: Config, start: Adapter, targeted: Collection[str]) -> list[str]:
+    """Returns a warning for a `rank` or an `alpha` that layers of the starting adapter do not get,
+    though they are among the `targeted` ones, or none is."""
+    layers = [layer for layer in start.alphas if layer in targeted or not targeted]
     own: dict[str, set[float]] = {
-        "rank": {start.rank(layer) for layer in start.alphas},
-        "alpha": set(start.alphas.values()),
+        "rank": {start.rank(layer) for layer in layers},
+        "alpha": {start.alphas[layer] for layer in layers},
     }
     cures = {"rank": "tb.resize lowers an adapter's rank", "alpha": "tb.scale changes its strength"}
     scope = "applies only to the layers that targets adds" if asked.targets else "has no effect"
@@ -66,7 +68,7 @@ def beside_start(asked: Config, start: Adapter) -> list[str]:
         f"{key} = {value:g} {scope}: the layers of {asked.start_from} keep their own {key} of "
         f"{', '.join(f'{each:g}' for each in sorted(values)[:5])}; {cures[key]}"
         for key, values in own.items()
-        if (value := getattr(asked, key)) and values != {value}
+        if (value := getattr(asked, key)) and values - {value}
     ]
 
 

@@ -1,13 +1,19 @@
 """Finding an adapter on disk."""
 
+import io
 import os
 import re
 import zipfile
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any, BinaryIO
 
-from tunebook.adapters import foreign, layout, peft_format, single_file
-from tunebook.adapters.adapter import Adapter, metadata_of
+from tunebook.adapters import foreign, peft_format, single_file
+from tunebook.adapters.adapter import Adapter
+from tunebook.adapters.recognise import PEFT
+from tunebook.adapters.tensors import Tensors
 from tunebook.core.errors import TunebookError
 from tunebook.core.text import parse_json, read_text
 from tunebook.store import checkpoints, record
@@ -21,10 +27,10 @@ _MEMBER = re.compile(r"(\d{7})_adapter\.safetensors")  # in our checkpoints, and
 Source = Adapter | str | os.PathLike[str]
 
 
-def as_adapter(source: Source) -> Adapter:
+def as_adapter(source: Source, whole: bool = True) -> Adapter:
+    """Unless it is wanted `whole`, another tool's file is read a layer at a time, as it is used."""
     if isinstance(source, str | os.PathLike):
-        # Not in read_any: stored runs know their starting adapter by the names that it gives.
-        return layout.with_usual_names(read_any(Path(os.path.expanduser(source))).as_lora())
+        return read_any(Path(os.path.expanduser(source)), whole=whole).as_lora()
     if not isinstance(source, Adapter):
         hint = "; resize gives an adapter and its error" * isinstance(source, tuple)
         raise TunebookError(
@@ -43,32 +49,46 @@ def _locate(path: Path) -> Path:
     return found[0]
 
 
-def read_any(path: Path) -> Adapter:
-    """A run's newest, or a checkpoint's; or a peft, diffusers, kohya or mflux file, or the folder
-    that holds one."""
+def read_any(path: Path, family: str | None = None, whole: bool = True) -> Adapter:
+    """A run's newest, or a checkpoint's; or another tool's file, or the folder that holds one.
+    `family` is that of the model that it is to be put on."""
     path = _locate(path)
     if path.is_dir():
         return RunReader(path).adapter()
     if path.suffix.lower() in _PICKLED:
         raise TunebookError(f"{path}: is pickled, and is never opened; give a safetensors file")
+    opener: Callable[[], BinaryIO]
     try:
         if path.suffix.lower() == ".safetensors":
             _refuse_large(path, path.stat().st_size)
             is_usual = path.name in (peft_format.WEIGHTS, single_file.DIFFUSERS_NAME)
-            raw, name = path.read_bytes(), path.absolute().parent.name if is_usual else path.name
+            opener, name = (
+                lambda: path.open("rb"),
+                path.absolute().parent.name if is_usual else path.name,
+            )
         else:
             raw, name = _unzip(path)
+            opener = partial(io.BytesIO, raw)
+        tensors = Tensors(opener, str(path))
+        if "tunebook" in tensors.notes:
+            with opener() as file:
+                adapter = Adapter.from_bytes(file.read(), str(path))
+        else:
+            adapter = foreign.read(tensors, str(path), _peft_config(path, tensors), family)
     except OSError as error:
         raise TunebookError(f"{path}: cannot be read ({error.strerror})") from error
-    if "tunebook" in metadata_of(raw):
-        return replace(Adapter.from_bytes(raw, str(path)), name=name, sources=(path.absolute(),))
-    config, beside = None, path.with_name(peft_format.CONFIG)
-    if b'"base_model.model.' in raw[: 1 << 16] and beside.exists():
-        try:
-            config = dict(parse_json(read_text(beside, 16 << 20)))
-        except (ValueError, TypeError) as error:
-            raise TunebookError(f"{beside}: {error}") from error
-    return replace(foreign.read(raw, str(path), config), name=name, sources=(path.absolute(),))
+    weights = dict(adapter.weights) if whole else adapter.weights
+    return replace(adapter, weights=weights, name=name, sources=(path.absolute(),))
+
+
+def _peft_config(path: Path, tensors: Tensors) -> dict[str, Any] | None:
+    beside = path.with_name(peft_format.CONFIG)
+    if not any(key.startswith(PEFT) for key in tensors.shapes) or not beside.exists():
+        return None
+    try:
+        return dict(parse_json(read_text(beside, 16 << 20)))
+    except (ValueError, TypeError) as error:
+        raise TunebookError(f"{beside}: {error}") from error
 
 
 def _unzip(path: Path) -> tuple[bytes, str]:

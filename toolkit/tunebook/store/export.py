@@ -1,34 +1,44 @@
 """Writing an adapter for another library."""
 
+import sys
 from pathlib import Path
 
 import safetensors
 
-from tunebook.adapters import layout, peft_format, single_file
+from tunebook.adapters import names, peft_format, single_file
 from tunebook.adapters.adapter import Adapter
-from tunebook.core.errors import TunebookError, warn
+from tunebook.adapters.recognise import PEFT
+from tunebook.core.errors import TunebookError, show, warn
 from tunebook.store import atomic
 
-FORMATS = ("peft", "diffusers", "kohya")
-_UNTRIED = "its weights are exact, but other tools may expect another name"
+FORMATS = ("peft", "diffusers", "kohya", "comfyui")
 
 
-def export(adapter: Adapter, out: Path, format: str) -> Path:
-    """Write the adapter into the folder `out`. It replaces an earlier export and nothing else, and
-    never a file that it was made from.
+def export(adapter: Adapter, out: Path, format: str | None) -> Path:
+    """Write the adapter into the folder `out`, and say what loads it. It replaces an earlier export
+    and nothing else, and never a file that it was made from.
 
-    For the formats that are one file, `out` may be that file.
+    For the formats that are one file, `out` may be that file. With no format, it is "diffusers",
+    unless peft is the only library known to load the adapter.
     """
     adapter = adapter.as_lora()
+    is_known = bool(adapter.family or names.kinds_with(adapter.alphas))
+    is_pefts = any(keys.down.startswith(PEFT) for keys in adapter.keys.values())
+    if format is None:
+        format = "peft" if is_pefts and not is_known and _file(out, "-") != out else "diffusers"
     if format == "peft":
         files = {out / name: raw for name, raw in peft_format.peft_files(adapter).items()}
-        marked = out / peft_format.WEIGHTS
+        marked, readers = out / peft_format.WEIGHTS, "peft's PeftModel.from_pretrained"
     elif format == "diffusers":
         marked = _file(out, single_file.DIFFUSERS_NAME)
-        files = {marked: single_file.diffusers_file(adapter)}
-    elif format == "kohya":
+        content, readers = single_file.diffusers_file(adapter)
+        files = {marked: content}
+        if adapter.family not in (None, "ddpm") and "ComfyUI" not in readers:
+            readers += '. For ComfyUI, use format "comfyui"'
+    elif format in ("kohya", "comfyui"):
         marked = _file(out, f"{out.resolve().name}.safetensors")  # ComfyUI lists adapters by name
-        files = {marked: single_file.kohya_file(adapter)}
+        content, readers = single_file.kohya_file(adapter)
+        files = {marked: content}
     else:
         raise TunebookError(f'unknown format "{format}"; the formats are {", ".join(FORMATS)}')
     if any(path.exists() for path in files) and not _is_ours(marked):
@@ -37,11 +47,17 @@ def export(adapter: Adapter, out: Path, format: str) -> Path:
         )
     if marked.exists() and any(each.exists() and each.samefile(marked) for each in adapter.sources):
         raise TunebookError(f"{marked}: is where this adapter came from; choose another name")
-    unknown = next((layer for layer in adapter.alphas if not layout.is_known(layer)), None)
-    if unknown and adapter.family is None and format != "peft":  # which takes any model's names
-        warn(f"{out}: {unknown} is not a layer of a model that Tunebook knows; {_UNTRIED}")
+    if not is_known and (format != "peft" or (adapter.keys and not is_pefts)):
+        odd = (layer for layer in adapter.alphas if not names.kinds_with([layer]))
+        warn(
+            f"{out}: {next(odd, min(adapter.alphas))} is not a layer of a model that Tunebook "
+            "knows. Its weights are exact and its names are kept, but other tools may expect others"
+        )
     for path, content in files.items():
         atomic.write(path, content)
+    # A command's output is the path alone, and a notebook shows the error stream in red.
+    stream = sys.stdout if "ipykernel" in sys.modules else sys.stderr
+    show(f"{out if format == 'peft' else marked}: loads with {readers}", stream)
     return out
 
 

@@ -18,8 +18,10 @@ _NORM = "Frobenius norm"
 def plot_diff(a: Source, b: Source | None = None, *, norm: str = "b") -> Figure:
     """Block × layer heat maps: the norm of "a" or "b", their distance and their cosine. Of one
     adapter, the norm alone."""
-    first = as_adapter(a)
-    return diff_figure(diff(first, first if b is None else as_adapter(b)), norm, b is None)
+    first = as_adapter(a, whole=False)
+    return diff_figure(
+        diff(first, first if b is None else as_adapter(b, whole=False)), norm, b is None
+    )
 
 
 def diff_figure(difference: Difference, norm: str = "b", alone: bool = False) -> Figure:
@@ -81,7 +83,8 @@ def most_changed(difference: Difference) -> list[Change]:
 
 def plot_spectrum(a: Source, b: Source | None = None, *, layer: str | None = None) -> Figure:
     """One layer's singular values and effective rank, by default the one that changed most."""
-    adapters = layout.lined_up([as_adapter(each) for each in ([a] if b is None else [a, b])])
+    adapters = [as_adapter(each) for each in ([a] if b is None else [a, b])]
+    layout.refuse_other_models(adapters)
     layer = layer or most_changed(diff(adapters[0], adapters[-1]))[0].name
     sums = {
         f"{letter}: {style.shorten(each.name, 36)}".rstrip(": "): ([each], [1])

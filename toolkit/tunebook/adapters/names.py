@@ -1,0 +1,233 @@
+"""Each family's layers, under diffusers' names and under those of its original code.
+
+A name is rewritten only if it is in a table here. `#` stands for a block's number. kohya and its
+kin write any name with underscores for dots. For FLUX, the original code has one layer where
+diffusers has up to four, which are listed in the order of that layer's rows.
+"""
+
+import re
+from collections.abc import Collection, Iterable
+from functools import cache
+
+from tunebook.core import train_json
+
+Table = dict[str, tuple[str, ...]]  # an original name: diffusers' layers
+TEXT_ENCODER = "text_encoder"  # the start of the name of a layer that is not the denoiser's
+FINAL_NORM = "final_layer.adaLN_modulation.1"
+_NUMBER = re.compile(r"((?:blocks?|attentions|resnets|samplers|layers?)[._])(\d+)")
+
+
+def _within(theirs: str, ours: str, layers: dict[str, str]) -> Table:
+    return {
+        theirs + name: tuple(ours + each for each in own.split()) for name, own in layers.items()
+    }
+
+
+def _same(*layers: str) -> Table:
+    return {layer: (layer,) for layer in layers}
+
+
+def _pairs(theirs: str, first: str, second: str, ours: str) -> Table:
+    """An embedder's two layers."""
+    return _within(f"{theirs}.", f"{ours}.", {first: "linear_1", second: "linear_2"})
+
+
+_ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
+_BLOCK = [f"attn{n}.{layer}" for n in (1, 2) for layer in _ATTENTION] + [
+    "ff.net.0.proj",
+    "ff.net.2",
+]
+_LEVEL = [
+    *(f"attentions.#.{layer}" for layer in ("proj_in", "proj_out", *_ATTENTION)),
+    *(f"attentions.#.transformer_blocks.#.{layer}" for layer in _BLOCK),
+    *(f"resnets.#.{layer}" for layer in ("conv1", "conv2", "conv_shortcut", "time_emb_proj")),
+    *("downsamplers.#.conv", "upsamplers.#.conv"),
+]
+_LEVELS = ("down_blocks.#", "mid_block", "up_blocks.#")
+_UNET: Table = {
+    **_same(*(f"{level}.{layer}" for level in _LEVELS for layer in _LEVEL)),
+    **_pairs("time_embed", "0", "2", "time_embedding"),
+    **_pairs("label_emb.0", "0", "2", "add_embedding"),
+    "input_blocks.#.0": ("conv_in",),
+    "out.2": ("conv_out",),
+}
+_RESNET = {
+    "in_layers_2": "conv1",
+    "out_layers_3": "conv2",
+    "emb_layers_1": "time_emb_proj",
+    "skip_connection": "conv_shortcut",
+}
+
+_DOUBLE = "double_blocks.#.", "transformer_blocks.#."
+_SINGLE = "single_blocks.#.", "single_transformer_blocks.#."
+_QKV, _ADDED_QKV = (
+    "attn.to_q attn.to_k attn.to_v",
+    "attn.add_q_proj attn.add_k_proj attn.add_v_proj",
+)
+_BOTH_FLUXES: Table = {
+    **_within(*_DOUBLE, {"img_attn.qkv": _QKV, "img_attn.proj": "attn.to_out.0"}),
+    **_within(*_DOUBLE, {"txt_attn.qkv": _ADDED_QKV, "txt_attn.proj": "attn.to_add_out"}),
+    **_within("", "", {"img_in": "x_embedder", "txt_in": "context_embedder"}),
+    **_within("", "", {"final_layer.linear": "proj_out", FINAL_NORM: "norm_out.linear"}),
+}
+_IN_OUT = "in_layer", "out_layer"
+_FLUX: Table = {
+    **_BOTH_FLUXES,
+    **_within(*_DOUBLE, {"img_mlp.0": "ff.net.0.proj", "img_mlp.2": "ff.net.2"}),
+    **_within(*_DOUBLE, {"txt_mlp.0": "ff_context.net.0.proj", "txt_mlp.2": "ff_context.net.2"}),
+    **_within(*_DOUBLE, {"img_mod.lin": "norm1.linear", "txt_mod.lin": "norm1_context.linear"}),
+    **_within(*_SINGLE, {"linear1": f"{_QKV} proj_mlp", "linear2": "proj_out"}),
+    **_within(*_SINGLE, {"modulation.lin": "norm.linear"}),
+    **_pairs("time_in", *_IN_OUT, "time_text_embed.timestep_embedder"),
+    **_pairs("vector_in", *_IN_OUT, "time_text_embed.text_embedder"),
+    **_pairs("guidance_in", *_IN_OUT, "time_text_embed.guidance_embedder"),
+}
+_STREAMS = (
+    "double_stream_modulation_img",
+    "double_stream_modulation_txt",
+    "single_stream_modulation",
+)
+_FLUX2: Table = {
+    **_BOTH_FLUXES,
+    **_within(*_DOUBLE, {"img_mlp.0": "ff.linear_in", "img_mlp.2": "ff.linear_out"}),
+    **_within(
+        *_DOUBLE, {"txt_mlp.0": "ff_context.linear_in", "txt_mlp.2": "ff_context.linear_out"}
+    ),
+    **_within(*_SINGLE, {"linear1": "attn.to_qkv_mlp_proj", "linear2": "attn.to_out"}),
+    **_pairs("time_in", *_IN_OUT, "time_guidance_embed.timestep_embedder"),
+    **_pairs("guidance_in", *_IN_OUT, "time_guidance_embed.guidance_embedder"),
+    **{f"{stream}.lin": (f"{stream}.linear",) for stream in _STREAMS},
+}
+_QKVO = dict(zip("qkvo", _ATTENTION, strict=True))
+_WAN: Table = {
+    **_within("blocks.#.self_attn.", "blocks.#.attn1.", _QKVO),
+    **_within("blocks.#.cross_attn.", "blocks.#.attn2.", _QKVO),
+    **_within(
+        "blocks.#.cross_attn.", "blocks.#.attn2.", {"k_img": "add_k_proj", "v_img": "add_v_proj"}
+    ),
+    **_within("blocks.#.ffn.", "blocks.#.ffn.net.", {"0": "0.proj", "2": "2"}),
+    **_pairs("text_embedding", "0", "2", "condition_embedder.text_embedder"),
+    **_pairs("time_embedding", "0", "2", "condition_embedder.time_embedder"),
+    **_within(
+        "img_emb.proj.", "condition_embedder.image_embedder.ff.net.", {"1": "0.proj", "3": "2"}
+    ),
+    "time_projection.1": ("condition_embedder.time_proj",),
+    "head.head": ("proj_out",),
+}
+_LTX: Table = _same(
+    *(f"transformer_blocks.#.{layer}" for layer in _BLOCK),
+    *(f"caption_projection.linear_{n}" for n in (1, 2)),
+    *(f"time_embed.emb.timestep_embedder.linear_{n}" for n in (1, 2)),
+    *("time_embed.linear", "proj_in", "proj_out"),
+)
+# CLIP has lost its `text_model` level in transformers, and its layers are the same ones.
+_CLIP = "encoder.layers.#.", "text_model.encoder.layers.#."
+_T5 = [f"SelfAttention.{end}" for end in "qkvo"] + [
+    f"DenseReluDense.w{end}" for end in ("i_0", "i_1", "o")
+]
+_TEXT: Table = {
+    **_within(
+        *_CLIP, {f"self_attn.{n}_proj": f"self_attn.{n}_proj" for n in ("q", "k", "v", "out")}
+    ),
+    **_within(*_CLIP, {"mlp.fc1": "mlp.fc1", "mlp.fc2": "mlp.fc2"}),
+    **_same("text_projection", *(f"encoder.block.#.layer.#.{layer}" for layer in _T5)),
+}
+
+# SD, SDXL and DDPM models have the same names, so they are one kind here.
+_TABLES = {"unet": _UNET, "flux": _FLUX, "flux2": _FLUX2, "ltx": _LTX, "wan": _WAN}
+# Names that are read and never written: XLabs', mflux's, and those of early diffusers.
+_XLABS = {"qkv1": _QKV, "qkv2": _ADDED_QKV, "proj1": "attn.to_out.0", "proj2": "attn.to_add_out"}
+_ALIASES: dict[str, Table] = {
+    "flux": {
+        **_within(f"{_DOUBLE[0]}processor.", _DOUBLE[1], _XLABS),
+        **_within(f"{_SINGLE[0]}processor.", _SINGLE[1], {"qkv": _QKV, "proj": "proj_out"}),
+        **_within(_DOUBLE[1], _DOUBLE[1], train_json.LAYERS),
+    },
+    "flux2": {
+        **_within(_DOUBLE[1], _DOUBLE[1], {"attn.to_out": "attn.to_out.0"}),
+        **_pairs(
+            "time_guidance_embed", "linear_1", "linear_2", "time_guidance_embed.timestep_embedder"
+        ),
+        **_pairs(
+            "time_guidance_embed",
+            "guidance_linear_1",
+            "guidance_linear_2",
+            "time_guidance_embed.guidance_embedder",
+        ),
+    },
+    "unet": {
+        re.sub(r"\.(to_\w+)(\.0)?$", r".processor.\1", layer): (layer,)
+        for layer in _UNET
+        if layer.endswith(_ATTENTION)
+    },
+    TEXT_ENCODER: _within(
+        _CLIP[1],
+        _CLIP[1],
+        {f"self_attn.to_{n}": f"self_attn.{n}_proj" for n in ("q", "k", "v", "out")},
+    ),
+}
+KINDS = tuple(_TABLES)
+
+
+def layers_of(name: str, kind: str, is_flat: bool = False) -> list[str] | None:
+    """Returns the diffusers layers that a name stands for in this kind of model, or in a text
+    encoder. A flat name has underscores for its dots."""
+    found = _spellings(kind, is_flat).get(_NUMBER.sub(r"\1#", name))
+    return found and [_numbered(layer, name) for layer in found]  # type: ignore[return-value]
+
+
+def original(layer: str, kind: str) -> tuple[str, list[str]] | None:
+    """Returns the original name of the layer that holds this one, and all that it holds."""
+    pattern = _NUMBER.sub(r"\1#", layer)
+    for theirs, held in _TABLES[kind].items():
+        if pattern in held:
+            return _numbered(theirs, layer), [_numbered(each, layer) for each in held]
+    return None
+
+
+def kinds_with(layers: Iterable[str]) -> list[str]:
+    """Returns the kinds of model that have all these diffusers layers, text encoders aside."""
+    own = [layer for layer in layers if not layer.startswith(TEXT_ENCODER)]
+    return [kind for kind in KINDS if all(layers_of(each, kind) == [each] for each in own)]
+
+
+def row_counts(layers: list[str], width: int) -> list[int]:
+    """Each part's share of a fused layer's outputs."""
+    return [width * (4 if layer.endswith("proj_mlp") else 1) for layer in layers]
+
+
+def from_original_unet(flat: Collection[str]) -> dict[str, str]:
+    """Returns diffusers' flat names for those that count blocks straight through, as the original
+    UNet does. A level is two blocks and a sampler, unless the first sampler shows otherwise."""
+    pattern = re.compile(r"(?:(input|output)_blocks_(\d+)|middle_block)_(\d)_(.+)")
+    matches = [found for name in flat if (found := pattern.fullmatch(name))]
+    samplers = (int(m[2]) + (m[4] == "conv") for m in matches if m[2] and m[4] in ("op", "conv"))
+    length = max(min([3, *samplers]), 2)
+    renamed = {}
+    for found in matches:
+        side, number, inner, rest = found.groups()
+        if side is None:
+            level, place = "mid_block", int(inner) // 2
+        else:
+            index, place = divmod(int(number) - (side == "input"), length)
+            level = f"{'down' if side == 'input' else 'up'}_blocks_{index}"
+        if rest in ("op", "conv"):
+            renamed[found[0]] = f"{level}_{'down' if rest == 'op' else 'up'}samplers_0_conv"
+        elif rest in _RESNET:
+            renamed[found[0]] = f"{level}_resnets_{place}_{_RESNET[rest]}"
+        else:
+            renamed[found[0]] = f"{level}_attentions_{place}_{rest}"
+    return renamed
+
+
+@cache
+def _spellings(kind: str, is_flat: bool) -> Table:
+    table = _TABLES.get(kind, _TEXT)
+    every = (
+        table | _ALIASES.get(kind, {}) | _same(*(each for own in table.values() for each in own))
+    )
+    return {name.replace(".", "_") if is_flat else name: own for name, own in every.items()}
+
+
+def _numbered(pattern: str, like: str) -> str:
+    return pattern.replace("#", "{}").format(*(number for _, number in _NUMBER.findall(like)))

@@ -1,0 +1,130 @@
+"""Which model another tool's adapter is for, by all of its names together, and so what its layers
+are called here. Where that is not certain, nothing is made up."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tunebook.adapters import names
+from tunebook.adapters.names import TEXT_ENCODER
+
+PEFT = "base_model.model."
+# What a tool puts before a name. After the first two, the name is flat.
+_PREFIX = re.compile(
+    r"(?P<flat>lora_unet_|lora_transformer_)|base_model\.model\.|transformer\.|unet\."
+    r"|(?:model\.)?diffusion_model\.|pipe\.dit\.|"
+)
+_ENCODERS = {
+    **{f"lora_te{n}_": end for n, end in (("", ""), ("1", ""), ("2", "_2"), ("3", "_3"))},
+    **{f"{TEXT_ENCODER}{end}.": end for end in ("", "_2", "_3")},
+    "text_encoders.clip_l.transformer.": "",
+    "text_encoders.clip_g.transformer.": "_2",
+    "text_encoders.t5xxl.transformer.": "_3",
+}
+# How headers and models' names speak of a family, and of models that have some of our names.
+_STATED = {
+    "flux2": r"flux.?2",
+    "flux": r"flux",
+    "sdxl": r"sdxl|stable-diffusion-xl",
+    "sd": r"sd_v?[12]|stable-diffusion-v?[12]",
+    "ltx": r"ltx",
+    "wan": r"wan",
+}
+_OTHERS = re.compile(
+    r"hunyuan|framepack|qwen|sd_?3|stable-diffusion-3|chroma|hidream|pixart|sana\b|cogvideo|mochi"
+    r"|ltx.?2(?!b)"
+)
+# Many models have the diffusers names of FLUX's double blocks, or of LTX-Video's blocks.
+_SHARED = re.compile(r"transformer_blocks|proj_(in|out)$|norm_out|context_embedder|caption_|time_")
+_BEYOND = {"flux": (19, 38), "flux2": (8, 48)}  # the numbers of double and of single blocks
+# The two FLUXes share these original names. These are their outputs for each input.
+_RATIOS = {
+    "flux": {"mlp_0": 4, "mlp_2": 1 / 4, "linear1": 7, "linear2": 1 / 5},
+    "flux2": {"mlp_0": 6, "mlp_2": 1 / 3, "linear1": 9, "linear2": 1 / 4},
+}
+
+Shapes = Mapping[str, tuple[int, int]]  # by stem, which is a key less its ending: outputs, inputs
+
+
+@dataclass(frozen=True)
+class Reading:
+    layers: dict[str, list[str]]  # by stem
+    family: str | None = None
+    is_original: bool = False  # the file has the names of the model's original code
+
+
+def recognise(shapes: Shapes, stated: str, family: str | None = None) -> Reading:
+    """`stated` is what the file says of its model. `family` is that of the model that it is about
+    to be put on, and counts before it."""
+    stated = stated.lower()
+    said = next((name for name, words in _STATED.items() if re.search(words, stated)), None)
+    readings = {kind: found for kind in names.KINDS if (found := _read_as(kind, shapes))}
+    if _kind(family) in readings:
+        return Reading(readings[_kind(family)].layers, family, readings[_kind(family)].is_original)
+    if _OTHERS.search(stated):
+        readings = {}
+    if _kind(said) in readings:
+        return Reading(readings[_kind(said)].layers, said, readings[_kind(said)].is_original)
+    first, *others = readings.values() if readings else [None]
+    if first is None or any(other and other.layers != first.layers for other in others):
+        return Reading({stem: [_as_it_is(stem)] for stem in shapes})
+    layers = (layer for own in first.layers.values() for layer in own)
+    is_telling = first.is_original or not all(
+        _SHARED.match(layer) or layer.startswith(TEXT_ENCODER) for layer in layers
+    )
+    is_certain = is_telling and not others and "unet" not in readings
+    return Reading(first.layers, next(iter(readings)) if is_certain else None, first.is_original)
+
+
+def _kind(family: str | None) -> str:
+    return "unet" if family in ("sd", "sdxl", "ddpm") else family or ""
+
+
+def _split(stem: str) -> tuple[str, bool]:
+    """Returns a stem's name, and whether it is flat."""
+    found = _PREFIX.match(stem)
+    assert found
+    return stem[found.end() :], bool(found["flat"])
+
+
+def _as_it_is(stem: str) -> str:
+    return _of_an_encoder(stem) or _split(stem)[0]
+
+
+def _of_an_encoder(stem: str) -> str | None:
+    for prefix, number in _ENCODERS.items():
+        if stem.startswith(prefix):
+            name, is_flat = stem.removeprefix(prefix), prefix.endswith("_")
+            known = names.layers_of(name, TEXT_ENCODER, is_flat) or [name]
+            return f"{TEXT_ENCODER}{number}.{known[0]}"
+    return None
+
+
+def _read_as(kind: str, shapes: Shapes) -> Reading | None:
+    """None unless every layer is one of this kind of model's."""
+    own = {stem: _split(stem) for stem in shapes if not _of_an_encoder(stem)}
+    flat = [name.replace(".", "_") for name, _ in own.values()]
+    counted = names.from_original_unet(flat) if kind == "unet" else {}
+    layers, is_original = {}, False
+    for stem, (name, is_flat) in own.items():
+        if stem.startswith(PEFT):  # around a whole pipeline
+            name = re.sub(r"^(transformer|unet)\.", "", name)
+        if (spelt := name.replace(".", "_")) in counted:
+            name, is_flat = counted[spelt], True
+        found = names.layers_of(name, kind, is_flat)
+        if not found or not _is_possible(kind, spelt, found[0], shapes[stem]):
+            return None
+        layers[stem] = found
+        is_original |= found[0].replace(".", "_") != spelt
+    encoders = {stem: [_as_it_is(stem)] for stem in shapes if stem not in own}
+    return Reading(layers | encoders, None, is_original)
+
+
+def _is_possible(kind: str, flat: str, layer: str, shape: tuple[int, int]) -> bool:
+    if kind not in _BEYOND:
+        return True
+    block = re.match(r"(single_)?transformer_blocks\.(\d+)", layer)
+    if block and int(block[2]) >= _BEYOND[kind][bool(block[1])]:
+        return False
+    others = _RATIOS["flux2" if kind == "flux" else "flux"].items()
+    return not any(flat.endswith(end) and shape[0] / shape[1] == ratio for end, ratio in others)

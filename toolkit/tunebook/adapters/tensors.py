@@ -1,0 +1,64 @@
+"""A safetensors file's tensors, read one at a time as float32.
+
+The library's NumPy reader knows neither BF16 nor FP8, and most public adapters are one of those.
+"""
+
+import json
+import math
+from collections.abc import Callable
+from typing import Any, BinaryIO
+
+import ml_dtypes
+import numpy as np
+
+from tunebook.core.errors import TunebookError
+from tunebook.core.streams import Floats
+
+_TYPES: dict[str, Any] = {
+    **{"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16},
+    **{"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E5M2": ml_dtypes.float8_e5m2},
+    **{"I64": "<i8", "I32": "<i4"},
+}
+_MAX_HEADER = 100_000_000  # bytes, as in the library
+
+
+class Tensors:
+    """`opener` gives the file afresh for each read, so nothing is left to close."""
+
+    def __init__(self, opener: Callable[[], BinaryIO], name: str) -> None:
+        self._open, self._name = opener, name
+        try:
+            with opener() as file:
+                length = int.from_bytes(file.read(8), "little")
+                if length > _MAX_HEADER:
+                    raise ValueError("it has no header")
+                self._entries = dict(json.loads(file.read(length)))
+                self._start, size = 8 + length, file.seek(0, 2)
+            self.notes: dict[str, str] = dict(self._entries.pop("__metadata__", None) or {})
+            self.shapes = {k: tuple(map(int, each["shape"])) for k, each in self._entries.items()}
+            ends = [int(each["data_offsets"][1]) for each in self._entries.values()]
+            if self._start + max(ends, default=0) != size:
+                raise ValueError("its size is not what its header says")
+        except (ValueError, KeyError, IndexError, TypeError, RecursionError) as error:
+            raise TunebookError(f"{name}: not a whole safetensors file ({error})") from error
+
+    def __getitem__(self, key: str) -> Floats:
+        entry = self._entries[key]
+        if entry.get("dtype") not in _TYPES:
+            raise TunebookError(f"{self._name}: {key} is {entry.get('dtype')}, which is not read")
+        kind, (first, last) = np.dtype(_TYPES[entry["dtype"]]), entry["data_offsets"]
+        try:
+            if (
+                not 0 <= first <= last
+                or last - first != math.prod(self.shapes[key]) * kind.itemsize
+            ):
+                raise ValueError("its shape and its size disagree")
+            with self._open() as file:
+                file.seek(self._start + first)
+                stored = np.frombuffer(file.read(last - first), kind).reshape(self.shapes[key])
+        except (OSError, ValueError, TypeError) as error:
+            raise TunebookError(f"{self._name}: {key} cannot be read ({error})") from error
+        values = stored.astype(np.float32)
+        if not np.isfinite(values).all():
+            raise TunebookError(f"{self._name}: {key} is not finite")
+        return values
