@@ -23,7 +23,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(items):
     """The notebooks take minutes each. Left to the end, they would leave all cores but one idle."""
-    items.sort(key=lambda item: item.path.name != "test_notebooks.py")
+    items.sort(key=lambda item: item.path.name not in ("test_browser.py", "test_notebooks.py"))
 
 
 @pytest.fixture(autouse=True)

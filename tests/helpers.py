@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -130,10 +129,14 @@ def python(code, *arguments, **options):
     return done.stdout
 
 
-def nbval(source, folder):
+def nbval(source, folder, times=1):
+    """Runs a notebook from top to bottom, so many times in one kernel."""
+    notebook = json.loads(source.read_text())
+    cells = enumerate(notebook["cells"] * times)
+    notebook["cells"] = [cell | {"id": str(number)} for number, cell in cells]
+    (copy := Path(folder, f"checked_{source.name}")).write_text(json.dumps(notebook))
     options = ["--nbval-lax", "--nbval-current-env", "--nbval-cell-timeout=1200"]
-    command = [sys.executable, "-m", "pytest", *options, shutil.copy(source, folder)]
-    subprocess.run(command, check=True, cwd=folder)
+    subprocess.run([sys.executable, "-m", "pytest", *options, copy], check=True, cwd=folder)
 
 
 @contextmanager

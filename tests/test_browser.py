@@ -1,22 +1,29 @@
 """The notebooks as a user meets them: `tunebook lab` in Chromium."""
 
+import json
 import os
 import re
 import shutil
+import subprocess
+import sys
+import urllib.request
 from contextlib import suppress
 
 import nbformat
+import numpy as np
 import pytest
+from PIL import Image
 from playwright.sync_api import Error, expect, sync_playwright
 
 import tunebook as tb
-from tests.helpers import TUNEBOOK, save_photos, serving, until
+from tests.helpers import ROOT, TUNEBOOK, nbval, save_photos, serving, until
 from tests.music import heard, listed
 from tunebook.midi import Composer
 from tunebook.views.style import png
 
 pytestmark = pytest.mark.slow
 PATIENCE = 90_000  # milliseconds
+QUICKSTART = ROOT / "notebooks/01_quickstart.ipynb"
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 
 
@@ -52,7 +59,22 @@ def run_menu(page, entry="Run All Cells"):
     page.get_by_text(entry, exact=True).click()
 
 
-def test_the_curve_grows_and_stop_and_resume_work(lab, page, tmp_path):
+def stop_kernels(lab):
+    """A dashboard would go on drawing for nobody, on the core that trains."""
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    for kernel in json.load(direct.open(lab.replace("?", "api/kernels?"))):
+        address = lab.replace("?", f"api/kernels/{kernel['id']}?")
+        direct.open(urllib.request.Request(address, method="DELETE")).close()
+
+
+def distances(samples, photos):
+    """From each sample to the nearest photo: root mean square, in levels out of 255."""
+    gaps = samples[:, None].astype(float) - photos[None]
+    return np.sqrt(np.square(gaps).mean(axis=(2, 3, 4))).min(axis=1)
+
+
+def test_the_quickstart_stops_resumes_teaches_the_corgi_and_renders(lab, page, tmp_path):
+    """The run takes minutes, so the browser, nbval and the demo share one."""
     page.goto(lab)
     expect(page.locator(".jp-OutputArea img").nth(1)).to_be_visible()  # before anything has run
     run_menu(page)
@@ -91,6 +113,19 @@ def test_the_curve_grows_and_stop_and_resume_work(lab, page, tmp_path):
     cell.press("Control+Enter")
     expect(page.get_by_text("answer 42")).to_be_visible()
     assert run.status.state == "running"
+    page.context.browser.close()
+    stop_kernels(lab)
+
+    nbval(QUICKSTART, tmp_path / "lab")
+    assert run.fixed_loss()[150] < 0.6 * run.fixed_loss()[0]
+    photos = np.stack([Image.open(f).resize((32, 32)) for f in (ROOT / "data/corgi").iterdir()])
+    assert distances(run.samples(150), photos).mean() < distances(run.samples(0), photos).mean() / 2
+
+    render = [sys.executable, ROOT / "tools/render.py", QUICKSTART, tmp_path / "lab"]
+    subprocess.run(render, check=True)
+    demo = (tmp_path / "lab/01_quickstart.html").read_text()
+    assert demo.count("data:image/png;base64") >= 4
+    assert not re.search(r"<script|src=\"http", demo)
 
 
 def test_what_is_typed_in_the_form_is_trained(lab, page, tmp_path):
@@ -212,7 +247,7 @@ def test_the_instruments_answer_clicks_in_a_narrow_dark_window(lab, page, config
     assert page.locator(".jp-OutputArea .widget-box").evaluate_all(too_wide) == 0
 
 
-def test_clips_play_before_and_after_bucketing_and_in_a_report(lab, page, tmp_path):
+def test_the_video_notebook_plays_its_clips_exports_and_runs_again(lab, page, tmp_path):
     page.set_viewport_size({"width": 1100, "height": 9000})
     page.goto(lab.replace("?", "lab/tree/05_video.ipynb?"))
     cells = page.locator(".jp-NotebookPanel:not(.lm-mod-hidden) .jp-CodeCell")
@@ -232,8 +267,16 @@ def test_clips_play_before_and_after_bucketing_and_in_a_report(lab, page, tmp_pa
     expect(page.locator(".tunebook-status")).to_contain_text("finished", timeout=3 * PATIENCE)
     for cell in (cells.nth(5), cells.nth(6)):  # the dashboard's sample, and a batch
         until(lambda cell=cell: playing(cell))
-    page.goto(tb.Run(tmp_path / "lab/runs/bunny").report(tmp_path / "report.html").as_uri())
+    until(lambda: list(tmp_path.glob("lab/adapters/bunny/*.safetensors")))
+    page.goto(
+        (run := tb.Run(tmp_path / "lab/runs/bunny")).report(tmp_path / "report.html").as_uri()
+    )
     until(lambda: playing(page) == [[288, 160, "1.4"]])
+    page.context.browser.close()
+
+    nbval(ROOT / "notebooks/05_video.ipynb", tmp_path / "lab")
+    assert run.samples().shape == (1, 33, 160, 288, 3)
+    assert tb.load_adapter(tmp_path / "lab/adapters/bunny").family == "ltx"
 
 
 def test_a_typed_prompt_plays_and_downloads(lab, page, rehearse, tmp_path):

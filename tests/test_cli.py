@@ -63,3 +63,13 @@ def test_a_quantised_run_is_finished_at_full_precision(tune, stopped_at, capsys)
     assert "quantize was 4 and is None" in capsys.readouterr().err
     assert main(["resume", str(run.folder), "--quantize", "8", "--steps", "5"]) == 0
     assert (run.config.quantize, run.status.step) == (8, 5)
+
+
+def test_control_characters_in_names_never_reach_the_terminal(configure, photos, tmp_path, capsys):
+    run = tb.fit(configure("r\x1b[2J", steps=1))
+    (photos / "x\x1b[2J\x9b\ny.png").touch()
+    assert main(["check", str(photos)]) == main(["resume", str(run.folder), "--steps", "2"]) == 1
+    assert main(["export", str(run.folder), str(tmp_path / "o\x1b")]) == 0
+    printed = "".join(capsys.readouterr()) + repr(run)
+    assert "x\\x1b[2J\\x9b\\ny.png: is empty" in printed
+    assert not {"\x1b", "\x9b"} & set(printed)

@@ -39,9 +39,12 @@ print(run.batch(6).step)
 
 def test_the_docs_list_every_public_name_and_config_key():
     api, keys = ((ROOT / "docs" / page).read_text() for page in ("api.md", "config.md"))
-    assert [name for name in tb.__all__ + tb.views.__all__ if f".{name}" not in api] == []
-    assert [name for name in tb.explore.__all__ if f"explore.{name}(" not in api] == []
-    assert [name for name in dir(tb.Run) if name[0] != "_" and f"run.{name}" not in api] == []
+    public = {f"tb.{name}" for name in tb.__all__} | {
+        f"tb.views.{name}" for name in tb.views.__all__
+    }
+    public |= {f"tb.explore.{name}" for name in tb.explore.__all__}
+    public |= {f"run.{name}" for name in [*dir(tb.Run), "folder"] if name[0] != "_"}
+    assert set(re.findall(r"`(?:await )?((?:tb(?:\.views|\.explore)?|run)\.\w+)", api)) == public
     page = (ROOT / "docs/midi.md").read_text()
     assert [name for name in midi.__all__ if f"`{name}" not in page] == []
     page = (ROOT / "docs/keras.md").read_text()
@@ -56,6 +59,22 @@ def test_a_sample_is_copied_once_with_its_credit(tmp_path, monkeypatch):
     assert "unsplash.com/@alvannee" in (tmp_path / "data/README.md").read_text()
     with pytest.raises(tb.TunebookError, match="nearest valid names are corgi"):
         tb.sample_data("corgy")
+
+
+def test_a_sample_whose_copy_failed_is_copied_again(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    fsync, room = os.fsync, iter(range(6))
+
+    def filling(descriptor):
+        if next(room, None) is None:
+            raise OSError(28, "No space left on device")
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", filling)
+    with pytest.raises(tb.TunebookError, match="No space left"):
+        tb.sample_data("corgi")
+    monkeypatch.setattr(os, "fsync", fsync)
+    assert len(tb.check(tb.sample_data("corgi")).items) == 5
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """The report, the DataFrame and the TensorBoard mirror."""
 
 import io
+import itertools
 import shutil
 from html.parser import HTMLParser
 
@@ -12,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import tunebook as tb
 from tests.helpers import save_photo, until
 from tunebook.cli import main
+from tunebook.store import checkpoints
 
 AWKWARD = r'=1+1 <script>alert("$\frac$")</script>'
 
@@ -98,3 +100,21 @@ def test_the_mirror_keeps_up_with_a_live_run(configure, at_step, tmp_path):
     board = EventAccumulator(str(tmp_path / "logs/run"))
     until(lambda: 6 in mirrored(board, "loss"), 30)
     assert [event.step for event in board.Scalars("loss")] == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize("listings", [1, 2, 3, 5])
+def test_a_report_goes_on_while_a_live_run_prunes(configure, tmp_path, monkeypatch, listings):
+    """After every so many looks at the folder, a newer checkpoint takes the place of the last."""
+    run = tb.fit(configure(steps=1, preview_every=0))
+    listing, looks = checkpoints.listing, itertools.count(1)
+
+    def pruning(folder):
+        found = listing(folder)
+        if next(looks) % (listings + 1) == 0:
+            ((step, path),) = found.items()
+            path.rename(checkpoints.path_of(folder, step + 1))
+        return found
+
+    monkeypatch.setattr(checkpoints, "listing", pruning)
+    assert "<h2>Settings</h2>" in run.report(tmp_path / "report.html").read_text()
+    assert all(run.adapter().alphas for _ in range(listings + 1))

@@ -29,6 +29,10 @@ def show_progress(folder: Path, done: threading.Event) -> None:
                 tb.Run(record.parent).wait()
 
 
+def logs(folder: Path) -> dict[Path, int]:
+    return {path: path.stat().st_size for path in folder.glob("runs/**/metrics.jsonl")}
+
+
 def without_widgets(notebook: NotebookNode) -> NotebookNode:
     """A widget is dead once its kernel is, and hides the still picture that comes with it."""
     for cell in notebook.cells:
@@ -64,10 +68,13 @@ def main() -> None:
     print(f"Running {args.notebook} in {args.folder}", flush=True)
     done = threading.Event()
     threading.Thread(target=show_progress, args=(args.folder, done), daemon=True).start()
-    execute(args.notebook, args.folder)
+    before = logs(args.folder)
+    notebook = execute(args.notebook, args.folder)
     done.set()
     # A dashboard's still picture dates from when its cell ran. The second time, the run is whole.
-    notebook = without_widgets(execute(args.notebook, args.folder))
+    if logs(args.folder) != before:
+        notebook = execute(args.notebook, args.folder)
+    notebook = without_widgets(notebook)
 
     nbformat.write(notebook, args.folder / args.notebook.name)
     html = args.folder / args.notebook.with_suffix(".html").name

@@ -12,7 +12,11 @@ from tunebook.adapters import layout
 from tunebook.adapters.diff import effective_rank, singular_values
 from tunebook.cli import main
 
-Q, CONV, WIDE = "mid_block.attentions.0.to_q", "up_blocks.2.resnets.0.conv1", "up_blocks.10.attentions.0.proj_in"
+Q, CONV, WIDE = (
+    "mid_block.attentions.0.to_q",
+    "up_blocks.2.resnets.0.conv1",
+    "up_blocks.10.attentions.0.proj_in",
+)
 ONLY_A, ONLY_B = "down_blocks.0.resnets.0.conv_shortcut", "down_blocks.1.attentions.0.to_k"
 FIRST = {
     Q: (24, 16, 4, 2),

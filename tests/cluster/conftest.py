@@ -52,11 +52,8 @@ def keras(request):
 
 
 def hiding(folder):
-    """The start of a command that sees the folder empty, if the system allows that."""
-    script = ["sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', str(folder)]
-    command = ["unshare", "--mount", *script]
-    is_allowed = sys.platform == "linux" and not subprocess.run([*command, "true"]).returncode
-    return command if is_allowed else []
+    """The start of a command that sees the folder empty. tools/offline gives the right to mount."""
+    return ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', str(folder)]
 
 
 @pytest.fixture(scope="session")
@@ -66,12 +63,13 @@ def cluster(tmp_path_factory):
 
     private, hooks = tmp_path_factory.mktemp("private"), tmp_path_factory.mktemp("hooks")
     (hooks / "sitecustomize.py").write_text(POISON)
-    address, apart = tb.start_ray(1), hiding(private)
-    command = [*apart, sys.executable, "-c", JOIN, address]
+    subprocess.run([*hiding(private), "true"], check=True)
+    address = tb.start_ray(1)
+    command = [*hiding(private), sys.executable, "-c", JOIN, address]
     environment = os.environ | {"PYTHONPATH": str(hooks)}
     try:
         with subprocess.Popen(command, stdin=subprocess.PIPE, env=environment):
             until(lambda: ray.cluster_resources().get("CPU") == 2)
-            yield SimpleNamespace(address=address, private=private if apart else None)
+            yield SimpleNamespace(address=address, private=private)
     finally:
         ray.shutdown()

@@ -68,8 +68,6 @@ def test_an_exception_in_one_worker_reaches_the_notebook(cluster, configure, tmp
 
 
 def test_a_folder_that_a_node_cannot_see_is_named(cluster, configure):
-    if not cluster.private:
-        pytest.skip("this system allows no mount namespace")
     config = configure(out=cluster.private / "run", workers=2, ray_address=cluster.address)
     with pytest.raises(tb.TunebookError, match="`out` must be on a filesystem"):
         tb.fit(config, progress=False)
@@ -80,8 +78,6 @@ def test_a_cache_that_a_node_cannot_see_is_not_used(
 ):
     from tunebook.launch import nodes
 
-    if not cluster.private:
-        pytest.skip("this system allows no mount namespace")
     config = configure(workers=2)
     assert nodes.shared_cache(config, ray.nodes(), tmp_path) == cache
     monkeypatch.setenv("TUNEBOOK_CACHE", str(cluster.private / "cache"))

@@ -237,3 +237,21 @@ model.fit(np.ones((2, 1)), np.ones(2), callbacks=callbacks, verbose=0)
 print(tb.Run(sys.argv[1]).status.state)
 """
     assert python(code, tmp_path) == "finished\n"
+
+
+def test_what_a_later_callback_changes_is_in_the_checkpoint(keras, tmp_path):
+    def train(out, *more):
+        cut = keras.callbacks.ReduceLROnPlateau("loss", factor=0.1, patience=1, min_delta=1e6)
+        decay = keras.callbacks.LearningRateScheduler(lambda _, rate: float(rate) * 0.9)
+        callbacks = [decay, ReportCheckpointCallback(out=out), cut, *more]
+        fit(build(keras), out, 3, callbacks=callbacks)
+        return tb.Run(out).metrics()["learning_rate"]
+
+    def crash(epoch, logs):
+        if epoch == 2:
+            raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        train(tmp_path / "run", keras.callbacks.LambdaCallback(on_epoch_begin=crash))
+    until(lambda: not tb.Run(tmp_path / "run").status.alive)
+    assert train(tmp_path / "run")[::4] == pytest.approx([0.045, 0.0405, 0.003645])

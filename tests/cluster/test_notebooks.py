@@ -3,8 +3,7 @@ from tests.helpers import ROOT, nbval
 
 
 def test_the_scale_out_notebook_loses_its_first_worker_and_runs_again(tmp_path):
-    for _ in range(2):
-        nbval(ROOT / "notebooks/07_scale_out.ipynb", tmp_path)
+    nbval(ROOT / "notebooks/07_scale_out.ipynb", tmp_path, times=2)
     run = tb.Run(tmp_path / "runs/two-workers")
     assert "A worker was lost" in run.status.message
     assert run.metrics()["step"].tolist() == list(range(1, 51))

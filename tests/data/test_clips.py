@@ -343,3 +343,15 @@ def test_only_what_a_window_needs_is_decoded_and_kept(monkeypatch, plain, tmp_pa
     decoded.clear()
     apart = frames.read(clip, [10, 910], (160, 90))
     assert (len(decoded), np.array_equal(*apart)) == (22, True)
+
+
+@pytest.mark.parametrize("second", ["64x128", "256x64", "64x32"])
+def test_a_clip_whose_shape_changes_midway_is_not_stretched(tmp_path, second):
+    square = "drawbox=x=(iw-16)/2:y=(ih-16)/2:w=16:h=16:c=white:t=fill"
+    for size in ("128x64", second):
+        source = ["-f", "lavfi", "-i", f"color=black:s={size}:r=8:d=1"]
+        ffmpeg(*source, "-vf", square, "-c:v", "libvpx", tmp_path / f"{size}.webm")
+    (tmp_path / "list.txt").write_text(f"file 128x64.webm\nfile {second}.webm\n")
+    ffmpeg("-f", "concat", "-i", tmp_path / "list.txt", "-c", "copy", tmp_path / "a.webm")
+    for lit in every_frame(tmp_path / "a.webm")[[0, -1], ..., 0] > 128:
+        assert 16 <= lit.any(0).sum() == pytest.approx(lit.any(1).sum(), abs=1)

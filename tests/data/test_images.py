@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 import pillow_heif
 import pytest
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, PngImagePlugin
 
 import tunebook as tb
 from tests.helpers import ROOT
@@ -168,3 +168,38 @@ def test_heic_without_its_decoder_names_the_extra(tmp_path, monkeypatch):
 def test_the_crop_is_the_centre_square_and_is_not_stretched():
     stripes = np.array([[RED, GREEN, BLUE]], np.uint8).repeat(90, 0).repeat(90, 1)
     assert (images.crop(Image.fromarray(stripes), (16, 16))[:, 3:-3] == GREEN).all()
+
+
+def test_megabytes_of_text_in_a_png_are_no_damage(tmp_path):
+    notes = PngImagePlugin.PngInfo()
+    notes.add_itxt("XML:com.adobe.xmp", "<edit>crop</edit>" * 300_000, zip=True)
+    notes.add_text("workflow", "node " * 1_000_000, zip=True)
+    Image.fromarray(UPRIGHT).save(tmp_path / "a.png", pnginfo=notes)
+    assert_upright(shown(tmp_path / "a.png"))
+
+
+def test_an_mpo_is_its_first_picture(tmp_path):
+    other = [Image.fromarray(STORED[3])]
+    Image.fromarray(UPRIGHT).save(tmp_path / "a.mpo", save_all=True, append_images=other)
+    assert_upright(shown(tmp_path / "a.mpo"))
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_jpeg_may_lack_its_end_marker_and_no_more(tmp_path, progressive):
+    Image.open(ROOT / "data/corgi/00.jpg").save(file := tmp_path / "a.jpg", progressive=progressive)
+    whole, expected = file.read_bytes(), shown(file)
+    file.write_bytes(whole[:-2])
+    assert np.array_equal(shown(file), expected)
+    for cut in (40, 400, len(whole) // 2):
+        file.write_bytes(whole[:-cut])
+        assert "cut short" in tb.check(tmp_path).problems[0].message
+
+
+def test_a_large_picture_is_thinned_out_where_a_small_one_is_enough(tmp_path, monkeypatch):
+    monkeypatch.setattr(images, "_LARGE", 1000)
+    large = Image.fromarray(UPRIGHT).convert("RGBA").resize((3072, 2048), Image.Resampling.NEAREST)
+    large.save(file := tmp_path / "a.png", compress_level=1)
+    small, size = images.decode(file.read_bytes(), at_least=64)
+    assert (small.size, size) == ((1536, 1024), (3072, 2048))
+    assert_upright(np.asarray(small)[::32, ::32].astype(int))
+    assert images.decode(file.read_bytes())[0].size == size

@@ -1,17 +1,29 @@
 """The central promise: no kill, at any moment, changes a bit of the result."""
 
+import multiprocessing
 import os
 import random
 import resource
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 
 import tunebook as tb
 from tests.helpers import TUNEBOOK, assert_same_bits, logged_steps, members, save_config, until
+from tunebook.cli import main
 from tunebook.store import checkpoints
+
+
+def command(*arguments):
+    """Starts `tunebook` in a new process, from one that has imported the frameworks already."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.conftest", "tunebook.cli", "tunebook.models.ddpm"])
+    process = context.Process(target=main, args=[list(map(str, arguments))])
+    process.start()
+    return process
 
 
 def freeze_during_a_save(process, folder):
@@ -20,13 +32,13 @@ def freeze_during_a_save(process, folder):
     def saving():
         return any((folder / "_checkpoints").glob("*.partial"))
 
-    while process.poll() is None:
+    while process.is_alive():
         if saving():
-            process.send_signal(signal.SIGSTOP)
-            os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+            os.kill(process.pid, signal.SIGSTOP)
+            until(lambda: ") T " in Path(f"/proc/{process.pid}/stat").read_text())
             if saving():
                 return
-            process.send_signal(signal.SIGCONT)
+            os.kill(process.pid, signal.SIGCONT)
     pytest.fail("the run ended before a save was caught")
 
 
@@ -43,17 +55,18 @@ def test_sigkill_at_random_moments_and_during_saves(configure, tmp_path):
         reached = logged_steps(config.out)
         by_folder = reached and chance.random() < 0.5
         arguments = ["resume", config.out] if by_folder else ["train", file]
-        with subprocess.Popen([*TUNEBOOK, *arguments]) as process:
-            try:
-                until((config.out / "status.json").exists)
-                if moment != "loading":
-                    until(lambda reached=reached: logged_steps(config.out) > reached)
-                time.sleep(chance.uniform(0, 0.3))
-                if moment == "save":
-                    freeze_during_a_save(process, config.out)
-            finally:
-                process.kill()
-        assert process.returncode == -signal.SIGKILL
+        process = command(*arguments)
+        try:
+            until((config.out / "status.json").exists)
+            if moment != "loading":
+                until(lambda reached=reached: logged_steps(config.out) > reached)
+            time.sleep(chance.uniform(0, 0.3))
+            if moment == "save":
+                freeze_during_a_save(process, config.out)
+        finally:
+            process.kill()
+            process.join()
+        assert process.exitcode == -signal.SIGKILL
         run = tb.Run(config.out)
         assert run.status.state == "killed"
         assert all(checkpoints.read(path).step == step for step, path in run.checkpoints().items())

@@ -174,3 +174,8 @@ def test_a_note_sounds_at_its_pitch_and_time():
         True,
     )
     assert 0.1 < np.abs(samples).max() <= 1
+
+
+@pytest.mark.parametrize("event", [b"\xb1\x07\xc8", b"\xe1\xff\x90", b"\xd1\xf0", b"\xa1\x40\x80"])
+def test_a_data_byte_over_127_in_an_event_that_is_not_used_is_read(event):
+    assert listed(files.parse(with_events(b"\0" + event))) == listed(files.parse(PLAIN))

@@ -1,5 +1,6 @@
 """Each figure shows the run's own numbers."""
 
+import re
 import shutil
 
 import numpy as np
@@ -127,15 +128,31 @@ def test_a_stored_run_shows_in_every_view_without_its_data(stored, tmp_path):
     for plot in plots:
         figure = plot(str(run.folder))
         assert any(axes.images or axes.lines or axes.collections for axes in figure.axes), plot
-        assert "yet" not in words(figure)
+        assert not re.search("No .* yet|Nothing matches|cannot read", words(figure))
+    drawn = [line.get_ydata().tolist() for axes in V.plot_loss(run).axes for line in axes.lines]
+    assert run.metrics()["loss"].tolist() in drawn
+    assert list(run.fixed_loss().values()) in drawn
+    if V.plot_diff in plots:
+        adapter = run.adapter()
+        norm = np.linalg.norm([np.linalg.norm(update(adapter, layer)) for layer in adapter.alphas])
+        assert f"norm {norm:.3g} over {len(adapter.alphas)} layers" in words(V.plot_diff(run))
 
 
 def test_a_run_with_no_steps_shows_in_every_view(configure):
     with pytest.raises(tb.TunebookError):
         tb.fit(configure(targets=["nothing"]))
     run = tb.Run(configure().out)
-    assert all(words(plot(run)) for plot in OF_A_RUN)
-    assert words(V.plot_training(run, log=True))
+    said = {
+        V.plot_dataset: "4.png",
+        V.plot_ranking: "No steps yet",
+        V.plot_checkpoints: "No samples yet",
+        V.plot_drift: "No checkpoints yet",
+        V.plot_runs: "failed",
+    }
+    assert [plot for plot, text in said.items() if text not in words(plot(run))] == []
+    for figure in (V.plot_training(run), V.plot_training(run, log=True)):
+        assert "step" in words(figure)
+        assert not any(len(line.get_ydata()) for axes in figure.axes for line in axes.lines)
     assert (len(run.dataframe()), run.ranking()) == (0, [])
 
 

@@ -3,10 +3,9 @@ import pytest
 from matplotlib.text import Text
 
 import tunebook as tb
-from tests.helpers import save_photo
+from tests.helpers import save_photo, words
 from tunebook.analysis.curves import decimate, smoothed
 from tunebook.views.pictures import findings_figure
-from tunebook.views.style import png
 from tunebook.views.summary import duration, summary_figure
 
 AWKWARD = r"<b>$\frac$ =1+1"  # markup, mathematics that does not parse, and a formula
@@ -67,14 +66,15 @@ def test_names_and_captions_stay_text(configure, tmp_path):
     (folder / "<script>.txt").write_text("orphan")
     report = tb.check(folder)
     for figure in (tb.views.plot_batch(run, 1), findings_figure(report)):
-        assert png(figure).startswith(b"\x89PNG")
-        assert any(AWKWARD in text.get_text() for text in figure.findobj(Text))
-    assert png(summary_figure(run)).startswith(b"\x89PNG")
+        (caption,) = (text for text in figure.findobj(Text) if AWKWARD in text.get_text())
+        assert not caption.get_parse_math()
+        assert "<i>$^$.png" in words(figure)  # which draws it, and would fail on the mathematics
+    assert "$^$ run: finished, step 1 of 1" in words(summary_figure(run))
     assert "&lt;script&gt;.txt" in report._repr_html_()
 
 
 @pytest.mark.parametrize(
-    ("seconds", "words"), [(9.6, "10 s"), (119.7, "2 min 0 s"), (7380, "2 h 3 min")]
+    ("seconds", "said"), [(9.6, "10 s"), (119.7, "2 min 0 s"), (7380, "2 h 3 min")]
 )
-def test_durations(seconds, words):
-    assert duration(seconds) == words
+def test_durations(seconds, said):
+    assert duration(seconds) == said

@@ -1,4 +1,5 @@
 import shutil
+import threading
 
 import pytest
 
@@ -119,3 +120,14 @@ def test_a_sliders_range_and_value_reach_the_browser_together(monkeypatch):
     monkeypatch.setattr(picker.slider, "_send", lambda message, **_: sent.append(message["state"]))
     picker.choose([1, 2, 3])
     assert sent == [{"min": 1, "max": 3, "value": 3}]
+
+
+def test_idle_dashboards_keep_no_thread_and_old_ones_no_widgets(configure, display, monkeypatch):
+    monkeypatch.setattr("tunebook.run._MOST_DASHBOARDS", 2)
+    run = tb.fit(configure(steps=1, preview_every=0))
+    copies = [tb.Run(shutil.copytree(run.folder, f"{run.folder}{n}")) for n in range(3)]
+    first, *_, last = map(display, copies)
+    until(lambda: "tunebook-feed" not in {thread.name for thread in threading.enumerate()}, 20)
+    assert (first.comm, first.loss.image.comm, len(_dashboards)) == (None, None, 2)
+    tb.resume(copies[-1], steps=2)
+    assert until(lambda: "step 2 of 2" in last.headline.value, 20)

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tunebook as tb
 from tunebook.models import parts
 from tunebook.views.plan import plan_figure
-from tunebook.views.style import png
 
 
 @pytest.fixture
@@ -84,4 +84,9 @@ def test_samples_are_labelled_by_prompt_and_a_row_never_mixes_two(tune):
     assert [label.get_text() for label in axes.get_xticklabels()] == ["step 6", "step 8"]
     figure = tb.views.plot_batch(run, 1)
     assert "noised latent" in figure.get_suptitle()
-    assert png(figure)
+    drawn, batch = (
+        [image.get_array() for axes in figure.axes for image in axes.images],
+        run.batch(1),
+    )
+    assert all(any(np.array_equal(each, pixels) for each in drawn) for pixels in batch.pixels)
+    assert sum(each.shape[:2] == batch.noised.shape[2:] for each in drawn) == len(batch.paths)
