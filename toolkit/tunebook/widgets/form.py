@@ -28,6 +28,7 @@ _FIELDS = {
     "model": ("Model", "a hub name or a folder; type to see some"),
     "data": ("Folder of pictures", ""),
     "prompt": ("Prompt", "for pictures with no caption"),
+    "trigger": ("Trigger word", "none: captions stay as they are"),
     "class_prompt": ("Class prompt", "none: no prior preservation"),
     "steps": ("Steps", "the model's default"),
     "resolution": ("Resolution", "the model's own"),
