@@ -2,18 +2,19 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 READY := .venv/.ready
+NEWEST := $(CURDIR)/build/newest
 # Jupyter starts the `python` that is first on the path.
 export PATH := $(BIN):$(PATH)
 # A test of a small model cannot use two cores, so each core gets tests of its own.
 PYTEST := OMP_NUM_THREADS=1 "$(BIN)/pytest" -n auto --maxprocesses=4 --dist=loadgroup
 
-.PHONY: setup demo lab test quick cluster lint gpu notebooks bench
+.PHONY: setup demo lab test quick cluster newest lint gpu notebooks bench
 
 setup: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	test -x "$(BIN)/python" || $(PYTHON) -m venv .venv
-	"$(BIN)/pip" install --quiet --constraint constraints.txt --editable ".[all,dev]"
+	"$(BIN)/pip" install --quiet --no-compile --constraint constraints.txt --editable ".[all,dev]"
 	touch $@
 
 # Train on the sample photos, and leave build/demo/01_quickstart.html.
@@ -35,6 +36,15 @@ cluster: $(READY)
 # The tests that need no browser or download, and little waiting.
 quick: $(READY)
 	$(PYTEST) -m "not slow"
+
+# What a new user gets: no pinned version, on the newest Python for which conda-forge has torch.
+newest:
+	rm -rf "$(NEWEST)"
+	micromamba create --quiet --yes --prefix "$(NEWEST)" --channel conda-forge python pip pytorch-cpu
+	"$(NEWEST)/bin/pip" install --quiet --no-compile ".[torch,heic,pandas]" mido pytest
+	OMP_NUM_THREADS=1 "$(NEWEST)/bin/pytest" -m "not slow" -k "not frames_match and not cut_short" \
+	  tests/data/test_captions.py tests/data/test_clips.py tests/data/test_images.py \
+	  tests/store/test_format_*.py
 
 lint: $(READY)
 	"$(BIN)/ruff" check .

@@ -35,7 +35,8 @@ def save_clip(path, seed=0, count=9, size=(64, 32), fps=24, times=None):
     frames = moving(seed, len(times) if times else count, size)
     with av.open(str(path), "w", format="matroska") as container:
         stream = container.add_stream("ffv1", Fraction(fps))
-        stream.width, stream.height, stream.pix_fmt = *size, "bgr0"
+        codec = stream.codec_context
+        codec.width, codec.height, codec.pix_fmt = *size, "bgr0"
         if times:
             stream.codec_context.time_base = Fraction(1, 1000)
         for number, pixels in enumerate(frames):

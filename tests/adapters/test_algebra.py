@@ -164,6 +164,7 @@ def test_the_commands(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     a, b = pair(5)
     tb.save_adapter(a, "a.safetensors", "kohya"), tb.save_adapter(b, "b", "peft")
+    assert capsys.readouterr().out == ""
 
     def command(line, status=0):
         assert main(line.split()) == status

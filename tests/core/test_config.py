@@ -1,4 +1,5 @@
 import json
+from contextlib import nullcontext
 from pathlib import Path
 
 import pydantic
@@ -16,7 +17,9 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, suffix, encoding):
     as_json = json.dumps(REQUIRED | {"prompt": "Zoë’s dog"}, ensure_ascii=False, indent=1)
     file = tmp_path / f"config.{suffix}"
     file.write_text(TOML if suffix == "toml" else as_json, encoding, newline="\r\n")
-    config = tb.Config.load(file)
+    shown = pytest.warns(tb.TunebookWarning, match="read as Windows-1252: .*Zoë’s dog")
+    with shown if encoding == "cp1252" else nullcontext():
+        config = tb.Config.load(file)
     assert (config.model, config.prompt) == ("google/ddpm-cifar10-32", "Zoë’s dog")
     assert (config.data, config.out) == (tmp_path / "photos", tmp_path / "runs/a")
 

@@ -130,7 +130,9 @@ def captions(folder):
 def test_prompts_go_with_videos_line_by_line(uncaptioned, form, encoding):
     for name, text in zip(("videos.txt", "Prompts.txt"), LISTS[form], strict=True):
         (uncaptioned / name).write_bytes(text.encode(encoding))
-    assert captions(uncaptioned) == (["one", "it’s two", "three"], [])
+    read, problems = captions(uncaptioned)
+    assert read == ["one", "it’s two", "three"]
+    assert ["as Windows-1252" in each for each in problems] == [True] * 2 * (encoding == "cp1252")
 
 
 @pytest.mark.parametrize(

@@ -144,7 +144,7 @@ def test_workers_all_take_the_most_frugal_choice(flux):
     tb.fit(config)
     frugal = {"chosen": {"micro_batch_size": 1, "checkpointed_blocks": 2}}
     team = Team(0, 2, lambda own: [own, frugal if isinstance(own, dict) else own])
-    settings = local._assemble(config.out, team, None)[0].settings
+    settings = local._assemble(config.out, team, None, print)[0].settings
     assert (settings.slice_size, settings.checkpointed_blocks) == (1, 2)
 
 

@@ -122,7 +122,6 @@ def test_the_background_process_is_a_new_program_and_nobodys_child(tmp_path, mon
 
 def test_a_log_file_gets_few_redraws(monkeypatch):
     monkeypatch.setattr(sys, "stderr", log := io.StringIO())
-    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
     with progress_bar(0, 5, "run", shown=True) as show:
         for step in range(1, 6):
             time.sleep(0.11)

@@ -1,6 +1,7 @@
 """Each text-to-image family against diffusers and peft."""
 
 import shutil
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from tunebook.models.objectives import Flow
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_losses_and_gradients_match_a_plain_loop(tune, family):
-    run = tb.fit(tune(family, alpha=3, guidance=2.5, steps=5))
+    run = tb.fit(tune(family, alpha=3, guidance=2.5 if family == "flux-dev" else 1, steps=5))
     assert len({run.batch(step).pixels.shape for step in range(1, 6)}) == 2, "both buckets"
     stock.assert_matches_a_plain_loop(run)
 
@@ -77,7 +78,9 @@ def test_previews_match_the_stock_pipeline(tune, family, tmp_path):
 def test_previews_follow_the_models_own_options(tune, stand_in, tmp_path, family, file, changes):
     model = shutil.copytree(stand_in(family), tmp_path / "variant")
     edit_json(model / file, **changes)
-    run = tb.fit(tune(family, model=model, steps=1, preview_every=1, preview_guidance=3))
+    idle = pytest.warns(tb.TunebookWarning, match="this model draws without guidance")
+    with idle if "is_distilled" in changes else nullcontext():
+        run = tb.fit(tune(family, model=model, steps=1, preview_every=1, preview_guidance=3))
     theirs = stock.draw(stock.load(model), "caption 0", 0, (32, 32), 2, 3)
     assert np.abs(run.samples(0)[0] - theirs).max() < 0.6
 

@@ -29,7 +29,7 @@ def test_one_process_resumes_two_workers_to_where_they_went(stored, tmp_path):
 
 def test_a_resume_says_that_its_layers_were_pefts(stored):
     with pytest.warns(tb.TunebookWarning, match="the LoRA code was peft's and is Tunebook's"):
-        tb.resume(stored / "run", steps=5, workers=1)
+        tb.resume(stored / "run", steps=5, workers=1, shard=False)
 
 
 def test_a_keras_run_shows_its_curves(stored, tmp_path):

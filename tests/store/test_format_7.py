@@ -1,5 +1,5 @@
-"""A float16 run on kohya's folders with a trigger, which format 7 stored. It must open and resume in
-every release: never regenerate it."""
+"""A float16 run on kohya's folders with a trigger, which format 7 stored. It must open and resume
+in every release: never regenerate it."""
 
 import shutil
 

@@ -129,7 +129,7 @@ def test_a_stored_run_shows_in_every_view_without_its_data(stored, tmp_path):
         figure = plot(str(run.folder))
         assert any(axes.images or axes.lines or axes.collections for axes in figure.axes), plot
         assert not re.search("No .* yet|Nothing matches|cannot read", words(figure))
-    drawn = [line.get_ydata().tolist() for axes in V.plot_loss(run).axes for line in axes.lines]
+    drawn = [list(line.get_ydata()) for axes in V.plot_loss(run).axes for line in axes.lines]
     assert run.metrics()["loss"].tolist() in drawn
     assert list(run.fixed_loss().values()) in drawn
     if V.plot_diff in plots:
@@ -152,7 +152,8 @@ def test_a_run_with_no_steps_shows_in_every_view(configure):
     assert [plot for plot, text in said.items() if text not in words(plot(run))] == []
     for figure in (V.plot_training(run), V.plot_training(run, log=True)):
         assert "step" in words(figure)
-        assert not any(len(line.get_ydata()) for axes in figure.axes for line in axes.lines)
+        drawn = [line for axes in figure.axes for line in axes.lines if len(line.get_ydata())]
+        assert [line.get_label() for line in drawn] == ["clipped to 1"]
     assert (len(run.dataframe()), run.ranking()) == (0, [])
 
 

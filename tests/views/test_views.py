@@ -66,8 +66,8 @@ def test_names_and_captions_stay_text(configure, tmp_path):
     (folder / "<script>.txt").write_text("orphan")
     report = tb.check(folder)
     for figure in (tb.views.plot_batch(run, 1), findings_figure(report)):
-        (caption,) = (text for text in figure.findobj(Text) if AWKWARD in text.get_text())
-        assert not caption.get_parse_math()
+        captions = [text for text in figure.findobj(Text) if AWKWARD in text.get_text()]
+        assert {caption.get_parse_math() for caption in captions} == {False}
         assert "<i>$^$.png" in words(figure)  # which draws it, and would fail on the mathematics
     assert "$^$ run: finished, step 1 of 1" in words(summary_figure(run))
     assert "&lt;script&gt;.txt" in report._repr_html_()

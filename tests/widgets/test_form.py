@@ -34,7 +34,7 @@ def test_it_starts_on_a_labelled_stand_in_and_one_field_switches_to_a_real_model
 
 def test_every_field_reaches_the_config(form, tmp_path):
     typed = {"model": "a/b", "data": "~", "prompt": "<b>", "class_prompt": "a dog", "steps": "70"}
-    typed |= {"resolution": "512", "quantize": 4, "out": "elsewhere"}
+    typed |= {"resolution": "512", "quantize": 4, "out": "elsewhere", "trigger": "sks"}
     for key, field in form._fields.items():
         field.value = typed[key]
     assert form.config == tb.Config(**typed, rank=2)

@@ -36,6 +36,11 @@ def show(text: object, file: TextIO | None = None) -> None:
     print(printable(str(text)), file=file, flush=True)
 
 
+def in_a_notebook() -> bool:
+    """Whether what is printed goes to a cell."""
+    return type(sys.stdout).__module__.startswith("ipykernel")
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

@@ -47,7 +47,7 @@ def probe(file: Path) -> Clip:
         with reading(file, MAX_BYTES) as source:
             if containers.is_cut_short(source, container.format.name):
                 raise ValueError(_CUT_SHORT)
-        if stream.width * stream.height > MAX_PIXELS:
+        if stream.codec_context.width * stream.codec_context.height > MAX_PIXELS:
             raise ValueError("is larger than the limit of 8K; scale it down")
         clip, seconds = _timeline(file, container, stream)
         pixel = float(stream.sample_aspect_ratio or 1)

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from tqdm.auto import tqdm
 
-from tunebook.core.errors import printable
+from tunebook.core.errors import in_a_notebook, printable
 from tunebook.store.status import Status
 
 
@@ -31,7 +31,7 @@ def progress_bar(
     with suppress(OSError):
         # No smoothing: previews and saves come in bursts, and the time left should include them.
         look = {"desc": printable(name), "unit": unit, "smoothing": 0, "disable": not shown}
-        if "ipykernel" not in sys.modules and not (sys.stderr and sys.stderr.isatty()):
+        if not in_a_notebook() and not (sys.stderr and sys.stderr.isatty()):
             look |= {"mininterval": 60, "maxinterval": 60}  # a log file keeps every redraw
         if steps is None:
             look |= {"bar_format": "{desc}: {elapsed}{postfix}", "leave": False}

@@ -4,6 +4,8 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -60,18 +62,16 @@ class Footprint:
 
         folder, after = latent.source.folder, {}
         texts = (parts.skeleton(folder, name) for name in parts.names(folder, "text_encoder"))
-        vae, pixels = parts.skeleton(folder, "vae"), "clips" if view.window else "pictures"
+        pixels = "clips" if view.window else "pictures"
         raw = max(views, key=lambda each: math.prod(each.bucket))
+        vae = partial(_vae, folder, (folder / "vae/config.json").read_bytes())
         before = {
             "encoding captions": Need(sum(_weights(_cast(each, dtype)) for each in texts), 0),
-            f"encoding {pixels}": Need(_weights(vae), _largest(vae, lambda: _encode(vae, raw))),
+            f"encoding {pixels}": vae(raw, decoding=False),
         }
         if settings.preview_every or (settings.class_prompt and not settings.class_data):
-            code = _encode(vae, View(settings.sample_size, window=settings.sample_window))
-            given = [code, *[code.new_zeros(1)] * vae.config.get("timestep_conditioning", 0)]
-            after["previews"] = Need(
-                held + _weights(vae), _largest(vae, lambda: vae.decode(*given))
-            )
+            need = vae(View(settings.sample_size, window=settings.sample_window), decoding=True)
+            after["previews"] = Need(held + need.weights, need.working)
         return cls(view.bucket, before, held, working, after)
 
     def training(self, examples: int, checkpointed: int) -> Need:
@@ -125,6 +125,17 @@ def _weights(model: Any, bits: int | None = None) -> int:
         else weight.nbytes
         for name, weight in model.named_parameters()
     )
+
+
+@lru_cache(16)
+def _vae(folder: Path, _config: bytes, view: View, decoding: bool) -> Need:
+    """This is remembered, since tracing Wan's takes seconds and a plan may try several settings."""
+    vae = parts.skeleton(folder, "vae")
+    if not decoding:
+        return Need(_weights(vae), _largest(vae, lambda: _encode(vae, view)))
+    code = _encode(vae, view)
+    given = [code, *[code.new_zeros(1)] * vae.config.get("timestep_conditioning", 0)]
+    return Need(_weights(vae), _largest(vae, lambda: vae.decode(*given)))
 
 
 def _encode(vae: Any, view: View) -> Any:

@@ -8,7 +8,7 @@ import safetensors
 from tunebook.adapters import names, peft_format, single_file
 from tunebook.adapters.adapter import Adapter
 from tunebook.adapters.recognise import PEFT
-from tunebook.core.errors import TunebookError, show, warn
+from tunebook.core.errors import TunebookError, in_a_notebook, show, warn
 from tunebook.store import atomic
 
 FORMATS = ("peft", "diffusers", "kohya", "comfyui")
@@ -56,7 +56,7 @@ def export(adapter: Adapter, out: Path, format: str | None) -> Path:
     for path, content in files.items():
         atomic.write(path, content)
     # A command's output is the path alone, and a notebook shows the error stream in red.
-    stream = sys.stdout if "ipykernel" in sys.modules else sys.stderr
+    stream = sys.stdout if in_a_notebook() else sys.stderr
     show(f"{out if format == 'peft' else marked}: loads with {readers}", stream)
     return out
 
