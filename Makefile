@@ -26,6 +26,7 @@ lab: $(READY)
 
 # Everything. Needs Chromium, ffmpeg, OpenBLAS and g++, and downloads two small models once.
 test: lint
+	"$(BIN)/python" tools/fetch_model.py
 	$(PYTEST)
 	$(MAKE) cluster
 

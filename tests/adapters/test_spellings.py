@@ -83,6 +83,11 @@ def clip(pipeline, prefix, **how):
     return tensors_of(named, **KOHYA | {"prefix": prefix} | how)
 
 
+def some_of_clip(pipeline, ends):
+    layers = clip(pipeline, "text_encoder.", ends=AB, flat=False, alpha=0)
+    return own(pipeline) | {key: each for key, each in layers.items() if re.search(ends, key)}
+
+
 def counted_through(pipeline):
     """The stand-in's UNet as the original code numbers it: one block and a sampler to a level."""
     places = {
@@ -131,6 +136,7 @@ def extracted(shapes, norm):
 def whole_head(_):
     tensors = extracted(WAN, "blocks.0.norm3")
     head = {"diff": torch.randn(W, W), "diff_b": torch.randn(W)}
+    tensors["diffusion_model.blocks.0.diff_m"] = torch.ones(1, 6, W)
     return tensors | {f"diffusion_model.head.head.{end}": each for end, each in head.items()}
 
 
@@ -138,9 +144,15 @@ SPELLINGS = {
     "sd15 diffusers": own,
     "sd15 early diffusers": early_diffusers,
     "sd15 kohya": lambda p: own(p, **KOHYA) | clip(p, "lora_te_"),
+    "sd15 with CLIP's q and v": lambda p: some_of_clip(p, "[qv]_proj"),
+    "sd15 with all of CLIP but out_proj": lambda p: some_of_clip(p, "[qkv]_proj|fc"),
     "sd15 FP8": lambda p: own(p, dtype=torch.float8_e4m3fn),
     "sdxl diffusers": own,
     "sdxl original": counted_through,
+    "sdxl with the text projection": lambda p: (
+        own(p, "attn", **KOHYA)
+        | tensors_of(layers_of(p.text_encoder_2), **KOHYA | {"prefix": "lora_te2_"})
+    ),
     "flux-dev diffusers": own,
     "flux-dev diffusers, double blocks": lambda p: own(p, r"^transformer_blocks"),
     "flux-dev with CLIP": lambda p: own(p) | clip(p, "text_encoder.", ends=AB, flat=False, alpha=0),
@@ -170,8 +182,9 @@ SPELLINGS = {
 
 
 def changes(pipeline, load):
-    """What loading adds to each weight and bias of the denoiser and the first text encoder."""
+    """What loading adds to each weight and bias of the denoiser and the text encoders."""
     models = {"denoiser": stock.denoiser(pipeline), "text": pipeline.text_encoder}
+    models |= {"text 2": second} if (second := pipeline.components.get("text_encoder_2")) else {}
     load()
     found = {}
     for part, model in models.items():
@@ -216,7 +229,7 @@ def test_diffusers_makes_the_same_change_from_the_source_and_from_each_export(
         out = tb.save_adapter(half, tmp_path / f"{format}.safetensors", format)
         assert_same(loaded(model, out), expected, 0.5)
         assert tb.diff(half, out).total.distance < 1e-4
-    if not any(part == "text" for part, *_ in expected):
+    if not any(part != "denoiser" for part, *_ in expected):
         pipeline, out = stock.load(model), tb.save_adapter(half, tmp_path / "peft", "peft")
         wrap = lambda: peft.PeftModel.from_pretrained(stock.denoiser(pipeline), out)  # noqa: E731
         assert_same(changes(pipeline, wrap), expected, 0.5)
@@ -257,10 +270,19 @@ QWEN = {f"transformer_blocks.{n}.attn.to_q": (16, 16) for n in (0, 59)}
         (tensors_of(HUNYUAN, **KOHYA), {}),
         (tensors_of(streams(ATTENTION), **KOHYA), {"ss_base_model_version": "hunyuan_video"}),
         (tensors_of(QWEN | {"transformer_blocks.0.img_mlp.net.2": (16, 64)}, **KOHYA), {}),
+        (tensors_of(streams(ATTENTION) | LAST_NORM, **COMFY), {}),
         (tensors_of({"layers.0.attention.to_q": (8, 8)}, **COMFY), {}),
         (tensors_of({"blocks.0.self_attn.q_proj": (8, 8)} | WAN, **COMFY), {}),
     ],
-    ids=["Hunyuan", "flat Hunyuan", "stated Hunyuan", "Qwen-Image", "Z-Image", "nearly Wan"],
+    ids=[
+        "Hunyuan",
+        "flat Hunyuan",
+        "stated Hunyuan",
+        "Qwen-Image",
+        "either FLUX",
+        "Z-Image",
+        "nearly Wan",
+    ],
 )
 def test_another_models_adapter_keeps_every_key_and_gets_no_family(
     tmp_path, tensors, notes, format
@@ -282,9 +304,50 @@ def test_names_that_many_models_share_are_given_no_family(tmp_path):
         tensors_of({"transformer_blocks.0.ff.net.2": (8, 32)}, "transformer."),
         tmp_path / "b.safetensors",
     )
-    assert {tb.load_adapter(tmp_path / f"{name}.safetensors").family for name in "ab"} == {None}
+    hunyuan_dit = tensors_of({"blocks.0.attn1.to_q": (1408, 1408)}, "transformer.")
+    save_file(hunyuan_dit, tmp_path / "c.safetensors")
+    assert {tb.load_adapter(tmp_path / f"{name}.safetensors").family for name in "abc"} == {None}
     with pytest.raises(tb.TunebookError, match="cannot be put back"):
         tb.save_adapter(source, tmp_path / "peft", "peft")
+
+
+def test_ltx_is_known_by_its_width_and_a_file_that_stays_as_it_was_says_so(tmp_path, capsys):
+    for width, prefix in ((2048, "diffusion_model."), (1152, "transformer.")):
+        layer = {"transformer_blocks.0.attn1.to_q": (width, width)}
+        save_file(tensors_of(layer, "transformer."), source := tmp_path / f"{width}.safetensors")
+        out = tb.save_adapter(tb.load_adapter(source), tmp_path / str(width), "comfyui")
+        assert all(key.startswith(prefix) for key in load_file(out / f"{width}.safetensors"))
+        assert ("ComfyUI is sure to read" in capsys.readouterr().err) == (width == 1152)
+
+
+def test_a_merge_of_two_spellings_is_written_in_one(stand_in, tmp_path):
+    pipeline = stock.load(model := stand_in("flux-dev"))
+    flat = KOHYA | {"prefix": "lora_transformer_"}
+    files = [tmp_path / "a.safetensors", tmp_path / "b.safetensors"]
+    save_file(own(pipeline, r"^transformer_blocks.0.attn"), files[0])
+    save_file(own(pipeline, r"^transformer_blocks.1.attn", **flat), files[1])
+    out = tb.save_adapter(tb.merge(files), tmp_path / "both.safetensors", "comfyui")
+    assert_same(loaded(model, out), loaded(model, files[0]) | loaded(model, files[1]))
+    save_file(tensors_of(HUNYUAN, **KOHYA), files[1])
+    with pytest.warns(tb.TunebookWarning, match="b.safetensors: is not for the same model"):
+        tb.merge(files)
+
+
+@pytest.mark.parametrize("notes", [{}, {"ss_base_model_version": "sd_v1"}])
+def test_a_checkpoints_name_does_not_hide_its_family(tmp_path, notes):
+    tensors = tensors_of({(layer := "mid_block.attentions.0.proj_in"): (8, 8)}, **KOHYA)
+    save_file(tensors, file := tmp_path / "a.safetensors", notes | {"base_model": "mochiMix"})
+    assert list(tb.load_adapter(file).alphas) == [layer]
+
+
+def test_pefts_keys_need_their_config_and_may_begin_with_text_encoder(tmp_path):
+    save_file(tensors_of(WAN, "base_model.model."), file := tmp_path / "adapter_model.safetensors")
+    with pytest.raises(tb.TunebookError, match="its scale is unknown"):
+        tb.load_adapter(file)
+    tensors = tensors_of({"text_encoder.layer.0.query": (8, 8)}, "base_model.model.")
+    save_file(tensors, file), (tmp_path / "adapter_config.json").write_text('{"lora_alpha": 4}')
+    out = tb.save_adapter(tb.scale(file, 2), tmp_path / "out")
+    assert load_file(out / file.name).keys() == tensors.keys()
 
 
 def gpt2():

@@ -34,7 +34,8 @@ def test_the_output_and_every_layers_gradient_agree_with_torch(tune, family):
     everything += ["add_v_proj", "proj", "net.2", "proj_mlp", "proj_out", "linear", "linear_1"]
     everything += ["linear_2", "x_embedder", "context_embedder"]
     # torch's exp differs in its last bit between CPU makers. A guidance of 3.5 makes that 1e-4.
-    run = tb.fit(tune(family, targets=everything, steps=2, guidance=0.5, alpha=3, max_grad_norm=0))
+    told = {"guidance": 0.5} if family == "flux-dev" else {}
+    run = tb.fit(tune(family, targets=everything, steps=2, alpha=3, max_grad_norm=0, **told))
     saved, found = checkpoints.newest(run.folder), {}
     for backend in ("torch", "mlx"):
         known = record.read(run.folder)

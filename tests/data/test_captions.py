@@ -52,6 +52,18 @@ def test_random_captions_are_read_rightly_in_unicode_and_in_windows_1252(tmp_pat
         assert bool(doubts) == (encoding == "cp1252" and not text.isascii())
 
 
+def test_each_row_is_read_as_its_own_editor_saved_it(tmp_path):
+    table = "file,text\né.jpg,a “big” dog\n".encode() + "b.jpg,café\n".encode("cp1252")
+    report = folder_with(tmp_path, ["é.jpg", "b.jpg"], {"metadata.csv": table})
+    assert captions(report, "cp1252") == {"é.jpg": "a “big” dog", "b.jpg": "café"}
+    assert '"b.jpg,café"' in report.problems[0].message
+
+
+def test_utf_16_whose_byte_order_cannot_be_told_is_shown(tmp_path):
+    report = folder_with(tmp_path, ["a.jpg"], {"a.txt": "一个女孩".encode("utf-16-le")})
+    assert f'as UTF-16: "{report.items[0].caption}"' in report.problems[0].message
+
+
 @pytest.mark.parametrize("name", ["a.txt", "metadata.csv", "prompts.txt"])
 @pytest.mark.parametrize(
     ("encoding", "text"),

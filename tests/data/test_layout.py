@@ -84,8 +84,11 @@ def test_the_loss_is_the_subjects_and_the_weighted_class_pictures(configure, koh
     assert run.metrics()["grad_norm"][0] == pytest.approx(float(norm), rel=1e-3)
 
 
-def test_the_config_counts_before_a_folders_name(configure, kohya):
+def test_the_config_counts_before_a_folders_name(configure, kohya, capsys):
     run = tb.fit(configure(data=kohya, batch_size=1, steps=3, repeats={"img": 1}, prompt="rex"))
+    for said in (capsys.readouterr().err, repr(tb.plan(run.config))):
+        assert "img/3_sks dog: 2 files" not in said
+        assert "model: holds kohya's own output" in said
     seen = {batch.paths[0][-5:]: batch.captions[0] for batch in batches(run)}
     assert seen == {"a.png": "rex", "b.png": "sks dog on grass", "c.png": "rex"}
 
@@ -98,12 +101,59 @@ def test_the_config_counts_before_a_folders_name(configure, kohya):
         ["12_25_2023"],
         ["1_front", "2_side", "3_back"],
         ["0_cat", "1_dog"],
+        ["100_PANA", "101_FUJI"],
     ],
 )
 def test_other_numbers_are_no_repeats(tmp_path, folders):
     report = tb.check(folder_of(tmp_path, *(f"{name}/a.png" for name in folders)))
     assert {(item.repeats, item.caption) for item in report.items} == {(1, None)}
     assert report.problems == []
+
+
+@pytest.mark.parametrize(
+    ("names", "roles"),
+    [
+        (["dog/img/5_sks/a", "dog/reg/1_dog/b", "dog/model/sample/c"], [5, "class"]),
+        (["class_images/1_dog/a", "img/1000_sks/b"], ["class", 1000]),
+        (["1_sks/a", "2_sks/b", "3_sks/c"], [1, 2, 3]),
+        (["img/05_sks/a", "reg/b"], [5, "class"]),
+    ],
+)
+def test_kohyas_folders_are_known_at_any_depth_and_by_their_company(
+    configure, tmp_path, names, roles
+):
+    folder = folder_of(tmp_path / "data", *(f"{name}.png" for name in names))
+    report = tb.check(folder)
+    assert ["class" if item.is_class else item.repeats for item in report.items] == roles
+    config = tb.fit(configure(data=folder, steps=1)).config
+    assert tb.fit(config).status.step == 1
+
+
+def test_kohyas_output_has_no_problems_and_may_be_held_out(configure, kohya):
+    (kohya / "model/sample/empty.png").touch(), (kohya / "model/prompt.txt").write_text("sks")
+    assert tb.check(kohya).problems == []
+    save_photo(kohya / "output/a.png", 77)
+    assert tb.fit(configure(data=kohya, held_out=kohya / "output", steps=1)).held_out_loss()
+
+
+def test_a_run_on_img_alone_says_that_reg_is_not_used(configure, kohya, capsys):
+    tb.fit(configure(data=kohya / "img", steps=1))
+    assert "../reg: is not used unless it is given as class_data" in capsys.readouterr().err
+
+
+def test_a_run_cannot_gain_or_lose_its_class_pictures(configure, kohya):
+    plain = tb.fit(configure("plain", steps=1))
+    with pytest.raises(tb.TunebookError, match="began without class pictures"):
+        tb.resume(plain, steps=2, class_data=kohya / "reg", accept_changed_data=True)
+    run = tb.fit(configure(data=kohya, steps=1))
+    shutil.rmtree(kohya / "reg")
+    with pytest.raises(tb.TunebookError, match="began with class pictures"):
+        tb.resume(run, steps=2, accept_changed_data=True)
+
+
+def test_the_export_names_the_label_that_is_seen_most(configure, tmp_path):
+    folder = folder_of(tmp_path / "data", "10_sks dog/a.png", "1_dog/b.png", "1_dog/c.png")
+    assert tb.fit(configure(data=folder, steps=1)).adapter().trigger == "sks dog"
 
 
 @pytest.mark.parametrize("place", ["photos/others", "others"])
@@ -155,6 +205,13 @@ def test_class_pictures_that_cannot_be_used_get_a_message(configure, film, kohya
         (["target/01.jpg", "control1/01.png"], "goes with target/01.jpg"),
         (["images/01.png", "conditioning_images/01.png"], "goes with images/01.png"),
         (["01.png", "01-masklabel.png"], "give a folder of masks as `masks`"),
+        (["01.png", "01_target.png"], "goes with 01_target.png"),
+        (["original/01.png", "edited/01.png"], "goes with original/01.png"),
+        (["01.png", "01_depth.png"], "goes with 01_depth.png"),
+        (["img/1.png", "control/1_0.png"], "goes with img/1.png"),
+        ([f"{n}_{side}.png" for n in "123" for side in "RT"], "has 3 such pairs"),
+        ([f"train{side}/{n}.png" for n in "123" for side in "AB"], "has 3 such pairs"),
+        (["5_sks/a.png", "reg_dog/1_dog/b.png"], "give it as class_data"),
         (["a.png", "reg/b.png"], "give it as class_data"),
         (["5_dog/a.png", "0_old/b.png"], "kohya skips 0 repeats"),
     ],

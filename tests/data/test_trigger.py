@@ -9,7 +9,7 @@ CAPTIONS = {
     "a [trigger] asleep": "a sks asleep",
     "[TRIGGER] and [trigger]": "sks and sks",
     "my sks, wet": "my sks, wet",
-    "he asks for food": "sks, he asks for food",
+    "he asks for sksë": "sks, he asks for sksë",
     "": "sks",
 }
 

@@ -59,6 +59,27 @@ def test_a_model_that_does_not_load_is_not_told_to_cut_its_batch(tune, monkeypat
         tb.fit(tune("flux-schnell", precision="bfloat16"))
 
 
+def test_a_card_with_no_bfloat16_is_not_sent_back_to_float16(tune, monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("tunebook.backends.torch.frozen.load", fail)
+    monkeypatch.setattr("tunebook.launch.savings.half_precision", lambda _: "float16")
+    with pytest.raises(tb.TunebookError, match="resume with quantize = 8"):
+        tb.fit(tune("flux-schnell", precision="float32"))
+
+
+@pytest.mark.parametrize("call", ["from_pretrained", "forward"])
+def test_a_text_encoder_with_no_room_is_named(tune, monkeypatch, call):
+    def fail(*_, **__):
+        raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
+
+    config = tune("sd15")
+    monkeypatch.setattr(f"transformers.CLIPTextModel.{call}", fail)
+    with pytest.raises(tb.TunebookError, match='in the text encoder; resume with precision = "bf'):
+        tb.fit(config)
+
+
 def test_the_settings_that_a_plan_names_do_fit(tune, monkeypatch):
     config = tune("flux-schnell", batch_size=64, resolution=512)
     size = tb.plan(config).memory["training"] - 1

@@ -57,6 +57,26 @@ def test_another_trainers_key_is_answered_with_ours(configure, theirs, ours):
         configure(**{theirs: 1})
 
 
+@pytest.mark.parametrize(
+    ("theirs", "said"),
+    [
+        ("max_train_epochs", 'counted in "steps"'),
+        ("gradient_accumulation_steps", '"batch_size" is the whole batch'),
+        ("optimizer_type", "always AdamW"),
+        ("text_encoder_lr", "text encoders are not trained"),
+    ],
+)
+def test_a_key_that_a_new_name_would_not_mend_is_explained(configure, theirs, said):
+    with pytest.raises(ValueError, match=said):
+        configure(**{theirs: 1})
+
+
+def test_prompts_that_are_never_trained_or_drawn_are_named(tune):
+    said = repr(tb.plan(tune("sd15", prompt="sks", preview_prompts=["a"])))
+    assert "has no effect: preview_every is 0" in said
+    assert 'prompt "sks" is not trained' in said
+
+
 def test_a_rank_beside_a_starting_adapter_is_named_and_the_true_one_is_the_default(configure):
     first = tb.fit(configure("first", rank=4, alpha=2, steps=1))
     with pytest.raises(tb.TunebookWarning, match=r"rank = 2 has no effect: .* own rank of 4"):
@@ -64,8 +84,14 @@ def test_a_rank_beside_a_starting_adapter_is_named_and_the_true_one_is_the_defau
     (warning,) = tb.plan(configure(start_from=first, rank=4, alpha=8, targets="to_q")).warnings
     assert warning.startswith("alpha = 8 applies only to the layers that targets adds")
     assert tb.plan(configure(start_from=first, targets="conv_in")).warnings == []
-    config = tb.fit(configure(start_from=first, rank=None, steps=1)).config
+    table = [{"layers": ["to_q"], "rank": 3}]
+    (warning,) = tb.plan(configure(start_from=first, rank=4, targets=table)).warnings
+    assert warning.startswith("rank = 3 applies only")
+    with pytest.warns(tb.TunebookWarning, match="rank = 2 has no effect"):
+        tb.fit(configure(start_from=first, steps=1))
+    config = tb.fit(configure(start_from=first, steps=2)).config
     assert (config.rank, config.alpha) == (4, 2)
+    assert tb.fit(config.model_copy(update={"steps": 3})).status.step == 3
 
 
 def test_a_change_to_a_finished_run_is_named_and_nothing_is_touched(tune, photos, tmp_path):

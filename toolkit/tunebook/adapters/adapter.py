@@ -1,6 +1,7 @@
 """A LoRA adapter in memory, and as the safetensors file that a checkpoint holds."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,6 +27,11 @@ class Keys(NamedTuple):
     up: str
     alpha: str | None
 
+    @property
+    def spelling(self) -> tuple[str, str]:
+        """What a tool puts before a layer's name, and after it."""
+        return re.split(r"(?<!^lora)[._]", self.down)[0], self.down.rpartition("lora")[2]
+
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
@@ -38,9 +44,7 @@ class Adapter:
     trigger: str = ""  # the prompt that calls up the subject
     name: str = ""  # for a figure or a message: its file, or its run and step
     sources: tuple[Path, ...] = ()  # the files that it was made from, which no export replaces
-    biases: Arrays = field(
-        default_factory=dict
-    )  # what some layers add to their bias, as it is added
+    biases: Arrays = field(default_factory=dict)  # what some layers add to their bias
     # Where the family is not certain, an export goes back to these, which other tools could read.
     keys: Mapping[str, Keys] = field(default_factory=dict)
     peft_options: Mapping[str, Any] = field(default_factory=dict)

@@ -2,15 +2,16 @@
 
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from tunebook.adapters.adapter import Adapter
+from tunebook.adapters.adapter import Adapter, Keys
 from tunebook.adapters.diff import Doubles, decompose, diff, stacked
 from tunebook.adapters.layout import in_order, refuse_other_models
-from tunebook.core.errors import TunebookError
+from tunebook.adapters.names import kinds_with
+from tunebook.core.errors import TunebookError, warn
 from tunebook.core.lora import A, B, in_blocks
 from tunebook.core.protocols import Arrays
 
@@ -45,9 +46,21 @@ def merge(adapters: Sequence[Adapter], weights: Sequence[float] | None = None) -
         " + ".join(each.name or "an adapter" for each in adapters),
         tuple(path for each in adapters for path in each.sources),
         biases,
-        {layer: keys for each in reversed(adapters) for layer, keys in each.keys.items()},
+        _merged_keys(adapters, alphas),
         adapters[0].peft_options,
     )
+
+
+def _merged_keys(adapters: Sequence[Adapter], layers: Collection[str]) -> dict[str, Keys]:
+    """A loader takes a file for one spelling, and drops the keys of any other."""
+    known = [bool(each.family or kinds_with(each.alphas)) for each in adapters]
+    if any(known) and not all(known):
+        odd = adapters[known.index(False)].name or "an adapter"
+        warn(f"{odd}: is not for the same model as the others by its names, which the merge keeps")
+    spellings = {frozenset(keys.spelling for keys in each.keys.values()) for each in adapters}
+    if len(spellings) > 1 and kinds_with(layers):
+        return {}
+    return {layer: keys for each in reversed(adapters) for layer, keys in each.keys.items()}
 
 
 def resize(adapter: Adapter, rank: int) -> tuple[Adapter, float]:

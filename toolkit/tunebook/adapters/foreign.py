@@ -13,7 +13,7 @@ import numpy as np
 
 from tunebook.adapters import names, peft_format
 from tunebook.adapters.adapter import Adapter, Keys
-from tunebook.adapters.recognise import PEFT, Reading, recognise
+from tunebook.adapters.recognise import PEFT, Reading, is_final_norm, recognise
 from tunebook.adapters.single_file import DIFFUSERS_CONFIG
 from tunebook.adapters.tensors import Tensors
 from tunebook.core.errors import TunebookError, counted, warn
@@ -22,9 +22,9 @@ from tunebook.core.protocols import Arrays
 from tunebook.core.streams import Floats
 
 # XLabs numbers the two streams after "lora". `diff` and `diff_b` are changes to a whole weight
-# and to a bias, as an adapter has them that was extracted from a tuned model.
+# and to a bias, and `diff_m` to a modulation table, in an adapter extracted from a tuned model.
 _KEY = re.compile(
-    r"(?P<stem>.+?)(?:\.(?P<other>alpha|diff|diff_b)"
+    r"(?P<stem>.+?)(?:\.(?P<other>alpha|diff|diff_b|diff_m)"
     r"|[._]lora(?P<stream>[12]?)(?:_linear_layer\.|[._])(?:(?P<down>A|down)|B|up)"
     r"(?:\.default)?(?:\.weight|(?P<bias>\.bias))?)"
 )
@@ -75,7 +75,7 @@ def _read(tensors: Tensors, name: str, peft_config: Config | None, family: str |
     }
     if not shapes:
         raise ValueError("holds no weights" if not stems else "holds no LoRA weights")
-    reading = recognise(shapes, " ".join([*stated, PurePath(base).name]), family)
+    reading = recognise(shapes, [" ".join(stated), PurePath(base).name], family)
     _leave_out(stems, shapes, reading, tensors, name)
 
     @lru_cache(1)
@@ -84,7 +84,7 @@ def _read(tensors: Tensors, name: str, peft_config: Config | None, family: str |
             return tensors[stems[stem]["diff"]], np.eye(shapes[stem][0], dtype=np.float32)
         down, up = tensors[stems[stem]["down"]], tensors[stems[stem]["up"]]
         # FLUX.1's own last norm has its shift first, and diffusers' has its scale first.
-        is_swapped = stem.replace(".", "_").endswith(names.FINAL_NORM.replace(".", "_"))
+        is_swapped = is_final_norm(stem)
         is_swapped &= reading.layers[stem] == ["norm_out.linear"] and reading.family != "flux2"
         return down, np.roll(up, len(up) // 2, axis=0) if is_swapped else up
 
@@ -137,7 +137,9 @@ def _stems(keys: list[str]) -> dict[str, Roles]:
 def _is_lora(stem: str, roles: Roles) -> bool:
     if stem.endswith("position_embedding"):  # of CLIP, which is a table and no layer
         return False
-    return bool(roles.keys() - {"diff", "diff_b"}) or (stem == _WANS_HEAD and "diff" in roles)
+    return bool(roles.keys() - {"diff", "diff_b", "diff_m"}) or (
+        stem == _WANS_HEAD and "diff" in roles
+    )
 
 
 def _shape(stem: str, roles: Roles, tensors: Tensors) -> tuple[int, int]:
@@ -199,7 +201,10 @@ def _alpha(
     if config:
         return peft_format.alpha_of(config, layer, rank)
     # fal's FLUX adapters have peft's keys and no config, and diffusers gives them a scale of 1.
-    if stem.startswith(PEFT) and not (reading.is_original or reading.family == "flux2"):
+    is_fals = reading.family == "flux2" or (
+        reading.is_original and reading.family in ("flux", None)
+    )
+    if stem.startswith(PEFT) and not is_fals:
         raise ValueError(f"has no {peft_format.CONFIG} beside it, so its scale is unknown")
     return rank
 

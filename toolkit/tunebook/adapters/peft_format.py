@@ -34,7 +34,8 @@ _OTHER_METHODS += ("use_bdlora", "arrow_config", "kasa_config")
 
 def peft_files(adapter: Adapter) -> dict[str, bytes]:
     """File names and contents."""
-    if count := sum(layer.startswith(TEXT_ENCODER) for layer in adapter.alphas):
+    count = sum(layer.startswith(TEXT_ENCODER) for layer in adapter.alphas)
+    if count and not is_pefts(adapter):
         raise TunebookError(
             f"{adapter.name or 'the adapter'}: has {count} text-encoder layers, and a peft folder "
             'is for one model; use format "diffusers" or "kohya"'
@@ -56,6 +57,12 @@ def peft_files(adapter: Adapter) -> dict[str, bytes]:
         WEIGHTS: safetensors.numpy.save(weights, MARK),
         CONFIG: json.dumps(config, indent=2).encode() + b"\n",
     }
+
+
+def is_pefts(adapter: Adapter) -> bool:
+    """Whether every layer is still under the key that peft gave it."""
+    keys = adapter.keys
+    return all(layer in keys and keys[layer].down.startswith(PEFT) for layer in adapter.alphas)
 
 
 def _module(adapter: Adapter, layer: str) -> str:
@@ -82,7 +89,7 @@ def lora_config(
     rank = Counter(ranks.values()).most_common(1)[0][0]
     alpha = Counter(alphas.values()).most_common(1)[0][0]
     # In a list, a name also matches the end of longer ones: `proj_out` would be in every block.
-    is_safe = all("." in layer for layer in ranks)
+    is_safe = not whole or all("." in layer for layer in ranks)
     return {
         "target_modules": sorted(ranks) if is_safe else "|".join(map(re.escape, sorted(ranks))),
         "r": rank,

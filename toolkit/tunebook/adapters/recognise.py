@@ -2,7 +2,7 @@
 are called here. Where that is not certain, nothing is made up."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tunebook.adapters import names
@@ -36,6 +36,8 @@ _OTHERS = re.compile(
 )
 # Many models have the diffusers names of FLUX's double blocks, or of LTX-Video's blocks.
 _SHARED = re.compile(r"transformer_blocks|proj_(in|out)$|norm_out|context_embedder|caption_|time_")
+_LTX_WIDTHS = (2048, 4096)  # which PixArt, Sana, CogVideoX and Mochi do not have
+_HUNYUAN_DIT_WIDTH = 1408  # its attention layers have the names of Wan's
 _BEYOND = {"flux": (19, 38), "flux2": (8, 48)}  # the numbers of double and of single blocks
 # The two FLUXes share these original names. These are their outputs for each input.
 _RATIOS = {
@@ -53,27 +55,36 @@ class Reading:
     is_original: bool = False  # the file has the names of the model's original code
 
 
-def recognise(shapes: Shapes, stated: str, family: str | None = None) -> Reading:
-    """`stated` is what the file says of its model. `family` is that of the model that it is about
-    to be put on, and counts before it."""
-    stated = stated.lower()
-    said = next((name for name, words in _STATED.items() if re.search(words, stated)), None)
+def recognise(shapes: Shapes, stated: Sequence[str], family: str | None = None) -> Reading:
+    """`stated` is what the file says of its model, the surest first. `family` is that of the model
+    that it is about to be put on, and counts before them."""
     readings = {kind: found for kind in names.KINDS if (found := _read_as(kind, shapes))}
     if _kind(family) in readings:
         return Reading(readings[_kind(family)].layers, family, readings[_kind(family)].is_original)
-    if _OTHERS.search(stated):
-        readings = {}
-    if _kind(said) in readings:
-        return Reading(readings[_kind(said)].layers, said, readings[_kind(said)].is_original)
+    for words in map(str.lower, stated):
+        if _OTHERS.search(words):  # none of which is a UNet, whatever a checkpoint may be called
+            readings = {kind: found for kind, found in readings.items() if kind == "unet"}
+        said = next((name for name, its in _STATED.items() if re.search(its, words)), None)
+        if found := readings.get(_kind(said)):
+            return Reading(found.layers, said, found.is_original)
     first, *others = readings.values() if readings else [None]
-    if first is None or any(other and other.layers != first.layers for other in others):
+    # The two FLUXes have one name for their last norm, and not one order of its rows.
+    is_unclear = others and any(map(is_final_norm, shapes))
+    if first is None or is_unclear or any(o and o.layers != first.layers for o in others):
         return Reading({stem: [_as_it_is(stem)] for stem in shapes})
     layers = (layer for own in first.layers.values() for layer in own)
     is_telling = first.is_original or not all(
         _SHARED.match(layer) or layer.startswith(TEXT_ENCODER) for layer in layers
     )
+    is_telling |= "ltx" in readings and any(
+        "attn1" in stem and inputs in _LTX_WIDTHS for stem, (_, inputs) in shapes.items()
+    )
     is_certain = is_telling and not others and "unet" not in readings
     return Reading(first.layers, next(iter(readings)) if is_certain else None, first.is_original)
+
+
+def is_final_norm(stem: str) -> bool:
+    return stem.replace(".", "_").endswith(names.FINAL_NORM.replace(".", "_"))
 
 
 def _kind(family: str | None) -> str:
@@ -122,7 +133,7 @@ def _read_as(kind: str, shapes: Shapes) -> Reading | None:
 
 def _is_possible(kind: str, flat: str, layer: str, shape: tuple[int, int]) -> bool:
     if kind not in _BEYOND:
-        return True
+        return kind != "wan" or _HUNYUAN_DIT_WIDTH not in shape
     block = re.match(r"(single_)?transformer_blocks\.(\d+)", layer)
     if block and int(block[2]) >= _BEYOND[kind][bool(block[1])]:
         return False

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -60,7 +61,7 @@ def diffusers_file(adapter: Adapter) -> File:
         configs |= {f"{part}.{key}": value for key, value in config.items()}
     notes = _metadata(adapter) | {DIFFUSERS_CONFIG: json.dumps(configs)}
     is_mapped = adapter.family == "flux" and not adapter.biases  # by ComfyUI
-    return File(safetensors.numpy.save(weights, notes), _BOTH if is_mapped else _DIFFUSERS)
+    return File(safetensors.numpy.save(weights, notes), _BOTH if is_mapped else _loader(adapter))
 
 
 def kohya_file(adapter: Adapter) -> File:
@@ -80,18 +81,42 @@ def kohya_file(adapter: Adapter) -> File:
         write = {"flux": _flux, "flux2": _flux2, "ltx": _video, "wan": _video}.get(family or "")
         weights = write(parts["transformer"]) if write else None
     encoders = {part: own for part, own in parts.items() if part.startswith(names.TEXT_ENCODER)}
-    if weights is None or (encoders and any(key.endswith(A) for key in weights)):
+    if weights is None or not _beside(weights, encoders):
         return diffusers_file(adapter)
     for part, own in encoders.items():
         # kohya numbers a model's text encoders only if it has several.
         is_alone = family in (None, "sd") and parts.keys() <= {"unet", "text_encoder"}
         number = part.removeprefix(names.TEXT_ENCODER).strip("_") or ("" if is_alone else "1")
-        for layer in own.alphas:
-            weights |= _entry(f"lora_te{number}_{layer}", *own.factors(layer), own.rank(layer))
-    readers = _DIFFUSERS if family == "ddpm" else _BOTH
+        weights |= _encoder(own, f"lora_te{number}_")
+    readers = "Tunebook, and other readers of kohya's names" if family == "ddpm" else _BOTH
     if family == "ltx" and any(layer.startswith(_RENAMED_IN_LTX) for layer in adapter.alphas):
         readers = f"{_DIFFUSERS}; ComfyUI skips proj_in and time_embed"
     return File(safetensors.numpy.save(weights, _metadata(adapter)), readers)
+
+
+def _loader(adapter: Adapter) -> str:
+    """A DDPM pipeline has no LoRA loader of its own."""
+    is_ddpm = adapter.family == "ddpm"
+    return 'diffusers\' unet.load_lora_adapter, with prefix="unet"' if is_ddpm else _DIFFUSERS
+
+
+def _beside(weights: Arrays, encoders: Collection[str]) -> bool:
+    """Whether diffusers reads kohya's names for these text encoders beside these weights."""
+    if any(key.startswith("lora_transformer_") for key in weights):
+        return set(encoders) <= {names.TEXT_ENCODER}
+    return not encoders or not any(key.endswith(A) for key in weights)
+
+
+def _encoder(adapter: Adapter, prefix: str) -> Arrays:
+    """diffusers finds CLIP's attention layers by an `out_proj`, so it gets one, if only a zero."""
+    weights: Arrays = {}
+    for layer in adapter.alphas:
+        weights |= _entry(prefix + layer, *adapter.factors(layer), adapter.rank(layer))
+    inputs = [layer for layer in adapter.alphas if layer.endswith(("q_proj", "k_proj", "v_proj"))]
+    if inputs and not any(layer.endswith("out_proj") for layer in adapter.alphas):
+        down, up = adapter.factors(inputs[0])
+        weights |= _entry(f"{prefix}{inputs[0][:-6]}out_proj", down, np.zeros_like(up), len(down))
+    return weights
 
 
 def _as_it_was_read(adapter: Adapter) -> File | None:

@@ -41,6 +41,12 @@ def in_a_notebook() -> bool:
     return type(sys.stdout).__module__.startswith("ipykernel")
 
 
+def tell(text: str) -> None:
+    """Prints what is neither a warning nor a command's result. A notebook would show the error
+    stream in red."""
+    show(text, sys.stdout if in_a_notebook() else sys.stderr)
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

@@ -11,13 +11,14 @@ import charset_normalizer
 # Left to choose among all code pages, the library misreads short Western captions.
 _NARROW = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _WIDE = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]
+_NOT_ASCII = re.compile(r".{0,80}[^\0-\x7f].{0,80}")
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
 
 
 def read_text(path: Path, limit: int, doubt: Callable[[str], object] = lambda _: None) -> str:
     """Returns the text that was typed, with \\n line ends. Raises ValueError with the cause.
 
-    A short text's code page cannot be told. So a file that is not Unicode is read as Windows-1252,
+    A short text's code page cannot be told. So a line that is not Unicode is read as Windows-1252,
     and `doubt` gets a message that shows what was read.
     """
     try:
@@ -27,25 +28,36 @@ def read_text(path: Path, limit: int, doubt: Callable[[str], object] = lambda _:
         raise ValueError(f"cannot be read ({error.strerror})") from error
     if len(raw) > limit:
         raise ValueError(f"is larger than the limit of {limit // 1024:,} KiB")
+    parts = [_decode(raw)]
+    if parts[0] is None or parts[0].encoding == "cp1252":  # rows may be from several editors
+        parts = list(map(_decode, raw.splitlines(keepends=True)))
+    if len(read := [part for part in parts if part is not None]) < len(parts):
+        raise ValueError("is in an unknown text encoding; save it as UTF-8")
+    # A byte-order mark may also stand mid-file, where two files were joined; ^Z ends DOS files.
+    text = "".join(map(str, read)).replace("\ufeff", "").rstrip("\x1a\x00")
+    if text.startswith("{\\rtf") or _CONTROL.search(text):
+        raise ValueError("is not plain text; save it as plain text in UTF-8")
+    for part in read:
+        # Without a mark, only the zero bytes of Latin text tell the byte order of UTF-16.
+        is_unmarked = part.encoding in _WIDE and not part.bom and 4 * raw.count(0) < len(raw)
+        if (is_unmarked or part.encoding == "cp1252") and (shown := _NOT_ASCII.search(str(part))):
+            how = "has no byte-order mark" if is_unmarked else "is not Unicode"
+            name = "UTF-16" if is_unmarked else "Windows-1252"
+            doubt(
+                f'{how}, and was read as {name}: "{shown[0].strip()}". If that is not what was '
+                "typed, save it as UTF-8"
+            )
+            break
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _decode(raw: bytes) -> charset_normalizer.CharsetMatch | None:
     encodings = _WIDE if 0 in raw.rstrip(b"\0") else _NARROW
     readings = charset_normalizer.from_bytes(
         raw, threshold=1e9, cp_isolation=encodings, preemptive_behaviour=False
     )
-    if not readings:
-        raise ValueError("is in an unknown text encoding; save it as UTF-8")
     # A wrong reading makes rarer characters of the same bytes, and so is longer in UTF-8.
-    best = min(readings, key=lambda each: (not each.bom, len(str(each).encode())))
-    # A byte-order mark may also stand mid-file, where two files were joined; ^Z ends DOS files.
-    text = str(best).replace("\ufeff", "").rstrip("\x1a\x00")
-    if text.startswith("{\\rtf") or _CONTROL.search(text):
-        raise ValueError("is not plain text; save it as plain text in UTF-8")
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    if best.encoding == "cp1252" and (guessed := re.search(r"[^\n]{0,80}[^\0-\x7f].{0,80}", text)):
-        doubt(
-            f'is not Unicode, and was read as Windows-1252: "{guessed[0].strip()}". If that is not '
-            "what was typed, save it as UTF-8"
-        )
-    return text
+    return min(readings, key=lambda each: (not each.bom, len(str(each).encode())), default=None)
 
 
 def parse_json(text: str) -> Any:

@@ -3,6 +3,7 @@
 import re
 
 PLACEHOLDER = re.compile(r"\[trigger\]", re.IGNORECASE)
+_LETTER = r"[^\W_\u0e00-\U0010ffff]"  # of the scripts that put spaces between words
 
 
 def filled(text: str, trigger: str) -> str:
@@ -12,7 +13,7 @@ def filled(text: str, trigger: str) -> str:
 
 def is_in(text: str, trigger: str) -> bool:
     """Whether the text has it as words of their own: "asks" does not have "sks"."""
-    return bool(re.search(rf"(?<![A-Za-z0-9]){re.escape(trigger)}(?![A-Za-z0-9])", text))
+    return bool(re.search(rf"(?<!{_LETTER}){re.escape(trigger)}(?!{_LETTER})", text))
 
 
 def added(text: str, trigger: str) -> str:

@@ -73,7 +73,7 @@ _ELSEWHERE = {
     "caption_dropout": "caption_dropout_rate caption_dropout_probability",
     "class_images": "num_class_images",
     "prior_weight": "prior_loss_weight",
-    "steps": "max_train_steps max_steps iters epochs num_epochs max_train_epochs num_train_epochs",
+    "steps": "max_train_steps max_steps iters",
     "batch_size": "train_batch_size per_device_train_batch_size bs batch",
     "learning_rate": "lr unet_lr",
     "schedule": "lr_scheduler lr_scheduler_type lr_schedule scheduler",
@@ -93,8 +93,14 @@ _ELSEWHERE = {
     "preview_count": "num_validation_images",
     "preview_steps": "sample_steps num_inference_steps",
     "precision": "mixed_precision dtype",
-    "micro_batch_size": "gradient_accumulation_steps gradient_accumulation",
     "workers": "num_processes num_gpus",
+}
+# Those that a new name would not mend, by a word in them.
+_UNLIKE = {
+    "epoch": 'a run is counted in "steps": epochs × pictures × repeats ÷ batch_size',
+    "accumulation": '"batch_size" is the whole batch, and "micro_batch_size" the part in memory',
+    "optimizer": "the optimizer is always AdamW",
+    "text_encoder": "text encoders are not trained",
 }
 
 
@@ -116,6 +122,9 @@ class Table(BaseModel):
     def _hint(cls, key: str) -> str:
         theirs = key.lower().replace("-", "_")
         ours = next((name for name, others in _ELSEWHERE.items() if theirs in others.split()), None)
+        unlike = next((said for word, said in _UNLIKE.items() if word in theirs), None)
+        if unlike and "steps" in cls.model_fields:
+            return unlike
         return (
             f'here it is "{ours}"' if ours in cls.model_fields else suggest(key, cls.model_fields)
         )

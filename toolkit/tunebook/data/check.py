@@ -13,7 +13,7 @@ from tunebook.core.protocols import Medium
 from tunebook.data import clips, images, songs, strays
 from tunebook.data.captions import read_captions
 from tunebook.data.folders import Problem, finder, listed_problems, plain, scan
-from tunebook.data.layout import Role, read_layout
+from tunebook.data.layout import Role, describe, read_layout, unused_beside
 from tunebook.music import files as midi
 
 NO_MIDI = "holds no MIDI files (.mid, .midi, .kar or .rmi)"
@@ -53,6 +53,12 @@ class Findings:
         summary = f"{self.folder.name}: {counts}, {counted(len(self.problems), 'problem')}"
         return listed_problems(printable("\n  ".join([summary, *self.notes])), self.problems)
 
+    def visuals(self) -> list[str]:
+        """Returns the paths of the pictures and clips, unreadable pictures included."""
+        unread = (each.path for each in self.problems if each.blocks_training)
+        pictures = (path for path in unread if path.lower().endswith(tuple(images.SUFFIXES)))
+        return [*(item.path for item in self.items if not item.notes), *pictures]
+
     def to_dict(self) -> dict[str, Any]:
         """What `tunebook check --json` prints."""
         keys = ("width", "height", "frames", "notes", "seconds")
@@ -70,7 +76,7 @@ class Findings:
 
 def with_layout(findings: Findings) -> Findings:
     """Returns the findings with what the folder's layout says of each picture and clip."""
-    layout = read_layout([item.path for item in findings.items if not item.notes])
+    layout = read_layout(findings.visuals())
     items = [
         replace(
             item, caption=item.caption or role.label, repeats=role.repeats, is_class=role.is_class
@@ -78,12 +84,9 @@ def with_layout(findings: Findings) -> Findings:
         for item in findings.items
         if (role := Role() if item.notes else layout.roles.get(item.path))
     ]
-    beside = findings.folder.with_name("reg")
-    is_unused = beside != findings.folder and beside.is_dir() and layout.notes
-    notes = layout.notes + ["../reg: is not used unless it is given as class_data"] * bool(
-        is_unused
-    )
-    return Findings(findings.folder, items, findings.problems + layout.problems, notes)
+    notes = describe(layout.roles, layout.notes + unused_beside(findings.folder, layout))
+    problems = [each for each in findings.problems if not layout.leaves_out(each.path)]
+    return Findings(findings.folder, items, problems + layout.problems, notes)
 
 
 def check_folder(folder: Path, without: Path | None = None, *, medium: Medium | None) -> Findings:

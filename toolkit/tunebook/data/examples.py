@@ -1,19 +1,21 @@
 """A run's examples: listed from its folders, and compared with those it began with."""
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from tunebook.core.config import Config, revise
 from tunebook.core.errors import TunebookError, suggest, warn
 from tunebook.core.protocols import Medium
 from tunebook.data import clips, songs
-from tunebook.data.check import check_folder, check_listed
+from tunebook.data.check import Findings, check_folder, check_listed
 from tunebook.data.folders import Problem, listed_problems, plain, scan
 from tunebook.data.images import read_bytes
-from tunebook.data.layout import Role, read_layout
+from tunebook.data.layout import Layout, Role, describe, read_layout, unused_beside
 from tunebook.data.masks import check_masks, pair_masks
 from tunebook.music import files as midi
 from tunebook.music.lessons import Recipe
@@ -38,9 +40,12 @@ def _folders(config: Config) -> list[Path]:
     return list(dict.fromkeys(homes))
 
 
-def survey(
-    config: Config, ask_model: Callable[[], Medium], first_format: int = FORMAT
-) -> list[Example]:
+class Survey(NamedTuple):
+    examples: list[Example]
+    notes: list[str]  # what was understood of the folders, as the config then leaves it
+
+
+def survey(config: Config, ask_model: Callable[[], Medium], first_format: int = FORMAT) -> Survey:
     """The model is asked about only if its answer matters, since that may take a download."""
     names = (n for each in _folders(config) for n in (*scan(each)[0], *(config.examples or ())))
     telling = (*clips.SUFFIXES, *midi.SUFFIXES, ".gif", "videos.txt")
@@ -48,13 +53,12 @@ def survey(
     return survey_as(config, medium, first_format)
 
 
-def survey_as(config: Config, medium: Medium | None, first_format: int = FORMAT) -> list[Example]:
-    """The examples on disk now. Raises with every problem at once if one blocks training.
-
-    A run that began before format 7 saw no meaning in folder names, and no .mpo files."""
+def survey_as(config: Config, medium: Medium | None, first_format: int = FORMAT) -> Survey:
+    """The examples on disk now. Raises with every problem at once if one blocks training."""
     _refuse_nesting(config)
     examples: list[Example] = []
     problems: list[Problem] = []
+    notes: list[str] = []
     noun, tunes = "song" if medium == "midi" else "picture", dict[str, str]()
     for folder in _folders(config):
         masks: dict[str, str] = {}
@@ -62,25 +66,23 @@ def survey_as(config: Config, medium: Medium | None, first_format: int = FORMAT)
             findings = check_listed(folder, config.examples or {}, medium=medium)
         else:
             findings = check_folder(folder, without=config.masks, medium=medium)
-        problems += _within(folder, findings.problems)
+        layout = _layout(config, findings, first_format, is_listed or medium == "midi")
+        faults = [each for each in findings.problems if not layout.leaves_out(each.path)]
+        faults += [each for each in layout.problems if not _is_given(config, folder / each.path)]
+        problems += _within(folder, faults)
+        notes += layout.notes + ([] if config.class_data else unused_beside(folder, layout))
         if config.masks and folder == config.data and medium != "midi":
             masks, faults = check_masks(config.masks, findings.items)
             # With a list of examples, the other pictures' masks are not strays.
             problems += _within(
                 config.masks, [p for p in faults if p.blocks_training or not is_listed]
             )
-        items = [i for i in findings.items if first_format > 6 or i.path[-4:].lower() != ".mpo"]
-        roles = {item.path: Role() for item in items}
-        if first_format > 6 and medium != "midi" and not is_listed:
-            layout = read_layout(roles)
-            roles = layout.roles
-            problems += [p for p in _within(folder, layout.problems) if not _is_given(config, p)]
-        replaced = set()
-        for item in (item for item in items if item.path in roles):
-            role, held_out = roles[item.path], _lies_in(item.file, config.held_out)
+        is_replaced = False
+        for item in (item for item in findings.items if item.path in layout.roles):
+            role, held_out = layout.roles[item.path], _lies_in(item.file, config.held_out)
             is_given = _lies_in(item.file, config.class_data)
             if role.is_class and config.class_data and not is_given and not held_out:
-                replaced.add(item.path.partition("/")[0])
+                is_replaced = True
                 continue
             is_class = (is_given or role.is_class) and not held_out
             facts = item.digest, held_out, masks.get(item.path), item.width, item.height
@@ -90,8 +92,9 @@ def survey_as(config: Config, medium: Medium | None, first_format: int = FORMAT)
             if folder == source(config, example):
                 tunes[item.digest] = item.tune or item.digest
                 examples.append(example)
-        unused = "is left out, since class_data takes its place"
-        problems += _within(folder, [Problem(name, unused, False) for name in sorted(replaced)])
+        if is_replaced:
+            unused = "is left out, since class_data takes its place"
+            problems.append(Problem(str(folder / str(layout.class_folder)), unused, False))
     if any(problem.blocks_training for problem in problems):
         raise TunebookError(listed_problems("the data has problems:", problems))
     if not examples and medium == "midi":
@@ -121,7 +124,36 @@ def survey_as(config: Config, medium: Medium | None, first_format: int = FORMAT)
     ]
     if problems:
         warn(listed_problems("training goes on despite these problems:", problems))
-    return examples
+    return Survey(examples, describe(_roles(config, examples), notes))
+
+
+def _layout(config: Config, findings: Findings, first_format: int, is_plain: bool) -> Layout:
+    """A run that began before format 7 saw no meaning in folder names, and no .mpo files."""
+    if first_format > 6 and not is_plain:
+        named = (each for each in (config.held_out, config.class_data) if each)
+        inside = [
+            n.relative_to(findings.folder) for n in named if n.is_relative_to(findings.folder)
+        ]
+        return read_layout(findings.visuals(), inside)
+    unseen = [
+        path for path in findings.visuals() if first_format < 7 and path[-4:].lower() == ".mpo"
+    ]
+    roles = {item.path: Role() for item in findings.items if item.path not in unseen}
+    return Layout(roles, None, unseen, [], [])
+
+
+def _roles(config: Config, examples: Sequence[Example]) -> dict[str, Role]:
+    """Returns what becomes of the training files whose folders have a meaning."""
+    wanted = _wanted_repeats(config)
+    return {
+        os.path.relpath(source(config, each) / each.path, config.data): Role(
+            _times(each, wanted),
+            None if (config.class_prompt if each.is_class else config.prompt) else each.label,
+            each.is_class,
+        )
+        for each in examples
+        if not each.held_out and (each.label or each.is_class)
+    }
 
 
 def _refuse_nesting(config: Config) -> None:
@@ -139,13 +171,12 @@ def _lies_in(file: Path, folder: Path | None) -> bool:
     return any(folder and place.is_relative_to(folder) for place in places)
 
 
-def _is_given(config: Config, problem: Problem) -> bool:
-    return Path(problem.path) in (config.class_data, config.held_out)
+def _is_given(config: Config, folder: Path) -> bool:
+    return folder in (config.class_data, config.held_out)
 
 
 def keep_sides(record: Record, config: Config, now: list[Example]) -> list[Example]:
     """Where a share of the songs is held out, those that a run knows stay on their side."""
-    now = _keep_captions(record, now)
     if not record.is_midi or config.held_out or record.asked.held_out:
         return now
     sides = {key: each.held_out for each in record.examples for key in (each.path, each.digest)}
@@ -155,30 +186,30 @@ def keep_sides(record: Record, config: Config, now: list[Example]) -> list[Examp
     return kept
 
 
-def _keep_captions(record: Record, now: list[Example]) -> list[Example]:
-    """Before format 7, the UTF-8 lines of a file that had other lines too were read as UTF-8."""
-    old = (each.caption or "" for each in record.in_use if record.first_format < 7)
-    was = {text.encode().decode("cp1252", "replace"): text for text in old if not text.isascii()}
-    return [replace(e, caption=was[e.caption]) if e.caption in was else e for e in now]
-
-
 def repeated(record: Record, indices: Sequence[int]) -> list[int]:
     """How often each example is in an epoch. In `repeats`, a file's own entry counts before its
     folder's. Without either, the folder's name decides."""
-
-    def names(example: Example) -> list[str]:
-        path = PurePosixPath(plain(example.path))
-        return [str(part) for part in (path, *path.parents)]
-
-    wanted = {plain(name): times for name, times in (record.asked.repeats or {}).items()}
+    wanted = _wanted_repeats(record.asked)
     # With the examples that the run once had, so that one of them may be taken away.
-    valid = {name for each in record.examples if not each.held_out for name in names(each)}
+    valid = {name for each in record.examples if not each.held_out for name in _names(each)}
     for name in wanted.keys() - valid:
         raise TunebookError(
             f'repeats: no training picture or folder is called "{name}"; {suggest(name, valid)}'
         )
-    examples = (record.examples[index] for index in indices)
-    return [next((wanted[n] for n in names(e) if n in wanted), e.repeats) for e in examples]
+    return [_times(record.examples[index], wanted) for index in indices]
+
+
+def _wanted_repeats(config: Config) -> dict[str, int]:
+    return {plain(name): times for name, times in (config.repeats or {}).items()}
+
+
+def _names(example: Example) -> list[str]:
+    path = PurePosixPath(plain(example.path))
+    return [str(part) for part in (path, *path.parents)]
+
+
+def _times(example: Example, wanted: dict[str, int]) -> int:
+    return next((wanted[name] for name in _names(example) if name in wanted), example.repeats)
 
 
 def relocate(record: Record) -> Config:

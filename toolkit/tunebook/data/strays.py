@@ -11,30 +11,27 @@ from tunebook.core.errors import counted
 from tunebook.core.text import read_text
 from tunebook.data.folders import Problem
 
-# The words for a picture that goes with another: the input of an edit, a control picture, a mask.
+# The words for one of a pair: an edit's input or result, a control picture, a mask.
 _PARTNER = re.compile(
     r"(?<![a-z])(?:in|inputs?|before|start|source|src|ref|reference|control(?:s|net)?|ctrl|cond"
-    r"|condition(?:ing)?|masks?|masklabel|condlabel)(?![a-z])"
+    r"|condition(?:ing)?|masks?|masklabel|condlabel|orig(?:inals?)?|depth|canny|(?:open)?pose|lq"
+    r"|out|outputs?|after|end|targets?|tgt|results?|edit(?:ed)?|gt)(?![a-z])"
+    r"(?:_?\d(?=/))?"
 )
-# With those, the words that may be all that two partners' names differ by.
-_SIDE = re.compile(
-    rf"{_PARTNER.pattern}(?:_?\d(?=/))?|(?<![a-z])(?:out|outputs?|after|end|targets?|tgt|results?"
-    r"|edit(?:ed)?|images?|imgs?|train)(?![a-z])"
-)
+_NEUTRAL = re.compile(r"(?<![a-z])(?:images?|imgs?|train)(?![a-z])")
+# A letter tells partners apart too, but also takes of one scene. It counts if all are in pairs.
+_LETTER = re.compile(r"(?<=[\d_-])[abrt]$|(?:^|(?<=/)|(?<=train))[ab](?=/)")
 _DATASET_TABLE = re.compile(r"^\s*\[\[(datasets|directory|subsets)\b", re.MULTILINE)
 
 
 def pairs(pictures: Collection[str]) -> list[Problem]:
     """Returns a problem if pictures come in pairs, as `01_in.png` and `01_out.png` do, or
     `control/01.png` and `01.png`."""
-    alike: dict[str, dict[tuple[str, ...], str]] = defaultdict(dict)
-    for path in pictures:
-        name = posixpath.splitext(path)[0].lower()
-        rest = " ".join(re.findall(r"[^\W_]+", _SIDE.sub("", name)))
-        alike[rest][tuple(_PARTNER.findall(name))] = path
-    found = [sorted(group.values()) for group in alike.values() if len(group) > 1]
+    found = _groups(pictures, _PARTNER)
     if not found:
-        return []
+        found = [group for group in _groups(pictures, _LETTER) if len(group) == 2]
+        if len(found) < 3 or 2 * len(found) < len(pictures):
+            return []
     first, second, *_ = found[0]
     message = (
         f"goes with {second}, and the folder has {counted(len(found), 'such pair')}. Tunebook does "
@@ -42,6 +39,17 @@ def pairs(pictures: Collection[str]) -> list[Problem]:
         "model should draw, or give a folder of masks as `masks`"
     )
     return [Problem(first, message, blocks_training=False)]
+
+
+def _groups(pictures: Collection[str], side: re.Pattern[str]) -> list[list[str]]:
+    """Returns the files whose names differ only by what `side` matches."""
+    alike: dict[str, dict[tuple[str, ...], str]] = defaultdict(dict)
+    for path in pictures:
+        name = posixpath.splitext(path)[0].lower()
+        name = re.sub(r"(control[^/]*/[^/]+)_\d$", r"\1", name)  # one of several for a picture
+        rest = " ".join(re.findall(r"[^\W_]+", _NEUTRAL.sub("", side.sub("", name))))
+        alike[rest][tuple(side.findall(name))] = path
+    return [sorted(group.values()) for group in alike.values() if len(group) > 1]
 
 
 def dataset_configs(files: Mapping[str, Path]) -> list[Problem]:

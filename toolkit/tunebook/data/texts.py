@@ -74,9 +74,9 @@ def caption_warnings(record: Record, settings: Settings, encoders: Encoders) -> 
             example.path for example in examples if example.captions(settings) == [""]
         ],
         "these class pictures have no caption; add captions, or set `class_prompt`:": [
-            example.path for example in record.class_in_use if not example.text(settings)
+            example.path for example in record.class_in_use if example.captions(settings) == [""]
         ],
-        "these texts have [trigger], which is read as it stands; set `trigger`:": [
+        "these texts have [trigger], which is read as it stands; take it out, or set `trigger`:": [
             where for text, where in texts.items() if trigger.PLACEHOLDER.search(text)
         ],
         "these captions have several lines, and each is read as one text; set caption_variants "

@@ -9,13 +9,12 @@ from tunebook import models
 from tunebook.core.config import Config
 from tunebook.core.errors import TunebookError, require, warn
 from tunebook.core.protocols import State
-from tunebook.data.examples import adopt, source, survey
-from tunebook.data.layout import read_layout
+from tunebook.data.examples import adopt, survey
 from tunebook.data.plan import Cached, Forecast, Planned
 from tunebook.launch.download import model_of
 from tunebook.launch.job import Job, assemble
 from tunebook.launch.limits import refuse_long_texts
-from tunebook.launch.notices import readings
+from tunebook.launch.notices import readings, untrained_prompt
 from tunebook.launch.progress import progress_bar
 from tunebook.store import cache
 from tunebook.store.record import Record
@@ -25,7 +24,7 @@ if TYPE_CHECKING:
 
 
 def forecast(config: Config) -> Forecast:
-    job, state = without_a_run(config, weights=False)
+    job, state, notes = _assemble(config, weights=False)
     if not isinstance(job, Job):
         raise TunebookError(
             f"{config.model}: trains on MIDI, which has no buckets to plan; see its phrases with "
@@ -48,8 +47,7 @@ def forecast(config: Config) -> Forecast:
     }
     needs, room = savings.needs(job, state), budget.room(job.settings)
     warnings = list(dict.fromkeys(job.warnings + budget.shortfalls(needs, job.record)))
-    paths = [each.path for each in job.record.examples if source(config, each) == config.data]
-    remarks = readings(config) + ([] if config.examples else read_layout(paths).notes)
+    remarks = readings(config) + notes + untrained_prompt(job.record)
     if savings.peak(needs) > room:
         configs = models.locate(config.model, None, weights=False)
         remarks.append(savings.what_would_fit(job, state, configs))
@@ -82,8 +80,14 @@ def precompute(config: Config, progress: bool) -> Cached:
 
 
 def without_a_run(config: Config, weights: bool) -> "tuple[Job | MidiJob, State]":
+    return _assemble(config, weights)[:2]
+
+
+def _assemble(config: Config, weights: bool) -> "tuple[Job | MidiJob, State, list[str]]":
+    """Returns a job, its first state, and what was understood of its folders."""
     refuse_long_texts(config)
-    record = adopt(Record(config), survey(config, partial(models.medium, config.model)))
+    examples, notes = survey(config, partial(models.medium, config.model))
+    record = adopt(Record(config), examples)
     require("torch", "Reading a model", "torch", "diffusers", "transformers")
     pretrained = model_of(record) if weights else models.locate(config.model, None, weights=False)
-    return assemble(None, record, pretrained, None)
+    return *assemble(None, record, pretrained, None), notes

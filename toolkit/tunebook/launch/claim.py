@@ -11,12 +11,18 @@ from functools import partial
 from pathlib import Path
 
 from tunebook.core.config import PATHS, Config
-from tunebook.core.errors import TunebookError, listed, require, warn
+from tunebook.core.errors import TunebookError, listed, require, tell, warn
 from tunebook.core.schedule import close_leg
 from tunebook.data.examples import adopt, differences, keep_sides, relocate, survey
-from tunebook.launch.identity import medium, refuse_other_data, refuse_other_run, refuse_stray
+from tunebook.launch.identity import (
+    medium,
+    refuse_other_batches,
+    refuse_other_data,
+    refuse_other_run,
+    refuse_stray,
+)
 from tunebook.launch.limits import refuse_long_texts
-from tunebook.launch.notices import unmade_changes
+from tunebook.launch.notices import unmade_changes, untrained_prompt
 from tunebook.store import atomic, checkpoints, history, lock, metrics, status
 from tunebook.store import record as records
 from tunebook.store.checkpoints import Checkpoint
@@ -42,7 +48,7 @@ def claim(
         with suppress(records.DamagedError):
             if records.read(folder).is_keras:
                 raise TunebookError(f"{folder}: holds a Keras run; choose another `out`")
-    examples = survey(config, partial(medium, config), _first_format(folder, checkpoint))
+    examples, notes = survey(config, partial(medium, config), _first_format(folder, checkpoint))
     with ExitStack() as cleanup:
         try:
             held = cleanup.enter_context(lock.acquire(folder))
@@ -66,6 +72,7 @@ def claim(
             examples = keep_sides(earlier, config, examples)
             if point:
                 refuse_stray(point, earlier)
+            refuse_other_batches(earlier, examples)
             if not accept_changed_data:
                 refuse_other_data(earlier, point, config, examples)
             record = _carry_on(earlier, config, step)
@@ -82,6 +89,8 @@ def claim(
         if config.workers > 1:
             require("ray", "Training with several workers", "ray", "pyarrow")
         record = adopt(record, examples)
+        if not earlier and (notes := notes + untrained_prompt(record)):
+            tell(listed(f"{config.data}: is read as follows", notes, len(notes)))
 
         with suppress(FileNotFoundError):  # so that an old crash is not given as a new one's cause
             os.replace(folder / status.OUTPUT, folder / f"{status.OUTPUT}.1")

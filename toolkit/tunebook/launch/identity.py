@@ -69,9 +69,21 @@ def refuse_other_data(
     )
 
 
+def refuse_other_batches(record: Record, examples: Sequence[Example]) -> None:
+    """Class pictures double each batch, and a run's log has one size of batch."""
+    has = any(example.is_class for example in examples)
+    if not record.asked.class_prompt and has != bool(record.class_active):
+        raise TunebookError(
+            f"{record.asked.out}: began {'without' if has else 'with'} class pictures, and must go "
+            "on so. To change that, train in a new `out`, with this run as start_from"
+        )
+
+
 def _changed_settings(record: Record, config: Config) -> list[str]:
     old, new = record.config, with_defaults(config, record.defaults)
     changed = [key for key in DEFINING if _value(old, key) != _value(new, key)]
+    if record.has_rank_of_its_start:  # the values that it was given then had no effect either
+        changed = [key for key in changed if getattr(config, key) != getattr(record.asked, key)]
     return [f"{key} was {getattr(old, key)!r} and is now {getattr(new, key)!r}" for key in changed]
 
 

@@ -162,7 +162,7 @@ def assemble(
         state = initial_state(shapes, job.settings)
     if not checkpoint and (path := record.asked.start_from):
         adapter = read_any(path, job.family.name).as_lora()
-        job.warnings.extend(notices.beside_start(record.asked, adapter, state.alphas))
+        job.warnings.extend(notices.beside_start(record.asked, adapter, state))
         state = overlay(state, adapter, shapes, str(path), job.warnings)
         known = replace(job.record, start_fingerprint=fingerprint(adapter))
         if not record.asked.targets:  # so that the run's config tells what it trains

@@ -1,10 +1,11 @@
 """Messages about settings that take no effect, or not the one that their user may expect."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from tunebook.adapters.adapter import Adapter
 from tunebook.core.config import DEFINING, PATHS, Config, with_defaults
-from tunebook.core.protocols import Family
+from tunebook.core.lora import A
+from tunebook.core.protocols import Family, State
 from tunebook.store.record import Record
 
 
@@ -19,6 +20,7 @@ def idle_settings(record: Record, family: Family | None = None) -> list[str]:
         "preview_guidance": not is_guided
         and (asked.preview_guidance or 0) > 1
         and "this model draws without guidance",
+        "preview_prompts": asked.preview_every == 0 and "preview_every is 0",
         "class_images": (
             config.class_data and f"the class pictures are those in {config.class_data}"
         )
@@ -54,21 +56,38 @@ def readings(config: Config) -> list[str]:
     ]
 
 
-def beside_start(asked: Config, start: Adapter, targeted: Collection[str]) -> list[str]:
+def untrained_prompt(record: Record) -> list[str]:
+    """Returns a note if samples are drawn with a `prompt` that is in no caption."""
+    asked = record.asked
+    if not asked.prompt or asked.trigger or record.trigger == asked.prompt or record.is_midi:
+        return []
+    return [
+        f'prompt "{asked.prompt:.100}" is not trained, since every file has a caption without it. '
+        "`trigger` puts words into each caption"
+    ]
+
+
+def beside_start(asked: Config, start: Adapter, targeted: State) -> list[str]:
     """Returns a warning for a `rank` or an `alpha` that layers of the starting adapter do not get,
     though they are among the `targeted` ones, or none is."""
-    layers = [layer for layer in start.alphas if layer in targeted or not targeted]
+    layers = [layer for layer in start.alphas if layer in targeted.alphas or not asked.targets]
     own: dict[str, set[float]] = {
         "rank": {start.rank(layer) for layer in layers},
         "alpha": {start.alphas[layer] for layer in layers},
     }
     cures = {"rank": "tb.resize lowers an adapter's rank", "alpha": "tb.scale changes its strength"}
+    tables = [target for target in asked.targets or () if not isinstance(target, str)]
+    given = {
+        "rank": {len(targeted.weights[layer + A]) for layer in layers if asked.targets},
+        "alpha": {targeted.alphas[layer] for layer in layers if asked.targets},
+    }
     scope = "applies only to the layers that targets adds" if asked.targets else "has no effect"
     return [
         f"{key} = {value:g} {scope}: the layers of {asked.start_from} keep their own {key} of "
         f"{', '.join(f'{each:g}' for each in sorted(values)[:5])}; {cures[key]}"
         for key, values in own.items()
-        if (value := getattr(asked, key)) and values - {value}
+        for value in dict.fromkeys(getattr(each, key) for each in (asked, *tables))
+        if value and values - {value} and (value in given[key] or not asked.targets)
     ]
 
 

@@ -34,8 +34,11 @@ def savings(job: "Job | MidiJob") -> Iterator[tuple[str, Any]]:
             blocks = len(bare.working) - 1
             if settings.checkpointed_blocks < blocks:
                 yield "checkpointed_blocks", blocks
-    if memory.precision(settings) == "float32":
-        yield "precision", half_precision(choose_device(settings.device))
+    half = half_precision(choose_device(settings.device))
+    # Where "auto" is float16, a run has float32 because float16 would not do.
+    is_chosen = half == "float16" and settings.precision == "float32"
+    if memory.precision(settings) == "float32" and not is_chosen:
+        yield "precision", half
     if not isinstance(job, Job) or job.data.texts is None:
         return
     if not settings.shard:

@@ -87,7 +87,7 @@ class FolderDataset(Dataset):
         self._splits: dict[int, list[_Listed]] = {0: [], 1: []}
         self.losses = Counter[str]()  # what the songs have and their phrases do not
         count = 0
-        for example in survey_as(self._config, "midi"):
+        for example in survey_as(self._config, "midi").examples:
             song = self._read(example)
             self._splits[example.held_out].append(_Listed(example, count, len(song.phrases)))
             count += len(song.phrases)

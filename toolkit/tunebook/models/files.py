@@ -13,6 +13,7 @@ from typing import Any
 
 import safetensors
 
+from tunebook.backends.memory import naming_exhaustion
 from tunebook.core.errors import TunebookError
 
 # The forms of weights that a run in each precision prefers. Many SDXL repositories have only fp16.
@@ -124,9 +125,10 @@ def quiet() -> Iterator[None]:
 def load_whole(kind: Any, folder: Path, **options: Any) -> Any:
     """A model, by its own library's loader, from safetensors that lack none of its weights."""
     try:
-        model, loading = kind.from_pretrained(
-            folder, use_safetensors=True, output_loading_info=True, **options
-        )
+        with naming_exhaustion("this machine"):
+            model, loading = kind.from_pretrained(
+                folder, use_safetensors=True, output_loading_info=True, **options
+            )
         if loading["missing_keys"]:  # which the loader fills with random numbers
             raise ValueError(f"{min(loading['missing_keys'])} is missing")
     except (OSError, ValueError, RuntimeError, safetensors.SafetensorError) as error:

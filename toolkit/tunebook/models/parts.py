@@ -7,6 +7,7 @@ import diffusers
 import torch
 import transformers
 
+from tunebook.backends.memory import OutOfMemoryError, naming_exhaustion
 from tunebook.backends.torch.device import undisturbed
 from tunebook.core.errors import TunebookError
 from tunebook.models import INDEX, Pretrained, files
@@ -49,8 +50,9 @@ def load(source: Pretrained, part: str, device: torch.device, dtype: torch.dtype
     with undisturbed(), files.quiet():
         model = files.load_whole(_class(folder, part), folder / part, dtype=dtype, variant=variant)
     try:
-        return model.to(device).requires_grad_(False)
-    except torch.OutOfMemoryError:
+        with naming_exhaustion(device):
+            return model.to(device).requires_grad_(False)
+    except OutOfMemoryError:
         return model.cpu().requires_grad_(False)  # slower, but an encoder runs only once
 
 

@@ -1,14 +1,12 @@
 """Writing an adapter for another library."""
 
-import sys
 from pathlib import Path
 
 import safetensors
 
 from tunebook.adapters import names, peft_format, single_file
 from tunebook.adapters.adapter import Adapter
-from tunebook.adapters.recognise import PEFT
-from tunebook.core.errors import TunebookError, in_a_notebook, show, warn
+from tunebook.core.errors import TunebookError, tell, warn
 from tunebook.store import atomic
 
 FORMATS = ("peft", "diffusers", "kohya", "comfyui")
@@ -23,7 +21,8 @@ def export(adapter: Adapter, out: Path, format: str | None) -> Path:
     """
     adapter = adapter.as_lora()
     is_known = bool(adapter.family or names.kinds_with(adapter.alphas))
-    is_pefts = any(keys.down.startswith(PEFT) for keys in adapter.keys.values())
+    if is_pefts := peft_format.is_pefts(adapter):  # as BLIP is, whose parts have a pipeline's names
+        is_known &= not any(layer.startswith(names.TEXT_ENCODER) for layer in adapter.alphas)
     if format is None:
         format = "peft" if is_pefts and not is_known and _file(out, "-") != out else "diffusers"
     if format == "peft":
@@ -38,6 +37,8 @@ def export(adapter: Adapter, out: Path, format: str | None) -> Path:
     elif format in ("kohya", "comfyui"):
         marked = _file(out, f"{out.resolve().name}.safetensors")  # ComfyUI lists adapters by name
         content, readers = single_file.kohya_file(adapter)
+        if "ComfyUI" not in readers:
+            readers += ". No form of it is known that ComfyUI is sure to read"
         files = {marked: content}
     else:
         raise TunebookError(f'unknown format "{format}"; the formats are {", ".join(FORMATS)}')
@@ -55,9 +56,7 @@ def export(adapter: Adapter, out: Path, format: str | None) -> Path:
         )
     for path, content in files.items():
         atomic.write(path, content)
-    # A command's output is the path alone, and a notebook shows the error stream in red.
-    stream = sys.stdout if in_a_notebook() else sys.stderr
-    show(f"{out if format == 'peft' else marked}: loads with {readers}", stream)
+    tell(f"{out if format == 'peft' else marked}: loads with {readers}")
     return out
 
 

@@ -2,6 +2,8 @@
 
 import json
 import os
+import posixpath
+import re
 from collections import Counter
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -85,10 +87,18 @@ class Record:
 
     @cached_property
     def config(self) -> Config:
-        found = {}
+        asked, found = self.asked, {}
         if self.class_active:  # without class_data, they are those in kohya's `reg`
-            found["class_data"] = self.asked.data / self.class_in_use[0].path.partition("/")[0]
-        return with_defaults(self.asked, self.defaults | self.chosen | found)
+            folder = posixpath.commonpath([posixpath.dirname(e.path) for e in self.class_in_use])
+            found["class_data"] = asked.data / re.sub(r"/\d+_[^/]*$", "", folder)
+        if self.has_rank_of_its_start:
+            asked = asked.model_copy(update={"rank": None, "alpha": None})
+        return with_defaults(asked, self.defaults | self.chosen | found)
+
+    @property
+    def has_rank_of_its_start(self) -> bool:
+        """Whether its layers are all from `start_from`, whose rank and alpha are in `defaults`."""
+        return bool(self.start_fingerprint) and not self.asked.targets and self.first_format > 6
 
     @property
     def chosen(self) -> dict[str, Any]:
@@ -134,7 +144,7 @@ class Record:
         if asked.trigger:
             return asked.trigger
         examples = [each for each in self.in_use if not each.held_out]
-        labels = Counter(each.label for each in examples)
+        labels = Counter(each.label for each in examples for _ in range(each.repeats))
         uncaptioned = {each.text(asked) for each in examples if not each.caption}
         for words in (asked.prompt, *(label for label, _ in labels.most_common(1))):
             if words and (words in uncaptioned or any(trigger.is_in(t, words) for t in texts)):
@@ -142,8 +152,11 @@ class Record:
         return self._commonest()
 
     def _trained_texts(self) -> Counter[str]:
-        examples = (each for each in self.in_use if not each.held_out)
-        return Counter(filter(None, (each.captions(self.asked)[0] for each in examples)))
+        counts = Counter[str]()
+        for each in self.in_use:
+            if not each.held_out and (text := each.captions(self.asked)[0]):
+                counts[text] += each.repeats
+        return counts
 
     def _commonest(self) -> str:
         return next((text for text, _ in self._trained_texts().most_common(1)), "")
