@@ -77,7 +77,7 @@ def beside_start(asked: Config, start: Adapter, targeted: State) -> list[str]:
     }
     cures = {"rank": "tb.resize lowers an adapter's rank", "alpha": "tb.scale changes its strength"}
     tables = [target for target in asked.targets or () if not isinstance(target, str)]
-    given = {
+    given: dict[str, set[float]] = {
         "rank": {len(targeted.weights[layer + A]) for layer in layers if asked.targets},
         "alpha": {targeted.alphas[layer] for layer in layers if asked.targets},
     }
