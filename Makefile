@@ -5,6 +5,8 @@ READY := .venv/.ready
 NEWEST := $(CURDIR)/build/newest
 # Jupyter starts the `python` that is first on the path.
 export PATH := $(BIN):$(PATH)
+# pip compiles nothing, so Python must keep the bytecode of what is imported.
+unexport PYTHONDONTWRITEBYTECODE
 # A test of a small model cannot use two cores, so each core gets tests of its own.
 PYTEST := OMP_NUM_THREADS=1 "$(BIN)/pytest" -n auto --maxprocesses=4 --dist=loadgroup
 

@@ -37,13 +37,15 @@ def follower(run):
 
 
 def test_a_killed_worker_costs_no_bit(cluster, configure):
-    keys = {"workers": 2, "ray_address": cluster.address, "steps": 60, "checkpoint_every": 10}
-    keys |= {"evaluate_every": 20, "preview_every": 20}
+    keys = {"workers": 2, "ray_address": cluster.address, "steps": 24, "checkpoint_every": 4}
+    keys |= {"evaluate_every": 12, "preview_every": 12}
     straight = tb.fit(configure("straight", **keys), progress=False)
 
     run = tb.start(configure(**keys))
-    until(lambda: logged_steps(run.folder) > 12, 300)
+    until(lambda: logged_steps(run.folder) > 4, 300)
+    os.kill(leader := run.status.pid, signal.SIGSTOP)  # or it might finish during the search
     os.kill(follower(run), signal.SIGKILL)
+    os.kill(leader, signal.SIGCONT)
     run.wait(600, progress=False)
     assert "A worker was lost, and the run went on from step" in run.status.message
     assert_same_bits(run, straight)

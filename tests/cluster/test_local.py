@@ -22,7 +22,7 @@ def started_for(cache):
 
 
 def test_it_stops_at_ctrl_c_and_goes_on_with_another_worker_count(configure, tmp_path, cache):
-    keys = {"steps": 80, "batch_size": 4, "checkpoint_every": 0, "learning_rate": 1e-3}
+    keys = {"steps": 30, "batch_size": 4, "checkpoint_every": 0, "learning_rate": 1e-3}
     keys |= {"evaluate_every": 0, "preview_every": 0}
     config = configure(workers=3, **keys)
     command = [*TUNEBOOK, "train", save_config(config, tmp_path / "c.json")]

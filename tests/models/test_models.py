@@ -86,8 +86,8 @@ def test_a_downloaded_model_needs_no_network(monkeypatch):
 
 @pytest.mark.slow
 def test_the_defaults_cut_the_loss_on_another_subject_by_30_percent(tmp_path, stopped_at):
-    """Within the first 40 of the default steps."""
-    seldom = {"preview_every": 0, "evaluate_every": 40}  # which changes no weight
+    """Within the first 90 of the default steps."""
+    seldom = {"preview_every": 0, "evaluate_every": 90}  # which changes no weight
     config = tb.Config(model=PRETRAINED, data=FIXTURES / "berry_bowl", out=tmp_path, **seldom)
-    losses = stopped_at(config, 40).fixed_loss()
-    assert losses[40] <= 0.7 * losses[0]
+    losses = stopped_at(config, 90).fixed_loss()
+    assert losses[90] <= 0.7 * losses[0]

@@ -6,19 +6,15 @@ The library's NumPy reader knows neither BF16 nor FP8, and most public adapters 
 import json
 import math
 from collections.abc import Callable
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
-import ml_dtypes
 import numpy as np
 
 from tunebook.core.errors import TunebookError
 from tunebook.core.streams import Floats
 
-_TYPES: dict[str, Any] = {
-    **{"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16},
-    **{"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E5M2": ml_dtypes.float8_e5m2},
-    **{"I64": "<i8", "I32": "<i4"},
-}
+_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4"}
+_ML_TYPES = {"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
 _MAX_HEADER = 100_000_000  # bytes, as in the library
 
 
@@ -44,9 +40,15 @@ class Tensors:
 
     def __getitem__(self, key: str) -> Floats:
         entry = self._entries[key]
-        if entry.get("dtype") not in _TYPES:
+        if entry.get("dtype") in _ML_TYPES:
+            import ml_dtypes  # which takes most of a second
+
+            kind = np.dtype(getattr(ml_dtypes, _ML_TYPES[entry["dtype"]]))
+        elif entry.get("dtype") in _TYPES:
+            kind = np.dtype(_TYPES[entry["dtype"]])
+        else:
             raise TunebookError(f"{self._name}: {key} is {entry.get('dtype')}, which is not read")
-        kind, (first, last) = np.dtype(_TYPES[entry["dtype"]]), entry["data_offsets"]
+        first, last = entry["data_offsets"]
         try:
             if (
                 not 0 <= first <= last
