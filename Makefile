@@ -8,7 +8,9 @@ export PATH := $(BIN):$(PATH)
 # pip compiles nothing, so Python must keep the bytecode of what is imported.
 unexport PYTHONDONTWRITEBYTECODE
 # A test of a small model cannot use two cores, so each core gets tests of its own.
-PYTEST := OMP_NUM_THREADS=1 "$(BIN)/pytest" -n auto --maxprocesses=4 --dist=loadgroup
+# Nothing here uses torch.compile, whose import costs each process two seconds.
+TESTING := OMP_NUM_THREADS=1 TORCHDYNAMO_DISABLE=1 PYTHONPATH="$(CURDIR)/tests/site"
+PYTEST := $(TESTING) "$(BIN)/pytest" -n auto --maxprocesses=4 --dist=loadgroup
 
 .PHONY: setup demo lab test quick cluster newest lint gpu notebooks bench
 
@@ -45,7 +47,7 @@ newest:
 	rm -rf "$(NEWEST)"
 	micromamba create --quiet --yes --prefix "$(NEWEST)" --channel conda-forge python pip pytorch-cpu
 	"$(NEWEST)/bin/pip" install --quiet --no-compile ".[torch,heic,pandas]" mido pytest
-	OMP_NUM_THREADS=1 "$(NEWEST)/bin/pytest" -m "not slow" -k "not frames_match and not cut_short" \
+	$(TESTING) "$(NEWEST)/bin/pytest" -m "not slow" -k "not frames_match and not cut_short" \
 	  tests/data/test_captions.py tests/data/test_clips.py tests/data/test_images.py \
 	  tests/store/test_format_*.py
 

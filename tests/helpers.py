@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -129,9 +130,14 @@ def python(code, *arguments, **options):
     return done.stdout
 
 
-def nbval(source, folder, times=1):
-    """Runs a notebook from top to bottom, so many times in one kernel."""
-    notebook = json.loads(source.read_text())
+def nbval(source, folder, times=1, **numbers):
+    """Runs a notebook from top to bottom, so many times in one kernel. `numbers` are config values
+    to put in the place of its own, for a shorter run."""
+    text = source.read_text()
+    for key, number in numbers.items():
+        text, count = re.subn(rf'({key}\\": )\d+', rf"\g<1>{number}", text)
+        assert count, key
+    notebook = json.loads(text)
     cells = enumerate(notebook["cells"] * times)
     notebook["cells"] = [cell | {"id": str(number)} for number, cell in cells]
     (copy := Path(folder, f"checked_{source.name}")).write_text(json.dumps(notebook))

@@ -31,8 +31,10 @@ def test_the_dreambooth_notebook_trains_and_exports_twice_in_a_row(tmp_path):
 
 @pytest.mark.slow
 def test_the_inspection_notebook_finds_both_planted_faults(tmp_path):
-    nbval(ROOT / "notebooks/03_inspect_adapters.ipynb", tmp_path)
-    assert tb.Run(tmp_path / "runs/puppy").ranking()[0].flags[0] == "far harder than the rest"
+    nbval(ROOT / "notebooks/03_inspect_adapters.ipynb", tmp_path, steps=25)
+    hardest, *others = tb.Run(tmp_path / "runs/puppy").ranking()
+    assert (hardest.path, hardest.flags[0]) == ("extra/7.jpg", "far harder than the rest")
+    assert not any("far harder than the rest" in rank.flags for rank in others)
     assert "looks like extra/6.jpg" in (tmp_path / "puppy.html").read_text()
     small = tb.load_adapter(tmp_path / "adapters/puppy-rank-8.safetensors")
     assert {small.rank(layer) for layer in small.alphas} == {8}
@@ -40,9 +42,9 @@ def test_the_inspection_notebook_finds_both_planted_faults(tmp_path):
 
 @pytest.mark.slow
 def test_the_comparison_notebook_sweeps_and_trains_nothing_the_second_time(tmp_path):
-    nbval(ROOT / "notebooks/04_compare_runs.ipynb", tmp_path, times=2)
+    nbval(ROOT / "notebooks/04_compare_runs.ipynb", tmp_path, times=2, steps=8, _every=8)
     folders = [path.parent for path in tmp_path.glob("runs/*/*/run.json")]
-    assert [logged_steps(folder) for folder in folders] == [30] * 3
+    assert [logged_steps(folder) for folder in folders] == [8] * 3
     assert not any(tmp_path.glob("runs/*/*/train.log.1")), "a process was started again"
 
 

@@ -81,23 +81,16 @@ def test_peaks_are_the_highest_points_that_stand_apart():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("planted", ["corrupted", "unrelated"])
-def test_a_planted_picture_among_ten_is_found_on_the_real_model(tmp_path, planted):
+def test_an_unrelated_picture_among_ten_is_found_on_the_real_model(tmp_path):
+    """The inspection notebook's test finds a corrupted one."""
     folder = tmp_path / "photos"
     for name, photos in {"puppy": ROOT / "data/corgi", "grown": FIXTURES / "grown_corgi"}.items():
         shutil.copytree(photos, folder / name)
-    sources = {
-        "corrupted": ROOT / "data/puppy/extra/7.jpg",
-        "unrelated": FIXTURES / "berry_bowl/01.jpg",
-    }
-    Image.open(sources[planted]).save(folder / "planted.png")
+    Image.open(FIXTURES / "berry_bowl/01.jpg").save(folder / "planted.png")
     quiet = {"preview_every": 0, "evaluate_every": 0, "checkpoint_every": 0}
     config = tb.Config(model=PRETRAINED, data=folder, out=tmp_path / "run", steps=30, **quiet)
     ranks = tb.fit(config).ranking()
     flagged = {rank.path: rank.flags for rank in ranks if rank.flags}
     assert len(ranks) == 11
     assert len(flagged) <= 2  # one photo alone has a yellow backdrop
-    if planted == "corrupted":
-        assert (ranks[0].path, ranks[0].flags[0]) == ("planted.png", HARD)
-    else:
-        assert flagged["planted.png"] == (ODD,)
+    assert flagged["planted.png"] == (ODD,)

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 import tunebook as tb
-from tests.helpers import until
+from tests.helpers import ROOT, until
 
 # On the second node, reading the inputs of a run called "poisoned" fails once it has begun.
 POISON = """
@@ -62,7 +62,9 @@ def cluster(tmp_path_factory):
     import ray
 
     private, hooks = tmp_path_factory.mktemp("private"), tmp_path_factory.mktemp("hooks")
-    (hooks / "sitecustomize.py").write_text(POISON)
+    (hooks / "sitecustomize.py").write_text(
+        (ROOT / "tests/site/sitecustomize.py").read_text() + POISON
+    )
     subprocess.run([*hiding(private), "true"], check=True)
     address = tb.start_ray(1)
     command = [*hiding(private), sys.executable, "-c", JOIN, address]

@@ -63,7 +63,7 @@ def test_the_split_is_by_song_and_a_copy_goes_with_its_original(songs, rehearse)
     (spared,) = FolderDataset(songs, seed=3).songs(1)
     Midi.read(songs / spared).save(songs / "another name.mid")
     assert sorted(FolderDataset(songs).songs(1)) == [spared, "another name.mid"]
-    run = tb.fit(rehearse(steps=4, preview_every=0))
+    run = tb.fit(rehearse(steps=4, preview_every=0, preview_prompts=None))
     trained = {path for step in range(1, 5) for path in run.batch(step).paths}
     assert trained == set(FolderDataset(songs).songs(0))
 
