@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import socket
 import subprocess
 import sys
@@ -130,13 +129,14 @@ def python(code, *arguments, **options):
     return done.stdout
 
 
-def nbval(source, folder, times=1, **numbers):
-    """Runs a notebook from top to bottom, so many times in one kernel. `numbers` are config values
-    to put in the place of its own, for a shorter run."""
+def nbval(source, folder, times=1, shorter=None):
+    """Runs a notebook from top to bottom, so many times in one kernel. `shorter` has pieces of
+    its code that set the length of a run, and what to put in their place."""
     text = source.read_text()
-    for key, number in numbers.items():
-        text, count = re.subn(rf'({key}\\": )\d+', rf"\g<1>{number}", text)
-        assert count, key
+    for piece, other in (shorter or {}).items():
+        old, new = (json.dumps(each)[1:-1] for each in (piece, other))
+        assert old in text, piece
+        text = text.replace(old, new)
     notebook = json.loads(text)
     cells = enumerate(notebook["cells"] * times)
     notebook["cells"] = [cell | {"id": str(number)} for number, cell in cells]

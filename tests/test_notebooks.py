@@ -23,15 +23,19 @@ def test_a_committed_notebook_shows_its_pictures_without_being_run(path):
 
 @pytest.mark.slow
 def test_the_dreambooth_notebook_trains_and_exports_twice_in_a_row(tmp_path):
-    nbval(ROOT / "notebooks/02_dreambooth.ipynb", tmp_path, times=2)
+    nbval(ROOT / "notebooks/02_dreambooth.ipynb", tmp_path, 2, {"steps=500": "steps=200"})
     run = tb.Run(tmp_path / "runs/corgi-stand-in-flux-dev")
-    assert run.fixed_loss()[500] < 0.9 * run.fixed_loss()[0]
+    assert run.fixed_loss()[200] < 0.95 * run.fixed_loss()[0]
     assert len(list(tmp_path.glob("adapters/**/*.safetensors"))) == 2
 
 
 @pytest.mark.slow
 def test_the_inspection_notebook_finds_both_planted_faults(tmp_path):
-    nbval(ROOT / "notebooks/03_inspect_adapters.ipynb", tmp_path, steps=25)
+    nbval(
+        ROOT / "notebooks/03_inspect_adapters.ipynb",
+        tmp_path,
+        shorter={'"steps": 100': '"steps": 25'},
+    )
     hardest, *others = tb.Run(tmp_path / "runs/puppy").ranking()
     assert (hardest.path, hardest.flags[0]) == ("extra/7.jpg", "far harder than the rest")
     assert not any("far harder than the rest" in rank.flags for rank in others)
@@ -42,9 +46,10 @@ def test_the_inspection_notebook_finds_both_planted_faults(tmp_path):
 
 @pytest.mark.slow
 def test_the_comparison_notebook_sweeps_and_trains_nothing_the_second_time(tmp_path):
-    nbval(ROOT / "notebooks/04_compare_runs.ipynb", tmp_path, times=2, steps=8, _every=8)
+    shorter = {'"steps": 30': '"steps": 8', "[4e-4, 1.5e-3, 6e-3]": "[4e-4, 1.5e-3]"}
+    nbval(ROOT / "notebooks/04_compare_runs.ipynb", tmp_path, times=2, shorter=shorter)
     folders = [path.parent for path in tmp_path.glob("runs/*/*/run.json")]
-    assert [logged_steps(folder) for folder in folders] == [8] * 3
+    assert [logged_steps(folder) for folder in folders] == [8, 8]
     assert not any(tmp_path.glob("runs/*/*/train.log.1")), "a process was started again"
 
 

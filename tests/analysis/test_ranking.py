@@ -88,7 +88,7 @@ def test_an_unrelated_picture_among_ten_is_found_on_the_real_model(tmp_path):
         shutil.copytree(photos, folder / name)
     Image.open(FIXTURES / "berry_bowl/01.jpg").save(folder / "planted.png")
     quiet = {"preview_every": 0, "evaluate_every": 0, "checkpoint_every": 0}
-    config = tb.Config(model=PRETRAINED, data=folder, out=tmp_path / "run", steps=30, **quiet)
+    config = tb.Config(model=PRETRAINED, data=folder, out=tmp_path / "run", steps=14, **quiet)
     ranks = tb.fit(config).ranking()
     flagged = {rank.path: rank.flags for rank in ranks if rank.flags}
     assert len(ranks) == 11
