@@ -59,11 +59,6 @@ def test_each_row_is_read_as_its_own_editor_saved_it(tmp_path):
     assert '"b.jpg,café"' in report.problems[0].message
 
 
-def test_utf_16_whose_byte_order_cannot_be_told_is_shown(tmp_path):
-    report = folder_with(tmp_path, ["a.jpg"], {"a.txt": "一个女孩".encode("utf-16-le")})
-    assert f'as UTF-16: "{report.items[0].caption}"' in report.problems[0].message
-
-
 @pytest.mark.parametrize("name", ["a.txt", "metadata.csv", "prompts.txt"])
 @pytest.mark.parametrize(
     ("encoding", "text"),
@@ -84,9 +79,11 @@ def test_another_code_page_is_shown_as_it_was_read(tmp_path, name, encoding, tex
         ("犬の写真".encode("shift-jis"), "unknown text encoding"),
         (rb"{\rtf1\ansi a dog}", "not plain text"),
         (b"PK\x03\x04\x14", "not plain text"),
+        ("一个女孩".encode("utf-16-le"), "not plain text"),
+        (b"a dog\0 on grass\n", "not plain text"),
         (b"word " * 20_000, "limit of 64 KiB"),
     ],
-    ids=range(4),
+    ids=range(6),
 )
 def test_a_caption_that_would_be_misread_is_a_problem(tmp_path, saved, cause):
     (problem,) = folder_with(tmp_path, ["a.jpg"], {"a.txt": saved}).problems

@@ -37,22 +37,17 @@ def read_text(path: Path, limit: int, doubt: Callable[[str], object] = lambda _:
     text = "".join(map(str, read)).replace("\ufeff", "").rstrip("\x1a\x00")
     if text.startswith("{\\rtf") or _CONTROL.search(text):
         raise ValueError("is not plain text; save it as plain text in UTF-8")
-    for part in read:
-        # Without a mark, only the zero bytes of Latin text tell the byte order of UTF-16.
-        is_unmarked = part.encoding in _WIDE and not part.bom and 4 * raw.count(0) < len(raw)
-        if (is_unmarked or part.encoding == "cp1252") and (shown := _NOT_ASCII.search(str(part))):
-            how = "has no byte-order mark" if is_unmarked else "is not Unicode"
-            name = "UTF-16" if is_unmarked else "Windows-1252"
-            doubt(
-                f'{how}, and was read as {name}: "{shown[0].strip()}". If that is not what was '
-                "typed, save it as UTF-8"
-            )
-            break
+    guessed = "".join(str(part) for part in read if part.encoding == "cp1252")
+    if shown := _NOT_ASCII.search(guessed):
+        doubt(
+            f'is not Unicode, and was read as Windows-1252: "{shown[0].strip()}". If that is not '
+            "what was typed, save it as UTF-8"
+        )
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _decode(raw: bytes) -> charset_normalizer.CharsetMatch | None:
-    encodings = _WIDE if 0 in raw.rstrip(b"\0") else _NARROW
+    encodings = _WIDE if 4 * raw.rstrip(b"\0").count(0) >= len(raw) else _NARROW
     readings = charset_normalizer.from_bytes(
         raw, threshold=1e9, cp_isolation=encodings, preemptive_behaviour=False
     )

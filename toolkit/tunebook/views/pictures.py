@@ -81,7 +81,8 @@ def findings_figure(findings: Findings) -> Figure:
     """The first pictures of a checked folder, as they will be read."""
     items = [item for item in findings.items if not item.notes][:_MOST_ITEMS]
     rows = math.ceil(len(items) / 6)
-    figure = style.figure(0.4 + (1.95 if any(item.frames for item in items) else 1.8) * rows)
+    lines = any(item.frames for item in items) + any(item.caption for item in items)
+    figure = style.figure(0.4 + (1.95 + 0.17 * lines) * rows)
     part = f" (first {len(items)} shown)" if len(items) < len(findings.items) else ""
     style.heading(figure, style.shorten(repr(findings).partition("\n")[0] + part, 90))
     for index, item in enumerate(items):
