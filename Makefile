@@ -46,7 +46,7 @@ quick: $(READY)
 newest:
 	rm -rf "$(NEWEST)"
 	micromamba create --quiet --yes --prefix "$(NEWEST)" --channel conda-forge python pip pytorch-cpu
-	"$(NEWEST)/bin/pip" install --quiet --no-compile ".[torch,heic,pandas]" mido pytest
+	"$(NEWEST)/bin/pip" install --quiet --no-compile ".[torch,heic,pandas,tensorboard]" mido pytest
 	$(TESTING) "$(NEWEST)/bin/pytest" -m "not slow" -k "not frames_match and not cut_short" \
 	  tests/data/test_captions.py tests/data/test_clips.py tests/data/test_images.py \
 	  tests/store/test_format_*.py
