@@ -23,9 +23,9 @@ def test_a_committed_notebook_shows_its_pictures_without_being_run(path):
 
 @pytest.mark.slow
 def test_the_dreambooth_notebook_trains_and_exports_twice_in_a_row(tmp_path):
-    nbval(ROOT / "notebooks/02_dreambooth.ipynb", tmp_path, 2, {"steps=500": "steps=200"})
+    nbval(ROOT / "notebooks/02_dreambooth.ipynb", tmp_path, times=2)
     run = tb.Run(tmp_path / "runs/corgi-stand-in-flux-dev")
-    assert run.fixed_loss()[200] < 0.95 * run.fixed_loss()[0]
+    assert run.fixed_loss()[500] < 0.9 * run.fixed_loss()[0]
     assert len(list(tmp_path.glob("adapters/**/*.safetensors"))) == 2
 
 
