@@ -9,7 +9,7 @@ import numpy as np
 
 from tunebook.adapters.adapter import Adapter, Keys
 from tunebook.adapters.diff import Doubles, decompose, diff, stacked
-from tunebook.adapters.layout import in_order, refuse_other_models
+from tunebook.adapters.layout import in_order, is_for_a_known_model, refuse_other_models
 from tunebook.adapters.names import kinds_with
 from tunebook.core.errors import TunebookError, warn
 from tunebook.core.lora import A, B, in_blocks
@@ -53,7 +53,7 @@ def merge(adapters: Sequence[Adapter], weights: Sequence[float] | None = None) -
 
 def _merged_keys(adapters: Sequence[Adapter], layers: Collection[str]) -> dict[str, Keys]:
     """A loader takes a file for one spelling, and drops the keys of any other."""
-    known = [bool(each.family or kinds_with(each.alphas)) for each in adapters]
+    known = list(map(is_for_a_known_model, adapters))
     if any(known) and not all(known):
         odd = adapters[known.index(False)].name or "an adapter"
         warn(f"{odd}: is not for the same model as the others by its names, which the merge keeps")

@@ -20,6 +20,10 @@ _STAGE = re.compile(rf"{TEXT_ENCODER}\w*|[^.]+(?:\.\d+)?")
 _DEPTH = ("text", "time", "add", "x_", "context", "conv_in", "down", "mid", "up", "trans", "single")
 
 
+def is_for_a_known_model(adapter: Adapter) -> bool:
+    return bool(adapter.family or kinds_with(adapter.alphas))
+
+
 def parts(adapter: Adapter) -> dict[str, Adapter]:
     """An adapter for each part of the pipeline, with the names that layers have within it."""
     is_unet = adapter.family in ("ddpm", "sd", "sdxl") or any(map(_UNET.match, adapter.alphas))

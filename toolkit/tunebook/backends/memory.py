@@ -29,6 +29,17 @@ def naming_exhaustion(device: object) -> Iterator[None]:
         raise
 
 
+@contextmanager
+def advising(device: object, part: str, cure: str) -> Iterator[None]:
+    """Names the part of a pipeline that runs out of memory, and its own cure. The error is a plain
+    one, so that it gets no advice about the denoiser as well."""
+    try:
+        with naming_exhaustion(device):
+            yield
+    except OutOfMemoryError as error:
+        raise TunebookError(f"{error} in the {part}; {cure}") from error
+
+
 def release() -> None:
     """Free the models that nothing refers to any more."""
     gc.collect()

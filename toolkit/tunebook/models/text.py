@@ -4,7 +4,6 @@ import bisect
 import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,8 @@ from typing import Any
 import diffusers
 import torch
 
-from tunebook.backends.memory import OutOfMemoryError, naming_exhaustion, release
+from tunebook.backends.memory import advising, release
 from tunebook.backends.torch.device import half_precision, repeatable
-from tunebook.core.errors import TunebookError
 from tunebook.core.protocols import Arrays, Shapes
 from tunebook.models import INDEX, Pretrained, files, parts
 
@@ -44,28 +42,19 @@ def encode(
     texts: Iterable[str],
 ) -> Iterator[Arrays]:
     """One text at a time, so that its bits do not depend on which others were missing."""
-    with _room(device, dtype):
+    cure = "close what else uses that memory, or use a model with a smaller encoder"
+    if dtype == torch.float32:
+        cure = f'resume with precision = "{half_precision(device)}"'
+    with advising(device, "text encoder", cure):
         pipeline = _pipeline(source, device, dtype)
     try:
         for text in texts:
-            with torch.no_grad(), repeatable(device), _room(device, dtype):
+            with torch.no_grad(), repeatable(device), advising(device, "text encoder", cure):
                 encoded = reading.encode(pipeline, text)
             yield {name: value[0].float().cpu().numpy() for name, value in encoded.items()}
     finally:
         del pipeline
         release()
-
-
-@contextmanager
-def _room(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
-    try:
-        with naming_exhaustion(device):
-            yield
-    except OutOfMemoryError as error:
-        cure = f'resume with precision = "{half_precision(device)}"'
-        if dtype != torch.float32:
-            cure = "close what else uses that memory, or use a model with a smaller encoder"
-        raise TunebookError(f"{error} in the text encoder; {cure}") from error
 
 
 def lost_words(folder: Path, reading: Reading, texts: Iterable[str]) -> dict[str, str]:

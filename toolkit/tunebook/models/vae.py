@@ -2,14 +2,13 @@
 VAE overflows in less. A video VAE works in tiles."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
-from tunebook.backends.memory import OutOfMemoryError, empty_caches, naming_exhaustion, release
+from tunebook.backends.memory import advising, empty_caches, release
 from tunebook.backends.torch.device import repeatable, seeded
-from tunebook.core.errors import TunebookError
 from tunebook.core.noise import Pixels, from_pixels
 from tunebook.core.protocols import Arrays
 from tunebook.core.streams import Floats
@@ -26,7 +25,7 @@ def encode(
     device = vae.device
     try:
         for pixels in pictures:
-            with torch.no_grad(), repeatable(device), _room(device, _SMALLER):
+            with torch.no_grad(), repeatable(device), advising(device, "VAE", _SMALLER):
                 values = from_pixels(pixels[None])
                 is_still = _is_video(vae) and pixels.ndim == 3
                 picture = torch.from_numpy(values[:, :, None] if is_still else values).to(device)
@@ -57,7 +56,7 @@ def decode(
             chance = (
                 seeded(device) if any(vae.config.get("decoder_inject_noise", ())) else nullcontext()
             )
-            with torch.no_grad(), repeatable(device), _room(device, _NO_PREVIEWS), chance:
+            with torch.no_grad(), repeatable(device), advising(device, "VAE", _NO_PREVIEWS), chance:
                 picture = vae.decode(latent * spread + centre, *timestep).sample
             yield picture[0].cpu().numpy()
     finally:
@@ -74,15 +73,6 @@ def _load(source: Pretrained, device: torch.device) -> Any:
 
 def _is_video(vae: Any) -> bool:
     return hasattr(vae, "tile_sample_stride_height")
-
-
-@contextmanager
-def _room(device: torch.device, cure: str) -> Iterator[None]:
-    try:
-        with naming_exhaustion(device):
-            yield
-    except OutOfMemoryError as error:
-        raise TunebookError(f"{error} in the VAE; {cure}") from error
 
 
 def _statistics(vae: Any, latent: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

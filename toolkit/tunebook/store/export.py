@@ -4,7 +4,7 @@ from pathlib import Path
 
 import safetensors
 
-from tunebook.adapters import names, peft_format, single_file
+from tunebook.adapters import layout, names, peft_format, single_file
 from tunebook.adapters.adapter import Adapter
 from tunebook.core.errors import TunebookError, tell, warn
 from tunebook.store import atomic
@@ -20,7 +20,7 @@ def export(adapter: Adapter, out: Path, format: str | None) -> Path:
     unless peft is the only library known to load the adapter.
     """
     adapter = adapter.as_lora()
-    is_known = bool(adapter.family or names.kinds_with(adapter.alphas))
+    is_known = layout.is_for_a_known_model(adapter)
     if is_pefts := peft_format.is_pefts(adapter):  # as BLIP is, whose parts have a pipeline's names
         is_known &= not any(layer.startswith(names.TEXT_ENCODER) for layer in adapter.alphas)
     if format is None:

@@ -24,8 +24,8 @@ def encode(pixels: Pixels, fps: float) -> bytes:
     with av.open(buffer, "w", format="mp4") as container:
         rate = Fraction(fps).limit_denominator(1001)
         stream = container.add_stream("h264", rate, _OPTIONS)
-        stream.codec_context.height, stream.codec_context.width = pixels.shape[1:3]
         context = stream.codec_context
+        context.height, context.width = pixels.shape[1:3]
         context.colorspace = context.color_primaries = context.color_trc = _BT709
         context.thread_count = 2  # the bits depend on it
         for picture in pixels:

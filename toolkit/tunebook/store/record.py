@@ -144,7 +144,9 @@ class Record:
         if asked.trigger:
             return asked.trigger
         examples = [each for each in self.in_use if not each.held_out]
-        labels = Counter(each.label for each in examples for _ in range(each.repeats))
+        labels = Counter[str | None]()
+        for each in examples:
+            labels[each.label] += each.repeats
         uncaptioned = {each.text(asked) for each in examples if not each.caption}
         for words in (asked.prompt, *(label for label, _ in labels.most_common(1))):
             if words and (words in uncaptioned or any(trigger.is_in(t, words) for t in texts)):
