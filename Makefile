@@ -10,6 +10,8 @@ unexport PYTHONDONTWRITEBYTECODE
 # A test of a small model cannot use two cores, so each core gets tests of its own.
 # Nothing here uses torch.compile, whose import costs each process two seconds.
 TESTING := OMP_NUM_THREADS=1 TORCHDYNAMO_DISABLE=1 PYTHONPATH="$(CURDIR)/tests/site"
+# glibc would give each step's memory back to the system, and fault it in again.
+TESTING += MALLOC_TRIM_THRESHOLD_=1073741824 MALLOC_MMAP_THRESHOLD_=33554432
 PYTEST := $(TESTING) "$(BIN)/pytest" -n auto --maxprocesses=4 --dist=loadgroup
 
 .PHONY: setup demo lab test quick cluster newest lint gpu notebooks bench
@@ -28,7 +30,7 @@ demo: $(READY)
 lab: $(READY)
 	"$(BIN)/tunebook" lab notebooks
 
-# Everything. Needs Chromium, ffmpeg, OpenBLAS and g++, and downloads two small models once.
+# Everything. Needs Chromium, ffmpeg, OpenBLAS and g++, and downloads six models once.
 test: lint
 	"$(BIN)/python" tools/fetch_model.py
 	$(PYTEST)
@@ -46,10 +48,11 @@ quick: $(READY)
 newest:
 	rm -rf "$(NEWEST)"
 	micromamba create --quiet --yes --prefix "$(NEWEST)" --channel conda-forge python pip pytorch-cpu
-	"$(NEWEST)/bin/pip" install --quiet --no-compile ".[torch,heic,pandas,tensorboard]" mido pytest
+	"$(NEWEST)/bin/pip" install --quiet --no-compile ".[torch,heic,pandas,tensorboard]" \
+	  beautifulsoup4 mido nbformat pytest
 	$(TESTING) "$(NEWEST)/bin/pytest" -m "not slow" -k "not frames_match and not cut_short" \
-	  tests/data/test_captions.py tests/data/test_clips.py tests/data/test_images.py \
-	  tests/store/test_format_*.py
+	  tests/media/test_captions.py tests/media/test_clips.py tests/media/test_images.py \
+	  tests/*/test_format_*.py
 
 lint: $(READY)
 	"$(BIN)/ruff" check .
@@ -61,8 +64,10 @@ lint: $(READY)
 gpu: $(READY)
 	NVIDIA_TF32_OVERRIDE=0 $(PYTEST) --device cuda -m "not slow" tests/launch/test_resume.py \
 	  tests/backends/test_torch.py tests/backends/test_frozen.py tests/backends/test_float16.py \
-	  tests/models/test_families.py tests/models/test_video.py tests/midi/test_training.py
-	"$(BIN)/python" benchmarks/gpu.py sdxl flux-dev ltx-video wan
+	  tests/diffusion/test_families.py tests/diffusion/test_video.py tests/midi/test_training.py \
+	  tests/custom/test_resume.py tests/diffusion/test_editing.py tests/diffusion/test_wan.py \
+	  tests/launch/test_offloading.py tests/training/test_settings.py
+	"$(BIN)/python" benchmarks/gpu.py sdxl flux-dev qwen-image ltx-video wan
 
 # Train afresh, and store the pictures in the committed notebooks.
 notebooks: $(READY)
@@ -73,11 +78,11 @@ notebooks: $(READY)
 	done
 	cp build/notebooks/*.ipynb notebooks/
 
-# About an hour and a half on two cores. mflux comes without the old MLX that it asks for.
+# About two hours on two cores. mflux comes without the old MLX that it asks for.
 bench: $(READY)
 	"$(BIN)/pip" install --quiet --constraint constraints.txt --editable ".[bench]"
 	"$(BIN)/pip" install --quiet --no-deps --upgrade --target build/peers mflux==0.9.6
-	for name in time_to_result steps overhead memory instruments video midi; do \
+	for name in time_to_result steps overhead own_model memory instruments video midi scores look paired; do \
 	  PYTHONPATH="$(CURDIR)/build/peers" "$(BIN)/python" benchmarks/$$name.py || exit; \
 	done
 	tools/offline "$(BIN)/python" benchmarks/scale_out.py

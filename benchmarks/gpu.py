@@ -1,7 +1,7 @@
 """Step time, memory and exact resume on a CUDA GPU, at published sizes with random weights.
 
 The text encoders are the stand-ins', so only the layers that take text are narrower than the real
-ones. Each model needs its size in free disk, up to 24 GB.
+ones. Each model needs its size in free disk, up to 41 GB.
 """
 
 import argparse
@@ -36,11 +36,13 @@ for side in ("", "decoder_"):
     LTX_VAE[f"{side}layers_per_block"] = (4, 3, 3, 3, 4)
 WAN = {"num_layers": 30, "num_attention_heads": 12, "attention_head_dim": 128, "ffn_dim": 8960}
 WAN_VAE = {"base_dim": 96, "dim_mult": [1, 2, 4, 4], "num_res_blocks": 2}
+QWEN = {"num_layers": 60, "num_attention_heads": 24} | HEADS
 CLIPS = {"data": "bunny", "examples": {"stretch.mp4": "a rabbit"}, "windows": 1}
 # By stand-in: what makes its denoiser and its VAE full size, and the run's settings.
 MODELS = {
     "sdxl": ({"unet": SDXL, "vae": VAE}, {"resolution": 1024}),
     "flux-dev": ({"transformer": FLUX, "vae": VAE | {"latent_channels": 16}}, {"resolution": 1024}),
+    "qwen-image": ({"transformer": QWEN, "vae": WAN_VAE}, {"resolution": 1024}),
     "ltx-video": ({"transformer": LTX, "vae": LTX_VAE}, {"buckets": [49, 512, 768], **CLIPS}),
     "wan": ({"transformer": WAN, "vae": WAN_VAE}, {"buckets": [49, 480, 832], **CLIPS}),
 }
@@ -49,7 +51,10 @@ CASES = {
     "not deterministic": {"deterministic": False},
     "float16": {"precision": "float16"},
     "4 bits": {"quantize": 4},
+    "on a small card": {"preview_every": STEPS},
+    "on a small card, quantised": {"preview_every": STEPS, "allow_quantize": True},
 }
+SMALL_CARDS = {"flux-dev": 12 * 10**9, "qwen-image": 24 * 10**9}
 
 
 def bare_step(config, part, call):
@@ -87,6 +92,10 @@ def measure(name, model, case):
     parts, values = MODELS[name]
     looks = {"preview_every": 0, "preview_count": 1, "preview_steps": 2, "evaluate_every": 0}
     values = {"data": "corgi", "prompt": "a subject", **looks, **values, **CASES[case]}
+    if "small card" in case:  # torch then refuses to take more, as such a card would
+        values["memory_budget"] = SMALL_CARDS[name]
+        whole = torch.cuda.get_device_properties().total_memory
+        torch.cuda.set_per_process_memory_fraction(min(SMALL_CARDS[name] / whole, 1.0))
     values["data"] = tb.sample_data(values["data"])
     config = tb.Config(model=model, out=f"{name} {case}", steps=STEPS, checkpoint_every=6, **values)
     denoiser = next(iter(parts))
@@ -121,7 +130,7 @@ def main():
             os.environ |= {"TUNEBOOK_CACHE": f"{folder}/cache", "TQDM_DISABLE": "1"}
             os.environ["PYTHONWARNINGS"] = "ignore"
             model = afresh(enlarge, name, MODELS[name][0])
-            for case in CASES:
+            for case in (each for each in CASES if name in SMALL_CARDS or "card" not in each):
                 step, peak, planned, is_exact, own = afresh(measure, name, model, case)
                 if own:
                     bare_seconds, bare_peak = own

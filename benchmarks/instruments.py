@@ -2,23 +2,43 @@
 
 import json
 import os
+import shutil
 import statistics
+import sys
 import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import safetensors.torch
 import torch
+from matplotlib.figure import Figure
 from PIL import Image
 from racing import CORGI
 
 import tunebook as tb
-from tunebook.data import images
-from tunebook.store import metrics, pictures
-from tunebook.widgets.instrument import parts
+from tunebook.media import images
+from tunebook.runs import metrics, samples
+from tunebook.views.style import png
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.browser import Lab, chromium
+from tests.helpers import TUNEBOOK, serving
+
+# Changes a control, and returns the seconds until the kernel's answer has been painted.
+ANSWER = """(control, value) => new Promise((resolve) => {
+    const began = performance.now(), root = control.closest(".tunebook");
+    const done = () => requestAnimationFrame(() => resolve((performance.now() - began) / 1000));
+    const watcher = new MutationObserver(() => (watcher.disconnect(), done()));
+    for (const part of root.querySelectorAll(".tb-part")) {
+        watcher.observe(part, { subtree: true, childList: true, attributes: true });
+    }
+    control.value = value;
+    control.dispatchEvent(new Event("input", { bubbles: true }));
+    control.dispatchEvent(new Event("change", { bubbles: true }));
+})"""
 
 
 def seconds(
@@ -33,9 +53,9 @@ def seconds(
     return statistics.median(once() for _ in range(times))
 
 
-def long_run(folder: Path, steps: int) -> tuple[tb.Run, Callable[[], None]]:
+def long_run(folder: Path, steps: int) -> tb.Run:
     """A real run whose log is then repeated, with an evaluation every 25 steps and samples every
-    500; and a function that adds 500 steps."""
+    500."""
     keys = {"resolution": 32, "batch_size": 4, "steps": 25, "evaluate_every": 25, "prompt": "a dog"}
     config = tb.Config(
         model=tb.sample_model("sd15"), data=CORGI, out=folder, preview_steps=2, **keys
@@ -53,37 +73,65 @@ def long_run(folder: Path, steps: int) -> tuple[tb.Run, Callable[[], None]]:
         done += 25
         if done % 500:
             return grow()
-        os.link(pictures.samples_path(folder, 25), pictures.samples_path(folder, done))
+        os.link(samples.path_of(folder, 25, ".png"), samples.path_of(folder, done, ".png"))
 
     while done < steps:
         grow()
     record = json.loads((folder / "run.json").read_text())
-    record["config"]["steps"] = steps + 20_000
+    record["config"]["steps"] = steps
     (folder / "run.json").write_text(json.dumps(record))
-    return tb.Run(run.folder), grow
+    return tb.Run(run.folder)
 
 
-def refreshes() -> None:
-    from tunebook.widgets.dashboard import Dashboard
-
-    explore = tb.explore
-    kinds = {
-        "dashboard": lambda run: Dashboard(run, stop=print, resume=print),
-        **{each.__name__: each for each in (explore.loss, explore.batch, explore.ranking)},
-        **{each.__name__: each for each in (explore.checkpoints, explore.runs)},
-    }
-    costs: dict[str, list[float]] = defaultdict(list)
+def controls() -> None:
+    """The baseline draws the same view as a matplotlib figure, and sends it nowhere."""
+    views, root = tb.views, Path.cwd()
+    windows = ["5 steps", "20 steps", "100 steps", "1,000 steps", "10,000 steps"]
     for steps in (10_000, 1_000_000):
-        run, grow = long_run(Path(f"run-{steps}").resolve(), steps)
+        run = long_run(root / f"lab/run-{steps}", steps)
         print(f"first reading of {steps:,} steps: {seconds(run.metrics, 1):.2f} s")
-        for name, make in kinds.items():
-            widget = make(run)
-            widget._feed.close()  # so that the timed call does all the work
-            costs[name].append(seconds(widget.refresh, before=grow))
-            costs[f"{name}, with nothing new"].append(seconds(widget.refresh))
-            assert not widget.message.value, widget.message.value
-    for name, (short, long) in costs.items():
-        print(f"refresh of {name}: {short:.4f} s, then {long:.4f} s: {long / short:.2f}×")
+        far = [steps * share // 10 for share in range(1, 6)]
+        cases = [
+            ("run", "Samples up to step", far, lambda run, at: views.plot_samples(run, at)),
+            ("run", "Batch of step", far, views.plot_batch),
+            ("loss", "Smoothing", windows, lambda run, _: views.plot_training(run, smoothing=20)),
+            ("ranking", "From step", far, lambda run, at: views.plot_ranking(run, first_step=at)),
+            (
+                "checkpoints",
+                "From step",
+                far,
+                lambda r, at: views.plot_checkpoints(r, first_step=at),
+            ),
+            (
+                "runs",
+                "Along",
+                ["minutes", "step"] * 2 + ["minutes"],
+                lambda r, x: views.plot_runs(r, x=x),
+            ),
+        ]
+        codes = [f"tb.explore.{name}(run)" for name, *_ in cases[2:]]
+        start = f"import tunebook as tb\nrun = tb.Run('{run.folder.name}')\nrun"
+        with chromium() as page, serving(TUNEBOOK, root) as address:
+            lab = Lab(page, address, root)
+            board, *others = lab.open(f"{steps}.ipynb", start, *codes)
+            page.set_viewport_size({"width": 900, "height": 6000})
+            lab.run_all()
+            others[-1].locator(".tunebook").wait_for()
+            for cell, (name, label, values, draw) in zip(
+                [board, board, *others], cases, strict=True
+            ):
+                ours, figures = [], []
+                for value in values:
+                    page.wait_for_timeout(3000)  # for the saved picture, which is drawn meanwhile
+                    figures.append(seconds(partial(draw_png, draw, run, value), 1))
+                    ours.append(cell.get_by_label(label, exact=True).evaluate(ANSWER, value))
+                new, old = statistics.median(ours), statistics.median(figures)
+                print(f"{name}, {label}: {new:.3f} s; the figure {old:.2f} s, {old / new:.1f}×")
+        shutil.rmtree(root / "CONFIG")  # or JupyterLab opens this notebook again
+
+
+def draw_png(draw: Callable[..., Figure], *arguments: object) -> None:
+    png(draw(*arguments))
 
 
 def paging() -> None:
@@ -98,9 +146,9 @@ def paging() -> None:
     images.read_bytes = lambda path: (read.append(path), read_bytes(path))[1]
     opened = []
     first = seconds(lambda: opened.append(tb.explore.dataset(folder)), 1)
-    opened[0]._feed.close()
-    page = next(part for part in parts(opened[0]) if getattr(part, "description", "") == "Page")
-    turn = seconds(lambda: (setattr(page, "value", page.value + 100), opened[0].refresh()))
+    pages = iter(range(100, 600, 100))
+    turn = seconds(lambda: (opened[0].set_value("Page", next(pages)), opened[0].refresh()))
+    opened[0].close()
     print(f"tb.check of 10,000 pictures: {whole:.1f} s; six pages read {len(read)} of them")
     for name, cost in {"first page": first, "another page": turn}.items():
         print(f"{name}: {cost:.2f} s, {cost / whole:.2f}×")
@@ -148,7 +196,8 @@ def diffs() -> None:
 
 
 if __name__ == "__main__":
-    for benchmark in (diffs, paging, refreshes):
+    every = {each.__name__: each for each in (controls, paging, diffs)}
+    for benchmark in map(every.__getitem__, sys.argv[1:] or every):
         with tempfile.TemporaryDirectory() as scratch:
             os.chdir(scratch)
             os.environ["TUNEBOOK_CACHE"] = f"{scratch}/cache"

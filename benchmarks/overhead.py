@@ -12,6 +12,7 @@ from props import VAE, enlarge, pictures
 from racing import CORGI, DDPM, afresh, interleaved, main, resident, row, spread
 
 import tunebook as tb
+from tunebook.diffusion.training import DiffusionJob
 
 ROUNDS = 3
 
@@ -19,7 +20,6 @@ ROUNDS = 3
 def monitoring():
     """Within one default run, so that what is compared takes turns. The spread is of its thirds."""
     from tunebook.backends.torch.learner import TorchLearner
-    from tunebook.launch.job import Job
 
     calls = []
 
@@ -31,7 +31,7 @@ def monitoring():
 
         setattr(owner, name, timed)
 
-    for place in ((TorchLearner, "step"), (TorchLearner, "evaluate"), (Job, "sample")):
+    for place in ((TorchLearner, "step"), (TorchLearner, "evaluate"), (DiffusionJob, "sample")):
         watch(*place)
     tb.fit(tb.Config(model=DDPM, data=CORGI, out="run", device="cpu"), progress=False)
     names, began, ended = map(np.array, zip(*calls, strict=True))
@@ -52,7 +52,7 @@ def monitoring():
 
 def _train(values):
     """When its first step ended, its seconds a step from then on, and its peak bytes."""
-    times = tb.fit(tb.Config(**values, device="cpu"), progress=False)._log.table()["time"]
+    times = tb.fit(tb.Config(**values, device="cpu"), progress=False).log.table()["time"]
     return times[0], (times[-1] - times[0]) / (len(times) - 1), resident()
 
 

@@ -13,8 +13,9 @@ from racing import CORGI, DDPM, spread
 
 import tunebook as tb
 from tunebook.backends.torch.lora import layers
-from tunebook.core.lora import match_targets
-from tunebook.models import flux, latent
+from tunebook.diffusion import latent
+from tunebook.diffusion.families import flux
+from tunebook.training.lora import match_targets
 
 QUIET = {"steps": 16, "evaluate_every": 0, "preview_every": 0, "checkpoint_every": 0}
 ROUNDS = 3
@@ -30,7 +31,7 @@ def measure(count, **keys):
         ]
         for run in runs:
             run.wait(progress=False)
-        clocks = [run._log.table()["time"] for run in runs]
+        clocks = [run.log.table()["time"] for run in runs]
         return max(np.median(np.diff(c)) for c in clocks), max(c[0] for c in clocks) - began
 
 

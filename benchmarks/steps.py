@@ -10,7 +10,13 @@ from props import HEADS, MID_FLUX, enlarge
 from racing import CORGI, DDPM, afresh, apart, interleaved, main, row, spread
 
 import tunebook as tb
-from tunebook.launch.ahead import without_a_run
+from tunebook.backends.memory import keep_freed
+from tunebook.diffusion.models import model_of
+from tunebook.diffusion.training import assemble
+from tunebook.media.buckets import base_size
+from tunebook.media.request import FolderRequest
+from tunebook.training.task import untracked
+from tunebook.training.workers import ALONE
 
 ON_GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
@@ -22,15 +28,21 @@ REAL_WIDTH = {"num_attention_heads": 24, **HEADS}
 
 def our_step(values, words=None):
     config = tb.Config(data=CORGI, out="unused", prompt="a dog", **values)
-    job, state = without_a_run(config, weights=True)
-    job.prepare(state, lambda items, _: items)
-    batch = job.data.load(job.data.plan(1)) if job.data.texts is None else _flux_batch(job, words)
+    keep_freed()  # as the command and a background run do
+    record = FolderRequest(config).surveyed()
+    job, state = assemble(None, record, model_of(record), None)
+    job.prepare(state, ALONE, untracked)
+    batch = (
+        job.data.load(job.data.plan(1))
+        if job.data.conditioning is None
+        else _flux_batch(job, words)
+    )
     return partial(job.learner(state, 0).step, batch, 1e-4)
 
 
 def _flux_batch(job, words):
-    count, reading = job.settings.batch_size, job.family.reading.shapes
-    latent = job.family.latents.shape(job.settings.size, None)
+    count, reading = job.config.batch_size, job.family.reading.shapes
+    latent = job.family.latents.shape(base_size(job.config), None)
     shapes = {"noised": latent, "target": latent, "pooled": reading["pooled"]}
     shapes |= {"text": (words, reading["text"][1]), "timestep": (), "guidance": (), "weight": ()}
     chance = np.random.default_rng(0)
@@ -72,7 +84,7 @@ def peft_unet(with_lora):
 def peft_flux(folder, checkpointing):
     from diffusers import FluxTransformer2DModel
 
-    from tunebook.models.flux import ATTENTION
+    from tunebook.diffusion.families.flux import ATTENTION
 
     model = FluxTransformer2DModel.from_pretrained(folder / "transformer", dtype=DTYPE).to(DEVICE)
     if checkpointing:
@@ -101,7 +113,7 @@ def mflux_step(count, validates):
     from mflux.models.transformer.transformer import Transformer
     from mlx import nn, optimizers
 
-    from tunebook.models.flux import ATTENTION
+    from tunebook.diffusion.families.flux import ATTENTION
 
     config = RuntimeConfig(Config(width=256, height=256), ModelConfig.dev())
     model = Transformer(ModelConfig.dev(), 1, 2).freeze()

@@ -5,14 +5,16 @@ import signal
 from contextlib import suppress
 
 import pytest
+from PIL import Image, ImageOps
 
 import tunebook as tb
-from tests.helpers import save_photo, save_pipeline
+from tests.helpers import TUNEBOOK, save_photo, save_pipeline, serving
 from tests.music import save_song, save_t5
 from tests.video import save_clip
 from tunebook.backends.offline import import_bitsandbytes
-from tunebook.store import lock, status
-from tunebook.store.writer import Writer
+from tunebook.media.strips import Samples
+from tunebook.runs import lock, status
+from tunebook.runs.writer import RunWriter
 
 import_bitsandbytes()  # before any test imports diffusers
 
@@ -73,7 +75,7 @@ def configure(model, photos, tmp_path, pytestconfig):
 
     yield make
     for held in tmp_path.rglob(lock.NAME):  # trainers that a failed test left behind
-        pid = status.last_word(held.parent)["pid"]
+        pid = status.last_written(held.parent)["pid"]
         if lock.is_held(held.parent) and pid not in (None, os.getpid()):
             (held.parent / status.STOP).touch()
             with suppress(ProcessLookupError):
@@ -83,7 +85,7 @@ def configure(model, photos, tmp_path, pytestconfig):
 @pytest.fixture(scope="session")
 def stand_in(tmp_path_factory):
     """The folder of a small text-to-image model, by name."""
-    from tunebook.models import stand_ins
+    from tunebook.diffusion.families import stand_ins
 
     @functools.cache
     def make(name):
@@ -133,16 +135,48 @@ def film(tune, footage):
 
 
 @pytest.fixture
+def drawn(monkeypatch):
+    """Each step's samples, before they are compressed."""
+    found, pending, files, save = {}, [], Samples.files, RunWriter.save_samples
+
+    def spy(self, step, content):
+        found[step] = pending.pop()
+        save(self, step, content)
+
+    monkeypatch.setattr(Samples, "files", lambda self: pending.append(self.pixels) or files(self))
+    monkeypatch.setattr(RunWriter, "save_samples", spy)
+    return found
+
+
+@pytest.fixture
+def pairs(tune, photos, tmp_path):
+    """Makes configs for an editing model. Each control is its picture's negative."""
+    (tmp_path / "before").mkdir()
+    for path in photos.glob("*.png"):
+        ImageOps.invert(Image.open(path)).save(tmp_path / "before" / path.with_suffix(".bmp").name)
+    return lambda *names, **changes: tune(*names, **{"controls": tmp_path / "before"} | changes)
+
+
+@pytest.fixture
+def drawing_here(monkeypatch):
+    """Has samples drawn and scored in this process, which saves starting another."""
+    users = ("scoring", "looking", "captioning", "widgets.workshop")
+    for module in ("launch.sampling_process", *(f"diffusion.{each}" for each in users)):
+        monkeypatch.setattr(f"tunebook.{module}.call", lambda function, *given: function(*given))
+    monkeypatch.setattr("tunebook.launch.sampling_process._sampler", None)
+
+
+@pytest.fixture
 def at_step(monkeypatch):
     """Schedules an action for the moment when a step has been logged, once."""
     actions = {}
-    log_step = Writer.log_step
+    log_step = RunWriter.log_step
 
     def spy(self, step, *rest):
         log_step(self, step, *rest)
         actions.pop(step, lambda: None)()
 
-    monkeypatch.setattr(Writer, "log_step", spy)
+    monkeypatch.setattr(RunWriter, "log_step", spy)
     return actions.__setitem__
 
 
@@ -186,3 +220,25 @@ def rehearse(t5, songs, tmp_path, pytestconfig):
         return tb.Config(**values | changes)
 
     return make
+
+
+@pytest.fixture
+def page():
+    from tests.browser import chromium
+
+    with chromium() as page:
+        errors = []
+        page.on("pageerror", lambda error: errors.append(error.stack or ""))
+        yield page
+    assert not [stack for stack in errors if "blob:" in stack], "a widget's script failed"
+
+
+@pytest.fixture
+def lab(page, tmp_path):
+    from tests.browser import Lab
+
+    with serving(TUNEBOOK, tmp_path) as address:
+        yield Lab(page, address, tmp_path)
+    for folder in tmp_path.glob("lab/runs/*"):
+        with suppress(tb.TunebookError):
+            tb.Run(folder).stop()

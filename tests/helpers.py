@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from matplotlib.text import Text
+from nbformat.v4 import new_code_cell
 from PIL import Image
 
 from tunebook.adapters.adapter import Adapter
@@ -21,7 +22,7 @@ from tunebook.views.style import png
 ROOT = Path(__file__).parents[1]
 FIXTURES = Path(__file__).parent / "fixtures"
 PRETRAINED = "google/ddpm-cifar10-32"
-FAMILIES = ("sd15", "sdxl", "flux-dev", "flux-schnell", "flux2-klein")
+FAMILIES = ("sd15", "sdxl", "flux-dev", "flux-schnell", "flux2-klein", "z-image", "qwen-image")
 FRAMEWORKS = ("torch", "diffusers", "peft", "transformers", "mlx", "tensorflow", "keras", "ray")
 VIDEO_FAMILIES = ("ltx-video", "wan")
 # On a CPU, MLX compiles its kernels into a folder that two processes cannot fill at once.
@@ -79,10 +80,10 @@ def save_config(config, path):
 
 
 def members(checkpoint):
-    """The bytes of the adapter and of the optimizer state."""
+    """The bytes of the adapter, the optimizer state and any buffers."""
     with zipfile.ZipFile(checkpoint) as archive:
         names = [name for name in archive.namelist() if name.endswith(".safetensors")]
-        assert len(names) == 2
+        assert len(names) in (2, 3)
         return {name: archive.read(name) for name in names}
 
 
@@ -129,34 +130,43 @@ def python(code, *arguments, **options):
     return done.stdout
 
 
-def nbval(source, folder, times=1, shorter=None):
+def nbval(source, folder, times=1, shorter=None, check="pass"):
     """Runs a notebook from top to bottom, so many times in one kernel. `shorter` has pieces of
-    its code that set the length of a run, and what to put in their place."""
+    its code that set the length of a run, and what to put in their place. `check` is run as a
+    last cell, to look at the notebook's variables."""
     text = source.read_text()
     for piece, other in (shorter or {}).items():
         old, new = (json.dumps(each)[1:-1] for each in (piece, other))
         assert old in text, piece
         text = text.replace(old, new)
     notebook = json.loads(text)
-    cells = enumerate(notebook["cells"] * times)
+    cells = enumerate([*notebook["cells"] * times, new_code_cell(check)])
     notebook["cells"] = [cell | {"id": str(number)} for number, cell in cells]
     (copy := Path(folder, f"checked_{source.name}")).write_text(json.dumps(notebook))
     options = ["--nbval-lax", "--nbval-current-env", "--nbval-cell-timeout=1200"]
     subprocess.run([sys.executable, "-m", "pytest", *options, copy], check=True, cwd=folder)
 
 
-@contextmanager
 def serving(tunebook, folder):
-    """The address of `tunebook lab` on folder/lab, on loopback, with settings of its own."""
+    """The address of `tunebook lab` on folder/lab."""
+    return serving_command([*tunebook, "lab", folder / "lab"], folder)
+
+
+@contextmanager
+def serving_command(command, folder):
+    """The address of a Jupyter server on loopback, with settings of its own."""
     private = {f"JUPYTER_{kind}_DIR": str(folder / kind) for kind in ("CONFIG", "DATA", "RUNTIME")}
-    command = [*tunebook, "lab", folder / "lab", "--no-browser", "--ip=127.0.0.1", "--port=0"]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [*command, "--no-browser", "--ip=127.0.0.1", f"--port={port}"]
     with subprocess.Popen(command, env=os.environ | private, cwd=folder) as server:
         try:
 
             def announced():
                 assert server.poll() is None, "JupyterLab exited"
                 with suppress(ValueError, OSError):
-                    facts = json.loads((folder / f"RUNTIME/jpserver-{server.pid}.json").read_text())
+                    (file,) = folder.glob(f"RUNTIME/*server-{server.pid}.json")
+                    facts = json.loads(file.read_text())
                     socket.create_connection(("127.0.0.1", facts["port"])).close()
                     return facts
 

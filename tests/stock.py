@@ -1,22 +1,33 @@
 """Text-to-image training and sampling, written with diffusers and peft alone."""
 
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
 import torch
+import transformers
 from diffusers import DDPMScheduler, DiffusionPipeline
+from diffusers.pipelines.qwenimage.pipeline_qwenimage_edit import calculate_dimensions
 from peft import LoraConfig
 from PIL import Image
 
 from tests.helpers import distance
-from tunebook.core.lora import initial_a
-from tunebook.core.streams import Purpose, gaussian
+from tunebook.training.lora import initial_a
+from tunebook.training.streams import Purpose, gaussian
 
 
 def load(model):
-    return DiffusionPipeline.from_pretrained(model)
+    if not (Path(model) / "processor").exists():
+        return DiffusionPipeline.from_pretrained(model)
+
+    class NoVideo(transformers.Qwen2VLProcessor):  # that part needs torchvision
+        def __init__(self, image_processor, tokenizer, **_):
+            super().__init__(image_processor, tokenizer)
+
+    processor = NoVideo.from_pretrained(model, subfolder="processor", backend="pil")
+    return DiffusionPipeline.from_pretrained(model, processor=processor)
 
 
 def denoiser(pipeline):
@@ -24,16 +35,20 @@ def denoiser(pipeline):
 
 
 def text_length(pipeline):
-    is_schnell = "Klein" not in str(type(pipeline)) and not denoiser(pipeline).config.get(
-        "guidance_embeds", True
-    )
+    is_flux = type(pipeline).__name__ == "FluxPipeline"
+    is_schnell = is_flux and not pipeline.transformer.config.guidance_embeds
     return {"max_sequence_length": 256} if is_schnell else {}
+
+
+def for_vae(pipeline, pixels):
+    values = torch.from_numpy(pixels).permute(0, 3, 1, 2) / 127.5 - 1
+    return values[:, :, None] if "Qwen" in type(pipeline).__name__ else values
 
 
 @torch.no_grad()
 def vae_draw(pipeline, config, batch):
     """The batch's pictures as the VAE's own latents. Only the random numbers are Tunebook's."""
-    pixels = torch.from_numpy(batch.pixels).permute(0, 3, 1, 2) / 127.5 - 1
+    pixels = for_vae(pipeline, batch.pixels)
     posterior = pipeline.vae.encode(pixels).latent_dist
     first, shape = (batch.step - 1) * config.batch_size, (2, *posterior.mean.shape[1:])
     purposes = [Purpose.NOISE, Purpose.CLASS_NOISE][: len(pixels) // config.batch_size]
@@ -49,8 +64,8 @@ def errors(pipeline, config, batch):
     """The squared error at each place of each latent, (n, channels, height, width)."""
     latents, noise = vae_draw(pipeline, config, batch), torch.from_numpy(batch.noise)
     timesteps, captions = torch.from_numpy(batch.timesteps), [c or "" for c in batch.captions]
-    kind = type(pipeline).__name__
-    function = {"FluxPipeline": _flux, "Flux2KleinPipeline": _klein}.get(kind, _unet)
+    kinds = {"Flux2": _klein, "Flux": _flux, "ZImage": _z_image, "Qwen": _qwen, "Stable": _unet}
+    function = next(own for name, own in kinds.items() if name in type(pipeline).__name__)
     return function(pipeline, config, batch, latents, noise, timesteps, captions)
 
 
@@ -92,17 +107,22 @@ def _flux(pipeline, config, batch, latents, noise, timesteps, captions):
         text, pooled, text_ids = pipeline.encode_prompt(captions, **text_length(pipeline))
     is_dev = pipeline.transformer.config.guidance_embeds
     noised = torch.lerp(latents, noise, sigmas.view(-1, 1, 1, 1))
+    tokens = pipeline._pack_latents(noised, *noised.shape)
+    ids = pipeline._prepare_latent_image_ids(count, height // 2, width // 2, "cpu", text.dtype)
+    if batch.controls is not None:
+        with torch.no_grad():
+            shape = count, latents.shape[1], *batch.pixels.shape[1:3], text.dtype, "cpu"
+            _, seen, _, more = pipeline.prepare_latents(for_vae(pipeline, batch.controls), *shape)
+        tokens, ids = torch.cat([tokens, seen], 1), torch.cat([ids, more])
     packed = pipeline.transformer(
-        hidden_states=pipeline._pack_latents(noised, *noised.shape),
+        hidden_states=tokens,
         timestep=sigmas,
         guidance=torch.full([count], float(config.guidance)) if is_dev else None,
         pooled_projections=pooled,
         encoder_hidden_states=text,
         txt_ids=text_ids,
-        img_ids=pipeline._prepare_latent_image_ids(
-            count, height // 2, width // 2, "cpu", text.dtype
-        ),
-    ).sample
+        img_ids=ids,
+    ).sample[:, : height * width // 4]
     prediction = pipeline._unpack_latents(
         packed, *batch.pixels.shape[1:3], pipeline.vae_scale_factor
     )
@@ -115,15 +135,71 @@ def _klein(pipeline, config, batch, latents, noise, timesteps, captions):
     with torch.no_grad():
         text, text_ids = pipeline.encode_prompt(captions)
     ids = pipeline._prepare_latent_ids(latents)
+    tokens, every = (
+        pipeline._pack_latents(torch.lerp(latents, noise, sigmas.view(-1, 1, 1, 1))),
+        ids,
+    )
+    if batch.controls is not None:
+        with torch.no_grad():
+            seen, more = zip(
+                *(
+                    pipeline.prepare_image_latents([each[None]], 1, None, "cpu", torch.float32)
+                    for each in for_vae(pipeline, batch.controls)
+                ),
+                strict=True,
+            )
+        tokens, every = (
+            torch.cat([tokens, torch.cat(seen)], 1),
+            torch.cat([ids, torch.cat(more)], 1),
+        )
     packed = pipeline.transformer(
-        hidden_states=pipeline._pack_latents(torch.lerp(latents, noise, sigmas.view(-1, 1, 1, 1))),
+        hidden_states=tokens,
         timestep=sigmas,
         encoder_hidden_states=text,
         txt_ids=text_ids,
-        img_ids=ids,
-    ).sample
+        img_ids=every,
+    ).sample[:, : ids.shape[1]]
     prediction = pipeline._unpack_latents_with_ids(packed, ids)
     return pipeline._unpatchify_latents((prediction - (noise - latents)) ** 2)
+
+
+def _z_image(pipeline, config, batch, latents, noise, timesteps, captions):
+    vae, sigmas = pipeline.vae.config, timesteps.float() / 1000
+    latents = (latents - vae.shift_factor) * vae.scaling_factor
+    with torch.no_grad():
+        texts, _ = pipeline.encode_prompt(list(captions), do_classifier_free_guidance=False)
+    noised = torch.lerp(latents, noise, sigmas.view(-1, 1, 1, 1))
+    answers = pipeline.transformer(list(noised.unsqueeze(2)), 1 - sigmas, texts).sample
+    return (torch.stack(answers).squeeze(2) - (latents - noise)) ** 2
+
+
+def _qwen(pipeline, config, batch, latents, noise, timesteps, captions):
+    """One example at a time, so that no text is padded."""
+    vae, (_, channels, _, height, width) = pipeline.vae.config, latents.shape
+    mean, std = (torch.tensor(x).view(-1, 1, 1) for x in (vae.latents_mean, vae.latents_std))
+    latents, sigmas, answers = (latents[:, :, 0] - mean) / std, timesteps.float() / 1000, []
+    noised = torch.lerp(latents, noise, sigmas.view(-1, 1, 1, 1))
+    for at, caption in enumerate(captions):
+        pictures, seen = [noised[at, None]], {}
+        with torch.no_grad():
+            if batch.controls is not None:
+                pixels = for_vae(pipeline, batch.controls[at, None])
+                pictures.append(pipeline._encode_vae_image(pixels, None))
+                area = (384 if "Plus" in type(pipeline).__name__ else 1024) ** 2
+                size = calculate_dimensions(area, width / height)[1::-1]
+                seen["image"] = pipeline.image_processor.resize(
+                    Image.fromarray(batch.controls[at]), *size
+                )
+            text, _ = pipeline.encode_prompt(caption, **seen)
+        tokens = [pipeline._pack_latents(each, 1, channels, height, width) for each in pictures]
+        packed = pipeline.transformer(
+            hidden_states=torch.cat(tokens, 1),
+            encoder_hidden_states=text,
+            timestep=sigmas[at, None],
+            img_shapes=[[(1, height // 2, width // 2)] * len(tokens)],
+        ).sample[:, : height * width // 4]
+        answers.append(pipeline._unpack_latents(packed, *batch.pixels.shape[1:3], 8)[:, :, 0])
+    return (torch.cat(answers) - (noise - latents)) ** 2
 
 
 @torch.no_grad()
@@ -131,32 +207,40 @@ def losses(pipeline, run, step):
     return errors(pipeline, run.config, run.batch(step)).mean((1, 2, 3)).numpy()
 
 
-def draw(pipeline, prompt, seed, size, steps, guidance):
+def draw(pipeline, prompt, seed, size, steps, guidance, **more):
     """(height, width, 3) in levels out of 255."""
     options = {"num_inference_steps": steps, "guidance_scale": guidance, **text_length(pipeline)}
+    if "Qwen" in type(pipeline).__name__:
+        options |= {"guidance_scale": None, "true_cfg_scale": guidance, "negative_prompt": ""}
     generator = torch.Generator().manual_seed(seed)
     shape = {"width": size[0], "height": size[1], "output_type": "np"}
-    return pipeline(prompt=prompt, generator=generator, **shape, **options).images[0] * 255
+    return pipeline(prompt=prompt, generator=generator, **shape, **options, **more).images[0] * 255
 
 
 def assert_matches_a_plain_loop(
-    run, objective=lambda errors, batch: errors.flatten(1).mean(1), errors=errors
+    run, objective=lambda errors, batch: errors.flatten(1).mean(1), errors=errors, make=None
 ):
-    """Losses at each step, and at the end the adapter and the running mean of every gradient."""
+    """Losses at each step, and at the end the adapter and the running mean of every gradient.
+    `make` gives another optimizer than AdamW for the weights."""
     config = run.config
     pipeline = load(config.model)
-    model = denoiser(pipeline)
-    layers = [
-        name
-        for name, layer in model.named_modules()
-        if isinstance(layer, torch.nn.Linear) and name.endswith(config.targets)
-    ]
-    model.add_adapter(LoraConfig(r=config.rank, lora_alpha=config.alpha, target_modules=layers))
-    weights = {n.replace(".default", ""): w for n, w in model.named_parameters() if "lora_" in n}
+    models, weights = {"": denoiser(pipeline)}, {}
+    if getattr(pipeline, "transformer_2", None):
+        models["transformer_2."] = pipeline.transformer_2
+    for start, model in models.items():
+        layers = [
+            name
+            for name, layer in model.named_modules()
+            if isinstance(layer, torch.nn.Linear) and name.endswith(config.targets)
+        ]
+        model.add_adapter(LoraConfig(r=config.rank, lora_alpha=config.alpha, target_modules=layers))
+        own = ((n, w) for n, w in model.named_parameters() if "lora_" in n)
+        weights |= {start + name.replace(".default", ""): weight for name, weight in own}
     for name in (name for name in weights if "lora_A" in name):
         start = initial_a(config.seed, name.partition(".lora_A")[0], tuple(weights[name].shape))
         weights[name].data = torch.from_numpy(start)
     optimizer = torch.optim.AdamW(weights.values(), config.learning_rate, weight_decay=0.01)
+    optimizer = make(weights.values()) if make else optimizer
 
     for step in range(1, config.steps + 1):
         batch = run.batch(step)
@@ -169,10 +253,12 @@ def assert_matches_a_plain_loop(
         assert batch.losses == pytest.approx(losses.tolist(), rel=1e-4)
         assert run.metrics()["grad_norm"][step - 1] == pytest.approx(float(norm), rel=1e-3)
 
+    trained = {name: weight.detach().numpy() for name, weight in weights.items()}
+    assert distance(run.adapter().weights, trained) < 1e-3
+    if make:
+        return
     with zipfile.ZipFile(run.checkpoints()[config.steps]) as archive:
         moments = safetensors.numpy.load(archive.read(f"{config.steps:07d}_optimizer.safetensors"))
-    gradients = {f"{k}.exp_avg": optimizer.state[w]["exp_avg"].numpy() for k, w in weights.items()}
-    assert distance({key: moments[key] for key in gradients}, gradients) < 1e-3
-    assert (
-        distance(run.adapter().weights, {k: w.detach().numpy() for k, w in weights.items()}) < 1e-3
-    )
+    used = {key: own for key, weight in weights.items() if (own := optimizer.state[weight])}
+    gradients = {f"{key}.exp_avg": own["exp_avg"].numpy() for key, own in used.items()}
+    assert distance({k: v for k, v in moments.items() if k.endswith("exp_avg")}, gradients) < 1e-3

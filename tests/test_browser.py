@@ -1,70 +1,24 @@
 """The notebooks as a user meets them: `tunebook lab` in Chromium."""
 
-import json
-import os
 import re
 import shutil
 import subprocess
 import sys
-import urllib.request
-from contextlib import suppress
 
-import nbformat
 import numpy as np
 import pytest
 from PIL import Image
-from playwright.sync_api import Error, expect, sync_playwright
+from playwright.sync_api import expect
 
 import tunebook as tb
-from tests.helpers import ROOT, TUNEBOOK, nbval, save_photos, serving, until
-from tests.music import heard, listed
-from tunebook.midi import Composer
-from tunebook.views.style import png
+from tests import shapes
+from tests.browser import PATIENCE, centre, playing, shoot
+from tests.helpers import ROOT, nbval, until
 
 pytestmark = pytest.mark.slow
-PATIENCE = 90_000  # milliseconds
 QUICKSTART = ROOT / "notebooks/01_quickstart.ipynb"
-BROWSERS = ("chromium", "chromium-browser", "google-chrome")
-
-
-@pytest.fixture
-def page():
-    path = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, BROWSERS)), None)
-    assert path, "install Chromium, or set CHROMIUM to its path"
-    # No name resolves, so the browser can reach only the address that it is given.
-    offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-    expect.set_options(timeout=PATIENCE)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path, args=[offline, "--disable-quic"])
-        page = browser.new_page(viewport={"width": 1400, "height": 2400})
-        page.set_default_timeout(PATIENCE)
-        yield page
-        browser.close()
-
-
-@pytest.fixture
-def lab(tmp_path):
-    with serving(TUNEBOOK, tmp_path) as address:
-        yield address
-    for folder in tmp_path.glob("lab/runs/*"):
-        with suppress(tb.TunebookError):
-            tb.Run(folder).stop()
-
-
-def run_menu(page, entry="Run All Cells"):
-    expect(page.locator(".jp-Notebook-ExecutionIndicator")).to_have_attribute("data-status", "idle")
-    # That indicator may say so before there is a kernel, and cells are then skipped in silence.
-    expect(page.get_by_text("Python 3 (ipykernel) | Idle")).to_be_visible()
-    page.get_by_role("menuitem", name="Run", exact=True).click()
-    page.get_by_text(entry, exact=True).click()
-
-
-def stop_kernels(lab):
-    """A dashboard would go on drawing for nobody, on the core that trains."""
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    for kernel in json.load(direct.open(lab.replace("?", "api/kernels?"))):
-        address = lab.replace("?", f"api/kernels/{kernel['id']}?")
-        direct.open(urllib.request.Request(address, method="DELETE")).close()
+DREAMBOOTH = ROOT / "notebooks/02_dreambooth.ipynb"
+UNSEEN = ["green", "black"]  # behind the fox
 
 
 def distances(samples, photos):
@@ -73,24 +27,26 @@ def distances(samples, photos):
     return np.sqrt(np.square(gaps).mean(axis=(2, 3, 4))).min(axis=1)
 
 
+def detail(pictures):
+    return np.abs(np.diff(pictures.astype(float), axis=2)).mean()
+
+
 def test_the_quickstart_stops_resumes_teaches_the_corgi_and_renders(lab, page, tmp_path):
     """The run takes minutes, so the browser, nbval and the demo share one."""
-    page.goto(lab)
+    page.goto(lab.address)
     expect(page.locator(".jp-OutputArea img").nth(1)).to_be_visible()  # before anything has run
-    run_menu(page)
+    lab.run_all()
 
-    status = page.locator(".tunebook-status")
+    status = page.locator("b.tb-status")
 
     def step_shown():
         found = re.search(r"running, step (\d+)", status.inner_text())
         return int(found[1]) if found else 0
 
     def sees_the_curve_grow():
-        curve, before = page.locator("img.tunebook-loss"), until(step_shown, 600)  # a download
-        for _ in range(2):
-            expect(curve).not_to_have_attribute("src", curve.get_attribute("src"))
-        until(lambda: step_shown() > before)
-        assert curve.evaluate("image => image.decode().then(() => image.naturalWidth)") == 900
+        before = until(step_shown, 600)  # a download
+        curve = page.locator('g[data-line="each step"] polyline')
+        until(lambda: curve.evaluate("line => line.points.length") > before)
 
     # All this happens while a later cell awaits the end of the run.
     sees_the_curve_grow()
@@ -102,6 +58,8 @@ def test_the_quickstart_stops_resumes_teaches_the_corgi_and_renders(lab, page, t
     expect(status).to_contain_text(f"step {stopped} of 150")
 
     page.get_by_role("button", name="Resume").click()
+    expect(status).not_to_contain_text("stopped")
+    assert "stopping" not in status.inner_text()
     sees_the_curve_grow()
     assert step_shown() > stopped
     steps = run.metrics()["step"].tolist()
@@ -114,12 +72,15 @@ def test_the_quickstart_stops_resumes_teaches_the_corgi_and_renders(lab, page, t
     expect(page.get_by_text("answer 42")).to_be_visible()
     assert run.status.state == "running"
     page.context.browser.close()
-    stop_kernels(lab)
+    lab.stop_kernels()  # or a dashboard would go on drawing, on the core that trains
 
     nbval(QUICKSTART, tmp_path / "lab")
     assert run.fixed_loss()[150] < 0.6 * run.fixed_loss()[0]
     photos = np.stack([Image.open(f).resize((32, 32)) for f in (ROOT / "data/corgi").iterdir()])
     assert distances(run.samples(150), photos).mean() < distances(run.samples(0), photos).mean() / 2
+
+    # Sharp: neighbouring pixels differ nearly as much as they do in the photos.
+    assert detail(run.samples(150)) > 0.7 * detail(photos)
 
     render = [sys.executable, ROOT / "tools/render.py", QUICKSTART, tmp_path / "lab"]
     subprocess.run(render, check=True)
@@ -128,172 +89,158 @@ def test_the_quickstart_stops_resumes_teaches_the_corgi_and_renders(lab, page, t
     assert not re.search(r"<script|src=\"http", demo)
 
 
-def test_what_is_typed_in_the_form_is_trained(lab, page, tmp_path):
-    page.goto(lab.replace("?", "lab/tree/02_dreambooth.ipynb?"))
-    cells = page.locator(".jp-NotebookPanel:not(.lm-mod-hidden) .jp-CodeCell")
-    cells.first.locator(".jp-InputPrompt").click()
-    run_menu(page, "Run Selected Cell")
-    note = page.locator(".tunebook-note")
-    expect(note).to_contain_text("stand-in with random weights")
-    page.get_by_label("Steps", exact=True).fill("lots")
-    expect(note).to_contain_text("steps: Input should be a valid integer")
-    page.get_by_label("Model", exact=True).fill("stand-in-sd15")
-    page.get_by_label("Frozen weights").select_option("4 bits")
-    page.get_by_label("Steps", exact=True).fill("12")
-    expect(note).to_contain_text("stand-in with random weights")
+def test_dreambooth_trains_what_was_typed_before_a_restart_and_the_fox_appears(lab, page):
+    mine = shutil.copytree(ROOT / "data/mascot", lab.folder / "mine")
+    page.set_viewport_size({"width": 900, "height": 9000})
+    form, *_, grid, _, picker, blocks = lab.open(DREAMBOOTH.name, theme="Dark")[:8]
+    lab.run(form)
+    expect(form).to_contain_text("This is a teaching model")
+    form.get_by_label("Steps", exact=True).fill("lots")
+    expect(form.locator(".tb-field:has([aria-invalid])")).to_contain_text("Type a whole number")
+    expect(form.get_by_role("button", name="Train", exact=True)).to_be_disabled()
+    shoot(form, "form-fault")
+    for label, text in {"Folder of pictures": "mine", "Steps": "200"}.items():
+        form.get_by_label(label, exact=True).fill("")
+        form.get_by_label(label, exact=True).press_sequentially(text)
+    form.get_by_label("Frozen weights").select_option("as they are")
+    expect(form.locator(".tb-code")).to_contain_text("steps=200")
 
-    cells.nth(1).locator(".jp-InputPrompt").click()
-    run_menu(page, "Run Selected Cell and All Below")
-    expect(page.locator(".tunebook-status")).to_contain_text("finished, step 12 of 12")
-    expect(page.get_by_alt_text("The buckets and the memory needed")).to_be_visible()
-    until(lambda: list(tmp_path.glob("lab/adapters/*/corgi.safetensors")))
-    expect(page.locator(".widget-slider", has_text="Batch of step")).to_contain_text("12")
-    assert tb.Run(tmp_path / "lab/runs/corgi-stand-in-sd15").config.quantize == 4
+    lab.restart()
+    expect(form).to_contain_text("Disconnected")
+    lab.run_all()
+    until(lambda: list(lab.folder.glob("adapters/*/mine.safetensors")), 900)
+    expect(form.locator("b.tb-status")).to_contain_text("finished, step 200 of 200")
+    run = tb.Run(lab.folder / "runs/mine-little-flux")
+    assert run.config.data == mine.resolve()
+    for step, count in ((0, [0]), (200, [3, 4])):
+        foxes = run.sample(
+            [f"a sks fox on a {c} background" for c in UNSEEN], steps=step, seeds=[0, 1]
+        ).pixels
+        assert sum(map(shapes.is_fox, foxes)) in count
+        assert [shapes.seen(each)[2] for each in foxes[::2]] == UNSEEN
+    assert {shapes.seen(each) for each in run.samples(200)[2:]} == {("blue", "square", "white")}
+    scores = run.scores()
+    assert scores[200]["likeness"] > scores[0]["likeness"] + 0.1
 
+    lab.wait_for_kernel()
+    expect(picker).to_contain_text(run.recommend().reason)
+    expect(picker.get_by_label(f"Choose step {run.recommend().step}")).to_be_checked()
+    page.mouse.move(*centre(picker.locator(".tb-area").first, 0.97))
+    expect(picker.locator(".tb-tip")).to_contain_text(f"{scores[200]['likeness']:.4g} ± ")
+    shoot(form, "form"), shoot(picker, "scores"), shoot(grid, "grid")
+    grid.get_by_label("Prompts").fill("a [trigger] on a pink background | a black circle on white")
+    grid.get_by_label("Steps", exact=True).fill("200")
+    grid.get_by_role("button", name="Draw").click()
+    grid.get_by_label("a black circle on white, step 200, seed 1").click()
+    expect(page.locator(".tb-viewer")).to_contain_text("64 × 64")
+    page.keyboard.press("Escape")
 
-INSTRUMENTS = [
-    "import tunebook as tb\nrun = tb.Run('runs/a')\ntb.explore.dataset('photos')",
-    *(
-        f"tb.explore.{name}(run)"
-        for name in ("loss", "ranking", "checkpoints", "adapters", "blocks")
-    ),
-    "tb.explore.runs('runs')",
-]
+    mix = blocks.locator(".tb-card img").last
+    whole = mix.get_attribute("src")
+    blocks.get_by_label("single_transformer_blocks.0", exact=True).fill("0")
+    page.keyboard.press("Enter")
+    expect(mix).not_to_have_attribute("src", whole)
+    shoot(blocks, "fox-blocks")
+    page.context.browser.close()
+    lab.stop_kernels()
 
-
-def test_the_instruments_answer_clicks_in_a_narrow_dark_window(lab, page, configure, tmp_path):
-    caption = r"=1+1 <b>costs $5 or $\frac$6</b>"
-    photos = save_photos(tmp_path / "lab/photos", range(17))
-    (photos / "016.txt").write_text(caption)
-    run, _ = (
-        tb.fit(configure(f"lab/runs/{n}", data=photos, rank=r, steps=30))
-        for n, r in (("a", 2), ("b", 4))
-    )
-    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, INSTRUMENTS)))
-    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
-    nbformat.write(notebook, tmp_path / "lab/look.ipynb")
-
-    (settings := tmp_path / "CONFIG/lab/user-settings/@jupyterlab/apputils-extension").mkdir(
-        parents=True
-    )
-    (settings / "themes.jupyterlab-settings").write_text('{"theme": "JupyterLab Dark"}')
-    page.set_viewport_size({"width": 900, "height": 8000})
-    page.goto(lab.replace("?", "lab/tree/look.ipynb?"))
-    cells = page.locator(".jp-NotebookPanel:not(.lm-mod-hidden) .jp-CodeCell")
-    cells.first.locator(".jp-InputPrompt").click()
-    expect(page.locator("body")).to_have_attribute("data-jp-theme-name", "JupyterLab Dark")
-    run_menu(page)
-    data, loss, ranking, checkpoints, adapters, blocks, runs = map(cells.nth, range(7))
-    expect(runs.locator("img.tunebook-runs")).to_be_visible()
-
-    def shows(cell, name, figure):
-        fetch = "async image => [...new Uint8Array(await (await fetch(image.src)).arrayBuffer())]"
-        image, expected = cell.locator(f"img.tunebook-{name}"), png(figure)
-
-        def is_shown():
-            with suppress(Error):  # the picture was replaced meanwhile
-                return bytes(image.evaluate(fetch)) == expected
-
-        return until(is_shown)
-
-    def type_into(cell, slider, value):
-        readout = cell.locator(".widget-slider", has_text=slider).locator(".widget-readout")
-        readout.fill(value)
-        readout.press("Enter")
-
-    data.get_by_title("Next page").click()
-    expect(data.get_by_text(caption, exact=True)).to_be_visible()
-    data.get_by_label("Show").select_option("no caption")
-    assert shows(data, "dataset", tb.views.plot_dataset(photos, show="no caption"))
-
-    # The click goes by where the ring is drawn, and not by where its button is.
-    type_into(loss, "Steps", "5 - 25")
-    figure = tb.views.plot_training(run, 5, 25)
-    assert shows(loss, "training", figure)
-    ring = figure.axes[0].collections[0].get_offsets()[0]
-    x, y = figure.axes[0].transData.transform(ring)
-    box = loss.locator("img.tunebook-training").bounding_box()
-    assert box["width"] < 900
-    shrink = box["width"] / 900
-    page.mouse.click(box["x"] + x * shrink, box["y"] + box["height"] - y * shrink)
-    assert shows(loss, "batch", tb.views.plot_batch(run, 5 + run.metrics()["loss"][4:25].argmax()))
-
-    ranking.get_by_title("Next page").click()
-    assert shows(ranking, "ranking", tb.views.plot_ranking(run, 2))
-    checkpoints.get_by_label("nearest picture").uncheck()
-    assert shows(checkpoints, "checkpoints", tb.views.plot_checkpoints(run, nearest=False))
-    layer = "mid_block.attentions.0.to_v"
-    adapters.get_by_label("Layer", exact=True).select_option(layer)
-    adapters.get_by_label("A", exact=True).select_option("a, step 10")
-    assert shows(adapters, "spectrum", tb.views.plot_spectrum(run.adapter(10), run, layer=layer))
-    expect(adapters.get_by_label("Layer", exact=True)).to_have_value(layer)
-    before = blocks.locator("img.tunebook-blocks").get_attribute("src")
-    type_into(blocks, "up_blocks.1", "0")
-    expect(blocks).to_contain_text("{'up_blocks.1': 0.0}")
-    expect(blocks.locator("img.tunebook-blocks")).not_to_have_attribute("src", before)
-    runs.get_by_label("Along").select_option("minutes")
-    assert shows(runs, "runs", tb.views.plot_runs(run.folder.parent, x="minutes"))
-
-    # As the run goes on, a zoom at its end follows, and what was chosen stays chosen.
-    tb.resume(run, steps=60, background=True).wait(progress=False)
-    assert shows(ranking, "ranking", tb.views.plot_ranking(run, 2))
-    assert shows(adapters, "spectrum", tb.views.plot_spectrum(run.adapter(10), run, layer=layer))
-    expect(ranking.locator(".widget-readout")).to_have_text(re.compile(r"0 . 60"))
-    expect(loss.locator(".widget-readout").first).to_have_text(re.compile(r"5 . 25"))
-    expect(adapters.get_by_label("A", exact=True)).to_have_value("a, step 10")
-
-    assert page.locator("mjx-container").count() == 0
-    too_wide = "all => all.filter(box => box.scrollWidth > box.clientWidth + 4).length"
-    assert page.locator(".jp-OutputArea .widget-box").evaluate_all(too_wide) == 0
+    nbval(DREAMBOOTH, lab.folder)
+    assert len(list(lab.folder.glob("adapters/**/*.safetensors"))) == 2
 
 
 def test_the_video_notebook_plays_its_clips_exports_and_runs_again(lab, page, tmp_path):
-    page.set_viewport_size({"width": 1100, "height": 9000})
-    page.goto(lab.replace("?", "lab/tree/05_video.ipynb?"))
-    cells = page.locator(".jp-NotebookPanel:not(.lm-mod-hidden) .jp-CodeCell")
-    cells.first.locator(".jp-InputPrompt").click()
-    run_menu(page)
+    page.set_viewport_size({"width": 900, "height": 9000})
+    cells = lab.open("05_video.ipynb")
+    lab.run_all()
 
-    def playing(place):
-        """The width, height and seconds of each clip there that is moving."""
-        facts = """all => all.filter(video => video.currentTime > 0)
-            .map(video => [video.videoWidth, video.videoHeight, video.duration.toFixed(1)])"""
-        return place.locator("video").evaluate_all(facts)
-
-    browser = cells.nth(2)
+    browser = cells[2]
     until(lambda: playing(browser) == [[400, 224, "1.4"], [288, 160, "1.4"]])
-    browser.get_by_label("Clip").select_option("phone.mp4")
+    browser.get_by_label("Clip", exact=True).select_option("phone.mp4")
     until(lambda: playing(browser) == [[224, 400, "1.4"], [160, 288, "1.4"]])
-    expect(page.locator(".tunebook-status")).to_contain_text("finished", timeout=3 * PATIENCE)
-    for cell in (cells.nth(5), cells.nth(6)):  # the dashboard's sample, and a batch
+    expect(page.locator("b.tb-status")).to_contain_text("finished", timeout=3 * PATIENCE)
+    for cell in cells[6:8]:  # the dashboard's sample, and a batch
         until(lambda cell=cell: playing(cell))
+    shoot(browser, "clip"), shoot(cells[6], "video-dashboard")
+    cells[6].locator(".tb-sample").first.click()
+    until(lambda: playing(page.locator(".tb-viewer")) == [[288, 160, "1.4"]])
     until(lambda: list(tmp_path.glob("lab/adapters/bunny/*.safetensors")))
     page.goto(
         (run := tb.Run(tmp_path / "lab/runs/bunny")).report(tmp_path / "report.html").as_uri()
     )
-    until(lambda: playing(page) == [[288, 160, "1.4"]])
+    until(lambda: [288, 160, "1.4"] in playing(page))
     page.context.browser.close()
 
     nbval(ROOT / "notebooks/05_video.ipynb", tmp_path / "lab")
     assert run.samples().shape == (1, 33, 160, 288, 3)
     assert tb.load_adapter(tmp_path / "lab/adapters/bunny").family == "ltx"
+    assert tb.diff(tmp_path / "lab/adapters/bunny", run).total.cosine > 0.9999
+    assert run.fixed_loss()[60] < run.fixed_loss()[0]
 
 
-def test_a_typed_prompt_plays_and_downloads(lab, page, rehearse, tmp_path):
-    run = tb.fit(rehearse("lab/runs/songs"))
-    cell = nbformat.v4.new_code_cell("import tunebook as tb\ntb.explore.prompt('runs/songs')")
-    notebook = nbformat.v4.new_notebook(cells=[cell])
-    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
-    nbformat.write(notebook, tmp_path / "lab/play.ipynb")
-    page.goto(lab.replace("?", "lab/tree/play.ipynb?"))
-    page.locator(".jp-NotebookPanel:not(.lm-mod-hidden) .jp-InputPrompt").first.click()
-    run_menu(page)
-    page.get_by_label("Prompt", exact=True).fill("high flute")
-    page.get_by_label("Prompt", exact=True).press("Enter")
-    expect(page.get_by_text("high flute, seed 0")).to_be_visible()
-    page.locator(".jp-OutputArea audio").evaluate("audio => audio.play()")
-    until(lambda: page.locator(".jp-OutputArea audio").evaluate("audio => audio.currentTime"))
-    with page.expect_download() as started:
-        page.get_by_text("Download .mid").click()
-    assert started.value.suggested_filename == "high-flute-seed-0.mid"
-    assert heard(started.value.path()) == listed(Composer(run)("high flute"))
+def test_a_folder_is_captioned_corrected_and_weeded_and_then_trains_so(lab, page, stand_in):
+    page.set_viewport_size({"width": 900, "height": 7000})
+    photos, name = lab.folder / "data/chow", "10_prepare_a_dataset.ipynb"
+    for kept in ("02.txt", "03.txt", "06.txt"):  # which the model must leave, and that saves time
+        (photos / kept).write_text("sks dog, as typed")
+    look, _, _, browser, last = lab.open(name)[:5]
+    lab.run_all()
+    expect(last).to_contain_text("chow: 5 pictures, 5 with a caption", timeout=4 * PATIENCE)
+    expect(browser.get_by_role("button", name="2 model-written")).to_be_visible()
+    shoot(look, "look")
+
+    def field(file):
+        return browser.get_by_label(f"Caption of {file}")
+
+    def press(label):
+        browser.get_by_role("button", name=label, exact=True).click()
+
+    expect(field("01.jpg")).to_have_value(re.compile(r"^sks dog, .*\b(dog|chow)\b"))
+    press("Accept 08.jpg")
+    field("01.jpg").fill("sks dog, lying down")
+    field("01.jpg").press("Shift+Enter")
+    field("01.jpg").press("Backspace")
+    field("01.jpg").press_sequentially(" on moss")
+    field("02.jpg").click()  # leaving a field saves it, while the next is typed in
+    field("02.jpg").fill("sks dog, walking")
+    until(lambda: (photos / "01.txt").read_text() == "sks dog, lying down on moss\n")
+    field("02.jpg").press("Enter")
+    expect(browser).to_contain_text("Last edit: the caption of 02.jpg")
+    expect(browser).not_to_contain_text("model-written caption")
+    press("Include 05.jpg"), press("Exclude 06.jpg"), press("Hold out 03.jpg"), press("Caption")
+    press("Write captions")
+    expect(field("05.jpg")).to_have_value(re.compile("^sks dog, "), timeout=2 * PATIENCE)
+    shoot(browser, "workshop-caption")
+    press("Look")
+    expect(browser).to_contain_text("5 pictures looked at, 1 flagged")
+    shoot(browser, "workshop-look")
+    press("Change words")
+    browser.get_by_label("Change", exact=True).select_option("Replace")
+    for label, text in (("Word", "sks"), ("With", "ohwx")):
+        browser.get_by_label(label, exact=True).fill(text)
+        page.keyboard.press("Enter")
+    expect(browser.locator("ins").first).to_have_text("ohwx")
+    shoot(browser, "workshop")
+    shown = {f"0{n}.jpg": field(f"0{n}.jpg").input_value() for n in (1, 2, 5, 8)}
+    press("Apply")
+    expect(field("02.jpg")).to_have_value("ohwx dog, walking")
+
+    lab.restart()
+    expect(browser).to_contain_text("Disconnected")
+    browser.locator(".cm-content").fill("import tunebook as tb; tb.explore.dataset('data/chow')")
+    lab.run(browser)
+    expect(browser).not_to_contain_text("Disconnected")
+    press("Undo")
+    expect(field("02.jpg")).to_have_value("sks dog, walking")
+    keys = f"model='{stand_in('sd15')}', data='data/chow', out='runs/a', resolution=32, steps=2"
+    keys += ", batch_size=2, preview_every=0, evaluate_every=0"
+    last.locator(".cm-content").fill(f"tb.fit(tb.Config({keys})).status.state")
+    lab.run(last)
+    expect(last).to_contain_text("'finished'")
+    batches = map(tb.Run(lab.folder / "runs/a").batch, (1, 2))
+    assert {k: v for b in batches for k, v in zip(b.paths, b.captions, strict=True)} == shown
+    assert len(list(photos.glob("*.jpg"))) == 8
+    page.context.browser.close()
+    lab.stop_kernels()
+
+    nbval(ROOT / "notebooks" / name, lab.folder)
+    assert (photos / "08.txt").read_text().strip() == shown["08.jpg"]

@@ -1,5 +1,5 @@
-"""The notebooks under nbval. test_browser.py has the quickstart and the video notebook, whose runs
-it begins in Chromium."""
+"""The notebooks under nbval. test_browser.py has those that it begins in Chromium: the
+quickstart, the dataset, DreamBooth and video."""
 
 import re
 
@@ -8,7 +8,7 @@ import pytest
 
 import tunebook as tb
 from tests.helpers import ROOT, logged_steps, nbval
-from tunebook.store.songs import baseline
+from tunebook.views.effect import shifts
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 
@@ -16,17 +16,18 @@ NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
 def test_a_committed_notebook_shows_its_pictures_without_being_run(path):
     cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
-    assert sum("image/png" in str(cell.outputs) for cell in cells) > len(cells) / 2
+    assert sum("image/png" in str(cell.outputs) for cell in cells) >= 3
+    assert path.stat().st_size < 3e6
     assert "vnd.jupyter.widget" not in path.read_text()
     assert not re.search(r"(?<![\w/+])/(home|Users|root|tmp|work)/", path.read_text())
 
 
-@pytest.mark.slow
-def test_the_dreambooth_notebook_trains_and_exports_twice_in_a_row(tmp_path):
-    nbval(ROOT / "notebooks/02_dreambooth.ipynb", tmp_path, times=2)
-    run = tb.Run(tmp_path / "runs/corgi-stand-in-flux-dev")
-    assert run.fixed_loss()[500] < 0.9 * run.fixed_loss()[0]
-    assert len(list(tmp_path.glob("adapters/**/*.safetensors"))) == 2
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
+def test_no_cell_asserts_and_none_that_shows_a_dashboard_trains(path):
+    for code in (cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"):
+        assert not re.search(r"^\s*assert ", code, re.MULTILINE)
+        if re.search(r"tb\.(start|sweep|resume|fit|train)\(|\.train\(|\.fit\(", code):
+            assert not re.match(r"run$|sweep$|tb\.explore|form\.", code.splitlines()[-1]), code
 
 
 @pytest.mark.slow
@@ -34,7 +35,7 @@ def test_the_inspection_notebook_finds_both_planted_faults(tmp_path):
     nbval(
         ROOT / "notebooks/03_inspect_adapters.ipynb",
         tmp_path,
-        shorter={'"steps": 100': '"steps": 25'},
+        shorter={'"steps": 100': '"preview_steps": 2, "steps": 25'},
     )
     hardest, *others = tb.Run(tmp_path / "runs/puppy").ranking()
     assert (hardest.path, hardest.flags[0]) == ("extra/7.jpg", "far harder than the rest")
@@ -46,15 +47,41 @@ def test_the_inspection_notebook_finds_both_planted_faults(tmp_path):
 
 @pytest.mark.slow
 def test_the_comparison_notebook_sweeps_and_trains_nothing_the_second_time(tmp_path):
-    shorter = {'"steps": 30': '"steps": 8', "[4e-4, 1.5e-3, 6e-3]": "[4e-4, 1.5e-3]"}
+    shorter = {
+        '"steps": 30': '"preview_steps": 2, "steps": 8',
+        "[4e-4, 1.5e-3, 6e-3]": "[4e-4, 1.5e-3]",
+    }
     nbval(ROOT / "notebooks/04_compare_runs.ipynb", tmp_path, times=2, shorter=shorter)
     folders = [path.parent for path in tmp_path.glob("runs/*/*/run.json")]
     assert [logged_steps(folder) for folder in folders] == [8, 8]
+    assert all(loss[8] < loss[0] for loss in (tb.Run(each).held_out_loss() for each in folders))
     assert not any(tmp_path.glob("runs/*/*/train.log.1")), "a process was started again"
 
 
 @pytest.mark.slow
-def test_the_midi_notebook_beats_a_bigram_on_held_out_songs_and_runs_again(tmp_path):
-    nbval(ROOT / "notebooks/06_text_to_midi.ipynb", tmp_path, times=2)
-    run = tb.Run(tmp_path / "runs/freedoom")
-    assert run.held_out_loss()[200] < 0.9 * sum(baseline(run.folder)["held_out_loss"])
+@pytest.mark.xdist_group("mlx")
+def test_the_language_model_changes_its_answers_and_the_spiral_is_learnt(tmp_path):
+    shorter = {'"steps": 48': '"steps": 24', '"checkpoint_every": 12': '"checkpoint_every": 24'}
+    nbval(ROOT / "notebooks/09_your_own_model.ipynb", tmp_path, shorter=shorter)
+    run, spiral = tb.Run(tmp_path / "runs/lighthouse"), tb.Run(tmp_path / "runs/spiral")
+    assert run.ranking()[0].index == 17
+    assert not any("rocks" in answer for answer in run.samples(0))
+    assert all("Mind the rocks" in answer for answer in run.samples(24))
+    assert "Mind the rocks" in run.batch(1).shown[0][1] + run.batch(1).shown[1][1]
+    assert spiral.fixed_loss()[350] < 0.1 * spiral.fixed_loss()[0]
+
+
+@pytest.mark.slow
+def test_the_what_if_notebook_rescues_a_run_and_shows_what_the_cat_did(tmp_path):
+    shorter = {
+        "60, 4, 10": "14, 2, 6",
+        '"warmup_steps": 12': '"warmup_steps": 4, "batch_size": 2, "preview_steps": 2',
+        '"evaluate_every": 10': '"evaluate_every": 0',
+        "[1e-3, 5e-3, 0.04]": "[2e-3, 0.04]",
+    }
+    check = "assert search.rate == 2e-3 and moment.losses.tolist() == run.batch(2).losses.tolist()"
+    nbval(ROOT / "notebooks/11_what_if.ipynb", tmp_path, shorter=shorter, check=check)
+    rescued, no_cat = (tb.Run(tmp_path / "runs" / name) for name in ("rescued", "no-cat"))
+    assert rescued.status.state == no_cat.status.state == "finished"
+    cat = shifts(rescued, no_cat)[0]
+    assert (cat.name, cat.is_left_out, cat.change > 0) == ("cat.jpg", True, True)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import site
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import pytest
 
 import tunebook as tb
 from tests.helpers import FRAMEWORKS, ROOT, python, save_config, serving
-from tunebook import keras, midi
+from tunebook import keras
 
 
 @pytest.mark.slow
@@ -29,7 +30,7 @@ run = tb.Run(sys.argv[1])
 run._repr_mimebundle_(), tb.check(run.config.data)._repr_html_(), run.export(sys.argv[2])
 E = tb.explore
 for instrument in (E.dataset, E.batch, E.loss, E.ranking, E.checkpoints, E.adapters, E.runs):
-    assert "image/png" in instrument(run)._repr_mimebundle_() and not instrument(run).message.value
+    assert "image/png" in instrument(run)._repr_mimebundle_() and not instrument(run).failure
 tb.resize(tb.merge([run, sys.argv[2]]), 1), run.report(sys.argv[2] + ".html"), run.dataframe()
 run.tensorboard(sys.argv[2])
 print(run.batch(6).step)
@@ -44,9 +45,9 @@ def test_the_docs_list_every_public_name_and_config_key():
     }
     public |= {f"tb.explore.{name}" for name in tb.explore.__all__}
     public |= {f"run.{name}" for name in [*dir(tb.Run), "folder"] if name[0] != "_"}
+    for_the_views = ("record", "kind", "log", "checkpoint", "stills", "require")
+    public -= {f"run.{name}" for name in for_the_views}
     assert set(re.findall(r"`(?:await )?((?:tb(?:\.views|\.explore)?|run)\.\w+)", api)) == public
-    page = (ROOT / "docs/midi.md").read_text()
-    assert [name for name in midi.__all__ if f"`{name}" not in page] == []
     page = (ROOT / "docs/keras.md").read_text()
     assert [name for name in keras.__all__ if name not in page] == []
     assert set(re.findall(r"^\| `(\w+)` \|", keys, re.MULTILINE)) == set(tb.Config.model_fields)
@@ -111,3 +112,57 @@ def test_the_wheel_trains_and_opens_the_lab_outside_the_checkout(configure, tmp_
     config = save_config(configure(data=tmp_path / "lab/data/corgi"), tmp_path / "c.json")
     subprocess.run([*tunebook, "train", config], check=True, cwd=tmp_path)
     assert tb.Run(tmp_path / "run").status.state == "finished"
+
+
+@pytest.mark.slow
+def test_the_other_jobs_work_with_the_midi_job_deleted(configure, tmp_path):
+    copy = tmp_path / "source/tunebook"
+    shutil.copytree(ROOT / "toolkit/tunebook", copy, ignore=shutil.ignore_patterns("midi"))
+    table = (copy / "jobs.py").read_text().splitlines(keepends=True)
+    (copy / "jobs.py").write_text("".join(line for line in table if "midi" not in line))
+    code = """
+import sys
+sys.path.insert(0, sys.argv[1])
+import tunebook as tb
+from tests.custom.models import DATA, torch_loss, torch_model
+assert tb.__file__.startswith(sys.argv[1])
+config = tb.Config.load(sys.argv[2])
+own = tb.train(torch_model(), DATA, torch_loss, out=config.out.with_name("own"), steps=2)
+for run in (tb.fit(config), own):
+    page = run.report(run.folder.with_suffix(".html")).read_text()
+    print(run.status.state, page.count("<img") > 5)
+print(len(tb.check(config.data).items), bool(tb.explore.dataset(config.data).failure))
+"""
+    config = save_config(configure(steps=2), tmp_path / "config.json")
+    printed = python(code, copy.parent, config, cwd=ROOT)
+    assert printed.split() == ["finished", "True", "finished", "True", "5", "False"]
+
+
+@pytest.mark.slow
+def test_the_job_in_the_docs_trains_resumes_and_shows(tmp_path):
+    copy = shutil.copytree(ROOT / "toolkit/tunebook", tmp_path / "source/tunebook")
+    (copy / "slope").mkdir()
+    page = (ROOT / "docs/development.md").read_text()
+    for name, code in re.findall(r"```python\n# (slope/\w+\.py)\n(.*?)```", page, re.DOTALL):
+        (copy / name).write_text(code)
+    table = (copy / "jobs.py").read_text()
+    (copy / "jobs.py").write_text(table.replace("JOBS = {", 'JOBS = {"slope": "tunebook.slope",'))
+    code = """
+import pathlib, tunebook as tb
+from tunebook.slope.job import fit_slope
+for steps in (30, 150):
+    fit_slope([[x, 3 * x] for x in range(-2, 3)], pathlib.Path("run"), steps)
+run = tb.Run("run")
+assert run._repr_mimebundle_()["image/png"] and "<img" in run.report("run.html").read_text()
+print(run.adapter().weights["weight"].item())
+"""
+    printed = python(code, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(copy.parent)})
+    assert float(printed) == pytest.approx(3, abs=0.05)
+
+
+def test_the_readmes_own_model_learns(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    exec(next(block for block in blocks if "tb.train" in block), {})
+    loss = tb.Run("runs/sine").fixed_loss()
+    assert loss[300] < loss[0] / 20

@@ -16,7 +16,7 @@ import tunebook as tb
 from tests.helpers import ROOT, save_photo
 from tests.video import BUNNY, gap, numbers, save_clip, shown_by_ffmpeg
 from tunebook import preprocessing
-from tunebook.data import frames
+from tunebook.media import frames
 from tunebook.preprocessing import (
     PRECOMPUTED_DATA_DIR,
     ImageCaptionFilePairDataset,

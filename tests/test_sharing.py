@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import tunebook as tb
 from tests.helpers import save_photo, until
 from tunebook.cli import main
-from tunebook.store import checkpoints
+from tunebook.runs import checkpoints
 
 AWKWARD = r'=1+1 <script>alert("$\frac$")</script>'
 
@@ -38,15 +38,17 @@ def test_a_report_is_one_page_in_which_text_stays_text(tune, photos, tmp_path):
     out = tmp_path / "share/run.html"
     assert main(["report", str(run.folder), str(out)]) == 0
     page = Page(out)
-    assert not page.tags & {"script", "i", "u", "link"}
-    assert len(page.sources) == 8
-    assert all(source.startswith("data:image/png;base64,") for source in page.sources)
+    assert not page.tags & {"i", "u", "link"}
+    assert out.read_text().count("<script") == 1, "only the one that enlarges a sample"
+    assert out.read_text().count('class="tb-sample"') == len(run.sample_steps()) == 3
+    assert {source.partition(",")[0] for source in page.sources} == {"data:image/png;base64"}
     assert all(text in page.text for text in (AWKWARD, r"=<i>$\x$.png", r"<u>$\y$", "step 4 of 4"))
     assert str(tmp_path.parent) not in page.text
 
     shutil.rmtree(run.folder / "inputs")
     page = Page(run.report(out))
-    assert (len(page.sources), "missing or damaged" in page.text) == (7, True)
+    assert "missing or damaged" in page.text
+    assert out.read_text().count('class="tb-sample"') == 3
     assert str(tmp_path.parent) not in page.text
     for other, cause in ((photos / "0.txt", "is not a report"), (photos, "is a folder")):
         with pytest.raises(tb.TunebookError, match=cause):

@@ -18,7 +18,11 @@ WIDGET = "application/vnd.jupyter.widget-view+json"
 def execute(source: Path, folder: Path) -> NotebookNode:
     notebook = nbformat.read(source, as_version=4)
     options = {"timeout": None, "record_timing": False, "store_widget_state": False}
-    return NotebookClient(notebook, **options).execute(cwd=str(folder))
+    NotebookClient(notebook, **options).execute(cwd=str(folder))
+    for output in (each for cell in notebook.cells for each in cell.get("outputs", ())):
+        if "text" in output:  # a reader has no use for this machine's folders
+            output.text = output.text.replace(f"{folder.resolve()}/", "")
+    return notebook
 
 
 def show_progress(folder: Path, done: threading.Event) -> None:
@@ -29,23 +33,18 @@ def show_progress(folder: Path, done: threading.Event) -> None:
                 tb.Run(record.parent).wait()
 
 
-def logs(folder: Path) -> dict[Path, int]:
-    return {path: path.stat().st_size for path in folder.glob("runs/**/metrics.jsonl")}
-
-
 def without_widgets(notebook: NotebookNode) -> NotebookNode:
-    """A widget is dead once its kernel is, and hides the still picture that comes with it."""
+    """Leaves each instrument's picture alone, since its widget is dead once the kernel is."""
     for cell in notebook.cells:
         if cell.cell_type == "code":
-            cell.outputs = [output for output in cell.outputs if is_lasting(output)]
-            for output in cell.outputs:
-                output.get("data", {}).pop(WIDGET, None)
+            cell.outputs = list(filter(is_lasting, cell.outputs))
     return notebook
 
 
 def is_lasting(output: NotebookNode) -> bool:
     data = output.get("data", {})
-    return output.get("name") != "stderr" and (WIDGET not in data or "image/png" in data)
+    is_note = "tb-saved" in data.get("text/html", "")
+    return output.get("name") != "stderr" and WIDGET not in data and not is_note
 
 
 def page(notebook: NotebookNode) -> str:
@@ -68,13 +67,8 @@ def main() -> None:
     print(f"Running {args.notebook} in {args.folder}", flush=True)
     done = threading.Event()
     threading.Thread(target=show_progress, args=(args.folder, done), daemon=True).start()
-    before = logs(args.folder)
-    notebook = execute(args.notebook, args.folder)
+    notebook = without_widgets(execute(args.notebook, args.folder))
     done.set()
-    # A dashboard's still picture dates from when its cell ran. The second time, the run is whole.
-    if logs(args.folder) != before:
-        notebook = execute(args.notebook, args.folder)
-    notebook = without_widgets(notebook)
 
     nbformat.write(notebook, args.folder / args.notebook.name)
     html = args.folder / args.notebook.with_suffix(".html").name

@@ -5,27 +5,30 @@ import pytest
 import safetensors.numpy
 import torch
 from peft import PeftModel
+from safetensors import safe_open
 
 import tunebook as tb
 from tests.helpers import snapshot
 from tunebook.adapters.adapter import Adapter
 from tunebook.cli import main
-from tunebook.store.export import export
+from tunebook.runs.export import export
 
 
 def test_a_run_a_checkpoint_and_its_adapter_file_export_the_same(configure, tmp_path):
     run = tb.fit(configure(steps=2))
     with zipfile.ZipFile(run.checkpoints()[2]) as archive:
         file = archive.extract("0000002_adapter.safetensors", tmp_path)
-    exports = []
+    exports, steps, out = [], [], tmp_path / "out"
     for source in (run.folder, run.checkpoints()[2], file):
-        assert main(["export", str(source), str(tmp_path / "out"), "--format", "peft"]) == 0
-        exports.append(snapshot(tmp_path / "out"))
+        assert main(["export", str(source), str(out), "--format", "peft"]) == 0
+        with safe_open(out / "adapter_model.safetensors", "np") as weights:
+            tensors = {name: weights.get_tensor(name).tobytes() for name in list(weights.keys())}
+            steps.append(weights.metadata().get("step"))
+        exports.append((tensors, (out / "adapter_config.json").read_text()))
     assert exports[0] == exports[1] == exports[2]
-    assert {path.name for path in exports[0]} == {
-        "adapter_config.json",
-        "adapter_model.safetensors",
-    }
+    assert steps == ["2", "2", None]
+    left = sorted(each.name for each in out.iterdir())
+    assert left == ["README.md", "adapter_config.json", "adapter_model.safetensors"]
 
 
 def test_each_layer_keeps_its_own_rank_and_alpha(tmp_path):

@@ -1,6 +1,7 @@
 """Our diffusers and kohya files, read by stock `load_lora_weights`."""
 
 import logging
+import os
 
 import numpy as np
 import pytest
@@ -15,8 +16,8 @@ from tests import stock
 from tests.helpers import update
 from tunebook import cli
 from tunebook.adapters.adapter import Adapter
-from tunebook.store.adapter_files import read_any
-from tunebook.store.export import export
+from tunebook.runs.adapter_files import read_any
+from tunebook.runs.export import export
 
 
 def mixed(*layers, blocks=None):
@@ -119,7 +120,7 @@ def test_the_file_names_its_base_model_and_trigger(tune, photos, tmp_path, forma
     assert cli.main(["export", str(run.checkpoints()[1]), str(file), "--format", format]) == 0
     with safetensors.safe_open(file, "numpy") as opened:
         notes = opened.metadata()
-    assert notes["base_model"] == run.config.model
+    assert notes["base_model"] == os.path.basename(run.config.model)
     assert notes["trigger_prompt"] == notes["modelspec.trigger_phrase"] == (prompt or "caption 2")
     assert notes["modelspec.architecture"] == "stable-diffusion-xl-v1-base/lora"
 

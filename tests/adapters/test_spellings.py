@@ -178,6 +178,12 @@ SPELLINGS = {
     "wan musubi-tuner": lambda _: tensors_of(WAN, **KOHYA),
     "wan extracted": lambda _: extracted(WAN | WAN_OUTER, "blocks.0.self_attn.norm_q"),
     "wan extracted, whole head": whole_head,
+    "qwen-image diffusers": own,
+    "qwen-image ai-toolkit": lambda p: own(p, "blocks", **COMFY),
+    "qwen-image musubi-tuner": lambda p: own(p, "blocks", **KOHYA),
+    "z-image diffusers": own,
+    "z-image ai-toolkit": lambda p: own(p, "^layers", **COMFY),
+    "z-image musubi-tuner": lambda p: own(p, r"^(layers|\w+_refiner).*(attention|feed)", **KOHYA),
 }
 
 
@@ -269,20 +275,10 @@ QWEN = {f"transformer_blocks.{n}.attn.to_q": (16, 16) for n in (0, 59)}
         (tensors_of(HUNYUAN, **COMFY), {}),
         (tensors_of(HUNYUAN, **KOHYA), {}),
         (tensors_of(streams(ATTENTION), **KOHYA), {"ss_base_model_version": "hunyuan_video"}),
-        (tensors_of(QWEN | {"transformer_blocks.0.img_mlp.net.2": (16, 64)}, **KOHYA), {}),
         (tensors_of(streams(ATTENTION) | LAST_NORM, **COMFY), {}),
-        (tensors_of({"layers.0.attention.to_q": (8, 8)}, **COMFY), {}),
         (tensors_of({"blocks.0.self_attn.q_proj": (8, 8)} | WAN, **COMFY), {}),
     ],
-    ids=[
-        "Hunyuan",
-        "flat Hunyuan",
-        "stated Hunyuan",
-        "Qwen-Image",
-        "either FLUX",
-        "Z-Image",
-        "nearly Wan",
-    ],
+    ids=["Hunyuan", "flat Hunyuan", "stated Hunyuan", "either FLUX", "nearly Wan"],
 )
 def test_another_models_adapter_keeps_every_key_and_gets_no_family(
     tmp_path, tensors, notes, format
@@ -307,6 +303,9 @@ def test_names_that_many_models_share_are_given_no_family(tmp_path):
     hunyuan_dit = tensors_of({"blocks.0.attn1.to_q": (1408, 1408)}, "transformer.")
     save_file(hunyuan_dit, tmp_path / "c.safetensors")
     assert {tb.load_adapter(tmp_path / f"{name}.safetensors").family for name in "abc"} == {None}
+    save_file(tensors_of(QWEN, **KOHYA), source, {"ss_base_model_version": "qwen_image"})
+    assert tb.load_adapter(source).family == "qwen-image"
+    save_file(tensors_of(HUNYUAN, **KOHYA), source)
     with pytest.raises(tb.TunebookError, match="cannot be put back"):
         tb.save_adapter(source, tmp_path / "peft", "peft")
 

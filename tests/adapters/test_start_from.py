@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 import tunebook as tb
 from tests import stock
 from tests.helpers import assert_same_bits, update
-from tunebook.store.adapter_files import read_any
+from tunebook.runs.adapter_files import read_any
 
 MIXED = {"r": 2, "lora_alpha": 6, "rank_pattern": {"to_v": 4}, "alpha_pattern": {"to_q": 1}}
 

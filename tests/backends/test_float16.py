@@ -8,6 +8,7 @@ import safetensors.numpy
 
 import tunebook as tb
 from tests.helpers import assert_same_bits, distance
+from tunebook.diffusion import training
 
 
 def optimizer_state(run, step):
@@ -36,10 +37,9 @@ def test_video_losses_and_gradients_are_near_those_of_float32(film, family):
 
 def test_gradients_too_small_for_float16_survive(configure, monkeypatch):
     """A loss this faint has the gradients of a mean over a clip's millions of values."""
-    from tunebook.models import ddpm
 
-    plain = ddpm.squared_error
-    monkeypatch.setattr(ddpm, "squared_error", lambda *given: 1e-5 * plain(*given))
+    plain = training.squared_error
+    monkeypatch.setattr(training, "squared_error", lambda *given: 1e-5 * plain(*given))
     full, half = (tb.fit(configure(p, precision=p, steps=1)) for p in ("float32", "float16"))
     assert distance(gradients(half), gradients(full)) < 0.05
 
@@ -47,10 +47,9 @@ def test_gradients_too_small_for_float16_survive(configure, monkeypatch):
 def test_a_step_that_overflows_is_trained_and_the_scale_lasts_through_a_resume(
     configure, stopped_at, monkeypatch
 ):
-    from tunebook.models import ddpm
 
-    plain = ddpm.squared_error
-    monkeypatch.setattr(ddpm, "squared_error", lambda *given: 1e4 * plain(*given))
+    plain = training.squared_error
+    monkeypatch.setattr(training, "squared_error", lambda *given: 1e4 * plain(*given))
     monkeypatch.setattr("tunebook.backends.torch.learner._GROW_EVERY", 5)
     full = tb.fit(configure("full"))
     half = tb.fit(configure("half", precision="float16"))
@@ -61,14 +60,8 @@ def test_a_step_that_overflows_is_trained_and_the_scale_lasts_through_a_resume(
 
 
 def test_a_loss_that_no_scale_mends_stops_the_run(configure, monkeypatch):
-    from tunebook.models import ddpm
 
-    plain = ddpm.squared_error
-    monkeypatch.setattr(ddpm, "squared_error", lambda *given: 1e12 * plain(*given))
+    plain = training.squared_error
+    monkeypatch.setattr(training, "squared_error", lambda *given: 1e12 * plain(*given))
     with pytest.raises(tb.TunebookError, match="step 1: the gradient is not finite"):
         tb.fit(configure(precision="float16"))
-
-
-def test_text_to_midi_resumes_exactly(rehearse, stopped_at):
-    straight = tb.fit(rehearse("straight", precision="float16"))
-    assert_same_bits(tb.resume(stopped_at(rehearse(precision="float16"), 3)), straight)

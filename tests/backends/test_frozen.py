@@ -12,7 +12,7 @@ import tunebook as tb
 from tests import stock
 from tests.helpers import ON_MLX, assert_same_bits, edit_json
 from tunebook.backends.torch import frozen
-from tunebook.models import parts
+from tunebook.diffusion import parts
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 BACKENDS = ["torch", pytest.param("mlx", marks=ON_MLX)]
@@ -51,8 +51,8 @@ def test_fewer_bits_stray_further_from_the_full_model(tune, backend):
 def test_a_quantised_layer_is_its_unpacked_weight_and_keeps_only_the_packed_one(bits):
     torch.manual_seed(0)
     plain, x = torch.nn.Linear(128, 96).requires_grad_(False), torch.randn(5, 128).requires_grad_()
-    layer = frozen.QuantizedLinear(plain.weight.data, plain.bias, bits)
-    assert layer.weight.nbytes == 128 * 96 * bits / 8
+    layer = frozen.FrozenLinear(plain.weight.data, plain.bias, bits, is_offloaded=False)
+    assert layer.stored.nbytes + layer.weight.nbytes == 128 * 96 * bits / 8
     if bits == 4:
         rounded = functional.dequantize_nf4(*functional.quantize_nf4(plain.weight, blocksize=64))
     else:

@@ -1,4 +1,4 @@
-"""FLUX.1 on MLX against the same run on torch."""
+"""FLUX.1 and FLUX.2 klein on MLX against the same run on torch."""
 
 import os
 import platform
@@ -11,15 +11,15 @@ import pytest
 import safetensors.numpy
 
 import tunebook as tb
-from tests.helpers import ON_MLX, distance, python, save_config
-from tunebook import models
-from tunebook.backends.mlx import layers
+from tests.helpers import ON_MLX, assert_same_bits, distance, python, save_config
+from tunebook.backends.mlx import frozen
 from tunebook.backends.mlx.learner import MlxLearner
-from tunebook.core.config import revise
-from tunebook.core.protocols import State
-from tunebook.launch.job import assemble
-from tunebook.models import vae
-from tunebook.store import checkpoints, record
+from tunebook.backends.torch.lora import layers
+from tunebook.diffusion import models, parts, vae
+from tunebook.diffusion.training import assemble
+from tunebook.runs import checkpoints, record
+from tunebook.training.config import revise
+from tunebook.training.task import State
 
 pytestmark = ON_MLX
 
@@ -28,14 +28,21 @@ def moved(run):
     return {name: weight for name, weight in run.adapter().weights.items() if "lora_B" in name}
 
 
-@pytest.mark.parametrize("family", ["flux-dev", "flux-schnell"])
-def test_the_output_and_every_layers_gradient_agree_with_torch(tune, family):
-    everything = ["to_q", "to_k", "to_v", "to_out.0", "to_add_out", "add_q_proj", "add_k_proj"]
-    everything += ["add_v_proj", "proj", "net.2", "proj_mlp", "proj_out", "linear", "linear_1"]
-    everything += ["linear_2", "x_embedder", "context_embedder"]
+@pytest.mark.parametrize(
+    ("family", "edits"),
+    [
+        *[(family, False) for family in ("flux-dev", "flux-schnell", "flux2-klein")],
+        *[(family, True) for family in ("flux-kontext", "flux2-klein")],
+    ],
+)
+def test_the_output_and_every_layers_gradient_agree_with_torch(
+    tune, pairs, stand_in, family, edits
+):
+    everything = list(layers(parts.skeleton(stand_in(family), "transformer")))
     # torch's exp differs in its last bit between CPU makers. A guidance of 3.5 makes that 1e-4.
-    told = {"guidance": 0.5} if family == "flux-dev" else {}
-    run = tb.fit(tune(family, targets=everything, steps=2, alpha=3, max_grad_norm=0, **told))
+    told = {"guidance": 0.5} if family in ("flux-dev", "flux-kontext") else {}
+    make = pairs if edits else tune
+    run = tb.fit(make(family, targets=everything, steps=2, alpha=3, max_grad_norm=0, **told))
     saved, found = checkpoints.newest(run.folder), {}
     for backend in ("torch", "mlx"):
         known = record.read(run.folder)
@@ -43,7 +50,7 @@ def test_the_output_and_every_layers_gradient_agree_with_torch(tune, family):
         job, state = assemble(run.folder, known, models.locate(run.config.model, None), saved)
         learner = job.learner(State(state.weights, {}, state.alphas), 0)
         assert learner.environment()["backend"] == backend
-        output = learner.predict(batch := job.data.load(job.data.plan(3)))
+        output = learner.apply(job._denoiser.predict, batch := job.data.load(job.data.plan(3)))
         learner.step(batch, 0)
         found[backend] = output, learner.state().optimizer
 
@@ -54,6 +61,13 @@ def test_the_output_and_every_layers_gradient_agree_with_torch(tune, family):
         scale = np.abs(their_moments[name]).max()
         assert np.abs(moments[name] - their_moments[name]).max() <= 1e-4 * scale, name
     assert sum(moment.any() for moment in moments.values()) > 0.9 * len(moments)
+
+
+def test_klein_trains_quantised_and_resumes_exactly(tune, stopped_at):
+    how = {"backend": "mlx", "quantize": 4, "resolution": (32, 32), "preview_every": 4}
+    straight = tb.fit(tune("flux2-klein", "straight", ema_decay=0.5, **how))
+    stopped_at(config := tune("flux2-klein", ema_decay=0.5, **how), 3)
+    assert_same_bits(tb.fit(config), straight)
 
 
 def test_ten_steps_agree_and_either_checkpoint_resumes_on_the_other(tune, tmp_path):
@@ -96,20 +110,20 @@ def test_only_the_first_blocks_are_checkpointed_and_the_gradient_is_torchs(tune,
 
 
 def test_a_step_is_traced_once_for_each_bucket_with_its_whole_batch(tune, monkeypatch):
-    traced, step = [], MlxLearner._step
+    traced, step = [], MlxLearner._gradients
 
-    def spy(self, weights, moments, sums, part, numbers):
+    def spy(self, weights, sums, part):
         traced.append(part["noised"].shape)
-        return step(self, weights, moments, sums, part, numbers)
+        return step(self, weights, sums, part)
 
-    monkeypatch.setattr(MlxLearner, "_step", spy)
+    monkeypatch.setattr(MlxLearner, "_gradients", spy)
     tb.fit(tune("flux-schnell", backend="mlx", steps=10, batch_size=3, schedule="cosine"))
     assert sorted(traced) == [(3, 4, 6, 10), (3, 4, 10, 6)]
 
 
 def test_the_packed_product_of_a_gpu_gives_what_unpacking_gives(tune, monkeypatch):
     unpacking = tb.fit(tune("flux-schnell", "unpacking", backend="mlx", quantize=4, steps=2))
-    monkeypatch.setattr(layers, "has_fast_packed_product", lambda: True)
+    monkeypatch.setattr(frozen, "has_fast_packed_product", lambda: True)
     packed = tb.fit(tune("flux-schnell", backend="mlx", quantize=4, steps=2))
     for column in ("loss", "grad_norm"):
         assert packed.metrics()[column] == pytest.approx(unpacking.metrics()[column], rel=1e-3)
@@ -132,11 +146,11 @@ def test_mlx_holds_no_spare_buffers_while_torch_decodes_or_after_the_run(tune, m
     config = tune("flux-schnell", backend="mlx", preview_every=2)
     tb.fit(tune("flux-schnell", "fills the cache"))
     monkeypatch.setattr(
-        vae, "_statistics", lambda *a: spare.append(layers.mx.get_cache_memory()) or statistics(*a)
+        vae, "_statistics", lambda *a: spare.append(frozen.mx.get_cache_memory()) or statistics(*a)
     )
     tb.fit(config)
     assert spare == [0, 0, 0]
-    assert layers.mx.get_cache_memory() == 0
+    assert frozen.mx.get_cache_memory() == 0
 
 
 def test_mlx_is_the_default_on_apple_silicon_and_a_moved_run_follows_its_machine(

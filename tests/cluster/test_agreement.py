@@ -7,13 +7,18 @@ from contextlib import ExitStack
 
 import numpy as np
 import pytest
+import torch
 from ray import cloudpickle, train
 from ray.train.torch import TorchTrainer
 
 import tunebook as tb
+from tests.custom.models import DATA, torch_loss, torch_model
 from tests.helpers import curve, distance, save_photo
-from tunebook.launch import member
+from tunebook.jobs import JOBS
+from tunebook.launch import ray_worker
 from tunebook.launch.claim import claim
+from tunebook.media.request import FolderRequest
+from tunebook.media.strips import sample_pixels
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
@@ -23,7 +28,7 @@ def train_all(given):
     from torch.distributed.tensor import DTensor
 
     from tunebook.backends.torch.learner import TorchLearner
-    from tunebook.store import arrays
+    from tunebook.runs import arrays
 
     seen, write, step = {}, arrays.write, TorchLearner.step
 
@@ -41,13 +46,15 @@ def train_all(given):
     arrays.write, TorchLearner.step = spy_on_cache, spy_on_model
     for orders in given["all"]:
         seen["encoded"] = []
-        member.work({"orders": orders})
-        failure = orders.post / member.FAILURE
+        ray_worker.work({"assignment": orders})
+        failure = orders.job_folder / ray_worker.FAILURE
         assert not failure.exists(), f"{orders.folder.name}: {failure.read_text()}"
-        (orders.post / f"{train.get_context().get_world_rank()}.json").write_text(json.dumps(seen))
+        (orders.job_folder / f"{train.get_context().get_world_rank()}.json").write_text(
+            json.dumps(seen)
+        )
 
 
-def test_two_workers_train_as_one_does(cluster, configure, tune, film, rehearse, photos, tmp_path):
+def test_two_workers_train_as_one_does(cluster, configure, tune, film, pairs, rehearse, tmp_path):
     shown = {"steps": 3, "evaluate_every": 3, "preview_every": 3}
     save_photo(masks := tmp_path / "masks/0.png", 1)
     prior = {"class_prompt": "a dog", "class_images": 3, "flip": True, "masks": masks.parent}
@@ -57,23 +64,27 @@ def test_two_workers_train_as_one_does(cluster, configure, tune, film, rehearse,
         "sdxl": tune("sdxl", "sdxl", batch_size=1, steps=3),  # so one worker has no example
         "flux": tune("flux-dev", "flux", batch_size=5, micro_batch_size=2, **shown),
         "flux2": tune("flux2-klein", "flux2", gradient_checkpointing=False, steps=3),
+        "z-image": tune("z-image", "z-image", batch_size=3, steps=2),
+        "qwen-edit": pairs("qwen-image-edit", "qwen-edit", batch_size=3, steps=2),
         "ltx": film("ltx-video", "ltx", batch_size=3, **shown),
         "wan": film("wan", "wan", precision="bfloat16", steps=2),
-        "midi": rehearse("midi", micro_batch_size=3, learning_rate=1e-3),
+        "experts": film("wan22-i2v", "experts", timestep_power=0.5, steps=6),
     }
+    if "midi" in JOBS:
+        cases["midi"] = rehearse("midi", micro_batch_size=3, learning_rate=1e-3)
     shared = {
         (name, shard): tb.Config(
             **dict(config) | {"out": tmp_path / f"{name}-{shard}", "workers": 2, "shard": shard}
         )
         for name, config in cases.items()
-        for shard in (False, True)[: 1 + (name != "midi")]
+        for shard in (False, True)[: 1 + (name not in ("midi", "experts"))]
     }
     with ExitStack() as locks:
         orders = {}
         for case, config in shared.items():
-            locks.enter_context(claim(config))
+            locks.enter_context(claim(FolderRequest(config)).lock)
             (post := config.out / ".post").mkdir()
-            orders[case] = member.Orders(config.out, post, post / "cache", "cpu", [])
+            orders[case] = ray_worker.Assignment(config.out, post, post / "cache", "cpu", [])
         TorchTrainer(
             train_all,
             train_loop_config={"all": list(orders.values())},
@@ -82,10 +93,11 @@ def test_two_workers_train_as_one_does(cluster, configure, tune, film, rehearse,
         ).fit()
 
     alone = {name: tb.fit(config, progress=False) for name, config in cases.items()}
+    assert all(weight.any() for weight in learnt(alone["experts"]).values())  # both had a turn
     for (name, shard), config in shared.items():
         print(name, shard)
         assert_alike(tb.Run(config.out), alone[name], 1e-2 if name == "wan" else 1e-4)
-        post = orders[name, shard].post
+        post = orders[name, shard].job_folder
         first, second = (json.loads((post / f"{rank}.json").read_text()) for rank in (0, 1))
         if name != "midi":
             assert first["held"] + second["held"] == pytest.approx(1 if shard else 2, abs=0.01)
@@ -110,7 +122,9 @@ def assert_alike(ours, alone, rounding):
     assert distance(learnt(ours), learnt(alone)) < 10 * rounding
     assert ours.sample_steps() == alone.sample_steps()
     for step in alone.sample_steps()[: 1 if alone.config.bars else None]:  # rounding flips a token
-        assert np.abs(ours._stills(step).astype(int) - alone._stills(step)).mean() < 0.5
+        assert (
+            np.abs(sample_pixels(ours, step).astype(int) - sample_pixels(alone, step)).mean() < 0.5
+        )
 
 
 def learnt(run):
@@ -118,3 +132,31 @@ def learnt(run):
     first, last = run.adapter(min(run.checkpoints())).weights, run.adapter().weights
     of_b = {name: weight for name, weight in last.items() if "lora_B" in name}
     return of_b or {name: weight - first[name] for name, weight in last.items()}
+
+
+def test_a_model_of_ones_own_trains_on_two_workers_as_in_two_slices(cluster, tmp_path):
+    """Each slice has the same dropout and the same BatchNorm wherever it is computed. The last
+    layer is used only by slices that have example 0, so often by one worker alone."""
+
+    def make():
+        return torch.nn.ModuleList([torch_model(dropout=0.3), torch.nn.Linear(3, 1)])
+
+    def loss(model, batch):
+        losses, metrics = torch_loss(model[0], batch[:2])
+        return losses + (model[1].bias.square() if 0 in batch[2] else 0), metrics
+
+    data = [(*example, index) for index, example in enumerate(DATA)]
+    options = {"steps": 8, "batch_size": 6, "held_out": data[:5], "progress": False}
+    options |= {"show": lambda example: example[2], "sample": lambda model: "drawn"}
+    on_ray = {"workers": 2, "ray_address": cluster.address}
+    shared = tb.train(model := make(), data, loss, out=tmp_path / "two", **options, **on_ray)
+    alone = tb.train(make(), data, loss, out=tmp_path / "one", micro_batch_size=3, **options)
+    for key in ("example_loss", "accuracy", "grad_norm"):
+        assert shared.metrics()[key] == pytest.approx(alone.metrics()[key], rel=1e-5)
+    trained = {name: weight.detach().numpy() for name, weight in model.named_parameters()}
+    assert distance(trained, alone.adapter().weights) < 1e-6
+    assert shared.batch(8).shown == [[str(index)] for index in alone.batch(8).indices]
+    assert shared.samples() == ["drawn"]
+    held_out = loss(model.eval(), torch.utils.data.default_collate(data[:3]))[0].tolist()
+    held_out += loss(model, torch.utils.data.default_collate(data[3:5]))[0].tolist()
+    assert shared.held_out_loss()[8] == pytest.approx(np.mean(held_out), rel=1e-5)

@@ -78,15 +78,15 @@ def test_a_folder_that_a_node_cannot_see_is_named(cluster, configure):
 def test_a_cache_that_a_node_cannot_see_is_not_used(
     cluster, configure, cache, monkeypatch, tmp_path
 ):
-    from tunebook.launch import nodes
+    from tunebook.launch import ray_nodes
 
     config = configure(workers=2)
-    assert nodes.shared_cache(config, ray.nodes(), tmp_path) == cache
+    assert ray_nodes.shared_cache(config, ray.nodes(), tmp_path) == cache
     monkeypatch.setenv("TUNEBOOK_CACHE", str(cluster.private / "cache"))
-    assert nodes.shared_cache(config, ray.nodes(), tmp_path) is None
+    assert ray_nodes.shared_cache(config, ray.nodes(), tmp_path) is None
     (cluster.private / "photos").mkdir()
     with pytest.raises(tb.TunebookError, match=r"photos: the Ray node .* `data` must be"):
-        nodes.shared_cache(configure(data=cluster.private / "photos"), ray.nodes(), tmp_path)
+        ray_nodes.shared_cache(configure(data=cluster.private / "photos"), ray.nodes(), tmp_path)
 
 
 def test_a_run_that_waits_for_nodes_says_so_and_can_be_stopped(cluster, configure):

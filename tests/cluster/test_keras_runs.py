@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tunebook as tb
-from tests.helpers import FIXTURES, python, snapshot, until, words
+from tests.helpers import FIXTURES, python, snapshot, words
 from tunebook.keras import ReportCheckpointCallback, load_weights
 
 X = np.random.default_rng(0).standard_normal((40, 3)).astype(np.float32)
@@ -68,7 +68,8 @@ def test_an_interrupted_fit_goes_on_to_the_same_bits(keras, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         fit(build(keras), tmp_path / "run", 4, halving(), trap)
     run = tb.Run(tmp_path / "run")
-    until(lambda: run.status.state == "stopped")
+    run.wait(progress=False)
+    assert run.status.state == "stopped"
     assert fit(model := build(keras), run, 4, halving()).epoch == [2, 3]
     assert same(model, straight)
     assert (
@@ -253,5 +254,55 @@ def test_what_a_later_callback_changes_is_in_the_checkpoint(keras, tmp_path):
 
     with pytest.raises(InterruptedError):
         train(tmp_path / "run", keras.callbacks.LambdaCallback(on_epoch_begin=crash))
-    until(lambda: not tb.Run(tmp_path / "run").status.alive)
     assert train(tmp_path / "run")[::4] == pytest.approx([0.045, 0.0405, 0.003645])
+
+
+CELLS = """
+import sys, threading, keras, numpy as np, tunebook as tb
+from IPython.core.interactiveshell import InteractiveShell
+from tunebook.keras import ReportCheckpointCallback
+
+def fit(name):
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    fault = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: 1 / 0)
+    callbacks = [ReportCheckpointCallback(out=f"{sys.argv[1]}/{name}"), fault]
+    model.fit(np.ones((2, 2)), np.ones(2), epochs=2, verbose=0, callbacks=callbacks)
+
+InteractiveShell.instance(user_ns={"fit": fit}).run_cell("fit('cell')")
+assert tb.Run(f"{sys.argv[1]}/cell").status.state == "stopped"
+(thread := threading.Thread(target=fit, args=["thread"])).start()
+thread.join()
+tb.Run(f"{sys.argv[1]}/thread").wait(60, progress=False)
+try:
+    fit("script")
+except ZeroDivisionError:
+    pass
+"""
+
+
+def test_a_fit_that_raised_frees_its_run_when_its_cell_its_thread_or_python_ends(tmp_path):
+    python(CELLS, tmp_path, env=os.environ | {"IPYTHONDIR": str(tmp_path / "ipython")})
+    assert "An error or an interrupt ended fit" in tb.Run(tmp_path / "script").status.message
+
+
+def test_weights_that_a_later_callback_changes_are_saved_but_not_restored_ones(keras, tmp_path):
+    def train(name, epochs):
+        model = build(keras)
+
+        def halve(*_):
+            model.set_weights([each / 2 for each in model.get_weights()])
+
+        ours = ReportCheckpointCallback(out=tmp_path / name, metrics="val_loss")
+        callbacks = [ours, keras.callbacks.LambdaCallback(on_epoch_end=halve)]
+        fit(model, tmp_path / name, epochs, callbacks=callbacks, validation_freq=2)
+        return model
+
+    train("cut", 2)
+    assert same(train("cut", 3), train("straight", 3))
+    early = keras.callbacks.EarlyStopping(
+        "loss", min_delta=1e9, patience=1, restore_best_weights=True
+    )
+    fit(restored := build(keras), tmp_path / "early", 3, early)
+    load_weights(last := build(keras), tmp_path / "early")
+    assert not same(last, restored)

@@ -6,13 +6,16 @@ import torch
 
 import tunebook as tb
 from tests.helpers import assert_same_bits, save_photo
-from tunebook.analysis.comparison import differences
 from tunebook.cli import main
-from tunebook.core.team import Team
-from tunebook.launch import budget, local
-from tunebook.launch.ahead import without_a_run
-from tunebook.launch.download import model_of
-from tunebook.launch.job import Job, make_job
+from tunebook.diffusion import budget
+from tunebook.diffusion.job import make_task
+from tunebook.diffusion.models import model_of
+from tunebook.diffusion.training import DiffusionJob, assemble
+from tunebook.launch.local import Context
+from tunebook.media.request import FolderRequest
+from tunebook.training.task import untracked
+from tunebook.training.workers import ALONE, Workers
+from tunebook.views.comparison import differences
 
 
 def budget_for(config, **how):
@@ -84,7 +87,7 @@ def test_a_run_trains_as_chosen_and_a_resume_keeps_to_it_whatever_is_estimated(
     straight = tb.fit(flux("straight", **how))
     config = flux(memory_budget=budget_for(flux(), **how))
     run = stopped_at(config, 3)
-    assert json.loads((run.folder / "run.json").read_text())["fit"]["chosen"] == how
+    assert json.loads((run.folder / "run.json").read_text())["memory_fit"]["chosen"] == how
     monkeypatch.setattr(budget, "_FRAMEWORKS", 0)
     assert tb.plan(config).chosen != how
     assert_same_bits(tb.fit(config), straight)
@@ -103,7 +106,7 @@ def test_another_budget_chooses_again_and_none_goes_back_to_the_defaults(flux):
 
 def test_a_run_that_cannot_fit_is_warned_of_before_any_weights_load(flux, monkeypatch):
     for name in ("prepare", "learner"):
-        monkeypatch.setattr(Job, name, lambda *_: pytest.fail("loaded"))
+        monkeypatch.setattr(DiffusionJob, name, lambda *_: pytest.fail("loaded"))
     with pytest.raises(tb.TunebookWarning, match=r"needs about .* a memory_budget of 900 MB"):
         tb.fit(flux(memory_budget="900MB"))
 
@@ -143,8 +146,8 @@ def test_workers_all_take_the_most_frugal_choice(flux):
     config = flux(memory_budget=3, steps=1)
     tb.fit(config)
     frugal = {"chosen": {"micro_batch_size": 1, "checkpointed_blocks": 2}}
-    team = Team(0, 2, lambda own: [own, frugal if isinstance(own, dict) else own])
-    settings = local._assemble(config.out, team, None, print)[0].settings
+    workers = Workers(0, 2, lambda own: [own, frugal if isinstance(own, dict) else own])
+    settings = make_task(Context(config.out, tb.Run(config.out).record, None, workers))[1].config
     assert (settings.slice_size, settings.checkpointed_blocks) == (1, 2)
 
 
@@ -160,21 +163,18 @@ def test_a_budget_above_the_machines_memory_is_warned_of(configure):
     assert warning.startswith("memory_budget is 900000.0 GB, and")
 
 
-def test_midi_refuses_a_budget(rehearse):
-    with pytest.raises(tb.TunebookError, match="memory_budget does not apply"):
-        tb.fit(rehearse(memory_budget=4))
-
-
 @pytest.mark.parametrize("family", ["sdxl", "flux-dev", "flux2-klein", "wan"])
 def test_the_estimate_covers_what_torch_allocates_and_little_more(tune, film, family):
     peaks = []
     for blocks in (0, 1, 99):
         make = film if family == "wan" else tune
         size = {"buckets": [9, 32, 64]} if family == "wan" else {"resolution": (32, 32)}
-        config = make(family, checkpointed_blocks=blocks, batch_size=3, device="cpu", **size)
-        planned, state = without_a_run(config, weights=True)
-        job = make_job(config.out, planned.record, model_of(planned.record))
-        job.prepare(state, lambda items, _: items)
+        config = make(
+            family, str(blocks), checkpointed_blocks=blocks, batch_size=3, device="cpu", **size
+        )
+        record = FolderRequest(config).surveyed()
+        job, state = assemble(config.out, record, model_of(record), None)
+        job.prepare(state, ALONE, untracked)
         learner, batch = job.learner(state, 0), job.data.load(job.data.plan(1))
         learner.step(batch, 0)
         with torch.profiler.profile(profile_memory=True) as profile:

@@ -7,8 +7,8 @@ import pytest
 
 import tunebook as tb
 from tests.helpers import assert_same_bits, save_photo, save_pipeline, snapshot, step_line, until
-from tunebook import models
-from tunebook.store import lock, metrics
+from tunebook.diffusion import models
+from tunebook.runs import lock, metrics
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_a_missing_framework_names_the_extra(configure, monkeypatch):
 
 def test_a_resume_waits_for_the_worker_of_a_driver_that_died(configure, stopped_at):
     run, straight = stopped_at(configure(), 2), tb.fit(configure("straight"))
-    (post := run.folder / lock.POSTS / "job").mkdir(parents=True)
+    (post := run.folder / lock.JOB_FOLDERS / "job").mkdir(parents=True)
     held = lock.acquire_as_worker(run.folder)
 
     def orphan():

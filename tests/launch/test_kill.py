@@ -14,13 +14,15 @@ import pytest
 import tunebook as tb
 from tests.helpers import TUNEBOOK, assert_same_bits, logged_steps, members, save_config, until
 from tunebook.cli import main
-from tunebook.store import checkpoints
+from tunebook.runs import checkpoints
 
 
 def command(*arguments):
     """Starts `tunebook` in a new process, from one that has imported the frameworks already."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.conftest", "tunebook.cli", "tunebook.models.ddpm"])
+    context.set_forkserver_preload(
+        ["tests.conftest", "tunebook.cli", "tunebook.diffusion.families.ddpm"]
+    )
     process = context.Process(target=main, args=[list(map(str, arguments))])
     process.start()
     return process

@@ -14,10 +14,10 @@ import torch
 import tunebook as tb
 from tests.helpers import assert_same_bits, python, until
 from tunebook.backends.torch import device, learner
+from tunebook.diffusion import memory
 from tunebook.launch import background
 from tunebook.launch.progress import progress_bar
-from tunebook.models import memory
-from tunebook.store import atomic, lock
+from tunebook.runs import atomic, lock
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_a_card_with_no_bfloat16_is_not_sent_back_to_float16(tune, monkeypatch):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr("tunebook.backends.torch.frozen.load", fail)
-    monkeypatch.setattr("tunebook.launch.savings.half_precision", lambda _: "float16")
+    monkeypatch.setattr("tunebook.diffusion.savings.half_precision", lambda _: "float16")
     with pytest.raises(tb.TunebookError, match="resume with quantize = 8"):
         tb.fit(tune("flux-schnell", precision="float32"))
 
@@ -154,7 +154,7 @@ def test_a_log_file_gets_few_redraws(monkeypatch):
 def test_what_a_killed_process_left_in_the_cache_goes_and_a_live_ones_stays(configure, cache):
     code = """
 import os, pathlib, sys
-from tunebook.store import atomic
+from tunebook.runs import atomic
 with atomic.replacing(pathlib.Path(sys.argv[1])) as file:
     file.write(b"half"), file.flush(), os._exit(0)
 """

@@ -16,7 +16,7 @@ from tests.helpers import snapshot
         ({"shard": True}, "shard = True has no effect: there is one worker"),
         ({"ray_address": "auto"}, "ray_address = 'auto' has no effect"),
         ({"gradient_checkpointing": False, "checkpointed_blocks": 1}, "takes its place"),
-        ({"learning_rate": 1.0}, "is taken as AdamW's own rate, where 0.006 is usual.*Prodigy"),
+        ({"learning_rate": 1.0}, "the optimizer's own rate, where 0.006 is usual.*prodigy"),
     ],
 )
 def test_the_plan_and_the_run_name_a_setting_that_does_not_do_what_it_seems_to(
@@ -36,7 +36,7 @@ def test_settings_that_take_effect_are_not_named(tune):
 
 def test_the_plan_says_that_two_numbers_are_one_size(configure, tmp_path):
     assert "is one size, 16 wide and 32 high" in repr(tb.plan(configure(resolution=[16, 32])))
-    with pytest.raises(ValueError, match="a run has no list of resolutions"):
+    with pytest.raises(ValueError, match="give several sides as `resolutions`"):
         configure(resolution=[512, 768, 1024])
 
 
@@ -50,6 +50,8 @@ def test_the_plan_says_that_two_numbers_are_one_size(configure, tmp_path):
         ("trigger_word", "trigger"),
         ("reg_data_dir", "class_data"),
         ("mixed_precision", "precision"),
+        ("max_train_epochs", "epochs"),
+        ("optimizer_type", "optimizer"),
     ],
 )
 def test_another_trainers_key_is_answered_with_ours(configure, theirs, ours):
@@ -60,9 +62,7 @@ def test_another_trainers_key_is_answered_with_ours(configure, theirs, ours):
 @pytest.mark.parametrize(
     ("theirs", "said"),
     [
-        ("max_train_epochs", 'counted in "steps"'),
         ("gradient_accumulation_steps", '"batch_size" is the whole batch'),
-        ("optimizer_type", "always AdamW"),
         ("text_encoder_lr", "text encoders are not trained"),
     ],
 )

@@ -11,8 +11,8 @@ import tunebook as tb
 from tests.helpers import TUNEBOOK, assert_same_bits, save_config, save_photo, snapshot, until
 from tests.video import save_clip
 from tunebook import cli
-from tunebook.data import frames
-from tunebook.models import parts, vae
+from tunebook.diffusion import parts, vae
+from tunebook.media import frames
 
 
 @pytest.fixture

@@ -6,7 +6,8 @@ import pytest
 
 import tunebook as tb
 from tests.helpers import assert_same_bits, curve, members, save_photo, save_pipeline, snapshot
-from tunebook.models.ddpm import Ddpm
+from tunebook.diffusion.families.ddpm import Ddpm
+from tunebook.runs import checkpoints
 
 
 @pytest.fixture
@@ -123,7 +124,7 @@ def test_a_missing_last_preview_is_made_without_training(configure, straight, mo
     run = tb.fit(configure())
     (run.folder / "samples/0000006.png").unlink()
     (run.folder / "status.json").write_text('{"state": "running"}')
-    monkeypatch.setattr("tunebook.models.ddpm.squared_error", None)
+    monkeypatch.setattr("tunebook.diffusion.training.squared_error", None)
     assert_same_bits(tb.resume(run), straight)
 
 
@@ -259,3 +260,17 @@ def test_half_a_line_in_the_log_is_ignored_and_mended(configure, stopped_at, str
         log.write('{"step":4,"loss":0.')
     assert tb.Run(run).metrics()["step"].tolist() == [1, 2, 3]
     assert_same_bits(tb.resume(run), straight)
+
+
+def test_a_resume_reads_its_checkpoint_once(configure, monkeypatch):
+    run, read, paths = tb.fit(configure(steps=2)), checkpoints.read, []
+    monkeypatch.setattr(checkpoints, "read", lambda path: paths.append(path.name) or read(path))
+    tb.resume(run, steps=3)
+    assert paths == ["0000002_checkpoint.zip"]
+
+
+def test_a_resume_leaves_the_users_own_files_among_the_samples(configure):
+    run = tb.fit(configure(steps=2))
+    (own := run.folder / "samples/20261229_favourite.png").write_bytes(b"mine")
+    tb.resume(run, steps=3)
+    assert own.read_bytes() == b"mine"

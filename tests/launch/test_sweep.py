@@ -6,11 +6,12 @@ import pytest
 
 import tunebook as tb
 from tests.helpers import until, words
-from tunebook.analysis.comparison import differences
-from tunebook.core.grid import expand
 from tunebook.launch import queue
 from tunebook.launch.claim import claim
-from tunebook.store import status
+from tunebook.launch.grid import expand
+from tunebook.media.request import FolderRequest
+from tunebook.runs import status
+from tunebook.views.comparison import differences
 
 
 def test_each_combination_gets_a_folder_that_is_named_for_it(configure):
@@ -59,7 +60,7 @@ def test_runs_take_turns_and_a_failure_costs_only_its_own(configure):
     with pytest.raises(tb.TunebookError, match=r"1e\+30: step 2: the loss is not finite"):
         wider.wait(progress=False)
     assert repr(wider) == "<Sweep run: 2 of 3 finished>"
-    times = np.concatenate([run._log.table()["time"] for run in wider])
+    times = np.concatenate([run.log.table()["time"] for run in wider])
     assert (len(times), sorted(times)) == (13, times.tolist())
     alone = tb.fit(configure("alone", warmup_steps=0, learning_rate=1e-3))
     assert wider.runs[2].metrics()["loss"] == pytest.approx(alone.metrics()["loss"], rel=1e-4)
@@ -91,7 +92,7 @@ def test_a_sweep_stops_goes_on_and_survives_a_killed_run(configure):
 
 
 def test_a_waiting_run_that_is_stopped_never_seems_to_wait_again(configure, monkeypatch):
-    own, write, seen = claim(configure()), status.write, []
+    own, write, seen = claim(FolderRequest(configure())).lock, status.write, []
     write(own.folder, "starting", status.QUEUED)
     (run := tb.Run(own.folder)).stop(wait=False)
 

@@ -10,8 +10,7 @@ import tunebook as tb
 from tests.helpers import ROOT
 from tests.music import heard, listed, midi_bytes
 from tunebook.cli import main
-from tunebook.midi import Midi, Vocab
-from tunebook.music import files
+from tunebook.midi import Midi, Vocab, files
 
 PARTS = {
     (0, 33): [(0, 1, 40, 90), (1, 0.5, 43, 70), (1.5, 2, 43, 70)],

@@ -7,8 +7,15 @@ import pytest
 import tunebook as tb
 from tests.helpers import ROOT
 from tests.music import heard, listed, midi_bytes, save_song
-from tunebook.midi import DataGenerator, FolderDataset, Midi, Transposer, VelocityAugmenter, Vocab
-from tunebook.music import phrases
+from tunebook.midi import (
+    DataGenerator,
+    FolderDataset,
+    Midi,
+    Transposer,
+    VelocityAugmenter,
+    Vocab,
+    phrases,
+)
 
 
 def only(folder, parts, **more):

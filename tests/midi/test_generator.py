@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import tunebook as tb
-from tests.music import Listed, random_midi
+from tests.midi.scores import Listed, random_midi
 from tunebook.midi import DataGenerator, Embedder, Transposer, VelocityAugmenter, Vocab
-from tunebook.music.packing import arrange
+from tunebook.midi.packing import arrange
 
 VOCAB = Vocab()
 MODES = [{"continuous": c, "pack": p} for c in (False, True) for p in (False, True)]

@@ -5,13 +5,11 @@ import numpy as np
 import pytest
 import torch
 
-from tests.music import random_midi
-from tunebook.midi import Vocab
-from tunebook.models import composing, midi
-from tunebook.models.decoder import ORDER
-from tunebook.music import packing
-from tunebook.music.bigram import Bigram
-from tunebook.music.lessons import Recipe
+from tests.midi.scores import random_midi
+from tunebook.midi import Vocab, composing, network, packing
+from tunebook.midi.bigram import Bigram
+from tunebook.midi.decoder import ORDER
+from tunebook.midi.examples import Recipe
 
 VOCAB = Vocab(60, 71, 0, 127, 20, 60, 20, 2, 9, 4, 16, 4, 4)
 RECIPE = Recipe(VOCAB, 2, 24, 0, 0, 0, 0, 64, 2)
@@ -20,7 +18,7 @@ RECIPE = Recipe(VOCAB, 2, 24, 0, 0, 0, 0, 64, 2)
 def model(seed, spread=0.2):
     """With no weight at zero, so that every path counts."""
     chance = np.random.default_rng(seed)
-    shapes = midi.shapes(RECIPE, 8).items()
+    shapes = network.shapes(RECIPE, 8).items()
     return composing.decoder(
         RECIPE, {k: spread * chance.standard_normal(s, np.float32) for k, s in shapes}
     )
@@ -50,9 +48,9 @@ def test_a_packed_batch_has_the_losses_and_gradient_of_its_examples_run_singly(s
     decoder, (sequences, texts) = model(seed).requires_grad_(), examples(seed)
     batch = packed(sequences, texts)
     assert batch["offset"].any()
-    together = midi.losses(decoder, batch)
+    together = network.losses(decoder, batch)
     singly = torch.cat(
-        [midi.losses(decoder, packed([s], [t])) for s, t in zip(sequences, texts, strict=True)]
+        [network.losses(decoder, packed([s], [t])) for s, t in zip(sequences, texts, strict=True)]
     )
     torch.testing.assert_close(together, singly, rtol=1e-4, atol=1e-5)
     gradients = [
@@ -64,11 +62,11 @@ def test_a_packed_batch_has_the_losses_and_gradient_of_its_examples_run_singly(s
 @pytest.mark.parametrize("what", ["tokens", "text"])
 def test_changing_one_example_changes_no_other_loss(what):
     decoder, batch = model(0), packed(*examples(0))
-    before = midi.losses(decoder, batch)
+    before = network.losses(decoder, batch)
     for number in range(len(before)):
         changed = batch[what].clone()
         changed[number, :, 2] += 1 if what == "text" else -(changed[number, :, 2] > 0).long()
-        after = midi.losses(decoder, batch | {what: changed})
+        after = network.losses(decoder, batch | {what: changed})
         assert (after != before).any(1).nonzero().tolist() == [[number]]
 
 
@@ -76,7 +74,7 @@ def test_the_cache_gives_token_by_token_the_loss_that_training_measures():
     """A model that saw ahead in training could not match this."""
     decoder, (sequences, texts) = model(1), examples(1, 4)
     for tokens, text, expected in zip(
-        sequences, texts, midi.losses(decoder, packed(sequences, texts)), strict=True
+        sequences, texts, network.losses(decoder, packed(sequences, texts)), strict=True
     ):
         memory, nats = composing.Memory(decoder, text), torch.zeros(7)
         first = int(np.flatnonzero(tokens[:, 0] == VOCAB.tempo.index)[0])

@@ -5,12 +5,12 @@ import pytest
 import torch
 
 import tunebook as tb
-from tests.helpers import assert_same_bits, distance, python
+from tests.helpers import ROOT, assert_same_bits, distance, python
 from tests.music import heard, listed, midi_bytes, save_song
+from tunebook import midi
 from tunebook.cli import main
-from tunebook.midi import Composer, Embedder, FolderDataset, Midi, Vocab
-from tunebook.models import composing, midi
-from tunebook.music.lessons import Recipe
+from tunebook.midi import Composer, Embedder, FolderDataset, Midi, Vocab, composing, network
+from tunebook.midi.examples import Recipe
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def test_a_plain_loop_over_the_shown_batches_reaches_the_same_weights(rehearse, 
     config = rehearse(steps=3, micro_batch_size=4, max_grad_norm=0, learning_rate=1e-3)
     run, embedder = tb.fit(config), Embedder(t5)
     recipe = Recipe.of(run.config)
-    first = midi.initial_weights(0, midi.shapes(recipe, 32))
+    first = network.initial_weights(0, network.shapes(recipe, 32))
     decoder = composing.decoder(recipe, first).requires_grad_()
     optimizer = torch.optim.AdamW(decoder.parameters(), 1e-3, weight_decay=0.01)
     for step in (1, 2, 3):
@@ -48,7 +48,7 @@ def test_a_plain_loop_over_the_shown_batches_reaches_the_same_weights(rehearse, 
             one = {"tokens": tokens[None], "text": text} | {
                 k: torch.tensor([v]) for k, v in sizes.items()
             }
-            losses.append(midi.losses(decoder, one).sum())
+            losses.append(network.losses(decoder, one).sum())
             counts.append(int(np.isin(tokens[:, 0], (1, 2), invert=True).sum()))
         np.testing.assert_allclose(batch.losses, torch.stack(losses).detach(), rtol=1e-4)
         loss = sum(each * count for each, count in zip(losses, counts, strict=True)) / sum(counts)
@@ -182,14 +182,14 @@ def test_a_held_out_folder_takes_the_place_of_the_share(rehearse, songs, tmp_pat
 
 def test_precompute_leaves_a_run_nothing_to_encode(rehearse, monkeypatch):
     assert tb.precompute(rehearse()).counts["texts"] > 10
-    monkeypatch.delattr("tunebook.models.t5.load")
+    monkeypatch.delattr("tunebook.midi.t5.load")
     assert tb.fit(rehearse()).status.state == "finished"
 
 
 def test_what_does_not_suit_the_model_is_named(rehearse, configure, songs, photos):
     for config, cause in [
         (rehearse("a", rank=4), "trains on MIDI, so rank does not apply"),
-        (rehearse("b", backend="mlx"), "trains only FLUX.1"),
+        (rehearse("b", backend="mlx"), "does not train MIDI"),
         (rehearse("c", data=photos), "holds no MIDI files"),
         (rehearse("d", vocab={"lowest": 1}), 'unknown key "lowest"; .*lowest_pitch'),
         (configure("e", bars=2), "so bars does not apply"),
@@ -213,7 +213,22 @@ from tunebook.midi import Midi
 run, E = tb.Run(sys.argv[1]), tb.explore
 run._repr_mimebundle_(), tb.check(run.config.data)._repr_html_(), run.report(sys.argv[2])
 for instrument in (E.dataset, E.batch, E.loss, E.ranking, E.checkpoints, E.runs):
-    assert "image/png" in (made := instrument(run))._repr_mimebundle_() and not made.message.value
+    assert "image/png" in (made := instrument(run))._repr_mimebundle_() and not made.failure
 print("<audio" in Midi.read(run.config.data / "0.mid")._repr_html_(), len(run.dataframe()))
 """
     assert python(code, tb.fit(rehearse()).folder, tmp_path / "page.html") == "True 7\n"
+
+
+def test_float16_resumes_exactly(rehearse, stopped_at):
+    straight = tb.fit(rehearse("straight", precision="float16"))
+    assert_same_bits(tb.resume(stopped_at(rehearse(precision="float16"), 3)), straight)
+
+
+def test_midi_refuses_a_budget(rehearse):
+    with pytest.raises(tb.TunebookError, match="memory_budget does not apply"):
+        tb.fit(rehearse(memory_budget=4))
+
+
+def test_the_docs_have_every_public_name():
+    page = (ROOT / "docs/midi.md").read_text()
+    assert [name for name in midi.__all__ if f"`{name}" not in page] == []

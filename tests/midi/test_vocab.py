@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import tunebook as tb
-from tests.music import heard, listed, midi_bytes, random_midi
+from tests.midi.scores import random_midi
+from tests.music import heard, listed, midi_bytes
 from tunebook.midi import Vocab, wavtool2midi
 
 NARROW = Vocab(24, 96, 24, 48, 20, 127, 2, 1, 96, 4, 384, 4, 24)

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import warnings
 
 import numpy as np
 import pytest
@@ -9,8 +10,10 @@ from PIL import Image
 
 import tunebook as tb
 from tests.helpers import FIXTURES, random_adapter, save_photo, update, words
-from tunebook.analysis.comparison import differences
-from tunebook.store import pictures
+from tunebook.jobs import JOBS
+from tunebook.media import strips
+from tunebook.runs import samples
+from tunebook.views.comparison import differences
 
 V = tb.views
 OF_A_RUN = (
@@ -33,6 +36,11 @@ def test_the_training_curves_zoom(configure):
     assert training.lines[1].get_ydata()[0] == pytest.approx(numbers["loss"][2:5].mean())
     assert training.texts[0].get_text() == str(5 + numbers["loss"][4:10].argmax())
     assert fixed.lines[0].get_xdata().tolist() == [3, 6, 9, 12]
+    losses = run.fixed_loss()  # of which the legend has only those in view
+    said = f"training pictures: {losses[9]:.3g} ({losses[9] / losses[6] - 1:+z.0%})"
+    assert fixed.get_legend().get_texts()[0].get_text() == said
+    low, high = gradient.get_ylim()
+    assert 0 < numbers["grad_norm"][4:10].min() - low < np.ptp(numbers["grad_norm"][4:10]) < high
     early = [np.median(numbers[key][4:6]) for key in ("timestep", "example_loss")]
     assert timestep.lines[0].get_xydata().tolist() == [early]
 
@@ -41,9 +49,11 @@ def test_checkpoints_stand_beside_the_base_model_and_a_copy_is_marked(tune, tmp_
     held = save_photo(tmp_path / "held/a.png", 9).parent
     keys = {"held_out": held, "prompt": "x", "preview_prompts": ["a cat", "a dog"], "steps": 14}
     run = tb.fit(tune("sd15", **keys, preview_every=2, evaluate_every=1, checkpoint_every=1))
-    path, batch = pictures.samples_path(run.folder, 14), run.batch(1)
+    path, batch = samples.path_of(run.folder, 14, ".png"), run.batch(1)
     copy = np.asarray(Image.fromarray(batch.pixels[0]).resize((32, 32)))
-    pictures.write(path, np.stack([run.samples(14)[0], copy[:, ::-1]]), pictures.labels(path))
+    path.write_bytes(
+        strips.encode(np.stack([run.samples(14)[0], copy[:, ::-1]]), strips.labels(path))
+    )
     figure = V.plot_checkpoints(run)
     said, losses = words(figure), run.held_out_loss()
     best = min(run.checkpoints(), key=losses.get)
@@ -82,7 +92,7 @@ def test_the_heat_map_the_spectrum_and_the_drift(configure):
     assert dict(size.lines[0].get_xydata()) == pytest.approx(
         {2: norm(x), 4: norm(between), 6: norm(y)}, rel=1e-5
     )
-    assert speed.patches[0].get_data().values[0] == pytest.approx(norm(between - x) / 2, rel=1e-5)
+    assert speed.lines[0].get_ydata()[0] == pytest.approx(norm(between - x) / 2, rel=1e-5)
     assert direction.lines[0].get_ydata()[[0, 2]] == pytest.approx([cosine, 1], rel=1e-5)
     run.checkpoints()[4].write_bytes(b"")
     assert "cannot read step 4" in words(V.plot_drift(run))
@@ -114,17 +124,24 @@ def test_runs_are_overlaid_with_only_what_differs(configure, photos, tmp_path):
     assert "★" not in words(V.plot_runs(runs))
 
 
-@pytest.mark.parametrize(
-    "stored", sorted(FIXTURES.glob("format_*/**/run.json")), ids=lambda p: p.parts[-3]
-)
+STORED = sorted(FIXTURES.glob("format_*/**/run.json"))
+STORED = [path for path in STORED if "midi" in JOBS or "format_4" not in path.parts]
+
+
+@pytest.mark.parametrize("stored", STORED, ids=lambda p: p.parts[-3])
 def test_a_stored_run_shows_in_every_view_without_its_data(stored, tmp_path):
     run = tb.Run(shutil.copytree(stored.parent, tmp_path / "far/away/run"))
     plots = [*OF_A_RUN, V.plot_diff, V.plot_spectrum]
-    if run.config.bars:  # a MIDI run has no LoRA to draw
+    if run.record.kind == "midi":  # a MIDI run has no LoRA to draw
         of_lora = V.plot_drift, V.plot_diff, V.plot_spectrum
         plots = [V.plot_columns, *(plot for plot in plots if plot not in of_lora)]
-    if run._record().is_keras:
+    if run.record.kind == "keras":
         plots = [V.plot_loss, V.plot_training, V.plot_runs]
+    if run.record.kind == "custom":
+        plots.remove(V.plot_dataset)
+    if stored.parent.name == "settings":  # it was trained with previews off
+        plots.remove(V.plot_checkpoints)
+        assert "No samples yet" in words(V.plot_checkpoints(run))
     for plot in plots:
         figure = plot(str(run.folder))
         assert any(axes.images or axes.lines or axes.collections for axes in figure.axes), plot
@@ -132,8 +149,7 @@ def test_a_stored_run_shows_in_every_view_without_its_data(stored, tmp_path):
     drawn = [list(line.get_ydata()) for axes in V.plot_loss(run).axes for line in axes.lines]
     assert run.metrics()["loss"].tolist() in drawn
     assert list(run.fixed_loss().values()) in drawn
-    if V.plot_diff in plots:
-        adapter = run.adapter()
+    if (adapter := run.adapter()).alphas:
         norm = np.linalg.norm([np.linalg.norm(update(adapter, layer)) for layer in adapter.alphas])
         assert f"norm {norm:.3g} over {len(adapter.alphas)} layers" in words(V.plot_diff(run))
 
@@ -180,3 +196,11 @@ def test_layer_and_file_names_stay_text():
     a, b = (random_adapter(n, {r"$\x$.0.$\y$": (4, 4, 2, 2)}, name=r"$\z$") for n in (0, 1))
     for figure in (V.plot_diff(a), V.plot_diff(a, b), V.plot_spectrum(a, b)):
         assert all(name in words(figure) for name in (r"$\x$", r"$\y$", r"$\z$"))
+
+
+def test_chinese_and_japanese_are_drawn_in_an_installed_font(tmp_path):
+    folder = save_photo(tmp_path / "写真/柴犬.png", 0).parent
+    (folder / "柴犬.txt").write_text("一只狗のしゃしん")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Glyph")
+        assert "一只狗のしゃしん" in words(V.plot_dataset(folder))

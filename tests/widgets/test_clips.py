@@ -12,9 +12,9 @@ import pytest
 import tunebook as tb
 from tests.helpers import FRAMEWORKS, python, save_photo, until, words
 from tests.video import gap, save_clip
-from tunebook.launch.sampler import fill_samples
-from tunebook.views.pictures import findings_figure
-from tunebook.views.plan import plan_figure
+from tunebook.diffusion.views.dataset import findings_figure
+from tunebook.diffusion.views.plan import plan_figure
+from tunebook.launch.sampling_process import fill_samples
 
 V = tb.views
 
@@ -56,21 +56,20 @@ def test_the_dataset_browser_plays_a_plan_before_and_after(handle, film, footage
     folder, frames = footage
     save_clip(folder / "blink.mkv", 7, count=3), save_photo(folder / "still.png", 0)
     plan = tb.plan(film("ltx-video", buckets=[9, 32, 32], prompt="a"))
-    assert "9 × 32 × 32\n3 clips" in words(plan_figure(plan))
+    assert "32 × 32\n9 frames\n3 clips" in words(plan_figure(plan))
     panel = handle(tb.explore.dataset(plan))
-    assert panel.shows("dataset", V.plot_dataset(plan))
     assert "2 windows of 9 frames" in words(V.plot_dataset(plan))
     panel["Window"] = "2: 0.46 to 0.83 s"
-    assert panel.shows("clip", V.plot_clip(plan, "long.mkv", 2))
+    assert panel.saves(V.plot_dataset(plan), V.plot_clip(plan, "long.mkv", 2))
     until(lambda: gap(played(panel.html())[0][0], frames["long.mkv"][11:]) < 9)
     (_, before), (after, seconds) = played(panel.html())
     assert gap(after, frames["long.mkv"][11:, :, 16:48]) < 9
     assert [before, seconds] == pytest.approx([9 / 24] * 2, abs=1e-3)
     panel["Clip"] = "blink.mkv"
-    assert panel.shows("clip", figure := V.plot_clip(plan, "blink.mkv"))
+    assert panel.saves(V.plot_dataset(plan), figure := V.plot_clip(plan, "blink.mkv"))
     assert "shorter than every bucket" in words(figure)
-    panel["Show"] = "1 × 32 × 32: 1"
-    assert panel.shows("dataset", V.plot_dataset(plan, show=(1, 32, 32)))
+    panel["Show"] = "32 × 32, 1 frame"
+    assert panel.saves(V.plot_dataset(plan, show=(1, 32, 32)))
     until(lambda: not played(panel.html()))
 
 
@@ -80,9 +79,9 @@ def test_a_folder_lists_broken_clips_and_exact_copies_only(handle, footage):
     save_clip(folder / "longer.mkv", 0, count=30)  # the same scene
     (folder / "cut.mkv").write_bytes((folder / "long.mkv").read_bytes()[:3000])
     panel = handle(tb.explore.dataset(folder))
-    assert panel.shows("clip", V.plot_clip(folder, "long.mkv"))
+    assert panel["Clip"] == "long.mkv"
     assert "6 clips, 3 with a caption, 2 with a problem, 1 dropped" in words(V.plot_dataset(folder))
-    assert panel.says("is a duplicate of wide again.mkv")
+    assert panel.says("is a duplicate of wide.mkv")
     assert "20 frames, 0.8 s" in words(findings_figure(tb.check(folder)))
     panel["Clip"] = "cut.mkv"
     assert panel.says("cut.mkv: is cut short")
@@ -100,14 +99,15 @@ def test_a_run_shows_its_batches_and_samples_without_its_clips(handle, film, foo
 
     step = next(n for n in range(1, 5) if "<b>&.mkv" in run.batch(n).paths)
     panel, figure = handle(tb.explore.batch(run, step)), V.plot_batch(run, step)
-    assert panel.shows("batch", figure)
+    assert panel.saves(figure)
     assert "<b>&.mkv, 0.00 to 0.38 s" in words(figure)
     assert np.array_equal(figure.axes[1].images[-2].get_array(), run.batch(step).pixels[1, -1])
     assert [gap(clip, frames["tall.mkv"][:9]) < 9 for clip, _ in played(panel.html())] == [True] * 2
-    assert "<b>" not in panel.html()
+    assert "<b>&.mkv, 0.00 to 0.38 s" in panel.text(".tb-card > b")
 
     page = run.report(run.folder.parent / "report.html").read_text()
-    ((sample, _),) = played(page)
+    *_, (sample, _) = played(page)
+    assert len(played(handle(run).html())) == 1 + 2  # the latest sample, and the batch
     assert (sample.shape, "<i>" in page) == (run.samples().shape[1:], False)
     with pytest.warns(tb.TunebookWarning, match="going back"):
         tb.resume(run.checkpoints()[2], data=away, preview_every=0)
@@ -128,11 +128,18 @@ import tunebook as tb
 run, E = tb.Run(sys.argv[1]), tb.explore
 assert "image/png" in run._repr_mimebundle_()
 for instrument in (E.dataset, E.batch, E.loss, E.ranking, E.checkpoints, E.adapters, E.runs):
-    assert "image/png" in instrument(run)._repr_mimebundle_() and not instrument(run).message.value
+    assert "image/png" in instrument(run)._repr_mimebundle_() and not instrument(run).failure
 run.tensorboard(run.folder.parent / "board")
 print(*sorted({{run.batch(step).pixels.shape[1] for step in range(1, 5)}}), len(run.ranking()))
 """
     assert python(code, run.folder) == "1 9 4\n"
-    assert handle(tb.explore.blocks(run, resolution=32, frames=9)).picture("blocks")
+    assert handle(tb.explore.blocks(run, resolution=32, frames=9)).pictures()
     fill_samples(run, [2])
     assert run.samples(2).shape == run.samples(4).shape == (1, 9, 32, 64, 3)
+
+
+def test_a_bucket_is_shown_width_first(film):
+    plan = tb.plan(film("ltx-video", buckets=[9, 32, 64], prompt="a"))
+    assert list(plan.buckets) == [(9, 32, 64)]
+    assert "64×32, 9 frames" in repr(plan)
+    assert "64 × 32\n9 frames" in words(plan_figure(plan))

@@ -1,133 +1,147 @@
 import shutil
 import threading
+import time
 
+import numpy as np
 import pytest
+from bs4 import BeautifulSoup
 
 import tunebook as tb
 from tests.helpers import until
-from tunebook.run import _dashboards
-from tunebook.views.style import png
-from tunebook.widgets.panels import StepPicker
-
-WIDGET = "application/vnd.jupyter.widget-view+json"
-
-
-@pytest.fixture
-def display():
-    """Displays a run as a notebook does, and returns its dashboard."""
-
-    def show(run):
-        bundle = run._repr_mimebundle_()
-        assert bundle["image/png"].startswith(b"\x89PNG")
-        assert bundle[WIDGET]["model_id"] == _dashboards[run.folder].model_id
-        return _dashboards[run.folder]
-
-    yield show
-    while _dashboards:
-        _dashboards.popitem()[1].close()
+from tests.widgets.conftest import pixels_of
+from tunebook.media import strips
+from tunebook.runs import lock, samples
+from tunebook.views.summary import summary_figure
+from tunebook.widgets import registry
 
 
-def shows(plot, figure):
-    expected = png(figure)
-    return until(lambda: bytes(plot.image.value) == expected, 20)
+def samples_at(panel, step):
+    return panel.pictures(f'[data-step="{step}"] img')
 
 
-def test_a_finished_run(configure, display):
+def shows_batch(panel, run, step):
+    return until(
+        lambda: np.array_equal(panel.pictures(".tb-card img")[::2], run.batch(step).pixels), 20
+    )
+
+
+def test_a_finished_run(configure, handle):
     run = tb.fit(configure())
-    dashboard = display(run)
-    assert "run: finished, step 6 of 6" in dashboard.headline.value
-    assert (dashboard.progress.value, dashboard.message.value) == (1, "")
-    assert (dashboard.stop_button.disabled, dashboard.resume_button.disabled) == (True, True)
-    assert shows(dashboard.loss, tb.views.plot_loss(run))
-    assert repr(dashboard) == "<Dashboard of run>"
-    assert display(tb.Run(run)) is dashboard
+    panel = handle(run)
+    assert panel.text(".tb-status") == "run: finished, step 6 of 6"
+    assert not panel.can_press("Stop")
+    assert not panel.can_press("Resume")
+    fixed, training = (chart["lines"][0] for chart in panel.charts())
+    assert dict(zip(fixed["x"], fixed["y"], strict=True)) == pytest.approx(run.fixed_loss())
+    assert training["y"] == pytest.approx(run.metrics()["loss"])
+    assert all(np.array_equal(samples_at(panel, s), run.samples(s)) for s in (0, 3, 6))
+    assert panel.saves(summary_figure(run))
+    assert handle(tb.Run(run)).instrument is panel.instrument
 
 
-def test_sliders_follow_the_run_until_the_user_picks_a_step(configure, display):
+def test_sliders_follow_the_run_until_the_user_picks_a_step(configure, handle):
     run = tb.fit(configure())
-    dashboard = display(run)
-    dashboard.batch_picker.slider.value = 2
-    assert shows(dashboard.batch, tb.views.plot_batch(run, 2))
-
+    panel = handle(run)
+    panel["Batch of step"] = 2
+    assert shows_batch(panel, run, 2)
     tb.resume(run, steps=9)
-    assert shows(dashboard.samples, tb.views.plot_samples(run))
-    until(lambda: dashboard.batch_picker.slider.max == 9)
-    assert shows(dashboard.batch, tb.views.plot_batch(run, 2))
-
-    dashboard.samples_picker.slider.value = 4
-    assert shows(dashboard.samples, tb.views.plot_samples(run, 3))
-    dashboard.batch_picker.follow.value = True
-    assert shows(dashboard.batch, tb.views.plot_batch(run, 9))
-    assert dashboard.batch_picker.follow.value
+    until(lambda: np.array_equal(samples_at(panel, 9), run.samples(9)))
+    assert shows_batch(panel, run, 2)
+    panel["Samples up to step"] = 4
+    assert panel.text(".tb-heading") == "step 0\nstep 3"
+    panel["Batch of step"] = ""
+    assert shows_batch(panel, run, 9)
 
 
-def test_following_the_run_does_not_ask_for_a_redraw_at_every_step():
-    picks = []
-    picker = StepPicker("step", lambda: picks.append(picker.slider.value))
-    assert [picker.choose(range(1, end)) for end in (2, 3, 9)] == [1, 2, 8]
-    assert (picks, picker.follow.value) == ([], True)
-    picker.slider.value = 3
-    assert (picks[-1], picker.follow.value) == (3, False)
+def test_a_large_sample_is_thinned_for_the_grid_and_enlarged_exactly(
+    configure, handle, monkeypatch
+):
+    run = tb.fit(configure())
+    large = np.random.default_rng(0).integers(0, 256, (2, 768, 512, 3), np.uint8)
+    path = samples.path_of(run.folder, 6, ".png")
+    path.write_bytes(strips.encode(large, strips.labels(path)))
+    panel, sent = handle(run), []
+    assert [each.shape for each in samples_at(panel, 6)] == [(384, 256, 3)] * 2
+    monkeypatch.setattr(panel.instrument, "send", sent.append)
+    panel.instrument._handle_custom_msg({"enlarge": [1, 6]}, [])
+    assert np.array_equal(pixels_of(BeautifulSoup(sent[0]["html"], "html.parser").img), large[1])
 
 
-def test_it_shows_a_new_run_in_the_same_folder(configure, display):
-    dashboard = display(tb.fit(configure()))
+def test_it_shows_a_new_run_in_the_same_folder(configure, handle):
+    panel = handle(tb.fit(configure()))
     shutil.rmtree(configure().out)
-    until(lambda: "not a run folder" in dashboard.message.value)
+    assert panel.says("not a run folder")
     run = tb.fit(configure(seed=1))
-    assert shows(dashboard.batch, tb.views.plot_batch(run, 6))
-    assert shows(dashboard.samples, tb.views.plot_samples(run))
+    assert shows_batch(panel, run, 6)
+    until(lambda: np.array_equal(samples_at(panel, 6), run.samples(6)))
 
 
-def test_a_failure_and_a_refused_resume_are_shown_as_text(configure, display, photos):
+def test_a_failure_and_a_refused_resume_are_shown_as_text(configure, handle, photos):
     config = configure(learning_rate=1e30, warmup_steps=0)
     with pytest.raises(tb.TunebookError):
         tb.fit(config)
-    dashboard = display(tb.Run(config.out))
-    assert "step 2: the loss is not finite" in dashboard.message.value
+    panel = handle(tb.Run(config.out))
+    assert "step 2: the loss is not finite" in panel.text(".tb-error")
     (photos / "0.txt").write_text("<img src=x>")
-    dashboard.resume_button.click()
-    assert "0.png: the caption changed" in dashboard.message.value
-    assert "&lt;img src=x&gt;" in dashboard.message.value
-    assert not dashboard.resume_button.disabled
+    panel.press("Resume")
+    assert "0.png: the caption changed" in panel.text(".tb-error")
+    assert "<img src=x>" in panel.text(".tb-error")
+    assert panel.can_press("Resume")
 
 
-def test_a_missing_picture_costs_only_its_own_panel(configure, display):
+def test_a_missing_picture_costs_only_its_own_panel(configure, handle):
     run = tb.fit(configure())
     shutil.rmtree(run.folder / "inputs")
-    dashboard = display(run)
-    assert "missing or damaged" in dashboard.batch.note.value
-    assert shows(dashboard.samples, tb.views.plot_samples(run))
+    panel = handle(run)
+    assert "missing or damaged" in panel.text(".tb-error")
+    assert np.array_equal(samples_at(panel, 6), run.samples(6))
 
 
 @pytest.mark.slow
-def test_stop_and_resume_buttons(configure, display):
+def test_stop_and_resume_buttons(configure, handle):
     run = tb.start(configure(steps=100_000))
-    dashboard = display(run)
-    assert "Loading the model" in dashboard.message.value
+    panel = handle(run)
+    assert "Loading the model" in panel.text()
     for _ in range(2):
-        until(lambda: " left" in dashboard.headline.value)
-        dashboard.stop_button.click()
-        until(lambda: not dashboard.resume_button.disabled)
+        panel.says(" left")
+        panel.press("Stop")
+        until(lambda: panel.can_press("Resume"))
         assert (run.status.state, max(run.checkpoints())) == ("stopped", run.status.step)
-        dashboard.resume_button.click()
-        assert run.status.alive
+        panel.press("Resume")
+        assert "starting" in panel.text(".tb-status")
     run.stop()
 
 
-def test_a_sliders_range_and_value_reach_the_browser_together(monkeypatch):
-    picker, sent = StepPicker("step", lambda: None), []
-    monkeypatch.setattr(picker.slider, "_send", lambda message, **_: sent.append(message["state"]))
-    picker.choose([1, 2, 3])
-    assert sent == [{"min": 1, "max": 3, "value": 3}]
+def test_a_run_that_is_being_claimed_is_starting_and_not_stopping(configure):
+    run = tb.fit(configure(steps=1))
+    time.sleep(0.02)  # a file's time is no finer
+    with lock.acquire(run.folder):
+        assert run.status.state == "starting"
 
 
-def test_idle_dashboards_keep_no_thread_and_old_ones_no_widgets(configure, display, monkeypatch):
-    monkeypatch.setattr("tunebook.run._MOST_DASHBOARDS", 2)
+def test_a_page_that_asks_gets_what_it_has_missed_from_the_thread_that_answers(
+    configure, handle, monkeypatch
+):
+    panel = handle(tb.fit(configure()))
+    widget, sent = panel.instrument, []
+    seen = widget.version
+    panel["Batch of step"] = 2
+    monkeypatch.setattr(widget, "_send", lambda message, buffers=None: sent.append(message))
+    widget._handle_custom_msg({"seen": seen}, [])
+    state = sent[0]["state"]
+    parts = "".join(html for name, html in state.items() if name.startswith("part"))
+    assert ("Batch of step 2" in parts, "tb-charts" in parts) == (True, False)
+    sent.clear()
+    widget._handle_custom_msg({"seen": state["version"]}, [])
+    assert [message["method"] for message in sent] == ["custom"]
+
+
+def test_idle_dashboards_keep_no_thread_and_old_ones_are_closed(configure, handle, monkeypatch):
+    monkeypatch.setattr("tunebook.widgets.registry.MOST_OPEN", 2)
     run = tb.fit(configure(steps=1, preview_every=0))
     copies = [tb.Run(shutil.copytree(run.folder, f"{run.folder}{n}")) for n in range(3)]
-    first, *_, last = map(display, copies)
+    first, *_, last = map(handle, copies)
     until(lambda: "tunebook-feed" not in {thread.name for thread in threading.enumerate()}, 20)
-    assert (first.comm, first.loss.image.comm, len(_dashboards)) == (None, None, 2)
+    assert (first.instrument.comm, len(registry.opened)) == (None, 2)
     tb.resume(copies[-1], steps=2)
-    assert until(lambda: "step 2 of 2" in last.headline.value, 20)
+    assert last.says("step 2 of 2")

@@ -6,51 +6,169 @@ import numpy as np
 import pytest
 
 import tunebook as tb
-from tunebook.models import parts
-from tunebook.views.plan import plan_figure
+from tunebook.diffusion import parts
+from tunebook.diffusion.views.plan import plan_figure
+from tunebook.widgets import registry
 
 
 @pytest.fixture
-def form(photos, tmp_path, monkeypatch):
+def open_form(photos, handle, tmp_path, monkeypatch):
+    """Runs a cell that makes a form, in a new kernel."""
     monkeypatch.chdir(tmp_path)
-    return tb.form(data=photos, steps=3, rank=2, resolution=(32, 48))
+
+    def run_the_cell(**values):
+        registry.opened.clear()
+        return handle(
+            tb.form(**{"data": photos, "steps": 3, "rank": 2, "resolution": (32, 48)} | values)
+        )
+
+    return run_the_cell
 
 
-def test_it_starts_on_a_labelled_stand_in_and_one_field_switches_to_a_real_model(form, tmp_path):
-    assert "stand-in with random weights" in form._note.value
-    assert form._fields["quantize"].label == "as they are"
-    config = form.config
+def test_it_starts_on_a_labelled_stand_in_and_one_field_switches_to_a_real_model(
+    open_form, tmp_path
+):
+    panel = open_form()
+    assert "stand-in with random weights" in panel.text(".tb-note")
+    assert panel["resolution"] == "32x48"
+    config = panel.instrument.config
     assert config.model == str(tmp_path / "models/stand-in-flux-dev")
     assert tb.fit(config).samples().shape == (2, 48, 32, 3)
 
-    form._fields["model"].value = "black-forest-labs/FLUX.1-dev "
-    assert form._note.value == ""
-    changed = {key: value for key, value in form.config if value != getattr(config, key)}
+    panel["model"] = "black-forest-labs/FLUX.1-dev "
+    assert not panel.find(".tb-note")
+    changed = {
+        key: value for key, value in panel.instrument.config if value != getattr(config, key)
+    }
     assert changed == {
         "model": "black-forest-labs/FLUX.1-dev",
         "out": tmp_path / "runs/photos-FLUX.1-dev",
     }
 
 
-def test_every_field_reaches_the_config(form, tmp_path):
-    typed = {"model": "a/b", "data": "~", "prompt": "<b>", "class_prompt": "a dog", "steps": "70"}
-    typed |= {"resolution": "512", "quantize": 4, "out": "elsewhere", "trigger": "sks"}
-    for key, field in form._fields.items():
-        field.value = typed[key]
-    assert form.config == tb.Config(**typed, rank=2)
-    form._fields["steps"].value = ""
-    assert form.config.steps is None
+def test_little_flux_is_called_a_teaching_model_and_brings_its_own_defaults(open_form):
+    panel = open_form(model="little-flux", resolution=None)
+    assert "teaching model" in panel.text(".tb-note")
+    config = tb.fit(panel.instrument.config).config
+    assert (config.resolution, config.batch_size, config.schedule) == (64, 4, "cosine")
 
 
-def test_a_bad_field_is_named_as_text_at_once(form):
-    form._fields["data"].value = "<i>gone"
-    assert "&lt;i&gt;gone: no such folder" in form._note.value
-    form._fields["steps"].value = "many"
-    assert "steps: Input should be a valid integer" in form._note.value
-    with pytest.raises(tb.TunebookError, match="steps: "):
-        _ = form.config
+def test_every_field_reaches_the_config_its_code_and_the_next_kernel(open_form):
+    panel = open_form(targets=[{"layers": "to_q", "rank": 4}])
+    texts = {"model": "a/b", "data": "~", "prompt": '<b>"犬"\\'}
+    texts |= {"out": "elsewhere", "trigger": "sks", "class_data": "dogs"}
+    numbers = {"steps": "1,000", "resolution": "512x768", "learning_rate": "3e-4"}
+    for key, typed in (texts | numbers | {"quantize": "4 bits"}).items():
+        panel[key] = typed
+    assert panel.unused() == {"Train", "Reset"}
+    expected = tb.Config(
+        **texts, steps=1000, resolution=(512, 768), learning_rate=3e-4, quantize=4, rank=2
+    )
+    with_targets = tb.Config(**dict(expected) | {"targets": [{"layers": "to_q", "rank": 4}]})
+    exec(panel.text(".tb-code"), pasted := {"tb": tb})
+    assert panel.instrument.config == pasted["config"] == with_targets
+    assert open_form().instrument.config == expected
+    assert open_form(steps=7).instrument.config.steps == 7, "a change to the code counts"
+    assert open_form(data="others").instrument.config.prompt is None
+
+    panel = open_form()
+    panel["steps"] = ""
+    assert panel.instrument.config.steps is None
+    panel.press("Reset")
+    assert (panel["steps"], open_form()["prompt"]) == ("3", "")
+
+
+@pytest.mark.parametrize(
+    ("typed", "size"),
+    [
+        ("1,024", 1024),
+        ("512 × 768", (512, 768)),
+        ("512X1,024", (512, 1024)),
+        ("(64, 32)", (64, 32)),
+    ],
+)
+def test_ways_to_type_a_resolution(open_form, typed, size):
+    panel = open_form(model="a/b")
+    panel["resolution"] = typed
+    assert panel.instrument.config.resolution == size
+
+
+@pytest.mark.parametrize(
+    ("key", "typed", "advice"),
+    [
+        *(("steps", each, "Type a whole number") for each in ("many", "1.000", "1,5", "0", "-3")),
+        *(("resolution", each, "such as 512x768") for each in ("big", "512x", "1x2x3", "512,768")),
+        *(("learning_rate", each, "such as 0.0001") for each in ("0,001", "0", "nan")),
+        ("data", "<i>gone", "<i>gone."),
+        ("data", " ", "Name the folder"),
+    ],
+)
+def test_a_bad_field_gets_a_plain_message_beside_it(open_form, key, typed, advice):
+    panel = open_form(model="a/b")
+    panel[key] = typed
+    assert advice in panel.text(f".tb-field:has([name={key}][aria-invalid]) .tb-warning")
+    assert (len(panel.find(".tb-warning")), panel.can_press("Train")) == (1, False)
+    with pytest.raises(tb.TunebookError, match=r"cannot be used yet|no such folder"):
+        panel.instrument.train()
+
+
+def test_forms_keep_their_own_typing_and_show_what_a_restart_would(open_form, photos):
+    open_form(out="a")["steps"], open_form(out="b")["learning_rate"] = "11", "0.002"
+    again = open_form(out="a")
+    assert (again["steps"], again["learning_rate"]) == ("11", "")
+
+    first, second = (tb.form(data=photos, steps=steps) for steps in (5, 6))
+    first.set_value("prompt", "first"), second.set_value("prompt", "second")
+    second.set_value("data", f'"{photos}"')
+    config = tb.form(data=photos, steps=5).config
+    assert (config.prompt, config.data, config.steps) == ("second", photos, 5)
+
+
+@pytest.mark.slow
+def test_it_starts_no_other_run_while_one_trains_and_forgets_its_zoom(open_form):
+    panel = open_form(model="stand-in-sd15", steps=100_000, preview_every=0, warmup_steps=0)
+    run = panel.instrument.train()
+    assert panel.says("running")
+    panel["Steps"], panel["learning_rate"] = [0, 1], "0.002"
+    panel.press("Train")
+    assert "is still training; press Stop" in panel.text(".tb-error")
+    panel.press("Stop")
+    run.wait(progress=False)
+    panel["steps"] = "2"
+    tb.fit(panel.instrument.config)
+    assert panel.says("finished, step 2 of 2")
+    assert panel.charts(which="zoom") is None
+
+
+def test_a_damaged_file_of_kept_values_is_named(open_form, tmp_path):
+    (tmp_path / ".tunebook-form.json").write_text('{"a": ')
+    with pytest.raises(tb.TunebookError, match=r"\.tunebook-form\.json: is damaged"):
+        open_form()
     with pytest.raises(tb.TunebookError, match=r'no stand-in for "sd1.5"; .* sd15'):
         tb.sample_model("sd1.5")
+
+
+def test_a_change_to_a_finished_run_never_stands_for_its_weights(open_form, tmp_path):
+    panel = open_form(model="stand-in-sd15", preview_every=0)
+    form, first = panel.instrument, tb.fit(panel.instrument.config)
+    assert form.run.folder == first.folder
+    assert panel.says("finished, step 3 of 3")
+    for key, typed, folder in (
+        ("learning_rate", "0.5", "photos-stand-in-sd15-2"),
+        ("quantize", "8 bits", "photos-stand-in-sd15-2"),
+        ("steps", "2", "photos-stand-in-sd15-2"),
+        ("steps", "9", "photos-stand-in-sd15"),  # which extends it
+    ):
+        panel[key] = typed
+        assert form.config.out == tmp_path / "runs" / folder
+        with pytest.raises(tb.TunebookError, match="press Train"):
+            _ = form.run
+        panel.press("Reset")
+    panel["out"], panel["prompt"] = str(first.folder), "another"
+    panel.press("Train")
+    assert "holds a different run" in panel.text(".tb-error")
+    with pytest.raises(tb.TunebookError, match="prompt was None and is now 'another'"):
+        _ = form.run
 
 
 def test_a_plan_gives_the_buckets_that_training_uses_and_touches_nothing(

@@ -1,5 +1,5 @@
 import sys
 
-from tunebook.cli import main
+from tunebook.cli import program
 
-sys.exit(main())
+sys.exit(program())

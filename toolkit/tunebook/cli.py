@@ -2,22 +2,35 @@
 
 import argparse
 import io
-import json
 import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from tunebook import __version__, api, cli_adapters, lab
-from tunebook.core.errors import TunebookError, printed_warnings, show
+from tunebook import (
+    __version__,
+    api,
+    cli_adapters,
+    cli_data,
+    cli_housekeeping,
+    cli_import,
+    cli_samples,
+    lab,
+)
+from tunebook.backends.memory import keep_freed
+from tunebook.errors import TunebookError, printed_warnings, show
 from tunebook.run import Run
-from tunebook.store.mirror import Mirror
+from tunebook.runs.tensorboard import TensorboardLog
 
 _RESUME_CHANGES = (
     "steps",
     "data",
     "held_out",
     "masks",
+    "controls",
+    "epochs",
+    "pipeline",
+    "offloaded_blocks",
     "class_data",
     "out",
     "model",
@@ -32,6 +45,11 @@ _RESUME_CHANGES = (
     "workers",
     "shard",
 )
+_BRANCH_CHANGES = {
+    **dict.fromkeys(("learning_rate", "weight_decay", "max_grad_norm"), float),
+    **dict.fromkeys(("steps", "warmup_steps", "restarts"), int),
+    **dict.fromkeys(("schedule", "optimizer", "model", "backend", "device"), str),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -75,12 +93,15 @@ def _parser() -> argparse.ArgumentParser:
     resume = command("resume", _resume, "go on from a run's newest checkpoint, or from one file")
     resume.add_argument("source", metavar="RUN_OR_CHECKPOINT")
     resume.add_argument("--steps", type=int, help="the new total, to extend the run")
+    resume.add_argument("--epochs", type=float, help="the same, in epochs")
     resume.add_argument("--data", help="where the pictures are now")
     resume.add_argument("--held-out", help="where the held-out pictures are now")
     resume.add_argument("--masks", help="where the masks are now")
+    resume.add_argument("--controls", help="where the controls are now")
     resume.add_argument("--class-data", help="where the class pictures are now")
     resume.add_argument("--out", help="go on in this new folder, and leave the run as it is")
     resume.add_argument("--model", help="where the model is now")
+    resume.add_argument("--pipeline", help="where the rest of a single-file model is now")
     resume.add_argument("--backend", help="torch or mlx")
     resume.add_argument("--quantize", choices=("4", "8", "none"), help="bits of the frozen weights")
     resume.add_argument("--device", help="auto, cpu, mps, cuda or cuda:N")
@@ -90,6 +111,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     resume.add_argument("--micro-batch-size", type=int, help="examples in memory at a time")
     resume.add_argument("--memory-budget", help='such as 12GB, or "none"')
+    resume.add_argument("--offloaded-blocks", type=int, help="blocks that stay in main memory")
     resume.add_argument("--workers", type=int, help="processes that share each batch")
     resume.add_argument(
         "--shard", action=argparse.BooleanOptionalAction, help="split the frozen model among them"
@@ -99,10 +121,18 @@ def _parser() -> argparse.ArgumentParser:
         "--accept-changed-data", action="store_true", help="go on though files have changed"
     )
 
-    check = command("check", _check, "list every problem in a folder; exit with 1 if there is one")
-    check.add_argument("folder", metavar="FOLDER")
-    check.add_argument("--json", action="store_true", help="print items and problems as JSON")
+    branch = command("branch", _branch, "train a new run from any step of another, with a change")
+    branch.add_argument("run", metavar="RUN")
+    branch.add_argument("step", metavar="STEP", type=int, help="the last step that the two share")
+    branch.add_argument("--out", required=True, help="the new run's folder")
+    branch.add_argument("--without", nargs="+", metavar="FILE", help="examples that get no weight")
+    for key, kind in _BRANCH_CHANGES.items():
+        branch.add_argument(f"--{key.replace('_', '-')}", type=kind)
 
+    cli_import.add_commands(command)
+    cli_housekeeping.add_commands(command, _path)
+    cli_data.add_commands(command)
+    cli_samples.add_commands(command)
     cli_adapters.add_commands(command, _path)
 
     report = command(
@@ -144,17 +174,17 @@ def _resume(args: argparse.Namespace) -> None:
     _report(api.resume(args.source, accept_changed_data=args.accept_changed_data, **changes))
 
 
+def _branch(args: argparse.Namespace) -> None:
+    keys = *_BRANCH_CHANGES, "without"
+    changes = {key: value for key in keys if (value := getattr(args, key)) is not None}
+    _report(Run(args.run).branch(args.step, args.out, **changes))
+
+
 def _report(run: Run) -> None:
     status, losses = run.status, list(run.fixed_loss().values())
-    name = "fixed-phrase" if run._record().is_midi else "fixed-noise"
-    change = f"; {name} loss {losses[0]:.4f} -> {losses[-1]:.4f}" if len(losses) > 1 else ""
+    name = run.kind.fixed_loss
+    change = f"; {name} {losses[0]:.4f} -> {losses[-1]:.4f}" if len(losses) > 1 else ""
     show(f"{run.folder}: {status.state} at step {status.step}{change}")
-
-
-def _check(args: argparse.Namespace) -> int:
-    report = api.check(args.folder)
-    show(json.dumps(report.to_dict(), indent=2) if args.json else report)
-    return 1 if report.problems else 0
 
 
 def _write_report(args: argparse.Namespace) -> None:
@@ -162,10 +192,16 @@ def _write_report(args: argparse.Namespace) -> None:
 
 
 def _mirror(args: argparse.Namespace) -> None:
-    mirror = Mirror(Run(args.run), args.logdir)
+    mirror = TensorboardLog(Run(args.run), args.logdir)
     show(mirror.folder)
     mirror.follow()
 
 
 def _lab(args: argparse.Namespace) -> None:
     lab.open_lab(args.folder, args.jupyter_options)
+
+
+def program() -> int:
+    """Runs the command as a process of its own, whose allocator is ours to tune."""
+    keep_freed()
+    return main()

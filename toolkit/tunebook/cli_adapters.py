@@ -6,12 +6,12 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from tunebook.adapters import edit
+from tunebook import api_adapters
 from tunebook.adapters.adapter import Adapter
-from tunebook.adapters.diff import diff
-from tunebook.core.errors import show
-from tunebook.store.adapter_files import as_adapter
-from tunebook.store.export import FORMATS, export
+from tunebook.api_adapters import diff
+from tunebook.errors import show
+from tunebook.runs.adapter_files import as_adapter
+from tunebook.runs.export import FORMATS, export
 
 Command = Callable[[str, object, str], argparse.ArgumentParser]
 _ANY = "a run, a checkpoint, or a peft, diffusers, kohya or mflux adapter"
@@ -71,12 +71,12 @@ def _export(args: argparse.Namespace) -> None:
 
 
 def _merge(args: argparse.Namespace) -> None:
-    _write(edit.merge(list(map(as_adapter, args.sources)), args.weights), args)
+    _write(api_adapters.merge(args.sources, args.weights), args)
 
 
 def _resize(args: argparse.Namespace) -> None:
     whole = as_adapter(args.sources[0])
-    small, error = edit.resize(whole, args.rank)
+    small, error = api_adapters.resize(whole, args.rank)
     _write(small, args)
     shares = {each.name: each.distance / (each.norm_a or 1) for each in diff(whole, small).layers}
     worst = max(shares, key=shares.__getitem__)
@@ -85,11 +85,11 @@ def _resize(args: argparse.Namespace) -> None:
 
 
 def _scale(args: argparse.Namespace) -> None:
-    _write(edit.scale(as_adapter(args.sources[0]), args.by, dict(args.blocks)), args)
+    _write(api_adapters.scale(args.sources[0], args.by, dict(args.blocks)), args)
 
 
 def _diff(args: argparse.Namespace) -> None:
-    difference = diff(as_adapter(args.a, whole=False), as_adapter(args.b, whole=False))
+    difference = diff(args.a, args.b)
     if args.json:
         show(json.dumps(difference.to_dict(), indent=2))
         return

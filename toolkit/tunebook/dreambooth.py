@@ -10,12 +10,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from tunebook import api, models
-from tunebook.core.config import Config
-from tunebook.core.errors import TunebookError, printed_warnings
-from tunebook.launch.origin import find_origin, place
+from tunebook import api
+from tunebook.config import Config
+from tunebook.diffusion import models
+from tunebook.errors import TunebookError, printed_warnings
+from tunebook.launch.resume import find_origin, place
+from tunebook.media.record import FolderRecord
 from tunebook.run import Run
-from tunebook.store.record import Record
 
 __all__ = ["DreamBooth", "DreamBoothInitializer", "ZipUtil"]
 _Path = str | os.PathLike[str]
@@ -27,18 +28,19 @@ class DreamBoothInitializer:
     def initialize(
         config_path: _Path | None = None, checkpoint_path: _Path | None = None
     ) -> tuple[models.Pretrained, Config, Path, Path | None]:
-        """The arguments of `DreamBooth.train`: the model's files, the Config, the file that it
-        came from, and the checkpoint to go on from. Changes no run."""
+        """Returns the arguments of `DreamBooth.train`: the model's files, the Config, the file that
+        it came from, and the checkpoint to go on from. Changes no run."""
         if (config_path is None) == (checkpoint_path is None):
             raise TunebookError("give either config_path or checkpoint_path")
         source = place(config_path or checkpoint_path or "")
         with printed_warnings():
             if checkpoint_path is None:
                 config = Config.load(source)
-                return models.locate(config.model, None), config, source, None
+                return models.of(config), config, source, None
             config, checkpoint = find_origin(source, {})
-        known = checkpoint.record if checkpoint else Record(config)
-        found = models.locate(config.model, known.model_revision, known.model_variants)
+        known = checkpoint.record if checkpoint else None
+        known = known if isinstance(known, FolderRecord) else FolderRecord(config, "diffusion")
+        found = models.of(config, known.model_revision, known.model_variants)
         return found, config, source, source
 
 
@@ -50,7 +52,7 @@ class DreamBooth:
         training_spec: Path,
         training_state: Path | None,
     ) -> Run:
-        """Train what `initialize` returned. The Config and the checkpoint decide everything."""
+        """Trains what `initialize` returned. The Config and the checkpoint decide everything."""
         with printed_warnings():
             if training_state is None:
                 return api.fit(runtime_config)
@@ -60,7 +62,7 @@ class DreamBooth:
 class ZipUtil:
     @staticmethod
     def unzip(zip_path: _Path, filename: str, loader: Callable[[str], _Loaded]) -> _Loaded:
-        """What `loader` makes of a member, which it gets as a temporary file of the same name."""
+        """Returns what `loader` makes of a zip member, given as a temporary file of that name."""
         with tempfile.TemporaryDirectory() as folder:
             try:
                 with zipfile.ZipFile(os.path.expanduser(zip_path)) as archive:

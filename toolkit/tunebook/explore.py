@@ -2,34 +2,28 @@
 
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tunebook.adapters import layout
+from tunebook import jobs
 from tunebook.adapters.adapter import Adapter
-from tunebook.adapters.edit import scale
-from tunebook.analysis import album
-from tunebook.analysis.album import RESOLUTION
-from tunebook.analysis.comparison import Sources, find_runs
-from tunebook.analysis.setlist import Setlist, is_music
-from tunebook.core.errors import TunebookError, warn
-from tunebook.core.noise import Pixels
-from tunebook.core.settings import Size
-from tunebook.core.values import one_or_many
-from tunebook.launch.sampler import Sampler, fill_samples
-from tunebook.midi import Composer, Midi
-from tunebook.store import checkpoints as saved
-from tunebook.store import record as records
-from tunebook.store.adapter_files import Source, as_adapter
-from tunebook.store.reader import RunLike, RunReader, as_run
+from tunebook.errors import TunebookError
+from tunebook.launch.sampling_process import fill_samples
+from tunebook.run import Run
+from tunebook.runs import record as records
+from tunebook.runs.adapter_files import Source, as_adapter
+from tunebook.runs.reader import RunLike, RunReader, as_run
+from tunebook.views.comparison import Sources, find_runs
+from tunebook.views.panels import batch_view, dataset_job
 from tunebook.widgets import training
-from tunebook.widgets.adapters import adapter_diff
-from tunebook.widgets.blocks import BlockSliders
-from tunebook.widgets.checkpoints import checkpoint_picker
-from tunebook.widgets.dataset import dataset_browser
-from tunebook.widgets.instrument import Instrument
-from tunebook.widgets.runs import run_comparison
-from tunebook.widgets.songs import prompt_box, song_browser
+from tunebook.widgets.adapters import show_diff
+from tunebook.widgets.branching import show_effect
+from tunebook.widgets.checkpoints import CheckpointPicker
+from tunebook.widgets.instrument import Instrument, code_for
+from tunebook.widgets.page import Page
+from tunebook.widgets.registry import shared
+from tunebook.widgets.runs import show_runs
 
 __all__ = [
     "adapters",
@@ -37,51 +31,83 @@ __all__ = [
     "blocks",
     "checkpoints",
     "dataset",
+    "effect",
     "loss",
     "prompt",
     "ranking",
     "runs",
+    "samples",
 ]
 
-# A cell that is run again gets the same widget, or each time would add a thread that draws.
-_open: dict[tuple[object, ...], Instrument] = {}
 
-
-def dataset(source: album.Source, *, resolution: int | Size = RESOLUTION) -> Instrument:
+def dataset(
+    source: Any,
+    *,
+    resolution: int | tuple[int, int] = 512,
+    trigger: str | None = None,
+    model: str | os.PathLike[str] | None = None,
+) -> Instrument:
     """Is my data right? A folder is cropped as for `resolution`, a plan as its run will be, and
-    a run as it really was."""
-    if is_music(source):
-        return song_browser(Setlist(source))
-    if run := _as_run(source):
-        return _shared(("dataset", run.folder), lambda: dataset_browser(run, resolution))
-    return dataset_browser(source, resolution)
+    a run as it really was. A folder's captions can be edited there, and its pictures excluded. It
+    shows which captions lack the `trigger`, and which the text encoder of `model` cuts off."""
+    browser = jobs.module(dataset_job(source), "widgets").dataset_browser
+    make: Callable[[], Instrument] = partial(browser, source, resolution)
+    if isinstance(source, str | os.PathLike):
+        folder = Path(os.path.expanduser(source)).resolve()
+        shown = shared(("dataset", browser, folder, str(resolution)), [], make)
+    else:
+        shown = make()
+    if prefill := getattr(shown, "prefill", None):
+        prefill(trigger, model and os.fspath(model))
+    elif trigger or model:
+        raise TunebookError("trigger and model are for a folder of pictures or clips")
+    return shown
 
 
 def batch(run: RunLike, step: int | None = None) -> Instrument:
     """What did the model see at this step? Without one, it follows the run."""
     reader = as_run(run)
-    return _shared(("batch", reader.folder, step), lambda: training.batch_viewer(reader, step))
+    batch_view(reader)  # raises if the run keeps no batches
+    if step is not None:
+        reader.batch(step)  # raises, and names the nearest steps
+    build = partial(training.show_batch, run=reader)
+    viewer = _of_a_run("batch", "Batch viewer", reader, build, step)
+    viewer.set_value(training.BATCH, "" if step is None else step)  # wherever its slider was left
+    viewer.refresh()
+    return viewer
 
 
 def loss(run: RunLike) -> Instrument:
     """Is it learning?"""
     reader = as_run(run)
-    return _shared(("loss", reader.folder), lambda: training.loss_explorer(reader))
+    build = partial(training.show_loss, run=reader, start=Run(reader)._branch_in_background)
+    return _of_a_run("loss", "Loss explorer", reader, build)
 
 
 def ranking(run: RunLike) -> Instrument:
-    """Which picture hurts?"""
+    """Which example hurts?"""
     reader = as_run(run)
-    return _shared(("ranking", reader.folder), lambda: training.picture_ranking(reader))
+    reader.require(reader.kind.names, "record of its examples")
+    build = partial(training.show_ranking, run=reader, start=Run(reader)._branch_in_background)
+    shown = _of_a_run("ranking", "Ranking", reader, build)
+    shown.forget()  # a look at the data changes the flags
+    return shown
 
 
 def checkpoints(run: RunLike) -> Instrument:
-    """Which checkpoint do I keep?"""
+    """Which checkpoint do I keep? Choose one there, by its samples and scores, and export it."""
     reader = as_run(run)
-    return _shared(
-        ("checkpoints", reader.folder),
-        lambda: checkpoint_picker(reader, lambda steps: fill_samples(reader, steps)),
-    )
+    sample = None if reader.kind.how_to_resume else partial(fill_samples, reader)
+    can_score = reader.record.kind == "diffusion"
+    score = partial(Run(reader).scores, progress=False) if can_score else None
+    picker = CheckpointPicker(reader, sample, score)
+    return _of_a_run("checkpoints", "Checkpoint picker", reader, picker.build)
+
+
+def samples(run: RunLike) -> Instrument:
+    """What does it draw? Shows the grids that `run.sample` stored, and draws more."""
+    viewer: Instrument = jobs.module("diffusion", "widgets.grids").grid_viewer(as_run(run))
+    return viewer
 
 
 def adapters(*sources: Any) -> Instrument:
@@ -92,64 +118,56 @@ def adapters(*sources: Any) -> Instrument:
     if not sources:
         raise TunebookError("give a run, or some adapters to compare")
     opened = [_as_run(source) or as_adapter(source) for source in sources]
-    for run in (each for each in opened if isinstance(each, RunReader)):
-        if run._record().is_midi or run._record().is_keras:
-            run.adapter().as_lora()  # raises, and says what it is instead
-    folders = [each.folder for each in opened if isinstance(each, RunReader)]
-    if len(folders) == len(opened):
-        return _shared(("adapters", *folders), lambda: adapter_diff(opened))
-    return adapter_diff(opened)
+    readers = [each for each in opened if isinstance(each, RunReader)]
+    for run in (each for each in readers if not each.kind.has_adapter):
+        run.adapter().as_lora()  # raises, and says what it is instead
+    build = partial(show_diff, sources=opened)
+    make = partial(Instrument, "Adapter diff", build, lambda: [run.folder for run in readers])
+    return shared("adapters", readers, make) if len(readers) == len(opened) else make()
 
 
 def runs(runs: Sources) -> Instrument:
     """Which run is better? Takes a list of runs, or the folder that holds them."""
     found = find_runs(runs)
-    return _shared(("runs", *(run.folder for run in found)), lambda: run_comparison(found))
+    title, build = f"Comparison of {len(found)} runs", partial(show_runs, every=found)
+    return shared(
+        "runs", found, lambda: Instrument(title, build, lambda: [r.folder for r in found])
+    )
 
 
-def blocks(source: Source, *, blocks: Sequence[str] | None = None, **config: Any) -> BlockSliders:
+def effect(run: RunLike, branch: RunLike) -> Instrument:
+    """What did the change do? Shows two runs' samples on the same seeds, how each example's loss
+    differs, and how their weights do."""
+    both = as_run(run), as_run(branch)
+    title, build = f"Effect of {both[1].folder.name}", partial(show_effect, a=both[0], b=both[1])
+    return shared(
+        "effect", both, lambda: Instrument(title, build, lambda: [r.folder for r in both])
+    )
+
+
+def blocks(source: Source, *, blocks: Sequence[str] | None = None, **config: Any) -> Any:
     """What does each block do? Loads the model: a run's own, or `model`, or the one that the
     adapter names. `config` is keys such as `prompt`, `seed`, `resolution` and `quantize`."""
-    adapter = as_adapter(source)
-    home = None if isinstance(source, Adapter) else saved.home(Path(os.path.expanduser(source)))
-    run = _as_run(home or source)
-    sampler = Sampler(run._record(), config) if run else Sampler.for_adapter(adapter, config)
-    own, labels, is_prompted = sampler.describe(adapter)
-    if adapter.biases:
-        warn(f"{adapter.name}: its changes to biases are kept, but not used in samples")
-    if left := len(adapter.alphas) - len(own):
-        warn(f"{adapter.name}: its {left} text-encoder layers are kept, but not used in samples")
-    blocks = one_or_many(blocks or layout.in_order(map(layout.stage, own)))
-    scale(adapter, blocks=dict.fromkeys(blocks, 1))  # refuses a block that it lacks
-    seed, prompt = labels[0]
-    # A text-to-image model takes seconds for a picture, so it draws one unless asked for more.
-    is_slow = is_prompted and "preview_count" not in config
-    count = 1 if is_slow else min(len({seed for seed, _ in labels}), 6)
-
-    def draw(mix: Adapter, seed: int, prompt: str) -> Pixels:
-        return sampler.draw(mix, [(seed + at, prompt) for at in range(count)]).stills
-
-    prompt = config.get("prompt") or prompt
-    return BlockSliders(adapter, blocks, draw, seed, prompt if is_prompted else None)
+    return jobs.module("diffusion", "widgets.blocks").block_sliders(source, blocks, config)
 
 
 def prompt(source: RunLike, step: int | None = None, *, accompany: Any = None) -> Instrument:
     """What does it play? Loads a text-to-MIDI run as `tunebook.midi.Composer` does."""
-    composer = Composer(source, step)  # here, since no model may load in a widget's thread
+    box: Instrument = jobs.module("midi", "widgets").prompt_box(source, step, accompany)
+    return box
 
-    def compose(text: str, seed: int, temperature: float) -> Midi:
-        return composer(text, seed=seed, temperature=temperature, accompany=accompany)
 
-    return prompt_box(composer._name, composer._prompts[0], compose)
+def _of_a_run(
+    name: str, title: str, run: RunReader, build: Callable[[Page], None], step: int | None = None
+) -> Instrument:
+    code = code_for(f"explore.{name}", run.folder)
+    make = partial(
+        Instrument, f"{title} of {run.folder.name}", build, lambda: [run.folder], code=code
+    )
+    return shared((name, step), [run], make)
 
 
 def _as_run(source: object) -> RunReader | None:
     if isinstance(source, str | os.PathLike) and records.is_run(Path(os.path.expanduser(source))):
         return as_run(source)
     return None
-
-
-def _shared(key: tuple[object, ...], make: Callable[[], Instrument]) -> Instrument:
-    if key not in _open or _open[key].comm is None:
-        _open[key] = make()
-    return _open[key]

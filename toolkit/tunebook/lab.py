@@ -2,17 +2,15 @@
 
 import os
 import sys
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
 from tunebook.backends.offline import import_bitsandbytes
-from tunebook.core.errors import TunebookError, require, suggest
-from tunebook.store import atomic
+from tunebook.errors import TunebookError, require, suggest
+from tunebook.runs import atomic
 
 _FIRST = "01_quickstart.ipynb"
+_TRAINED = "little-flux"
 # Left alone, JupyterLab asks outside servers for news, updates and extensions.
 _OFFLINE = (
     "--LabApp.news_url=None",
@@ -22,9 +20,9 @@ _OFFLINE = (
 
 
 def sample_data(name: str) -> Path:
-    """`data/<name>` under the working folder. A bundled sample is copied there on first use."""
+    """Returns `data/<name>` in the working folder, and copies the sample there on first use."""
     samples = _bundled("data")
-    names = [path.name for path in samples.iterdir() if path.is_dir()]
+    names = [path.name for path in _datasets()]
     if name not in names:
         raise TunebookError(f'there is no sample called "{name}"; {suggest(name, names)}')
     target = Path("data", name)
@@ -35,29 +33,35 @@ def sample_data(name: str) -> Path:
 
 
 def sample_model(name: str) -> Path:
-    """`models/stand-in-<name>` under the working folder: a small pipeline with random weights, in
-    the real one's layout. It is made on first use."""
+    """Returns a small pipeline in the working folder's `models`, and puts it there on first use.
+
+    "little-flux" is a trained teaching model, which draws "a red circle on a white background".
+    The others, such as "flux-dev", are stand-ins in the real one's layout, with random weights.
+    """
+    if name == _TRAINED:
+        if not (target := Path("models", name)).exists():
+            _copy_sample(_bundled("data") / name, target)
+        return target
     require("torch", "A stand-in model", "torch", "diffusers", "transformers")
     import_bitsandbytes()
-    from tunebook.models import stand_ins
+    from tunebook.diffusion.families import stand_ins
 
     if name not in stand_ins.BUILDERS:
-        raise TunebookError(
-            f'there is no stand-in for "{name}"; {suggest(name, stand_ins.BUILDERS)}'
-        )
+        names = [_TRAINED, *stand_ins.BUILDERS]
+        raise TunebookError(f'there is no stand-in for "{name}"; {suggest(name, names)}')
     target = Path("models", f"stand-in-{name}")
     if not target.exists():
-        with _whole(target) as scratch:
+        with atomic.folder(target) as scratch:
             stand_ins.save(name, scratch)
     return target
 
 
 def open_lab(folder: Path, jupyter_options: list[str]) -> NoReturn:
-    """Copy the notebooks and samples into a folder, then become JupyterLab there."""
+    """Copies the notebooks and samples into a folder, then execs JupyterLab there."""
     require("lab", "tunebook lab", "jupyterlab")
     _copy_missing(_bundled("notebooks"), folder, "*.ipynb")
     _copy_missing(_bundled("data"), folder / "data", "*")
-    for sample in filter(Path.is_dir, _bundled("data").iterdir()):
+    for sample in _datasets():
         if not (folder / "data" / sample.name).exists():  # a user may have removed a photo
             _copy_sample(sample, folder / "data" / sample.name)
     os.chdir(folder)
@@ -69,31 +73,24 @@ def open_lab(folder: Path, jupyter_options: list[str]) -> NoReturn:
     os.execv(sys.executable, [*command, *_OFFLINE, *jupyter_options])
 
 
+def _datasets() -> list[Path]:
+    return [path for path in _bundled("data").iterdir() if path.is_dir() and path.name != _TRAINED]
+
+
 def _bundled(name: str) -> Path:
-    """Inside the package in a wheel, and at the top of the repository in a checkout."""
+    """Returns a bundled folder: in the package for a wheel, or at the top of a checkout."""
     package = Path(__file__).parent
-    return (
-        package / "bundled" / name if (package / "bundled").exists() else package.parents[1] / name
-    )
-
-
-@contextmanager
-def _whole(target: Path) -> Iterator[Path]:
-    """Yields a folder to fill, which gets its name only once it is complete."""
-    with atomic.writing(target):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as scratch:
-            yield Path(scratch, target.name)
-            Path(scratch, target.name).rename(target)
+    bundled = package / "bundled"
+    return (bundled if bundled.exists() else package.parents[1]) / name
 
 
 def _copy_sample(source: Path, target: Path) -> None:
-    with _whole(target) as scratch:
+    with atomic.folder(target) as scratch:
         _copy_missing(source, scratch, "**/*")
 
 
 def _copy_missing(source: Path, target: Path, pattern: str) -> None:
-    """Never overwrites: the user may have changed their copy."""
+    """Copies the matching files that `target` lacks, so a user's changed copy is kept."""
     for path in source.glob(pattern):
         copy = target / path.relative_to(source)
         if path.is_file() and not copy.exists():

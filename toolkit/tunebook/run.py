@@ -2,30 +2,36 @@
 
 import asyncio
 import os
+import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from tunebook.analysis.ranking import Rank, ranking
-from tunebook.core.errors import TunebookError, printable
-from tunebook.launch import background
+from tunebook import jobs, what_if
+from tunebook.errors import TunebookError, in_a_notebook, printable, warn
+from tunebook.launch import background, moment
+from tunebook.launch.branch import branch
 from tunebook.launch.claim import claim
-from tunebook.launch.origin import find_origin
 from tunebook.launch.progress import run_progress
-from tunebook.store import checkpoints, lock, status
-from tunebook.store.atomic import writing
-from tunebook.store.export import export
-from tunebook.store.mirror import Mirror
-from tunebook.store.reader import RunReader
+from tunebook.launch.resume import find_origin
+from tunebook.media.request import FolderRequest
+from tunebook.runs import checkpoints, lock, status
+from tunebook.runs.atomic import writing
+from tunebook.runs.export import export
+from tunebook.runs.reader import RunReader, Step
+from tunebook.runs.scores import Scores
+from tunebook.runs.tensorboard import TensorboardLog
+
+if TYPE_CHECKING:
+    from tunebook.views.ranks import Rank
+    from tunebook.views.scores import Recommendation
+    from tunebook.widgets.instrument import Instrument
 
 _POLL_SECONDS = 0.2
-_MOST_DASHBOARDS = 50
-# One dashboard to a folder, however often it is displayed; the last displayed come last.
-_dashboards: dict[Path, Any] = {}
+Model = TypeVar("Model")
 
 
 class Run(RunReader):
@@ -40,7 +46,9 @@ class Run(RunReader):
         return printable(f"<Run {self.folder.name}: {now.state} at step {now.step}>{cause}")
 
     def stop(self, *, wait: bool = True) -> None:
-        """Have the trainer finish its step, save and stop. Does nothing if it is not training."""
+        """Has the trainer finish its step, save and stop. An idle run is left as it is."""
+        if wait:
+            lock.release_abandoned(self.folder)
         if lock.is_held(self.folder):
             with writing(self.folder / status.STOP):
                 (self.folder / status.STOP).touch()
@@ -48,7 +56,7 @@ class Run(RunReader):
             time.sleep(_POLL_SECONDS)
 
     def wait(self, timeout: float | None = None, *, progress: bool = True) -> None:
-        """Block until training ends, and raise with the cause if it failed.
+        """Blocks until training ends, and raises with the cause if it failed.
 
         An interrupt ends the wait and not the training, because Jupyter also interrupts a kernel
         that it is about to restart.
@@ -60,48 +68,201 @@ class Run(RunReader):
             raise KeyboardInterrupt("training goes on; run.stop() saves and stops it") from None
 
     async def wait_async(self, timeout: float | None = None, *, progress: bool = True) -> None:
-        """`wait` for a notebook: a kernel hears the dashboard's buttons while a cell awaits, and
+        """Waits as `wait` does. A kernel hears the dashboard's buttons while a cell awaits, and
         not while one blocks."""
         for _ in self._watch(timeout, progress):
             await asyncio.sleep(_POLL_SECONDS)
 
     def _watch(self, timeout: float | None, progress: bool) -> Iterator[None]:
         """Yields for as long as the run trains, for the caller to sleep in its own way."""
+        lock.release_abandoned(self.folder)
         began = time.monotonic()
         with run_progress(self.folder.name, progress) as show:
             while (now := self.status).alive:
                 if timeout is not None and time.monotonic() - began > timeout:
                     raise TimeoutError(f"{self.folder}: still training after {timeout} s")
                 show(now)
+                if instruments := sys.modules.get("tunebook.widgets.instrument"):
+                    instruments.deliver_news()
                 yield
             show(now)
         if now.state in ("failed", "killed"):
             raise TunebookError(f"{self.folder}: {now.message}")
 
-    def export(
-        self, out: str | os.PathLike[str], format: str = "peft", step: int | None = None
-    ) -> Path:
-        """Write a checkpoint's adapter, by default the newest, into the folder `out`.
+    def branch(
+        self,
+        step: int,
+        out: str | os.PathLike[str],
+        *,
+        background: bool = False,
+        progress: bool = True,
+        **changes: Any,
+    ) -> "Run":
+        """Trains a new run that is this one up to `step`, and then has these changes. It sees the
+        same examples and noise, so the two differ by the changes alone. Called again, it goes on.
+
+        Example: `slower = run.branch(50, "runs/slower", learning_rate=1e-3)`
+
+        Args:
+            step: The last step that the two share, from 0 to the latest.
+            out: The branch's folder.
+            background: Whether to train in a process that outlives this one, and return at once.
+            progress: Whether to show a progress bar.
+            **changes: Any of `learning_rate`, `schedule`, `warmup_steps`, `restarts`,
+                `weight_decay`, `max_grad_norm`, `optimizer`, `betas` and `steps`; `without`, the
+                files or the positions of examples that get no weight; and what a resume may change,
+                such as `device`. For a run of `tb.train`, also `model`, `data`, `loss` and its
+                other functions, if this process does not have them.
+        """
+        return Run(branch(self, step, out, changes, background=background, progress=progress))
+
+    def at(self, step: int, *, progress: bool = True, **given: Any) -> "what_if.Moment":
+        """Rebuilds the moment before a step in this process. It has the live `model`, the `batch`
+        as tensors, `losses`, `layer_norms` and `example_norms` of the gradient, and `loss()`, which
+        runs the pass again. If a number is not finite, `fault` says where that arose.
+
+        `given` is `model`, `backend`, `device`, `precision`, `quantize` or `micro_batch_size`; or
+        for a run of `tb.train`, what that was given, if this process does not have it.
+
+        Example: `run.at(37).layer_norms`
+        """
+        return what_if.Moment(**moment.rebuild(self, step, given, progress))
+
+    def find_rate(
+        self,
+        step: int,
+        out: str | os.PathLike[str],
+        *,
+        rates: Iterable[float] | None = None,
+        steps: int = 20,
+        progress: bool = True,
+        **given: Any,
+    ) -> "what_if.RateSearch":
+        """Tries learning rates as short branches from one step, in folders within `out`. Returns
+        the `rate` whose losses were lowest, the `reason`, and the `runs`.
+
+        Example: `run.find_rate(0, "runs/rates").rate`
+
+        Args:
+            rates: By default the run's own, and 3 and 10 times more and less.
+            steps: How many each branch takes.
+            **given: As for `branch`.
+        """
+        return what_if.find_rate(self, step, out, rates, steps, given, progress, Run)
+
+    def export(self, out: str | os.PathLike[str], format: str = "peft", step: Step = None) -> Path:
+        """Writes a checkpoint's adapter, by default the newest, into the folder `out`, with a
+        model card. `step` may be "best", and the file records which step it is.
 
         `format` is "peft", "diffusers", or "kohya", which is also called "comfyui". For all but
         the first, `out` may be a .safetensors file.
+
+        Example: `run.export("adapters/corgi", "comfyui", step="best")`
         """
         return export(self.adapter(step), Path(os.path.expanduser(out)), format)
 
-    def ranking(self) -> list[Rank]:
-        """The training pictures by loss, corrected for timestep, hardest first."""
+    def load_into(self, model: Model, step: Step = None) -> Model:
+        """Gives a torch or MLX model the weights of a checkpoint, by default the newest, and
+        returns it. The model is the one that the run began with. It gains LoRA layers if the run
+        has any.
+
+        Example: `model = run.load_into(model, "best")`
+        """
+        jobs.module("custom", "loading").load_into(model, self, step)
+        return model
+
+    def sample(
+        self,
+        prompts: str | Iterable[str] | None = None,
+        *,
+        steps: Step | Iterable[Step] = None,
+        seeds: int | Iterable[int] | None = None,
+        strengths: float | Iterable[float] = 1.0,
+        progress: bool = True,
+        **settings: Any,
+    ) -> Any:
+        """Draws every combination, during training or after it, and returns a grid with `pixels`,
+        `cells` and `save(out)`. The run keeps each sample, so one is drawn only once.
+
+        Example: `run.sample(["sks dog in the snow"], steps=[0, 50, 150], seeds=[0, 1])`
+
+        Args:
+            prompts: By default those of the previews. A model that reads no text takes none.
+            steps: Checkpoints, by default the newest. One may be "best", and 0 is the base model.
+            seeds: By default those of the previews.
+            strengths: What the adapter is multiplied by.
+            progress: Whether to show a progress bar.
+            **settings: Any of the config keys `resolution`, `frames`, `preview_bucket`,
+                `preview_steps`, `preview_guidance`, `preview_control`, `quantize`, `model`,
+                `pipeline`, `offloaded_blocks`, `backend`, `device` and `precision`.
+        """
+        axes = {"prompts": prompts, "steps": steps, "seeds": seeds, "strengths": strengths}
+        return jobs.module("diffusion", "sampling").sample(self, axes, settings, progress)
+
+    def scores(
+        self,
+        prompts: str | Iterable[str] | None = None,
+        *,
+        steps: Step | Iterable[Step] = None,
+        seeds: Iterable[int] | None = None,
+        image_model: str | os.PathLike[str] | None = None,
+        text_model: str | os.PathLike[str] | None = None,
+        progress: bool = True,
+        **settings: Any,
+    ) -> dict[int, dict[str, float]]:
+        """Scores what each checkpoint draws, and returns `likeness`, `copying`, `prompt_match` and
+        `variety` by step, each with its `_spread` over the seeds. Step 0 is the base model. The run
+        keeps the scores, and an argument that is left out is as it was the last time.
+
+        Example: `run.scores()[150]["likeness"]`
+
+        Args:
+            prompts: Texts that ask for the subject. The default is the `preview_prompts` that name
+                it, or else the run's prompt and the subject in two other places.
+            steps: The checkpoints to score, by default all.
+            seeds: At least two. The default is four, or eight for a model that reads no text.
+            image_model: A hub name or a folder. The default is DINOv2-small, of 88 MB.
+            text_model: The same for `prompt_match`, or "" for none. The default is SigLIP base, of
+                813 MB.
+            progress: Whether to show progress bars.
+            **settings: As for `sample`.
+        """
+        given = {"prompts": prompts, "steps": steps, "seeds": seeds}
+        models = {"image_model": image_model, "text_model": text_model}
+        score = jobs.module("diffusion", "scoring").score
+        scores: Scores = score(self, given | models, settings, progress)
+        return scores.summary()
+
+    def recommend(self) -> "Recommendation":
+        """Returns the `step` that the stored scores speak for, and the `reason` in a sentence.
+
+        Example: `run.export("adapter", step=run.recommend().step)`
+        """
+        from tunebook.views.scores import recommend, unscored
+
+        if not (chosen := recommend(self)):
+            raise TunebookError(f"{self.folder}: has no checkpoint with scores; call run.scores()")
+        if gap := unscored(self):
+            warn(gap)
+        return chosen
+
+    def ranking(self) -> "list[Rank]":
+        """Returns the training examples by their loss, hardest first. What a loss owes to the stage
+        of training, or to a diffusion timestep, is taken out."""
+        from tunebook.views.ranks import ranking
+
         return ranking(self)
 
     def report(self, out: str | os.PathLike[str]) -> Path:
-        """Write the run as one HTML page that needs nothing else, and return `out`."""
+        """Writes the run as one HTML page that needs nothing else, and returns `out`."""
         from tunebook.views.report import write_report
 
         return write_report(self, Path(os.path.expanduser(out)))
 
     def tensorboard(self, logdir: str | os.PathLike[str]) -> Path:
-        """Mirror the curves and samples into a folder within `logdir`, and return that. While the
-        run trains and this process lives, the mirror keeps up."""
-        mirror = Mirror(self, Path(os.path.expanduser(logdir)).absolute())
+        """Mirrors the curves and samples into a folder within `logdir`, and returns that.
+        While the run trains and this process lives, the mirror keeps up."""
+        mirror = TensorboardLog(self, Path(os.path.expanduser(logdir)).absolute())
         is_alive = self.status.alive
         mirror.update()
         if is_alive:
@@ -109,11 +270,11 @@ class Run(RunReader):
         return mirror.folder
 
     def prune(self, keep: int) -> list[Path]:
-        """Delete all but the newest `keep` checkpoints and the best. Returns what was deleted."""
+        """Deletes all but the newest `keep` checkpoints and the best, and returns those deleted."""
         if keep < 1:
             raise TunebookError("keep must be at least 1, or the run could not resume")
         with lock.acquire(self.folder):
-            scores, saved = self._log.curve("score"), self.checkpoints()
+            scores, saved = self.log.curve("score"), self.checkpoints()
             # A damaged checkpoint must not take the place of a whole one.
             for step, path in saved.items():
                 if step in list(saved)[-keep:] or step == self.best_step():
@@ -121,23 +282,28 @@ class Run(RunReader):
             return checkpoints.prune(self.folder, keep, scores)
 
     def _resume_in_background(self) -> None:
-        if held := claim(find_origin(self.folder, {})[0], resuming=True):
-            background.spawn(held)
+        if claimed := claim(FolderRequest(find_origin(self.folder, {})[0], is_resume=True)):
+            background.spawn(claimed.lock)
+
+    def _branch_in_background(self, step: int, out: str, changes: Mapping[str, Any]) -> Path:
+        return branch(self, step, out, changes, background=True)
+
+    def _dashboard(self) -> "Instrument":
+        from tunebook.widgets.dashboard import Dashboard
+        from tunebook.widgets.instrument import Instrument, code_for
+        from tunebook.widgets.registry import shared
+
+        stop, resume = partial(self.stop, wait=False), self._resume_in_background
+        build = Dashboard(self, stop, resume, self._branch_in_background).build
+        title, code = f"Dashboard of {self.folder.name}", code_for("Run", self.folder)
+        make = partial(Instrument, title, build, lambda: [self.folder], code=code)
+        return shared("dashboard", [self], make)
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, Any]:
-        from tunebook.views.style import png
-        from tunebook.views.summary import summary_figure
-        from tunebook.widgets.dashboard import Dashboard
+        return self._dashboard()._repr_mimebundle_() | {"text/plain": repr(self)}
 
-        dashboard = _dashboards.pop(self.folder, None)
-        if dashboard is None or dashboard.comm is None:
-            stop = partial(self.stop, wait=False)
-            dashboard = Dashboard(self, stop=stop, resume=self._resume_in_background)
-        _dashboards[self.folder] = dashboard
-        for folder in list(_dashboards)[:-_MOST_DASHBOARDS]:
-            if not lock.is_held(folder):
-                _dashboards.pop(folder).close()
-        bundle = {**dashboard._repr_mimebundle_(), "text/plain": repr(self)}
-        with suppress(TunebookError):  # the dashboard says what is damaged
-            bundle["image/png"] = png(summary_figure(self))
-        return bundle
+    def _ipython_display_(self) -> None:
+        if in_a_notebook():
+            self._dashboard()._ipython_display_()
+        else:
+            print(self)

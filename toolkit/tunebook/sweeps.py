@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tunebook.core.errors import TunebookError, listed
+from tunebook.errors import TunebookError, in_a_notebook, listed
 from tunebook.run import Run
 
 
 @dataclass(frozen=True, repr=False)
 class Sweep:
-    """Displaying it shows the comparison of its runs. It can be passed where runs are expected."""
+    """A sweep's runs. It displays as their comparison, and can go wherever runs are expected."""
 
     folder: Path
     runs: list[Run]
@@ -25,25 +25,31 @@ class Sweep:
         return f"<Sweep {self.folder.name}: {states.count('finished')} of {len(states)} finished>"
 
     def stop(self) -> None:
-        """Take the waiting runs off the queue; the one that is training saves and stops."""
+        """Takes the waiting runs off the queue. The one that is training saves and stops."""
         for run in reversed(self.runs):
             run.stop(wait=False)
         for run in self.runs:
             run.stop()
 
     def wait(self, *, progress: bool = True) -> None:
-        """Block until every run has ended, then raise with the causes if any failed."""
+        """Blocks until every run has ended, then raises with the causes if any failed."""
         for run in self.runs:
             with suppress(TunebookError):
                 run.wait(progress=progress)
         self._raise_failures()
 
     async def wait_async(self, *, progress: bool = True) -> None:
-        """`wait` for a notebook, whose widgets work meanwhile."""
+        """Waits as `wait` does, while a notebook's widgets keep working."""
         for run in self.runs:
             with suppress(TunebookError):
                 await run.wait_async(progress=progress)
         self._raise_failures()
+
+    def scores(self, *prompts: Any, **options: Any) -> dict[str, dict[int, dict[str, float]]]:
+        """Returns `run.scores(...)` by the name of each run that has a checkpoint. The comparison
+        then shows them."""
+        trained = (run for run in self.runs if run.checkpoints())
+        return {run.folder.name: run.scores(*prompts, **options) for run in trained}
 
     def _raise_failures(self) -> None:
         ends = ((run.folder, run.status) for run in self.runs)
@@ -55,3 +61,11 @@ class Sweep:
         from tunebook import explore
 
         return {**explore.runs(self.runs)._repr_mimebundle_(), "text/plain": repr(self)}
+
+    def _ipython_display_(self) -> None:
+        from tunebook import explore
+
+        if in_a_notebook():
+            explore.runs(self.runs)._ipython_display_()
+        else:
+            print(self)

@@ -1,9 +1,12 @@
-"""A LoRA adapter in memory, and as the safetensors file that a checkpoint holds."""
+"""Trained weights in memory, and as the safetensors file that a checkpoint holds."""
 
+import io
 import json
 import re
+from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -11,13 +14,15 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from tunebook.core.errors import TunebookError
-from tunebook.core.lora import A, B
-from tunebook.core.protocols import Arrays
-from tunebook.core.streams import Floats
+from tunebook import jobs
+from tunebook.adapters.tensors import Tensors
+from tunebook.errors import TunebookError
+from tunebook.training.lora import A, B
+from tunebook.training.streams import Floats
+from tunebook.training.task import Arrays
 
 FORMAT = 1
-MIDI, KERAS = "midi", "keras"  # the families whose weights are a whole model, with no LoRA layers
+PEFT = "base_model.model."
 
 
 class Keys(NamedTuple):
@@ -29,18 +34,19 @@ class Keys(NamedTuple):
 
     @property
     def spelling(self) -> tuple[str, str]:
-        """What a tool puts before a layer's name, and after it."""
+        """The prefix and the suffix that a tool puts around a layer's name."""
         return re.split(r"(?<!^lora)[._]", self.down)[0], self.down.rpartition("lora")[2]
 
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    """LoRA weights. A layer's update is alpha / rank × B·A."""
+    """LoRA weights, where a layer's update is alpha / rank × B·A. With no `alphas`, they are the
+    trained weights of a model, under its own names."""
 
     weights: Arrays  # `<layer>.lora_A.weight` (rank, in, ...) and `.lora_B.weight` (out, rank, ...)
     alphas: dict[str, float]  # by layer
     base_model: str
-    family: str | None = None  # "ddpm", "sd", "sdxl", "flux", "flux2", "ltx" or "wan", if certain
+    family: str | None = None  # "ddpm", one of `names.FAMILIES`, or a job
     trigger: str = ""  # the prompt that calls up the subject
     name: str = ""  # for a figure or a message: its file, or its run and step
     sources: tuple[Path, ...] = ()  # the files that it was made from, which no export replaces
@@ -48,29 +54,45 @@ class Adapter:
     # Where the family is not certain, an export goes back to these, which other tools could read.
     keys: Mapping[str, Keys] = field(default_factory=dict)
     peft_options: Mapping[str, Any] = field(default_factory=dict)
+    caveat: str = ""  # what an export must warn of
+    origin: Path | None = None  # the file of the values that whole weights began with
+    step: int | None = None  # of the checkpoint that it is, which an export records
 
     def __repr__(self) -> str:
         size = sum(weight.size for weight in self.weights.values())
         model = self.base_model or "an unnamed model"
-        if self.family == MIDI:
-            return f"<Text-to-MIDI decoder for {model}: {size:,} weights>"
-        if self.family == KERAS:
-            return f"<Keras model {model}: {size:,} weights>"
+        if not self.alphas:
+            return f"<Trained weights for {model}: {size:,} of them>"
         return f"<Adapter for {model}: {len(self.alphas)} layers, {size:,} weights>"
 
     def as_lora(self) -> Self:
-        """Itself, unless it is a whole model."""
-        if self.family == MIDI:
-            raise TunebookError(
-                f"{self.name}: is a whole text-to-MIDI model, not a LoRA adapter; share its "
-                "checkpoint file, and play it with tunebook.midi.Composer"
-            )
-        if self.family == KERAS:
-            raise TunebookError(
-                f"{self.name}: is a whole Keras model, not a LoRA adapter; load it with "
-                "tunebook.keras.load_weights"
-            )
+        """Returns itself, or raises if it is not a LoRA adapter."""
+        if not self.alphas and self.family in jobs.JOBS:
+            cause = jobs.module(self.family, "kind").KIND.whole_model
+            raise TunebookError(f"{self.name}: {cause}")
         return self
+
+    def as_update(self) -> Self:
+        """Returns itself, or raises if what it changed in its model is not known."""
+        return self if self.origin else self.as_lora()
+
+    @cached_property
+    def layers(self) -> dict[str, list[str]]:
+        """The names of each layer's weights."""
+        if self.alphas:
+            return {layer: [layer + A, layer + B] for layer in self.alphas}
+        grouped = defaultdict(list)
+        for name in sorted(self.weights, reverse=True):  # so that "weight" comes before "bias"
+            grouped[name.rpartition(".")[0] or name].append(name)
+        return dict(grouped)
+
+    def movement(self, name: str) -> NDArray[np.float64]:
+        """Returns how far a whole weight has moved from its first value."""
+        return np.subtract(self.weights[name], self._first[name], dtype=np.float64)
+
+    @cached_property
+    def _first(self) -> Tensors:
+        return Tensors(lambda: open(self.origin or "", "rb"), str(self.origin))
 
     def rank(self, layer: str) -> int:
         return len(self.weights[layer + A])
@@ -79,17 +101,17 @@ class Adapter:
         return self.alphas[layer] / self.rank(layer)
 
     def matrices(self, layer: str) -> tuple[Floats, Floats]:
-        """A as (rank, inputs) and B as (outputs, rank), a convolution's too."""
+        """Returns A as (rank, inputs) and B as (outputs, rank), a convolution's too."""
         down, up = self.weights[layer + A], self.weights[layer + B]
         return down.reshape(len(down), -1), up.reshape(len(up), -1)
 
     def factors(self, layer: str, alpha: float | None = None) -> tuple[Floats, Floats]:
-        """A and B that give the layer's update under another alpha, by default its rank."""
+        """Returns A and B that give the layer's update under another alpha, by default its rank."""
         ratio = np.float32(self.alphas[layer] / (alpha or self.rank(layer)))
         return self.weights[layer + A], self.weights[layer + B] * ratio
 
     def all_biases(self) -> Arrays:
-        """If any layer has a bias, one for each: peft gives all layers one, or none."""
+        """Returns a bias for each layer if any has one, since peft gives all layers one or none."""
         rows = {k: len(self.weights[k + B]) for k in self.alphas if self.biases}
         return {k: self.biases.get(k, np.zeros(count, np.float32)) for k, count in rows.items()}
 
@@ -98,14 +120,14 @@ class Adapter:
         # equal files.
         facts = {"format": FORMAT, "base_model": self.base_model, "alphas": self.alphas}
         facts |= {"family": self.family, "trigger": self.trigger}
+        facts |= {"peft": self.peft_options, "caveat": self.caveat} if self.peft_options else {}
         return safetensors.numpy.save(self.weights, {"tunebook": json.dumps(facts)})
 
     @classmethod
     def from_bytes(cls, raw: bytes, name: str) -> Self:
         try:
-            notes = metadata_of(raw)
+            notes = Tensors(partial(io.BytesIO, raw), name).notes
             if "tunebook" not in notes:
-                safetensors.deserialize(raw)  # a file that is cut short should say so
                 raise TunebookError(
                     f"{name}: not an adapter from a Tunebook checkpoint, so its scale is unknown"
                 )
@@ -117,19 +139,9 @@ class Adapter:
         except (ValueError, KeyError, AttributeError, safetensors.SafetensorError) as error:
             raise TunebookError(f"{name}: not a whole safetensors file ({error})") from error
         stray = adapter.weights.keys() ^ {layer + end for layer in adapter.alphas for end in (A, B)}
-        if stray and adapter.family not in (MIDI, KERAS):
+        if stray and adapter.family not in jobs.JOBS:
             raise TunebookError(f"{name}: weights are missing or unknown, such as {min(stray)}")
-        return adapter
-
-
-def metadata_of(raw: bytes) -> dict[str, str]:
-    """A safetensors file's metadata; none if its header is not whole."""
-    try:
-        return dict(json.loads(raw[8 : 8 + int.from_bytes(raw[:8], "little")])["__metadata__"])
-    except (ValueError, KeyError, TypeError, RecursionError):
-        return {}
-
-
-def widen(halves: NDArray[np.uint16]) -> Floats:
-    """The float32 values of bfloat16 bits."""
-    return np.left_shift(halves, 16, dtype=np.uint32).view(np.float32)
+        if "peft" not in facts:
+            return adapter
+        keys = {name: Keys(PEFT + name + A, PEFT + name + B, None) for name in adapter.alphas}
+        return replace(adapter, keys=keys, peft_options=facts["peft"], caveat=facts["caveat"])

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tunebook.adapters.adapter import Adapter
 from tunebook.adapters.layout import in_order, refuse_other_models
-from tunebook.core.errors import TunebookError, suggest, warn
+from tunebook.errors import TunebookError, suggest, warn
 
 Doubles = NDArray[np.float64]
 # Factors are float32, so a distance below this share of their size is their rounding.
@@ -22,7 +22,7 @@ _RESOLUTION = 4 * float(np.finfo(np.float32).eps)
 
 @dataclass(frozen=True)
 class Change:
-    """Frobenius norms. A layer that an adapter lacks is an update of zero."""
+    """The Frobenius norms of two updates to a layer. A missing layer is an update of zero."""
 
     name: str
     norm_a: float
@@ -38,7 +38,7 @@ class Difference:
 
     @property
     def total(self) -> Change:
-        """All layers as one vector."""
+        """The change over all layers, taken as one vector."""
         a, b, distance = (
             math.hypot(*(getattr(layer, key) for layer in self.layers))
             for key in ("norm_a", "norm_b", "distance")
@@ -54,46 +54,71 @@ class Difference:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        """What `tunebook diff --json` prints."""
+        """Returns what `tunebook diff --json` prints."""
         return {"layers": [asdict(layer) for layer in self.layers]}
 
 
 def diff(a: Adapter, b: Adapter) -> Difference:
     refuse_other_models([a, b])
-    if a.alphas.keys().isdisjoint(b.alphas):
+    if bool(a.origin) != bool(b.origin):
+        raise TunebookError(
+            f"{a.name or 'A'} and {b.name or 'B'}: one is a LoRA adapter and the other whole "
+            "weights, which are not compared"
+        )
+    if a.layers.keys().isdisjoint(b.layers):
         warn(
             f"{a.name or 'A'} and {b.name or 'B'} share no layer, so their cosine of 0 says "
-            f"nothing. The first has {min(a.alphas, default='none')}, and the second "
-            f"{min(b.alphas, default='none')}; are they for the same model?"
+            f"nothing. The first has {min(a.layers, default='none')}, and the second "
+            f"{min(b.layers, default='none')}; are they for the same model?"
         )
-    layers = [_change(a, b, layer) for layer in in_order([*a.alphas, *b.alphas])]
+    change = _whole_change if a.origin else _change
+    layers = [change(a, b, layer) for layer in in_order([*a.layers, *b.layers])]
     return Difference((a.name or "A", b.name or "B"), layers)
 
 
 def _change(a: Adapter, b: Adapter, layer: str) -> Change:
-    """⟨B₁A₁, B₂A₂⟩ is the sum of (B₁ᵀB₂) ∘ (A₁A₂ᵀ), so one rank × rank table holds it all."""
+    """Compares a LoRA layer in rank × rank space: ⟨B₁A₁, B₂A₂⟩ is the sum of (B₁ᵀB₂) ∘ (A₁A₂ᵀ)."""
     down, up, scales = stacked([a, b], [1, 1], layer)
     terms = (down @ down.T) * (up.T @ up) * np.outer(scales, scales)
     cut = a.rank(layer) if layer in a.alphas else 0
-    first, second, product = (
-        terms[:cut, :cut].sum(),
-        terms[cut:, cut:].sum(),
-        terms[:cut, cut:].sum(),
-    )
+    of_a, of_b = terms[:cut, :cut], terms[cut:, cut:]
+    first, second, product = of_a.sum(), of_b.sum(), terms[:cut, cut:].sum()
     if layer in a.biases or layer in b.biases:  # which is one more column of the update
         x, y = (each.biases.get(layer, np.zeros(len(up))).astype(float) for each in (a, b))
         first, second, product = first + x @ x, second + y @ y, product + x @ y
-    floor = _RESOLUTION**2 * terms.trace()
-    norm_a, norm_b, distance = (
-        math.sqrt(square) if square > least else 0.0
-        for square, least in (
-            (first, _RESOLUTION**2 * terms[:cut, :cut].trace()),
-            (second, _RESOLUTION**2 * terms[cut:, cut:].trace()),
-            (first + second - 2 * product, floor),
-        )
-    )
+    norm_a, norm_b = _norm(first, of_a), _norm(second, of_b)
+    distance = _norm(first + second - 2 * product, terms)
     cosine = 1.0 if norm_a and norm_b and not distance else _cosine(product, norm_a, norm_b)
     return Change(layer, norm_a, norm_b, distance, cosine)
+
+
+def _norm(square: float, terms: Doubles) -> float:
+    """Returns the root of a sum of `terms`, or 0 if it is within their rounding."""
+    return math.sqrt(square) if square > _RESOLUTION**2 * terms.trace() else 0.0
+
+
+def _whole_change(a: Adapter, b: Adapter, layer: str) -> Change:
+    """Compares a fully trained layer, whose update is how far its weight and bias have moved."""
+    first = second = product = apart = 0.0
+    for name in {*a.layers.get(layer, ()), *b.layers.get(layer, ())}:
+        x, y = _movements([a, b], name)
+        first += np.vdot(x, x)
+        second += np.vdot(y, y)
+        product += np.vdot(x, y)
+        apart += np.vdot(x - y, x - y)
+    norm_a, norm_b, distance = map(math.sqrt, (first, second, apart))
+    return Change(layer, norm_a, norm_b, distance, _cosine(product, norm_a, norm_b))
+
+
+def _movements(adapters: Sequence[Adapter], name: str) -> list[Doubles]:
+    """Returns how far a whole weight moved in each adapter, or zeros where it was not trained."""
+    shapes = {each.weights[name].shape for each in adapters if name in each.weights}
+    if len(shapes) > 1:
+        names = " and ".join(each.name for each in adapters)
+        raise TunebookError(f"{names} are for different models: {name} has the shapes {shapes}")
+    return [
+        each.movement(name) if name in each.weights else np.zeros(min(shapes)) for each in adapters
+    ]
 
 
 def _cosine(product: float, norm_a: float, norm_b: float) -> float:
@@ -103,12 +128,12 @@ def _cosine(product: float, norm_a: float, norm_b: float) -> float:
 def stacked(
     adapters: Sequence[Adapter], weights: Sequence[float], layer: str
 ) -> tuple[Doubles, Doubles, Doubles]:
-    """A (ranks, inputs), B (outputs, ranks) and a scale for each rank, whose product is the
-    weighted sum of the adapters' updates. In float64, since a distance is a small difference of
-    large sums."""
+    """Returns A (ranks, inputs), B (outputs, ranks) and a scale for each rank, whose product is the
+    weighted sum of the adapters' updates. They are float64, since a distance is a small difference
+    of large sums."""
     having = [(each, w) for each, w in zip(adapters, weights, strict=True) if layer in each.alphas]
     if not having:
-        valid = (name for each in adapters for name in each.alphas)
+        valid = (name for each in adapters for name in each.layers)
         raise TunebookError(f'there is no layer "{layer}"; {suggest(layer, valid)}')
     downs, ups = zip(*(each.matrices(layer) for each, _ in having), strict=True)
     shapes = [(len(up), down.shape[1]) for down, up in zip(downs, ups, strict=True)]
@@ -123,7 +148,7 @@ def stacked(
 
 
 def decompose(down: Doubles, up: Doubles, scales: Doubles) -> tuple[Doubles, Doubles, Doubles]:
-    """The thin SVD of what `stacked` gave: U, the singular values, and Vᵀ."""
+    """Returns the thin SVD of what `stacked` gave: U, the singular values, and Vᵀ."""
     left, upper = np.linalg.qr(up * scales)
     right, lower = np.linalg.qr(down.T)
     u, values, vt = np.linalg.svd(upper @ lower.T, full_matrices=False)
@@ -131,7 +156,11 @@ def decompose(down: Doubles, up: Doubles, scales: Doubles) -> tuple[Doubles, Dou
 
 
 def singular_values(adapters: Sequence[Adapter], weights: Sequence[float], layer: str) -> Doubles:
-    """Of the weighted sum of the updates, largest first. Rounding shows as 0."""
+    """Returns the singular values of the updates' weighted sum, largest first, rounding as 0."""
+    names = [each.layers[layer][0] for each in adapters if each.origin and layer in each.layers]
+    if names:
+        total = np.atleast_2d(np.tensordot(weights, _movements(adapters, names[0]), 1))
+        return np.asarray(np.linalg.svd(total.reshape(len(total), -1), compute_uv=False))
     down, up, scales = stacked(adapters, weights, layer)
     size = np.linalg.norm(scales * np.linalg.norm(down, axis=1) * np.linalg.norm(up, axis=0))
     values = decompose(down, up, scales)[1]
@@ -139,6 +168,6 @@ def singular_values(adapters: Sequence[Adapter], weights: Sequence[float], layer
 
 
 def effective_rank(values: Doubles) -> float:
-    """e to the entropy of the singular values' shares: k equal values give k."""
+    """Returns e to the entropy of the singular values' shares, so k equal values give k."""
     shares = values[values > 0] / (values.sum() or 1)
     return float(np.exp(-(shares * np.log(shares)).sum())) if len(shares) else 0.0

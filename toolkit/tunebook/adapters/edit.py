@@ -11,15 +11,15 @@ from tunebook.adapters.adapter import Adapter, Keys
 from tunebook.adapters.diff import Doubles, decompose, diff, stacked
 from tunebook.adapters.layout import in_order, is_for_a_known_model, refuse_other_models
 from tunebook.adapters.names import kinds_with
-from tunebook.core.errors import TunebookError, warn
-from tunebook.core.lora import A, B, in_blocks
-from tunebook.core.protocols import Arrays
+from tunebook.errors import TunebookError, warn
+from tunebook.training.lora import A, B, in_blocks
+from tunebook.training.task import Arrays
 
 MAX_FACTOR = 1e6
 
 
 def merge(adapters: Sequence[Adapter], weights: Sequence[float] | None = None) -> Adapter:
-    """The weighted sum of the updates, exactly: a layer's rank is the sum of its ranks."""
+    """Returns the exact weighted sum of the updates. A layer's rank is the sum of its ranks."""
     if not adapters:
         raise TunebookError("there are no adapters to merge")
     weights = [1.0] * len(adapters) if weights is None else list(map(_factor, weights))
@@ -34,9 +34,8 @@ def merge(adapters: Sequence[Adapter], weights: Sequence[float] | None = None) -
         alphas[layer] = float(len(down))
     biases: Arrays = {}
     for each, weight in zip(adapters, weights, strict=True):
-        biases |= {
-            k: biases.get(k, 0) + bias * np.float32(weight) for k, bias in each.biases.items()
-        }
+        for layer, bias in each.biases.items():
+            biases[layer] = biases.get(layer, 0) + bias * np.float32(weight)
     return Adapter(
         merged,
         alphas,
@@ -52,7 +51,7 @@ def merge(adapters: Sequence[Adapter], weights: Sequence[float] | None = None) -
 
 
 def _merged_keys(adapters: Sequence[Adapter], layers: Collection[str]) -> dict[str, Keys]:
-    """A loader takes a file for one spelling, and drops the keys of any other."""
+    """Returns the merge's keys, or none if spellings differ, since a loader reads only one."""
     known = list(map(is_for_a_known_model, adapters))
     if any(known) and not all(known):
         odd = adapters[known.index(False)].name or "an adapter"
@@ -64,8 +63,8 @@ def _merged_keys(adapters: Sequence[Adapter], layers: Collection[str]) -> dict[s
 
 
 def resize(adapter: Adapter, rank: int) -> tuple[Adapter, float]:
-    """The nearest adapter with no layer above `rank`, and its distance from this one as a share of
-    this one's norm."""
+    """Returns the nearest adapter with no layer above `rank`, and its distance from this one as a
+    share of this one's norm."""
     if not isinstance(rank, numbers.Integral) or rank < 1:
         raise TunebookError(f"a rank is a whole number from 1 up, not {rank!r}")
     weights, alphas = dict(adapter.weights), dict(adapter.alphas)
@@ -80,8 +79,8 @@ def resize(adapter: Adapter, rank: int) -> tuple[Adapter, float]:
 
 
 def scale(adapter: Adapter, by: float = 1, blocks: Mapping[str, float] | None = None) -> Adapter:
-    """Every update times `by`, and times its block's factor. Where blocks overlap, the later one
-    counts. A factor of 0 mutes a block."""
+    """Returns the adapter with every update multiplied by `by` and by its block's factor. Where
+    blocks overlap, the later one counts. A factor of 0 mutes a block."""
     by, factors = _factor(by), dict.fromkeys(adapter.alphas, 1.0)
     for block, factor in (blocks or {}).items():
         factors |= dict.fromkeys(in_blocks(factors, [block], "adapter"), _factor(factor))
@@ -106,7 +105,7 @@ def _named(adapter: Adapter, change: str) -> str:
 
 
 def _shaped(down: Doubles, up: Doubles, like: Adapter, layer: str) -> Arrays:
-    """Two matrices as a layer's weights, with the kernel that it has in another adapter."""
+    """Returns two matrices as a layer's weights, with the kernel shape that it has in `like`."""
     shape_a = (len(down), *like.weights[layer + A].shape[1:])
     shape_b = (*up.shape, *like.weights[layer + B].shape[2:])
     return {

@@ -12,14 +12,14 @@ from typing import Any, cast
 import numpy as np
 
 from tunebook.adapters import names, peft_format
-from tunebook.adapters.adapter import Adapter, Keys
-from tunebook.adapters.recognise import PEFT, Reading, is_final_norm, recognise
+from tunebook.adapters.adapter import PEFT, Adapter, Keys
+from tunebook.adapters.recognise import Reading, is_final_norm, recognise
 from tunebook.adapters.single_file import DIFFUSERS_CONFIG
 from tunebook.adapters.tensors import Tensors
-from tunebook.core.errors import TunebookError, counted, warn
-from tunebook.core.lora import A, B
-from tunebook.core.protocols import Arrays
-from tunebook.core.streams import Floats
+from tunebook.errors import TunebookError, counted, warn
+from tunebook.training.lora import A, B
+from tunebook.training.streams import Floats
+from tunebook.training.task import Arrays
 
 # XLabs numbers the two streams after "lora". `diff` and `diff_b` are changes to a whole weight
 # and to a bias, and `diff_m` to a modulation table, in an adapter extracted from a tuned model.
@@ -39,7 +39,7 @@ Config = Mapping[str, Any]
 Roles = dict[str, str]  # a stem's keys: its "down", "up", "alpha", "bias", "diff" and "diff_b"
 
 
-class _Unread(Mapping[str, Floats]):
+class _LazyWeights(Mapping[str, Floats]):
     """An adapter's weights, each read from its file when it is asked for."""
 
     def __init__(self, layers: Mapping[str, Callable[[], tuple[Floats, Floats]]]) -> None:
@@ -58,8 +58,8 @@ class _Unread(Mapping[str, Floats]):
 
 
 def read(tensors: Tensors, name: str, peft_config: Config | None, family: str | None) -> Adapter:
-    """Every key is read or gets a warning, or the file is refused. The weights stay in the file
-    until they are used. `family` is that of the model that the adapter is for, if that is known."""
+    """Returns a file's adapter, whose weights load on use. Every key is read or gets a warning, or
+    the file is refused. `family` is that of the adapter's model, if that is known."""
     try:
         return _read(tensors, name, peft_config, family)
     except (ValueError, TypeError, AttributeError, re.error) as error:
@@ -76,7 +76,7 @@ def _read(tensors: Tensors, name: str, peft_config: Config | None, family: str |
     if not shapes:
         raise ValueError("holds no weights" if not stems else "holds no LoRA weights")
     reading = recognise(shapes, [" ".join(stated), PurePath(base).name], family)
-    _leave_out(stems, shapes, reading, tensors, name)
+    _check_unused(stems, shapes, reading, tensors, name)
 
     @lru_cache(1)
     def pair(stem: str) -> tuple[Floats, Floats]:
@@ -92,7 +92,10 @@ def _read(tensors: Tensors, name: str, peft_config: Config | None, family: str |
         down, up = pair(stem)
         return down[ranks], np.ascontiguousarray(up[rows][:, ranks])
 
-    layers, alphas, biases, keys = {}, dict[str, float](), dict[str, Floats](), dict[str, Keys]()
+    layers = {}
+    alphas: dict[str, float] = {}
+    biases: Arrays = {}
+    keys: dict[str, Keys] = {}
     for stem, shape in sorted(shapes.items()):
         roles, held = stems[stem], reading.layers[stem]
         rank = tensors.shapes[roles.get("down") or roles["diff"]][0]
@@ -106,9 +109,9 @@ def _read(tensors: Tensors, name: str, peft_config: Config | None, family: str |
             biases |= {} if bias is None else {layer: bias[rows]}
         if reading.family is None and len(held) == 1 and "down" in roles:
             keys[held[0]] = Keys(roles["down"], roles["up"], roles.get("alpha"))
-    _doubt_the_scale(stems, tensors, alphas, name)
+    _warn_of_header_alpha(stems, tensors, alphas, name)
     return Adapter(
-        cast(Arrays, _Unread(layers)),
+        cast(Arrays, _LazyWeights(layers)),
         alphas,
         base,
         reading.family,
@@ -121,8 +124,9 @@ def _read(tensors: Tensors, name: str, peft_config: Config | None, family: str |
 
 def _stems(keys: list[str]) -> dict[str, Roles]:
     for kind, marks in _OTHER_KINDS.items():
-        for key in (key for key in keys if any(mark in key for mark in marks)):
-            raise ValueError(f"is a {kind} adapter ({key}); only plain LoRA is read")
+        for key in keys:
+            if any(mark in key for mark in marks):
+                raise ValueError(f"is a {kind} adapter ({key}); only plain LoRA is read")
     stems: dict[str, Roles] = defaultdict(dict)
     for key in keys:
         found = _KEY.fullmatch(key)
@@ -137,9 +141,8 @@ def _stems(keys: list[str]) -> dict[str, Roles]:
 def _is_lora(stem: str, roles: Roles) -> bool:
     if stem.endswith("position_embedding"):  # of CLIP, which is a table and no layer
         return False
-    return bool(roles.keys() - {"diff", "diff_b", "diff_m"}) or (
-        stem == _WANS_HEAD and "diff" in roles
-    )
+    is_wans_head = stem == _WANS_HEAD and "diff" in roles
+    return is_wans_head or bool(roles.keys() - {"diff", "diff_b", "diff_m"})
 
 
 def _shape(stem: str, roles: Roles, tensors: Tensors) -> tuple[int, int]:
@@ -154,14 +157,14 @@ def _shape(stem: str, roles: Roles, tensors: Tensors) -> tuple[int, int]:
     return up[0], down[1]
 
 
-def _leave_out(
+def _check_unused(
     stems: Mapping[str, Roles],
     loras: Mapping[str, Any],
     reading: Reading,
     tensors: Tensors,
     name: str,
 ) -> None:
-    """Changes to norms, and for FLUX.1 to biases, are left out as diffusers leaves them out."""
+    """Warns of changes to norms and FLUX.1's biases, which diffusers drops too. Refuses others."""
     is_wan = reading.family == "wan"
     unused = [
         key
@@ -190,14 +193,12 @@ def _alpha(
     peft_config: Config | None,
     reading: Reading,
 ) -> float:
-    """The layer's own, or a config's, or else its rank."""
+    """Returns the layer's own alpha, or else a config's, or else its rank."""
     if "alpha" in roles:
         return float(tensors[roles["alpha"]].item())
     if peft_config is not None and stem.startswith(PEFT):
         return peft_format.alpha_of(peft_config, stem.removeprefix(PEFT), rank)
-    config, layer = _in_the_header(
-        stem, tensors.notes.get(DIFFUSERS_CONFIG), tensors.notes.get("lora_config")
-    )
+    config, layer = _header_config(stem, tensors.notes)
     if config:
         return peft_format.alpha_of(config, layer, rank)
     # fal's FLUX adapters have peft's keys and no config, and diffusers gives them a scale of 1.
@@ -209,16 +210,15 @@ def _alpha(
     return rank
 
 
-def _in_the_header(
-    stem: str, diffusers: str | None, finetrainers: str | None
-) -> tuple[Config, str]:
+def _header_config(stem: str, notes: Mapping[str, str]) -> tuple[Config, str]:
     """Returns the LoRA config of a stem's part of the pipeline, and its name in that part."""
-    stored, (part, _, layer) = _parsed(diffusers or finetrainers or "{}"), stem.partition(".")
+    # The second key is finetrainers'.
+    stored = _parsed(notes.get(DIFFUSERS_CONFIG) or notes.get("lora_config") or "{}")
     if "r" in stored or "lora_alpha" in stored:  # of one model
         return stored, stem.removeprefix(PEFT)
-    return {
-        k.removeprefix(f"{part}."): v for k, v in stored.items() if k.startswith(f"{part}.")
-    }, layer
+    part, _, layer = stem.partition(".")
+    own = {k.removeprefix(f"{part}."): v for k, v in stored.items() if k.startswith(f"{part}.")}
+    return own, layer
 
 
 @lru_cache(1)
@@ -226,10 +226,10 @@ def _parsed(text: str) -> Config:
     return dict(json.loads(text))
 
 
-def _doubt_the_scale(
+def _warn_of_header_alpha(
     stems: Mapping[str, Roles], tensors: Tensors, alphas: Mapping[str, float], name: str
 ) -> None:
-    """A converter folds alpha into the weights and may leave the trainer's header as it was."""
+    """Warns of an alpha that is only in the header. A converter may have folded it in already."""
     if any("alpha" in roles for roles in stems.values()):
         return
     for key in ("ss_network_alpha", "lora_alpha", "alpha"):
@@ -269,6 +269,7 @@ def _parts(
     if sum(counts) != len(up):
         raise ValueError(f"{stem} has {len(up)} outputs, and should have {sum(counts)}")
     for layer, count, end in zip(held, counts, np.cumsum(counts), strict=True):
-        used = up[(rows := slice(end - count, end))].any(axis=0)
+        rows = slice(end - count, end)
+        used = up[rows].any(axis=0)
         if used.any() or not up.any():
             yield layer, rows, used if used.any() else slice(None)

@@ -6,18 +6,22 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from tunebook.adapters.adapter import Adapter
-from tunebook.adapters.names import TEXT_ENCODER, kinds_with
-from tunebook.core.errors import TunebookError
-from tunebook.core.lora import A, B
+from tunebook.adapters.names import SECOND_EXPERT, TEXT_ENCODER, kinds_with
+from tunebook.errors import TunebookError
+from tunebook.training.lora import A, B
 
+EXPERTS = ("high_noise", "low_noise")  # as Wan 2.2's files are called
 _UNET = re.compile(
     r"(?:(?:down|up)_blocks|mid_block|conv_(?:in|out)|(?:time|add)_embedding\.linear_[12])\b"
 )
 # A block ends at the last number that counts blocks, and not a block's own layers.
 _BLOCK = re.compile(r"(.*(?<!\.to_out)(?<!\.net)\.\d+)\.(.+)")
-_STAGE = re.compile(rf"{TEXT_ENCODER}\w*|[^.]+(?:\.\d+)?")
+_STAGE = re.compile(rf"{TEXT_ENCODER}\w*|(?:{SECOND_EXPERT}\.)?[^.]+(?:\.\d+)?")
 # Alphabetical order would put a UNet's last layer first.
-_DEPTH = ("text", "time", "add", "x_", "context", "conv_in", "down", "mid", "up", "trans", "single")
+_DEPTH = (
+    *("text", "time", "add", "x_", "context", "noise", "conv_in", "down", "mid", "up", "blocks"),
+    *("trans", "single"),
+)
 
 
 def is_for_a_known_model(adapter: Adapter) -> bool:
@@ -25,7 +29,7 @@ def is_for_a_known_model(adapter: Adapter) -> bool:
 
 
 def parts(adapter: Adapter) -> dict[str, Adapter]:
-    """An adapter for each part of the pipeline, with the names that layers have within it."""
+    """Returns an adapter for each part of the pipeline, with layers named within that part."""
     is_unet = adapter.family in ("ddpm", "sd", "sdxl") or any(map(_UNET.match, adapter.alphas))
     names: dict[str, dict[str, str]] = defaultdict(dict)
     for layer in adapter.alphas:
@@ -34,24 +38,46 @@ def parts(adapter: Adapter) -> dict[str, Adapter]:
         else:
             part, own = "unet" if is_unet else "transformer", layer
         names[part][own] = layer
-    return {
-        part: replace(
-            adapter,
-            weights={
-                own + e: adapter.weights[full + e] for own, full in ours.items() for e in (A, B)
-            },
-            alphas={own: adapter.alphas[full] for own, full in ours.items()},
-            biases={
-                own: adapter.biases[full] for own, full in ours.items() if full in adapter.biases
-            },
-        )
-        for part, ours in names.items()
-    }
+    return {part: _renamed(adapter, ours) for part, ours in names.items()}
+
+
+def experts(adapter: Adapter) -> dict[str, Adapter]:
+    """Returns an adapter for each of Wan 2.2's experts, or nothing if there is no second one."""
+    start = f"{SECOND_EXPERT}."
+    names: dict[str, dict[str, str]] = defaultdict(dict)
+    for layer in sorted(adapter.alphas, key=lambda name: name.startswith(start)):
+        names[EXPERTS[layer.startswith(start)]][layer.removeprefix(start)] = layer
+    is_split = adapter.family == "wan" and EXPERTS[1] in names
+    return {name: _renamed(adapter, ours) for name, ours in names.items() if is_split}
+
+
+def joined(high: Adapter, low: Adapter) -> Adapter:
+    """Returns the two experts' adapters as one."""
+    low = _renamed(low, {f"{SECOND_EXPERT}.{layer}": layer for layer in low.alphas})
+    return replace(
+        high,
+        weights={**high.weights, **low.weights},
+        alphas=high.alphas | low.alphas,
+        biases=high.biases | low.biases,
+        sources=high.sources + low.sources,
+        family="wan",
+        keys={},
+    )
+
+
+def _renamed(adapter: Adapter, layers: dict[str, str]) -> Adapter:
+    """Returns some of an adapter's layers. `layers` has their present names, by their new ones."""
+    return replace(
+        adapter,
+        weights={new + e: adapter.weights[old + e] for new, old in layers.items() for e in (A, B)},
+        alphas={new: adapter.alphas[old] for new, old in layers.items()},
+        biases={new: adapter.biases[old] for new, old in layers.items() if old in adapter.biases},
+    )
 
 
 def refuse_other_models(adapters: Sequence[Adapter]) -> None:
-    """Adapters for different models have no layer in common, and so no shapes that could
-    disagree."""
+    """Raises if the adapters are for different models. Those share no layer, so no check of shapes
+    would tell."""
 
     def denoiser(adapter: Adapter) -> str | None:
         if any(map(_UNET.match, adapter.alphas)):
@@ -69,19 +95,19 @@ def refuse_other_models(adapters: Sequence[Adapter]) -> None:
 
 
 def split(layer: str) -> tuple[str, str]:
-    """The block, and the layer's name within it."""
+    """Returns a layer's block, and its name within that block."""
     found = _BLOCK.fullmatch(layer)
     return (found[1], found[2]) if found else (layer, "itself")
 
 
 def stage(layer: str) -> str:
-    """The outermost block, such as `down_blocks.1`, `mid_block` or `transformer_blocks.12`."""
+    """Returns a layer's outermost block, such as `down_blocks.1` or `mid_block`."""
     found = _STAGE.match(layer)
     return found[0] if found else layer
 
 
 def in_order(names: Iterable[str]) -> list[str]:
-    """Each name once, about as data flows through the model, with block 10 after block 9."""
+    """Returns each name once, roughly in the model's order, with block 10 after block 9."""
 
     def key(name: str) -> tuple[int, str]:
         depth = next((at for at, start in enumerate(_DEPTH) if name.startswith(start)), len(_DEPTH))

@@ -8,13 +8,21 @@ diffusers has up to four, which are listed in the order of that layer's rows.
 import re
 from collections.abc import Collection, Iterable
 from functools import cache
-
-from tunebook.core import train_json
+from typing import NamedTuple
 
 Table = dict[str, tuple[str, ...]]  # an original name: diffusers' layers
 TEXT_ENCODER = "text_encoder"  # the start of the name of a layer that is not the denoiser's
+SECOND_EXPERT = "transformer_2"  # and of one in Wan 2.2's low-noise denoiser
 FINAL_NORM = "final_layer.adaLN_modulation.1"
-_NUMBER = re.compile(r"((?:blocks?|attentions|resnets|samplers|layers?)[._])(\d+)")
+# The layers that mflux and diffusers name differently.
+MFLUX_LAYERS = {
+    "attn.to_out": "attn.to_out.0",
+    "ff.linear1": "ff.net.0.proj",
+    "ff.linear2": "ff.net.2",
+    "ff_context.linear1": "ff_context.net.0.proj",
+    "ff_context.linear2": "ff_context.net.2",
+}
+_NUMBER = re.compile(r"((?:blocks?|attentions|resnets|samplers|layers?|refiner)[._])(\d+)")
 
 
 def _within(theirs: str, ours: str, layers: dict[str, str]) -> Table:
@@ -28,15 +36,13 @@ def _same(*layers: str) -> Table:
 
 
 def _pairs(theirs: str, first: str, second: str, ours: str) -> Table:
-    """An embedder's two layers."""
+    """Returns the table for an embedder's two layers."""
     return _within(f"{theirs}.", f"{ours}.", {first: "linear_1", second: "linear_2"})
 
 
 _ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
-_BLOCK = [f"attn{n}.{layer}" for n in (1, 2) for layer in _ATTENTION] + [
-    "ff.net.0.proj",
-    "ff.net.2",
-]
+_BLOCK = [f"attn{n}.{layer}" for n in (1, 2) for layer in _ATTENTION]
+_BLOCK += ["ff.net.0.proj", "ff.net.2"]
 _LEVEL = [
     *(f"attentions.#.{layer}" for layer in ("proj_in", "proj_out", *_ATTENTION)),
     *(f"attentions.#.transformer_blocks.#.{layer}" for layer in _BLOCK),
@@ -60,10 +66,8 @@ _RESNET = {
 
 _DOUBLE = "double_blocks.#.", "transformer_blocks.#."
 _SINGLE = "single_blocks.#.", "single_transformer_blocks.#."
-_QKV, _ADDED_QKV = (
-    "attn.to_q attn.to_k attn.to_v",
-    "attn.add_q_proj attn.add_k_proj attn.add_v_proj",
-)
+_QKV = "attn.to_q attn.to_k attn.to_v"
+_ADDED_QKV = "attn.add_q_proj attn.add_k_proj attn.add_v_proj"
 _BOTH_FLUXES: Table = {
     **_within(*_DOUBLE, {"img_attn.qkv": _QKV, "img_attn.proj": "attn.to_out.0"}),
     **_within(*_DOUBLE, {"txt_attn.qkv": _ADDED_QKV, "txt_attn.proj": "attn.to_add_out"}),
@@ -120,11 +124,28 @@ _LTX: Table = _same(
     *(f"time_embed.emb.timestep_embedder.linear_{n}" for n in (1, 2)),
     *("time_embed.linear", "proj_in", "proj_out"),
 )
+_QWEN_BLOCK = [f"attn.{layer}" for layer in (*_ATTENTION, "to_add_out")]
+_QWEN_BLOCK += _ADDED_QKV.split()
+_QWEN_BLOCK += [
+    f"{s}_{end}" for s in ("img", "txt") for end in ("mod.1", "mlp.net.0.proj", "mlp.net.2")
+]
+_QWEN_IMAGE: Table = _same(
+    *(f"transformer_blocks.#.{layer}" for layer in _QWEN_BLOCK),
+    *(f"time_text_embed.timestep_embedder.linear_{n}" for n in (1, 2)),
+    *("img_in", "txt_in", "norm_out.linear", "proj_out"),
+)
+_Z_STACKS = ("layers.#.", "noise_refiner.#.", "context_refiner.#.")
+_Z_BLOCK = [f"attention.{layer}" for layer in _ATTENTION]
+_Z_BLOCK += ["feed_forward.w1", "feed_forward.w2", "feed_forward.w3", "adaLN_modulation.0"]
+_Z_IMAGE: Table = _same(
+    *(stack + layer for stack in _Z_STACKS for layer in _Z_BLOCK),
+    *("t_embedder.mlp.0", "t_embedder.mlp.2", "cap_embedder.1", "all_x_embedder.2-1"),
+    *("all_final_layer.#-1.linear", "all_final_layer.#-1.adaLN_modulation.1"),
+)
 # CLIP has lost its `text_model` level in transformers, and its layers are the same ones.
 _CLIP = "encoder.layers.#.", "text_model.encoder.layers.#."
-_T5 = [f"SelfAttention.{end}" for end in "qkvo"] + [
-    f"DenseReluDense.w{end}" for end in ("i_0", "i_1", "o")
-]
+_T5 = [f"SelfAttention.{end}" for end in "qkvo"]
+_T5 += ["DenseReluDense.wi_0", "DenseReluDense.wi_1", "DenseReluDense.wo"]
 _TEXT: Table = {
     **_within(
         *_CLIP, {f"self_attn.{n}_proj": f"self_attn.{n}_proj" for n in ("q", "k", "v", "out")}
@@ -133,15 +154,37 @@ _TEXT: Table = {
     **_same("text_projection", *(f"encoder.block.#.layer.#.{layer}" for layer in _T5)),
 }
 
-# SD, SDXL and DDPM models have the same names, so they are one kind here.
-_TABLES = {"unet": _UNET, "flux": _FLUX, "flux2": _FLUX2, "ltx": _LTX, "wan": _WAN}
+
+class Known(NamedTuple):
+    """What adapter files need to know of a family."""
+
+    kind: str  # families with the same names, as SD, SDXL and DDPM models have, are one kind
+    table: Table
+    stated: str  # the pattern of its name in a header or in a model's name
+    architecture: str  # as the model-spec standard calls it
+    version: str  # and as kohya does
+
+
+FAMILIES = {
+    "sdxl": Known(
+        "unet", _UNET, "sdxl|stable-diffusion-xl", "stable-diffusion-xl-v1-base", "sdxl_base_v1-0"
+    ),
+    "sd": Known("unet", _UNET, "sd_v?[12]|stable-diffusion-v?[12]", "stable-diffusion-v1", "sd_v1"),
+    "flux": Known("flux", _FLUX, "flux(?!.?2)", "flux-1-dev", "flux1"),
+    "flux2": Known("flux2", _FLUX2, "flux.?2", "flux-2-klein", "flux2"),
+    "ltx": Known("ltx", _LTX, "ltx", "ltx-video", "ltx_video"),
+    "wan": Known("wan", _WAN, "wan", "wan2.1", "wan2_1_t2v"),
+    "qwen-image": Known("qwen-image", _QWEN_IMAGE, "qwen.?image", "Qwen-Image", "qwen_image"),
+    "z-image": Known("z-image", _Z_IMAGE, "z.?image", "Z-Image", "z_image"),
+}
+_TABLES = {known.kind: known.table for known in FAMILIES.values()}
 # Names that are read and never written: XLabs', mflux's, and those of early diffusers.
 _XLABS = {"qkv1": _QKV, "qkv2": _ADDED_QKV, "proj1": "attn.to_out.0", "proj2": "attn.to_add_out"}
 _ALIASES: dict[str, Table] = {
     "flux": {
         **_within(f"{_DOUBLE[0]}processor.", _DOUBLE[1], _XLABS),
         **_within(f"{_SINGLE[0]}processor.", _SINGLE[1], {"qkv": _QKV, "proj": "proj_out"}),
-        **_within(_DOUBLE[1], _DOUBLE[1], train_json.LAYERS),
+        **_within(_DOUBLE[1], _DOUBLE[1], MFLUX_LAYERS),
     },
     "flux2": {
         **_within(_DOUBLE[1], _DOUBLE[1], {"attn.to_out": "attn.to_out.0"}),
@@ -154,6 +197,11 @@ _ALIASES: dict[str, Table] = {
             "guidance_linear_2",
             "time_guidance_embed.guidance_embedder",
         ),
+    },
+    "z-image": {
+        f"{stack}attention.{name}": tuple(f"{stack}attention.{each}" for each in own)
+        for stack in _Z_STACKS
+        for name, own in (("qkv", _ATTENTION[:3]), ("out", _ATTENTION[3:]))
     },
     "unet": {
         re.sub(r"\.(to_\w+)(\.0)?$", r".processor.\1", layer): (layer,)
@@ -187,12 +235,12 @@ def original(layer: str, kind: str) -> tuple[str, list[str]] | None:
 
 def kinds_with(layers: Iterable[str]) -> list[str]:
     """Returns the kinds of model that have all these diffusers layers, text encoders aside."""
-    own = [layer for layer in layers if not layer.startswith(TEXT_ENCODER)]
+    own = [x.removeprefix(f"{SECOND_EXPERT}.") for x in layers if not x.startswith(TEXT_ENCODER)]
     return [kind for kind in KINDS if all(layers_of(each, kind) == [each] for each in own)]
 
 
 def row_counts(layers: list[str], width: int) -> list[int]:
-    """Each part's share of a fused layer's outputs."""
+    """Returns how many of a fused layer's outputs belong to each of its parts."""
     return [width * (4 if layer.endswith("proj_mlp") else 1) for layer in layers]
 
 
@@ -223,9 +271,8 @@ def from_original_unet(flat: Collection[str]) -> dict[str, str]:
 @cache
 def _spellings(kind: str, is_flat: bool) -> Table:
     table = _TABLES.get(kind, _TEXT)
-    every = (
-        table | _ALIASES.get(kind, {}) | _same(*(each for own in table.values() for each in own))
-    )
+    unchanged = _same(*(each for own in table.values() for each in own))
+    every = table | _ALIASES.get(kind, {}) | unchanged
     return {name.replace(".", "_") if is_flat else name: own for name, own in every.items()}
 
 

@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from tunebook.adapters.adapter import Adapter
+from tunebook.adapters.adapter import PEFT, Adapter
 from tunebook.adapters.names import TEXT_ENCODER, kinds_with
-from tunebook.adapters.recognise import PEFT
-from tunebook.core.errors import TunebookError
-from tunebook.core.lora import A, B
+from tunebook.errors import TunebookError
+from tunebook.training.lora import A, B
 
 WEIGHTS = "adapter_model.safetensors"
 CONFIG = "adapter_config.json"
@@ -23,17 +22,17 @@ BIAS = ".lora_B.bias"
 MARK = {"exported_by": "tunebook"}
 # With these, an adapter is not a change of alpha / rank × B·A to the model as it was published.
 _CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
-_OTHER_METHODS: tuple[str, ...] = (
-    "alora_invocation_tokens",
-    "layer_replication",
-    "use_qalora",
-    "target_parameters",
-)
-_OTHER_METHODS += ("use_bdlora", "arrow_config", "kasa_config")
+_OTHER_METHODS = ["alora_invocation_tokens", "layer_replication", "use_qalora", "target_parameters"]
+_OTHER_METHODS += ["use_bdlora", "arrow_config", "kasa_config"]
+
+
+def marks(adapter: Adapter) -> dict[str, str]:
+    """Returns the metadata that every export has."""
+    return MARK | ({} if adapter.step is None else {"step": str(adapter.step)})
 
 
 def peft_files(adapter: Adapter) -> dict[str, bytes]:
-    """File names and contents."""
+    """Returns the bytes of peft's weights file and config file, keyed by file name."""
     count = sum(layer.startswith(TEXT_ENCODER) for layer in adapter.alphas)
     if count and not is_pefts(adapter):
         raise TunebookError(
@@ -54,13 +53,24 @@ def peft_files(adapter: Adapter) -> dict[str, bytes]:
         **({"lora_bias": True} if adapter.biases else {}),
     }
     return {
-        WEIGHTS: safetensors.numpy.save(weights, MARK),
+        WEIGHTS: safetensors.numpy.save(weights, marks(adapter)),
         CONFIG: json.dumps(config, indent=2).encode() + b"\n",
     }
 
 
+def wrapped_files(adapter: Adapter) -> dict[str, bytes]:
+    """Returns the files for a model that peft itself had wrapped, with any of its methods."""
+    options = adapter.peft_options
+    weights = {theirs: adapter.weights[ours] for ours, theirs in options["weight_names"].items()}
+    config = json.dumps(options["config"] | {"inference_mode": True}, indent=2)
+    return {
+        WEIGHTS: safetensors.numpy.save(weights, marks(adapter)),
+        CONFIG: config.encode() + b"\n",
+    }
+
+
 def is_pefts(adapter: Adapter) -> bool:
-    """Whether every layer is still under the key that peft gave it."""
+    """Returns whether every layer is still under the key that peft gave it."""
     keys = adapter.keys
     return all(layer in keys and keys[layer].down.startswith(PEFT) for layer in adapter.alphas)
 
@@ -77,14 +87,14 @@ def _module(adapter: Adapter, layer: str) -> str:
 
 
 def options_of(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns what a config says of its model, for an export to say again."""
+    """Returns the config's options that describe its model, for an export to repeat."""
     return {key: config[key] for key in ("task_type", "fan_in_fan_out") if config.get(key)}
 
 
 def lora_config(
     ranks: Mapping[str, int], alphas: Mapping[str, float], whole: bool = True
 ) -> dict[str, Any]:
-    """Unless they are `whole`, its patterns match the ends of names."""
+    """Returns peft's LoRA config. Its patterns match whole names if `whole`, or else their ends."""
     start = "^" if whole else ""
     rank = Counter(ranks.values()).most_common(1)[0][0]
     alpha = Counter(alphas.values()).most_common(1)[0][0]
@@ -100,7 +110,7 @@ def lora_config(
 
 
 def alpha_of(config: Mapping[str, Any], layer: str, rank: int) -> float:
-    """The alpha that gives a layer the scale that peft gives it. Raises ValueError if the
+    """Returns the alpha that gives a layer the scale that peft gives it. Raises ValueError if the
     adapter is not plain LoRA."""
     if str(start := config.get("init_lora_weights")).lower().startswith(_CHANGE_THE_BASE):
         raise ValueError(
@@ -108,8 +118,9 @@ def alpha_of(config: Mapping[str, Any], layer: str, rank: int) -> float:
             "it again as plain LoRA, with peft's save_pretrained(..., "
             "path_initial_model_for_weight_conversion=<the adapter as it was before training>)"
         )
-    for key in (key for key in _OTHER_METHODS if config.get(key)):
-        raise ValueError(f"was trained with peft's {key}; only plain LoRA is read")
+    for key in _OTHER_METHODS:
+        if config.get(key):
+            raise ValueError(f"was trained with peft's {key}; only plain LoRA is read")
     patterns = config.get("alpha_pattern") or {}
     own = (v for key, v in patterns.items() if re.match(rf"(.*\.)?({key})$", layer))
     alpha = float(next(own, config.get("lora_alpha", 8)))

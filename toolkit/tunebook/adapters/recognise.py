@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tunebook.adapters import names
+from tunebook.adapters.adapter import PEFT
 from tunebook.adapters.names import TEXT_ENCODER
 
-PEFT = "base_model.model."
 # What a tool puts before a name. After the first two, the name is flat.
 _PREFIX = re.compile(
     r"(?P<flat>lora_unet_|lora_transformer_)|base_model\.model\.|transformer\.|unet\."
@@ -21,24 +21,19 @@ _ENCODERS = {
     "text_encoders.clip_g.transformer.": "_2",
     "text_encoders.t5xxl.transformer.": "_3",
 }
-# How headers and models' names speak of a family, and of models that have some of our names.
-_STATED = {
-    "flux2": r"flux.?2",
-    "flux": r"flux",
-    "sdxl": r"sdxl|stable-diffusion-xl",
-    "sd": r"sd_v?[12]|stable-diffusion-v?[12]",
-    "ltx": r"ltx",
-    "wan": r"wan",
-}
+# How headers and models' names speak of other models that have some of our names.
+_BY_SURENESS = sorted(names.FAMILIES, key=lambda name: "flux" not in name)
 _OTHERS = re.compile(
-    r"hunyuan|framepack|qwen|sd_?3|stable-diffusion-3|chroma|hidream|pixart|sana\b|cogvideo|mochi"
+    r"hunyuan|framepack|qwen(?!.?image)|sd_?3|stable-diffusion-3|chroma|hidream|pixart|sana\b|cogvideo|mochi"
     r"|ltx.?2(?!b)"
 )
 # Many models have the diffusers names of FLUX's double blocks, or of LTX-Video's blocks.
-_SHARED = re.compile(r"transformer_blocks|proj_(in|out)$|norm_out|context_embedder|caption_|time_")
+_SHARED = re.compile(
+    r"transformer_blocks(?!.*\.(img|txt)_m)|proj_(in|out)$|norm_out|context_embedder|caption_|time_"
+)
 _LTX_WIDTHS = (2048, 4096)  # which PixArt, Sana, CogVideoX and Mochi do not have
 _HUNYUAN_DIT_WIDTH = 1408  # its attention layers have the names of Wan's
-_BEYOND = {"flux": (19, 38), "flux2": (8, 48)}  # the numbers of double and of single blocks
+_BLOCK_COUNTS = {"flux": (19, 38), "flux2": (8, 48)}  # the numbers of double and of single blocks
 # The two FLUXes share these original names. These are their outputs for each input.
 _RATIOS = {
     "flux": {"mlp_0": 4, "mlp_2": 1 / 4, "linear1": 7, "linear2": 1 / 5},
@@ -56,22 +51,24 @@ class Reading:
 
 
 def recognise(shapes: Shapes, stated: Sequence[str], family: str | None = None) -> Reading:
-    """`stated` is what the file says of its model, the surest first. `family` is that of the model
-    that it is about to be put on, and counts before them."""
+    """Returns an adapter's layers and family. `stated` is what the file says of its model, surest
+    first. `family` is that of the model that will load it, and takes precedence."""
     readings = {kind: found for kind in names.KINDS if (found := _read_as(kind, shapes))}
     if _kind(family) in readings:
         return Reading(readings[_kind(family)].layers, family, readings[_kind(family)].is_original)
     for words in map(str.lower, stated):
         if _OTHERS.search(words):  # none of which is a UNet, whatever a checkpoint may be called
             readings = {kind: found for kind, found in readings.items() if kind == "unet"}
-        said = next((name for name, its in _STATED.items() if re.search(its, words)), None)
+        said = next((k for k in _BY_SURENESS if re.search(names.FAMILIES[k].stated, words)), None)
+        if said == "qwen-image":  # whose attention layers have the names of FLUX's
+            readings = {kind: found for kind, found in readings.items() if "flux" not in kind}
         if found := readings.get(_kind(said)):
             return Reading(found.layers, said, found.is_original)
     first, *others = readings.values() if readings else [None]
     # The two FLUXes have one name for their last norm, and not one order of its rows.
     is_unclear = others and any(map(is_final_norm, shapes))
     if first is None or is_unclear or any(o and o.layers != first.layers for o in others):
-        return Reading({stem: [_as_it_is(stem)] for stem in shapes})
+        return Reading({stem: [_unmapped_name(stem)] for stem in shapes})
     layers = (layer for own in first.layers.values() for layer in own)
     is_telling = first.is_original or not all(
         _SHARED.match(layer) or layer.startswith(TEXT_ENCODER) for layer in layers
@@ -98,11 +95,11 @@ def _split(stem: str) -> tuple[str, bool]:
     return stem[found.end() :], bool(found["flat"])
 
 
-def _as_it_is(stem: str) -> str:
-    return _of_an_encoder(stem) or _split(stem)[0]
+def _unmapped_name(stem: str) -> str:
+    return _encoder_layer(stem) or _split(stem)[0]
 
 
-def _of_an_encoder(stem: str) -> str | None:
+def _encoder_layer(stem: str) -> str | None:
     for prefix, number in _ENCODERS.items():
         if stem.startswith(prefix):
             name, is_flat = stem.removeprefix(prefix), prefix.endswith("_")
@@ -112,8 +109,8 @@ def _of_an_encoder(stem: str) -> str | None:
 
 
 def _read_as(kind: str, shapes: Shapes) -> Reading | None:
-    """None unless every layer is one of this kind of model's."""
-    own = {stem: _split(stem) for stem in shapes if not _of_an_encoder(stem)}
+    """Returns the layers as this kind of model names them, or None if it lacks any of them."""
+    own = {stem: _split(stem) for stem in shapes if not _encoder_layer(stem)}
     flat = [name.replace(".", "_") for name, _ in own.values()]
     counted = names.from_original_unet(flat) if kind == "unet" else {}
     layers, is_original = {}, False
@@ -127,15 +124,15 @@ def _read_as(kind: str, shapes: Shapes) -> Reading | None:
             return None
         layers[stem] = found
         is_original |= found[0].replace(".", "_") != spelt
-    encoders = {stem: [_as_it_is(stem)] for stem in shapes if stem not in own}
+    encoders = {stem: [_unmapped_name(stem)] for stem in shapes if stem not in own}
     return Reading(layers | encoders, None, is_original)
 
 
 def _is_possible(kind: str, flat: str, layer: str, shape: tuple[int, int]) -> bool:
-    if kind not in _BEYOND:
+    if kind not in _BLOCK_COUNTS:
         return kind != "wan" or _HUNYUAN_DIT_WIDTH not in shape
     block = re.match(r"(single_)?transformer_blocks\.(\d+)", layer)
-    if block and int(block[2]) >= _BEYOND[kind][bool(block[1])]:
+    if block and int(block[2]) >= _BLOCK_COUNTS[kind][bool(block[1])]:
         return False
     others = _RATIOS["flux2" if kind == "flux" else "flux"].items()
     return not any(flat.endswith(end) and shape[0] / shape[1] == ratio for end, ratio in others)

@@ -9,11 +9,10 @@ import numpy as np
 import safetensors.numpy
 
 from tunebook.adapters import layout, names, peft_format
-from tunebook.adapters.adapter import Adapter
-from tunebook.adapters.recognise import PEFT
-from tunebook.core.lora import A, B
-from tunebook.core.protocols import Arrays
-from tunebook.core.streams import Floats
+from tunebook.adapters.adapter import PEFT, Adapter
+from tunebook.training.lora import A, B
+from tunebook.training.streams import Floats
+from tunebook.training.task import Arrays
 
 DIFFUSERS_NAME = "pytorch_lora_weights.safetensors"
 DIFFUSERS_CONFIG = "lora_adapter_metadata"
@@ -21,15 +20,6 @@ _FLUX_WIDTH = 3072
 _RENAMED_IN_LTX = ("proj_in", "time_embed")  # whose original names diffusers does not read
 # FLUX.2's layers outside its blocks that diffusers reads under kohya's names.
 _FLUX2_OUTER = ("img_in", "txt_in", "time_in", "final_layer.linear")
-# A family as the model-spec standard names it, and as kohya does.
-_KNOWN_AS = {
-    "sd": ("stable-diffusion-v1", "sd_v1"),
-    "sdxl": ("stable-diffusion-xl-v1-base", "sdxl_base_v1-0"),
-    "flux": ("flux-1-dev", "flux1"),
-    "flux2": ("flux-2-klein", "flux2"),
-    "ltx": ("ltx-video", "ltx_video"),
-    "wan": ("wan2.1", "wan2_1_t2v"),
-}
 
 
 class File(NamedTuple):
@@ -42,8 +32,8 @@ _DIFFUSERS = "diffusers' load_lora_weights"
 
 
 def diffusers_file(adapter: Adapter) -> File:
-    """Each scale is folded into B, since ComfyUI and older diffusers read no alpha from here."""
-    if not names.kinds_with(adapter.alphas) and (same := _as_it_was_read(adapter)):
+    """Returns a file with scales folded into B: ComfyUI and older diffusers read no alpha here."""
+    if not names.kinds_with(adapter.alphas) and (same := _with_source_keys(adapter)):
         return same
     weights: Arrays = {}
     configs: dict[str, object] = {}
@@ -54,9 +44,8 @@ def diffusers_file(adapter: Adapter) -> File:
         weights |= {f"{part}.{k}{peft_format.BIAS}": bias for k, bias in own.all_biases().items()}
         # CLIP's names go by their ends, since only some releases have the `text_model` level.
         ranks = {layer.removeprefix("text_model."): rank for layer, rank in ranks.items()}
-        config = peft_format.lora_config(
-            ranks, ranks, whole=not part.startswith(names.TEXT_ENCODER)
-        )
+        is_encoder = part.startswith(names.TEXT_ENCODER)
+        config = peft_format.lora_config(ranks, ranks, whole=not is_encoder)
         config |= {"lora_bias": True} if own.biases else {}
         configs |= {f"{part}.{key}": value for key, value in config.items()}
     notes = _metadata(adapter) | {DIFFUSERS_CONFIG: json.dumps(configs)}
@@ -65,10 +54,10 @@ def diffusers_file(adapter: Adapter) -> File:
 
 
 def kohya_file(adapter: Adapter) -> File:
-    """Where no name of kohya's or of the original code would be read rightly, diffusers' own."""
+    """Returns a file with kohya's or the original names, or diffusers' if those are misread."""
     parts, family = layout.parts(adapter), adapter.family
     is_unet = "unet" in parts and "unet" in names.kinds_with(adapter.alphas)
-    if not family and not is_unet and (same := _as_it_was_read(adapter)):
+    if not family and not is_unet and (same := _with_source_keys(adapter)):
         return same
     if not names.kinds_with(adapter.alphas):
         return diffusers_file(adapter)
@@ -78,10 +67,10 @@ def kohya_file(adapter: Adapter) -> File:
     elif "unet" in parts:
         weights = _unet(parts["unet"]) if is_unet else None
     elif "transformer" in parts:
-        write = {"flux": _flux, "flux2": _flux2, "ltx": _video, "wan": _video}.get(family or "")
-        weights = write(parts["transformer"]) if write else None
+        write = {"flux": _flux, "flux2": _flux2}.get(family or "", _dotted)
+        weights = write(parts["transformer"]) if family in names.FAMILIES else None
     encoders = {part: own for part, own in parts.items() if part.startswith(names.TEXT_ENCODER)}
-    if weights is None or not _beside(weights, encoders):
+    if weights is None or not _can_add_encoders(weights, encoders):
         return diffusers_file(adapter)
     for part, own in encoders.items():
         # kohya numbers a model's text encoders only if it has several.
@@ -95,20 +84,21 @@ def kohya_file(adapter: Adapter) -> File:
 
 
 def _loader(adapter: Adapter) -> str:
-    """A DDPM pipeline has no LoRA loader of its own."""
+    """Returns the name of diffusers' loader. A DDPM pipeline has no LoRA loader of its own."""
     is_ddpm = adapter.family == "ddpm"
     return 'diffusers\' unet.load_lora_adapter, with prefix="unet"' if is_ddpm else _DIFFUSERS
 
 
-def _beside(weights: Arrays, encoders: Collection[str]) -> bool:
-    """Whether diffusers reads kohya's names for these text encoders beside these weights."""
+def _can_add_encoders(weights: Arrays, encoders: Collection[str]) -> bool:
+    """Returns whether diffusers reads kohya's names for these encoders beside these weights."""
     if any(key.startswith("lora_transformer_") for key in weights):
         return set(encoders) <= {names.TEXT_ENCODER}
     return not encoders or not any(key.endswith(A) for key in weights)
 
 
 def _encoder(adapter: Adapter, prefix: str) -> Arrays:
-    """diffusers finds CLIP's attention layers by an `out_proj`, so it gets one, if only a zero."""
+    """Returns a text encoder's weights. diffusers finds CLIP's attention by an `out_proj`, so a
+    zero one is added if there is none."""
     weights: Arrays = {}
     for layer in adapter.alphas:
         weights |= _entry(prefix + layer, *adapter.factors(layer), adapter.rank(layer))
@@ -119,12 +109,11 @@ def _encoder(adapter: Adapter, prefix: str) -> Arrays:
     return weights
 
 
-def _as_it_was_read(adapter: Adapter) -> File | None:
-    """Under its source's keys, if every layer has some that a single file can have."""
+def _with_source_keys(adapter: Adapter) -> File | None:
+    """Returns a file with the source's keys, if every layer has some that suit a single file."""
     keys = adapter.keys
-    if adapter.biases or any(
-        k not in keys or keys[k].down.startswith(PEFT) for k in adapter.alphas
-    ):
+    lacks_keys = any(k not in keys or keys[k].down.startswith(PEFT) for k in adapter.alphas)
+    if adapter.biases or lacks_keys:
         return None
     weights: Arrays = {}
     for layer in adapter.alphas:
@@ -135,7 +124,7 @@ def _as_it_was_read(adapter: Adapter) -> File | None:
 
 
 def _unet(adapter: Adapter) -> Arrays:
-    """One alpha for all, since diffusers misreads attention layers whose alphas differ."""
+    """Returns a UNet's weights under one alpha: diffusers misreads attention with several."""
     alpha = Counter(adapter.alphas.values()).most_common(1)[0][0]
     weights: Arrays = {}
     for layer in adapter.alphas:
@@ -145,11 +134,11 @@ def _unet(adapter: Adapter) -> Arrays:
     return weights
 
 
-def _video(adapter: Adapter) -> Arrays | None:
-    """The original code's names, in the one form that both ComfyUI and diffusers read. diffusers
-    needs a layer in a block to read them."""
+def _dotted(adapter: Adapter) -> Arrays | None:
+    """Returns the weights under the original names, in the one form that both ComfyUI and diffusers
+    read. Returns None if no layer is in a block, since diffusers needs one."""
     assert adapter.family
-    if not any("blocks." in layer for layer in adapter.alphas):
+    if all(layout.split(layer)[1] == "itself" for layer in adapter.alphas):
         return None
     weights, biases = Arrays(), adapter.all_biases()
     for layer in adapter.alphas:
@@ -160,8 +149,9 @@ def _video(adapter: Adapter) -> Arrays | None:
 
 
 def _flux(adapter: Adapter) -> Arrays | None:
-    """Under kohya's names, diffusers drops the layers outside the blocks, and splits a single
-    block's first layer only at the real width. It reads OneTrainer's for attention layers."""
+    """Returns FLUX.1's weights under kohya's names, or OneTrainer's if all are attention layers, or
+    None. Under kohya's, diffusers drops the layers outside the blocks, and splits a single block's
+    first layer only at the real width."""
     groups = {layer: _original(layer, "flux") for layer in adapter.alphas}
     weights: Arrays = {}
     if all(
@@ -179,8 +169,8 @@ def _flux(adapter: Adapter) -> Arrays | None:
 
 
 def _flux2(adapter: Adapter) -> Arrays | None:
-    """diffusers reads the other outer layers only under dotted names. It takes the last norm's rows
-    to be in its own order and ComfyUI does not, so that layer has no name that suits both."""
+    """Returns FLUX.2's weights, under dotted names if diffusers needs those for an outer layer.
+    Returns None if the last norm is trained: diffusers and ComfyUI order its rows differently."""
     groups = dict(_original(layer, "flux2") for layer in adapter.alphas)
     if names.FINAL_NORM in groups:
         return None
@@ -200,7 +190,7 @@ def _original(layer: str, kind: str) -> tuple[str, list[str]]:
 
 
 def _fuse(adapter: Adapter, layers: list[str]) -> tuple[Floats, Floats]:
-    """The As stacked and the Bs on a diagonal: exact, at the sum of their ranks."""
+    """Returns the As stacked and the Bs on a diagonal, which is exact at the sum of their ranks."""
     if len(layers) == 1:
         return adapter.factors(layers[0])
     present = {layer: adapter.factors(layer) for layer in layers if layer in adapter.alphas}
@@ -227,13 +217,12 @@ def _width(adapter: Adapter, layer: str) -> int:
 
 
 def _metadata(adapter: Adapter) -> dict[str, str]:
-    notes = {"format": "pt", **peft_format.MARK}
+    notes = {"format": "pt", **peft_format.marks(adapter)}
+    if adapter.step is not None:
+        notes["ss_steps"] = str(adapter.step)
     notes |= {"base_model": adapter.base_model, "ss_sd_model_name": adapter.base_model}
     notes |= {"trigger_prompt": adapter.trigger, "modelspec.trigger_phrase": adapter.trigger}
-    if adapter.family in _KNOWN_AS:
-        architecture, version = _KNOWN_AS[adapter.family]
-        notes |= {
-            "modelspec.architecture": f"{architecture}/lora",
-            "ss_base_model_version": version,
-        }
+    if known := names.FAMILIES.get(adapter.family or ""):
+        notes["modelspec.architecture"] = f"{known.architecture}/lora"
+        notes["ss_base_model_version"] = known.version
     return notes

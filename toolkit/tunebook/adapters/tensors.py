@@ -10,8 +10,8 @@ from typing import BinaryIO
 
 import numpy as np
 
-from tunebook.core.errors import TunebookError
-from tunebook.core.streams import Floats
+from tunebook.errors import TunebookError
+from tunebook.training.streams import Floats
 
 _TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4"}
 _ML_TYPES = {"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
@@ -19,7 +19,7 @@ _MAX_HEADER = 100_000_000  # bytes, as in the library
 
 
 class Tensors:
-    """`opener` gives the file afresh for each read, so nothing is left to close."""
+    """A safetensors reader. `opener` opens the file for each read, so nothing is left to close."""
 
     def __init__(self, opener: Callable[[], BinaryIO], name: str) -> None:
         self._open, self._name = opener, name
@@ -49,11 +49,9 @@ class Tensors:
         else:
             raise TunebookError(f"{self._name}: {key} is {entry.get('dtype')}, which is not read")
         first, last = entry["data_offsets"]
+        size = math.prod(self.shapes[key]) * kind.itemsize
         try:
-            if (
-                not 0 <= first <= last
-                or last - first != math.prod(self.shapes[key]) * kind.itemsize
-            ):
+            if not 0 <= first <= last or last - first != size:
                 raise ValueError("its shape and its size disagree")
             with self._open() as file:
                 file.seek(self._start + first)

@@ -3,34 +3,44 @@
 import importlib.util
 import platform
 from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
-from tunebook.core.errors import TunebookError, require
-from tunebook.core.protocols import Arrays, Learner, Network, State
-from tunebook.core.settings import Settings
+from tunebook.errors import TunebookError, require
+from tunebook.training.task import Arrays, Learner, State, Task
+
+# The names of AdamW's moments after a weight's own, on both back ends.
+MOMENTS = (".exp_avg", ".exp_avg_sq")
+COUNT = ".step"  # and of its count of updates, where that is not the run's step
 
 
 def default(choices: Collection[str]) -> str:
-    """MLX on Apple silicon, if it is installed and the model has it."""
+    """Returns "mlx" on Apple silicon, if it is installed and the model has it."""
     is_apple = (platform.system(), platform.machine()) == ("Darwin", "arm64")
     return "mlx" if is_apple and "mlx" in choices and importlib.util.find_spec("mlx") else "torch"
 
 
-def choose(name: str) -> tuple[Callable[[Network, Settings, State, int], Learner], list[str]]:
-    """A back end's learner, and what its user should know."""
+def load(name: str) -> Callable[[Task, State, int], Learner]:
+    """Imports a back end, and returns the class of its learner."""
     if name == "torch":
         from tunebook.backends.torch.learner import TorchLearner
 
-        return TorchLearner, []
+        return TorchLearner
     require("mlx", 'backend "mlx"', "mlx")
     try:
-        from tunebook.backends.mlx.learner import MlxLearner, advice
+        from tunebook.backends.mlx.learner import MlxLearner
     except ImportError as error:  # on Linux, plain `mlx` comes without its library
         raise TunebookError(f'MLX cannot start ({error}); install the "mlx" extra') from error
-    return MlxLearner, advice()
+    return MlxLearner
 
 
-def slices(batch: Arrays, size: int) -> Iterator[Arrays]:
-    """The batch's numbers, `size` examples at a time. Sorted, or MLX would compile each order."""
-    numbers = {name: batch[name] for name in sorted(batch) if batch[name].dtype.kind != "U"}
-    for start in range(0, len(next(iter(numbers.values()))), size):
-        yield {name: array[start : start + size] for name, array in numbers.items()}
+def make_learner(task: Task, state: State, step: int) -> Learner:
+    return load(task.config.backend)(task, state, step)
+
+
+def slices(batch: Arrays, size: int, tensor: Callable[[Any], Any]) -> Iterator[dict[str, Any]]:
+    """Yields the batch `size` examples at a time, with its numbers as tensors. Text is only for
+    the log. The names are sorted, or MLX would compile each order."""
+    names = [name for name in sorted(batch) if batch[name].dtype.kind != "U"]
+    for start in range(0, len(batch[names[0]]), size):
+        rows = {name: batch[name][start : start + size] for name in names}
+        yield {name: each if each.dtype == object else tensor(each) for name, each in rows.items()}

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tunebook.core.errors import TunebookError
+from tunebook.errors import TunebookError
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's names for them
 # Only CUDA has an error of its own. These are the words of CUDA and MPS, torch's CPU, and MLX.
@@ -41,14 +41,13 @@ def advising(device: object, part: str, cure: str) -> Iterator[None]:
 
 
 def release() -> None:
-    """Free the models that nothing refers to any more."""
+    """Frees the models that nothing refers to any more."""
     gc.collect()
     empty_caches()
 
 
 def empty_caches() -> None:
-    """Free each framework's spare buffers: on a Mac, torch and MLX share one memory."""
-    keep_freed(64 << 20)  # where glibc's own setting ends up
+    """Frees each framework's spare buffers: on a Mac, torch and MLX share one memory."""
     trim()
     if torch := sys.modules.get("torch"):
         torch.cuda.empty_cache()
@@ -58,11 +57,14 @@ def empty_caches() -> None:
         mlx.clear_cache()
 
 
-def keep_freed(size: int = 1 << 30) -> None:
-    """Have glibc keep this many freed bytes. It would return a step's memory to the system, and
-    the next step would fault it all in again, which is a twentieth of a small UNet's time."""
+def keep_freed() -> None:
+    """Has glibc keep a gigabyte of freed memory. It would return a step's memory to the system, and
+    the next step would fault it all in again, which is a twentieth of a small UNet's time.
+
+    This cannot be undone, so it is only for processes that are Tunebook's own.
+    """
     mallopt = getattr(ctypes.CDLL(None), "mallopt", max)
-    mallopt(_TRIM_THRESHOLD, size)
+    mallopt(_TRIM_THRESHOLD, 1 << 30)
     mallopt(_MMAP_THRESHOLD, 32 << 20)  # setting either one stops both from rising by themselves
 
 

@@ -1,16 +1,20 @@
 """What both back ends ask of a model's frozen weights as they load them."""
 
+import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import safetensors
 
-from tunebook.core.errors import TunebookError
-from tunebook.core.protocols import Shapes
+from tunebook.errors import TunebookError
+from tunebook.training.task import Shapes
+
+_BLOCK = re.compile(r".*?(blocks?|layers|refiner)\.(\d+\.)?")
 
 
 def places(files: Sequence[Path], expected: Shapes) -> Mapping[str, Path]:
-    """The file of each weight, once the headers show just the names and shapes expected."""
+    """Returns the file of each weight, once the headers show just the names and shapes expected."""
     found, shapes = {}, {}
     for file in files:
         try:
@@ -31,5 +35,15 @@ def places(files: Sequence[Path], expected: Shapes) -> Mapping[str, Path]:
 
 
 def is_quantized(name: str, shape: tuple[int, ...]) -> bool:
-    """Linear layers in blocks. Embeddings and the last layer are small, and sensitive."""
-    return "block" in name and len(shape) == 2 and shape[1] % 32 == 0
+    """Whether it is a linear layer in a block. Embeddings and the last layer are small, and
+    sensitive."""
+    return bool(_BLOCK.match(name)) and len(shape) == 2 and shape[1] % 32 == 0
+
+
+def by_block(shapes: Shapes) -> list[list[str]]:
+    """Returns the weights of each block that may be quantised, or kept off the device."""
+    found = defaultdict(list)
+    for name, shape in shapes.items():
+        if (block := _BLOCK.match(name)) and is_quantized(name, shape):
+            found[block[0]].append(name)
+    return list(found.values())

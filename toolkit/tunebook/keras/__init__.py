@@ -3,23 +3,6 @@
 Importing this loads neither Keras nor Ray, so it cannot decide which Keras a program gets.
 """
 
-from typing import TYPE_CHECKING, Any
+import lazy_loader
 
-from tunebook.core.errors import require
-from tunebook.keras.callback import ReportCheckpointCallback
-from tunebook.keras.variables import load_weights
-
-if TYPE_CHECKING:
-    from tunebook.keras.checkpoint import TensorflowCheckpoint
-
-__all__ = ["ReportCheckpointCallback", "TensorflowCheckpoint", "load_weights"]
-
-if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name != "TensorflowCheckpoint":
-            raise AttributeError(f"module 'tunebook.keras' has no attribute {name!r}")
-        require("ray", name, "ray", "pyarrow")
-        from tunebook.keras.checkpoint import TensorflowCheckpoint
-
-        return TensorflowCheckpoint
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

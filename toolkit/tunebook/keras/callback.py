@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from tunebook.core.errors import TunebookError, require, suggest
-from tunebook.keras import calling, workers
+from tunebook.errors import TunebookError, require, suggest
+from tunebook.keras import workers
 from tunebook.keras.recorder import Recorder
 
 _STAGES = ("epoch", "train", "test", "predict", "train_batch", "test_batch", "predict_batch")
@@ -37,9 +37,8 @@ class ReportCheckpointCallback:
         self._metrics: Mapping[str, str] | None = None
         if metrics is not None:
             names = _names("metrics", metrics.values() if isinstance(metrics, Mapping) else metrics)
-            self._metrics = dict(
-                zip(metrics if isinstance(metrics, Mapping) else names, names, strict=True)
-            )
+            keys = metrics if isinstance(metrics, Mapping) else names
+            self._metrics = dict(zip(keys, names, strict=True))
         if out is not None and not os.path.isabs(os.path.expanduser(out)) and workers.ray_context():
             raise TunebookError(
                 f"{out}: a Ray worker has a working folder of its own; give a full path"
@@ -49,6 +48,7 @@ class ReportCheckpointCallback:
         self._out = None if out is None else Path(os.path.expanduser(out)).resolve()
         self._keep = keep_checkpoints
         self._recorder: Recorder | None = None
+        self._unseen = set((self._metrics or {}).values())
         self.model: Any = None
         self.params: Mapping[str, Any] = {}
 
@@ -61,6 +61,7 @@ class ReportCheckpointCallback:
     def on_train_begin(self, logs: Logs = None) -> None:
         if self._out:
             self._recorder = Recorder(self._out, self.model, self.params, self._keep)
+            self._unseen -= self._recorder.metric_names()
         self._report("train_begin", logs)
 
     def on_train_end(self, logs: Logs = None) -> None:
@@ -80,6 +81,15 @@ class ReportCheckpointCallback:
         if self._recorder:
             self._recorder.epoch_end(_numbers(logs))
         self._report("epoch_end", logs)
+        self._unseen -= set(logs or ())
+        if self._unseen and "epoch_end" in self._report_on and self._is_last(epoch):
+            raise TunebookError(
+                f"Keras has no metric {min(self._unseen)!r} at epoch_end, in any epoch; it has "
+                f"{', '.join(logs or ())}. Give fit validation data"
+            )
+
+    def _is_last(self, epoch: int) -> bool:
+        return epoch + 1 >= (self.params.get("epochs") or 0)
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         if self._recorder:
@@ -115,11 +125,8 @@ class ReportCheckpointCallback:
 
     def _refuse_unknown(self, event: str, logs: Mapping[str, Any]) -> None:
         for name in (self._metrics or {}).values():
-            if name in logs:
-                continue
             # Validation comes only at an epoch's end, and maybe not at each one's.
-            is_early = event != "epoch_end" or calling.skips_validation()
-            if not (is_early and name.removeprefix("val_") in logs):
+            if name not in logs and name.removeprefix("val_") not in logs:
                 known = ", ".join(logs)
                 raise TunebookError(f"Keras has no metric {name!r} at {event}; it has {known}")
 
@@ -140,7 +147,7 @@ class ReportCheckpointCallback:
     on_batch_begin, on_batch_end = on_train_batch_begin, on_train_batch_end
 
     def _implements_train_batch_hooks(self) -> bool:
-        """tf-keras spares the wait for each batch's result where no callback wants it."""
+        """Tells tf-keras whether this callback needs it to wait for each batch's result."""
         return bool(self._out) or any("_batch_" in event for event in self._report_on)
 
     _implements_test_batch_hooks = _implements_predict_batch_hooks = _implements_train_batch_hooks
@@ -161,7 +168,7 @@ def _send(metrics: dict[str, Any], checkpoint: Any) -> None:
 
 
 def _numbers(logs: Logs) -> dict[str, float]:
-    """The logs that are one number each."""
+    """Returns the logs that are one number each."""
     plain = {k: v for k, v in (logs or {}).items() if not isinstance(v, dict | list | tuple | str)}
     return {key: float(value) for key, value in plain.items() if np.ndim(value) == 0}
 
@@ -174,7 +181,8 @@ def _names(argument: str, given: str | Iterable[str]) -> list[str]:
 
 
 def _events(argument: str, given: str | Iterable[str]) -> set[str]:
-    for event in (names := _names(argument, given)):
+    names = _names(argument, given)
+    for event in names:
         if event not in EVENTS:
             raise TunebookError(
                 f"{argument}: Keras has no event {event!r}; {suggest(event, EVENTS)}"

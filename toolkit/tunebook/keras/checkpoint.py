@@ -8,23 +8,24 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from ray import cloudpickle
-from ray.train import Checkpoint
-
-from tunebook.core.errors import TunebookError
+from tunebook.errors import TunebookError, require
 from tunebook.keras import loading
-from tunebook.store.atomic import writing
+from tunebook.runs.atomic import writing
+
+require("ray", "TensorflowCheckpoint", "ray", "pyarrow")
+from ray import cloudpickle  # noqa: E402
+from ray.train import Checkpoint  # noqa: E402
 
 _PREPROCESSOR = "preprocessor.pkl"
 Place = str | os.PathLike[str]
 
 
 class TensorflowCheckpoint(Checkpoint):  # type: ignore[misc]
-    """Each `from_` method that takes a model fills `path`, or else a new temporary folder."""
+    """A Ray checkpoint. `from_` methods that take a model fill `path`, or a temporary folder."""
 
     @classmethod
     def from_model(cls, model: Any, *, preprocessor: Any = None, path: Place | None = None) -> Self:
-        """Of a Keras 3 or tf-keras model, with its optimizer."""
+        """Returns a checkpoint of a Keras 3 or tf-keras model, with its optimizer."""
         if not hasattr(model, "save"):
             raise TunebookError(f"from_model takes a Keras model, not {type(model).__name__}")
         return cls._filled(path, preprocessor, lambda to: model.save(str(to / loading.KERAS)))
@@ -33,7 +34,7 @@ class TensorflowCheckpoint(Checkpoint):  # type: ignore[misc]
     def from_h5(
         cls, file_path: Place, *, preprocessor: Any = None, path: Place | None = None
     ) -> Self:
-        """Of a copy of an HDF5 file."""
+        """Returns a checkpoint that holds a copy of an HDF5 file."""
         source = Path(os.path.expanduser(file_path))
         loading.h5_facts(source)
         return cls._filled(path, preprocessor, lambda to: shutil.copyfile(source, to / loading.H5))
@@ -42,7 +43,7 @@ class TensorflowCheckpoint(Checkpoint):  # type: ignore[misc]
     def from_saved_model(
         cls, dir_path: Place, *, preprocessor: Any = None, path: Place | None = None
     ) -> Self:
-        """Of a copy of a SavedModel folder."""
+        """Returns a checkpoint that holds a copy of a SavedModel folder."""
         source = Path(os.path.expanduser(dir_path))
         if not (source / loading.SAVED_MODEL).is_file():
             raise TunebookError(f"{source}: is not a SavedModel; it has no {loading.SAVED_MODEL}")
@@ -54,7 +55,7 @@ class TensorflowCheckpoint(Checkpoint):  # type: ignore[misc]
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> Self:
-        """The same files as a plain Checkpoint, such as `result.checkpoint`."""
+        """Wraps the files of a plain Checkpoint, such as `result.checkpoint`."""
         if not isinstance(checkpoint, Checkpoint):
             raise TunebookError(f"from_checkpoint takes a Ray Checkpoint, not {checkpoint!r}")
         return cls(checkpoint.path, checkpoint.filesystem)
@@ -62,14 +63,14 @@ class TensorflowCheckpoint(Checkpoint):  # type: ignore[misc]
     def get_model(
         self, custom_objects: Mapping[str, Any] | None = None, *, safe_mode: bool = True
     ) -> Any:
-        """The model, in the Keras that saved it. A Lambda layer is Python code, and is refused
-        unless `safe_mode` is False."""
+        """Returns the model, in the Keras that saved it. A Lambda layer is Python code, and is
+        refused unless `safe_mode` is False."""
         with self.as_directory() as folder:
             return loading.load(Path(folder), dict(custom_objects or {}), safe_mode)
 
     def get_preprocessor(self) -> Any:
-        """The preprocessor, or None. This unpickles a file, which can run any code: call it only on
-        a checkpoint that you trust."""
+        """Returns the preprocessor, or None. This unpickles a file, which can run any code: call it
+        only on a checkpoint that you trust."""
         with self.as_directory() as folder:
             file = Path(folder, _PREPROCESSOR)
             if not Path(folder).is_dir():

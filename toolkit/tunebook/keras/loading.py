@@ -7,7 +7,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from tunebook.core.errors import TunebookError, require
+from tunebook.errors import TunebookError, require
 
 KERAS, H5, SAVED_MODEL = "model.keras", "model.h5", "saved_model.pb"
 # How each format marks a function that is stored as bytecode. Keras checks only some of them.
@@ -57,7 +57,7 @@ def _archive_facts(file: Path) -> tuple[str, str]:
 
 
 def h5_facts(file: Path) -> tuple[str, str]:
-    """The version of Keras that wrote it, and the JSON that describes it."""
+    """Returns the Keras version that wrote an HDF5 file, and the JSON that describes its model."""
     require("keras", "An HDF5 model", "h5py")
     import h5py
 

@@ -5,15 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tunebook.adapters.adapter import KERAS
-from tunebook.core.config import Config
-from tunebook.core.errors import TunebookError
+from tunebook.config import Config
+from tunebook.errors import TunebookError
 from tunebook.keras import settings, variables
 from tunebook.launch.claim import refuse_foreign
-from tunebook.store import checkpoints, lock
-from tunebook.store import record as records
-from tunebook.store.checkpoints import Checkpoint
-from tunebook.store.record import Record
+from tunebook.runs import checkpoints, lock
+from tunebook.runs import record as records
+from tunebook.runs.checkpoints import Checkpoint
+from tunebook.runs.record import Record
 
 _ADVICE = "Put it back as it was, or choose a new `out`; load_weights can carry the weights over"
 
@@ -21,15 +20,16 @@ _ADVICE = "Put it back as it was, or choose a new `out`; load_weights can carry 
 def claim(
     folder: Path, model: Any, facts: dict[str, Any], keep: int | None
 ) -> tuple[lock.Lock, Record, Checkpoint | None]:
-    """The lock, the record, and the checkpoint to go on from, if any. Changes nothing."""
+    """Returns the lock, the record, and any checkpoint to go on from. It changes nothing."""
     refuse_foreign(folder)
+    lock.release_abandoned(folder)
     config = Config(model="-", data=folder, out=folder, keep_checkpoints=keep)
-    record = Record(config.model_copy(update={"model": model.name}), family=KERAS, facts=facts)
+    record = Record(config.model_copy(update={"model": model.name}), "keras", facts=facts)
     with ExitStack() as cleanup:
         held = cleanup.enter_context(lock.acquire(folder))
         point = checkpoints.newest(folder)
         earlier = point.record if point else records.is_run(folder) and records.read(folder)
-        if earlier and not earlier.is_keras:
+        if earlier and earlier.kind != "keras":
             raise TunebookError(f"{folder}: holds a run that is not of Keras; choose another `out`")
         if point:
             _refuse_other_run(folder, point.record.facts, facts, model)
@@ -62,8 +62,8 @@ def _refuse_other_run(folder: Path, old: dict[str, Any], new: dict[str, Any], mo
 
 
 def begin_at(model: Any, epoch: int | None) -> None:
-    """Have `fit` start at an epoch, through the hooks that Keras's own BackupAndRestore uses. None
-    takes that back."""
+    """Makes `fit` start at an epoch, through the hooks that Keras's own BackupAndRestore uses. None
+    undoes that."""
     if not variables.is_legacy(model):
         model._initial_epoch = epoch
     else:

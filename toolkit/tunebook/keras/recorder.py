@@ -3,7 +3,8 @@
 import math
 import threading
 import time
-from collections.abc import Mapping
+import zlib
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -12,21 +13,21 @@ from typing import Any
 
 import numpy as np
 
-from tunebook.core.config import revise
-from tunebook.core.errors import TunebookError, warn
-from tunebook.core.protocols import State
-from tunebook.keras import calling, opening, settings, variables, workers
+from tunebook.errors import DamagedError, TunebookError, warn
+from tunebook.keras import ending, opening, settings, variables, workers
 from tunebook.launch.claim import rewind
-from tunebook.store import checkpoints, metrics, status
-from tunebook.store import record as records
-from tunebook.store.checkpoints import Checkpoint
-from tunebook.store.lock import Lock
+from tunebook.runs import checkpoints, metrics, status
+from tunebook.runs import record as records
+from tunebook.runs.checkpoints import Checkpoint
+from tunebook.runs.lock import Lock
+from tunebook.training.config import revise
+from tunebook.training.task import State
 
 _INTERRUPTED = "An error or an interrupt ended fit. Call it again to go on."
 
 
 class Recorder:
-    """Every worker has one, and the first writes."""
+    """The writer of a Keras run. Every worker has one, and only the first worker's writes."""
 
     def __init__(self, folder: Path, model: Any, params: Mapping[str, Any], keep: int | None):
         self._folder, self._model, self._log = folder, model, metrics.Log(folder)
@@ -37,10 +38,10 @@ class Recorder:
         self._guard = threading.Lock()
         self._is_stopped = self._is_closed = False
         self._is_mean: bool | None = None
-        # In a notebook, whose process lives on, the run would otherwise stay locked.
-        calling.afterwards(partial(self._close, "stopped", _INTERRUPTED))
-        self._saved: State | None = None  # at the end of this epoch
-        calling.after_each_epoch(self._save_changes)
+        self._unwatch: Callable[[], None] = lambda: None
+        self._saved: State | None = None  # at the end of the last epoch
+        self._checksums: set[int] = set()  # of the weights that this call has saved
+        self._restored: State | None = None  # to be set again as the first epoch begins
         try:
             point, self.is_over = self._open(keep)
         except BaseException:
@@ -50,8 +51,11 @@ class Recorder:
         self._is_resumed = point is not None
         if point:
             opening.begin_at(model, self._epochs if self.is_over else self._epoch)
+        if point and "begun" in point.environment:
+            self._restored = variables.read(model)
         if not self._lock:
             return
+        self._unwatch = ending.watch(folder, partial(self._close, "stopped", _INTERRUPTED))
         rewind(folder, self._record, self._step)
         if point and self.is_over:
             self._record = replace(self._record, facts=point.record.facts)
@@ -60,11 +64,11 @@ class Recorder:
                 f"{folder}: has finished, so the model only gets the weights of its last epoch. "
                 f"Raise epochs to go on, or take the best with load_weights(model, run, {best})"
             )
-        self._plan(0 if self.is_over else self._epochs - self._epoch)
+        self._record_total_steps(0 if self.is_over else self._epochs - self._epoch)
         status.write(folder, "running", first_step=self._step)
 
     def _open(self, keep: int | None) -> tuple[Checkpoint | None, bool]:
-        """The checkpoint that every worker's model now has, and whether the run has ended."""
+        """Restores every worker's model. Returns the checkpoint, and whether the run has ended."""
         folder, model = self._folder, self._model
         point, complaint = None, ""
         if workers.leads(model):
@@ -80,32 +84,42 @@ class Recorder:
         if complaint:
             raise TunebookError(complaint)
         if path:  # on all workers at once, since making the optimizer's variables takes them all
-            opening.resume(model, point := point or checkpoints.read(path))
+            point = point or checkpoints.read(path)
+            opening.resume(model, point)
         return point, is_over
 
     def _has_ended(self, point: Checkpoint) -> bool:
-        """A run that another callback stopped early has ended too."""
+        """Returns whether the run has done its epochs, or another callback stopped it early."""
         reached = int(point.environment["epoch"])
-        with suppress(records.DamagedError):
+        with suppress(DamagedError):
             is_whole = point.step == records.read(self._folder).asked.steps
-            if is_whole and status.last_word(self._folder)["state"] == "finished":
+            if is_whole and status.last_written(self._folder)["state"] == "finished":
                 reached = point.record.facts["epochs"]
         return bool(self._epochs <= reached)
 
+    def metric_names(self) -> set[str]:
+        """Returns Keras's names for the metrics that the run has had."""
+        return {name for name, (steps, _) in self._curves().items() if len(steps)}
+
     def last_logs(self) -> dict[str, float]:
-        """Of the last epoch saved, under Keras's names."""
-        losses = {
-            "loss": self._log.curve("fixed_loss"),
-            "val_loss": self._log.curve("held_out_loss"),
-        }
-        curves = (losses | self._log.named()).items()
+        """Returns the metrics of the last epoch saved, under Keras's names."""
+        curves = self._curves().items()
         return {key: float(values[-1]) for key, (steps, values) in curves if self._step in steps}
+
+    def _curves(self) -> dict[str, metrics.Curve]:
+        ours = {"loss": "fixed_loss", "val_loss": "held_out_loss"}
+        return {name: self._log.curve(key) for name, key in ours.items()} | self._log.named()
 
     def epoch_begin(self, epoch: int) -> None:
         if self._is_resumed and epoch != self._epoch:
             raise TunebookError(f"{self._folder}: give fit initial_epoch={self._epoch} to go on")
         if self._is_resumed:
             opening.begin_at(self._model, None)
+        # Earlier callbacks have just repeated changes that the checkpoint holds already.
+        if restored := self._restored:
+            self._restored = None
+            variables.assign(self._model, restored)
+        self._save_changes(has_begun=True)
         self._is_resumed, self._epoch = False, epoch
         self._first, self._mean = self._step, 0.0
 
@@ -114,22 +128,21 @@ class Recorder:
         self._rate = variables.learning_rate(self._model.optimizer)
 
     def batch_end(self, batch: int, logs: Mapping[str, Any]) -> None:
-        """Keras gives the epoch's mean so far, so a batch's own loss is what moved it."""
+        """Logs a batch's own loss, worked out from the epoch's running mean that Keras gives."""
         before, done = self._step - self._first, batch + 1
         done = min(done, self._batches or done)  # the last of several steps in one execution
         mean = self._finite(logs)
         if self._is_mean is None:
             self._is_mean = variables.has_mean_loss(self._model, mean)
-        loss = (
-            (mean * done - self._mean * before) / max(done - before, 1) if self._is_mean else mean
-        )
+        loss = mean
+        if self._is_mean:
+            loss = (mean * done - self._mean * before) / max(done - before, 1)
         self._step, self._mean = self._first + done, mean
         if variables.is_legacy(self._model):  # which works a schedule out during the step
             self._rate = variables.learning_rate(self._model.optimizer)
         if self._lock:
             seconds = time.perf_counter() - self._began
-            line = {"loss": loss, "learning_rate": self._rate, "seconds": seconds}
-            self._append(line)
+            self._append({"loss": loss, "learning_rate": self._rate, "seconds": seconds})
 
     def epoch_end(self, logs: Mapping[str, Any]) -> None:
         self._saved = state = variables.read(self._model)
@@ -142,7 +155,7 @@ class Recorder:
             metrics.sync(self._folder)
             if "layers" not in (facts := self._record.facts):
                 self._record = replace(self._record, facts=facts | settings.of_layers(self._model))
-            self._plan(self._epochs - self._epoch - 1, self._step - self._first)
+            self._record_total_steps(self._epochs - self._epoch - 1, self._step - self._first)
             self._save(state)
             if keep := self._record.asked.keep_checkpoints:
                 checkpoints.prune(self._folder, keep, self._log.curve("score"))
@@ -150,24 +163,31 @@ class Recorder:
         if workers.can_agree(self._model) and workers.agree(is_asked):
             self._model.stop_training = self._is_stopped = True
 
-    def _save(self, state: State) -> None:
-        reached = {"epoch": str(self._epoch + 1)}
+    def _save(self, state: State, has_begun: bool = False) -> None:
+        self._checksums.add(_checksum(state))
+        reached = {"epoch": str(self._epoch + 1)} | ({"begun": "the next"} if has_begun else {})
         checkpoints.write(self._folder, self._step, self._record, state, reached)
 
-    def _save_changes(self) -> None:
-        """A later callback may have changed what was saved, as ReduceLROnPlateau does the rate."""
+    def _save_changes(self, has_begun: bool) -> None:
+        """Saves the last epoch again if other callbacks have changed the model since, as
+        ReduceLROnPlateau does the rate. Weights that were put back from an earlier epoch, as by
+        EarlyStopping, or averaged at the end, are not those to go on from."""
         saved, self._saved = self._saved, None
         if saved is None:
             return
         state = variables.read(self._model)
+        is_averaged = getattr(self._model.optimizer, "use_ema", False)
+        if not has_begun and (is_averaged or _checksum(state) in self._checksums):
+            state = replace(state, weights=saved.weights)
         pairs = (saved.weights, state.weights), (saved.optimizer, state.optimizer)
         is_same = all(np.array_equal(old.get(k, []), new[k]) for old, new in pairs for k in new)
         if self._lock and self._step > self._first and not is_same:
-            self._save(state)
+            self._save(state, has_begun)
 
     def train_end(self) -> None:
+        self._save_changes(has_begun=False)
         if self._lock and not self._is_stopped:
-            self._plan(0)
+            self._record_total_steps(0)
         self._close("stopped" if self._is_stopped else "finished")
 
     def _finite(self, logs: Mapping[str, Any]) -> float:
@@ -184,8 +204,8 @@ class Recorder:
         when = {"step": self._step, "epoch": self._epoch + 1}
         metrics.append(self._folder, when | line | {"time": time.time()})
 
-    def _plan(self, epochs_left: int, batches: int | None = None) -> None:
-        """Record the total of steps. Of some datasets, Keras learns the length by using it."""
+    def _record_total_steps(self, epochs_left: int, batches: int | None = None) -> None:
+        """Records the total of steps. Keras learns some datasets' length only by using them."""
         batches = batches or self._batches
         total = self._step + epochs_left * (batches or 0) if batches or not epochs_left else None
         record = self._record
@@ -193,11 +213,12 @@ class Recorder:
         records.write(self._folder, self._record)
 
     def _close(self, state: status.RunState | None, message: str = "") -> None:
-        """With no state, the folder is left as it was."""
+        """Releases the run and records its end. With no `state`, the folder is left as it was."""
         with self._guard:
             if self._is_closed:
                 return
             self._is_closed, lock, self._lock = True, self._lock, None
+            self._unwatch()
             opening.begin_at(self._model, None)
             if lock:
                 with lock:
@@ -205,3 +226,9 @@ class Recorder:
                         if state:
                             status.end(self._folder, state, message)
                     lock.give_up()
+
+
+def _checksum(state: State) -> int:
+    """It leaves out the state of dropout's generators, which no callback puts back."""
+    weights = (each for each in state.weights.values() if each.dtype.kind == "f")
+    return hash(tuple(zlib.crc32(each.tobytes()) for each in weights))

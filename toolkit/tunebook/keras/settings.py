@@ -13,7 +13,7 @@ def of_training(model: Any) -> dict[str, Any]:
 
 
 def of_layers(model: Any) -> dict[str, Any]:
-    """Of a built model. A vocabulary is not a variable, so only its checksum is kept."""
+    """Returns a built model's layer facts. A vocabulary is no variable, so it gets a checksum."""
     layers = list(model._flatten_layers(include_self=False))
     kinds = [
         (type(layer).__name__, getattr(getattr(layer, "activation", None), "__name__", ""))

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tunebook.core.errors import TunebookError, warn
-from tunebook.core.protocols import Arrays, State
+from tunebook.errors import TunebookError, warn
 from tunebook.keras import settings
-from tunebook.store.reader import RunReader
+from tunebook.runs.reader import RunReader
+from tunebook.training.task import Arrays, State
 
 
 def is_legacy(model: Any) -> bool:
@@ -24,7 +24,7 @@ def learning_rate(optimizer: Any) -> float:
 
 
 def number(value: Any) -> float:
-    """NumPy cannot read a variable that is mirrored among workers."""
+    """Returns a value as a float. NumPy cannot read a variable that is mirrored among workers."""
     return float(value.numpy() if hasattr(value, "numpy") else value)
 
 
@@ -33,27 +33,30 @@ def steps_taken(model: Any) -> float:
 
 
 def has_mean_loss(model: Any, loss: float) -> bool:
-    """Whether this is an epoch's running mean. A model's own `train_step` may give a batch's."""
+    """Returns whether `loss` is an epoch's running mean; a custom `train_step`'s may not be."""
     trackers = [metric for metric in model.metrics if metric.name == "loss"]
     return any(math.isclose(number(each.result()), loss, rel_tol=1e-5) for each in trackers)
 
 
 def read(model: Any) -> State:
-    """Under a distribution strategy, every worker must call this."""
-    return State(_arrays(_of_model(model)), _arrays(_of_optimizer(model)), {})
+    """Returns the model's and optimizer's state. Under a strategy, every worker must call this."""
+    return State(_arrays(_model_variables(model)), _arrays(_optimizer_variables(model)), {})
 
 
 def restore(model: Any, state: State, source: str) -> None:
-    """Changes nothing unless all of it fits."""
-    pairs, optimizer = _paired(_of_model(model), state.weights, source, "model"), model.optimizer
-    if optimizer and len(_of_optimizer(model)) < len(state.optimizer):
+    """Loads a state into the model and its optimizer. Changes nothing unless all of it fits."""
+    pairs, optimizer = (
+        _paired(_model_variables(model), state.weights, source, "model"),
+        model.optimizer,
+    )
+    if optimizer and len(_optimizer_variables(model)) < len(state.optimizer):
         with _scope(model):
             if hasattr(optimizer, "_create_all_weights"):  # tf-keras's older optimizers
                 optimizer._create_all_weights(model.trainable_variables)
             elif not getattr(optimizer, "built", getattr(optimizer, "_built", False)):
                 getattr(optimizer, "_optimizer", optimizer).build(model.trainable_variables)
     owner = "optimizer, or set of trainable layers"
-    pairs += _paired(_of_optimizer(model), state.optimizer, source, owner)
+    pairs += _paired(_optimizer_variables(model), state.optimizer, source, owner)
     taken, rate = steps_taken(model), getattr(optimizer, "learning_rate", None)
     chosen = number(rate) if hasattr(rate, "assign") else None
     _assign(model, pairs)
@@ -67,34 +70,43 @@ def restore(model: Any, state: State, source: str) -> None:
 
 
 def load_weights(model: Any, run: str | os.PathLike[str], step: int | None = None) -> None:
-    """Give a built model the weights of a run's checkpoint, by default the newest."""
+    """Gives a built model the weights of a run's checkpoint, by default the newest."""
     reader = RunReader(run)
-    if not reader._record().is_keras:
+    if reader.record.kind != "keras":
         raise TunebookError(f"{reader.folder}: is not a run of a Keras model")
     adapter = reader.adapter(step)
-    pairs = _paired(_of_model(model), adapter.weights, adapter.name, "model")
-    if reader._record().facts.get("vocabulary") != settings.of_layers(model).get("vocabulary"):
+    pairs = _paired(_model_variables(model), adapter.weights, adapter.name, "model")
+    if reader.record.facts.get("vocabulary") != settings.of_layers(model).get("vocabulary"):
         raise TunebookError(f"{reader.folder}: has another vocabulary; adapt to the same text")
     _assign(model, pairs)
     # These were traced with the old values.
     model.train_function = model.test_function = model.predict_function = None
 
 
-def _of_model(model: Any) -> list[Any]:
-    """In Keras 3, these include the state of dropout's generators. A vocabulary is left out."""
+def assign(model: Any, state: State) -> None:
+    """Puts back what `read` gave for this model."""
+    own = [*_model_variables(model), *_optimizer_variables(model)]
+    values = [*state.weights.values(), *state.optimizer.values()]
+    _assign(model, list(zip(own, values, strict=True)))
+
+
+def _model_variables(model: Any) -> list[Any]:
+    """Returns the model's variables: in Keras 3 dropout's generators too, but no vocabulary."""
     return [each for each in model.variables if hasattr(each, "assign")]
 
 
-def _of_optimizer(model: Any) -> list[Any]:
+def _optimizer_variables(model: Any) -> list[Any]:
     optimizer = model.optimizer
     own = getattr(optimizer, "variables", [])
     found = list(own() if callable(own) else own)
     rate = getattr(optimizer, "learning_rate", None)  # which a callback may have lowered
-    return found + [rate] * (hasattr(rate, "assign") and not any(rate is each for each in found))
+    if hasattr(rate, "assign") and not any(rate is each for each in found):
+        found.append(rate)
+    return found
 
 
 def _arrays(variables: Sequence[Any]) -> Arrays:
-    """Numbered, since Keras names the same layer differently each time that it is made."""
+    """Returns the values under numbered names, since Keras renames a layer each time it is made."""
     arrays = {}
     for at, variable in enumerate(variables):
         array = np.array(variable.numpy(), order="C")
@@ -116,8 +128,8 @@ def _paired(variables: list[Any], arrays: Arrays, source: str, owner: str) -> li
         if array.shape != tuple(variable.shape)
     ]
     if misfits or len(saved) != len(variables):
-        cause = [*misfits, f"it has {len(saved)} variables there and {len(variables)} here"][0]
-        raise TunebookError(f"{source}: is of another {owner}: {cause}")
+        counts = f"it has {len(saved)} variables there and {len(variables)} here"
+        raise TunebookError(f"{source}: is of another {owner}: {misfits[0] if misfits else counts}")
     return [(variable, array) for variable, (_, array) in zip(variables, saved, strict=True)]
 
 

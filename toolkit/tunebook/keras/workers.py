@@ -6,7 +6,7 @@ from typing import Any
 
 
 def ray_context() -> Any:
-    """None outside a Ray Train worker."""
+    """Returns Ray Train's context, or None outside a Ray Train worker."""
     with suppress(KeyError, RuntimeError):
         return sys.modules["ray.train"].get_context()
     return None
@@ -20,13 +20,13 @@ def leads(model: Any) -> bool:
 
 
 def can_agree(model: Any) -> bool:
-    """False for several workers that Ray did not start."""
+    """Returns whether `agree` works, which it does not for several workers outside Ray."""
     extended = getattr(getattr(model, "distribute_strategy", None), "extended", None)
     return bool(ray_context()) or getattr(extended, "_num_workers", 1) == 1
 
 
 def agree(value: Any) -> Any:
-    """The first worker's value. On Ray, every worker must ask."""
+    """Returns the first worker's value. On Ray, every worker must call this."""
     if (context := ray_context()) and context.get_world_size() > 1:
         from ray.train.collective import broadcast_from_rank_zero
 

@@ -4,109 +4,128 @@ Nothing here loads a model, and nothing in the folder changes until every check 
 """
 
 import os
-import warnings
 from contextlib import ExitStack, suppress
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
-from tunebook.core.config import PATHS, Config
-from tunebook.core.errors import TunebookError, listed, require, tell, warn
-from tunebook.core.schedule import close_leg
-from tunebook.data.examples import adopt, differences, keep_sides, relocate, survey
-from tunebook.launch.identity import (
-    medium,
-    refuse_other_batches,
-    refuse_other_data,
-    refuse_other_run,
-    refuse_stray,
-)
-from tunebook.launch.limits import refuse_long_texts
-from tunebook.launch.notices import unmade_changes, untrained_prompt
-from tunebook.store import atomic, checkpoints, history, lock, metrics, status
-from tunebook.store import record as records
-from tunebook.store.checkpoints import Checkpoint
-from tunebook.store.record import Example, Record
+from tunebook.errors import DamagedError, TunebookError, listed, require, warn
+from tunebook.launch.identity import refuse_other_kind, unapplied_settings
+from tunebook.runs import atomic, checkpoints, history, lock, metrics, status
+from tunebook.runs import record as records
+from tunebook.runs.checkpoints import Checkpoint
+from tunebook.runs.lock import Lock
+from tunebook.runs.record import Record
+from tunebook.training.config import TrainingConfig
+from tunebook.training.schedule import close_segment
+
+# The optimizers that a config may name and that MLX lacks, with the extra and module of each.
+_TORCH_ONLY = {
+    "adamw8bit": ("quantize", "bitsandbytes"),
+    "adafactor": ("torch", "transformers"),
+    "prodigy": ("torch", "prodigyopt"),
+}
+
+
+class Request(Protocol):
+    """What a job asks of a run folder: to train this config, on a model and data that it knows."""
+
+    @property
+    def config(self) -> TrainingConfig: ...
+
+    @property
+    def kind(self) -> str: ...
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        """The modules of the "torch" extra that training imports."""
+
+    def first_record(self) -> Record:
+        """Returns the record of a new run."""
+
+    def next_record(self, earlier: Any, checkpoint: Checkpoint | None) -> Record:
+        """Returns the record with which a run goes on, but for its config. It raises if the
+        settings, the model or the data are those of another run."""
+
+    def unapplied(self, earlier: Any) -> list[str]:
+        """Returns what it would change, besides settings, in a run that is not going to restart."""
+
+
+@dataclass
+class Start:
+    """Where training begins."""
+
+    record: Record
+    checkpoint: Checkpoint | None  # training takes it, so that its arrays can be freed
+
+
+class Claim(NamedTuple):
+    """A locked run that is ready to train."""
+
+    lock: Lock
+    start: Start
 
 
 def claim(
-    config: Config,
-    *,
-    checkpoint: Checkpoint | None = None,
-    accept_changed_data: bool = False,
-    attach: bool = False,
-    resuming: bool = False,
-) -> lock.Lock | None:
-    """The lock of a run that is ready to train from `checkpoint`, by default its newest.
+    request: Request, checkpoint: Checkpoint | None = None, *, attach: bool = False
+) -> Claim | None:
+    """Claims a run, to train it from `checkpoint`, by default its newest.
 
-    None if there is nothing to do: the run has all its steps, or with `attach`, it is training.
+    Returns None if there is nothing to do: the run has all its steps, or with `attach`, it is
+    training.
     """
-    _refuse_unsupported(config)
-    folder = config.out
-    refuse_foreign(folder)
-    if records.is_run(folder):
-        with suppress(records.DamagedError):
-            if records.read(folder).is_keras:
-                raise TunebookError(f"{folder}: holds a Keras run; choose another `out`")
-    examples, notes = survey(config, partial(medium, config), _first_format(folder, checkpoint))
+    config, folder = request.config, request.config.out
+    refuse_unusable(config)
     with ExitStack() as cleanup:
         try:
             held = cleanup.enter_context(lock.acquire(folder))
         except lock.BusyError:
             if not attach:
                 raise
-            _attach(config, examples)
+            _attach(request)
             return None
 
         point = checkpoint or checkpoints.newest(folder)
         source = checkpoints.home(point.path) if point else folder
-        earlier = _trained_record(source, point) if source else point and point.record
-        if source != folder and _trained_record(folder, None):
+        earlier = trained_record(source, point) if source else point and point.record
+        if source != folder and trained_record(folder, None):
             raise TunebookError(
                 f"{folder}: already holds a run; resume it, or choose another `out`"
             )
         step = point.step if point else 0
-        record = Record(config)
         if earlier:
-            refuse_other_run(earlier, config, resuming)
-            examples = keep_sides(earlier, config, examples)
-            if point:
-                refuse_stray(point, earlier)
-            refuse_other_batches(earlier, examples)
-            if not accept_changed_data:
-                refuse_other_data(earlier, point, config, examples)
-            record = _carry_on(earlier, config, step)
+            refuse_other_kind(earlier, request.kind)
+            record = _with_config(request.next_record(earlier, point), config, step)
+            if record.data_version != earlier.data_version or step < record.data_since:
+                record = replace(record, data_since=step)
             total = record.config.steps or 0
             if checkpoint and step > total:
                 raise TunebookError(f"{checkpoint.path}: is already past step {total}")
-            finished = status.last_word(folder)["state"] == "finished"
+            finished = status.last_written(folder)["state"] == "finished"
             if not checkpoint and (step > total or (step == total and finished)):
-                _say_unmade(earlier, config, examples, step, resuming)
+                _warn_of_no_steps(request, earlier, step)
                 return None
         else:
-            refuse_long_texts(config)
-        require("torch", "Training", "torch", "diffusers")
+            record = request.first_record()
+        require("torch", "Training", *request.needs)
         if config.workers > 1:
             require("ray", "Training with several workers", "ray", "pyarrow")
-        record = adopt(record, examples)
-        if not earlier and (notes := notes + untrained_prompt(record)):
-            tell(listed(f"{config.data}: is read as follows", notes, len(notes)))
 
         with suppress(FileNotFoundError):  # so that an old crash is not given as a new one's cause
             os.replace(folder / status.OUTPUT, folder / f"{status.OUTPUT}.1")
         if point and source != folder:
             _tidy(folder)
-            history.branch(point, record, folder)
+            history.go_on_in(point, record, folder)
         else:
             rewind(folder, earlier or record, step)
         records.write(folder, record)
         status.write(folder, "starting", "Loading the model", step)
         cleanup.pop_all()
-        return held
+        return Claim(held, Start(record, point))
 
 
 def rewind(folder: Path, record: Record, step: int) -> None:
-    """Set a folder that is locked at `step`."""
+    """Sets a locked folder at `step`."""
     _tidy(folder)
     if aside := history.rewind(folder, record, step):
         warn(f"{folder}: going back to step {step}; what came after it is kept in {aside}")
@@ -117,7 +136,10 @@ def _tidy(folder: Path) -> None:
     (folder / status.STOP).unlink(missing_ok=True)
 
 
-def _refuse_unsupported(config: Config) -> None:
+def refuse_unusable(config: TrainingConfig) -> None:
+    """Raises for what is wrong with any job. A request may call this before it reads its data."""
+    refuse_foreign(config.out)
+    _refuse_unusable_optimizer(config)
     if config.workers == 1:
         return
     if config.backend == "mlx":
@@ -127,8 +149,6 @@ def _refuse_unsupported(config: Config) -> None:
             f'several workers cannot share device "{config.device}"; set it to "auto", "cuda" or '
             '"cpu", and choose GPUs with CUDA_VISIBLE_DEVICES'
         )
-    if config.shard and config.quantize:
-        raise TunebookError("a quantised model cannot be sharded; choose shard or quantize")
     if (config.ray_address or "").startswith("ray://"):
         raise TunebookError(
             f"{config.ray_address}: Ray Client cannot see the run folder; run this on a node of "
@@ -144,53 +164,50 @@ def refuse_foreign(folder: Path) -> None:
         raise TunebookError(f"{folder}: holds files that are not a run; choose another `out`")
 
 
-def _trained_record(folder: Path, point: Checkpoint | None) -> Record | None:
-    """The record of a run that has trained. One that failed before step 1 has nothing to lose."""
+def trained_record(folder: Path, point: Checkpoint | None) -> Record | None:
+    """Returns the record of a run that has trained. One that failed before step 1 has nothing to
+    lose."""
     if not checkpoints.listing(folder) and not metrics.Log(folder).last_step():
         return None
     try:
         return records.read(folder)
-    except records.DamagedError:
+    except DamagedError:
         if point is None:
             raise
         return point.record
 
 
-def _first_format(folder: Path, checkpoint: Checkpoint | None) -> int:
-    try:
-        record = checkpoint.record if checkpoint else _trained_record(folder, None)
-    except records.DamagedError:
-        with warnings.catch_warnings(action="ignore"):  # it is read again, under the lock
-            record = spare.record if (spare := checkpoints.newest(folder)) else None
-    return record.first_format if record else records.FORMAT
-
-
-def _attach(config: Config, examples: list[Example]) -> None:
-    live = records.read(config.out)
-    refuse_other_run(live, config)
-    refuse_other_data(live, None, config, keep_sides(live, config, examples))
-    if changes := unmade_changes(live, config, {}):
+def _attach(request: Request) -> None:
+    folder = request.config.out
+    live = records.read(folder)
+    refuse_other_kind(live, request.kind)
+    request.next_record(live, None)
+    if changes := unapplied_settings(live, request.config) + request.unapplied(live):
         total = f" to step {live.config.steps}" if live.config.steps else ""
-        warn(
-            listed(f"{config.out}: is training{total}; stop it first to make a change to", changes)
-        )
+        warn(listed(f"{folder}: is training{total}; stop it first to make a change to", changes))
 
 
-def _say_unmade(
-    record: Record, config: Config, examples: list[Example], step: int, resuming: bool
-) -> None:
-    """A config may name files that have moved, but a path given to `resume` is a change."""
-    old = relocate(record)
-    changes = unmade_changes(record, config, {k: getattr(old, k) for k in PATHS if resuming})
-    changes += ["the changed data"] * bool(differences(record, examples))
-    if changes:
-        heading = f"{config.out}: is at step {step}, with no steps left, so these were not applied:"
+def _warn_of_no_steps(request: Request, record: Record, step: int) -> None:
+    if changes := unapplied_settings(record, request.config) + request.unapplied(record):
+        folder = request.config.out
+        heading = f"{folder}: is at step {step}, with no steps left, so these were not applied:"
         cure = f"Resume with more than {step} steps, or use a new `out`"
         warn(f"{listed(heading, changes)}\n{cure}")
 
 
-def _carry_on(record: Record, config: Config, step: int) -> Record:
+def _with_config(record: Record, config: TrainingConfig, step: int) -> Record:
+    """Returns the record under the new config. Another total of steps begins a new segment."""
     total = record.config.steps
     if config.steps is None or config.steps == total or total is None:
         return replace(record, asked=config.model_copy(update={"steps": config.steps or total}))
-    return replace(record, asked=config, legs=close_leg(record.legs, step, total))
+    shared = record.forks[-1].step if record.forks else 0  # a replay keeps its parent's rates
+    segments = close_segment(record.schedule_segments, max(step, shared), total)
+    return replace(record, asked=config, schedule_segments=segments)
+
+
+def _refuse_unusable_optimizer(config: TrainingConfig) -> None:
+    if config.optimizer in _TORCH_ONLY:
+        name, (extra, module) = f'optimizer "{config.optimizer}"', _TORCH_ONLY[config.optimizer]
+        if config.backend == "mlx":
+            raise TunebookError(f'{name} needs backend "torch"')
+        require(extra, name, module)

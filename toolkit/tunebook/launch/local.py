@@ -2,208 +2,234 @@
 
 import math
 import time
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from tunebook import jobs
 from tunebook.backends.memory import OutOfMemoryError, empty_caches
-from tunebook.core import loop
-from tunebook.core.config import revise
-from tunebook.core.errors import TunebookError, warn
-from tunebook.core.protocols import Data, Journal, State, Stepper
-from tunebook.core.settings import Settings
-from tunebook.core.team import ALONE, Team
+from tunebook.errors import TunebookError, explain_failure, warn
 from tunebook.launch import signals
-from tunebook.launch.download import model_of, refuse_in_vain
-from tunebook.launch.job import Job, assemble
-from tunebook.launch.progress import progress_bar
-from tunebook.launch.shares import SharedData, SharedJournal, SharedLearner
-from tunebook.store import cache, checkpoints, status
-from tunebook.store import record as records
-from tunebook.store.checkpoints import Checkpoint
-from tunebook.store.lock import Lock
-from tunebook.store.record import Record
-from tunebook.store.writer import Writer
-
-if TYPE_CHECKING:  # it imports torch
-    from tunebook.launch.midi_job import MidiJob
-
-
-def train(
-    lock: Lock, *, progress: bool, by: Callable[[Path], tuple[int, list[int]]] | None = None
-) -> None:
-    """Train until finished or stopped, record how it ended, and release the lock. `by` takes the
-    place of `work`.
-
-    After a signal, this saves and then ends as the signal asked, so a script does not run on.
-    """
-    folder = lock.folder
-    with lock:
-        try:
-            step, received = by(folder) if by else work(folder, progress)
-        except KeyboardInterrupt:
-            status.write(folder, "stopped")
-            raise
-        except Exception as error:
-            known = isinstance(error, TunebookError)
-            status.fail(folder, str(error) if known else traceback.format_exc())
-            raise
-        finally:
-            with suppress(OSError):
-                (folder / status.STOP).unlink()
-            empty_caches()
-    signals.obey(received, folder, step)
+from tunebook.launch.batch_shards import sharded
+from tunebook.launch.claim import Claim, Start
+from tunebook.launch.phases import PhasedLearner, unlike_the_log
+from tunebook.launch.progress import progress_bar, tracked
+from tunebook.runs import cache, metrics, status
+from tunebook.runs import record as records
+from tunebook.runs.checkpoints import Checkpoint
+from tunebook.runs.lock import Lock
+from tunebook.runs.record import Record
+from tunebook.runs.writer import RunWriter
+from tunebook.training import loop
+from tunebook.training.config import TrainingConfig, revise
+from tunebook.training.task import Data, DivergedError, State, Stepper, Task, Writer
+from tunebook.training.workers import ALONE, Workers
 
 
-def work(
-    folder: Path,
-    progress: bool,
-    team: Team = ALONE,
-    device: str | None = None,
-    notes: Sequence[str] = (),
-) -> tuple[int, list[int]]:
-    """One worker's whole part. Returns the step reached, and the signals received."""
-    say: Callable[..., None] = partial(status.write, folder) if team.leads else lambda *_: None
-    job, state, start, before = _assemble(folder, team, device, partial(say, "starting"))
-    record, settings = job.record, job.settings
-    if team.leads:
-        records.write(folder, record)
-    for message in job.warnings:
-        warn(message)
+@dataclass(frozen=True)
+class Context:
+    """What a job is given to make its Task."""
 
-    def doing(work: str) -> None:
-        say("starting", "\n".join([work, *job.warnings]), start)
+    folder: Path | None  # None where only the cache is filled
+    record: Any  # of the job's own class
+    checkpoint: Checkpoint | None = None
+    workers: Workers = ALONE
+    say: Callable[[str], None] = lambda message: None  # tells the user what it is doing
+    is_looking: bool = False  # at a step of its past, which must not change the run
 
-    doing("Preparing the data")
-    cache.sweep()
-    try:
-        with _advising(job, while_loading=True):
-            late = job.prepare(state, partial(_track, folder, doing, progress), team)
-    except _Stopped:
-        say("stopped")
-        return start, []
-    doing("Loading the model")
-    with _advising(job, while_loading=True):
-        learner = job.learner(state, start)
-    del state
-    environment = learner.environment()
-    late += filter(None, [*notes, _drift(before, environment)])
-    if not settings.deterministic and "deterministic" not in environment:
-        late.append("deterministic = False has no effect: it chooses among CUDA's kernels")
-    for message in late:
-        warn(message)
-    note = "\n".join(job.warnings + late)
-    writer = Writer(folder, record, environment)
-    parts: tuple[Data, Stepper, Journal] = job.data, learner, writer
-    if team.size > 1:
-        journal = SharedJournal(writer if team.leads else None, team, settings)
-        parts = SharedData(job.data, team, settings), SharedLearner(learner, team), journal
 
-    with signals.deferred() as received, _advising(job, while_loading=False):
-        team.gather(None)
-        say("running", note, start)
+# Returns the record with the job's defaults, the task, and the state that it goes on from.
+MakeTask = Callable[[Context], tuple[Record, Task, State]]
 
-        def should_stop() -> bool:
-            return team.agree(bool(received) or (folder / status.STOP).exists())
 
-        sample = partial(job.sample, learner)
-        steps = loop.train(
-            settings, *parts, start=start, legs=record.legs, sample=sample, should_stop=should_stop
-        )
-        step = next(steps)  # the bar's clock starts after step 0's samples
-        with progress_bar(step, settings.steps, folder.name, progress) as show:
-            for step in steps:
-                show(step, writer.latest)
-        if team.leads:
-            writer.prune()  # in case a kill came between the last save and its pruning
-        say("finished" if step == settings.steps else "stopped", note)
-    team.gather(None)
-    return step, received
+def train(claim: Claim, make_task: MakeTask | None = None, *, progress: bool) -> None:
+    """Trains until finished or stopped, records how it ended, and releases the lock. `make_task`
+    is by default that of the run's job."""
+    with ending(claim.lock):
+        step, received = work(claim.start, make_task, progress)
+    # The run is saved by now. Ending as a signal asked keeps a script from going on.
+    signals.obey(received, claim.lock.folder, step)
 
 
 @contextmanager
-def _advising(job: "Job | MidiJob", while_loading: bool) -> Iterator[None]:
-    """Adds the next thing to try to running out of memory."""
-    try:
-        yield
-    except OutOfMemoryError as error:
-        from tunebook.launch.savings import next_to_try
+def ending(lock: Lock) -> Iterator[None]:
+    """Records an error or an interrupt as the run's end, and then releases the lock."""
+    with lock:
+        try:
+            yield
+        except KeyboardInterrupt:
+            status.write(lock.folder, "stopped")
+            raise
+        except Exception as error:
+            status.fail(lock.folder, explain_failure(error))
+            raise
+        finally:
+            with suppress(OSError):
+                (lock.folder / status.STOP).unlink()
+            empty_caches()
 
-        when = "as the model loaded" if while_loading else "in training"
-        raise TunebookError(f"{error} {when}; {next_to_try(job, while_loading)}") from error
 
+def work(
+    begin: Start,
+    make_task: MakeTask | None,
+    progress: bool,
+    workers: Workers = ALONE,
+    device: str | None = None,
+    notes: Sequence[str] = (),
+) -> tuple[int, list[int]]:
+    """Does one worker's whole part. Returns the step reached, and the signals received."""
+    folder = begin.record.asked.out
+    point, begin.checkpoint = begin.checkpoint, None
+    start, before = (point.step, point.environment) if point else (0, {})
+    report = _Reporter(folder, start, workers.is_first, progress)
 
-def _assemble(
-    folder: Path, team: Team, device: str | None, say: Callable[[str], None]
-) -> "tuple[Job | MidiJob, State, int, dict[str, str]]":
-    """The job and its state, with the step and the environment that it was saved in."""
-    record = team.agree(records.read(folder))
-    asked = record.asked
-    checkpoint = checkpoints.newest(folder) if team.leads else None
-    if (path := team.agree(checkpoint and checkpoint.path)) and not checkpoint:
-        checkpoint = checkpoints.read(path)
-    here = replace(record, asked=revise(asked, {"device": device})) if device else record
-    here = _with_its_precision(here, checkpoint) if checkpoint else here
-    refuse_in_vain(here, checkpoint)
-    pretrained = model_of(here, say)
-    if len(set(team.gather(pretrained.fingerprint))) > 1:
-        raise TunebookError(f"{asked.model}: has other weights on some nodes than on others")
-    job, state = assemble(folder, here, pretrained, checkpoint)
-    if asked.memory_budget:  # devices may differ, and workers must cut a batch alike
-        fit = min(team.gather(job.record.fit), key=_appetite)
-        job = replace(
-            job,
-            record=(fitted := replace(job.record, fit=fit)),
-            settings=Settings.of(fitted.config),
+    make_task = make_task or jobs.module(begin.record.kind, "job").make_task
+    here = on_this_device(begin.record, point, device)
+    record, task, state = make_task(Context(folder, here, point, workers, report.starting))
+    record, config = replace(record, asked=begin.record.asked), task.config
+    if workers.is_first:
+        records.write(folder, record)
+    report.warn(task.warnings)
+
+    report.starting("Preparing the data")
+    cache.sweep()
+    with _advising(task, while_loading=True):
+        try:
+            report.warn(task.prepare(report.track))
+        except _Stopped:
+            report.state("stopped")
+            return start, []
+        report.starting("Loading the model")
+        stepper = PhasedLearner(record, task, state, start)
+    del state, point
+    learner = stepper.learner
+    environment = learner.environment()
+    report.warn([*notes, *_environment_warnings(config, before, environment)])
+
+    writer = RunWriter(folder, record, task, environment)
+    parts: tuple[Data, Stepper, Writer] = task.data, stepper, writer
+    if workers.size > 1:
+        parts = sharded(*parts, workers, config)
+    with signals.deferred() as received, _advising(task, while_loading=False), _explaining(record):
+        workers.gather(None)
+        report.state("running")
+        steps = loop.train(
+            config,
+            *parts,
+            start=start,
+            rate=record.rate,
+            must_save=[phase.last_step for phase in record.phases],
+            sample=task.sample and partial(task.sample, learner),
+            should_stop=lambda: workers.agree(bool(received) or (folder / status.STOP).exists()),
         )
-    job = replace(job, record=replace(job.record, asked=asked))
-    return (
-        (job, state, checkpoint.step, checkpoint.environment) if checkpoint else (job, state, 0, {})
-    )
+        step = next(steps)  # the bar's clock starts after step 0's samples
+        with progress_bar(step, config.steps, folder.name, progress) as show:
+            for step in steps:
+                show(step, writer.latest)
+                if workers.is_first:
+                    task.warnings.extend(_replay_warnings(record, step))
+                if report.warn(task.warnings):
+                    report.state("running")
+        if workers.is_first:
+            writer.prune()  # in case a kill came between the last save and its pruning
+        report.state("finished" if step == config.steps else "stopped")
+    workers.gather(None)
+    return step, received
 
 
-def _with_its_precision(record: Record, checkpoint: Checkpoint) -> Record:
-    """On the device that made a checkpoint, "auto" goes on meaning what it meant there. Runs of
-    format 6 and earlier took float32 on a GPU that has no bfloat16."""
-    from tunebook.backends.torch.device import choose_device, describe
-
-    asked, then = record.asked, checkpoint.environment
-    is_left_open = asked.precision == checkpoint.record.asked.precision == "auto"
-    is_same = asked.backend != "mlx" and then.get("device") == describe(choose_device(asked.device))
-    if is_left_open and is_same and "precision" in then:
-        return replace(record, asked=revise(asked, {"precision": then["precision"]}))
-    return record
-
-
-def _appetite(fit: dict[str, Any]) -> tuple[int, int]:
-    return fit["chosen"]["micro_batch_size"], -fit["chosen"]["checkpointed_blocks"]
+def _replay_warnings(record: Record, step: int) -> Iterator[str]:
+    check = record.forks[-1].check if record.forks else None
+    line = check and check[0] == step and metrics.Log(record.asked.out).line(step)
+    if check and line and (gap := unlike_the_log(line["example_loss"], check[1])):
+        yield f"This branch did not repeat its parent: the losses of step {step:,} {gap}."
 
 
 class _Stopped(Exception):
     """Stop was pressed before the first step. What was encoded so far is kept."""
 
 
-def _track(
-    folder: Path, doing: Callable[[str], None], shown: bool, items: Sequence[Any], label: str
-) -> Iterator[Any]:
-    said = -math.inf
-    with progress_bar(0, len(items), label, shown and bool(items), unit="item") as show:
-        for done, item in enumerate(items):
-            if (folder / status.STOP).exists():
+@dataclass
+class _Reporter:
+    """Tells the user what a run is doing, here and through its status, with its warnings."""
+
+    folder: Path
+    first_step: int
+    writes: bool
+    shows_progress: bool
+    warnings: list[str] = field(default_factory=list)
+
+    def state(self, state: status.RunState, *lines: str) -> None:
+        if self.writes:
+            status.write(self.folder, state, "\n".join([*lines, *self.warnings]), self.first_step)
+
+    def starting(self, activity: str) -> None:
+        self.state("starting", activity)
+
+    def warn(self, messages: Sequence[str]) -> bool:
+        """Gives each warning once. Returns whether any was new."""
+        new = [each for each in dict.fromkeys(messages) if each not in self.warnings]
+        self.warnings += new
+        for message in new:
+            warn(message)
+        return bool(new)
+
+    def track(self, items: Sequence[Any], label: str) -> Iterator[Any]:
+        said = -math.inf
+        for done, item in enumerate(tracked(items, label, self.shows_progress)):
+            if (self.folder / status.STOP).exists():
                 raise _Stopped
             if time.monotonic() - said > 1:
-                doing(f"{label}: {done:,} of {len(items):,}")
+                self.starting(f"{label}: {done:,} of {len(items):,}")
                 said = time.monotonic()
             yield item
-            show(done + 1, "")
 
 
-def _drift(then: dict[str, str], now: dict[str, str]) -> str:
+@contextmanager
+def _advising(task: Task, while_loading: bool) -> Iterator[None]:
+    """Adds the next thing to try to running out of memory."""
+    try:
+        yield
+    except OutOfMemoryError as error:
+        when = "as the model loaded" if while_loading else "in training"
+        raise TunebookError(f"{error} {when}; {task.memory_advice(while_loading)}") from error
+
+
+@contextmanager
+def _explaining(record: Record) -> Iterator[None]:
+    try:
+        yield
+    except DivergedError as error:
+        if not record.without:
+            raise
+        raise DivergedError(
+            f"{error}. An example in `without` is still computed, so if its own numbers are not "
+            "finite, mend it or take it out of the data"
+        ) from error
+
+
+def on_this_device(record: Record, checkpoint: Checkpoint | None, device: str | None) -> Record:
+    """Returns the record with a worker's own device. On the device that made a checkpoint,
+    precision "auto" goes on meaning what it meant there, whatever a later release would choose."""
+    asked = revise(record.asked, {"device": device}) if device else record.asked
+    if checkpoint and asked.precision == checkpoint.record.asked.precision == "auto":
+        then = checkpoint.environment
+        if "mlx" not in (asked.backend, then.get("backend")) and "precision" in then:
+            from tunebook.backends.torch.device import choose_device, describe
+
+            if then.get("device") == describe(choose_device(asked.device)):
+                asked = revise(asked, {"precision": then["precision"]})
+    return replace(record, asked=asked)
+
+
+def _environment_warnings(
+    config: TrainingConfig, then: dict[str, str], now: dict[str, str]
+) -> Iterator[str]:
     changed = [f"{k} was {then[k]} and is {now[k]}" for k in now if then.get(k, now[k]) != now[k]]
-    if not changed:
-        return ""
-    return f"Since the checkpoint, {'; '.join(changed)}. The run goes on, but rounding will differ."
+    if changed:
+        changes = "; ".join(changed)
+        yield f"Since the checkpoint, {changes}. The run goes on, but rounding will differ."
+    if not config.deterministic and "deterministic" not in now:
+        yield "deterministic = False has no effect: it chooses among CUDA's kernels"

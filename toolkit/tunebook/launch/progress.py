@@ -1,13 +1,14 @@
 """A progress bar that can never cost a step."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 from tqdm.auto import tqdm
 
-from tunebook.core.errors import in_a_notebook, printable
-from tunebook.store.status import Status
+from tunebook.errors import in_a_notebook, printable
+from tunebook.runs.status import Status
 
 
 class _Bar(tqdm):  # type: ignore[misc]
@@ -22,7 +23,7 @@ class _Bar(tqdm):  # type: ignore[misc]
 def progress_bar(
     first: int, steps: int | None, name: str, shown: bool, unit: str = "step"
 ) -> Iterator[Callable[[int, str], None]]:
-    """A function that shows a step and a note, or without `steps`, the note alone.
+    """Yields a function that shows a step and a note, or without `steps`, the note alone.
 
     Failures to print are ignored: Ctrl-C on `tunebook train | tee` closes the pipe, and the step
     must still be saved.
@@ -68,3 +69,11 @@ def run_progress(name: str, shown: bool) -> Iterator[Callable[[Status], None]]:
 
     with ExitStack() as cleanup:
         yield show
+
+
+def tracked(items: Sequence[Any], label: str, shown: bool) -> Iterator[Any]:
+    """Yields the items under a progress bar."""
+    with progress_bar(0, len(items), label, shown and bool(items), unit="item") as show:
+        for done, item in enumerate(items, 1):
+            yield item
+            show(done, "")

@@ -4,29 +4,28 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from tunebook.core.config import Config
-from tunebook.core.errors import TunebookError
+from tunebook.errors import TunebookError
 from tunebook.launch.background import detach, spawn
-from tunebook.launch.claim import claim
-from tunebook.store import lock, status
-from tunebook.store.lock import Lock
+from tunebook.launch.claim import Request, claim
+from tunebook.runs import lock, status
+from tunebook.runs.lock import Lock
 
 _POLL_SECONDS = 0.2
 
 
-def enqueue(configs: Sequence[Config]) -> None:
-    """Check and claim every run before any starts; all lie in one folder. Those that are finished,
-    training or waiting already are left alone."""
+def enqueue(requests: Iterable[Request]) -> None:
+    """Checks and claims every run before any starts; all lie in one folder. Those that are
+    finished, training or waiting already are left alone."""
     held: list[Lock] = []
     with ExitStack() as undo:
-        for config in configs:
-            is_new = not config.out.exists()
-            if own := claim(config, attach=True):
-                held.append(undo.enter_context(own))
+        for request in requests:
+            is_new = not request.config.out.exists()
+            if claimed := claim(request, attach=True):
+                held.append(own := undo.enter_context(claimed.lock))
                 if is_new:
                     undo.callback(shutil.rmtree, own.folder)
                 undo.callback(status.write, own.folder, "stopped")
@@ -59,11 +58,11 @@ def main() -> None:
 
 
 def _is_training(folder: Path) -> bool:
-    return lock.is_held(folder) and status.last_word(folder)["message"] != status.QUEUED
+    return lock.is_held(folder) and status.last_written(folder)["message"] != status.QUEUED
 
 
 def _cancel(own: Lock) -> bool:
-    """Let go of a run that was stopped or deleted, and return whether it was."""
+    """Lets go of a run that was stopped or deleted, and returns whether it was."""
     if own.folder.exists() and not (own.folder / status.STOP).exists():
         return False
     with own, suppress(TunebookError, OSError):

@@ -10,7 +10,7 @@ from types import FrameType
 
 @contextmanager
 def deferred() -> Iterator[list[int]]:
-    """A list that collects stop signals, for the loop to act on between steps.
+    """Yields a list that collects stop signals, for the loop to act on between steps.
 
     A second Ctrl-C interrupts at once. That is safe too; it only loses the unsaved steps.
     """
@@ -36,7 +36,7 @@ def deferred() -> Iterator[list[int]]:
 
 
 def obey(received: list[int], folder: Path, step: int) -> None:
-    """Once all is saved, end as the signals asked, if there were any."""
+    """Once all is saved, ends as the signals asked, if there were any."""
     if signal.SIGINT in received:
         raise KeyboardInterrupt(f"{folder}: saved and stopped at step {step}; resume to go on")
     if received:

@@ -3,24 +3,6 @@
 docs/midi.md describes every name.
 """
 
-from tunebook.midi.augmenters import Transposer, TrivialAugmenter, VelocityAugmenter
-from tunebook.midi.composer import Composer
-from tunebook.midi.datasets import Dataset, FolderDataset, RawExample
-from tunebook.midi.embedder import Embedder
-from tunebook.midi.generator import DataGenerator
-from tunebook.midi.scores import Midi, Vocab, wavtool2midi
+import lazy_loader
 
-__all__ = [
-    "Composer",
-    "DataGenerator",
-    "Dataset",
-    "Embedder",
-    "FolderDataset",
-    "Midi",
-    "RawExample",
-    "Transposer",
-    "TrivialAugmenter",
-    "VelocityAugmenter",
-    "Vocab",
-    "wavtool2midi",
-]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 
 from numpy.random import RandomState
 
-from tunebook.core.errors import TunebookError
+from tunebook.errors import TunebookError
+from tunebook.midi import phrases
 from tunebook.midi.datasets import RawExample
+from tunebook.midi.facts import recaption
 from tunebook.midi.scores import Midi
-from tunebook.music import phrases
-from tunebook.music.facts import retold
 
 
 @dataclass(frozen=True)
@@ -57,10 +57,10 @@ class VelocityAugmenter:
 
 
 def _varied(example: RawExample, semitones: int, louder: int) -> RawExample:
-    """Captions that were written from facts are written again. A user's own stay as they are."""
+    """Returns the varied example. Generated captions are rewritten, and a user's own are kept."""
     scores = [Midi.read(each) for each in (example.example, *example.accomps)]
     own, *others = (phrases.varied(score, semitones, louder) for score in scores)
     descs = example.descs
     if semitones and not isinstance(descs, str):
-        descs = [retold(text, own) for text in descs]
+        descs = [recaption(text, own) for text in descs]
     return replace(example, descs=descs, example=own, accomps=others)

@@ -7,22 +7,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tunebook.core.config import revise
-from tunebook.core.errors import TunebookError, require, warn
-from tunebook.launch.download import model_of
+from tunebook.errors import TunebookError, require, warn
+from tunebook.media.record import FolderRecord
+from tunebook.midi import phrases
+from tunebook.midi.examples import FRAME, TEMPERATURE, Recipe
+from tunebook.midi.model_files import encoder_of
+from tunebook.midi.score import Score, notes_of
 from tunebook.midi.scores import Midi
-from tunebook.music import phrases
-from tunebook.music.lessons import FRAME, TEMPERATURE, Recipe
-from tunebook.music.score import Score, notes_of
-from tunebook.music.vocab import Tokens, in_words
-from tunebook.store import checkpoints
-from tunebook.store.checkpoints import Checkpoint
-from tunebook.store.reader import as_run
+from tunebook.midi.vocab import Tokens, in_words
+from tunebook.runs import checkpoints
+from tunebook.runs.checkpoints import Checkpoint
+from tunebook.runs.reader import as_run
+from tunebook.training.config import revise
 
 
 class Composer:
-    """From a run's `step`, by default its best, or from a checkpoint file. It needs the run's T5,
-    which `model` may say the place of, and none of its songs."""
+    """A text-to-MIDI model, loaded from a run's `step` (by default its best) or a checkpoint file.
+    It needs the run's T5, whose location `model` can give, but none of its songs."""
 
     def __init__(
         self,
@@ -33,13 +34,13 @@ class Composer:
     ) -> None:
         checkpoint = _checkpoint(source, step)
         record = checkpoint.record
-        if not record.is_midi:
+        if not isinstance(record, FolderRecord) or record.kind != "midi":
             raise TunebookError(f"{os.fspath(source)}: is not a text-to-MIDI run")
         require("torch", "Composing", "torch", "transformers")
-        from tunebook.models import composing, t5
+        from tunebook.midi import composing, t5
 
         asked = revise(record.asked, {"model": model} if model else {})
-        found = model_of(replace(record, asked=asked))
+        found = encoder_of(replace(record, asked=asked))
         self._encoder, self._tokenizer = t5.load(found.folder), t5.tokenizer(found.folder)
         self._recipe, self._name = Recipe.of(record.config), checkpoint.adapter.name
         self._decoder = composing.decoder(self._recipe, checkpoint.state.weights)
@@ -51,8 +52,8 @@ class Composer:
     def __call__(
         self, prompt: str, *, seed: int = 0, temperature: float = TEMPERATURE, accompany: Any = None
     ) -> Midi:
-        """One phrase. With `accompany`, it is at that music's tempo, and the result holds both."""
-        from tunebook.models import composing, t5
+        """Returns one phrase. With `accompany`, it takes that music's tempo and includes it."""
+        from tunebook.midi import composing, t5
 
         if not isinstance(prompt, str):
             raise TunebookError(f"the prompt should be text, not {prompt!r:.60}")
@@ -90,8 +91,4 @@ def _checkpoint(source: str | os.PathLike[str], step: int | None) -> Checkpoint:
             raise TunebookError(f"{path}: is of step {checkpoint.step}; give the run for another")
         return checkpoint
     run = as_run(source)
-    saved = run.checkpoints()
-    chosen = (run.best_step() or max(saved, default=None)) if step is None else step
-    if chosen is None or chosen not in saved:
-        raise run._lacks("checkpoint", step, list(saved))
-    return checkpoints.read(saved[chosen])
+    return run.checkpoint(run.best_step() if step is None else step)

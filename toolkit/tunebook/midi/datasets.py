@@ -8,24 +8,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tunebook.core.config import Config, revise
-from tunebook.core.errors import TunebookError
-from tunebook.core.streams import Purpose, stream
-from tunebook.data import songs
-from tunebook.data.examples import survey_as
-from tunebook.data.folders import finder
+from tunebook.config import Config
+from tunebook.errors import TunebookError
+from tunebook.media.data_file import DataFile
+from tunebook.media.examples import survey
+from tunebook.media.folders import finder
+from tunebook.midi import songs
+from tunebook.midi.examples import Song
 from tunebook.midi.scores import Midi
-from tunebook.music.lessons import Song
-from tunebook.store.record import Example
-from tunebook.store.songs import song_of
+from tunebook.midi.songs import SONGS
+from tunebook.midi.stored import song_of
+from tunebook.training.config import revise
+from tunebook.training.streams import Purpose, stream
 
 ORDERS = ("random", "id")
-_MIXED = 16  # songs in memory at a time, whose phrases are shuffled together
+_SHUFFLE_BUFFER = 16  # songs in memory at a time, whose phrases are shuffled together
 
 
 @dataclass(frozen=True)
 class RawExample:
-    """Each use takes one of its descriptions, and one of its accompaniments if it has any."""
+    """A piece of music. Each use picks one of its descriptions and one of any accompaniments."""
 
     id: Any
     descs: Sequence[str]
@@ -34,20 +36,20 @@ class RawExample:
 
 
 class Dataset(ABC):
-    """Split 0 is for training, and split 1 is held out."""
+    """A source of examples. Split 0 is for training, and split 1 is held out."""
 
     @abstractmethod
     def num_examples(self) -> Mapping[int, int]:
-        """By split, over all ranks."""
+        """Returns the number of examples in each split, over all ranks."""
 
     @abstractmethod
     def stream_examples_impl(
         self, split: int, ranksize: tuple[int, int], order: str
     ) -> Iterable[RawExample]:
-        """One rank's share of a split. `ranksize` is (rank, world size)."""
+        """Yields one rank's share of a split. `ranksize` is (rank, world size)."""
 
     def shuffle(self) -> None:  # noqa: B027 (a dataset may have only one order)
-        """Take another order for "random"."""
+        """Moves on to another "random" order."""
 
     def stream_examples(
         self, split: int = 0, ranksize: tuple[int, int] = (0, 1), order: str = "random"
@@ -62,7 +64,7 @@ class Dataset(ABC):
 
 
 class _Listed(NamedTuple):
-    example: Example
+    example: DataFile
     first_id: int
     phrases: int
 
@@ -87,13 +89,12 @@ class FolderDataset(Dataset):
         self._splits: dict[int, list[_Listed]] = {0: [], 1: []}
         self.losses = Counter[str]()  # what the songs have and their phrases do not
         count = 0
-        for example in survey_as(self._config, "midi").examples:
+        for example in survey(self._config, [SONGS]).examples:
             song = self._read(example)
             self._splits[example.held_out].append(_Listed(example, count, len(song.phrases)))
             count += len(song.phrases)
-            self.losses += Counter(
-                {**song.score.unread, "tempo changes": len(song.score.tempos) - 1}
-            )
+            lost = {**song.score.unread, "tempo changes": len(song.score.tempos) - 1}
+            self.losses += Counter(lost)
 
     def __repr__(self) -> str:
         counts = self.num_examples()
@@ -112,15 +113,15 @@ class FolderDataset(Dataset):
     def stream_examples_impl(
         self, split: int, ranksize: tuple[int, int], order: str
     ) -> Iterator[RawExample]:
-        """Ranks take turns at phrases, so their shares differ by at most one."""
+        """Yields one rank's phrases. Ranks take turns, so their shares differ by at most one."""
         random, listed = stream(self._config.seed, Purpose.ORDER, self._epoch), self._splits[split]
 
         def ordered(items: list[Any]) -> list[Any]:
             return [items[at] for at in random.permutation(len(items))] if order != "id" else items
 
         (rank, world_size), listed, passed = ranksize, ordered(listed), 0
-        for start in range(0, len(listed), _MIXED):
-            group = listed[start : start + _MIXED]
+        for start in range(0, len(listed), _SHUFFLE_BUFFER):
+            group = listed[start : start + _SHUFFLE_BUFFER]
             places = ordered([(each, number) for each in group for number in range(each.phrases)])
             own = places[(rank - passed) % world_size :: world_size]
             passed += len(places)
@@ -131,5 +132,5 @@ class FolderDataset(Dataset):
                 others = [Midi.read(song.backing(other)) for other in song.backings(number)]
                 yield RawExample(each.first_id + number, song.captions(phrase), phrase, others)
 
-    def _read(self, example: Example) -> Song:
+    def _read(self, example: DataFile) -> Song:
         return song_of(songs.read_again(self._find(example.path), example), example, self._config)

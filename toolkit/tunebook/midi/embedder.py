@@ -6,17 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from tunebook import models
-from tunebook.adapters.adapter import MIDI
-from tunebook.core.errors import TunebookError, require
-from tunebook.music.packing import padded
+from tunebook.errors import require
+from tunebook.midi import model_files
+from tunebook.midi.packing import padded
 
 _END, _FIRST_BYTE = 1, 3  # as in ByT5, where 0 is padding
 
 
 class Embedder:
-    """Without pretrained weights, it downloads nothing: it is a small random T5 with a token for
-    each byte."""
+    """A frozen T5 encoder and its tokenizer. Without pretrained weights, it downloads nothing and
+    is a small random T5 with a token for each byte."""
 
     def __init__(
         self,
@@ -26,14 +25,12 @@ class Embedder:
         device: Any = "cpu",
     ) -> None:
         require("torch", "An Embedder", "torch", "transformers")
-        from tunebook.models import t5
+        from tunebook.midi import t5
 
         self._tokenizer, self._device = None, device
         if load_pretrained_weights:
             path = os.path.expanduser(model)
-            found = models.locate(os.path.realpath(path) if os.path.isdir(path) else path, None)
-            if found.module != MIDI:
-                raise TunebookError(f"{model}: is not a T5 model")
+            found = model_files.locate(os.path.realpath(path) if os.path.isdir(path) else path)
             self._model, self._tokenizer = t5.load(found.folder), t5.tokenizer(found.folder)
         else:
             self._model = t5.untrained(_FIRST_BYTE + 256)
@@ -41,7 +38,7 @@ class Embedder:
         self.width: int = self._model.config.d_model
 
     def tokenize(self, texts: str | Sequence[str]) -> dict[str, Any]:
-        """`input_ids` and `attention_mask`, each (texts, longest)."""
+        """Returns `input_ids` and `attention_mask`, each (texts, longest)."""
         import torch
 
         rows = [
@@ -53,7 +50,7 @@ class Embedder:
         }
 
     def detokenize(self, input_ids: Any) -> list[str]:
-        """A text for each row of (texts, tokens)."""
+        """Returns a text for each row of (texts, tokens)."""
         rows = input_ids.reshape(-1, input_ids.shape[-1]).tolist()
         if self._tokenizer:
             return list(self._tokenizer.batch_decode(rows, skip_special_tokens=True))
@@ -61,7 +58,7 @@ class Embedder:
         return [_text(raw) for raw in raws]
 
     def __call__(self, input_ids: Any, attention_mask: Any) -> Any:
-        """(texts, tokens, `width`), with no gradient."""
+        """Returns the encodings as (texts, tokens, `width`), with no gradient."""
         ids, mask = input_ids.to(self._device), attention_mask.to(self._device)
         return self._model(ids, mask).last_hidden_state
 

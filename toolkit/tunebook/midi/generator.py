@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from tunebook.core.errors import TunebookError, warn
-from tunebook.core.streams import Purpose, stream
+from tunebook.errors import TunebookError, warn
 from tunebook.midi import rows
 from tunebook.midi.datasets import Dataset, RawExample
 from tunebook.midi.embedder import Embedder
+from tunebook.midi.facts import recaption
 from tunebook.midi.rows import Piece, Rows
 from tunebook.midi.scores import Midi, Vocab
-from tunebook.music.facts import retold
-from tunebook.music.vocab import FOLDED, Losses, in_words
+from tunebook.midi.vocab import FOLDED, Losses, in_words
+from tunebook.training.streams import Purpose, stream
 
 Augmenter = Callable[[RawExample, np.random.RandomState], RawExample]
 _FIELDS = ("segments", "positions", "texts", "ids", "encoder_input_ids", "encoder_attention_mask")
@@ -28,10 +28,10 @@ _LEAST = {"batch_size": 1, "seq_len": 1, "min_seq_len": 0, "workers": 0, "seed":
 
 
 class Batch(SimpleNamespace):
-    """Displaying one shows its rows."""
+    """A batch of tokens and texts. Displaying it shows its rows."""
 
     def _repr_png_(self) -> bytes:
-        from tunebook.views.packed import packing_figure
+        from tunebook.midi.views.packed import packing_figure
         from tunebook.views.style import png
 
         tokens = next(iter(vars(self).values()))
@@ -40,7 +40,7 @@ class Batch(SimpleNamespace):
 
 @dataclass(eq=False)
 class DataGenerator:
-    """Reads nothing until `generate` is iterated. docs/midi.md describes the modes."""
+    """Batches a dataset, reading nothing until `generate` is iterated. See docs/midi.md."""
 
     dataset: Dataset
     vocab: Vocab = field(default_factory=Vocab)
@@ -78,13 +78,13 @@ class DataGenerator:
             )
 
     def shuffle(self) -> None:
-        """Go to the next epoch: another order, and other descriptions and augmentations."""
+        """Goes to the next epoch: another order, and other descriptions and augmentations."""
         self.epoch += 1
         self.dataset.shuffle()
 
     def generate(self, force_batches: int | None = None, order: str = "random") -> Iterator[Batch]:
-        """One epoch. With `force_batches`, exactly that many: it stops early, or goes on with
-        batches that are all padding."""
+        """Yields an epoch's batches. With `force_batches`, it yields exactly that many: it stops
+        early, or goes on with batches that are all padding."""
         if force_batches is not None:
             _refuse_under(0, "force_batches", force_batches)
         self.losses = lost = Losses()
@@ -100,7 +100,7 @@ class DataGenerator:
             lost["epochs cut short by force_batches"] += 1  # which was asked for, so no warning
 
     def num_batches(self, order: str = "random") -> int:
-        """In this epoch. It tokenises every example to find out."""
+        """Returns the number of batches in this epoch. It tokenises every example to find out."""
         return sum(1 for _ in self._rows(order, Losses()))
 
     def _rows(self, order: str, lost: Losses) -> Iterator[Rows]:
@@ -120,7 +120,7 @@ class DataGenerator:
             yield piece
 
     def _encode(self, raw: RawExample, epoch: int, place: int) -> tuple[Piece, Losses]:
-        """Its randomness goes by its place, so any worker gives the same result."""
+        """Encodes an example. Its randomness is seeded by its place, so all workers agree."""
         rank, world_size = self.ranksize
         random = stream(self.seed, Purpose.CHOICE, epoch << 48 | place * world_size + rank)
         try:
@@ -128,11 +128,11 @@ class DataGenerator:
                 raw = augment(raw, random)
             descs = [raw.descs] if isinstance(raw.descs, str) else raw.descs or [""]
             text = descs[random.randint(len(descs))]
-            other = (
-                Midi.read(raw.accomps[random.randint(len(raw.accomps))]) if raw.accomps else None
-            )
+            other = None
+            if raw.accomps:
+                other = Midi.read(raw.accomps[random.randint(len(raw.accomps))])
             tokens, lost = self.vocab.encode(Midi.read(raw.example), other)
-            text = retold(text, self.vocab.decode(tokens)) if lost[FOLDED] else text
+            text = recaption(text, self.vocab.decode(tokens)) if lost[FOLDED] else text
         except Exception as error:
             error.add_note(f"in example {getattr(raw, 'id', place)!r}")
             raise
@@ -147,7 +147,8 @@ class DataGenerator:
         for number, row in enumerate(batch):
             end = 0
             for piece in row:
-                span = number, slice(end, end := end + len(piece.tokens))
+                span = number, slice(end, end + len(piece.tokens))
+                end += len(piece.tokens)
                 tokens[span], segments[span] = piece.tokens, len(pieces)
                 positions[span] = piece.start + np.arange(len(piece.tokens))
                 pieces.append(piece)
@@ -155,12 +156,12 @@ class DataGenerator:
             if not row and not (self.pack and pieces):
                 pieces.append(Piece(tokens[0, :0], "", None))
         texts, ids = [piece.text for piece in pieces], [piece.id for piece in pieces]
-        arrays = tokens, segments, positions, *self._words(texts, lost)
+        arrays = tokens, segments, positions, *self._tokenize_texts(texts, lost)
         moved = [a if a is None else torch.as_tensor(a).to(self.device) for a in arrays]
         names = self.token_field, *_FIELDS
         return Batch(**dict(zip(names, (*moved[:3], texts, ids, *moved[3:]), strict=True)))
 
-    def _words(self, texts: list[str], lost: Losses) -> tuple[Any, Any]:
+    def _tokenize_texts(self, texts: list[str], lost: Losses) -> tuple[Any, Any]:
         if self.tokenize is None:
             return None, None
         encoded, most = self.tokenize(texts), self.max_text_tokens
@@ -176,7 +177,7 @@ def _refuse_under(least: int, name: str, value: Any) -> None:
 
 
 def _in_order(work: Iterable[Callable[[], Any]], workers: int) -> Iterator[Any]:
-    """The results, with a few worked out ahead. An error comes in its turn, as with one worker."""
+    """Yields results in order, computing a few ahead. An error is raised in its turn too."""
     if workers <= 1:
         yield from (each() for each in work)
         return
@@ -186,7 +187,8 @@ def _in_order(work: Iterable[Callable[[], Any]], workers: int) -> Iterator[Any]:
         try:
             yield from map(pool.submit, work)
         except Exception as error:  # the dataset's own
-            (failed := Future[Any]()).set_exception(error)
+            failed = Future[Any]()
+            failed.set_exception(error)
             yield failed
 
     try:

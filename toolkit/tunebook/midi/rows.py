@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from tunebook.music.packing import pack
-from tunebook.music.vocab import Tokens
+from tunebook.midi.packing import pack
+from tunebook.midi.vocab import Tokens
 
 
 class Piece(NamedTuple):
@@ -25,7 +25,7 @@ Rows = list[list[Piece]]
 
 
 def whole(examples: Iterable[Piece], count: int, width: int, packed: bool) -> Iterator[Rows]:
-    """Batches of `count` rows. Only an example that is longer than a row is cut."""
+    """Yields batches of `count` rows. Only an example that is longer than a row is cut."""
     pieces = (piece for example in examples for piece in _fitting(example, width))
     rows = pack(pieces, lambda piece: len(piece.tokens), width) if packed else ([p] for p in pieces)
     while batch := list(islice(rows, count)):
@@ -39,7 +39,7 @@ def _fitting(example: Piece | None, width: int) -> Iterator[Piece]:
 
 
 def continuous(examples: Iterable[Piece], count: int, width: int, packed: bool) -> Iterator[Rows]:
-    """What does not fit in a row goes on in the same row of the next batch."""
+    """Yields batches in which what overflows a row goes on in the same row of the next batch."""
     source, left = iter(examples), list[Piece | None]([None] * count)
     while True:
         batch: Rows = [[] for _ in range(count)]

@@ -9,22 +9,21 @@ import numpy as np
 import symusic
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError, model_validator
 
-from tunebook.core.errors import TunebookError, warn
-from tunebook.core.streams import Floats
-from tunebook.core.values import Amount, Count, explain
-from tunebook.data import songs
-from tunebook.music import files, sound
-from tunebook.music.score import DRUMS, MAX_BEATS, Score, notes_of
-from tunebook.music.vocab import ACCOMPANIMENT, BEGIN, NOTE, TYPE, Vocabulary, in_words
-from tunebook.store import atomic
+from tunebook.errors import TunebookError, warn
+from tunebook.midi import files, songs, sound
+from tunebook.midi.score import DRUMS, MAX_BEATS, Score, notes_of
+from tunebook.midi.vocab import ACCOMPANIMENT, BEGIN, NOTE, TYPE, Vocabulary, in_words
+from tunebook.runs import atomic
+from tunebook.training.streams import Floats
+from tunebook.values import Amount, Count, explain
 
 
 class Midi(Score):
-    """Displaying one shows its piano roll, a player and a link to its file."""
+    """A piece of music. Displaying it shows its piano roll, a player and a link to its file."""
 
     @classmethod
     def read(cls, source: Any) -> Self:
-        """From a file's path or a symusic Score."""
+        """Reads music from a file's path or a symusic Score."""
         if isinstance(source, Score):
             return cls(**vars(source))
         is_path = isinstance(source, str | os.PathLike)
@@ -47,11 +46,12 @@ class Midi(Score):
         return file
 
     def audio(self, seconds: float = 600) -> tuple[Floats, int]:
-        """Mono samples of up to that many seconds, and how many there are to a second."""
+        """Returns up to that many seconds of mono samples, and their sample rate."""
         return sound.render(self, seconds), sound.RATE
 
     def _repr_html_(self) -> str:
-        from tunebook.views import markup, rolls
+        from tunebook.midi.views import rolls
+        from tunebook.views import markup
 
         return markup.image(rolls.plot_roll(self), "A piano roll") + rolls.players([("", self)])
 
@@ -73,8 +73,8 @@ _NOTES = TypeAdapter(list[_Note])
 
 
 def wavtool2midi(notes: Sequence[Mapping[str, Any]] | Mapping[str, Any]) -> Midi:
-    """A piano part from a list of notes, or from `{"notes": [...]}`. Each has a `pitch`, a `start`
-    and an `end` in beats, and a `velocity` from 0 to 1."""
+    """Returns a piano part from a list of notes, or from `{"notes": [...]}`. Each has a `pitch`, a
+    `start` and an `end` in beats, and a `velocity` from 0 to 1."""
     try:
         valid = _NOTES.validate_python(notes.get("notes") if isinstance(notes, Mapping) else notes)
     except ValidationError as error:
@@ -93,7 +93,7 @@ class Vocab(Vocabulary):
     """Music as rows of numbers, and back. `midi` is whatever `Midi.read` takes."""
 
     def midi_to_tensor(self, midi: Any, accompany: Any = None, strict: bool = False) -> Any:
-        """(tokens, columns). What it loses is an error if `strict`, and otherwise a warning."""
+        """Returns (tokens, columns). Anything lost is an error if `strict`, or else a warning."""
         import torch
 
         tokens, lost = self.encode(Midi.read(midi), accompany and Midi.read(accompany))
@@ -105,11 +105,11 @@ class Vocab(Vocabulary):
         return torch.from_numpy(tokens)
 
     def losses(self, midi: Any, accompany: Any = None) -> dict[str, int]:
-        """What `midi_to_tensor` would lose, by kind."""
+        """Returns what `midi_to_tensor` would lose, by kind."""
         return dict(self.encode(Midi.read(midi), accompany and Midi.read(accompany))[1])
 
     def tensor_to_midi(self, tensor: Any, accompaniment: bool = False) -> Midi:
-        """One sequence's notes, or its accompaniment. Padding is skipped."""
+        """Returns one sequence's notes, or its accompaniment. Padding is skipped."""
         tokens = np.asarray(tensor.cpu() if hasattr(tensor, "cpu") else tensor)
         if tokens.shape[1:] != (len(self.columns),) or tokens.dtype.kind not in "iu":
             shape = f"(tokens, {len(self.columns)})"

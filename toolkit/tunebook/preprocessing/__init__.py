@@ -4,7 +4,7 @@ names. docs/preprocessing.md describes them."""
 import os
 from pathlib import Path
 
-from tunebook.core.errors import require
+from tunebook.errors import require
 
 require("torch", "tunebook.preprocessing", "torch")
 
@@ -33,6 +33,6 @@ __all__ = [
 
 
 def find_files(root: str | os.PathLike[str], pattern: str, depth: int = 0) -> list[str]:
-    """The files that match a shell pattern, down to `depth` folders below `root`, sorted."""
+    """Returns the sorted files that match a shell pattern, down to `depth` folders below `root`."""
     found = (path for level in range(depth + 1) for path in Path(root).glob("*/" * level + pattern))
     return sorted(str(path) for path in found if path.is_file())

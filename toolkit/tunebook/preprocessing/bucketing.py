@@ -9,15 +9,15 @@ import torch
 from pydantic import Field, ValidationError
 from torch.utils.data import IterableDataset, get_worker_info
 
-from tunebook.core.errors import TunebookError, listed, warn
-from tunebook.core.noise import from_pixels
-from tunebook.core.streams import Purpose, stream
-from tunebook.core.values import Buckets, Count, Rate, Side, Table, Windows, explain
-from tunebook.core.window import Bucket
-from tunebook.data import windows
-from tunebook.data.buckets import View
+from tunebook.diffusion.noise import from_pixels
+from tunebook.errors import TunebookError, listed, warn
+from tunebook.media import windows
+from tunebook.media.buckets import View
+from tunebook.media.window import Bucket
 from tunebook.preprocessing.media import Media, open_media
 from tunebook.preprocessing.streams import Listed, Pending, Sample
+from tunebook.training.streams import Purpose, stream
+from tunebook.values import Buckets, Count, Rate, Side, Table, Windows, explain
 
 _MOST_SKIPPED = 10_000  # before the first item that can be used
 
@@ -37,8 +37,8 @@ class _Options(Table):
 def wrap_iterable_dataset_for_preprocessing(
     dataset: Iterable[Sample], dataset_type: str, config: Mapping[str, Any]
 ) -> Listed:
-    """Its items have `video`, (frames, 3, height, width), or `image`, (3, height, width), in
-    [-1, 1]. A file that cannot be used is left out, with a warning that gives the cause."""
+    """Returns a dataset whose items have `video`, (frames, 3, height, width), or `image`,
+    (3, height, width), in [-1, 1]. An unusable file is left out, with a warning of why."""
     if dataset_type not in ("video", "image"):
         raise TunebookError(f'dataset_type is "video" or "image", not {dataset_type!r}')
     try:
@@ -80,9 +80,8 @@ class _Bucketed(Listed):
         first = (self._passes + (worker.seed if worker else 0)) << 40
         samples = (each() for each in source.one_pass()) if isinstance(source, Listed) else source
         for index, sample in enumerate(samples):
-            key = next(
-                (k for k in (self._key, "video", "image") if sample.get(k) is not None), None
-            )
+            keys = (self._key, "video", "image")
+            key = next((each for each in keys if sample.get(each) is not None), None)
             if key is None:
                 raise TunebookError(f'item {index} has no "{self._key}"; it has {list(sample)}')
             value = sample[key]

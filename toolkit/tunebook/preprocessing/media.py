@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from tunebook.core.errors import TunebookError
-from tunebook.core.noise import Pixels, to_pixels
-from tunebook.core.settings import Size
-from tunebook.core.window import Window
-from tunebook.data import clips, frames, images
-from tunebook.data.timeline import Clip
+from tunebook.diffusion.noise import to_pixels
+from tunebook.errors import TunebookError
+from tunebook.media import clips, frames, images
+from tunebook.media.timeline import Clip
+from tunebook.media.window import Size, Window
+from tunebook.training.task import Pixels
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Media:
 
 
 def open_media(value: Any, name: str) -> Media:
-    """Raises ValueError with the cause if a file cannot be used."""
+    """Opens a file, a PIL image or a tensor. Raises ValueError with the cause for a bad file."""
     if isinstance(value, str | os.PathLike):
         file = Path(os.path.expanduser(value))
         if not clips.is_clip(file):
@@ -51,7 +51,8 @@ def open_media(value: Any, name: str) -> Media:
         )
     if value.dtype != torch.uint8 and value.numel() and max(map(abs, value.aminmax())) > 2:
         raise TunebookError(f"{name}: a tensor is uint8, or else has values in [-1, 1]")
-    count, own = len(value) * (value.ndim == 4), (value.shape[-1], value.shape[-2])
+    count = len(value) if value.ndim == 4 else 0
+    own = value.shape[-1], value.shape[-2]
     return Media(name, own, partial(_of_tensor, value if count else value[None]), count, count)
 
 
@@ -69,7 +70,7 @@ def _of_clip(clip: Clip, window: Window, size: Size) -> Pixels:
 
 
 def _of_tensor(video: torch.Tensor, window: Window, size: Size) -> Pixels:
-    """Bytes, or else values in [-1, 1]."""
+    """Returns a window's frames from a tensor that is uint8, or else has values in [-1, 1]."""
     part = video[window.first : window.first + window.frames].detach().cpu()
     is_bytes = part.dtype == torch.uint8
     pixels = part.movedim(1, -1).numpy() if is_bytes else to_pixels(part.float().numpy())

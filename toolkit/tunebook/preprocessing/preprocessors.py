@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from tunebook.core.errors import TunebookError, suggest
+from tunebook.errors import TunebookError, suggest
 from tunebook.preprocessing import stored, streams
 from tunebook.preprocessing.streams import Pending, Sample
 
@@ -76,12 +76,14 @@ class _Preprocessor:
         drop_samples: bool = False,
     ) -> Iterator[Any]:
         if data_type not in self._functions:
-            raise _Misuse(f'no processor for "{data_type}"; {suggest(data_type, self._functions)}')
+            raise _UsageError(
+                f'no processor for "{data_type}"; {suggest(data_type, self._functions)}'
+            )
         if cache_samples and (use_cached_samples or drop_samples):
-            raise _Misuse("cache_samples takes new samples, so it goes with neither other flag")
+            raise _UsageError("cache_samples takes new samples, so it goes with neither other flag")
         taken = self._round if use_cached_samples else self._next_round(data_type, data_iterator)
         if taken is None:
-            raise _Misuse("no samples are cached; consume with cache_samples=True first")
+            raise _UsageError("no samples are cached; consume with cache_samples=True first")
         taken.is_cached |= cache_samples
         if not taken.samples and (cycles or self._items is None):
             rank, world_size = self._share
@@ -102,12 +104,12 @@ class _Preprocessor:
     consume_once = partialmethod(_process, True)
 
     def _next_round(self, data_type: str, source: Iterator[Sample]) -> _Round:
-        """The one that another kind began from this iterator, or else a new one."""
+        """Returns the round that another kind began from this iterator, or else a new one."""
         if not isinstance(source, Iterator):
-            raise _Misuse("data_iterator should be an iterator; give iter(dataset)")
+            raise _UsageError("data_iterator should be an iterator; give iter(dataset)")
         last = self._round if self._round and self._round.source is source else None
         if last and data_type in last.behind:
-            raise _Misuse(
+            raise _UsageError(
                 f'"{data_type}" missed some items that another type was made from, so they would '
                 "not be paired; consume each type once before any again"
             )
@@ -120,16 +122,14 @@ class _Preprocessor:
         return self._round
 
 
-class _Misuse(TunebookError, ValueError):
+class _UsageError(TunebookError, ValueError):
     pass
 
 
 def _call(function: Callable[..., Any], extras: Mapping[str, Any], sample: Sample) -> Any:
-    """With the arguments that it takes. The models that it hands back are no part of the item."""
-    given, wanted = (
-        {**sample, **extras},
-        inspect.signature(getattr(function, "forward", function)).parameters,
-    )
+    """Calls a processor with the arguments that it takes, and drops any models that it returns."""
+    given = {**sample, **extras}
+    wanted = inspect.signature(getattr(function, "forward", function)).parameters
     if all(each.kind != each.VAR_KEYWORD for each in wanted.values()):
         given = {name: value for name, value in given.items() if name in wanted}
     with torch.no_grad():
@@ -140,11 +140,11 @@ def _call(function: Callable[..., Any], extras: Mapping[str, Any], sample: Sampl
 
 
 class InMemoryDistributedDataPreprocessor(_Preprocessor):
-    """Made by `initialize_preprocessor`."""
+    """A preprocessor that keeps its items in memory. `initialize_preprocessor` makes it."""
 
 
 class PrecomputedDistributedDataPreprocessor(_Preprocessor):
-    """Made by `initialize_preprocessor`."""
+    """A preprocessor that keeps its items on disk. `initialize_preprocessor` makes it."""
 
 
 def _in_memory(kind: str, items: Iterable[Any]) -> list[_Load]:
@@ -161,9 +161,9 @@ def initialize_preprocessor(
     *,
     already_sharded: bool = False,
 ) -> InMemoryDistributedDataPreprocessor | PrecomputedDistributedDataPreprocessor:
-    """Every rank is given the same data and takes its own share, unless `already_sharded`."""
+    """Returns a preprocessor that takes this rank's share of the data, unless `already_sharded`."""
     if not 0 <= rank < world_size or num_items < 1:
-        raise _Misuse(
+        raise _UsageError(
             f"rank {rank} of {world_size} with {num_items} items: a rank is from 0 to "
             "world_size - 1, and num_items is at least 1"
         )
@@ -171,9 +171,12 @@ def initialize_preprocessor(
     if not enable_precomputation:
         return InMemoryDistributedDataPreprocessor(share, num_items, processor_fn, _in_memory)
     if save_dir is None:
-        raise _Misuse("enable_precomputation needs a save_dir")
-    for kind in (kind for kind in processor_fn if not re.fullmatch(r"[\w-]+", kind)):
-        raise _Misuse(f"{kind!r} names files, so it should be only letters, digits, - and _")
+        raise _UsageError("enable_precomputation needs a save_dir")
+    for kind in processor_fn:
+        if not re.fullmatch(r"[\w-]+", kind):
+            raise _UsageError(
+                f"{kind!r} names files, so it should be only letters, digits, - and _"
+            )
     folder = Path(os.path.expanduser(save_dir), PRECOMPUTED_DATA_DIR).absolute()
     on_disk = partial(stored.replace_all, folder, rank, world_size)
     return PrecomputedDistributedDataPreprocessor(share, num_items, processor_fn, on_disk)

@@ -1,5 +1,6 @@
 """A processed item on disk: one safetensors file, with all that is no tensor as JSON inside it."""
 
+import io
 import json
 import os
 import re
@@ -13,9 +14,9 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from tunebook.adapters.adapter import metadata_of
-from tunebook.core.errors import TunebookError
-from tunebook.store import atomic
+from tunebook.adapters.tensors import Tensors
+from tunebook.errors import TunebookError
+from tunebook.runs import atomic
 
 _Tensors = dict[str, torch.Tensor]
 
@@ -23,7 +24,7 @@ _Tensors = dict[str, torch.Tensor]
 def replace_all(
     folder: Path, rank: int, world_size: int, kind: str, items: Iterable[Any]
 ) -> list[Callable[[], Any]]:
-    """In place of this rank's earlier files. Rank 0 also clears up after ranks that are gone."""
+    """Saves items over this rank's earlier files. Rank 0 also deletes those of ranks now gone."""
     ours = re.compile(rf"\.?{kind}-rank(\d+)-\d+\.safetensors(\.\d+\.partial)?")
     with atomic.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -38,7 +39,7 @@ def replace_all(
 
 
 def _save(path: Path, item: Any) -> Callable[[], Any]:
-    """Returns what reads it back. That serves these very bytes, or raises."""
+    """Saves an item, and returns a function that loads it, or raises if its bytes have changed."""
     tensors: _Tensors = {}
     outline = json.dumps(_outline(item, tensors, f"{path}: item"))
     raw = safetensors.torch.save(tensors, {"tunebook_item": outline})
@@ -56,11 +57,12 @@ def _load(path: Path, written: tuple[int, int]) -> Any:
             f"{path}: is not what was written for this iterator; a later consume or another job "
             "replaced it, or it is damaged. Give each job its own save_dir, and consume again"
         )
-    return _restore(json.loads(metadata_of(raw)["tunebook_item"]), safetensors.torch.load(raw))
+    notes = Tensors(partial(io.BytesIO, raw), "an item").notes
+    return _restore(json.loads(notes["tunebook_item"]), safetensors.torch.load(raw))
 
 
 def _outline(value: Any, tensors: _Tensors, where: str) -> list[Any]:
-    """Its kind, then its content. Each tensor is put aside under a name."""
+    """Returns a value as [kind, *content] for JSON, and moves its tensors into `tensors`."""
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
         kind = "array" if isinstance(value, np.ndarray) else "number"
         return [kind, _outline(torch.from_numpy(np.array(value, order="C")), tensors, where)]

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from tunebook.core.errors import TunebookError, listed, warn
-from tunebook.data.check import list_folder
+from tunebook.errors import TunebookError, listed, warn
+from tunebook.media.check import PICTURES, VIDEO, list_folder
 
 Sample = dict[str, Any]
 Pending = Callable[[], Sample]  # gives a new dict each time
@@ -28,7 +28,7 @@ class Listed(IterableDataset[Sample]):
 
 
 class Stream(Iterator[Sample]):
-    """Each pass is dealt out afresh, so an item goes to the same rank in all of them."""
+    """An iterator that shards each pass afresh, so an item always goes to the same rank."""
 
     def __init__(self, dataset: Listed) -> None:
         self._dataset = dataset
@@ -42,7 +42,7 @@ class Stream(Iterator[Sample]):
         return pending()
 
     def take(self, rank: int, world_size: int) -> Pending | None:
-        """None at the end, or if a whole pass has nothing for this rank."""
+        """Returns this rank's next item, or None at the end or if a whole pass has none for it."""
         while True:
             for place, pending in self._items:
                 if place % world_size == rank:
@@ -54,7 +54,7 @@ class Stream(Iterator[Sample]):
 
 
 def take(source: Iterator[Sample], rank: int, world_size: int) -> Pending | None:
-    """This rank's next item of any iterator that every rank has its own copy of."""
+    """Returns this rank's next item from an iterator of which every rank has its own copy."""
     if isinstance(source, Stream):
         return source.take(rank, world_size)
     own = [item for place, item in enumerate(islice(source, world_size)) if place == rank]
@@ -67,9 +67,11 @@ class _Folder(Listed):
     def __init__(self, root: str | os.PathLike[str], infinite: bool = False) -> None:
         self.infinite = infinite
         folder = Path(os.path.expanduser(root)).resolve()
-        self._files, self._captions, problems = list_folder(
-            folder, medium="video" if self.key == "video" else "pictures"
-        )
+        media = VIDEO if self.key == "video" else [PICTURES]
+        found = list_folder(folder, media)
+        # A held-out file is no more for training than an excluded one.
+        self._files = {n: file for n, file in found.files.items() if n not in found.marks.use}
+        self._captions, problems = found.captions, found.problems
         lines = [f"{folder / problem.path}: {problem.message}" for problem in problems]
         if any(problem.blocks_training for problem in problems):
             raise TunebookError(listed("the data has problems:", lines))

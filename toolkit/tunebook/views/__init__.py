@@ -1,16 +1,17 @@
 """Plain functions from a run, a dataset or an adapter to a matplotlib Figure."""
 
+from typing import Any
+
+from tunebook import jobs
 from tunebook.views.adapters import plot_diff, plot_drift, plot_spectrum
-from tunebook.views.batch import plot_batch
 from tunebook.views.checkpoints import plot_checkpoints
-from tunebook.views.clips import plot_clip
-from tunebook.views.columns import plot_columns
-from tunebook.views.dataset import plot_dataset
+from tunebook.views.effect import plot_effect
 from tunebook.views.loss import plot_loss
-from tunebook.views.pictures import plot_samples
+from tunebook.views.panels import plot_batch, plot_dataset
 from tunebook.views.ranking import plot_ranking
-from tunebook.views.rolls import plot_roll
 from tunebook.views.runs import plot_runs
+from tunebook.views.samples import plot_samples
+from tunebook.views.scores import plot_scores
 from tunebook.views.training import plot_training
 
 __all__ = [
@@ -21,11 +22,25 @@ __all__ = [
     "plot_dataset",
     "plot_diff",
     "plot_drift",
+    "plot_effect",
     "plot_loss",
     "plot_ranking",
     "plot_roll",
     "plot_runs",
     "plot_samples",
+    "plot_scores",
     "plot_spectrum",
     "plot_training",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Finds the figures that belong to a job."""
+    for panels in jobs.offered("panels", "PANELS") if name in __all__ else ():
+        if name in panels.figures:
+            return panels.figures[name]
+    raise AttributeError(f"module 'tunebook.views' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,20 +1,19 @@
 """Which checkpoint do I keep?"""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from tunebook.analysis import likeness, seen
-from tunebook.analysis.curves import between, spread
-from tunebook.core.noise import Pixels
-from tunebook.store import pictures
-from tunebook.store.reader import RunLike, RunReader, as_run
-from tunebook.store.record import DamagedError
-from tunebook.views import style
-from tunebook.views import words as wording
+from tunebook.runs import scores as stored_scores
+from tunebook.runs.reader import RunLike, RunReader, as_run
+from tunebook.runs.samples import Still
+from tunebook.views import scores, style
+from tunebook.views.curves import between, spread
+from tunebook.views.panels import Note, panels_of, words_of
+from tunebook.views.samples import places, row_name, whole_stills
 
 PAGE, COLUMNS = 4, 6
 
@@ -27,63 +26,72 @@ def plot_checkpoints(
     last_step: int | None = None,
     nearest: bool = True,
 ) -> Figure:
-    """Four prompts and seeds a page, from the base model and up to five steps, the best marked.
-    Under each sample is the training picture that is most like it."""
+    """Draws four samples a page, before training and at up to five steps, with the best marked.
+    With `nearest`, a diffusion run has the most alike training picture under each sample."""
     run = as_run(run)
-    run._record().refuse_keras("samples")
-    best, rows = run.best_step(), labels(run)
+    run.require(run.kind.stills, "samples")
+    best, rows = favourite(run), labels(run)
     steps = columns(run, first_step, last_step)
     shown = style.paged(list(enumerate(rows)), page, PAGE)
-    candidates, is_all = seen.trained_on(run) if nearest and shown else ([], True)
-    pitch = 1.42 if candidates else 1  # of a row, in the widths of a sample
+    notes = panels_of(run).sample_notes(run) if nearest and shown else None
+    pitch = 1.42 if notes else 1  # of a row, in the widths of a sample
     inch = 7.6 / COLUMNS
     figure = style.figure(1.25 + inch * pitch * max(len(shown), 0.3), layout="none")
-    style.heading(figure, f"Checkpoints: keep one that {wording.of(run).keep}")
+    style.heading(figure, headline(run))
     if not shown:
         style.nothing_yet(figure, "No samples yet")
         return figure
-    hint = style.page_words(rows, page, PAGE) + "."
-    if candidates:
-        among = "" if is_all else f" of the {len(candidates):,} compared"
-        hint += f" Under a sample: the nearest training picture{among}, and how alike they are."
-    style.subheading(figure, hint)
+    style.subheading(figure, f"{style.page_words(rows, page, PAGE)}. {notes.hint if notes else ''}")
 
     axes = style.placed(figure, 1.35, 1.15, 7.6, inch * pitch * len(shown))
     style.frameless(axes)
     bottom = pitch * len(shown) - 0.5
     axes.set(xlim=(-0.5, COLUMNS - 0.5), ylim=(bottom, -0.5), autoscale_on=False)
     for x, step in enumerate(steps):
-        samples = _samples(run, step, rows)
+        own = whole_stills(run, step)
+        at = places([each[:2] for each in own], [each[:2] for each in rows])
         for y, (row, _) in enumerate(shown):
-            if row not in samples:
+            if row not in at:
                 axes.text(x, y * pitch, "not sampled", ha="center", color="#666666", fontsize=9)
                 continue
-            style.show(axes, samples[row], x, y * pitch)
-            if candidates:
-                _draw_nearest(axes, *seen.nearest(samples[row], candidates), x, y * pitch)
+            style.cell(axes, sample := own[at[row]].content, x, y * pitch, letters=21)
+            if notes and not isinstance(sample, str):
+                _draw_note(axes, notes.of(sample), x, y * pitch)
         ink = style.WARNING if step == best else "black"
-        axes.text(x, -0.56, _title(run, step, best), ha="center", va="bottom", color=ink, size=9)
+        axes.text(
+            x, -0.56, column_title(run, step, best), ha="center", va="bottom", color=ink, size=9
+        )
         if step == best:
             frame = Rectangle((x - 0.5, -0.5), 1, bottom + 0.5, fill=False, clip_on=False)
             axes.add_patch(frame).set(edgecolor=style.VERMILION, linewidth=2, zorder=3)
-    names = [f"{style.wrap(text, 17, 5)}\nseed {seed}".strip() for _, (seed, text) in shown]
+    names = [row_name(still, 17, 5, "seed") for _, still in shown]
     axes.set_yticks([y * pitch for y in range(len(shown))], names, **style.literal())
     axes.tick_params(length=0)
     return figure
 
 
-def labels(run: RunReader) -> list[tuple[int, str]]:
-    """The seed and prompt of each of the latest samples that are whole."""
-    latest = (_labelled(run, step) for step in reversed(run.sample_steps()))
-    return [label for label, _ in next(filter(None, latest), [])]
+def favourite(run: RunReader) -> int | None:
+    """Returns the checkpoint that the run's scores speak for, or without scores, its loss."""
+    chosen = scores.recommend(run)
+    return chosen.step if chosen else run.best_step()
+
+
+def headline(run: RunReader) -> str:
+    return f"Checkpoints: keep one that {words_of(run).keep}"
+
+
+def labels(run: RunReader) -> list[Still]:
+    """Returns the latest samples that are whole, whose labels name the rows."""
+    latest = (whole_stills(run, step) for step in reversed(run.sample_steps()))
+    return next(filter(None, latest), [])
 
 
 def columns(run: RunReader, first: int | None, last: int | None) -> list[int]:
-    """Step 0 and up to five steps with samples: checkpoints, as far as they have any."""
+    """Returns step 0 and up to five steps with samples, which are checkpoints where possible."""
     sampled, saved = set(run.sample_steps()), list(run.checkpoints())
     if sampled >= set(ideal := ideal_columns(run, first, last)[1:]) and len(ideal) == COLUMNS - 1:
         return [0, *ideal]
-    chosen = _choose([step for step in saved if step in sampled], run.best_step(), first, last)
+    chosen = _choose([step for step in saved if step in sampled], favourite(run), first, last)
     others = _choose(
         sorted(sampled.difference(chosen)), None, first, last, COLUMNS - 1 - len(chosen)
     )
@@ -91,14 +99,18 @@ def columns(run: RunReader, first: int | None, last: int | None) -> list[int]:
 
 
 def ideal_columns(run: RunReader, first: int | None, last: int | None) -> list[int]:
-    """If every checkpoint had samples."""
-    return [0, *_choose(list(run.checkpoints()), run.best_step(), first, last)]
+    """Returns the columns that there would be if every checkpoint had samples."""
+    return [0, *_choose(list(run.checkpoints()), favourite(run), first, last)]
 
 
-def unsampled(run: RunReader, first: int | None, last: int | None) -> list[int]:
-    """The ideal columns that lack samples. Step 0 is known only where it is the base model."""
-    steps = ideal_columns(run, first, last)[bool(run.config.start_from or run._record().is_midi) :]
-    return [step for step in steps if not _labelled(run, step)] if run.checkpoints() else []
+def unsampled(
+    run: RunReader, first: int | None, last: int | None, is_sampled: Callable[[int], bool]
+) -> list[int]:
+    """Returns the ideal columns that lack samples. Step 0 can be drawn later only where it is the
+    base model."""
+    is_base = run.kind.has_adapter and not getattr(run.config, "start_from", None)
+    steps = ideal_columns(run, first, last)[not is_base :]
+    return [step for step in steps if not is_sampled(step)] if run.checkpoints() else []
 
 
 def _choose(
@@ -108,7 +120,7 @@ def _choose(
     last: int | None,
     most: int = COLUMNS - 1,
 ) -> list[int]:
-    """An even spread of those within a stretch, in which the best has a place."""
+    """Returns an even spread of those within a stretch, in which the best has a place."""
     inside = steps[between(np.array(steps), first or 1, last)]
     chosen = [inside[at] for at in spread(len(inside), most)]
     if best and best not in chosen and (first or 0) <= best <= (last or best):
@@ -118,40 +130,24 @@ def _choose(
     return sorted(chosen)
 
 
-def _labelled(run: RunReader, step: int) -> list[tuple[tuple[int, str], Pixels]]:
-    """A step's samples; none if their file is missing or damaged."""
-    path = pictures.samples_path(run.folder, step)
-    try:
-        samples, stored = pictures.read(path), pictures.labels(path)
-    except DamagedError:
-        return []
-    stored = stored or [(run.config.seed + row, "") for row in range(len(samples))]
-    return list(zip(stored, samples, strict=True))
+def _draw_note(axes: Axes, note: Note, x: float, y: float) -> None:
+    style.show(axes, note.picture, x - 0.3, y + 0.68, side=0.36)
+    words = f"{style.shorten(note.name, 11)}\n{note.verdict}"
+    ink = style.WARNING if note.is_warning else "#444444"
+    axes.text(x - 0.09, y + 0.68, words, va="center", color=ink, **style.literal(8))
 
 
-def _samples(run: RunReader, step: int, rows: Sequence[tuple[int, str]]) -> dict[int, Pixels]:
-    """By row. A resume may have changed the prompts, so some may be missing."""
-    own, found = _labelled(run, step), {}
-    for row, label in enumerate(rows):
-        if matching := [sample for has, sample in own if has == label][rows[:row].count(label) :]:
-            found[row] = matching[0]
-    return found
-
-
-def _title(run: RunReader, step: int, best: int | None) -> str:
-    said = wording.of(run)
-    name = f"step {step:,}" if step else "start" if run.config.start_from else said.base
-    note = "★ best" if step == best else "no checkpoint" * (step not in (0, *run.checkpoints()))
+def column_title(run: RunReader, step: int, best: int | None) -> str:
+    """Returns three lines: whether the step is the best, its name, and its loss."""
+    said = words_of(run)
+    name = f"step {step:,}" if step else said.base
+    note = "no checkpoint" * (step not in (0, *run.checkpoints()))
+    if scored := stored_scores.read(run.folder).by_step.get(step):
+        note = "★ recommended" if step == best else "copies" * scores.copies(scored) or note
+        return f"{note}\n{name}\nlikeness {np.mean(scored['likeness']):.2f}"
+    note = "★ best" if step == best else note
     for key, words in (("held_out_loss", "held-out"), ("fixed_loss", said.fixed)):
-        steps, losses = run._log.curve(key)
+        steps, losses = run.log.curve(key)
         for loss in losses[between(steps, step, step)]:
             return f"{note}\n{name}\n{words} {loss:.4g}"
     return f"{note}\n{name}\n "
-
-
-def _draw_nearest(axes: Axes, picture: seen.Seen, score: float, x: float, y: float) -> None:
-    style.show(axes, picture.thumbnail, x - 0.3, y + 0.68, side=0.36)
-    verdict = ": a copy" if score >= likeness.SAME else ": close" * (score >= likeness.CLOSE)
-    words = f"{style.shorten(picture.path, 11)}\n{max(score, 0):.0%}{verdict}"
-    ink = style.WARNING if verdict else "#444444"
-    axes.text(x - 0.09, y + 0.68, words, va="center", color=ink, **style.literal(8))

@@ -1,80 +1,64 @@
 """Is it learning?"""
 
-from matplotlib.axes import Axes
+from dataclasses import replace
+
 from matplotlib.figure import Figure
 
-from tunebook.analysis.curves import between, decimate, smoothed, window_for
-from tunebook.core.protocols import Arrays
-from tunebook.store import songs
-from tunebook.store.reader import RunLike, RunReader, as_run
-from tunebook.views import style, words
+from tunebook.runs.reader import RunLike, RunReader, as_run
+from tunebook.views import chart, style
+from tunebook.views.chart import Chart, Line
+from tunebook.views.curves import around, between, decimate, smoothed, window_for
+from tunebook.views.panels import panels_of, words_of
 
 HEIGHT = 3.0
 
 
 def plot_loss(run: RunLike) -> Figure:
-    """Loss on fixed noise, which shows progress, beside training loss, which mostly does not."""
+    """Draws the loss on fixed examples, which shows progress, beside the noisier training loss."""
     figure = style.figure(HEIGHT)
     draw_loss(figure, as_run(run))
     return figure
 
 
 def draw_loss(panel: style.Panel, run: RunReader) -> None:
-    fixed, training = panel.subplots(1, 2)
-    table, total = run._log.table(), run.config.steps or 1
-    draw_fixed(fixed, run)
-    draw_training(training, table, slice(0, len(table["step"])), window_for(len(table["step"])))
-    said = words.of(run)
-    for axes, title in (
-        (fixed, f"Loss on {said.fixed}: falling means learning"),
-        (training, f"Training loss: {said.training}"),
+    for axes, each in zip(panel.subplots(1, 2), loss_charts(run), strict=True):
+        chart.draw(axes, each)
+
+
+def loss_charts(run: RunReader, first: int | None = None, last: int | None = None) -> list[Chart]:
+    """Returns the two charts of the dashboard, which leave some room for the steps to come."""
+    done = max(run.log.last_step(), 1)
+    span = first or 0, last or min(run.config.steps or done, max(2 * done, 10))
+    both = fixed_chart(run, first, last), training_chart(run, first, last)
+    return [replace(each, span=span) for each in both]
+
+
+def fixed_chart(run: RunReader, first: int | None, last: int | None) -> Chart:
+    said, lines = words_of(run), []
+    for name, key, colour, marker in (
+        (f"training {said.example}s", "fixed_loss", style.BLUE, "o"),
+        (f"held-out {said.example}s", "held_out_loss", style.VERMILION, "s"),
     ):
-        style.chart(axes, title, "step", said.loss)
-        axes.set_xlim(-0.02 * total, 1.02 * total)
-        style.from_zero(axes, 1.08 if axes is fixed else 1.2)
+        steps, losses = run.log.curve(key)
+        rows = around(steps, first, last)
+        points = decimate(steps[rows], losses[rows])
+        lines.append(Line(name, *points, colour, marker=marker, readout="change"))
+    baselines = panels_of(run).baselines(run)
+    levels = {f"{name}: {level:.3g}": level for name, level in baselines.items()}
+    return Chart(f"Loss on {said.fixed}: falling means learning", "step", said.loss, lines, levels)
 
 
-def draw_fixed(
-    axes: Axes, run: RunReader, first: int | None = None, last: int | None = None
-) -> None:
-    files = f"{words.of(run).file}s"
-    curves = (
-        (f"training {files}", "fixed_loss", style.BLUE, "o"),
-        (f"held-out {files}", "held_out_loss", style.VERMILION, "s"),
-    )
-    for name, key, colour, marker in curves:
-        steps, losses = run._log.curve(key)
-        rows = between(steps, first, last)
-        # A point to either side too, or a narrow stretch would have no line through it.
-        rows = slice(max(rows.start - 1, 0), rows.stop + 1)
-        steps, losses = steps[rows], losses[rows]
-        if len(steps):
-            change = (
-                f" ({losses[-1] / losses[0] - 1:+z.0%})" if len(steps) > 1 and losses[0] > 0 else ""
-            )
-            axes.plot(
-                *decimate(steps, losses),
-                color=colour,
-                marker=marker if len(steps) < 60 else "",
-                markersize=4,
-                label=f"{name}: {losses[-1]:.3g}{change}",
-            )
-    if bigram := sum(songs.baseline(run.folder).get("held_out_loss", ())):
-        label = f"a bigram on those: {bigram:.3g}"
-        axes.axhline(bigram, color=style.VERMILION, linestyle="--", linewidth=1, label=label)
-    if axes.lines:
-        axes.legend(
-            loc="lower left" if files in ("pictures", "clips") else "upper right",
-            frameon=False,
-            fontsize=9,
-        )
-
-
-def draw_training(axes: Axes, table: Arrays, rows: slice, window: int) -> None:
+def training_chart(
+    run: RunReader, first: int | None, last: int | None, window: int | None = None, spikes: int = 0
+) -> Chart:
+    table, said = run.log.table(), words_of(run)
     steps, losses = table["step"], table["loss"]
-    if rows.stop > rows.start:
-        raw = decimate(steps[rows], losses[rows])
-        axes.plot(*raw, color=style.GREY, linewidth=0.8, label="each step")
-        mean = smoothed(steps, losses, window, rows)
-        axes.plot(*mean, color=style.BLUE, label=f"mean of the last {window:,}")
-        axes.legend(loc="upper right", frameon=False, fontsize=9, ncols=2)
+    rows = between(steps, first, last)
+    window = window or window_for(rows.stop - rows.start)
+    raw, mean = decimate(steps[rows], losses[rows]), smoothed(steps, losses, window, rows)
+    lines = [
+        Line("each step", *raw, style.GREY, marker=".", width=0.8, spikes=spikes),
+        Line(f"mean of the last {window:,}", *mean, marker=""),
+    ]
+    hint = f"a ringed spike is often just {said.spike}" if spikes else said.training
+    return Chart(f"Training loss: {hint}", "step", said.loss, lines)

@@ -1,23 +1,40 @@
 """Which run is better?"""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from tunebook.analysis.comparison import Sources, differences, find_runs, incomparable
-from tunebook.analysis.curves import decimate, smoothed, window_for
-from tunebook.core.errors import TunebookError
-from tunebook.store.metrics import Curve
-from tunebook.store.reader import RunReader
-from tunebook.views import style
-from tunebook.views import words as wording
-from tunebook.views.summary import describe
+from tunebook.errors import TunebookError
+from tunebook.runs import scores as stored_scores
+from tunebook.runs.metrics import Curve
+from tunebook.runs.reader import RunReader
+from tunebook.runs.scores import Scores
+from tunebook.training.task import Pixels
+from tunebook.views import chart, gallery, paired, scores, style, tree
+from tunebook.views.chart import Chart, Line
+from tunebook.views.comparison import (
+    Sources,
+    differences,
+    find_runs,
+    incomparable,
+    line_look,
+    line_name,
+)
+from tunebook.views.curves import around, decimate, smoothed, spread, window_for
+from tunebook.views.markup import tag, words
+from tunebook.views.panels import Words, words_of
+from tunebook.views.samples import whole_stills
+from tunebook.views.summary import cause, describe
 
-_DASHES = ("-", "--", ":", "-.")
 _ROW, _SAMPLES = 0.62, 4  # inches; pictures
+_MOST_VERDICTS = 8
+_MOST_POINTS = 500  # of a smoothed line
+_SAME_METHOD = ("prompts", "seeds", "look", "pictures", "image_model")
 _TITLES = {
     "fixed_loss": "{}: lower fits better",
     "held_out_loss": "Held-out: lower is better",
@@ -26,85 +43,181 @@ _TITLES = {
 
 
 def plot_runs(runs: Sources, *, x: str = "step", log: bool = False) -> Figure:
-    """Runs overlaid by "step" or by "minutes" of training, with the settings that differ."""
-    found = find_runs(runs)
-    return runs_figure(found, range(len(found)), x, log)
+    """Draws runs overlaid by "step" or by "minutes" of training, with the settings that differ."""
+    return runs_figure(dict(enumerate(find_runs(runs), 1)), x, log)
 
 
-def runs_figure(every: Sequence[RunReader], chosen: Sequence[int], x: str, log: bool) -> Figure:
-    """A run keeps its number and colour, whichever others are chosen."""
-    if x not in ("step", "minutes"):
-        raise TunebookError(f'x is "step" or "minutes", not {x!r}')
-    runs = [every[at] for at in chosen]
-    figure = style.figure(3.45 + _ROW * len(runs), layout="none")
-    settings = differences(runs)
-    style.heading(figure, style.shorten(_headline(settings, len(runs)), 100))
-    has_held_out = any(len(run._log.curve("held_out_loss")[0]) for run in runs)
-    keys = [key for key in _TITLES if has_held_out or key != "held_out_loss"]
-    width, said = style.WIDTH / len(keys), wording.of(runs[0]) if runs else wording.PICTURES
-    window = window_for(max((run._log.last_step() for run in runs), default=0))
-    for column, key in enumerate(keys):
+def runs_figure(
+    runs: Mapping[int, RunReader],
+    x: str,
+    log: bool,
+    first: float | None = None,
+    last: float | None = None,
+    base: int | None = None,
+) -> Figure:
+    """`runs` are by number. A run keeps its number and colour, whichever others are shown."""
+    charts, (headline, rows) = runs_charts(runs, x, log, first, last), _compare(runs)
+    verdict, scored = compare_scores(runs)
+    lanes, (base, pairs) = tree.lanes(runs), paired.pairs_with(runs, base)
+    said = paired.verdicts(base, pairs)[:_MOST_VERDICTS]
+    tree_top = 3.6 + _ROW * len(runs)
+    pairs_top = tree_top + (0.9 + 0.25 * len(lanes)) * bool(lanes)
+    top = pairs_top + (2.9 + 0.18 * len(said)) * bool(pairs)  # of the scores
+    figure = style.figure(top + 2.7 * -(-len(scored) // 2) + 0.4 * bool(scored), layout="none")
+    style.heading(figure, style.shorten(headline, 100))
+    width = style.WIDTH / len(charts)
+    for column, each in enumerate(charts):
         axes = style.placed(figure, 0.78 + width * column, 0.65, width - 0.95, 2)
-        for at, run in zip(chosen, runs, strict=True):
-            steps, values = _curve(run, key, window)
-            if len(steps):
-                along = steps if x == "step" else _minutes(run, steps)
-                axes.plot(along, values, marker="o" * (len(steps) < 30), ms=3, **_look(at))
-                axes.annotate(f" {at + 1}", (along[-1], values[-1]), va="center", fontsize=8)
-        title = _TITLES[key].format(said.fixed.capitalize())
-        style.chart(axes, title, "step" if x == "step" else "minutes of training", said.loss)
+        chart.draw(axes, each)
         axes.tick_params(labelsize=8)
-        axes.margins(x=0.07)
-        if log and axes.dataLim.y1 > 0:
-            axes.set_yscale("log")
     if runs:
         table = style.placed(figure, 0.05, 3.35, 8.9, _ROW * len(runs))
         style.frameless(table)
         table.set(xlim=(0, 8.9 / _ROW), ylim=(len(runs) - 0.5, -0.5), autoscale_on=False)
-        winner = _winner(runs) if not incomparable(settings) else None
-        for y, at in enumerate(chosen):
-            words = ", ".join(f"{key} {style.shorten(own[y], 30)}" for key, own in settings.items())
-            _draw_row(table, y, at, every[at], words, every[at] is winner)
+        for y, row in enumerate(rows):
+            _draw_row(table, y, row)
+    if lanes:
+        tree.draw_tree(style.placed(figure, 0.3, tree_top + 0.3, 4, 0.25 * len(lanes)), lanes)
+    if pairs:
+        axes = style.placed(figure, 0.95, pairs_top + 0.35, 7.8, 1.9)
+        chart.draw(axes, paired.paired_chart(runs, base, pairs))
+        for at, sentence in enumerate(said):
+            style.note(figure, pairs_top + 2.8 + 0.18 * at, sentence)
+    if scored:
+        style.note(figure, top + 0.15, style.wrap(verdict, 125, 2))
+    for at, each in enumerate(scored):
+        chart.draw(
+            style.placed(figure, 0.78 + 4.5 * (at % 2), top + 0.6 + at // 2 * 2.7, 3.5, 1.8), each
+        )
     return figure
 
 
-def _headline(settings: dict[str, list[str]], count: int) -> str:
+def runs_charts(
+    runs: Mapping[int, RunReader], x: str, log: bool, first: float | None, last: float | None
+) -> list[Chart]:
+    """Returns the charts of a stretch of steps or of minutes."""
+    if x not in ("step", "minutes"):
+        raise TunebookError(f'x is "step" or "minutes", not {x!r}')
+    has_held_out = any(len(run.log.curve("held_out_loss")[0]) for run in runs.values())
+    said = next(map(words_of, runs.values()), Words())
+    window = window_for(max((run.log.last_step() for run in runs.values()), default=0))
+    lines: dict[str, list[Line]] = {k: [] for k in _TITLES if has_held_out or k != "held_out_loss"}
+    for number, run in runs.items():
+        clock = _clock(run) if x == "minutes" else None
+        for key, own in lines.items():
+            points = _curve(run, key, window, clock, first, last)
+            own.append(Line(line_name(number, run), *points, *line_look(number), tag=str(number)))
+    ends = [line.x[-1] for own in lines.values() for line in own if len(line.x)]
+    span = first or 0, float(last or max(ends, default=0)) or 1
+    label = "step" if x == "step" else "minutes of training"
+    look: dict[str, Any] = {"span": span, "is_log": log, "has_legend": False}
+    return [
+        Chart(_TITLES[key].format(said.fixed.capitalize()), label, said.loss, own, **look)
+        for key, own in lines.items()
+    ]
+
+
+def compare_scores(runs: Mapping[int, RunReader]) -> tuple[str, list[Chart]]:
+    """Returns what the runs' scores say in a sentence, and a chart for each score."""
+    every = {number: stored_scores.read(run.folder) for number, run in runs.items()}
+    scored = {number: own for number, own in every.items() if own.by_step}
+    lines = defaultdict(list)
+    for number, own in scored.items():
+        for name in own.names():
+            label = line_name(number, runs[number])
+            lines[name].append(scores.line(own, name, label, *line_look(number), tag=str(number)))
+    chosen = {n: advice.step for n in scored if (advice := scores.recommend(runs[n]))}
+    return _verdict(scored, chosen, len(runs)), scores.curves(lines)
+
+
+def _verdict(scored: Mapping[int, Scores], chosen: Mapping[int, int], count: int) -> str:
+    """Compares each run's recommended checkpoint."""
+    methods = [scored[number].method for number in chosen]
+    if len(methods) < 2:
+        return "Only one run has scores." if count > 1 else ""
+    if keys := [k for k in _SAME_METHOD if any(each[k] != methods[0][k] for each in methods)]:
+        return f"These scores differ in their {', '.join(keys)}, so they do not compare."
+    own = {number: scored[number].by_step[step] for number, step in chosen.items()}
+    original = {number: each for number, each in own.items() if not scores.copies(each)}
+    if not original:
+        return "Every run copies its training pictures."
+    best = [f"run {n} at step {chosen[n]:,}" for n in scores.leaders(original, "likeness")]
+    said = f"Most like the subject{' without copying' * (len(original) < len(own))}: "
+    said += f"a tie between {', '.join(best[:-1])} and {best[-1]}." if best[1:] else f"{best[0]}."
+    return said + f" {count - len(own)} of the runs are not scored." * (count > len(own))
+
+
+@dataclass(frozen=True)
+class _Row:
+    number: int
+    run: RunReader
+    settings: str  # those that differ
+    facts: str
+    is_best: bool
+
+
+def _compare(runs: Mapping[int, RunReader]) -> tuple[str, list[_Row]]:
+    """Returns what sets the runs apart in a line, and a row for each."""
+    listed = list(runs.values())
+    settings = differences(listed)
+    # A fixed loss counts the example that a run leaves out, and so is against that run.
+    is_unfair = "without" in settings and not all(run.held_out_loss() for run in listed)
+    winner, rows = None if is_unfair or incomparable(listed, settings) else _winner(listed), []
+    for at, (number, run) in enumerate(runs.items()):
+        facts = describe(run.status)
+        if score := _score(run):
+            facts += f"\n{'★ ' * (run is winner)}{score[0]} {score[2]:.4g} at step {score[1]:,}"
+        own = ", ".join(f"{key} {values[at]}" for key, values in settings.items())
+        rows.append(_Row(number, run, own, facts, run is winner))
+    return _headline(listed, settings), rows
+
+
+def _headline(runs: Sequence[RunReader], settings: dict[str, list[str]]) -> str:
     if "loss" in settings:
         return "These runs have different losses, which do not compare"
-    if keys := incomparable(settings):
+    if keys := incomparable(runs, settings):
         return f"These runs differ in {', '.join(keys)}, so compare their samples, not their losses"
     if settings:
-        return f"These runs differ only in {', '.join(settings)}"
-    return ("Choose runs to compare", "One run", "These runs have the same settings")[min(count, 2)]
+        named = ("what they leave out" if key == "without" else key for key in settings)
+        return f"These runs differ only in {', '.join(named)}"
+    return ("Choose runs to compare", "One run", "These runs have the same settings")[
+        min(len(runs), 2)
+    ]
 
 
-def _look(at: int) -> dict[str, Any]:
-    turn, colour = divmod(at, len(style.PALETTE))
-    return {"color": style.PALETTE[colour], "linestyle": _DASHES[turn % len(_DASHES)]}
-
-
-def _curve(run: RunReader, key: str, window: int) -> Curve:
+def _curve(
+    run: RunReader,
+    key: str,
+    window: int,
+    clock: Curve | None,
+    first: float | None,
+    last: float | None,
+) -> Curve:
+    table = run.log.table()
+    steps, values = (table["step"], table["loss"]) if key == "loss" else run.log.curve(key)
+    along = steps if clock is None else np.interp(steps, *clock)
+    rows = around(along, first, last)
     if key != "loss":
-        return decimate(*run._log.curve(key))
-    table = run._log.table()
-    count = len(table["step"])
+        return decimate(along[rows], values[rows])
     # A mean of the first few steps is as noisy as they are, and would set the scale.
-    return smoothed(table["step"], table["loss"], window, slice(min(window, count) // 2, count))
+    start = min(max(rows.start, min(window, len(steps)) // 2), rows.stop)
+    means = smoothed(along, values, window, slice(start, rows.stop))
+    few = spread(len(means[0]), _MOST_POINTS)
+    return means[0][few], means[1][few]
 
 
-def _minutes(run: RunReader, steps: Any) -> Any:
-    """Of the steps themselves, so that pauses and previews do not count."""
-    table = run._log.table()
-    spent = np.concatenate([[0], np.cumsum(table["seconds"])])
-    return spent[np.searchsorted(table["step"], steps, "right")] / 60
+def _clock(run: RunReader) -> Curve:
+    """Returns the minutes in the steps themselves, so that pauses and previews do not count."""
+    table = run.log.table()
+    return np.r_[0, table["step"]], np.r_[0, np.cumsum(table["seconds"]) / 60]
 
 
 def _score(run: RunReader) -> tuple[str, int, float] | None:
-    """What its best checkpoint is judged by, its step and its loss."""
+    """Returns what its best checkpoint is judged by, that one's step, and its loss."""
     if (best := run.best_step()) is None:
         return None
-    steps, values = run._log.curve("score")
-    kind = "held-out" if best in run._log.curve("held_out_loss")[0] else wording.of(run).fixed
+    steps, values = run.log.curve("score")
+    kind = "held-out" if best in run.log.curve("held_out_loss")[0] else words_of(run).fixed
     return kind, best, float(values[np.searchsorted(steps, best)])
 
 
@@ -113,19 +226,40 @@ def _winner(runs: Sequence[RunReader]) -> RunReader | None:
     return min(scores, key=scores.__getitem__) if len(scores) > 1 else None
 
 
-def _draw_row(axes: Axes, y: int, at: int, run: RunReader, words: str, is_best: bool) -> None:
+def _pictures(run: RunReader) -> list[Pixels]:
+    latest = (each.content for each in whole_stills(run, None))
+    return [each for each in latest if not isinstance(each, str)][:_SAMPLES]
+
+
+def _draw_row(axes: Axes, y: int, row: _Row) -> None:
+    colour, dashes = line_look(row.number)
     axes.axhline(y - 0.5, color="#DDDDDD", linewidth=0.8)
-    axes.plot([0.1, 0.75], [y, y], linewidth=2.5, **_look(at))
-    name = f"{at + 1}. {words or run.folder.name}"
+    axes.plot([0.1, 0.75], [y, y], linewidth=2.5, color=colour, linestyle=dashes)
+    name = f"{row.number}. {row.settings or row.run.folder.name}"
     axes.text(0.95, y, style.wrap(name, 44, 3), va="center", **style.literal())
-    facts = describe(run.status)
-    if score := _score(run):
-        facts += f"\n{'★ ' * is_best}{score[0]} {score[2]:.4g} at step {score[1]:,}"
-    ink = style.WARNING if is_best else "black"
-    axes.text(6, y, facts, va="center", color=ink, **style.literal(8))
-    try:
-        samples = run._stills()[:_SAMPLES]
-    except TunebookError:
-        return  # none yet
-    for x, sample in enumerate(samples):
-        style.show(axes, sample, 8.9 / _ROW - _SAMPLES + 0.5 + x, y, side=0.92)
+    ink = style.WARNING if row.is_best else "black"
+    axes.text(6, y, row.facts, va="center", color=ink, **style.literal(8))
+    for x, picture in enumerate(_pictures(row.run)):
+        style.show(axes, picture, 8.9 / _ROW - _SAMPLES + 0.5 + x, y, side=0.92)
+
+
+def thumbnails(run: RunReader) -> str:
+    """Returns a run's latest samples as HTML."""
+    shown = (gallery.picture(each, 256) for each in _pictures(run))
+    return "".join(gallery.enlargeable(each, run.folder.name) for each in shown)
+
+
+def runs_table(runs: Mapping[int, RunReader], samples: Mapping[int, str]) -> str:
+    """Returns the runs as HTML, each with its line's key and its `thumbnails`."""
+    headline, rows = _compare(runs)
+    lines = []
+    for row in rows:
+        name = line_name(row.number, row.run)
+        state = f"{row.facts}\n{cause(row.run.status)}".strip()
+        cells = (
+            tag("td", words("b", name), words("div.tb-text", row.settings)),
+            words("td.tb-text" + ".tb-warning" * row.is_best, state),
+            tag("td.tb-thumbnail", tag("div.tb-strip", samples[row.number])),
+        )
+        lines.append(tag("tr", *cells))
+    return words("h4", headline) + tag("table.tb-table.tb-gallery", *lines)

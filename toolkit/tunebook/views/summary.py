@@ -2,13 +2,13 @@
 
 from matplotlib.figure import Figure
 
-from tunebook.store.reader import RunReader
-from tunebook.store.status import QUEUED, Status
-from tunebook.views import loss, pictures, style
+from tunebook.runs.reader import RunReader
+from tunebook.runs.status import QUEUED, Status
+from tunebook.views import loss, samples, style
 
 
 def describe(status: Status) -> str:
-    """Such as "running, step 40 of 150, 1 min 50 s left"."""
+    """Returns words such as "running, step 40 of 150, 1 min 50 s left"."""
     parts: list[str] = ["queued" if status.message == QUEUED else status.state]
     if status.steps:
         parts.append(f"step {status.step:,} of {status.steps:,}")
@@ -18,7 +18,7 @@ def describe(status: Status) -> str:
 
 
 def cause(status: Status) -> str:
-    """Of a failure, in a line."""
+    """Returns the cause of a failure, in a line."""
     return status.message.strip().rpartition("\n")[2] if status.state == "failed" else ""
 
 
@@ -31,15 +31,15 @@ def duration(seconds: float) -> str:
 
 
 def summary_figure(run: RunReader) -> Figure:
-    """What stands in for the dashboard where widgets do not run."""
+    """Draws what stands in for the dashboard where widgets do not run."""
     status = run.status
-    has_samples = not run._record().is_keras
-    heights = [loss.HEIGHT, pictures.samples_height(run)][: 1 + has_samples]
+    has_samples = bool(run.sample_steps() or run.config.preview_every)
+    heights = [loss.HEIGHT, samples.samples_height(run)][: 1 + has_samples]
     figure = style.figure(sum(heights) + 0.3)
     title = f"{run.folder.name}: {describe(status)}. {cause(status)}".removesuffix(". ")
     style.heading(figure, style.shorten(title, 100))
     grid = figure.add_gridspec(len(heights), 1, height_ratios=heights)
     loss.draw_loss(figure.add_subfigure(grid[0]), run)
     if has_samples:
-        pictures.draw_samples(figure.add_subfigure(grid[1]), run)
+        samples.draw_samples(figure.add_subfigure(grid[1]), run)
     return figure

@@ -1,90 +1,78 @@
 """The adapter diff."""
 
 import zipfile
+from collections import Counter
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 
 from tunebook.adapters.adapter import Adapter
 from tunebook.adapters.diff import Difference, diff
-from tunebook.analysis.drift import Stamp, stamp, stamps
-from tunebook.core.errors import TunebookError
-from tunebook.store import checkpoints
-from tunebook.store.adapter_files import read_any
-from tunebook.store.reader import RunReader
+from tunebook.errors import TunebookError, printable
+from tunebook.runs import checkpoints
+from tunebook.runs.adapter_files import read_any
+from tunebook.runs.reader import RunReader
 from tunebook.views import adapters as views
-from tunebook.widgets import controls
-from tunebook.widgets.instrument import Instrument
-from tunebook.widgets.panels import Plot
+from tunebook.views.drift import Stamp, drift, stamp, stamps
+from tunebook.views.heat_map import heat_figure, heat_maps, heat_table
+from tunebook.views.markup import words
+from tunebook.widgets.page import Page
 
-# What a dropdown holds: an adapter, a checkpoint's file, or a run, which stands for its newest.
+# What can be chosen: an adapter, a checkpoint's file, or a run, which stands for its newest.
 _Choice = Adapter | Path | RunReader
 
 
-def adapter_diff(sources: Sequence[Adapter | RunReader]) -> Instrument:
-    """Any two of these adapters, and of these runs' checkpoints."""
+def show_diff(page: Page, sources: Sequence[Adapter | RunReader]) -> None:
+    """Compares any two of these adapters, or of these runs' checkpoints."""
     runs = [source for source in sources if isinstance(source, RunReader)]
-    first, second = controls.dropdown("A", [], 290), controls.dropdown("B", [], 290)
-    norm = controls.dropdown("Norm of", [("B", "b"), ("A", "a")], 120)
-    layer, own_drift = controls.dropdown("Layer", [], 520), controls.checkbox("drift of this layer")
-    heat, spectrum, drift = Plot("diff"), Plot("spectrum"), Plot("drift")
+    if not (options := _options(sources)):
+        raise TunebookError(f"{runs[0].folder}: has no checkpoint yet")
+    given = [label for label, choice in options.items() if choice in sources]
+    with page.row():
+        # One run's first checkpoint is compared with its newest.
+        first = page.select("A", options, list(options)[1] if [*sources] == runs[:1] else given[0])
+        second = page.select("B", options, given[:2][-1])
+        norm = page.select("Norm of", {"B": "b", "A": "a"})
+    keys = _key(first), _key(second)
+    a, b, difference = page.cached("difference", keys, lambda: _compare(*keys))
+    alone = keys[0] == keys[1]
+    heat = page.cached("heat", (keys, norm), lambda: heat_maps(difference, norm, alone))
+    page.show("heat table", (keys, norm), lambda: heat_table(heat, "Layer"))
+    page.save((keys, norm), partial(heat_figure, heat))
 
-    @lru_cache(1)
-    def compared(*keys: Adapter | Stamp) -> tuple[Adapter, Adapter, Difference]:
-        a, b = (key if isinstance(key, Adapter) else read_any(key[0]) for key in keys)
-        return a, b, diff(a, b)
-
-    def update() -> None:
-        options, is_new = _options(sources), not first.options
-        for choice in (first, second):
-            controls.offer(choice, options)
-        if not options:
-            raise TunebookError(f"{runs[0].folder}: has no checkpoint yet")
-        if is_new:
-            values = [value for _, value in options]
-            given = [source for source in sources if source in values] or values
-            first.value = values[1] if len(sources) == 1 and runs else given[0]
-            second.value = given[min(len(given) - 1, 1)]
-        keys = _key(first.value), _key(second.value)
-        try:
-            a, b, difference = compared(*keys)
-        except TunebookError:
-            for plot in (heat, spectrum, drift):
-                plot.show(None, None)
-            raise
-        alone = keys[0] == keys[1]
-        heat.show((keys, norm.value), partial(views.diff_figure, difference, norm.value, alone))
-        controls.offer(layer, [(each.name, each.name) for each in views.most_changed(difference)])
-        name, other = layer.value, None if alone else b
-        spectrum.show((keys, name), lambda: views.plot_spectrum(a, other, layer=name))
-        if run := _home(second.value, runs) or _home(first.value, runs):
-            which = name if own_drift.value else None
-            drift.show((stamps(run), which), lambda: views.plot_drift(run, layer=which))
-        else:
-            drift.show(None, None)
-
-    layers = controls.row(layer, *([own_drift] if runs else []))
-    children = [controls.row(first, second, norm), heat.box, layers, spectrum.box, drift.box]
-    return Instrument("Adapter diff", children, update, runs)
+    run = _home(second, runs) or _home(first, runs)
+    with page.row():
+        names = (each.name for each in views.most_changed(difference))
+        layer = page.select("Layer", {printable(name): name for name in names})
+        which = layer if run and page.checkbox("drift of this layer") else None
+    pair = [a] if alone else [a, b]
+    page.charts("Indices", (keys, layer), lambda *_: [views.spectrum_chart(pair, layer)])
+    page.save((keys, layer), partial(views.plot_spectrum, *pair, layer=layer))
+    if run and (found := drift(run)).to_newest:
+        key = stamps(run), which
+        page.add(words("h4", views.drift_title(found, which)))
+        page.charts("Steps", key, lambda *_: views.drift_charts(found, which), look="tb-narrow")
+        page.save(key, partial(views.plot_drift, run, layer=which))
 
 
-def _options(sources: Sequence[Adapter | RunReader]) -> list[tuple[str, _Choice]]:
-    options: list[tuple[str, _Choice]] = []
+def _compare(*keys: Adapter | Stamp) -> tuple[Adapter, Adapter, Difference]:
+    a, b = (key if isinstance(key, Adapter) else read_any(key[0]) for key in keys)
+    return a, b, diff(a, b)
+
+
+def _options(sources: Sequence[Adapter | RunReader]) -> dict[str, _Choice]:
+    named: list[tuple[str, _Choice]] = []
     for number, source in enumerate(sources, 1):
         if isinstance(source, Adapter):
-            options.append((source.name or f"adapter {number}", source))
+            named.append((source.name or f"adapter {number}", source))
         elif saved := source.checkpoints():
-            options.append((f"{source.folder.name}, newest", source))
-            options += [(checkpoints.title(path, step), path) for step, path in saved.items()]
-    # A browser tells options apart by their labels.
-    labels = [label for label, _ in options]
-    repeats = (
-        labels[:at].count(label) if len(sources) > 1 else 0 for at, label in enumerate(labels)
-    )
-    return [
-        (f"{label} ({count + 1})" if count else label, value)
-        for (label, value), count in zip(options, repeats, strict=True)
-    ]
+            named.append((f"{source.folder.name}, newest", source))
+            named += [(checkpoints.title(path, step), path) for step, path in saved.items()]
+    options, seen = {}, Counter[str]()
+    for label, choice in named:  # a browser tells options apart by their labels
+        seen[label] += 1
+        options[printable(label) + f" ({seen[label]})" * (seen[label] > 1)] = choice
+    return options
 
 
 def _key(choice: _Choice) -> Adapter | Stamp:

@@ -1,55 +1,102 @@
 """The checkpoint picker."""
 
+import os
 from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
 
-import ipywidgets as w
-from matplotlib.figure import Figure
+from tunebook.errors import tell
+from tunebook.runs import scores as stored_scores
+from tunebook.runs.export import export
+from tunebook.runs.reader import RunReader
+from tunebook.views import checkpoints, scores, style
+from tunebook.views.markup import tag, words
+from tunebook.views.panels import panels_of
+from tunebook.views.sample_grid import SampleGrid
+from tunebook.widgets.page import Page
 
-from tunebook.analysis.drift import stamp
-from tunebook.store.pictures import samples_path
-from tunebook.store.reader import RunReader
-from tunebook.views import checkpoints, markup
-from tunebook.widgets import controls
-from tunebook.widgets.feed import explain
-from tunebook.widgets.instrument import Instrument
-from tunebook.widgets.panels import Plot
+_CHOSEN = "Checkpoint"
 
 
-def checkpoint_picker(run: RunReader, sample: Callable[[Sequence[int]], object]) -> Instrument:
-    """`sample` stores the samples of some steps in the run."""
-    run._record().refuse_keras("samples")
-    zoom, pager, plot = controls.Zoom(), controls.Pager(checkpoints.PAGE), Plot("checkpoints")
-    nearest, note = controls.checkbox("nearest picture", True), w.HTML()
-    fill = controls.button(
-        "Sample more", "Load the model, and draw checkpoints that have no samples"
-    )
-    presses: list[w.Button] = []
-    fill.on_click(presses.append)
-    missing: list[int] = []
+class CheckpointPicker:
+    """`sample` stores the samples of some steps in the run, and `score` the scores of all, if its
+    job can draw later."""
 
-    def update() -> None:
-        (first, last), wanted = zoom.choose(run._log.last_step()), pager.page.value
-        if presses:
-            fill.disabled = True
-            note.value = markup.text(f"Drawing steps {', '.join(map(str, missing))}…")
-            try:
-                sample(missing)
-                note.value = ""
-            except Exception as error:
-                note.value = markup.text(explain(error), markup.RED)
-            presses.clear()
-        shown = sorted({*checkpoints.columns(run, first, last), *run.sample_steps()[-1:], *missing})
-        files = (stamp(samples_path(run.folder, step)) for step in shown)
-        asked = {"first_step": first, "last_step": last, "nearest": nearest.value}
+    def __init__(
+        self,
+        run: RunReader,
+        sample: Callable[[Sequence[int]], object] | None,
+        score: Callable[[], object] | None,
+    ) -> None:
+        run.require(run.kind.stills, "samples")
+        self._run, self._sample, self._score, self._grid = run, sample, score, SampleGrid(run)
 
-        def draw() -> Figure:
-            missing[:] = checkpoints.unsampled(run, first, last)
-            page = pager.choose(len(checkpoints.labels(run)), wanted)
-            return checkpoints.plot_checkpoints(run, page, **asked)
+    def build(self, page: Page) -> None:
+        run, grid = self._run, self._grid
+        saved, best, requests = list(run.checkpoints()), checkpoints.favourite(run), grid.requests()
+        scored = stored_scores.read(run.folder)
+        key = run.log.position()[0], best, *saved
+        notes = page.cached("notes", key, lambda: panels_of(run).sample_notes(run))
+        with page.row():
+            first, last = page.stretch(run.log.last_step())
+            notes = notes if notes and page.checkbox("nearest picture", True) else None
+            number = page.pager(len(requests), checkpoints.PAGE)
+            if self._sample:
+                missing = checkpoints.unsampled(run, first, last, grid.has)
+                tip = "Load the model, and draw checkpoints that have no samples"
+                can_draw = bool(missing) and not run.status.alive
+                draw = partial(self._sample, missing)
+                page.button("Sample more", draw, tip, is_enabled=can_draw, is_slow=True)
+            if self._score:
+                tip = "Draw with each checkpoint, and score that. Downloads up to 0.9 GB, once"
+                has_work = not scored.by_step.keys() >= set(saved)
+                page.button("Score", self._score, tip, is_enabled=has_work, is_slow=True)
 
-        saved = run._log.position()[0], run.best_step(), *run.checkpoints()
-        plot.show((saved, *files, wanted, *asked.values()), draw)
-        fill.disabled = not missing or run.status.alive
+        typed = page.values.get(_CHOSEN)
+        chosen = int(typed.split()[1]) if typed else best or max(saved, default=0)
+        steps = checkpoints.columns(run, first, last)
 
-    children = [controls.row(zoom.slider, nearest, pager.box, fill), note, plot.box]
-    return Instrument(f"Checkpoint picker of {run.folder.name}", children, update, [run])
+        def heading(step: int) -> str:
+            title = words("div.tb-text", checkpoints.column_title(run, step, best).strip())
+            named = {"name": _CHOSEN, "value": f"step {step}", "aria_label": f"Choose step {step}"}
+            radio = tag("input", type="radio", checked=step == chosen, **named)
+            return tag("label", title, radio * (step in saved))
+
+        def html() -> str:
+            rows = style.paged(range(len(requests)), number, checkpoints.PAGE)
+            hint = words("p", f"Click a sample to enlarge it. {notes.hint if notes else ''}")
+            return hint + grid.html(steps, requests, rows, heading, notes)
+
+        shown = key, repr(scored), number, bool(notes), *steps, *map(grid.version, steps)
+        page.add(words("h4", checkpoints.headline(run)), "" if requests else "No samples yet")
+        advice = scores.recommend(run)
+        page.add(words("div.tb-note", advice.reason if advice else ""))
+        page.show("samples", (shown, chosen), html if requests else str)
+        page.enlarged = partial(grid.enlarged, requests)
+        asked = {"first_step": first, "last_step": last, "nearest": bool(notes)}
+        page.save(shown, lambda: checkpoints.plot_checkpoints(run, number, **asked))
+        if saved and run.kind.has_adapter:
+            self._offer_export(page, saved, chosen)
+        if scored.by_step:
+            page.add(words("p", scores.explanation(run)))
+            page.charts("Scored steps", (repr(scored), best), lambda *_: scores.score_charts(run))
+            page.save((repr(scored), best), partial(scores.plot_scores, run))
+
+    def _offer_export(self, page: Page, saved: Sequence[int], chosen: int) -> None:
+        run = self._run
+        # One that has been pruned stays chosen, and its export says so.
+        offered = {f"step {step}": step for step in sorted({*saved, chosen})}
+        with page.row():
+            page.select(_CHOSEN, offered, f"step {chosen}")
+            format = page.select(
+                "Format", {name: name for name in ("peft", "diffusers", "comfyui")}
+            )
+            usual = f"adapters/{run.folder.name}-step-{chosen}"
+            usual += ".safetensors" * (format != "peft")
+            out = page.text("Export to", placeholder=usual).strip() or usual
+            page.button("Export", partial(_export, run, chosen, out, format), is_primary=True)
+
+
+def _export(run: RunReader, step: int, out: str, format: str) -> None:
+    export(run.adapter(step), Path(os.path.expanduser(out)), format)
+    tell(f"This is the adapter of step {step:,}.")

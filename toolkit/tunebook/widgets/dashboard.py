@@ -1,115 +1,78 @@
 """The live view of a run: progress, Stop and Resume, curves, samples and any step's batch."""
 
 import bisect
-import threading
 from collections.abc import Callable
 from functools import partial
 
-import ipywidgets as w
+from tunebook.runs.reader import RunReader
+from tunebook.views import style
+from tunebook.views.curves import spread
+from tunebook.views.loss import loss_charts
+from tunebook.views.markup import tag, words
+from tunebook.views.panels import panels_of, words_of
+from tunebook.views.sample_grid import SampleGrid
+from tunebook.views.summary import describe, summary_figure
+from tunebook.widgets.branching import Brancher
+from tunebook.widgets.page import Page
+from tunebook.widgets.training import BATCH, show_batch
 
-from tunebook.store.reader import RunReader
-from tunebook.store.status import Status
-from tunebook.views import plot_batch, plot_loss, plot_samples
-from tunebook.views.clips import sample_players
-from tunebook.views.markup import RED, text
-from tunebook.views.summary import describe
-from tunebook.widgets.feed import Feed, explain
-from tunebook.widgets.instrument import close_parts
-from tunebook.widgets.panels import Players, Plot, StepPicker
-
-_BAR_STYLES = {"finished": "success", "stopped": "warning", "failed": "danger", "killed": "danger"}
+_COLUMNS, _ROWS = 5, 8
 
 
-class Dashboard(w.VBox):  # type: ignore[misc]
-    """A thread feeds it, so it stays live during a cell that blocks, such as `run.wait()`."""
-
+class Dashboard:
     def __init__(
-        self, run: RunReader, *, stop: Callable[[], object], resume: Callable[[], object]
+        self,
+        run: RunReader,
+        stop: Callable[[], object],
+        resume: Callable[[], object] | None,
+        branch: Brancher | None = None,
     ) -> None:
-        self._run = run
-        self._is_keras = run._record().is_keras
-        self._feed = Feed(lambda may_draw: self.refresh(figures=may_draw), [run.folder])
-        self._refreshing = threading.Lock()
-        self._complaint = ""  # why the last button press failed
+        self.run, self._stop, self._resume, self._grid = run, stop, resume, SampleGrid(run)
+        self._branch = branch
 
-        self.headline = w.HTML().add_class("tunebook-status")
-        self.message = w.HTML().add_class("tunebook-message")
-        self.progress = w.FloatProgress(max=1, layout={"flex": "1"})
-        self.stop_button = self._button("Stop", "stop", "Save a checkpoint, then stop", stop)
-        self.resume_button = self._button("Resume", "play", "Go on from the last save", resume)
-        if self._is_keras:
-            self.stop_button.tooltip = "Finish the epoch, save a checkpoint, then stop"
-            self.resume_button.tooltip = "Call fit again to go on"
-        self.loss, self.samples, self.batch = Plot("loss"), Plot("samples"), Plot("batch")
-        self.players = Players()
-        self.samples_picker = StepPicker("Samples up to step", self._feed.wake)
-        self.batch_picker = StepPicker("Batch of step", self._feed.wake)
-        controls = w.HBox([self.progress, self.stop_button, self.resume_button])
-        super().__init__(
-            [
-                *(self.headline, controls, self.message, self.loss.box),
-                *(self.samples_picker.box, self.samples.box, self.players.box),
-                *(self.batch_picker.box, self.batch.box),
-            ],
-            layout={"max_width": "910px"},
-        )
-        self.refresh()
-        self._feed.start()
+    def build(self, page: Page) -> None:
+        run = self.run
+        status, position = run.status, (run.folder, *run.log.position())
+        with page.row():
+            page.add(words("b.tb-status", f"{run.folder.name}: {describe(status)}"))
+            page.add(tag("progress", value=status.step, max=status.steps or 1))
+            can_stop = status.state in ("starting", "running")
+            page.button(
+                "Stop", self._stop, "Save as soon as it can, then stop", is_enabled=can_stop
+            )
+            if self._resume:
+                is_over = status.alive or status.state == "finished" or run.kind.how_to_resume
+                tip = run.kind.how_to_resume.capitalize() or "Go on from the last save"
+                page.button("Resume", self._resume, tip, is_enabled=not is_over)
+        has_failed = status.state in ("failed", "killed")
+        page.add(words("div.tb-error" if has_failed else "div.tb-text.tb-status", status.message))
 
-    def __repr__(self) -> str:
-        return f"<Dashboard of {self._run.folder.name}>"
+        pick = BATCH if run.kind.batch else None
+        page.charts("Steps", (position, status.steps), partial(loss_charts, run), pick=pick)
+        sampled = self._show_samples(page)
+        page.save((position, status.state, status.steps, sampled), partial(summary_figure, run))
+        if run.kind.batch:
+            show_batch(page, run, is_saved=False, start=self._branch)
 
-    def close(self) -> None:
-        self._feed.close()
-        close_parts(self)
-        super().close()
-
-    def refresh(self, *, figures: bool = True) -> None:
-        """Bring everything up to date. A failure shows in the dashboard, where someone sees it."""
-        with self._refreshing:
-            try:
-                status = self._run.status
-                self._show_status(status)
-                if figures or not status.alive:
-                    self._show_figures(status)
-            except Exception as error:
-                self.message.value = text(explain(error), RED)
-
-    def _button(self, label: str, icon: str, tip: str, action: Callable[[], object]) -> w.Button:
-        def press(button: w.Button) -> None:
-            button.disabled = True
-            try:
-                action()
-                self._complaint = ""
-            except Exception as error:
-                self._complaint = explain(error)
-            self.refresh(figures=False)
-
-        button = w.Button(description=label, icon=icon, tooltip=tip, layout={"width": "110px"})
-        button.on_click(press)
-        return button
-
-    def _show_status(self, status: Status) -> None:
-        self.headline.value = f"<b>{text(f'{self._run.folder.name}: {describe(status)}')}</b>"
-        self.progress.value = status.step / (status.steps or 1)
-        self.progress.bar_style = _BAR_STYLES.get(status.state, "")
-        self.stop_button.disabled = status.state not in ("starting", "running")
-        self.resume_button.disabled = status.alive or status.state == "finished" or self._is_keras
-        if status.state in ("starting", "running"):
-            self._complaint = ""
-        is_bad = self._complaint or status.state in ("failed", "killed")
-        self.message.value = text(self._complaint or status.message, RED if is_bad else "inherit")
-
-    def _show_figures(self, status: Status) -> None:
-        run = self._run
-        cuts, length = run._log.position()  # after a cut, the same step may hold other things
-        self.loss.show((cuts, length, status.steps), partial(plot_loss, run))
-
+    def _show_samples(self, page: Page) -> object:
+        """Returns a key that changes when the samples do."""
+        run, grid = self.run, self._grid
         sampled = run.sample_steps()
-        step = self.samples_picker.choose(sampled)
-        shown = cuts, step, bisect.bisect(sampled, step or 0)
-        self.samples.show(shown, partial(plot_samples, run, step) if sampled else None)
-        self.players.show(shown, None if step is None else partial(sample_players, run, step))
+        with page.row():
+            last = page.step("Samples up to step", sampled, arrows=False)
+            requests = grid.requests(last)
+            number = page.pager(len(requests), _ROWS, label="Samples page")
+        earlier = sampled[: bisect.bisect(sampled, last or 0)]
+        steps = [earlier[at] for at in spread(len(earlier), _COLUMNS)]
+        key = run.folder, len(sampled), *map(grid.version, steps)
 
-        step = self.batch_picker.choose([] if self._is_keras else run._log.table()["step"])
-        self.batch.show((cuts, step), partial(plot_batch, run, step) if step else None)
+        def html() -> str:
+            rows = style.paged(range(len(requests)), number, _ROWS)
+            title = words("h4", f"{words_of(run).samples}. Click one to enlarge it")
+            return title + grid.html(steps, requests, rows)
+
+        page.show("samples", (key, number), html if requests else str)
+        players = partial(panels_of(run).sample_players, run, last or 0)
+        page.show("sample players", key, players if requests else str)
+        page.enlarged = partial(grid.enlarged, requests)
+        return key

@@ -2,51 +2,46 @@
 
 import threading
 import time
-import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from tunebook.core.errors import TunebookError
-from tunebook.store import lock
+from tunebook.runs import lock
 
 _NAME = "tunebook-feed"
 _POLL_SECONDS = 0.5
-# Drawing competes with training for the same cores, so it rests 15 times as long as it works.
+# A refresh competes with training for the same cores, so it rests 15 times as long as it works.
 _REST = 15
-_LONGEST_REST_SECONDS = 10
+_LONGEST_REST_SECONDS = 5
 
 
 class Feed:
-    """Calls `refresh` when woken, and twice a second while a run in `folders` trains. Its argument
-    is whether it may draw. Wakes that come while it draws become one, so a dragged slider builds no
-    backlog. It has a thread only while it has work."""
+    """Calls `refresh` when woken, and up to twice a second while a run in `folders` trains. Wakes
+    that come meanwhile become one, so a dragged slider builds no backlog. It has a thread only
+    while it has work."""
 
-    def __init__(
-        self, refresh: Callable[[bool], None], folders: Sequence[Path], patience: int = 1
-    ) -> None:
-        self._refresh = refresh
-        self._folders = folders
-        self._patience = patience
+    def __init__(self, refresh: Callable[[], None], folders: Callable[[], Sequence[Path]]) -> None:
+        self._refresh, self._folders = refresh, folders
         self._woken, self._guard = threading.Event(), threading.Lock()
         self._thread: threading.Thread | None = None
         self._is_open = False
-        self._seen = _stamp(folders)
+        self._seen = _stamp(folders())
 
     def start(self) -> None:
         self._is_open = True
-        if self._folders:
-            _watcher.add(self)
+        _watcher.add(self)
         self._work()
 
-    def wake(self, *_: object) -> None:
-        # A refresh moves controls too, and that is no reason for another.
-        if threading.current_thread() is not self._thread:
-            self._woken.set()
-            self._work()
+    def wake(self) -> None:
+        self._woken.set()
+        self._work()
+
+    def has_changed(self) -> bool:
+        """Whether the runs may be other than the last refresh found them."""
+        return self._thread is not None or _stamp(self._folders()) != self._seen
 
     def wake_if_changed(self) -> None:
-        if self._thread is None and _stamp(self._folders) != self._seen:
+        if self._thread is None and self.has_changed():
             self.wake()
 
     def close(self) -> None:
@@ -62,10 +57,12 @@ class Feed:
 
     def _has_work(self) -> bool:
         with self._guard:
-            is_training = any(held for held, _ in self._seen)
-            if not (self._is_open and (is_training or self._woken.is_set())):
+            if not (self._is_open and (self._is_training() or self._woken.is_set())):
                 self._thread = None
             return self._thread is not None
+
+    def _is_training(self) -> bool:
+        return any(held for held, _ in self._seen)
 
     def _follow(self) -> None:
         rested = 0.0
@@ -74,13 +71,11 @@ class Feed:
                 self._woken.clear()
             if not self._is_open:
                 return
-            self._seen = _stamp(self._folders)
+            self._seen = _stamp(self._folders())
             began, work = time.monotonic(), time.thread_time()
-            may_draw = asked or began >= rested
-            self._refresh(may_draw)
-            if may_draw:
-                rest = min(_REST * (time.thread_time() - work), _LONGEST_REST_SECONDS)
-                rested = began + self._patience * rest
+            if asked or began >= rested or not self._is_training():
+                self._refresh()
+                rested = began + min(_REST * (time.thread_time() - work), _LONGEST_REST_SECONDS)
 
 
 class _Watcher:
@@ -107,7 +102,7 @@ _watcher = _Watcher()
 
 
 def _stamp(folders: Sequence[Path]) -> list[tuple[bool, object]]:
-    """For each run, whether it trains, and when each of its files and subfolders last changed."""
+    """Returns whether each run trains, and when each of its files and subfolders last changed."""
 
     def of(folder: Path) -> tuple[bool, object]:
         try:
@@ -118,8 +113,3 @@ def _stamp(folders: Sequence[Path]) -> list[tuple[bool, object]]:
             return False, None
 
     return list(map(of, folders))
-
-
-def explain(error: Exception) -> str:
-    known = isinstance(error, TunebookError)
-    return str(error) if known else "".join(traceback.format_exception(error))

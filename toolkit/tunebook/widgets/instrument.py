@@ -1,86 +1,236 @@
-"""A widget over some views: controls, plots, and the function that brings them up to date."""
+"""The one widget class. It shows the page that a function builds, and keeps it up to date."""
 
-import io
+import json
+import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-import ipywidgets as w
-import numpy as np
-from PIL import Image
+import anywidget
+import traitlets
+from IPython.core.getipython import get_ipython
+from IPython.display import display
 
-from tunebook.store import lock
-from tunebook.store.reader import RunReader
-from tunebook.views.markup import RED, text
-from tunebook.widgets.feed import Feed, explain
+from tunebook.errors import collected_notes, explain_failure, in_a_notebook
+from tunebook.runs import lock
+from tunebook.views.markup import static, words
+from tunebook.widgets import saved_picture
+from tunebook.widgets.feed import Feed
+from tunebook.widgets.page import Memory, Page
+from tunebook.widgets.saved_picture import SavedPicture
 
-_OUTPUTS = (w.HTML, w.Image, w.Label)
+_PARTS = [f"part_{number}" for number in range(16)]
+_NEWS = ("version", "answered", "is_live")
+_SILENT_SECONDS = 3  # after which a page that has not asked for news probably cannot
+_displayed: "weakref.WeakSet[Instrument]" = weakref.WeakSet()
 
 
-class Instrument(w.VBox):  # type: ignore[misc]
-    """`update` runs when a control changes, and as any of the `runs` goes on."""
+class Instrument(anywidget.AnyWidget):
+    """`build` runs when a control changes, and as the runs in `folders` go on. With `polls`, it
+    also runs whenever the page asks for news. `code` shows the same in a new kernel."""
+
+    _esm = "\n".join(map(static, ("viewer.js", "chart.js", "instrument.js")))
+    _css = static("page.css")
+    part_count = traitlets.Int(len(_PARTS)).tag(sync=True)
+    version = traitlets.Int().tag(sync=True)
+    answered = traitlets.Int().tag(sync=True)  # the time of the last thing that the user did
+    is_live = traitlets.Bool().tag(sync=True)
+    code = traitlets.Unicode().tag(sync=True)
+    saved_id = traitlets.Unicode().tag(sync=True)
 
     def __init__(
         self,
         title: str,
-        children: Sequence[w.Widget],
-        update: Callable[[], None],
-        runs: Sequence[RunReader] = (),
+        build: Callable[[Page], None],
+        folders: Callable[[], Sequence[Path]] = tuple,
+        *,
+        code: str = "",
+        polls: bool = False,
+        values: dict[str, Any] | None = None,
     ) -> None:
-        self._title, self._update, self._runs = title, update, runs
-        self._updating = threading.Lock()
-        # Several may be open beside one run, so each rests longer than the dashboard does.
-        self._feed = Feed(self.refresh, [run.folder for run in runs], patience=3)
-        self.wake = self._feed.wake
-        self.message = w.HTML().add_class("tunebook-message")
-        super().__init__([self.message, *children], layout={"max_width": "910px"})
-        for part in parts(self):
-            if isinstance(part, w.Button):
-                part.on_click(self.wake)
-            elif part.has_trait("value") and not isinstance(part, _OUTPUTS):
-                part.observe(self.wake, "value")
+        self._title, self._build, self._folders, self._polls = title, build, folders, polls
+        self._memory, self._saved = Memory(values or {}), SavedPicture(title)
+        self._feed, self._building = Feed(self.refresh, folders), threading.RLock()
+        self._changed_in = dict.fromkeys(_PARTS, 0)  # which version
+        self._acted = self._delivered = self._delivered_picture = 0
+        self._asked_at = time.monotonic()
+        self.failure = ""  # why the page is not whole
+        self.add_traits(**{name: traitlets.Unicode().tag(sync=True) for name in _PARTS})
+        super().__init__(code=code, saved_id=self._saved.id)
+        self.on_msg(lambda _, message, __: self._receive(message))
         self.refresh()
         self._feed.start()
 
     def __repr__(self) -> str:
         return f"<{self._title}>"
 
-    def refresh(self, may_draw: bool = True) -> None:
-        """It rests only while something trains. A failure shows where someone sees it."""
-        if may_draw or not any(lock.is_held(run.folder) for run in self._runs):
-            with self._updating:
-                try:
-                    self._update()
-                    self.message.value = ""
-                except Exception as error:
-                    self.message.value = text(explain(error), RED)
+    def refresh(self) -> None:
+        """Builds the page again. A failure shows in it, where someone sees it."""
+        with self._building:
+            acted, page, self.failure = self._acted, Page(self._memory), ""
+            is_live = any(map(lock.is_held, self._folders()))
+            try:
+                self._build(page)
+            except Exception as error:
+                self.failure = explain_failure(error)
+                page.add(words("div.tb-error", self.failure))
+                page.drawings.append(saved_picture.message(self.failure))
+            self._page, was_asked = page, acted != self.answered
+            most = len(_PARTS) - 1
+            parts = [*(page.parts + [""] * most)[:most], "".join(page.parts[most:])]
+            state = dict(zip(_PARTS, parts, strict=True)) | {"answered": acted, "is_live": is_live}
+            if changed := {k: v for k, v in state.items() if getattr(self, k) != v}:
+                self._changed_in |= dict.fromkeys(changed, self.version + 1)
+                with self.hold_sync():
+                    for name, value in changed.items():
+                        setattr(self, name, value)
+                    self.version += 1
+            drawings = page.drawings or [saved_picture.message(self._title)]
+            self._saved.offer(drawings, may_rest=is_live and not was_asked)
+
+    def wake(self) -> None:
+        """Has the page built again, in another thread."""
+        self._feed.wake()
+
+    def set_value(self, label: str, value: Any) -> None:
+        self._memory.values[label] = value
+        self._memory.outcomes.clear()
+
+    def forget(self) -> None:
+        """Has every part made afresh, since it may rest on more than the run."""
+        with self._building:
+            self._memory.made.clear()
+            self.refresh()
 
     def close(self) -> None:
-        self._feed.close()
-        close_parts(self)
+        if self.comm:  # one whose arguments were refused has none, and is closed when collected
+            self._feed.close()
+            self._saved.cancel()
+            _displayed.discard(self)
+            self.layout.close()
         super().close()
 
-    def _repr_mimebundle_(self, **options: object) -> dict[str, Any]:
-        """With its plots as one still picture, for where widgets do not run."""
+    def _receive(self, message: dict[str, Any]) -> None:
+        if "seen" in message:
+            self._asked_at = time.monotonic()
+            self._deliver(message["seen"])
+            self.send({"saved": self._saved.version})
+            if self._polls:
+                self.wake()
+        elif "enlarge" in message and self._page.enlarged:
+            place = message["enlarge"]
+            self.send({"enlarged": place, "html": self._page.enlarged(*place)})
+        elif "time" in message:
+            if "set" in message:
+                self.set_value(message["set"], message["value"])
+            elif "submit" in message:
+                self.refresh()
+                if submit := self._page.submit:
+                    typed = message["submit"], message["value"], message["seen_text"]
+                    self._act(message["submit"], partial(submit, *typed))
+            else:
+                self._press(message["press"])
+            self._acted = max(self._acted, message["time"])
+            self.wake()
+
+    def _press(self, label: str) -> None:
+        self.refresh()  # so that a button acts on what the controls say now
+        if label in self._page.actions:  # or it has been disabled, as the page now shows
+            self._act(label, *self._page.actions[label])
+
+    def _act(self, label: str, action: Callable[[], object], is_slow: bool = False) -> None:
+        def act() -> None:
+            failure = ""
+            with collected_notes() as notes:
+                try:
+                    action()
+                except Exception as error:
+                    failure = explain_failure(error)
+            said = words("div.tb-note", "\n".join(notes)) + words("div.tb-error", failure)
+            self._memory.outcomes[label] = said
+            self._memory.busy.discard(label)
+            self.wake()
+
+        self._memory.outcomes.clear()
+        if is_slow:
+            self._memory.busy.add(label)
+            threading.Thread(target=act, name="tunebook-button", daemon=True).start()
+        else:
+            act()
+
+    def _deliver(self, seen: int) -> None:
+        """Sends again, from the kernel's own thread, what the page lacks. On Colab, what another
+        thread sends is lost."""
+        if not self._building.acquire(timeout=0.05):
+            return  # the next question gets the whole of what is being built
+        try:
+            if seen < self.version:
+                self.send_state(
+                    [*(name for name in _PARTS if self._changed_in[name] > seen), *_NEWS]
+                )
+            self._delivered = self.version
+        finally:
+            self._building.release()
+        if self in _displayed and self._delivered_picture < self._saved.version:
+            self._delivered_picture = self._saved.version
+            self._saved.publish()
+
+    def _settle(self) -> None:
+        """Brings the saved picture up to date now, unless its run is still training."""
+        if any(map(lock.is_held, self._folders())) or not self._building.acquire(timeout=1):
+            return
+        try:
+            if self.is_live or self._feed.has_changed():
+                self.refresh()
+        finally:
+            self._building.release()
+        self._saved.update()
+        self._deliver(self._delivered)
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, Any]:  # type: ignore[override]
         self.refresh()
-        bundle = dict(super()._repr_mimebundle_(**options))
-        drawn = [part.value for part in parts(self) if isinstance(part, w.Image) and part.value]
-        if drawn:
-            rows = [np.asarray(Image.open(io.BytesIO(each)).convert("RGB")) for each in drawn]
-            Image.fromarray(np.vstack(rows)).save(buffer := io.BytesIO(), "PNG")
-            bundle["image/png"] = buffer.getvalue()
-        return bundle
+        self._saved.update()
+        return {**self._widget_output()[0], "image/png": self._saved.png}
+
+    def _widget_output(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        return super()._repr_mimebundle_() or ({}, {})
+
+    def _ipython_display_(self) -> None:
+        if not in_a_notebook():
+            print(self)
+            return
+        self.refresh()
+        self._saved.update()
+        data, metadata = self._widget_output()
+        # Where the widget cannot be shown, the picture below says all.
+        display(data | {"text/plain": ""}, metadata=metadata, raw=True)  # type: ignore[no-untyped-call]
+        self._saved.publish(update=False)
+        self._delivered, self._delivered_picture = self.version, self._saved.version
+        _displayed.add(self)
+        shell = get_ipython()
+        if shell and _after_a_cell not in shell.events.callbacks["post_run_cell"]:
+            shell.events.register("post_run_cell", _after_a_cell)
 
 
-def parts(widget: w.Widget) -> Iterator[w.Widget]:
-    for child in getattr(widget, "children", ()):
-        yield child
-        yield from parts(child)
+def deliver_news() -> None:
+    """A cell that waits calls this, since a busy kernel does not hear the page's questions."""
+    for instrument in list(_displayed):
+        if time.monotonic() - instrument._asked_at > _SILENT_SECONDS:
+            instrument._deliver(instrument._delivered)
 
 
-def close_parts(widget: w.Widget) -> None:
-    """ipywidgets keeps every widget that has not been closed, a closed box's children too."""
-    for part in list(parts(widget)):
-        for each in (part.layout, getattr(part, "style", None), part):
-            if isinstance(each, w.Widget):
-                each.close()
+def _after_a_cell(_: object = None) -> None:
+    """A notebook that runs with nobody watching may be saved the moment that its last cell ends."""
+    for instrument in list(_displayed):
+        if instrument._folders():
+            instrument._settle()
+
+
+def code_for(function: str, folder: Path) -> str:
+    """Returns a line that calls one of Tunebook's functions on a folder."""
+    path = os.path.relpath(folder) if folder.is_relative_to(Path.cwd()) else str(folder)
+    return f"import tunebook as tb; tb.{function}({json.dumps(path, ensure_ascii=False)})"

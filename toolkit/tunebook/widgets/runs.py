@@ -1,33 +1,62 @@
 """The comparison of runs."""
 
-from collections.abc import Sequence
-from itertools import compress
+from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 
-import ipywidgets as w
+from tunebook.runs.reader import RunReader
+from tunebook.runs.record import is_run
+from tunebook.views import paired, tree
+from tunebook.views import runs as views
+from tunebook.views.chart import to_json
+from tunebook.views.comparison import line_name
+from tunebook.views.markup import words
+from tunebook.widgets.page import Page
 
-from tunebook.store.reader import RunReader
-from tunebook.store.record import is_run
-from tunebook.views import tables
-from tunebook.views.runs import runs_figure
-from tunebook.widgets import controls
-from tunebook.widgets.instrument import Instrument
-from tunebook.widgets.panels import Plot
+
+def show_runs(page: Page, every: Sequence[RunReader]) -> None:
+    # Deleting a run is one way to drop it.
+    runs = {number: run for number, run in enumerate(every, 1) if is_run(run.folder)}
+    with page.row():
+        along = page.select("Along", {"step": "step", "minutes": "minutes"})
+        log = page.checkbox("log scale")
+    key = along, log, *((number, run.log.position()) for number, run in runs.items())
+    make = partial(views.runs_charts, runs, along, log)
+    zoom = page.charts(
+        f"Range of {along}", key, make, look="tb-tall.tb-narrow", has_one_legend=True
+    )
+
+    hidden = page.hidden_lines()
+    shown = {n: run for n, run in runs.items() if line_name(n, run) not in hidden}
+    latest = {n: (run.log.position()[0], *run.sample_steps()[-1:]) for n, run in shown.items()}
+    samples = {
+        n: page.cached(f"samples of {n}", latest[n], partial(views.thumbnails, run))
+        for n, run in shown.items()
+    }
+    states = key[2:], *((n, run.status, latest[n]) for n, run in shown.items())
+    page.show("runs", states, partial(views.runs_table, shown, samples))
+    verdict, scored = views.compare_scores(runs)
+    drawn = to_json(scored)
+    if scored:
+        page.add(words("h4", verdict))
+        page.charts("Scored steps", drawn, lambda *_: scored)
+    page.show("tree", states, lambda: tree.tree_html(tree.lanes(shown)))
+    base = _show_pairs(page, shown, (key, *shown))
+    figure = partial(views.runs_figure, shown, along, log, *zoom, base)
+    page.save((key, states, zoom, drawn, base), figure)
 
 
-def run_comparison(runs: Sequence[RunReader]) -> Instrument:
-    boxes = [controls.checkbox(f"run {number}", True) for number in range(1, len(runs) + 1)]
-    along = controls.dropdown("Along", ["step", "minutes"], 150)
-    log, plot, table = controls.checkbox("log scale"), Plot("runs"), w.HTML()
-
-    def update() -> None:
-        is_there = [is_run(run.folder) for run in runs]  # deleting a run is one way to drop it
-        for box, there in zip(boxes, is_there, strict=True):
-            box.disabled = not there
-        chosen = [at for at, box in enumerate(boxes) if box.value and is_there[at]]
-        asked, left = (along.value, log.value), dict(compress(enumerate(runs, 1), is_there))
-        states = [(r.status, r._log.position(), *r.sample_steps()[-1:]) for r in left.values()]
-        if plot.show((*chosen, asked, *states), lambda: runs_figure(runs, chosen, *asked)):
-            table.value = tables.runs_table(left)
-
-    children = [controls.row(along, log, *boxes), plot.box, table]
-    return Instrument(f"Comparison of {len(runs)} runs", children, update, runs)
+def _show_pairs(page: Page, runs: Mapping[int, RunReader], key: Hashable) -> int | None:
+    """Returns the number of the run that the others are paired with."""
+    usual, pairs = page.cached("pairs", key, lambda: paired.pairs_with(runs, None))
+    if not pairs:
+        return None
+    with page.row():
+        names = {line_name(number, run): number for number, run in runs.items()}
+        base = page.select("Paired with", names, line_name(usual, runs[usual]))
+    if base != usual:
+        pairs = page.cached("other pairs", (key, base), lambda: paired.pairs_with(runs, base)[1])
+    chart = partial(paired.paired_chart, runs, base, pairs)
+    page.charts("Paired steps", (key, base), lambda *stretch: [chart(*stretch)])
+    said = paired.verdicts(base, pairs) or ["No other run has had its examples and noise."]
+    page.add(words("div.tb-text", "\n".join(said)))
+    return base

@@ -1,4 +1,4 @@
-"""LoRA training on MLX.
+"""Training on MLX.
 
 MLX's Linux wheel bundles a reference BLAS that is tens of times slower than OpenBLAS. It takes
 whichever is in the process when it is first imported, so OpenBLAS is loaded here.
@@ -15,7 +15,8 @@ def _prefer_openblas() -> str:
     if hasattr(ctypes.CDLL(None), "openblas_get_config"):
         return "OpenBLAS"
     if "mlx.core" not in sys.modules:
-        import torch  # noqa: F401  # first, so that it keeps its own BLAS, and its bits
+        with suppress(ImportError):
+            import torch  # noqa: F401  # first, so that it keeps its own BLAS, and its bits
 
         for library in ("libopenblas.so.0", f"{sys.prefix}/lib/libopenblas.so.0"):
             with suppress(OSError):

@@ -1,51 +1,65 @@
-"""One compiled optimizer step on MLX, and the state that it changes."""
+"""One optimizer step on MLX, and the state that it changes."""
 
-import math
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from importlib.metadata import version
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from mlx import optimizers
+from mlx.utils import tree_map
 
-from tunebook.backends import slices
+from tunebook.backends import COUNT, MOMENTS, slices
 from tunebook.backends.memory import naming_exhaustion
-from tunebook.backends.mlx import BLAS, CAME_LATE
-from tunebook.backends.mlx.layers import Tensors
-from tunebook.core.errors import TunebookError
-from tunebook.core.lora import MOMENTS, A
-from tunebook.core.protocols import Arrays, Network, Outcome, State
-from tunebook.core.settings import Settings
-from tunebook.core.streams import Floats
+from tunebook.backends.mlx import BLAS, CAME_LATE, tensors
+from tunebook.backends.mlx.probe import MlxProbe
+from tunebook.errors import TunebookError
+from tunebook.training.config import TrainingConfig
+from tunebook.training.schedule import group_rate
+from tunebook.training.streams import Floats
+from tunebook.training.task import Arrays, Outcome, State, Task, joined
 
-_BETAS, _EPSILON = (0.9, 0.999), 1e-8  # as torch's AdamW has them
+_MOMENTS = dict(zip((".m", ".v"), MOMENTS, strict=True))  # MLX's names for them
 
 
 class MlxLearner:
-    def __init__(self, network: Network, settings: Settings, state: State, step: int) -> None:
-        self._network = network
-        self._settings = settings
+    def __init__(self, task: Task, state: State, step: int) -> None:
+        self._task, self._config, self._alphas = task, task.config, state.alphas
         self._steps = step
-        self._device = _choose_device(settings.device)
+        self._device = _choose_device(task.config.device)
         auto = "bfloat16" if self._device == mx.gpu else "float32"
-        self._precision = auto if settings.precision == "auto" else settings.precision
+        self._precision = auto if task.config.precision == "auto" else task.config.precision
         with self._on_device():
-            model = network.build(settings, self._device, getattr(mx, self._precision))
-        scales = {name: a / len(state.weights[name + A]) for name, a in state.alphas.items()}
-        self._model = replace(model, scales=scales)
-        self._alphas = state.alphas
-        # Sorted, since the order of a sum decides its last bits.
-        self._weights = {name: mx.array(weight) for name, weight in sorted(state.weights.items())}
-        self._moments = {
-            name + end: mx.array(state.optimizer.get(name + end, np.zeros(w.shape, np.float32)))
-            for name, w in self._weights.items()
-            for end in MOMENTS
-        }
-        self._compiled_step = mx.compile(self._step)
-        self._compiled_gradients = mx.compile(self._gradients)
-        self._compiled_predict = mx.compile(self._predict)
+            self._model = task.build(state, self._device, getattr(mx, self._precision))
+        # Arrays never change, so a frozen one that has been replaced is a buffer.
+        self._unchanged = {k: v for k, v in self._frozen().items() if k not in state.buffers}
+        self._average: Any = None
+        self.assign(state.weights | state.buffers)
+        tensors.load(self._model, state.unaveraged)
+        self.reconfigure(task, state.optimizer, step)
+
+    def reconfigure(self, task: Task, optimizer: Arrays, step: int) -> None:
+        self._task, self._config = task, task.config
+        self._optimizer = task.optimizer(self._model) if task.optimizer else adamw(task.config)
+        self._groups = [each for each in groups(self._optimizer) if "learning_rate" in each.state]
+        self._peaks = [each.learning_rate.item() for each in self._groups]
+        self._restore(optimizer, step)
+        self._compile: Any = mx.compile if task.is_pure else lambda function: function
+        self._differentiate = self._compile(self._gradients)
+        self._update = self._updated
+        if task.is_pure:
+            own = self._optimizer.state
+            self._update = mx.compile(self._updated, inputs=own, outputs=own)
+        self._applied = cache(self._applying)
+
+    def probe(self, batch: Arrays) -> MlxProbe:
+        (whole,) = slices(batch, len(batch["weight"]), mx.array)
+        return MlxProbe(self._task, self._model, list(self._slices(batch)), whole, self._on_device)
 
     def environment(self) -> dict[str, str]:
         on_gpu = self._device == mx.gpu
@@ -54,105 +68,161 @@ class MlxLearner:
             "mlx": version("mlx"),
             "device": str(mx.device_info()["device_name"]) if on_gpu else f"cpu ({BLAS} BLAS)",
             "precision": self._precision,
-            "quantize": str(self._settings.quantize),
-            "gradient_checkpointing": str(self._settings.gradient_checkpointing),
-            "checkpointed_blocks": str(self._settings.checkpointed_blocks),
-            "micro_batch_size": str(self._settings.slice_size),
+            "micro_batch_size": str(self._config.slice_size),
+            "the AdamW code": "MLX's",
+            **self._task.environment,
         }
 
     def step(self, batch: Arrays, rate: float) -> Outcome:
         self._steps += 1
-        first, second = (1 - beta**self._steps for beta in _BETAS)
-        decay = 1 - rate * self._settings.weight_decay
-        # An array, so that a new rate is not a new program.
-        numbers = mx.array([decay, rate / first, math.sqrt(second)], mx.float32)
-        *earlier, last = self._slices(batch)
-        losses: list[mx.array] = []
-        sums: Tensors = {}
+        rates = [group_rate(self._config, rate, peak) for peak in self._peaks]
+        for group, own in zip(self._groups, rates, strict=True):
+            group.learning_rate = own
+        weights, sums = self._model.trainable_parameters(), None
+        measured: list[Any] = []
         with self._on_device():
-            for part in earlier:
-                loss, sums = self._compiled_gradients(self._weights, sums, part)
-                mx.eval(loss, sums)  # or MLX would hold every slice at once
-                losses.append(loss)
-            loss, norm, self._weights, self._moments = self._compiled_step(
-                self._weights, self._moments, sums, last, numbers
-            )
-            mx.eval(loss, norm, self._weights, self._moments)
-        return Outcome(np.concatenate([np.array(part) for part in (*losses, loss)]), float(norm))
+            for part in self._slices(batch):
+                mx.eval(measured, sums)  # or MLX would hold every slice at once
+                own, sums = self._differentiate(weights, sums, part)
+                measured.append(own)
+            weights, norm = self._update(weights, sums)
+            self._model.update(weights)
+            if self._average:
+                share = 1 - self._config.ema_decay
+                self._average = tree_map(lambda a, w: a + share * (w - a), self._average, weights)
+            mx.eval(measured, norm, self._model.parameters(), self._optimizer.state, self._average)
+        used = self._groups[0].learning_rate.item() if rates else 0
+        # Unless the optimizer has a schedule of its own, that is the rate given, in float32.
+        rate = rates[0] if rates and used == np.float32(rates[0]) else used
+        outcome = joined([_outcome(*each) for each in measured])
+        return replace(outcome, grad_norm=float(norm), learning_rate=rate)
 
-    def evaluate(self, batch: Arrays) -> Floats:
-        with self._on_device():
-            losses = (
-                self._network.loss(self._compiled_predict(self._weights, part), part)
-                for part in self._slices(batch)
-            )
-            return np.concatenate([np.array(loss) for loss in losses])
+    def evaluate(self, batch: Arrays) -> Outcome:
+        return joined([_outcome(*each) for each in self._outputs(self._task.loss, batch)])
 
-    def predict(self, batch: Arrays) -> Floats:
-        with self._on_device():
-            parts = (self._compiled_predict(self._weights, part) for part in self._slices(batch))
-            return np.concatenate([np.array(part) for part in parts])
+    def apply(self, function: Callable[[Any, Mapping[str, Any]], Any], batch: Arrays) -> Floats:
+        return np.concatenate([tensors.array(each) for each in self._outputs(function, batch)])
+
+    @contextmanager
+    def evaluating(self) -> Iterator[Any]:
+        modes = [(module, module.training) for _, module in self._model.named_modules()]
+        before = self._model.parameters()
+        try:
+            with self._on_device():
+                yield self._model.update(self._average or {}).eval()
+        finally:
+            self._model.update(before)
+            for module, mode in modes:  # a module comes before its children, which it sets too
+                if module.training != mode:
+                    module.train(mode)
 
     def state(self) -> State:
-        weights, moments = (
-            {name: np.array(value, order="C") for name, value in tensors.items()}
-            for tensors in (self._weights, self._moments)
-        )
-        return State(weights, moments, self._alphas)
+        optimizer = tensors.flat(self._optimizer.state)
+        if not self._task.optimizer:
+            names, count = tensors.flat(self._model.trainable_parameters()), optimizer["step"]
+            optimizer = {
+                name + ours: optimizer[name + theirs]
+                for name in names
+                for theirs, ours in _MOMENTS.items()
+            }
+            if count.item() != self._steps:  # in a branch that began with another optimizer
+                optimizer |= {name + COUNT: count.astype(mx.float32) for name in names}
+        buffers = {k: v for k, v in self._frozen().items() if v is not self._unchanged.get(k)}
+        weights = _arrays(tensors.flat(self._model.trainable_parameters()))
+        state = State(weights, _arrays(optimizer), self._alphas, _arrays(buffers))
+        if not self._average:
+            return state
+        return replace(state, weights=_arrays(tensors.flat(self._average)), unaveraged=weights)
 
     def assign(self, weights: Arrays) -> None:
-        self._weights = {name: mx.array(weights[name]) for name in self._weights}
+        tensors.load(self._model, weights)
+        if self._config.ema_decay:
+            self._average = self._model.trainable_parameters()
+
+    def _gradients(self, weights: Any, sums: Any, part: Mapping[str, Any]) -> tuple[Any, Any]:
+        """Returns a slice's losses and metrics, and the gradients with its own added."""
+
+        def objective(trained: Any) -> tuple[mx.array, Any]:
+            losses, metrics = self._task.loss(self._model.update(trained), part)
+            return (losses * part["weight"]).sum() / self._config.batch_size, (losses, metrics)
+
+        try:
+            (_, measured), gradients = mx.value_and_grad(objective)(weights)
+        except BaseException:
+            self._model.update(weights)
+            raise
+        return measured, gradients if sums is None else tree_map(mx.add, gradients, sums)
+
+    def _updated(self, weights: Any, gradients: Any) -> tuple[Any, mx.array]:
+        """Returns the weights after the optimizer's step, and the norm before clipping."""
+        clipped, norm = optimizers.clip_grad_norm(gradients, self._config.max_grad_norm or 1)
+        chosen = clipped if self._config.max_grad_norm else gradients
+        return self._optimizer.apply_gradients(chosen, weights), norm
+
+    def _outputs(self, function: Callable[..., Any], batch: Arrays) -> list[Any]:
+        outputs = []
+        with self.evaluating() as model:
+            weights = model.trainable_parameters()
+            for part in self._slices(batch):
+                outputs.append(self._applied(function)(weights, part))
+                mx.eval(outputs[-1])
+        return outputs
+
+    def _applying(self, function: Callable[..., Any]) -> Any:
+        """The weights are an argument, or compiling would make constants of them."""
+        return self._compile(lambda weights, part: function(self._model.update(weights), part))
+
+    def _restore(self, saved: Arrays, step: int) -> None:
+        weights = self._model.trainable_parameters()
+        if not self._task.optimizer:
+            counts = (int(each) for name, each in saved.items() if name.endswith(COUNT))
+            saved = {"step": np.array(next(counts, step) if saved else 0)} | {
+                name + theirs: saved[name + ours]
+                for name in tensors.flat(weights)
+                for theirs, ours in _MOMENTS.items()
+                if name + ours in saved
+            }
+        self._optimizer.init(weights)
+        self._optimizer.state = tensors.filled(self._optimizer.state, saved)
+        self._optimizer.init(weights)  # setting the state marks it as unmade
+
+    def _frozen(self) -> dict[str, mx.array]:
+        trained = tensors.flat(self._model.trainable_parameters())
+        return {k: v for k, v in tensors.flat(self._model.parameters()).items() if k not in trained}
+
+    def _slices(self, batch: Arrays) -> Iterator[dict[str, Any]]:
+        return slices(batch, self._config.slice_size, mx.array)
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
-        """MLX keeps freed buffers until the machine is full, and each bucket has sizes of its own.
-        They get the tenth of memory that a plan holds in reserve."""
+        """MLX keeps freed buffers until the machine is full, and each shape of batch has sizes of
+        its own. They get the tenth of memory that a plan holds in reserve."""
         whole = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        before = mx.set_cache_limit(min(self._settings.memory_budget or whole, whole) // 10)
+        before = mx.set_cache_limit(min(self._task.memory_limit or whole, whole) // 10)
         try:
             with naming_exhaustion("MLX"), mx.stream(self._device):
                 yield
         finally:
             mx.set_cache_limit(before)
 
-    def _predict(self, weights: Tensors, batch: Tensors) -> mx.array:
-        prediction: mx.array = self._network.predict(self._model.having(weights), batch)
-        return prediction
 
-    def _gradients(
-        self, weights: Tensors, sums: Tensors, part: Tensors
-    ) -> tuple[mx.array, Tensors]:
-        def objective(trained: Tensors) -> tuple[mx.array, mx.array]:
-            losses = self._network.loss(self._predict(trained, part), part)
-            return (losses * part["weight"]).sum() / self._settings.batch_size, losses
+def adamw(config: TrainingConfig) -> optimizers.Optimizer:
+    """Returns AdamW as torch computes it. MLX's leaves the bias correction out by default."""
+    rate, betas, decay = config.learning_rate, list(config.betas), config.weight_decay
+    return optimizers.AdamW(rate, betas, weight_decay=decay, bias_correction=True)
 
-        (_, losses), gradients = mx.value_and_grad(objective)(weights)
-        return losses, {k: g + sums[k] if sums else g for k, g in gradients.items()}
 
-    def _step(
-        self, weights: Tensors, moments: Tensors, sums: Tensors, part: Tensors, numbers: mx.array
-    ) -> tuple[mx.array, mx.array, Tensors, Tensors]:
-        """The last slice's gradients, then clipping and AdamW, as torch computes them."""
-        losses, gradients = self._gradients(weights, sums, part)
-        norm = mx.stack([gradient.square().sum() for gradient in gradients.values()]).sum().sqrt()
-        clip = mx.minimum((self._settings.max_grad_norm or math.inf) / (norm + 1e-6), 1)
-        decay, stride, correction = numbers[0], numbers[1], numbers[2]
-        new_weights: Tensors = {}
-        new_moments: Tensors = {}
-        for name, weight in weights.items():
-            gradient = gradients[name] * clip
-            mean, square = (
-                beta * moments[name + end] + (1 - beta) * value
-                for end, beta, value in zip(MOMENTS, _BETAS, (gradient, gradient**2), strict=True)
-            )
-            new_moments |= {name + MOMENTS[0]: mean, name + MOMENTS[1]: square}
-            spread = square.sqrt() / correction + _EPSILON
-            new_weights[name] = weight * decay - stride * mean / spread
-        return losses, norm, new_weights, new_moments
+def groups(optimizer: optimizers.Optimizer) -> list[Any]:
+    """Returns the optimizers within a MultiOptimizer, which is MLX's form of parameter groups."""
+    return list(getattr(optimizer, "optimizers", [optimizer]))
 
-    def _slices(self, batch: Arrays) -> Iterator[Tensors]:
-        for part in slices(batch, self._settings.slice_size):
-            yield {name: mx.array(array) for name, array in part.items()}
+
+def _arrays(named: Mapping[str, mx.array]) -> Arrays:
+    return {name: tensors.array(value) for name, value in named.items()}
+
+
+def _outcome(losses: mx.array, metrics: Mapping[str, mx.array]) -> Outcome:
+    return Outcome(tensors.array(losses), _arrays(metrics))
 
 
 def _choose_device(name: str) -> mx.Device:
@@ -164,12 +234,10 @@ def _choose_device(name: str) -> mx.Device:
 
 
 def advice() -> list[str]:
-    """Why MLX will be slow here, if it will."""
-    import torch
-
+    """Returns why MLX will be slow here, if it will."""
     if mx.default_device() == mx.gpu:
         return []
-    if torch.cuda.is_available():
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_available():
         return ['MLX is on the CPU here; backend "torch" would use the GPU']
     if BLAS != "reference":
         return []

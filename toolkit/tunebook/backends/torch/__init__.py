@@ -1,1 +1,1 @@
-"""LoRA training on torch: CPU, CUDA or MPS."""
+"""Training on torch: CPU, CUDA or MPS."""

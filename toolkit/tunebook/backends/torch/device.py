@@ -7,7 +7,8 @@ from typing import Any
 import torch
 import torch.utils.deterministic
 
-from tunebook.core.errors import TunebookError
+from tunebook.errors import TunebookError
+from tunebook.training.config import TrainingConfig
 
 
 def choose_device(name: str) -> torch.device:
@@ -46,7 +47,7 @@ def half_precision(device: torch.device) -> str:
 
 
 def describe(device: torch.device) -> str:
-    """What decides the order of a sum on this device, and so its last bits."""
+    """Returns what decides the order of a sum on this device, and so its last bits."""
     if device.type == "cuda":
         return str(torch.cuda.get_device_name(device))
     if device.type == "cpu":
@@ -64,7 +65,7 @@ def undisturbed() -> Iterator[None]:
 
 @contextmanager
 def seeded(device: torch.device) -> Iterator[None]:
-    """The same random numbers on this device each time, and the user's own afterwards."""
+    """Gives the same random numbers on this device each time, and the user's own afterwards."""
     if device.type == "cpu":
         with undisturbed():
             torch.default_generator.manual_seed(0)
@@ -81,7 +82,7 @@ def seeded(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def repeatable(device: torch.device, deterministic: bool = True) -> Iterator[None]:
-    """Ask CUDA for deterministic kernels, or for its usual ones, then put the process's own
+    """Asks CUDA for deterministic kernels, or for its usual ones, then puts the process's own
     choices back."""
     if device.type != "cuda":
         yield
@@ -101,3 +102,8 @@ def repeatable(device: torch.device, deterministic: bool = True) -> Iterator[Non
         torch.use_deterministic_algorithms(was_on, warn_only=warned_only)
         torch.backends.cudnn.benchmark = benchmarked
         mode.fill_uninitialized_memory = filled
+
+
+def has_own_memory(config: TrainingConfig) -> bool:
+    """Returns whether the run's device has memory apart from the machine's."""
+    return config.backend == "torch" and choose_device(config.device).type == "cuda"

@@ -1,34 +1,52 @@
-"""What workers exchange in a step: the adapter's gradients, and the shards of a frozen model."""
+"""What workers exchange in a step: gradients, buffers, and the shards of a frozen model."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 from torch import distributed, nn
 
-from tunebook.core.settings import Settings
+from tunebook.training.config import TrainingConfig
 
 
-def is_joined(settings: Settings) -> bool:
-    """False where one process draws samples or fills the cache for a run of several workers."""
-    return settings.workers > 1 and distributed.is_available() and distributed.is_initialized()
+def is_joined(config: TrainingConfig) -> bool:
+    """This is False where one process draws samples or fills the cache for a run of several
+    workers."""
+    return config.workers > 1 and distributed.is_available() and distributed.is_initialized()
 
 
-def is_sharded(settings: Settings) -> bool:
-    return settings.shard and is_joined(settings)
+def is_sharded(config: TrainingConfig) -> bool:
+    return config.shard and is_joined(config)
 
 
-def sum_gradients(weights: Iterable[nn.Parameter]) -> None:
-    """In one message, so the order of every sum is the same after a resume. DistributedDataParallel
-    regroups its buckets after the first step that it sees."""
-    gradients = [weight.grad for weight in weights if weight.grad is not None]
+def sum_gradients(weights: Collection[nn.Parameter]) -> None:
+    """Sums them in one message, so the order of every sum is the same after a resume.
+    DistributedDataParallel regroups its buckets after the first step that it sees.
+
+    A weight gets a gradient if any worker's examples gave it one.
+    """
+    users = torch.tensor(
+        [w.grad is not None for w in weights], device=next(iter(weights)).device
+    ).int()
+    distributed.all_reduce(users)
+    used = [weight for weight, count in zip(weights, users.tolist(), strict=True) if count]
+    gradients = [torch.zeros_like(w) if w.grad is None else w.grad.to_dense() for w in used]
     flat = torch.cat([gradient.reshape(-1) for gradient in gradients])
     distributed.all_reduce(flat)
-    for gradient, total in zip(gradients, flat.split([g.numel() for g in gradients]), strict=True):
-        gradient.copy_(total.view(gradient.shape))
+    for weight, own, total in zip(
+        used, gradients, flat.split([w.numel() for w in used]), strict=True
+    ):
+        weight.grad = own.copy_(total.view(own.shape))
+
+
+def share_buffers(model: nn.Module) -> None:
+    """Gives every worker the first one's buffers, which are the ones that a checkpoint holds."""
+    for buffer in model.buffers():
+        if buffer.layout == torch.strided and all(buffer.stride()):  # or it is a constant
+            distributed.broadcast(buffer, 0)
 
 
 def blocks(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """The members of a model's lists, by name, each after those within it."""
+    """Yields the members of a model's lists, by name, each after those within it."""
     for name, child in module.named_children():
         yield from ((f"{name}.{inner}", block) for inner, block in blocks(child))
         if isinstance(module, nn.ModuleList) and _is_block(child):
@@ -42,7 +60,7 @@ def _is_block(module: nn.Module) -> bool:
 
 
 def shard(model: nn.Module, device: torch.device) -> None:
-    """Keep only this worker's part of the frozen weights. FSDP2 gathers a block for each pass."""
+    """Keeps only this worker's part of the frozen weights. FSDP2 gathers a block for each pass."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import FSDPModule, fully_shard
 

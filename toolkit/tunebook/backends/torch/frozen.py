@@ -1,7 +1,7 @@
-"""Filling a model with its frozen weights, one at a time, and quantising each as it comes."""
+"""Filling a model with its frozen weights, one at a time: quantised, or kept off the device."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,9 +22,10 @@ def load(
     dtype: torch.dtype,
     bits: int | None,
     shard: bool = False,
+    offloaded: Collection[str] = (),
 ) -> nn.Module:
     """With `shard`, each block is split among the workers once it is whole, so no device ever
-    holds the model."""
+    holds the model. The `offloaded` weights of linear layers stay in main memory."""
     shapes = {name: tuple(weight.shape) for name, weight in skeleton.state_dict().items()}
     precise = set(getattr(skeleton, "_keep_in_fp32_modules", None) or ())  # as diffusers keeps them
     places = weights.places(files, shapes)
@@ -39,8 +40,9 @@ def load(
             weight = opened.get_tensor(name).to(device, own, copy=True)
         path, _, kind = name.rpartition(".")
         layer = skeleton.get_submodule(path)
-        if bits and isinstance(layer, nn.Linear) and weights.is_quantized(name, shapes[name]):
-            skeleton.set_submodule(path, QuantizedLinear(weight, layer.bias, bits))
+        is_packed = bits and weights.is_quantized(name, shapes[name])
+        if isinstance(layer, nn.Linear) and (is_packed or name in offloaded):
+            skeleton.set_submodule(path, FrozenLinear(weight, layer.bias, bits, name in offloaded))
         else:
             setattr(layer, kind, nn.Parameter(weight, requires_grad=False))
         for block in ending[name]:
@@ -48,39 +50,47 @@ def load(
     return skeleton
 
 
-class QuantizedLinear(nn.Linear):
-    """A weight that bitsandbytes packs, and unpacks for each pass.
+class FrozenLinear(nn.Linear):
+    """A weight that is made ready for each pass: copied from main memory, unpacked, or both.
 
-    Its own layers differ by device: they round activations in 8 bits, and on some CPUs they
-    repack 4 bits into a form that has no gradient.
+    bitsandbytes' own layers differ by device: they round activations in 8 bits, and on some CPUs
+    they repack 4 bits into a form that has no gradient. diffusers' group offloading moves a block
+    away after its forward pass, and the block's adapter with it, so it does not serve training.
     """
 
-    def __init__(self, weight: torch.Tensor, bias: nn.Parameter | None, bits: int) -> None:
-        from bitsandbytes import functional
-
+    def __init__(
+        self, weight: torch.Tensor, bias: nn.Parameter | None, bits: int | None, is_offloaded: bool
+    ) -> None:
         super().__init__(weight.shape[1], weight.shape[0], bias=False, device="meta")
-        unpack: Callable[..., torch.Tensor]
-        if bits == 4:
-            packed, scales = functional.quantize_4bit(weight, blocksize=64, quant_type="nf4")
-            unpack = functional.dequantize_4bit
-        else:
-            packed, scales = functional.quantize_blockwise(weight, blocksize=64)
-            unpack = functional.dequantize_blockwise
-        self.weight = nn.Parameter(packed, requires_grad=False)
+        self._unpack: Callable[..., torch.Tensor]
+        stored, self._unpack = _packed(weight, bits) if bits else (weight, lambda same: same)
+        self.stored = stored.cpu() if is_offloaded else stored
+        # Models look at a layer's `weight` for its device and precision.
+        self.weight = nn.Parameter(weight.new_empty(0), requires_grad=False)
         self.bias = bias  # type: ignore[assignment]
-        self._unpack = partial(unpack, packed, scales)
-        self._trims = weight.device.type == "cpu" and weight.nbytes >= 1 << 20
+        self._trims = bool(bits) and weight.device.type == "cpu" and weight.nbytes >= 1 << 20
         if self._trims:
             trim()
 
     def unpack(self) -> torch.Tensor:
         if self._trims:
             trim()
-        return self._unpack()
+        return self._unpack(self.stored.to(self.weight.device))
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         output: torch.Tensor = _Unpacking.apply(input, self.unpack, self.bias)
         return output
+
+
+def _packed(weight: torch.Tensor, bits: int) -> tuple[torch.Tensor, Callable[..., torch.Tensor]]:
+    """Returns the packed weight, and the function that unpacks it."""
+    from bitsandbytes import functional
+
+    if bits == 4:
+        packed, scales = functional.quantize_4bit(weight, blocksize=64, quant_type="nf4")
+        return packed, partial(functional.dequantize_4bit, quant_state=scales)
+    packed, scales = functional.quantize_blockwise(weight, blocksize=64)
+    return packed, partial(functional.dequantize_blockwise, quant_state=scales)
 
 
 class _Unpacking(torch.autograd.Function):

@@ -1,19 +1,19 @@
 """One optimizer step on torch, and the state that it changes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch.utils import checkpoint
 
 from tunebook.backends import slices
-from tunebook.backends.memory import keep_freed, naming_exhaustion
-from tunebook.backends.torch import distributed, lora
+from tunebook.backends.memory import naming_exhaustion
+from tunebook.backends.torch import distributed, lora, optimizers, tensors
 from tunebook.backends.torch.device import (
     choose_device,
     choose_precision,
@@ -21,185 +21,233 @@ from tunebook.backends.torch.device import (
     repeatable,
     undisturbed,
 )
-from tunebook.core.lora import MOMENTS
-from tunebook.core.protocols import Arrays, Network, Outcome, State
-from tunebook.core.settings import Settings
-from tunebook.core.streams import Floats
+from tunebook.backends.torch.probe import TorchProbe
+from tunebook.training.schedule import group_rate
+from tunebook.training.streams import Floats
+from tunebook.training.task import Arrays, Outcome, State, Task, joined
 
 # float16 rounds small gradients to zero, so its loss is scaled up by as much as does not overflow.
 _LOSS_SCALE = "loss_scale"  # its name in the optimizer's state
 _LARGEST_SCALE = 2.0**16
 _GROW_EVERY = 200  # steps
+_IN_GROUPS = ("weight_decay", "betas")  # the settings that a branch may change within an optimizer
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
 
 
 class TorchLearner:
-    def __init__(self, network: Network, settings: Settings, state: State, step: int) -> None:
-        self._network = network
-        self._settings = settings
-        self._alphas = state.alphas
-        self._device = choose_device(settings.device)
-        self._precision = choose_precision(settings.precision, self._device)
-        self._steps = step
+    def __init__(self, task: Task, state: State, step: int) -> None:
+        self._task, self._config = task, task.config
+        self._alphas, self._steps = state.alphas, step
+        self._device = choose_device(task.config.device)
+        self._precision = choose_precision(task.config.precision, self._device)
         self._is_scaled = self._precision == "float16"
         scale = state.optimizer.get(_LOSS_SCALE, [_LARGEST_SCALE])[0]
         self._scale = float(scale) if self._is_scaled else 1.0
 
         with undisturbed(), self._on_device():
-            self._model = network.build(settings, self._device, getattr(torch, self._precision))
-            self._weights = _trained(self._model, state)
-        _checkpoint_blocks(self._model, settings)
-        # Evaluation mode throughout: dropout would be randomness that no step number decides.
-        self._model.eval()
-        if distributed.is_sharded(settings):
-            with self._on_device():
-                distributed.shard(self._model, self._device)
-        elif self._device.type != "mps" and not settings.fps:  # video has no 2D convolutions
-            self._model.to(memory_format=torch.channels_last)
-        self._optimizer = torch.optim.AdamW(
-            self._weights.values(),
-            weight_decay=settings.weight_decay,
-            fused=self._device.type != "mps",
-        )
-        self._restore(state.optimizer, step)
+            self._model = task.build(state, self._device, getattr(torch, self._precision))
+        self._weights = lora.trainable(self._model)
+        # A checkpoint holds the buffers that differ from these, or that an earlier one held.
+        self._unchanged = {k: v for k, v in self._buffers().items() if k not in state.buffers}
+        # Code that is not pure may change frozen weights too, as a moving average does.
+        self._frozen = {} if task.is_pure else self._marks()
+        self._frozen |= dict.fromkeys(self._frozen.keys() & state.buffers.keys())
+        self._average: list[torch.Tensor] = []
+        self.assign(state.weights | state.buffers)
+        tensors.load(self._model, state.unaveraged)
+        self.reconfigure(task, state.optimizer, step)
+
+    def reconfigure(self, task: Task, optimizer: Arrays, step: int) -> None:
+        changed = [k for k in _IN_GROUPS if getattr(task.config, k) != getattr(self._config, k)]
+        self._task, self._config = task, task.config
+        if task.optimizer:
+            self._optimizer = task.optimizer(self._model)
+        else:
+            self._optimizer = optimizers.named(self._weights.values(), task.config)
+        self._peaks = [group.get("lr") for group in self._optimizer.param_groups]
+        if self._is_portable:
+            optimizers.restore_moments(self._optimizer, self._weights, optimizer, step)
+            return
+        optimizers.restore(self._optimizer, optimizer)  # which has its settings too
+        for group in self._optimizer.param_groups if optimizer else ():
+            group.update({key: getattr(task.config, key) for key in changed if key in group})
+
+    @property
+    def _is_portable(self) -> bool:
+        """Whether the optimizer's state is kept in the form that MLX reads too."""
+        return not self._task.optimizer and self._config.optimizer == "adamw"
+
+    def probe(self, batch: Arrays) -> TorchProbe:
+        parts, (whole,) = list(self._slices(batch)), self._slices(batch, len(batch["weight"]))
+        contexts, changed = (self._on_device, self._autocast), list(self.state().buffers)
+        return TorchProbe(self._task, self._model, parts, whole, contexts, self._scale, changed)
 
     def environment(self) -> dict[str, str]:
         is_cuda = self._device.type == "cuda"
         return {
             "backend": "torch",
-            **{name: version(name) for name in ("torch", "diffusers")},
+            "torch": version("torch"),
             "device": describe(self._device),
             "precision": self._precision,
-            **({"deterministic": str(self._settings.deterministic)} if is_cuda else {}),
-            "quantize": str(self._settings.quantize),
-            "micro_batch_size": str(self._settings.slice_size),
-            "workers": str(self._settings.workers),
-            "shard": str(distributed.is_sharded(self._settings)),
+            **({"deterministic": str(self._config.deterministic)} if is_cuda else {}),
+            "micro_batch_size": str(self._config.slice_size),
+            "workers": str(self._config.workers),
+            "shard": str(distributed.is_sharded(self._config)),
             **({"the LoRA code": "Tunebook's"} if self._alphas else {}),
+            **self._task.environment,
         }
 
     def step(self, batch: Arrays, rate: float) -> Outcome:
-        """A step whose scaled gradient overflows is computed again at half the scale. torch's
-        GradScaler would skip it, and its examples would never be trained on."""
-        keep_freed()
         self._steps += 1
-        if self._is_scaled and self._steps % _GROW_EVERY == 0:
-            self._scale = min(2 * self._scale, _LARGEST_SCALE)
+        rates = [peak and group_rate(self._config, rate, float(peak)) for peak in self._peaks]
+        for group, own in zip(self._optimizer.param_groups, rates, strict=True):
+            group["lr"] = own
         with self._on_device(), torch.enable_grad():
-            losses, norm = self._gradients(batch)
-            while self._scale > 1 and not norm.isfinite():
-                self._scale /= 2
-                self._optimizer.zero_grad()
-                losses, norm = self._gradients(batch)
-            self._optimizer.param_groups[0]["lr"] = rate
-            self._optimizer.step()
-            self._optimizer.zero_grad()
-        return Outcome(_array(losses), float(norm))
+            outcome = self._scaled_gradients(batch) if self._is_scaled else self._gradients(batch)
+            if isinstance(self._optimizer, torch.optim.LBFGS):  # it tries several weights a step
+                self._optimizer.step(lambda: self._gradients(batch).losses.mean())
+            else:
+                self._optimizer.step()
+            self._clear_gradients()
+            if self._average:
+                current = [weight.detach() for weight in self._weights.values()]
+                torch._foreach_lerp_(self._average, current, 1 - self._config.ema_decay)
+            if distributed.is_joined(self._config) and self._model.training:
+                distributed.share_buffers(self._model)
+        return replace(outcome, learning_rate=rates[0] or 0)
 
-    def evaluate(self, batch: Arrays) -> Floats:
-        with self._on_device(), torch.no_grad():
-            parts = self._slices(batch, self._roominess())
-            return _array(torch.cat([self._network.loss(self._predict(p), p) for p in parts]))
+    def evaluate(self, batch: Arrays) -> Outcome:
+        with self.evaluating() as model:
+            parts = self._slices(batch, self._evaluation_scale())
+            return joined([_outcome(*self._task.loss(model, part)) for part in parts])
 
-    def predict(self, batch: Arrays) -> Floats:
-        with self._on_device(), torch.no_grad():
-            return _array(torch.cat([self._predict(part) for part in self._slices(batch)]))
+    def apply(self, function: Callable[[Any, Mapping[str, Any]], Any], batch: Arrays) -> Floats:
+        with self.evaluating() as model:
+            outputs = [function(model, part) for part in self._slices(batch)]
+            return tensors.array(torch.cat(outputs))
+
+    @contextmanager
+    def evaluating(self) -> Iterator[Any]:
+        # Where nothing can change, a sampler's many passes need not walk the model.
+        is_fixed = self._task.is_pure and not self._model.training
+        modes = {} if is_fixed else {module: module.training for module in self._model.modules()}
+        buffers = {} if is_fixed else self._buffers()
+        if any(modes.values()):
+            self._model.eval()
+        self._swap_with_average()
+        try:
+            with self._on_device(), torch.no_grad(), self._autocast():
+                yield self._model
+        finally:
+            self._swap_with_average()
+            for module, mode in modes.items():
+                if module.training != mode:
+                    module.training = mode
+            if buffers:
+                tensors.load(self._model, buffers)
 
     def state(self) -> State:
-        optimizer = {
-            name + end: _array(self._optimizer.state[weight][end[1:]])
-            for name, weight in self._weights.items()
-            if self._optimizer.state[weight]  # none for a layer that the model never calls
-            for end in MOMENTS
-        }
+        if self._is_portable:
+            optimizer = optimizers.saved_moments(self._optimizer, self._weights, self._steps)
+        else:
+            optimizer = optimizers.saved(self._optimizer)
         if self._is_scaled:
             optimizer[_LOSS_SCALE] = np.array([self._scale], np.float32)
-        weights = {name: _array(weight) for name, weight in self._weights.items()}
-        return State(weights, optimizer, self._alphas)
+        weights = {name: tensors.array(weight) for name, weight in self._weights.items()}
+        changed = {
+            name: buffer
+            for name, buffer in tensors.buffers(self._model).items()
+            if name not in self._unchanged or not torch.equal(buffer, self._unchanged[name])
+        }
+        if self._frozen:
+            now, own = self._marks(), lora.named(self._model, self._model.named_parameters())
+            changed |= {name: own[name] for name, mark in self._frozen.items() if now[name] != mark}
+        buffers = {name: tensors.array(each) for name, each in changed.items()}
+        if not self._average:
+            return State(weights, optimizer, self._alphas, buffers)
+        average = dict(zip(weights, map(tensors.array, self._average), strict=True))
+        return State(average, optimizer, self._alphas, buffers, unaveraged=weights)
 
     def assign(self, weights: Arrays) -> None:
-        with torch.no_grad():
-            for name, weight in self._weights.items():
-                weight.copy_(torch.tensor(weights[name]))
+        tensors.load(self._model, weights)
+        if self._config.ema_decay:
+            self._average = [weight.detach().clone() for weight in self._weights.values()]
 
-    def _gradients(self, batch: Arrays) -> tuple[torch.Tensor, torch.Tensor]:
-        """Leaves the clipped gradients on the weights. Returns each example's loss, and the norm
-        before clipping, which is the same on every worker."""
-        losses, weights = [], self._weights.values()
+    def _swap_with_average(self) -> None:
+        for at, weight in enumerate(self._weights.values() if self._average else ()):
+            weight.data, self._average[at] = self._average[at], weight.data
+
+    def _gradients(self, batch: Arrays) -> Outcome:
+        """Leaves the clipped gradients on the weights. Their norm is the same on every worker."""
+        self._clear_gradients()
+        outcomes, weights = [], self._weights.values()
         for part in self._slices(batch):
-            loss = self._network.loss(self._predict(part), part)
-            loss = loss.sum(1) if loss.ndim > 1 else loss
+            with self._autocast():
+                losses, metrics = self._task.loss(self._model, part)
+            losses = losses.sum(1) if losses.ndim > 1 else losses
             # Over the whole batch, so that a short last slice weighs no more than its share.
-            ((loss * part["weight"]).sum() / self._settings.batch_size * self._scale).backward()
-            losses.append(loss.detach())
-        if distributed.is_joined(self._settings):
+            ((losses * part["weight"]).sum() / self._config.batch_size * self._scale).backward()
+            outcomes.append(_outcome(losses, metrics))
+        if distributed.is_joined(self._config):
             distributed.sum_gradients(weights)
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
         if self._scale != 1:
-            torch._foreach_div_([w.grad for w in weights if w.grad is not None], self._scale)
-        limit = self._settings.max_grad_norm or math.inf
-        return torch.cat(losses), torch.nn.utils.clip_grad_norm_(weights, limit)
+            torch._foreach_div_(gradients, self._scale)
+        values = [each.coalesce().values() if each.is_sparse else each for each in gradients]
+        norm = torch.nn.utils.get_total_norm(values)
+        if self._config.max_grad_norm:
+            torch.nn.utils.clip_grads_with_norm_(weights, self._config.max_grad_norm, norm)
+        return replace(joined(outcomes), grad_norm=float(norm))
 
-    def _restore(self, moments: Arrays, step: int) -> None:
-        for name, weight in self._weights.items():
-            if name + MOMENTS[0] not in moments:
-                continue
-            # The fused optimizer walks raw memory, so moments need their weight's layout.
-            self._optimizer.state[weight] = {
-                "step": torch.tensor(float(step), device=self._step_device()),
-                **{
-                    end[1:]: torch.empty_like(weight).copy_(torch.tensor(moments[name + end]))
-                    for end in MOMENTS
-                },
-            }
+    def _scaled_gradients(self, batch: Arrays) -> Outcome:
+        """A step whose scaled gradient overflows is computed again at half the scale. torch's
+        GradScaler would skip it, and its examples would never be trained on."""
+        if self._steps % _GROW_EVERY == 0:
+            self._scale = min(2 * self._scale, _LARGEST_SCALE)
+        buffers = self._buffers()
+        outcome = self._gradients(batch)
+        while self._scale > 1 and not math.isfinite(outcome.grad_norm):
+            self._scale /= 2
+            tensors.load(self._model, buffers)
+            outcome = self._gradients(batch)
+        return outcome
 
-    def _step_device(self) -> torch.device | str:
-        return self._device if self._optimizer.defaults["fused"] else "cpu"
+    def _clear_gradients(self) -> None:
+        for weight in self._weights.values():
+            weight.grad = None
 
-    def _roominess(self) -> int:
-        """A step that keeps every block's activations leaves room for several times its examples
-        where none are kept, which takes a sixth off a UNet's evaluation. A size that was asked for
-        stands, and workers must make the same number of passes."""
-        settings = self._settings
-        is_bound = settings.checkpointed(1) or settings.micro_batch_size or settings.workers > 1
-        return 5 if self._alphas and not is_bound else 1
+    def _buffers(self) -> dict[str, torch.Tensor]:
+        return {name: buffer.clone() for name, buffer in tensors.buffers(self._model).items()}
 
-    def _slices(self, batch: Arrays, times: int = 1) -> Iterator[dict[str, torch.Tensor]]:
-        for part in slices(batch, self._settings.slice_size * times):
-            yield {name: torch.tensor(array, device=self._device) for name, array in part.items()}
+    def _marks(self) -> dict[str, Any]:
+        """Returns the sum of each frozen weight's bits, which tells of a change with no copy."""
+        marks = {}
+        for name, weight in lora.named(self._model, self._model.named_parameters()).items():
+            if not weight.requires_grad:
+                bits = weight.detach().view(_INTEGERS[min(weight.element_size(), 8)])
+                marks[name] = int(bits.sum(dtype=torch.int64))
+        return marks
 
-    def _predict(self, part: dict[str, torch.Tensor]) -> Any:
-        """The adapter and the optimizer stay in float32; only the forward pass is narrowed."""
+    def _evaluation_scale(self) -> int:
+        """Returns how many times a step's examples an evaluation may take at once. Workers must
+        make the same number of passes, and a size that was asked for stands."""
+        is_bound = self._config.micro_batch_size or self._config.workers > 1
+        return 1 if is_bound else self._task.evaluation_scale
+
+    def _slices(self, batch: Arrays, times: int = 1) -> Iterator[dict[str, Any]]:
+        size = self._config.slice_size * times
+        return slices(batch, size, partial(torch.tensor, device=self._device))
+
+    def _autocast(self) -> torch.autocast:
+        """The trained weights and the optimizer keep their precision; only the pass is narrowed."""
         dtype = torch.float16 if self._precision == "float16" else torch.bfloat16
-        with torch.autocast(self._device.type, dtype, self._precision != "float32"):
-            return self._network.predict(self._model, part)
+        return torch.autocast(self._device.type, dtype, self._precision != "float32")
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
-        with (
-            naming_exhaustion(self._device),
-            repeatable(self._device, self._settings.deterministic),
-        ):
+        with naming_exhaustion(self._device), repeatable(self._device, self._config.deterministic):
             yield
 
 
-def _trained(model: torch.nn.Module, state: State) -> dict[str, torch.nn.Parameter]:
-    if state.alphas:
-        return lora.attach(model, state)
-    model.load_state_dict({name: torch.tensor(each) for name, each in state.weights.items()})
-    return dict(model.named_parameters())
-
-
-def _checkpoint_blocks(model: Any, settings: Settings) -> None:
-    places: dict[int, int] = {}  # of each block, in the order that they run
-
-    def run(block: torch.nn.Module, *inputs: Any) -> Any:
-        place = places.setdefault(id(block), len(places))
-        if place < settings.checkpointed(len(places)):
-            return checkpoint.checkpoint(block.__call__, *inputs, use_reentrant=False)
-        return block(*inputs)
-
-    if settings.checkpointed(1):
-        model.enable_gradient_checkpointing(run)
-
-
-def _array(tensor: torch.Tensor) -> NDArray[Any]:
-    return np.array(tensor.detach().float().cpu().numpy(), order="C")
+def _outcome(losses: torch.Tensor, metrics: Mapping[str, torch.Tensor]) -> Outcome:
+    return Outcome(tensors.array(losses), {k: tensors.array(v) for k, v in metrics.items()})

@@ -1,59 +1,128 @@
 """LoRA layers around those of a frozen model."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import torch
 from torch import nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from tunebook.core.lora import A, B
-from tunebook.core.protocols import Shapes, State
+from tunebook.training.lora import A, B
+from tunebook.training.task import Shapes, State
+
+
+class Factor(nn.Module):
+    """A or B. As a module of its own, it has peft's name, and comes after the base's weights, so
+    that a model's first parameter still tells its dtype."""
+
+    def __init__(self, values: torch.Tensor) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(values)
 
 
 class Adapted(nn.Module):
     """base(x) + scale × B·A·x, as peft computes it. One `addmm` does the product with B, the scale
     and the sum, where peft makes three outputs of the layer's full size and a copy of its input."""
 
-    def __init__(
-        self, base: nn.Linear | nn.Conv2d, a: torch.Tensor, b: torch.Tensor, scale: float
-    ) -> None:
+    def __init__(self, base: Any, a: torch.Tensor, b: torch.Tensor, scale: float) -> None:
         super().__init__()
         self.base, self.scale = base, scale
-        self.lora_A, self.lora_B = nn.Parameter(a), nn.Parameter(b)
+        self.lora_A, self.lora_B = Factor(a), Factor(b)
 
-    @property
-    def weight(self) -> torch.Tensor:
-        """Models look here for their precision."""
-        return self.base.weight
+    def __getattr__(self, name: str) -> Any:
+        """Models look at a layer's `weight` for their precision, and at its sizes."""
+        modules = self.__dict__.get("_modules", {})
+        if name in modules or name.startswith("_") or "base" not in modules:
+            return super().__getattr__(name)
+        return getattr(modules["base"], name)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        base = self.base
-        if isinstance(base, nn.Linear):
+        base, a = self.base, self.lora_A.weight
+        # Without autocast, a narrow model's adapter works in float32, as peft's does.
+        is_widened = x.dtype != a.dtype and not _is_autocast(x)
+        if a.ndim == 2:
             rows = x.reshape(-1, x.shape[-1])
-            return self._add(base(rows), rows @ self.lora_A.T).view(*x.shape[:-1], -1)
-        low = nn.functional.conv2d(x, self.lora_A, None, base.stride, base.padding, base.dilation)
+            low = (rows.to(a.dtype) if is_widened else rows) @ a.T
+            return self._add(base(rows), low, is_widened).view(*x.shape[:-1], -1)
+        given = x.to(a.dtype) if is_widened else x
+        low = nn.functional.conv2d(given, a, None, base.stride, base.padding, base.dilation)
         y: torch.Tensor = base(x)
         if not y.is_contiguous(memory_format=torch.channels_last):  # its pixels are not rows
-            return y.add(nn.functional.conv2d(low, self.lora_B), alpha=self.scale)
+            return y.add(nn.functional.conv2d(low, self.lora_B.weight), alpha=self.scale).to(
+                y.dtype
+            )
         y, low = y.movedim(1, -1), low.movedim(1, -1)
-        return self._add(y.flatten(0, 2), low.flatten(0, 2)).view(y.shape).movedim(-1, 1)
+        total = self._add(y.flatten(0, 2), low.flatten(0, 2), is_widened)
+        return total.view(y.shape).movedim(-1, 1)
 
-    def _add(self, rows: torch.Tensor, low: torch.Tensor) -> torch.Tensor:
-        return torch.addmm(rows, low, self.lora_B.flatten(1).T, alpha=self.scale)
+    def _add(self, rows: torch.Tensor, low: torch.Tensor, is_widened: bool) -> torch.Tensor:
+        up = self.lora_B.weight.flatten(1).T
+        if is_widened:
+            return torch.addmm(rows.to(up.dtype), low, up, alpha=self.scale).to(rows.dtype)
+        return torch.addmm(rows, low, up, alpha=self.scale)
+
+
+def _is_autocast(x: torch.Tensor) -> bool:
+    return x.is_meta or torch.is_autocast_enabled(x.device.type)
+
+
+def is_transposed(layer: nn.Module) -> bool:
+    """Whether it is transformers' Conv1D, a linear layer whose weight is (inputs, outputs)."""
+    return type(layer).__name__ == "Conv1D" and hasattr(layer, "nf")
 
 
 def layers(model: nn.Module) -> Shapes:
-    """The weight shape of each layer that can have LoRA."""
-    found = model.named_modules()
-    return {
-        name: tuple(m.weight.shape) for name, m in found if isinstance(m, nn.Linear | nn.Conv2d)
-    }
+    """Returns the shape (outputs, inputs, ...) of each layer that can have LoRA."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    for name, layer in list(model.named_modules())[1:]:
+        if isinstance(layer, NonDynamicallyQuantizableLinear):
+            continue  # MultiheadAttention reads its weight, and never calls it
+        if isinstance(layer, nn.Linear):
+            shapes[name] = layer.out_features, layer.in_features
+        elif isinstance(layer, nn.Conv2d) and (layer.groups, layer.padding_mode) == (1, "zeros"):
+            shapes[name] = tuple(layer.weight.shape)
+        elif is_transposed(layer):
+            shapes[name] = tuple(layer.get_parameter("weight").shape[::-1])
+    return shapes
 
 
-def attach(model: nn.Module, state: State) -> dict[str, nn.Parameter]:
-    """Freeze the model and add the adapter. Returns its float32 weights, in the model's order."""
-    weights: dict[str, nn.Parameter] = {}
-    for name, base in list(model.requires_grad_(False).named_modules()):
-        if name in state.alphas and isinstance(base, nn.Linear | nn.Conv2d):
-            device = base.weight.device
-            a, b = (torch.tensor(state.weights[name + end], device=device) for end in (A, B))
-            model.set_submodule(name, layer := Adapted(base, a, b, state.alphas[name] / len(a)))
-            weights |= {name + A: layer.lora_A, name + B: layer.lora_B}
-    return weights
+def attach(model: nn.Module, state: State) -> None:
+    """Freezes the model, and adds the adapter's layers in float32. A layer that the model holds
+    under several names is replaced under each."""
+    model.requires_grad_(False)
+    adapted = {}
+    for name, alpha in state.alphas.items():
+        base = model.get_submodule(name)
+        device = next(base.parameters()).device
+        a, b = (torch.tensor(state.weights[name + end], device=device) for end in (A, B))
+        adapted[base] = Adapted(base, a, b, alpha / len(a)).train(base.training)
+    for name, base in list(model.named_modules(remove_duplicate=False)):
+        if base in adapted:
+            if isinstance(model.get_submodule(name.rpartition(".")[0]), nn.TransformerEncoderLayer):
+                adapted[base].register_forward_pre_hook(_no_fast_path)
+            model.set_submodule(name, adapted[base])
+
+
+def _no_fast_path(*_: object) -> None:
+    """In evaluation, torch's encoder layer reads its layers' weights unless one has a hook."""
+
+
+def detach(model: nn.Module) -> None:
+    """Takes every LoRA layer away. The model stays frozen."""
+    for name, layer in list(model.named_modules(remove_duplicate=False)):
+        if isinstance(layer, Adapted):
+            model.set_submodule(name, layer.base)
+
+
+def named(model: nn.Module, tensors: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Returns some of a model's tensors under the names that they have with no LoRA layers."""
+    adapted = {name for name, layer in model.named_modules() if isinstance(layer, Adapted)}
+    found = {}
+    for name, tensor in tensors:
+        layer, _, own = name.rpartition(".base.")
+        found[f"{layer}.{own}" if layer in adapted else name] = tensor
+    return found
+
+
+def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}

@@ -1,0 +1,3 @@
+from tests.widgets.conftest import handle
+
+__all__ = ["handle"]

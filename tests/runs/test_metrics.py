@@ -1,0 +1,62 @@
+import json
+import random
+
+import pytest
+
+from tests.helpers import step_line
+from tunebook.runs import metrics
+
+
+def lines(log):
+    return {int(step): log.line(int(step)) for step in log.table()["step"]}
+
+
+def test_a_reader_follows_any_mix_of_growth_half_lines_and_cuts(tmp_path):
+    chance, log, truth = random.Random(0), metrics.Log(tmp_path, ["timestep"]), {}
+    for _ in range(200):
+        if chance.random() < 0.3:
+            with (tmp_path / metrics.NAME).open("a") as file:
+                file.write(json.dumps(step_line(999))[: chance.randint(0, 200)])
+            assert log.table()["step"].tolist() == list(truth)
+            last = chance.randint(0, len(truth))
+            metrics.truncate(tmp_path, last)
+            truth = {step: line for step, line in truth.items() if step <= last}
+        for _ in range(chance.randint(0, 5)):
+            step = len(truth) + 1
+            truth[step] = step_line(step, time=chance.randint(10**8, 10**9 - 1))
+            metrics.append(tmp_path, truth[step])
+        assert lines(log) == truth
+        assert log.table()["time"].tolist() == [line["time"] for line in truth.values()]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        b"\0\xff\n[]",
+        b'{"step":2,"loss":1}',
+        *(
+            json.dumps(step_line(2) | change).encode()
+            for change in (
+                *({"loss": None}, {"loss": "1"}, {"loss": float("nan")}, {"step": 1}),
+                *({"timestep": 5}, {"example": [0]}, {"seconds": 10**400}),
+                {key: [1] for key in ("example", "timestep", "example_loss")},
+            )
+        ),
+    ],
+    ids=lambda damage: f"{len(damage)} bytes",
+)
+def test_a_damaged_line_costs_only_itself(tmp_path, damage):
+    first, third = (json.dumps(step_line(step)).encode() for step in (1, 3))
+    (tmp_path / metrics.NAME).write_bytes(b"\n".join([first, damage, third, b""]))
+    metrics.truncate(tmp_path, 3)
+    log = metrics.Log(tmp_path, ["timestep"])
+    assert lines(log) == {1: step_line(1), 3: step_line(3)}
+    assert (log.line(2), log.line(4)) == (None, None)
+
+
+def test_a_table_stays_as_it_was_while_the_log_grows(tmp_path):
+    log, tables = metrics.Log(tmp_path, ["timestep"]), []
+    for step in range(1, 70):
+        metrics.append(tmp_path, step_line(step))
+        tables.append(log.table())
+    assert [table["step"].tolist() for table in tables] == [[*range(1, n)] for n in range(2, 71)]

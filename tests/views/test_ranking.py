@@ -1,0 +1,98 @@
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import tunebook as tb
+from tests.helpers import FIXTURES, PRETRAINED, ROOT, save_photo, save_photos, step_line
+from tunebook.diffusion.panels import ODD
+from tunebook.diffusion.views.timesteps import by_timestep, usual_losses
+from tunebook.runs import metrics
+from tunebook.views.curves import peaks
+from tunebook.views.ranks import EASY, HARD
+
+
+@pytest.fixture
+def logged(configure, tmp_path):
+    """Makes a run of ten pictures whose losses follow a law: steep in the timestep, falling with
+    the step, and times each picture's factor."""
+    run = tb.fit(configure(data=save_photos(tmp_path / "ten", range(10)), steps=1))
+
+    def rewrite(factors, steps=200, noise=0.1, low_for=None):
+        chance = np.random.default_rng(0)
+        (run.folder / metrics.NAME).unlink()
+        for step in range(1, steps + 1):
+            examples = np.append(chance.permutation(10)[:4], -1)  # the last is a class picture
+            timesteps = (chance.random(5) ** np.where(examples == low_for, 4, 1) * 1000).astype(int)
+            law = (
+                np.exp(-timesteps / 150) * (1 + 20 / (step + 20)) * np.append(factors, 99)[examples]
+            )
+            lists = examples, timesteps, law * np.exp(chance.normal(0, noise, 5))
+            keys = ("example", "timestep", "example_loss")
+            metrics.append(
+                run.folder,
+                step_line(step, **dict(zip(keys, map(np.ndarray.tolist, lists), strict=True))),
+            )
+        return run
+
+    return rewrite
+
+
+def test_each_pictures_factor_is_found_whatever_timesteps_it_drew(logged):
+    factors = np.array([2, 0.4, 1, 1, 1, 1, 1, 1.1, 0.9, 1])
+    run = logged(factors, low_for=1)
+    table = run.log.table()
+    plain = [table["example_loss"][table["example"] == index].mean() for index in range(10)]
+    assert plain[1] > np.median(plain), "uncorrected, the easiest picture should look hard"
+    ranks = {int(rank.path[:3]): rank for rank in run.ranking()}
+    assert [ranks[index].ratio for index in range(10)] == pytest.approx(factors, rel=0.05)
+    assert (next(iter(ranks)), list(ranks)[-1]) == (0, 1)
+    flagged = {(at, flag) for at, rank in ranks.items() for flag in rank.flags if flag != ODD}
+    assert flagged == {(0, HARD), (1, EASY)}
+    assert sum(rank.seen for rank in ranks.values()) == 800
+    assert ranks[0].high / ranks[0].ratio == pytest.approx(np.exp(0.2 / np.sqrt(80)), rel=0.01)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3, 5, 8, 20, 60])
+def test_equal_pictures_are_not_flagged_however_few_the_steps(logged, steps):
+    ranks = logged(np.ones(10), steps, noise=0.25).ranking()
+    assert ranks
+    assert not [rank for rank in ranks if {HARD, EASY} & set(rank.flags)]
+
+
+def test_loss_by_timestep_and_the_usual_loss_follow_the_law(logged):
+    table = logged(np.ones(10), noise=0).log.table()
+    timesteps, losses = by_timestep(table, slice(180, 200))
+    assert losses == pytest.approx(np.exp(-timesteps / 150) * (1 + 20 / 210), rel=0.1)
+    assert usual_losses(table, 100)[:4] == pytest.approx(table["example_loss"][99, :4], rel=0.2)
+
+
+def test_a_picture_that_was_replaced_is_ranked_once(configure, photos):
+    run = tb.fit(configure())
+    save_photo(photos / "4.png", 9)
+    tb.resume(run, steps=11, accept_changed_data=True)
+    assert sorted(rank.path for rank in run.ranking()) == [f"{n}.png" for n in range(5)]
+    assert next(rank.seen for rank in run.ranking() if rank.path == "4.png") < 5
+
+
+def test_peaks_are_the_highest_points_that_stand_apart():
+    values = np.zeros(100)
+    values[[10, 11, 50, 99]] = 5, 6, 9, 1
+    assert peaks(np.arange(100), values, 3) == [(50, 9), (11, 6), (99, 1)]
+
+
+@pytest.mark.slow
+def test_an_unrelated_picture_among_ten_is_found_on_the_real_model(tmp_path):
+    """The inspection notebook's test finds a corrupted one."""
+    folder = tmp_path / "photos"
+    for name, photos in {"puppy": ROOT / "data/corgi", "grown": FIXTURES / "grown_corgi"}.items():
+        shutil.copytree(photos, folder / name)
+    Image.open(FIXTURES / "berry_bowl/01.jpg").save(folder / "planted.png")
+    quiet = {"preview_every": 0, "evaluate_every": 0, "checkpoint_every": 0}
+    config = tb.Config(model=PRETRAINED, data=folder, out=tmp_path / "run", steps=14, **quiet)
+    ranks = tb.fit(config).ranking()
+    flagged = {rank.path: rank.flags for rank in ranks if rank.flags}
+    assert len(ranks) == 11
+    assert len(flagged) <= 2  # one photo alone has a yellow backdrop
+    assert flagged["planted.png"] == (ODD,)

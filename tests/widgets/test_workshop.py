@@ -1,0 +1,145 @@
+"""Editing and weeding in the dataset browser, and from the ranking."""
+
+import json
+import shutil
+
+import pytest
+
+import tunebook as tb
+from tests.helpers import ROOT, python, save_photo, snapshot, until
+from tunebook.media.marks import NAME, signature
+
+
+def captions(folder):
+    return [item.caption for item in tb.check(folder).items]
+
+
+def listed(panel):
+    return [each.get_text() for each in panel.find(".tb-card > b")]
+
+
+def type_caption(panel, name, text, seen=None):
+    (field,) = panel.find(f'textarea[name="Caption of {name}"]')
+    seen = field.get_text() if seen is None else seen
+    panel.send(submit=field["name"], value=text, seen_text=seen)
+
+
+def test_a_typed_caption_is_saved_and_the_list_stays_under_the_typist(handle, photos):
+    (photos / "1.txt").unlink(), (photos / "3.txt").unlink()
+    panel = handle(tb.explore.dataset(photos))
+    panel["Show"] = "no caption"
+    type_caption(panel, "1.png", hostile := "</textarea><b>$x$</b> & more")
+    assert (photos / "1.txt").read_text() == f"{hostile}\n"
+    assert listed(panel) == ["1.png", "3.png"]
+    assert panel.text("textarea").strip() == hostile
+
+    (photos / "3.txt").write_text("from an editor")
+    panel["Show"] = "all"
+    type_caption(panel, "3.png", "my words", seen="")
+    assert (photos / "3.txt").read_text() == "from an editor"
+    assert "so nothing was saved. You typed: my words" in panel.text(".tb-card .tb-error")
+    panel["Search"] = "0.png"
+    assert "You typed: my words" in panel.text(".tb-error")
+    panel.press("Dismiss")
+    assert not panel.find(".tb-error")
+
+
+def test_words_are_counted_previewed_changed_and_undone(handle, photos):
+    (photos / "0.txt").write_text("sks, a Dog")
+    save_photo(photos / "5_dog/a.png", 7), save_photo(photos / "reg/1_dog/b.png", 8)
+    save_photo(photos / "uncaptioned.png", 9)
+    (photos / "5_dog/a.txt").write_text("dog"), (photos / "reg/1_dog/b.txt").write_text("dog")
+    (photos / NAME).write_text(json.dumps({"model_written": {"1.png": signature("caption 1")}}))
+    before, panel = captions(photos), handle(tb.explore.dataset(photos, trigger="sks"))
+    assert panel.text(".tb-chip") == "1 model-written\n5 lacking the trigger"
+    panel.send(set="Tool", value="Change words")
+    assert panel.text(".tb-chips").split("\n")[:2] == ["caption 4", "dog 2"]
+    panel["Change"], panel["Word"] = "Replace", "dog"
+    panel["With"] = "corgi"
+    assert (panel.text("del"), panel.text("ins")) == ("Dog\ndog", "corgi\ncorgi")
+    assert captions(photos) == before
+
+    panel["Change"], panel["Word"], panel["Show"] = "Add at the start", "sks", "lacking the trigger"
+    panel.press("Apply")
+    assert captions(photos) == [before[0], *(f"sks, {each}" for each in before[1:-2]), "dog", None]
+    assert panel.text(".tb-chip").startswith("1 model-written")
+    assert not listed(panel)
+    assert "Last edit: add “sks” in 5 captions" in panel.text()
+    panel.press("Undo")
+    assert captions(photos) == before
+    assert not panel.can_press("Undo")
+    panel.press("Redo")
+    assert captions(photos)[1] == "sks, caption 1"
+
+
+def test_a_click_excludes_or_holds_out_here_and_in_the_ranking(handle, photos, configure):
+    def marks():
+        stored = json.loads((photos / NAME).read_text())
+        return stored["excluded"], stored["held_out"]
+
+    ranking, before = handle(tb.explore.ranking(tb.fit(configure()))), snapshot(photos)
+    ranking.press("Exclude 4.png")
+    assert "a new run obeys the mark" in ranking.text(".tb-note")
+    assert ranking.can_press("Include 4.png")
+    (photos / "5.png").write_text("no picture")
+    panel = handle(tb.explore.dataset(photos))
+    assert "5.png" in panel.text(".tb-error")
+    panel.press("Exclude 5.png"), panel.press("Hold out 1.png"), panel.press("Include 4.png")
+    assert marks() == (["5.png"], ["1.png"])
+    assert not panel.find(".tb-error")
+    panel["Show"] = "excluded"
+    assert listed(panel) == ["5.png"]
+    for _ in range(4):
+        panel.press("Undo")
+    assert not (photos / NAME).exists()
+    assert snapshot(photos).items() >= before.items()
+
+
+def test_it_shows_the_words_that_training_would_lose(handle, tune, photos, drawing_here):
+    (photos / "2.txt").write_text(" ".join(f"word{n}" for n in range(99)))
+    config = tune("sd15", trigger="sks dog")
+    (warning,) = tb.plan(config).warnings
+    panel = handle(tb.explore.dataset(photos, trigger="sks dog", model=config.model))
+    assert panel.says("1 cut off")
+    panel["Show"] = "cut off"
+    assert listed(panel) == ["2.png"]
+    assert f"cuts off “{warning.partition('2.png: ')[2]}”" in panel.text()
+    panel["Model to train"] = str(photos)
+    assert panel.says("has no readable model_index.json")
+    with pytest.raises(tb.TunebookError, match="are for a folder"):
+        tb.explore.dataset(tb.plan(config), trigger="sks")
+
+
+@pytest.mark.slow
+def test_a_look_flags_cards_and_draws_a_map(handle, tmp_path, drawing_here):
+    panel = handle(tb.explore.dataset(shutil.copytree(ROOT / "data/chow", tmp_path / "chow")))
+    panel.send(set="Tool", value="Look")
+    panel.press("Look at the pictures")
+    until(lambda: "8 pictures looked at, 3 flagged" in panel.text())
+    assert len(panel.find(".tb-spot img")) == 8
+    assert {each["data-value"] for each in panel.find(".tb-odd")} == {"04.jpg", "05.jpg", "07.jpg"}
+    panel["Show"] = "near-duplicates"
+    assert listed(panel) == ["01.jpg", "07.jpg"]
+    panel.press("Exclude 07.jpg")
+    assert "7 pictures looked at, 2 flagged" in panel.text()
+
+
+WITHOUT_TORCH = """
+import sys
+sys.modules |= dict.fromkeys(["torch", "transformers", "diffusers"])
+import tunebook as tb
+browser = tb.explore.dataset(sys.argv[1])
+typed = {"submit": "Caption of 0.png", "value": "", "seen_text": "caption 0"}
+for message in ({"press": "Exclude 1.png"}, typed):
+    browser._handle_custom_msg(message | {"time": 1}, [])
+for act in (tb.caption, lambda folder: tb.check(folder, look=True)):
+    try:
+        act(sys.argv[1])
+    except tb.TunebookError as error:
+        print(error)
+"""
+
+
+def test_without_torch_it_edits_and_weeds_and_names_the_extra_for_the_rest(photos):
+    assert python(WITHOUT_TORCH, photos).count('install Tunebook with its "torch" extra') == 2
+    assert captions(photos) == [None, "caption 2", "caption 3", "caption 4"]

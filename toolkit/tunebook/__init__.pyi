@@ -1,0 +1,40 @@
+from . import explore, views
+from .api import fit, form, plan, precompute, resume, start, sweep
+from .api_adapters import diff, load_adapter, merge, resize, save_adapter, scale
+from .api_data import caption, check, exclude
+from .api_train import train
+from .config import Config
+from .errors import TunebookError, TunebookWarning
+from .lab import sample_data, sample_model
+from .launch.ray_cluster import start_ray
+from .run import Run
+
+__version__: str
+__all__ = [
+    "Config",
+    "Run",
+    "TunebookError",
+    "TunebookWarning",
+    "caption",
+    "check",
+    "diff",
+    "exclude",
+    "explore",
+    "fit",
+    "form",
+    "load_adapter",
+    "merge",
+    "plan",
+    "precompute",
+    "resize",
+    "resume",
+    "sample_data",
+    "sample_model",
+    "save_adapter",
+    "scale",
+    "start",
+    "start_ray",
+    "sweep",
+    "train",
+    "views",
+]

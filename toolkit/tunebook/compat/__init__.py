@@ -1,0 +1,1 @@
+"""Other tools' configs, and the formats that earlier releases stored."""

@@ -1,0 +1,15 @@
+"""The run.json of formats 1 to 7."""
+
+from typing import Any
+
+_RENAMED = {"legs": "schedule_segments", "fit": "memory_fit"}
+
+
+def upgrade(content: dict[str, Any]) -> dict[str, Any]:
+    """Returns the content with the current keys, and with the job, which these formats omit."""
+    version = content["tunebook_format"]
+    family = "ddpm" if version == 1 else content["family"]
+    has_songs = any(example.get("notes") for example in content["examples"][:1])
+    kind = family if family in ("midi", "keras") else "midi" if has_songs else "diffusion"
+    renamed = {_RENAMED.get(key, key): value for key, value in content.items()}
+    return {"first_format": version, **renamed, "family": family, "kind": kind}

@@ -1,1 +1,0 @@
-"""Config, example order, random streams, schedules and the loop. NumPy only."""

@@ -1,0 +1,50 @@
+"""Showing a user where their own function failed."""
+
+import linecache
+import sysconfig
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tunebook.backends.memory import OutOfMemoryError, naming_exhaustion
+from tunebook.errors import TunebookError
+from tunebook.training.task import CallbackError
+
+_LIBRARIES = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib")),
+    str(Path(__file__).parents[1]),
+)
+_MOST_NAMED = 16
+
+
+@contextmanager
+def blamed(function: str, examples: Sequence[int] = ()) -> Iterator[None]:
+    """Turns an error into one that has the user's own lines, and the examples that were in hand."""
+    try:
+        with naming_exhaustion("the device"):
+            yield
+    except (OutOfMemoryError, CallbackError):
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
+        cause = f"{type(error).__name__}: " * (not isinstance(error, TunebookError)) + str(error)
+        where = f" on {example_names(examples)}" if examples else ""
+        lines = "".join(traceback.format_list(own[-4:]))
+        raise CallbackError(f"`{function}` failed{where}:\n{lines}{cause}") from error
+
+
+def example_names(examples: Sequence[int]) -> str:
+    """Returns words such as "examples 3, 17". Those that are held out have negative numbers."""
+    numbers = [str(~each if each < 0 else each) for each in examples[:_MOST_NAMED]]
+    more = f" and {len(examples) - _MOST_NAMED:,} more" * (len(examples) > _MOST_NAMED)
+    kind = "held-out " * (examples[0] < 0) + "example" + "s" * (len(examples) > 1)
+    return f"{kind} {', '.join(numbers)}{more}"
+
+
+def cell_sources() -> dict[str, Any]:
+    """Returns the code of a notebook's cells, which no file has, as `linecache` keeps it."""
+    entries = dict(linecache.cache).items()
+    return {name: entry for name, entry in entries if len(entry) == 4 and entry[1] is None}

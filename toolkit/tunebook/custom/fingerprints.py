@@ -1,0 +1,130 @@
+"""Digests that tell whether a model, a dataset or a function is the one that a run began with."""
+
+import hashlib
+import inspect
+import itertools
+import math
+import re
+import time
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from types import CodeType
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from tunebook.custom import frameworks
+from tunebook.custom.frameworks import as_array
+
+_VALUES = 4096  # that are read of each tensor. Training changes a tensor throughout.
+_SECONDS, _FEWEST = 2, 16  # for reading a dataset's examples
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+
+
+def of_tensor(tensor: Any) -> str:
+    """Returns its shape and a checksum, which are the same in any dtype that holds its values."""
+    spread = as_array(tensor.reshape(-1)[:: math.prod(tensor.shape) // _VALUES | 1])
+    return f"{tuple(tensor.shape)} {zlib.crc32(spread.astype(np.complex128).tobytes()):08x}"
+
+
+def of_weights(model: Any) -> dict[str, str]:
+    return {name: of_tensor(each) for name, each in frameworks.of(model).stored(model).items()}
+
+
+def of_layers(model: Any) -> str:
+    """Returns a digest of the kinds of its layers, which its weights do not show."""
+    return digest(
+        sorted((name, type(each).__name__) for name, each in model.named_modules() if name)
+    )
+
+
+def of_settings(model: Any) -> str:
+    """Returns a digest of what the model prints of itself, such as its rates of dropout."""
+    return digest(_ADDRESS.sub("", repr(model)))
+
+
+def of_function(function: Any) -> str:
+    """Returns a digest of its code for this version of Python, without comments or line numbers,
+    and of the numbers and strings that it takes from outside."""
+    if isinstance(function, partial):
+        return digest(
+            [of_function(function.func), _plain([*function.args, *function.keywords.values()])]
+        )
+    if not hasattr(function, "__code__"):
+        return digest(type(function).__name__)
+    given = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    with suppress(ValueError):  # a name that it uses has no value yet
+        outer = inspect.getclosurevars(function)
+        given += [value for _, value in sorted({**outer.globals, **outer.nonlocals}.items())]
+    return digest([_instructions(function.__code__), _plain(given)])
+
+
+def _instructions(code: CodeType) -> list[Any]:
+    constants = [_instructions(each) if inspect.iscode(each) else each for each in code.co_consts]
+    return [code.co_code, code.co_names, *constants]
+
+
+def _plain(values: Iterable[Any]) -> list[Any]:
+    return [each for each in values if isinstance(each, int | float | str)]
+
+
+def of_data(
+    read: Callable[[int], Any], count: int, earlier: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """Returns the length, and a digest of as many examples as are `read` in two seconds, spread
+    over the whole. To compare with an `earlier` answer, it reads as many as that did.
+
+    The digest is None if an example differs from one reading to the next.
+    """
+    stride = next(n for n in itertools.count(int(count * 0.618) or 1) if math.gcd(n, count) == 1)
+    order = (number * stride % count for number in range(count))
+    first = list(itertools.islice(order, 2))
+    digests = [digest(read(index)) for index in first]
+    if digests != [digest(read(index)) for index in first]:
+        return {"length": count, "read": 0, "digest": None}
+    wanted = earlier["read"] if earlier and earlier["length"] == count else 0
+    began = time.monotonic()
+    for index in order:
+        is_late = len(digests) >= _FEWEST and time.monotonic() - began > _SECONDS
+        if len(digests) >= wanted > 0 or (is_late and not wanted):
+            break
+        digests.append(digest(read(index)))
+    return {"length": count, "read": len(digests), "digest": digest(digests)}
+
+
+def digest(value: Any) -> str:
+    hasher = hashlib.sha256()
+    for part in _content(value, depth=8):
+        hasher.update(part if isinstance(part, bytes) else ascii(part).encode())
+    return hasher.hexdigest()[:16]
+
+
+def _content(value: Any, depth: int) -> Iterator[Any]:
+    """Yields what a value holds, and nothing that differs between two processes."""
+    if isinstance(value, str | bytes | int | float | None):
+        yield value
+    elif (
+        isinstance(value, Image.Image)
+        or hasattr(value, "__dlpack__")
+        or hasattr(value, "__array__")
+    ):
+        array = as_array(value)
+        yield array.shape
+        yield from (
+            _content(array.tolist(), depth - 1) if array.dtype == object else [array.tobytes()]
+        )
+    elif not depth:
+        yield type(value).__name__
+    elif isinstance(value, Mapping | list | tuple):
+        yield len(value)
+        for each in value.items() if isinstance(value, Mapping) else value:
+            yield from _content(each, depth - 1)
+    elif isinstance(value, set | frozenset):
+        yield sorted(map(digest, value))
+    elif hasattr(value, "__dict__") and not callable(value):
+        yield from _content(vars(value), depth - 1)
+    else:
+        yield _ADDRESS.sub("", repr(value))

@@ -1,0 +1,216 @@
+"""A user's model, data and functions as a Task."""
+
+import itertools
+import linecache
+import math
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import safetensors.numpy
+
+from tunebook.custom import frameworks, items
+from tunebook.custom.blame import blamed, cell_sources
+from tunebook.custom.data import Examples, ShownFiles, stacked
+from tunebook.custom.frameworks import as_array
+from tunebook.custom.optimizer import make_optimizer
+from tunebook.errors import TunebookError, counted
+from tunebook.launch.local import Context
+from tunebook.runs import atomic, checkpoints
+from tunebook.runs.record import INPUTS, Record
+from tunebook.training.config import TrainingConfig, revise
+from tunebook.training.lora import initial_state
+from tunebook.training.streams import Purpose, seed_of
+from tunebook.training.task import Arrays, Files, Learner, Outcome, State, Task
+
+FIRST_BUFFERS = f"{INPUTS}/first_buffers.safetensors"
+_RESERVED = ("step", "loss", "grad_norm", "learning_rate", "seconds", "example_loss")
+_NO_GRADIENT = (
+    "the first step's gradient is zero. Does `loss` use the `model` that it is given, and the "
+    "layers that are trained?"
+)
+_ONE_NUMBER = (
+    "`loss` gives one number for a whole batch, so this run has no ranking of examples, and the "
+    "batch viewer has no loss for each. For those, give a number for each example, as with "
+    'reduction="none"'
+)
+
+
+@dataclass(frozen=True)
+class CustomJob:
+    """All that `tb.train` was given but its settings. This is what goes to another process."""
+
+    model: Any
+    data: Any
+    loss: Callable[[Any, Any], Any]
+    held_out: Any = None
+    collate: Callable[[list[Any]], Any] | None = None
+    optimizer: Any = None
+    sample: Callable[[Any], Any] | None = None
+    show: Callable[[Any], Any] | None = None
+    # In a branch that has another optimizer, a list with its parent's.
+    earlier_optimizer: list[Any] | None = None
+    sources: dict[str, Any] = field(default_factory=cell_sources)  # for an error's lines
+
+    def make_task(self, context: Context) -> tuple[Record, Task, State]:
+        linecache.cache.update(self.sources)
+        record, folder = context.record, context.record.asked.out
+        config, warnings = record.config, list(record.facts["warnings"])
+        if config.device == "auto":
+            config = revise(config, {"device": frameworks.of(self.model).device_of(self.model)})
+        state = context.checkpoint.state if context.checkpoint else self.first_state(config)
+        if not context.checkpoint and context.workers.is_first and not context.is_looking:
+            self._keep_first_values(folder, state)
+
+        def optimizer(step: int, model: Any) -> Any:
+            own, factory = record.at(step), self.optimizer
+            if any(each.ends_optimizer and step <= each.last_step for each in record.phases):
+                if not self.earlier_optimizer:
+                    raise TunebookError(
+                        f"{folder}: has not yet left its parent, whose optimizer it needs until "
+                        "then; call `branch` again"
+                    )
+                (factory,) = self.earlier_optimizer
+            return make_optimizer(factory, model, own.config, own.asked.learning_rate)[0]
+
+        steps = itertools.count()
+
+        def logged(batch: Arrays, outcome: Outcome) -> dict[str, Any]:
+            if next(steps) == 0 and not context.checkpoint and outcome.grad_norm == 0:
+                warnings.append(_NO_GRADIENT)
+            shown = {"shown": batch["shown"].tolist()} if self.show else {}
+            return shown | ({"is_one_loss": True} if _ONE_NUMBER in warnings else {})
+
+        shown = self.show and ShownFiles(folder, self.show, warnings)
+        task = Task(
+            config,
+            Examples(self.data, self.held_out, config, shown),
+            build=partial(self._build, record.facts["frozen_norms"]),
+            loss=partial(self._losses, config, warnings),
+            optimizer=partial(optimizer, sys.maxsize),
+            optimizer_at=lambda step: partial(optimizer, step),
+            batch=partial(self._batch, config),
+            sample=self.sample and partial(self._samples, config),
+            log=logged,
+            memory_advice=lambda _: "call tb.train again with a lower micro_batch_size",
+            warnings=warnings,
+            data_version=record.data_version,
+            is_pure=False,
+        )
+        return record, task, state
+
+    def _keep_first_values(self, folder: Path, state: State) -> None:
+        """With these, the trained model can be set back to the start."""
+        if not state.alphas:
+            atomic.write(folder / checkpoints.FIRST_WEIGHTS, safetensors.numpy.save(state.weights))
+        if buffers := frameworks.of(self.model).statistics(self.model):
+            first = {name: as_array(each) for name, each in buffers.items()}
+            first = {name: each for name, each in first.items() if each.dtype.kind != "c"}
+            atomic.write(folder / FIRST_BUFFERS, safetensors.numpy.save(first))
+
+    def first_state(self, config: TrainingConfig) -> State:
+        framework = frameworks.of(self.model)
+        if not config.targets:
+            return State({k: as_array(v) for k, v in framework.trainable(self.model).items()})
+        try:
+            if not (layers := framework.layers(self.model)):
+                raise TunebookError("the model has no inner layer that can take LoRA")
+            return initial_state(layers, config)
+        except TunebookError as error:
+            raise TunebookError(f"{error}. LoRA goes on {framework.LORA_LAYERS}") from None
+
+    def _build(self, frozen_norms: Sequence[str], state: State, device: Any, dtype: Any) -> Any:
+        model, framework = self.model, frameworks.of(self.model)
+        framework.place(model, device)
+        modules = dict(model.named_modules())
+        if state.alphas:
+            framework.attach(model, state)
+        model.train()
+        for name in frozen_norms:
+            modules[name].eval()
+        return model
+
+    def _losses(
+        self, config: TrainingConfig, warnings: list[str], model: Any, part: Mapping[str, Any]
+    ) -> tuple[Any, dict[str, Any]]:
+        framework = frameworks.of(model)
+        numbers, count = [draw.example for draw, _ in part["read"]], len(part["read"])
+        batch = self._collated(config, model, part)
+        with blamed("loss", numbers):
+            result = framework.call(self.loss, model, batch, config)
+            losses, metrics = _checked(result, count, framework)
+            metrics = {name: framework.repeated(value, count) for name, value in metrics.items()}
+        if math.prod(losses.shape) < count and _ONE_NUMBER not in warnings:
+            warnings.append(_ONE_NUMBER)
+        return framework.repeated(losses, count), metrics
+
+    def _collated(self, config: TrainingConfig, model: Any, part: Mapping[str, Any]) -> Any:
+        """It also seeds the generators for the pass."""
+        draws, examples = zip(*part["read"], strict=True)
+        frameworks.seed_generators(seed_of(config.seed, Purpose.FORWARD, draws[0].position))
+        stack = partial(stacked, stack=frameworks.of(model).stack)
+        with blamed("collate", [draw.example for draw in draws]):
+            return (self.collate or stack)(list(examples))
+
+    def _batch(self, config: TrainingConfig, model: Any, part: Mapping[str, Any]) -> Any:
+        """Returns the batch as the loss gets it."""
+        batch = self._collated(config, model, part)
+        return frameworks.of(model).call(lambda _, given: given, model, batch, config)
+
+    def _samples(self, config: TrainingConfig, learner: Learner) -> Files:
+        assert self.sample
+        frameworks.seed_generators(seed_of(config.seed, Purpose.SAMPLING, 0))
+        with learner.evaluating() as model, blamed("sample"):
+            return items.sample_files(self.sample(model))
+
+
+def _checked(result: Any, count: int, framework: Any) -> tuple[Any, Mapping[str, Any]]:
+    """Returns the losses and the metrics in what a loss function gave."""
+    is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
+    losses, metrics = result if is_pair else (result, {})
+    if not isinstance(losses, framework.Tensor):
+        raise TunebookError(
+            f"it gave a {type(losses).__name__}. Give a tensor with a number for each example, or "
+            "that tensor and a dict of metrics"
+        )
+    if tuple(losses.shape) not in ((count,), (count, 1), (), (1,)):
+        raise TunebookError(
+            f"it gave the shape {tuple(losses.shape)} for {counted(count, 'example')}. Take the "
+            "mean over the other axes, so that each example has one number"
+        )
+    if framework.is_disconnected(losses):
+        raise TunebookError(
+            "its result has no gradient. It must be computed from the `model` that it is given, "
+            "with no detach(), item() or no_grad() on the way"
+        )
+    for name in metrics:
+        if (
+            not isinstance(name, str)
+            or name in _RESERVED
+            or name.startswith(("fixed_", "held_out_"))
+        ):
+            raise TunebookError(f"a metric cannot be called {name!r}; choose another name")
+    return losses, metrics
+
+
+def refuse_unusable(job: CustomJob) -> None:
+    frameworks.name_of(job.model)
+    for name in ("data", "held_out")[: 1 + (job.held_out is not None)]:
+        data = getattr(job, name)
+        is_named = isinstance(data, str | bytes | os.PathLike | Mapping) or hasattr(data, "iloc")
+        if is_named or not all(hasattr(data, method) for method in ("__len__", "__getitem__")):
+            hint = "; give its `dataset`" if hasattr(data, "dataset") else ""
+            raise TunebookError(
+                f"`{name}` should be a list or a dataset, whose example i is {name}[i], not a "
+                f"{type(data).__name__}{hint}"
+            )
+        if not len(data):
+            raise TunebookError(f"`{name}` has no examples")
+    for name in ("loss", "collate", "sample", "show"):
+        function = getattr(job, name)
+        if not callable(function) and (function is not None or name == "loss"):
+            raise TunebookError(f"`{name}` should be a function, not a {type(function).__name__}")

@@ -1,0 +1,159 @@
+"""What `tb.train` needs to know of an MLX model. `on_torch` has the same functions."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx import nn, optimizers
+from mlx.utils import tree_map, tree_map_with_path
+
+from tunebook.backends.mlx import learner, lora, tensors
+from tunebook.backends.mlx.lora import layers
+from tunebook.backends.mlx.tensors import load
+from tunebook.custom.frameworks import as_array
+from tunebook.errors import warn
+from tunebook.training.config import TrainingConfig
+from tunebook.training.lora import A, B
+from tunebook.training.task import State
+
+__all__ = ["layers", "load"]
+Tensor = mx.array
+LORA_LAYERS = "Linear and QuantizedLinear"
+
+
+def trainable(model: nn.Module) -> dict[str, Tensor]:
+    return tensors.flat(model.trainable_parameters())
+
+
+def stored(model: nn.Module) -> dict[str, Tensor]:
+    return tensors.flat(model.parameters())
+
+
+def statistics(model: nn.Module) -> dict[str, Tensor]:
+    """Returns BatchNorm's. MLX does not tell other buffers from frozen weights."""
+    return {name: each for name, each in stored(model).items() if "running_" in name}
+
+
+def home(model: nn.Module) -> None:
+    """An array is on no device."""
+
+
+def changeable(model: nn.Module, with_weights: bool) -> dict[str, Tensor]:
+    """An array never changes, so none needs a copy."""
+    return stored(model)
+
+
+def attach(model: nn.Module, state: State) -> None:
+    vars(model)["_trainable_without_lora"] = list(trainable(model))
+    lora.attach(model, state)
+
+
+def detach(model: nn.Module) -> State | None:
+    """Undoes `attach`, and returns the adapter that the model had."""
+    if (names := vars(model).pop("_trainable_without_lora", None)) is None:
+        return None
+    adapted = {k: v for k, v in model.named_modules() if isinstance(v, lora.Adapted)}
+    weights = {k + A: tensors.array(v.lora_A["weight"]) for k, v in adapted.items()}
+    weights |= {k + B: tensors.array(v.lora_B["weight"]) for k, v in adapted.items()}
+    lora.detach(model)
+    for path, module in model.named_modules():
+        start = f"{path}." * bool(path)
+        own = [name.removeprefix(start) for name in names if name.startswith(start)]
+        if own:
+            module.unfreeze(keys=own, recurse=False)
+    return State(weights, alphas={k: v.scale * len(weights[k + A]) for k, v in adapted.items()})
+
+
+def place(model: nn.Module, device: mx.Device) -> None:
+    """MLX's arrays belong to no device. A model large enough to feel it is told if MLX is slow."""
+    if sum(weight.size for weight in stored(model).values()) > 10**6:
+        for message in learner.advice():
+            warn(message)
+
+
+def device_of(model: nn.Module) -> str:
+    return "auto"
+
+
+def stack(values: Sequence[Any]) -> Tensor:
+    if isinstance(values[0], Tensor):
+        return mx.stack(list(values))
+    if isinstance(values[0], bool | int | float | list):
+        return mx.array(list(values))
+    return mx.array(np.stack([as_array(each) for each in values]))
+
+
+def call(loss: Callable[..., Any], model: nn.Module, batch: Any, config: TrainingConfig) -> Any:
+    """MLX has no autocast. For bfloat16, the loss gets narrow copies of the weights and the batch,
+    and the model keeps its own. BatchNorm's statistics stay as they are."""
+    is_auto = config.precision == "auto" and mx.default_device() == mx.gpu
+    if config.precision != "bfloat16" and not is_auto:
+        return loss(model, batch)
+
+    def narrow(value: Any) -> Any:
+        is_wide = isinstance(value, Tensor) and value.dtype == mx.float32
+        return value.astype(mx.bfloat16) if is_wide else value
+
+    weights = {name: each for name, each in stored(model).items() if "running_" not in name}
+
+    def put(values: Mapping[str, Any]) -> None:
+        model.update(tree_map_with_path(lambda k, old: values.get(k, old), model.parameters()))
+
+    put(tree_map(narrow, weights))
+    try:
+        return loss(model, tree_map(narrow, batch))
+    finally:
+        put(weights)
+
+
+def is_disconnected(losses: Tensor) -> bool:
+    """MLX cannot tell."""
+    return False
+
+
+def repeated(value: Any, count: int) -> Tensor:
+    """Returns `count` floats from as many numbers, or from the mean of any other amount."""
+    numbers = (value if isinstance(value, Tensor) else mx.array(value)).astype(mx.float32)
+    return numbers.flatten() if numbers.size == count else mx.broadcast_to(numbers.mean(), [count])
+
+
+def parameters(model: nn.Module) -> Any:
+    return model.trainable_parameters()
+
+
+def adamw(model: nn.Module, config: TrainingConfig) -> Any:
+    return learner.adamw(config)
+
+
+def is_optimizer(value: object) -> bool:
+    return isinstance(value, optimizers.Optimizer)
+
+
+def groups(optimizer: Any) -> list[dict[str, Any]]:
+    """Returns each optimizer's settings, with its rate as `lr`. One that has a schedule of its own
+    has no rate."""
+    found = []
+    for each in learner.groups(optimizer):
+        is_set = "learning_rate" in each.state and "learning_rate" not in each._schedulers
+        # The shortest decimal that gives this float32, which is what was typed.
+        rate = float(str(np.float32(each.learning_rate.item()))) if is_set else None
+        schedules = {
+            f"schedule of {name}": [f"{at(mx.array(10**power)).item():.4g}" for power in range(5)]
+            for name, at in each._schedulers.items()
+        }
+        found.append({**vars(each), **schedules, "class": type(each).__name__, "lr": rate})
+    return found
+
+
+def set_rate(optimizer: Any, rate: float) -> None:
+    optimizer.learning_rate = rate
+
+
+def left_out(optimizer: Any, model: nn.Module) -> list[str]:
+    """An MLX optimizer is given every trainable weight."""
+    return []
+
+
+def peft_options(model: nn.Module, adapted: Collection[str]) -> dict[str, Any]:
+    return {"fan_in_fan_out": False} if adapted else {}

@@ -1,0 +1,93 @@
+"""Making a user's optimizer, and settling whose learning rate counts."""
+
+import copy
+import inspect
+import json
+from typing import Any
+
+from tunebook.custom import frameworks
+from tunebook.custom.blame import blamed
+from tunebook.errors import TunebookError, listed
+from tunebook.training.config import TrainingConfig
+
+DEFAULT_RATE = 1e-3
+_RATE_NAMES = ("lr", "learning_rate")
+
+
+def make_optimizer(
+    factory: Any, model: Any, config: TrainingConfig, asked_rate: float | None
+) -> tuple[Any, list[str]]:
+    """Returns the optimizer, and any warnings. `asked_rate` is the `learning_rate` that the user
+    gave, which sets the rate unless the parameter groups have different ones."""
+    framework = frameworks.of(model)
+    if factory is None:
+        return framework.adamw(model, config), []
+    optimizer, warnings = _called(factory, model, asked_rate or DEFAULT_RATE), []
+    rates = {group.get("lr") for group in framework.groups(optimizer)}
+    if None in rates:
+        asked = [key for key in ("schedule", "warmup_steps") if getattr(config, key) not in _PLAIN]
+        cause = "has no effect: the optimizer sets its own rate as it goes"
+        warnings += [f"{key} {cause}" for key in asked + ["learning_rate"] * bool(asked_rate)]
+    elif asked_rate and asked_rate not in rates and len(rates) > 1:
+        warnings.append("learning_rate has no effect: each parameter group has a rate of its own")
+    elif asked_rate and asked_rate not in rates:
+        framework.set_rate(optimizer, asked_rate)
+        usual = inspect.signature(type(optimizer)).parameters.get("lr")
+        if (own := rates.pop()) != getattr(usual, "default", None):
+            warnings.append(f"learning_rate = {asked_rate:g} replaces the optimizer's own {own:g}")
+    if missing := framework.left_out(optimizer, model):
+        if len(missing) == len(framework.trainable(model)):
+            raise TunebookError(
+                "the optimizer has none of the weights that are trained. Make it from the "
+                "parameters that its function is given, which include those of LoRA"
+            )
+        warnings.append(
+            listed("these weights are not in the optimizer, so stay as they are:", missing)
+        )
+    return optimizer, warnings
+
+
+_PLAIN = (None, "constant", 0)
+
+
+def _called(factory: Any, model: Any, rate: float) -> Any:
+    """Gives the function what it requires: the rate as `lr` or `learning_rate`, the model as
+    `model`, and under any other name, the trainable parameters."""
+    framework = frameworks.of(model)
+    if framework.is_optimizer(factory) and frameworks.name_of(model) == "mlx":
+        return copy.deepcopy(factory)  # it is bound to no model
+    if not callable(factory):
+        raise TunebookError(
+            "optimizer should be a function that makes one, such as "
+            "`lambda parameters: torch.optim.SGD(parameters, lr=0.1)`, not a "
+            + type(factory).__name__
+        )
+    known = {"model": model, **dict.fromkeys(_RATE_NAMES, rate)}
+    positional, named = [], {}
+    for name, wanted in inspect.signature(factory).parameters.items():
+        value = known[name] if name in known else framework.parameters(model)
+        if wanted.default is wanted.empty and wanted.kind == wanted.KEYWORD_ONLY:
+            named[name] = value
+        elif wanted.default is wanted.empty and wanted.kind < wanted.VAR_POSITIONAL:
+            positional.append(value)
+    with blamed("optimizer"):
+        optimizer = factory(*positional, **named)
+        if not framework.is_optimizer(optimizer):
+            raise TunebookError(f"it gave a {type(optimizer).__name__}, and not an optimizer")
+    return optimizer
+
+
+def describe_optimizer(optimizer: Any, model: Any) -> list[dict[str, Any]]:
+    """Returns the class and the plain settings of each parameter group, as JSON would keep them."""
+
+    def is_plain(value: Any) -> bool:
+        parts = value if isinstance(value, list | tuple) else [value]
+        return all(isinstance(part, bool | int | float | str | None) for part in parts)
+
+    # These choose among implementations, by device.
+    unlisted = ("_", "fused", "foreach", "capturable", "param_names")
+    groups = [
+        {k: v for k, v in group.items() if is_plain(v) and not k.startswith(unlisted)}
+        for group in frameworks.of(model).groups(optimizer)
+    ]
+    return list(json.loads(json.dumps([{"class": type(optimizer).__name__} | g for g in groups])))

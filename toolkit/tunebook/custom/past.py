@@ -1,0 +1,156 @@
+"""Getting a user's model, data and functions back, for a branch or a look at one step. The model is
+borrowed: it is set to the run's past, and goes back as it was."""
+
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import fields, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import safetensors.numpy
+
+from tunebook.custom import frameworks
+from tunebook.custom.job import FIRST_BUFFERS, CustomJob, refuse_unusable
+from tunebook.custom.loading import without_adapter
+from tunebook.custom.request import CustomRequest
+from tunebook.errors import TunebookError, warn
+from tunebook.launch.local import MakeTask
+from tunebook.launch.past import Reopened
+from tunebook.runs import checkpoints
+from tunebook.runs.checkpoints import Checkpoint
+from tunebook.runs.reader import RunReader
+from tunebook.runs.record import Record
+from tunebook.training.config import revise
+from tunebook.training.task import Arrays
+
+_PARTS = [each.name for each in fields(CustomJob)][:8]
+_MOST_REMEMBERED = 8
+_remembered: dict[Path, CustomJob] = {}  # each with only a weak reference to its model
+
+
+def remember(folder: Path, job: CustomJob) -> None:
+    """Keeps what a run was given, for as long as the user keeps its model."""
+
+    def forget(gone: object) -> None:
+        for key in [key for key, each in list(_remembered.items()) if each.model is gone]:
+            del _remembered[key]
+
+    _remembered.pop(folder, None)
+    _remembered[folder] = replace(job, model=weakref.ref(job.model, forget), earlier_optimizer=None)
+    for old in list(_remembered)[:-_MOST_REMEMBERED]:
+        del _remembered[old]
+
+
+@contextmanager
+def reopen(
+    run: RunReader, given: Mapping[str, Any], point: Checkpoint | None
+) -> Iterator[Reopened]:
+    old, known = run.record, _remembered.get(run.folder)
+    known = known and replace(known, model=known.model())
+    if known and known.model is not None:
+        remember(run.folder, known)  # so that its own branches do not crowd it out
+    job = _job(run, known, {key: given[key] for key in _PARTS if key in given})
+    settings = {key: value for key, value in given.items() if key not in _PARTS}
+    for key in (key for key in ("backend", "shard") if settings.get(key)):
+        raise TunebookError(f"{key} does not apply to a run of tb.train")
+
+    with frameworks.generators_kept(), _borrowed(job.model, run, point) as loaded:
+        request = CustomRequest(job, old.asked, False, [])
+        for note in request.refuse_other_inputs(old, loaded):
+            warn(note)
+        is_new = request.has_other_optimizer(old)
+        is_default = old.facts["optimizer"][0]["class"] == "the default AdamW"
+        if is_new and "optimizer" not in given:
+            raise TunebookError(f"{run.folder}: had an `optimizer` of its own; pass that too")
+
+        def adopt(record: Record) -> tuple[Record, MakeTask]:
+            own = job
+            if record.asked.out == run.folder:  # a look, which keeps nothing that `show` gives
+                return record, replace(job, show=None).make_task
+            if is_new and record.forks[-1].step > (point.step if point else 0):
+                if not is_default and not known:
+                    raise TunebookError(
+                        f"{run.folder}: its own optimizer is needed to reach that step. Branch "
+                        f"from step {point.step if point else 0}, or first call tb.train again "
+                        "as it was called for this run"
+                    )
+                own = replace(job, earlier_optimizer=[known and known.optimizer])
+            if old.config.preview_every and record.config.preview_every and not job.sample:
+                warn("the branch has no samples, since `sample` was not given")
+            return _with_optimizer(record, old, job, given, is_new), own.make_task
+
+        accepted = partial(remember, job=job)
+        yield Reopened(settings, adopt, is_new, True, frameworks.generators_kept, accepted)
+
+
+def _job(run: RunReader, known: CustomJob | None, parts: dict[str, Any]) -> CustomJob:
+    if not known and not parts.keys() >= {"model", "data", "loss"}:
+        raise TunebookError(
+            f"{run.folder}: is a run of tb.train, and this process does not have what it was "
+            "given. In Python, pass `model`, `data` and `loss` again, with any `held_out`, "
+            "`collate`, `optimizer`, `sample` and `show`"
+        )
+    job = replace(known, **parts) if known else CustomJob(**parts)
+    refuse_unusable(job)
+    return job
+
+
+def _with_optimizer(
+    record: Record, old: Record, job: CustomJob, given: Mapping[str, Any], is_new: bool
+) -> Record:
+    """Returns the record with the optimizer that its settings make, as a resume will find it."""
+    for key in ("weight_decay", "betas") if job.optimizer else ():
+        if getattr(record.config, key) != getattr(old.config, key):
+            raise TunebookError(f"{key} cannot change, since `optimizer` sets its own")
+    request = CustomRequest(job, revise(record.asked, {"out": old.asked.out}), False, [])
+    own = request.first_record()
+    for said in own.facts["warnings"]:
+        if said.partition(" has no effect")[0] in given:
+            raise TunebookError(f"{said}. Give the branch another `optimizer` instead")
+    facts: dict[str, Any] = record.facts | {"optimizer": own.facts["optimizer"]}
+    facts["warnings"] = own.facts["warnings"] if "optimizer" in given else []
+    if not is_new:
+        return replace(record, facts=facts)
+    rate, step = own.defaults["learning_rate"], record.forks[-1].step
+    phases = [replace(p, default_rate=rate) if p.last_step > step else p for p in record.phases]
+    defaults = record.defaults | {"learning_rate": rate}
+    return replace(record, facts=facts, defaults=defaults, phases=tuple(phases))
+
+
+@contextmanager
+def _borrowed(model: Any, run: RunReader, point: Checkpoint | None) -> Iterator[list[str]]:
+    """Gives the model the values that it had at a checkpoint, or at the start, and yields the names
+    of those that came from the checkpoint."""
+    framework, newest = frameworks.of(model), checkpoints.newest(run.folder)
+    first = _read(run.folder / FIRST_BUFFERS)
+    saved = (
+        point.state.buffers | ({} if point.state.alphas else point.state.weights) if point else {}
+    )
+    values = first | (saved if point else _read(run.folder / checkpoints.FIRST_WEIGHTS))
+    with without_adapter(model):
+        modes = [(module, module.training) for _, module in model.named_modules()]
+        stored = framework.stored(model) | framework.statistics(model)
+        home = framework.home(model)
+        before = framework.changeable(model, not run.config.targets)
+        for name in (newest.state.buffers.keys() - before.keys()) & stored.keys() if newest else ():
+            before[name] = frameworks.as_array(stored[name])  # a frozen weight that the loss moves
+        fitting = {k: v for k, v in values.items() if k in stored and stored[k].shape == v.shape}
+        try:
+            framework.load(model, fitting)
+            yield list(saved)
+        finally:
+            framework.detach(model)
+            framework.load(model, before)
+            if home:
+                framework.place(model, home)
+            for module, mode in modes:  # a module comes before its children, which it sets too
+                module.train(mode)
+
+
+def _read(path: Path) -> Arrays:
+    """What is missing or damaged is made up for by a model that is as it was first made."""
+    with suppress(OSError, safetensors.SafetensorError):
+        return safetensors.numpy.load(path.read_bytes())
+    return {}

@@ -1,0 +1,224 @@
+"""A call of `tb.train`, and whether it is the run in its `out`."""
+
+import sys
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tunebook.custom import fingerprints, frameworks
+from tunebook.custom.data import Examples, fixed_draw
+from tunebook.custom.job import CustomJob
+from tunebook.custom.kind import CustomRecord
+from tunebook.custom.optimizer import DEFAULT_RATE, describe_optimizer, make_optimizer
+from tunebook.errors import DamagedError, TunebookError, counted, listed
+from tunebook.launch import identity
+from tunebook.launch.claim import refuse_unusable
+from tunebook.runs import checkpoints
+from tunebook.runs import record as records
+from tunebook.runs.checkpoints import Checkpoint
+from tunebook.runs.record import Record
+from tunebook.training.config import TrainingConfig, revise, with_defaults
+from tunebook.training.task import CallbackError, State
+
+_STEPS = 1000
+_DATASETS = ("data", "held_out")
+_UNREPEATABLE = (
+    "`{}` gives another example each time that one is read, from randomness of its own, so a "
+    "resume will not be exact, and other data of this length would pass for it. Draw from the "
+    "global generators of torch, MLX, NumPy or Python, which are seeded for each example"
+)
+
+
+class CustomRequest:
+    """Making one checks the model and the optimizer. The model must have no LoRA layers of ours."""
+
+    kind, needs = "custom", ()
+
+    def __init__(
+        self, job: CustomJob, config: TrainingConfig, accept_changed_data: bool, warnings: list[str]
+    ) -> None:
+        refuse_unusable(config)
+        self.config, self._job, self._accepts_data = config, job, accept_changed_data
+        model, framework = job.model, frameworks.of(job.model)
+        every = config.checkpoint_every or max((config.steps or _STEPS) // 10, 1)
+        self._defaults: dict[str, Any] = {
+            **{"steps": _STEPS, "batch_size": 8, "learning_rate": DEFAULT_RATE, "max_grad_norm": 0},
+            **{"schedule": "constant", "warmup_steps": 0, "rank": 8 if config.targets else None},
+            **{"checkpoint_every": every, "evaluate_every": every},
+            "preview_every": every if job.sample else 0,
+        }
+        self._facts: dict[str, Any] = {
+            "weights": fingerprints.of_weights(model),
+            "layers": fingerprints.of_layers(model),
+            # A BatchNorm that was put in evaluation mode by itself is meant to stay frozen.
+            "frozen_norms": [
+                name
+                for name, each in model.named_modules()
+                if hasattr(each, "running_mean") and model.training and not each.training
+            ],
+            "code": {
+                "model": fingerprints.of_settings(model),
+                "loss": fingerprints.of_function(job.loss),
+                "collate": fingerprints.of_function(job.collate),
+                "python": f"{sys.version_info.major}.{sys.version_info.minor}",
+            },
+        }
+        filled = with_defaults(config, self._defaults)
+        state = job.first_state(filled) if config.targets else State({})
+        self._facts["peft"] = framework.peft_options(model, state.alphas)
+        try:
+            if state.alphas:
+                framework.attach(model, state)
+            if not (trained := sorted(framework.trainable(model))):
+                raise TunebookError(
+                    "the model has no trainable weights; unfreeze some, or give `targets`"
+                )
+            optimizer, said = make_optimizer(job.optimizer, model, filled, config.learning_rate)
+        finally:
+            framework.detach(model)
+        groups = describe_optimizer(optimizer, model)
+        self._defaults["learning_rate"] = groups[0].get("lr") or DEFAULT_RATE
+        self._facts |= {"trained": fingerprints.digest(trained), "warnings": warnings + said}
+        self._facts["optimizer"] = groups if job.optimizer else [{"class": "the default AdamW"}]
+        self._facts |= {name: self._fingerprint(name) for name in _DATASETS}
+
+    def first_record(self) -> Record:
+        fingerprint = fingerprints.digest([self._facts["weights"], self._facts["layers"]])
+        return CustomRecord(
+            self.config,
+            self.kind,
+            defaults=self._defaults,
+            model_fingerprint=fingerprint,
+            facts=self._facts,
+        )
+
+    def next_record(self, earlier: Record, checkpoint: Checkpoint | None) -> Record:
+        old, new, out = earlier.facts, self._facts, self.config.out
+        others = [
+            *self._other_model(earlier),
+            *_other_optimizer(old["optimizer"], new["optimizer"]),
+        ]
+        identity.refuse_other_run(earlier, self.config, others)
+        if checkpoint:
+            identity.refuse_stray(checkpoint, earlier)
+        if (changes := self._other_data(earlier)) and not self._accepts_data:
+            raise TunebookError(
+                listed(f"{out}: was trained on other data", changes)
+                + "\nPut it back, choose another `out`, or go on with accept_changed_data=True"
+            )
+        notes = [f"{name} has changed since the run began" for name in self._other_code(earlier)]
+        facts = old | {key: new[key] for key in (*_DATASETS, "code")}
+        facts["warnings"] = new["warnings"] + [f"{note}; it goes on with the new" for note in notes]
+        # A short trial may be extended a hundredfold, so the default intervals follow each call.
+        intervals = {key: value for key, value in self._defaults.items() if key.endswith("_every")}
+        return replace(earlier, facts=facts, defaults=earlier.defaults | intervals)
+
+    def unapplied(self, earlier: Record) -> list[str]:
+        changes = [f"the new {name}" for name in self._other_code(earlier)]
+        changes += ["`sample`"] * bool(self._job.sample and not earlier.defaults["preview_every"])
+        return changes + ["the changed data"] * bool(self._other_data(earlier))
+
+    def refuse_other_inputs(self, earlier: Record, known: Collection[str]) -> list[str]:
+        """Raises unless the model and the data are the run's. The weights that are `known` have
+        just come from its checkpoint. Returns any warnings."""
+        if others := self._other_model(earlier, known) + self._other_data(earlier):
+            raise TunebookError(
+                listed(f"{earlier.asked.out}: was trained with something else", others)
+                + "\nPass the model as it was first made, and the same data"
+            )
+        return [f"{name} is not the one that the run had" for name in self._other_code(earlier)]
+
+    def has_other_optimizer(self, earlier: Record) -> bool:
+        return bool(_other_optimizer(earlier.facts["optimizer"], self._facts["optimizer"]))
+
+    def _fingerprint(self, name: str) -> dict[str, Any] | None:
+        """Reads as much of a dataset as any run in `out` did, so that the two can be compared."""
+        if (data := getattr(self._job, name)) is None:
+            return None
+        # With one seed for all, runs on the same augmented data are seen to have the same data.
+        examples = Examples(self._job.data, self._job.held_out, revise(self.config, {"seed": 0}))
+        earlier = None
+        with suppress(DamagedError):
+            earlier = records.read(self.config.out).facts.get(name)
+
+        def read(index: int) -> Any:
+            return examples.read(fixed_draw(index if name == "data" else ~index))
+
+        try:
+            found = fingerprints.of_data(read, len(data), earlier)
+        except CallbackError as error:
+            raise TunebookError(f"before step 1: {error}") from error.__cause__
+        self._facts["warnings"] += [_UNREPEATABLE.format(name)] * (found["digest"] is None)
+        return found
+
+    def _other_data(self, earlier: Record) -> list[str]:
+        changes = []
+        for name in _DATASETS:
+            old, new = (facts[name] or {"length": 0} for facts in (earlier.facts, self._facts))
+            if old["length"] != new["length"]:
+                changes.append(
+                    f"`{name}` had {counted(old['length'], 'example')}, and has {new['length']:,}"
+                )
+            elif old != new:
+                changes.append(f"`{name}` has as many examples as before, but some of them differ")
+        return changes
+
+    def _other_code(self, earlier: Record) -> list[str]:
+        old, new = earlier.facts["code"], self._facts["code"]
+        return [
+            f"`{key}`" for key in new if old[key] != new[key] and old["python"] == new["python"]
+        ]
+
+    def _other_model(self, earlier: Record, known: Collection[str] | None = None) -> list[str]:
+        """The model may be as the run found it, or as any of its checkpoints has it."""
+        old, new = earlier.facts["weights"], self._facts["weights"]
+        changed = [name for name in old | new if old.get(name) != new.get(name)]
+        for name in changed:
+            shapes = [each.get(name, "absent ").rpartition(" ")[0] for each in (old, new)]
+            if shapes[0] != shapes[1]:
+                return [f"this is another model: its {name} was {shapes[0]} and is now {shapes[1]}"]
+        if earlier.facts["layers"] != self._facts["layers"]:
+            return ["this is another model: it has other kinds of layers"]
+        if earlier.facts["trained"] != self._facts["trained"] and not self.config.targets:
+            return ["other weights of the model are trainable"]
+        if (
+            self._job.model.training
+            and earlier.facts["frozen_norms"] != self._facts["frozen_norms"]
+        ):
+            return ["other BatchNorm layers of the model are in evaluation mode"]
+        if known is not None:
+            unknown = [name for name in changed if name not in known]
+            return [f"this is another model: its {name} has other values" for name in unknown[:1]]
+        if changed and not _is_a_checkpoint(earlier.asked.out, {k: new[k] for k in changed}):
+            return [
+                f"this is another model: its {changed[0]} has other values. If only its random "
+                "start differs, seed that, or first call tb.Run(out).load_into(model)"
+            ]
+        return []
+
+
+def _is_a_checkpoint(folder: Path, digests: Mapping[str, str]) -> bool:
+    """Whether one of the run's checkpoints has just these values."""
+    for path in reversed(checkpoints.listing(folder).values()):
+        with suppress(TunebookError):  # pruned meanwhile, or damaged
+            state = checkpoints.read(path).state
+            saved = state.weights | state.buffers
+            if not digests.keys() <= saved.keys():
+                return False
+            if all(fingerprints.of_tensor(saved[name]) == own for name, own in digests.items()):
+                return True
+    return False
+
+
+def _other_optimizer(old: list[dict[str, Any]], new: list[dict[str, Any]]) -> list[str]:
+    """A setting that only one side has is left out, since a library's update may add one."""
+    if len(old) != len(new):
+        return [f"the optimizer had {counted(len(old), 'parameter group')}, and has {len(new)}"]
+    return [
+        f"the optimizer's {key} was {was[key]!r} and is now {now[key]!r}"
+        for was, now in zip(old, new, strict=True)
+        for key in was
+        if now.get(key, was[key]) != was[key]
+    ]

@@ -1,0 +1,1 @@
+"""The job that trains LoRA on picture and video diffusion models."""

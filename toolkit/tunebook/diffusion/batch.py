@@ -1,0 +1,112 @@
+"""A past step's batch, made again from its line in the log and the run's inputs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tunebook.config import Config
+from tunebook.diffusion import input_files
+from tunebook.diffusion.noise import clean_and_noise, from_pixels, mix
+from tunebook.media import movies, strips
+from tunebook.media.record import record_of
+from tunebook.runs import arrays
+from tunebook.runs.metrics import Line
+from tunebook.runs.reader import RunReader
+from tunebook.training.streams import Floats, Purpose, positions
+from tunebook.training.task import Pixels
+
+DROPPED = -1  # in the place of a caption's number
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Batch:
+    """One step's examples, exactly as the model saw them. Class pictures come last."""
+
+    step: int
+    paths: list[str]
+    captions: list[str | None]
+    # (n, height, width, 3), after the flip, the crop and the resize. For a video model, it is
+    # (n, frames, height, width, 3), from the run's compressed copies.
+    pixels: Pixels
+    masks: Pixels | None  # (n, height, width); 255 where the loss counts in full
+    # Each (n, channels, ...): of the picture, or of its latent if the model has a VAE.
+    clean: Floats
+    noise: Floats
+    noised: Floats  # the model's input
+    timesteps: NDArray[Any]
+    losses: Floats
+    inputs: list[str]  # their names in the run folder
+    controls: Pixels | None = None  # (n, height, width, 3): an edit's input, or a first frame
+
+    def __repr__(self) -> str:
+        return f"<Batch of step {self.step}: {', '.join(self.paths)}>"
+
+
+def class_picture_name(example: int) -> str:
+    return f"class picture {-example}"
+
+
+def input_pixels(folder: Path, name: str) -> Pixels:
+    """Returns (frames, height, width, 3). A picture is one frame."""
+    window = input_files.window_of(name)
+    if window and window.frames > 1:
+        return movies.read(input_files.movie_path(folder, name))
+    return strips.read(input_files.input_path(folder, name))
+
+
+def rebuild(run: RunReader, line: Line) -> Batch:
+    folder, record = run.folder, record_of(run)
+    config: Config = record.config
+    indices = line["example"]
+    names = line.get("input")
+    if names is None:  # format 1 had only the centre square
+        assert isinstance(config.resolution, int)
+        size = config.resolution, config.resolution
+        names = [input_files.input_name(record.examples[index].digest, size) for index in indices]
+    pixels = np.stack([input_pixels(folder, name) for name in names])
+    pixels = pixels if config.fps else pixels[:, 0]
+
+    places, drawn = positions(line["step"], config.batch_size), []
+    for slot, name in enumerate(names):
+        if record.family == "ddpm":
+            source = {"mean": from_pixels(pixels[slot : slot + 1])[0]}
+        else:
+            source = arrays.read(input_files.latent_path(folder, name, record))
+        purpose = Purpose.CLASS_NOISE if slot >= config.batch_size else Purpose.NOISE
+        drawn.append(clean_and_noise(config, purpose, places[slot % len(places)], **source))
+    clean, noise = map(np.stack, zip(*drawn, strict=True))
+    signal, sigma = (np.array(line[key], np.float32) for key in ("signal", "sigma"))
+
+    masks = None
+    if "mask_input" in line:
+        masks = np.full((len(names), *pixels.shape[-3:-1]), 255, np.uint8)
+        for slot, name in enumerate(line["mask_input"]):
+            if name:
+                masks[slot] = strips.read(input_files.input_path(folder, name))[0, ..., 0]
+
+    controls = [input_pixels(folder, name)[0] for name in line.get("control_input", ())]
+
+    def caption(index: int, number: int) -> str | None:
+        if index < 0:
+            return config.class_prompt
+        if number == DROPPED:
+            return None
+        return record.examples[index].captions(config)[number] or None
+
+    return Batch(
+        step=line["step"],
+        paths=[record.examples[i].path if i >= 0 else class_picture_name(i) for i in indices],
+        captions=list(map(caption, indices, line.get("caption", [0] * len(indices)))),
+        pixels=pixels,
+        masks=masks,
+        clean=clean,
+        noise=noise,
+        noised=mix(clean, noise, signal, sigma),
+        timesteps=np.array(line["timestep"]),
+        losses=np.array(line["example_loss"], np.float32),
+        inputs=names,
+        controls=np.stack(controls) if controls else None,
+    )

@@ -1,0 +1,204 @@
+"""`tb.caption`: captions from a vision-language model, each saved as soon as it is written."""
+
+import re
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Literal
+
+from PIL import Image
+
+from tunebook import hub
+from tunebook.diffusion.embeddings import name_of
+from tunebook.errors import TunebookError, counted, require, tell, warn
+from tunebook.launch.sampling_process import call, unload
+from tunebook.media import changes, edits, marks, stills
+from tunebook.media import trigger as triggers
+from tunebook.media.captions import clean, table_above
+from tunebook.media.changes import Change
+from tunebook.media.check import VIDEO, Listing, list_folder, read_listing
+from tunebook.media.data_file import DataFile
+from tunebook.media.folders import listed_problems
+from tunebook.media.layout import read_layout
+from tunebook.training.task import Track
+
+INSTRUCTION = "Write a one-sentence caption for this picture."
+ON_A_CPU, ON_A_GPU = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolVLM-Instruct"
+_GPU_BYTES = 7e9  # that must be free for the larger one
+_FRAMES = "These are frames of one video, in order. "
+_MOMENTS, _SIDE, _MOST_TOKENS = (0.15, 0.5, 0.85), 768, 160
+_REST = 20  # times as long as a slow save took
+# Which captions are written again: those that a model wrote by another method, or a person's too.
+Replaced = Literal["none", "the model's", "all"]
+_FILES = ("*.json", "*.jinja", "model*.safetensors", "*.model", "merges.txt")
+_NEEDED = [["config.json"], ["*processor_config.json"], ["tokenizer*.json"], ["model*.safetensors"]]
+# A caption should say what a prompt would, and these words are in no prompt.
+_PREAMBLE = re.compile(
+    r"^(in )?(this|the) (image|picture|photo|video),? "
+    r"((we|i|you) can see|shows|depicts|features|there (is|are))\s+",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Method:
+    """How captions are made. What is None is the default, on whatever machine."""
+
+    trigger: str | None = None
+    instruction: str | None = None
+    model: str | None = None
+
+
+def caption(folder: Path, method: Method, replaced: Replaced, track: Track) -> dict[str, str]:
+    """Captions the files that have no caption, and returns the new ones."""
+    listing = list_folder(folder, VIDEO)
+    if any(problem.blocks_training for problem in listing.problems):  # captions may be among them
+        raise TunebookError(listed_problems("mend these before captioning:", listing.problems))
+    roles = read_layout(listing.every_file).roles
+    names = [name for name in listing.files if name in roles]
+    wanted = {name for name in names if _is_wanted(listing, name, method, replaced)}
+    if not wanted:
+        cure = "; `overwrite` replaces them" * (replaced != "all")
+        tell(f"{folder}: every file has its caption{cure}")
+        return {}
+    if table := table_above(folder, wanted - listing.captions.keys()):
+        raise TunebookError(
+            f"{table}: has captions for files in {folder.name}, which sidecars would hide; caption "
+            f"{table.parent} instead"
+        )
+    require("torch", "Captioning", "torch", "transformers")
+    edits.refuse_read_only(folder)
+    findings = read_listing(folder, listing, VIDEO, wanted)
+    if findings.problems:
+        warn(listed_problems("captioning goes on despite these problems:", findings.problems))
+
+    model, instruction = _locate(method.model), method.instruction or INSTRUCTION
+    with ExitStack() as cleanup:
+        cleanup.callback(unload)  # training needs the memory
+        apply = cleanup.enter_context(edits.editing(folder, "the model's captions"))
+        cleanup.callback((saver := _Saver(listing, method, apply)).save)
+        for file in track(findings.items, "Captioning"):
+            # A kohya folder's name stood in for the caption, and must not be lost.
+            role = roles[file.path]
+            trigger = (None if role.is_class else method.trigger) or role.label
+            if text := _text(model, file, instruction, trigger):
+                saver.add(file, text)
+            else:
+                warn(f"{file.file}: the model wrote nothing; try another instruction")
+    if listing.captions:
+        old = len(saver.saved.keys() & listing.captions.keys())
+        new, kept = len(saver.saved) - old, len(names) - len(wanted)
+        tell(f"{folder}: {counted(new, 'caption')} written, {old:,} replaced and {kept:,} kept")
+    return saver.saved
+
+
+class _Saver:
+    """Saves each caption at once, unless a large metadata file makes saving slow."""
+
+    def __init__(
+        self, listing: Listing, method: Method, apply: Callable[[Sequence[Change]], None]
+    ) -> None:
+        self._listing, self._method, self._apply = listing, method, apply
+        self.saved: dict[str, str] = {}
+        self._waiting: list[tuple[str, str, list[Change]]] = []
+        self._places, self._due = set[object](), 0.0
+
+    def add(self, file: DataFile, text: str) -> None:
+        own = changes.of_captions(self._listing, {file.path: text})
+        if self._places & (places := {(each.file, each.key) for each in own}):
+            return  # it shares its caption with a file of the same name
+        self._places |= places
+        earlier = self._listing.marks.model_written.get(file.path)
+        signed = marks.signature(text, *vars(self._method).values())
+        # The mark comes first, or after a kill the caption would pass for a person's.
+        mark = changes.of_mark(file.file, "model_written", earlier, signed)
+        self._waiting.append((file.path, text, [mark, *own]))
+        if time.monotonic() >= self._due:
+            self.save()
+
+    def save(self) -> None:
+        began, groups, self._waiting = time.monotonic(), [self._waiting], []
+        while groups:
+            some = groups.pop()
+            try:
+                self._apply([change for *_, own in some for change in own])
+                self.saved |= {name: text for name, text, _ in some}
+            except edits.ChangedError as error:
+                groups += [[each] for each in some[::-1]] if some[1:] else []
+                if not some[1:]:
+                    warn(str(error))
+        took = time.monotonic() - began
+        self._due = began + _REST * took if took > 0.2 else 0
+
+
+def _is_wanted(listing: Listing, name: str, method: Method, replaced: Replaced) -> bool:
+    if not (text := listing.captions.get(name)):
+        return True
+    if replaced == "none" or not listing.marks.is_model_written(name, text):
+        return replaced == "all"
+    return listing.marks.model_written[name] != marks.signature(text, *vars(method).values())
+
+
+def _locate(model: str | None) -> Path:
+    model = name_of(model or call(_default_model))
+    folder, _ = hub.fetch(model, None, _FILES, hub.has_one_of_each(_NEEDED))
+    if not hub.has_one_of_each(_NEEDED)(folder):
+        raise TunebookError(
+            f"{model}: is no vision-language model with a processor and safetensors weights; "
+            f"give one such as {ON_A_CPU}"
+        )
+    return folder
+
+
+def _text(model: Path, file: DataFile, instruction: str, trigger: str | None) -> str:
+    pictures = stills.read(file, _SIDE, _MOMENTS)
+    answer = call(_describe, model, pictures, _FRAMES * (len(pictures) > 1) + instruction)
+    text = _PREAMBLE.sub("", " ".join(clean(answer).split()))
+    if text and trigger and not triggers.is_in(text, trigger):
+        text = re.sub(r"^(An?|The) ", lambda found: found[0].lower(), text)
+        return triggers.added(text, trigger)
+    return text
+
+
+def _default_model() -> str:
+    import torch
+
+    if torch.cuda.is_available():
+        return ON_A_GPU if torch.cuda.mem_get_info()[0] > _GPU_BYTES else ON_A_CPU
+    has_room = torch.backends.mps.is_available() and torch.mps.recommended_max_memory() > _GPU_BYTES
+    return ON_A_GPU if has_room else ON_A_CPU
+
+
+def _describe(folder: Path, pictures: Sequence[Image.Image], instruction: str) -> str:
+    model, processor = _load(folder)
+    content = [*({"type": "image"} for _ in pictures), {"type": "text", "text": instruction}]
+    question = [{"role": "user", "content": content}]
+    text = processor.apply_chat_template(question, add_generation_prompt=True)
+    given = processor(text=text, images=pictures, return_tensors="pt").to(model.device, model.dtype)
+    with hub.quiet():
+        output = model.generate(**given, max_new_tokens=_MOST_TOKENS, do_sample=False)
+    tokens = output[0, given.input_ids.shape[1] :]
+    answer: str = processor.decode(tokens, skip_special_tokens=True)
+    is_cut = len(tokens) == _MOST_TOKENS and "." in answer
+    return answer[: answer.rindex(".") + 1] if is_cut else answer
+
+
+@lru_cache(1)
+def _load(folder: Path) -> tuple[Any, Any]:
+    import torch
+    import transformers
+
+    from tunebook.backends.torch.device import choose_device, choose_precision
+
+    device = choose_device("auto")
+    dtype = getattr(torch, choose_precision("auto", device))
+    with hub.quiet():
+        model = hub.load_whole(transformers.AutoModelForImageTextToText, folder, dtype=dtype)
+        processor = transformers.AutoProcessor.from_pretrained(folder, backend="pil")
+    # SmolVLM would cut a picture into 17 tiles, which a caption does not need.
+    if hasattr(processor.image_processor, "do_image_splitting"):
+        processor.image_processor.do_image_splitting = False
+    return model.to(device), processor

@@ -1,0 +1,156 @@
+"""Checks of a config against its model, and the texts that a run needs encoded."""
+
+import math
+from collections.abc import Sequence
+
+from tunebook.adapters.names import SECOND_EXPERT
+from tunebook.config import MIDI_KEYS, Config
+from tunebook.diffusion.family import Encoders, Family, has_controls
+from tunebook.errors import TunebookError, listed, require
+from tunebook.media import trigger
+from tunebook.media.buckets import sample_view
+from tunebook.media.record import FolderRecord
+from tunebook.media.strips import MAX_STRIP
+from tunebook.training.task import Shapes, State
+
+_NEED_TEXT: tuple[str, ...] = ("class_prompt", "caption_dropout", "preview_prompts", "quantize")
+_NEED_TEXT += ("shuffle_tags", "tag_dropout", "allow_quantize", "offloaded_blocks")
+_NEED_VIDEO = ("frames", "buckets", "fps", "windows", "preview_bucket", "image_to_video")
+_MAX_CLIPS = 2_000_000_000  # pixels, in all the frames of one step's samples
+
+
+def refuse_unsuited(record: FolderRecord, family: Family, encoders: Encoders | None) -> None:
+    config: Config = record.config
+    model = record.asked.model
+    if config.backend not in family.denoisers:
+        raise TunebookError(f'{model}: backend "mlx" does not train this family; use "torch"')
+    if (config.backend, config.precision) == ("mlx", "float16"):
+        raise TunebookError('MLX has no loss scaling for float16; set precision to "auto"')
+    for key in _NEED_TEXT if encoders is None else ():
+        if getattr(config, key):
+            raise TunebookError(f"{model}: is not a text-to-image model, so {key} does not apply")
+    if family.frame_step and config.class_data:
+        raise TunebookError(
+            f"{config.class_data}: holds class pictures, which a video model is not trained on; "
+            "leave out class_data, and keep that folder outside the data"
+        )
+    for key in ("class_prompt",) if family.frame_step else _NEED_VIDEO:
+        if getattr(config, key):
+            kind = "a video model" if family.frame_step else "not a video model"
+            raise TunebookError(f"{model}: is {kind}, so {key} does not apply")
+    for key in MIDI_KEYS:
+        if getattr(record.asked, key) is not None:
+            raise TunebookError(f"{model}: is not a T5 model for MIDI, so {key} does not apply")
+    if (config.quantize or config.allow_quantize) and config.backend == "torch":
+        require("quantize", "quantize on torch", "bitsandbytes")
+    if config.resolutions and encoders is None:
+        raise TunebookError(f"{model}: draws at one size, so resolutions does not apply")
+    levels = family.objective.noise_levels([0.5], (4, 2, 2))
+    if config.min_snr_gamma and family.objective.min_snr_weights(levels, 1) is None:
+        raise TunebookError(f"{model}: is a flow model, so min_snr_gamma does not apply")
+    _refuse_unsuited_controls(config, family)
+
+
+def _refuse_unsuited_controls(config: Config, family: Family) -> None:
+    is_video, is_needed = bool(family.frame_step), family.control == "always"
+    causes = {
+        "is a video model, so controls does not apply": is_video and config.controls,
+        "does not edit pictures, so controls does not apply": config.controls
+        and family.control == "never",
+        "draws only from text, so image_to_video does not apply": config.image_to_video
+        and family.control == "never",
+        "always starts from a picture, so image_to_video cannot be false": is_video
+        and is_needed
+        and config.image_to_video is False,
+        "edits pictures; give the folder of those that it starts from as `controls`": is_needed
+        and not (is_video or config.controls),
+        "is given no picture in this run, so preview_control does not apply": config.preview_control
+        and not has_controls(family, config),
+    }
+    for cause in (cause for cause, applies in causes.items() if applies):
+        raise TunebookError(f"{config.model}: {cause}")
+
+
+def refuse_idle_experts(config: Config, shapes: Shapes, state: State) -> None:
+    """Raises if a model with two experts would have steps that cannot train."""
+    if not any(layer.startswith(SECOND_EXPERT) for layer in shapes):
+        return
+    if config.shard and config.workers > 1:
+        raise TunebookError(
+            f"{config.model}: has two experts, which workers would gather at different times; "
+            "use offloaded_blocks or quantize in place of shard"
+        )
+    if len({layer.startswith(SECOND_EXPERT) for layer in state.alphas}) == 1:
+        raise TunebookError(
+            f"{config.model}: has two experts, and only one would have an adapter. Give `targets` "
+            f"for both (the low-noise one's blocks are {SECOND_EXPERT}.blocks), or as start_from a "
+            "folder with a high_noise and a low_noise file"
+        )
+
+
+def refuse_large_previews(config: Config, family: Family) -> None:
+    count = config.preview_count * len(config.preview_prompts or [""])
+    view = sample_view(config)
+    pixels, frames = count * math.prod(view.size), view.window.frames if view.window else 0
+    for amount, limit in ((pixels, MAX_STRIP), (pixels * frames, _MAX_CLIPS)):
+        if config.preview_every and amount > limit:
+            raise TunebookError(
+                f"{count} samples at a time are more than the limit of {limit // 10**6} "
+                "megapixels; lower preview_count, or give fewer preview_prompts"
+            )
+    timesteps = getattr(family.objective, "kept", None)
+    if timesteps is not None and config.preview_steps > len(timesteps):
+        raise TunebookError(f"preview_steps can be at most {len(timesteps)} here")
+
+
+def preview_prompts(record: FolderRecord) -> Sequence[str]:
+    prompts, word = record.asked.preview_prompts or [record.usual_prompt], record.asked.trigger
+    return [trigger.filled(prompt, word) if word else prompt for prompt in prompts]
+
+
+def needed_texts(record: FolderRecord) -> dict[str, str]:
+    """Returns every text that the run needs, with where it comes from. "" means no caption."""
+    config: Config = record.config
+    found = {"": ""}
+    for example in record.in_use + record.class_in_use:
+        where = example.path if example.caption or not config.prompt else "prompt"
+        found |= {text: where for text in example.captions(config) if text not in found}
+    extra = dict.fromkeys(preview_prompts(record), "preview_prompts")
+    return extra | {config.class_prompt or "": "class_prompt"} | found
+
+
+def caption_warnings(record: FolderRecord, encoders: Encoders) -> list[str]:
+    config: Config = record.config
+    examples, texts = record.in_use, needed_texts(record)
+    lost = encoders.lost_words(texts)
+    files = "files" if config.fps else "pictures"
+    found = {
+        f"these {files} have no caption; add captions, or set `prompt`:": [
+            example.path for example in examples if example.captions(config) == [""]
+        ],
+        "these class pictures have no caption; add captions, or set `class_prompt`:": [
+            example.path for example in record.class_in_use if example.captions(config) == [""]
+        ],
+        "these texts have [trigger], which is read as it stands; take it out, or set `trigger`:": [
+            where for text, where in texts.items() if trigger.PLACEHOLDER.search(text)
+        ],
+        "these captions have several lines, and each is read as one text; set caption_variants "
+        "to true for one line at a time, or to false to keep this:": [
+            example.path
+            for example in examples
+            if config.caption_variants is None and "\n" in (example.caption or "")
+        ],
+        "no caption has tags to shuffle or drop, which commas divide, in:": [str(config.data)]
+        * bool(
+            (config.shuffle_tags or config.tag_dropout)
+            and examples
+            and not any(
+                each.text(config).count(",") >= max(config.keep_tags, 1) for each in examples
+            )
+        ),
+        "these texts are longer than the encoder takes, and lose their last words:": [
+            f"{texts[text]}: {words:.1000}{'…' * (len(words) > 1000)}"
+            for text, words in lost.items()
+        ],
+    }
+    return [listed(heading, lines) for heading, lines in found.items() if lines]

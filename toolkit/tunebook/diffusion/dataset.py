@@ -1,0 +1,230 @@
+"""Pictures and clips as batches: which a step gets, how each is shown, and with what caption."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tunebook.config import Config
+from tunebook.diffusion.batch import DROPPED, class_picture_name
+from tunebook.diffusion.checks import needed_texts
+from tunebook.diffusion.conditioning import Conditioning, Control
+from tunebook.diffusion.family import Encoders, Family, has_controls
+from tunebook.diffusion.framing import assign_buckets
+from tunebook.diffusion.inputs import Inputs
+from tunebook.diffusion.noise import clean_and_noise, conditions, mix
+from tunebook.diffusion.originals import Originals
+from tunebook.diffusion.prior import class_pictures, own_class_pictures
+from tunebook.errors import listed
+from tunebook.media import buckets
+from tunebook.media.buckets import View
+from tunebook.media.data_file import DataFile
+from tunebook.media.examples import repeated
+from tunebook.media.partners import loss_weights
+from tunebook.media.record import FolderRecord
+from tunebook.media.window import Size
+from tunebook.training.streams import Draw, Purpose, fixed_draws, stream, training_draws
+from tunebook.training.task import Arrays, Track
+from tunebook.training.workers import Workers
+
+# Enough for a smooth curve. An evaluation then costs about two training steps at batch 4.
+FIXED_DRAWS = 20
+
+
+def class_draws(seed: int, draws: Sequence[Draw], examples: Sequence[int]) -> list[Draw]:
+    """Returns a class picture to go with each draw, at a noise level of its own."""
+    partners = []
+    for slot, draw in enumerate(draws):
+        pick, jitter = stream(seed, Purpose.CLASS_PICTURE, draw.position).random_sample(2)
+        example, level = examples[int(pick * len(examples))], (slot + jitter) / len(draws)
+        partners.append(Draw(example, level, Purpose.CLASS_NOISE, draw.position))
+    return partners
+
+
+class PictureDataset:
+    """Constructing this dataset touches no files. With no `folder`, it can only fill the cache."""
+
+    def __init__(
+        self, folder: Path | None, record: FolderRecord, family: Family, encoders: Encoders | None
+    ) -> None:
+        self._examples = record.examples
+        self._config: Config = record.config
+        self._objective = family.objective
+        self.originals = Originals(record)
+        self.inputs = Inputs(folder, record, encoders.picture if encoders else None)
+        self.conditioning = Conditioning(encoders) if encoders else None
+        self.has_controls = has_controls(family, self._config)
+
+        self.framing = assign_buckets(record, family, has_buckets=encoders is not None)
+        self._centres = self.framing.centres
+        self._training = [i for i in self._centres if not record.examples[i].held_out]
+        self._held_out = [i for i in self._centres if record.examples[i].held_out]
+        self.buckets: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        times = repeated(record, self._training)
+        for index, count in zip(self._training, times, strict=True):
+            for bucket in dict.fromkeys(view.bucket for view in self._centres[index]):
+                self.buckets[bucket] += [index] * count
+
+        counts = {self.centre(bucket).size: len(own) for bucket, own in self.buckets.items()}
+        self.class_pictures = class_pictures(record, counts)
+        self._own_class = own_class_pictures(record, list(counts))
+        self._class_examples = defaultdict(list, self._own_class)
+        for number, picture in enumerate(self.class_pictures):
+            self._class_examples[picture.size].append(~number)
+
+        if self.conditioning and not self.has_controls:
+            self.conditioning.include(needed_texts(record))
+        elif self.conditioning:
+            for index, view in self._all_views():
+                example = self._examples[index]
+                texts = example.captions(self._config) + [""] * bool(self._config.caption_dropout)
+                self.conditioning.include(texts, self._control(example, view))
+
+    def prepare(self, track: Track, workers: Workers) -> list[str]:
+        """Decodes and encodes every view that the run folder lacks, and returns any warnings. Class
+        pictures must already be drawn."""
+        shown = [(self._examples[index], view) for index, view in self._all_views()]
+        images = [self.originals.picture(*each) for each in shown]
+        masks = [(each[0].path, mask) for each in shown if (mask := self.originals.mask(*each))]
+        controls = [self.originals.control(*each) for each in shown if self.has_controls]
+        images += [each.input for each in self.class_pictures]
+        images = list({each.name: each for each in images}.values())
+        with (
+            workers.share([each for each in images if not each.fps]) as own_pictures,
+            workers.share([each for each in images if each.fps]) as own_clips,
+            workers.share([*(mask for _, mask in masks), *controls]) as own_partners,
+        ):
+            self.inputs.prepare([*own_pictures, *own_clips], own_partners, track)
+        self.originals.forget()
+        blank = [*dict.fromkeys(path for path, mask in masks if not self.inputs.pixels(mask).any())]
+        heading = "a crop of each of these leaves out all that its mask keeps, and teaches nothing:"
+        return [listed(heading, blank)] if blank else []
+
+    def plan(self, step: int) -> list[Draw]:
+        seed, power = self._config.seed, self._config.timestep_power
+        draws = training_draws(seed, step, self._config.batch_size, list(self.buckets.values()))
+        if self._class_examples:
+            draws += class_draws(seed, draws, self._class_examples[self._size(draws[0])])
+        return [replace(draw, level=draw.level**power) for draw in draws]
+
+    def evaluation_batches(self) -> Mapping[str, list[list[Draw]]]:
+        curves, groups = {}, {"fixed_loss": self._training, "held_out_loss": self._held_out}
+        for curve, indices in groups.items():
+            batches = defaultdict(list)
+            for draw in fixed_draws(len(indices), FIXED_DRAWS) if indices else ():
+                index = indices[draw.example]
+                batches[self._centres[index][0].bucket].append(replace(draw, example=index))
+            if batches:
+                curves[curve] = list(batches.values())
+        return curves
+
+    def load(self, draws: Sequence[Draw], rows: Sequence[int] | None = None) -> Arrays:
+        """Returns `noised` and `target`, each (n, channels, ...); `timestep`, `signal`, `sigma`
+        and `weight`, each (n,); what the model is conditioned on; and what the log keeps."""
+        size = self._size(draws[0])  # class pictures come last, and take the batch's size
+        draws = draws if rows is None else [draws[row] for row in rows]
+        loaded = [self._row(draw, size) for draw in draws]
+        batch = {key: _stacked([row[key] for row in loaded]) for key in loaded[0]}
+        clean, noise = batch.pop("clean"), batch.pop("noise")
+        levels = self._objective.noise_levels([draw.level for draw in draws], clean.shape[1:])
+        noised = mix(clean, noise, levels["signal"], levels["sigma"])
+        target = self._objective.target(clean, noise, levels)
+        if (gamma := self._config.min_snr_gamma) and draws[0].purpose != Purpose.FIXED_NOISE:
+            batch["weight"] = batch["weight"] * self._objective.min_snr_weights(levels, gamma)
+        return batch | levels | {"noised": noised, "target": target}
+
+    def name(self, draw: Draw) -> str:
+        index = draw.example
+        return self._examples[index].path if index >= 0 else class_picture_name(index)
+
+    def views(self, index: int) -> list[View]:
+        """Returns what training may show of an example."""
+        example = self._examples[index]
+        if example.held_out or index not in self._centres:
+            return []
+        by_size = groupby(self._centres[index], lambda view: view.size)
+        return [v for _, own in by_size for v in buckets.views(example, list(own), self._config)]
+
+    def centre(self, bucket: tuple[int, ...]) -> View:
+        """Returns one of a bucket's inputs."""
+        return next(v for v in self._centres[self.buckets[bucket][0]] if v.bucket == bucket)
+
+    def _size(self, draw: Draw) -> Size:
+        if draw.purpose == Purpose.FIXED_NOISE:
+            return self._centres[draw.example][0].size
+        return self.centre(list(self.buckets)[draw.bucket]).size
+
+    def _control(self, example: DataFile, view: View) -> Control:
+        picture, frames = self.originals.control(example, view), view.window and view.window.frames
+        return Control(picture.name, partial(self.inputs.pixels, picture), frames or 1)
+
+    def _all_views(self) -> Iterator[tuple[int, View]]:
+        curves = self.evaluation_batches().values()
+        evaluated = {draw.example for batches in curves for draws in batches for draw in draws}
+        for index, centres in self._centres.items():
+            fixed = centres[:1] if index in evaluated else []
+            for view in dict.fromkeys(self.views(index) + fixed):
+                yield index, view
+        for size, indices in self._own_class.items():
+            yield from ((index, View(size)) for index in dict.fromkeys(indices))
+
+    def _choose(self, draw: Draw, size: Size) -> tuple[View, int]:
+        """Returns a view and a caption's number. Fixed noise always gets the centre, and the first
+        window and caption. A class picture gets the centre too, and always has a caption."""
+        if draw.purpose == Purpose.FIXED_NOISE:
+            return self._centres[draw.example][0], 0
+        config = self._config
+        view, caption, drop = stream(config.seed, Purpose.CHOICE, draw.position).random_sample(3)
+        views = [each for each in self.views(draw.example) if each.size == size]
+        captions = self._examples[draw.example].captions(config)
+        if self._examples[draw.example].is_class:
+            return View(size), int(caption * len(captions))
+        number = DROPPED if drop < config.caption_dropout else int(caption * len(captions))
+        return views[int(view * len(views))], number
+
+    def _row(self, draw: Draw, size: Size) -> Arrays:
+        config = self._config
+        mask, window, control = None, None, None
+        if draw.example < 0:
+            picture = self.class_pictures[~draw.example]
+            image, size, original, corner = picture.input, picture.size, picture.size, (0, 0)
+            number, text, weight = 0, config.class_prompt or "", config.prior_weight
+        else:
+            example, (view, number) = self._examples[draw.example], self._choose(draw, size)
+            image = self.originals.picture(example, view)
+            mask = self.originals.mask(example, view)
+            control = self._control(example, view) if self.has_controls else None
+            size, corner, window = view.size, view.corner(example), view.window
+            original = example.width, example.height
+            text = "" if number == DROPPED else example.captions(config)[number]
+            weight = config.prior_weight if example.is_class else 1
+
+        source = self.inputs.source(image)
+        clean, noise = clean_and_noise(config, draw.purpose, draw.position, **source)
+        facts = {"example": draw.example, "input": image.name, "caption": number}
+        row = {key: np.array(value) for key, value in facts.items()}
+        row |= {"clean": clean, "noise": noise, "weight": np.array(weight, np.float32)}
+        if config.masks:
+            whole = np.ones((1, *clean.shape[1:]), np.float32)
+            row["mask"] = loss_weights(self.inputs.pixels(mask), clean.shape[1:]) if mask else whole
+            row["mask_input"] = np.array(mask.name if mask else "")
+        if control:
+            row["control_input"] = np.array(control.name)
+        if self.conditioning:
+            row |= self.conditioning.read(text, control)
+            row |= conditions(config.guidance, size, original, corner, window)
+        return row
+
+
+def _stacked(rows: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    """Stacks arrays. Some models' texts have lengths of their own, and get zeros at their ends."""
+    if len({row.shape for row in rows}) > 1:
+        most = max(map(len, rows))
+        rows = [np.pad(row, [(0, most - len(row))] + [(0, 0)] * (row.ndim - 1)) for row in rows]
+    return np.stack(rows)

@@ -1,0 +1,129 @@
+"""FLUX.1 dev, schnell and Kontext."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.functional import pixel_shuffle, pixel_unshuffle
+
+from tunebook.diffusion import parts
+from tunebook.diffusion.family import Denoiser
+from tunebook.diffusion.latent import DEFAULTS, Seeing, TextToImage, latents_of
+from tunebook.diffusion.models import Pretrained
+from tunebook.diffusion.objectives import Flow
+from tunebook.diffusion.text import Reading
+
+ATTENTION = [
+    "to_q",
+    "to_k",
+    "to_v",
+    "to_out.0",
+    "add_q_proj",
+    "add_k_proj",
+    "add_v_proj",
+    "to_add_out",
+]
+
+
+def load(source: Pretrained) -> TextToImage:
+    folder = source.folder
+    config, flow = parts.config(folder, "transformer"), Flow(parts.config(folder, "scheduler"))
+    latents = latents_of(folder, config["in_channels"], patch=2)
+    is_dev = config["guidance_embeds"]
+    edits = "Kontext" in source.index["_class_name"]
+    own = source.index.get("_tunebook", {})  # as little-flux has
+    tokens = own.get("max_sequence_length", 512 if is_dev else 256)  # as each was trained
+    shapes = {
+        "text": (tokens, config["joint_attention_dim"]),
+        "pooled": (config["pooled_projection_dim"],),
+    }
+
+    def on_mlx() -> Denoiser:
+        from tunebook.diffusion.families import flux_mlx
+
+        return flux_mlx.denoiser(source.weights("transformer"), config)
+
+    return TextToImage(
+        name="flux",
+        source=source,
+        denoiser="transformer",
+        defaults=DEFAULTS
+        | {
+            "resolution": latents.resolution,
+            "targets": ATTENTION,
+            "preview_steps": 20 if is_dev else 4,
+            "preview_guidance": 2.5 if edits else 3.5 if is_dev else 0,
+        }
+        | own.get("defaults", {}),
+        latents=latents,
+        patch=2,
+        objective=flow,
+        reading=Reading(partial(_encode, tokens=tokens), shapes, tokenizer="tokenizer_2"),
+        predict=_predict,
+        begin=partial(begin, folder, flow),
+        guide=None,
+        seeing=Seeing("always" if edits else "never"),
+        mlx=on_mlx,
+    )
+
+
+def begin(
+    folder: Path, flow: Flow, steps: int, shape: tuple[int, ...], generator: Any
+) -> tuple[Any, torch.Tensor]:
+    shift = flow.log_shift(shape[2] * shape[3] // 4)
+    return scheduler(folder, steps, shift), torch.randn(shape, generator=generator)
+
+
+def scheduler(folder: Path, steps: int, log_shift: float) -> Any:
+    ready = parts.scheduler(folder)
+    ready.set_timesteps(sigmas=np.linspace(1, 1 / steps, steps), mu=log_shift)
+    ready.set_begin_index(0)
+    return ready
+
+
+def on_patches(
+    batch: Mapping[str, torch.Tensor], model: Callable[[torch.Tensor], Any]
+) -> torch.Tensor:
+    """Calls the model on 2×2 patches as tokens, those of any control last. Returns its output for
+    the noised ones, unpatched."""
+    patches = [pixel_unshuffle(batch[name], 2) for name in ("noised", "control") if name in batch]
+    tokens = [each.flatten(2).transpose(1, 2) for each in patches]
+    answer = model(torch.cat(tokens, 1) if tokens[1:] else tokens[0]).sample[
+        :, : tokens[0].shape[1]
+    ]
+    return pixel_shuffle(answer.float().transpose(1, 2).reshape(patches[0].shape), 2)
+
+
+def places(batch: Mapping[str, torch.Tensor], axes: int, control_time: int) -> torch.Tensor:
+    """Returns each token's position: its time, its row, its column, and 0 on any further axis."""
+    noised = batch["noised"]
+    shape = 1 + ("control" in batch), noised.shape[2] // 2, noised.shape[3] // 2
+    found = noised.new_zeros((*shape, axes), dtype=torch.float32)
+    found[1:, ..., 0] = control_time
+    found[..., 1] = torch.arange(shape[1], device=noised.device)[:, None]
+    found[..., 2] = torch.arange(shape[2], device=noised.device)
+    return found.flatten(0, 2)
+
+
+def _encode(pipeline: Any, text: str, tokens: int) -> dict[str, torch.Tensor]:
+    states, pooled, _ = pipeline.encode_prompt(text, max_sequence_length=tokens)
+    return {"text": states, "pooled": pooled}
+
+
+def _predict(transformer: Any, batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    def call(tokens: torch.Tensor) -> Any:
+        ids = places(batch, axes=3, control_time=1)
+        return transformer(
+            hidden_states=tokens,
+            encoder_hidden_states=batch["text"],
+            pooled_projections=batch["pooled"],
+            timestep=batch["timestep"] / 1000,
+            guidance=batch["guidance"] if transformer.config.guidance_embeds else None,
+            img_ids=ids,
+            txt_ids=ids.new_zeros(batch["text"].shape[1], 3),
+        )
+
+    return on_patches(batch, call)

@@ -1,0 +1,135 @@
+"""Qwen-Image, and Qwen-Image-Edit in its first and its later forms."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from PIL import Image
+from torch.nn.functional import pixel_shuffle, pixel_unshuffle
+
+from tunebook import hub
+from tunebook.diffusion import parts
+from tunebook.diffusion.families import flux
+from tunebook.diffusion.latent import (
+    DEFAULTS,
+    Latents,
+    Seeing,
+    TextToImage,
+    classifier_free,
+    text_lengths,
+)
+from tunebook.diffusion.models import Pretrained
+from tunebook.diffusion.objectives import Flow
+from tunebook.diffusion.text import Reading
+from tunebook.errors import TunebookError
+from tunebook.training.task import Pixels
+
+_TOKENS = 512
+_PIXELS_A_TOKEN = 28 * 28  # as the text encoder sees a picture
+# By pipeline: the area to which a control is scaled for the text encoder.
+_SEEN_AREA = {"QwenImageEditPipeline": 1024**2, "QwenImageEditPlusPipeline": 384**2}
+
+
+def load(source: Pretrained) -> TextToImage:
+    folder = source.folder
+    config, vae = parts.config(folder, "transformer"), parts.config(folder, "vae")
+    if config["in_channels"] != 4 * vae["z_dim"] or config["guidance_embeds"]:
+        raise TunebookError(f"{folder}: is a variant of Qwen-Image that is not trained")
+    scale = 2 ** len(vae["temperal_downsample"])
+    latents, flow = (
+        Latents(vae["z_dim"], scale, 128 * scale),
+        Flow(parts.config(folder, "scheduler")),
+    )
+    area = _SEEN_AREA.get(source.index["_class_name"], 0)
+    tokens = _TOKENS + area // _PIXELS_A_TOKEN
+    shapes = {"text": (tokens, config["joint_attention_dim"]), "text_mask": (tokens,)}
+    with_control = Reading(partial(_encode_with_control, area), shapes, processor=processor)
+    return TextToImage(
+        name="qwen-image",
+        source=source,
+        denoiser="transformer",
+        defaults=DEFAULTS
+        | {
+            "resolution": latents.resolution,
+            "targets": flux.ATTENTION,
+            "preview_steps": 30,
+            "preview_guidance": 4,
+        }
+        | source.index.get("_tunebook", {}).get("defaults", {}),
+        latents=latents,
+        patch=2,
+        objective=flow,
+        reading=with_control if area else Reading(_encode, shapes),
+        predict=_predict,
+        begin=partial(flux.begin, folder, flow),
+        guide=_guide,
+        seeing=Seeing("always" if area else "never"),
+        finish=_make_positions,
+    )
+
+
+def processor(folder: Path) -> Any:
+    """Returns the text encoder's processor without its part for video, which needs torchvision."""
+    with hub.quiet():
+
+        class ForPictures(transformers.Qwen2VLProcessor):  # type: ignore[misc]
+            def __init__(self, image_processor: Any, tokenizer: Any) -> None:
+                super().__init__(image_processor, tokenizer)
+
+        pictures = parts.image_processor(folder)
+        return ForPictures(pictures, parts.tokenizer(folder.parent, "tokenizer"))
+
+
+def _encode(pipeline: Any, text: str, **options: Any) -> dict[str, torch.Tensor]:
+    states, _ = pipeline.encode_prompt(text, **{"max_sequence_length": _TOKENS} | options)
+    return {"text": states, "text_mask": states.new_ones(states.shape[:2])}
+
+
+def _encode_with_control(
+    area: int, pipeline: Any, given: tuple[str, Pixels]
+) -> dict[str, torch.Tensor]:
+    text, picture = given[0], Image.fromarray(given[1])
+    scale = (area / (picture.width * picture.height)) ** 0.5
+    width, height = (round(side * scale / 32) * 32 for side in picture.size)
+    return _encode(pipeline, text, image=pipeline.image_processor.resize(picture, height, width))
+
+
+def _predict(transformer: Any, batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    count, _, height, width = batch["noised"].shape
+    grids = [(1, height // 2, width // 2)] * (1 + ("control" in batch))
+    lengths = text_lengths(batch)
+    longest = max(lengths)
+
+    def call(tokens: torch.Tensor) -> Any:
+        return transformer(
+            hidden_states=tokens,
+            encoder_hidden_states=batch["text"][:, :longest],
+            # With no mask, a GPU can use its fastest attention.
+            encoder_hidden_states_mask=(
+                batch["text_mask"][:, :longest] if min(lengths) < longest else None
+            ),
+            timestep=batch["timestep"] / 1000,
+            img_shapes=[grids] * count,
+        )
+
+    return flux.on_patches(batch, call)
+
+
+def _guide(
+    prompted: torch.Tensor, plain: Callable[[], torch.Tensor], guidance: float
+) -> torch.Tensor:
+    """Its pipeline gives each guided token the length that it had with the prompt."""
+    if guidance <= 1:
+        return prompted
+    own, guided = (
+        pixel_unshuffle(each, 2) for each in (prompted, classifier_free(prompted, plain, guidance))
+    )
+    return pixel_shuffle(guided * (own.norm(dim=1) / guided.norm(dim=1)), 2)
+
+
+def _make_positions(transformer: Any) -> None:
+    rope = transformer.pos_embed
+    transformer.pos_embed = type(rope)(rope.theta, rope.axes_dim, rope.scale_rope)

@@ -1,0 +1,42 @@
+"""Stable Diffusion XL: a second text encoder, and the picture's size and crop as conditions."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from tunebook.diffusion import parts
+from tunebook.diffusion.families import sd
+from tunebook.diffusion.latent import TextToImage
+from tunebook.diffusion.models import Pretrained
+from tunebook.diffusion.text import Reading
+
+
+def load(source: Pretrained) -> TextToImage:
+    folder = source.folder
+    base, unet = sd.load(source), parts.config(folder, "unet")
+    pooled = unet["projection_class_embeddings_input_dim"] - 6 * unet["addition_time_embed_dim"]
+    return replace(
+        base,
+        name="sdxl",
+        defaults={**base.defaults, "gradient_checkpointing": True, "preview_guidance": 5},
+        reading=Reading(_encode, {**base.reading.shapes, "pooled": (pooled,)}),
+        predict=_predict,
+        begin=partial(sd.begin, folder, {}),
+    )
+
+
+def _encode(pipeline: Any, text: str) -> dict[str, torch.Tensor]:
+    """Encodes a text. An empty one gets the negative embedding, usually zeros in SDXL."""
+    states, no_states, pooled, no_pooled = pipeline.encode_prompt(
+        text, device=pipeline.device, do_classifier_free_guidance=not text
+    )
+    return {"text": states, "pooled": pooled} if text else {"text": no_states, "pooled": no_pooled}
+
+
+def _predict(unet: Any, batch: Mapping[str, torch.Tensor]) -> Any:
+    added = {"text_embeds": batch["pooled"], "time_ids": batch["geometry"]}
+    output = unet(batch["noised"], batch["timestep"], batch["text"], added_cond_kwargs=added)
+    return output.sample.float()

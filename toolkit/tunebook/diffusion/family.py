@@ -1,0 +1,114 @@
+"""What a family of diffusion models gives the job."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from tunebook.config import Config
+from tunebook.media.window import Size, Window
+from tunebook.runs.cache import Encoder
+from tunebook.training.streams import Floats
+from tunebook.training.task import Arrays, State
+
+Predict = Callable[[Arrays], Floats]
+ControlUse = Literal["never", "optional", "always"]
+
+
+@dataclass(frozen=True)
+class SampleRequest:
+    """One picture or clip to draw."""
+
+    seed: int
+    size: Size
+    steps: int
+    guidance: float | None = None
+    window: Window | None = None
+    text: Arrays = field(default_factory=dict)  # the encoded prompt, with any control
+    blank: Arrays = field(default_factory=dict)  # and the encoding of no prompt
+
+
+@dataclass(frozen=True)
+class Encoders:
+    text: Encoder  # a caption -> what the denoiser is conditioned on
+    picture: Encoder  # a picture's or a clip's bytes -> `mean` and `log_variance` of its latent
+    lost_words: Callable[[Iterable[str]], dict[str, str]]  # the ends that the text encoder cuts off
+    # (a control's bytes, the frames of its clip) -> `control`, and whatever else the model is told
+    control: Encoder | None = None
+    text_sees_control: bool = False  # then `text` takes a caption and the control's bytes
+
+
+class Objective(Protocol):
+    """How an input is noised, and what the model should answer."""
+
+    def noise_levels(self, levels: Sequence[float], shape: tuple[int, ...]) -> Arrays:
+        """Returns `timestep`, `signal` and `sigma` for each uniform level in [0, 1)."""
+
+    def target(self, clean: Floats, noise: Floats, levels: Arrays) -> Floats: ...
+
+    def min_snr_weights(self, levels: Arrays, gamma: float) -> Floats | None:
+        """Returns each loss's weight, or None where the objective has no such weighting."""
+
+
+@dataclass(frozen=True)
+class Denoiser:
+    """The trained part of a model on one back end, in that framework's modules and tensors."""
+
+    build: Callable[[Config, State, Any, Any], Any]  # given the device and dtype; with its LoRA
+    predict: Callable[[Any, Mapping[str, Any]], Any]  # (model, batch) -> float32, as `noised`
+
+
+class Family(Protocol):
+    """One kind of model. Nothing but `build`, `encode` and `sample` reads its weights."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def defaults(self) -> Mapping[str, Any]:
+        """Config values that suit this model."""
+
+    @property
+    def multiple(self) -> int:
+        """The number that a picture's sides must be multiples of."""
+
+    @property
+    def frame_step(self) -> int:
+        """The step between valid clip lengths (1 + n × step frames); 0 for a picture model."""
+
+    @property
+    def control(self) -> ControlUse:
+        """Whether it is given a picture: an edit's input, or a clip's first frame."""
+
+    @property
+    def is_guided(self) -> bool:
+        """Whether a guidance changes what it draws."""
+
+    @property
+    def objective(self) -> Objective: ...
+
+    @property
+    def denoisers(self) -> Mapping[str, Callable[[], Denoiser]]:
+        """The denoiser for each back end that can train this family."""
+
+    def skeleton(self) -> Any:
+        """Returns the denoiser as a torch module with shapes and no weights."""
+
+    def encoders(self, config: Config) -> Encoders | None:
+        """Returns the encoders, or None for a model that works on pixels and reads no text."""
+
+    def sample(
+        self, predict: Predict, requests: Iterable[SampleRequest], config: Config
+    ) -> Iterator[Floats]:
+        """Yields (3, height, width) or (3, frames, height, width) in [-1, 1] for each request."""
+
+
+def has_controls(family: Family, config: Config) -> bool:
+    return family.control == "always" or bool(config.controls or config.image_to_video)
+
+
+def checkpointed(config: Config, blocks: int) -> int:
+    """Returns how many of a model's blocks are run again for the gradient. They are its first ones:
+    the backward pass reaches those last, when it has freed what the others kept."""
+    if config.checkpointed_blocks is None:
+        return blocks if config.gradient_checkpointing else 0
+    return min(config.checkpointed_blocks, blocks)

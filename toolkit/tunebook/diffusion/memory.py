@@ -1,0 +1,190 @@
+"""The memory that each stage of a run needs, counted on models that have shapes and no weights."""
+
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from tunebook.backends.torch import distributed, lora
+from tunebook.backends.torch.device import (
+    choose_device,
+    choose_precision,
+    has_own_memory,
+    undisturbed,
+)
+from tunebook.backends.weights import by_block, is_quantized
+from tunebook.config import Config
+from tunebook.diffusion import parts
+from tunebook.diffusion.activations import input_shape, working_bytes
+from tunebook.diffusion.family import Family, checkpointed, has_controls
+from tunebook.diffusion.latent import TextToImage
+from tunebook.diffusion.plan import Need
+from tunebook.media.buckets import View, sample_view
+from tunebook.training.task import State
+
+# A VAE holds about this many of its largest feature map at once: input, norm, output, workspace.
+_VAE_MAPS = 4
+# CUDA's autocast keeps the inputs of norms in float32, and then a narrow copy for each LoRA layer.
+# This is reckoned for a FLUX.1 block, and not measured.
+_AUTOCAST = 1.4
+# With the freed memory that lies among them, activations take this many times their bytes on a CPU.
+_FRAGMENTATION = {"torch": 1.5, "mlx": 2}
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """One worker's memory needs in bytes, without the framework's own gigabyte or so."""
+
+    bucket: tuple[int, ...]  # the one that takes the most to train on
+    before: dict[str, Need]  # the stages before training
+    frozen: Mapping[str, torch.Tensor]  # the denoiser's weights, as shapes
+    adapter: int  # with its gradients and its optimizer
+    largest_block: int
+    working: list[int]  # for one example, by the number of checkpointed blocks
+    previews: Need | None  # beside what is held
+
+    @classmethod
+    def of(cls, family: Family, config: Config, state: State, views: Sequence[View]) -> Self:
+        """Estimates a run's footprint. `views` holds one input of each bucket."""
+        latent = family if isinstance(family, TextToImage) else None
+        view = max(views, key=lambda each: math.prod(input_shape(family, each)))
+        dtype = getattr(torch, precision(config)) if latent else torch.float32
+        with undisturbed():
+            model = _cast(family.skeleton(), dtype)
+        # Weights, gradients and two moments, in float32. Prodigy has two more of them.
+        copies = 4 + 2 * (config.optimizer == "prodigy") + bool(config.ema_decay)
+        adapter = copies * sum(weight.nbytes for weight in state.weights.values())
+        largest = max((_weights(block) for _, block in distributed.blocks(model)), default=0)
+        held = dict(model.named_parameters()), adapter, largest
+        lora.attach(model, state)
+        how = _attention_dtype(config, dtype), has_controls(family, config)
+        working = working_bytes(family, _cast(model, dtype), view, *how)
+        working = [int(_overhead(config, dtype) * size) for size in working]
+        if latent is None:
+            return cls(view.bucket, {}, *held, working, None)
+
+        folder, previews = latent.source.folder, None
+        texts = (parts.skeleton(folder, name) for name in parts.names(folder, "text_encoder"))
+        pixels = "clips" if view.window else "pictures"
+        raw = max(views, key=lambda each: math.prod(each.bucket))
+        vae = partial(_vae, folder, (folder / "vae/config.json").read_bytes())
+        before = {
+            "encoding captions": Need(sum(_weights(_cast(each, dtype)) for each in texts), 0),
+            f"encoding {pixels}": vae(raw, decoding=False),
+        }
+        if config.preview_every or (config.class_prompt and not config.class_data):
+            preview = sample_view(config)
+            previews = vae(View(preview.size, window=preview.window), decoding=True)
+        return cls(view.bucket, before, *held, working, previews)
+
+    def blocks(self, bits: int | None) -> list[int]:
+        """Returns the bytes that each block would keep in main memory, in their order."""
+        shapes = {name: tuple(weight.shape) for name, weight in self.frozen.items()}
+        return [sum(_bytes(k, self.frozen[k], bits) for k in own) for own in by_block(shapes)]
+
+    def held(self, config: Config) -> int:
+        """Returns the bytes of the frozen weights on the device, the adapter and its optimizer."""
+        frozen = sum(_bytes(name, each, config.quantize) for name, each in self.frozen.items())
+        if config.shard:  # two blocks are whole: the one at work, and the next
+            frozen = min(frozen, frozen // config.workers + 2 * self.largest_block)
+        elif away := self.offloaded(config):  # one layer at a time comes to the device
+            frozen += max(weight.nbytes for weight in self.frozen.values()) - away
+        return frozen + self.adapter
+
+    def offloaded(self, config: Config) -> int:
+        count = config.offloaded_blocks
+        return sum(self.blocks(config.quantize)[:count]) if count and has_own_memory(config) else 0
+
+    def needs(self, config: Config) -> dict[str, Need]:
+        """Returns the memory that each stage needs, in the order that they run."""
+        held, each = self.held(config), self.working[checkpointed(config, len(self.working) - 1)]
+        found = {**self.before, "training": Need(held, config.slice_size * each)}
+        if self.previews:
+            found["previews"] = Need(held + self.previews.weights, self.previews.working)
+        return found
+
+
+def precision(config: Config) -> str:
+    return choose_precision(config.precision, choose_device(config.device))
+
+
+def available(config: Config) -> tuple[str, int]:
+    """Returns the device's name and total memory. A Mac's GPU gets only part of the machine's."""
+    device = choose_device(config.device)
+    if device.type == "cuda" and config.backend == "torch":
+        facts = torch.cuda.get_device_properties(device)
+        return facts.name, facts.total_memory
+    if device.type == "mps":
+        return "this Mac's GPU", torch.mps.recommended_max_memory()
+    return "this machine", main_memory()
+
+
+def main_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _attention_dtype(config: Config, dtype: torch.dtype) -> torch.dtype | None:
+    """Returns the dtype of the attention matrix, or None where attention is fused (torch on the CPU
+    and CUDA). MPS uses float32 when it needs a gradient, and MLX's backward pass keeps it too."""
+    if config.backend == "mlx":
+        return dtype
+    return torch.float32 if choose_device(config.device).type == "mps" else None
+
+
+def _overhead(config: Config, dtype: torch.dtype) -> float:
+    """Returns the ratio of the memory that activations take to the bytes that they hold."""
+    if choose_device(config.device).type == "cuda" and config.backend == "torch":
+        return 1 if dtype == torch.float32 else _AUTOCAST
+    return _FRAGMENTATION[config.backend]
+
+
+def _cast(model: Any, dtype: torch.dtype) -> Any:
+    return torch.nn.Module.to(model, dtype)  # diffusers' own `to` warns of every cast
+
+
+def _weights(model: Any) -> int:
+    return sum(weight.nbytes for weight in model.parameters())
+
+
+def _bytes(name: str, weight: torch.Tensor, bits: int | None) -> int:
+    """Both back ends add about half a bit to each quantised weight."""
+    is_packed = bits and is_quantized(name, tuple(weight.shape))
+    return int(weight.numel() * (bits + 0.5) / 8) if bits and is_packed else weight.nbytes
+
+
+@lru_cache(16)
+def _vae(folder: Path, _config: bytes, view: View, decoding: bool) -> Need:
+    """Returns a VAE's need. It is cached: tracing Wan's takes seconds, and a plan may repeat it."""
+    vae = parts.skeleton(folder, "vae")
+    if not decoding:
+        return Need(_weights(vae), _largest(vae, lambda: _encode(vae, view)))
+    code = _encode(vae, view)
+    given = [code, *[code.new_zeros(1)] * vae.config.get("timestep_conditioning", 0)]
+    return Need(_weights(vae), _largest(vae, lambda: vae.decode(*given)))
+
+
+def _encode(vae: Any, view: View) -> Any:
+    shape: tuple[int, ...] = view.size[::-1]
+    if view.window:  # one tile at a time
+        shape = view.window.frames, *(min(side, vae.tile_sample_min_height) for side in shape)
+    elif hasattr(vae, "temperal_downsample"):  # a video VAE, for pictures
+        shape = 1, *shape
+    return vae.encode(torch.empty(1, 3, *shape, device="meta")).latent_dist.mean
+
+
+def _largest(model: Any, run: Callable[[], object]) -> int:
+    sizes: list[int] = []
+    hooks = [
+        layer.register_forward_hook(lambda _, inputs, output: sizes.append(output.nbytes))
+        for layer in model.modules()
+        if isinstance(layer, torch.nn.Conv2d | torch.nn.Conv3d)
+    ]
+    run()
+    for hook in hooks:
+        hook.remove()
+    return _VAE_MAPS * max(sizes)

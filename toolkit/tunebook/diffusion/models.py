@@ -1,0 +1,255 @@
+"""Model families, recognised from a model's own files. Importing this loads no framework."""
+
+import importlib
+import json
+import os
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tunebook import hub
+from tunebook.adapters.names import SECOND_EXPERT
+from tunebook.backends.offline import import_bitsandbytes
+from tunebook.config import Config, is_single_file
+from tunebook.diffusion.family import Family
+from tunebook.errors import TunebookError, amount, require
+from tunebook.media.record import FolderRecord
+
+INDEX = "model_index.json"
+# Early repositories keep these at the top; save_pretrained gives each part a folder.
+_UNET = ("config.json", "diffusion_pytorch_model*.safetensors*")
+_DDPM = (*_UNET, *(f"unet/{name}" for name in _UNET), "scheduler_config.json", "scheduler/*.json")
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "spiece.model")
+
+_PROCESSORS = ("processor", "image_processor")
+_USUAL = ("text_encoder", "vae", "transformer")
+_TWO_ENCODERS = ("text_encoder", "text_encoder_2", "vae")
+# Pipeline class: the family's module, and its parts that have weights.
+_FAMILIES = {
+    "DDPMPipeline": ("ddpm", ()),
+    "DDIMPipeline": ("ddpm", ()),
+    "StableDiffusionPipeline": ("sd", ("text_encoder", "vae", "unet")),
+    "StableDiffusionXLPipeline": ("sdxl", (*_TWO_ENCODERS, "unet")),
+    "FluxPipeline": ("flux", (*_TWO_ENCODERS, "transformer")),
+    "FluxKontextPipeline": ("flux", (*_TWO_ENCODERS, "transformer")),
+    "Flux2KleinPipeline": ("flux2", _USUAL),
+    "ZImagePipeline": ("z_image", _USUAL),
+    "QwenImagePipeline": ("qwen_image", _USUAL),
+    "QwenImageEditPipeline": ("qwen_image", _USUAL),
+    "QwenImageEditPlusPipeline": ("qwen_image", _USUAL),
+    "LTXPipeline": ("ltx", _USUAL),
+    "WanPipeline": ("wan", _USUAL),
+    "WanImageToVideoPipeline": ("wan", (*_USUAL, "image_encoder")),
+}
+_VIDEO = ("ltx", "wan")
+_OPTIONAL = ("image_encoder",)  # a model has these only if its index names a class
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """A model whose files are on this machine."""
+
+    folder: Path
+    revision: str | None  # the commit, for a model from the hub
+    fingerprint: str
+    module: str
+    variants: dict[str, str]  # of each part's weights: "", "bf16" or "fp16"
+    remarks: tuple[str, ...] = ()  # how a single file was understood
+
+    @property
+    def index(self) -> dict[str, Any]:
+        return hub.read_config(self.folder / INDEX)
+
+    @property
+    def is_video(self) -> bool:
+        return self.module in _VIDEO
+
+    def family(self) -> Family:
+        if self.module != "ddpm":
+            require("torch", "A text-to-image model", "transformers")
+        import_bitsandbytes()
+        module = importlib.import_module(f"tunebook.diffusion.families.{self.module}")
+        family: Family = module.load(self)
+        return family
+
+    def weights(self, part: str) -> list[Path]:
+        return hub.weight_files(self.folder / part, self.variants.get(part, ""))
+
+
+def of(
+    config: Config,
+    revision: str | None = None,
+    variants: Mapping[str, str] | None = None,
+    **options: Any,
+) -> Pretrained:
+    """Finds a config's model, which may be a single file. The rest is as for `locate`."""
+    if not is_single_file(config.model):
+        return locate(config.model, revision, variants, **options)
+    file = _single_file(config.model, config.pipeline)
+    rest = locate(file.pipeline, revision, variants, without=file.parts, **options)
+    whole: Pretrained = file.completed(rest, config.v_prediction, options.get("weights", True))
+    return whole
+
+
+def _single_file(model: str, pipeline: str | None) -> Any:
+    require("torch", "A single-file model", "torch", "diffusers", "transformers")
+    import_bitsandbytes()
+    return importlib.import_module("tunebook.diffusion.single_file").read(Path(model), pipeline)
+
+
+def _published(model: str, pipeline: str | None) -> tuple[str, Collection[str]]:
+    """Returns the diffusers pipeline behind a model, and the parts that do not come from it."""
+    if not is_single_file(model):
+        return model, ()
+    file = _single_file(model, pipeline)
+    return file.pipeline, file.parts
+
+
+def locate(
+    model: str,
+    revision: str | None,
+    variants: Mapping[str, str] | None = None,
+    *,
+    weights: bool = True,
+    without: Collection[str] = (),
+    precision: Callable[[], str] = lambda: "float32",
+    report: Callable[[str, int, int], None] = lambda *_: None,
+) -> Pretrained:
+    """Finds a model by folder or hub name, and downloads only what its family reads.
+
+    A run gives the `variants` that it began with, whatever else this machine has. Otherwise a
+    download takes the form that suits the run's `precision`, and is told to `report` part by part.
+    The weights of the parts `without` are not needed.
+    """
+    folder, revision, module, parts = _recognise(model, revision)
+    if not parts:
+        return _locate_ddpm(model, revision, folder, weights)
+    configs = ["scheduler/scheduler_config.json", *(f"{part}/config.json" for part in parts)]
+    tokenizers = [part.replace("text_encoder", "tokenizer") for part in parts if "text" in part]
+    needed = [[name] for name in configs]
+    needed += [[f"{part}/{name}" for name in _VOCABULARIES] for part in tokenizers]
+    index = hub.read_config(folder / INDEX)
+    processors = [f"{part}/*" for part in _PROCESSORS if _has(index, part)]
+    needed += [[f"{pattern}config.json"] for pattern in processors]
+    patterns = ["scheduler/*.json", "tokenizer*/*", *(f"{part}/*.json" for part in parts)]
+    patterns += processors
+    hub.fetch(model, revision, patterns, hub.has_one_of_each(needed))
+
+    # Only files that every copy must have, so that a fuller one is still the same model.
+    found, essential = {}, configs
+    for part in (part for part in parts if weights and part not in without):
+        wanted = (variants or {}).get(part)
+        found[part] = _fetch_weights(model, revision, folder / part, wanted, precision, report)
+        essential += hub.weight_patterns(part, found[part])
+    fingerprint = hub.fingerprint(hub.matches(folder, essential))
+    return Pretrained(folder, revision, fingerprint, module, found)
+
+
+def lacks_weights(record: FolderRecord) -> bool:
+    """Returns whether `model_of` would download weights of a text-to-image or video model."""
+    model, own = _published(record.asked.model, record.asked.pipeline)
+    if os.path.isabs(model):
+        return False
+    folder, _, _, parts = _recognise(model, record.model_revision)
+    wanted = (part for part in parts if part not in own)
+    return not all(_on_disk(folder / part, record.model_variants.get(part)) for part in wanted)
+
+
+def is_video(config: Config) -> bool:
+    """Returns whether the model trains on clips. This downloads no more than its index."""
+    return _recognise(_published(config.model, config.pipeline)[0], None)[2] in _VIDEO
+
+
+def lost_words(model: str, texts: list[str]) -> dict[str, str]:
+    """Returns the ends that the model's text encoder cuts off these texts. It needs no weights."""
+    from tunebook.diffusion import text
+
+    found = locate(_published(model, None)[0], None, weights=False)
+    if not (reading := getattr(found.family(), "reading", None)):
+        raise TunebookError(f"{model}: reads no captions")
+    return text.lost_words(found.folder, reading, texts)
+
+
+def _recognise(model: str, revision: str | None) -> tuple[Path, str | None, str, tuple[str, ...]]:
+    folder, revision = hub.fetch(model, revision, [INDEX], lambda at: (at / INDEX).exists())
+    try:
+        index = json.loads((folder / INDEX).read_bytes())
+        module, parts = _FAMILIES.get(index["_class_name"], ("", ()))
+    except (OSError, ValueError, KeyError, TypeError):
+        raise TunebookError(
+            f"{model}: has no readable {INDEX}; give a diffusers pipeline, by folder or hub name. "
+            "A T5 model needs a folder of MIDI files"
+        ) from None
+    if not module:
+        kinds = ", ".join(_FAMILIES)
+        raise TunebookError(f"{model}: is a {index['_class_name']}; Tunebook trains {kinds}")
+    if index.get("boundary_ratio") is not None:
+        parts = (*parts, SECOND_EXPERT)
+    return folder, revision, module, tuple(p for p in parts if p not in _OPTIONAL or _has(index, p))
+
+
+def _has(index: Mapping[str, Any], part: str) -> bool:
+    return isinstance(index.get(part), list) and any(index[part])
+
+
+def _locate_ddpm(model: str, revision: str | None, folder: Path, weights: bool) -> Pretrained:
+    patterns = [name for name in _DDPM if weights or name.endswith(".json")]
+    needed = [["scheduler_config.json", "scheduler/*.json"]]
+    needed += [[name, f"unet/{name}"] for name in _UNET if name in patterns]
+    hub.fetch(model, revision, patterns, hub.has_one_of_each(needed))
+    read = hub.matches(folder, patterns, hidden=True)  # as stored runs count them
+    return Pretrained(folder, revision, hub.fingerprint(read), "ddpm", {})
+
+
+def _on_disk(part: Path, wanted: str | None) -> list[str]:
+    choices = hub.VARIANTS["float32"] if wanted is None else [wanted]
+    return [variant for variant in choices if hub.weight_files(part, variant)]
+
+
+def _fetch_weights(
+    model: str,
+    revision: str | None,
+    part: Path,
+    wanted: str | None,
+    precision: Callable[[], str],
+    report: Callable[[str, int, int], None],
+) -> str:
+    """Returns the variant that is now on disk: one that was already, or else the best on offer."""
+    if present := _on_disk(part, wanted):
+        return present[0]
+    choices = hub.VARIANTS["float32" if part.name == "vae" else precision()]
+    for variant in choices if wanted is None else [wanted]:
+        patterns = hub.weight_patterns(part.name, variant)
+        hub.fetch(model, revision, patterns, lambda _: False, report=partial(report, part.name))
+        if hub.weight_files(part, variant):
+            return variant
+    which = f"the {wanted} weights that the run began with" if wanted else "whole weights"
+    raise TunebookError(
+        f"{part}: needs {which} in safetensors form; pickled .bin weights are never opened"
+    )
+
+
+def model_of(record: FolderRecord, say: Callable[[str], None] = lambda _: None) -> Pretrained:
+    """Returns the run's model, and tells `say` how far any download has come."""
+    asked = record.asked
+
+    def report(part: str, done: int, total: int) -> None:
+        say(f"Downloading the {part} of {asked.model}: {amount(done)} of {amount(total)}")
+
+    def precision() -> str:
+        from tunebook.backends.torch.device import choose_device, choose_precision
+
+        return choose_precision(asked.precision, choose_device(asked.device))
+
+    pretrained = of(
+        asked,
+        record.model_revision,
+        record.model_variants,
+        precision=precision,
+        report=report,
+    )
+    if record.model_fingerprint not in (None, pretrained.fingerprint):
+        raise TunebookError(f"{asked.model}: has other weights than the run began with")
+    return pretrained

@@ -1,0 +1,110 @@
+"""How a diffusion run is shown."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tunebook.diffusion.batch import Batch
+from tunebook.diffusion.entries import Entry
+from tunebook.diffusion.views import clips, dataset, training_pictures
+from tunebook.diffusion.views.batch import BATCH_PAGE, batch_cards, batch_figure, batch_table
+from tunebook.diffusion.views.picture_index import RESOLUTION, PictureIndex, tile
+from tunebook.diffusion.views.timesteps import timestep_chart
+from tunebook.media import looks, similarity, weeding
+from tunebook.media.record import record_of
+from tunebook.media.views import MEASURED_BY, folder_settings
+from tunebook.runs.reader import RunReader
+from tunebook.training.task import Pixels
+from tunebook.views import style
+from tunebook.views.markup import image
+from tunebook.views.panels import BatchView, Note, Panels, SampleNotes, Words
+from tunebook.views.report import pages
+
+ODD, APART = "unusual colours", "unlike the rest"
+_MOST_PROBLEMS = 200  # that a report lists
+
+
+def _words(run: RunReader) -> Words:
+    config = run.config
+    return Words(
+        example="clip" if config.fps else "picture",
+        loss="mean squared error",
+        fixed="fixed noise",
+        training="mostly timestep noise",
+        spike="a low timestep",
+        samples="Samples: a row keeps its seed, so only training changes it",
+        keep="shows the subject, and does not copy a photo",
+        base="start" if config.start_from else "base model",
+        ranked=", corrected for timestep",
+        hard="Detail and noise are hard; blur and blank space are easy.",
+    )
+
+
+def _batch_players(run: RunReader, batch: Batch, page: int) -> str:
+    return clips.batch_players(run, batch, style.paged(range(len(batch.paths)), page, BATCH_PAGE))
+
+
+def _features(run: RunReader, indices: Sequence[int]) -> dict[int, training_pictures.Features]:
+    examples = record_of(run).examples
+    files = training_pictures.crop_files(run, [examples[index] for index in indices])
+    found = zip(indices, (training_pictures.measure("", own) for own in files), strict=True)
+    return {index: each for index, each in found if each}
+
+
+def _thumbnails(run: RunReader, indices: Sequence[int]) -> dict[int, Pixels]:
+    return {index: each.thumbnail for index, each in _features(run, indices).items()}
+
+
+def _flags(run: RunReader, indices: Sequence[int]) -> dict[int, str]:
+    """Flags what does not belong: by the embeddings if the cache has all, and else by colours."""
+    record = record_of(run)
+    trained = [each for each in record.in_use if not each.held_out]
+    if len(seen := looks.judge(trained).looks) == len(trained):
+        outliers = {path for path, look in seen.items() if look.outlier}
+        return {at: APART for at in indices if record.examples[at].path in outliers}
+    found = _features(run, indices) if len(indices) <= training_pictures.MOST_PICTURES else {}
+    palettes = np.array([each.palette for each in found.values()])
+    return {list(found)[at]: ODD for at in similarity.colour_outliers(palettes)}
+
+
+def _nearest_pictures(run: RunReader) -> SampleNotes | None:
+    candidates, is_all = training_pictures.trained_on(run)
+    among = "" if is_all else f" of the {len(candidates):,} compared"
+    hint = f"Under a sample: the nearest training picture{among}, and how alike they are."
+
+    def note(sample: Pixels) -> Note:
+        picture, score = training_pictures.nearest(sample, candidates)
+        is_close = score >= similarity.CLOSE
+        verdict = ": a copy" if score >= similarity.SAME else ": close" * is_close
+        return Note(picture.thumbnail, picture.path, f"{max(score, 0):.0%}{verdict}", is_close)
+
+    return SampleNotes(hint, note) if candidates else None
+
+
+def _data(run: RunReader) -> Iterator[str]:
+    index = PictureIndex(run)
+    entries = list(index.entries.values())
+    shown: dict[str, Entry] = {}
+    for number in pages(len(entries), dataset.PAGE):
+        tiles = [tile(entry) for entry in style.paged(entries, number, dataset.PAGE)]
+        where = style.page_words(entries, number, dataset.PAGE)
+        yield image(dataset.dataset_figure(index, tiles, RESOLUTION, where), "Pictures and crops")
+        shown |= {each.entry.path: each.entry for each in tiles}
+    others = [entry for entry in entries if entry.problems and entry.path not in shown]
+    yield dataset.entries_table([*shown.values(), *others[:_MOST_PROBLEMS]])
+
+
+PANELS = Panels(
+    words=_words,
+    detail=timestep_chart,
+    batch=BatchView(BATCH_PAGE, batch_figure, batch_table, _batch_players, batch_cards),
+    sample_notes=_nearest_pictures,
+    thumbnails=_thumbnails,
+    flags=_flags,
+    offers=weeding.offers_in_ranking,
+    settings=folder_settings,
+    measured_by=MEASURED_BY,
+    report={"Is the data right?": _data},
+    shows_dataset=lambda source: True,
+    figures={"plot_dataset": dataset.plot_pictures, "plot_clip": clips.plot_clip},
+)

@@ -1,0 +1,97 @@
+"""The parts of a diffusers pipeline, loaded one at a time, or built with no weights."""
+
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+
+from tunebook import hub
+from tunebook.backends.memory import OutOfMemoryError, naming_exhaustion
+from tunebook.backends.torch.device import undisturbed
+from tunebook.diffusion.models import INDEX, Pretrained
+from tunebook.errors import TunebookError
+
+_LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
+
+
+def names(folder: Path, prefix: str = "") -> list[str]:
+    index = hub.read_config(folder / INDEX)
+    return [name for name in index if isinstance(index[name], list) and name.startswith(prefix)]
+
+
+def config(folder: Path, part: str) -> dict[str, Any]:
+    """Returns a part's config, with its class's defaults for what the file leaves out."""
+    if part == "scheduler":
+        return dict(scheduler(folder).config)
+    return dict(skeleton(folder, part).config)
+
+
+def scheduler(folder: Path, **changes: Any) -> Any:
+    saved = hub.read_config(folder / "scheduler/scheduler_config.json")
+    return _class(folder, "scheduler").from_config(saved | changes)
+
+
+def skeleton(folder: Path, part: str) -> Any:
+    kind, saved = _class(folder, part), hub.read_config(folder / part / "config.json")
+    if saved.get("quantization_config"):
+        raise TunebookError(
+            f"{folder / part}: is already quantised; give the original model, and set `quantize`"
+        )
+    with torch.device("meta"):
+        if issubclass(kind, diffusers.ModelMixin):
+            return kind.from_config(saved)
+        return kind(kind.config_class.from_dict(saved))
+
+
+def load(source: Pretrained, part: str, device: torch.device, dtype: torch.dtype) -> Any:
+    """Loads a frozen text encoder or VAE with its own library's loader."""
+    folder, variant = source.folder, source.variants[part] or None
+    with undisturbed(), hub.quiet():
+        model = hub.load_whole(_class(folder, part), folder / part, dtype=dtype, variant=variant)
+    try:
+        with naming_exhaustion(device):
+            return model.to(device).requires_grad_(False)
+    except OutOfMemoryError:
+        return model.cpu().requires_grad_(False)  # slower, but an encoder runs only once
+
+
+def tokenizer(folder: Path, part: str) -> Any:
+    kind = _class(folder, part)
+    try:
+        wanted = kind.vocab_files_names.values()
+        if wanted and not any((folder / part / name).exists() for name in wanted):
+            raise ValueError("it has no vocabulary")  # transformers would make an empty one
+        return kind.from_pretrained(folder / part)
+    except Exception as error:  # the tokenizers library raises plain Exception
+        raise TunebookError(f"{folder / part}: cannot be read ({error})") from error
+
+
+def image_processor(part: Path) -> Any:
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    try:
+        return AutoImageProcessor.from_pretrained(part, backend="pil")
+    except (OSError, ValueError) as error:
+        raise TunebookError(f"{part}: cannot be read ({error})") from error
+
+
+def fingerprint(source: Pretrained, part: str) -> str:
+    weights = hub.weight_patterns(part, source.variants.get(part, ""))
+    patterns = (
+        [f"{part}/*"]
+        if part.startswith(("tokenizer", "processor"))
+        else [f"{part}/*.json", *weights]
+    )
+    return hub.fingerprint(hub.matches(source.folder, patterns))
+
+
+def _class(folder: Path, part: str) -> Any:
+    try:
+        library, name = hub.read_config(folder / INDEX)[part]
+        return getattr(_LIBRARIES[library], name)
+    except (KeyError, ValueError, TypeError, AttributeError) as error:
+        raise TunebookError(
+            f"{folder / INDEX}: names no {part} that diffusers or transformers has ({error})"
+        ) from error

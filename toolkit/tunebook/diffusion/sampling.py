@@ -1,0 +1,175 @@
+"""`run.sample`: drawing the cells of a grid that the run does not have yet."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from pydantic import ValidationError
+
+from tunebook.adapters.edit import scale
+from tunebook.config import Config
+from tunebook.diffusion import grids
+from tunebook.diffusion.checks import preview_prompts
+from tunebook.diffusion.grids import Cell, Grid, Request
+from tunebook.diffusion.preview_control import FACT as CONTROL
+from tunebook.diffusion.preview_control import digest_of
+from tunebook.errors import TunebookError, suggest, warn
+from tunebook.launch.progress import progress_bar
+from tunebook.launch.sampling_process import ask
+from tunebook.media import trigger
+from tunebook.media.buckets import base_size, sample_view
+from tunebook.media.record import FolderRecord, record_of
+from tunebook.media.request import for_sampling
+from tunebook.runs import checkpoints
+from tunebook.runs.reader import RunReader
+from tunebook.training.config import revise
+from tunebook.values import explain
+
+MOST_CELLS = 4096
+_CONTENT = "control_content"
+_AT_A_TIME = 8  # pictures. An interrupt loses no more than these
+# Config keys that change a picture, and those that say only where and how it is computed.
+_LOOK = ("resolution", "frames", "preview_bucket", "preview_steps", "preview_guidance", "quantize")
+_MACHINE = ("model", "pipeline", "offloaded_blocks", "backend", "device", "precision")
+
+
+def sample(
+    run: RunReader, axes: Mapping[str, Any], settings: Mapping[str, Any], progress: bool
+) -> Grid:
+    grid = plan(run, axes, settings)
+    fill(grid, settings, progress, partial(grids.remember, grid))
+    with suppress(TunebookError):  # a folder that cannot be written can still be read
+        if grid not in grids.stored(run):
+            grids.remember(grid)
+    return grid
+
+
+def diffusion_record(run: RunReader) -> FolderRecord:
+    run.require(run.record.kind == "diffusion", "sample grids or scores")
+    if not (record := record_of(run)).family:
+        raise TunebookError(f"{run.folder}: has no checkpoint yet")
+    return record
+
+
+def reads_text(record: FolderRecord) -> bool:
+    return record.family != "ddpm"
+
+
+def plan(run: RunReader, axes: Mapping[str, Any], settings: Mapping[str, Any]) -> Grid:
+    """Returns the grid of these `prompts`, `steps`, `seeds` and `strengths`. One that is None is as
+    in the run's previews, at its newest checkpoint. This needs no framework."""
+    record, config = diffusion_record(run), run.config
+    for key in settings.keys() - (known := (*_LOOK, *_MACHINE, CONTROL)):
+        raise TunebookError(f"{key} is no setting of samples; {suggest(key, known)}")
+    look = _look(config, settings) | _control(record, settings)
+    usual = {
+        "prompts": preview_prompts(record) if reads_text(record) else [""],
+        "seeds": range(config.seed, config.seed + config.preview_count),
+        "strengths": [1],
+    }
+    given = {key: _listed(key, value) for key, value in axes.items() if value is not None}
+    steps = [_step(run, each) for each in given.get("steps", [None])]
+    try:
+        request = Request.model_validate(usual | given | {"steps": steps, "look": look})
+    except ValidationError as error:
+        raise TunebookError(explain(error)) from None
+    if any(request.prompts) and not reads_text(record):
+        raise TunebookError(f"{config.model}: reads no text; leave out the prompts")
+    if (count := math.prod(map(len, request.axes.values()))) > MOST_CELLS:
+        raise TunebookError(f"{count:,} samples are more than a grid's limit of {MOST_CELLS:,}")
+    if config.trigger:
+        prompts = dict.fromkeys(trigger.filled(each, config.trigger) for each in request.prompts)
+        request = request.model_copy(update={"prompts": tuple(prompts)})
+    elif any(map(trigger.PLACEHOLDER.search, request.prompts)):
+        warn("[trigger] is read as it stands, since this run has no `trigger`")
+    return Grid(run, request)
+
+
+def _look(config: Config, settings: Mapping[str, Any]) -> dict[str, Any]:
+    changed = revise(config, {**settings, "buckets": None})
+    look = changed.model_dump(mode="json", include=set(_LOOK))
+    if config.fps:  # a clip has the previews' shape, but for what is given
+        frames, height, width = settings.get("preview_bucket") or sample_view(config).bucket
+        width, height = base_size(changed) if settings.get("resolution") else (width, height)
+        frames = max(changed.frames or ()) if settings.get("frames") else frames
+        look |= {"resolution": None, "frames": None, "preview_bucket": [frames, height, width]}
+    return look
+
+
+def _control(record: FolderRecord, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the part of a look that says which picture the samples start from, by its content."""
+    if file := revise(record.asked, {CONTROL: settings.get(CONTROL)}).preview_control:
+        return {CONTROL: str(file), _CONTENT: digest_of(file)}
+    return {_CONTENT: record.facts[CONTROL]} if CONTROL in record.facts else {}
+
+
+def as_settings(look: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the settings that give a request this look. For `quantize`, None is a choice."""
+    given = {key: value for key, value in look.items() if key != _CONTENT}
+    return {key: value for key, value in given.items() if value is not None or key == "quantize"}
+
+
+def _listed(name: str, given: Any) -> list[Any]:
+    is_one = isinstance(given, str) or not isinstance(given, Iterable)
+    values = list(itertools.islice([given] if is_one else given, MOST_CELLS + 1))
+    if len(values) > MOST_CELLS:
+        raise TunebookError(f"the {name} are more than a grid's limit of {MOST_CELLS:,}")
+    return values
+
+
+def _step(run: RunReader, step: Any) -> Any:
+    return run.checkpoint(step).step if step is None or step == "best" else step
+
+
+def sampler_record(grid: Grid, settings: Mapping[str, Any]) -> FolderRecord:
+    machine = {key: settings[key] for key in _MACHINE if key in settings}
+    return for_sampling(record_of(grid.run), as_settings(grid.request.look) | machine)
+
+
+def fill(
+    grid: Grid, settings: Mapping[str, Any], progress: bool, begun: Callable[[], object] = int
+) -> None:
+    """Draws and stores what the grid lacks. If that is nothing, no model loads. `begun` is called
+    once the first samples are stored."""
+    run = grid.run
+    missing = list({grid.path(cell): cell for cell in grid.cells if not grid.has(cell)}.values())
+    if not missing:
+        return
+    for step in {cell.step for cell in missing if cell.strength} - {0, *run.checkpoints()}:
+        run.checkpoint(step)  # raises, and names the nearest
+    record = sampler_record(grid, settings)
+    with progress_bar(0, len(missing), "Drawing samples", progress, "sample") as show:
+        for message in ask(record, "read", grid.request.prompts):
+            warn(message)
+        done, size = 0, 1 if run.config.fps else _AT_A_TIME
+        for (step, strength), same in itertools.groupby(sorted(missing, key=_weights), _weights):
+            written = _written(run, step)
+            adapter, cells = scale(run.adapter(step or None), strength), list(same)
+            for some in (cells[start : start + size] for start in range(0, len(cells), size)):
+                drawn = ask(record, "draw", adapter, [(each.seed, each.prompt) for each in some])
+                if _written(run, step) != written and not _was_pruned(run, step):
+                    raise TunebookError(f"{run.folder}: went back to before step {step} meanwhile")
+                for cell, pixels in zip(some, drawn.pixels, strict=True):
+                    grids.store(grid, cell, pixels)
+                if not done:
+                    begun()
+                show(done := done + len(some), "")
+
+
+def _written(run: RunReader, step: int) -> int | None:
+    """Returns when a step's checkpoint was written, if it is there."""
+    with suppress(OSError):
+        return checkpoints.path_of(run.folder, step).stat().st_mtime_ns
+    return None
+
+
+def _was_pruned(run: RunReader, step: int) -> bool:
+    saved = run.checkpoints()
+    return step not in saved and max(saved, default=0) > step
+
+
+def _weights(cell: Cell) -> tuple[int, float]:
+    return (cell.step, cell.strength) if cell.step and cell.strength else (0, 0)

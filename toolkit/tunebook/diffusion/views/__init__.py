@@ -1,0 +1,1 @@
+"""Figures of pictures and clips: datasets, plans and batches."""

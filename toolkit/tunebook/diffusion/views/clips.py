@@ -1,0 +1,123 @@
+"""Film strips and players that show which of a clip's frames the model gets."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import AutoLocator
+
+from tunebook.diffusion import input_files
+from tunebook.diffusion.batch import Batch
+from tunebook.diffusion.views.clip_preview import ClipPreview, preview_clip
+from tunebook.diffusion.views.dataset import with_crops
+from tunebook.diffusion.views.picture_index import PictureIndex, Source
+from tunebook.errors import TunebookError, suggest
+from tunebook.media import movies
+from tunebook.media.buckets import words
+from tunebook.runs.reader import RunReader
+from tunebook.training.task import Pixels
+from tunebook.views import markup, style
+from tunebook.views.curves import spread
+
+_MOST_PLAYERS = 8
+_INCHES = 8.8  # of a strip
+
+
+def plot_clip(source: Source, path: str, window: int = 1) -> Figure:
+    """Draws film strips of a whole clip and of one window of it, and where its windows lie."""
+    entries = PictureIndex(source, surveys=False).entries
+    if path not in entries:
+        raise TunebookError(f'there is no clip called "{path}"; {suggest(path, entries)}')
+    return clip_figure(preview_clip(entries[path], window))
+
+
+def clip_figure(shown: ClipPreview) -> Figure:
+    entry, view, after = shown.entry, shown.view, shown.after
+    assert entry.size
+    count, tall = _layout(entry.size)
+    overview = shown.overview(count)
+    top = 0.95 + tall * bool(overview)
+    below = _layout(view.size) if view else (0, 0)
+    figure = style.figure(top + (1.65 + below[1] if view else 0.25), layout="none")
+    facts = f"{words(entry.size)}, {entry.frames:,} frames in {entry.seconds:.2f} s"
+    style.heading(figure, f"{style.shorten(entry.path, 40)}: {facts}")
+    hint = "Before: the whole clip." + (" What is faded is cropped away." if view else "")
+    style.subheading(figure, hint if overview else "The original is not on this machine.")
+    if overview:
+        framed = [with_crops(picture, entry.views) if view else picture for _, picture in overview]
+        labels = [f"{time:.2f} s" for time, _ in overview]
+        draw_strip(style.placed(figure, 0.1, 0.55, _INCHES, tall), framed, labels, count)
+    if view is None or view.window is None or after is None:
+        cause = "; ".join(entry.problems) or "A plan or a run shows which frames are trained on."
+        ink = style.WARNING if entry.problems else "black"
+        style.note(figure, top + 0.1, style.shorten(cause, 130), color=ink)
+        return figure
+
+    _draw_windows(style.placed(figure, 0.1, top + 0.1, _INCHES, 0.5), shown)
+    window, chosen = view.window, spread(len(after), below[0])
+    where = f"window {shown.views.index(view) + 1} of {len(shown.views)}, {window}"
+    bucket = f"{window.frames} frames of {words(view.size)} at {window.fps:g} fps"
+    style.note(figure, top + 1.25, f"After: {where}, as {bucket}.")
+    numbers = shown.clip.numbers(window) if shown.clip else None
+    labels = [f"{at + 1}: frame {numbers[at] + 1:,}" if numbers else f"{at + 1}" for at in chosen]
+    axes = style.placed(figure, 0.1, top + 1.35, _INCHES, below[1])
+    draw_strip(axes, list(after[chosen]), labels, below[0])
+    return figure
+
+
+def draw_strip(axes: Axes, frames: Sequence[Pixels], labels: Sequence[str], room: int) -> None:
+    """Draws the frames side by side, from the left of `room` places."""
+    shape = frames[0].shape[0] / frames[0].shape[1]
+    for x, picture in enumerate(frames):
+        style.show(axes, picture, x, 0, side=0.98 * max(shape, 1))
+    style.frameless(axes)
+    axes.set(xlim=(-0.5, room - 0.5), ylim=(shape / 2, -shape / 2), anchor="NW")
+    axes.set_xticks(range(len(labels)), labels, fontsize=8)
+    axes.tick_params(length=0)
+
+
+def _layout(size: tuple[int, int]) -> tuple[int, float]:
+    """Returns how many frames a strip has, and its height in inches."""
+    count = int(np.clip(round(_INCHES * size[1] / size[0] / 1.1), 5, 10))
+    return count, min(_INCHES / count * size[1] / size[0], 2)
+
+
+def _draw_windows(axes: Axes, shown: ClipPreview) -> None:
+    for number, view in enumerate(shown.views, 1):
+        assert view.window
+        start, end = view.window.start, view.window.end
+        colour = style.BLUE if view == shown.view else style.GREY
+        axes.barh(1, end - start, 0.8, start, color=colour, edgecolor="white", linewidth=0.5)
+        if end - start > shown.entry.seconds / 40:
+            ink = "white" if view == shown.view else "black"
+            axes.text(
+                (start + end) / 2, 1, str(number), ha="center", va="center", color=ink, size=8
+            )
+        if shown.clip:
+            times = shown.clip.times[shown.clip.numbers(view.window)]
+            axes.vlines(times, 0, 0.45, colour, linewidth=1)
+    style.frameless(axes)
+    axes.spines["bottom"].set_visible(True)
+    axes.xaxis.set_major_locator(AutoLocator())
+    axes.set(xlim=(0, shown.entry.seconds), ylim=(0, 1.5))
+    axes.tick_params(labelsize=8)
+    axes.set_xlabel(
+        "seconds; a bar is a window, and a tick is a frame that it takes", size=9, labelpad=1
+    )
+
+
+def clip_players(shown: ClipPreview) -> str:
+    found = []
+    if before := shown.before():
+        found.append(("Before", movies.encode(*before)))
+    if shown.after is not None and shown.view and shown.view.window:
+        found.append(("After", movies.encode(shown.after, shown.view.window.fps)))
+    return markup.players(found)
+
+
+def batch_players(run: RunReader, batch: Batch, shown: Sequence[int]) -> str:
+    moving = [at for at in shown if input_files.window_of(batch.inputs[at])][:_MOST_PLAYERS]
+    files = (input_files.movie_path(run.folder, batch.inputs[at]) for at in moving)
+    names = (batch.paths[at] for at in moving)
+    return markup.players(zip(names, map(movies.read_bytes, files), strict=True))

@@ -1,0 +1,82 @@
+"""A run's training pictures as the model got them, and which of them a sample is most like."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from tunebook.diffusion import input_files
+from tunebook.errors import DamagedError
+from tunebook.media import similarity, strips
+from tunebook.media.data_file import DataFile
+from tunebook.media.record import record_of
+from tunebook.runs.reader import RunReader
+from tunebook.training.streams import Floats
+from tunebook.training.task import Pixels
+
+MOST_PICTURES = 1000  # that are decoded to answer one question
+_THUMBNAIL = 128
+
+
+@dataclass(frozen=True, eq=False)
+class Features:
+    path: str
+    thumbnail: Pixels
+    outline: Floats
+    palette: Floats
+
+
+def crop_files(run: RunReader, examples: Sequence[DataFile]) -> list[list[Path]]:
+    """Returns each example's inputs, the most central first."""
+    made = input_files.crops(run.folder)
+    return [
+        [
+            input_files.input_path(run.folder, input_files.input_name(example.digest, *crop))
+            for crop in made.get(example.digest[:32], [])
+        ]
+        for example in examples
+    ]
+
+
+def measure(path: str, files: Sequence[Path]) -> Features | None:
+    """Measures the first of these inputs that is whole."""
+    for file in files:
+        with suppress(DamagedError):
+            return Features(path, *_measure_file(file))
+    return None
+
+
+# An input is named by its content, so what was measured once stays true.
+@lru_cache(maxsize=2 * MOST_PICTURES)
+def _measure_file(file: Path) -> tuple[Pixels, Floats, Floats]:
+    picture = Image.fromarray(strips.read(file)[0])
+    picture.thumbnail((_THUMBNAIL, _THUMBNAIL))
+    return np.asarray(picture), similarity.outline(picture), similarity.palette(picture)
+
+
+def trained_on(run: RunReader) -> tuple[list[Features], bool]:
+    """Returns crops of the training pictures, and whether that is all of them. A mirrored crop
+    needs no place of its own."""
+    examples = [each for each in record_of(run).examples if not each.held_out and not each.is_class]
+    crops = [
+        (turn, example.path, file)
+        for example, files in zip(examples, crop_files(run, examples), strict=True)
+        for turn, file in enumerate(file for file in files if "_mirrored" not in file.name)
+    ]
+    crops.sort(key=lambda crop: crop[0])
+    found = [seen for _, path, file in crops[:MOST_PICTURES] if (seen := measure(path, [file]))]
+    return found, len(found) == len(crops)
+
+
+def nearest(sample: Pixels, candidates: Sequence[Features]) -> tuple[Features, float]:
+    """Returns the training picture that is most like a sample, and their likeness."""
+    picture, outlines = Image.fromarray(sample), np.stack([each.outline for each in candidates])
+    scores = similarity.compare(similarity.outline(picture)[None], outlines)[0]
+    # Short of a copy, edges alone pick pictures that no one would call the nearest.
+    colours = np.stack([each.palette for each in candidates]) @ similarity.palette(picture)
+    at = int((scores if scores.max() >= similarity.SAME else scores + colours).argmax())
+    return candidates[at], float(scores[at])

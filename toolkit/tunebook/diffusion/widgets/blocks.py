@@ -1,0 +1,136 @@
+"""Sliders that scale an adapter's blocks, and the samples that come of it."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
+from itertools import starmap
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from tunebook.adapters import layout
+from tunebook.adapters.adapter import Adapter
+from tunebook.adapters.edit import scale
+from tunebook.config import Config
+from tunebook.errors import TunebookError, warn
+from tunebook.launch.sampling_process import ask
+from tunebook.media.record import FolderRecord, record_of
+from tunebook.media.request import for_sampling
+from tunebook.media.strips import Samples
+from tunebook.runs import checkpoints
+from tunebook.runs.adapter_files import Source, as_adapter
+from tunebook.runs.reader import as_run
+from tunebook.runs.record import is_run
+from tunebook.training.task import Pixels
+from tunebook.values import one_or_many
+from tunebook.views import gallery, markup, style
+from tunebook.widgets.instrument import Instrument
+from tunebook.widgets.page import Page
+
+_SAME_NOISE = "The same noise each time, so only the adapter makes the difference"
+Draw = Callable[[Adapter, int, str], Pixels]  # with a seed and a prompt
+
+
+class BlockSliders(Instrument):
+    def __init__(
+        self, adapter: Adapter, blocks: Sequence[str], draw: Draw, seed: int, prompt: str | None
+    ) -> None:
+        """`prompt` is None for a model that reads none."""
+        self._whole, self._blocks, self._seed, self._prompt = adapter, blocks, seed % 2**31, prompt
+
+        @lru_cache(8)
+        def drawn(seed: int, prompt: str, by: float, /, **factors: float) -> Pixels:
+            return draw(scale(adapter, by, factors), seed, prompt)
+
+        self._drawn = drawn
+        super().__init__(f"Block sliders of {adapter.name}", self._show)
+
+    @property
+    def adapter(self) -> Adapter:
+        """The adapter as the sliders have scaled it."""
+        return scale(self._whole, *self._controls(Page(self._memory))[1:])
+
+    def _controls(self, page: Page) -> tuple[tuple[int, str], float, dict[str, float]]:
+        """Returns the seed and the prompt, the strength, and the blocks' factors that are not 1."""
+        with page.row():
+            by = page.slider("strength", 1, 2)
+            for value in (0, 1):
+                page.button(
+                    f"All to {value}",
+                    partial(page.values.update, dict.fromkeys(self._blocks, value)),
+                )
+            seed = page.number("Seed", self._seed, 0, 2**31)
+            prompt = "" if self._prompt is None else page.text("Prompt", self._prompt)
+        with page.row("div.tb-sliders"):
+            factors = {block: page.slider(block, 1, 2, _short(block)) for block in self._blocks}
+        return (seed, prompt), by, {block: own for block, own in factors.items() if own != 1}
+
+    def _show(self, page: Page) -> None:
+        how, by, factors = self._controls(page)
+        page.add(markup.words("p", f"This mix is tb.scale(adapter, {by:g}, {factors})"))
+        mixes = {"base model": self._drawn(*how, 0.0), "whole adapter": self._drawn(*how, 1.0)}
+        mixes["these sliders"] = self._drawn(*how, by, **factors)
+        key, cards = (by, *factors.items(), how), starmap(gallery.card, mixes.items())
+        width = 200 if len(mixes["base model"]) == 1 else 700
+        page.show("samples", key, partial(gallery.cards, _SAME_NOISE, cards, width))
+        page.save(key, partial(blocks_figure, mixes))
+
+
+def _short(block: str) -> str:
+    return block.replace("transformer_blocks", "block").replace("single_block", "single")
+
+
+def block_sliders(
+    source: Source, blocks: Sequence[str] | None, config: dict[str, Any]
+) -> BlockSliders:
+    adapter = as_adapter(source).as_lora()
+    record = for_sampling(_record_of(source, adapter, config), config)
+    own, labels, is_prompted = ask(record, "describe", adapter)
+    if adapter.biases:
+        warn(f"{adapter.name}: its changes to biases are kept, but not used in samples")
+    if left := len(adapter.alphas) - len(own):
+        warn(f"{adapter.name}: its {left} text-encoder layers are kept, but not used in samples")
+    blocks = one_or_many(blocks or layout.in_order(map(layout.stage, own)))
+    scale(adapter, blocks=dict.fromkeys(blocks, 1))  # refuses a block that it lacks
+    seed, prompt = labels[0]
+    # A text-to-image model takes seconds for a picture, so it draws one unless asked for more.
+    is_slow = is_prompted and "preview_count" not in config
+    count = 1 if is_slow else min(len({seed for seed, _ in labels}), 6)
+
+    def draw(mix: Adapter, seed: int, prompt: str) -> Pixels:
+        drawn: Samples = ask(record, "draw", mix, [(seed + at, prompt) for at in range(count)])
+        return drawn.stills
+
+    prompt = config.get("prompt") or prompt
+    return BlockSliders(adapter, blocks, draw, seed, prompt if is_prompted else None)
+
+
+def _record_of(source: Source, adapter: Adapter, config: dict[str, Any]) -> FolderRecord:
+    """Returns the record of the adapter's own diffusion run, or one that names only its model."""
+    if not isinstance(source, Adapter):
+        path = Path(os.path.expanduser(source))
+        if is_run(folder := checkpoints.home(path) or path):
+            return record_of(as_run(folder))
+    if not (model := config.get("model") or adapter.base_model):
+        raise TunebookError(f"{adapter.name}: does not name its model; give `model`")
+    return FolderRecord(
+        Config(model=model, data=Path(), out=Path(), prompt=adapter.trigger), "diffusion"
+    )
+
+
+def blocks_figure(groups: Mapping[str, Pixels]) -> Figure:
+    """Draws several adapters' samples of the same seeds: a row each, or one row if each has one."""
+    count = max(map(len, groups.values()))
+    figure = style.figure(3.6 if count == 1 else 0.45 + 1.25 * len(groups))
+    style.heading(figure, _SAME_NOISE)
+    axes = figure.subplots()
+    for at, samples in enumerate(groups.values()):
+        for index, sample in enumerate(samples):
+            style.show(axes, sample, *((at, 0) if count == 1 else (index, at)))
+    style.frameless(axes)
+    across, down = (len(groups), 1) if count == 1 else (count, len(groups))
+    axes.set(xlim=(-0.5, across - 0.5), ylim=(down - 0.5, -0.5), anchor="W")
+    (axes.set_xticks if count == 1 else axes.set_yticks)(range(len(groups)), list(groups))
+    axes.tick_params(length=0)
+    return figure

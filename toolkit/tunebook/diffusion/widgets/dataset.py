@@ -1,0 +1,156 @@
+"""The dataset browser. That of a folder edits it too."""
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+
+from tunebook.diffusion.entries import Entry
+from tunebook.diffusion.plan import Forecast
+from tunebook.diffusion.views import dataset
+from tunebook.diffusion.views.picture_index import KINDS, PictureIndex, Show, Source, Tile, tile
+from tunebook.diffusion.widgets.clips import show_clip
+from tunebook.diffusion.widgets.editor import Editor
+from tunebook.diffusion.widgets.workshop import MODEL, SEARCH, TRIGGER, Workshop
+from tunebook.errors import TunebookError
+from tunebook.media.buckets import usual_sizes, words
+from tunebook.media.examples import relocate
+from tunebook.media.record import record_of
+from tunebook.media.watch import FolderWatch
+from tunebook.media.window import Size
+from tunebook.views import markup, style
+from tunebook.widgets.instrument import Instrument
+from tunebook.widgets.page import Page
+
+_PLAN_IS_OLD = "Files have changed since this plan was made. Run `tb.plan` again to see them."
+_QUICK_SURVEY = 2000  # pictures that were read before
+
+
+def dataset_browser(source: Source, resolution: int | Size) -> Instrument:
+    usual_sizes(resolution)  # refuses a bad one
+    return _Browser(source, resolution)
+
+
+class _Browser(Instrument):
+    def __init__(self, source: Source, resolution: int | Size) -> None:
+        self._source, self._workshop = source, Workshop(self.wake)
+        self._unsaved: dict[str, str] = {}
+        self._take(PictureIndex(source))
+        run = self._index.run
+        self._files = FolderWatch(relocate(record_of(run)).data if run else self._index.folder)
+        self._data_version, self._surveyed = self._version_now(), set[PictureIndex]()
+        self._was_shown = False
+        self._lists = 0  # how often the list of files was to be made again
+        self._sizes = {
+            f"{size} buckets" if isinstance(size, int) else words(size, " × "): size
+            for size in (resolution, 512, 768, 1024, (512, 512))
+        }
+        title = f"Dataset browser of {self._index.folder.name}"
+        super().__init__(title, self._show, lambda: [run.folder] if run else [], polls=True)
+
+    def prefill(self, trigger: str | None, model: str | None) -> None:
+        """Takes the arguments of the cell that shows it, which may be run again after a look."""
+        if not self._editor and (trigger or model):
+            raise TunebookError("trigger and model are for a folder; a plan or a run has its own")
+        if self._editor and self._was_shown:
+            self._read_again()
+        for label, value in ((TRIGGER, trigger), (MODEL, model)):
+            if value is not None:
+                self.set_value(label, value)
+        self._was_shown = True
+        self.refresh()
+
+    def _take(self, index: PictureIndex) -> None:
+        self._index = index
+        self._editor = index.listing and Editor(
+            index, index.listing, self._read_again, self._unsaved
+        )
+
+    def _version_now(self) -> Hashable:
+        """Returns a key that changes when the files do, and once a run has cropped its pictures."""
+        run = self._index.run
+        of_run = run and (tuple(record_of(run).active), run.status.state == "starting")
+        return self._files.version(), of_run
+
+    def _read_again(self, keeps_list: bool = False) -> None:
+        with self._building:
+            self._files.forget()
+            self._data_version = self._version_now()
+            self._take(PictureIndex(self._source))
+            self._lists += not keeps_list
+            if self._surveyed and keeps_list and self._index.count <= _QUICK_SURVEY:
+                self._index.survey()
+            elif self._surveyed:
+                self._survey()
+
+    def _survey(self) -> None:
+        """Starts the survey in a thread of its own, so that paging goes on meanwhile."""
+        if self._index not in self._surveyed:
+            self._surveyed = {self._index}
+            threading.Thread(target=self._index.survey, args=[self.wake], daemon=True).start()
+
+    def _show(self, page: Page) -> None:
+        is_old = self._version_now() != self._data_version
+        if is_old and not isinstance(self._source, Forecast):
+            self._read_again()
+            is_old = False
+        page.add(markup.words("div.tb-error", _PLAN_IS_OLD) * is_old)
+        index, editor, workshop = self._index, self._editor, self._workshop
+        tool = workshop.show_top(page, index, editor) if editor else ""
+        chosen, number, size = self._choose(page)
+        if editor:
+            workshop.show_tool(page, tool, index, editor, chosen or [])
+            editor.show_unsaved(page)
+        if chosen is None:
+            return
+        shown = style.paged(chosen, number, dataset.PAGE)
+        key = index, index.groups is None, tuple(each.path for each in shown), size
+        tiles = page.cached("tiles", key, lambda: list(map(tile, shown)))
+        where = style.page_words(chosen, number, dataset.PAGE)
+
+        def card(each: Tile) -> str:
+            entry = each.entry
+            controls = editor and editor.is_writable and entry.file and editor.controls(page, entry)
+            views = index.views(entry, size)
+            return dataset.card(each, views, controls or "", workshop.remarks(entry))
+
+        page.add(dataset.alert(index, tiles))
+        page.add(dataset.dataset_cards(index, tiles, size, list(map(card, tiles))))
+        page.save((key, where), partial(dataset.dataset_figure, index, tiles, size, where))
+        show_clip(page, [each.entry for each in tiles])
+
+    def _choose(self, page: Page) -> tuple[Sequence[Entry] | None, int, int | Size]:
+        """Adds the controls that say what to list. Returns the files, or None until they are read,
+        the page of them, and the size to crop to."""
+        index, workshop = self._index, self._workshop
+        is_read = index.groups is not None
+        own: dict[str, Callable[[Entry], object]] = {}
+        if self._editor:
+            own = {"lacking the trigger": workshop.lacks_trigger, "cut off": workshop.lost_words}
+        with page.row():
+            size = next(iter(self._sizes.values()))
+            size = size if index.is_framed else page.select("Crop to", self._sizes)
+            offered = page.cached("choices", (index, is_read, size), partial(_choices, index, size))
+            show = page.select("Show", offered | {kind: kind for kind in own})
+            search, test = page.text(SEARCH, "", "name or caption"), own.get(str(show))
+            asked = "all" if test else show, search, size
+            if is_waiting := index.needs_survey(asked[0]):
+                self._survey()
+
+            def select() -> list[str]:
+                return [e.path for e in index.select(*asked) if not test or test(e)]
+
+            key = self._lists, is_read, show, asked, test and workshop.version
+            names = [] if is_waiting else page.cached("chosen", key, select)
+            number = page.pager(len(names), dataset.PAGE, of=(show, asked))
+            if index in self._surveyed and not is_read:
+                page.add(markup.words("span", f"Read {index.surveyed:,} of {index.count:,}"))
+            elif not is_read:
+                tip = "Find damaged pictures, look-alikes and buckets"
+                page.button("Read all", self._survey, tip)
+        chosen = [index.entries[name] for name in names if name in index.entries]
+        return None if is_waiting else chosen, number, size
+
+
+def _choices(index: PictureIndex, size: int | Size) -> dict[str, Show]:
+    buckets = {words(bucket, " × "): bucket for bucket in index.buckets(size)}
+    return {kind: kind for kind in KINDS} | buckets

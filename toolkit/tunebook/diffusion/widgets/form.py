@@ -1,0 +1,258 @@
+"""A form for the settings that a DreamBooth run most often needs, which trains what it says."""
+
+import itertools
+import json
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import to_jsonable_python
+
+from tunebook.config import Config
+from tunebook.diffusion.widgets import form_fields
+from tunebook.diffusion.widgets.form_fields import BITS, FIELDS, LITTLE, MODELS, STAND_IN
+from tunebook.errors import TunebookError, listed
+from tunebook.launch import identity
+from tunebook.runs import lock
+from tunebook.runs.reader import RunReader
+from tunebook.runs.record import is_run
+from tunebook.values import explain
+from tunebook.views.markup import tag, words
+from tunebook.widgets import saved_picture
+from tunebook.widgets.dashboard import Dashboard
+from tunebook.widgets.instrument import Instrument
+from tunebook.widgets.page import Page
+
+_ONLY_NOISE = (
+    "This model is a small stand-in with random weights: it shows every step in a minute, and "
+    "draws only noise. Change Model to train a real one."
+)
+_ONLY_SHAPES = (
+    "This is a teaching model, which draws coloured shapes at 64 pixels. To train on photos, "
+    "change Model."
+)
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """What the fields say."""
+
+    values: dict[str, Any]  # by config key
+    faults: dict[str, str]  # likewise; "" is for what no field holds
+    config: Config | None
+
+
+class Form(Instrument):
+    """`sample_model`, `start` and `open_run` are `tb.sample_model`, `tb.start` and `tb.Run`."""
+
+    def __init__(
+        self,
+        values: Mapping[str, Any],
+        sample_model: Callable[[str], Path],
+        start: Callable[[Config], Any],
+        open_run: Callable[[Path], Any],
+    ) -> None:
+        self._sample_model, self._start = sample_model, start
+        self._open = lru_cache(8)(open_run)
+        self._given = {"model": MODELS[0], **values}
+        self._initial = {key: form_fields.as_typed(key, self._given.get(key)) for key in FIELDS}
+        name = " -> ".join(filter(None, (self._initial["data"], self._initial["out"])))
+        self._kept_as = Path(form_fields.KEPT).absolute(), name, self._initial
+        self._is_kept = True
+        self._shown_runs: list[Path] = []
+        typed = self._initial | form_fields.recall(*self._kept_as)
+        super().__init__("Tunebook form", self._show, lambda: self._shown_runs, values=typed)
+
+    @property
+    def config(self) -> Config:
+        """The config that the form says now. It raises if a field cannot be used."""
+        reading = self._read()
+        if reading.config is None:
+            named = (f"{FIELDS[k].label}: {v}" if k else v for k, v in reading.faults.items())
+            raise TunebookError(listed("the form cannot be used yet:", list(named)))
+        if name := _sample_name(reading.values):
+            self._sample_model(name)
+        return reading.config
+
+    @property
+    def run(self) -> Any:
+        """The run of what the form says now. It raises if that has not been started."""
+        config = self.config
+        if not is_run(config.out):
+            raise TunebookError(f"{config.out}: what the form says now is not trained; press Train")
+        run = self._open(config.out)
+        if changes := _other_run(run, config) + _unapplied(run, config):
+            heading = f"{config.out}: was not trained as the form says now; press Train"
+            raise TunebookError(listed(heading, changes))
+        return run
+
+    def train(self) -> Any:
+        """Checks what the form says now, starts or resumes it in the background, and returns the
+        run. The Train button does the same."""
+        config = self.config
+        for folder in self._shown_runs:
+            if folder != config.out and lock.is_held(folder):
+                raise TunebookError(
+                    f"{folder}: is still training; press Stop before you start another run"
+                )
+        run = self._start(config)
+        self._shown_runs = [run.folder]
+        self.wake()
+        return run
+
+    def set_value(self, label: str, value: Any) -> None:
+        super().set_value(label, value)
+        if label not in FIELDS:
+            return
+        try:  # at once, since the kernel may be restarted next
+            form_fields.keep(*self._kept_as, {label: value})
+        except TunebookError as error:
+            lost = f"A restart will lose what you type here. {error}"
+            self._memory.outcomes["Reset"], self._is_kept = words("div.tb-error", lost), False
+
+    def _recall(self) -> None:
+        """Takes up what has since been typed into another form of the same name."""
+        if self._is_kept:
+            self._memory.values.update(self._initial | form_fields.recall(*self._kept_as))
+
+    def _reset(self) -> None:
+        self._memory.values.update(self._initial)
+        form_fields.keep(*self._kept_as, self._initial)
+
+    def _read(self) -> _Reading:
+        values, faults = dict(self._given), dict[str, str]()
+        for key, field in FIELDS.items():
+            if (typed := self._memory.values[key]) != self._initial[key]:
+                try:
+                    values[key] = field.parse(typed.strip()) if typed.strip() else None
+                except (ValueError, KeyError):
+                    faults[key] = field.advice
+        values = {key: value for key, value in values.items() if value not in ("", None)}
+        names = (Path(os.path.abspath(str(values.get(key, "")))).name for key in ("data", "model"))
+        usual = f"runs/{'-'.join(names)}"
+        model = {"model": Path("models", values["model"])} if _sample_name(values) else {}
+        try:
+            config = Config(**{"out": usual, **values, **model})
+        except ValidationError as error:
+            keys = {str(fault["loc"][0]) if fault["loc"] else "" for fault in error.errors()}
+            faults |= {key: FIELDS[key].advice for key in keys & FIELDS.keys()}
+            return _Reading(values, faults or {"": explain(error)}, None)
+        if "out" not in values:
+            values["out"] = self._own_folder(usual, config)
+        config = config.model_copy(
+            update={"out": Path(os.path.realpath(os.path.expanduser(values["out"])))}
+        )
+        return _Reading(values, faults, None if faults else config)
+
+    def _own_folder(self, usual: str, config: Config) -> str:
+        """Returns the first of `usual`, `usual-2` and so on that is free, or holds this run."""
+        names = (f"{usual}-{number}" if number > 1 else usual for number in itertools.count(1))
+
+        def fits(name: str) -> bool:
+            folder = Path(name).resolve()
+            return not is_run(folder) or not _other_run(self._open(folder), config)
+
+        return next(filter(fits, names))
+
+    def _show(self, page: Page) -> None:
+        reading = self._read()
+        config, faults = reading.config, reading.faults
+        if config and not config.data.is_dir():
+            faults = faults | {"data": f"There is no folder at {config.data}."}
+        out = str(reading.values.get("out", ""))
+        page.add(*(_field(key, page.values[key], faults.get(key, ""), out) for key in FIELDS))
+        with page.row():
+            tip = "Check the pictures and the settings, then train what the form says now"
+            page.button("Train", self.train, tip, is_enabled=not faults, is_primary=True)
+            is_edited = any(page.values[key] != text for key, text in self._initial.items())
+            tip = "Forget what was typed, and go back to what the cell's code says"
+            page.button("Reset", self._reset, tip, is_enabled=is_edited)
+        model = Path(str(reading.values.get("model"))).name
+        code = _code(reading.values) if config else ""
+        page.add(
+            words("div.tb-error", faults.get("", "")),
+            words("div.tb-note", _ONLY_NOISE) * model.startswith(STAND_IN),
+            words("div.tb-note", _ONLY_SHAPES) * (model == LITTLE),
+            words("pre.tb-code", code),
+        )
+        page.save(*saved_picture.message(code or "The form is not filled in yet"))
+
+        # A run that is training stays in view, with its Stop button, while the form is changed.
+        if not any(map(lock.is_held, self._shown_runs)):
+            self._shown_runs = [config.out] if config else []
+        for folder in filter(is_run, self._shown_runs):
+            run = self._open(folder)
+            if config and (
+                folder != config.out or _other_run(run, config) + _unapplied(run, config)
+            ):
+                page.add(words("div.tb-note", "This run is not what the form says now."))
+            page.cached("dashboard", folder, partial(self._dashboard_of, run)).build(page)
+
+    def _dashboard_of(self, run: Any) -> Dashboard:
+        for label in self._memory.values.keys() - FIELDS.keys():  # the last run's zoom and steps
+            del self._memory.values[label]
+        return Dashboard(run, partial(run.stop, wait=False), None)
+
+
+def _sample_name(values: Mapping[str, Any]) -> str:
+    model = values.get("model")
+    is_one = isinstance(model, str) and (model.startswith(STAND_IN) or model == LITTLE)
+    return str(model).removeprefix(STAND_IN) if is_one else ""
+
+
+def _other_run(run: RunReader, config: Config) -> list[str]:
+    """Returns why training this config could not go on in a run's folder."""
+    record, status = run.record, run.status
+    if not isinstance(record.asked, Config):
+        return [f"it is a {run.kind.title}"]
+    if not status.step and not status.alive:
+        return []
+    changes = identity.changed_settings(record, config)
+    for key in Config.PATHS:
+        old, new = getattr(record.asked, key), getattr(config, key)
+        has_moved = old and new and os.path.isabs(old) and not os.path.exists(old)
+        if old != new and not has_moved:
+            changes.append(f"{key} was {old} and is now {new}")
+    total = config.steps or status.steps or 0
+    has_no_steps_left = total < status.step or (total == status.step and not status.alive)
+    return changes + (_unapplied(run, config) if has_no_steps_left else [])
+
+
+def _unapplied(run: RunReader, config: Config) -> list[str]:
+    return identity.unapplied_settings(run.record, config)
+
+
+def _field(key: str, text: str, fault: str, out: str) -> str:
+    field = FIELDS[key]
+    if key == "quantize":
+        options = (words("option", name, selected=name == text) for name in BITS)
+        control = tag("select", *options, name=key, aria_label=field.label)
+    else:
+        control = tag(
+            "input",
+            type="text",
+            name=key,
+            value=text,
+            placeholder=out if key == "out" else field.empty,
+            list="tunebook-models" if key == "model" else None,
+            aria_invalid="true" if fault else None,
+            spellcheck="false",
+            data_eager=True,
+        )
+    models = tag("datalist", *(tag("option", value=name) for name in MODELS), id="tunebook-models")
+    label = tag("label", words("span", field.label), control)
+    return tag("div.tb-field", label, models * (key == "model"), words("span.tb-warning", fault))
+
+
+def _code(values: Mapping[str, Any]) -> str:
+    """Returns Python that makes the same config."""
+    spelt = {key: repr(to_jsonable_python(value)) for key, value in values.items()}
+    texts = {key: str(v) for key, v in values.items() if isinstance(v, str | os.PathLike)}
+    spelt |= {key: json.dumps(text, ensure_ascii=False) for key, text in texts.items()}
+    if name := _sample_name(values):
+        spelt["model"] = f"tb.sample_model({json.dumps(name)})"
+    return "config = tb.Config(\n" + "".join(f"    {k}={v},\n" for k, v in spelt.items()) + ")"

@@ -1,0 +1,247 @@
+"""The dataset browser's tools for a whole folder: changing words, captioning and looking."""
+
+import difflib
+import re
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from tunebook.diffusion import captioning, embeddings, looking, models
+from tunebook.diffusion.entries import Entry
+from tunebook.diffusion.views import dataset_map
+from tunebook.diffusion.views.picture_index import PictureIndex
+from tunebook.diffusion.widgets.editor import Editor
+from tunebook.errors import TunebookError, counted, require, tell
+from tunebook.launch.sampling_process import call
+from tunebook.media import changes, looks, trigger, wording
+from tunebook.views.markup import escape, tag, words
+from tunebook.widgets.page import Page
+
+TRIGGER, MODEL, SEARCH = "Trigger", "Model to train", "Search"
+_TOOLS = ("Browse", "Change words", "Caption", "Look")
+_MOST_WORDS, _MOST_PREVIEWED = 30, 8
+
+
+class _Stopped(Exception):
+    pass
+
+
+class Workshop:
+    """It outlasts the browser's pages, since its work goes on in threads."""
+
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self._wake, self._progress, self._is_stopping = wake, "", False
+        self._lost: dict[tuple[str, str], str] = {}  # by model and text
+        self._faults: dict[str, str] = {}  # by model
+        self._reader: threading.Thread | None = None
+        self._trigger = self._model = ""
+
+    @property
+    def version(self) -> object:
+        """Changes when `lacks_trigger` or `lost_words` may give another answer."""
+        return self._trigger, self._model, len(self._lost)
+
+    def show_top(self, page: Page, index: PictureIndex, editor: Editor) -> str:
+        """Adds the row that every tool has, and returns the tool that is chosen."""
+        with page.row():
+            tool = page.tabs("Tool", _TOOLS)
+            editor.show_history(page)
+        with page.row():
+            self._trigger = page.text(TRIGGER, "", "such as sks dog").strip()
+            model = page.text(MODEL, "", "to see where it cuts captions off").strip()
+            if model != self._model:
+                self._model, self._faults = model, {}
+            page.add(words("span", self._progress))
+            if self._progress:
+                page.button("Stop", partial(setattr, self, "_is_stopping", True))
+        key = index, self.version, len(self._faults), self._reader
+        page.show("caption facts", key, partial(self._caption_facts, index, editor))
+        return tool
+
+    def lacks_trigger(self, entry: Entry) -> bool:
+        if not self._trigger or entry.is_class or not entry.caption:
+            return False
+        return not trigger.is_in(trigger.filled(entry.caption, self._trigger), self._trigger)
+
+    def lost_words(self, entry: Entry) -> str:
+        lost = (self._lost.get((self._model, text), "") for text in self._texts(entry))
+        return max(lost, key=len, default="")
+
+    def remarks(self, entry: Entry) -> list[str]:
+        lost = self.lost_words(entry)
+        lacking = ["lacks the trigger"] * self.lacks_trigger(entry)
+        return lacking + [f"the text encoder cuts off “{lost}”"] * bool(lost)
+
+    def _texts(self, entry: Entry) -> list[str]:
+        if not entry.caption:
+            return []
+        is_added = self._trigger and not entry.is_class
+        return [trigger.added(entry.caption, self._trigger) if is_added else entry.caption]
+
+    def _caption_facts(self, index: PictureIndex, editor: Editor) -> str:
+        entries = [each for each in index.entries.values() if each.caption and not each.is_dropped]
+        texts = {text for each in entries for text in self._texts(each)}
+        unread = [text for text in texts if (self._model, text) not in self._lost]
+        if unread and self._model and self._model not in self._faults and not self._reader:
+            self._reader = threading.Thread(target=self._read, args=(self._model, unread))
+            self._reader.daemon = True
+            self._reader.start()
+        counts = {
+            "model-written": sum(each.is_model_written for each in entries),
+            "lacking the trigger": sum(map(self.lacks_trigger, entries)),
+            "cut off": sum(bool(self.lost_words(each)) for each in entries),
+        }
+        links = [
+            words("button.tb-chip", f"{count:,} {kind}", data_name="Show", data_value=kind)
+            for kind, count in counts.items()
+            if count
+        ]
+        busy = words("span.tb-hint", "Counting tokens…") * bool(self._reader)
+        locked = f"{index.folder}: is read-only, so it cannot be edited. Allow writing, or copy it"
+        return (
+            tag("div.tb-row", *links, busy)
+            + words("div.tb-error", self._faults.get(self._model, ""))
+            + words("div.tb-note", locked) * (not editor.is_writable)
+        )
+
+    def _read(self, model: str, texts: list[str]) -> None:
+        try:
+            require("torch", "Counting a model's tokens", "torch", "diffusers", "transformers")
+            lost = call(models.lost_words, embeddings.name_of(model), texts)
+            self._lost |= {(model, text): lost.get(text, "") for text in texts}
+        except TunebookError as error:
+            self._faults[model] = str(error)
+        finally:
+            self._reader = None
+            self._wake()
+
+    def show_tool(
+        self, page: Page, tool: str, index: PictureIndex, editor: Editor, chosen: Sequence[Entry]
+    ) -> None:
+        with page.row("div.tb-tool"):
+            if tool == "Change words":
+                _show_words(page, editor, chosen, self._trigger)
+            elif tool == "Caption":
+                self._show_captioning(page, index, editor)
+            elif tool == "Look":
+                self._show_look(page, index, editor)
+
+    def _show_captioning(self, page: Page, index: PictureIndex, editor: Editor) -> None:
+        with page.row():
+            instruction = page.text("Instruction", captioning.INSTRUCTION).strip()
+        with page.row():
+            model = page.text("Captioning model", "", "the best for this machine").strip()
+            is_again = page.checkbox("Write model-written captions again")
+            replaced: captioning.Replaced = "the model's" if is_again else "none"
+            own = instruction if instruction != captioning.INSTRUCTION else ""
+            method = captioning.Method(self._trigger or None, own or None, model or None)
+            work = partial(captioning.caption, index.folder, method, replaced, self._track)
+            page.button(
+                "Write captions",
+                partial(self._run, editor, work),
+                "For the files that have none. A person's caption is never replaced",
+                is_enabled=editor.is_writable and not self._progress,
+                is_primary=True,
+                is_slow=True,
+            )
+
+    def _show_look(self, page: Page, index: PictureIndex, editor: Editor) -> None:
+        def look() -> None:
+            index.survey()
+            looking.embed(index.readable(), looks.MODEL, self._track)
+            looks.judge(index.readable(), looks.MODEL, self._track)
+
+        found = index.verdict
+        is_done = index.groups is not None and len(found.looks) == len(index.readable())
+        with page.row():
+            page.button(
+                "Look at the pictures",
+                partial(self._run, editor, look),
+                is_enabled=not is_done and not self._progress,
+                is_primary=True,
+                is_slow=True,
+            )
+            said = f"{counted(len(found.looks), 'picture')} looked at, " * bool(found.looks)
+            said += f"{len({each.path for each in found.problems}):,} flagged" * bool(found.looks)
+            about = "DINOv2 finds what does not belong, copies and blur"
+            page.add(words("span.tb-hint", ". ".join([said or about, *found.notes])))
+        if found.looks:
+            key, shown = tuple(found.looks.items()), (index.entries, found.looks)
+            page.show("map", key, partial(dataset_map.map_html, *shown, SEARCH))
+            page.save(key, partial(dataset_map.map_figure, *shown))
+
+    def _run(self, editor: Editor, work: Callable[[], object]) -> None:
+        self._progress, self._is_stopping = "Starting…", False
+        try:
+            with suppress(_Stopped):
+                editor.do(work)
+                return
+            tell("Stopped. What was done is kept, and the button goes on from there.")
+        finally:
+            self._progress = ""
+
+    def _track(self, items: Sequence[Any], label: str) -> Iterator[Any]:
+        for done, item in enumerate(items):
+            if self._is_stopping:
+                raise _Stopped
+            self._progress = f"{label}: {done:,} of {len(items):,}"
+            if label == "Captioning" or done % 50 == 0:
+                self._wake()
+            yield item
+
+
+def _show_words(page: Page, editor: Editor, chosen: Sequence[Entry], own_trigger: str) -> None:
+    """Changes the captions that are listed. A class picture must not gain the subject's words, and
+    a file that has no caption would no longer get one from the model."""
+    listing = editor.listing
+    own = {
+        e.path: text for e in chosen if (text := listing.captions.get(e.path)) and not e.is_class
+    }
+    key = editor, tuple(own)
+    page.show("word counts", key, lambda: _word_counts(list(own.values())))
+    with page.row():
+        action = page.select("Change", {each: each for each in wording.ACTIONS})
+        word = page.text("Word", "", "or several").strip()
+        other = page.text("With").strip() if action == "Replace" else ""
+
+        def plan() -> dict[str, str]:
+            how = action, word, other, own_trigger
+            new = ((name, wording.changed(old, *how)) for name, old in own.items())
+            return {name: text for name, text in new if text != own[name]} if word else {}
+
+        new = page.cached("changed words", (key, action, word, other, own_trigger), plan)
+        title = f"{action.split()[0].lower()} “{word}”" + f" with “{other}”" * bool(other)
+        title += f" in {counted(len(new), 'caption')}"
+
+        def apply() -> None:
+            kept = changes.still_model_written(listing, new)
+            editor.edit(title, changes.of_captions(listing, new) + kept)
+
+        page.button("Apply", apply, is_enabled=bool(new) and editor.is_writable, is_primary=True)
+    rows = [
+        tag("tr", words("td", name), tag("td.tb-text", _difference(own[name], text)))
+        for name, text in list(new.items())[:_MOST_PREVIEWED]
+    ]
+    said = f"This would change {len(new):,} of the {counted(len(own), 'caption')} listed below"
+    said += ", class pictures apart" * any(each.is_class for each in chosen)
+    page.add((words("p", said) + tag("table.tb-table.tb-preview", *rows)) * bool(word))
+
+
+def _word_counts(captions: Sequence[str]) -> str:
+    chips = [
+        words("button.tb-chip", f"{word} {count:,}", data_name="Word", data_value=word)
+        for word, count in wording.word_counts(captions).most_common(_MOST_WORDS)
+    ]
+    title = words("h4", "The commonest words, and how many captions have each")
+    return (title + tag("div.tb-chips", *chips)) * bool(chips)
+
+
+def _difference(old: str, new: str) -> str:
+    before, after = (re.findall(r"\w+|\W", each[:2000]) for each in (old, new))
+    parts = []
+    for kind, *ends in difflib.SequenceMatcher(None, before, after, False).get_opcodes():
+        gone, come = "".join(before[slice(*ends[:2])]), "".join(after[slice(*ends[2:])])
+        parts.append(escape(gone) if kind == "equal" else words("del", gone) + words("ins", come))
+    return "".join(parts)

@@ -1,0 +1,155 @@
+"""The errors and warnings that a user is meant to read."""
+
+import difflib
+import importlib.util
+import re
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TextIO
+
+_MOST_LISTED = 20
+_NOTES: ContextVar[list[str] | None] = ContextVar("notes", default=None)
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class TunebookError(Exception):
+    """A problem that the user can fix. The message names the file, the cause and the next step."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+    @property
+    def _render_traceback_(self) -> Callable[[], list[str]]:
+        """IPython shows what this returns in the place of a traceback. It is offered only once, so
+        that `%tb` shows the whole."""
+        if "_was_shown" in vars(self):
+            raise AttributeError("_render_traceback_")
+
+        def render() -> list[str]:
+            self._was_shown = True
+            return [f"TunebookError: {self}", *getattr(self, "__notes__", ())]
+
+        return render
+
+
+class TunebookWarning(UserWarning):
+    """Something that the user should know, though the work goes on."""
+
+
+def printable(text: str) -> str:
+    """Returns text that any terminal or page shows as it is. A file's name may hold control
+    characters, and bytes that are not text."""
+    spelt = _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+    return spelt.encode(errors="backslashreplace").decode()
+
+
+def show(text: object, file: TextIO | None = None) -> None:
+    """Prints a line that may hold a user's names."""
+    print(printable(str(text)), file=file, flush=True)
+
+
+def in_a_notebook() -> bool:
+    """Whether what is printed goes to a cell."""
+    return type(sys.stdout).__module__.startswith("ipykernel")
+
+
+def tell(text: str) -> None:
+    """Prints what is neither a warning nor a command's result. A notebook would show the error
+    stream in red."""
+    if (notes := _NOTES.get()) is not None:
+        notes.append(text)
+    else:
+        show(text, sys.stdout if in_a_notebook() else sys.stderr)
+
+
+@contextmanager
+def collected_notes() -> Iterator[list[str]]:
+    """Yields a list that takes this thread's notes and warnings. A button has no cell to print
+    to."""
+    token = _NOTES.set(notes := list[str]())
+    try:
+        yield notes
+    finally:
+        _NOTES.reset(token)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def warn(message: str) -> None:
+    if _NOTES.get() is not None:
+        tell(message)
+    elif in_a_notebook():  # with no registry, so that a cell that is run again says it again
+        warnings.warn_explicit(printable(message), TunebookWarning, __name__, 0)
+    else:
+        warnings.warn(printable(message), TunebookWarning, stacklevel=2)
+
+
+def show_warnings_as_notes() -> None:
+    """Has a notebook show our warnings as plain notes, and all others as it did before."""
+    others = warnings.showwarning
+
+    def show_warning(message: Any, category: type[Warning], *place: Any, **more: Any) -> None:
+        if issubclass(category, TunebookWarning):
+            tell(f"Note: {message}")
+        else:
+            others(message, category, *place, **more)
+
+    warnings.showwarning = show_warning
+
+
+@contextmanager
+def printed_warnings() -> Iterator[None]:
+    """Shows warnings as a command does: every one, on a line of its own."""
+
+    def on_a_line(message: Warning | str, *_: object, **__: object) -> None:
+        show(f"warning: {message}", file=sys.stderr)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", TunebookWarning)
+        warnings.showwarning = on_a_line
+        yield
+
+
+def listed(heading: str, lines: Sequence[str], most: int = _MOST_LISTED) -> str:
+    more = [f"and {len(lines) - most:,} more"] if len(lines) > most else []
+    return "\n  ".join([heading, *lines[:most], *more])
+
+
+def suggest(name: str, valid: Iterable[str]) -> str:
+    """Returns a phrase that lists the valid names nearest to a misspelt one."""
+    names = sorted(set(valid))
+    close = difflib.get_close_matches(name.lower(), names, n=3, cutoff=0.6)
+    nearest = close or difflib.get_close_matches(name.lower(), names, n=5, cutoff=0)
+    return "the nearest valid names are " + ", ".join(nearest)
+
+
+def require(extra: str, purpose: str, *modules: str) -> None:
+    """Names the extra to install if a module is absent, without importing any of them."""
+    missing = [name for name in modules if importlib.util.find_spec(name) is None]
+    if missing:
+        raise TunebookError(
+            f'{purpose} needs {", ".join(missing)}; install Tunebook with its "{extra}" extra'
+        )
+
+
+def amount(size: int) -> str:
+    """Returns a number of bytes in words."""
+    if size < 1e5:
+        return f"{size / 1e3:.0f} kB"
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.{int(size < 1e7)}f} MB"
+
+
+class DamagedError(TunebookError):
+    """A file of a run is not whole."""
+
+
+def explain_failure(error: Exception) -> str:
+    """Returns our own error's message, or any other's whole traceback."""
+    known = isinstance(error, TunebookError)
+    return str(error) if known else "".join(traceback.format_exception(error))

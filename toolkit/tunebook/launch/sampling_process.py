@@ -1,0 +1,124 @@
+"""Drawing samples with any adapter, outside training. It needs the model, and not the data.
+
+Another process draws. Widgets work from threads, and loading a model patches torch for the whole
+process, which breaks a cell that loads one meanwhile.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from tunebook import jobs
+from tunebook.adapters.edit import scale
+from tunebook.backends.memory import keep_freed
+from tunebook.errors import TunebookError, explain_failure
+from tunebook.launch.background import python
+from tunebook.runs import samples
+from tunebook.runs.reader import RunReader
+from tunebook.runs.record import Record
+
+_IDLE_SECONDS = 600
+Answer = TypeVar("Answer")
+
+
+def fill_samples(run: RunReader, steps: Sequence[int]) -> None:
+    """Stores the previews that training would have drawn at these checkpoints, or at step 0."""
+    record = jobs.module(run.record.kind, "job").for_sampling(run.record, {})
+    try:
+        for step in steps:
+            adapter = run.adapter(step) if step else scale(run.adapter(), 0)
+            drawn = ask(record, "draw", adapter, None)
+            if run.status.alive:  # and may have gone back to before this step
+                raise TunebookError(f"{run.folder}: is training; sample more once it stops")
+            samples.write(run.folder, step, drawn.files())
+    finally:
+        unload()
+
+
+class _Process:
+    """There is one process for all, so that a cell that is run again loads no second model.
+    It starts when needed, and ends when idle."""
+
+    def __init__(self) -> None:
+        self._guard = threading.RLock()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._timer = threading.Timer(_IDLE_SECONDS, self.end)
+
+    def call(self, function: Callable[..., Answer], *arguments: object) -> Answer:
+        """Calls a module's function in that process, and returns its answer."""
+        with self._guard:
+            self._timer.cancel()
+            if self._process is None or self._process.poll() is not None:
+                self.end()
+                command, environment = python(f"from {__name__} import main; main()")
+                pipe = subprocess.PIPE
+                self._process = subprocess.Popen(
+                    command, stdin=pipe, stdout=pipe, env=environment, start_new_session=True
+                )
+            assert self._process.stdin
+            assert self._process.stdout
+            try:
+                pickle.dump((function, arguments), self._process.stdin)
+                self._process.stdin.flush()
+                answer: Answer = pickle.load(self._process.stdout)
+            except BaseException as error:
+                self.end()  # after an interrupt too, or its answer would go to the next question
+                if isinstance(error, EOFError | OSError | pickle.UnpicklingError):
+                    raise TunebookError(
+                        "the process that draws samples ended without warning, most likely out "
+                        "of memory; try quantize=4, or a lower resolution"
+                    ) from error
+                raise
+            self._timer = threading.Timer(_IDLE_SECONDS, self.end)
+            self._timer.daemon = True
+            self._timer.start()
+        if isinstance(answer, TunebookError):
+            raise answer
+        return answer
+
+    def end(self) -> None:
+        """Gives the model's memory back."""
+        with self._guard:
+            process, self._process = self._process, None
+            if process:
+                with suppress(OSError), process:
+                    process.kill()
+
+
+_process = _Process()
+call, unload = _process.call, _process.end
+_sampler: Any = None  # in that process
+
+
+def ask(record: Record, method: str, *arguments: object) -> Any:
+    """Calls a method of the job's `Sampler` for this record, and returns its answer."""
+    return call(_answer, record, method, *arguments)
+
+
+def _answer(record: Record, method: str, *arguments: object) -> Any:
+    global _sampler
+    if _sampler is None or _sampler.record != record:
+        _sampler = None  # so that two models are never in memory
+        _sampler = jobs.module(record.kind, "job").Sampler(record)
+    return getattr(_sampler, method)(*arguments)
+
+
+def main() -> None:
+    """Answers the parent's requests until it closes the pipe, or dies."""
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what a library prints is no answer
+    keep_freed()
+    with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
+        while True:
+            function, arguments = pickle.load(sys.stdin.buffer)
+            try:
+                answer = function(*arguments)
+            except Exception as error:
+                answer = TunebookError(explain_failure(error))
+            pickle.dump(answer, answers)
+            answers.flush()

@@ -1,0 +1,1 @@
+"""Folders of pictures, clips and captions: finding, decoding, checking and bucketing them."""

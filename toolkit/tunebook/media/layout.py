@@ -1,0 +1,148 @@
+"""What a dataset's folder names mean. kohya's `img/10_sks dog` holds pictures that are seen ten
+times and show `sks dog`, and its `reg` holds class pictures. Only names are read here."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from tunebook.errors import counted
+from tunebook.media.folders import Problem
+
+# A year is no count of repeats, a date has no letter after its first number, and the last two are
+# cameras' own folders.
+_NUMBERED = re.compile(r"(?!(?:19|20)\d\d_)(\d{1,4})_(?!(?:PANA|FUJI)$)(.*[^\W\d_].*)")
+_CLASS = re.compile(r"(regs?|regulari[sz]ation|class(?=.))([_ -]?(images|imgs?|data))?", re.I)
+_MAYBE_CLASS = re.compile(r"(?<![a-z])(regs?|regulari[sz]ation|class)(?![a-z])", re.I)
+_OUTPUTS = re.compile(r"model|logs?|output", re.I)  # which kohya writes beside `img`, with samples
+_MOST_NOTES = 20
+
+_Folders = dict[PurePosixPath, tuple[int, str]]  # the repeats and the label of each
+
+
+@dataclass(frozen=True)
+class Role:
+    repeats: int = 1
+    label: str | None = None  # the caption of a picture that has none
+    is_class: bool = False
+
+
+@dataclass(frozen=True)
+class Layout:
+    roles: dict[str, Role]  # by path, without the files that are left out
+    class_folder: str | None
+    left_out: list[str]  # folders
+    notes: list[str]  # what was understood, besides the roles
+    problems: list[Problem]
+
+    def leaves_out(self, path: str) -> bool:
+        return any(PurePosixPath(path).is_relative_to(folder) for folder in self.left_out)
+
+
+def read_layout(paths: Collection[str], kept: Collection[Path] = ()) -> Layout:
+    """Returns the role of each of a folder's pictures and clips. What is `kept`, such as a folder
+    that the config names, is never left out."""
+    parents = {path: PurePosixPath(path).parent for path in paths}
+    folders = sorted({each for own in set(parents.values()) for each in (own, *own.parents)})
+    classes = _outermost([each for each in folders if _CLASS.fullmatch(each.name)])
+    if all(any(own.is_relative_to(each) for each in classes) for own in set(parents.values())):
+        classes = []  # they are all that there is
+    numbered, ordinal = _numbered(folders, is_kohyas=bool(classes))
+    homes = {own: _numbered_ancestor(own, numbered) for own in folders}
+    reg = classes[0] if numbered and len(classes) == 1 else None
+    in_class = {own for own in folders if reg and own.is_relative_to(reg)}
+    subjects = numbered.keys() - in_class
+    around = {each for subject in subjects for each in subject.parents}
+    outputs = [
+        each
+        for each in folders
+        if _OUTPUTS.fullmatch(each.name) and each.parent in around and each not in around
+        if not any(folder.is_relative_to(each) for folder in kept)
+    ]
+
+    roles, loose = {}, []
+    for path, own in parents.items():
+        if home := homes[own]:
+            roles[path] = Role(max(numbered[home][0], 1), numbered[home][1], own in in_class)
+        elif not any(own.is_relative_to(each) for each in outputs):
+            roles[path] = Role(is_class=own in in_class)
+            if subjects and own not in in_class:
+                loose.append(path)
+
+    notes = [f"{each}: the numbers of its folders are taken for an order" for each in ordinal]
+    notes += [f"{folder}: holds kohya's own output, and is left out" for folder in outputs]
+    if loose:
+        others = f" and {len(loose) - 1:,} more" if len(loose) > 1 else ""
+        notes.append(f"{loose[0]}{others}: outside the numbered folders")
+    alike = [each for each in around if _MAYBE_CLASS.search(each.name)]
+    alike = [each for each in alike if not all(own.is_relative_to(each) for own in subjects)]
+    advice = "is trained as the subject; if it holds class pictures, give it as class_data"
+    doubtful = _outermost(sorted({*classes, *alike} - in_class))
+    problems = [Problem(str(each), advice, False) for each in doubtful]
+    problems += [
+        Problem(str(folder), "kohya skips 0 repeats, but here it is seen once; move it away", False)
+        for folder, (repeats, _) in numbered.items()
+        if not repeats
+    ]
+    return Layout(roles, str(reg) if reg else None, list(map(str, outputs)), notes, problems)
+
+
+def describe(roles: Mapping[str, Role], notes: list[str]) -> list[str]:
+    """Returns a line for each folder whose files have a role, and then the notes."""
+    groups = Counter(
+        (PurePosixPath(path).parent, role) for path, role in roles.items() if role != Role()
+    )
+    lines = [f"{folder}: {_in_words(role, count)}" for (folder, role), count in groups.items()]
+    more = [f"and {len(lines) - _MOST_NOTES:,} more folders"] if len(lines) > _MOST_NOTES else []
+    return lines[:_MOST_NOTES] + more + notes[:_MOST_NOTES]
+
+
+def unused_beside(folder: Path, layout: Layout) -> list[str]:
+    """Returns a note if the folder is kohya's `img`, and its class pictures lie beside it."""
+    with suppress(OSError):
+        if not layout.class_folder and any(role.label for role in layout.roles.values()):
+            names = (each.name for each in sorted(folder.parent.iterdir()) if each != folder)
+            unused = "is not used unless it is given as class_data"
+            return [f"../{name}: {unused}" for name in names if _CLASS.fullmatch(name)]
+    return []
+
+
+def _outermost(folders: list[PurePosixPath]) -> list[PurePosixPath]:
+    found = set(folders)
+    return [each for each in folders if found.isdisjoint(each.parents)]
+
+
+def _numbered_ancestor(folder: PurePosixPath, numbered: _Folders) -> PurePosixPath | None:
+    return next((each for each in (folder, *folder.parents) if each in numbered), None)
+
+
+def _numbered(folders: list[PurePosixPath], is_kohyas: bool) -> tuple[_Folders, list[str]]:
+    """Returns kohya's folders, and the parents of those that are only kept in order by their
+    numbers, as in `1_front`, `2_side`, `3_back`, or `0_cat`, `1_dog`, or `01_intro`."""
+    siblings: dict[PurePosixPath, _Folders] = defaultdict(dict)
+    for folder in folders:
+        if found := _NUMBERED.fullmatch(folder.name):
+            siblings[folder.parent][folder] = int(found[1]), found[2].strip()
+    numbered: _Folders = {}
+    ordinal = []
+    for parent, own in siblings.items():
+        numbers, labels = sorted(n for n, _ in own.values()), {label for _, label in own.values()}
+        counts_up = numbers == list(range(numbers[0], numbers[0] + len(numbers)))
+        is_order = counts_up and numbers[0] <= 1 and len(numbers) >= 2 + numbers[0]
+        is_order |= any(re.match(r"0\d", folder.name) for folder in own)
+        if is_order and not is_kohyas and len(labels) == len(own):
+            ordinal.append(str(parent))
+        else:
+            numbered |= own
+    return numbered, ordinal
+
+
+def _in_words(role: Role, count: int) -> str:
+    parts = [counted(count, "class picture" if role.is_class else "file")]
+    if role.label or role.repeats > 1:
+        parts.append(counted(role.repeats, "repeat"))
+    if role.label:
+        parts.append(f'"{role.label}" where there is no caption')
+    return ", ".join(parts)

@@ -1,0 +1,143 @@
+"""What a run on a folder records besides its settings: its files, and its published model."""
+
+import math
+import posixpath
+import re
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tunebook.adapters.adapter import Adapter
+from tunebook.config import Config
+from tunebook.errors import TunebookError, suggest
+from tunebook.media import trigger
+from tunebook.media.data_file import DataFile
+from tunebook.media.folders import plain
+from tunebook.runs.reader import RunReader
+from tunebook.runs.record import Record
+from tunebook.training.config import with_defaults
+from tunebook.training.task import State
+
+EPOCH = "epoch"  # the fact that is the number of examples in one
+
+
+@dataclass(frozen=True)
+class FolderRecord(Record):
+    asked: Config
+    # Every example that the run has ever had, only ever added to: the log refers to them by index.
+    examples: tuple[DataFile, ...] = ()
+    active: tuple[int, ...] = ()  # those in use now, in order, without class pictures
+    class_active: tuple[int, ...] = ()
+    model_revision: str | None = None
+    model_variants: dict[str, str] = field(default_factory=dict)
+    family: str | None = None
+    start_fingerprint: str | None = None  # of the adapter in `start_from`
+    # What `memory_budget` has `chosen`, and the settings that it was chosen `for`.
+    memory_fit: dict[str, Any] = field(default_factory=dict)
+
+    def filled(self, config: Config) -> Config:
+        found: dict[str, Any] = {}
+        if config.resolutions:
+            found["resolution"] = max(config.resolutions)
+        if steps := self.steps_for(config):
+            found["steps"] = steps
+        if self.class_active:  # without class_data, they are those in kohya's `reg`
+            folder = posixpath.commonpath([posixpath.dirname(e.path) for e in self.class_in_use])
+            found["class_data"] = config.data / re.sub(r"/\d+_[^/]*$", "", folder)
+        if self.has_rank_of_its_start:
+            config = config.model_copy(update={"rank": None, "alpha": None})
+        return with_defaults(config, self.defaults | self.chosen | found)
+
+    def steps_for(self, config: Config) -> int | None:
+        """Returns the steps of a config's `epochs`. An epoch keeps the length that it first had."""
+        if not config.epochs or EPOCH not in self.facts:
+            return None
+        batch_size = config.batch_size or self.defaults["batch_size"]
+        return math.ceil(round(float(config.epochs * self.facts[EPOCH] / batch_size), 6))
+
+    def adapter(self, state: State) -> Adapter:
+        return Adapter(state.weights, state.alphas, self.asked.model, self.family, self.trigger)
+
+    @property
+    def data_version(self) -> int:
+        return zlib.crc32(repr(self.active).encode())
+
+    def example_called(self, name: Any) -> str:
+        trained = [each.path for each in self.in_use + self.class_in_use if not each.held_out]
+        if (path := plain(str(name))) not in trained:
+            raise TunebookError(
+                f'{self.asked.out}: has not trained on "{name}"; {suggest(path, trained)}'
+            )
+        return path
+
+    def indices_of(self, name: int | str) -> list[int]:
+        """A class picture in a folder of its own may have the name of one of the subject's."""
+        named = [at for at, each in enumerate(self.examples) if each.path == name]
+        return [at for at in named if not self.examples[at].is_class] or named
+
+    @property
+    def has_rank_of_its_start(self) -> bool:
+        """Whether all layers are from `start_from`, whose rank and alpha are in `defaults`."""
+        return bool(self.start_fingerprint) and not self.asked.targets and self.first_format > 6
+
+    @property
+    def chosen(self) -> dict[str, Any]:
+        """The config values that `memory_budget` decides."""
+        return self.memory_fit.get("chosen", {}) if self.asked.memory_budget else {}
+
+    @property
+    def in_use(self) -> list[DataFile]:
+        return [self.examples[index] for index in self.active]
+
+    @property
+    def class_in_use(self) -> list[DataFile]:
+        return [self.examples[index] for index in self.class_active]
+
+    @property
+    def usual_prompt(self) -> str:
+        """The prompt of samples: the config's, or else the commonest caption."""
+        asked = self.asked
+        if asked.prompt:
+            return trigger.added(asked.prompt, asked.trigger) if asked.trigger else asked.prompt
+        return self._commonest() or asked.trigger or ""
+
+    @property
+    def trigger(self) -> str:
+        """The trained words that call up the subject: the config's `trigger`, or its `prompt` or
+        the folder's label if a caption has that, or else the commonest caption."""
+        asked, texts = self.asked, self._trained_texts()
+        if asked.trigger:
+            return asked.trigger
+        examples = [each for each in self.in_use if not each.held_out]
+        labels = Counter[str | None]()
+        for each in examples:
+            labels[each.label] += each.repeats
+        uncaptioned = {each.text(asked) for each in examples if not each.caption}
+        for words in (asked.prompt, *(label for label, _ in labels.most_common(1))):
+            if words and (words in uncaptioned or any(trigger.is_in(t, words) for t in texts)):
+                return words
+        return self._commonest()
+
+    def _trained_texts(self) -> Counter[str]:
+        counts = Counter[str]()
+        for each in self.in_use:
+            if not each.held_out and (text := each.captions(self.asked)[0]):
+                counts[text] += each.repeats
+        return counts
+
+    def _commonest(self) -> str:
+        return next((text for text, _ in self._trained_texts().most_common(1)), "")
+
+
+def record_of(run: RunReader) -> FolderRecord:
+    """Returns a run's record, or raises if it does not train on a folder."""
+    record = run.record
+    return run.require(record if isinstance(record, FolderRecord) else None, "folder of examples")
+
+
+def ranked_names(run: RunReader, indices: Sequence[int]) -> dict[int, str]:
+    """Returns the paths of these examples, except class pictures and files no longer in use."""
+    record = record_of(run)
+    return {index: record.examples[index].path for index in set(indices) & set(record.active)}

@@ -1,0 +1,54 @@
+"""Adding, removing, replacing and counting words in captions. Each line of a caption may be a
+variant, and is changed by itself."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+
+from tunebook.media import trigger
+
+ACTIONS = ("Add at the start", "Add at the end", "Remove", "Replace")
+_PART = r"[^\W\u0e00-\U0010ffff]"  # of a word, in the scripts that put spaces between words
+_FILLERS = {"a", "an", "and", "are", "at", "in", "is", "it", "its", "of", "on", "the", "to", "with"}
+
+
+def changed(caption: str, action: str, word: str, other: str = "", own_trigger: str = "") -> str:
+    """Returns a caption after one of ACTIONS. Whole words are removed or replaced, in any letter
+    case. A word is not added to a line that has it, or has `[trigger]` for it."""
+    found = re.compile(rf"(?<!{_PART})(?<!{_PART}['’-]){re.escape(word)}(?!['’-]?{_PART})", re.I)
+
+    def change(line: str) -> str:
+        if action.startswith("Add"):
+            is_meant = word == own_trigger and trigger.PLACEHOLDER.search(line)
+            has_it = is_meant or found.search(line)
+            return line if has_it else _added(line, word, is_first=action == ACTIONS[0])
+        return found.sub(lambda _: other, line) if other else _removed(line, found)
+
+    return "\n".join(change(line) if line or not caption else "" for line in caption.split("\n"))
+
+
+def _added(line: str, word: str, is_first: bool) -> str:
+    body = line.rstrip(" ,.")
+    if is_first or not body:
+        return f"{word}, {line}" if body else word
+    return f"{body}, {word}" + "." * line.rstrip().endswith(".")
+
+
+def _removed(line: str, found: re.Pattern[str]) -> str:
+    """Takes with the word the comma or the space that it leaves over."""
+    kept, *rest = found.split(line)
+    for after in rest:
+        ending, starting = kept.rstrip(), after.lstrip()
+        if not ending:
+            kept = starting.lstrip(" ,")
+        elif not starting or starting[0] in ",.;:!?":
+            kept = ending.rstrip(",") + starting
+        else:
+            kept = ending + " " * (ending != kept or starting != after) + starting
+    return kept
+
+
+def word_counts(captions: Iterable[str]) -> Counter[str]:
+    """Counts the captions that have each word, less the commonest words of English."""
+    words = (re.findall(r"\w+(?:['’-]\w+)*", each.casefold()) for each in captions)
+    return Counter(w for own in words for w in dict.fromkeys(own) if w not in _FILLERS)

@@ -1,0 +1,21 @@
+from .augmenters import Transposer, TrivialAugmenter, VelocityAugmenter
+from .composer import Composer
+from .datasets import Dataset, FolderDataset, RawExample
+from .embedder import Embedder
+from .generator import DataGenerator
+from .scores import Midi, Vocab, wavtool2midi
+
+__all__ = [
+    "Composer",
+    "DataGenerator",
+    "Dataset",
+    "Embedder",
+    "FolderDataset",
+    "Midi",
+    "RawExample",
+    "Transposer",
+    "TrivialAugmenter",
+    "VelocityAugmenter",
+    "Vocab",
+    "wavtool2midi",
+]

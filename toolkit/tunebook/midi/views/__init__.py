@@ -1,0 +1,1 @@
+"""Figures of songs: piano rolls, packed batches and loss by column."""

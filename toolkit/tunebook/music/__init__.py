@@ -1,1 +1,0 @@
-"""Scores, their tokens and their sound, in NumPy alone."""

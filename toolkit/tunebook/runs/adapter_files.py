@@ -1,0 +1,128 @@
+"""Finding an adapter on disk."""
+
+import io
+import os
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from tunebook.adapters import foreign, layout, peft_format, single_file
+from tunebook.adapters.adapter import PEFT, Adapter
+from tunebook.adapters.tensors import Tensors
+from tunebook.errors import TunebookError
+from tunebook.runs import checkpoints, record
+from tunebook.runs.reader import RunReader
+from tunebook.text import parse_json, read_text
+
+MAX_BYTES = 8 << 30
+_PICKLED = (".bin", ".ckpt", ".pt", ".pth")
+_MEMBER = re.compile(r"(\d{7})_adapter\.safetensors")  # in our checkpoints, and in mflux's
+
+Source = Adapter | str | os.PathLike[str]
+
+
+def as_adapter(source: Source, whole: bool = True) -> Adapter:
+    """Unless it is wanted `whole`, another tool's file is read a layer at a time, as it is used."""
+    if isinstance(source, str | os.PathLike):
+        return read_any(Path(os.path.expanduser(source)), whole=whole).as_update()
+    if not isinstance(source, Adapter):
+        hint = "; resize gives an adapter and its error" * isinstance(source, tuple)
+        raise TunebookError(
+            f"give an adapter, a run or a path, not a {type(source).__name__}{hint}"
+        )
+    return source.as_update()
+
+
+def _locate(path: Path) -> Path:
+    """Returns the adapter's file, if `path` is a folder that holds one and is not a run."""
+    if not path.is_dir() or record.is_run(path):
+        return path
+    found = sorted(path.glob("[!.]*.safetensors"))
+    if len(found) != 1:
+        raise TunebookError(f"{path}: holds {len(found)} safetensors files; name the adapter's")
+    return found[0]
+
+
+def _experts(folder: Path) -> list[Path]:
+    """Returns a folder's high-noise and low-noise adapters, if it holds one of each."""
+    if not folder.is_dir():
+        return []
+    adapters = [*folder.glob("[!.]*.safetensors"), *folder.glob(f"*_noise/{peft_format.WEIGHTS}")]
+    words = {path: re.split(r"[^a-z]+", str(path.relative_to(folder)).lower()) for path in adapters}
+    found = [
+        [path for path, own in words.items() if {level, f"{level}noise"} & {*own}]
+        for level in ("high", "low")
+    ]
+    is_pair = len(adapters) == 2 and list(map(len, found)) == [1, 1] and found[0] != found[1]
+    return [own[0] for own in found] if is_pair else []
+
+
+def read_any(path: Path, family: str | None = None, whole: bool = True) -> Adapter:
+    """Reads the adapter of a run, a checkpoint, another tool's file, or a folder with one such
+    file or with one for each expert. `family` is that of the model that it is to be put on."""
+    if pair := _experts(path):
+        high, low = (read_any(each, "wan", whole) for each in pair)
+        return replace(layout.joined(high, low), name=path.absolute().name)
+    path = _locate(path)
+    if path.is_dir():
+        return RunReader(path).adapter()
+    if path.suffix.lower() in _PICKLED:
+        raise TunebookError(f"{path}: is pickled, and is never opened; give a safetensors file")
+    opener: Callable[[], BinaryIO]
+    step = None
+    try:
+        if path.suffix.lower() == ".safetensors":
+            _refuse_large(path, path.stat().st_size)
+            is_usual = path.name in (peft_format.WEIGHTS, single_file.DIFFUSERS_NAME)
+            opener, name = (
+                lambda: path.open("rb"),
+                path.absolute().parent.name if is_usual else path.name,
+            )
+        else:
+            raw, step = _unzip(path)
+            opener, name = partial(io.BytesIO, raw), checkpoints.title(path, step)
+        tensors = Tensors(opener, str(path))
+        if "tunebook" in tensors.notes:
+            with opener() as file:
+                adapter = Adapter.from_bytes(file.read(), str(path))
+        else:
+            adapter = foreign.read(tensors, str(path), _peft_config(path, tensors), family)
+    except OSError as error:
+        raise TunebookError(f"{path}: cannot be read ({error.strerror})") from error
+    weights = dict(adapter.weights) if whole else adapter.weights
+    return replace(
+        adapter,
+        weights=weights,
+        name=name,
+        sources=(path.absolute(),),
+        origin=checkpoints.origin(path),
+        step=step,
+    )
+
+
+def _peft_config(path: Path, tensors: Tensors) -> dict[str, Any] | None:
+    beside = path.with_name(peft_format.CONFIG)
+    if not any(key.startswith(PEFT) for key in tensors.shapes) or not beside.exists():
+        return None
+    try:
+        return dict(parse_json(read_text(beside, 16 << 20)))
+    except (ValueError, TypeError) as error:
+        raise TunebookError(f"{beside}: {error}") from error
+
+
+def _unzip(path: Path) -> tuple[bytes, int]:
+    """Returns a checkpoint's adapter alone, which is a third of it, and its step."""
+    with checkpoints.opened(path) as archive:
+        found = [match for name in archive.namelist() if (match := _MEMBER.fullmatch(name))]
+        if len(found) != 1:
+            raise ValueError(f"it holds {len(found)} adapters")
+        _refuse_large(path, archive.getinfo(found[0][0]).file_size)
+        return archive.read(found[0][0]), int(found[0][1])
+
+
+def _refuse_large(path: Path, size: int) -> None:
+    if size > MAX_BYTES:
+        raise TunebookError(f"{path}: is larger than an adapter's limit of {MAX_BYTES >> 30} GiB")

@@ -1,0 +1,51 @@
+"""Float arrays in a safetensors file that shows when it is damaged."""
+
+import zlib
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from tunebook.errors import DamagedError
+from tunebook.runs import atomic
+from tunebook.training.streams import Floats
+from tunebook.training.task import Arrays
+
+_CHECKSUM = "checksum"
+
+
+def write(path: Path, arrays: Arrays) -> None:
+    stored = {}
+    for name, array in arrays.items():
+        bits = np.ascontiguousarray(array, np.float32).view(np.uint32)
+        # What a bfloat16 encoder gave is whole in its upper halves.
+        stored[name] = (
+            bits.view(np.float32) if (bits << 16).any() else (bits >> 16).astype(np.uint16)
+        )
+    atomic.write(path, safetensors.numpy.save({**stored, _CHECKSUM: _checksum(stored)}))
+
+
+def read(path: Path) -> Arrays:
+    try:
+        stored = safetensors.numpy.load(path.read_bytes())
+        if not np.array_equal(stored.pop(_CHECKSUM), _checksum(stored)):
+            raise ValueError("its checksum is wrong")
+    except (OSError, ValueError, KeyError, safetensors.SafetensorError) as error:
+        raise DamagedError(f"{path}: missing or damaged ({error})") from error
+    return {
+        name: _widen(each) if each.dtype == np.uint16 else each for name, each in stored.items()
+    }
+
+
+def _checksum(arrays: Arrays) -> NDArray[np.uint32]:
+    value = 0
+    for name, array in sorted(arrays.items()):
+        value = zlib.crc32(f"{name} {array.dtype} {array.shape}".encode(), value)
+        value = zlib.crc32(array.data, value)
+    return np.array([value], np.uint32)
+
+
+def _widen(halves: NDArray[np.uint16]) -> Floats:
+    """Returns the float32 values of bfloat16 bits."""
+    return np.left_shift(halves, 16, dtype=np.uint32).view(np.float32)

@@ -1,0 +1,101 @@
+"""Writes that a crash cannot leave half done."""
+
+import fcntl
+import os
+import secrets
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from tunebook.errors import TunebookError
+
+_PARTIAL = ".partial"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns a full disk, or any other failure to write, into an error that names the file."""
+    try:
+        yield
+    except OSError as error:
+        raise TunebookError(
+            f"{path}: cannot be written ({error.strerror or error}). Nothing saved earlier was "
+            "touched; make room or fix the permissions, then try again"
+        ) from error
+
+
+@contextmanager
+def replacing(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
+    """Yields a file to write, which takes the place of `path` only once it is whole. With `sync`,
+    it is on the disk by then too."""
+    # Not named by process: on a shared filesystem, two machines may have the same one.
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{_PARTIAL}")
+    try:
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                with suppress(OSError):  # tells `sweep_shared` that the writer is alive
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                yield file
+                file.flush()
+                if sync:
+                    os.fsync(file.fileno())
+                os.replace(partial, path)
+            if sync:
+                _sync_folder(path.parent)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+@contextmanager
+def folder(target: Path) -> Iterator[Path]:
+    """Yields a folder to make and fill, which gets its name only once it is complete. If another
+    process has made the same one meanwhile, that one stays."""
+    with writing(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
+            yield Path(scratch, target.name)
+            if not target.exists():
+                Path(scratch, target.name).rename(target)
+
+
+def write(path: Path, content: bytes, sync: bool = True) -> None:
+    with replacing(path, sync) as file:
+        file.write(content)
+
+
+def copy(source: Path, target: Path) -> None:
+    with source.open("rb") as original, replacing(target) as file:
+        shutil.copyfileobj(original, file)
+
+
+def sweep(folder: Path) -> None:
+    """Removes what killed writers left. Only the holder of the run's lock may call this."""
+    for pattern in (f".*{_PARTIAL}", f"*/.*{_PARTIAL}"):
+        for leftover in folder.glob(pattern):
+            leftover.unlink(missing_ok=True)
+
+
+def sweep_shared(folder: Path) -> None:
+    """Removes what killed writers left in the subfolders of a folder that others may write to.
+    A writer locks its file before the first byte, so only an empty one has to be judged by age."""
+    for leftover in folder.glob(f"*/.*{_PARTIAL}"):
+        with suppress(OSError), leftover.open("r+b") as file:
+            facts = os.fstat(file.fileno())
+            if facts.st_size or time.time() - facts.st_mtime > 60:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                leftover.unlink()
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # some network filesystems cannot sync a folder
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

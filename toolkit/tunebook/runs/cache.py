@@ -1,0 +1,62 @@
+"""Where all runs keep what is slow to make. An entry is named by all that it was made from."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tunebook.errors import DamagedError
+from tunebook.runs import arrays, atomic
+from tunebook.training.task import Arrays, Track
+
+# Raise this when the same key would give another entry, as after a change to decoding.
+_VERSION = 1
+
+
+def folder() -> Path:
+    shared = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.path.expanduser(os.environ.get("TUNEBOOK_CACHE") or f"{shared}/tunebook"))
+
+
+def sweep() -> None:
+    """Removes the unfinished entries of processes that were killed."""
+    atomic.sweep_shared(folder())
+
+
+def digest(*key: object) -> str:
+    return hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
+
+
+def path(kind: str, *key: object, suffix: str = ".safetensors") -> Path:
+    """Returns the place of an entry, in a folder for its kind."""
+    return folder() / kind / (digest(_VERSION, *key) + suffix)
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """`encode` loads the weights, yields a result for each input, and frees them."""
+
+    identity: str  # of its weights and precision; part of a cache key
+    encode: Callable[[Iterable[Any]], Iterator[Arrays]]
+
+
+def find(entry: Path) -> Arrays | None:
+    """Returns an entry's arrays, or None if it is missing or damaged."""
+    with suppress(DamagedError):
+        return arrays.read(entry)
+    return None
+
+
+def fill(
+    inputs: Mapping[Path, Callable[[], Any]], encoder: Encoder, track: Track, label: str
+) -> None:
+    """Encodes the input of each entry that the cache lacks. If it lacks none, no encoder loads.
+    Each entry is on disk as soon as it is made."""
+    if absent := [entry for entry in inputs if find(entry) is None]:
+        results = encoder.encode(inputs[entry]() for entry in track(absent, label))
+        for result, entry in zip(results, absent, strict=True):
+            arrays.write(entry, result)

@@ -1,0 +1,165 @@
+"""Checkpoints: one uncompressed zip a step, holding all that a resume needs."""
+
+import json
+import math
+import os
+import re
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from tunebook.adapters.adapter import Adapter
+from tunebook.errors import DamagedError, TunebookError, warn
+from tunebook.runs import atomic
+from tunebook.runs import record as records
+from tunebook.runs.metrics import Curve
+from tunebook.runs.record import INPUTS, Record
+from tunebook.training.task import State
+
+FORMAT = 1
+FOLDER = "_checkpoints"
+_FACTS = "checkpoint.json"
+_OPTIONAL = ("buffers", "unaveraged")  # of a State. Each that is not empty is a member
+# The weights that a full fine-tune began with, against which each layer's movement is measured.
+FIRST_WEIGHTS = f"{INPUTS}/first_weights.safetensors"
+_NAME = re.compile(r"(\d{7})_checkpoint\.zip")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    step: int
+    record: Record
+    adapter: Adapter
+    state: State
+    environment: dict[str, str]  # what the bits depend on: versions, device, threads
+
+
+def path_of(folder: Path, step: int) -> Path:
+    return folder / FOLDER / f"{step:07d}_checkpoint.zip"
+
+
+def listing(folder: Path) -> dict[int, Path]:
+    """Returns a run's checkpoint files by step, oldest first."""
+    found = ((_NAME.fullmatch(path.name), path) for path in sorted((folder / FOLDER).glob("*.zip")))
+    return {int(match[1]): path for match, path in found if match}
+
+
+def home(path: Path) -> Path | None:
+    """Returns the run folder that a checkpoint file lies in, if it lies in one."""
+    return path.parent.parent if path.parent.name == FOLDER and _NAME.fullmatch(path.name) else None
+
+
+def title(path: Path, step: int) -> str:
+    """Returns what a figure calls a checkpoint."""
+    run = home(path.absolute())
+    return f"{run.name}, step {step}" if run else path.name
+
+
+def write(
+    folder: Path, step: int, record: Record, state: State, environment: Mapping[str, str]
+) -> None:
+    adapter = record.adapter(replace(state, alphas=dict(sorted(state.alphas.items()))))
+    facts = {"format": FORMAT, "step": step, "environment": dict(environment)}
+    members = {
+        _FACTS: json.dumps(facts, indent=1).encode(),
+        records.NAME: records.dump(record, folder),
+        f"{step:07d}_adapter.safetensors": adapter.to_bytes(),
+        f"{step:07d}_optimizer.safetensors": safetensors.numpy.save(state.optimizer),
+    }
+    for name in _OPTIONAL:
+        if arrays := getattr(state, name):
+            members[f"{name}.safetensors"] = safetensors.numpy.save(arrays)
+    with atomic.replacing(path_of(folder, step)) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[zipfile.ZipFile]:
+    """Opens a checkpoint, and turns any failure to read it into an error that names it."""
+    try:
+        file = path.open("rb")
+    except OSError as error:
+        raise TunebookError(f"{path}: cannot be read ({error.strerror})") from error
+    try:
+        with file, zipfile.ZipFile(file) as archive:
+            yield archive
+    except (TunebookError, MemoryError):
+        raise
+    except Exception as error:  # zipfile raises a dozen types, according to which byte is wrong
+        raise DamagedError(f"{path}: cut short, damaged or not a checkpoint ({error})") from error
+
+
+def origin(path: Path) -> Path | None:
+    """Returns the file of the weights that a checkpoint's run began with, if it has one."""
+    run = home(path.absolute())
+    return run / FIRST_WEIGHTS if run and (run / FIRST_WEIGHTS).exists() else None
+
+
+def read(path: Path) -> Checkpoint:
+    """Returns a checkpoint whose every byte has passed the zip's checksums."""
+    with opened(path) as archive:
+        facts = json.loads(archive.read(_FACTS))
+        if facts["format"] > FORMAT:
+            raise TunebookError(f"{path}: written by a newer Tunebook; upgrade to open it")
+        step, environment = facts["step"], facts["environment"]
+        record = archive.read(records.NAME)
+        weights = archive.read(f"{step:07d}_adapter.safetensors")
+        optimizer = safetensors.numpy.load(archive.read(f"{step:07d}_optimizer.safetensors"))
+        optional = {
+            name: safetensors.numpy.load(archive.read(member))
+            for name in _OPTIONAL
+            if (member := f"{name}.safetensors") in archive.namelist()
+        }
+    if "peft" in environment:  # its layers round differently
+        environment["the LoRA code"] = "peft's"
+    if "mlx" in environment:  # as does the AdamW that earlier releases had
+        environment.setdefault("the AdamW code", "Tunebook's")
+    adapter = Adapter.from_bytes(weights, str(path))
+    adapter = replace(adapter, name=title(path, step), origin=origin(path), step=step)
+    adapter = replace(adapter, sources=(path.absolute(),))
+    return Checkpoint(
+        path=path,
+        step=step,
+        record=records.parse(record, home(path) or path.parent, path),
+        adapter=adapter,
+        state=State(adapter.weights, optimizer, adapter.alphas, **optional),
+        environment=environment,
+    )
+
+
+def newest(folder: Path, at_most: float = math.inf) -> Checkpoint | None:
+    """Returns the newest checkpoint that is whole, with a warning for each damaged one after it."""
+    for path in [path for step, path in listing(folder).items() if step <= at_most][::-1]:
+        try:
+            return read(path)
+        except DamagedError as error:
+            warn(f"{error}; going back to before it")
+        except TunebookError:
+            if os.path.lexists(path):
+                raise
+            return newest(folder, at_most)  # a live run has pruned it, and so has a newer one
+    return None
+
+
+def best(folder: Path, scores: Curve) -> int | None:
+    """Returns the step of the checkpoint with the lowest score."""
+    steps, values = scores
+    saved = np.isin(steps, list(listing(folder)))
+    return int(steps[saved][values[saved].argmin()]) if saved.any() else None
+
+
+def prune(folder: Path, keep: int, scores: Curve) -> list[Path]:
+    """Removes all but the newest `keep` checkpoints and the best one, and returns the removed."""
+    spared = best(folder, scores)
+    removed = [path for step, path in list(listing(folder).items())[:-keep] if step != spared]
+    for path in removed:
+        with atomic.writing(path):
+            path.unlink()
+    return removed

@@ -1,0 +1,110 @@
+"""One writer to a run. The system drops the lock when its holder dies, however it dies."""
+
+import fcntl
+import os
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+from tunebook.errors import TunebookError
+from tunebook.runs.atomic import writing
+
+NAME = ".lock"
+# A Ray job's workers outlive its driver, which holds the lock, by a moment. They end when their
+# folder in JOB_FOLDERS is gone, and the one that writes holds a second lock until it has.
+JOB_FOLDERS, _WORKER = ".ray", ".worker-lock"
+_WORKER_SECONDS = 120
+# How to release each run that a callback has locked, by its folder and the calling thread.
+by_callback: dict[tuple[Path, int], Callable[[], None]] = {}
+
+
+class BusyError(TunebookError):
+    """Another process is training this run."""
+
+
+@dataclass(frozen=True)
+class Lock(AbstractContextManager["Lock"]):
+    """A held lock. A child that inherits `descriptor` holds it too, with no gap between them."""
+
+    folder: Path
+    descriptor: int
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self.descriptor)
+
+    def give_up(self) -> None:
+        """Frees the run even if a forked child, such as a data loader's, has the descriptor."""
+        fcntl.flock(self.descriptor, fcntl.LOCK_UN)
+
+
+def acquire(folder: Path) -> Lock:
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder / NAME, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            # A reader holds the lock for an instant to see whether it is free, so try a few times.
+            for _ in range(25):
+                if _try(descriptor, fcntl.LOCK_EX):
+                    os.utime(descriptor)  # for `was_taken_after`
+                    dismiss_workers(folder)
+                    return Lock(folder, descriptor)
+                time.sleep(0.02)
+            raise BusyError(
+                f"{folder}: another process is already training this run; wait for it, or stop it "
+                "with Run(folder).stop()"
+            )
+        except BaseException:
+            os.close(descriptor)
+            raise
+
+
+def acquire_as_worker(folder: Path) -> Lock:
+    with writing(folder):
+        descriptor = os.open(folder / _WORKER, os.O_RDWR | os.O_CREAT, 0o666)
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    return Lock(folder, descriptor)
+
+
+def dismiss_workers(folder: Path) -> None:
+    """Returns once no worker can write to the run any more."""
+    shutil.rmtree(folder / JOB_FOLDERS, ignore_errors=True)
+    deadline = time.monotonic() + _WORKER_SECONDS
+    while is_held(folder, _WORKER):
+        if time.monotonic() > deadline:
+            raise BusyError(f"{folder}: a Ray worker is still writing to this run; end it first")
+        time.sleep(0.05)
+
+
+def is_held(folder: Path, name: str = NAME) -> bool:
+    try:
+        with (folder / name).open("rb") as file:
+            return not _try(file.fileno(), fcntl.LOCK_SH)
+    except OSError:
+        return False
+
+
+def was_taken_after(file: Path) -> bool:
+    """Whether a run's lock was taken since one of its files was last written."""
+    try:
+        return file.with_name(NAME).stat().st_mtime_ns > file.stat().st_mtime_ns
+    except OSError:
+        return True
+
+
+def _try(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def release_abandoned(folder: Path) -> None:
+    """Ends a run that this thread was writing through a callback. A thread that waits for the run,
+    or begins it again, has left the loop that made those calls."""
+    if release := by_callback.get((folder, threading.get_ident())):
+        release()

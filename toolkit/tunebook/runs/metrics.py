@@ -1,0 +1,219 @@
+"""metrics.jsonl: a line for each step and each evaluation, in order of step."""
+
+import itertools
+import json
+import math
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic_core import from_json
+
+from tunebook.runs.atomic import writing
+from tunebook.training.task import Arrays
+
+NAME = "metrics.jsonl"
+CURVES = ("fixed_loss", "held_out_loss")
+_NUMBERS = ("step", "loss", "grad_norm", "learning_rate", "seconds", "time")
+
+Line = dict[str, Any]
+Curve = tuple[NDArray[Any], NDArray[Any]]  # steps, values
+
+
+def append(folder: Path, line: Mapping[str, Any]) -> None:
+    with writing(folder / NAME), (folder / NAME).open("ab") as file:
+        file.write(json.dumps(line, allow_nan=False, separators=(",", ":")).encode() + b"\n")
+
+
+def sync(folder: Path) -> None:
+    """Puts the log on disk, so that no checkpoint outlives the curve that leads to it."""
+    with writing(folder / NAME), (folder / NAME).open("ab") as file:
+        os.fsync(file.fileno())
+
+
+def truncate(folder: Path, last_step: int) -> None:
+    """Drops every line after a step, and any half line."""
+    if not (folder / NAME).exists():
+        return
+    with writing(folder / NAME), (folder / NAME).open("r+b") as file:
+        end = 0
+        for raw in file:
+            line = _parse(raw)
+            if not raw.endswith(b"\n") or (line and line["step"] > last_step):
+                break
+            end += len(raw)
+        file.truncate(end)
+
+
+def _parse(raw: bytes) -> Line | None:
+    try:
+        line = from_json(raw)  # twice as quick as the standard library
+    except ValueError:
+        return None
+    return line if isinstance(line, dict) and isinstance(line.get("step"), int) else None
+
+
+class _Rows:
+    """Rows of numbers that are only added to, so a view of them stays true and costs no copy."""
+
+    def __init__(self, width: int) -> None:
+        self.count, self.last = 0, -math.inf
+        self._columns = np.empty((width, 0))
+
+    def add(self, row: Sequence[float]) -> None:
+        """The first number is the step. Raises ValueError or TypeError for a damaged row."""
+        if not math.isfinite(sum(row)) or row[0] <= self.last:
+            raise ValueError("not finite, or out of order")
+        if not self.count:
+            self._columns = np.empty((len(row), 16))
+        elif self.count == self._columns.shape[1]:
+            self._columns = np.hstack([self._columns, np.empty_like(self._columns)])
+        self._columns[:, self.count] = row
+        self.count, self.last = self.count + 1, row[0]
+
+    def columns(self) -> NDArray[np.float64]:
+        view = self._columns[:, : self.count]
+        view.flags.writeable = False
+        return view
+
+
+class Log:
+    """Follows a log as it grows, reading only what is new. Threads may share one."""
+
+    def __init__(self, folder: Path, columns: Sequence[str] = ()) -> None:
+        """`columns` names the lists that a job adds to each step, with a number for each
+        example."""
+        self._path = folder / NAME
+        self._lists = ("example", "example_loss", *columns)
+        self._guard = threading.Lock()
+        self._cuts = self._offset = 0
+        self._forget()
+
+    def _forget(self) -> None:
+        self._cuts += self._offset > 0
+        self._offset = 0
+        self._tail = b""
+        self._steps = _Rows(len(_NUMBERS) + 1)
+        self._curves = {name: _Rows(2) for name in (*CURVES, "score")}
+        self._parts = {name: _Rows(1) for name in CURVES}
+        self._named: dict[str, _Rows] = {}
+        self._scored_data: int | None = None
+        self._scores_held_out = False
+        self._has_gradients = True
+
+    def numbers(self) -> dict[str, Curve]:
+        """Returns every curve that the log has, by name."""
+        table = self.table()
+        keys = [key for key in _NUMBERS[1:-1] if key != "grad_norm" or self._has_gradients]
+        curves = {key: (table["step"], table[key]) for key in keys}
+        curves |= {name: self.curve(name) for name in CURVES}
+        return curves | {name: each for name, each in self.named().items() if name not in curves}
+
+    def table(self) -> Arrays:
+        """Returns read-only floats with a row a training step: `step`, `loss`, `grad_norm`,
+        `learning_rate`, `seconds`, `time` and the line's `offset`, each (steps,); and `example`,
+        `example_loss` and the job's columns, each (steps, examples in a batch)."""
+        with self._guard:
+            self._catch_up()
+            columns = self._steps.columns()
+        names = (*_NUMBERS, "offset")
+        lists = (part.T for part in np.split(columns[len(names) :], len(self._lists)))
+        return dict(zip((*names, *self._lists), (*columns[: len(names)], *lists), strict=True))
+
+    def last_step(self) -> int:
+        steps = self.table()["step"]
+        return int(steps[-1]) if len(steps) else 0
+
+    def line(self, step: int) -> Line | None:
+        """Returns all that was logged of one training step."""
+        table = self.table()
+        row = np.searchsorted(table["step"], step)
+        with suppress(IndexError, OSError), self._path.open("rb") as file:
+            file.seek(int(table["offset"][row]))
+            line = _parse(file.readline())
+            return line if line and line["step"] == step and "loss" in line else None
+        return None
+
+    def curve(self, name: str) -> Curve:
+        """Returns one of CURVES, or "score", which decides the best checkpoint. That is the
+        held-out loss if there is any, or else the fixed loss, since the data last changed."""
+        with self._guard:
+            self._catch_up()
+            steps, values = self._curves[name].columns()
+        return steps, values
+
+    def parts(self, name: str) -> Curve:
+        """Returns the steps of one of CURVES that is a sum, and its terms as (parts, steps)."""
+        with self._guard:
+            self._catch_up()
+            columns = self._parts[name].columns()
+        return columns[0], columns[1:]
+
+    def named(self) -> dict[str, Curve]:
+        """Returns the curves of any other metrics, such as accuracy."""
+        with self._guard:
+            self._catch_up()
+            return {name: (*rows.columns(),) for name, rows in self._named.items()}
+
+    def by_step(self, name: str) -> dict[int, float]:
+        steps, values = self.curve(name)
+        return dict(zip(steps.astype(int).tolist(), values.tolist(), strict=True))
+
+    def position(self) -> tuple[int, int]:
+        """Returns how often the log has been cut, and how much of it there is now."""
+        with self._guard:
+            self._catch_up()
+            return self._cuts, self._offset
+
+    def _catch_up(self) -> None:
+        try:
+            file = self._path.open("rb")
+        except FileNotFoundError:
+            self._forget()
+            return
+        with file:
+            # A resume cuts the log and writes on. Every line holds the time, so the last line
+            # read is still in its place only if nothing before it was cut.
+            file.seek(self._offset - len(self._tail))
+            if file.read(len(self._tail)) != self._tail:
+                self._forget()
+                file.seek(0)
+            for raw in file:
+                if not raw.endswith(b"\n"):
+                    break
+                # A damaged line costs only itself.
+                with suppress(ValueError, TypeError, KeyError, OverflowError):
+                    self._take(_parse(raw) or {})
+                self._offset += len(raw)
+                self._tail = raw
+
+    def _take(self, line: Line) -> None:
+        if "loss" in line:
+            self._has_gradients = "grad_norm" in line
+            lists = [line[key] for key in self._lists] if "example" in line else []
+            if len(set(map(len, lists))) > 1:
+                raise ValueError("its lists differ in length")
+            numbers = [line.get(k, 0) if k == "grad_norm" else line[k] for k in _NUMBERS]
+            self._steps.add([*numbers, self._offset, *itertools.chain(*lists)])
+        for name in line.keys() & CURVES:
+            self._curves[name].add([line["step"], line[name]])
+            if parts := line.get(f"{name}_parts"):
+                self._parts[name].add([line["step"], *parts])
+        if "fixed_loss" in line:
+            self._score(line)
+        for name, value in dict(line.get("metrics", {})).items():
+            self._named.setdefault(name, _Rows(2)).add([line["step"], value])
+
+    def _score(self, line: Line) -> None:
+        is_held_out = "held_out_loss" in line  # which some evaluations may lack
+        if line.get("data") != self._scored_data or is_held_out > self._scores_held_out:
+            self._curves["score"], self._scored_data = _Rows(2), line.get("data")
+            self._scores_held_out = is_held_out
+        if is_held_out == self._scores_held_out:
+            score = line["held_out_loss" if is_held_out else "fixed_loss"]
+            self._curves["score"].add([line["step"], score])

@@ -1,0 +1,67 @@
+"""Scores of the samples that a run's checkpoints draw, as the run keeps them."""
+
+import json
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from tunebook.runs import atomic, cache, grids
+
+_METHOD = "scores.json"
+BySeed = dict[str, list[float]]  # by the score's name
+_BY_SEED, _ANY = TypeAdapter(BySeed), TypeAdapter(dict[str, Any])
+_FEW_SEEDS = (12.71, 4.3, 3.18)  # Student's t at 95%, for two to four
+
+
+@dataclass(frozen=True)
+class Scores:
+    method: dict[str, Any]  # the prompts, seeds, models and pictures; equal where scores compare
+    by_step: dict[int, BySeed]  # in order. Step 0 is the base model
+
+    def names(self) -> list[str]:
+        return list(next(iter(self.by_step.values()), ()))
+
+    def summary(self) -> dict[int, dict[str, float]]:
+        """Returns each score's mean over the seeds, and their standard deviation."""
+        return {
+            step: {name: float(np.mean(values)) for name, values in own.items()}
+            | {f"{name}_spread": float(np.std(values, ddof=1)) for name, values in own.items()}
+            for step, own in self.by_step.items()
+        }
+
+
+def is_above(some: list[float], others: list[float]) -> bool:
+    """Whether the same seeds score higher, by more than chance explains: the 95% interval of the
+    mean difference lies above zero."""
+    differences = np.subtract(some, others)
+    free = len(differences) - 1
+    factor = _FEW_SEEDS[free - 1] if free <= 3 else 1.96 + 2.37 / free + 3.5 / free**2
+    return bool(differences.mean() > factor * differences.std(ddof=1) / math.sqrt(free + 1))
+
+
+def read(folder: Path, method: dict[str, Any] | None = None) -> Scores:
+    """Returns the scores by a method, by default the one that was last asked for. A step whose file
+    is damaged counts as not scored, so it is scored again."""
+    with suppress(OSError, ValueError):
+        method = method or _ANY.validate_json((folder / grids.FOLDER / _METHOD).read_bytes())
+    by_step = {}
+    for path in sorted((folder / grids.FOLDER).glob(f"[0-9]*_{cache.digest(method)}.json")):
+        with suppress(OSError, ValueError):
+            by_step[int(path.name[:7])] = _BY_SEED.validate_json(path.read_bytes())
+    return Scores(method or {}, by_step)
+
+
+def write(folder: Path, method: Mapping[str, Any], step: int, scores: BySeed) -> None:
+    atomic.write(grids.path_of(folder, step, method, ".json"), json.dumps(scores).encode())
+    choose(folder, method)
+
+
+def choose(folder: Path, method: Mapping[str, Any]) -> None:
+    """Makes this the method whose scores are shown."""
+    atomic.write(folder / grids.FOLDER / _METHOD, json.dumps(method, indent=1).encode())

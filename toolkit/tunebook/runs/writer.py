@@ -1,0 +1,60 @@
+"""Turning what training measures into the files of a run folder."""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tunebook.runs import checkpoints, metrics, samples
+from tunebook.runs.record import Record
+from tunebook.training.task import Arrays, Files, Outcome, State, Task, mean_metrics
+
+
+class RunWriter:
+    """Only the holder of the run's lock may make one."""
+
+    def __init__(
+        self, folder: Path, record: Record, task: Task, environment: Mapping[str, str]
+    ) -> None:
+        self._folder, self._record, self._task = folder, record, task
+        self._environment = environment
+        self._log = metrics.Log(folder)
+        self.latest = ""  # the last evaluation in words, for a progress bar
+
+    def log_step(self, step: int, batch: Arrays, outcome: Outcome, seconds: float) -> None:
+        line = {
+            "step": step,
+            "loss": float(outcome.losses.mean(dtype=np.float64)),
+            "grad_norm": outcome.grad_norm,
+            "learning_rate": outcome.learning_rate,
+            "seconds": seconds,
+            "time": time.time(),
+            "example_loss": outcome.losses.tolist(),
+            "example": batch["example"].tolist(),
+            **self._task.log(batch, outcome),
+        }
+        if named := mean_metrics(outcome):
+            line["metrics"] = named
+        metrics.append(self._folder, line)
+
+    def log_evaluation(self, step: int, numbers: Mapping[str, Any]) -> None:
+        line = {"step": step, **numbers, "data": self._task.data_version, "time": time.time()}
+        metrics.append(self._folder, line)
+        self.latest = ", ".join(f"{k}={numbers[k]:.4f}" for k in metrics.CURVES if k in numbers)
+
+    def has_samples(self, step: int) -> bool:
+        return samples.exist(self._folder, step)
+
+    def save_samples(self, step: int, files: Files) -> None:
+        samples.write(self._folder, step, files)
+
+    def save_checkpoint(self, step: int, state: State) -> None:
+        metrics.sync(self._folder)
+        checkpoints.write(self._folder, step, self._record, state, self._environment)
+        self.prune()
+
+    def prune(self) -> None:
+        if keep := self._record.asked.keep_checkpoints:
+            checkpoints.prune(self._folder, keep, self._log.curve("score"))

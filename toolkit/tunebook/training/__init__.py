@@ -1,0 +1,1 @@
+"""The loop, and what it needs: a Task, example order, random streams and schedules. NumPy only."""

@@ -1,0 +1,133 @@
+"""The training loop. Every model trains here."""
+
+import math
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tunebook.errors import TunebookError
+from tunebook.training.config import TrainingConfig
+from tunebook.training.streams import Draw
+from tunebook.training.task import (
+    CallbackError,
+    Data,
+    DivergedError,
+    Files,
+    Stepper,
+    Writer,
+    joined,
+    mean_metrics,
+)
+
+
+def train(
+    config: TrainingConfig,
+    data: Data,
+    learner: Stepper,
+    writer: Writer,
+    *,
+    start: int,
+    rate: Callable[[int], float],
+    must_save: Collection[int],
+    sample: Callable[[], Files] | None,
+    should_stop: Callable[[], bool],
+) -> Iterator[int]:
+    """Trains on from the state after step `start`, and yields each step once it is recorded.
+
+    It ends at the last step, or when asked to stop. Either way, the step reached is saved.
+    """
+
+    def due(step: int, every: int) -> bool:
+        return every > 0 and (step % every == 0 or step == config.steps)
+
+    def take_step(step: int) -> None:
+        began = time.perf_counter()
+        draws = data.plan(step)
+        batch = data.load(draws)
+        try:
+            outcome = learner.step(batch, rate(step))
+        except RuntimeError as error:  # as from the backward pass, where no line is the user's
+            error.add_note(f"This was step {step}, whose examples are {_names(data, draws)}.")
+            raise
+        bad = [draw for draw, x in zip(draws, outcome.losses, strict=True) if not math.isfinite(x)]
+        if bad:
+            raise _diverged(step, "the loss", data, bad)
+        if not math.isfinite(outcome.grad_norm):
+            raise _diverged(step, "the gradient", data, draws)
+        writer.log_step(step, batch, outcome, time.perf_counter() - began)
+
+    def preview(step: int) -> None:
+        if sample and due(step, config.preview_every) and not writer.has_samples(step):
+            writer.save_samples(step, sample())
+
+    def save(step: int) -> None:
+        state = learner.state()
+        arrays = (*state.weights.values(), *state.optimizer.values())
+        if not all(np.isfinite(array).all() for array in arrays):
+            raise _diverged(step, "the update", data, data.plan(step))
+        writer.save_checkpoint(step, state)
+
+    step = saved = start
+    try:
+        if start == 0 and config.evaluate_every:
+            writer.log_evaluation(0, _evaluate(0, data, learner))
+        preview(start)
+        yield start
+
+        while step < config.steps and not should_stop():
+            step += 1
+            take_step(step)
+            # Pruning keeps the best checkpoint, so each one needs a score, written before it is.
+            checkpoint = due(step, config.checkpoint_every) or step == config.steps
+            if due(step, config.evaluate_every) or (checkpoint and config.keep_checkpoints):
+                writer.log_evaluation(step, _evaluate(step, data, learner))
+            if checkpoint or step in must_save:
+                save(step)
+                saved = step
+            preview(step)  # after the save: a preview is slow, and a resume can make it again
+            yield step
+    except CallbackError as error:
+        raise TunebookError(f"step {step}: {error}") from error.__cause__
+
+    if step > saved:
+        save(step)
+
+
+def _evaluate(step: int, data: Data, learner: Stepper) -> dict[str, Any]:
+    """Returns each curve's loss, the parts of that loss if it has any, and the named metrics."""
+    numbers: dict[str, Any] = {}
+    for curve, batches in data.evaluation_batches().items():
+        outcomes = []
+        for draws in batches:
+            batch = data.load(draws)
+            outcome = learner.evaluate(batch)
+            weighted = (outcome.losses.T * batch["weight"]).T
+            bad = [d for d, x in zip(draws, weighted, strict=True) if not np.isfinite(x).all()]
+            if bad:
+                raise _diverged(step, f"the evaluation loss ({curve})", data, bad)
+            outcomes.append(replace(outcome, losses=weighted))
+        whole = joined(outcomes)
+        mean = whole.losses.mean(axis=0, dtype=np.float64)
+        numbers[curve] = float(mean.sum())
+        if mean.ndim:
+            numbers[f"{curve}_parts"] = mean.tolist()
+        if metrics := mean_metrics(whole, prefix=curve.removesuffix("loss")):
+            numbers.setdefault("metrics", {}).update(metrics)
+    return numbers
+
+
+def _diverged(step: int, what: str, data: Data, draws: Sequence[Draw]) -> TunebookError:
+    looked_at = step + (what not in ("the loss", "the gradient"))  # the rest follow its update
+    return DivergedError(
+        f"step {step}: {what} is not finite; its examples are {_names(data, draws)}. Any earlier "
+        f"checkpoints are intact. `run.at({looked_at})` shows the layer where it arose, and "
+        "`run.branch` goes on from an earlier step with a lower learning_rate. If this run is in "
+        '16 bits, resume with precision "float32"'
+    )
+
+
+def _names(data: Data, draws: Sequence[Draw]) -> str:
+    return ", ".join(dict.fromkeys(map(data.name, draws)))

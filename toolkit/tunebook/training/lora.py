@@ -1,0 +1,107 @@
+"""Which layers get LoRA, and the weights that they start from, the same on every back end."""
+
+import math
+import re
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from tunebook.errors import TunebookError, suggest
+from tunebook.training.config import Target, TrainingConfig
+from tunebook.training.streams import Floats, Purpose, position_of, stream
+from tunebook.training.task import Arrays, Shapes, State
+
+A, B = ".lora_A.weight", ".lora_B.weight"
+_RANGE = re.compile(r"(.+)\.(\d{1,4})-(\d{1,4})")
+
+
+def initial_state(layers: Shapes, config: TrainingConfig) -> State:
+    """Returns an adapter that changes nothing yet. Of two targets for a layer, the last table
+    counts."""
+    targets = config.targets or ()
+    names = tuple(target for target in targets if isinstance(target, str))
+    tables = [target for target in targets if isinstance(target, Target)]
+    chosen: dict[str, tuple[int, float]] = {}
+    for target in [*([Target(layers=names)] if names else []), *tables]:
+        rank = target.rank or config.rank
+        # Without an alpha of its own, a target keeps the run's scale.
+        alpha = target.alpha or config.alpha * (rank / config.rank)
+        within = in_blocks(layers, target.blocks) if target.blocks else list(layers)
+        chosen |= dict.fromkeys(match_targets(within, target.layers), (rank, alpha))
+    weights: Arrays = {}
+    for layer, (rank, _) in chosen.items():
+        shape_a, shape_b = _shapes(layers[layer], rank)
+        weights[layer + A] = initial_a(config.seed, layer, shape_a)
+        weights[layer + B] = np.zeros(shape_b, np.float32)
+    return State(weights, {}, {layer: alpha for layer, (_, alpha) in chosen.items()})
+
+
+def fitted(weights: Arrays, layers: Shapes, name: str) -> Arrays:
+    """Returns the weights of the adapter called `name`, which must be for this model."""
+    result = {}
+    for layer in (key.removesuffix(A) for key in weights if key.endswith(A)):
+        if layer not in layers:
+            raise TunebookError(f"{name}: this model has no layer {layer}; is it for another?")
+        for end, shape in zip((A, B), _shapes(layers[layer], len(weights[layer + A])), strict=True):
+            weight = weights[layer + end]
+            # Some tools store a 1×1 convolution as a linear layer, or the reverse.
+            if weight.shape[:2] != shape[:2] or weight.size != math.prod(shape):
+                raise TunebookError(
+                    f"{name}: is for another model; {layer}{end} is {weight.shape}, not {shape}"
+                )
+            result[layer + end] = weight.reshape(shape)
+    return result
+
+
+def match_targets(layers: Collection[str], targets: Sequence[str]) -> list[str]:
+    """Returns the layers whose dotted name ends with a target. Every target must match
+    something."""
+    endings = {
+        layer: {layer.split(".", cut)[-1] for cut in range(layer.count(".") + 1)}
+        for layer in layers
+    }
+    valid = set().union(*endings.values())
+    faults = [
+        f'LoRA target "{target}" matches no layer; '
+        + suggest(target, (name for name in valid if not name[0].isdigit()))
+        for target in targets
+        if target not in valid
+    ]
+    if faults:
+        raise TunebookError("\n".join(faults))
+    return [layer for layer in layers if not endings[layer].isdisjoint(targets)]
+
+
+def in_blocks(layers: Collection[str], blocks: Sequence[str], owner: str = "model") -> list[str]:
+    """Returns the layers whose dotted name starts with a block. `blocks.2-4` is 2, 3 and 4."""
+    starts = {
+        layer: {layer.rsplit(".", cut)[0] for cut in range(layer.count(".") + 1)}
+        for layer in layers
+    }
+    valid = set().union(*starts.values())
+    wanted: list[str] = []
+    for block in blocks:
+        span = _RANGE.fullmatch(block)
+        numbers = range(int(span[2]), int(span[3]) + 1) if span else ()
+        wanted += [f"{span[1]}.{number}" for number in numbers] if span and numbers else [block]
+    for block in (block for block in wanted if block not in valid):
+        stack = block.rpartition(".")[0]
+        had = [number for number in range(10_000) if f"{stack}.{number}" in valid]
+        is_range = had and had[-1] - had[0] == len(had) - 1
+        hint = f"this {owner} has {stack}.{had[0]}-{had[-1]}" if is_range else suggest(block, valid)
+        raise TunebookError(f'LoRA block "{block}" does not exist; {hint}')
+    return [layer for layer in layers if not starts[layer].isdisjoint(wanted)]
+
+
+def _shapes(frozen: tuple[int, ...], rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return (rank, *frozen[1:]), (frozen[0], rank, *[1] * (len(frozen) - 2))
+
+
+def initial_a(seed: int, layer: str, shape: tuple[int, ...]) -> Floats:
+    """Draws A uniformly within 1/sqrt(fan-in), as peft does. B starts at zero.
+
+    The stream goes by the layer's name, so adding a target leaves the others as they were.
+    """
+    bound = 1 / math.sqrt(math.prod(shape[1:]))
+    values = stream(seed, Purpose.INITIAL_WEIGHTS, position_of(layer)).uniform(-bound, bound, shape)
+    return values.astype(np.float32)

@@ -1,0 +1,188 @@
+"""Task, which is all that a job hands the engine, and the values that pass through the loop."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tunebook.errors import TunebookError
+from tunebook.training.config import TrainingConfig
+from tunebook.training.streams import Draw, Floats
+
+Arrays = dict[str, NDArray[Any]]  # in a batch, each has one row an example
+Pixels = NDArray[np.uint8]
+Shapes = Mapping[str, tuple[int, ...]]
+Files = Mapping[str, bytes]  # by the end of their names, such as "_1.png"
+# Shows the progress of slow work under a label, and may end it.
+Track = Callable[[Sequence[Any], str], Iterable[Any]]
+
+
+def untracked(items: Sequence[Any], label: str) -> Iterable[Any]:
+    return items
+
+
+class Data(Protocol):
+    def plan(self, step: int) -> list[Draw]:
+        """Returns the examples of a step and all their randomness."""
+
+    def evaluation_batches(self) -> Mapping[str, list[list[Draw]]]:
+        """Returns batches that never change, for "fixed_loss" and for any "held_out_loss"."""
+
+    def load(self, draws: Sequence[Draw], rows: Sequence[int] | None = None) -> Arrays:
+        """Returns the batch, or only these rows of it. It has each row's `example`, and the
+        `weight` of its loss. Numbers reach the loss as tensors, and objects as they are."""
+
+    def name(self, draw: Draw) -> str:
+        """Returns what a message calls the example."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """What the loop trains. Models and tensors are those of `config.backend`."""
+
+    config: TrainingConfig  # with no default left to fill
+    data: Data
+    # (state, device, dtype) -> the model, with any LoRA layers. What is trainable in it is trained.
+    build: Callable[["State", Any, Any], Any]
+    # (model, a slice of a batch) -> losses as (n,) or (n, parts), and named metrics, each (n,)
+    loss: Callable[[Any, Mapping[str, Any]], tuple[Any, Mapping[str, Any]]]
+    # (model) -> any optimizer. None is the one that the config names.
+    optimizer: Callable[[Any], Any] | None = None
+    # (step) -> that function for the steps that a branch shares with its parent, if it is another
+    optimizer_at: Callable[[int], Callable[[Any], Any]] | None = None
+    # (model, a slice of a batch) -> what `run.at` gives as the batch
+    batch: Callable[[Any, Mapping[str, Any]], Any] = lambda model, part: part
+    sample: Callable[["Learner"], Files] | None = None
+    # Does the slow work that comes before the model loads, and returns any warnings.
+    prepare: Callable[[Track], list[str]] = lambda track: []
+    # Returns what the log needs, besides `example`, to show a step's batch again.
+    log: Callable[[Arrays, "Outcome"], dict[str, Any]] = lambda batch, outcome: {}
+    # (whether the model was still loading) -> what to try after running out of memory
+    memory_advice: Callable[[bool], str] = lambda loading: "try a lower micro_batch_size"
+    warnings: list[str] = field(default_factory=list)  # a job may add to these as it trains
+    environment: Mapping[str, str] = field(default_factory=dict)  # see `Learner.environment`
+    data_version: int = 0  # losses compare only between steps that have the same one
+    evaluation_scale: int = 1  # how many times a step's examples fit when no gradient is needed
+    memory_limit: int | None = None  # in bytes, where it is less than the device has
+    # Whether `loss` only computes. Then MLX may compile it, and frozen weights need no watching.
+    is_pure: bool = True
+
+
+@dataclass(frozen=True)
+class State:
+    """All that training has changed."""
+
+    weights: Arrays  # those that are trained; LoRA's are `<layer>.lora_A.weight` and so on
+    optimizer: Arrays = field(default_factory=dict)  # named as only the back end understands
+    alphas: dict[str, float] = field(default_factory=dict)  # of each LoRA layer
+    buffers: Arrays = field(default_factory=dict)  # such as BatchNorm's statistics
+    # With `ema_decay`, `weights` is a moving average, and these are what the optimizer moves.
+    unaveraged: Arrays = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a step or an evaluation measured. The arrays have a row for each example."""
+
+    losses: Floats
+    metrics: Arrays = field(default_factory=dict)
+    grad_norm: float = 0  # before clipping
+    learning_rate: float = 0  # of the first parameter group
+
+
+class Stepper(Protocol):
+    """The part of a Learner that the loop uses."""
+
+    def step(self, batch: Arrays, rate: float) -> Outcome:
+        """Takes one optimizer step on the losses of the whole batch, each times its `weight`."""
+
+    def evaluate(self, batch: Arrays) -> Outcome:
+        """Measures each example's loss, in its parts if it has any, and changes nothing."""
+
+    def state(self) -> State: ...
+
+
+class Probe(Protocol):
+    """One batch on a learner's model. It takes no step."""
+
+    model: Any
+
+    def batch(self) -> Any: ...
+
+    def copy_model(self) -> None:
+        """Goes on with a copy, so that the original may change."""
+
+    def forward(self) -> Any:
+        """Returns the losses as a tensor."""
+
+    def gradient(self) -> tuple[Floats, dict[str, float]]:
+        """Returns the losses, and the norm of the step's gradient for each weight."""
+
+    def example_norms(self) -> Floats: ...
+
+    def first_fault(self, is_backward: bool) -> tuple[str | None, str, list[int]]:
+        """Returns the layer, the stage and the rows at which a number first is not finite."""
+
+
+class Learner(Stepper, Protocol):
+    """A back end's model and optimizer, made from a Task and the State after some step."""
+
+    def evaluating(self) -> AbstractContextManager[Any]:
+        """Yields the model in evaluation mode. Its modes and buffers are put back afterwards."""
+
+    def apply(self, function: Callable[[Any, Mapping[str, Any]], Any], batch: Arrays) -> Floats:
+        """Returns function(model, batch), computed a slice at a time, and changes nothing."""
+
+    def assign(self, weights: Arrays) -> None:
+        """Takes other values for the same weights, without loading the model again."""
+
+    def reconfigure(self, task: Task, optimizer: Arrays, step: int) -> None:
+        """Takes another task's settings and optimizer, with this state after this step."""
+
+    def probe(self, batch: Arrays) -> Probe: ...
+
+    def environment(self) -> dict[str, str]:
+        """Returns what the last bits of a step depend on, besides the run itself."""
+
+
+class Writer(Protocol):
+    """The writing side of a run folder."""
+
+    def log_step(self, step: int, batch: Arrays, outcome: Outcome, seconds: float) -> None: ...
+
+    def log_evaluation(self, step: int, numbers: Mapping[str, Any]) -> None: ...
+
+    def has_samples(self, step: int) -> bool: ...
+
+    def save_samples(self, step: int, files: Files) -> None: ...
+
+    def save_checkpoint(self, step: int, state: State) -> None: ...
+
+
+class CallbackError(TunebookError):
+    """A user's own function has failed. The loop adds the step to the message."""
+
+
+class DivergedError(TunebookError):
+    """A number of a step is not finite."""
+
+
+def mean_metrics(outcome: Outcome, prefix: str = "") -> dict[str, float]:
+    """Returns each metric's mean. One that is not finite leaves a gap in its curve."""
+    means = {name: float(each.mean(dtype=np.float64)) for name, each in outcome.metrics.items()}
+    return {prefix + name: mean for name, mean in means.items() if math.isfinite(mean)}
+
+
+def joined(outcomes: Sequence[Outcome]) -> Outcome:
+    """Returns the losses and metrics of several slices as those of one batch. A metric has the
+    rows of the slices that gave it."""
+    names = dict.fromkeys(name for each in outcomes for name in each.metrics)
+    metrics = {
+        name: np.concatenate([each.metrics[name] for each in outcomes if name in each.metrics])
+        for name in names
+    }
+    return Outcome(np.concatenate([each.losses for each in outcomes]), metrics)

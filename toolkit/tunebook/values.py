@@ -1,0 +1,159 @@
+"""The pieces that config files are validated with."""
+
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from tunebook.errors import suggest
+
+MAX_CAPTION_BYTES = 64 << 10
+MOST_RUNS = 64  # in a sweep, or a comparison
+
+# The None of a setting that a job gives a default. Training sees only the filled config, so a type
+# checker should not ask it to rule None out.
+if TYPE_CHECKING:
+    Unset: TypeAlias = Any
+else:
+    Unset = None
+
+
+def _not_a_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number, not true or false")
+    return value
+
+
+def one_or_many(value: Any) -> Any:
+    return (value,) if isinstance(value, str | Mapping | BaseModel) else value
+
+
+def _one_or_many_rows(value: Any) -> Any:
+    is_one = isinstance(value, list | tuple) and value and isinstance(value[0], int)
+    return (value,) if is_one else value
+
+
+def _in_bytes(value: Any) -> int:
+    found = _SIZE.fullmatch(str(value).strip())
+    if not found:
+        raise ValueError('should be a size, such as "12 GB", "800MB" or "24GiB"')
+    number, unit = float(found["number"]), (found["unit"] or "").upper()
+    if not unit:  # nobody has a budget of under a megabyte, or of over a petabyte
+        return int(number if number >= 1e6 else number * 1e9)
+    return int(number * (1024 if found["binary"] else 1000) ** ("MGT".index(unit) + 2))
+
+
+_SIZE = re.compile(r"(?P<number>\d{1,16}(\.\d+)?) *((?P<unit>[MGT])(?P<binary>i)?B?)?", re.I)
+_Number = BeforeValidator(_not_a_bool)
+Count = Annotated[int, Field(ge=0), _Number]
+Positive = Annotated[int, Field(ge=1), _Number]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), _Number]
+AboveZero = Annotated[Amount, Field(gt=0)]
+MAX_RANK = 1024
+Rank = Annotated[Positive, Field(le=MAX_RANK)]
+Side = Annotated[Positive, Field(le=4096)]
+Frames = Annotated[Positive, Field(le=1025)]
+Rate = Annotated[Amount, Field(ge=0.1, le=240)]
+Windows = Annotated[Positive, Field(le=1000)]
+Buckets = Annotated[
+    tuple[tuple[Frames, Side, Side], ...],
+    BeforeValidator(_one_or_many_rows),
+    Field(min_length=1, max_length=256),
+]
+Bytes = Annotated[int, Field(ge=10**6, le=10**15), BeforeValidator(_in_bytes)]
+Bits = Annotated[Literal[4, 8], BeforeValidator(lambda v: int(v) if v in ("4", "8") else v)]
+Texts = Annotated[tuple[str, ...], BeforeValidator(one_or_many), Field(min_length=1)]
+
+# What kohya, ai-toolkit, diffusers' scripts, peft, SimpleTuner and others call a key.
+_FOREIGN_KEYS = {
+    "model": "pretrained_model_name_or_path name_or_path model_name model_path base_model",
+    "data": "train_data_dir instance_data_dir folder_path image_dir dataset data_dir dataset_name",
+    "out": "output_dir output_path output training_folder save_dir",
+    "class_data": "reg_data_dir class_data_dir",
+    "controls": "control_path control_directory control_dir",
+    "epochs": "max_train_epochs num_epochs num_train_epochs epoch max_epochs",
+    "optimizer": "optimizer_type optim",
+    "shuffle_tags": "shuffle_caption shuffle_tokens",
+    "keep_tags": "keep_tokens",
+    "tag_dropout": "caption_tag_dropout_rate token_dropout_rate",
+    "min_snr_gamma": "snr_gamma",
+    "offloaded_blocks": "blocks_to_swap",
+    "v_prediction": "v_parameterization",
+    "masks": "mask_path conditioning_data_dir",
+    "repeats": "num_repeats dataset_repeats",
+    "resolution": "size image_size width height",
+    "frames": "num_frames target_frames frame_buckets",
+    "flip": "flip_aug random_flip flip_x",
+    "prompt": "instance_prompt default_caption class_tokens caption",
+    "trigger": "trigger_word trigger_phrase instance_token activation_text",
+    "caption_dropout": "caption_dropout_rate caption_dropout_probability",
+    "class_images": "num_class_images",
+    "prior_weight": "prior_loss_weight",
+    "steps": "max_train_steps max_steps iters",
+    "batch_size": "train_batch_size per_device_train_batch_size bs batch",
+    "learning_rate": "lr unet_lr",
+    "schedule": "lr_scheduler lr_scheduler_type lr_schedule scheduler",
+    "warmup_steps": "lr_warmup_steps warmup",
+    "weight_decay": "adam_weight_decay wd",
+    "max_grad_norm": "gradient_clipping grad_clip",
+    "guidance": "guidance_scale",
+    "rank": "network_dim lora_rank lora_r r dim linear",
+    "alpha": "network_alpha lora_alpha linear_alpha",
+    "targets": "target_modules lora_layers",
+    "start_from": "network_weights init_lora pretrained_lora_path",
+    "checkpoint_every": "save_every save_every_n_steps checkpointing_steps save_steps",
+    "keep_checkpoints": "checkpoints_total_limit max_step_saves_to_keep save_total_limit",
+    "evaluate_every": "eval_steps eval_every",
+    "preview_every": "sample_every sample_every_n_steps validation_steps",
+    "preview_prompts": "sample_prompts validation_prompt validation_prompts prompts",
+    "preview_count": "num_validation_images",
+    "preview_steps": "sample_steps num_inference_steps",
+    "precision": "mixed_precision dtype",
+    "workers": "num_processes num_gpus",
+}
+# Advice for other tools' keys that have no equivalent here, by a word in the key.
+_NO_EQUIVALENT = {
+    "epoch": 'a run is counted in "steps": epochs × examples ÷ batch_size',
+    "accumulation": '"batch_size" is the whole batch, and "micro_batch_size" the part in memory',
+    "text_encoder": "text encoders are not trained",
+}
+
+
+class Table(BaseModel):
+    """Frozen values, among which a misspelt key is an error that gives the nearest names."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_unknown_keys(cls, values: Any) -> Any:
+        if isinstance(values, Mapping):
+            unknown = [str(key) for key in values if key not in cls.model_fields]
+            if unknown:
+                raise ValueError("\n  ".join(f'unknown key "{k}"; {cls._hint(k)}' for k in unknown))
+        return values
+
+    @classmethod
+    def _hint(cls, key: str) -> str:
+        theirs = key.lower().replace("-", "_")
+        ours = next(
+            (name for name, others in _FOREIGN_KEYS.items() if theirs in others.split()), None
+        )
+        unlike = next((said for word, said in _NO_EQUIVALENT.items() if word in theirs), None)
+        if ours in cls.model_fields:
+            return f'here it is "{ours}"'
+        if unlike and "steps" in cls.model_fields:
+            return unlike
+        return suggest(key, cls.model_fields)
+
+
+def explain(error: ValidationError) -> str:
+    """Returns every fault that pydantic found, one to a line."""
+    lines = []
+    for fault in error.errors():
+        key = ".".join(str(part) for part in fault["loc"] if not str(part).startswith("<"))
+        cause = fault["msg"].removeprefix("Value error, ")
+        given = "" if fault["type"] == "missing" else f" (got {fault['input']!r:.60})"
+        lines.append(f"{key}: {cause}{given}" if key else cause)
+    return "\n  ".join(lines)

@@ -1,0 +1,125 @@
+"""A line chart as plain numbers, which matplotlib draws for a figure and a script for a widget."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from matplotlib.axes import Axes
+from numpy.typing import NDArray
+
+from tunebook.errors import printable
+from tunebook.views import style
+from tunebook.views.curves import between, peaks
+
+_MOST_MARKERS = 60
+
+
+@dataclass(frozen=True, eq=False)
+class Line:
+    name: str
+    x: NDArray[Any]  # ascending
+    y: NDArray[Any]
+    colour: str = style.BLUE
+    dashes: str = "-"  # as matplotlib spells them
+    marker: str = "o"  # which only a line of few points has
+    width: float = 1.5
+    # What the legend adds to the name: the last value in view, and its change since the first.
+    readout: Literal["", "last", "change"] = ""
+    spikes: int = 0  # how many of the highest points get a ring
+    tag: str = ""  # which is written at its end
+    spread: NDArray[Any] | None = None  # half the height of a band around it, at each point
+
+    def peaks(self) -> list[tuple[int, float]]:
+        return peaks(self.x, self.y, self.spikes) if self.spikes else []
+
+
+@dataclass(frozen=True, eq=False)
+class Chart:
+    title: str
+    x_label: str
+    y_label: str
+    lines: Sequence[Line]
+    levels: Mapping[str, float] = field(default_factory=dict)  # horizontal lines, by label
+    span: tuple[float, float] | None = None  # of the x axis; by default that of the lines
+    is_log: bool = False
+    has_legend: bool = True
+
+
+def draw(axes: Axes, chart: Chart) -> None:
+    """Draws a chart whose y axis fits the data within its span."""
+    in_view = []
+    for line in (line for line in chart.lines if len(line.x)):
+        seen = line.y[between(line.x, *(chart.span or (None, None)))]
+        in_view += [*seen, *np.interp(chart.span or [], line.x, line.y)]
+        look = {"color": line.colour, "linestyle": line.dashes, "linewidth": line.width}
+        marker = line.marker if len(line.x) < _MOST_MARKERS else ""
+        axes.plot(line.x, line.y, marker=marker, ms=4, label=_label(line, seen), **look)  # type: ignore[arg-type]
+        if line.spread is not None:
+            low, high = line.y - line.spread, line.y + line.spread
+            axes.fill_between(line.x, low, high, color=line.colour, alpha=0.15, linewidth=0)
+            in_view += [*low, *high]
+        if line.tag:
+            axes.annotate(f" {line.tag}", (line.x[-1], line.y[-1]), va="center", fontsize=8)
+        for step, value in line.peaks():
+            axes.scatter(step, value, s=60, facecolors="none", edgecolors=style.VERMILION)
+            above = {"xytext": (0, 8), "textcoords": "offset points", "ha": "center", "size": 8}
+            axes.annotate(f"{step:,}", (step, value), **above)  # type: ignore[arg-type]
+    for label, level in chart.levels.items():
+        axes.axhline(level, color=style.VERMILION, linestyle="--", linewidth=1, label=label)
+    style.chart(axes, chart.title, chart.x_label, chart.y_label)
+    if chart.span:
+        start, end = chart.span
+        axes.set_xlim(start - 0.02 * (end - start), end + 0.02 * (end - start))
+    has_legend = chart.has_legend and bool(axes.lines)
+    if has_legend:
+        style.legend(axes, loc="upper right", ncols=1 + (len(axes.lines) > 3), borderaxespad=0)
+    _fit_y(axes, chart, in_view, room=0.4 if has_legend else 0.08)
+
+
+def _label(line: Line, seen: NDArray[Any]) -> str:
+    name = style.shorten(line.name, 70).lstrip("_")  # with which matplotlib would leave it out
+    if not line.readout or not len(seen):
+        return name
+    has_change = line.readout == "change" and len(seen) > 1 and seen[0] > 0
+    change = f" ({seen[-1] / seen[0] - 1:+z.0%})" if has_change else ""
+    return f"{name}: {seen[-1]:.3g}{change}"
+
+
+def _fit_y(axes: Axes, chart: Chart, values: Sequence[float], room: float) -> None:
+    """`room` is the share to leave free at the top. A far level would flatten the lines, so it is
+    left out of view."""
+    if positive := [value for value in values if value > 0 and chart.is_log]:
+        axes.set_yscale("log")
+        axes.set_ylim(
+            min(positive) / 1.1, max(positive) * 1.1 * (max(positive) / min(positive)) ** room
+        )
+    elif values:
+        low, high = min(values), max(values)
+        near = [y for y in chart.levels.values() if 2 * low - high <= y <= 2 * high - low]
+        low, high = min([low, *near]), max([high, *near])
+        extent = high - low or abs(high) or 1
+        axes.set_ylim(low - 0.06 * extent, high + room * extent)
+
+
+def to_json(charts: Sequence[Chart]) -> str:
+    """Returns the charts as static/chart.js reads them."""
+
+    def plain(line: Line) -> dict[str, Any]:
+        # Seven digits are all that a loss in float32 has.
+        points = {"x": _rounded(line.x, 8), "y": _rounded(line.y, 7), "spikes": line.peaks()}
+        points["spread"] = [] if line.spread is None else _rounded(line.spread, 4)
+        return vars(line) | points | {"name": printable(line.name)}
+
+    found = [
+        vars(each) | {"lines": [plain(line) for line in each.lines if len(line.x)]}
+        for each in charts
+    ]
+    return json.dumps(found, separators=(",", ":"))
+
+
+def _rounded(values: NDArray[Any], digits: int) -> list[float]:
+    if np.array_equal(values, values.round()):
+        return list(map(int, values.tolist()))
+    return [float(f"{value:.{digits}g}") for value in values.tolist()]

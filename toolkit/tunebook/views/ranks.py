@@ -1,0 +1,99 @@
+"""Which example hurts? What a loss owes to the stage of training, and to any column of the job's,
+such as a timestep, is taken out first."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tunebook.runs.reader import RunReader
+from tunebook.views.curves import between
+from tunebook.views.panels import panels_of
+
+HARD, EASY = "far harder than the rest", "far easier than the rest"
+_DRAWS, _DRAWS_AN_EXAMPLE = 40_000, 20  # the latest count, whichever is more
+_MARGIN = math.log(1.35)
+
+
+@dataclass(frozen=True)
+class Rank:
+    path: str
+    ratio: float  # its loss over the median example's, under the same conditions
+    low: float  # two standard errors either side
+    high: float
+    seen: int
+    flags: tuple[str, ...]
+    index: int  # in the run's record, or for `tb.train` in its data
+
+
+def ranking(run: RunReader, first: int | None = None, last: int | None = None) -> list[Rank]:
+    """Returns the examples that these steps trained on, hardest first."""
+    name_them, table = run.require(run.kind.names, "record of its examples"), run.log.table()
+    rows = between(table["step"], first, last)
+    count = int(table["example"][rows][-1000:].max(initial=0)) + 1
+    most = max(_DRAWS, _DRAWS_AN_EXAMPLE * count) // max(table["example"].shape[1], 1) + 1
+    rows = slice(max(rows.start, rows.stop - most), rows.stop)
+    drawn, losses = table["example"][rows].astype(int), table["example_loss"][rows]
+    column = table[run.kind.columns[0]][rows] if run.kind.columns else np.zeros(drawn.shape)
+    names = name_them(run, np.unique(drawn).tolist())
+    own = np.isin(drawn, list(names))
+    if run.kind.columns:  # there, a loss of zero is of a crop that its mask blanks
+        own &= losses > 0
+    if not own.any():
+        return []
+    steps = np.broadcast_to(table["step"][rows, None], own.shape)[own]
+    indices, which, counts = np.unique(drawn[own], return_inverse=True, return_counts=True)
+    basis = _basis(column[own], steps)
+    effects, errors = _effects(np.log(_positive(losses[own])), basis, which, counts)
+    effects -= np.median(effects)
+
+    marked = panels_of(run).flags(run, indices.tolist())
+    share = min(max(2.5 / len(indices), 0.05), 0.25)
+    easy, hard = np.quantile(effects, [share, 1 - share])
+    ranks = []
+    for at in np.argsort(-effects, kind="stable"):
+        index, effect, error = int(indices[at]), float(effects[at]), float(errors[at])
+        flags = [HARD] * bool(effect - error > hard + _MARGIN)
+        flags += [EASY] * bool(effect + error < easy - _MARGIN)
+        flags += [marked[index]] if index in marked else []
+        ratio, low, high = (math.exp(effect + away * error) for away in (0, -2, 2))
+        ranks.append(Rank(names[index], ratio, low, high, int(counts[at]), tuple(flags), index))
+    return ranks
+
+
+def _positive(losses: NDArray[Any]) -> NDArray[Any]:
+    """Losses that reach zero, or go below it, are counted from a little under the lowest."""
+    if losses.min() > 0:
+        return losses
+    return np.asarray(losses - losses.min() + (0.01 * (losses.mean() - losses.min()) or 1))
+
+
+def _basis(column: NDArray[Any], steps: NDArray[Any]) -> NDArray[Any]:
+    """Returns terms whose sums are the curves that log loss may follow: straight pieces over the
+    job's column, and once there are draws enough, a fall in the course of training."""
+    level, stage = (np.searchsorted(np.sort(x), x)[:, None] / len(x) for x in (column, steps))
+    pieces = min(max(len(level) // 16, 1), 11)
+    # Loss is steepest at the lowest timesteps, so the pieces are shortest there.
+    columns = [(1 - np.abs(level**0.7 * pieces - np.arange(pieces + 1))).clip(0)]
+    if len(level) >= 100:
+        columns += [stage**i * level**j for i in (0.5, 1) for j in (0, 1, 2)]
+    return np.hstack(columns)
+
+
+def _effects(
+    values: NDArray[Any], basis: NDArray[Any], which: NDArray[Any], counts: NDArray[Any]
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Returns each example's mean above the common curve, and its standard error. The means and the
+    curve are fitted in turn, so a hard example does not bend the curve."""
+    solve, effects = np.linalg.pinv(basis.T @ basis, hermitian=True), np.zeros(len(counts))
+    for _ in range(8):
+        # Damped, or examples that were seen once would explain everything.
+        steady = (effects * counts / (counts + 0.5))[which]
+        above = values - basis @ (solve @ (basis.T @ (values - steady)))
+        effects = np.bincount(which, above) / counts
+    spare = len(values) - len(counts) - basis.shape[1]
+    left = above - effects[which]
+    deviation = math.sqrt(left @ left / spare) if spare >= 10 else max(float(above.std()), 0.5)
+    return effects, deviation / np.sqrt(counts)

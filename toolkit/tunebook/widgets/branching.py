@@ -1,0 +1,137 @@
+"""Starting a branch from the loss chart or the ranking, and showing what it did."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tunebook.adapters.diff import diff
+from tunebook.errors import TunebookError, tell
+from tunebook.runs.reader import RunReader
+from tunebook.views import effect, style
+from tunebook.views.drift import stamp
+from tunebook.views.heat_map import heat_figure, heat_maps, heat_table
+from tunebook.views.markup import words
+from tunebook.views.ranks import Rank
+from tunebook.widgets.page import Page
+
+# (step, out, changes) -> the branch's folder, once it is training in the background
+Brancher = Callable[[int, str, Mapping[str, Any]], Path]
+_FROM = "Branch from step"
+_FIELDS = {
+    "Learning rate": "learning_rate",
+    "Weight decay": "weight_decay",
+    "Clip at": "max_grad_norm",
+    "Total steps": "steps",
+}
+
+
+def show_branching(page: Page, run: RunReader, step: int | None, start: Brancher) -> None:
+    """Adds a button that opens a form for a branch from the step that is picked."""
+    with page.row("div"):
+        is_open = page.values.get(_FROM, "") != ""
+        with page.row():
+            if step is not None:
+                page.add(words("button", "Branch from here", data_name=_FROM, data_value=step))
+            if is_open:
+                page.add(words("button", "Close", data_name=_FROM, data_value=""))
+        if is_open:
+            with page.row("div.tb-tool"):
+                _show_form(page, run, start)
+
+
+def _show_form(page: Page, run: RunReader, start: Brancher) -> None:
+    changes: dict[str, Any] = {}
+    with page.row():
+        step = page.number(_FROM, 0, 0, run.log.last_step())
+        config = run.record.at(step + 1).config
+        for label, key in _FIELDS.items():
+            if typed := page.text(label, "", f"{getattr(config, key):g}", is_short=True).strip():
+                changes[key] = _number(typed)
+        schedules = {each: each for each in ("constant", "cosine")}
+        if (schedule := page.select("Schedule", schedules, config.schedule)) != config.schedule:
+            changes["schedule"] = schedule
+    with page.row():
+        name = "-".join([f"from-{step}", *(f"{key}={value}" for key, value in changes.items())])
+        out = page.text("Branch folder", "", _beside(run, name)).strip() or _beside(run, name)
+        if not run.kind.how_to_resume:
+            begin = partial(_start, run, start, step, out, changes)
+            page.button("Start the branch", begin, is_primary=True, is_slow=True)
+    page.add(words("pre.tb-code", _code(run, step, out, changes)))
+
+
+def _number(typed: str) -> object:
+    """What is no number goes on as it is, for the config to refuse by name."""
+    for kind in (int, float):
+        try:
+            return kind(typed)
+        except ValueError:
+            continue
+    return typed
+
+
+def offer_without(run: RunReader, rank: Rank, start: Brancher) -> Callable[[], None]:
+    """Returns an action that trains again with no weight on an example, from just before the step
+    that first drew it."""
+
+    def act() -> None:
+        table = run.log.table()
+        step = int(table["step"][(table["example"] == rank.index).any(axis=1)][0]) - 1
+        step = step if table["step"][0] == 1 else 0
+        out = _beside(run, f"without-{Path(rank.path).stem}")
+        if run.kind.how_to_resume:
+            tell(f"Run this: {_code(run, step, out, {'without': [rank.index]})}")
+        else:
+            _start(run, start, step, out, {"without": [rank.path]})
+
+    return act
+
+
+def _start(run: RunReader, start: Brancher, step: int, out: str, changes: dict[str, Any]) -> None:
+    both = ", ".join(map(_quoted, (run.folder, start(step, out, changes))))
+    tell(
+        f"The branch is training. To see it: tb.explore.runs([{both}]) or tb.explore.effect({both})"
+    )
+
+
+def _beside(run: RunReader, name: str) -> str:
+    safe = re.sub(r"[^\w.=-]+", "_", name)
+    return _short(run.folder.with_name(f"{run.folder.name}-{safe}"))
+
+
+def _short(folder: Path) -> str:
+    return os.path.relpath(folder) if folder.is_relative_to(Path.cwd()) else str(folder)
+
+
+def _quoted(folder: Path | str) -> str:
+    return json.dumps(_short(Path(folder).absolute()), ensure_ascii=False)
+
+
+def _code(run: RunReader, step: int, out: str, changes: Mapping[str, Any]) -> str:
+    given = "".join(f", {key}={value!r}" for key, value in changes.items())
+    return f"tb.Run({_quoted(run.folder)}).branch({step}, {_quoted(out)}{given})"
+
+
+def show_effect(page: Page, a: RunReader, b: RunReader) -> None:
+    key = a.log.position(), b.log.position(), *(tuple(r.sample_steps()[-1:]) for r in (a, b))
+    page.add(words("h4", effect.headline(a, b)))
+    if not a.log.last_step() or not b.log.last_step():
+        raise TunebookError("There are no steps yet")
+    every = page.cached("shifts", key, partial(effect.shifts, a, b))
+    page.show("samples", key, partial(effect.samples_html, a, b))
+    with page.row():
+        number = page.pager(len(every), effect.PAGE)
+    shown = style.paged(every, number, effect.PAGE)
+    page.show("losses", (key, number), partial(effect.shifts_html, a, b, shown))
+    page.save((key, number), partial(effect.plot_effect, a, b, number))
+    step = max(a.checkpoints().keys() & b.checkpoints().keys(), default=0)
+    if step and a.kind.has_adapter:
+        saved = tuple(stamp(run.checkpoints()[step]) for run in (a, b))
+        heat = page.cached("heat", saved, lambda: heat_maps(diff(a.adapter(step), b.adapter(step))))
+        page.show("heat table", saved, lambda: heat_table(heat, None))
+        page.save(saved, partial(heat_figure, heat))
+    elif a.kind.has_adapter:
+        page.add(words("p", "They have no checkpoint of the same step, to compare their weights."))
