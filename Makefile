@@ -78,11 +78,11 @@ notebooks: $(READY)
 	done
 	cp build/notebooks/*.ipynb notebooks/
 
-# About two hours on two cores. mflux comes without the old MLX that it asks for.
+# About three hours on two cores. mflux comes without the MLX for CUDA that it asks for.
 bench: $(READY)
 	"$(BIN)/pip" install --quiet --constraint constraints.txt --editable ".[bench]"
-	"$(BIN)/pip" install --quiet --no-deps --upgrade --target build/peers mflux==0.9.6
-	for name in time_to_result steps overhead own_model memory instruments video midi scores look paired; do \
+	"$(BIN)/pip" install --quiet --no-deps --upgrade --target build/peers mflux==0.24.0
+	for name in time_to_result optimizers steps overhead own_model memory instruments video midi scores look paired; do \
 	  PYTHONPATH="$(CURDIR)/build/peers" "$(BIN)/python" benchmarks/$$name.py || exit; \
 	done
 	tools/offline "$(BIN)/python" benchmarks/scale_out.py

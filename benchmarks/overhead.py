@@ -100,5 +100,52 @@ def ten_times():
         row(name, f"{np.median(own[:, 0]):.3f}", *map(spread, (own / baseline).T))
 
 
+def _opened(folder):
+    began = time.perf_counter()
+    tb.Run(folder).metrics()
+    return time.perf_counter() - began
+
+
+def long_log():
+    """Opening a log of a million steps, each time in a new process."""
+    from instruments import long_run
+
+    folder = long_run(Path("run").absolute(), 1_000_000).folder
+    shutil.rmtree(os.environ["TUNEBOOK_CACHE"])
+    first, *later = (afresh(_opened, folder) for _ in range(1 + ROUNDS))
+    row("first", f"{first:.1f} s", "again", f"{spread(later)} s", spread(first / np.array(later)))
+
+
+def _resumed(steps):
+    import tunebook.midi.job  # noqa: F401
+
+    began = time.time()
+    return tb.resume("run", steps=steps, progress=False).log.table()["time"][-1] - began
+
+
+def many_songs():
+    """Until the first step of a resume on 1,980 songs, with the cache and without what it holds of
+    the songs. Each is in a new process, which still has to import transformers."""
+    from tunebook.midi import Midi
+
+    Path("songs").mkdir()
+    for path in tb.sample_data("freedoom").glob("*.mid"):
+        midi = Midi.read(path)
+        for number in range(30):  # each a little later, so that none is a copy of another
+            midi.notes["start"] += 4
+            midi.save(f"songs/{number}-{path.name}")
+    keys = {"steps": 1, "evaluate_every": 0, "preview_every": 0}
+    afresh(_fit, {"model": "google-t5/t5-small", "data": "songs", "out": "run", **keys})
+    cached = afresh(_resumed, 2)
+    for kind in ("songs", "phrases", "bigrams"):
+        shutil.rmtree(Path(os.environ["TUNEBOOK_CACHE"], kind))
+    uncached = afresh(_resumed, 3)
+    row("cached", f"{cached:.1f} s", "not cached", f"{uncached:.1f} s", f"{uncached / cached:.1f}")
+
+
+def _fit(values):
+    tb.fit(tb.Config(**values), progress=False)
+
+
 if __name__ == "__main__":
-    main(monitoring, second_run, ten_times)
+    main(monitoring, second_run, ten_times, long_log, many_songs)

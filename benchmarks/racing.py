@@ -4,6 +4,7 @@ import argparse
 import multiprocessing
 import os
 import re
+import subprocess
 import sys
 import tempfile
 import time
@@ -50,6 +51,14 @@ def forget_peak():
     """Returns the bytes in use now."""
     Path("/proc/self/clear_refs").write_text("5")
     return resident("VmRSS")
+
+
+def timed(*arguments):
+    """The seconds that a whole Python command takes, and what it prints."""
+    command, offline = [sys.executable, *map(str, arguments)], os.environ | {"HF_HUB_OFFLINE": "1"}
+    began = time.perf_counter()
+    done = subprocess.run(command, check=True, capture_output=True, text=True, env=offline)
+    return time.perf_counter() - began, done.stdout
 
 
 def afresh(function, *arguments):

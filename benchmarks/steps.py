@@ -1,5 +1,5 @@
 """One optimizer step, beside diffusers and peft, and beside mflux. The FLUX case on torch takes
-the real width where there is a CUDA GPU. Needs Linux, and for `mlx`, mflux 0.9.6."""
+the real width where there is a CUDA GPU. Needs Linux, and for `mlx`, mflux 0.24.0."""
 
 from contextlib import ExitStack
 from functools import partial
@@ -24,6 +24,7 @@ DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
 TOKENS, WORDS = (4096 if ON_GPU else 256), 512
 FEW_WORDS = 64
 REAL_WIDTH = {"num_attention_heads": 24, **HEADS}
+KLEIN = REAL_WIDTH | {"num_layers": 1, "num_single_layers": 2, "axes_dims_rope": (32,) * 4}
 
 
 def our_step(values, words=None):
@@ -43,7 +44,7 @@ def our_step(values, words=None):
 def _flux_batch(job, words):
     count, reading = job.config.batch_size, job.family.reading.shapes
     latent = job.family.latents.shape(base_size(job.config), None)
-    shapes = {"noised": latent, "target": latent, "pooled": reading["pooled"]}
+    shapes = {"noised": latent, "target": latent, **reading}
     shapes |= {"text": (words, reading["text"][1]), "timestep": (), "guidance": (), "weight": ()}
     chance = np.random.default_rng(0)
     return {name: chance.random((count, *shape), np.float32) for name, shape in shapes.items()}
@@ -100,38 +101,38 @@ def peft_flux(folder, checkpointing):
     return peft_step(model, ATTENTION, lambda: model(**inputs))
 
 
-def mflux_step(count, validates):
-    """mflux's own transformer and LoRA layers in float32, driven as its trainer drives them."""
+def mflux_step(count):
+    """mflux's own FLUX.2 transformer and LoRA layers in float32, driven as its trainer drives them:
+    an example at a time within one gradient, and with no validation pass."""
     import tunebook.backends.mlx  # noqa: F401  # for the same BLAS
 
     # isort: split
     import mlx.core as mx
-    from mflux.config.config import Config
-    from mflux.config.model_config import ModelConfig
-    from mflux.config.runtime_config import RuntimeConfig
-    from mflux.dreambooth.lora_layers.linear_lora_layer import LoRALinear
-    from mflux.models.transformer.transformer import Transformer
+    from mflux.models.common.config.model_config import ModelConfig
+    from mflux.models.common.lora.layer.linear_lora_layer import LoRALinear
+    from mflux.models.flux2.model.flux2_transformer.transformer import Flux2Transformer
     from mlx import nn, optimizers
 
     from tunebook.diffusion.families.flux import ATTENTION
 
-    config = RuntimeConfig(Config(width=256, height=256), ModelConfig.dev())
-    model = Transformer(ModelConfig.dev(), 1, 2).freeze()
+    ModelConfig.precision = mx.float32
+    model = Flux2Transformer(**KLEIN, in_channels=16, joint_attention_dim=24).freeze()
+    names = {name.removesuffix(".0") for name in ATTENTION} | {"to_qkv_mlp_proj"}
     for attention in (b.attn for b in model.transformer_blocks + model.single_transformer_blocks):
-        for name in attention.keys() & set(ATTENTION):
-            attention[name] = LoRALinear.from_linear(attention[name])
-        if "to_out" in attention:
-            attention.to_out = [LoRALinear.from_linear(attention.to_out[0])]
-    shapes = (1, 256, 64), (1, FEW_WORDS, 4096), (1, 768)
+        for name in attention.keys() & names:
+            attention[name] = LoRALinear.from_linear(attention[name], r=16)
+    shapes = (1, TOKENS, 16), (1, FEW_WORDS, 24)
     examples = [[mx.random.normal(shape) for shape in shapes] for _ in range(count)]
+    rest = mx.array(500.0), mx.zeros((TOKENS, 4)), mx.zeros((FEW_WORDS, 4))
     optimizer = optimizers.AdamW(1e-4)
 
     def loss():
-        return mx.stack([(model(1, config, *x) - x[0]).square().mean() for x in examples]).mean()
+        return mx.stack([(model(*x, *rest) - x[0]).square().mean() for x in examples]).mean()
 
     def step():
-        optimizer.update(model, nn.value_and_grad(model, loss)()[1])
-        mx.eval(model.parameters(), optimizer.state, [loss()] if validates else [])
+        gradients = optimizers.clip_grad_norm(nn.value_and_grad(model, loss)()[1], 1)[0]
+        optimizer.update(model, gradients)
+        mx.eval(model.parameters(), optimizer.state)
 
     return step
 
@@ -178,17 +179,12 @@ def _chosen(values):
 
 
 def mlx():
-    shape = {"num_layers": 1, "num_single_layers": 2, **REAL_WIDTH}
-    folder = afresh(enlarge, "flux-dev", {"transformer": shape})
+    folder = afresh(enlarge, "flux2-klein", {"transformer": KLEIN})
     values = {"model": folder, "backend": "mlx", "resolution": [128, 128], "precision": "float32"}
     for count in (4, 1):
         ours = values | {"batch_size": count, "gradient_checkpointing": False}
-        contenders = {
-            f"mflux, batch {count}": (mflux_step, count, True),
-            "mflux, with no validation pass": (mflux_step, count, False),
-            "Tunebook": (our_step, ours, FEW_WORDS),
-        }
-        race(contenders, 3)
+        theirs = {f"mflux, batch {count}": (mflux_step, count)}
+        race(theirs | {"Tunebook": (our_step, ours, FEW_WORDS)}, 3)
 
 
 if __name__ == "__main__":

@@ -1,24 +1,27 @@
-"""A shorter run with every other default, beside 150 steps of plain diffusers and peft. Each
-is a whole command, and ours includes its monitoring. Stock peft scores both afterwards."""
+"""Shorter runs with Muon and with a tuned AdamW, beside 150 steps of plain diffusers and peft. Each
+is a whole command, and ours include their monitoring. Stock peft scores them afterwards."""
 
 import json
-import os
 import shutil
-import subprocess
-import sys
-import time
 from contextlib import chdir
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 from huggingface_hub import snapshot_download
-from racing import CORGI, DDPM, ROOT, main, row, spread
+from racing import CORGI, DDPM, ROOT, main, row, spread, timed
 
 import tunebook as tb
 
 SUBJECTS = CORGI, ROOT / "tests/fixtures/berry_bowl", ROOT / "tests/fixtures/grown_corgi"
 DRAWS = 100
+MUON = {"optimizer": "muon", "steps": 55}
+ADAMW = {"learning_rate": 8e-3, "betas": (0.8, 0.95), "schedule": "linear", "warmup_steps": 3}
+RECIPES = {
+    "muon": MUON,
+    "muon, unmonitored": MUON | {"evaluate_every": 0, "preview_every": 0, "checkpoint_every": 0},
+    "adamw": ADAMW | {"steps": 70},
+}
 
 
 def score(adapter):
@@ -43,51 +46,42 @@ def score(adapter):
     return losses
 
 
-def timed(*command):
-    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
-    began = time.perf_counter()
-    subprocess.run([sys.executable, *command], check=True, capture_output=True, env=environment)
-    return time.perf_counter() - began
-
-
 def plain(seed):
-    script = ROOT / "benchmarks/plain_loop.py"
-    return timed(script, "photos", "plain", str(seed)), *score("plain")
+    seconds, _ = timed(ROOT / "benchmarks/plain_loop.py", "photos", "plain", seed)
+    return seconds, *score("plain"), np.nan
 
 
-def ours(steps, seed):
-    config = {"model": DDPM, "data": "photos", "out": "run", "steps": steps, "seed": seed}
-    Path("config.json").write_text(json.dumps(config | {"device": "cpu"}))
-    return timed("-m", "tunebook", "train", "config.json"), *score(tb.Run("run").export("ours"))
+def ours(name, seed):
+    config = {"model": DDPM, "data": "photos", "out": name, "seed": seed, "device": "cpu"}
+    Path("config.json").write_text(json.dumps(config | RECIPES[name]))
+    seconds, _ = timed("-m", "tunebook", "train", "config.json")
+    if not (run := tb.Run(name)).sample_steps():  # monitoring changes no weight
+        return seconds, np.nan, np.nan, np.nan
+    likeness = run.scores(steps=run.status.step, progress=False)[run.status.step]["likeness"]
+    return seconds, *score(run.export(f"{name} adapter")), likeness
 
 
-def race(steps, first_seed):
+def race():
     """Each subject has a seed of its own, and its last photo held out."""
     snapshot_download(DDPM, allow_patterns=["*.json", "*.safetensors"])
-    row("subject", "seed", "seconds", "fixed-noise loss", "held-out loss")
-    ratios, own = [], partial(ours, steps)
-    for seed, subject in enumerate(SUBJECTS, first_seed):
+    ways = {"baseline": plain} | {name: partial(ours, name) for name in RECIPES}
+    results = {name: [] for name in ways}
+    row("subject", "seed", "way", "seconds", "fixed-noise loss", "held-out loss", "likeness")
+    for seed, subject in enumerate(SUBJECTS, 3):
         *trained, last = sorted(subject.glob("*.jpg"))
         for name, files in {"photos": trained, "held out": [last]}.items():
             (folder := Path(subject.name, name)).mkdir(parents=True)
             for file in files:
                 shutil.copy(file, folder)
         with chdir(subject.name):
-            results = {way: way(seed) for way in (plain, own)[:: (-1) ** seed]}
-        pairs = zip(results[own], results[plain], strict=True)
-        row(subject.name, seed, *(f"{mine:.3g} against {theirs:.3g}" for mine, theirs in pairs))
-        ratios.append(np.divide(results[own], results[plain]))
-    seconds, *losses = np.transpose(ratios)
-    row("ratio", "", f"{spread(1 / seconds)} times sooner", *map(spread, losses))
-
-
-def steps_90():
-    race(90, first_seed=0)
-
-
-def steps_75():
-    race(75, first_seed=3)
+            for name in list(ways)[:: (-1) ** seed]:
+                results[name].append(ways[name](seed))
+                row(subject.name, seed, name, *(f"{each:.4g}" for each in results[name][-1]))
+    row("way", "times sooner", "fixed-noise loss ÷ the baseline's", "held-out loss ÷ its")
+    for name in RECIPES:
+        seconds, fixed, held_out, _ = np.divide(results[name], results["baseline"]).T
+        row(name, spread(1 / seconds), spread(fixed), spread(held_out))
 
 
 if __name__ == "__main__":
-    main(steps_90, steps_75)
+    main(race)

@@ -9,7 +9,17 @@ from tests.helpers import ROOT, assert_same_bits, distance, python
 from tests.music import heard, listed, midi_bytes, save_song
 from tunebook import midi
 from tunebook.cli import main
-from tunebook.midi import Composer, Embedder, FolderDataset, Midi, Vocab, composing, network
+from tunebook.midi import (
+    Composer,
+    Embedder,
+    FolderDataset,
+    Midi,
+    Vocab,
+    composing,
+    files,
+    network,
+    stored,
+)
 from tunebook.midi.examples import Recipe
 
 
@@ -29,6 +39,19 @@ def test_resume_is_exact_through_later_epochs_and_an_emptied_cache(
         run = stopped_at(rehearse(**changes), step)
     shutil.rmtree(cache)
     assert_same_bits(tb.resume(run), tb.fit(rehearse("straight", **changes)))
+
+
+def test_a_resume_parses_only_the_songs_that_it_trains_on(rehearse, monkeypatch):
+    quiet = {"batch_size": 1, "evaluate_every": 0, "preview_every": 0, "preview_prompts": None}
+    run, parsed, parse = tb.fit(rehearse(steps=1, **quiet)), [], files.parse
+    before = stored.baseline(run.folder)
+    monkeypatch.setattr(files, "parse", lambda raw: parsed.append(raw) or parse(raw))
+    tb.resume(run, steps=2)
+    assert len(parsed) == 1
+    assert stored.baseline(run.folder) == before != {}
+
+    other = tb.fit(rehearse("other", steps=1, bars=1, **quiet))
+    assert stored.baseline(other.folder) != before
 
 
 def test_a_plain_loop_over_the_shown_batches_reaches_the_same_weights(rehearse, t5):

@@ -60,3 +60,42 @@ def test_a_table_stays_as_it_was_while_the_log_grows(tmp_path):
         metrics.append(tmp_path, step_line(step))
         tables.append(log.table())
     assert [table["step"].tolist() for table in tables] == [[*range(1, n)] for n in range(2, 71)]
+
+
+def everything(log):
+    curves = {**log.numbers(), "score": log.curve("score"), "parts": log.parts("fixed_loss")}
+    table = {name: each.tolist() for name, each in log.table().items()}
+    return table, {name: [part.tolist() for part in each] for name, each in curves.items()}
+
+
+def test_a_long_log_is_parsed_once_and_the_cache_never_outlives_a_cut(tmp_path, cache, monkeypatch):
+    def opened(worth_caching):
+        monkeypatch.setattr(metrics, "_WORTH_CACHING", worth_caching)
+        return everything(metrics.Log(tmp_path, ["timestep"]))
+
+    parsed, parse = [], metrics._parse
+    monkeypatch.setattr(metrics, "_parse", lambda raw: parsed.append(raw) or parse(raw))
+    chance, step = random.Random(0), 0
+    for _ in range(40):
+        if chance.random() < 0.3:
+            metrics.truncate(tmp_path, step := chance.randint(0, step))
+        for _ in range(chance.randint(5, 20)):
+            named, now = {"a/b": chance.random()}, chance.random()
+            metrics.append(tmp_path, step_line(step := step + 1, time=now, metrics=named))
+            curves = {"fixed_loss": now, "fixed_loss_parts": [now, 0], "data": step // 30}
+            held_out = {"held_out_loss": -now} if step % 3 else {}
+            metrics.append(tmp_path, {"step": step, **curves, **held_out})
+        for entry in cache.glob("logs/*") if chance.random() < 0.2 else ():
+            entry.write_bytes(entry.read_bytes()[:-8] + b"damaged!")
+        truth = opened(10**9)
+        assert opened(100) == truth
+        parsed.clear()
+        assert opened(100) == truth
+        assert len(parsed) <= step // 3
+
+
+def test_a_long_log_opens_where_no_cache_can_be_written(tmp_path, monkeypatch):
+    metrics.append(tmp_path, step_line(1))
+    monkeypatch.setenv("TUNEBOOK_CACHE", str(tmp_path / metrics.NAME))
+    monkeypatch.setattr(metrics, "_WORTH_CACHING", 10)
+    assert metrics.Log(tmp_path).last_step() == 1

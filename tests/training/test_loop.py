@@ -1,11 +1,14 @@
 import itertools
+import threading
 
 import numpy as np
 import pytest
 
 import tunebook as tb
 from tests.helpers import members, save_photo
+from tunebook.backends.torch.learner import TorchLearner
 from tunebook.diffusion import training
+from tunebook.diffusion.dataset import PictureDataset
 from tunebook.diffusion.families.ddpm import Ddpm
 
 
@@ -47,6 +50,45 @@ def test_timestep_power_skews_training_and_leaves_the_fixed_loss_uniform(configu
     squares = even.metrics()["timestep"] ** 2 / 1000
     assert skewed.metrics()["timestep"] == pytest.approx(squares, abs=2)
     assert skewed.fixed_loss()[0] == even.fixed_loss()[0]
+
+
+@pytest.mark.parametrize(
+    ("changes", "draws"),
+    [({"evaluate_every": 1}, 2), ({"evaluate_every": 25}, 20), ({"evaluation_draws": 7}, 7)],
+    ids=str,
+)
+def test_an_evaluation_is_sized_to_its_first_cadence(configure, monkeypatch, changes, draws):
+    sizes, evaluate = set(), TorchLearner.evaluate
+
+    def counted(self, batch):
+        sizes.add(len(batch["weight"]))
+        return evaluate(self, batch)
+
+    monkeypatch.setattr(TorchLearner, "evaluate", counted)
+    tb.resume(tb.fit(configure(steps=1, **changes)), steps=2, evaluate_every=2)
+    assert sizes == {draws}
+
+
+def test_the_next_batch_is_built_during_a_step_and_its_fault_waits_for_its_own(
+    configure, monkeypatch
+):
+    planned, plan, step = threading.Event(), PictureDataset.plan, TorchLearner.step
+
+    def failing(self, number):
+        if number == 2:
+            planned.set()
+            raise tb.TunebookError("step 2 cannot be read")
+        return plan(self, number)
+
+    def waiting(self, *given):
+        assert planned.wait(60)
+        return step(self, *given)
+
+    monkeypatch.setattr(PictureDataset, "plan", failing)
+    monkeypatch.setattr(TorchLearner, "step", waiting)
+    with pytest.raises(tb.TunebookError, match="step 2 cannot be read"):
+        tb.fit(config := configure(checkpoint_every=1))
+    assert list(tb.Run(config.out).checkpoints()) == [1]
 
 
 def test_another_seed_gives_another_adapter(configure):

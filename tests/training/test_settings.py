@@ -15,6 +15,7 @@ SETTINGS = [
     {"betas": (0.5, 0.9)},
     {"optimizer": "adamw8bit", "rank": 64},  # it keeps small tensors in 32 bits
     {"optimizer": "adafactor"},
+    {"optimizer": "muon"},
     {"optimizer": "prodigy", "learning_rate": None},
     {"ema_decay": 0.6, "evaluate_every": 2, "preview_every": 3},
     {"schedule": "linear", "restarts": 1, "warmup_steps": 1},

@@ -14,7 +14,7 @@ from tunebook.launch.dispatch import launch
 from tunebook.run import Run
 from tunebook.runs import checkpoints
 from tunebook.runs.reader import RunReader
-from tunebook.training.config import TrainingConfig, revise
+from tunebook.training.config import TrainingConfig, revise, unused_betas
 
 _NOT_SETTINGS = {
     "backend": "the model's own framework trains it",
@@ -66,7 +66,8 @@ def train(
             `rank` and `alpha`. Without it, whatever is trainable is trained.
         held_out: A dataset that is measured and never trained on.
         collate: `collate(examples)` makes a batch. The default stacks them.
-        optimizer: `optimizer(parameters)` makes one. The default is AdamW.
+        optimizer: A name such as "muon", or a function: `optimizer(parameters)` makes one. The
+            default is "adamw".
         sample: `sample(model)` gives text, a picture, a sound as `(waveform, sample_rate)`, or a
             list or a dict of those, for the dashboard.
         show: `show(example)` gives the same, for the batch viewer and the ranking.
@@ -78,6 +79,8 @@ def train(
             `keep_checkpoints`, `evaluate_every`, `preview_every`, `micro_batch_size`, `precision`,
             `device`, `deterministic`, `workers` and `ray_address`.
     """
+    if isinstance(optimizer, str):
+        optimizer, settings = None, settings | {"optimizer": optimizer}
     job = CustomJob(model, data, loss, held_out, collate, optimizer, sample, show)
     refuse_unusable(job)
     named = {"steps": steps, "batch_size": batch_size, "learning_rate": learning_rate}
@@ -153,6 +156,7 @@ def _idle(job: CustomJob, config: TrainingConfig, settings: Mapping[str, Any]) -
         for key, cause in causes.items()
         if cause and settings.get(key)
     ]
+    idle += unused_betas(config.betas, config.optimizer)
     return idle + ["`sample` is never called: preview_every is 0"] * bool(
         job.sample and config.preview_every == 0
     )

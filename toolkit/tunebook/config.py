@@ -85,7 +85,7 @@ class Config(TrainingConfig):
         *("caption_variants", "caption_dropout", "class_prompt", "class_images", "prior_weight"),
         *("frames", "fps", "windows", "buckets", "trigger", "held_out_share", *MIDI_KEYS),
         *("resolutions", "shuffle_tags", "tag_dropout", "keep_tags", "tag_variants"),
-        *("min_snr_gamma", "noise_offset", "v_prediction", "image_to_video"),
+        *("min_snr_gamma", "noise_offset", "v_prediction", "image_to_video", "evaluation_draws"),
     )
     PATHS = _PATHS
 
@@ -140,6 +140,8 @@ class Config(TrainingConfig):
     guidance: Amount = 1
 
     start_from: Path | None = None
+
+    evaluation_draws: Annotated[Positive, Field(le=10_000)] | None = None
 
     preview_prompts: Annotated[Texts, Field(max_length=16)] | None = None
     preview_count: Annotated[Positive, Field(le=64)] | Unset = None

@@ -98,8 +98,7 @@ def checkpoints(run: RunLike) -> Instrument:
     """Which checkpoint do I keep? Choose one there, by its samples and scores, and export it."""
     reader = as_run(run)
     sample = None if reader.kind.how_to_resume else partial(fill_samples, reader)
-    can_score = reader.record.kind == "diffusion"
-    score = partial(Run(reader).scores, progress=False) if can_score else None
+    score = partial(Run(reader).scores, progress=False) if reader.kind.has_grids else None
     picker = CheckpointPicker(reader, sample, score)
     return _of_a_run("checkpoints", "Checkpoint picker", reader, picker.build)
 

@@ -1,16 +1,24 @@
 """The only code that knows how a framework trains. Importing this loads none."""
 
 import importlib.util
+import math
 import platform
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from tunebook.errors import TunebookError, require
 from tunebook.training.task import Arrays, Learner, State, Task
 
-# The names of AdamW's moments after a weight's own, on both back ends.
+ON_BOTH = ("adamw", "muon")  # the optimizers whose state goes from one back end to the other
+# The names of AdamW's moments after a weight's own, on both back ends. Muon has only the first.
 MOMENTS = (".exp_avg", ".exp_avg_sq")
 COUNT = ".step"  # and of its count of updates, where that is not the run's step
+
+
+def muon_scale(shape: Sequence[int]) -> float:
+    """Returns the factor that gives an orthogonal matrix entries of about 0.2, as an update of
+    AdamW has. One learning rate then suits weights of every shape."""
+    return 0.2 * math.sqrt(max(shape))
 
 
 def default(choices: Collection[str]) -> str:

@@ -10,6 +10,8 @@ from mlx.utils import tree_map, tree_map_with_path
 
 from tunebook.backends.mlx import learner, lora, tensors
 from tunebook.backends.mlx.lora import layers
+from tunebook.backends.mlx.optimizers import groups as optimizer_groups
+from tunebook.backends.mlx.optimizers import named
 from tunebook.backends.mlx.tensors import load
 from tunebook.custom.frameworks import as_array
 from tunebook.errors import warn
@@ -122,8 +124,8 @@ def parameters(model: nn.Module) -> Any:
     return model.trainable_parameters()
 
 
-def adamw(model: nn.Module, config: TrainingConfig) -> Any:
-    return learner.adamw(config)
+def named_optimizer(model: nn.Module, config: TrainingConfig) -> Any:
+    return named(config)
 
 
 def is_optimizer(value: object) -> bool:
@@ -134,7 +136,7 @@ def groups(optimizer: Any) -> list[dict[str, Any]]:
     """Returns each optimizer's settings, with its rate as `lr`. One that has a schedule of its own
     has no rate."""
     found = []
-    for each in learner.groups(optimizer):
+    for each in optimizer_groups(optimizer):
         is_set = "learning_rate" in each.state and "learning_rate" not in each._schedulers
         # The shortest decimal that gives this float32, which is what was typed.
         rate = float(str(np.float32(each.learning_rate.item()))) if is_set else None

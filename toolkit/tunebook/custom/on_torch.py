@@ -138,12 +138,12 @@ def parameters(model: nn.Module) -> Any:
     return list(trainable(model).values())
 
 
-def adamw(model: nn.Module, config: TrainingConfig) -> Any:
+def named_optimizer(model: nn.Module, config: TrainingConfig) -> Any:
     def densify(*_: object) -> None:
         for weight in (each for each in weights if each.grad is not None and each.grad.is_sparse):
             weight.grad = weight.grad.to_dense()
 
-    optimizer = optimizers.adamw(weights := parameters(model), config)
+    optimizer = optimizers.named(weights := parameters(model), config)
     optimizer.register_step_pre_hook(densify)  # for an embedding with sparse=True
     return optimizer
 

@@ -21,7 +21,7 @@ def make_optimizer(
     gave, which sets the rate unless the parameter groups have different ones."""
     framework = frameworks.of(model)
     if factory is None:
-        return framework.adamw(model, config), []
+        return framework.named_optimizer(model, config), []
     optimizer, warnings = _called(factory, model, asked_rate or DEFAULT_RATE), []
     rates = {group.get("lr") for group in framework.groups(optimizer)}
     if None in rates:
@@ -58,7 +58,7 @@ def _called(factory: Any, model: Any, rate: float) -> Any:
         return copy.deepcopy(factory)  # it is bound to no model
     if not callable(factory):
         raise TunebookError(
-            "optimizer should be a function that makes one, such as "
+            'optimizer should be a name such as "muon", or a function that makes one, such as '
             "`lambda parameters: torch.optim.SGD(parameters, lr=0.1)`, not a "
             + type(factory).__name__
         )

@@ -14,7 +14,7 @@ import safetensors.numpy
 from tunebook.custom import frameworks
 from tunebook.custom.job import FIRST_BUFFERS, CustomJob, refuse_unusable
 from tunebook.custom.loading import without_adapter
-from tunebook.custom.request import CustomRequest
+from tunebook.custom.request import DEFAULT_OPTIMIZER, CustomRequest
 from tunebook.errors import TunebookError, warn
 from tunebook.launch.local import MakeTask
 from tunebook.launch.past import Reopened
@@ -51,17 +51,23 @@ def reopen(
     known = known and replace(known, model=known.model())
     if known and known.model is not None:
         remember(run.folder, known)  # so that its own branches do not crowd it out
-    job = _job(run, known, {key: given[key] for key in _PARTS if key in given})
+    parts = {key: given[key] for key in _PARTS if key in given}
     settings = {key: value for key, value in given.items() if key not in _PARTS}
+    if isinstance(name := parts.get("optimizer"), str):  # which is a setting, and not a function
+        settings["optimizer"], parts["optimizer"] = name, None
+    elif "optimizer" in parts and old.asked.optimizer != "adamw":
+        settings["optimizer"] = "adamw"  # as in any run with a function
+    job = _job(run, known, parts)
     for key in (key for key in ("backend", "shard") if settings.get(key)):
         raise TunebookError(f"{key} does not apply to a run of tb.train")
 
     with frameworks.generators_kept(), _borrowed(job.model, run, point) as loaded:
-        request = CustomRequest(job, old.asked, False, [])
+        named = {"optimizer": settings.get("optimizer", old.asked.optimizer)}
+        request = CustomRequest(job, revise(old.asked, named), False, [])
         for note in request.refuse_other_inputs(old, loaded):
             warn(note)
         is_new = request.has_other_optimizer(old)
-        is_default = old.facts["optimizer"][0]["class"] == "the default AdamW"
+        is_default = old.facts["optimizer"][0]["class"] in (DEFAULT_OPTIMIZER, old.config.optimizer)
         if is_new and "optimizer" not in given:
             raise TunebookError(f"{run.folder}: had an `optimizer` of its own; pass that too")
 
@@ -102,7 +108,7 @@ def _with_optimizer(
 ) -> Record:
     """Returns the record with the optimizer that its settings make, as a resume will find it."""
     for key in ("weight_decay", "betas") if job.optimizer else ():
-        if getattr(record.config, key) != getattr(old.config, key):
+        if key in given and getattr(record.config, key) != getattr(old.config, key):
             raise TunebookError(f"{key} cannot change, since `optimizer` sets its own")
     request = CustomRequest(job, revise(record.asked, {"out": old.asked.out}), False, [])
     own = request.first_record()

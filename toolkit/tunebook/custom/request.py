@@ -22,6 +22,7 @@ from tunebook.runs.record import Record
 from tunebook.training.config import TrainingConfig, revise, with_defaults
 from tunebook.training.task import CallbackError, State
 
+DEFAULT_OPTIMIZER = "the default AdamW"
 _STEPS = 1000
 _DATASETS = ("data", "held_out")
 _UNREPEATABLE = (
@@ -81,7 +82,8 @@ class CustomRequest:
         groups = describe_optimizer(optimizer, model)
         self._defaults["learning_rate"] = groups[0].get("lr") or DEFAULT_RATE
         self._facts |= {"trained": fingerprints.digest(trained), "warnings": warnings + said}
-        self._facts["optimizer"] = groups if job.optimizer else [{"class": "the default AdamW"}]
+        named = DEFAULT_OPTIMIZER if filled.optimizer == "adamw" else filled.optimizer
+        self._facts["optimizer"] = groups if job.optimizer else [{"class": named}]
         self._facts |= {name: self._fingerprint(name) for name in _DATASETS}
 
     def first_record(self) -> Record:

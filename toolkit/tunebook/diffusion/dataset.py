@@ -18,7 +18,7 @@ from tunebook.diffusion.conditioning import Conditioning, Control
 from tunebook.diffusion.family import Encoders, Family, has_controls
 from tunebook.diffusion.framing import assign_buckets
 from tunebook.diffusion.inputs import Inputs
-from tunebook.diffusion.noise import clean_and_noise, conditions, mix
+from tunebook.diffusion.noise import FIXED_DRAWS, clean_and_noise, conditions, mix
 from tunebook.diffusion.originals import Originals
 from tunebook.diffusion.prior import class_pictures, own_class_pictures
 from tunebook.errors import listed
@@ -32,9 +32,6 @@ from tunebook.media.window import Size
 from tunebook.training.streams import Draw, Purpose, fixed_draws, stream, training_draws
 from tunebook.training.task import Arrays, Track
 from tunebook.training.workers import Workers
-
-# Enough for a smooth curve. An evaluation then costs about two training steps at batch 4.
-FIXED_DRAWS = 20
 
 
 def class_draws(seed: int, draws: Sequence[Draw], examples: Sequence[int]) -> list[Draw]:
@@ -115,9 +112,10 @@ class PictureDataset:
 
     def evaluation_batches(self) -> Mapping[str, list[list[Draw]]]:
         curves, groups = {}, {"fixed_loss": self._training, "held_out_loss": self._held_out}
+        count = self._config.evaluation_draws or FIXED_DRAWS
         for curve, indices in groups.items():
             batches = defaultdict(list)
-            for draw in fixed_draws(len(indices), FIXED_DRAWS) if indices else ():
+            for draw in fixed_draws(len(indices), count) if indices else ():
                 index = indices[draw.example]
                 batches[self._centres[index][0].bucket].append(replace(draw, example=index))
             if batches:

@@ -24,6 +24,7 @@ def _samples(run: RunReader, step: int) -> Pixels:
 
 
 KIND = RunKind(
+    has_grids=True,
     title="diffusion run",
     config=Config,
     record=FolderRecord,

@@ -7,6 +7,9 @@ from tunebook.media.window import Size, Window
 from tunebook.training.streams import Floats, Purpose, stream
 from tunebook.training.task import Pixels
 
+# Enough for a smooth curve. An evaluation then costs about two training steps at batch 4.
+FIXED_DRAWS = 20
+
 
 def from_pixels(pixels: Pixels) -> Floats:
     """Converts (n, ..., 3) bytes to (n, 3, ...) in [-1, 1], with no second copy on the way."""

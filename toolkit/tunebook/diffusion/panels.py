@@ -4,20 +4,22 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from tunebook.config import Config
 from tunebook.diffusion.batch import Batch
 from tunebook.diffusion.entries import Entry
+from tunebook.diffusion.noise import FIXED_DRAWS
 from tunebook.diffusion.views import clips, dataset, training_pictures
 from tunebook.diffusion.views.batch import BATCH_PAGE, batch_cards, batch_figure, batch_table
 from tunebook.diffusion.views.picture_index import RESOLUTION, PictureIndex, tile
 from tunebook.diffusion.views.timesteps import timestep_chart
 from tunebook.media import looks, similarity, weeding
-from tunebook.media.record import record_of
+from tunebook.media.record import FolderRecord, record_of
 from tunebook.media.views import MEASURED_BY, folder_settings
 from tunebook.runs.reader import RunReader
 from tunebook.training.task import Pixels
 from tunebook.views import style
 from tunebook.views.markup import image
-from tunebook.views.panels import BatchView, Note, Panels, SampleNotes, Words
+from tunebook.views.panels import BatchView, Note, Panels, SampleNotes, Setting, Words
 from tunebook.views.report import pages
 
 ODD, APART = "unusual colours", "unlike the rest"
@@ -94,6 +96,11 @@ def _data(run: RunReader) -> Iterator[str]:
     yield dataset.entries_table([*shown.values(), *others[:_MOST_PROBLEMS]])
 
 
+def _settings(record: FolderRecord, config: Config) -> dict[str, Setting]:
+    draws = config.evaluation_draws or FIXED_DRAWS
+    return folder_settings(record, config) | {"evaluation_draws": Setting(str(draws), draws)}
+
+
 PANELS = Panels(
     words=_words,
     detail=timestep_chart,
@@ -102,7 +109,7 @@ PANELS = Panels(
     thumbnails=_thumbnails,
     flags=_flags,
     offers=weeding.offers_in_ranking,
-    settings=folder_settings,
+    settings=_settings,
     measured_by=MEASURED_BY,
     report={"Is the data right?": _data},
     shows_dataset=lambda source: True,

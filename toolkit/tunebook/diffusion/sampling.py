@@ -48,7 +48,7 @@ def sample(
 
 
 def diffusion_record(run: RunReader) -> FolderRecord:
-    run.require(run.record.kind == "diffusion", "sample grids or scores")
+    run.require(run.kind.has_grids, "sample grids or scores")
     if not (record := record_of(run)).family:
         raise TunebookError(f"{run.folder}: has no checkpoint yet")
     return record

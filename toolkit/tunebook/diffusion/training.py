@@ -25,7 +25,7 @@ from tunebook.diffusion.checks import (
 from tunebook.diffusion.conditioning import Control
 from tunebook.diffusion.dataset import PictureDataset
 from tunebook.diffusion.family import Denoiser, Family, SampleRequest, checkpointed
-from tunebook.diffusion.noise import to_pixels
+from tunebook.diffusion.noise import FIXED_DRAWS, to_pixels
 from tunebook.diffusion.objectives import squared_error
 from tunebook.diffusion.prior import ClassPicture
 from tunebook.errors import TunebookError
@@ -167,11 +167,11 @@ def make_job(
 
     family = pretrained.family()
     # Unlike the other defaults, the back end is each machine's own.
-    needs_torch = record.asked.workers > 1 or record.asked.optimizer != "adamw"
+    needs_torch = record.asked.workers > 1 or record.asked.optimizer not in backends.ON_BOTH
     here = {"backend": "torch" if needs_torch else backends.default(family.denoisers)}
     record = replace(
         record,
-        defaults={**family.defaults, **record.defaults, **here},
+        defaults={**family.defaults, **_fewer_draws(record), **record.defaults, **here},
         model_revision=pretrained.revision or record.model_revision,
         model_fingerprint=pretrained.fingerprint,
         model_variants=pretrained.variants,
@@ -200,6 +200,13 @@ def make_job(
     if encoders:
         warnings += caption_warnings(record, encoders)
     return DiffusionJob(record, family, data, warnings, control)
+
+
+def _fewer_draws(record: FolderRecord) -> dict[str, int]:
+    """Sizes a new run's evaluation to its cadence. Two draws for each step take about as long as
+    those steps do at batch 1."""
+    draws = 2 * (record.asked.evaluate_every or FIXED_DRAWS)
+    return {"evaluation_draws": draws} if draws < FIXED_DRAWS and not record.defaults else {}
 
 
 def assemble(

@@ -124,6 +124,8 @@ def work(
             must_save=[phase.last_step for phase in record.phases],
             sample=task.sample and partial(task.sample, learner),
             should_stop=lambda: workers.agree(bool(received) or (folder / status.STOP).exists()),
+            # A user's data draws on the same generators as their model, and workers load in unison.
+            loads_ahead=task.is_pure and workers.size == 1,
         )
         step = next(steps)  # the bar's clock starts after step 0's samples
         with progress_bar(step, config.steps, folder.name, progress) as show:

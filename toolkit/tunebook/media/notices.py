@@ -2,6 +2,7 @@
 
 from tunebook.config import Config, is_single_file
 from tunebook.media.record import FolderRecord
+from tunebook.training.config import unused_betas
 
 
 def idle_settings(record: FolderRecord, is_guided: bool = False) -> list[str]:
@@ -25,7 +26,8 @@ def idle_settings(record: FolderRecord, is_guided: bool = False) -> list[str]:
         "gradient_checkpointing": asked.checkpointed_blocks is not None
         and "checkpointed_blocks takes its place",
         "epochs": record.steps_for(asked) != config.steps and "steps takes its place",
-        "betas": asked.optimizer == "adafactor" and "Adafactor has none",
+        "evaluation_draws": not (config.evaluate_every or config.keep_checkpoints)
+        and "evaluate_every is 0",
         "restarts": config.schedule == "constant" and "the schedule is constant",
         **dict.fromkeys(
             ("keep_tags", "tag_variants"),
@@ -44,6 +46,7 @@ def idle_settings(record: FolderRecord, is_guided: bool = False) -> list[str]:
         for key, cause in causes.items()
         if cause and (value := getattr(asked, key)) != Config.model_fields[key].default
     ]
+    found += unused_betas(asked.betas, config.optimizer)
     rate, is_prodigy = asked.learning_rate, asked.optimizer == "prodigy"
     if rate and is_prodigy and rate < 0.1:
         found.append(

@@ -48,7 +48,7 @@ class FolderRecord(Record):
             found["class_data"] = config.data / re.sub(r"/\d+_[^/]*$", "", folder)
         if self.has_rank_of_its_start:
             config = config.model_copy(update={"rank": None, "alpha": None})
-        return with_defaults(config, self.defaults | self.chosen | found)
+        return with_defaults(config, self.defaults, self.chosen | found)
 
     def steps_for(self, config: Config) -> int | None:
         """Returns the steps of a config's `epochs`. An epoch keeps the length that it first had."""

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache, lru_cache
+from dataclasses import asdict
+from functools import cache, lru_cache, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,9 +18,10 @@ from tunebook.media.texts import Texts
 from tunebook.midi import packing, phrases, songs, stored
 from tunebook.midi.bigram import Bigram
 from tunebook.midi.examples import NONE, Choice, Recipe, Song
+from tunebook.midi.facts import Generated
 from tunebook.midi.vocab import NOTE, TEMPO, TYPE, Losses, Tokens
 from tunebook.runs import atomic
-from tunebook.runs.cache import Encoder
+from tunebook.runs.cache import Encoder, path, remembered
 from tunebook.training.streams import Draw, Purpose, fixed_draws, stream, training_draws
 from tunebook.training.task import Arrays, Track
 from tunebook.training.workers import Workers
@@ -39,29 +42,31 @@ class MidiDataset:
         self._phrases = np.zeros((0, 2), np.int32)  # song and number; the held-out ones come last
         self._trained = 0
         self.texts = Texts(encoder, ["", *(config.preview_prompts or ())])
-        self.captions: dict[str, str] = {}  # each, and a file that has it
+        self.written: dict[str, str] = {}  # each of the user's captions, and a file that has it
         self.lost = Losses()
 
     def prepare(self, track: Track, workers: Workers) -> None:
-        """Reads every song, keeps a copy of it in the run, and encodes its captions."""
-        examples, found = self._record.examples, []
+        """Keeps a copy of every song in the run, and encodes its captions. What the songs hold is
+        cached, so a resume parses only those that its steps use."""
+        examples, config = self._record.examples, self._config
         in_use = sorted(self._record.active, key=lambda index: examples[index].held_out)
-        for index in track(in_use, "Reading songs"):
-            song = self._song(index)
-            self._collect_captions_and_losses(song, examples[index].path)
-            found.append(np.array([(index, n) for n in range(len(song.phrases))], np.int32))
-            if not examples[index].held_out:
-                self._trained += len(song.phrases)
-        self._phrases = np.concatenate(found)
-        self.texts.include(self.captions)
+        for index in track(in_use, "Keeping songs"):
+            self._bytes(index)
+        own = [
+            (e.path, e.digest, e.held_out, e.captions(config))
+            for e in map(examples.__getitem__, in_use)
+        ]
+        key = own, asdict(self._recipe), config.evaluation_draws
+        found = remembered(path("phrases", *key), partial(self._survey, in_use, track))
+        counts = dict(zip(in_use, found["phrases"], strict=True))
+        numbers = np.concatenate([np.arange(count) for count in counts.values()])
+        self._phrases = np.stack([np.repeat(in_use, found["phrases"]), numbers], 1, dtype=np.int32)
+        self._trained = sum(n for index, n in counts.items() if not examples[index].held_out)
+        self.written, self.lost = found["written"], Losses(found["lost"])
+        self.texts.include(found["captions"])
         self.texts.prepare(track, workers)
         if self._folder and workers.is_first:
-            trained = self._plain(track(range(self._trained), "Counting"))
-            bigram = Bigram(self._recipe.vocab, trained)
-            losses = {
-                curve: bigram.losses(list(self._plain([draw.example for draw in draws])))
-                for curve, [draws] in self.evaluation_batches().items()
-            }
+            losses = remembered(path("bigrams", *key), partial(self._bigram_losses, track))
             stored.write_baseline(self._folder, losses)
 
     def plan(self, step: int) -> list[Draw]:
@@ -73,7 +78,9 @@ class MidiDataset:
         curves = {}
         for (curve, most), group in zip(_EVALUATED.items(), groups, strict=True):
             if group:
-                draws = fixed_draws(len(group), min(len(group), most))
+                draws = fixed_draws(
+                    len(group), min(len(group), self._config.evaluation_draws or most)
+                )
                 curves[curve] = [[Draw(group[d.example], 0, d.purpose, d.position) for d in draws]]
         return curves
 
@@ -132,19 +139,37 @@ class MidiDataset:
         for index, number in (self._phrases[each].tolist() for each in numbers):
             yield self._recipe.vocab.encode(self._song(index).phrase(number))[0]
 
-    def _collect_captions_and_losses(self, song: Song, path: str) -> None:
-        self.lost += song.losses()
-        for phrase in map(song.phrase, range(len(song.phrases))):
-            self.captions |= dict.fromkeys(song.all_captions(phrase), path)
+    def _survey(self, indices: Sequence[int], track: Track) -> dict[str, Any]:
+        """Returns each song's count of phrases, every caption, and what the tokens lose."""
+        counts, lost = [], Losses()
+        captions: dict[str, str] = {}
+        for index in track(indices, "Reading songs"):
+            song, name = self._song(index), self._record.examples[index].path
+            counts.append(len(song.phrases))
+            lost += song.losses()
+            for phrase in map(song.phrase, range(len(song.phrases))):
+                captions |= dict.fromkeys(song.all_captions(phrase), name)
+        written = {text: name for text, name in captions.items() if not isinstance(text, Generated)}
+        return {"phrases": counts, "captions": list(captions), "written": written, "lost": lost}
+
+    def _bigram_losses(self, track: Track) -> dict[str, list[float]]:
+        bigram = Bigram(self._recipe.vocab, self._plain(track(range(self._trained), "Counting")))
+        return {
+            curve: bigram.losses(list(self._plain([draw.example for draw in draws])))
+            for curve, [draws] in self.evaluation_batches().items()
+        }
 
     def _read(self, index: int) -> Song:
+        return stored.song_of(self._bytes(index), self._record.examples[index], self._config)
+
+    def _bytes(self, index: int) -> bytes:
+        """Returns the run's copy of a song, which is made if it is missing or damaged."""
         example = self._record.examples[index]
         if self._folder:
             with suppress(DamagedError):
-                raw = stored.read_bytes(self._folder, example)
-                return stored.song_of(raw, example, self._record.config)
+                return stored.read_bytes(self._folder, example)
         find = self._finder(source(self._record.asked, example))
         raw = songs.read_again(find(example.path), example)
         if self._folder:
             atomic.write(stored.path_of(self._folder, example), raw)
-        return stored.song_of(raw, example, self._record.config)
+        return raw

@@ -3,7 +3,9 @@
 import hashlib
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from tunebook.media.folders import Problem, read_hashed
 from tunebook.midi import files
 from tunebook.midi.examples import Recipe
 from tunebook.midi.score import Score
+from tunebook.runs import cache
 
 FEWEST_TO_SPLIT = 5
 
@@ -50,17 +53,26 @@ def _hold_out(config: Config, songs: list[DataFile]) -> list[DataFile]:
     return [replace(each, held_out=each.content in spared) for each in songs]
 
 
+def _measure(raw: bytes) -> dict[str, Any]:
+    score = files.parse(raw)
+    facts = {"notes": len(score.notes), "unended": int(score.unread.get(files.UNENDED, 0))}
+    return (
+        facts | {"seconds": score.seconds, "content": _digest_of_notes(score)}
+        if facts["notes"]
+        else facts
+    )
+
+
 def _read(item: DataFile) -> Iterator[DataFile | Problem]:
     raw, digest = read_bytes(item.file)
-    score = files.parse(raw)
-    if not len(score.notes):
+    facts = cache.remembered(cache.path("songs", digest), partial(_measure, raw))
+    if not facts["notes"]:
         yield Problem(item.path, "has no notes, so it is left out", False)
         return
-    if count := score.unread.get(files.UNENDED):
+    if count := facts.pop("unended"):
         cure = "is ended by the next note of its pitch, or else by the song's end"
         yield Problem(item.path, f"has {counted(count, 'note')} with no end; each {cure}", False)
-    measured = replace(item, digest=digest, seconds=score.seconds, notes=len(score.notes))
-    yield replace(measured, content=_digest_of_notes(score))
+    yield replace(item, digest=digest, **facts)
 
 
 SONGS = Medium(

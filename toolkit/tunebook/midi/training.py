@@ -16,7 +16,6 @@ from tunebook.media.strips import Samples
 from tunebook.midi import composing, files, network, t5
 from tunebook.midi.batches import MidiDataset
 from tunebook.midi.examples import Recipe
-from tunebook.midi.facts import Generated
 from tunebook.midi.model_files import encoder_of
 from tunebook.midi.score import DRUMS, Score
 from tunebook.midi.songs import FEWEST_TO_SPLIT
@@ -99,10 +98,9 @@ class MidiJob:
     def prepare(self, workers: Workers, track: Track) -> list[str]:
         """Fills the cache and the run's inputs, and returns any warnings."""
         self.data.prepare(track, workers)
-        warnings, captions = [], self.data.captions
+        warnings, own = [], self.data.written
         if self.data.lost:
             warnings.append(f"the tokens leave out or change these: {in_words(self.data.lost)}")
-        own = {text: path for text, path in captions.items() if not isinstance(text, Generated)}
         tokenizer = t5.tokenizer(self.encoder_folder) if own else None
         faults = {
             f"{own[text]}: {fault}": 0 for text in own if (fault := t5.misread(tokenizer, text))

@@ -1,4 +1,4 @@
-"""Float arrays in a safetensors file that shows when it is damaged."""
+"""Arrays in a safetensors file that shows when it is damaged."""
 
 import zlib
 from pathlib import Path
@@ -23,7 +23,13 @@ def write(path: Path, arrays: Arrays) -> None:
         stored[name] = (
             bits.view(np.float32) if (bits << 16).any() else (bits >> 16).astype(np.uint16)
         )
-    atomic.write(path, safetensors.numpy.save({**stored, _CHECKSUM: _checksum(stored)}))
+    write_exactly(path, stored)
+
+
+def write_exactly(path: Path, arrays: Arrays, sync: bool = True) -> None:
+    """Keeps each array's dtype, but for uint16, which `read` takes for bfloat16."""
+    stored = {name: np.ascontiguousarray(each) for name, each in arrays.items()}
+    atomic.write(path, safetensors.numpy.save({**stored, _CHECKSUM: _checksum(stored)}), sync)
 
 
 def read(path: Path) -> Arrays:

@@ -9,12 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tunebook.errors import DamagedError
+import numpy as np
+
+from tunebook.errors import DamagedError, TunebookError
 from tunebook.runs import arrays, atomic
 from tunebook.training.task import Arrays, Track
 
 # Raise this when the same key would give another entry, as after a change to decoding.
 _VERSION = 1
+_JSON = "json"
 
 
 def folder() -> Path:
@@ -49,6 +52,27 @@ def find(entry: Path) -> Arrays | None:
     with suppress(DamagedError):
         return arrays.read(entry)
     return None
+
+
+def keep(entry: Path, content: Any, tables: Arrays | None = None) -> None:
+    """Stores JSON with any arrays, only to save time later, so a cache that is full is no error."""
+    text = np.frombuffer(json.dumps(content).encode(), np.uint8)
+    with suppress(TunebookError):
+        arrays.write_exactly(entry, {**(tables or {}), _JSON: text}, sync=False)
+
+
+def kept(entry: Path) -> tuple[Any, Arrays] | None:
+    """Returns what `keep` stored, or None if it is missing or damaged."""
+    found = find(entry)
+    return (json.loads(found.pop(_JSON).tobytes()), found) if found else None
+
+
+def remembered(entry: Path, make: Callable[[], Any]) -> Any:
+    """Returns the JSON in an entry, which is made if the cache lacks it."""
+    if found := kept(entry):
+        return found[0]
+    keep(entry, content := make())
+    return content
 
 
 def fill(

@@ -8,18 +8,20 @@ import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic_core import from_json
 
+from tunebook.runs import cache
 from tunebook.runs.atomic import writing
 from tunebook.training.task import Arrays
 
 NAME = "metrics.jsonl"
 CURVES = ("fixed_loss", "held_out_loss")
 _NUMBERS = ("step", "loss", "grad_norm", "learning_rate", "seconds", "time")
+_WORTH_CACHING = 4 << 20  # bytes of log, which take about a tenth of a second to parse
 
 Line = dict[str, Any]
 Curve = tuple[NDArray[Any], NDArray[Any]]  # steps, values
@@ -40,8 +42,10 @@ def truncate(folder: Path, last_step: int) -> None:
     """Drops every line after a step, and any half line."""
     if not (folder / NAME).exists():
         return
+    table = Log(folder).table()
+    end = int(table["offset"][table["step"] <= last_step].max(initial=0))
     with writing(folder / NAME), (folder / NAME).open("r+b") as file:
-        end = 0
+        file.seek(end)
         for raw in file:
             line = _parse(raw)
             if not raw.endswith(b"\n") or (line and line["step"] > last_step):
@@ -58,12 +62,26 @@ def _parse(raw: bytes) -> Line | None:
     return line if isinstance(line, dict) and isinstance(line.get("step"), int) else None
 
 
+def _is_in_place(file: BinaryIO, line: bytes, end: int) -> bool:
+    """A resume cuts the log and writes on. Every line holds the time, so one that was read is still
+    in its place only if nothing before it was cut."""
+    file.seek(end - len(line))
+    return file.read(len(line)) == line
+
+
 class _Rows:
     """Rows of numbers that are only added to, so a view of them stays true and costs no copy."""
 
     def __init__(self, width: int) -> None:
         self.count, self.last = 0, -math.inf
         self._columns = np.empty((width, 0))
+
+    @classmethod
+    def of(cls, columns: NDArray[np.float64]) -> Self:
+        rows = cls(len(columns))
+        if columns.size:
+            rows._columns, rows.count, rows.last = columns, columns.shape[1], columns[0, -1]
+        return rows
 
     def add(self, row: Sequence[float]) -> None:
         """The first number is the step. Raises ValueError or TypeError for a damaged row."""
@@ -83,20 +101,22 @@ class _Rows:
 
 
 class Log:
-    """Follows a log as it grows, reading only what is new. Threads may share one."""
+    """Follows a log as it grows, reading only what is new. A long one's numbers are cached, so
+    that the next process goes on from there. Threads may share one."""
 
     def __init__(self, folder: Path, columns: Sequence[str] = ()) -> None:
         """`columns` names the lists that a job adds to each step, with a number for each
         example."""
         self._path = folder / NAME
         self._lists = ("example", "example_loss", *columns)
+        self._entry = cache.path("logs", os.path.abspath(self._path), self._lists)
         self._guard = threading.Lock()
         self._cuts = self._offset = 0
         self._forget()
 
     def _forget(self) -> None:
         self._cuts += self._offset > 0
-        self._offset = 0
+        self._offset = self._cached = 0
         self._tail = b""
         self._steps = _Rows(len(_NUMBERS) + 1)
         self._curves = {name: _Rows(2) for name in (*CURVES, "score")}
@@ -177,12 +197,11 @@ class Log:
             self._forget()
             return
         with file:
-            # A resume cuts the log and writes on. Every line holds the time, so the last line
-            # read is still in its place only if nothing before it was cut.
-            file.seek(self._offset - len(self._tail))
-            if file.read(len(self._tail)) != self._tail:
+            if not _is_in_place(file, self._tail, self._offset):
                 self._forget()
-                file.seek(0)
+            if not self._offset and os.fstat(file.fileno()).st_size > _WORTH_CACHING:
+                self._recall(file)
+            file.seek(self._offset)
             for raw in file:
                 if not raw.endswith(b"\n"):
                     break
@@ -191,6 +210,34 @@ class Log:
                     self._take(_parse(raw) or {})
                 self._offset += len(raw)
                 self._tail = raw
+        if self._offset - self._cached > max(_WORTH_CACHING, self._cached // 8):
+            self._remember()
+
+    def _groups(self) -> dict[str, dict[str, _Rows]]:
+        return {"curve": self._curves, "parts": self._parts, "named": self._named}
+
+    def _remember(self) -> None:
+        tables = {
+            f"{k}/{name}": rows for k, own in self._groups().items() for name, rows in own.items()
+        }
+        flags = self._scored_data, self._scores_held_out, self._has_gradients
+        content = [self._offset, self._tail.hex(), list(tables), flags]
+        columns = {
+            str(at): each.columns() for at, each in enumerate([self._steps, *tables.values()])
+        }
+        cache.keep(self._entry, content, columns)
+        self._cached = self._offset
+
+    def _recall(self, file: BinaryIO) -> None:
+        if not (found := cache.kept(self._entry)):
+            return
+        (offset, tail, keys, flags), columns = found
+        if _is_in_place(file, bytes.fromhex(tail), offset):
+            self._offset, self._cached, self._tail = offset, offset, bytes.fromhex(tail)
+            self._scored_data, self._scores_held_out, self._has_gradients = flags
+            self._steps = _Rows.of(columns["0"])
+            for at, (group, _, name) in enumerate((key.partition("/") for key in keys), 1):
+                self._groups()[group][name] = _Rows.of(columns[str(at)])
 
     def _take(self, line: Line) -> None:
         if "loss" in line:

@@ -182,6 +182,8 @@ def origin_of(run: RunReader) -> str:
     the same after that run is trained again from step 0."""
     if (record := run.record).forks:
         return record.forks[0].origin
-    settings = [repr(getattr(record.config, key)) for key in record.asked.DEFINING]
+    # Only those with a value, so that a setting which a later release adds changes nothing.
+    given = {key: getattr(record.config, key) for key in sorted(record.asked.DEFINING)}
+    settings = {key: repr(value) for key, value in given.items() if value is not None}
     first = [f"{loss:.3g}" for loss in run.log.table()["loss"][:1]]
     return cache.digest(record.model_fingerprint, settings, record.facts.get("optimizer"), first)

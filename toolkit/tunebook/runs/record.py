@@ -139,6 +139,7 @@ class RunKind:
     names: Callable[[Any, Sequence[int]], dict[int, str]] | None = None
     fixed_loss: str = "fixed loss"  # what a command calls that curve
     has_adapter: bool = True  # whether its checkpoints can be compared layer by layer
+    has_grids: bool = False  # whether it can draw any prompt at any checkpoint, and be scored
     whole_model: str = ""  # what a checkpoint that is no LoRA adapter is, and how to load it
     how_to_resume: str = ""  # where `tb.resume` cannot do it
     reopened_by: str = "job"  # the job's module with any `reopen`, for a branch and `run.at`

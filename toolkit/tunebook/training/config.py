@@ -39,6 +39,14 @@ _Target = Annotated[
 _Targets = Annotated[tuple[_Target, ...], BeforeValidator(one_or_many), Field(min_length=1)]
 _Fraction = Annotated[Amount, Field(lt=1)]
 
+# In a job's defaults, the key of a table that has other defaults for some optimizers.
+BY_OPTIMIZER = "by_optimizer"
+# Runs do not record these, so they must stay. Prodigy's rate multiplies the one that it finds.
+_WITH_OPTIMIZER: dict[str, dict[str, Any]] = {
+    "muon": {"betas": (0.8, 0.999)},
+    "prodigy": {"learning_rate": 1},
+}
+
 
 class TrainingConfig(Table):
     """What the engine reads of a run's settings. None takes the job's default."""
@@ -58,8 +66,8 @@ class TrainingConfig(Table):
     batch_size: Annotated[Positive, Field(le=65_536)] | Unset = None
     seed: Annotated[Count, Field(lt=2**63)] = 0
     learning_rate: AboveZero | Unset = None
-    optimizer: Literal["adamw", "adamw8bit", "adafactor", "prodigy"] = "adamw"
-    betas: tuple[_Fraction, _Fraction] = (0.9, 0.999)
+    optimizer: Literal["adamw", "muon", "adamw8bit", "adafactor", "prodigy"] = "adamw"
+    betas: tuple[_Fraction, _Fraction] | Unset = None
     schedule: Literal["constant", "cosine", "linear"] | Unset = None
     restarts: Annotated[Count, Field(le=10_000)] = 0
     warmup_steps: Count | Unset = None
@@ -116,10 +124,18 @@ def revise(config: AnyConfig, changes: Mapping[str, Any]) -> AnyConfig:
     return revised if "model" in changes else revised.model_copy(update={"model": config.model})
 
 
-def with_defaults(config: AnyConfig, defaults: Mapping[str, Any]) -> AnyConfig:
-    """Returns the config with a job's defaults where the user chose nothing."""
-    if config.optimizer == "prodigy":  # whose rate multiplies the one that it finds
-        defaults = {**defaults, "learning_rate": 1}
+def with_defaults(
+    config: AnyConfig, defaults: Mapping[str, Any], derived: Mapping[str, Any] | None = None
+) -> AnyConfig:
+    """Returns the config with a job's defaults where the user chose nothing. What is `derived` from
+    the user's other settings comes before any default."""
+    defaults = {
+        "betas": (0.9, 0.999),
+        **{key: value for key, value in defaults.items() if key != BY_OPTIMIZER},
+        **_WITH_OPTIMIZER.get(config.optimizer, {}),
+        **defaults.get(BY_OPTIMIZER, {}).get(config.optimizer, {}),
+        **(derived or {}),
+    }
     unset = {
         key: value
         for key, value in defaults.items()
@@ -127,3 +143,12 @@ def with_defaults(config: AnyConfig, defaults: Mapping[str, Any]) -> AnyConfig:
     }
     filled = revise(config, unset)
     return filled if filled.alpha else revise(filled, {"alpha": filled.rank})
+
+
+def unused_betas(betas: tuple[float, float] | None, optimizer: str) -> list[str]:
+    """Returns a warning if the user gave betas that the optimizer does not have."""
+    if betas and optimizer == "adafactor":
+        return [f"betas = {betas!r} has no effect: Adafactor has none"]
+    if betas and optimizer == "muon" and betas[1] != 0.999:
+        return ["the second of betas has no effect: Muon has only a momentum, which is the first"]
+    return []

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from tunebook.errors import TunebookError
 from tunebook.training.config import TrainingConfig
 from tunebook.training.streams import Draw
 from tunebook.training.task import (
+    Arrays,
     CallbackError,
     Data,
     DivergedError,
@@ -34,21 +36,31 @@ def train(
     must_save: Collection[int],
     sample: Callable[[], Files] | None,
     should_stop: Callable[[], bool],
+    loads_ahead: bool = False,
 ) -> Iterator[int]:
     """Trains on from the state after step `start`, and yields each step once it is recorded.
 
     It ends at the last step, or when asked to stop. Either way, the step reached is saved.
+    With `loads_ahead`, another thread builds the next batch during each step, and at no other time.
     """
 
     def due(step: int, every: int) -> bool:
         return every > 0 and (step % every == 0 or step == config.steps)
 
+    def load(step: int) -> tuple[list[Draw], Arrays]:
+        draws = data.plan(step)
+        return draws, data.load(draws)
+
+    coming: list[Future[tuple[list[Draw], Arrays]]] = []  # its error, too, waits for its own step
+
     def take_step(step: int) -> None:
         began = time.perf_counter()
-        draws = data.plan(step)
-        batch = data.load(draws)
+        draws, batch = coming.pop().result() if coming else load(step)
         try:
-            outcome = learner.step(batch, rate(step))
+            with ThreadPoolExecutor(1) as pool:  # which waits for its thread at the end
+                if loads_ahead and step < config.steps:
+                    coming.append(pool.submit(load, step + 1))
+                outcome = learner.step(batch, rate(step))
         except RuntimeError as error:  # as from the backward pass, where no line is the user's
             error.add_note(f"This was step {step}, whose examples are {_names(data, draws)}.")
             raise

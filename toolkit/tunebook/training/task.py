@@ -68,7 +68,8 @@ class Task:
     data_version: int = 0  # losses compare only between steps that have the same one
     evaluation_scale: int = 1  # how many times a step's examples fit when no gradient is needed
     memory_limit: int | None = None  # in bytes, where it is less than the device has
-    # Whether `loss` only computes. Then MLX may compile it, and frozen weights need no watching.
+    # Whether `loss` and `data` only compute. Then MLX may compile the loss, the next batch is built
+    # during a step, and frozen weights need no watching.
     is_pure: bool = True
 
 

@@ -17,9 +17,9 @@ from mlx.utils import tree_map
 from tunebook.backends import COUNT, MOMENTS, slices
 from tunebook.backends.memory import naming_exhaustion
 from tunebook.backends.mlx import BLAS, CAME_LATE, tensors
+from tunebook.backends.mlx.optimizers import groups, named
 from tunebook.backends.mlx.probe import MlxProbe
 from tunebook.errors import TunebookError
-from tunebook.training.config import TrainingConfig
 from tunebook.training.schedule import group_rate
 from tunebook.training.streams import Floats
 from tunebook.training.task import Arrays, Outcome, State, Task, joined
@@ -45,7 +45,7 @@ class MlxLearner:
 
     def reconfigure(self, task: Task, optimizer: Arrays, step: int) -> None:
         self._task, self._config = task, task.config
-        self._optimizer = task.optimizer(self._model) if task.optimizer else adamw(task.config)
+        self._optimizer = task.optimizer(self._model) if task.optimizer else named(task.config)
         self._groups = [each for each in groups(self._optimizer) if "learning_rate" in each.state]
         self._peaks = [each.learning_rate.item() for each in self._groups]
         self._restore(optimizer, step)
@@ -124,6 +124,7 @@ class MlxLearner:
                 name + ours: optimizer[name + theirs]
                 for name in names
                 for theirs, ours in _MOMENTS.items()
+                if name + theirs in optimizer
             }
             if count.item() != self._steps:  # in a branch that began with another optimizer
                 optimizer |= {name + COUNT: count.astype(mx.float32) for name in names}
@@ -206,19 +207,8 @@ class MlxLearner:
             mx.set_cache_limit(before)
 
 
-def adamw(config: TrainingConfig) -> optimizers.Optimizer:
-    """Returns AdamW as torch computes it. MLX's leaves the bias correction out by default."""
-    rate, betas, decay = config.learning_rate, list(config.betas), config.weight_decay
-    return optimizers.AdamW(rate, betas, weight_decay=decay, bias_correction=True)
-
-
-def groups(optimizer: optimizers.Optimizer) -> list[Any]:
-    """Returns the optimizers within a MultiOptimizer, which is MLX's form of parameter groups."""
-    return list(getattr(optimizer, "optimizers", [optimizer]))
-
-
-def _arrays(named: Mapping[str, mx.array]) -> Arrays:
-    return {name: tensors.array(value) for name, value in named.items()}
+def _arrays(arrays: Mapping[str, mx.array]) -> Arrays:
+    return {name: tensors.array(value) for name, value in arrays.items()}
 
 
 def _outcome(losses: mx.array, metrics: Mapping[str, mx.array]) -> Outcome:

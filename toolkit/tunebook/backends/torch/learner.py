@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tunebook.backends import slices
+from tunebook.backends import ON_BOTH, slices
 from tunebook.backends.memory import naming_exhaustion
 from tunebook.backends.torch import distributed, lora, optimizers, tensors
 from tunebook.backends.torch.device import (
@@ -75,7 +75,7 @@ class TorchLearner:
     @property
     def _is_portable(self) -> bool:
         """Whether the optimizer's state is kept in the form that MLX reads too."""
-        return not self._task.optimizer and self._config.optimizer == "adamw"
+        return not self._task.optimizer and self._config.optimizer in ON_BOTH
 
     def probe(self, batch: Arrays) -> TorchProbe:
         parts, (whole,) = list(self._slices(batch)), self._slices(batch, len(batch["weight"]))

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from tunebook.backends import COUNT, MOMENTS
 from tunebook.backends.offline import import_bitsandbytes
 from tunebook.backends.torch import tensors
+from tunebook.backends.torch.muon import Muon
 from tunebook.errors import TunebookError
 from tunebook.training.config import TrainingConfig
 from tunebook.training.task import Arrays
@@ -19,14 +20,8 @@ from tunebook.training.task import Arrays
 _STRUCTURE = "structure"  # the JSON that says where each of the other arrays belongs
 
 
-def adamw(weights: Collection[nn.Parameter], config: TrainingConfig) -> Optimizer:
-    is_fusable = all(each.device.type != "mps" and each.is_floating_point() for each in weights)
-    rate, decay = config.learning_rate, config.weight_decay
-    return torch.optim.AdamW(weights, rate, config.betas, weight_decay=decay, fused=is_fusable)
-
-
 def named(weights: Collection[nn.Parameter], config: TrainingConfig) -> Any:
-    """Returns the config's optimizer, from the library that other trainers take it from."""
+    """Returns the config's optimizer, if possible from the library that other trainers use."""
     given: dict[str, Any] = {"lr": config.learning_rate, "weight_decay": config.weight_decay}
     if config.optimizer == "adamw8bit":
         import_bitsandbytes()
@@ -44,16 +39,19 @@ def named(weights: Collection[nn.Parameter], config: TrainingConfig) -> Any:
 
         advised = {"decouple": True, "use_bias_correction": True, "safeguard_warmup": True}
         return Prodigy(weights, betas=config.betas, **advised, **given)
-    return adamw(weights, config)
+    if config.optimizer == "muon":
+        return Muon(weights, betas=config.betas, **given)
+    is_fusable = all(each.device.type != "mps" and each.is_floating_point() for each in weights)
+    return torch.optim.AdamW(weights, betas=config.betas, fused=is_fusable, **given)
 
 
 def saved_moments(optimizer: Optimizer, weights: Mapping[str, nn.Parameter], step: int) -> Arrays:
-    """Returns AdamW's state under the names that MLX reads too."""
+    """Returns the state of AdamW or Muon under the names that MLX reads too."""
     arrays: Arrays = {}
     for name, weight in weights.items():
         if own := optimizer.state[weight]:  # a layer that the model never calls has none
-            arrays |= {name + end: tensors.array(own[end[1:]]) for end in MOMENTS}
-            if own["step"] != step:  # as for an expert, which only some steps use
+            arrays |= {name + end: tensors.array(own[end[1:]]) for end in MOMENTS if end[1:] in own}
+            if own.get("step", step) != step:  # as for an expert, which only some steps use
                 arrays[name + COUNT] = tensors.array(own["step"])
     return arrays
 
@@ -63,10 +61,15 @@ def restore_moments(
 ) -> None:
     for name, weight in weights.items():
         if name + MOMENTS[0] in moments:
-            device = weight.device if optimizer.defaults["fused"] else "cpu"
-            own = {end[1:]: torch.tensor(moments[name + end]) for end in MOMENTS}
-            count = torch.tensor(float(moments.get(name + COUNT, step)), device=device)
-            optimizer.state[weight] = own | {"step": count}
+            own = {
+                end[1:]: torch.tensor(moments[name + end])
+                for end in MOMENTS
+                if name + end in moments
+            }
+            if isinstance(optimizer, torch.optim.AdamW):
+                device = weight.device if optimizer.defaults["fused"] else "cpu"
+                own["step"] = torch.tensor(float(moments.get(name + COUNT, step)), device=device)
+            optimizer.state[weight] = own
     _match_layouts(optimizer)
 
 

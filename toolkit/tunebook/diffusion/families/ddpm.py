@@ -17,6 +17,7 @@ from tunebook.diffusion.objectives import Diffusion
 from tunebook.diffusion.training_model import with_adapter
 from tunebook.errors import TunebookError
 from tunebook.media.buckets import base_size
+from tunebook.training.config import BY_OPTIMIZER
 from tunebook.training.streams import Floats
 from tunebook.training.task import State
 
@@ -43,6 +44,9 @@ class Ddpm:
             "learning_rate": 6e-3,  # 1e-2 diverges
             "schedule": "cosine",
             "warmup_steps": 5,
+            BY_OPTIMIZER: {
+                "muon": {"learning_rate": 0.026, "schedule": "linear", "warmup_steps": 0}
+            },
             # A batch with a low timestep has a far larger gradient than the rest.
             # Clipping below the usual norm gives every step about the same say.
             "max_grad_norm": 0.003,

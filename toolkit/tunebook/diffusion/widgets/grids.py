@@ -21,7 +21,7 @@ _FIELDS = ("Prompts", "Steps", "Seeds", "Strengths")
 
 def grid_viewer(run: RunReader, first: Grid | None = None) -> Instrument:
     """Returns a viewer that opens on `first`, or else on the run's newest grid."""
-    run.require(run.record.kind == "diffusion", "sample grids or scores")
+    run.require(run.kind.has_grids, "sample grids or scores")
     title, code = f"Sample grids of {run.folder.name}", code_for("explore.samples", run.folder)
     build = partial(_show, run=run, first=first)
     name = "grids", first.request.model_dump_json() if first else None
