@@ -38,7 +38,7 @@ def little_flux():
 
 
 def midi():
-    """A quarter of the default steps."""
+    """Half of the default steps."""
     keys = {"model": "google-t5/t5-small", "data": tb.sample_data("freedoom"), "steps": 150}
 
     def measure(name, rate):
@@ -47,7 +47,7 @@ def midi():
         return run.fixed_loss()[150], run.held_out_loss()[150]
 
     row("optimizer", "rate", "loss on trained songs", "held-out loss")
-    sweep({"adamw": (4e-3, 8e-3), "muon": (4e-3, 8e-3)}, measure)
+    sweep({"adamw": (2e-3, 4e-3, 8e-3), "muon": (4e-3, 8e-3)}, measure)
 
 
 def language_model():
@@ -55,7 +55,7 @@ def language_model():
     from lighthouse import held_out_loss
 
     row("way", "rate", "held-out loss after 8 steps", "after 16")
-    rates = {"trainer": (2e-3, 4e-3, 8e-3), "muon": (4e-3, 8e-3, 1.6e-2)}
+    rates = {"trainer": 2e-3 * 2 ** np.arange(5), "muon": 4e-3 * 2 ** np.arange(5)}
     sweep(rates, lambda way, rate: [held_out_loss(way, rate, steps, 0) for steps in (8, 16)])
 
 
@@ -64,7 +64,7 @@ def trainer():
         seconds, printed = timed(ROOT / "benchmarks/lighthouse.py", way, rate, steps, next(seeds))
         return seconds, float(printed.split()[-1])
 
-    ways = {"trainer": (4e-3, 16), "muon": (8e-3, 8)}
+    ways = {"trainer": (8e-3, 16), "adamw": (8e-3, 16), "muon": (3.2e-2, 16)}
     contenders = {way: partial(command, way, *own, iter(range(1, 4))) for way, own in ways.items()}
     results = interleaved(contenders, 3)
     row("way", "seconds", "held-out loss", "times sooner")

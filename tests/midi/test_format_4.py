@@ -29,6 +29,7 @@ def test_it_opens_whole(run):
 
 def test_it_resumes_to_where_it_went_then(run, tmp_path):
     again = tb.resume(run.checkpoints()[3], out=tmp_path / "again")
+    assert again.config.optimizer == "adamw"
     for key in ("example", "phrase", "backing", "semitones", "louder", "caption", "row", "offset"):
         assert [line.get(key) for line in curve(again)] == [line.get(key) for line in curve(run)]
     assert again.held_out_loss() == pytest.approx(run.held_out_loss(), rel=1e-4)

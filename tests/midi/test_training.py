@@ -54,9 +54,18 @@ def test_a_resume_parses_only_the_songs_that_it_trains_on(rehearse, monkeypatch)
     assert stored.baseline(other.folder) != before
 
 
+def test_muon_is_the_default_and_a_branch_that_names_it_keeps_its_momentum(rehearse, tmp_path):
+    run = tb.fit(rehearse())
+    assert run.config.optimizer == "muon"
+    branch = run.branch(3, tmp_path / "branch", optimizer="muon")
+    assert distance(branch.adapter().weights, run.adapter().weights) == 0
+
+
 def test_a_plain_loop_over_the_shown_batches_reaches_the_same_weights(rehearse, t5):
     """One phrase at a time, with nothing packed, and every token weighing the same."""
-    config = rehearse(steps=3, micro_batch_size=4, max_grad_norm=0, learning_rate=1e-3)
+    config = rehearse(
+        steps=3, micro_batch_size=4, max_grad_norm=0, learning_rate=1e-3, optimizer="adamw"
+    )
     run, embedder = tb.fit(config), Embedder(t5)
     recipe = Recipe.of(run.config)
     first = network.initial_weights(0, network.shapes(recipe, 32))

@@ -55,7 +55,7 @@ def reopen(
     settings = {key: value for key, value in given.items() if key not in _PARTS}
     if isinstance(name := parts.get("optimizer"), str):  # which is a setting, and not a function
         settings["optimizer"], parts["optimizer"] = name, None
-    elif "optimizer" in parts and old.asked.optimizer != "adamw":
+    elif "optimizer" in parts and old.config.optimizer != "adamw":
         settings["optimizer"] = "adamw"  # as in any run with a function
     job = _job(run, known, parts)
     for key in (key for key in ("backend", "shard") if settings.get(key)):

@@ -167,7 +167,7 @@ def make_job(
 
     family = pretrained.family()
     # Unlike the other defaults, the back end is each machine's own.
-    needs_torch = record.asked.workers > 1 or record.asked.optimizer not in backends.ON_BOTH
+    needs_torch = record.asked.workers > 1 or record.config.optimizer not in backends.ON_BOTH
     here = {"backend": "torch" if needs_torch else backends.default(family.denoisers)}
     record = replace(
         record,

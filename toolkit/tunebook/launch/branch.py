@@ -93,7 +93,8 @@ def _planned(parent: RunReader, step: int, out: Path, job: Reopened, without: An
 
     then = old.at(step)
     was = {key: getattr(then.asked, key) for key in BRANCHABLE}
-    ends = job.has_new_optimizer or changed.get("optimizer", was["optimizer"]) != was["optimizer"]
+    is_other = "optimizer" in changed and old.filled(asked).optimizer != then.config.optimizer
+    ends = job.has_new_optimizer or is_other
     ends |= any(p.ends_optimizer for p in old.phases if p.last_step == step)
     shared = [Phase(step, was, then.defaults["learning_rate"], then.without, ends)] * bool(step)
     phases = [each for each in old.phases if each.last_step < step] + shared

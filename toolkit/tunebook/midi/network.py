@@ -16,7 +16,7 @@ from tunebook.training.task import Arrays, Shapes
 
 DEFAULTS = {
     **examples.DEFAULTS,
-    **{"steps": 600, "batch_size": 32, "learning_rate": 4e-3, "max_grad_norm": 1},
+    **{"steps": 300, "batch_size": 32, "learning_rate": 4e-3, "max_grad_norm": 1},
     **{"schedule": "cosine", "warmup_steps": 30, "caption_variants": True},
     **{"checkpoint_every": 100, "evaluate_every": 50, "preview_every": 100, "preview_count": 1},
 }

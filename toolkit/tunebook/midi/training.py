@@ -134,9 +134,17 @@ def make_midi_job(folder: Path | None, record: FolderRecord) -> MidiJob:
     is_described = record.asked.prompt or all(example.caption for example in examples)
     own = [record.usual_prompt] if record.usual_prompt else []
     prompts = {"preview_prompts": own if own and is_described else [*own, *network.PROMPTS]}
+    # A run that recorded its defaults with no optimizer among them has AdamW.
+    optimizer = {"optimizer": "adamw" if record.defaults else "muon"}
     record = replace(
         record,
-        defaults={**network.DEFAULTS, **prompts, **record.defaults, "backend": "torch"},
+        defaults={
+            **network.DEFAULTS,
+            **optimizer,
+            **prompts,
+            **record.defaults,
+            "backend": "torch",
+        },
         model_revision=pretrained.revision or record.model_revision,
         model_fingerprint=pretrained.fingerprint,
         family="midi",

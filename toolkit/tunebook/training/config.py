@@ -66,7 +66,7 @@ class TrainingConfig(Table):
     batch_size: Annotated[Positive, Field(le=65_536)] | Unset = None
     seed: Annotated[Count, Field(lt=2**63)] = 0
     learning_rate: AboveZero | Unset = None
-    optimizer: Literal["adamw", "muon", "adamw8bit", "adafactor", "prodigy"] = "adamw"
+    optimizer: Literal["adamw", "muon", "adamw8bit", "adafactor", "prodigy"] | Unset = None
     betas: tuple[_Fraction, _Fraction] | Unset = None
     schedule: Literal["constant", "cosine", "linear"] | Unset = None
     restarts: Annotated[Count, Field(le=10_000)] = 0
@@ -129,11 +129,13 @@ def with_defaults(
 ) -> AnyConfig:
     """Returns the config with a job's defaults where the user chose nothing. What is `derived` from
     the user's other settings comes before any default."""
+    name = config.optimizer or defaults.get("optimizer", "adamw")
     defaults = {
+        "optimizer": name,
         "betas": (0.9, 0.999),
         **{key: value for key, value in defaults.items() if key != BY_OPTIMIZER},
-        **_WITH_OPTIMIZER.get(config.optimizer, {}),
-        **defaults.get(BY_OPTIMIZER, {}).get(config.optimizer, {}),
+        **_WITH_OPTIMIZER.get(name, {}),
+        **defaults.get(BY_OPTIMIZER, {}).get(name, {}),
         **(derived or {}),
     }
     unset = {
