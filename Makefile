@@ -81,7 +81,7 @@ notebooks: $(READY)
 # About three hours on two cores. mflux comes without the MLX for CUDA that it asks for.
 bench: $(READY)
 	"$(BIN)/pip" install --quiet --constraint constraints.txt --editable ".[bench]"
-	"$(BIN)/pip" install --quiet --no-deps --upgrade --target build/peers mflux==0.24.0
+	"$(BIN)/pip" install --quiet --no-deps --upgrade --target build/peers mflux==0.24.0 piexif toml
 	for name in time_to_result optimizers steps overhead own_model memory instruments video midi scores look paired; do \
 	  PYTHONPATH="$(CURDIR)/build/peers" "$(BIN)/python" benchmarks/$$name.py || exit; \
 	done

@@ -1,6 +1,8 @@
 """The `tunebook` command."""
 
 import argparse
+import atexit
+import gc
 import io
 import os
 import sys
@@ -204,4 +206,5 @@ def _lab(args: argparse.Namespace) -> None:
 def program() -> int:
     """Runs the command as a process of its own, whose allocator is ours to tune."""
     keep_freed()
+    atexit.register(gc.freeze)  # or Python takes a second to collect torch's modules as it exits
     return main()
