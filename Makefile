@@ -18,16 +18,20 @@ PYTEST := $(TESTING) "$(BIN)/pytest" -n auto --maxprocesses=4 --dist=loadgroup
 
 setup: $(READY)
 
-$(READY): pyproject.toml constraints.txt
+# Each of these marks that .venv has some extras. The demo's are a small part of the rest.
+.venv/.demo: EXTRAS := torch,lab
+.venv/.lab: EXTRAS := all
+$(READY): EXTRAS := all,dev
+.venv/.demo .venv/.lab $(READY): pyproject.toml constraints.txt
 	test -x "$(BIN)/python" || $(PYTHON) -m venv .venv
-	"$(BIN)/pip" install --quiet --no-compile --constraint constraints.txt --editable ".[all,dev]"
+	"$(BIN)/pip" install --quiet --no-compile --constraint constraints.txt --editable ".[$(EXTRAS)]"
 	touch $@
 
 # Train on the sample photos, and leave build/demo/01_quickstart.html.
-demo: $(READY)
+demo: .venv/.demo
 	"$(BIN)/python" tools/render.py notebooks/01_quickstart.ipynb build/demo
 
-lab: $(READY)
+lab: .venv/.lab
 	"$(BIN)/tunebook" lab notebooks
 
 # Everything. Needs Chromium, ffmpeg, OpenBLAS and g++, and downloads six models once.
