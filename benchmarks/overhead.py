@@ -3,6 +3,7 @@
 import os
 import shutil
 import time
+import warnings
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -128,6 +129,7 @@ def many_songs():
     the songs. Each is in a new process, which still has to import transformers."""
     from tunebook.midi import Midi
 
+    warnings.simplefilter("ignore")  # of the controllers that a saved song lacks
     Path("songs").mkdir()
     for path in tb.sample_data("freedoom").glob("*.mid"):
         midi = Midi.read(path)
