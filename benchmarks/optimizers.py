@@ -5,6 +5,7 @@ import shutil
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from racing import ROOT, interleaved, main, row, spread, timed
 
 import tunebook as tb

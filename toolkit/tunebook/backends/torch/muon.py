@@ -45,7 +45,7 @@ class Muon(torch.optim.Optimizer):
         if not state:
             state["exp_avg"] = torch.zeros_like(weight)
         ahead = weight.grad.lerp(state["exp_avg"].lerp_(weight.grad, 1 - momentum), momentum)
-        return torch.atleast_1d(ahead)[..., None].flatten(1).float()
+        return ahead.reshape(len(ahead) if ahead.ndim else 1, -1).float()
 
 
 def _orthogonalized(matrices: torch.Tensor) -> torch.Tensor:
