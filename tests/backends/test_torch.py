@@ -1,5 +1,7 @@
 """Our learner against diffusers and peft, used as their own documentation uses them."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -155,7 +157,7 @@ def test_the_best_device_here_resumes_exactly(configure, stopped_at):
     ids=str,
 )
 def test_an_evaluation_takes_more_at_a_time_only_where_memory_is_free(configure, changes, most):
-    sizes = []
+    sizes, configure = [], partial(configure, evaluation_draws=20)
 
     def note(module, inputs):
         if isinstance(module, UNet2DModel):

@@ -58,8 +58,8 @@ def _called(factory: Any, model: Any, rate: float) -> Any:
         return copy.deepcopy(factory)  # it is bound to no model
     if not callable(factory):
         raise TunebookError(
-            'optimizer should be a name such as "muon", or a function that makes one, such as '
-            "`lambda parameters: torch.optim.SGD(parameters, lr=0.1)`, not a "
+            "optimizer should be a function that makes one, such as "
+            "`lambda parameters: torch.optim.SGD(parameters, lr=0.1)`, or a name, and not a "
             + type(factory).__name__
         )
     known = {"model": model, **dict.fromkeys(_RATE_NAMES, rate)}
