@@ -8,12 +8,12 @@ import numpy as np
 import peft
 import torch
 import transformers
-from racing import ROOT, interleaved, main, row, spread
+from lighthouse import ANSWERS, NAME, TARGETS
+from racing import interleaved, main, row, spread
 
 import tunebook as tb
 
-NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TARGETS, STEPS, ROUNDS = ["q_proj", "v_proj", "down_proj"], 13, 7
+STEPS, ROUNDS = 13, 7
 
 
 def language_model():
@@ -21,7 +21,7 @@ def language_model():
     includes reading, `show` and logging. Each turn's first step warms up, and is left out."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
     base = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
-    lines = (ROOT / "data/lighthouse/answers.jsonl").read_text().splitlines()
+    lines = ANSWERS.read_text().splitlines()
     data = [" ".join(json.loads(line).values()) for line in lines]
     runs = []
 

@@ -90,24 +90,9 @@ def some_of_clip(pipeline, ends):
 
 def counted_through(pipeline):
     """The stand-in's UNet as the original code numbers it: one block and a sampler to a level."""
-    places = {
-        "down_blocks.0.resnets.0": "input_blocks.1.0",
-        "down_blocks.0.downsamplers.0.conv": "input_blocks.2.0.op",
-        "down_blocks.1.resnets.0": "input_blocks.3.0",
-        "down_blocks.1.attentions.0": "input_blocks.3.1",
-        **{f"mid_block.resnets.{n}": f"middle_block.{2 * n}" for n in (0, 1)},
-        "mid_block.attentions.0": "middle_block.1",
-        **{f"up_blocks.{n // 2}.resnets.{n % 2}": f"output_blocks.{n}.0" for n in range(4)},
-        **{f"up_blocks.0.attentions.{n}": f"output_blocks.{n}.1" for n in (0, 1)},
-        "up_blocks.0.upsamplers.0.conv": "output_blocks.1.2.conv",
-        **{"conv1": "in_layers.2", "conv2": "out_layers.3", "time_emb_proj": "emb_layers.1"},
-        **{"conv_shortcut": "skip_connection", "conv_in": "input_blocks.0.0", "conv_out": "out.2"},
-        **{f"time_embedding.linear_{n}": f"time_embed.{2 * n - 2}" for n in (1, 2)},
-        **{f"add_embedding.linear_{n}": f"label_emb.0.{2 * n - 2}" for n in (1, 2)},
-    }
-    pattern = re.compile("|".join(map(re.escape, places)))
+    pattern = re.compile("|".join(map(re.escape, stock.UNET)))
     layers = layers_of(pipeline.unet).items()
-    return tensors_of({pattern.sub(lambda m: places[m[0]], k): v for k, v in layers}, **KOHYA)
+    return tensors_of({pattern.sub(lambda m: stock.UNET[m[0]], k): v for k, v in layers}, **KOHYA)
 
 
 def early_diffusers(pipeline):

@@ -55,12 +55,10 @@ def _hold_out(config: Config, songs: list[DataFile]) -> list[DataFile]:
 
 def _measure(raw: bytes) -> dict[str, Any]:
     score = files.parse(raw)
+    if not len(score.notes):
+        return {"notes": 0}
     facts = {"notes": len(score.notes), "unended": int(score.unread.get(files.UNENDED, 0))}
-    return (
-        facts | {"seconds": score.seconds, "content": _digest_of_notes(score)}
-        if facts["notes"]
-        else facts
-    )
+    return facts | {"seconds": score.seconds, "content": _digest_of_notes(score)}
 
 
 def _read(item: DataFile) -> Iterator[DataFile | Problem]:

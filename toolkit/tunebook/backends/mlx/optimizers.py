@@ -13,6 +13,7 @@ def named(config: TrainingConfig) -> optimizers.Optimizer:
     rate, betas, decay = config.learning_rate, list(config.betas), config.weight_decay
     if config.optimizer == "muon":
         return Muon(rate, betas[0], decay)
+    # torch's AdamW corrects its bias, and MLX's by default does not.
     return optimizers.AdamW(rate, betas, weight_decay=decay, bias_correction=True)
 
 
