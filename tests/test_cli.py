@@ -65,6 +65,17 @@ def test_a_quantised_run_is_finished_at_full_precision(tune, stopped_at, capsys)
     assert (run.config.quantize, run.status.step) == (8, 5)
 
 
+def test_export_takes_any_checkpoint_of_a_run(configure, tmp_path, capsys):
+    run, out = tb.fit(configure(steps=4)), tmp_path / "out"
+    for given, step in (("2", 2), ("best", run.best_step())):
+        assert main(["export", str(run.folder), str(out), "--step", given]) == 0
+        assert tb.diff(out, run.checkpoints()[step]).total.distance == 0
+    assert main(["export", str(run.folder), str(out), "--step", "3"]) == 1
+    assert "no checkpoint at step 3; the nearest are 2, 4" in capsys.readouterr().err
+    assert main(["export", str(out), str(tmp_path / "other"), "--step", "2"]) == 1
+    assert "not a run folder" in capsys.readouterr().err
+
+
 def test_control_characters_in_names_never_reach_the_terminal(configure, photos, tmp_path, capsys):
     run = tb.fit(configure("r\x1b[2J", steps=1))
     (photos / "x\x1b[2J\x9b\ny.png").touch()

@@ -6,10 +6,12 @@ import time
 
 import numpy as np
 import pytest
+import torch
 from huggingface_hub import ModelCard
 from PIL import Image
 
 import tunebook as tb
+from tests.custom.models import DATA, torch_loss, torch_model
 from tests.helpers import snapshot
 from tunebook.cli import main
 
@@ -68,6 +70,16 @@ def test_an_export_has_a_card_and_no_path_of_this_machine(tune, photos, tmp_path
         assert words in card.text
     assert np.array_equal(Image.open(out / "samples.png"), np.hstack(run.samples(4)))
     assert tb.diff(out, run).total.cosine == pytest.approx(1)
+
+
+@pytest.mark.parametrize(("optimizer", "name"), [(torch.optim.SGD, "SGD"), ("muon", "muon")])
+@pytest.mark.filterwarnings("ignore:.*also changed buffers")
+def test_a_card_names_the_optimizer_that_trained(tmp_path, optimizer, name):
+    how = {"out": tmp_path / "run", "steps": 1, "targets": ["0"], "optimizer": optimizer}
+    out = tb.train(torch_model(), DATA, torch_loss, **how).export(tmp_path / "out")
+    card = (out / "README.md").read_text()
+    assert f'- optimizer: `"{name}"`' in card
+    assert "betas" not in card
 
 
 def test_a_card_replaces_only_an_earlier_card_and_shows_only_true_samples(configure, tmp_path):

@@ -172,6 +172,7 @@ def test_paths_are_found_from_above_the_config_and_stay_relative(imported, tmp_p
     [
         ({"optimizer_type": "Prodigy", "learning_rate": 1}, ("prodigy", 1, 0)),
         ({"optimizer_type": "DAdaptAdam", "learning_rate": 1}, ("prodigy", None, 0.01)),
+        ({"optimizer_type": "torch.optim.Muon", "learning_rate": 0.02}, ("muon", None, 0.01)),
         ({"optimizer_type": "Lion", "learning_rate": 1e-5}, ("adamw", None, 0.01)),
         ({"optimizer_type": "Adafactor", "learning_rate": 1}, ("adafactor", None, 0)),
         ({"optimizer_args": ["weight_decay=0.1"], "unet_lr": 3e-4}, ("adamw", 3e-4, 0.1)),

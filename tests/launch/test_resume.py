@@ -102,6 +102,15 @@ def test_a_run_whose_checkpoints_were_all_deleted_keeps_its_curve_and_samples(co
     assert (curve(aside), aside.sample_steps()) == (curve(straight), [0, 3, 6])
 
 
+def test_a_stopped_run_whose_only_checkpoint_was_deleted_keeps_its_curve(configure, stopped_at):
+    run = stopped_at(configure(checkpoint_every=0), 4)
+    before = curve(run)
+    shutil.rmtree(run.folder / "_checkpoints")
+    with pytest.warns(tb.TunebookWarning, match="back to step 0"):
+        tb.resume(run)
+    assert curve(tb.Run(run.folder / "_set_aside/1")) == before
+
+
 def test_a_checkpoint_from_before_a_change_of_data(configure, straight, photos, tmp_path):
     run = tb.fit(configure(steps=4))
     added = save_photo(photos / "new.png", 9)

@@ -1,6 +1,7 @@
 """Each thing is encoded once, for all runs, and only while the denoiser is out of memory."""
 
 import shutil
+import threading
 import tracemalloc
 import weakref
 
@@ -95,10 +96,17 @@ def test_a_damaged_entry_is_rebuilt(tune, cache, encoded, damage):
     assert encoded() == ([], 0)
 
 
-def test_a_run_outlives_its_cache_and_its_inputs_being_deleted_under_it(tune, cache, at_step):
+def test_a_run_outlives_its_cache_and_its_inputs_being_deleted_under_it(
+    tune, cache, at_step, monkeypatch
+):
+    loaders, load = set(), parts.load
+    monkeypatch.setattr(
+        parts, "load", lambda *own: loaders.add(threading.get_ident()) or load(*own)
+    )
     straight, config = tb.fit(tune("sd15", "straight", steps=6)), tune("sd15", steps=6)
     at_step(2, lambda: [shutil.rmtree(folder) for folder in (cache, config.out / "inputs")])
     assert_same_bits(tb.fit(config), straight)
+    assert loaders == {threading.get_ident()}, "an encoder loaded during a step"
 
 
 def test_encoders_are_freed_before_the_denoiser_loads(tune, monkeypatch):

@@ -8,6 +8,7 @@ import torch
 
 import tunebook as tb
 from tests.helpers import FIXTURES, distance
+from tunebook.views import tree
 
 DATA = [(np.float32([n, n % 3, 1]) / 4, np.float32(n % 2)) for n in range(7)]
 INDICES = [0, 3, 4]  # of step 4
@@ -16,6 +17,7 @@ OPTIONS = {
     "whole": {"optimizer": lambda parameters: torch.optim.SGD(parameters, 0.1, momentum=0.9)},
     # From step 3 of a run at the default rate, and without example 3.
     "branch": {"targets": ["0", "3"], "rank": 2, "learning_rate": 0.05},
+    "muon": {"targets": ["0", "3"], "rank": 2, "optimizer": "muon"},
 }
 
 
@@ -56,6 +58,11 @@ def test_it_opens_and_resumes_to_where_it_went(tmp_path, name):
     assert again.metrics()["error"] == pytest.approx(stored.metrics()["error"], rel=1e-4)
     assert again.held_out_loss() == pytest.approx(stored.held_out_loss(), rel=1e-4)
     assert distance(again.adapter().weights, stored.adapter().weights) < 1e-4
+
+
+def test_a_stored_branch_still_hangs_from_its_parent():
+    runs = [tb.Run(FIXTURES / "format_8" / name) for name in ("muon", "muon-branch")]
+    assert [lane.above for lane in tree.lanes(dict(enumerate(runs, 1)))] == [0, 1]
 
 
 @pytest.mark.filterwarnings("ignore:Since the checkpoint", "ignore:these captions have several")

@@ -94,6 +94,17 @@ def test_a_long_log_is_parsed_once_and_the_cache_never_outlives_a_cut(tmp_path, 
         assert len(parsed) <= step // 3
 
 
+def test_the_cache_of_a_long_log_does_not_outlive_its_repair(tmp_path, monkeypatch):
+    monkeypatch.setattr(metrics, "_WORTH_CACHING", 100)
+    for step in range(1, 10):
+        metrics.append(tmp_path, step_line(step))
+    whole = (file := tmp_path / metrics.NAME).read_bytes()
+    file.write_bytes(bytes(8) + whole[8:])
+    assert metrics.Log(tmp_path).table()["step"][0] == 2
+    file.write_bytes(whole)
+    assert metrics.Log(tmp_path).table()["step"][0] == 1
+
+
 def test_a_long_log_opens_where_no_cache_can_be_written(tmp_path, monkeypatch):
     metrics.append(tmp_path, step_line(1))
     monkeypatch.setenv("TUNEBOOK_CACHE", str(tmp_path / metrics.NAME))

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import tunebook as tb
-from tests.helpers import members, save_photo
+from tests.helpers import members, python, save_photo
 from tunebook.backends.torch.learner import TorchLearner
 from tunebook.diffusion import training
 from tunebook.diffusion.dataset import PictureDataset
@@ -65,7 +65,8 @@ def test_an_evaluation_is_sized_to_its_first_cadence(configure, monkeypatch, cha
         return evaluate(self, batch)
 
     monkeypatch.setattr(TorchLearner, "evaluate", counted)
-    tb.resume(tb.fit(configure(steps=1, **changes)), steps=2, evaluate_every=2)
+    tb.fit(configure(steps=1, **changes))
+    tb.resume(tb.fit(configure(steps=2, evaluation_draws=draws)), steps=3, evaluate_every=2)
     assert sizes == {draws}
 
 
@@ -89,6 +90,17 @@ def test_the_next_batch_is_built_during_a_step_and_its_fault_waits_for_its_own(
     with pytest.raises(tb.TunebookError, match="step 2 cannot be read"):
         tb.fit(config := configure(checkpoint_every=1))
     assert list(tb.Run(config.out).checkpoints()) == [1]
+
+
+@pytest.mark.slow
+def test_a_run_in_a_thread_outlives_the_main_thread(configure):
+    code = """import sys, threading, time, tunebook as tb
+run = tb.Run(sys.argv[1])
+threading.Thread(target=lambda: tb.resume(run, steps=12, progress=False)).start()
+while run.status.step < 3: time.sleep(0.01)"""
+    run = tb.fit(configure(steps=1, evaluate_every=0, preview_every=0))
+    python(code, run.folder)
+    assert (run.status.state, run.status.step) == ("finished", 12)
 
 
 def test_another_seed_gives_another_adapter(configure):

@@ -52,6 +52,16 @@ def test_its_steps_are_those_of_torchs_own_muon(ours, shape):
     assert (ours(start, gradients) - expected).norm() < 0.08 * undecayed.norm()
 
 
+def test_an_empty_weight_is_passed_over_and_a_complex_one_is_two_real_ones():
+    start, *gradients = torch.randn(4, 5, 3, 2, generator=torch.Generator().manual_seed(0))
+    weight, empty = map(torch.nn.Parameter, [torch.view_as_complex(start.clone()), start[:0]])
+    optimizer = Muon([weight, empty], 0.05, (0.7, 0.999), 0.5)
+    for gradient in gradients:
+        weight.grad, empty.grad = torch.view_as_complex(gradient), gradient[:0]
+        optimizer.step()
+    assert torch.allclose(torch.view_as_real(weight), on_torch(start, gradients), atol=1e-5)
+
+
 def test_a_run_matches_a_plain_loop(tune):
     run = tb.fit(tune("sd15", optimizer="muon", betas=(0.6, 0.999)))
     stock.assert_matches_a_plain_loop(run, make=lambda own: Muon(own, 0.01, (0.6, 0), 0.01))
@@ -86,6 +96,14 @@ def test_your_own_model_takes_it_by_name_and_a_branch_may_leave_it(tmp_path):
     assert losses["muon"] == run.metrics()["loss"].tolist()
     assert len({own[3] for own in losses.values()}) == 1
     assert len({own[4] for own in losses.values()}) == 3
+
+    assert run.at(3, optimizer="muon").losses == pytest.approx(run.metrics()["example_loss"][2])
+    with pytest.raises(tb.TunebookError, match="optimizer does not apply"):
+        run.at(3, optimizer="adamw")
+    with pytest.warns(tb.TunebookWarning, match="the second of betas has no effect"):
+        run.branch(3, tmp_path / "betas", betas=(0.8, 0.5))
+    with pytest.warns(tb.TunebookWarning, match="multiplies the rate that Prodigy finds"):
+        run.branch(3, tmp_path / "prodigy", optimizer="prodigy")
 
     model = torch_model()
     train("stopped", 3)

@@ -14,7 +14,7 @@ from tunebook.launch.dispatch import launch
 from tunebook.run import Run
 from tunebook.runs import checkpoints
 from tunebook.runs.reader import RunReader
-from tunebook.training.config import TrainingConfig, revise, unused_betas
+from tunebook.training.config import TrainingConfig, optimizer_warnings, revise
 
 _NOT_SETTINGS = {
     "backend": "the model's own framework trains it",
@@ -156,7 +156,7 @@ def _idle(job: CustomJob, config: TrainingConfig, settings: Mapping[str, Any]) -
         for key, cause in causes.items()
         if cause and settings.get(key)
     ]
-    idle += unused_betas(config.betas, config.optimizer)
+    idle += optimizer_warnings(config, config.optimizer)
     return idle + ["`sample` is never called: preview_every is 0"] * bool(
         job.sample and config.preview_every == 0
     )

@@ -12,6 +12,7 @@ from tunebook.api_adapters import diff
 from tunebook.errors import show
 from tunebook.runs.adapter_files import as_adapter
 from tunebook.runs.export import FORMATS, export
+from tunebook.runs.reader import RunReader
 
 Command = Callable[[str, object, str], argparse.ArgumentParser]
 _ANY = "a run, a checkpoint, or a peft, diffusers, kohya or mflux adapter"
@@ -34,7 +35,8 @@ def add_commands(command: Command, path: Callable[[str], Path]) -> None:
         added.add_argument("--format", choices=FORMATS, default=usual, help=about)
         return added
 
-    writer("export", _export, "write an adapter for another library")
+    one = writer("export", _export, "write an adapter for another library")
+    one.add_argument("--step", type=_step, help='of a run: a step or "best"; default: the newest')
 
     compare = command("diff", _diff, "compare two adapters' updates, layer by layer")
     for name in "ab":
@@ -54,6 +56,10 @@ def add_commands(command: Command, path: Callable[[str], Path]) -> None:
     each("--mute", type=lambda name: (name, 0), metavar="BLOCK", help="the same as BLOCK=0")
 
 
+def _step(text: str) -> int | str:
+    return int(text) if text.isdecimal() else text
+
+
 def _block(text: str) -> tuple[str, float]:
     name, _, factor = text.rpartition("=")
     try:
@@ -67,7 +73,8 @@ def _write(adapter: Adapter, args: argparse.Namespace) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
-    _write(as_adapter(args.sources[0]), args)
+    (source,) = args.sources
+    _write(as_adapter(source if args.step is None else RunReader(source).adapter(args.step)), args)
 
 
 def _merge(args: argparse.Namespace) -> None:

@@ -87,6 +87,7 @@ class Config(TrainingConfig):
         *("resolutions", "shuffle_tags", "tag_dropout", "keep_tags", "tag_variants"),
         *("min_snr_gamma", "noise_offset", "v_prediction", "image_to_video", "evaluation_draws"),
     )
+    SHAPING = (*TrainingConfig.SHAPING, "start_from", "decoder_width", "decoder_layers", "vocab")
     PATHS = _PATHS
 
     pipeline: str | None = None

@@ -144,8 +144,9 @@ class Run(RunReader):
         Example: `run.find_rate(0, "runs/rates").rate`
 
         Args:
-            rates: By default the run's own, and 3 and 10 times more and less.
-            steps: How many each branch takes.
+            rates: From 2 to 64 of them. The default is the run's own, and 3 and 10 times more and
+                less.
+            steps: How many each branch takes, which is at least 6.
             **given: As for `branch`.
         """
         return what_if.find_rate(self, step, out, rates, steps, given, progress, Run)

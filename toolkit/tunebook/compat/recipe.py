@@ -120,12 +120,16 @@ def convolutions(rank: float, alpha: float) -> list[Any]:
 def optimizer(job: Translation, key: str, name: str, arguments: str) -> None:
     """Sets the optimizer, once the learning rate is set. `arguments` starts its own keys."""
     name = name.lower().rpartition(".")[2]
-    ours, decay = _OPTIMIZERS.get(name, ("prodigy" if "dadapt" in name else "adamw", 0.01))
+    nearest = "prodigy" if "dadapt" in name else "muon" if "muon" in name else "adamw"
+    ours, decay = _OPTIMIZERS.get(name, (nearest, 0.01))
     job.put("optimizer", ours, key, why="" if ours == name else "the nearest kind")
     if name not in _OPTIMIZERS:
-        job.mark(UNSUPPORTED, f"there is no {name:.40}; {ours} takes its place", key)
-        job.retract("learning_rate", UNSUPPORTED, "is for another optimizer; the default is used")
-        job.sort_rest({"is for another optimizer": f"{arguments}*"})
+        other = "is for a Muon that may scale its steps in another way"
+        if ours != name:
+            job.mark(UNSUPPORTED, f"there is no {name:.40}; {ours} takes its place", key)
+            other = "is for another optimizer"
+        job.retract("learning_rate", UNSUPPORTED, f"{other}; the default is used")
+        job.sort_rest({other: f"{arguments}*"})
         return
     given = f"{arguments}weight_decay"
     if given in job.theirs or decay != 0.01:

@@ -22,7 +22,7 @@ from tunebook.runs import checkpoints
 from tunebook.runs.checkpoints import Checkpoint
 from tunebook.runs.reader import RunReader
 from tunebook.runs.record import Record
-from tunebook.training.config import revise
+from tunebook.training.config import optimizer_warnings, revise
 from tunebook.training.task import Arrays
 
 _PARTS = [each.name for each in fields(CustomJob)][:8]
@@ -117,6 +117,8 @@ def _with_optimizer(
             raise TunebookError(f"{said}. Give the branch another `optimizer` instead")
     facts: dict[str, Any] = record.facts | {"optimizer": own.facts["optimizer"]}
     facts["warnings"] = own.facts["warnings"] if "optimizer" in given else []
+    if given.keys() & {"optimizer", "betas", "learning_rate"}:
+        facts["warnings"] += optimizer_warnings(record.asked, record.config.optimizer)
     if not is_new:
         return replace(record, facts=facts)
     rate, step = own.defaults["learning_rate"], record.forks[-1].step

@@ -47,7 +47,9 @@ def fit(
     if (away := footprint.offloaded(record.config)) > usable(memory.main_memory()):
         warnings.append(
             f"the offloaded blocks take {amount(away)} of this machine's "
-            f"{amount(memory.main_memory())}; allow_quantize or quantize makes them smaller"
+            f"{amount(memory.main_memory())}"
+            + "; quantize = 4 makes them smaller"
+            * (record.config.quantize != 4)
         )
     if budget > whole:
         warnings.append(f"memory_budget is {amount(budget)}, and {device} has {amount(whole)}")

@@ -171,7 +171,7 @@ def make_job(
     here = {"backend": "torch" if needs_torch else backends.default(family.denoisers)}
     record = replace(
         record,
-        defaults={**family.defaults, **_fewer_draws(record), **record.defaults, **here},
+        defaults={**family.defaults, **_evaluation_draws(record), **record.defaults, **here},
         model_revision=pretrained.revision or record.model_revision,
         model_fingerprint=pretrained.fingerprint,
         model_variants=pretrained.variants,
@@ -202,11 +202,11 @@ def make_job(
     return DiffusionJob(record, family, data, warnings, control)
 
 
-def _fewer_draws(record: FolderRecord) -> dict[str, int]:
+def _evaluation_draws(record: FolderRecord) -> dict[str, int]:
     """Sizes a new run's evaluation to its cadence. Two draws for each step take about as long as
     those steps do at batch 1."""
     draws = 2 * (record.asked.evaluate_every or FIXED_DRAWS)
-    return {"evaluation_draws": draws} if draws < FIXED_DRAWS and not record.defaults else {}
+    return {} if record.defaults else {"evaluation_draws": min(draws, FIXED_DRAWS)}
 
 
 def assemble(

@@ -22,8 +22,6 @@ from tunebook.runs.record import BRANCHABLE, Fork, Phase, Record
 from tunebook.training.config import TrainingConfig, revise
 from tunebook.training.schedule import close_segment
 
-_SHAPES = ("rank", "alpha", "targets", "start_from", "decoder_width", "decoder_layers", "vocab")
-
 
 @dataclass(frozen=True)
 class Trial:
@@ -135,9 +133,9 @@ def _refuse_fixed(old: Record, asked: TrainingConfig, settings: Mapping[str, Any
     new, causes = old.filled(asked), []
     for key in (key for key in settings if key in fixed):
         if getattr(new, key) != getattr(old.config, key):
-            why = "has its parent's weights" if key in _SHAPES else "sees its parent's examples"
-            noise = " and noise" * (key not in _SHAPES)
-            causes.append(f"{key} cannot change, since a branch {why}{noise}")
+            why = "sees its parent's examples and noise"
+            why = "has its parent's weights" if key in asked.SHAPING else why
+            causes.append(f"{key} cannot change, since a branch {why}")
     if causes:
         raise TunebookError(
             listed(f"{old.asked.out}: cannot be branched so", causes)

@@ -85,7 +85,9 @@ def rebuild(run: RunReader, step: int, given: Mapping[str, Any], progress: bool)
     step = whole_step(run, step, 1, run.log.last_step() + 1)
     sampling_process.unload()
     with reopened(run, step - 1, given) as (point, job):
-        if others := [*job.settings.keys() - _MACHINE] + ["optimizer"] * job.has_new_optimizer:
+        same = {"optimizer"} if job.settings.get("optimizer") == run.config.optimizer else set()
+        others = [*job.settings.keys() - _MACHINE - same] + ["optimizer"] * job.has_new_optimizer
+        if others:
             raise TunebookError(
                 f"{min(others)} does not apply to a step that the run has taken; try it in a branch"
             )

@@ -142,7 +142,8 @@ def _verdict(
     looks, problems = {}, []
     for at, (each, place) in enumerate(zip(pictures, _map(vectors).tolist(), strict=True)):
         look = Look(float(scores[at]), bool(is_apart[at]), bool(is_soft[at]), None, tuple(place))
-        apart = f"does not look like the rest ({max(look.likeness, 0):.0%}, against {usual:.0%})"
+        alike = f"{max(look.likeness, 0):.0%} alike, where {usual:.0%} is usual"
+        apart = f"does not look like the rest ({alike})"
         causes = [apart] * look.outlier + ["is blurred"] * look.blurred
         if at in originals:
             original, match = pictures[originals[at][0]], originals[at][1]

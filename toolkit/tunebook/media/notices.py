@@ -2,7 +2,7 @@
 
 from tunebook.config import Config, is_single_file
 from tunebook.media.record import FolderRecord
-from tunebook.training.config import unused_betas
+from tunebook.training.config import optimizer_warnings
 
 
 def idle_settings(record: FolderRecord, is_guided: bool = False) -> list[str]:
@@ -46,13 +46,8 @@ def idle_settings(record: FolderRecord, is_guided: bool = False) -> list[str]:
         for key, cause in causes.items()
         if cause and (value := getattr(asked, key)) != Config.model_fields[key].default
     ]
-    found += unused_betas(asked.betas, config.optimizer)
-    rate, is_prodigy = asked.learning_rate, asked.optimizer == "prodigy"
-    if rate and is_prodigy and rate < 0.1:
-        found.append(
-            f"learning_rate = {rate:g} multiplies the rate that Prodigy finds, and 1 is usual"
-        )
-    elif rate and not is_prodigy and 0.5 <= rate <= 2:
+    found += optimizer_warnings(asked, config.optimizer)
+    if (rate := asked.learning_rate) and asked.optimizer != "prodigy" and 0.5 <= rate <= 2:
         found.append(
             f"learning_rate = {rate:g} is taken as the optimizer's own rate, where "
             f'{record.defaults["learning_rate"]:g} is usual. A rate near 1 is for "prodigy"'

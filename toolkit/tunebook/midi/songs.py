@@ -75,7 +75,7 @@ def _read(item: DataFile) -> Iterator[DataFile | Problem]:
 
 SONGS = Medium(
     noun="song",
-    formats="MIDI files (.mid, .midi, .kar or .rmi)",
+    formats="MIDI files (.mid, .midi, .kar, .rmi or .smf)",
     needs='its MIDI files need a T5 model, such as "google-t5/t5-small"',
     suffixes=files.SUFFIXES,
     takes=lambda file: file.name.lower().endswith(files.SUFFIXES),

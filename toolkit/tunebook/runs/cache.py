@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ import numpy as np
 
 from tunebook.errors import DamagedError, TunebookError
 from tunebook.runs import arrays, atomic
-from tunebook.training.task import Arrays, Track
+from tunebook.training.task import AHEAD, Arrays, Track
 
 # Raise this when the same key would give another entry, as after a change to decoding.
 _VERSION = 1
@@ -81,6 +82,9 @@ def fill(
     """Encodes the input of each entry that the cache lacks. If it lacks none, no encoder loads.
     Each entry is on disk as soon as it is made."""
     if absent := [entry for entry in inputs if find(entry) is None]:
+        # An encoder would take the step's memory, and change torch's settings for all threads.
+        if threading.current_thread().name == AHEAD:
+            raise TunebookError("no encoder may load during a step")
         results = encoder.encode(inputs[entry]() for entry in track(absent, label))
         for result, entry in zip(results, absent, strict=True):
             arrays.write(entry, result)

@@ -84,10 +84,12 @@ def _settings(run: RunReader) -> Iterator[str]:
     name the user's files."""
     config = run.config
     keys = {"steps", "precision", "quantize", *config.DEFINING} - {"repeats", *config.PATHS}
+    keys -= {"optimizer", "evaluation_draws"} | (set() if run.record.asked.betas else {"betas"})
     values = config.model_dump(mode="json", include=keys, exclude_defaults=True, exclude_none=True)
     yield from ("", "## Settings", "")
     groups = run.record.facts.get("optimizer")  # of tb.train
-    for key, value in ({"optimizer": groups[0]["class"] if groups else "adamw"} | values).items():
+    optimizer = groups[0]["class"] if groups else config.optimizer
+    for key, value in ({"optimizer": optimizer} | values).items():
         yield f"- {key}: {_code(json.dumps(value, ensure_ascii=False))}"
 
 

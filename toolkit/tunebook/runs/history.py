@@ -44,8 +44,8 @@ def _cut(folder: Path, step: int) -> None:
 def _outran_its_checkpoints(folder: Path, record: Record, step: int) -> bool:
     """Whether checkpoints were deleted. A kill alone leaves only a few steps, soon made again."""
     beyond = metrics.Log(folder).last_step() - step
-    finished = status.last_written(folder)["state"] == "finished"
-    return beyond > (0 if finished else record.config.checkpoint_every or beyond)
+    saved_its_last = status.last_written(folder)["state"] in ("finished", "stopped")
+    return beyond > (0 if saved_its_last else record.config.checkpoint_every or beyond)
 
 
 def go_on_in(checkpoint: Checkpoint, record: Record, folder: Path) -> None:

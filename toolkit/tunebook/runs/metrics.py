@@ -5,6 +5,7 @@ import json
 import math
 import os
 import threading
+import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -69,6 +70,15 @@ def _is_in_place(file: BinaryIO, line: bytes, end: int) -> bool:
     return file.read(len(line)) == line
 
 
+def _checksum(file: BinaryIO, end: int) -> int:
+    """Returns the CRC-32 of a file's first `end` bytes."""
+    file.seek(0)
+    checksum = 0
+    while chunk := file.read(min(1 << 20, end - file.tell())):
+        checksum = zlib.crc32(chunk, checksum)
+    return checksum
+
+
 class _Rows:
     """Rows of numbers that are only added to, so a view of them stays true and costs no copy."""
 
@@ -109,14 +119,14 @@ class Log:
         example."""
         self._path = folder / NAME
         self._lists = ("example", "example_loss", *columns)
-        self._entry = cache.path("logs", os.path.abspath(self._path), self._lists)
+        self._entry = cache.path("logs", os.path.abspath(self._path), self._lists, "crc32")
         self._guard = threading.Lock()
         self._cuts = self._offset = 0
         self._forget()
 
     def _forget(self) -> None:
         self._cuts += self._offset > 0
-        self._offset = self._cached = 0
+        self._offset = self._cached = self._checksum = 0
         self._tail = b""
         self._steps = _Rows(len(_NUMBERS) + 1)
         self._curves = {name: _Rows(2) for name in (*CURVES, "score")}
@@ -209,7 +219,7 @@ class Log:
                 with suppress(ValueError, TypeError, KeyError, OverflowError):
                     self._take(_parse(raw) or {})
                 self._offset += len(raw)
-                self._tail = raw
+                self._tail, self._checksum = raw, zlib.crc32(raw, self._checksum)
         if self._offset - self._cached > max(_WORTH_CACHING, self._cached // 8):
             self._remember()
 
@@ -221,7 +231,7 @@ class Log:
             f"{k}/{name}": rows for k, own in self._groups().items() for name, rows in own.items()
         }
         flags = self._scored_data, self._scores_held_out, self._has_gradients
-        content = [self._offset, self._tail.hex(), list(tables), flags]
+        content = [self._offset, self._checksum, self._tail.hex(), list(tables), flags]
         columns = {
             str(at): each.columns() for at, each in enumerate([self._steps, *tables.values()])
         }
@@ -231,8 +241,9 @@ class Log:
     def _recall(self, file: BinaryIO) -> None:
         if not (found := cache.kept(self._entry)):
             return
-        (offset, tail, keys, flags), columns = found
-        if _is_in_place(file, bytes.fromhex(tail), offset):
+        (offset, checksum, tail, keys, flags), columns = found
+        if _checksum(file, offset) == checksum:  # since then, any part may have been repaired
+            self._checksum = checksum
             self._offset, self._cached, self._tail = offset, offset, bytes.fromhex(tail)
             self._scored_data, self._scores_held_out, self._has_gradients = flags
             self._steps = _Rows.of(columns["0"])

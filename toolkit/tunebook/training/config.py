@@ -38,6 +38,7 @@ _Target = Annotated[
 
 _Targets = Annotated[tuple[_Target, ...], BeforeValidator(one_or_many), Field(min_length=1)]
 _Fraction = Annotated[Amount, Field(lt=1)]
+Schedule = Literal["constant", "cosine", "linear"]
 
 # In a job's defaults, the key of a table that has other defaults for some optimizers.
 BY_OPTIMIZER = "by_optimizer"
@@ -57,6 +58,7 @@ class TrainingConfig(Table):
         *("max_grad_norm", "rank", "alpha", "targets"),
         *("optimizer", "betas", "restarts", "ema_decay"),
     )
+    SHAPING: ClassVar[tuple[str, ...]] = ("rank", "alpha", "targets")  # what the weights are
     PATHS: ClassVar[tuple[str, ...]] = ()  # the keys that may name files
 
     model: str
@@ -68,7 +70,7 @@ class TrainingConfig(Table):
     learning_rate: AboveZero | Unset = None
     optimizer: Literal["adamw", "muon", "adamw8bit", "adafactor", "prodigy"] | Unset = None
     betas: tuple[_Fraction, _Fraction] | Unset = None
-    schedule: Literal["constant", "cosine", "linear"] | Unset = None
+    schedule: Schedule | Unset = None
     restarts: Annotated[Count, Field(le=10_000)] = 0
     warmup_steps: Count | Unset = None
     weight_decay: Amount = 0.01
@@ -147,10 +149,17 @@ def with_defaults(
     return filled if filled.alpha else revise(filled, {"alpha": filled.rank})
 
 
-def unused_betas(betas: tuple[float, float] | None, optimizer: str) -> list[str]:
-    """Returns a warning if the user gave betas that the optimizer does not have."""
+def optimizer_warnings(asked: TrainingConfig, optimizer: str) -> list[str]:
+    """Returns a warning for each of the user's settings that does not suit the optimizer."""
+    betas, rate, found = asked.betas, asked.learning_rate, []
     if betas and optimizer == "adafactor":
-        return [f"betas = {betas!r} has no effect: Adafactor has none"]
+        found.append(f"betas = {betas!r} has no effect: Adafactor has none")
     if betas and optimizer == "muon" and betas[1] != 0.999:
-        return ["the second of betas has no effect: Muon has only a momentum, which is the first"]
-    return []
+        found.append(
+            "the second of betas has no effect: Muon has only a momentum, which is the first"
+        )
+    if rate and optimizer == "prodigy" and rate < 0.1:
+        found.append(
+            f"learning_rate = {rate:g} multiplies the rate that Prodigy finds, and 1 is usual"
+        )
+    return found

@@ -1,9 +1,10 @@
 """The training loop. Every model trains here."""
 
 import math
+import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from tunebook.errors import TunebookError
 from tunebook.training.config import TrainingConfig
 from tunebook.training.streams import Draw
 from tunebook.training.task import (
+    AHEAD,
     Arrays,
     CallbackError,
     Data,
@@ -51,15 +53,18 @@ def train(
         draws = data.plan(step)
         return draws, data.load(draws)
 
-    coming: list[Future[tuple[list[Draw], Arrays]]] = []  # its error, too, waits for its own step
+    coming: list[tuple[list[Draw], Arrays]] = []
+
+    def load_ahead(step: int) -> None:
+        with suppress(Exception):  # its own step then builds it, and meets any error itself
+            coming.append(load(step))
 
     def take_step(step: int) -> None:
         began = time.perf_counter()
-        draws, batch = coming.pop().result() if coming else load(step)
+        draws, batch = coming.pop() if coming else load(step)
         try:
-            with ThreadPoolExecutor(1) as pool:  # which waits for its thread at the end
-                if loads_ahead and step < config.steps:
-                    coming.append(pool.submit(load, step + 1))
+            has_next = loads_ahead and step < config.steps
+            with _meanwhile(load_ahead, step + 1) if has_next else nullcontext():
                 outcome = learner.step(batch, rate(step))
         except RuntimeError as error:  # as from the backward pass, where no line is the user's
             error.add_note(f"This was step {step}, whose examples are {_names(data, draws)}.")
@@ -106,6 +111,16 @@ def train(
 
     if step > saved:
         save(step)
+
+
+@contextmanager
+def _meanwhile(load: Callable[[int], None], step: int) -> Iterator[None]:
+    thread = threading.Thread(target=load, args=[step], name=AHEAD)
+    thread.start()
+    try:
+        yield
+    finally:
+        thread.join()
 
 
 def _evaluate(step: int, data: Data, learner: Stepper) -> dict[str, Any]:

@@ -19,6 +19,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 Files = Mapping[str, bytes]  # by the end of their names, such as "_1.png"
 # Shows the progress of slow work under a label, and may end it.
 Track = Callable[[Sequence[Any], str], Iterable[Any]]
+AHEAD = "tunebook-next-batch"  # the name of the thread that calls `Data.load` during a step
 
 
 def untracked(items: Sequence[Any], label: str) -> Iterable[Any]:

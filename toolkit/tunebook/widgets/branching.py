@@ -6,11 +6,12 @@ import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from tunebook.adapters.diff import diff
 from tunebook.errors import TunebookError, tell
 from tunebook.runs.reader import RunReader
+from tunebook.training.config import Schedule
 from tunebook.views import effect, style
 from tunebook.views.drift import stamp
 from tunebook.views.heat_map import heat_figure, heat_maps, heat_table
@@ -51,7 +52,7 @@ def _show_form(page: Page, run: RunReader, start: Brancher) -> None:
         for label, key in _FIELDS.items():
             if typed := page.text(label, "", f"{getattr(config, key):g}", is_short=True).strip():
                 changes[key] = _number(typed)
-        schedules = {each: each for each in ("constant", "cosine")}
+        schedules = {each: each for each in get_args(Schedule)}
         if (schedule := page.select("Schedule", schedules, config.schedule)) != config.schedule:
             changes["schedule"] = schedule
     with page.row():

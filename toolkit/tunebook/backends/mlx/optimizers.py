@@ -33,6 +33,8 @@ class Muon(optimizers.Muon):  # type: ignore[misc]
         state["m"] = mx.zeros_like(parameter)  # as AdamW names its first moment
 
     def apply_single(self, gradient: mx.array, parameter: mx.array, state: dict[str, Any]) -> Any:
+        if not parameter.size:
+            return parameter
         matrix = gradient.reshape(*gradient.shape[:1] or (1,), -1).astype(mx.float32)
         own = {"v": state["m"].reshape(matrix.shape)}
         update = super().apply_single(matrix, mx.zeros_like(matrix), own)

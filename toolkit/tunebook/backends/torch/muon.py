@@ -29,14 +29,14 @@ class Muon(torch.optim.Optimizer):
         for group in self.param_groups:
             alike = defaultdict(list)  # an adapter has hundreds of factors, but few shapes
             for weight in group["params"]:
-                if weight.grad is not None:
-                    alike[weight.shape, weight.device].append(weight)
+                if weight.grad is not None and weight.numel():
+                    alike[_real(weight).shape, weight.device].append(weight)
             for weights in alike.values():
                 ahead = torch.stack([self._momentum(each, group["betas"][0]) for each in weights])
                 rate = group["lr"] * muon_scale(ahead.shape[1:])
                 for weight, update in zip(weights, _orthogonalized(ahead), strict=True):
                     weight.mul_(1 - group["lr"] * group["weight_decay"])
-                    weight.sub_(update.reshape(weight.shape), alpha=rate)
+                    _real(weight).sub_(update.reshape_as(_real(weight)), alpha=rate)
 
     def _momentum(self, weight: torch.Tensor, momentum: float) -> torch.Tensor:
         """Takes in the weight's gradient, and returns Nesterov's look ahead as a matrix."""
@@ -45,7 +45,12 @@ class Muon(torch.optim.Optimizer):
         if not state:
             state["exp_avg"] = torch.zeros_like(weight)
         ahead = weight.grad.lerp(state["exp_avg"].lerp_(weight.grad, 1 - momentum), momentum)
-        return ahead.reshape(len(ahead) if ahead.ndim else 1, -1).float()
+        return _real(ahead).reshape(len(ahead) if ahead.ndim else 1, -1).float()
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a view in which each complex number is two real ones, as AdamW takes it."""
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 def _orthogonalized(matrices: torch.Tensor) -> torch.Tensor:

@@ -17,6 +17,7 @@ from tunebook.views import gallery, style
 from tunebook.views.curves import spread
 from tunebook.views.markup import tag, words
 
+AXES = "their largest difference", "their second largest difference"
 TITLE = "Map: pictures that look alike lie close, and a framed one is flagged"
 _MOST_PICTURES, _MOST_DOTS = 48, 3000
 
@@ -73,7 +74,7 @@ def map_figure(files: Mapping[str, DataFile], looks: Mapping[str, Look]) -> Figu
     if dots := [spot for spot in spots if spot.picture is None]:
         colours = [style.VERMILION if spot.flag else style.GREY for spot in dots]
         axes.scatter([s.column for s in dots], [s.row for s in dots], 6, colours, zorder=-1)
-    style.chart(axes, TITLE, "the way in which they differ most", "the next")
+    style.chart(axes, TITLE, *AXES)
     axes.set(xlim=(-0.55, columns - 0.45), ylim=(columns / 2 - 0.45, -0.55), xticks=[], yticks=[])
     return figure
 
