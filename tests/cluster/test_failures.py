@@ -7,9 +7,11 @@ import signal
 import nbformat
 import pytest
 import ray
+import torch
 from nbclient import NotebookClient
 
 import tunebook as tb
+from tests.custom.models import DATA, torch_loss, torch_model
 from tests.helpers import assert_same_bits, logged_steps, save_config, until
 
 
@@ -50,6 +52,23 @@ def test_a_killed_worker_costs_no_bit(cluster, configure):
     assert "A worker was lost, and the run went on from step" in run.status.message
     assert_same_bits(run, straight)
     assert not (run.folder / ".ray").exists()
+    until(is_free)
+
+
+@pytest.mark.filterwarnings("ignore:A worker was lost")
+def test_a_worker_whose_group_is_ended_under_it_is_started_again(cluster, tmp_path):
+    """Ray does that to the survivors of a lost worker, at any point of their step."""
+    ended = tmp_path / "ended"
+
+    def loss(model, batch):
+        if torch.distributed.get_rank() == 1 and not ended.exists():
+            ended.touch()
+            torch.distributed.destroy_process_group()
+        return torch_loss(model, batch)
+
+    on_ray = {"workers": 2, "ray_address": cluster.address, "progress": False}
+    run = tb.train(torch_model(), DATA, loss, out=tmp_path / "run", steps=2, **on_ray)
+    assert (run.status.state, "A worker was lost" in run.status.message) == ("finished", True)
     until(is_free)
 
 

@@ -5,7 +5,7 @@ from matplotlib.text import Text
 import tunebook as tb
 from tests.helpers import save_photo, words
 from tunebook.diffusion.views.dataset import findings_figure
-from tunebook.views.curves import decimate, smoothed
+from tunebook.views.curves import decimate, peaks, smoothed
 from tunebook.views.summary import duration, summary_figure
 
 AWKWARD = r"<b>$\frac$ =1+1"  # markup, mathematics that does not parse, and a formula
@@ -36,6 +36,13 @@ def test_a_long_curve_is_thinned_but_keeps_its_spikes_and_its_ends(count):
     assert len(steps) <= 2002
     assert {0, 5, 1234, count - 1} <= set(steps)
     assert np.array_equal(kept, values[steps])
+
+
+def test_a_ring_marks_a_spike_and_not_the_start_of_a_falling_curve():
+    steps = np.arange(1, 51)
+    values = 10 - steps / 10 + 2 * (steps == 30) + (steps == 50)
+    assert peaks(steps, values, 2) == [(30, 9), (50, 6)]
+    assert peaks(steps, np.ones(50), 2) == peaks(steps[:1], values[:1], 2) == []
 
 
 def test_samples_span_the_run_in_eight_columns(configure):

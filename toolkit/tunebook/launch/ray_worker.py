@@ -65,6 +65,7 @@ def work(given: dict[str, Assignment]) -> None:
         if (
             is_peers
             or isinstance(error, distributed.DistError)
+            or not distributed.is_initialized()  # Ray ends the group while survivors still work
             or not assignment.job_folder.exists()
         ):
             raise

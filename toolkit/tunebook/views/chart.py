@@ -27,7 +27,7 @@ class Line:
     width: float = 1.5
     # What the legend adds to the name: the last value in view, and its change since the first.
     readout: Literal["", "last", "change"] = ""
-    spikes: int = 0  # how many of the highest points get a ring
+    spikes: int = 0  # how many of them may get a ring
     tag: str = ""  # which is written at its end
     spread: NDArray[Any] | None = None  # half the height of a band around it, at each point
 

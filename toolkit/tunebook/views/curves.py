@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from tunebook.runs.metrics import Curve
@@ -54,14 +55,17 @@ def _extremes(values: NDArray[Any]) -> NDArray[np.int64]:
 
 
 def peaks(steps: NDArray[Any], values: NDArray[Any], most: int) -> list[tuple[int, float]]:
-    """Returns the highest points, highest first, far enough apart to be picked."""
+    """Returns the points that stand furthest above their neighbours, highest first, and far enough
+    apart to be picked. The start of a falling curve is high, but it is no spike."""
+    if not len(values):
+        return []
     found: list[tuple[int, float]] = []
-    left = np.array(values, float)
-    while len(found) < most and left.max(initial=-np.inf) > -np.inf:
+    left = values - np.median(sliding_window_view(np.pad(values, 3, "reflect"), 7), axis=1)
+    while len(found) < most and left.max() > 0:
         at = left.argmax()
         found.append((int(steps[at]), float(values[at])))
         left[np.abs(steps - steps[at]) <= (steps[-1] - steps[0]) / 25] = -np.inf
-    return found
+    return sorted(found, key=lambda point: -point[1])
 
 
 def around(steps: NDArray[Any], first: float | None, last: float | None) -> slice:

@@ -259,15 +259,16 @@ def findings_figure(findings: Findings) -> Figure:
     """Draws the first pictures of a checked folder, as they will be read."""
     items = [item for item in findings.items if not item.notes][:_MOST_CHECKED]
     rows = math.ceil(len(items) / 6)
-    lines = any(item.frames for item in items) + any(item.caption for item in items)
+    captions = [style.wrap(item.caption or "", 19, 3) for item in items]
+    longest = max((len(each.splitlines()) for each in captions), default=0)
+    lines = longest + any(item.frames for item in items)
     figure = style.figure(0.4 + (1.95 + 0.17 * lines) * rows)
     part = f" (first {len(items)} shown)" if len(items) < len(findings.items) else ""
     style.heading(figure, style.shorten(repr(findings).partition("\n")[0] + part, 90))
-    for index, item in enumerate(items):
+    for index, (item, caption) in enumerate(zip(items, captions, strict=True)):
         axes = figure.add_subplot(rows, 6, index + 1)
         style.frameless(axes)
         axes.set_title(style.shorten(item.path, 18), **style.literal())
-        caption = style.shorten(item.caption or "", 20)
         length = f"\n{item.frames:,} frames, {item.seconds:.1f} s" if item.frames else ""
         axes.set_xlabel(
             f"{item.width} × {item.height}{length}\n{caption}".strip(), **style.literal()

@@ -1,5 +1,6 @@
 """The viewer of a run's sample grids, which also draws new ones."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -63,11 +64,17 @@ def _offer_drawing(page: Page, run: RunReader, like: Grid | None) -> None:
     reads_text = sampling.reads_text(sampling.diffusion_record(run))
     usual = dict(zip(_FIELDS, like.request.axes.values(), strict=True)) if like else {}
     axes: dict[str, Any] = {}
+
+    def field(label: str, mark: str, split: Callable[[str], list[str]]) -> None:
+        typed = page.text(label, placeholder=mark.join(map(str, usual.get(label, ()))))
+        axes[label.lower()] = split(typed) or usual.get(label)
+
+    if reads_text:
+        with page.row():
+            field(_FIELDS[0], " | ", _prompts)
     with page.row():
-        for label in _FIELDS[not reads_text :]:
-            mark, split = (" | ", _prompts) if label == "Prompts" else (", ", _numbers)
-            typed = page.text(label, placeholder=mark.join(map(str, usual.get(label, ()))))
-            axes[label.lower()] = split(typed) or usual.get(label)
+        for label in _FIELDS[1:]:
+            field(label, ", ", _numbers)
 
         def draw() -> None:
             settings = sampling.as_settings(like.request.look) if like else {}
