@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 
 import numpy as np
-from props import VAE, enlarge, pictures
+from props import HEADS, VAE, enlarge, pictures
 from racing import CORGI, DDPM, afresh, interleaved, main, resident, row, spread
 
 import tunebook as tb
@@ -49,6 +49,20 @@ def monitoring():
     for name, cost in costs.items():
         parts = [cost[thirds == n].sum() / seconds["step"][thirds == n].sum() for n in range(3)]
         row(name, f"{cost.sum() / seconds['step'].sum():.1%}", spread(parts, ".1%"))
+
+
+def every_step():
+    """An evaluation after each step, as a train.json with a plot_frequency of 1 asks for."""
+    values = {"model": afresh(enlarge, "flux-schnell", {"transformer": HEADS}), "steps": 8}
+    values |= {"data": CORGI, "prompt": "a dog", "resolution": 128, "quantize": 4, "backend": "mlx"}
+    values |= {"batch_size": 1, "evaluate_every": 1, "preview_every": 0, "checkpoint_every": 0}
+    row("draws", "seconds a step", "an evaluation ÷ a step")
+    for draws in (None, 20):
+        config = tb.Config(**values, out=f"run {draws}", evaluation_draws=draws)
+        table = (run := tb.fit(config, progress=False)).log.table()
+        steps = table["seconds"][2:]  # the first is compiled
+        between = np.diff(table["time"])[1:] - steps
+        row(run.config.evaluation_draws, spread(steps), spread(between / steps))
 
 
 def _train(values):
@@ -150,4 +164,4 @@ def _fit(values):
 
 
 if __name__ == "__main__":
-    main(monitoring, second_run, ten_times, long_log, many_songs)
+    main(monitoring, every_step, second_run, ten_times, long_log, many_songs)

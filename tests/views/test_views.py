@@ -42,6 +42,7 @@ def test_a_ring_marks_a_spike_and_not_the_start_of_a_falling_curve():
     steps = np.arange(1, 51)
     values = 10 - steps / 10 + 2 * (steps == 30) + (steps == 50)
     assert peaks(steps, values, 2) == [(30, 9), (50, 6)]
+    assert peaks(steps, 5.0 * (steps == 30) + (steps == 10) / 100, 2) == [(30, 5)]
     assert peaks(steps, np.ones(50), 2) == peaks(steps[:1], values[:1], 2) == []
 
 

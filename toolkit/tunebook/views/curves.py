@@ -61,7 +61,7 @@ def peaks(steps: NDArray[Any], values: NDArray[Any], most: int) -> list[tuple[in
         return []
     found: list[tuple[int, float]] = []
     left = values - np.median(sliding_window_view(np.pad(values, 3, "reflect"), 7), axis=1)
-    while len(found) < most and left.max() > 0:
+    while len(found) < most and left.max() > np.ptp(values) / 50:  # or nobody could see it
         at = left.argmax()
         found.append((int(steps[at]), float(values[at])))
         left[np.abs(steps - steps[at]) <= (steps[-1] - steps[0]) / 25] = -np.inf
