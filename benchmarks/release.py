@@ -15,7 +15,8 @@ from racing import CORGI, DDPM, ROOT, afresh, interleaved, main, row, spread, ti
 import tunebook as tb
 
 RELEASE, ROUNDS = "adcbeb1", 3
-PEAK = "import resource; print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
+# Not getrusage, whose peak starts at that of the parent.
+PEAK = "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
 
 
 def _race(programs):

@@ -97,11 +97,9 @@ def scan(
     problems: list[Problem] = []
     seen: set[str] = set()
 
-    def name_of(path: str | Path) -> str:
-        return portable(Path(path).relative_to(folder).as_posix())
-
     def unreadable(error: OSError) -> None:
-        problems.append(Problem(name_of(error.filename), f"cannot be read ({error.strerror})"))
+        name = portable(Path(error.filename).relative_to(folder).as_posix())
+        problems.append(Problem(name, f"cannot be read ({error.strerror})"))
 
     for parent, folders, names in os.walk(folder, onerror=unreadable, followlinks=True):
         real = os.path.realpath(parent)
@@ -110,9 +108,12 @@ def scan(
             continue
         seen.add(real)
         folders[:] = sorted(filter(_wanted, folders))
-        for path in (Path(parent, name) for name in sorted(names) if _wanted(name)):
-            if files.setdefault(name_of(path), path) != path:
-                problems.append(Problem(name_of(path), "two files have this name; rename one"))
+        place = Path(parent)  # pathlib is slow, so its work is done once for all the files here
+        start = "".join(f"{part}/" for part in place.relative_to(folder).parts)
+        for own in filter(_wanted, sorted(names)):
+            name, path = portable(start + own), place / own
+            if files.setdefault(name, path) is not path:
+                problems.append(Problem(name, "two files have this name; rename one"))
         if len(files) + len(seen) > MAX_FILES:
             return {}, [Problem(str(folder), f"holds more than the limit of {MAX_FILES:,} files")]
     return dict(sorted(files.items())), problems
