@@ -27,6 +27,7 @@ def idle_settings(record: FolderRecord, is_guided: bool = False) -> list[str]:
         and "checkpointed_blocks takes its place",
         "epochs": record.steps_for(asked) != config.steps and "steps takes its place",
         "evaluation_draws": not (config.evaluate_every or config.keep_checkpoints)
+        and asked.evaluation_draws != record.defaults.get("evaluation_draws")
         and "evaluate_every is 0",
         "restarts": config.schedule == "constant" and "the schedule is constant",
         **dict.fromkeys(

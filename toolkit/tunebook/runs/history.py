@@ -44,8 +44,10 @@ def _cut(folder: Path, step: int) -> None:
 def _outran_its_checkpoints(folder: Path, record: Record, step: int) -> bool:
     """Whether checkpoints were deleted. A kill alone leaves only a few steps, soon made again."""
     beyond = metrics.Log(folder).last_step() - step
-    saved_its_last = status.last_written(folder)["state"] in ("finished", "stopped")
-    return beyond > (0 if saved_its_last else record.config.checkpoint_every or beyond)
+    state, every = status.last_written(folder)["state"], record.config.checkpoint_every
+    if every and state != "finished":  # a second Ctrl-C, too, stops without saving
+        return beyond > every
+    return beyond > 0 and state in ("finished", "stopped")
 
 
 def go_on_in(checkpoint: Checkpoint, record: Record, folder: Path) -> None:
