@@ -11,6 +11,7 @@ import pytest
 import safetensors.numpy
 
 import tunebook as tb
+from tests.custom.models import DATA, mlx_loss, mlx_model
 from tests.helpers import ON_MLX, assert_same_bits, distance, python, save_config
 from tunebook.backends.mlx import frozen
 from tunebook.backends.mlx.learner import MlxLearner
@@ -198,3 +199,21 @@ print("advice:", tb.plan(sys.argv[1]).warnings)
     lines = (line for log in tmp_path.glob("loader.*") for line in log.read_text().splitlines())
     (bound,) = (line for line in lines if "libmlx.so [0] to" in line and "`cblas_sgemm'" in line)
     assert blas in bound.partition(" to ")[2]
+
+
+@pytest.mark.parametrize("own", [1 << 20, 1 << 50])
+def test_a_step_may_lower_the_limit_of_freed_buffers_but_never_raises_it(tmp_path, own):
+    import mlx.core as mx
+
+    def loss(model, batch):
+        limits.append(mx.set_cache_limit(0))
+        mx.set_cache_limit(limits[-1])
+        return mlx_loss(model, batch)
+
+    limits, usual = [], mx.set_cache_limit(own)
+    try:
+        tb.train(mlx_model(), DATA, loss, out=tmp_path / "run", steps=1, evaluate_every=0)
+    finally:
+        assert mx.set_cache_limit(usual) == own
+    tenth = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 10
+    assert limits[-1] == min(own, tenth)

@@ -196,10 +196,12 @@ class MlxLearner:
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
-        """MLX keeps freed buffers until the machine is full, and each shape of batch has sizes of
-        its own. They get the tenth of memory that a plan holds in reserve."""
+        """On a GPU, MLX keeps freed buffers until the machine is full, and each shape of batch has
+        sizes of its own. They get at most the tenth of memory that a plan holds in reserve."""
         whole = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        before = mx.set_cache_limit(min(self._task.memory_limit or whole, whole) // 10)
+        reserve = min(self._task.memory_limit or whole, whole) // 10
+        before = mx.set_cache_limit(reserve)  # which is the only way to read it
+        mx.set_cache_limit(min(before, reserve))
         try:
             with naming_exhaustion("MLX"), mx.stream(self._device):
                 yield
