@@ -45,9 +45,9 @@ def _outran_its_checkpoints(folder: Path, record: Record, step: int) -> bool:
     """Whether checkpoints were deleted. A kill alone leaves only a few steps, soon made again."""
     beyond = metrics.Log(folder).last_step() - step
     state, every = status.last_written(folder)["state"], record.config.checkpoint_every
-    if every and state != "finished":  # a second Ctrl-C, too, stops without saving
-        return beyond > every
-    return beyond > 0 and state in ("finished", "stopped")
+    if state == "finished" or (state == "stopped" and every == 0):  # it saved its last step
+        return beyond > 0
+    return beyond > (every or beyond)
 
 
 def go_on_in(checkpoint: Checkpoint, record: Record, folder: Path) -> None:
