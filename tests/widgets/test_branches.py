@@ -65,7 +65,7 @@ def test_the_interval_of_noise_alone_has_zero_in_it_nineteen_times_in_twenty():
 
 
 def test_branch_from_here_starts_what_its_form_says(handle, configure, here, tmp_path):
-    run = tb.fit(configure(schedule="linear"))
+    run = tb.fit(configure())
     panel = handle(tb.explore.loss(run))
     panel["Batch of step"] = 3
     (button,) = (each for each in panel.find("button") if each.get_text() == "Branch from here")
@@ -78,9 +78,14 @@ def test_branch_from_here_starts_what_its_form_says(handle, configure, here, tmp
     panel.press("Start the branch")
     assert panel.says("The branch is training")
     rates = tb.Run(tmp_path / "run-from-3-learning_rate=0.001-steps=4").metrics()["learning_rate"]
-    assert rates[:3].tolist() == run.metrics()["learning_rate"][:3].tolist()
-    by_hand = run.branch(3, tmp_path / "by hand", learning_rate=1e-3, steps=4)
-    assert rates[3:].tolist() == [by_hand.metrics()["learning_rate"][3]]
+    assert rates.tolist() == [*run.metrics()["learning_rate"][:3], 1e-3]
+
+
+def test_an_untouched_branch_form_keeps_a_linear_schedule(handle, configure):
+    panel = handle(tb.explore.loss(tb.fit(configure(schedule="linear", steps=2))))
+    (button,) = (each for each in panel.find("button") if each.get_text() == "Branch from here")
+    panel.send(set=button["data-name"], value=button["data-value"])
+    assert panel.text(".tb-code").endswith('run-from-2")')
 
 
 def test_the_ranking_offers_to_train_without_a_flagged_picture(handle, configure, photos, here):

@@ -56,7 +56,7 @@ def _extremes(values: NDArray[Any]) -> NDArray[np.int64]:
 
 def peaks(steps: NDArray[Any], values: NDArray[Any], most: int) -> list[tuple[int, float]]:
     """Returns the points that stand furthest above their neighbours, highest first, and far enough
-    apart to be picked. The start of a falling curve is high, but it is no spike."""
+    apart to be picked. On a falling curve, only the very first point counts for its height."""
     if not len(values):
         return []
     found: list[tuple[int, float]] = []
