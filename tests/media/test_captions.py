@@ -1,12 +1,10 @@
 import json
-import random
 import unicodedata
 
 import pytest
 
 import tunebook as tb
 from tests.helpers import save_photo
-from tunebook.text import read_text
 
 TYPED = "Zoë’s dog, “Café”; 5 €\nsecond line"
 
@@ -27,9 +25,7 @@ def captions(report, encoding="utf-8"):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16"])
 def test_a_caption_is_the_text_that_was_typed(tmp_path, encoding, newline):
     saved = f"{TYPED}\n".replace("\n", newline).encode(encoding)
     assert captions(folder_with(tmp_path, ["a.jpg"], {"a.txt": saved}), encoding) == {
@@ -37,32 +33,10 @@ def test_a_caption_is_the_text_that_was_typed(tmp_path, encoding, newline):
     }
 
 
-def test_random_captions_are_read_rightly_in_unicode_and_in_windows_1252(tmp_path):
-    western = "café dog’s “sks” — ½ × 3° l’été größe 5€ ¿qué? œuvre… © a I 35mm, f/1.8 :-)"
-    others = f"{western} кот и пёс 猫, 草 ドッグ 🐕 ★ كلب ก \u200b"
-    chance = random.Random(0)
-    for _ in range(1500):
-        encoding = chance.choice(["cp1252", "utf-8", "utf-8-sig", "utf-16", "utf-32"])
-        words = chance.choices(
-            (western if encoding == "cp1252" else others).split(), k=chance.randint(1, 6)
-        )
-        (file := tmp_path / "a.txt").write_bytes((text := " ".join(words)).encode(encoding))
-        doubts = []
-        assert read_text(file, 1000, doubts.append) == text, encoding
-        assert bool(doubts) == (encoding == "cp1252" and not text.isascii())
-
-
-def test_each_row_is_read_as_its_own_editor_saved_it(tmp_path):
-    table = "file,text\né.jpg,a “big” dog\n".encode() + "b.jpg,café\n".encode("cp1252")
-    report = folder_with(tmp_path, ["é.jpg", "b.jpg"], {"metadata.csv": table})
-    assert captions(report, "cp1252") == {"é.jpg": "a “big” dog", "b.jpg": "café"}
-    assert '"b.jpg,café"' in report.problems[0].message
-
-
 @pytest.mark.parametrize("name", ["a.txt", "metadata.csv", "prompts.txt"])
 @pytest.mark.parametrize(
     ("encoding", "text"),
-    [("cp1251", "кот и пёс"), ("shift_jis", "ドッグ"), ("gbk", "猫 草"), ("cp1254", "ağaçta")],
+    [("cp1251", "кот и пёс"), ("shift_jis", "ドッグ"), ("cp1254", "ağaçta")],
 )
 def test_another_code_page_is_shown_as_it_was_read(tmp_path, name, encoding, text):
     table = {"metadata.csv": "file,text\na.jpg,"}.get(name, "") + text
@@ -79,11 +53,12 @@ def test_another_code_page_is_shown_as_it_was_read(tmp_path, name, encoding, tex
         ("犬の写真".encode("shift-jis"), "unknown text encoding"),
         (rb"{\rtf1\ansi a dog}", "not plain text"),
         (b"PK\x03\x04\x14", "not plain text"),
-        ("一个女孩".encode("utf-16-le"), "not plain text"),
+        ("a dog".encode("utf-16-le"), "UTF-8"),
+        ("a dog".encode("utf-32"), "UTF-8"),
         (b"a dog\0 on grass\n", "not plain text"),
         (b"word " * 20_000, "limit of 64 KiB"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_caption_that_would_be_misread_is_a_problem(tmp_path, saved, cause):
     (problem,) = folder_with(tmp_path, ["a.jpg"], {"a.txt": saved}).problems

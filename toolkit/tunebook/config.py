@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import tomllib
 from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -22,7 +21,7 @@ from pydantic import (
 from tunebook.compat import train_json
 from tunebook.compat.foreign import foreign_trainer
 from tunebook.errors import TunebookError, warn
-from tunebook.text import parse_json, read_text
+from tunebook.text import parse_json, parse_toml, read_text
 from tunebook.training.config import TrainingConfig
 from tunebook.values import (
     AboveZero,
@@ -216,7 +215,7 @@ class Config(TrainingConfig):
             text = read_text(file, MAX_CONFIG_BYTES, lambda doubt: warn(f"{file}: {doubt}"))
             is_json = file.suffix.lower() == ".json" or text.lstrip().startswith("{")
             is_yaml = file.suffix.lower() in (".yaml", ".yml") and not is_json
-            values = {} if is_yaml else parse_json(text) if is_json else tomllib.loads(text)
+            values = {} if is_yaml else parse_json(text) if is_json else parse_toml(text)
             if trainer := "another trainer" if is_yaml else foreign_trainer(values):
                 raise ValueError(
                     f"looks like a config of {trainer}; convert it with `tunebook import "

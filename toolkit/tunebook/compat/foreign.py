@@ -1,13 +1,12 @@
 """Reading another trainer's config file, and telling whose it is."""
 
 import re
-import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from tunebook.errors import warn
-from tunebook.text import parse_json, read_text
+from tunebook.text import parse_json, parse_toml, read_text
 
 KOHYA, KOHYA_GUI, AI_TOOLKIT, MFLUX = "kohya sd-scripts", "kohya_ss", "ai-toolkit", "mflux"
 _KOHYA_KEYS = {"pretrained_model_name_or_path", "train_data_dir", "dataset_config"}
@@ -40,7 +39,7 @@ def foreign_trainer(values: Any) -> str | None:
 
 def read(file: Path) -> str:
     """Returns the text of a config, or of a file that it names. Raises ValueError."""
-    return read_text(file, _MAX_BYTES, lambda _: warn(f"{file}: was read as Windows-1252"))
+    return read_text(file, _MAX_BYTES, lambda doubt: warn(f"{file}: {doubt}"))
 
 
 def parse(file: Path) -> Any:
@@ -53,7 +52,7 @@ def parse(file: Path) -> Any:
         is_yaml = suffix in (".yaml", ".yml") or (
             suffix != ".toml" and re.search("(?m)^job:", text)
         )
-        return _parse_yaml(text) if is_yaml else tomllib.loads(text)
+        return _parse_yaml(text) if is_yaml else parse_toml(text)
     except RecursionError:
         raise ValueError("is nested too deeply") from None
 
