@@ -1,20 +1,21 @@
 """`tb.train`: any torch or MLX model, with the user's own data and loss."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tunebook.custom import frameworks, past
+from tunebook.custom import frameworks, past, weights
 from tunebook.custom.job import CustomJob, refuse_unusable
+from tunebook.custom.kind import CustomConfig
 from tunebook.custom.loading import load_into, without_adapter
 from tunebook.custom.request import CustomRequest
-from tunebook.errors import TunebookError, tell
+from tunebook.errors import TunebookError, tell, warn
 from tunebook.launch.claim import Claim, claim
 from tunebook.launch.dispatch import launch
 from tunebook.run import Run
 from tunebook.runs import checkpoints
 from tunebook.runs.reader import RunReader
-from tunebook.training.config import TrainingConfig, optimizer_warnings, revise
+from tunebook.training.config import optimizer_warnings, revise
 
 _NOT_SETTINGS = {
     "backend": "the model's own framework trains it",
@@ -32,6 +33,7 @@ def train(
     batch_size: int | None = None,
     learning_rate: float | None = None,
     targets: Any = None,
+    also_train: str | Sequence[str] | None = None,
     held_out: Any = None,
     collate: Callable[[list[Any]], Any] | None = None,
     optimizer: Any = None,
@@ -63,7 +65,9 @@ def train(
         batch_size: Examples in a step. The default is 8.
         learning_rate: The default is the optimizer's own, or else 0.001.
         targets: The ends of the names of layers that get LoRA, such as `["q_proj", "v_proj"]`, at
-            `rank` and `alpha`. Without it, whatever is trainable is trained.
+            `rank` and `alpha`, or "all-linear". A transformers model's new head trains too.
+            Without `targets`, whatever is trainable is trained.
+        also_train: Layers or weights that train in full beside LoRA, such as `["classifier"]`.
         held_out: A dataset that is measured and never trained on.
         collate: `collate(examples)` makes a batch. The default stacks them.
         optimizer: A name such as "muon", or a function: `optimizer(parameters)` makes one. The
@@ -84,21 +88,32 @@ def train(
     job = CustomJob(model, data, loss, held_out, collate, optimizer, sample, show)
     refuse_unusable(job)
     named = {"steps": steps, "batch_size": batch_size, "learning_rate": learning_rate}
-    config = _config(model, out, {**named, "targets": targets, **settings})
+    layers = {"targets": targets, "also_train": also_train or None}
+    config = _config(model, out, {**named, **layers, **settings})
     with frameworks.generators_kept(), without_adapter(model) as keep_off:
         request = CustomRequest(job, config, accept_changed_data, _idle(job, config, settings))
         claimed = claim(request, attach=background)
         past.remember(config.out, job)
         if not background and keep_off() and claimed and not claimed.start.checkpoint:
             tell("The model's earlier LoRA layers were taken off; this run begins without them.")
+        if claimed and not claimed.start.checkpoint:
+            _tell_of_weights_in_full(claimed.start.record.facts.get(weights.IN_FULL, ()))
         if claimed and background:
             launch(claimed, job.make_task, background=True)
         elif claimed:
             _train_and_wait(job, claimed, progress)
     run = Run(config.out)
     if not background and (not claimed or config.workers > 1) and run.checkpoints():
-        load_into(model, run, None)
+        load_into(model, run, None, accept_changed_weights=True)
+    for warning in weights.idle_layer_warnings(model) if claimed and not background else ():
+        warn(warning)
     return run
+
+
+def _tell_of_weights_in_full(names: Sequence[str]) -> None:
+    if layers := weights.layers_of(names):
+        more = f" and {len(layers) - 4:,} more" if len(layers) > 4 else ""
+        tell(f"Trained in full, beside LoRA: {', '.join(layers[:4])}{more}.")
 
 
 def _train_and_wait(job: CustomJob, claimed: Claim, progress: bool) -> None:
@@ -111,38 +126,43 @@ def _train_and_wait(job: CustomJob, claimed: Claim, progress: bool) -> None:
         launch(claimed, job.make_task, progress=progress)
     except BaseException:
         if checkpoints.listing(config.out):
-            load_into(model, RunReader(config.out), None)
+            load_into(model, RunReader(config.out), None, accept_changed_weights=True)
         else:
             framework.detach(model)
             framework.load(model, first)
         raise
     else:
         if config.ema_decay and checkpoints.listing(config.out):  # the average is the result
-            load_into(model, RunReader(config.out), None)
+            load_into(model, RunReader(config.out), None, accept_changed_weights=True)
     finally:
         for module, mode in modes:  # a module comes before its children, which it sets too
             module.train(mode)
 
 
-def _config(model: Any, out: str | os.PathLike[str], settings: dict[str, Any]) -> TrainingConfig:
+def _config(model: Any, out: str | os.PathLike[str], settings: dict[str, Any]) -> CustomConfig:
     for key in settings.keys() & _NOT_SETTINGS.keys():
         raise TunebookError(f"{key} does not apply to tb.train: {_NOT_SETTINGS[key]}")
     if not isinstance(out, str | os.PathLike) or not os.fspath(out).strip():
         raise TunebookError(f"out should name a folder for the run, not {out!r}")
     name = str(getattr(model, "name_or_path", "") or type(model).__name__)
     known = {"model": name, "out": os.path.realpath(os.path.expanduser(out))}
-    base = TrainingConfig.model_validate(known | {"precision": "float32"})
+    base = CustomConfig.model_validate(known | {"precision": "float32"})
     config = revise(base, settings | {"backend": frameworks.name_of(model)})
     if not config.targets and (config.rank or config.alpha):
         raise TunebookError(
             "rank and alpha are for LoRA; name its layers in `targets`, or leave them out"
+        )
+    if config.also_train and not config.targets:
+        raise TunebookError(
+            "also_train adds to the LoRA layers in `targets`. Name those, or leave it out: then "
+            "whatever is trainable is trained"
         )
     if (config.backend, config.precision) == ("mlx", "float16"):
         raise TunebookError('MLX has no loss scaling for float16; set precision to "bfloat16"')
     return config
 
 
-def _idle(job: CustomJob, config: TrainingConfig, settings: Mapping[str, Any]) -> list[str]:
+def _idle(job: CustomJob, config: CustomConfig, settings: Mapping[str, Any]) -> list[str]:
     """Returns a warning for each setting that was given, and has no effect."""
     causes = {
         "weight_decay": job.optimizer is not None and "`optimizer` sets its own",

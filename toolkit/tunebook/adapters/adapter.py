@@ -12,12 +12,12 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import safetensors.numpy
-from numpy.typing import NDArray
 
 from tunebook import jobs
-from tunebook.adapters.tensors import Tensors
+from tunebook.adapters.facts import check_pairs, parse_facts
+from tunebook.adapters.tensors import Tensors, load_arrays, open_tensors
 from tunebook.errors import TunebookError
-from tunebook.training.lora import A, B
+from tunebook.training.lora import A, B, in_full, uncompiled
 from tunebook.training.streams import Floats
 from tunebook.training.task import Arrays
 
@@ -40,8 +40,8 @@ class Keys(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    """LoRA weights, where a layer's update is alpha / rank × B·A. With no `alphas`, they are the
-    trained weights of a model, under its own names."""
+    """LoRA weights, where a layer's update is alpha / rank × B·A. Any other weights were
+    trained in full, and have the model's own names. With no `alphas`, all are."""
 
     weights: Arrays  # `<layer>.lora_A.weight` (rank, in, ...) and `.lora_B.weight` (out, rank, ...)
     alphas: dict[str, float]  # by layer
@@ -54,7 +54,8 @@ class Adapter:
     # Where the family is not certain, an export goes back to these, which other tools could read.
     keys: Mapping[str, Keys] = field(default_factory=dict)
     peft_options: Mapping[str, Any] = field(default_factory=dict)
-    caveat: str = ""  # what an export must warn of
+    # What else the model needs, and no optimizer trained: BatchNorm's statistics, added tokens.
+    buffers: Arrays = field(default_factory=dict)
     origin: Path | None = None  # the file of the values that whole weights began with
     step: int | None = None  # of the checkpoint that it is, which an export records
 
@@ -76,23 +77,55 @@ class Adapter:
         """Returns itself, or raises if what it changed in its model is not known."""
         return self if self.origin else self.as_lora()
 
+    def refuse_extras(self, cause: str) -> None:
+        """Raises if it holds anything besides LoRA. `cause` ends the sentence that says so."""
+        if extras := [*self.in_full, *self.buffers]:
+            raise TunebookError(
+                f"{self.name or 'the adapter'}: holds {extras[0]} besides its LoRA layers, {cause}"
+            )
+
+    @cached_property
+    def in_full(self) -> list[str]:
+        """The names of the weights that were trained in full."""
+        return sorted(in_full(self.weights, self.alphas))
+
     @cached_property
     def layers(self) -> dict[str, list[str]]:
-        """The names of each layer's weights."""
+        """The names of each layer's weights. Beside LoRA, a weight trained in full stands alone."""
         if self.alphas:
-            return {layer: [layer + A, layer + B] for layer in self.alphas}
+            pairs = {layer: [layer + A, layer + B] for layer in self.alphas}
+            return pairs | {name: [name] for name in self.in_full}
         grouped = defaultdict(list)
         for name in sorted(self.weights, reverse=True):  # so that "weight" comes before "bias"
             grouped[name.rpartition(".")[0] or name].append(name)
         return dict(grouped)
 
-    def movement(self, name: str) -> NDArray[np.float64]:
-        """Returns how far a whole weight has moved from its first value."""
-        return np.subtract(self.weights[name], self._first[name], dtype=np.float64)
+    def first_value(self, name: str) -> Floats | None:
+        """Returns the value that a weight trained in full began with, if its run is at hand."""
+        if self.origin is None or name not in self.weights:
+            return None
+        tensors, stored_names = self._first
+        return tensors[stored_names.get(name, name)]
 
     @cached_property
-    def _first(self) -> Tensors:
-        return Tensors(lambda: open(self.origin or "", "rb"), str(self.origin))
+    def _first(self) -> tuple[Tensors, dict[str, str]]:
+        tensors = open_tensors(self.origin or Path())
+        return tensors, {uncompiled(name): name for name in tensors.shapes}
+
+    def completed(self, buffers: Arrays) -> Self:
+        """Returns a checkpoint's adapter with its buffers, under an uncompiled model's names."""
+        options = dict(self.peft_options)
+        if names := options.get("weight_names"):
+            options["weight_names"] = {uncompiled(k): uncompiled(v) for k, v in names.items()}
+        alphas = _uncompiled(self.alphas)
+        return replace(
+            self,
+            weights=_uncompiled(self.weights),
+            alphas=alphas,
+            buffers=_uncompiled(buffers) if options else {},
+            keys={k: Keys(PEFT + k + A, PEFT + k + B, None) for k in alphas if options},
+            peft_options=options,
+        )
 
     def rank(self, layer: str) -> int:
         return len(self.weights[layer + A])
@@ -120,7 +153,8 @@ class Adapter:
         # equal files.
         facts = {"format": FORMAT, "base_model": self.base_model, "alphas": self.alphas}
         facts |= {"family": self.family, "trigger": self.trigger}
-        facts |= {"peft": self.peft_options, "caveat": self.caveat} if self.peft_options else {}
+        if self.peft_options:  # earlier releases read no such file without a "caveat"
+            facts |= {"peft": self.peft_options, "caveat": ""}
         return safetensors.numpy.save(self.weights, {"tunebook": json.dumps(facts)})
 
     @classmethod
@@ -131,17 +165,20 @@ class Adapter:
                 raise TunebookError(
                     f"{name}: not an adapter from a Tunebook checkpoint, so its scale is unknown"
                 )
-            facts = json.loads(notes["tunebook"])
+            facts = parse_facts(notes["tunebook"], FORMAT)
             if facts["format"] > FORMAT:
                 raise TunebookError(f"{name}: written by a newer Tunebook; upgrade to read it")
             about = facts["base_model"], facts.get("family", "ddpm"), facts.get("trigger", "")
-            adapter = cls(safetensors.numpy.load(raw), facts["alphas"], *about)
+            adapter = cls(load_arrays(raw, name), facts["alphas"], *about)
+            check_pairs(adapter.weights, adapter.alphas)
         except (ValueError, KeyError, AttributeError, safetensors.SafetensorError) as error:
             raise TunebookError(f"{name}: not a whole safetensors file ({error})") from error
-        stray = adapter.weights.keys() ^ {layer + end for layer in adapter.alphas for end in (A, B)}
-        if stray and adapter.family not in jobs.JOBS:
-            raise TunebookError(f"{name}: weights are missing or unknown, such as {min(stray)}")
-        if "peft" not in facts:
-            return adapter
-        keys = {name: Keys(PEFT + name + A, PEFT + name + B, None) for name in adapter.alphas}
-        return replace(adapter, keys=keys, peft_options=facts["peft"], caveat=facts["caveat"])
+        if adapter.in_full and "peft" not in facts and adapter.family not in jobs.JOBS:
+            raise TunebookError(
+                f"{name}: weights are missing or unknown, such as {adapter.in_full[0]}"
+            )
+        return replace(adapter, peft_options=facts.get("peft", {}))
+
+
+def _uncompiled(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {uncompiled(name): value for name, value in values.items()}

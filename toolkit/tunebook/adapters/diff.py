@@ -60,7 +60,7 @@ class Difference:
 
 def diff(a: Adapter, b: Adapter) -> Difference:
     refuse_other_models([a, b])
-    if bool(a.origin) != bool(b.origin):
+    if bool(a.alphas) != bool(b.alphas):
         raise TunebookError(
             f"{a.name or 'A'} and {b.name or 'B'}: one is a LoRA adapter and the other whole "
             "weights, which are not compared"
@@ -71,8 +71,10 @@ def diff(a: Adapter, b: Adapter) -> Difference:
             f"nothing. The first has {min(a.layers, default='none')}, and the second "
             f"{min(b.layers, default='none')}; are they for the same model?"
         )
-    change = _whole_change if a.origin else _change
-    layers = [change(a, b, layer) for layer in in_order([*a.layers, *b.layers])]
+    layers = [
+        (_change if layer in a.alphas or layer in b.alphas else _whole_change)(a, b, layer)
+        for layer in in_order([*a.layers, *b.layers])
+    ]
     return Difference((a.name or "A", b.name or "B"), layers)
 
 
@@ -111,13 +113,19 @@ def _whole_change(a: Adapter, b: Adapter, layer: str) -> Change:
 
 
 def _movements(adapters: Sequence[Adapter], name: str) -> list[Doubles]:
-    """Returns how far a whole weight moved in each adapter, or zeros where it was not trained."""
+    """Returns how far a whole weight moved in each adapter, or zeros where it was not trained. An
+    export has lost its first values, so it moved from the other adapter's, or else from zero."""
     shapes = {each.weights[name].shape for each in adapters if name in each.weights}
     if len(shapes) > 1:
         names = " and ".join(each.name for each in adapters)
         raise TunebookError(f"{names} are for different models: {name} has the shapes {shapes}")
+    firsts = [each.first_value(name) for each in adapters]
+    known = next((first for first in firsts if first is not None), 0)
     return [
-        each.movement(name) if name in each.weights else np.zeros(min(shapes)) for each in adapters
+        np.subtract(each.weights[name], known if first is None else first, dtype=np.float64)
+        if name in each.weights
+        else np.zeros(min(shapes))
+        for each, first in zip(adapters, firsts, strict=True)
     ]
 
 
@@ -157,7 +165,7 @@ def decompose(down: Doubles, up: Doubles, scales: Doubles) -> tuple[Doubles, Dou
 
 def singular_values(adapters: Sequence[Adapter], weights: Sequence[float], layer: str) -> Doubles:
     """Returns the singular values of the updates' weighted sum, largest first, rounding as 0."""
-    names = [each.layers[layer][0] for each in adapters if each.origin and layer in each.layers]
+    names = [e.layers[layer][0] for e in adapters if layer in e.layers and layer not in e.alphas]
     if names:
         total = np.atleast_2d(np.tensordot(weights, _movements(adapters, names[0]), 1))
         return np.asarray(np.linalg.svd(total.reshape(len(total), -1), compute_uv=False))

@@ -4,6 +4,7 @@ import math
 import numbers
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +27,10 @@ def merge(adapters: Sequence[Adapter], weights: Sequence[float] | None = None) -
     if len(weights) != len(adapters):
         raise TunebookError(f"{len(adapters)} adapters need as many weights, not {len(weights)}")
     refuse_other_models(adapters)
+    for each in adapters:
+        if each.in_full or not _are_equal(each.buffers, adapters[0].buffers):
+            extras = each if each.in_full or each.buffers else adapters[0]
+            extras.refuse_extras("which is a whole value and no update, so it cannot be summed")
     merged: Arrays = {}
     alphas = {}
     for layer in in_order(layer for each in adapters for layer in each.alphas):
@@ -46,8 +51,18 @@ def merge(adapters: Sequence[Adapter], weights: Sequence[float] | None = None) -
         tuple(path for each in adapters for path in each.sources),
         biases,
         _merged_keys(adapters, alphas),
-        adapters[0].peft_options,
+        _merged_options(adapters),
+        adapters[0].buffers,
     )
+
+
+def _are_equal(some: Arrays, others: Arrays) -> bool:
+    return some.keys() == others.keys() and all(np.array_equal(some[k], others[k]) for k in some)
+
+
+def _merged_options(adapters: Sequence[Adapter]) -> dict[str, Any]:
+    """Returns peft's options of all the adapters. Where they disagree, the first counts."""
+    return {key: value for each in reversed(adapters) for key, value in each.peft_options.items()}
 
 
 def _merged_keys(adapters: Sequence[Adapter], layers: Collection[str]) -> dict[str, Keys]:
@@ -64,7 +79,7 @@ def _merged_keys(adapters: Sequence[Adapter], layers: Collection[str]) -> dict[s
 
 def resize(adapter: Adapter, rank: int) -> tuple[Adapter, float]:
     """Returns the nearest adapter with no layer above `rank`, and its distance from this one as a
-    share of this one's norm."""
+    share of its LoRA layers' norm. Weights that were trained in full stay as they are."""
     if not isinstance(rank, numbers.Integral) or rank < 1:
         raise TunebookError(f"a rank is a whole number from 1 up, not {rank!r}")
     weights, alphas = dict(adapter.weights), dict(adapter.alphas)
@@ -74,13 +89,17 @@ def resize(adapter: Adapter, rank: int) -> tuple[Adapter, float]:
         weights |= _shaped(vt[:rank], (u * values)[:, :rank], adapter, layer)
         alphas[layer] = float(len(values[:rank]))
     small = replace(adapter, weights=weights, alphas=alphas, name=_named(adapter, f"rank {rank}"))
-    total = diff(adapter, small).total
+    difference = diff(adapter, small)
+    layers = [layer for layer in difference.layers if layer.name in alphas]
+    total = replace(difference, layers=layers).total
     return small, total.distance / (total.norm_a or 1)
 
 
 def scale(adapter: Adapter, by: float = 1, blocks: Mapping[str, float] | None = None) -> Adapter:
     """Returns the adapter with every update multiplied by `by` and by its block's factor. Where
     blocks overlap, the later one counts. A factor of 0 mutes a block."""
+    if adapter.in_full:
+        adapter.refuse_extras("which was trained in full, so it has no update to scale")
     by, factors = _factor(by), dict.fromkeys(adapter.alphas, 1.0)
     for block, factor in (blocks or {}).items():
         factors |= dict.fromkeys(in_blocks(factors, [block], "adapter"), _factor(factor))

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,14 +12,20 @@ import safetensors.numpy
 
 from tunebook.adapters.adapter import PEFT, Adapter
 from tunebook.adapters.names import TEXT_ENCODER, kinds_with
+from tunebook.adapters.patterns import value_for
+from tunebook.adapters.tensors import Tensors
 from tunebook.errors import TunebookError
 from tunebook.training.lora import A, B
+from tunebook.training.task import Arrays
 
 WEIGHTS = "adapter_model.safetensors"
 CONFIG = "adapter_config.json"
 BIAS = ".lora_B.bias"
 # peft warns of config keys that it does not know, so the mark goes in the weights' metadata.
 MARK = {"exported_by": "tunebook"}
+# Also in the metadata: the names of the weights that were trained in full, and of the buffers.
+_EXTRAS = "besides_lora"
+_BASE_LAYER = ".base_layer."  # what peft puts in the names of a LoRA layer's own weights
 # With these, an adapter is not a change of alpha / rank × B·A to the model as it was published.
 _CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 _OTHER_METHODS = ["alora_invocation_tokens", "layer_replication", "use_qalora", "target_parameters"]
@@ -44,6 +50,12 @@ def peft_files(adapter: Adapter) -> dict[str, bytes]:
     weights = {f"{PEFT}{paths[k]}{end}": adapter.weights[k + end] for k in paths for end in (A, B)}
     for layer, bias in adapter.all_biases().items():
         weights[f"{PEFT}{paths[layer]}{BIAS}"] = bias / np.float32(adapter.scale(layer) or 1)
+    notes = marks(adapter)
+    extras = [{k: adapter.weights[k] for k in adapter.in_full}, adapter.buffers]
+    extras = [{_key(name, paths): value for name, value in each.items()} for each in extras]
+    if any(extras):
+        weights |= extras[0] | extras[1]
+        notes[_EXTRAS] = json.dumps(list(map(list, extras)))
     config = {
         "peft_type": "LORA",
         "base_model_name_or_path": adapter.base_model,
@@ -53,15 +65,42 @@ def peft_files(adapter: Adapter) -> dict[str, bytes]:
         **({"lora_bias": True} if adapter.biases else {}),
     }
     return {
-        WEIGHTS: safetensors.numpy.save(weights, marks(adapter)),
+        WEIGHTS: safetensors.numpy.save(weights, notes),
         CONFIG: json.dumps(config, indent=2).encode() + b"\n",
     }
+
+
+def _key(name: str, layers: Collection[str]) -> str:
+    """Returns peft's key for one of the model's own tensors, which it loads like any other."""
+    parts = name.split(".")
+    for cut in range(1, len(parts)):
+        if (layer := ".".join(parts[:cut])) in layers:
+            return PEFT + layer + _BASE_LAYER + ".".join(parts[cut:])
+    return PEFT + name
+
+
+def take_extras(tensors: Tensors, name: str) -> tuple[Arrays, Arrays]:
+    """Returns the weights that `peft_files` wrote besides LoRA, and the buffers. They are taken
+    out of `tensors.shapes`."""
+
+    def taken(keys: list[str]) -> Arrays:
+        values = {k.removeprefix(PEFT).replace(_BASE_LAYER, "."): tensors[k] for k in keys}
+        for key in keys:
+            del tensors.shapes[key]
+        return values
+
+    try:
+        trained, buffers = map(taken, json.loads(tensors.notes.get(_EXTRAS, "[[], []]")))
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise TunebookError(f"{name}: its metadata has a wrong {_EXTRAS}") from error
+    return trained, buffers
 
 
 def wrapped_files(adapter: Adapter) -> dict[str, bytes]:
     """Returns the files for a model that peft itself had wrapped, with any of its methods."""
     options = adapter.peft_options
     weights = {theirs: adapter.weights[ours] for ours, theirs in options["weight_names"].items()}
+    weights |= adapter.buffers
     config = json.dumps(options["config"] | {"inference_mode": True}, indent=2)
     return {
         WEIGHTS: safetensors.numpy.save(weights, marks(adapter)),
@@ -88,7 +127,8 @@ def _module(adapter: Adapter, layer: str) -> str:
 
 def options_of(config: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the config's options that describe its model, for an export to repeat."""
-    return {key: config[key] for key in ("task_type", "fan_in_fan_out") if config.get(key)}
+    keys = ("task_type", "auto_mapping", "fan_in_fan_out")
+    return {key: config[key] for key in keys if config.get(key)}
 
 
 def lora_config(
@@ -122,6 +162,7 @@ def alpha_of(config: Mapping[str, Any], layer: str, rank: int) -> float:
         if config.get(key):
             raise ValueError(f"was trained with peft's {key}; only plain LoRA is read")
     patterns = config.get("alpha_pattern") or {}
-    own = (v for key, v in patterns.items() if re.match(rf"(.*\.)?({key})$", layer))
-    alpha = float(next(own, config.get("lora_alpha", 8)))
+    alpha = float(value_for(layer, patterns, config.get("lora_alpha", 8)))
+    if not math.isfinite(alpha):
+        raise ValueError(f"its alpha for {layer} is {alpha}")
     return alpha * math.sqrt(rank) if config.get("use_rslora") else alpha

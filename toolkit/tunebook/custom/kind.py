@@ -1,13 +1,15 @@
 """How a run of `tb.train` is read."""
 
 import json
+import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import AfterValidator
 
 from tunebook.adapters.adapter import Adapter
 from tunebook.custom import items
@@ -21,6 +23,20 @@ from tunebook.runs.samples import Still
 from tunebook.training.config import TrainingConfig
 from tunebook.training.streams import Floats
 from tunebook.training.task import State
+from tunebook.values import Texts
+
+# Buffers that a model does not save because it computes them again, as rotary embeddings do.
+_RECOMPUTED = re.compile("inv_freq|cache")
+_Names = Annotated[Texts, AfterValidator(lambda names: tuple(sorted(set(names))))]
+
+
+class CustomConfig(TrainingConfig):
+    """The settings of `tb.train`."""
+
+    DEFINING = (*TrainingConfig.DEFINING, "also_train")
+    SHAPING = (*TrainingConfig.SHAPING, "also_train")
+
+    also_train: _Names | None = None
 
 
 @dataclass(frozen=True)
@@ -37,15 +53,24 @@ class CustomRecord(Record):
 
     def adapter(self, state: State) -> Adapter:
         """LoRA layers belong to no family that we know of, and go by their names alone."""
-        caveat = ""
-        if state.buffers:
-            caveat = (
-                f"training also changed buffers, such as {min(state.buffers)}, which an adapter "
-                "does not hold. `run.load_into(model)` sets those too"
-            )
         family, options = None if state.alphas else self.kind, self.facts["peft"]
-        known = {"peft_options": options, "caveat": caveat}
-        return Adapter(state.weights, state.alphas, self.asked.model, family, **known)
+        if options and (lost := self._beyond_peft(state)):
+            refusal = (
+                f"training changed the buffer {min(lost)}, which peft cannot load because the "
+                "model does not save it, or first had it in another shape"
+            )
+            options = options | {"refusal": refusal}
+        return Adapter(state.weights, state.alphas, self.asked.model, family, peft_options=options)
+
+    def _beyond_peft(self, state: State) -> list[str]:
+        """Returns the changed buffers that a new model's `load_state_dict` would not take."""
+        saved = self.facts["weights"]  # each digest begins with the shape
+        return [
+            name
+            for name, value in state.buffers.items()
+            if not saved.get(name, "").startswith(f"{value.shape} ")
+            and (name in saved or not _RECOMPUTED.search(name))
+        ]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -101,7 +126,7 @@ def _names(run: RunReader, indices: Sequence[int]) -> dict[int, str]:
 
 KIND = RunKind(
     title="run of tb.train",
-    config=TrainingConfig,
+    config=CustomConfig,
     record=CustomRecord,
     batch=_batch,
     samples=lambda run, step: [items.read(path) for _, path in sample_paths(run, step)],

@@ -1,6 +1,6 @@
 """What `tb.train` needs to know of an MLX model. `on_torch` has the same functions."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -14,14 +14,15 @@ from tunebook.backends.mlx.optimizers import groups as optimizer_groups
 from tunebook.backends.mlx.optimizers import named
 from tunebook.backends.mlx.tensors import load
 from tunebook.custom.frameworks import as_array
-from tunebook.errors import warn
+from tunebook.errors import TunebookError, warn
 from tunebook.training.config import TrainingConfig
-from tunebook.training.lora import A, B
+from tunebook.training.lora import A, B, in_full
 from tunebook.training.task import State
 
 __all__ = ["layers", "load"]
 Tensor = mx.array
 LORA_LAYERS = "Linear and QuantizedLinear"
+_UNDO = "_before_lora"  # the attribute in which a model with our layers keeps what it was
 
 
 def trainable(model: nn.Module) -> dict[str, Tensor]:
@@ -46,25 +47,90 @@ def changeable(model: nn.Module, with_weights: bool) -> dict[str, Tensor]:
     return stored(model)
 
 
+def weight_names(model: nn.Module) -> dict[str, str]:
+    """Returns each weight's name in a checkpoint, by its name in the model, which is the same."""
+    return {name: name for name in stored(model).keys() - statistics(model).keys()}
+
+
+def can_train(weight: Tensor) -> bool:
+    return bool(mx.issubdtype(weight.dtype, mx.inexact))
+
+
+def new_weights(model: nn.Module) -> tuple[list[str], list[str]]:
+    """MLX does not mark the weights that it has loaded."""
+    return [], []
+
+
+def output_layers(model: nn.Module) -> list[str]:
+    """Returns the layers that have mlx-lm's name for the one that gives the logits."""
+    return [name for name in layers(model) if name.rpartition(".")[2] == "lm_head"]
+
+
+class _Watched(lora.Adapted):
+    """A LoRA layer that notes whether it has been "called", and its weight "read"."""
+
+    def __init__(self, base: nn.Module, a: Tensor, b: Tensor, scale: float) -> None:
+        super().__init__(base, a, b, scale)
+        self.uses: set[str] = set()
+
+    @property
+    def up(self) -> Tensor:
+        return self.lora_B["weight"]
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight":
+            self.uses.add("read")
+        return super().__getattr__(name)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        self.uses.add("called")
+        return super().__call__(x)
+
+
 def attach(model: nn.Module, state: State) -> None:
-    vars(model)["_trainable_without_lora"] = list(trainable(model))
-    lora.attach(model, state)
+    """Adds the LoRA layers. Of the rest, only the state's other weights stay trainable, and they
+    get its values."""
+    names, own = in_full(state.weights, state.alphas), stored(model)
+    if inside := [name for name in names if name.rpartition(".")[0] in state.alphas]:
+        raise TunebookError(
+            f"also_train: {inside[0]} is in a layer that gets LoRA, which on MLX stays frozen. "
+            "Leave it out, or name its whole layer"
+        )
+    before = list(trainable(model)), {name: own[name] for name in names}
+    lora.attach(model, state, _Watched)
+    vars(model)[_UNDO] = before
+    _unfreeze(model, names)
+    load(model, {name: state.weights[name] for name in names})
+
+
+def adapted(model: nn.Module) -> dict[str, _Watched]:
+    return {name: each for name, each in model.named_modules() if isinstance(each, _Watched)}
 
 
 def detach(model: nn.Module) -> State | None:
-    """Undoes `attach`, and returns the adapter that the model had."""
-    if (names := vars(model).pop("_trainable_without_lora", None)) is None:
+    """Undoes `attach`, and returns the adapter that the model had. The weights that trained in full
+    get their earlier values back."""
+    if _UNDO not in vars(model):
         return None
-    adapted = {k: v for k, v in model.named_modules() if isinstance(v, lora.Adapted)}
-    weights = {k + A: tensors.array(v.lora_A["weight"]) for k, v in adapted.items()}
-    weights |= {k + B: tensors.array(v.lora_B["weight"]) for k, v in adapted.items()}
+    (names, first), own = vars(model).pop(_UNDO), adapted(model)
+    weights = {k + A: tensors.array(v.lora_A["weight"]) for k, v in own.items()}
+    weights |= {k + B: tensors.array(v.lora_B["weight"]) for k, v in own.items()}
     lora.detach(model)
+    trained = {name: each for name, each in stored(model).items() if name in first}
+    weights |= {name: tensors.array(each) for name, each in trained.items()}
+    load(model, {name: first[name] for name, v in trained.items() if v.shape == first[name].shape})
+    model.freeze()
+    _unfreeze(model, names)
+    return State(weights, alphas={k: v.scale * len(weights[k + A]) for k, v in own.items()})
+
+
+def _unfreeze(model: nn.Module, names: Sequence[str]) -> None:
+    """A module freezes a list or a dict of arrays as one, under its attribute's name."""
     for path, module in model.named_modules():
-        start = f"{path}." * bool(path)
-        own = [name.removeprefix(start) for name in names if name.startswith(start)]
+        start = f"{path}." if path else ""
+        own = [name.removeprefix(start).split(".")[0] for name in names if name.startswith(start)]
         if own:
-            module.unfreeze(keys=own, recurse=False)
-    return State(weights, alphas={k: v.scale * len(weights[k + A]) for k, v in adapted.items()})
+            nn.Module.unfreeze(module, keys=own, recurse=False)
 
 
 def place(model: nn.Module, device: mx.Device) -> None:
@@ -157,5 +223,19 @@ def left_out(optimizer: Any, model: nn.Module) -> list[str]:
     return []
 
 
-def peft_options(model: nn.Module, adapted: Collection[str]) -> dict[str, Any]:
-    return {"fan_in_fan_out": False} if adapted else {}
+def frozen_groups(optimizer: Any, model: nn.Module) -> list[dict[str, Tensor]]:
+    """Returns the weights, by name, of each part of a MultiOptimizer that has nothing to train."""
+    filters = getattr(optimizer, "filters", [])
+    parts: list[dict[str, Tensor]] = [{} for _ in filters]
+    for name, weight in stored(model).items() if filters else ():
+        parts[next(at for at, takes in enumerate(filters) if takes(name, weight))][name] = weight
+    trained = trainable(model)
+    return [part for part in parts if trained.keys().isdisjoint(part)]
+
+
+def is_wrapped_by_peft(model: nn.Module) -> bool:
+    return False
+
+
+def peft_options(model: nn.Module, state: State) -> dict[str, Any]:
+    return {"fan_in_fan_out": False} if state.alphas else {}

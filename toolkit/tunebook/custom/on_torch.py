@@ -1,28 +1,42 @@
 """What `tb.train` needs to know of a torch model. `on_mlx` has the same functions."""
 
-import json
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from tunebook.backends.torch import lora, optimizers, tensors
 from tunebook.backends.torch.lora import layers, trainable
 from tunebook.backends.torch.tensors import load
+from tunebook.custom.merging import Mergeable, refuse_lossy_merge
+from tunebook.custom.peft_options import is_wrapped_by_peft, peft_options
+from tunebook.custom.pretrained import new_weights, output_layers
 from tunebook.errors import TunebookError
 from tunebook.training.config import TrainingConfig
-from tunebook.training.lora import A, B
+from tunebook.training.lora import A, B, in_full, uncompiled
 from tunebook.training.task import State
 
 __all__ = ["layers", "load", "trainable"]
+__all__ += ["is_wrapped_by_peft", "new_weights", "output_layers", "peft_options"]
 Tensor = torch.Tensor
 LORA_LAYERS = "Linear, Conv2d and transformers' Conv1D"
+_UNDO = "_before_lora"  # the attribute in which a model with our layers keeps an `_Undo`
+
+
+@dataclass(frozen=True)
+class _Undo:
+    trainable: list[nn.Parameter]
+    first_values: list[tuple[nn.Parameter, Tensor]]  # of the weights that train in full
+    hooks: list[RemovableHandle]
 
 
 def stored(model: nn.Module) -> dict[str, Tensor]:
     """Returns the parameters and buffers that the model would save."""
+    _keep_4_bit_layers_trainable(model)
     own = {k: v for k, v in model.state_dict(keep_vars=True).items() if isinstance(v, Tensor)}
     for name in (k for k, v in own.items() if nn.parameter.is_lazy(v) or v.is_meta):
         raise TunebookError(
@@ -31,6 +45,32 @@ def stored(model: nn.Module) -> dict[str, Tensor]:
     # A weight that two layers share has one name in a checkpoint.
     named = dict(model.named_parameters()) | tensors.buffers(model)
     return {name: tensor for name, tensor in named.items() if name in own}
+
+
+def _keep_4_bit_layers_trainable(model: nn.Module) -> None:
+    """On a CPU with AVX512-BF16, bitsandbytes repacks a layer at its first pass in evaluation mode,
+    for a kernel that passes no gradient. This prevents that, and undoes it where it has happened.
+    bitsandbytes' own inverse leaves the scales transposed, unless they are quantised too."""
+    for layer in model.modules():
+        if "support_avx512bf16_for_cpu" not in vars(layer):
+            continue
+        vars(layer)["support_avx512bf16_for_cpu"] = False
+        weight: Any = layer.weight
+        if getattr(weight.quant_state, "packing_format_for_cpu", False):
+            unpack = sys.modules["bitsandbytes.functional"]._convert_weight_packed_for_cpu_inverse
+            weight.data, packing = unpack(weight.data, weight.quant_state)
+            if packing.absmax.ndim == 2:
+                packing.absmax = packing.absmax.T.flatten().float()
+
+
+def weight_names(model: nn.Module) -> dict[str, str]:
+    """Returns each weight's name in a checkpoint, by every name that it has in the model."""
+    first = {weight: name for name, weight in model.named_parameters()}
+    return {name: first[weight] for name, weight in model.named_parameters(remove_duplicate=False)}
+
+
+def can_train(weight: Tensor) -> bool:
+    return type(weight) is nn.Parameter and (weight.is_floating_point() or weight.is_complex())
 
 
 def statistics(model: nn.Module) -> dict[str, Tensor]:
@@ -50,42 +90,65 @@ def changeable(model: nn.Module, with_weights: bool) -> dict[str, Tensor]:
 
 
 def attach(model: nn.Module, state: State) -> None:
-    vars(model)["_trainable_without_lora"] = list(trainable(model))
-    lora.attach(model, state)
-    for layer in model.modules():
-        if isinstance(layer, lora.Adapted):
-            layer.register_state_dict_post_hook(_merged)  # type: ignore[no-untyped-call]
+    """Adds the LoRA layers. Of the rest, only the state's other weights stay trainable, and they
+    get its values."""
+    if compiled := [name for name in state.alphas if name.endswith("._orig_mod")]:
+        raise TunebookError(
+            f"{uncompiled(compiled[0])} was compiled by itself, so LoRA around it would never be "
+            "called. Compile the module that holds it instead"
+        )
+    weights = {name: model.get_parameter(name) for name in in_full(state.weights, state.alphas)}
+    first = [(each, each.detach().to("cpu", copy=True)) for each in weights.values()]
+    inner = lora.unwrapped(model)
+    savers = {inner, *(each for each in inner.modules() if hasattr(type(each), "save_pretrained"))}
+    hooks = [each.register_state_dict_pre_hook(refuse_lossy_merge) for each in savers]  # type: ignore[no-untyped-call]
+    vars(inner)[_UNDO] = _Undo(list(trainable(model).values()), first, hooks)
+    owners = [
+        (weight, layer, f"{path}.{key}")
+        for path, layer in model.named_modules()
+        for key, weight in layer.named_parameters(recurse=False)
+    ]
+    lora.attach(model, state, Mergeable)
+    for layer in adapted(model).values():
+        base, own = layer.base, layer.base.weight
+        others = (name for weight, owner, name in owners if weight is own and owner is not base)
+        layer.tied_to = next(others, "")
+    for weight in weights.values():
+        weight.requires_grad_(True)
+    load(model, {name: state.weights[name] for name in weights})
 
 
-def _merged(layer: Any, saved: dict[str, Any], prefix: str, metadata: object) -> None:
-    """Has `state_dict`, and so `save_pretrained`, give the plain model with its update added. A
-    weight that is quantised or computed cannot take one, and keeps its factors beside it."""
-    weight = saved.get(f"{prefix}base.weight")
-    if weight is None or type(layer.base.weight) is not nn.Parameter:
-        return
-    a, b = (saved.pop(prefix + end[1:]).detach().flatten(1) for end in (A, B))
-    for name in [name for name in saved if name.startswith(f"{prefix}base.")]:
-        saved[prefix + name.removeprefix(f"{prefix}base.")] = saved.pop(name)
-    update = layer.scale * b @ a
-    update = update.T if lora.is_transposed(layer.base) else update.view(weight.shape)
-    saved[f"{prefix}weight"] = (weight.detach() + update).to(weight.dtype)
+def adapted(model: nn.Module) -> dict[str, Mergeable]:
+    return {name: each for name, each in model.named_modules() if isinstance(each, Mergeable)}
 
 
 def detach(model: nn.Module) -> State | None:
-    """Undoes `attach`, and returns the adapter that the model had."""
-    if (names := vars(model).pop("_trainable_without_lora", None)) is None:
+    """Undoes `attach`, and returns the adapter that the model had. The weights that trained in full
+    get their earlier values back, unless the user has loaded another model's since."""
+    undo: _Undo | None = vars(lora.unwrapped(model)).pop(_UNDO, None)
+    if undo is None:
         return None
-    adapted = {k: v for k, v in model.named_modules() if isinstance(v, lora.Adapted)}
-    weights = {k + A: tensors.array(v.lora_A.weight) for k, v in adapted.items()}
-    weights |= {k + B: tensors.array(v.lora_B.weight) for k, v in adapted.items()}
+    own = adapted(model)
+    weights = {name + A: tensors.array(each.lora_A.weight) for name, each in own.items()}
+    weights |= {name + B: tensors.array(each.lora_B.weight) for name, each in own.items()}
     lora.detach(model)
-    for name in names:
-        model.get_parameter(name).requires_grad_(True)
-    return State(weights, alphas={k: v.scale * len(v.lora_A.weight) for k, v in adapted.items()})
+    names = {weight: name for name, weight in model.named_parameters()}
+    first = {names[weight]: value for weight, value in undo.first_values if weight in names}
+    weights |= {name: tensors.array(model.get_parameter(name)) for name in first}
+    if not any(layer.is_overwritten for layer in own.values()):
+        load(model, {k: v for k, v in first.items() if v.shape == weights[k].shape})
+    for weight, _ in undo.first_values:
+        weight.requires_grad_(False)
+    for weight in undo.trainable:
+        weight.requires_grad_(True)
+    for hook in undo.hooks:
+        hook.remove()
+    return State(weights, alphas={k: v.scale * len(v.lora_A.weight) for k, v in own.items()})
 
 
 def place(model: nn.Module, device: torch.device) -> None:
     """Moves the model to the device, unless its owner has spread it over several."""
+    _keep_4_bit_layers_trainable(model)
     if len({weight.device for weight in model.parameters()}) == 1:
         model.to(device)
 
@@ -173,15 +236,11 @@ def left_out(optimizer: Any, model: nn.Module) -> list[str]:
     return [name for name, weight in trainable(model).items() if id(weight) not in held]
 
 
-def peft_options(model: Any, adapted: Collection[str]) -> dict[str, Any]:
-    """Returns what an export to peft needs besides the weights, or nothing if there can be none."""
-    if adapted:
-        return {"fan_in_fan_out": any(lora.is_transposed(model.get_submodule(k)) for k in adapted)}
-    peft = sys.modules.get("peft")
-    if not peft or not isinstance(model, peft.PeftModel):
-        return {}
-    active, ours = model.active_adapter, {v.data_ptr(): k for k, v in trainable(model).items()}
-    saved = peft.get_peft_model_state_dict(model, adapter_name=active, save_embedding_layers=False)
-    names = {ours.get(weight.data_ptr()): name for name, weight in saved.items()}
-    config = json.loads(json.dumps(model.peft_config[active].to_dict(), default=sorted))
-    return {"config": config, "weight_names": names} if names.keys() == {*ours.values()} else {}
+def frozen_groups(optimizer: Any, model: nn.Module) -> list[dict[str, Tensor]]:
+    """Returns the weights, by name, of each parameter group that has nothing to train."""
+    names = {weight: name for name, weight in lora.named(model, model.named_parameters()).items()}
+    return [
+        {names[weight]: weight for weight in group["params"]}
+        for group in optimizer.param_groups
+        if not any(weight.requires_grad for weight in group["params"])
+    ]

@@ -7,6 +7,7 @@ from typing import Any
 
 from tunebook.custom import frameworks
 from tunebook.custom.blame import blamed
+from tunebook.custom.weights import layers_of
 from tunebook.errors import TunebookError, listed
 from tunebook.training.config import TrainingConfig
 
@@ -45,6 +46,18 @@ def make_optimizer(
             listed("these weights are not in the optimizer, so stay as they are:", missing)
         )
     return optimizer, warnings
+
+
+def refuse_frozen_groups(optimizer: Any, model: Any) -> None:
+    """Raises if the optimizer gives a group to a layer that `targets` has frozen. A group of only
+    biases and norms is the usual exemption from weight decay, and asks for no training."""
+    for group in frameworks.of(model).frozen_groups(optimizer, model):
+        if matrices := [name for name, weight in group.items() if weight.ndim > 1]:
+            layer = layers_of(matrices)[0]
+            raise TunebookError(
+                f"the optimizer has a group for {layer}, which `targets` leaves frozen. Train it "
+                f'with also_train=["{layer}"], or take the group away'
+            )
 
 
 _PLAIN = (None, "constant", 0)

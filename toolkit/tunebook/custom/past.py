@@ -3,17 +3,15 @@ borrowed: it is set to the run's past, and goes back as it was."""
 
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import safetensors.numpy
-
 from tunebook.custom import frameworks
 from tunebook.custom.job import FIRST_BUFFERS, CustomJob, refuse_unusable
-from tunebook.custom.loading import without_adapter
+from tunebook.custom.loading import read_first, without_adapter
 from tunebook.custom.request import DEFAULT_OPTIMIZER, CustomRequest
 from tunebook.errors import TunebookError, warn
 from tunebook.launch.local import MakeTask
@@ -23,7 +21,7 @@ from tunebook.runs.checkpoints import Checkpoint
 from tunebook.runs.reader import RunReader
 from tunebook.runs.record import Record
 from tunebook.training.config import optimizer_warnings, revise
-from tunebook.training.task import Arrays
+from tunebook.training.lora import in_full
 
 _PARTS = [each.name for each in fields(CustomJob)][:8]
 _MOST_REMEMBERED = 8
@@ -132,18 +130,22 @@ def _borrowed(model: Any, run: RunReader, point: Checkpoint | None) -> Iterator[
     """Gives the model the values that it had at a checkpoint, or at the start, and yields the names
     of those that came from the checkpoint."""
     framework, newest = frameworks.of(model), checkpoints.newest(run.folder)
-    first = _read(run.folder / FIRST_BUFFERS)
-    saved = (
-        point.state.buffers | ({} if point.state.alphas else point.state.weights) if point else {}
-    )
-    values = first | (saved if point else _read(run.folder / checkpoints.FIRST_WEIGHTS))
+    if point:
+        state = point.state
+        saved = state.buffers | {k: state.weights[k] for k in in_full(state.weights, state.alphas)}
+    else:
+        saved = {}
+    first = read_first(run.folder / FIRST_BUFFERS)
+    values = first | (saved if point else read_first(run.folder / checkpoints.FIRST_WEIGHTS))
     with without_adapter(model):
         modes = [(module, module.training) for _, module in model.named_modules()]
         stored = framework.stored(model) | framework.statistics(model)
         home = framework.home(model)
         before = framework.changeable(model, not run.config.targets)
-        for name in (newest.state.buffers.keys() - before.keys()) & stored.keys() if newest else ():
-            before[name] = frameworks.as_array(stored[name])  # a frozen weight that the loss moves
+        # These are frozen, or train beside LoRA, or the loss itself moves them.
+        others = values.keys() | (newest.state.buffers if newest else {})
+        for name in (others - before.keys()) & stored.keys():
+            before[name] = frameworks.as_array(stored[name])
         fitting = {k: v for k, v in values.items() if k in stored and stored[k].shape == v.shape}
         try:
             framework.load(model, fitting)
@@ -155,10 +157,3 @@ def _borrowed(model: Any, run: RunReader, point: Checkpoint | None) -> Iterator[
                 framework.place(model, home)
             for module, mode in modes:  # a module comes before its children, which it sets too
                 module.train(mode)
-
-
-def _read(path: Path) -> Arrays:
-    """What is missing or damaged is made up for by a model that is as it was first made."""
-    with suppress(OSError, safetensors.SafetensorError):
-        return safetensors.numpy.load(path.read_bytes())
-    return {}

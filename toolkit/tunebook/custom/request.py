@@ -7,19 +7,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tunebook.custom import fingerprints, frameworks
+from tunebook.custom import fingerprints, frameworks, weights
 from tunebook.custom.data import Examples, fixed_draw
 from tunebook.custom.job import CustomJob
-from tunebook.custom.kind import CustomRecord
-from tunebook.custom.optimizer import DEFAULT_RATE, describe_optimizer, make_optimizer
+from tunebook.custom.kind import CustomConfig, CustomRecord
+from tunebook.custom.optimizer import (
+    DEFAULT_RATE,
+    describe_optimizer,
+    make_optimizer,
+    refuse_frozen_groups,
+)
 from tunebook.errors import DamagedError, TunebookError, counted, listed
 from tunebook.launch import identity
-from tunebook.launch.claim import refuse_unusable
+from tunebook.launch.claim import refuse_unusable, trained_record
 from tunebook.runs import checkpoints
 from tunebook.runs import record as records
 from tunebook.runs.checkpoints import Checkpoint
 from tunebook.runs.record import Record
-from tunebook.training.config import TrainingConfig, revise, with_defaults
+from tunebook.training.config import revise, with_defaults
 from tunebook.training.task import CallbackError, State
 
 DEFAULT_OPTIMIZER = "the default AdamW"
@@ -38,7 +43,7 @@ class CustomRequest:
     kind, needs = "custom", ()
 
     def __init__(
-        self, job: CustomJob, config: TrainingConfig, accept_changed_data: bool, warnings: list[str]
+        self, job: CustomJob, config: CustomConfig, accept_changed_data: bool, warnings: list[str]
     ) -> None:
         refuse_unusable(config)
         self.config, self._job, self._accepts_data = config, job, accept_changed_data
@@ -67,8 +72,16 @@ class CustomRequest:
             },
         }
         filled = with_defaults(config, self._defaults)
-        state = job.first_state(filled) if config.targets else State({})
-        self._facts["peft"] = framework.peft_options(model, state.alphas)
+        earlier = self._earlier_on_this_model()
+        if earlier:  # whose choice stands, though a copy of the model no longer shows what is new
+            chosen = {
+                k: earlier.facts[k] for k in (weights.IN_FULL, weights.HELD) if k in earlier.facts
+            }
+        else:
+            chosen = weights.choose(model, config)
+        state = weights.first_state(model, filled, chosen) if config.targets else State({})
+        self._facts |= chosen | {"peft": framework.peft_options(model, state)}
+        named = DEFAULT_OPTIMIZER if filled.optimizer == "adamw" else filled.optimizer
         try:
             if state.alphas:
                 framework.attach(model, state)
@@ -77,13 +90,18 @@ class CustomRequest:
                     "the model has no trainable weights; unfreeze some, or give `targets`"
                 )
             optimizer, said = make_optimizer(job.optimizer, model, filled, config.learning_rate)
+            groups = describe_optimizer(optimizer, model)
+            self._facts["optimizer"] = groups if job.optimizer else [{"class": named}]
+            if (
+                config.targets
+                and job.optimizer
+                and (not earlier or self.has_other_optimizer(earlier))
+            ):
+                refuse_frozen_groups(optimizer, model)
         finally:
             framework.detach(model)
-        groups = describe_optimizer(optimizer, model)
         self._defaults["learning_rate"] = groups[0].get("lr") or DEFAULT_RATE
         self._facts |= {"trained": fingerprints.digest(trained), "warnings": warnings + said}
-        named = DEFAULT_OPTIMIZER if filled.optimizer == "adamw" else filled.optimizer
-        self._facts["optimizer"] = groups if job.optimizer else [{"class": named}]
         self._facts |= {name: self._fingerprint(name) for name in _DATASETS}
 
     def first_record(self) -> Record:
@@ -134,6 +152,18 @@ class CustomRequest:
 
     def has_other_optimizer(self, earlier: Record) -> bool:
         return bool(_other_optimizer(earlier.facts["optimizer"], self._facts["optimizer"]))
+
+    def _earlier_on_this_model(self) -> Record | None:
+        """Returns any run in `out` that has trained the same layers of a model with these names."""
+        earlier = None
+        with suppress(DamagedError):
+            earlier = trained_record(self.config.out, None)
+        if not earlier or earlier.kind != self.kind:
+            return None
+        asked: Any = earlier.asked
+        is_same = earlier.facts["weights"].keys() == self._facts["weights"].keys()
+        is_same &= bool(asked.targets) == bool(self.config.targets)
+        return earlier if is_same and asked.also_train == self.config.also_train else None
 
     def _fingerprint(self, name: str) -> dict[str, Any] | None:
         """Reads as much of a dataset as any run in `out` did, so that the two can be compared."""

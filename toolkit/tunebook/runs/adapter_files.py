@@ -11,15 +11,17 @@ from typing import Any, BinaryIO
 
 from tunebook.adapters import foreign, layout, peft_format, single_file
 from tunebook.adapters.adapter import PEFT, Adapter
-from tunebook.adapters.tensors import Tensors
+from tunebook.adapters.tensors import Tensors, load_arrays, open_tensors
 from tunebook.errors import TunebookError
 from tunebook.runs import checkpoints, record
 from tunebook.runs.reader import RunReader
 from tunebook.text import parse_json, read_text
+from tunebook.training.task import Arrays
 
 MAX_BYTES = 8 << 30
 _PICKLED = (".bin", ".ckpt", ".pt", ".pth")
 _MEMBER = re.compile(r"(\d{7})_adapter\.safetensors")  # in our checkpoints, and in mflux's
+_BUFFERS = "buffers.safetensors"
 
 Source = Adapter | str | os.PathLike[str]
 
@@ -72,24 +74,25 @@ def read_any(path: Path, family: str | None = None, whole: bool = True) -> Adapt
     if path.suffix.lower() in _PICKLED:
         raise TunebookError(f"{path}: is pickled, and is never opened; give a safetensors file")
     opener: Callable[[], BinaryIO]
-    step = None
+    step, buffers = None, {}
     try:
         if path.suffix.lower() == ".safetensors":
             _refuse_large(path, path.stat().st_size)
+            open_tensors(path)
             is_usual = path.name in (peft_format.WEIGHTS, single_file.DIFFUSERS_NAME)
             opener, name = (
                 lambda: path.open("rb"),
                 path.absolute().parent.name if is_usual else path.name,
             )
         else:
-            raw, step = _unzip(path)
+            raw, buffers, step = _unzip(path)
             opener, name = partial(io.BytesIO, raw), checkpoints.title(path, step)
         tensors = Tensors(opener, str(path))
         if "tunebook" in tensors.notes:
             with opener() as file:
-                adapter = Adapter.from_bytes(file.read(), str(path))
+                adapter = Adapter.from_bytes(file.read(), str(path)).completed(buffers)
         else:
-            adapter = foreign.read(tensors, str(path), _peft_config(path, tensors), family)
+            adapter = _read_export(path, tensors, family)
     except OSError as error:
         raise TunebookError(f"{path}: cannot be read ({error.strerror})") from error
     weights = dict(adapter.weights) if whole else adapter.weights
@@ -103,6 +106,18 @@ def read_any(path: Path, family: str | None = None, whole: bool = True) -> Adapt
     )
 
 
+def _read_export(path: Path, tensors: Tensors, family: str | None) -> Adapter:
+    """Reads another tool's file, or an export of ours with what that holds besides LoRA."""
+    config = _peft_config(path, tensors)
+    trained, buffers = peft_format.take_extras(tensors, str(path))
+    adapter = foreign.read(tensors, str(path), config, family)
+    if not trained and not buffers:
+        return adapter
+    options = {**adapter.peft_options, "modules_to_save": (config or {}).get("modules_to_save")}
+    weights = {**adapter.weights, **trained}
+    return replace(adapter, weights=weights, buffers=buffers, peft_options=options)
+
+
 def _peft_config(path: Path, tensors: Tensors) -> dict[str, Any] | None:
     beside = path.with_name(peft_format.CONFIG)
     if not any(key.startswith(PEFT) for key in tensors.shapes) or not beside.exists():
@@ -113,14 +128,16 @@ def _peft_config(path: Path, tensors: Tensors) -> dict[str, Any] | None:
         raise TunebookError(f"{beside}: {error}") from error
 
 
-def _unzip(path: Path) -> tuple[bytes, int]:
-    """Returns a checkpoint's adapter alone, which is a third of it, and its step."""
+def _unzip(path: Path) -> tuple[bytes, Arrays, int]:
+    """Returns a checkpoint's adapter, its buffers and its step. The rest is twice their size."""
     with checkpoints.opened(path) as archive:
         found = [match for name in archive.namelist() if (match := _MEMBER.fullmatch(name))]
         if len(found) != 1:
             raise ValueError(f"it holds {len(found)} adapters")
         _refuse_large(path, archive.getinfo(found[0][0]).file_size)
-        return archive.read(found[0][0]), int(found[0][1])
+        has_buffers = _BUFFERS in archive.namelist()
+        buffers = load_arrays(archive.read(_BUFFERS), str(path)) if has_buffers else {}
+        return archive.read(found[0][0]), buffers, int(found[0][1])
 
 
 def _refuse_large(path: Path, size: int) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import numpy as np
 
@@ -12,12 +12,31 @@ from tunebook.training.streams import Floats, Purpose, position_of, stream
 from tunebook.training.task import Arrays, Shapes, State
 
 A, B = ".lora_A.weight", ".lora_B.weight"
+ALL_LINEAR = "all-linear"
 _RANGE = re.compile(r"(.+)\.(\d{1,4})-(\d{1,4})")
 
 
-def initial_state(layers: Shapes, config: TrainingConfig) -> State:
+def uncompiled(name: str) -> str:
+    """Returns a layer's or a weight's name without the level that `torch.compile` adds."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def in_full(names: Iterable[str], layers: Collection[str]) -> list[str]:
+    """Returns the names of the trained weights that are not the factors of these LoRA layers."""
+    factors = {layer + end for layer in layers for end in (A, B)}
+    return [name for name in names if name not in factors]
+
+
+def initial_state(
+    layers: Shapes,
+    config: TrainingConfig,
+    output_layers: Collection[str] = (),
+    draws_by: Callable[[str], str] = uncompiled,
+) -> State:
     """Returns an adapter that changes nothing yet. Of two targets for a layer, the last table
-    counts."""
+    counts. As in peft, "all-linear" leaves out convolutions and the `output_layers`."""
+    actual = {uncompiled(layer): layer for layer in layers}
+    linear = [k for k, v in actual.items() if len(layers[v]) == 2 and v not in output_layers]
     targets = config.targets or ()
     names = tuple(target for target in targets if isinstance(target, str))
     tables = [target for target in targets if isinstance(target, Target)]
@@ -26,12 +45,19 @@ def initial_state(layers: Shapes, config: TrainingConfig) -> State:
         rank = target.rank or config.rank
         # Without an alpha of its own, a target keeps the run's scale.
         alpha = target.alpha or config.alpha * (rank / config.rank)
-        within = in_blocks(layers, target.blocks) if target.blocks else list(layers)
-        chosen |= dict.fromkeys(match_targets(within, target.layers), (rank, alpha))
+        blocks = [uncompiled(block) for block in target.blocks or ()]
+        within = in_blocks(actual, blocks) if blocks else list(actual)
+        endings = [uncompiled(name) for name in target.layers if name.lower() != ALL_LINEAR]
+        matched = match_targets(within, endings)
+        if len(endings) < len(target.layers):
+            if not (found := [layer for layer in linear if layer in within]):
+                raise TunebookError(f'LoRA target "{ALL_LINEAR}" matches no layer')
+            matched += found
+        chosen |= {actual[layer]: (rank, alpha) for layer in matched}
     weights: Arrays = {}
     for layer, (rank, _) in chosen.items():
         shape_a, shape_b = _shapes(layers[layer], rank)
-        weights[layer + A] = initial_a(config.seed, layer, shape_a)
+        weights[layer + A] = initial_a(config.seed, draws_by(layer), shape_a)
         weights[layer + B] = np.zeros(shape_b, np.float32)
     return State(weights, {}, {layer: alpha for layer, (_, alpha) in chosen.items()})
 

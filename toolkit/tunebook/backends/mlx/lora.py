@@ -42,7 +42,7 @@ def layers(model: nn.Module) -> Shapes:
     return shapes
 
 
-def attach(model: nn.Module, state: State) -> None:
+def attach(model: nn.Module, state: State, layer_class: type[Adapted] = Adapted) -> None:
     """Freezes the model, and adds the adapter's layers in float32."""
     modules = dict(model.named_modules())
     uses = Counter(map(id, modules.values()))
@@ -53,7 +53,7 @@ def attach(model: nn.Module, state: State) -> None:
     model.freeze()
     for name, alpha in state.alphas.items():
         a, b = (mx.array(state.weights[name + end]) for end in (A, B))
-        _replace(model, name, Adapted(modules[name], a, b, alpha / len(a)))
+        _replace(model, name, layer_class(modules[name], a, b, alpha / len(a)))
 
 
 def detach(model: nn.Module) -> None:

@@ -86,7 +86,7 @@ def layers(model: nn.Module) -> Shapes:
     return shapes
 
 
-def attach(model: nn.Module, state: State) -> None:
+def attach(model: nn.Module, state: State, layer_class: type[Adapted] = Adapted) -> None:
     """Freezes the model, and adds the adapter's layers in float32. A layer that the model holds
     under several names is replaced under each."""
     model.requires_grad_(False)
@@ -95,7 +95,7 @@ def attach(model: nn.Module, state: State) -> None:
         base = model.get_submodule(name)
         device = next(base.parameters()).device
         a, b = (torch.tensor(state.weights[name + end], device=device) for end in (A, B))
-        adapted[base] = Adapted(base, a, b, alpha / len(a)).train(base.training)
+        adapted[base] = layer_class(base, a, b, alpha / len(a)).train(base.training)
     for name, base in list(model.named_modules(remove_duplicate=False)):
         if base in adapted:
             if isinstance(model.get_submodule(name.rpartition(".")[0]), nn.TransformerEncoderLayer):
@@ -125,4 +125,9 @@ def named(model: nn.Module, tensors: Iterable[tuple[str, Any]]) -> dict[str, Any
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
-    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    return named(model, (pair for pair in model.named_parameters() if pair[1].requires_grad))
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Returns the model that `torch.compile` was given, or any other model as it is."""
+    return dict(model.named_children()).get("_orig_mod", model)

@@ -85,6 +85,7 @@ def block_sliders(
     source: Source, blocks: Sequence[str] | None, config: dict[str, Any]
 ) -> BlockSliders:
     adapter = as_adapter(source).as_lora()
+    adapter.refuse_extras("which the sliders cannot use")
     record = for_sampling(_record_of(source, adapter, config), config)
     own, labels, is_prompted = ask(record, "describe", adapter)
     if adapter.biases:

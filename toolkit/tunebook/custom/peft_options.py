@@ -1,0 +1,81 @@
+"""What an export for peft needs to know of a torch model, besides its trained weights."""
+
+import json
+import sys
+from collections import Counter
+from typing import Any
+
+from torch import nn
+
+from tunebook.backends.torch import lora
+from tunebook.training.lora import in_full, uncompiled
+from tunebook.training.task import State
+
+
+def is_wrapped_by_peft(model: nn.Module) -> bool:
+    peft = sys.modules.get("peft")
+    return peft is not None and isinstance(lora.unwrapped(model), peft.PeftModel)
+
+
+def peft_options(model: nn.Module, state: State) -> dict[str, Any]:
+    """Returns the options, or nothing if there can be no export. The model has no LoRA layers of
+    ours, and `state` is the run's first."""
+    if not state.alphas:
+        return _of_wrapped(model) if is_wrapped_by_peft(model) else {}
+    layers = [model.get_submodule(name) for name in state.alphas]
+    options = {"fan_in_fan_out": any(map(lora.is_transposed, layers)), **_auto_mapping(model)}
+    if saved := _modules_to_save(model, state):
+        options["modules_to_save"] = saved
+    uses = Counter(layer for _, layer in model.named_modules(remove_duplicate=False))
+    for name, layer in zip(state.alphas, layers, strict=True):
+        if uses[layer] > uses[model.get_submodule(name.rpartition(".")[0])]:
+            options["refusal"] = (
+                f"the model holds {uncompiled(name)} under two names, and peft would put LoRA on "
+                "only one of them"
+            )
+    return options
+
+
+def _auto_mapping(model: nn.Module) -> dict[str, Any]:
+    """Every AutoPeftModel class loads an adapter that names its model's class. A `task_type` would
+    suit only one of them."""
+    model_class = type(lora.unwrapped(model))
+    if not hasattr(model_class, "from_pretrained"):
+        return {}
+    names = {"base_model_class": model_class.__name__, "parent_library": model_class.__module__}
+    return {"auto_mapping": names}
+
+
+def _modules_to_save(model: nn.Module, state: State) -> list[str]:
+    """Returns the layers that are trained in full, and of which peft can safely make a copy. It
+    loads any other weight into the base model, which keeps a tied one tied."""
+    trained = in_full(state.weights, state.alphas)
+    uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+    paths = {uncompiled(path) for path, _ in model.named_modules(remove_duplicate=False)}
+    found = []
+    for path in sorted({name.rpartition(".")[0] for name in trained} - {""}):
+        layer, name = model.get_submodule(path), uncompiled(path)
+        is_whole = all(f"{path}.{key}" in trained for key in layer.state_dict())
+        is_tied = any(uses[weight] > 1 for weight in layer.parameters())
+        is_container = isinstance(layer, nn.ParameterList | nn.ParameterDict)
+        is_container |= bool(list(layer.children()))
+        is_ambiguous = any(other.endswith(f".{name}") for other in paths)  # peft matches the end
+        if name and is_whole and not (is_tied or is_container or is_ambiguous):
+            found.append(name)
+    return found
+
+
+def _of_wrapped(model: nn.Module) -> dict[str, Any]:
+    wrapped: Any = lora.unwrapped(model)
+    active = wrapped.active_adapter
+    ours = {weight.data_ptr(): name for name, weight in lora.trainable(model).items()}
+    saved = sys.modules["peft"].get_peft_model_state_dict(
+        wrapped, adapter_name=active, save_embedding_layers=False
+    )
+    names = {ours.get(weight.data_ptr()): name for name, weight in saved.items()}
+    if names.keys() != {*ours.values()}:
+        return {}
+    config = json.loads(json.dumps(wrapped.peft_config[active].to_dict(), default=sorted))
+    if not config["task_type"]:
+        config |= _auto_mapping(wrapped.get_base_model())
+    return {"config": config, "weight_names": names}

@@ -1,0 +1,118 @@
+"""Which of a user's weights a run trains, and which others its checkpoints hold."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tunebook.custom import frameworks
+from tunebook.custom.frameworks import as_array
+from tunebook.custom.kind import CustomConfig
+from tunebook.errors import TunebookError, counted, suggest
+from tunebook.training.lora import A, B, initial_state, uncompiled
+from tunebook.training.task import State
+
+# Keys of a run's facts. Each lists weights by name, and a run before format 9 has neither.
+IN_FULL, HELD = "trained_in_full", "held_frozen"
+
+
+def choose(model: Any, config: CustomConfig) -> dict[str, list[str]]:
+    """Returns the facts that name the weights which train in full beside LoRA, and the frozen ones
+    which an export needs because the base model's files lack them."""
+    framework = frameworks.of(model)
+    new, held = framework.new_weights(model)
+    if not config.targets:
+        trainable = framework.trainable(model)
+        frozen = [name for name in (*new, *held) if name not in trainable]
+        return {IN_FULL: [], HELD: frozen if framework.is_wrapped_by_peft(model) else []}
+    in_full = sorted({*new, *_named(model, config.also_train or ())})
+    return {IN_FULL: in_full, HELD: [name for name in held if name not in in_full]}
+
+
+def _named(model: Any, patterns: Sequence[str]) -> list[str]:
+    """Returns the weights that have a pattern among the dotted parts of one of their names."""
+    framework, found = frameworks.of(model), []
+    aliases, stored = framework.weight_names(model), framework.stored(model) if patterns else {}
+    for pattern in patterns:
+        part = f".{uncompiled(pattern)}."
+        names = [name for alias, name in aliases.items() if part in f".{uncompiled(alias)}."]
+        if not names:
+            valid = {word for alias in aliases for word in uncompiled(alias).split(".")}
+            raise TunebookError(
+                f'also_train: "{pattern}" matches no layer or weight; {suggest(pattern, valid)}'
+            )
+        if quantised := [name for name in names if not framework.can_train(stored[name])]:
+            raise TunebookError(
+                f"also_train: {quantised[0]} is quantised, so it cannot be trained. Leave that "
+                "layer unquantised, or give it LoRA with `targets`"
+            )
+        found += names
+    return found
+
+
+def first_state(model: Any, config: CustomConfig, facts: Mapping[str, Any]) -> State:
+    """Returns the state before step 1, for a model without LoRA layers of ours."""
+    framework = frameworks.of(model)
+    stored = framework.stored(model)
+    held = {name: as_array(stored[name]) for name in facts.get(HELD, ())}
+    if not config.targets:
+        trainable = framework.trainable(model)
+        return State({name: as_array(each) for name, each in trainable.items()}, buffers=held)
+    in_full = {name: as_array(stored[name]) for name in facts.get(IN_FULL, ())}
+    layers = framework.layers(model)
+    try:
+        if not layers:
+            raise TunebookError("the model has no inner layer that can take LoRA")
+        # Earlier runs drew a compiled layer's first values by the name that torch.compile gave it.
+        draws_by = uncompiled if IN_FULL in facts else str
+        state = initial_state(layers, config, framework.output_layers(model), draws_by)
+    except TunebookError as error:
+        raise TunebookError(f"{error}. LoRA goes on {framework.LORA_LAYERS}") from None
+    alphas = {k: alpha for k, alpha in state.alphas.items() if f"{k}.weight" not in in_full}
+    if not alphas:
+        raise TunebookError(
+            f"every layer in `targets`, such as {min(state.alphas)}, is trained in full, so none "
+            "is left for LoRA. Name others, or leave `targets` out and freeze the rest yourself"
+        )
+    factors = {layer + end: state.weights[layer + end] for layer in alphas for end in (A, B)}
+    return replace(state, weights=factors | in_full, alphas=alphas, buffers=held)
+
+
+def refusing_bypassed_layers(loss: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Returns a Task's loss whose first pass in each mode raises if the model uses a LoRA layer's
+    weight without calling the layer, as Mamba does with dt_proj."""
+    checked_modes: set[bool] = set()
+
+    def checked(model: Any, part: Any) -> Any:
+        if model.training in checked_modes:
+            return loss(model, part)
+        layers = frameworks.of(model).adapted(model)
+        for layer in layers.values():
+            layer.uses.clear()
+        result = loss(model, part)
+        if bypassed := [name for name, layer in layers.items() if layer.uses == {"read"}]:
+            raise TunebookError(
+                f"the model reads the weight of {uncompiled(bypassed[0])} and never calls that "
+                "layer, so LoRA on it would do nothing. Leave it out of `targets`, or train it in "
+                "full with `also_train`"
+            )
+        checked_modes.add(model.training)
+        return result
+
+    return checked
+
+
+def idle_layer_warnings(model: Any) -> list[str]:
+    """Returns a warning if some of a trained model's LoRA layers still change nothing."""
+    layers = frameworks.of(model).adapted(model)
+    idle = [name for name, layer in layers.items() if not as_array(layer.up).any()]
+    if not idle or len(idle) == len(layers):  # the first step has told of a gradient of zero
+        return []
+    return [
+        f"{counted(len(idle), 'LoRA layer')} learnt nothing, such as {uncompiled(idle[0])}: the "
+        "loss has not depended on them. You can leave them out of `targets`"
+    ]
+
+
+def layers_of(names: Iterable[str]) -> list[str]:
+    """Returns the layers that have these weights, for a message."""
+    return list(dict.fromkeys(uncompiled(name).rpartition(".")[0] or name for name in names))
