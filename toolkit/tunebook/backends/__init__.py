@@ -3,11 +3,11 @@
 import importlib.util
 import math
 import platform
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from tunebook.errors import TunebookError, require
-from tunebook.training.task import Arrays, Learner, State, Task
+from tunebook.training.task import LOSS_WEIGHT, Arrays, Learner, State, Task
 
 ON_BOTH = ("adamw", "muon")  # the optimizers whose state goes from one back end to the other
 # The names of AdamW's moments after a weight's own, on both back ends. Muon has only the first.
@@ -43,6 +43,19 @@ def load(name: str) -> Callable[[Task, State, int], Learner]:
 
 def make_learner(task: Task, state: State, step: int) -> Learner:
     return load(task.config.backend)(task, state, step)
+
+
+def row_weights(part: Mapping[str, Any], metrics: Mapping[str, Any]) -> Any:
+    """Returns how much each example of a slice counts in the step's loss."""
+    return part["weight"] * metrics[LOSS_WEIGHT] if LOSS_WEIGHT in metrics else part["weight"]
+
+
+def mean_weight(batch: Arrays, metrics: Arrays, batch_size: int) -> float:
+    """Returns what a gradient that is a mean over examples is divided by, to be the weighted mean.
+    That is known only once every slice has been computed."""
+    if LOSS_WEIGHT not in metrics:
+        return 1
+    return float(row_weights(batch, metrics).sum(dtype="float64")) / batch_size
 
 
 def slices(batch: Arrays, size: int, tensor: Callable[[Any], Any]) -> Iterator[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""The run.json of formats 1 to 7."""
+"""The run.json of formats 1 to 8."""
 
 from typing import Any
 
@@ -6,7 +6,14 @@ _RENAMED = {"legs": "schedule_segments", "fit": "memory_fit"}
 
 
 def upgrade(content: dict[str, Any]) -> dict[str, Any]:
-    """Returns the content with the current keys, and with the job, which these formats omit."""
+    """Returns the content with the current keys."""
+    if content["tunebook_format"] < 8:
+        content = _with_kind(content)
+    return content
+
+
+def _with_kind(content: dict[str, Any]) -> dict[str, Any]:
+    """Formats 1 to 7 do not name their job."""
     version = content["tunebook_format"]
     family = "ddpm" if version == 1 else content["family"]
     has_songs = any(example.get("notes") for example in content["examples"][:1])

@@ -86,7 +86,8 @@ class _ShardedLearner:
         kept = Outcome(own.losses[:count], {k: v[:count] for k, v in own.metrics.items()})
         rows, outcomes = zip(*self.workers.gather((batch.rows, kept)), strict=True)
         whole, order = joined(outcomes), np.argsort([row for each in rows for row in each])
-        return replace(own, losses=whole.losses[order], metrics=whole.metrics)
+        metrics = {k: v[order] if len(v) == len(order) else v for k, v in whole.metrics.items()}
+        return replace(own, losses=whole.losses[order], metrics=metrics)
 
 
 @dataclass(frozen=True)

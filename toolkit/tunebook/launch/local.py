@@ -22,7 +22,7 @@ from tunebook.runs import record as records
 from tunebook.runs.checkpoints import Checkpoint
 from tunebook.runs.lock import Lock
 from tunebook.runs.record import Record
-from tunebook.runs.writer import RunWriter
+from tunebook.runs.writer import INEXACT, SINCE, RunWriter, is_same_environment
 from tunebook.training import loop
 from tunebook.training.config import TrainingConfig, revise
 from tunebook.training.task import Data, DivergedError, State, Stepper, Task, Writer
@@ -92,7 +92,8 @@ def work(
     record, config = replace(record, asked=begin.record.asked), task.config
     if workers.is_first:
         records.write(folder, record)
-    report.warn(task.warnings)
+    task.inexact.extend(before.get(INEXACT, "").splitlines())
+    report.warn([*task.warnings, *task.inexact])
 
     report.starting("Preparing the data")
     cache.sweep()
@@ -109,7 +110,8 @@ def work(
     environment = learner.environment()
     report.warn([*notes, *_environment_warnings(config, before, environment)])
 
-    writer = RunWriter(folder, record, task, environment)
+    since = before.get(SINCE) if is_same_environment(before, environment) else start and str(start)
+    writer = RunWriter(folder, record, task, environment | ({SINCE: since} if since else {}))
     parts: tuple[Data, Stepper, Writer] = task.data, stepper, writer
     if workers.size > 1:
         parts = sharded(*parts, workers, config)
@@ -133,7 +135,7 @@ def work(
                 show(step, writer.latest)
                 if workers.is_first:
                     task.warnings.extend(_replay_warnings(record, step))
-                if report.warn(task.warnings):
+                if report.warn([*task.warnings, *task.inexact]):
                     report.state("running")
         if workers.is_first:
             writer.prune()  # in case a kill came between the last save and its pruning

@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import os
+import stat
 import threading
 import zlib
 from collections.abc import Mapping, Sequence
@@ -15,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic_core import from_json
 
+from tunebook.errors import DamagedError
 from tunebook.runs import cache
 from tunebook.runs.atomic import writing
 from tunebook.training.task import Arrays
@@ -61,6 +63,10 @@ def _parse(raw: bytes) -> Line | None:
     except ValueError:
         return None
     return line if isinstance(line, dict) and isinstance(line.get("step"), int) else None
+
+
+def _without_waiting(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NONBLOCK)
 
 
 def _is_in_place(file: BinaryIO, line: bytes, end: int) -> bool:
@@ -177,6 +183,11 @@ class Log:
             steps, values = self._curves[name].columns()
         return steps, values
 
+    def scores(self, since: int) -> Curve:
+        """Returns the points of "score" that come after a step."""
+        steps, values = self.curve("score")
+        return steps[steps > since], values[steps > since]
+
     def parts(self, name: str) -> Curve:
         """Returns the steps of one of CURVES that is a sum, and its terms as (parts, steps)."""
         with self._guard:
@@ -202,11 +213,13 @@ class Log:
 
     def _catch_up(self) -> None:
         try:
-            file = self._path.open("rb")
+            file = open(self._path, "rb", opener=_without_waiting)  # noqa: SIM115
         except FileNotFoundError:
             self._forget()
             return
         with file:
+            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                raise DamagedError(f"{self._path}: is a pipe or a device, and not a log")
             if not _is_in_place(file, self._tail, self._offset):
                 self._forget()
             if not self._offset and os.fstat(file.fileno()).st_size > _WORTH_CACHING:

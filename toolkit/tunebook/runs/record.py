@@ -21,7 +21,7 @@ from tunebook.training.config import TrainingConfig, revise, with_defaults
 from tunebook.training.schedule import Segment, learning_rate
 from tunebook.training.task import State
 
-FORMAT = 8
+FORMAT = 9
 NAME = "run.json"
 INPUTS = "inputs"  # the folder in which a job keeps what it needs to show a batch again
 _MARK = "tunebook_format"  # the first key, which tells this run.json from any other tool's
@@ -72,6 +72,7 @@ class Record:
     phases: tuple[Phase, ...] = ()  # in order; the config holds after the last
     without: tuple[int | str, ...] = ()  # the examples that have no weight
     data_since: int = 0  # the step after which its data last changed
+    code_changes: tuple[int, ...] = ()  # the steps after which a user's code gave other results
     model_fingerprint: str | None = None
     facts: dict[str, Any] = field(default_factory=dict)  # what else the job must remember
     # Where its files were before the run moved, if their relative place exists too.
@@ -107,6 +108,26 @@ class Record:
     def data_version(self) -> int:
         """Losses compare only between steps that have the same one."""
         return 0
+
+    @property
+    def comparable_since(self) -> int:
+        """The step after which the data and the code have been what they are now. Earlier losses
+        measure something else."""
+        return max([self.data_since, *self.code_changes])
+
+    @property
+    def changes(self) -> dict[int, str]:
+        """What changed after each such step, in words."""
+        found = dict.fromkeys(self.code_changes, "code changed")
+        if self.data_since:
+            is_both = self.data_since in found
+            found[self.data_since] = "code and data changed" if is_both else "data changed"
+        return found
+
+    @property
+    def ranking_cuts(self) -> tuple[int, ...]:
+        """The steps after which an example's earlier losses no longer say how hard it is."""
+        return self.code_changes
 
     def example_called(self, name: Any) -> int | str:
         """Returns what `without` keeps of a user's name for an example, or raises."""
@@ -194,6 +215,8 @@ _schema: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
 
 def is_run(folder: Path) -> bool:
     try:
+        if not (folder / NAME).is_file():  # opening a pipe would wait for ever
+            return False
         with (folder / NAME).open("rb") as file:
             return _MARK.encode() in file.read(64)
     except OSError:
@@ -205,6 +228,8 @@ def read(folder: Path) -> Record:
 
 
 def read_bytes(folder: Path) -> bytes:
+    if (folder / NAME).is_fifo() or (folder / NAME).is_char_device():
+        raise DamagedError(f"{folder / NAME}: is a pipe or a device, and not a run's record")
     try:
         return (folder / NAME).read_bytes()
     except OSError as error:

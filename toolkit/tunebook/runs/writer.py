@@ -11,6 +11,14 @@ from tunebook.runs import checkpoints, metrics, samples
 from tunebook.runs.record import Record
 from tunebook.training.task import Arrays, Files, Outcome, State, Task, mean_metrics
 
+# Besides the learner's own keys, a checkpoint's environment may say why the run does not repeat to
+# the bit, and after which step the environment last changed.
+INEXACT, SINCE = "inexact", "since step"
+
+
+def is_same_environment(then: Mapping[str, str], now: Mapping[str, str]) -> bool:
+    return {key: value for key, value in then.items() if key not in (INEXACT, SINCE)} == now
+
 
 class RunWriter:
     """Only the holder of the run's lock may make one."""
@@ -26,7 +34,7 @@ class RunWriter:
     def log_step(self, step: int, batch: Arrays, outcome: Outcome, seconds: float) -> None:
         line = {
             "step": step,
-            "loss": float(outcome.losses.mean(dtype=np.float64)),
+            "loss": float(outcome.mean_loss()),
             "grad_norm": outcome.grad_norm,
             "learning_rate": outcome.learning_rate,
             "seconds": seconds,
@@ -52,9 +60,12 @@ class RunWriter:
 
     def save_checkpoint(self, step: int, state: State) -> None:
         metrics.sync(self._folder)
-        checkpoints.write(self._folder, step, self._record, state, self._environment)
+        environment = dict(self._environment)
+        if self._task.inexact:
+            environment[INEXACT] = "\n".join(self._task.inexact)
+        checkpoints.write(self._folder, step, self._record, state, environment)
         self.prune()
 
     def prune(self) -> None:
         if keep := self._record.asked.keep_checkpoints:
-            checkpoints.prune(self._folder, keep, self._log.curve("score"))
+            checkpoints.prune(self._folder, keep, self._log.scores(self._record.comparable_since))

@@ -137,7 +137,7 @@ def _evaluate(step: int, data: Data, learner: Stepper) -> dict[str, Any]:
                 raise _diverged(step, f"the evaluation loss ({curve})", data, bad)
             outcomes.append(replace(outcome, losses=weighted))
         whole = joined(outcomes)
-        mean = whole.losses.mean(axis=0, dtype=np.float64)
+        mean = whole.mean_loss()
         numbers[curve] = float(mean.sum())
         if mean.ndim:
             numbers[f"{curve}_parts"] = mean.tolist()

@@ -20,6 +20,10 @@ Files = Mapping[str, bytes]  # by the end of their names, such as "_1.png"
 # Shows the progress of slow work under a label, and may end it.
 Track = Callable[[Sequence[Any], str], Iterable[Any]]
 AHEAD = "tunebook-next-batch"  # the name of the thread that calls `Data.load` during a step
+# Among a slice's metrics, these names hold how much each example counts in the mean of the metric
+# that follows, or of the loss. Without one, every example counts alike.
+WEIGHT_OF = "weight of "
+LOSS_WEIGHT = WEIGHT_OF + "loss"
 
 
 def untracked(items: Sequence[Any], label: str) -> Iterable[Any]:
@@ -65,6 +69,8 @@ class Task:
     # (whether the model was still loading) -> what to try after running out of memory
     memory_advice: Callable[[bool], str] = lambda loading: "try a lower micro_batch_size"
     warnings: list[str] = field(default_factory=list)  # a job may add to these as it trains
+    # Why the run does not repeat to the bit. The learner adds to these.
+    inexact: list[str] = field(default_factory=list)
     environment: Mapping[str, str] = field(default_factory=dict)  # see `Learner.environment`
     data_version: int = 0  # losses compare only between steps that have the same one
     evaluation_scale: int = 1  # how many times a step's examples fit when no gradient is needed
@@ -94,6 +100,17 @@ class Outcome:
     metrics: Arrays = field(default_factory=dict)
     grad_norm: float = 0  # before clipping
     learning_rate: float = 0  # of the first parameter group
+
+    @classmethod
+    def of(cls, losses: Floats, metrics: Arrays) -> "Outcome":
+        """Returns a slice's outcome. A mean over no tokens is not a number, and counts as 0."""
+        if LOSS_WEIGHT in metrics:
+            losses = np.where((metrics[LOSS_WEIGHT] == 0) & np.isnan(losses), 0, losses)
+        return cls(losses, metrics)
+
+    def mean_loss(self) -> NDArray[np.float64]:
+        """Returns the mean over the examples, with an entry for each part of a loss in parts."""
+        return _mean(self.losses, self.metrics.get(LOSS_WEIGHT), otherwise=0)
 
 
 class Stepper(Protocol):
@@ -175,16 +192,29 @@ class DivergedError(TunebookError):
 
 def mean_metrics(outcome: Outcome, prefix: str = "") -> dict[str, float]:
     """Returns each metric's mean. One that is not finite leaves a gap in its curve."""
-    means = {name: float(each.mean(dtype=np.float64)) for name, each in outcome.metrics.items()}
+    means = {
+        name: float(_mean(each, outcome.metrics.get(WEIGHT_OF + name), otherwise=math.nan))
+        for name, each in outcome.metrics.items()
+        if not name.startswith(WEIGHT_OF)
+    }
     return {prefix + name: mean for name, mean in means.items() if math.isfinite(mean)}
+
+
+def _mean(values: NDArray[Any], weights: NDArray[Any] | None, otherwise: float) -> Any:
+    if weights is None:
+        return values.mean(axis=0, dtype=np.float64)
+    if not (counts := weights > 0).any():
+        return np.float64(otherwise)
+    return np.average(values[counts].astype(np.float64), weights=weights[counts])
 
 
 def joined(outcomes: Sequence[Outcome]) -> Outcome:
     """Returns the losses and metrics of several slices as those of one batch. A metric has the
-    rows of the slices that gave it."""
-    names = dict.fromkeys(name for each in outcomes for name in each.metrics)
-    metrics = {
-        name: np.concatenate([each.metrics[name] for each in outcomes if name in each.metrics])
-        for name in names
-    }
+    rows of the slices that gave it, and a row that was given no weight has a weight of 1."""
+    metrics = {}
+    for name in dict.fromkeys(name for each in outcomes for name in each.metrics):
+        measure = name.removeprefix(WEIGHT_OF)
+        given = [each for each in outcomes if measure in ("loss", *each.metrics)]
+        rows = [each.metrics.get(name, np.ones(len(each.losses), np.float32)) for each in given]
+        metrics[name] = np.concatenate(rows)
     return Outcome(np.concatenate([each.losses for each in outcomes]), metrics)

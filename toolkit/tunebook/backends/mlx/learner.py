@@ -12,9 +12,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 from mlx import optimizers
-from mlx.utils import tree_map
+from mlx.utils import tree_map, tree_map_with_path
 
-from tunebook.backends import COUNT, MOMENTS, slices
+from tunebook.backends import COUNT, MOMENTS, mean_weight, row_weights, slices
 from tunebook.backends.memory import naming_exhaustion
 from tunebook.backends.mlx import BLAS, CAME_LATE, tensors
 from tunebook.backends.mlx.optimizers import groups, named
@@ -22,9 +22,11 @@ from tunebook.backends.mlx.probe import MlxProbe
 from tunebook.errors import TunebookError
 from tunebook.training.schedule import group_rate
 from tunebook.training.streams import Floats
-from tunebook.training.task import Arrays, Outcome, State, Task, joined
+from tunebook.training.task import LOSS_WEIGHT, Arrays, Outcome, State, Task, joined
 
 _MOMENTS = dict(zip((".m", ".v"), MOMENTS, strict=True))  # MLX's names for them
+# float16 rounds small gradients to zero. A step takes the first of these that does not overflow.
+_LOSS_SCALES = tuple(2.0**power for power in range(12, -13, -4))
 
 
 class MlxLearner:
@@ -39,8 +41,14 @@ class MlxLearner:
         # Arrays never change, so a frozen one that has been replaced is a buffer.
         self._unchanged = {k: v for k, v in self._frozen().items() if k not in state.buffers}
         self._average: Any = None
+        # Most updates would round away in 16 bits, so such a weight is trained as a float32 master.
+        trained = tensors.flat(self._model.trainable_parameters()).items()
+        self._narrow = {k: v.dtype for k, v in trained if v.dtype in (mx.bfloat16, mx.float16)}
+        self._masters: dict[str, mx.array] = {}
+        dtypes = [each.dtype for each in tensors.flat(self._model.parameters()).values()]
+        self._is_scaled = not task.is_pure and mx.float16 in dtypes
         self.assign(state.weights | state.buffers)
-        tensors.load(self._model, state.unaveraged)
+        self._set(tensors.filled(self._trained(), state.unaveraged))
         self.reconfigure(task, state.optimizer, step)
 
     def reconfigure(self, task: Task, optimizer: Arrays, step: int) -> None:
@@ -70,6 +78,7 @@ class MlxLearner:
             "precision": self._precision,
             "micro_batch_size": str(self._config.slice_size),
             "the AdamW code": "MLX's",
+            **({"updates of a 16-bit model": "float32"} if self._narrow or self._is_scaled else {}),
             **self._task.environment,
         }
 
@@ -78,15 +87,11 @@ class MlxLearner:
         rates = [group_rate(self._config, rate, peak) for peak in self._peaks]
         for group, own in zip(self._groups, rates, strict=True):
             group.learning_rate = own
-        weights, sums = self._model.trainable_parameters(), None
-        measured: list[Any] = []
+        weights = self._trained()
         with self._on_device():
-            for part in self._slices(batch):
-                mx.eval(measured, sums)  # or MLX would hold every slice at once
-                own, sums = self._differentiate(weights, sums, part)
-                measured.append(own)
-            weights, norm = self._update(weights, sums)
-            self._model.update(weights)
+            measured, gradients = self._step_gradients(weights, batch)
+            weights, norm = self._update(weights, gradients)
+            self._set(weights)
             if self._average:
                 share = 1 - self._config.ema_decay
                 self._average = tree_map(lambda a, w: a + share * (w - a), self._average, weights)
@@ -96,6 +101,41 @@ class MlxLearner:
         rate = rates[0] if rates and used == np.float32(rates[0]) else used
         outcome = joined([_outcome(*each) for each in measured])
         return replace(outcome, grad_norm=float(norm), learning_rate=rate)
+
+    def _step_gradients(self, weights: Any, batch: Arrays) -> tuple[list[Any], Any]:
+        """Returns each slice's losses and metrics, and the gradient of the step's mean loss."""
+        before = self._model.parameters() if self._is_scaled else {}
+        for scale in _LOSS_SCALES if self._is_scaled else [1.0]:
+            self._model.update(before)
+            measured: list[Any] = []
+            sums = None
+            for part in self._slices(batch | {"weight": batch["weight"] * scale}):
+                mx.eval(measured, sums)  # or MLX would hold every slice at once
+                own, sums = self._differentiate(weights, sums, part)
+                measured.append(own)
+            gradients = tensors.flat(sums).values() if self._is_scaled else ()
+            if all(mx.isfinite(each).all() for each in gradients):
+                break
+        if LOSS_WEIGHT in measured[0][1]:
+            metrics = joined([_outcome(*each) for each in measured]).metrics
+            scale *= mean_weight(batch, metrics, self._config.batch_size)
+        return measured, sums if scale in (0, 1) else tree_map(lambda each: each / scale, sums)
+
+    def _trained(self) -> Any:
+        """Returns the trained weights as the optimizer has them."""
+        return _replaced(self._model.trainable_parameters(), self._masters)
+
+    def _set(self, weights: Any) -> None:
+        if self._narrow:
+            self._masters = {k: v for k, v in tensors.flat(weights).items() if k in self._narrow}
+        self._model.update(self._rounded(weights))
+
+    def _rounded(self, weights: Any) -> Any:
+        """Returns trained weights in the model's own dtypes."""
+        own = tensors.flat(weights) if self._narrow and weights else {}
+        return _replaced(
+            weights, {k: v.astype(self._narrow.get(k, v.dtype)) for k, v in own.items()}
+        )
 
     def evaluate(self, batch: Arrays) -> Outcome:
         return joined([_outcome(*each) for each in self._outputs(self._task.loss, batch)])
@@ -109,7 +149,7 @@ class MlxLearner:
         before = self._model.parameters()
         try:
             with self._on_device():
-                yield self._model.update(self._average or {}).eval()
+                yield self._model.update(self._rounded(self._average or {})).eval()
         finally:
             self._model.update(before)
             for module, mode in modes:  # a module comes before its children, which it sets too
@@ -129,7 +169,7 @@ class MlxLearner:
             if count.item() != self._steps:  # in a branch that began with another optimizer
                 optimizer |= {name + COUNT: count.astype(mx.float32) for name in names}
         buffers = {k: v for k, v in self._frozen().items() if v is not self._unchanged.get(k)}
-        weights = _arrays(tensors.flat(self._model.trainable_parameters()))
+        weights = _arrays(tensors.flat(self._trained()))
         state = State(weights, _arrays(optimizer), self._alphas, _arrays(buffers))
         if not self._average:
             return state
@@ -137,21 +177,29 @@ class MlxLearner:
 
     def assign(self, weights: Arrays) -> None:
         tensors.load(self._model, weights)
+        own = tensors.flat(self._model.trainable_parameters())
+        self._masters = {
+            k: mx.array(weights.get(k, own[k])).astype(mx.float32) for k in self._narrow
+        }
         if self._config.ema_decay:
-            self._average = self._model.trainable_parameters()
+            self._average = self._trained()
 
     def _gradients(self, weights: Any, sums: Any, part: Mapping[str, Any]) -> tuple[Any, Any]:
         """Returns a slice's losses and metrics, and the gradients with its own added."""
 
         def objective(trained: Any) -> tuple[mx.array, Any]:
-            losses, metrics = self._task.loss(self._model.update(trained), part)
-            return (losses * part["weight"]).sum() / self._config.batch_size, (losses, metrics)
+            losses, metrics = self._task.loss(self._model.update(self._rounded(trained)), part)
+            share = (losses * row_weights(part, metrics)).sum() / self._config.batch_size
+            return share, (losses, metrics)
 
         try:
             (_, measured), gradients = mx.value_and_grad(objective)(weights)
         except BaseException:
-            self._model.update(weights)
+            self._model.update(self._rounded(weights))
             raise
+        # A slice with no token to count has no loss, and its gradient may not be a number.
+        if LOSS_WEIGHT in measured[1] and not measured[1][LOSS_WEIGHT].any():
+            gradients = tree_map(mx.zeros_like, gradients)
         return measured, gradients if sums is None else tree_map(mx.add, gradients, sums)
 
     def _updated(self, weights: Any, gradients: Any) -> tuple[Any, mx.array]:
@@ -174,7 +222,7 @@ class MlxLearner:
         return self._compile(lambda weights, part: function(self._model.update(weights), part))
 
     def _restore(self, saved: Arrays, step: int) -> None:
-        weights = self._model.trainable_parameters()
+        weights = self._trained()
         if not self._task.optimizer:
             counts = (int(each) for name, each in saved.items() if name.endswith(COUNT))
             saved = {"step": np.array(next(counts, step) if saved else 0)} | {
@@ -209,12 +257,16 @@ class MlxLearner:
             mx.set_cache_limit(before)
 
 
+def _replaced(tree: Any, leaves: Mapping[str, mx.array]) -> Any:
+    return tree_map_with_path(leaves.get, tree) if leaves else tree
+
+
 def _arrays(arrays: Mapping[str, mx.array]) -> Arrays:
     return {name: tensors.array(value) for name, value in arrays.items()}
 
 
 def _outcome(losses: mx.array, metrics: Mapping[str, mx.array]) -> Outcome:
-    return Outcome(tensors.array(losses), _arrays(metrics))
+    return Outcome.of(tensors.array(losses), _arrays(metrics))
 
 
 def _choose_device(name: str) -> mx.Device:

@@ -10,9 +10,10 @@ import numpy as np
 from mlx import nn
 from mlx.utils import tree_map
 
+from tunebook.backends import mean_weight, row_weights
 from tunebook.backends.mlx import tensors
 from tunebook.training.streams import Floats
-from tunebook.training.task import Task
+from tunebook.training.task import LOSS_WEIGHT, Outcome, Task, joined
 
 
 class MlxProbe:
@@ -40,14 +41,19 @@ class MlxProbe:
             return mx.concatenate([self._task.loss(self.model, part)[0] for part in self._parts])
 
     def gradient(self) -> tuple[Floats, dict[str, float]]:
-        found, sums = [], None
+        outcomes, sums, size = [], None, self._task.config.batch_size
         with self._passing():
             for part in self._parts:
-                losses, own = self._gradient(part, part["weight"] / self._task.config.batch_size)
+                (losses, metrics), own = self._gradient(part, None)
+                if LOSS_WEIGHT in metrics and not metrics[LOSS_WEIGHT].any():
+                    own = tree_map(mx.zeros_like, own)
                 sums = own if sums is None else tree_map(mx.add, own, sums)
                 mx.eval(losses, sums)
-                found.append(tensors.array(losses))
-            return np.concatenate(found), _norms(sums)
+                arrays = {name: tensors.array(each) for name, each in metrics.items()}
+                outcomes.append(Outcome.of(tensors.array(losses), arrays))
+            whole, batch = joined(outcomes), {"weight": tensors.array(self._whole["weight"])}
+            divisor = mean_weight(batch, whole.metrics, size) or 1
+            return whole.losses, {name: norm / divisor for name, norm in _norms(sums).items()}
 
     def example_norms(self) -> Floats:
         with self._passing():
@@ -93,15 +99,19 @@ class MlxProbe:
             self._task.loss(self.model, part)
         return calls
 
-    def _gradient(self, part: Mapping[str, Any], shares: mx.array) -> tuple[mx.array, Any]:
-        def objective(trained: Any) -> tuple[mx.array, mx.array]:
-            losses = self._task.loss(self.model.update(trained), part)[0]
-            return (losses * shares).sum(), losses
+    def _gradient(self, part: Mapping[str, Any], shares: mx.array | None) -> tuple[Any, Any]:
+        """Returns the losses with their metrics, and the gradient. By default, each loss has the
+        share that it has in a step."""
+
+        def objective(trained: Any) -> tuple[mx.array, Any]:
+            losses, metrics = self._task.loss(self.model.update(trained), part)
+            in_step = row_weights(part, metrics) / self._task.config.batch_size
+            return (losses * (in_step if shares is None else shares)).sum(), (losses, metrics)
 
         weights = self.model.trainable_parameters()
-        (_, losses), gradients = mx.value_and_grad(objective)(weights)
+        (_, measured), gradients = mx.value_and_grad(objective)(weights)
         self.model.update(weights)
-        return losses, gradients
+        return measured, gradients
 
     @contextmanager
     def _passing(self) -> Iterator[None]:

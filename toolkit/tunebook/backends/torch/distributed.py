@@ -29,6 +29,8 @@ def sum_gradients(weights: Collection[nn.Parameter]) -> None:
     ).int()
     distributed.all_reduce(users)
     used = [weight for weight, count in zip(weights, users.tolist(), strict=True) if count]
+    if not used:
+        return
     gradients = [torch.zeros_like(w) if w.grad is None else w.grad.to_dense() for w in used]
     flat = torch.cat([gradient.reshape(-1) for gradient in gradients])
     distributed.all_reduce(flat)
@@ -36,6 +38,12 @@ def sum_gradients(weights: Collection[nn.Parameter]) -> None:
         used, gradients, flat.split([w.numel() for w in used]), strict=True
     ):
         weight.grad = own.copy_(total.view(own.shape))
+
+
+def sum_number(number: float, device: torch.device) -> float:
+    total = torch.tensor(number, dtype=torch.float64, device=device)
+    distributed.all_reduce(total)
+    return float(total)
 
 
 def share_buffers(model: nn.Module) -> None:

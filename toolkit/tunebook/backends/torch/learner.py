@@ -11,25 +11,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from tunebook.backends import ON_BOTH, slices
+from tunebook.backends import ON_BOTH, mean_weight, slices
 from tunebook.backends.memory import naming_exhaustion
 from tunebook.backends.torch import distributed, lora, optimizers, tensors
-from tunebook.backends.torch.device import (
-    choose_device,
-    choose_precision,
-    describe,
-    repeatable,
-    undisturbed,
-)
+from tunebook.backends.torch.device import choose_device, choose_precision, describe, undisturbed
+from tunebook.backends.torch.kernels import Kernels
+from tunebook.backends.torch.masters import MasterWeights
+from tunebook.backends.torch.passes import backward, outcome_of
 from tunebook.backends.torch.probe import TorchProbe
 from tunebook.training.schedule import group_rate
 from tunebook.training.streams import Floats
-from tunebook.training.task import Arrays, Outcome, State, Task, joined
+from tunebook.training.task import LOSS_WEIGHT, Arrays, Outcome, State, Task, joined
 
 # float16 rounds small gradients to zero, so its loss is scaled up by as much as does not overflow.
 _LOSS_SCALE = "loss_scale"  # its name in the optimizer's state
 _LARGEST_SCALE = 2.0**16
 _GROW_EVERY = 200  # steps
+_HAS_MASTERS = "has_master_weights"  # in the optimizer's state, which is then float32
 _IN_GROUPS = ("weight_decay", "betas")  # the settings that a branch may change within an optimizer
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
 
@@ -40,13 +38,17 @@ class TorchLearner:
         self._alphas, self._steps = state.alphas, step
         self._device = choose_device(task.config.device)
         self._precision = choose_precision(task.config.precision, self._device)
-        self._is_scaled = self._precision == "float16"
-        scale = state.optimizer.get(_LOSS_SCALE, [_LARGEST_SCALE])[0]
-        self._scale = float(scale) if self._is_scaled else 1.0
+        self._kernels = Kernels(self._device, task.config.deterministic, task.inexact)
 
         with undisturbed(), self._on_device():
             self._model = task.build(state, self._device, getattr(torch, self._precision))
         self._weights = lora.trainable(self._model)
+        self._masters = MasterWeights(self._weights.values())
+        # A user's model may compute in float16 by itself, whatever the precision.
+        dtypes = set() if task.is_pure else {each.dtype for each in self._model.parameters()}
+        self._is_scaled = self._precision == "float16" or torch.float16 in dtypes
+        scale = state.optimizer.get(_LOSS_SCALE, [_LARGEST_SCALE])[0]
+        self._scale, self._mean_weight = float(scale) if self._is_scaled else 1.0, 1.0
         # A checkpoint holds the buffers that differ from these, or that an earlier one held.
         self._unchanged = {k: v for k, v in self._buffers().items() if k not in state.buffers}
         # Code that is not pure may change frozen weights too, as a moving average does.
@@ -54,10 +56,15 @@ class TorchLearner:
         self._frozen |= dict.fromkeys(self._frozen.keys() & state.buffers.keys())
         self._average: list[torch.Tensor] = []
         self.assign(state.weights | state.buffers)
-        tensors.load(self._model, state.unaveraged)
+        with self._masters.wide():
+            tensors.load(self._model, state.unaveraged)
         self.reconfigure(task, state.optimizer, step)
 
     def reconfigure(self, task: Task, optimizer: Arrays, step: int) -> None:
+        with self._masters.wide():
+            self._make_optimizer(task, optimizer, step)
+
+    def _make_optimizer(self, task: Task, optimizer: Arrays, step: int) -> None:
         changed = [k for k in _IN_GROUPS if getattr(task.config, k) != getattr(self._config, k)]
         self._task, self._config = task, task.config
         if task.optimizer:
@@ -69,6 +76,8 @@ class TorchLearner:
             optimizers.restore_moments(self._optimizer, self._weights, optimizer, step)
             return
         optimizers.restore(self._optimizer, optimizer)  # which has its settings too
+        if _HAS_MASTERS not in optimizer:
+            optimizers.widen_state(self._optimizer, self._masters.weights)
         for group in self._optimizer.param_groups if optimizer else ():
             group.update({key: getattr(task.config, key) for key in changed if key in group})
 
@@ -80,10 +89,13 @@ class TorchLearner:
     def probe(self, batch: Arrays) -> TorchProbe:
         parts, (whole,) = list(self._slices(batch)), self._slices(batch, len(batch["weight"]))
         contexts, changed = (self._on_device, self._autocast), list(self.state().buffers)
-        return TorchProbe(self._task, self._model, parts, whole, contexts, self._scale, changed)
+        return TorchProbe(
+            self._task, self._model, parts, whole, contexts, self._scale, changed, self._kernels
+        )
 
     def environment(self) -> dict[str, str]:
         is_cuda = self._device.type == "cuda"
+        is_narrow = self._masters.weights or (self._is_scaled and self._precision != "float16")
         return {
             "backend": "torch",
             "torch": version("torch"),
@@ -94,6 +106,7 @@ class TorchLearner:
             "workers": str(self._config.workers),
             "shard": str(distributed.is_sharded(self._config)),
             **({"the LoRA code": "Tunebook's"} if self._alphas else {}),
+            **({"updates of a 16-bit model": "float32"} if is_narrow else {}),
             **self._task.environment,
         }
 
@@ -102,24 +115,25 @@ class TorchLearner:
         rates = [peak and group_rate(self._config, rate, float(peak)) for peak in self._peaks]
         for group, own in zip(self._optimizer.param_groups, rates, strict=True):
             group["lr"] = own
-        with self._on_device(), torch.enable_grad():
+        with self._on_device(), torch.enable_grad(), self._masters.wide():
             outcome = self._scaled_gradients(batch) if self._is_scaled else self._gradients(batch)
             if isinstance(self._optimizer, torch.optim.LBFGS):  # it tries several weights a step
-                self._optimizer.step(lambda: self._gradients(batch).losses.mean())
+                self._optimizer.step(lambda: float(self._gradients(batch).mean_loss()))
             else:
-                self._optimizer.step()
+                with self._kernels.updating():
+                    self._optimizer.step()
             self._clear_gradients()
             if self._average:
                 current = [weight.detach() for weight in self._weights.values()]
                 torch._foreach_lerp_(self._average, current, 1 - self._config.ema_decay)
             if distributed.is_joined(self._config) and self._model.training:
                 distributed.share_buffers(self._model)
-        return replace(outcome, learning_rate=rates[0] or 0)
+        return replace(outcome, learning_rate=optimizers.rate_used(self._optimizer))
 
     def evaluate(self, batch: Arrays) -> Outcome:
         with self.evaluating() as model:
             parts = self._slices(batch, self._evaluation_scale())
-            return joined([_outcome(*self._task.loss(model, part)) for part in parts])
+            return joined([outcome_of(*self._task.loss(model, part)) for part in parts])
 
     def apply(self, function: Callable[[Any, Mapping[str, Any]], Any], batch: Arrays) -> Floats:
         with self.evaluating() as model:
@@ -136,7 +150,7 @@ class TorchLearner:
             self._model.eval()
         self._swap_with_average()
         try:
-            with self._on_device(), torch.no_grad(), self._autocast():
+            with self._on_device(), self._kernels.evaluating(), torch.no_grad(), self._autocast():
                 yield self._model
         finally:
             self._swap_with_average()
@@ -153,7 +167,10 @@ class TorchLearner:
             optimizer = optimizers.saved(self._optimizer)
         if self._is_scaled:
             optimizer[_LOSS_SCALE] = np.array([self._scale], np.float32)
-        weights = {name: tensors.array(weight) for name, weight in self._weights.items()}
+        if self._masters.weights and not self._is_portable:
+            optimizer[_HAS_MASTERS] = np.ones(1, np.uint8)
+        with self._masters.wide():
+            weights = {name: tensors.array(weight) for name, weight in self._weights.items()}
         changed = {
             name: buffer
             for name, buffer in tensors.buffers(self._model).items()
@@ -169,35 +186,48 @@ class TorchLearner:
         return State(average, optimizer, self._alphas, buffers, unaveraged=weights)
 
     def assign(self, weights: Arrays) -> None:
-        tensors.load(self._model, weights)
-        if self._config.ema_decay:
-            self._average = [weight.detach().clone() for weight in self._weights.values()]
+        with self._masters.wide():
+            tensors.load(self._model, weights)
+            if self._config.ema_decay:
+                self._average = [weight.detach().clone() for weight in self._weights.values()]
 
     def _swap_with_average(self) -> None:
-        for at, weight in enumerate(self._weights.values() if self._average else ()):
-            weight.data, self._average[at] = self._average[at], weight.data
+        if not self._average:
+            return
+        with self._masters.wide():
+            for at, weight in enumerate(self._weights.values()):
+                weight.data, self._average[at] = self._average[at], weight.data
 
     def _gradients(self, batch: Arrays) -> Outcome:
         """Leaves the clipped gradients on the weights. Their norm is the same on every worker."""
-        self._clear_gradients()
-        outcomes, weights = [], self._weights.values()
-        for part in self._slices(batch):
-            with self._autocast():
-                losses, metrics = self._task.loss(self._model, part)
-            losses = losses.sum(1) if losses.ndim > 1 else losses
-            # Over the whole batch, so that a short last slice weighs no more than its share.
-            ((losses * part["weight"]).sum() / self._config.batch_size * self._scale).backward()
-            outcomes.append(_outcome(losses, metrics))
+        changing = None if self._task.is_pure else self._model
+        outcome = self._kernels.retried(partial(self._passes, batch), changing)
+        weights = self._weights.values()
+        self._mean_weight = mean_weight(batch, outcome.metrics, self._config.batch_size)
         if distributed.is_joined(self._config):
             distributed.sum_gradients(weights)
+            if LOSS_WEIGHT in outcome.metrics:
+                self._mean_weight = distributed.sum_number(self._mean_weight, self._device)
         gradients = [weight.grad for weight in weights if weight.grad is not None]
-        if self._scale != 1:
-            torch._foreach_div_(gradients, self._scale)
+        if gradients and (divisor := self._scale * self._mean_weight) not in (0, 1):
+            torch._foreach_div_(gradients, divisor)
         values = [each.coalesce().values() if each.is_sparse else each for each in gradients]
         norm = torch.nn.utils.get_total_norm(values)
         if self._config.max_grad_norm:
             torch.nn.utils.clip_grads_with_norm_(weights, self._config.max_grad_norm, norm)
-        return replace(joined(outcomes), grad_norm=float(norm))
+        return replace(outcome, grad_norm=float(norm))
+
+    def _passes(self, batch: Arrays) -> Outcome:
+        """Leaves the sum of the slices' gradients on the weights."""
+        self._clear_gradients()
+        outcomes = []
+        with self._masters.narrow():
+            for part in self._slices(batch):
+                outcomes.append(
+                    backward(self._task, self._model, self._autocast, self._scale, part)
+                )
+                self._masters.collect()
+        return joined(outcomes)
 
     def _scaled_gradients(self, batch: Arrays) -> Outcome:
         """A step whose scaled gradient overflows is computed again at half the scale. torch's
@@ -206,7 +236,7 @@ class TorchLearner:
             self._scale = min(2 * self._scale, _LARGEST_SCALE)
         buffers = self._buffers()
         outcome = self._gradients(batch)
-        while self._scale > 1 and not math.isfinite(outcome.grad_norm):
+        while self._scale * self._mean_weight > 1 and not math.isfinite(outcome.grad_norm):
             self._scale /= 2
             tensors.load(self._model, buffers)
             outcome = self._gradients(batch)
@@ -245,9 +275,5 @@ class TorchLearner:
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
-        with naming_exhaustion(self._device), repeatable(self._device, self._config.deterministic):
+        with naming_exhaustion(self._device), self._kernels.chosen():
             yield
-
-
-def _outcome(losses: torch.Tensor, metrics: Mapping[str, torch.Tensor]) -> Outcome:
-    return Outcome(tensors.array(losses), {k: tensors.array(v) for k, v in metrics.items()})

@@ -45,6 +45,23 @@ def named(weights: Collection[nn.Parameter], config: TrainingConfig) -> Any:
     return torch.optim.AdamW(weights, betas=config.betas, fused=is_fusable, **given)
 
 
+def rate_used(optimizer: Any) -> float:
+    """Returns the first group's learning rate in the last step. Some optimizers find their own."""
+    group = optimizer.param_groups[0]
+    if group.get("relative_step") and hasattr(optimizer, "_get_lr"):  # transformers' Adafactor
+        states = [optimizer.state[each] for each in group["params"] if optimizer.state.get(each)]
+        return float(np.mean([float(optimizer._get_lr(group, each)) for each in states] or 0))
+    return float(group.get("lr") or 0) * float(group.get("d", 1))  # d is Prodigy's and D-Adapt's
+
+
+def widen_state(optimizer: Optimizer, weights: Collection[nn.Parameter]) -> None:
+    """Gives these weights' state float32, for a checkpoint that kept it in their 16 bits."""
+    for state in filter(None, map(optimizer.state.get, weights)):
+        for key, value in state.items():
+            if isinstance(value, torch.Tensor) and value.is_floating_point():
+                state[key] = value.float()
+
+
 def saved_moments(optimizer: Optimizer, weights: Mapping[str, nn.Parameter], step: int) -> Arrays:
     """Returns the state of AdamW or Muon under the names that MLX reads too."""
     arrays: Arrays = {}

@@ -11,9 +11,12 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from tunebook.backends import mean_weight
 from tunebook.backends.torch import lora, tensors
+from tunebook.backends.torch.kernels import Kernels
+from tunebook.backends.torch.passes import backward
 from tunebook.training.streams import Floats
-from tunebook.training.task import Task
+from tunebook.training.task import Task, joined
 
 _Context = Callable[[], AbstractContextManager[object]]
 
@@ -28,9 +31,11 @@ class TorchProbe:
         contexts: tuple[_Context, _Context],  # of the device, and of the forward pass
         scale: float,
         changed: Sequence[str],  # the frozen weights that training has changed
+        kernels: Kernels,
     ) -> None:
         self.model, self._task, self._parts, self._whole = model, task, parts, whole
         (self._on_device, self._autocast), self._scale, self._changed = contexts, scale, changed
+        self._kernels = kernels
         self._buffers = {name: each.clone() for name, each in tensors.buffers(model).items()}
 
     def batch(self) -> Any:
@@ -60,7 +65,7 @@ class TorchProbe:
     def gradient(self) -> tuple[Floats, dict[str, float]]:
         """Leaves the step's gradient on the weights. As in a step, float16's scale is halved for
         as long as the gradient overflows."""
-        losses, norms = self._gradient()
+        losses, norms = self._kernels.retried(self._gradient)
         while (
             self._scale > 1
             and np.isfinite(losses).all()
@@ -71,15 +76,14 @@ class TorchProbe:
         return losses, norms
 
     def _gradient(self) -> tuple[Floats, dict[str, float]]:
-        found, weights = [], lora.trainable(self.model)
+        weights, size = lora.trainable(self.model), self._task.config.batch_size
         with self._passing():
-            for part in self._parts:
-                found.append(tensors.array(losses := self._losses(part)))
-                share = (losses * part["weight"]).sum() / self._task.config.batch_size
-                (share * self._scale).backward()
+            passes = (self._task, self.model, self._autocast, self._scale)
+            outcome = joined([backward(*passes, part) for part in self._parts])
+        batch = {"weight": tensors.array(self._whole["weight"])}
         for gradient in (each.grad for each in weights.values() if each.grad is not None):
-            gradient.div_(self._scale)
-        return np.concatenate(found), {name: _norm(each) for name, each in weights.items()}
+            gradient.div_(self._scale * (mean_weight(batch, outcome.metrics, size) or 1))
+        return outcome.losses, {name: _norm(each) for name, each in weights.items()}
 
     def example_norms(self) -> Floats:
         norms, weights = [], lora.trainable(self.model)
@@ -93,6 +97,9 @@ class TorchProbe:
         return np.array(norms, np.float32)
 
     def first_fault(self, is_backward: bool) -> tuple[str | None, str, list[int]]:
+        return self._kernels.retried(partial(self._first_fault, is_backward))
+
+    def _first_fault(self, is_backward: bool) -> tuple[str | None, str, list[int]]:
         found: list[tuple[str | None, str, list[int]]] = []
         first = count = 0
 
