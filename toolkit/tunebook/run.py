@@ -275,11 +275,11 @@ class Run(RunReader):
         if keep < 1:
             raise TunebookError("keep must be at least 1, or the run could not resume")
         with lock.acquire(self.folder):
-            scores, saved = self.log.curve("score"), self.checkpoints()
+            saved = self.checkpoints()
             # A damaged checkpoint must not take the place of a whole one.
-            for step, path in saved.items():
-                if step in list(saved)[-keep:] or step == self.best_step():
-                    checkpoints.read(path)
+            for step in {*list(saved)[-keep:], self.best_step()} & saved.keys():
+                checkpoints.read(saved[step])
+            scores = self.log.scores(self.record.comparable_since)
             return checkpoints.prune(self.folder, keep, scores)
 
     def _resume_in_background(self) -> None:

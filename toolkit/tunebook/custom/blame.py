@@ -19,6 +19,12 @@ _LIBRARIES = (
 _MOST_NAMED = 16
 
 
+def is_library(file: str) -> bool:
+    """Whether a source file belongs to Python, to Tunebook or to an installed package."""
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+    return is_installed or file.startswith((*_LIBRARIES, "<frozen "))
+
+
 @contextmanager
 def blamed(function: str, examples: Sequence[int] = ()) -> Iterator[None]:
     """Turns an error into one that has the user's own lines, and the examples that were in hand."""
@@ -29,7 +35,7 @@ def blamed(function: str, examples: Sequence[int] = ()) -> Iterator[None]:
         raise
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
-        own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
+        own = [frame for frame in frames if not is_library(frame.filename)]
         cause = f"{type(error).__name__}: " * (not isinstance(error, TunebookError)) + str(error)
         where = f" on {example_names(examples)}" if examples else ""
         lines = "".join(traceback.format_list(own[-4:]))

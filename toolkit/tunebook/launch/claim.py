@@ -3,6 +3,7 @@
 Nothing here loads a model, and nothing in the folder changes until every check has passed.
 """
 
+import math
 import os
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -85,7 +86,7 @@ def claim(
             _attach(request)
             return None
 
-        point = checkpoint or checkpoints.newest(folder)
+        point = checkpoint or checkpoints.newest(folder, at_most=_logged_until(folder))
         source = checkpoints.home(point.path) if point else folder
         earlier = trained_record(source, point) if source else point and point.record
         if source != folder and trained_record(folder, None):
@@ -122,6 +123,15 @@ def claim(
         status.write(folder, "starting", "Loading the model", step)
         cleanup.pop_all()
         return Claim(held, Start(record, point))
+
+
+def _logged_until(folder: Path) -> float:
+    """Returns the last step from which the run can go on with no hole in its curve. A folder that
+    was copied while it trained may have checkpoints that are later than its log."""
+    last, written = metrics.Log(folder).last_step(), status.last_written(folder)
+    if not last and written["state"] not in ("starting", "running"):
+        return math.inf  # a lone checkpoint, whose curve begins after it
+    return float(max(last, written["first_step"]))
 
 
 def rewind(folder: Path, record: Record, step: int) -> None:

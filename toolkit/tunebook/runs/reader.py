@@ -127,7 +127,7 @@ class RunReader:
 
     def best_step(self) -> int | None:
         """Returns the checkpoint with the lowest held-out loss, or failing that, fixed loss."""
-        return checkpoints.best(self.folder, self.log.curve("score"))
+        return checkpoints.best(self.folder, self.log.scores(self.record.comparable_since))
 
     def adapter(self, step: Step = None) -> Adapter:
         """Returns the trained weights of a checkpoint: a step's, the "best", or by default the

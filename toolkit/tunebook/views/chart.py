@@ -45,6 +45,7 @@ class Chart:
     span: tuple[float, float] | None = None  # of the x axis; by default that of the lines
     is_log: bool = False
     has_legend: bool = True
+    marks: Sequence[tuple[float, str]] = ()  # vertical lines, each an x and its label
 
 
 def draw(axes: Axes, chart: Chart) -> None:
@@ -68,11 +69,15 @@ def draw(axes: Axes, chart: Chart) -> None:
             axes.annotate(f"{step:,}", (step, value), **above)  # type: ignore[arg-type]
     for label, level in chart.levels.items():
         axes.axhline(level, color=style.VERMILION, linestyle="--", linewidth=1, label=label)
+    for x, label in chart.marks:
+        axes.axvline(x, color="black", linestyle=":", linewidth=1)
+        beside = {"xytext": (3, 4), "textcoords": "offset points", "size": 8, "rotation": 90}
+        axes.annotate(label, (x, 0), xycoords=("data", "axes fraction"), **beside)  # type: ignore[arg-type]
     style.chart(axes, chart.title, chart.x_label, chart.y_label)
     if chart.span:
         start, end = chart.span
         axes.set_xlim(start - 0.02 * (end - start), end + 0.02 * (end - start))
-    has_legend = chart.has_legend and bool(axes.lines)
+    has_legend = chart.has_legend and len(axes.lines) > len(chart.marks)
     if has_legend:
         style.legend(axes, loc="upper right", ncols=1 + (len(axes.lines) > 3), borderaxespad=0)
     _fit_y(axes, chart, in_view, room=0.4 if has_legend else 0.08)

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from tunebook.errors import TunebookError, printable
 from tunebook.runs import record as records
 from tunebook.runs.reader import RunReader, as_run
@@ -54,7 +56,10 @@ def differences(runs: Sequence[RunReader]) -> dict[str, list[str]]:
                 record, defaults=other.defaults, model_fingerprint=other.model_fingerprint
             )
         without = Setting(", ".join(map(str, record.without)) or "nothing", set(record.without))
-        tables.append(panels_of(run).settings(record, record.config) | {"without": without})
+        steps = ", ".join(f"{step:,}" for step in record.code_changes)
+        edits = Setting(f"after step {steps}" if steps else "none", record.code_changes)
+        own = {"without": without, "code changes": edits}
+        tables.append(panels_of(run).settings(record, record.config) | own)
     found = {}
     for key in dict.fromkeys(key for table in tables for key in table):
         known = [table[key].identity for table in tables if key in table]
@@ -69,6 +74,17 @@ def _is_derived(record: Record, key: str) -> bool:
     """Whether it only follows from other settings, as alpha does from the rank."""
     is_unset = getattr(record.asked, key, False) is None
     return is_unset and key not in (*record.defaults, *record.facts, *record.asked.PATHS)
+
+
+def first_unlike_step(runs: Sequence[RunReader]) -> int | None:
+    """Returns the first step of runs with the same settings if their losses differ there by more
+    than rounding. What no setting shows, such as a file that the loss reads, has then changed."""
+    tables = [table for run in runs if run.kind.batch and len((table := run.log.table())["step"])]
+    firsts = {int(table["step"][0]) for table in tables}
+    losses = [table["loss"][0] for table in tables]
+    if len(firsts) != 1 or np.allclose(losses, losses[0], rtol=1e-3, atol=0):
+        return None
+    return firsts.pop()
 
 
 def incomparable(runs: Sequence[RunReader], settings: Iterable[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """Is it learning?"""
 
 from dataclasses import replace
+from typing import Literal
 
 from matplotlib.figure import Figure
 
@@ -30,11 +31,16 @@ def loss_charts(run: RunReader, first: int | None = None, last: int | None = Non
     done = max(run.log.last_step(), 1)
     span = first or 0, last or min(run.config.steps or done, max(2 * done, 10))
     both = fixed_chart(run, first, last), training_chart(run, first, last)
-    return [replace(each, span=span) for each in both]
+    return [replace(each, span=span, marks=marks_of(run)) for each in both]
+
+
+def marks_of(run: RunReader) -> list[tuple[float, str]]:
+    """Returns the steps after which the run's code or data changed, for its charts."""
+    return sorted(run.record.changes.items())
 
 
 def fixed_chart(run: RunReader, first: int | None, last: int | None) -> Chart:
-    said, lines = words_of(run), []
+    said, lines, changes = words_of(run), [], run.record.changes
     for name, key, colour, marker in (
         (f"training {said.example}s", "fixed_loss", style.BLUE, "o"),
         (f"held-out {said.example}s", "held_out_loss", style.VERMILION, "s"),
@@ -42,7 +48,10 @@ def fixed_chart(run: RunReader, first: int | None, last: int | None) -> Chart:
         steps, losses = run.log.curve(key)
         rows = around(steps, first, last)
         points = decimate(steps[rows], losses[rows])
-        lines.append(Line(name, *points, colour, marker=marker, readout="change"))
+        # Across a change of the code or the data, a rise or a fall says nothing of learning.
+        is_mixed = any(points[0][0] <= at < points[0][-1] for at in changes if len(points[0]))
+        readout: Literal["last", "change"] = "last" if is_mixed else "change"
+        lines.append(Line(name, *points, colour, marker=marker, readout=readout))
     baselines = panels_of(run).baselines(run)
     levels = {f"{name}: {level:.3g}": level for name, level in baselines.items()}
     return Chart(f"Loss on {said.fixed}: falling means learning", "step", said.loss, lines, levels)

@@ -40,7 +40,9 @@ class Gap(NamedTuple):
 def pair(a: RunReader, b: RunReader) -> Pair | None:
     """Returns None unless the runs had the same draws, and their losses measure the same."""
     ours, theirs = a.log.table(), b.log.table()
-    steps, *rows = np.intersect1d(ours["step"], theirs["step"], True, return_indices=True)
+    shared = np.intersect1d(ours["step"], theirs["step"], True, return_indices=True)
+    since = max(a.record.comparable_since, b.record.comparable_since)
+    steps, *rows = (each[shared[0] > since] for each in shared)
     if not a.kind.batch or a.kind != b.kind or not len(steps):
         return None
     for key in ("example", *a.kind.columns):

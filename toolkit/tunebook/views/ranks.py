@@ -15,6 +15,7 @@ from tunebook.views.panels import panels_of
 HARD, EASY = "far harder than the rest", "far easier than the rest"
 _DRAWS, _DRAWS_AN_EXAMPLE = 40_000, 20  # the latest count, whichever is more
 _MARGIN = math.log(1.35)
+_GAP, _FAR = math.log(2), math.log(4)  # between two neighbours; and from the median example
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,9 @@ class Rank:
 def ranking(run: RunReader, first: int | None = None, last: int | None = None) -> list[Rank]:
     """Returns the examples that these steps trained on, hardest first."""
     name_them, table = run.require(run.kind.names, "record of its examples"), run.log.table()
-    rows = between(table["step"], first, last)
+    end = run.log.last_step() if last is None else min(last, run.log.last_step())
+    cuts = [step + 1 for step in run.record.ranking_cuts if step < end]
+    rows = between(table["step"], max([first or 0, *cuts]), last)
     count = int(table["example"][rows][-1000:].max(initial=0)) + 1
     most = max(_DRAWS, _DRAWS_AN_EXAMPLE * count) // max(table["example"].shape[1], 1) + 1
     rows = slice(max(rows.start, rows.stop - most), rows.stop)
@@ -52,6 +55,7 @@ def ranking(run: RunReader, first: int | None = None, last: int | None = None) -
     marked = panels_of(run).flags(run, indices.tolist())
     share = min(max(2.5 / len(indices), 0.05), 0.25)
     easy, hard = np.quantile(effects, [share, 1 - share])
+    hard = min(hard, _hardest_of_the_rest(effects))
     ranks = []
     for at in np.argsort(-effects, kind="stable"):
         index, effect, error = int(indices[at]), float(effects[at]), float(errors[at])
@@ -61,6 +65,16 @@ def ranking(run: RunReader, first: int | None = None, last: int | None = None) -
         ratio, low, high = (math.exp(effect + away * error) for away in (0, -2, 2))
         ranks.append(Rank(names[index], ratio, low, high, int(counts[at]), tuple(flags), index))
     return ranks
+
+
+def _hardest_of_the_rest(effects: NDArray[Any]) -> float:
+    """Returns where the usual examples end, however many others there are, up to a third. That is
+    under the lowest wide gap among the hardest, or at Tukey's fence if that comes first."""
+    ordered = np.sort(effects)[len(effects) * 2 // 3 :]
+    low, high = np.quantile(effects, [0.25, 0.75])
+    fence = max(high + 1.5 * (high - low), _FAR)
+    is_gap = (np.diff(ordered) > _GAP) & (ordered[1:] > _FAR)
+    return float(ordered[:-1][is_gap].min(initial=fence))
 
 
 def _positive(losses: NDArray[Any]) -> NDArray[Any]:

@@ -67,7 +67,8 @@ def training_charts(
     title = "Learning rate: the size of each step"
     charts.append(Chart(title, "step", "rate", [rate], has_legend=False))
     span = first or 0, max(run.log.last_step() if last is None else last, (first or 0) + 1)
-    return [replace(each, span=span) if each.x_label == "step" else each for each in charts]
+    marks = loss.marks_of(run)
+    return [replace(e, span=span, marks=marks) if e.x_label == "step" else e for e in charts]
 
 
 def _metrics_chart(run: RunReader, first: int | None, last: int | None) -> Chart:
