@@ -13,6 +13,7 @@ from typing import Any
 
 import safetensors
 
+from tunebook.adapters.tensors import open_tensors
 from tunebook.backends.memory import naming_exhaustion
 from tunebook.errors import TunebookError
 
@@ -124,6 +125,11 @@ def quiet() -> Iterator[None]:
 
 def load_whole(kind: Any, folder: Path, **options: Any) -> Any:
     """Loads a model from safetensors with its library's loader. Raises if a weight is missing."""
+    try:
+        for file in weight_files(folder, options.get("variant") or ""):
+            open_tensors(file)
+    except TunebookError as error:
+        raise TunebookError(f"{folder}: its weights are not whole ({error})") from error
     try:
         with naming_exhaustion("this machine"):
             model, loading = kind.from_pretrained(

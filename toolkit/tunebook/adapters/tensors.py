@@ -1,64 +1,141 @@
-"""A safetensors file's tensors, read one at a time as float32.
+"""Reading safetensors files, whose headers are checked within a bound on time and memory.
 
 The library's NumPy reader knows neither BF16 nor FP8, and most public adapters are one of those.
+It also parses any header of up to 100 MB, which can take gigabytes.
 """
 
+import io
 import json
 import math
+import re
 from collections.abc import Callable
-from typing import BinaryIO
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
+import safetensors.numpy
 
 from tunebook.errors import TunebookError
 from tunebook.training.streams import Floats
+from tunebook.training.task import Arrays
 
 _TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4"}
 _ML_TYPES = {"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
-_MAX_HEADER = 100_000_000  # bytes, as in the library
+_BITS = re.compile(r"[A-Z]+(\d\d?)(_\w+)?")  # in every dtype's name but BOOL
+_MAX_HEADER = 32 << 20  # bytes. kohya's tag counts and a thumbnail take a few million
+_MAX_VALUES = 1_000_000  # in a header. A tensor has about nine, and each takes 100 bytes to hold
+_MAX_NAME, _MAX_AXES, _MAX_ELEMENTS = 1000, 32, 1 << 40
+
+
+class _Entry(NamedTuple):
+    start: int
+    end: int
+    dtype: str
+    shape: tuple[int, ...]
 
 
 class Tensors:
-    """A safetensors reader. `opener` opens the file for each read, so nothing is left to close."""
+    """A file's tensors, read one at a time as float32. `opener` opens the file for each read, so
+    nothing is left to close."""
 
     def __init__(self, opener: Callable[[], BinaryIO], name: str) -> None:
         self._open, self._name = opener, name
         try:
             with opener() as file:
-                length = int.from_bytes(file.read(8), "little")
-                if length > _MAX_HEADER:
-                    raise ValueError("it has no header")
-                self._entries = dict(json.loads(file.read(length)))
-                self._start, size = 8 + length, file.seek(0, 2)
-            self.notes: dict[str, str] = dict(self._entries.pop("__metadata__", None) or {})
-            self.shapes = {k: tuple(map(int, each["shape"])) for k, each in self._entries.items()}
-            ends = [int(each["data_offsets"][1]) for each in self._entries.values()]
-            if self._start + max(ends, default=0) != size:
-                raise ValueError("its size is not what its header says")
-        except (ValueError, KeyError, IndexError, TypeError, RecursionError) as error:
-            raise TunebookError(f"{name}: not a whole safetensors file ({error})") from error
+                header = _read_header(file)
+                self._start = file.tell()
+                size = file.seek(0, io.SEEK_END) - self._start
+            self.notes: dict[str, str] = header.pop("__metadata__", None) or {}
+            if not all(isinstance(note, str) for note in self.notes.values()):
+                raise ValueError("its metadata is not all text")
+            "".join([*header, *self.notes, *self.notes.values()]).encode()  # no lone surrogate
+            self._entries = {key: _entry(key, stored) for key, stored in header.items()}
+            _check_layout(self._entries, size)
+        except OSError as error:
+            raise TunebookError(f"{name}: cannot be read ({error.strerror})") from error
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise TunebookError(f"{name}: is not a whole safetensors file ({error})") from error
+        self.shapes = {key: entry.shape for key, entry in self._entries.items()}
 
     def __getitem__(self, key: str) -> Floats:
-        entry = self._entries[key]
-        if entry.get("dtype") in _ML_TYPES:
+        if key not in self._entries:
+            raise TunebookError(f"{self._name}: has no tensor called {key}")
+        start, end, dtype, shape = self._entries[key]
+        if dtype in _ML_TYPES:
             import ml_dtypes  # which takes most of a second
 
-            kind = np.dtype(getattr(ml_dtypes, _ML_TYPES[entry["dtype"]]))
-        elif entry.get("dtype") in _TYPES:
-            kind = np.dtype(_TYPES[entry["dtype"]])
+            kind = np.dtype(getattr(ml_dtypes, _ML_TYPES[dtype]))
+        elif dtype in _TYPES:
+            kind = np.dtype(_TYPES[dtype])
         else:
-            raise TunebookError(f"{self._name}: {key} is {entry.get('dtype')}, which is not read")
-        first, last = entry["data_offsets"]
-        size = math.prod(self.shapes[key]) * kind.itemsize
+            raise TunebookError(f"{self._name}: {key} is {dtype}, which is not read")
         try:
-            if not 0 <= first <= last or last - first != size:
-                raise ValueError("its shape and its size disagree")
             with self._open() as file:
-                file.seek(self._start + first)
-                stored = np.frombuffer(file.read(last - first), kind).reshape(self.shapes[key])
-        except (OSError, ValueError, TypeError) as error:
+                file.seek(self._start + start)
+                stored = np.frombuffer(file.read(end - start), kind).reshape(shape)
+        except (OSError, ValueError) as error:
             raise TunebookError(f"{self._name}: {key} cannot be read ({error})") from error
-        values = stored.astype(np.float32)
+        with np.errstate(over="ignore"):
+            values = stored.astype(np.float32)
         if not np.isfinite(values).all():
             raise TunebookError(f"{self._name}: {key} is not finite")
         return values
+
+
+def open_tensors(path: Path) -> Tensors:
+    """Checks a file's header, and returns its tensors. Call it before a library opens the file."""
+    if path.exists() and not path.is_file():  # opening a pipe would wait for ever
+        raise TunebookError(f"{path}: is not an ordinary file")
+    return Tensors(lambda: path.open("rb"), str(path))
+
+
+def load_arrays(raw: bytes, name: str) -> Arrays:
+    """Returns every array of a file that Tunebook wrote, each in its own dtype."""
+    Tensors(partial(io.BytesIO, raw), name)
+    try:
+        return safetensors.numpy.load(raw)
+    except (KeyError, TypeError, safetensors.SafetensorError) as error:  # such as an unknown dtype
+        raise TunebookError(f"{name}: is not a whole safetensors file ({error})") from error
+
+
+def _read_header(file: BinaryIO) -> dict[str, Any]:
+    length = int.from_bytes(file.read(8), "little")
+    if length > _MAX_HEADER:
+        raise ValueError(f"it has no header within the limit of {_MAX_HEADER >> 20} MiB")
+    raw = file.read(length)
+    if len(raw) < length:
+        raise ValueError("it ends within its header")
+    if sum(map(raw.count, (b",", b"[", b"{"))) > _MAX_VALUES:
+        raise ValueError(f"its header has more than the limit of {_MAX_VALUES:,} values")
+    header = json.loads(raw.decode())
+    if not isinstance(header, dict):
+        raise ValueError("its header is not a table")
+    return header
+
+
+def _entry(key: str, stored: Any) -> _Entry:
+    if len(key) > _MAX_NAME:
+        raise ValueError(f"{key:.60}... is longer than the limit of {_MAX_NAME:,} characters")
+    dtype, shape, (start, end) = stored["dtype"], tuple(stored["shape"]), stored["data_offsets"]
+    are_counts = all(type(number) is int and number >= 0 for number in (start, end, *shape))
+    if not are_counts or len(shape) > _MAX_AXES or math.prod(filter(None, shape)) > _MAX_ELEMENTS:
+        raise ValueError(f"{key} has an impossible shape or place")
+    named = _BITS.fullmatch("U8" if dtype == "BOOL" else dtype)
+    if not named or not int(named[1]):
+        raise ValueError(f"{key} has the unknown dtype {dtype:.20}")
+    if math.prod(shape) * int(named[1]) != 8 * (end - start):
+        raise ValueError(f"the shape and the size of {key} disagree")
+    return _Entry(start, end, dtype, shape)
+
+
+def _check_layout(entries: dict[str, _Entry], size: int) -> None:
+    """Raises unless the tensors fill the file end to end. Tensors that shared their bytes would
+    let a small file take any amount of memory."""
+    reached = 0
+    for key in sorted(entries, key=entries.__getitem__):
+        if entries[key].start != reached:
+            raise ValueError(f"{key} does not begin where the tensor before it ends")
+        reached = entries[key].end
+    if reached != size:
+        raise ValueError("its size is not what its header says")

@@ -7,7 +7,8 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from tunebook.errors import DamagedError
+from tunebook.adapters.tensors import load_arrays, open_tensors
+from tunebook.errors import DamagedError, TunebookError
 from tunebook.runs import atomic
 from tunebook.training.streams import Floats
 from tunebook.training.task import Arrays
@@ -34,11 +35,13 @@ def write_exactly(path: Path, arrays: Arrays, sync: bool = True) -> None:
 
 def read(path: Path) -> Arrays:
     try:
-        stored = safetensors.numpy.load(path.read_bytes())
+        open_tensors(path)  # so that a wrong file is not read whole
+        stored = load_arrays(path.read_bytes(), str(path))
         if not np.array_equal(stored.pop(_CHECKSUM), _checksum(stored)):
             raise ValueError("its checksum is wrong")
-    except (OSError, ValueError, KeyError, safetensors.SafetensorError) as error:
-        raise DamagedError(f"{path}: missing or damaged ({error})") from error
+    except (OSError, ValueError, KeyError, TunebookError) as error:
+        cause = str(error).removeprefix(f"{path}: ")
+        raise DamagedError(f"{path}: missing or damaged ({cause})") from error
     return {
         name: _widen(each) if each.dtype == np.uint16 else each for name, each in stored.items()
     }

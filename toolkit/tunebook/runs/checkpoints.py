@@ -14,12 +14,13 @@ import numpy as np
 import safetensors.numpy
 
 from tunebook.adapters.adapter import Adapter
-from tunebook.errors import DamagedError, TunebookError, warn
+from tunebook.adapters.tensors import load_arrays
+from tunebook.errors import DamagedError, TunebookError, amount, warn
 from tunebook.runs import atomic
 from tunebook.runs import record as records
 from tunebook.runs.metrics import Curve
 from tunebook.runs.record import INPUTS, Record
-from tunebook.training.task import State
+from tunebook.training.task import Arrays, State
 
 FORMAT = 1
 FOLDER = "_checkpoints"
@@ -27,6 +28,8 @@ _FACTS = "checkpoint.json"
 _OPTIONAL = ("buffers", "unaveraged")  # of a State. Each that is not empty is a member
 # The weights that a full fine-tune began with, against which each layer's movement is measured.
 FIRST_WEIGHTS = f"{INPUTS}/first_weights.safetensors"
+# Weights hardly compress, though another trainer may deflate the zeros of a first step.
+_MOST_INFLATION, _SMALL = 20, 64 << 20
 _NAME = re.compile(r"(\d{7})_checkpoint\.zip")
 
 
@@ -83,12 +86,17 @@ def write(
 @contextmanager
 def opened(path: Path) -> Iterator[zipfile.ZipFile]:
     """Opens a checkpoint, and turns any failure to read it into an error that names it."""
+    if path.exists() and not path.is_file():  # opening a pipe would wait for ever
+        raise TunebookError(f"{path}: cannot be read (it is not an ordinary file)")
     try:
         file = path.open("rb")
     except OSError as error:
         raise TunebookError(f"{path}: cannot be read ({error.strerror})") from error
     try:
         with file, zipfile.ZipFile(file) as archive:
+            inflated = sum(member.file_size for member in archive.infolist())
+            if inflated > max(_MOST_INFLATION * os.fstat(file.fileno()).st_size, _SMALL):
+                raise ValueError(f"it would unpack to {amount(inflated)}")
             yield archive
     except (TunebookError, MemoryError):
         raise
@@ -111,9 +119,9 @@ def read(path: Path) -> Checkpoint:
         step, environment = facts["step"], facts["environment"]
         record = archive.read(records.NAME)
         weights = archive.read(f"{step:07d}_adapter.safetensors")
-        optimizer = safetensors.numpy.load(archive.read(f"{step:07d}_optimizer.safetensors"))
+        optimizer = _arrays(archive, f"{step:07d}_optimizer.safetensors")
         optional = {
-            name: safetensors.numpy.load(archive.read(member))
+            name: _arrays(archive, member)
             for name in _OPTIONAL
             if (member := f"{name}.safetensors") in archive.namelist()
         }
@@ -128,10 +136,17 @@ def read(path: Path) -> Checkpoint:
         path=path,
         step=step,
         record=records.parse(record, home(path) or path.parent, path),
-        adapter=adapter,
+        adapter=adapter.completed(optional.get("buffers", {})),
         state=State(adapter.weights, optimizer, adapter.alphas, **optional),
         environment=environment,
     )
+
+
+def _arrays(archive: zipfile.ZipFile, member: str) -> Arrays:
+    try:
+        return load_arrays(archive.read(member), member)
+    except TunebookError as error:  # for `opened` to name the checkpoint, as damaged
+        raise ValueError(error) from error
 
 
 def newest(folder: Path, at_most: float = math.inf) -> Checkpoint | None:
