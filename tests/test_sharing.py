@@ -4,14 +4,18 @@ import io
 import itertools
 import shutil
 from html.parser import HTMLParser
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from matplotlib.text import Text
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import tunebook as tb
 from tests.helpers import save_photo, until
+from tests.music import save_song
 from tunebook.cli import main
 from tunebook.runs import checkpoints
 
@@ -54,6 +58,80 @@ def test_a_report_is_one_page_in_which_text_stays_text(tune, photos, tmp_path):
         with pytest.raises(tb.TunebookError, match=cause):
             run.report(other)
     assert (photos / "0.txt").read_text() == "caption 0"
+
+
+@pytest.fixture
+def lettering(monkeypatch):
+    """Every text that is drawn into a figure, where a search of the page would miss it."""
+    drawn, draw = [], Text.draw
+    monkeypatch.setattr(
+        Text, "draw", lambda self, on: drawn.append(self.get_text()) or draw(self, on)
+    )
+    return drawn
+
+
+def test_a_report_holds_only_what_the_run_trains_on(configure, photos, tmp_path, lettering):
+    for seed, name in enumerate(("excluded", "dropped", "without"), 10):
+        save_photo(photos / f"PRIVATE-{name}.png", seed)
+        (photos / f"PRIVATE-{name}.txt").write_text(f"PRIVATE {name}")
+    tb.exclude(photos, ["PRIVATE-excluded.png"])
+    save_photo(tmp_path / "held/PRIVATE-held.png", 19)
+    run = tb.fit(configure(steps=3, batch_size=7, held_out=tmp_path / "held"))
+    tb.exclude(photos, ["PRIVATE-dropped.png"])
+    run = tb.resume(run, steps=6, accept_changed_data=True)
+    run = run.branch(3, tmp_path / "branch", without=["PRIVATE-without.png"])
+    before = run.report(tmp_path / "report.html").read_text()
+    assert "PRIVATE" not in "".join([before, *lettering])
+    assert all(f"caption {n}" in before and f"{n}.png" in "".join(lettering) for n in range(5))
+
+    save_photo(photos / "passport.png", 20), save_photo(photos / "0.png", 21)
+    (photos / "1.txt").write_text("PRIVATE later")
+    assert run.report(tmp_path / "report.html").read_text() == before
+
+
+def test_a_report_of_songs_leaves_out_those_that_are_held_out(rehearse, tmp_path, lettering):
+    save_song(tmp_path / "held/PRIVATE.mid", 9)
+    run = tb.fit(
+        rehearse(steps=1, preview_every=0, preview_prompts=None, held_out=tmp_path / "held")
+    )
+    page = run.report(tmp_path / "report.html").read_text()
+    assert "PRIVATE" not in "".join([page, *lettering])
+    assert "0.mid" in "".join(lettering)
+
+
+def test_nothing_shared_of_a_failed_run_has_its_error_its_source_or_a_path(tmp_path, lettering):
+    calls = itertools.count()
+
+    def loss(model, batch):
+        if next(calls) == 4:
+            raise ConnectionError(f"PRIVATE token, in {tmp_path}")
+        return model(batch).square().mean(1)
+
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4))
+    model.name_or_path = str(tmp_path / "base")
+    options = {"targets": ["0"], "steps": 9, "checkpoint_every": 1, "evaluate_every": 0}
+    with pytest.raises(tb.TunebookError, match="PRIVATE"):
+        tb.train(model, list(torch.ones(4, 4)), loss, out=tmp_path / "run", **options)
+    run, shared = tb.Run(tmp_path / "run"), tmp_path / "shared"
+    assert "failed" in run.report(shared / "report.html").read_text()
+    run.tensorboard(shared), run.export(shared / "peft")
+    files = [path.read_bytes() for path in shared.rglob("*") if path.is_file()]
+    everything = b"".join([*files, "".join(lettering).encode()])
+    for private in ("PRIVATE", str(tmp_path.parent), "square()", Path(__file__).name):
+        assert private.encode() not in everything
+
+
+@pytest.mark.usefixtures("drawing_here")
+def test_no_export_or_sample_is_written_among_the_training_data(configure, photos, tmp_path):
+    run, before = tb.fit(configure(steps=1, preview_every=1)), sorted(photos.rglob("*"))
+    (tmp_path / "link").symlink_to(photos)
+    for out in (photos, photos / "new/adapter.safetensors", tmp_path / "link/adapter"):
+        with pytest.raises(tb.TunebookError, match="among the training data"):
+            run.export(out, "diffusers")
+    with pytest.raises(tb.TunebookError, match="among the training data"):
+        run.sample(seeds=[0]).save(photos / "grid.png")
+    assert sorted(photos.rglob("*")) == before
+    assert (run.export(photos / "../beside") / "samples.png").exists()
 
 
 def test_the_dataframe_has_every_curve_by_step(configure):

@@ -1,29 +1,26 @@
 """How a diffusion run is shown."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from tunebook.config import Config
 from tunebook.diffusion.batch import Batch
-from tunebook.diffusion.entries import Entry
 from tunebook.diffusion.noise import FIXED_DRAWS
 from tunebook.diffusion.views import clips, dataset, training_pictures
 from tunebook.diffusion.views.batch import BATCH_PAGE, batch_cards, batch_figure, batch_table
-from tunebook.diffusion.views.picture_index import RESOLUTION, PictureIndex, tile
 from tunebook.diffusion.views.timesteps import timestep_chart
 from tunebook.media import looks, similarity, weeding
+from tunebook.media.data_file import DataFile
 from tunebook.media.record import FolderRecord, record_of
+from tunebook.media.trained import trained_on
 from tunebook.media.views import MEASURED_BY, folder_settings
 from tunebook.runs.reader import RunReader
 from tunebook.training.task import Pixels
 from tunebook.views import style
-from tunebook.views.markup import image
 from tunebook.views.panels import BatchView, Note, Panels, SampleNotes, Setting, Words
-from tunebook.views.report import pages
 
 ODD, APART = "unusual colours", "unlike the rest"
-_MOST_PROBLEMS = 200  # that a report lists
 
 
 def _words(run: RunReader) -> Words:
@@ -69,8 +66,8 @@ def _flags(run: RunReader, indices: Sequence[int]) -> dict[int, str]:
     return {list(found)[at]: ODD for at in similarity.colour_outliers(palettes)}
 
 
-def _nearest_pictures(run: RunReader) -> SampleNotes | None:
-    candidates, is_all = training_pictures.trained_on(run)
+def _nearest_pictures(run: RunReader, examples: Sequence[DataFile]) -> SampleNotes | None:
+    candidates, is_all = training_pictures.measure_crops(run, examples)
     among = "" if is_all else f" of the {len(candidates):,} compared"
     hint = f"Under a sample: the nearest training picture{among}, and how alike they are."
 
@@ -83,19 +80,6 @@ def _nearest_pictures(run: RunReader) -> SampleNotes | None:
     return SampleNotes(hint, note) if candidates else None
 
 
-def _data(run: RunReader) -> Iterator[str]:
-    index = PictureIndex(run)
-    entries = list(index.entries.values())
-    shown: dict[str, Entry] = {}
-    for number in pages(len(entries), dataset.PAGE):
-        tiles = [tile(entry) for entry in style.paged(entries, number, dataset.PAGE)]
-        where = style.page_words(entries, number, dataset.PAGE)
-        yield image(dataset.dataset_figure(index, tiles, RESOLUTION, where), "Pictures and crops")
-        shown |= {each.entry.path: each.entry for each in tiles}
-    others = [entry for entry in entries if entry.problems and entry.path not in shown]
-    yield dataset.entries_table([*shown.values(), *others[:_MOST_PROBLEMS]])
-
-
 def _settings(record: FolderRecord, config: Config) -> dict[str, Setting]:
     draws = config.evaluation_draws or FIXED_DRAWS
     return folder_settings(record, config) | {"evaluation_draws": Setting(str(draws), draws)}
@@ -105,13 +89,14 @@ PANELS = Panels(
     words=_words,
     detail=timestep_chart,
     batch=BatchView(BATCH_PAGE, batch_figure, batch_table, _batch_players, batch_cards),
-    sample_notes=_nearest_pictures,
+    sample_notes=lambda run: _nearest_pictures(run, record_of(run).examples),
+    report_notes=lambda run: _nearest_pictures(run, trained_on(record_of(run))),
     thumbnails=_thumbnails,
     flags=_flags,
     offers=weeding.offers_in_ranking,
     settings=_settings,
     measured_by=MEASURED_BY,
-    report={"Is the data right?": _data},
+    report={"Is the data right?": training_pictures.report_section},
     shows_dataset=lambda source: True,
     figures={"plot_dataset": dataset.plot_pictures, "plot_clip": clips.plot_clip},
 )

@@ -1,10 +1,13 @@
 """How a text-to-MIDI run is shown."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from matplotlib.figure import Figure
 
+from tunebook.media.record import record_of
+from tunebook.media.trained import trained_on
 from tunebook.media.views import MEASURED_BY, folder_settings
 from tunebook.media.weeding import offers_in_ranking
 from tunebook.midi import stored
@@ -34,6 +37,12 @@ def _baselines(run: RunReader) -> dict[str, float]:
     return {"a bigram on those": sum(by_column)} if by_column else {}
 
 
+def _report_songs(run: RunReader) -> Iterator[str]:
+    index, trained = SongIndex(run), {each.path for each in trained_on(record_of(run))}
+    index.listings = [e for e in index.listings if e.path in trained and not e.held_out]
+    yield image(plot_songs(index), "The songs")
+
+
 def _plot_dataset(source: Any, page: int, show: object, search: str, resolution: object) -> Figure:
     return plot_songs(SongIndex(source), page, show, search)
 
@@ -49,7 +58,7 @@ PANELS = Panels(
     measured_by=MEASURED_BY,
     report={
         "What is hard to learn?": lambda run: iter([image(plot_columns(run), "Loss by column")]),
-        "Is the data right?": lambda run: iter([image(plot_songs(SongIndex(run)), "The songs")]),
+        "Is the data right?": _report_songs,
     },
     shows_dataset=is_music,
     figures={

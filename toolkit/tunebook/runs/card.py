@@ -16,6 +16,8 @@ from PIL import Image
 from tunebook.adapters.adapter import Adapter
 from tunebook.errors import TunebookError, printable, tell
 from tunebook.runs import atomic, checkpoints
+from tunebook.runs import record as records
+from tunebook.runs.destinations import refuse_among_data
 from tunebook.runs.reader import RunReader
 from tunebook.runs.samples import Still
 
@@ -29,7 +31,7 @@ def write(adapter: Adapter, path: Path, readers: str) -> None:
     and no other file."""
     picture = path.with_name("samples.png" if path.name == "README.md" else f"{path.stem}.png")
     earlier = path.read_bytes() if path.is_file() else b""
-    if path.exists() and _MARK.encode() not in earlier:
+    if path.exists() and not is_card(path):
         tell(f"{path}: is not a card that Tunebook wrote, so it stays, and the export has none")
         return
     run, (step, stills) = _run_of(adapter), _samples(adapter)
@@ -44,6 +46,18 @@ def write(adapter: Adapter, path: Path, readers: str) -> None:
         lines += ["", f"## Samples at step {step:,}", "", *[_link(picture), ""] * bool(pictures)]
         lines += (f"{number}. {_caption(each)}" for number, each in enumerate(stills, 1))
     atomic.write(path, printable("\n".join([*lines, ""])).encode())
+
+
+def is_card(path: Path) -> bool:
+    """Returns whether a file is a card that an export wrote, and that the next would replace."""
+    return path.is_file() and _MARK.encode() in path.read_bytes()
+
+
+def check_destination(adapter: Adapter, out: Path) -> None:
+    """Raises if an export to `out` would lie among the data of a run that the adapter came from."""
+    for folder in filter(None, map(checkpoints.home, adapter.sources)):
+        if records.is_run(folder):
+            refuse_among_data(out, records.read(folder))
 
 
 def _run_of(adapter: Adapter) -> RunReader | None:

@@ -91,6 +91,8 @@ class Panels:
     batch: BatchView | None = None
     sample_players: Callable[[RunReader, int], str] = lambda run, step: ""  # a step's sounds
     sample_notes: Callable[[RunReader], SampleNotes | None] = lambda run: None
+    # The same for a report, which must show no example that the run has stopped training on.
+    report_notes: Callable[[RunReader], SampleNotes | None] = lambda run: None
     # (run, indices) -> a small picture or a text for these examples; and flags for any of them
     thumbnails: Callable[[RunReader, Sequence[int]], Mapping[int, Pixels | str]] = lambda *_: {}
     flags: Callable[[RunReader, Sequence[int]], Mapping[int, str]] = lambda *_: {}

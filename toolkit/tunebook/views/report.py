@@ -1,4 +1,8 @@
-"""A run as one HTML page, which fetches nothing."""
+"""A run as one HTML page, which fetches nothing.
+
+It is made to be shared, so it is drawn from the run's folder alone, and shows only the examples
+that the run trains on. It quotes no message, since one may hold any path, source line or token.
+"""
 
 import hashlib
 from base64 import b64encode
@@ -6,11 +10,13 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from tunebook.errors import TunebookError, printable
+import numpy as np
+
+from tunebook.errors import TunebookError, printable, tell
 from tunebook.runs import atomic
 from tunebook.runs import scores as stored_scores
 from tunebook.runs.reader import RunReader
-from tunebook.views import adapters, checkpoints, scores, style
+from tunebook.views import adapters, checkpoints, scores
 from tunebook.views import ranking as ranking_view
 from tunebook.views.drift import drift
 from tunebook.views.heat_map import heat_figure, heat_maps
@@ -22,6 +28,8 @@ from tunebook.views.summary import describe
 from tunebook.views.training import plot_training
 
 _MOST_PAGES = 4
+# These settings name a host, or files and folders that need not have been trained on.
+_PRIVATE = ("ray_address", "examples", "repeats")
 _START = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="generator" content="Tunebook">"""
 _SCRIPT = static("viewer.js") + "enlargeOnClick(document.body);\n"
@@ -54,16 +62,16 @@ def page(run: RunReader) -> str:
     parts = [_START, _HEAD, tag("style", static("page.css"), _STYLE), words("title", name)]
     parts.append('</head><body class="tunebook">')
     parts += [f"<h1>{text(name)}</h1>", text(describe(status))]
-    parts.append(
-        text(_private(run, status.message), RED if status.state == "failed" else "inherit")
-    )
+    if status.state in ("failed", "killed"):
+        parts.append(text("The cause is left out of this page. The run's dashboard shows it.", RED))
     for title, section in _sections(run).items():
         parts.append(f"<h2>{title}</h2>")
         try:
             for part in section(run):
                 parts.append(part)
         except TunebookError as error:  # what is missing costs only the rest of its section
-            parts.append(text(_private(run, str(error))))
+            parts.append(text("The rest of this section needs a file that is missing or damaged."))
+            tell(f'The report lacks part of "{title}": {error}')
     return "\n".join([*parts, tag("script", _SCRIPT), "</body></html>\n"])
 
 
@@ -79,24 +87,20 @@ def _sections(run: RunReader) -> dict[str, Callable[[RunReader], Iterator[str]]]
     return {**sections, **panels_of(run).report, **after, "Settings": _settings}
 
 
-def _private(run: RunReader, message: str) -> str:
-    """Returns it without the folders above the run's own, which often name their user."""
-    paths = (run.folder, *(Path(getattr(run.config, key) or "") for key in run.config.PATHS))
-    above = {str(path.parent) for path in paths if path.is_absolute()} | {str(Path.home())}
-    for folder in sorted(above - {"/"}, key=len, reverse=True):
-        message = message.replace(folder + "/", "")
-    return message
-
-
-def pages(count: int, size: int) -> range:
-    return range(1, min(style.page_count(count, size), _MOST_PAGES) + 1)
+def _left_out(run: RunReader) -> list[int]:
+    """Returns the examples that a branch gives no weight."""
+    record = run.record
+    return [index for name in record.without for index in record.indices_of(name)]
 
 
 def _learning(run: RunReader) -> Iterator[str]:
     yield image(plot_training(run), "Loss, gradient norm and learning rate by step")
     curves = run.log.table()
-    if curves["example"].size:
-        batch = run.batch(int(curves["step"][curves["loss"].argmax()]))
+    # An earlier batch may hold a file that has since been taken out, or changed.
+    is_shown = curves["step"] > run.record.data_since
+    is_shown &= ~np.isin(curves["example"], _left_out(run)).any(axis=1)
+    if curves["example"].size and is_shown.any():
+        batch = run.batch(int(curves["step"][is_shown][curves["loss"][is_shown].argmax()]))
         yield text("The step with the highest training loss:")
         yield image(batch_view(run).figure(run, batch, 1), f"The batch of step {batch.step}")
         yield batch_view(run).table(run, batch, 1)
@@ -106,7 +110,7 @@ def _checkpoints(run: RunReader) -> Iterator[str]:
     grid, best, notes = (
         SampleGrid(run, is_whole=True),
         checkpoints.favourite(run),
-        panels_of(run).sample_notes(run),
+        panels_of(run).report_notes(run),
     )
     if not (requests := grid.requests()):
         yield text("No samples yet")
@@ -135,7 +139,8 @@ def _scores(run: RunReader) -> Iterator[str]:
 
 
 def _ranking(run: RunReader) -> Iterator[str]:
-    ranks = ranking(run)
+    left_out = _left_out(run)
+    ranks = [rank for rank in ranking(run) if rank.index not in left_out]
     yield image(ranking_view.ranking_figure(run, ranks, ranks, 1), "The hardest examples")
     if flagged := [rank for rank in ranks[ranking_view.PAGE :] if rank.flags]:
         yield image(ranking_view.ranking_figure(run, ranks, flagged, 1), "Other flagged examples")
@@ -154,4 +159,5 @@ def _adapter(run: RunReader) -> Iterator[str]:
 
 def _settings(run: RunReader) -> Iterator[str]:
     settings = panels_of(run).settings(run.record, run.config).items()
-    yield table(("key", "value"), ((k, v.words) for k, v in settings if v.words != "none"))
+    shown = ((k, v.words) for k, v in settings if v.words != "none" and k not in _PRIVATE)
+    yield table(("key", "value"), shown)

@@ -11,6 +11,7 @@ from tunebook.diffusion.grids import Cell, Grid
 from tunebook.errors import DamagedError, TunebookError
 from tunebook.media import movies
 from tunebook.runs import atomic
+from tunebook.runs.destinations import refuse_among_data
 from tunebook.views import gallery, style
 from tunebook.views.markup import tag, words
 
@@ -100,6 +101,7 @@ def write_grid(grid: Grid, out: Path) -> Path:
         raise TunebookError(f"{out}: a grid is written as a PNG; end the name with .png")
     if len(every := rows(grid, across)) > _MOST_ROWS:
         raise TunebookError(f"{out}: one picture takes {_MOST_ROWS} rows, not {len(every):,}")
+    refuse_among_data(out, grid.run.record)
     atomic.write(out, style.png(grid_figure(grid, across, every)))
     return out
 

@@ -1,6 +1,6 @@
 """A run's training pictures as the model got them, and which of them a sample is most like."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -10,16 +10,20 @@ import numpy as np
 from PIL import Image
 
 from tunebook.diffusion import input_files
-from tunebook.errors import DamagedError
+from tunebook.errors import DamagedError, counted
 from tunebook.media import similarity, strips
 from tunebook.media.data_file import DataFile
 from tunebook.media.record import record_of
+from tunebook.media.trained import trained_on
 from tunebook.runs.reader import RunReader
 from tunebook.training.streams import Floats
 from tunebook.training.task import Pixels
+from tunebook.views import gallery
+from tunebook.views.markup import tag, text, words
 
 MOST_PICTURES = 1000  # that are decoded to answer one question
 _THUMBNAIL = 128
+_MOST_IN_A_REPORT = 60
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,10 +62,10 @@ def _measure_file(file: Path) -> tuple[Pixels, Floats, Floats]:
     return np.asarray(picture), similarity.outline(picture), similarity.palette(picture)
 
 
-def trained_on(run: RunReader) -> tuple[list[Features], bool]:
-    """Returns crops of the training pictures, and whether that is all of them. A mirrored crop
-    needs no place of its own."""
-    examples = [each for each in record_of(run).examples if not each.held_out and not each.is_class]
+def measure_crops(run: RunReader, examples: Sequence[DataFile]) -> tuple[list[Features], bool]:
+    """Returns crops of the subject's training pictures among these, and whether that is all of
+    them. A mirrored crop needs no place of its own."""
+    examples = [each for each in examples if not each.held_out and not each.is_class]
     crops = [
         (turn, example.path, file)
         for example, files in zip(examples, crop_files(run, examples), strict=True)
@@ -80,3 +84,41 @@ def nearest(sample: Pixels, candidates: Sequence[Features]) -> tuple[Features, f
     colours = np.stack([each.palette for each in candidates]) @ similarity.palette(picture)
     at = int((scores if scores.max() >= similarity.SAME else scores + colours).argmax())
     return candidates[at], float(scores[at])
+
+
+def report_section(run: RunReader) -> Iterator[str]:
+    """Yields the run's own crop of each file that it trains on, with its captions. The data folder
+    is not read, since it may now hold anything."""
+    record = record_of(run)
+    examples = trained_on(record)
+    # A clip that is too short for every bucket has no crop.
+    cropped = [(e, own) for e, own in zip(examples, crop_files(run, examples), strict=True) if own]
+    if not cropped and run.log.last_step():
+        raise DamagedError(f"{run.folder}: its copies of the pictures are missing")
+    shown, cards = cropped[:_MOST_IN_A_REPORT], []
+    crops = [strips.read(files[0])[0] for _, files in shown]
+    outlines = [similarity.outline(Image.fromarray(crop)) for crop in crops]
+    twins, made = similarity.twins(np.array(outlines)), input_files.crops(run.folder)
+    for at, (example, _) in enumerate(shown):
+        pictures = [crops[at]]
+        if example.control:
+            name = input_files.input_name(example.control, *made[example.digest[:32]][0])
+            pictures.insert(0, strips.read(input_files.input_path(run.folder, name))[0])
+        height, width = crops[at].shape[:2]
+        facts = [f"{width} × {height}"]
+        if example.size:
+            facts.append(f"from {example.width} × {example.height}")
+        if example.is_class:
+            facts.append("class picture")
+        if example.repeats > 1:
+            facts.append(f"{example.repeats} repeats")
+        if at in twins and not example.frames:  # clips of one scene look alike in any one frame
+            facts.append(f"looks like {shown[twins[at][0]][0].path}")
+        captions = (f"“{caption}”" for caption in example.captions(record.config) if caption)
+        strip = tag("div.tb-strip", *(gallery.picture(each, 256) for each in pictures))
+        lines = (words("div.tb-text", line) for line in (", ".join(facts), *captions))
+        cards.append(tag("div.tb-card", words("b", example.path), strip, *lines))
+    title = f"{counted(len(cropped), 'file')}, as the model got them"
+    yield gallery.cards(title, cards, width=160)
+    if len(cropped) > len(shown):
+        yield text(f"These are the first {len(shown)}.")

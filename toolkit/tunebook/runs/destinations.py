@@ -1,0 +1,24 @@
+"""Where a run's exports and samples must not be written."""
+
+import os
+from pathlib import Path
+
+from tunebook.errors import TunebookError
+from tunebook.runs.record import Record
+
+# The settings that name a folder in which any picture is taken for an example, or a part of one.
+_DATA = ("data", "held_out", "class_data", "masks", "controls")
+
+
+def refuse_among_data(out: Path, record: Record) -> None:
+    """Raises if `out` is in one of a run's data folders, where the next run would train on its
+    samples."""
+    # A link within the data is followed by training, as is one that leads into it.
+    places = {Path(os.path.realpath(each)) for each in (out, *Path(os.path.abspath(out)).parents)}
+    for key in set(_DATA) & set(record.config.PATHS):
+        for folder in filter(None, (getattr(record.config, key), record.former_paths.get(key))):
+            if any(place.is_relative_to(os.path.realpath(folder)) for place in places):
+                raise TunebookError(
+                    f"{out}: is among the training data in {folder}, where the next run would "
+                    "train on any sample; choose a place outside that folder"
+                )
