@@ -23,7 +23,7 @@ from tunebook.widgets.checkpoints import CheckpointPicker
 from tunebook.widgets.instrument import Instrument, code_for
 from tunebook.widgets.page import Page
 from tunebook.widgets.registry import shared
-from tunebook.widgets.runs import show_runs
+from tunebook.widgets.runs import Comparison
 
 __all__ = [
     "adapters",
@@ -126,12 +126,17 @@ def adapters(*sources: Any) -> Instrument:
 
 
 def runs(runs: Sources) -> Instrument:
-    """Which run is better? Takes a list of runs, or the folder that holds them."""
-    found = find_runs(runs)
-    title, build = f"Comparison of {len(found)} runs", partial(show_runs, every=found)
-    return shared(
-        "runs", found, lambda: Instrument(title, build, lambda: [r.folder for r in found])
-    )
+    """Which run is better? Takes a list of runs, a sweep, or the folder that holds them. A run
+    that is added to that sweep or folder later joins the comparison."""
+    if isinstance(runs, str | os.PathLike):
+        sources = [runs]
+    else:
+        sources = [runs.folder] if hasattr(runs, "folder") else list(runs)  # a sweep has one
+    found = find_runs(sources)
+    folders = tuple(Path(os.path.expanduser(source)).resolve() for source in sources)
+    comparison = Comparison(found, [folder for folder in folders if not records.is_run(folder)])
+    make = partial(Instrument, "Comparison of runs", comparison.build, comparison.folders)
+    return shared(("runs", folders), [], make)
 
 
 def effect(run: RunLike, branch: RunLike) -> Instrument:

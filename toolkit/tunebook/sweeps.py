@@ -60,12 +60,12 @@ class Sweep:
     def _repr_mimebundle_(self, **_: object) -> dict[str, Any]:
         from tunebook import explore
 
-        return {**explore.runs(self.runs)._repr_mimebundle_(), "text/plain": repr(self)}
+        return {**explore.runs(self)._repr_mimebundle_(), "text/plain": repr(self)}
 
     def _ipython_display_(self) -> None:
         from tunebook import explore
 
         if in_a_notebook():
-            explore.runs(self.runs)._ipython_display_()
+            explore.runs(self)._ipython_display_()
         else:
             print(self)

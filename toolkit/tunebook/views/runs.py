@@ -21,11 +21,13 @@ from tunebook.views.comparison import (
     Sources,
     differences,
     find_runs,
+    first_unlike_step,
     incomparable,
     line_look,
     line_name,
 )
 from tunebook.views.curves import around, decimate, smoothed, spread, window_for
+from tunebook.views.loss import marks_of
 from tunebook.views.markup import tag, words
 from tunebook.views.panels import Words, words_of
 from tunebook.views.samples import whole_stills
@@ -102,15 +104,18 @@ def runs_charts(
     said = next(map(words_of, runs.values()), Words())
     window = window_for(max((run.log.last_step() for run in runs.values()), default=0))
     lines: dict[str, list[Line]] = {k: [] for k in _TITLES if has_held_out or k != "held_out_loss"}
+    marks = []
     for number, run in runs.items():
         clock = _clock(run) if x == "minutes" else None
+        for step, change in marks_of(run):
+            marks.append((float(np.interp(step, *clock)) if clock else step, f"{number}: {change}"))
         for key, own in lines.items():
             points = _curve(run, key, window, clock, first, last)
             own.append(Line(line_name(number, run), *points, *line_look(number), tag=str(number)))
     ends = [line.x[-1] for own in lines.values() for line in own if len(line.x)]
     span = first or 0, float(last or max(ends, default=0)) or 1
     label = "step" if x == "step" else "minutes of training"
-    look: dict[str, Any] = {"span": span, "is_log": log, "has_legend": False}
+    look: dict[str, Any] = {"span": span, "is_log": log, "has_legend": False, "marks": marks}
     return [
         Chart(_TITLES[key].format(said.fixed.capitalize()), label, said.loss, own, **look)
         for key, own in lines.items()
@@ -162,19 +167,27 @@ def _compare(runs: Mapping[int, RunReader]) -> tuple[str, list[_Row]]:
     settings = differences(listed)
     # A fixed loss counts the example that a run leaves out, and so is against that run.
     is_unfair = "without" in settings and not all(run.held_out_loss() for run in listed)
-    winner, rows = None if is_unfair or incomparable(listed, settings) else _winner(listed), []
+    unlike_step = None if settings else first_unlike_step(listed)
+    is_other_code = unlike_step is not None or "code changes" in settings
+    can_compare = not (is_unfair or is_other_code or incomparable(listed, settings))
+    winner, rows = _winner(listed) if can_compare else None, []
     for at, (number, run) in enumerate(runs.items()):
         facts = describe(run.status)
         if score := _score(run):
             facts += f"\n{'★ ' * (run is winner)}{score[0]} {score[2]:.4g} at step {score[1]:,}"
         own = ", ".join(f"{key} {values[at]}" for key, values in settings.items())
         rows.append(_Row(number, run, own, facts, run is winner))
+    if unlike_step is not None:
+        unlike = f"other losses at step {unlike_step:,}, so their code or data differ"
+        return f"These runs have the same settings but {unlike}", rows
     return _headline(listed, settings), rows
 
 
 def _headline(runs: Sequence[RunReader], settings: dict[str, list[str]]) -> str:
     if "loss" in settings:
         return "These runs have different losses, which do not compare"
+    if "code changes" in settings:
+        return "These runs differ in when their code changed, so their losses do not compare"
     if keys := incomparable(runs, settings):
         return f"These runs differ in {', '.join(keys)}, so compare their samples, not their losses"
     if settings:

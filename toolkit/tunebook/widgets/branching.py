@@ -58,6 +58,7 @@ def _show_form(page: Page, run: RunReader, start: Brancher) -> None:
     with page.row():
         name = "-".join([f"from-{step}", *(f"{key}={value}" for key, value in changes.items())])
         out = page.text("Branch folder", "", _beside(run, name)).strip() or _beside(run, name)
+        page.watch(out)
         if not run.kind.how_to_resume:
             begin = partial(_start, run, start, step, out, changes)
             page.button("Start the branch", begin, is_primary=True, is_slow=True)

@@ -4,18 +4,27 @@ import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from tunebook.errors import tell
 from tunebook.runs import scores as stored_scores
-from tunebook.runs.export import export
+from tunebook.runs.export import EarlierExportError, export
 from tunebook.runs.reader import RunReader
 from tunebook.views import checkpoints, scores, style
 from tunebook.views.markup import tag, words
 from tunebook.views.panels import panels_of
 from tunebook.views.sample_grid import SampleGrid
 from tunebook.widgets.page import Page
+from tunebook.widgets.watch import stamp_files
 
 _CHOSEN = "Checkpoint"
+_QUESTION = "Question"  # its value is the export that waits for an answer, and what is asked
+
+
+class _Export(NamedTuple):
+    step: int
+    out: Path
+    format: str
 
 
 class CheckpointPicker:
@@ -94,9 +103,31 @@ class CheckpointPicker:
             usual = f"adapters/{run.folder.name}-step-{chosen}"
             usual += ".safetensors" * (format != "peft")
             out = page.text("Export to", placeholder=usual).strip() or usual
-            page.button("Export", partial(_export, run, chosen, out, format), is_primary=True)
+            wanted = _Export(chosen, Path(os.path.expanduser(out)), format)
+            page.watch(out)
+            page.button("Export", partial(self._export, page, wanted), is_primary=True)
+        self._ask_to_replace(page, wanted)
 
+    def _ask_to_replace(self, page: Page, wanted: _Export) -> None:
+        """Adds the question that Export has raised, for as long as it is about the same files."""
+        question = page.values.get(_QUESTION)
+        if question and question[:2] != (wanted, stamp_files([wanted.out])):
+            question = page.values[_QUESTION] = None
+        if question:
+            page.polls = True  # to see the files go
+            with page.row("div.tb-note"), page.row():
+                page.add(words("span", f"{question[2]}. Replace it with step {wanted.step:,}?"))
+                page.button("Replace", partial(self._export, page, wanted, may_replace=True))
+                page.button("Keep it", partial(page.values.pop, _QUESTION, None))
+        else:
+            page.add(page.outcome("Replace"))
 
-def _export(run: RunReader, step: int, out: str, format: str) -> None:
-    export(run.adapter(step), Path(os.path.expanduser(out)), format)
-    tell(f"This is the adapter of step {step:,}.")
+    def _export(self, page: Page, wanted: _Export, may_replace: bool = False) -> None:
+        page.values[_QUESTION] = None
+        try:
+            adapter = self._run.adapter(wanted.step)
+            export(adapter, wanted.out, wanted.format, may_replace=may_replace)
+        except EarlierExportError as earlier:
+            page.values[_QUESTION] = wanted, stamp_files([wanted.out]), str(earlier)
+        else:
+            tell(f"This is the adapter of step {wanted.step:,}.")

@@ -20,8 +20,9 @@ from tunebook.runs import lock
 from tunebook.views.markup import static, words
 from tunebook.widgets import saved_picture
 from tunebook.widgets.feed import Feed
-from tunebook.widgets.page import Memory, Page
+from tunebook.widgets.page import Memory, Page, Refusal
 from tunebook.widgets.saved_picture import SavedPicture
+from tunebook.widgets.watch import RunWatch, stamp_files
 
 _PARTS = [f"part_{number}" for number in range(16)]
 _NEWS = ("version", "answered", "is_live")
@@ -31,7 +32,8 @@ _displayed: "weakref.WeakSet[Instrument]" = weakref.WeakSet()
 
 class Instrument(anywidget.AnyWidget):
     """`build` runs when a control changes, and as the runs in `folders` go on. With `polls`, it
-    also runs whenever the page asks for news. `code` shows the same in a new kernel."""
+    also runs whenever the page asks for news. `code` shows the same in a new kernel. `values`
+    are the first of some controls, and those controls outlast a run that is trained anew."""
 
     _esm = "\n".join(map(static, ("viewer.js", "chart.js", "instrument.js")))
     _css = static("page.css")
@@ -40,7 +42,7 @@ class Instrument(anywidget.AnyWidget):
     answered = traitlets.Int().tag(sync=True)  # the time of the last thing that the user did
     is_live = traitlets.Bool().tag(sync=True)
     code = traitlets.Unicode().tag(sync=True)
-    saved_id = traitlets.Unicode().tag(sync=True)
+    saved_id = traitlets.Unicode().tag(sync=True)  # of its saved picture, and of its comm
 
     def __init__(
         self,
@@ -54,15 +56,16 @@ class Instrument(anywidget.AnyWidget):
     ) -> None:
         self._title, self._build, self._folders, self._polls = title, build, folders, polls
         self._memory, self._saved = Memory(values or {}), SavedPicture(title)
+        self._lasting, self._runs = set(self._memory.values), RunWatch()
         self._feed, self._building = Feed(self.refresh, folders), threading.RLock()
         self._changed_in = dict.fromkeys(_PARTS, 0)  # which version
         self._acted = self._delivered = self._delivered_picture = 0
         self._asked_at = time.monotonic()
         self.failure = ""  # why the page is not whole
         self.add_traits(**{name: traitlets.Unicode().tag(sync=True) for name in _PARTS})
-        super().__init__(code=code, saved_id=self._saved.id)
+        self.refresh()  # first, so that the message which opens the widget holds the whole page
+        super().__init__(model_id=self._saved.id, code=code, saved_id=self._saved.id)
         self.on_msg(lambda _, message, __: self._receive(message))
-        self.refresh()
         self._feed.start()
 
     def __repr__(self) -> str:
@@ -71,6 +74,8 @@ class Instrument(anywidget.AnyWidget):
     def refresh(self) -> None:
         """Builds the page again. A failure shows in it, where someone sees it."""
         with self._building:
+            self._forget_replaced_runs()
+            self._withdraw_refusals(lambda refusal: refusal.stamp != stamp_files(refusal.paths))
             acted, page, self.failure = self._acted, Page(self._memory), ""
             is_live = any(map(lock.is_held, self._folders()))
             try:
@@ -98,7 +103,13 @@ class Instrument(anywidget.AnyWidget):
 
     def set_value(self, label: str, value: Any) -> None:
         self._memory.values[label] = value
-        self._memory.outcomes.clear()
+        self._clear_outcomes()
+
+    def reopen(self) -> None:
+        """Takes back what the cell that shows it must not inherit when it is run again."""
+        with self._building:
+            self._forget_replaced_runs()
+            self._withdraw_refusals(lambda _: True)
 
     def forget(self) -> None:
         """Has every part made afresh, since it may rest on more than the run."""
@@ -114,12 +125,34 @@ class Instrument(anywidget.AnyWidget):
             self.layout.close()
         super().close()
 
+    def _forget_replaced_runs(self) -> None:
+        """What was chosen or said of a run does not hold for the next one in its folder."""
+        if not self._runs.finds_new_run(self._folders()):
+            return
+        memory = self._memory
+        for label in memory.values.keys() - self._lasting:
+            del memory.values[label]
+        memory.made.clear()
+        memory.restarts += 1
+        self._clear_outcomes()
+
+    def _clear_outcomes(self) -> None:
+        self._memory.outcomes.clear()
+        self._memory.refusals.clear()
+
+    def _withdraw_refusals(self, is_outdated: Callable[[Refusal], bool]) -> None:
+        for label, refusal in self._memory.refusals.copy().items():
+            if is_outdated(refusal):
+                self._memory.refusals.pop(label, None)
+                self._memory.outcomes.pop(label, None)
+
     def _receive(self, message: dict[str, Any]) -> None:
         if "seen" in message:
             self._asked_at = time.monotonic()
             self._deliver(message["seen"])
             self.send({"saved": self._saved.version})
-            if self._polls:
+            # What mends an error may lie outside the runs' folders, where the feed does not look.
+            if self._polls or self.failure or self._page.polls or self._memory.refusals:
                 self.wake()
         elif "enlarge" in message and self._page.enlarged:
             place = message["enlarge"]
@@ -151,11 +184,17 @@ class Instrument(anywidget.AnyWidget):
                 except Exception as error:
                     failure = explain_failure(error)
             said = words("div.tb-note", "\n".join(notes)) + words("div.tb-error", failure)
-            self._memory.outcomes[label] = said
+            with self._building:
+                self._forget_replaced_runs()  # now, or it would take this outcome too
+                self._memory.outcomes[label] = said
+                if failure:
+                    folders = self._folders()
+                    paths = [*folders, *self._runs.inputs(folders), *self._page.watched]
+                    self._memory.refusals[label] = Refusal(paths, stamp_files(paths))
             self._memory.busy.discard(label)
             self.wake()
 
-        self._memory.outcomes.clear()
+        self._clear_outcomes()
         if is_slow:
             self._memory.busy.add(label)
             threading.Thread(target=act, name="tunebook-button", daemon=True).start()
@@ -203,6 +242,7 @@ class Instrument(anywidget.AnyWidget):
         if not in_a_notebook():
             print(self)
             return
+        self.reopen()
         self.refresh()
         self._saved.update()
         data, metadata = self._widget_output()

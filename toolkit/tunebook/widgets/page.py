@@ -2,10 +2,12 @@
 
 import bisect
 import json
+import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
@@ -20,15 +22,24 @@ Stretch = tuple[Any, Any]  # the first and the last step, with None for an end o
 Drawing = tuple[Hashable, Callable[[], Figure]]  # the key changes when the figure would
 
 
+class Refusal(NamedTuple):
+    """The files that a button's error may be about, as they were when it was shown."""
+
+    paths: Sequence[Path]
+    stamp: int
+
+
 @dataclass
 class Memory:
     """What lasts from one page to the next."""
 
     values: dict[str, Any] = field(default_factory=dict)  # of the controls, by label
     outcomes: dict[str, str] = field(default_factory=dict)  # the HTML of what a button did
+    refusals: dict[str, Refusal] = field(default_factory=dict)  # the outcomes that are errors
     busy: set[str] = field(default_factory=set)  # the slow buttons that are at work
     inline: dict[str, set[str]] = field(default_factory=dict)  # the buttons of each listed thing
     made: dict[str, tuple[Hashable, Any]] = field(default_factory=dict)
+    restarts: int = 0  # how often a run was trained anew, and all this was forgotten
 
 
 class Page:
@@ -44,9 +55,16 @@ class Page:
         self.enlarged: Callable[[int, int], str] | None = None  # a sample, by row and step
         # Takes a text area's name, what was typed there, and what it showed before.
         self.submit: Callable[[str, str, str], None] | None = None
+        self.watched: list[Path] = []
+        self.polls = False  # whether to build it again whenever the browser asks for news
 
     def add(self, *html: str) -> None:
         self.parts.append("".join(html))
+
+    def watch(self, *paths: str | os.PathLike[str] | None) -> None:
+        """Names files or folders that the buttons use, besides the runs and what those read. A
+        button's error goes away when one of them changes."""
+        self.watched += [Path(os.path.expanduser(path)).absolute() for path in paths if path]
 
     @contextmanager
     def row(self, kind: str = "div.tb-row") -> Iterator[None]:
@@ -69,15 +87,12 @@ class Page:
         return value
 
     def show(self, name: str, key: Hashable, make: Callable[[], str]) -> None:
-        """Adds cached HTML. What cannot be read costs only this part."""
-
-        def attempt() -> str:
-            try:
-                return make()
-            except TunebookError as error:
-                return words("div.tb-error", error)
-
-        self.add(self.cached(name, key, attempt))
+        """Adds cached HTML. What cannot be read costs only this part, and is tried again."""
+        try:
+            self.add(self.cached(name, key, make))
+        except TunebookError as error:
+            self.polls = True
+            self.add(words("div.tb-error", error))
 
     def save(self, key: Hashable, draw: Callable[[], Figure]) -> None:
         """Adds a figure to the picture that a saved notebook keeps. It is drawn later."""
@@ -112,6 +127,7 @@ class Page:
             data_detail=detail or "null",
             data_zoom=json.dumps(zoom),
             data_hidden=json.dumps(self.hidden_lines()),
+            data_restarts=self._memory.restarts,
             data_control=name,
             data_pick=pick,
             data_shared_legend=has_one_legend,

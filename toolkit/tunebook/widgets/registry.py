@@ -10,16 +10,21 @@ from tunebook.widgets.instrument import Instrument
 
 MOST_OPEN = 50
 Widget = TypeVar("Widget", bound=Instrument)
-# By what they show, with the folders of their runs. Those that were last asked for come last.
-opened: dict[tuple[Hashable, tuple[Path, ...]], Any] = {}
+# By what they show, with their runs' folders and jobs. Those last asked for come last.
+opened: dict[tuple[Hashable, tuple[tuple[Path, str], ...]], Any] = {}
 
 
 def shared(name: Hashable, runs: Sequence[RunReader], make: Callable[[], Widget]) -> Widget:
     """Returns the open instrument of this name for these runs, or a new one. Past the limit, the
     oldest whose runs are idle are closed."""
-    key = name, tuple(run.folder for run in runs)
-    earlier = opened.pop(key, None)
-    opened[key] = widget = earlier if earlier is not None and earlier.comm else make()
+    # An instrument's buttons depend on the job, and another may have taken the folder over.
+    key = name, tuple((run.folder, run.record.kind) for run in runs)
+    widget: Widget | None = opened.pop(key, None)
+    if widget is None or not widget.comm:
+        widget = make()
+    else:
+        widget.reopen()
+    opened[key] = widget
     for old in list(opened)[:-MOST_OPEN]:
         if not opened[old].is_live:
             opened.pop(old).close()

@@ -2,18 +2,39 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 
 from tunebook.runs.reader import RunReader
 from tunebook.runs.record import is_run
 from tunebook.views import paired, tree
 from tunebook.views import runs as views
 from tunebook.views.chart import to_json
-from tunebook.views.comparison import line_name
+from tunebook.views.comparison import find_runs, line_name
 from tunebook.views.markup import words
 from tunebook.widgets.page import Page
 
 
-def show_runs(page: Page, every: Sequence[RunReader]) -> None:
+class Comparison:
+    """Some runs, and any that join them later in one of the `parents`. Those come last, so that
+    a run keeps its number and its colour."""
+
+    def __init__(self, runs: Sequence[RunReader], parents: Sequence[Path]) -> None:
+        self._runs, self._parents = list(runs), parents
+
+    def folders(self) -> list[Path]:
+        return [*self._parents, *(run.folder for run in self._runs)]
+
+    def build(self, page: Page) -> None:
+        known = {run.folder for run in self._runs}
+        inside = (folder for parent in self._parents for folder in parent.glob("*/"))
+        if any(folder.resolve() not in known and is_run(folder) for folder in inside):
+            present = [run for run in self._runs if is_run(run.folder)]
+            parents = [each for each in self._parents if any(map(is_run, each.glob("*/")))]
+            self._runs += [r for r in find_runs([*present, *parents]) if r.folder not in known]
+        _show_runs(page, self._runs)
+
+
+def _show_runs(page: Page, every: Sequence[RunReader]) -> None:
     # Deleting a run is one way to drop it.
     runs = {number: run for number, run in enumerate(every, 1) if is_run(run.folder)}
     with page.row():
@@ -32,7 +53,7 @@ def show_runs(page: Page, every: Sequence[RunReader]) -> None:
         n: page.cached(f"samples of {n}", latest[n], partial(views.thumbnails, run))
         for n, run in shown.items()
     }
-    states = key[2:], *((n, run.status, latest[n]) for n, run in shown.items())
+    states = key[2:], *((n, run.status, run.best_step(), latest[n]) for n, run in shown.items())
     page.show("runs", states, partial(views.runs_table, shown, samples))
     verdict, scored = views.compare_scores(runs)
     drawn = to_json(scored)

@@ -141,6 +141,7 @@ class ChartGroup {
       data.detail,
       data.zoom,
       data.hidden,
+      data.restarts,
       picked,
       this.node.clientWidth,
       this.page.isAwaited(),
@@ -150,6 +151,9 @@ class ChartGroup {
       JSON.parse(text),
     );
     this.axis = this.whole[0].x_label;
+    // A run that was trained anew has none of the zooms of the one before, on any axis.
+    if (this.restarts !== data.restarts) this.zooms = {};
+    this.restarts = data.restarts;
     // Once the kernel has heard all that the user did, its word counts: another cell may have zoomed.
     if (!this.page.isAwaited()) {
       this.zooms[this.axis] = this.detailZoom;
@@ -292,6 +296,11 @@ class ChartGroup {
           style: stroke({ colour: "#D55E00", dashes: "--" }, 1),
         }),
       );
+    }
+    for (const [x, text] of chart.marks.filter(([x]) => span[0] <= x && x <= span[1])) {
+      inside.append(svg("path", { class: "tb-mark", d: `M${toX(x)} 0V${height}` }));
+      const isLeft = toX(x) < width / 2; // so the label has room on the line's right
+      label(text, toX(x) + (isLeft ? 4 : -4), 11, isLeft ? "start" : "end");
     }
     const isPickable = chart.x_label === "step" && this.node.dataset.pick;
     if (isPickable && this.picked) {

@@ -42,6 +42,7 @@ class Kernel {
       askedAt: 0,
       awaited: 0,
       wanted: new Map(),
+      pressedAt: new Map(),
     });
     model.on("change:version", () => (this.heardAt = Date.now()));
     model.on("msg:custom", (message) => {
@@ -68,6 +69,13 @@ class Kernel {
   act(message) {
     this.awaited = Math.max(Date.now(), this.awaited + 1, this.model.get("answered") + 1);
     this.send({ ...message, time: this.awaited });
+  }
+
+  // A second press of a button counts only once the page shows what the first has done.
+  press(name) {
+    if (this.model.get("answered") < this.pressedAt.get(name)) return;
+    this.act({ press: name });
+    this.pressedAt.set(name, this.awaited);
   }
 
   // On Colab, what a thread of the kernel sends is lost. An answer to a question is not.
@@ -203,14 +211,15 @@ function render({ model, el }) {
     if (target.isBeingEdited && target.tagName === "TEXTAREA") commit(target);
     target.isBeingEdited = false;
   });
-  root.addEventListener("click", ({ target }) => {
+  root.addEventListener("click", ({ target, detail: clicks }) => {
     const data = target.closest("[data-name]")?.dataset;
     if (data?.by) {
       const field = target.parentElement.querySelector("input[type=number]");
       field.stepUp(Number(data.by));
       page.set(data.name, field.value);
     } else if (data && "value" in data) page.set(data.name, data.value);
-    else if (data) kernel.act({ press: data.name });
+    // The second half of a double click may land on a button that has taken the first's place.
+    else if (data && clicks < 2) kernel.press(data.name);
   });
   root.addEventListener("pointermove", (event) => {
     lastMove = event;
@@ -242,7 +251,7 @@ function render({ model, el }) {
     } else if (parts[0].html === null) update();
   }
 
-  model.on("change:version", update);
+  model.on("change", update);
   update();
   tick();
   const timer = setInterval(tick, 100);
@@ -252,4 +261,22 @@ function render({ model, el }) {
   };
 }
 
-export default { render };
+// anywidget gives this script two seconds by the clock to load, and a page that stalls misses that.
+// The view is still drawn, but the model's handler then fails on every message from the kernel,
+// for good. Such a model gets the handler of its base class, and asks for the state that it missed.
+async function reconnectIfTimedOut(model) {
+  const inner = await model.widget_manager.get_model(model.get("saved_id"));
+  try {
+    await inner._handle_comm_msg?.({ content: { data: {} } }); // which does nothing if all is well
+  } catch {
+    const base = Object.getPrototypeOf(Object.getPrototypeOf(inner));
+    inner.comm?.on_msg((message) => base._handle_comm_msg.call(inner, message));
+    inner.comm?.send({ method: "request_state" }, {});
+  }
+}
+
+function initialize({ model }) {
+  reconnectIfTimedOut(model); // not awaited, since the handler waits for this function to end
+}
+
+export default { initialize, render };
