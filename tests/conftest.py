@@ -38,9 +38,10 @@ def short_collections():
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path_factory, monkeypatch):
-    """Each test starts with an empty cache of its own."""
+    """Each test starts with an empty cache of its own, and no edit's log."""
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("TUNEBOOK_CACHE", str(folder))
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder.with_name(f"{folder.name}-state")))
     return folder
 
 

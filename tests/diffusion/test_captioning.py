@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import tunebook as tb
-from tests.helpers import ROOT, save_photo, save_photos
+from tests.helpers import ROOT, edit_json, save_photo, save_photos, until
 from tunebook.cli import main
 from tunebook.diffusion import captioning
 from tunebook.diffusion.views.picture_index import PictureIndex
@@ -87,6 +87,54 @@ def test_another_instruction_replaces_only_the_models_own_and_overwrite_all(aske
     edits.undo(folder)
     assert captions(folder)["000.png"] == "corrected in an editor"
     assert model_written(folder) == ["001.png", "002.png"]
+
+
+def test_a_cell_that_is_run_again_undoes_nothing_that_was_done_by_hand(asked, tmp_path):
+    folder = save_photos(tmp_path / "photos", range(7))
+
+    def run_all(trigger="sks"):
+        tb.exclude(folder, ["000.png", "001.png", "002.png"], keep_edits=True)
+        return list(tb.caption(folder, trigger=trigger, keep_edits=True))
+
+    def send(**message):
+        browser._handle_custom_msg(message | {"time": 1}, [])
+
+    run_all()
+    browser = tb.explore.dataset(folder, trigger="sks")
+    send(press="Include 000.png")
+    send(set="Tool", value="Caption"), send(set="Instruction", value="Name it.")
+    send(press="Write captions")
+    until(lambda: captions(folder)["000.png"] and "Write captions…" not in str(browser.get_state()))
+    send(submit="Caption of 003.png", value="", seen_text=captions(folder)["003.png"])
+    fields = {"Tool": "Change words", "Change": "Remove", "Word": "patch", "Search": "004"}
+    for label, value in fields.items():
+        send(set=label, value=value)
+    send(press="Apply"), send(set="Search", value=""), send(press="Include 001.png")
+    send(press="Exclude 005.png"), send(press="Undo")
+    edit_json(folder / "tunebook-marks.json", excluded=[])
+    (folder / "006.txt").unlink()
+    by_hand = {name: text for name, text in captions(folder).items() if name[2] in "0346"}
+    assert "patch" not in by_hand["004.png"]
+
+    assert run_all() == ["001.png", "002.png"]
+    assert run_all(trigger="ohwx") == ["001.png", "002.png", "005.png"]
+    assert captions(folder).items() >= by_hand.items()
+    assert tb.check(folder).excluded == []
+    send(press="Redo")
+    assert tb.check(folder).excluded == ["005.png"]
+    assert list(tb.caption(folder, trigger="ohwx")) == ["003.png", "006.png"]
+    tb.exclude(folder, "000.png")
+    assert tb.check(folder).excluded == ["000.png", "005.png"]
+    browser.close()
+
+    folder = save_photos(tmp_path / "undone", range(4))
+    run_all()
+    browser = tb.explore.dataset(folder)
+    send(press="Undo"), send(press="Undo")
+    assert list(tb.caption(folder, keep_edits=True)) == ["000.png", "001.png", "002.png"]
+    run_all()
+    assert (captions(folder)["003.png"], tb.check(folder).excluded) == (None, [])
+    browser.close()
 
 
 def test_kohyas_folders_keep_their_words_and_a_class_picture_gets_no_trigger(asked, tmp_path):

@@ -2,12 +2,18 @@
 
 import csv
 import io
+import itertools
 import json
+import multiprocessing
 import os
 import random
+import resource
+import shutil
 import signal
 import subprocess
 import sys
+from contextlib import suppress
+from functools import partial
 
 import pytest
 
@@ -54,7 +60,7 @@ def edit(folder, new):
 
 
 def data(folder):
-    return {k.name: v for k, v in snapshot(folder).items() if edits.HISTORY not in k.parts}
+    return {k.name: v for k, v in snapshot(folder).items() if ".tunebook-edits" not in k.parts}
 
 
 @pytest.mark.parametrize("home", HOMES)
@@ -75,12 +81,12 @@ def test_any_caption_is_read_back_as_typed_and_every_edit_is_undone_in_turn(fold
         edits.undo(folder)
         assert captions(folder) == state
     assert set(data(folder)) == files
-    assert not edits.last_edit(folder)
+    assert not edits.next_edits(folder)[0]
     for state in states[1:4]:
         edits.redo(folder)
         assert captions(folder) == state
     edit(folder, {"000.png": "another way"})
-    assert not edits.last_undone(folder)
+    assert not edits.next_edits(folder)[1]
 
 
 def test_other_rows_keep_their_bytes_and_other_columns_their_values(folder, tmp_path):
@@ -181,51 +187,120 @@ def test_an_edit_that_could_not_be_read_back_is_refused(folder, files, text, cau
     assert data(folder) == before
 
 
-def test_a_history_that_came_with_a_download_writes_only_captions_in_its_folder(folder):
-    edit(folder, {"000.png": "a dog"})
-    outside = "../notes.txt", pytest.raises(tb.TunebookError, match="outside the folder")
-    for name, refusal in (outside, ("run.sh", pytest.warns(match="holds no caption"))):
-        lines = [{"title": "x"}, [name, "", "theirs", None]]
-        edits.last_edit(folder).file.write_text("".join(f"{json.dumps(e)}\n" for e in lines))
-        with refusal:
+@pytest.mark.parametrize("name", ["metadata.csv", "metadata.tsv"])
+def test_a_caption_never_becomes_a_spreadsheet_formula(folder, name):
+    delimiter, table = "," if name.endswith("csv") else "\t", folder / name
+    table.write_text(f"file_name{delimiter}text\n000.png{delimiter}a dog\n")
+    cells = {"=1+1": "'=1+1", "+1": "'+1", "- a dog": "'- a dog", "@sks": "'@sks"}
+    for typed, cell in (cells | {"'=1": "''=1", "'tis a dog": "'tis a dog"}).items():
+        edit(folder, {"000.png": typed})
+        assert list(csv.reader(io.StringIO(table.read_text()), delimiter=delimiter))[1][1] == cell
+        assert captions(folder)["000.png"] == typed
+    table.write_text(f"file_name{delimiter}text\n000.png{delimiter}-_- face\n")
+    assert captions(folder)["000.png"] == "-_- face"
+
+
+def in_a_child(action):
+    (process := multiprocessing.get_context("fork").Process(target=action)).start()
+    return process
+
+
+def is_killed(action, renames):
+    """Whether the action gets as far as so many renames, at the last of which it is killed."""
+    counter = itertools.count(1)
+
+    def die(event, _):
+        if event == "os.rename" and next(counter) == renames:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    process = in_a_child(lambda: (sys.addaudithook(die), action()))
+    process.join()
+    assert process.exitcode in (0, -signal.SIGKILL)
+    return bool(process.exitcode)
+
+
+@pytest.mark.parametrize("killed", ["edit", "undo", "redo"])
+def test_after_a_kill_at_any_moment_undo_and_redo_reach_both_ends(tmp_path, killed):
+    source = save_photos(tmp_path / "photos", range(2), (8, 8))
+    write(source, {"000.txt": b"dog 0", "metadata.csv": b"file_name,text\n001.png,dog 1\n"})
+    write(save_photos(source / "more", [2], (8, 8)), {"002.txt": b"dog 2"})
+    before = captions(source)
+    after = {name: f"sks, {text}" for name, text in before.items()}
+    if killed != "edit":
+        edit(source, after)
+    if killed == "redo":
+        edits.undo(source)
+    halfway = 0
+    for renames in itertools.count(1):
+        folder = shutil.copytree(source, tmp_path / str(renames))
+        actions = {"edit": partial(edit, new=after), "undo": edits.undo, "redo": edits.redo}
+        if not is_killed(partial(actions[killed], folder), renames):
+            break
+        assert not tb.check(folder).problems
+        if captions(folder) not in (before, after):
+            halfway += 1
+            assert not edits.next_edits(folder)[0].is_finished
+            edits.redo(other := shutil.copytree(folder, tmp_path / f"{renames}-redone"))
+            assert captions(other) == after
+        edit(folder, {"000.png": "any next edit"})
+        for _ in range(3):
             edits.undo(folder)
-        assert not (folder / name).exists()
+        assert captions(folder) == before
+        assert edits.next_edits(folder)[0] is None
+    assert halfway == 2
 
 
-EDIT = """
-import os, pathlib, signal, sys
-from tunebook.media import changes, edits
-from tunebook.media.check import VIDEO, list_folder
-folder, left = pathlib.Path(sys.argv[1]), [int(sys.argv[2])]
-def die(event, _):
-    left[0] -= event == "os.rename"
-    if not left[0]:
-        left[0] = -1
-        os.kill(os.getpid(), signal.SIGKILL)
-listing = list_folder(folder, VIDEO)
-own = changes.of_captions(listing, {k: f"sks, {v}" for k, v in listing.captions.items()})
-sys.addaudithook(die)
-edits.edit(folder, "add sks", own)
-"""
+@pytest.mark.parametrize("action", ["edit", "undo"])
+def test_an_edit_that_runs_out_of_room_changes_nothing(folder, action):
+    table = f"file_name,text,notes\n001.png,a dog,{'x' * 50_000}\n"
+    write(folder, {"000.txt": b"a dog", "metadata.csv": table.encode()})
+    edit(folder, {"001.png": "a cat", "000.png": "a cat"})
+    before = snapshot(folder)
+
+    def with_little_room():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+        with pytest.raises(tb.TunebookError, match=r"metadata\.csv: cannot be written"):
+            edits.undo(folder) if action == "undo" else edit(
+                folder, {"000.png": "a", "001.png": "b"}
+            )
+
+    (process := in_a_child(with_little_room)).join()
+    assert (process.exitcode, snapshot(folder)) == (0, before)
 
 
-@pytest.mark.parametrize("renames", [1, 2, 7, 12])
-def test_a_kill_in_a_folder_wide_edit_loses_no_caption(tmp_path, renames):
-    folder = save_photos(tmp_path / "photos", range(14), (8, 8))
-    write(folder, {f"{n:03}.txt": f"dog {n}".encode() for n in range(10)})
-    rows = "".join(f"{n:03}.png,dog {n}\n" for n in range(10, 14))
-    (folder / "metadata.csv").write_text(f"file_name,text\n{rows}")
-    before = captions(folder)
-    done = subprocess.run([sys.executable, "-c", EDIT, folder, str(renames)])
-    assert done.returncode == -signal.SIGKILL
+def test_kernels_on_a_parent_and_its_subfolder_lose_no_mark_and_share_one_history(tmp_path):
+    parent = tmp_path / "photos"
+    names = sorted(each.name for each in save_photos(parent / "dog", range(24), (8, 8)).iterdir())
 
-    now = captions(folder)
-    assert {name: text.removeprefix("sks, ") for name, text in now.items()} == before
-    assert sum(text.startswith("sks") for text in now.values()) == max(renames - 2, 0)
-    assert not tb.check(folder).problems
-    assert renames == 1 or not edits.last_edit(folder).is_finished
-    edits.undo(folder)
-    assert captions(folder) == before
+    def exclude(folder, prefix, own):
+        for name in own:
+            tb.exclude(folder, prefix + name)
+
+    kernels = [
+        in_a_child(partial(exclude, parent, "dog/", names[::2])),
+        in_a_child(partial(exclude, parent / "dog", "", names[1::2])),
+    ]
+    assert [each.join() or each.exitcode for each in kernels] == [0, 0]
+    assert tb.check(parent / "dog").excluded == names
+    for turn in range(24):
+        edits.undo(parent / "dog" if turn % 3 else parent)
+    assert tb.check(parent).excluded == []
+
+
+def test_an_edit_spans_more_subfolders_than_files_may_be_open(tmp_path):
+    for number in range(80):
+        save_photos(tmp_path / str(number), [number], (8, 8))
+
+    def exclude():
+        for descriptor in range(64, 4096):
+            with suppress(OSError):
+                os.close(descriptor)
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, hard))
+        tb.exclude(tmp_path, [f"{number}/{number:03}.png" for number in range(80)])
+
+    in_a_child(exclude).join()
+    assert len(tb.check(tmp_path).excluded) == 80
 
 
 READ_ONLY = """
@@ -268,6 +343,8 @@ def test_a_read_only_folder_gets_a_clear_message(folder):
         ("Sks dog\n[trigger] dog", "Add at the end", "sks", "", "Sks dog\n[trigger] dog"),
         ("a brown dog  sits", "Remove", "brown", "", "a dog  sits"),
         ("A Dog and dogs", "Replace", "dog", r"\1 (x)", r"A \1 (x) and dogs"),
+        ("a big dog, a dog", "Replace", "dog", "big dog", "a big dog, a big dog"),
+        ("a dog", "Replace", "dog", "Dog", "a Dog"),
         ("a (big) dog", "Replace", "(big)", "small", "a small dog"),
         ("茶色の犬が座る", "Remove", "茶色の", "", "犬が座る"),
     ],

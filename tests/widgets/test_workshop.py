@@ -1,12 +1,14 @@
 """Editing and weeding in the dataset browser, and from the ranking."""
 
 import json
+import os
 import shutil
+import tracemalloc
 
 import pytest
 
 import tunebook as tb
-from tests.helpers import ROOT, python, save_photo, snapshot, until
+from tests.helpers import FIXTURES, ROOT, python, save_photo, snapshot, until
 from tunebook.media.marks import NAME, signature
 
 
@@ -93,6 +95,114 @@ def test_a_click_excludes_or_holds_out_here_and_in_the_ranking(handle, photos, c
         panel.press("Undo")
     assert not (photos / NAME).exists()
     assert snapshot(photos).items() >= before.items()
+
+
+@pytest.mark.parametrize(
+    ("word", "other", "expected"),
+    [("dog", "big dog", "a big big dog, a big dog"), ("big dog", "dog", "a big dog, a dog")],
+)
+def test_apply_pressed_twice_applies_once(handle, photos, word, other, expected):
+    (photos / "0.txt").write_text("a big big dog, a dog")
+    panel = handle(tb.explore.dataset(photos))
+    for label, value in {"Tool": "Change words", "Change": "Replace", "Word": word}.items():
+        panel.send(set=label, value=value)
+    panel["With"] = other
+    for _ in range(2):
+        panel.press("Apply"), panel.send(press="Apply")
+        assert captions(photos)[0] == expected
+        panel.press("Undo")
+        assert captions(photos)[0] == "a big big dog, a dog"
+
+
+def test_a_removed_caption_stays_off_the_folder_and_undo_follows_a_move_or_a_copy(
+    handle, photos, tmp_path, monkeypatch
+):
+    (photos / "0.txt").write_text("a dog called Rex")
+    panel = handle(tb.explore.dataset(photos))
+    for label, value in {"Tool": "Change words", "Change": "Remove", "Word": "Rex"}.items():
+        panel.send(set=label, value=value)
+    panel.press("Apply")
+    assert not any(b"Rex" in content for content in snapshot(photos).values())
+    copy, shared = (shutil.copytree(photos, tmp_path / name) for name in ("copy", "shared"))
+    for folder in (photos.rename(tmp_path / "moved"), copy):
+        assert captions(folder)[0] == "a dog called"
+        handle(tb.explore.dataset(folder)).press("Undo")
+        assert captions(folder)[0] == "a dog called Rex"
+
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another machine"))
+    panel = handle(tb.explore.dataset(shared))
+    assert (panel.can_press("Undo"), panel.find(".tb-error")) == (False, [])
+    type_caption(panel, "0.png", "theirs")
+    panel.press("Undo")
+    assert captions(shared)[0] == "a dog called"
+
+
+def test_marks_and_a_history_of_version_1_open_whole(handle, tmp_path):
+    folder = shutil.copytree(FIXTURES / "edits_1", tmp_path / "photos")
+
+    def state():
+        report = tb.check(folder)
+        held_out = [item.path for item in report.items if item.held_out]
+        return [item.caption for item in report.items], report.excluded, held_out
+
+    panel, square = handle(tb.explore.dataset(folder)), "sks, a red square"
+    assert not any(b"Rex" in content for content in snapshot(folder).values())
+    assert panel.text(".tb-chip") == "1 model-written"
+    assert "Last edit: hold out b.png" in panel.text()
+    tb.exclude(folder, "d.png", keep_edits=True)
+    for text in ("first", "second"):
+        panel.press("Redo")
+        texts = ["sks at the café", "sks asleep", square, text, "sks on grass"]
+        assert state() == (texts, ["garden/f.png"], ["b.png"])
+    for _ in range(5):
+        panel.press("Undo")
+    texts = ["Rex at the café", "Rex asleep", square, "Rex on grass"]
+    assert state() == (texts, ["d.png", "garden/f.png"], [])
+    assert (folder / "a.txt").read_bytes() == "Rex at the café\r\n".encode("cp1252")
+    panel.press("Undo"), panel.press("Undo")
+    assert state() == (["Rex at the café", "Rex asleep", None, None, "Rex on grass", None], [], [])
+    assert not panel.can_press("Undo")
+
+
+def test_a_wrong_history_is_refused_in_a_line_with_little_memory(handle, photos):
+    title, row = '{"version": 1, "title": "t"}\n', '["0.txt", "", "older", "caption 0"]\n'
+    cases = {
+        "has a line that is not JSON": "[" * 300_000 + "\n",
+        "longer than the limit": title + "[" + "[]," * 5_000_000 + "[]]\n",
+        "line 3 is not [file": title + row + '["0.txt", "", 5, 5]\n',
+        "newer Tunebook": title.replace("1", "2") + row,
+        "does not begin": "",
+        "outside the folder": title + row + '["../notes.txt", "", "theirs", null]\n',
+        "'run.sh' in a place": title + row + '["run.sh", "", "theirs", null]\n',
+        "no caption or mark": title + row + f'["{NAME}", "other/0.png", "x", null]\n',
+        "not an ordinary file": None,
+    }
+    log = photos / ".tunebook-edits/00000002.jsonl"
+    log.parent.mkdir()
+    log.with_stem("00000001").write_text(title + row)
+    handle(tb.explore.dataset(photos))
+    for cause, text in cases.items():
+        log.unlink(missing_ok=True)
+        os.mkfifo(log) if text is None else log.write_text(text)
+        tracemalloc.start()
+        panel = handle(tb.explore.dataset(photos))
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        panel.send(press="Undo")
+        (refusal,) = panel.text(".tb-error").splitlines()
+        assert refusal.startswith(f"{log}: "), cause
+        assert cause in refusal
+        assert (len(listed(panel)), captions(photos)[0], peak < 10e6) == (5, "caption 0", True)
+    log.unlink()
+    handle(tb.explore.dataset(photos)).press("Undo")
+    assert captions(photos)[0] == "older"
+
+
+def test_a_plans_browser_shows_captions_as_they_are_trained(handle, tune, photos):
+    (photos / "0.txt").unlink(), (photos / "1.txt").write_text("a photo of [trigger]")
+    panel = handle(tb.explore.dataset(tb.plan(tune("sd15", trigger="sks", prompt="a dog"))))
+    shown = [text for text in panel.text(".tb-card").splitlines() if text.startswith("“")]
+    assert shown[:3] == ["“sks, a dog”", "“a photo of sks”", "“sks, caption 2”"]
 
 
 def test_it_shows_the_words_that_training_would_lose(handle, tune, photos, drawing_here):

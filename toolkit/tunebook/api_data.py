@@ -70,6 +70,7 @@ def caption(
     instruction: str | None = None,
     model: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
+    keep_edits: bool = False,
     progress: bool = True,
 ) -> dict[str, str]:
     """Has a vision-language model caption the pictures and clips of a folder, and returns the new
@@ -81,23 +82,34 @@ def caption(
         model: A hub name or a folder. The default suits this machine.
         overwrite: Whether to replace the captions that a person wrote or accepted. Those that a
             model wrote are replaced if you give any of the three above, and they are not as then.
+            One that was written or changed in the dataset browser counts as a person's.
+        keep_edits: Whether a caption that was removed or undone stays so. Use it in a cell that
+            is run again.
 
     Example: `tb.caption("photos", trigger="sks dog")`
     """
+    if overwrite and keep_edits:
+        raise TunebookError("overwrite replaces what keep_edits keeps; choose one or the other")
     given = [str(each or "").strip() or None for each in (trigger, instruction, model)]
     replaced: captioning.Replaced = "all" if overwrite else "the model's" if any(given) else "none"
     track = partial(tracked, shown=progress)
-    return captioning.caption(_resolved(folder), captioning.Method(*given), replaced, track)
+    method = captioning.Method(*given)
+    return captioning.caption(_resolved(folder), method, replaced, track, keep_edits=keep_edits)
 
 
-def exclude(folder: str | os.PathLike[str], names: str | Iterable[str]) -> None:
+def exclude(
+    folder: str | os.PathLike[str], names: str | Iterable[str], *, keep_edits: bool = False
+) -> None:
     """Marks these files of a folder so that no check or run uses them. They stay where they are,
     and the dataset browser can include them again.
+
+    With `keep_edits`, a file that was included again or held out stays so. Use it in a cell that
+    is run again.
 
     Example: `tb.exclude("photos", ["07.jpg", "garden/02.jpg"])`
     """
     given = [names] if isinstance(names, str | os.PathLike) else names
-    weeding.exclude(_resolved(folder), list(map(os.fspath, given)))
+    weeding.exclude(_resolved(folder), list(map(os.fspath, given)), keep_edits)
 
 
 def _resolved(folder: str | os.PathLike[str]) -> Path:

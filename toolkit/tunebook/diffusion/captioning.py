@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,7 +15,7 @@ from tunebook import hub
 from tunebook.diffusion.embeddings import name_of
 from tunebook.errors import TunebookError, counted, require, tell, warn
 from tunebook.launch.sampling_process import call, unload
-from tunebook.media import changes, edits, marks, stills
+from tunebook.media import changes, edits, history, marks, stills
 from tunebook.media import trigger as triggers
 from tunebook.media.captions import clean, table_above
 from tunebook.media.changes import Change
@@ -52,17 +52,31 @@ class Method:
     model: str | None = None
 
 
-def caption(folder: Path, method: Method, replaced: Replaced, track: Track) -> dict[str, str]:
-    """Captions the files that have no caption, and returns the new ones."""
+def caption(
+    folder: Path,
+    method: Method,
+    replaced: Replaced,
+    track: Track,
+    *,
+    by_hand: bool = False,
+    keep_edits: bool = False,
+) -> dict[str, str]:
+    """Captions the files that have no caption, and returns the new ones. `by_hand` says that a
+    button asks for this, and not code, which may be run again at any time."""
     listing = list_folder(folder, VIDEO)
     if any(problem.blocks_training for problem in listing.problems):  # captions may be among them
         raise TunebookError(listed_problems("mend these before captioning:", listing.problems))
     roles = read_layout(listing.every_file).roles
     names = [name for name in listing.files if name in roles]
     wanted = {name for name in names if _is_wanted(listing, name, method, replaced)}
+    if not by_hand and replaced != "all":
+        history.upgrade(folder)
+        wanted -= _edited(listing, wanted, keep_edits)
     if not wanted:
-        cure = "; `overwrite` replaces them" * (replaced != "all")
-        tell(f"{folder}: every file has its caption{cure}")
+        is_whole = listing.captions.keys() >= set(names)
+        state = "every file has its caption" if is_whole else "the captions stay as you left them"
+        cure = "" if replaced == "all" else "; `overwrite` replaces them"
+        tell(f"{folder}: {state}{cure}")
         return {}
     if table := table_above(folder, wanted - listing.captions.keys()):
         raise TunebookError(
@@ -78,7 +92,7 @@ def caption(folder: Path, method: Method, replaced: Replaced, track: Track) -> d
     model, instruction = _locate(method.model), method.instruction or INSTRUCTION
     with ExitStack() as cleanup:
         cleanup.callback(unload)  # training needs the memory
-        apply = cleanup.enter_context(edits.editing(folder, "the model's captions"))
+        apply = cleanup.enter_context(edits.editing(folder, history.MODEL_CAPTIONS, by_hand))
         cleanup.callback((saver := _Saver(listing, method, apply)).save)
         for file in track(findings.items, "Captioning"):
             # A kohya folder's name stood in for the caption, and must not be lost.
@@ -140,6 +154,23 @@ def _is_wanted(listing: Listing, name: str, method: Method, replaced: Replaced) 
     if replaced == "none" or not listing.marks.is_model_written(name, text):
         return replaced == "all"
     return listing.marks.model_written[name] != marks.signature(text, *vars(method).values())
+
+
+def _edited(listing: Listing, names: set[str], with_removed: bool) -> set[str]:
+    """Returns those of these files whose caption was last changed by hand, and `with_removed`,
+    those that once had one."""
+    authors, found = cache(history.authors), set()
+    for name in names:
+        file = listing.every_file[name]
+        places = [(home.file, home.key) for home in listing.homes.get(name, [])]
+        places += [(file.with_name(f"{stem}.txt"), "") for stem in (file.stem, file.name)]
+        known = {authors(home.parent).get(history.entry(home, key)) for home, key in places}
+        if listing.captions.get(name):
+            if "hand" in known:
+                found.add(name)
+        elif with_removed and any(known):
+            found.add(name)
+    return found
 
 
 def _locate(model: str | None) -> Path:

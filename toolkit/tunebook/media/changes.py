@@ -67,11 +67,28 @@ def of_mark(file: Path, field: str, before: str | None, after: str | None) -> Ch
     return Change(file.with_name(marks.NAME), f"{field}/{portable(file.name)}", before, after)
 
 
+def refuse_foreign(name: str, key: str, values: Sequence[str | None]) -> None:
+    """Raises ValueError unless a stored change is to a caption or a mark within its folder."""
+    *folders, file = name.lower().split("/")
+    if "\0" in name or any(not part or part.startswith(".") for part in (*folders, file)):
+        raise ValueError("names a file outside the folder")
+    if file == marks.NAME:
+        is_use = key.startswith("use/") and {*values} <= {None, marks.EXCLUDED, marks.HELD_OUT}
+        is_ours = is_use or key.startswith("model_written/")
+    elif key:
+        is_ours = file in (*metadata.NAMES, "prompt.txt", "prompts.txt")
+    else:
+        is_ours = file.endswith(SIDECARS)
+    if not is_ours:
+        raise ValueError(f"changes {name!r:.200} in a place that holds no caption or mark")
+
+
 def _refuse_unreadable(name: str, caption: str) -> None:
     try:
         if len(caption.encode()) >= MAX_CAPTION_BYTES:
             raise ValueError(f"is longer than the limit of {MAX_CAPTION_BYTES >> 10} KiB")
-        decode_text(caption.encode())
+        if decode_text(f"{caption}\n".encode()).strip() != caption.replace("\r", "\n"):
+            raise ValueError("would be read back as other text; reword it")
     except ValueError as error:
         raise TunebookError(f"{name}: its new caption {error}") from None
 
@@ -94,7 +111,7 @@ class Sidecar:
 
 class MarksFile:
     def __init__(self, raw: bytes | None) -> None:
-        self._marks = marks.parse(decode_text(raw or b""))
+        self._marks = marks.parse(raw or b"")
 
     def matching(self, key: str, value: str | None) -> list[str | None]:
         field, name = key.split("/", 1)
@@ -127,7 +144,7 @@ class Table:
             text = self._raw.decode()
         except UnicodeDecodeError:
             raise ValueError("is not in UTF-8; save it so, and it can be edited here") from None
-        mark = "\ufeff" * text.startswith("\ufeff")
+        mark = "\ufeff" if text.startswith("\ufeff") else ""
         lines = io.StringIO(text.removeprefix(mark), newline="").readlines()
         new: dict[metadata.Row, str] = {}
         for change in changes:  # a file may have several rows, and each change is to one
@@ -155,14 +172,11 @@ class Table:
 
 def opened(change: Change, raw: bytes | None) -> Sidecar | MarksFile | Table:
     """Returns the file of a change, given its content. Raises ValueError with the cause."""
-    name = change.file.name.lower()
-    if name == marks.NAME:
+    if change.file.name.lower() == marks.NAME:
         return MarksFile(raw)
     if change.key:
         return Table(change.file, raw)
-    if name.endswith(SIDECARS):
-        return Sidecar(raw)
-    raise ValueError("holds no caption")
+    return Sidecar(raw)
 
 
 def _encoded(text: str) -> bytes:

@@ -1,26 +1,29 @@
-"""Edits to a data folder, which can be undone. Each has a file in the folder's history, with a line
-for every change. A line is on the disk before its change is made, so a kill loses no caption."""
+"""Edits to a data folder, which can be undone.
+
+An edit, an undo and a redo all go the same way. Lock each folder that changes. Write the new files
+in full, off to one side, so that a full disk changes nothing. Mark the edit as unfinished in the
+history, move the files into place, and mark it as done or undone. So after a kill at any moment,
+Undo takes the edit back and Redo finishes it.
+"""
 
 import fcntl
-import json
 import os
+import secrets
 import stat
+import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
-from typing import TextIO
+from pathlib import Path
 
 from tunebook.errors import TunebookError, listed, warn
-from tunebook.media import metadata
+from tunebook.media import history, metadata
 from tunebook.media.changes import Change, opened
 from tunebook.media.folders import reading
+from tunebook.media.history import DONE, UNDONE, UNFINISHED, Link
 from tunebook.runs import atomic
 
-HISTORY = ".tunebook-edits"
-_DONE, _UNDONE = ".jsonl", ".undone"
-_END = '"finished"\n'
 _CHANGED = "was changed meanwhile by another program"
 
 
@@ -30,61 +33,81 @@ class ChangedError(TunebookError):
 
 @dataclass(frozen=True)
 class Edit:
-    file: Path
     title: str
-    is_finished: bool
+    links: Sequence[Link]
+
+    @property
+    def is_finished(self) -> bool:
+        return all(link.state != UNFINISHED for link in self.links)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    file: Path
+    old: bytes | None
+    new: bytes | None
+    changes: Sequence[Change] = ()  # with `before` exactly as it is stored
 
 
 @contextmanager
-def editing(folder: Path, title: str) -> Iterator[Callable[[Sequence[Change]], None]]:
+def editing(
+    folder: Path, title: str, by_hand: bool = True
+) -> Iterator[Callable[[Sequence[Change]], None]]:
     """Yields a function that makes some changes, or none of them if one cannot be made. All that it
-    makes are one edit."""
+    makes are one edit. One that is made by hand ends Redo. One that code makes does not, since a
+    notebook is run again at any time."""
     refuse_read_only(folder)
-    log: TextIO | None = None
+    log, earlier = history.log_path(secrets.token_hex(16)), history.links_under(folder)
+    links: dict[Path, Link] = {}
+    began = 0
 
     def apply(changes: Sequence[Change]) -> None:
-        nonlocal log
+        nonlocal began
         if not changes:
             return
-        with _locked(folder):
-            planned = [_plan(own) for own in _by_file(changes)]
-            log = log or cleanup.enter_context(_new_edit(folder, title))
-            for each in (each for plan in planned for each in plan.changes):
-                name = each.file.relative_to(folder).as_posix()
-                log.write(json.dumps([name, each.key, each.before, each.after]) + "\n")
-            log.flush()
-            os.fsync(log.fileno())
-            for plan in planned:
-                plan.write()
+        places = {change.file.parent for change in changes}
+        refuse_read_only(*places)
+        with history.locked(places):
+            plans = [_plan(own) for own in _by_file(changes)]
+            if not began:
+                began = _next_time(places)
+                history.begin_log(log, title)
+                cleanup.enter_context(_holding(log, title))
+            new = [Link(place, began, log, UNFINISHED) for place in places - links.keys()]
+            firsts = [_Plan(each.file, None, history.place_of(each.folder, folder)) for each in new]
+            with _staged([*firsts, *plans, *_authorship(plans, by_hand)]) as commit:
+                history.append(log, folder, [each for plan in plans for each in plan.changes])
+                known = _mark([links[place] for place in places & links.keys()], UNFINISHED)
+                commit()
+            links.update({link.folder: link for link in _mark(new + known, DONE)})
+        while by_hand and earlier:
+            if (link := earlier.pop()).state == UNDONE:
+                with suppress(OSError):  # another kernel has redone it
+                    link.file.unlink()
 
     with ExitStack() as cleanup:
         yield apply
-        if log:
-            log.write(_END)
 
 
-def edit(folder: Path, title: str, changes: Sequence[Change]) -> None:
-    with editing(folder, title) as apply:
+def edit(folder: Path, title: str, changes: Sequence[Change], by_hand: bool = True) -> None:
+    with editing(folder, title, by_hand) as apply:
         apply(changes)
 
 
-def last_edit(folder: Path) -> Edit | None:
-    """Returns the edit that `undo` would take back."""
-    return next(map(_describe, reversed(_history(folder, _DONE))), None)
-
-
-def last_undone(folder: Path) -> Edit | None:
-    return next(map(_describe, _history(folder, _UNDONE)), None)
+def next_edits(folder: Path) -> tuple[Edit | None, Edit | None]:
+    """Returns the edit that `undo` would take back, and the one that `redo` would make again."""
+    links = history.links_under(folder)
+    return _newest(links, UNDONE), _newest(links, DONE)
 
 
 def undo(folder: Path) -> None:
-    if last := last_edit(folder):
-        _replay(folder, last, [each.reversed() for each in _changes(folder, last)][::-1], _UNDONE)
+    if last := _newest(history.links_under(folder), UNDONE):
+        _replay(last, UNDONE)
 
 
 def redo(folder: Path) -> None:
-    if last := last_undone(folder):
-        _replay(folder, last, _changes(folder, last), _DONE)
+    if last := _newest(history.links_under(folder), DONE):
+        _replay(last, DONE)
 
 
 def refuse_read_only(*places: Path) -> None:
@@ -96,44 +119,132 @@ def refuse_read_only(*places: Path) -> None:
             )
 
 
-def _replay(folder: Path, edit: Edit, changes: Sequence[Change], suffix: str) -> None:
-    """Makes what changes it can. After a kill, some are made already."""
-    refuse_read_only(folder)
-    left: list[str] = []
-    with _locked(folder), edit.file.open("a") as log:
-        try:
-            fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise TunebookError(f"{edit.title}: is still going on; stop it first") from None
-        except OSError:
-            pass  # some network filesystems have no locks
-        for plan in [_plan(own, left) for own in _by_file(changes)]:
-            plan.write()
-        edit.file.rename(edit.file.with_suffix(suffix))
+def _newest(links: Sequence[Link], not_yet: str) -> Edit | None:
+    """Returns the newest edit that is not yet in this state."""
+    links = [link for link in links if link.state != not_yet]
+    if not links:
+        return None
+    last = max(links, key=lambda link: link.time)
+    if last.log.parent.name == history.FOLDER:
+        history.check(last.log)  # it was left in the dataset for a fault, which this raises
+    own = [link for link in links if (link.time, link.log) == (last.time, last.log)]
+    return Edit(history.title(last.log), own)
+
+
+def _replay(edit: Edit, state: str) -> None:
+    """Undoes or redoes what it can of an edit. After a kill, some of that is so already."""
+    places, left = [link.folder for link in edit.links], list[str]()
+    refuse_read_only(*places)
+    with history.locked(places), _holding(edit.links[0].log, edit.title):
+        if not all(link.file.exists() for link in edit.links):
+            raise ChangedError(f"{edit.title}: was just undone or redone in another kernel")
+        changes = history.changes_of(edit.links)
+        if state == UNDONE:
+            changes = [each.reversed() for each in reversed(changes)]
+        plans = [_plan(own, left) for own in _by_file(changes)]
+        with _staged([*plans, *_authorship(plans, by_hand=True)]) as commit:
+            links = _mark(edit.links, UNFINISHED, _next_time(places))
+            commit()
+        _mark(links, state)
     if left:
         warn(listed("These were changed since, and are left as they are:", left))
 
 
-@dataclass(frozen=True)
-class _Plan:
-    file: Path
-    old: bytes | None
-    new: bytes | None
-    changes: list[Change]  # with `before` exactly as it is stored
+def _next_time(folders: Iterable[Path]) -> int:
+    """Returns a time after that of every edit to these folders, whatever the clock has done."""
+    earlier = (link.time + 1 for folder in folders for link in history.links_in(folder))
+    return max([time.time_ns(), *earlier])
 
-    def write(self) -> None:
-        if self.new == self.old:
-            return
-        if _content(self.file) != self.old:
-            raise ChangedError(f"{self.file}: {_CHANGED}, so the edit stopped there")
-        if self.new is None:
-            with atomic.writing(self.file):
-                self.file.unlink()
-            return
-        with atomic.replacing(self.file) as file:
-            file.write(self.new)
-            with suppress(OSError):  # it is new, or the disk has no permissions
-                os.fchmod(file.fileno(), stat.S_IMODE(self.file.stat().st_mode))
+
+@contextmanager
+def _holding(log: Path, title: str) -> Iterator[None]:
+    """Keeps an edit that takes minutes, as captioning does, from being undone meanwhile."""
+    with atomic.writing(log):
+        file = log.open("ab")
+    with file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise TunebookError(f"{title}: is still going on; stop it first") from None
+        except OSError:
+            pass  # some network filesystems have no locks
+        yield
+
+
+def _mark(links: Sequence[Link], state: str, at: int | None = None) -> list[Link]:
+    """Gives these links another state, and perhaps another time, and returns them so."""
+    marked = [replace(link, state=state, time=at or link.time) for link in links]
+    for old, new in zip(links, marked, strict=True):
+        with _partway(old.file):
+            old.file.rename(new.file)
+            atomic._sync_folder(new.file.parent)
+    return marked
+
+
+def _authorship(plans: Sequence[_Plan], by_hand: bool) -> list[_Plan]:
+    """Plans the record of who made these changes."""
+    entries = defaultdict[Path, dict[str, str]](dict)
+    for change in (change for plan in plans for change in plan.changes):
+        entry = history.entry(change.file, change.key)
+        entries[change.file.parent][entry] = "hand" if by_hand else "code"
+    planned = []
+    for folder, own in entries.items():
+        file, new = history.authors_file(folder), history.authors(folder) | own
+        planned.append(_Plan(file, _content(file), history.authors_text(new)))
+    return planned
+
+
+@contextmanager
+def _staged(plans: Sequence[_Plan]) -> Iterator[Callable[[], None]]:
+    """Writes the new files into their folders' histories, and yields a function that moves them
+    into place, in order. That needs no more room on the disk."""
+    plans = [plan for plan in plans if plan.new != plan.old]
+    homes = [plan.file.parent for plan in plans]
+    homes = [home if home.name == history.FOLDER else home / history.FOLDER for home in homes]
+    staged = [home / f"{number}.staged" for number, home in enumerate(homes)]
+
+    def sweep() -> None:
+        for leftover in (file for home in set(homes) for file in home.glob("*.staged")):
+            with suppress(OSError):
+                leftover.unlink()
+
+    def commit() -> None:
+        for plan, source in zip(plans, staged, strict=True):
+            with _partway(plan.file):
+                if _content(plan.file) != plan.old:
+                    raise ValueError(_CHANGED)
+                if plan.new is None:
+                    plan.file.unlink()
+                else:
+                    source.replace(plan.file)
+                atomic._sync_folder(plan.file.parent)
+
+    sweep()  # what a kill left
+    try:
+        for plan, source in zip(plans, staged, strict=True):
+            if plan.new is not None:
+                with atomic.writing(plan.file), source.open("xb") as file:
+                    file.write(plan.new)
+                    file.flush()
+                    with suppress(OSError):  # it is new, or the disk has no permissions
+                        os.fchmod(file.fileno(), stat.S_IMODE(plan.file.stat().st_mode))
+                    os.fsync(file.fileno())
+        yield commit
+    finally:
+        sweep()
+
+
+@contextmanager
+def _partway(file: Path) -> Iterator[None]:
+    """Explains a failure that comes when some files may have been changed."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        cause = f"cannot be written ({error.strerror})" if isinstance(error, OSError) else error
+        raise TunebookError(
+            f"{file}: {cause}, so the edit stopped there. In the dataset browser, Undo takes it "
+            "back and Redo finishes it"
+        ) from error
 
 
 def _plan(changes: Sequence[Change], left: list[str] | None = None) -> _Plan:
@@ -153,7 +264,7 @@ def _plan(changes: Sequence[Change], left: list[str] | None = None) -> _Plan:
     except ValueError as error:
         if left is not None:
             left.append(f"{file}: {error}")
-            return _Plan(file, None, None, [])
+            return _Plan(file, None, None)
         raise TunebookError(f"{file}: {error}. Nothing was changed") from error
 
 
@@ -169,52 +280,3 @@ def _content(file: Path) -> bytes | None:
         return None
     with reading(file, metadata.MAX_BYTES) as source:
         return source.read()
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Keeps two editors of one folder from writing a table at once."""
-    with atomic.writing(folder / HISTORY):
-        (folder / HISTORY).mkdir(exist_ok=True)
-        with (folder / HISTORY / "lock").open("a") as lock:
-            with suppress(OSError):  # some network filesystems have no locks
-                fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
-
-
-def _history(folder: Path, suffix: str) -> list[Path]:
-    return sorted((folder / HISTORY).glob("[0-9]" * 8 + suffix))
-
-
-def _new_edit(folder: Path, title: str) -> TextIO:
-    for undone in _history(folder, _UNDONE):
-        undone.unlink()
-    number = max((int(each.stem) for each in _history(folder, _DONE)), default=0) + 1
-    file = folder / HISTORY / f"{number:08}{_DONE}"
-    atomic.write(file, json.dumps({"version": 1, "title": title}).encode() + b"\n")
-    log = file.open("a")
-    with suppress(OSError):
-        fcntl.flock(log, fcntl.LOCK_EX)
-    return log
-
-
-def _describe(file: Path) -> Edit:
-    with _reading(file) as lines:
-        return Edit(file, str(json.loads(lines[0])["title"]), lines[-1] == _END)
-
-
-def _changes(folder: Path, edit: Edit) -> list[Change]:
-    with _reading(edit.file) as lines:
-        rows = [json.loads(line) for line in lines[1:] if line.endswith("]\n")]
-        # The history may have come with a download.
-        if any(each[0].startswith("/") or ".." in PurePosixPath(each[0]).parts for each in rows):
-            raise ValueError("it names a file outside the folder")
-        return [Change(folder / name, *rest) for name, *rest in rows]
-
-
-@contextmanager
-def _reading(file: Path) -> Iterator[list[str]]:
-    try:
-        yield file.read_text("ascii").splitlines(keepends=True)
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise TunebookError(f"{file}: cannot be read ({error}); remove it") from error

@@ -9,22 +9,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
-
 from tunebook.media.folders import Problem, portable
 from tunebook.runs import cache
-from tunebook.text import parse_json, read_text
+from tunebook.text import parse_json, read_file
 
 NAME = "tunebook-marks.json"
 MAX_BYTES = 64 << 20
+_MAX_VALUES = 1_000_000  # a folder has at most 200,000 files, and a file two marks
+_MOST_STRAYS = 20
 EXCLUDED, HELD_OUT = "excluded", "held_out"
+_FIELDS = {EXCLUDED: list, HELD_OUT: list, "model_written": dict}
 _FORM = '{"excluded": ["07.jpg"], "held_out": ["03.jpg"]}'
-
-
-class _Stored(BaseModel, extra="forbid"):
-    excluded: list[str] = []
-    held_out: list[str] = []
-    model_written: dict[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -48,17 +43,26 @@ def resigned(earlier: str, caption: str) -> str:
     return own + earlier[len(own) :]
 
 
-def parse(text: str) -> Marks:
-    """Raises ValueError with the cause."""
+def parse(raw: bytes) -> Marks:
+    """Returns the marks in a file's content. Raises ValueError with the cause."""
+    if sum(map(raw.count, b",[{")) > _MAX_VALUES:  # each takes 30 times its size once parsed
+        raise ValueError(f"has more than the limit of {_MAX_VALUES:,} values; write it as {_FORM}")
     try:
-        stored = _Stored.model_validate(parse_json(text) if text.strip() else {})
-    except ValidationError as error:
-        where = ".".join(map(str, error.errors()[0]["loc"])) or "it"
-        raise ValueError(f"cannot be read at {where:.80}; write it as {_FORM}") from None
+        text = raw.decode(json.detect_encoding(raw))
+        stored = parse_json(text) if text.strip() else {}
+    except UnicodeDecodeError:
+        raise ValueError("is not Unicode; save it as UTF-8") from None
     except ValueError as error:
-        raise ValueError(f"is not JSON ({error}); write it as {_FORM}") from None
-    use = dict.fromkeys(stored.held_out, HELD_OUT) | dict.fromkeys(stored.excluded, EXCLUDED)
-    return Marks({portable(name): mark for name, mark in use.items()}, stored.model_written)
+        raise ValueError(f"is not JSON ({error!s:.200}); write it as {_FORM}") from None
+    if not isinstance(stored, dict):
+        raise ValueError(f"is not a JSON object; write it as {_FORM}")
+    for key, value in stored.items():
+        is_known = type(value) is _FIELDS.get(key)
+        texts = value.values() if isinstance(value, dict) else value
+        if not is_known or not all(isinstance(each, str) for each in texts):
+            raise ValueError(f"cannot be read at {key:.80}; write it as {_FORM}")
+    names = ((name, mark) for mark in (HELD_OUT, EXCLUDED) for name in stored.get(mark, ()))
+    return Marks({portable(name): mark for name, mark in names}, stored.get("model_written", {}))
 
 
 def to_text(marks: Marks) -> str:
@@ -75,19 +79,28 @@ def read_marks(files: Mapping[str, Path]) -> tuple[Marks, list[Problem]]:
         if not os.path.lexists(folder / NAME):
             continue
         try:
-            own = parse(text := read_text(folder / NAME, MAX_BYTES))
-            if not text.strip():
+            own = parse(raw := read_file(folder / NAME, MAX_BYTES))
+            if not raw.strip(b"\0\t\n\r \xef\xbb\xbf\xfe\xff"):  # but for a byte-order mark
                 problems.append(Problem(posixpath.join(place, NAME), "is empty; remove it", False))
         except ValueError as error:
             problems.append(Problem(posixpath.join(place, NAME), str(error)))
             continue
+        beside, strays = set(os.listdir(folder)), []
         for name, mark in own.use.items():
             path = posixpath.join(place, name)
-            if "/" not in name and (path in files or name in os.listdir(folder)):
+            if "/" not in name and (path in files or name in beside):
                 found.use[path] = mark
             else:
-                message = f"names {name!r:.200}, which is no file beside it; mend or remove that"
-                problems.append(Problem(posixpath.join(place, NAME), message, False))
+                strays.append(name)
+        shown = [f"{name!r:.200}, which is no file" for name in strays[:_MOST_STRAYS]]
+        if len(strays) > _MOST_STRAYS:
+            shown.append(f"{len(strays) - _MOST_STRAYS:,} more that are no files")
+        problems += [
+            Problem(
+                posixpath.join(place, NAME), f"names {each} beside it; mend or remove that", False
+            )
+            for each in shown
+        ]
         found.model_written.update(
             (posixpath.join(place, name), each) for name, each in own.model_written.items()
         )

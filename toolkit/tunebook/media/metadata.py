@@ -18,6 +18,9 @@ _FILE_COLUMNS += ("video", "video_path", "media_path", "midi", "midi_path")
 _CAPTION_COLUMNS = ("text", "caption", "prompt", "description")
 _NEEDS = 'a file column ("file_name") and a caption column ("text" or "caption")'
 _HEADER_WITHIN = 20  # lines; spreadsheets put titles and notes above the header
+# A spreadsheet runs such a cell as a formula, unless an apostrophe comes first. Captions that have
+# apostrophes there already get one more, so that every caption is read back as it was typed.
+_FORMULA = re.compile(r"'*[=+\-@]")
 
 
 class NoCaptionsError(ValueError):
@@ -161,10 +164,15 @@ def _table_rows(text: str) -> Iterator[Row]:
             cells += [""] * (width - len(cells))
             own = slice(number - 1, start + reader.line_num)
             rewrite = partial(_table_line, cells, caption_at, delimiter)
-            yield Row(number, cells[file_at].strip(), cells[caption_at], "", own, rewrite)
+            caption = cells[caption_at]
+            if _FORMULA.match(caption):
+                caption = caption.removeprefix("'")
+            yield Row(number, cells[file_at].strip(), caption, "", own, rewrite)
 
 
 def _table_line(cells: list[str], at: int, delimiter: str, caption: str) -> str:
+    if _FORMULA.match(caption):
+        caption = f"'{caption}"
     line = io.StringIO()
     csv.writer(line, delimiter=delimiter).writerow([*cells[:at], caption, *cells[at + 1 :]])
     return line.getvalue().removesuffix("\r\n")

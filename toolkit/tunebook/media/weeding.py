@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
-from tunebook.errors import TunebookError, counted, suggest, tell
-from tunebook.media import changes, edits
+from tunebook.errors import TunebookError, counted, listed, suggest, tell
+from tunebook.media import changes, edits, history
 from tunebook.media.check import every_medium, list_folder
 from tunebook.media.data_file import DataFile
 from tunebook.media.examples import relocate, source
@@ -32,16 +32,27 @@ def offers(folder: Path, file: DataFile, do: Callable[[Action], object]) -> dict
     }
 
 
-def exclude(folder: Path, names: Sequence[str]) -> None:
-    listing, own = list_folder(folder, every_medium()), []
+def exclude(folder: Path, names: Sequence[str], keep_edits: bool) -> None:
+    if keep_edits:
+        history.upgrade(folder)
+    listing, authors = list_folder(folder, every_medium()), cache(history.authors)
+    own, kept = [], []
     for name in dict.fromkeys(n if n in listing.every_file else plain(n) for n in names):
         if name not in listing.every_file:
             known = suggest(name, listing.every_file)
             raise TunebookError(f'{folder}: has no picture, clip or song "{name}"; {known}')
-        if (mark := listing.marks.use.get(name)) != EXCLUDED:
-            own.append(changes.of_mark(listing.every_file[name], "use", mark, EXCLUDED))
+        if (mark := listing.marks.use.get(name)) == EXCLUDED:
+            continue
+        change = changes.of_mark(listing.every_file[name], "use", mark, EXCLUDED)
+        entry = history.entry(change.file, change.key)
+        if keep_edits and (mark or entry in authors(change.file.parent)):
+            kept.append(name)
+        else:
+            own.append(change)
     if own:
-        edits.edit(folder, f"exclude {counted(len(own), 'file')}", own)
+        edits.edit(folder, f"exclude {counted(len(own), 'file')}", own, by_hand=False)
+    if kept:
+        tell(listed(f"{folder}: these stay as you chose, and are not excluded:", kept))
 
 
 def _mark(folder: Path, file: DataFile, label: str, mark: str | None) -> None:

@@ -14,8 +14,11 @@ _FILLERS = {"a", "an", "and", "are", "at", "in", "is", "it", "its", "of", "on", 
 
 def changed(caption: str, action: str, word: str, other: str = "", own_trigger: str = "") -> str:
     """Returns a caption after one of ACTIONS. Whole words are removed or replaced, in any letter
-    case. A word is not added to a line that has it, or has `[trigger]` for it."""
-    found = re.compile(rf"(?<!{_PART})(?<!{_PART}['’-]){re.escape(word)}(?!['’-]?{_PART})", re.I)
+    case. A word is not added to a line that has it, or has `[trigger]` for it. Nor is it replaced
+    within its replacement, so "dog" to "big dog" never gives "big big dog"."""
+    found = _whole(word)
+    if other and found.search(other) and not action.startswith("Add"):
+        found = _whole(other, word)
 
     def change(line: str) -> str:
         if action.startswith("Add"):
@@ -25,6 +28,12 @@ def changed(caption: str, action: str, word: str, other: str = "", own_trigger: 
         return found.sub(lambda _: other, line) if other else _removed(line, found)
 
     return "\n".join(change(line) if line or not caption else "" for line in caption.split("\n"))
+
+
+def _whole(*phrases: str) -> re.Pattern[str]:
+    """Returns a pattern for any of these as whole words."""
+    either = "|".join(map(re.escape, phrases))
+    return re.compile(rf"(?<!{_PART})(?<!{_PART}['’-])(?:{either})(?!['’-]?{_PART})", re.I)
 
 
 def _added(line: str, word: str, is_first: bool) -> str:

@@ -44,11 +44,7 @@ class Editor:
 
     def show_history(self, page: Page) -> None:
         page.submit = self._submit
-        try:
-            finders, fault = (edits.last_edit, edits.last_undone), ""
-            last, undone = page.cached("history", self, lambda: [f(self.folder) for f in finders])
-        except TunebookError as error:
-            last, undone, fault = None, None, str(error)
+        last, undone, fault = page.cached("history", self, self._read_history)
         for label, action, edit in (("Undo", edits.undo, last), ("Redo", edits.redo, undone)):
             press, tip = partial(self.do, partial(action, self.folder)), edit.title if edit else ""
             page.button(label, press, tip, is_enabled=bool(edit) and self.is_writable)
@@ -58,6 +54,13 @@ class Editor:
             words("span.tb-hint", f"{said or ''}{', which is not finished' if is_cut else ''}")
         )
         page.add(words("div.tb-error", fault))
+
+    def _read_history(self) -> tuple[edits.Edit | None, edits.Edit | None, str]:
+        """Returns the edits that Undo and Redo act on, or else why they are not known."""
+        try:
+            return *edits.next_edits(self.folder), ""
+        except TunebookError as error:
+            return None, None, str(error)
 
     def show_unsaved(self, page: Page) -> None:
         """The card that has such a message may be on another page by now."""

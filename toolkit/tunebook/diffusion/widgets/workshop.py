@@ -16,6 +16,7 @@ from tunebook.diffusion.widgets.editor import Editor
 from tunebook.errors import TunebookError, counted, require, tell
 from tunebook.launch.sampling_process import call
 from tunebook.media import changes, looks, trigger, wording
+from tunebook.media.captions import clean
 from tunebook.views.markup import escape, tag, words
 from tunebook.widgets.page import Page
 
@@ -37,6 +38,7 @@ class Workshop:
         self._faults: dict[str, str] = {}  # by model
         self._reader: threading.Thread | None = None
         self._trigger = self._model = ""
+        self._applied: dict[tuple[str, ...], dict[str, str]] = {}  # the last Apply's captions
 
     @property
     def version(self) -> object:
@@ -122,7 +124,7 @@ class Workshop:
     ) -> None:
         with page.row("div.tb-tool"):
             if tool == "Change words":
-                _show_words(page, editor, chosen, self._trigger)
+                _show_words(page, editor, chosen, self._trigger, self._applied)
             elif tool == "Caption":
                 self._show_captioning(page, index, editor)
             elif tool == "Look":
@@ -137,7 +139,9 @@ class Workshop:
             replaced: captioning.Replaced = "the model's" if is_again else "none"
             own = instruction if instruction != captioning.INSTRUCTION else ""
             method = captioning.Method(self._trigger or None, own or None, model or None)
-            work = partial(captioning.caption, index.folder, method, replaced, self._track)
+            work = partial(
+                captioning.caption, index.folder, method, replaced, self._track, by_hand=True
+            )
             page.button(
                 "Write captions",
                 partial(self._run, editor, work),
@@ -192,9 +196,16 @@ class Workshop:
             yield item
 
 
-def _show_words(page: Page, editor: Editor, chosen: Sequence[Entry], own_trigger: str) -> None:
+def _show_words(
+    page: Page,
+    editor: Editor,
+    chosen: Sequence[Entry],
+    own_trigger: str,
+    applied: dict[tuple[str, ...], dict[str, str]],
+) -> None:
     """Changes the captions that are listed. A class picture must not gain the subject's words, and
-    a file that has no caption would no longer get one from the model."""
+    a file that has no caption would no longer get one from the model. A caption that is still as
+    the last Apply left it does not get the same change twice."""
     listing = editor.listing
     own = {
         e.path: text for e in chosen if (text := listing.captions.get(e.path)) and not e.is_class
@@ -205,19 +216,24 @@ def _show_words(page: Page, editor: Editor, chosen: Sequence[Entry], own_trigger
         action = page.select("Change", {each: each for each in wording.ACTIONS})
         word = page.text("Word", "", "or several").strip()
         other = page.text("With").strip() if action == "Replace" else ""
+        how = action, word, other, own_trigger
 
         def plan() -> dict[str, str]:
-            how = action, word, other, own_trigger
-            new = ((name, wording.changed(old, *how)) for name, old in own.items())
+            left = own.items() - applied.get(how, {}).items()
+            new = ((name, wording.changed(old, *how)) for name, old in sorted(left))
             return {name: text for name, text in new if text != own[name]} if word else {}
 
-        new = page.cached("changed words", (key, action, word, other, own_trigger), plan)
+        new = page.cached("changed words", (key, how), plan)
         title = f"{action.split()[0].lower()} “{word}”" + f" with “{other}”" * bool(other)
         title += f" in {counted(len(new), 'caption')}"
 
         def apply() -> None:
             kept = changes.still_model_written(listing, new)
-            editor.edit(title, changes.of_captions(listing, new) + kept)
+            own_changes = changes.of_captions(listing, new) + kept
+            captions = applied.get(how, {}) | {name: clean(text) for name, text in new.items()}
+            applied.clear()
+            applied[how] = captions
+            editor.edit(title, own_changes)
 
         page.button("Apply", apply, is_enabled=bool(new) and editor.is_writable, is_primary=True)
     rows = [

@@ -1,0 +1,287 @@
+"""Where the edits to data folders are recorded.
+
+An edit's log holds captions that were removed, so it lives in the user's state folder, and does not
+travel with a dataset. Each folder whose own files the edit changed has a link to that log, named
+`<time>-<log>.<state>`. So a folder has one history, through whichever parent it is edited, and
+keeps it when it is moved or copied.
+"""
+
+import fcntl
+import json
+import os
+import posixpath
+import re
+import resource
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tunebook.errors import TunebookError
+from tunebook.media.changes import Change, refuse_foreign
+from tunebook.media.folders import MAX_FILES, reading
+from tunebook.runs import atomic, cache
+from tunebook.text import parse_json, read_file
+
+FOLDER = ".tunebook-edits"
+DONE, UNDONE, UNFINISHED = "done", "undone", "unfinished"
+MODEL_CAPTIONS = "the model's captions"  # the title of a captioning
+_VERSION = 1
+_MAX_LOG_BYTES, _MAX_LINE_BYTES, _MAX_CHANGES = 256 << 20, 1 << 20, 500_000
+_MAX_AUTHORS_BYTES = 16 << 20
+_LINK = re.compile(rf"([0-9]+)-([0-9a-f]{{32}})\.({DONE}|{UNDONE}|{UNFINISHED})")
+_AUTHORS = re.compile(rb"(?:[0-9a-f]{16} (?:hand|code)\r?\n)*+")
+_FINISHED = b'"finished"'  # the last line of a log that was kept in the data folder
+
+
+@dataclass(frozen=True)
+class Link:
+    """The part of an edit that changed the files of one folder."""
+
+    folder: Path
+    time: int  # in nanoseconds, when it was last done or undone
+    log: Path
+    state: str
+
+    @property
+    def file(self) -> Path:
+        return self.folder / FOLDER / f"{self.time}-{self.log.stem}.{self.state}"
+
+
+def log_path(name: str) -> Path:
+    state = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
+    return Path(os.path.expanduser(state), "tunebook", "edits", f"{name}.jsonl")
+
+
+@contextmanager
+def locked(folders: Iterable[Path]) -> Iterator[None]:
+    """Keeps every other editor from the files in these folders, and from their histories."""
+    # One order for every editor, so that no two wait for each other.
+    places = sorted({folder.resolve() / FOLDER for folder in folders})
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 < soft < 2 * len(places):  # a thousand classes, each in a folder, need a lock each
+        with suppress(ValueError):  # then opening one of them says so
+            resource.setrlimit(resource.RLIMIT_NOFILE, (soft + len(places), hard))
+    with ExitStack() as held:
+        for place in places:
+            with atomic.writing(place):
+                place.mkdir(exist_ok=True)
+                lock = os.open(place / "lock", os.O_RDWR | os.O_CREAT, 0o666)
+            held.callback(os.close, lock)
+            with suppress(OSError):  # some network filesystems have no locks
+                fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def links_in(folder: Path) -> list[Link]:
+    """Returns the links of this folder's own files."""
+    found = (_LINK.fullmatch(file.name) for file in (folder / FOLDER).glob("*-*"))
+    return [Link(folder, int(each[1]), log_path(each[2]), each[3]) for each in found if each]
+
+
+def links_under(folder: Path) -> list[Link]:
+    """Returns the links of a folder and its subfolders, but for those made on another machine."""
+    links = upgrade(folder)
+    for place in _edited_folders(folder):
+        links += [link for link in links_in(place) if os.path.exists(link.log)]
+    return links
+
+
+def _edited_folders(folder: Path) -> Iterator[Path]:
+    seen, count = set[str](), 0
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        real, count = os.path.realpath(parent), count + len(names) + 1
+        if real in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        if FOLDER in folders:
+            yield Path(parent)
+        if count > 2 * MAX_FILES:  # it is no dataset, and its listing says so
+            return
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+
+
+def place_of(folder: Path, root: Path) -> bytes:
+    """Returns the content of a link: the name that its log has for the folder."""
+    return os.fsencode(folder.relative_to(root).as_posix())
+
+
+def begin_log(log: Path, title: str) -> None:
+    _make_private(log.parent)
+    atomic.write(log, json.dumps({"version": _VERSION, "title": title[:1000]}).encode() + b"\n")
+
+
+def append(log: Path, root: Path, changes: Sequence[Change]) -> None:
+    """Puts a line for each change on the disk. They name their files from `root`."""
+    rows = ([c.file.relative_to(root).as_posix(), c.key, c.before, c.after] for c in changes)
+    lines = "".join(json.dumps(row) + "\n" for row in rows).encode()
+    with atomic.writing(log), log.open("ab") as file:
+        if len(changes) > _MAX_CHANGES or file.tell() + len(lines) > _MAX_LOG_BYTES:
+            raise TunebookError(f"{root}: this edit is too large to undo; do fewer files at once")
+        file.write(lines)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def title(log: Path) -> str:
+    with _reading(log) as lines:
+        return _title(next(lines, None))
+
+
+def check(log: Path) -> None:
+    """Raises for a wrong log, quickly and with none of it in memory."""
+    for _ in _rows(log):
+        pass
+
+
+def changes_of(links: Sequence[Link]) -> list[Change]:
+    """Returns the changes that these links of one edit stand for, where their files are now."""
+    check(links[0].log)
+    folders = defaultdict(list)
+    for link in links:
+        try:
+            folders[os.fsdecode(read_file(link.file, 4096))].append(link.folder)
+        except ValueError as error:
+            raise TunebookError(f"{link.file}: {error}; remove it") from None
+    return [
+        Change(folder / posixpath.basename(name), *rest)
+        for name, *rest in _rows(links[0].log)
+        for folder in folders[posixpath.dirname(name) or "."]
+    ]
+
+
+def _rows(log: Path) -> Iterator[list[Any]]:
+    """Yields each `[file, key, before, after]` of a log, which may have come with a download."""
+    with _reading(log) as lines:
+        _title(next(lines, None))
+        for number, row in enumerate(lines, 2):
+            if number > _MAX_CHANGES + 2:
+                raise ValueError(f"has more than the limit of {_MAX_CHANGES:,} changes")
+            match row:
+                case [str(name), str(key), str() | None as before, str() | None as after]:
+                    refuse_foreign(name, key, (before, after))
+                    yield row
+                case "finished":
+                    pass
+                case _:
+                    raise ValueError(f"line {number} is not [file, key, before, after]")
+
+
+def _title(header: object) -> str:
+    match header:
+        case {"version": 1, "title": str(title)}:
+            return title
+        case {"version": int(version)} if version > _VERSION:
+            raise ValueError("is from a newer Tunebook, which you can install to read it")
+    raise ValueError("does not begin as an edit's log does")
+
+
+@contextmanager
+def _reading(log: Path) -> Iterator[Iterator[Any]]:
+    """Yields a log's lines, parsed one at a time. A last line that a kill cut short is left out."""
+
+    def lines() -> Iterator[Any]:
+        while (line := file.readline(_MAX_LINE_BYTES)).endswith(b"\n"):
+            try:
+                yield parse_json(line.decode())
+            except ValueError as error:
+                raise ValueError(f"has a line that is not JSON ({error!s:.80})") from None
+        if len(line) == _MAX_LINE_BYTES:
+            raise ValueError(f"has a line longer than the limit of {_MAX_LINE_BYTES >> 20} MiB")
+
+    try:
+        with reading(log, _MAX_LOG_BYTES) as file:
+            yield lines()
+    except ValueError as error:
+        raise TunebookError(f"{log}: {error}. Remove it to undo earlier edits") from None
+
+
+def _make_private(folder: Path) -> None:
+    with atomic.writing(folder):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+
+
+def entry(file: Path, key: str) -> str:
+    """Returns what `authors` calls a caption or a mark. A sidecar's suffix does not count."""
+    return cache.digest(file.name if key else file.stem, key)[:16]
+
+
+def authors_file(folder: Path) -> Path:
+    return folder / FOLDER / "authors"
+
+
+def authors(folder: Path) -> dict[str, str]:
+    """Returns whether "hand" or "code" last changed each `entry` that was ever edited in a folder.
+    It holds no text, so unlike a log it goes with the folder to another machine."""
+    file = authors_file(folder)
+    try:
+        raw = read_file(file, _MAX_AUTHORS_BYTES) if os.path.lexists(file) else b""
+        if not _AUTHORS.fullmatch(raw):
+            raise ValueError("is damaged")
+    except ValueError as error:
+        raise TunebookError(f"{file}: {error}; remove it") from None
+    words = raw.decode().split()
+    return dict(zip(words[::2], words[1::2], strict=True))
+
+
+def authors_text(found: dict[str, str]) -> bytes:
+    return "".join(f"{name} {author}\n" for name, author in found.items()).encode()
+
+
+def upgrade(folder: Path) -> list[Link]:
+    """Moves the logs that Tunebook once kept within a dataset to the state folder. Returns a link
+    to each that cannot be read, so that it is refused when its turn to be undone comes."""
+    return [link for place in _edited_folders(folder) for link in _move_logs_out(place)]
+
+
+def _move_logs_out(folder: Path) -> list[Link]:
+    done = sorted((folder / FOLDER).glob("[0-9]" * 8 + ".jsonl"))
+    undone = sorted((folder / FOLDER).glob("[0-9]" * 8 + ".undone"), reverse=True)
+    links, time = [], 0
+    for log in done + undone:
+        with suppress(FileNotFoundError):  # another kernel has just moved it
+            time = max(time + 1, log.lstat().st_mtime_ns)
+            links.append(Link(folder, time, log, DONE if log.suffix == ".jsonl" else UNDONE))
+    unread = []
+    for link in reversed(links):  # so that after a kill, those that are left get the same times
+        try:
+            log_title, entries = title(link.log), _entries(link)
+        except TunebookError:
+            if os.path.lexists(link.log):
+                unread.append(link)
+            continue
+        if os.access(folder / FOLDER, os.W_OK):
+            is_by_code = log_title == MODEL_CAPTIONS and link.state == DONE
+            _move_out(link, entries, "code" if is_by_code else "hand")
+    return unread
+
+
+def _entries(old: Link) -> dict[Path, list[str]]:
+    """Returns the entries that a log changed, by folder."""
+    check(old.log)
+    found = defaultdict(list)
+    for name, key, *_ in _rows(old.log):
+        found[posixpath.dirname(name)].append(entry(Path(name), key))
+    folders = {old.folder / place: entries for place, entries in found.items()}
+    return {folder: entries for folder, entries in folders.items() if os.path.isdir(folder)}
+
+
+def _move_out(old: Link, entries: dict[Path, list[str]], author: str) -> None:
+    log, state = log_path(cache.digest(str(old.log.resolve()), old.time)), old.state
+    with locked([old.folder, *entries]), atomic.writing(old.log):
+        if not old.log.exists():
+            return
+        with old.log.open("rb") as file:
+            file.seek(-len(_FINISHED) - 2, os.SEEK_END)
+            if state == DONE and not file.read().rstrip().endswith(_FINISHED):
+                state = UNFINISHED
+        _make_private(log.parent)
+        atomic.copy(old.log, log)
+        for folder, names in entries.items():
+            known = dict.fromkeys(names, author) | authors(folder)
+            atomic.write(authors_file(folder), authors_text(known))
+            atomic.write(Link(folder, old.time, log, state).file, place_of(folder, old.folder))
+        old.log.unlink()
