@@ -50,6 +50,9 @@ def test_marks_hold_from_any_folder_above_and_touch_no_picture(photos):
     save_photo(photos / "caf\udce9.png", 3)
     tb.exclude(photos, odd := tb.check(photos).items[-1].path)
     assert odd in tb.check(photos).excluded
+    save_photo(photos / "mixed/IMG_犬é(1).png", 4)
+    tb.exclude(photos / "mixed", "IMG_犬é(1).png")
+    assert tb.check(photos / "mixed").excluded == ["IMG_犬é(1).png"]
     with pytest.raises(tb.TunebookError, match=r'no picture, clip or song "1\.jpg".*1\.png'):
         tb.exclude(photos, "1.jpg")
 
@@ -75,6 +78,14 @@ def test_a_resume_says_what_changed_and_the_run_keeps_its_captions(configure, st
     mark(photos, held_out=["4.png"])
     (photos / "2.txt").write_text("caption 2")
     assert_same_bits(tb.resume(run), straight)
+
+
+def test_a_finished_run_never_stands_for_changed_data(configure, photos):
+    run = tb.fit(config := configure(steps=1))
+    (photos / "2.txt").write_text("corrected")
+    for again in (lambda: tb.fit(config), lambda: tb.resume(run, accept_changed_data=True)):
+        with pytest.raises(tb.TunebookError, match=r"2\.png: the caption changed"):
+            again()
 
 
 def test_a_mark_joins_a_share_and_says_when_it_cannot_be_measured(configure, photos, tmp_path):
@@ -108,6 +119,10 @@ def test_listed_examples_and_masks_obey_marks_too(configure, photos, tmp_path):
         ('{"excluded": ["0.png",]}', "is not JSON", True),
         ('{"exclude": ["0.png"]}', "cannot be read at exclude", True),
         ('{"excluded": "0.png"}', "cannot be read at excluded", True),
+        ('{"excluded": [1]}', "cannot be read at excluded", True),
+        ("[]", "is not a JSON object", True),
+        pytest.param("[" * 300_000, "is not JSON", True, id="nested"),
+        pytest.param("[" + "[]," * 600_000, "has more than the limit", True, id="many"),
         ("", "is empty", False),
         ('{"excluded": ["9.png"]}', "names '9.png', which is no file beside it", False),
     ],

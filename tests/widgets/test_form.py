@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tunebook as tb
+from tests.helpers import save_photos, until
 from tunebook.diffusion import parts
 from tunebook.diffusion.views.plan import plan_figure
 from tunebook.widgets import registry
@@ -128,8 +129,13 @@ def test_forms_keep_their_own_typing_and_show_what_a_restart_would(open_form, ph
 def test_it_starts_no_other_run_while_one_trains_and_forgets_its_zoom(open_form):
     panel = open_form(model="stand-in-sd15", steps=100_000, preview_every=0, warmup_steps=0)
     run = panel.instrument.train()
-    assert panel.says("running")
-    panel["Steps"], panel["learning_rate"] = [0, 1], "0.002"
+    until(lambda: "running" in panel.text("b.tb-status"))
+    assert panel.instrument.train().folder == run.folder
+    panel["learning_rate"] = "0.002"
+    panel.instrument.close()
+    panel = open_form(model="stand-in-sd15", steps=100_000, preview_every=0, warmup_steps=0)
+    assert "running" in panel.text("b.tb-status"), "a new kernel shows it"
+    panel["Steps"] = [0, 1]
     panel.press("Train")
     assert "is still training; press Stop" in panel.text(".tb-error")
     panel.press("Stop")
@@ -167,8 +173,35 @@ def test_a_change_to_a_finished_run_never_stands_for_its_weights(open_form, tmp_
     panel["out"], panel["prompt"] = str(first.folder), "another"
     panel.press("Train")
     assert "holds a different run" in panel.text(".tb-error")
+    assert "Clear Run folder" in panel.text(".tb-error")
     with pytest.raises(tb.TunebookError, match="prompt was None and is now 'another'"):
         _ = form.run
+
+
+def test_changed_files_never_stand_for_a_runs_weights(open_form, model, photos, tmp_path):
+    panel = open_form(model=model, resolution=None, steps=1, preview_every=0, evaluate_every=0)
+    form, first = panel.instrument, tb.fit(panel.instrument.config).folder
+
+    def is_refused_for(cause):
+        with pytest.raises(tb.TunebookError, match=f"press Train(.|\n)*{cause}"):
+            _ = form.run
+        form.refresh()
+        return form.config.out.name == f"{first.name}-2" and cause in panel.text(".tb-note")
+
+    (photos / "2.txt").write_text("corrected")
+    assert is_refused_for("2.png: the caption changed")
+    (photos / "2.txt").write_text("caption 2")
+    tb.exclude(photos, "1.png")
+    assert is_refused_for("1.png: was excluded")
+    (photos / "tunebook-marks.json").unlink()
+
+    (tmp_path / "new").mkdir()
+    panel["data"] = str(moved := photos.rename(tmp_path / "new/photos"))
+    assert form.run.folder == first
+    moved.rename(tmp_path / "aside"), save_photos(moved, range(10, 13))
+    assert is_refused_for("010.png: was added")
+    second = tb.fit(form.config)
+    assert form.run.folder == second.folder != first
 
 
 def test_a_plan_gives_the_buckets_that_training_uses_and_touches_nothing(

@@ -97,14 +97,8 @@ class FolderRequest:
         return record
 
     def next_record(self, earlier: FolderRecord, checkpoint: Checkpoint | None) -> FolderRecord:
-        config, others = self.config, []
-        if not _is_same_model(self.job, earlier, config):
-            others.append(f"model {config.model} has other weights than the run began with")
-        if not _is_same_start(earlier, config.start_from, self._is_resume):
-            others.append(
-                f"start_from {config.start_from} is not the adapter that the run began with"
-            )
-        identity.refuse_other_run(earlier, config, others)
+        config = self.config
+        identity.refuse_other_run(earlier, config, self._other_weights(earlier))
         self._examples = examples.keep_split(earlier, config, self._examples)
         saved = earlier
         if checkpoint:
@@ -120,12 +114,33 @@ class FolderRequest:
             warn(listed(f"{checkpoint.path}: going on with data accepted later", since))
         return examples.adopt(earlier, self._examples, self._excluded)
 
+    def differences(self, earlier: FolderRecord) -> list[str]:
+        """Returns a line for each way in which the files on disk, the model's included, are not
+        those that a run trains on."""
+        now = examples.keep_split(earlier, self.config, self._examples)
+        return self._other_weights(earlier) + examples.differences(earlier, now, self._excluded)
+
+    def _other_weights(self, earlier: FolderRecord) -> list[str]:
+        config, others = self.config, []
+        if not _is_same_model(self.job, earlier, config):
+            others.append(f"model {config.model} has other weights than the run began with")
+        if not _is_same_start(earlier, config.start_from, self._is_resume):
+            others.append(
+                f"start_from {config.start_from} is not the adapter that the run began with"
+            )
+        return others
+
     def unapplied(self, earlier: FolderRecord) -> list[str]:
         old = examples.relocate(earlier)
         paths = {key: getattr(self.config, key) for key in Config.PATHS if self._is_resume}
         changes = [f"{key} = {path}" for key, path in paths.items() if path != getattr(old, key)]
-        if examples.differences(earlier, self._examples):
-            changes.append("the changed data")
+        if changed := examples.differences(earlier, self._examples):
+            heading = f"{old.out}: is finished or still training, so it cannot take the new data"
+            raise TunebookError(
+                listed(heading, changed)
+                + "\nStop it if it is training, and resume it with more `steps`; or train in a "
+                "new `out`"
+            )
         return changes
 
     def _other_data(self, record: FolderRecord) -> TunebookError:

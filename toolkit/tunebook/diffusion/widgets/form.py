@@ -1,9 +1,9 @@
 """A form for the settings that a DreamBooth run most often needs, which trains what it says."""
 
-import itertools
 import json
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
@@ -15,8 +15,11 @@ from pydantic_core import to_jsonable_python
 from tunebook.config import Config
 from tunebook.diffusion.widgets import form_fields
 from tunebook.diffusion.widgets.form_fields import BITS, FIELDS, LITTLE, MODELS, STAND_IN
-from tunebook.errors import TunebookError, listed
+from tunebook.errors import TunebookError, collected_notes, listed
 from tunebook.launch import identity
+from tunebook.media.record import record_of
+from tunebook.media.request import FolderRequest
+from tunebook.media.watch import FolderWatch
 from tunebook.runs import lock
 from tunebook.runs.reader import RunReader
 from tunebook.runs.record import is_run
@@ -27,6 +30,7 @@ from tunebook.widgets.dashboard import Dashboard
 from tunebook.widgets.instrument import Instrument
 from tunebook.widgets.page import Page
 
+_MOST_CHANGES = 5  # that the page lists
 _ONLY_NOISE = (
     "This model is a small stand-in with random weights: it shows every step in a minute, and "
     "draws only noise. Change Model to train a real one."
@@ -44,6 +48,7 @@ class _Reading:
     values: dict[str, Any]  # by config key
     faults: dict[str, str]  # likewise; "" is for what no field holds
     config: Config | None
+    passed: Path | None = None  # the last run folder that was passed over, as another run's
 
 
 class Form(Instrument):
@@ -64,29 +69,30 @@ class Form(Instrument):
         self._kept_as = Path(form_fields.KEPT).absolute(), name, self._initial
         self._is_kept = True
         self._shown_runs: list[Path] = []
+        self._watch = lru_cache(8)(FolderWatch)
+        self._compared: dict[Path, tuple[object, list[str]]] = {}  # by run folder
         typed = self._initial | form_fields.recall(*self._kept_as)
-        super().__init__("Tunebook form", self._show, lambda: self._shown_runs, values=typed)
+        super().__init__(
+            "Tunebook form", self._show, lambda: self._shown_runs, polls=True, values=typed
+        )
 
     @property
     def config(self) -> Config:
         """The config that the form says now. It raises if a field cannot be used."""
-        reading = self._read()
-        if reading.config is None:
-            named = (f"{FIELDS[k].label}: {v}" if k else v for k, v in reading.faults.items())
-            raise TunebookError(listed("the form cannot be used yet:", list(named)))
-        if name := _sample_name(reading.values):
-            self._sample_model(name)
-        return reading.config
+        return self._usable()[0]
 
     @property
     def run(self) -> Any:
-        """The run of what the form says now. It raises if that has not been started."""
-        config = self.config
-        if not is_run(config.out):
+        """The run of what the form says now, on its files as they are now. It raises if that has
+        not been started."""
+        config, passed = self._usable()
+        folder = config.out if is_run(config.out) else passed
+        if folder is None:
             raise TunebookError(f"{config.out}: what the form says now is not trained; press Train")
-        run = self._open(config.out)
-        if changes := _other_run(run, config) + _unapplied(run, config):
-            heading = f"{config.out}: was not trained as the form says now; press Train"
+        run = self._open(folder)
+        changes = self._other_run(run, config) or _unapplied(run, config)
+        if changes or folder != config.out:
+            heading = f"{folder}: was not trained as the form says now; press Train"
             raise TunebookError(listed(heading, changes))
         return run
 
@@ -94,15 +100,42 @@ class Form(Instrument):
         """Checks what the form says now, starts or resumes it in the background, and returns the
         run. The Train button does the same."""
         config = self.config
-        for folder in self._shown_runs:
-            if folder != config.out and lock.is_held(folder):
+        for folder in self._live_runs():
+            if folder != config.out:
                 raise TunebookError(
                     f"{folder}: is still training; press Stop before you start another run"
                 )
+        if is_run(config.out) and (changes := self._other_run(self._open(config.out), config)):
+            raise TunebookError(
+                listed(f"{config.out}: holds a different run", changes)
+                + f"\nClear {FIELDS['out'].label}, or type a new one there, and press Train"
+            )
+        self._keep_run(config.out)  # first, since the kernel may be restarted at any moment
         run = self._start(config)
         self._shown_runs = [run.folder]
         self.wake()
         return run
+
+    def _usable(self) -> tuple[Config, Path | None]:
+        """Returns the config, judged by the files as they are now, and the run that it follows."""
+        with self._building:
+            if name := _sample_name(self._typed()[0]):
+                self._sample_model(name)
+            self._compared.clear()
+            reading = self._read()
+        if reading.config is None:
+            named = (f"{FIELDS[k].label}: {v}" if k else v for k, v in reading.faults.items())
+            raise TunebookError(listed("the form cannot be used yet:", list(named)))
+        return reading.config, reading.passed
+
+    def _live_runs(self) -> list[Path]:
+        """Returns the form's runs that are training, whichever kernel started them."""
+        kept = form_fields.recall_run(self._kept_as[0], self._initial["out"])
+        return list(filter(lock.is_held, dict.fromkeys([*self._shown_runs, *kept])))
+
+    def _keep_run(self, folder: Path) -> None:
+        with suppress(TunebookError):  # a working folder may be read-only, which typing reports
+            form_fields.keep_run(self._kept_as[0], self._initial["out"], folder)
 
     def set_value(self, label: str, value: Any) -> None:
         super().set_value(label, value)
@@ -123,7 +156,8 @@ class Form(Instrument):
         self._memory.values.update(self._initial)
         form_fields.keep(*self._kept_as, self._initial)
 
-    def _read(self) -> _Reading:
+    def _typed(self) -> tuple[dict[str, Any], dict[str, str]]:
+        """Returns the config's values, and the advice for each field that cannot be parsed."""
         values, faults = dict(self._given), dict[str, str]()
         for key, field in FIELDS.items():
             if (typed := self._memory.values[key]) != self._initial[key]:
@@ -131,7 +165,10 @@ class Form(Instrument):
                     values[key] = field.parse(typed.strip()) if typed.strip() else None
                 except (ValueError, KeyError):
                     faults[key] = field.advice
-        values = {key: value for key, value in values.items() if value not in ("", None)}
+        return {key: value for key, value in values.items() if value not in ("", None)}, faults
+
+    def _read(self) -> _Reading:
+        values, faults = self._typed()
         names = (Path(os.path.abspath(str(values.get(key, "")))).name for key in ("data", "model"))
         usual = f"runs/{'-'.join(names)}"
         model = {"model": Path("models", values["model"])} if _sample_name(values) else {}
@@ -141,28 +178,58 @@ class Form(Instrument):
             keys = {str(fault["loc"][0]) if fault["loc"] else "" for fault in error.errors()}
             faults |= {key: FIELDS[key].advice for key in keys & FIELDS.keys()}
             return _Reading(values, faults or {"": explain(error)}, None)
+        passed = None
         if "out" not in values:
-            values["out"] = self._own_folder(usual, config)
+            values["out"], passed = self._own_folder(usual, config)
         config = config.model_copy(
             update={"out": Path(os.path.realpath(os.path.expanduser(values["out"])))}
         )
-        return _Reading(values, faults, None if faults else config)
+        return _Reading(values, faults, None if faults else config, passed)
 
-    def _own_folder(self, usual: str, config: Config) -> str:
-        """Returns the first of `usual`, `usual-2` and so on that is free, or holds this run."""
-        names = (f"{usual}-{number}" if number > 1 else usual for number in itertools.count(1))
+    def _own_folder(self, usual: str, config: Config) -> tuple[str, Path | None]:
+        """Returns the first of `usual`, `usual-2` and so on that is free or holds this run, and
+        the folder before it."""
+        name, number, passed = usual, 1, None
+        while is_run(folder := Path(name).resolve()):
+            if not self._other_run(self._open(folder), config):
+                break
+            number += 1
+            name, passed = f"{usual}-{number}", folder
+        return name, passed
 
-        def fits(name: str) -> bool:
-            folder = Path(name).resolve()
-            return not is_run(folder) or not _other_run(self._open(folder), config)
+    def _other_run(self, run: RunReader, config: Config) -> list[str]:
+        """Returns why training this config could not go on in a run's folder."""
+        status = run.status
+        if not isinstance(run.record.asked, Config):
+            return [f"it is a {run.kind.title}"]
+        if not status.step and not status.alive:
+            return []
+        return _other_settings(run, config) or self._other_files(run, config)
 
-        return next(filter(fits, names))
+    def _other_files(self, run: RunReader, config: Config) -> list[str]:
+        """Returns how the files differ from a run's. They are read again only after a change."""
+        record = record_of(run)
+        places = (config.data, config.class_data, config.held_out, config.masks, config.controls)
+        versions = [(place, self._watch(place).version()) for place in places if place]
+        key = versions, config.model, record.in_use, record.class_in_use
+        known, changes = self._compared.get(run.folder, (None, []))
+        if known != key:
+            try:
+                with collected_notes():  # Train says them
+                    request = FolderRequest(config.model_copy(update={"out": run.folder}))
+                    changes = request.differences(record)
+            except TunebookError as error:
+                changes = [str(error)]
+            self._compared[run.folder] = key, changes
+        return changes
 
     def _show(self, page: Page) -> None:
         reading = self._read()
         config, faults = reading.config, reading.faults
         if config and not config.data.is_dir():
             faults = faults | {"data": f"There is no folder at {config.data}."}
+        if config:
+            page.watch(*(getattr(config, key) for key in Config.PATHS))
         out = str(reading.values.get("out", ""))
         page.add(*(_field(key, page.values[key], faults.get(key, ""), out) for key in FIELDS))
         with page.row():
@@ -182,12 +249,17 @@ class Form(Instrument):
         page.save(*saved_picture.message(code or "The form is not filled in yet"))
 
         # A run that is training stays in view, with its Stop button, while the form is changed.
-        if not any(map(lock.is_held, self._shown_runs)):
-            self._shown_runs = [config.out] if config else []
+        self._shown_runs = self._live_runs()[:1] or ([config.out] if config else [])
+        if reading.passed and config and not is_run(config.out):
+            changes = self._other_run(self._open(reading.passed), config)
+            heading = f"Train starts {config.out.name}, since {reading.passed.name} is another run:"
+            page.add(words("div.tb-note", listed(heading, changes, _MOST_CHANGES)))
         for folder in filter(is_run, self._shown_runs):
             run = self._open(folder)
+            if lock.is_held(folder):
+                self._keep_run(folder)  # code may have started it, from the form's config
             if config and (
-                folder != config.out or _other_run(run, config) + _unapplied(run, config)
+                folder != config.out or self._other_run(run, config) or _unapplied(run, config)
             ):
                 page.add(words("div.tb-note", "This run is not what the form says now."))
             page.cached("dashboard", folder, partial(self._dashboard_of, run)).build(page)
@@ -204,13 +276,9 @@ def _sample_name(values: Mapping[str, Any]) -> str:
     return str(model).removeprefix(STAND_IN) if is_one else ""
 
 
-def _other_run(run: RunReader, config: Config) -> list[str]:
-    """Returns why training this config could not go on in a run's folder."""
+def _other_settings(run: RunReader, config: Config) -> list[str]:
+    """Returns the settings that keep this config from going on in a run's folder."""
     record, status = run.record, run.status
-    if not isinstance(record.asked, Config):
-        return [f"it is a {run.kind.title}"]
-    if not status.step and not status.alive:
-        return []
     changes = identity.changed_settings(record, config)
     for key in Config.PATHS:
         old, new = getattr(record.asked, key), getattr(config, key)

@@ -110,6 +110,15 @@ def keep(file: Path, name: str, given: Mapping[str, str], typed: Mapping[str, st
         atomic.write(file, json.dumps(earlier | {name: edits}, indent=1).encode())
 
 
+def recall_run(file: Path, out: str) -> list[Path]:
+    """Returns the run, if any, that was last trained by a form whose code gives this `out`."""
+    return list(map(Path, recall(file, f"run of {out}", {"folder": ""}).values()))
+
+
+def keep_run(file: Path, out: str, folder: Path) -> None:
+    keep(file, f"run of {out}", {"folder": ""}, {"folder": str(folder)})
+
+
 def _read(file: Path) -> dict[str, dict[str, tuple[str, str]]]:
     if not file.exists():
         return {}
