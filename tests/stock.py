@@ -36,7 +36,7 @@ UNET = {
 }
 
 
-def load(model):
+def load(model, marks_pictures=True):
     if not (Path(model) / "processor").exists():
         return DiffusionPipeline.from_pretrained(model)
 
@@ -45,7 +45,16 @@ def load(model):
             super().__init__(image_processor, tokenizer)
 
     processor = NoVideo.from_pretrained(model, subfolder="processor", backend="pil")
-    return DiffusionPipeline.from_pretrained(model, processor=processor)
+    pipeline = DiffusionPipeline.from_pretrained(model, processor=processor)
+
+    def with_token_types(_, arguments, given):
+        """transformers gives its model all that the processor makes, and diffusers drops this."""
+        types = torch.tensor(processor.create_mm_token_type_ids(given["input_ids"].tolist()))
+        return arguments, given | {"mm_token_type_ids": types}
+
+    if marks_pictures:
+        pipeline.text_encoder.register_forward_pre_hook(with_token_types, with_kwargs=True)
+    return pipeline
 
 
 def denoiser(pipeline):

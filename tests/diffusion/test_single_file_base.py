@@ -110,6 +110,8 @@ def test_an_sdxl_file_trains_as_what_diffusers_loads_from_it(tune, sdxl, stand_i
         ({}, None, None, False),
         ({"v_pred": torch.zeros(0)}, None, None, True),
         ({}, {"modelspec.prediction_type": "v"}, None, True),
+        ({}, {"modelspec.predict_key": "v"}, None, True),
+        ({"v_pred": torch.zeros(0)}, {"modelspec.prediction_type": "epsilon"}, None, True),
         ({}, None, True, True),
         ({"v_pred": torch.zeros(0)}, None, False, False),
     ],
@@ -196,18 +198,20 @@ def test_a_flux_file_of_the_real_width_gives_the_weights_that_diffusers_reads(
     }
     for start in ("double_blocks.0.img_attn", "double_blocks.0.txt_attn", "single_blocks.0"):
         tensors |= {f"{start}.norm.{k}_norm.scale": torch.randn(head) for k in ("query", "key")}
-    save_file(tensors, path := tmp_path / "flux.safetensors")
-    del tensors
+    save_file(tensors, original := tmp_path / "original.safetensors")
+    as_comfyui = {k.replace("_norm.scale", "_norm.weight"): v for k, v in tensors.items()}
+    save_file(as_comfyui, path := tmp_path / "flux.safetensors")
+    del tensors, as_comfyui
     assert single_file.read(path, None).pipeline == "black-forest-labs/FLUX.1-schnell"
 
     (shard,) = models.of(tune("flux-schnell", model=path, pipeline=folder)).weights("transformer")
     theirs = diffusers.FluxTransformer2DModel.from_single_file(
-        path, config=str(folder), subfolder="transformer", dtype=torch.bfloat16
+        original, config=str(folder), subfolder="transformer", dtype=torch.bfloat16
     ).state_dict()
     ours = load_file(shard)
     assert ours.keys() == theirs.keys()
     assert all(torch.equal(ours[name].bfloat16(), weight) for name, weight in theirs.items())
-    path.unlink(), shard.unlink()
+    original.unlink(), path.unlink(), shard.unlink()
 
 
 def test_the_published_model_is_told_from_the_names(sdxl, stand_in, tmp_path):

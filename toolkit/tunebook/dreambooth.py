@@ -39,8 +39,7 @@ class DreamBoothInitializer:
                 return models.of(config), config, source, None
             config, checkpoint = find_origin(source, {})
         known = checkpoint.record if checkpoint else None
-        known = known if isinstance(known, FolderRecord) else FolderRecord(config, "diffusion")
-        found = models.of(config, known.model_revision, known.model_variants)
+        found = models.of(config, known if isinstance(known, FolderRecord) else None)
         return found, config, source, source
 
 

@@ -34,6 +34,7 @@ _OTHER_KINDS = {
     "LoHa": ("hada_",),
 }
 _WANS_HEAD = "diffusion_model.head.head"
+_MAX_CONFIG = 1 << 20  # characters of a header's LoRA config, which is searched for each layer
 
 Config = Mapping[str, Any]
 Roles = dict[str, str]  # a stem's keys: its "down", "up", "alpha", "bias", "diff" and "diff_b"
@@ -62,7 +63,14 @@ def read(tensors: Tensors, name: str, peft_config: Config | None, family: str | 
     the file is refused. `family` is that of the adapter's model, if that is known."""
     try:
         return _read(tensors, name, peft_config, family)
-    except (ValueError, TypeError, AttributeError, re.error) as error:
+    except (
+        ValueError,
+        TypeError,
+        AttributeError,
+        OverflowError,
+        RecursionError,
+        re.error,
+    ) as error:
         raise TunebookError(f"{name}: {error}") from error
 
 
@@ -148,6 +156,8 @@ def _is_lora(stem: str, roles: Roles) -> bool:
 def _shape(stem: str, roles: Roles, tensors: Tensors) -> tuple[int, int]:
     if stem == _WANS_HEAD and "down" not in roles and "diff" in roles:
         rows, columns = tensors.shapes[roles["diff"]]
+        if not 0 < rows <= columns:  # it is read as a LoRA with a square of `rows` for its B
+            raise ValueError(f"{stem} has a change of {rows} by {columns}, which is not Wan's head")
         return rows, columns
     if not roles.keys() >= {"down", "up"}:
         raise ValueError(f"{stem} lacks one of its two weights")
@@ -223,6 +233,8 @@ def _header_config(stem: str, notes: Mapping[str, str]) -> tuple[Config, str]:
 
 @lru_cache(1)
 def _parsed(text: str) -> Config:
+    if len(text) > _MAX_CONFIG:
+        raise ValueError(f"its LoRA config is longer than the limit of {_MAX_CONFIG >> 20} MiB")
     return dict(json.loads(text))
 
 

@@ -3,7 +3,7 @@ are called here. Where that is not certain, nothing is made up."""
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tunebook.adapters import names
 from tunebook.adapters.adapter import PEFT
@@ -21,6 +21,9 @@ _ENCODERS = {
     "text_encoders.clip_g.transformer.": "_2",
     "text_encoders.t5xxl.transformer.": "_3",
 }
+# kohya and ComfyUI count T5 as the third text encoder of any model, as it is of SD3.
+_T5_LAYER = re.compile(rf"^{TEXT_ENCODER}(_\d)?(?=\.encoder\.block\.)")
+_T5_PARTS = {"flux": f"{TEXT_ENCODER}_2", "ltx": TEXT_ENCODER, "wan": TEXT_ENCODER}
 # How headers and models' names speak of other models that have some of our names.
 _BY_SURENESS = sorted(names.FAMILIES, key=lambda name: "flux" not in name)
 _OTHERS = re.compile(
@@ -53,6 +56,22 @@ class Reading:
 def recognise(shapes: Shapes, stated: Sequence[str], family: str | None = None) -> Reading:
     """Returns an adapter's layers and family. `stated` is what the file says of its model, surest
     first. `family` is that of the model that will load it, and takes precedence."""
+    reading = _recognise(shapes, stated, family)
+    own = [layer for layers in reading.layers.values() for layer in layers]
+    if reading.is_original and reading.family is None and "flux" in names.kinds_with(own):
+        t5 = _T5_PARTS["flux"]  # FLUX.2, which has the same names, has no T5
+    elif reading.family in _T5_PARTS:
+        t5 = _T5_PARTS[reading.family]
+    else:
+        return reading
+    layers = {
+        stem: [_T5_LAYER.sub(t5, layer) for layer in layers]
+        for stem, layers in reading.layers.items()
+    }
+    return replace(reading, layers=layers)
+
+
+def _recognise(shapes: Shapes, stated: Sequence[str], family: str | None) -> Reading:
     readings = {kind: found for kind in names.KINDS if (found := _read_as(kind, shapes))}
     if _kind(family) in readings:
         return Reading(readings[_kind(family)].layers, family, readings[_kind(family)].is_original)

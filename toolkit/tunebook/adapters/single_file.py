@@ -76,6 +76,8 @@ def kohya_file(adapter: Adapter) -> File:
         # kohya numbers a model's text encoders only if it has several.
         is_alone = family in (None, "sd") and parts.keys() <= {"unet", "text_encoder"}
         number = part.removeprefix(names.TEXT_ENCODER).strip("_") or ("" if is_alone else "1")
+        if (family, number) == ("flux", "2"):
+            number = "3"  # as kohya counts T5
         weights |= _encoder(own, f"lora_te{number}_")
     readers = "Tunebook, and other readers of kohya's names" if family == "ddpm" else _BOTH
     if family == "ltx" and any(layer.startswith(_RENAMED_IN_LTX) for layer in adapter.alphas):

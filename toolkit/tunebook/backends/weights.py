@@ -3,14 +3,15 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import filterfalse
 from pathlib import Path
 
-import safetensors
-
+from tunebook.adapters.tensors import open_tensors
 from tunebook.errors import TunebookError
 from tunebook.training.task import Shapes
 
 _BLOCK = re.compile(r".*?(blocks?|layers|refiner)\.(\d+\.)?")
+_UNUSED = re.compile(r"blocks\.\d+\.attn2\.norm_added_q\.weight|norm_final\.weight")
 
 
 def places(files: Sequence[Path], expected: Shapes) -> Mapping[str, Path]:
@@ -18,13 +19,13 @@ def places(files: Sequence[Path], expected: Shapes) -> Mapping[str, Path]:
     found, shapes = {}, {}
     for file in files:
         try:
-            with safetensors.safe_open(file, "numpy") as opened:
-                for name in opened.offset_keys():
-                    found[name], shapes[name] = file, tuple(opened.get_slice(name).get_shape())
-        except (OSError, safetensors.SafetensorError) as error:
+            header = open_tensors(file).shapes
+        except TunebookError as error:
             raise TunebookError(
-                f"{file}: is cut short or damaged ({error}); delete it and fetch it again"
+                f"{error}. It is cut short or damaged; delete it and fetch it again"
             ) from error
+        for name in filterfalse(is_unused, header):
+            found[name], shapes[name] = file, header[name]
     for name in sorted(shapes.keys() | expected.keys()):
         if shapes.get(name) != expected.get(name):
             raise TunebookError(
@@ -32,6 +33,12 @@ def places(files: Sequence[Path], expected: Shapes) -> Mapping[str, Path]:
                 f"{shapes.get(name, 'missing')} and should be {expected.get(name, 'absent')}"
             )
     return found
+
+
+def is_unused(name: str) -> bool:
+    """Returns whether it is a weight that published files hold and no layer reads: a norm of Wan's
+    image-to-video models, or one of Z-Image's. diffusers skips them too."""
+    return bool(_UNUSED.fullmatch(name))
 
 
 def is_quantized(name: str, shape: tuple[int, ...]) -> bool:

@@ -81,11 +81,20 @@ def shortfalls(needs: Mapping[str, Need], record: FolderRecord) -> list[str]:
     ]
 
 
+def lower_precision(config: Config) -> str | None:
+    """Returns the 16-bit precision to suggest to a run in float32, if there is one."""
+    half = half_precision(choose_device(config.device))
+    # Where "auto" is float16, a run has float32 because float16 would not do.
+    is_chosen = half == "float16" and config.precision == "float32"
+    return half if memory.precision(config) == "float32" and not is_chosen else None
+
+
 def _cures(stage: str, record: FolderRecord, has_encoders: bool) -> list[str]:
     """Returns the remedies that apply to this model and are not already in force."""
     config: Config = record.config
     has_budget, is_training = bool(config.memory_budget), stage == "training"
     pinned = [key for key in _CHOICES if getattr(record.asked, key) is not None]
+    half = lower_precision(config)
     cures = {
         f"leaving out {' and '.join(pinned)}": is_training and has_budget and bool(pinned),
         "memory_budget": is_training and not has_budget,
@@ -94,8 +103,8 @@ def _cures(stage: str, record: FolderRecord, has_encoders: bool) -> list[str]:
         and record.asked.offloaded_blocks is not None
         and has_own_memory(config),
         "quantize = 4": has_encoders and config.quantize != 4 and "encoding" not in stage,
-        f'precision "{half_precision(choose_device(config.device))}"': has_encoders
-        and memory.precision(config) == "float32"
+        f'precision "{half}"': has_encoders
+        and half is not None
         and stage in ("encoding captions", "training"),
         "preview_every = 0": stage == "previews" and config.preview_every > 0,
         "a lower resolution": stage != "encoding captions",

@@ -48,6 +48,13 @@ def refuse_unsuited(record: FolderRecord, family: Family, encoders: Encoders | N
     levels = family.objective.noise_levels([0.5], (4, 2, 2))
     if config.min_snr_gamma and family.objective.min_snr_weights(levels, 1) is None:
         raise TunebookError(f"{model}: is a flow model, so min_snr_gamma does not apply")
+    prediction = getattr(family.objective, "prediction", "a flow")
+    is_other = config.v_prediction not in (None, prediction == "v_prediction")
+    if is_other and record.first_format >= 9:
+        raise TunebookError(
+            f"{model}: its scheduler's config says that it predicts {prediction}, and v_prediction "
+            "applies only to a single file; leave it out, or correct that config"
+        )
     _refuse_unsuited_controls(config, family)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tunebook.diffusion.family import Encoders
-from tunebook.runs import arrays, cache
+from tunebook.runs import cache
 from tunebook.runs.cache import Encoder
 from tunebook.training.task import Arrays, Pixels, Track, untracked
 from tunebook.training.workers import ALONE, Workers
@@ -47,11 +47,8 @@ class Conditioning:
     def read(self, text: str, control: Control | None = None) -> Arrays:
         found: Arrays = {}
         for entry, maker in self._entries(text, control):
-            if (own := cache.find(entry)) is None:  # the cache was emptied under the run
-                self.entries[entry] = maker
-                self.prepare()
-                own = arrays.read(entry)
-            found |= own
+            self.entries.setdefault(entry, maker)
+            found |= cache.read(entry, self.prepare)  # the cache may be emptied under the run
         return found
 
     def _entries(

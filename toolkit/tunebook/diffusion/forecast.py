@@ -29,6 +29,8 @@ def forecast(record: FolderRecord, notes: list[str]) -> Forecast:
         for i, each in sorted(enumerate(examples), key=lambda pair: pair[1].path)
         if not each.held_out and not each.is_class
     }
+    for each in planned.values():
+        planned[each.path] = replace(each, trained_with="\n".join(each.captions(job.config)))
     for each in (each for each in planned.values() if each.control):
         files = (data.originals.partner(each, "controls"),)
         planned[each.path] = replace(each, control_files=files)

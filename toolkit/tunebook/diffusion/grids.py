@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import AfterValidator, Field
 
 from tunebook.adapters.edit import MAX_FACTOR
+from tunebook.diffusion.noise import is_grey
 from tunebook.errors import DamagedError, in_a_notebook, printable
 from tunebook.media import movies, strips
 from tunebook.media.strips import Samples
@@ -85,7 +86,8 @@ class Grid:
     def has(self, cell: Cell) -> bool:
         """Whether a sample is drawn, and whole."""
         with suppress(DamagedError):
-            self.still(cell)
+            if is_grey(self.still(cell)):
+                return False
             return not self.run.config.fps or bool(movies.read_bytes(self.path(cell, ".mp4")))
         return False
 

@@ -53,7 +53,7 @@ class Inputs:
         """Returns a picture as (height, width, 3), if it has been made."""
         with suppress(DamagedError):
             return strips.read(self._picture(each))[0]  # type: ignore[no-any-return]
-        with suppress(DamagedError):
+        with suppress(DamagedError, FileNotFoundError):  # the cache may be emptied meanwhile
             if self._vae:
                 pixels: Pixels = strips.read(self._cached_picture(each))[0]
                 atomic.copy(self._cached_picture(each), self._picture(each))
@@ -86,12 +86,24 @@ class Inputs:
     def _encode(self, images: Sequence[Input], track: Track, label: str) -> None:
         if self._vae is None:
             return
-        found = [(each, self._cached(each, self._vae)) for each in images]
-        inputs = {entries[0]: partial(self._frames, each, *entries[1:]) for each, entries in found}
-        cache.fill(inputs, self._vae, track, label)
-        for each, entries in found if self._folder else ():
+        tries = cache.attempts(cache.folder() / "latents")
+        while images:
+            next(tries)
+            found = [(each, self._cached(each, self._vae)) for each in images]
+            inputs = {own[0]: partial(self._frames, each, *own[1:]) for each, own in found}
+            cache.fill(inputs, self._vae, track, label)
+            images = [each for each, own in found if not self._take(each, own)]
+
+    def _take(self, each: Input, entries: Sequence[Path]) -> bool:
+        """Copies an input's entries into the run. Returns False if the cache has lost any."""
+        if not self._folder:
+            return all(map(Path.exists, entries))
+        try:
             for entry, own in zip(entries, self._run_files(each), strict=True):
                 atomic.copy(entry, own)
+        except FileNotFoundError:
+            return False
+        return True
 
     def _frames(self, each: Input, *copies: Path) -> Pixels:
         """Returns what the VAE reads. For a clip, it also writes the copies for viewing."""

@@ -60,7 +60,7 @@ def _media_for(
 
 
 def _fingerprint(config: Config, record: FolderRecord) -> str:
-    return models.of(config, record.model_revision, record.model_variants).fingerprint
+    return models.of(config, record).fingerprint
 
 
 def _plan(record: FolderRecord, notes: list[str]) -> Any:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -154,11 +154,18 @@ class TextToImage:
 
     @property
     def denoisers(self) -> Mapping[str, Callable[[], Denoiser]]:
-        on_torch = {"torch": lambda: Denoiser(self.build, self.predict)}
-        return on_torch | ({"mlx": self.mlx} if self.mlx else {})
+        makers = {"torch": lambda: Denoiser(self.build, self.predict)}
+        if self.mlx:
+            makers["mlx"] = self.mlx
+
+        def reading_source(make: Callable[[], Denoiser]) -> Denoiser:
+            denoiser = self.source.read(make)
+            return replace(denoiser, build=partial(self.source.read, denoiser.build))
+
+        return {name: partial(reading_source, make) for name, make in makers.items()}
 
     def skeleton(self) -> Any:
-        return self._joined(partial(parts.skeleton, self.source.folder))
+        return self.source.read(self._joined, partial(parts.skeleton, self.source.folder))
 
     def build(self, config: Config, state: State, device: torch.device, dtype: torch.dtype) -> Any:
         shard, offloaded = distributed.is_sharded(config), list[str]()
@@ -184,6 +191,9 @@ class TextToImage:
         return model
 
     def encoders(self, config: Config) -> Encoders:
+        return self.source.read(self._encoders, config)
+
+    def _encoders(self, config: Config) -> Encoders:
         source, device, seeing = self.source, choose_device(config.device), self.seeing
         precision = choose_precision(config.precision, device)
         control = None
@@ -197,7 +207,7 @@ class TextToImage:
                 partial(text.encode, source, self.reading, device, getattr(torch, precision)),
             ),
             picture=Encoder(parts.fingerprint(source, "vae"), partial(vae.encode, source, device)),
-            lost_words=partial(text.lost_words, source.folder, self.reading),
+            lost_words=partial(source.read, text.lost_words, source.folder, self.reading),
             control=control,
             text_sees_control=bool(self.reading.processor),
         )
@@ -219,7 +229,7 @@ class TextToImage:
 
         generator = torch.Generator().manual_seed(request.seed)
         shape = (1, *self.latents.shape(request.size, request.window))
-        scheduler, latent = self.begin(request.steps, shape, generator)
+        scheduler, latent = self.source.read(self.begin, request.steps, shape, generator)
         is_random = "generator" in inspect.signature(scheduler.step).parameters
         scale = getattr(scheduler, "scale_model_input", lambda latent, _: latent)
         for timestep in scheduler.timesteps:

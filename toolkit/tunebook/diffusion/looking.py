@@ -65,7 +65,10 @@ def embed(files: Sequence[DataFile], model: str, track: Track) -> None:
     readers = (partial(stills.poster, each, looks.SIDE) for each in files)
     inputs = dict(zip(looks.entries(files, _identity(model)), readers, strict=True))
     cache.sweep()
-    cache.fill(inputs, cache.Encoder(model, encode), track, "Looking at pictures")
+    for _ in cache.attempts(cache.folder()):
+        cache.fill(inputs, cache.Encoder(model, encode), track, "Looking at pictures")
+        if all(map(Path.exists, inputs)):
+            return
 
 
 def _identity(model: str) -> str:

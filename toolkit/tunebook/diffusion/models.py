@@ -4,10 +4,10 @@ import importlib
 import json
 import os
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from tunebook import hub
 from tunebook.adapters.names import SECOND_EXPERT
@@ -16,8 +16,11 @@ from tunebook.config import Config, is_single_file
 from tunebook.diffusion.family import Family
 from tunebook.errors import TunebookError, amount, require
 from tunebook.media.record import FolderRecord
+from tunebook.runs import cache
+from tunebook.text import read_file
 
 INDEX = "model_index.json"
+_MAX_INDEX_BYTES = 1 << 20
 # Early repositories keep these at the top; save_pretrained gives each part a folder.
 _UNET = ("config.json", "diffusion_pytorch_model*.safetensors*")
 _DDPM = (*_UNET, *(f"unet/{name}" for name in _UNET), "scheduler_config.json", "scheduler/*.json")
@@ -45,6 +48,8 @@ _FAMILIES = {
 }
 _VIDEO = ("ltx", "wan")
 _OPTIONAL = ("image_encoder",)  # a model has these only if its index names a class
+_OVERFLOW_FLOAT16 = ("qwen_image", "z_image")  # their activations pass its limit of 65,504
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,11 @@ class Pretrained:
     module: str
     variants: dict[str, str]  # of each part's weights: "", "bf16" or "fp16"
     remarks: tuple[str, ...] = ()  # how a single file was understood
+    # Whether it is read as before run format 9, for a run that began then and must resume to the
+    # same bits. A file is then taken for the likeliest model, and gives no encoder but CLIP and T5.
+    is_legacy: bool = False
+    # The cache's folders for a single file, each with the function that fills it.
+    cached_folders: Mapping[Path, Callable[[Path], None]] = field(default_factory=dict, repr=False)
 
     @property
     def index(self) -> dict[str, Any]:
@@ -77,33 +87,61 @@ class Pretrained:
     def weights(self, part: str) -> list[Path]:
         return hub.weight_files(self.folder / part, self.variants.get(part, ""))
 
+    def read(self, load: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Calls a function that reads the model's files. If the cache was cleared of them, before
+        or meanwhile, they are made again."""
+        cache.fill_folders(self.cached_folders)
+        try:
+            return load(*arguments)
+        except Exception:  # each library has its own for a missing file
+            if all(map(Path.exists, self.cached_folders)):
+                raise
+        cache.fill_folders(self.cached_folders)
+        return load(*arguments)
 
-def of(
-    config: Config,
-    revision: str | None = None,
-    variants: Mapping[str, str] | None = None,
-    **options: Any,
-) -> Pretrained:
-    """Finds a config's model, which may be a single file. The rest is as for `locate`."""
+
+def safe_precision(config: Config, module: str) -> str:
+    """Returns the config's precision, or "float32" where "auto" would overflow in this family."""
+    from tunebook.backends.torch.device import choose_device, choose_precision
+
+    if config.precision != "auto" or module not in _OVERFLOW_FLOAT16:
+        return config.precision
+    is_float16 = choose_precision("auto", choose_device(config.device)) == "float16"
+    return "float32" if is_float16 else "auto"
+
+
+def of(config: Config, record: FolderRecord | None = None, **options: Any) -> Pretrained:
+    """Finds a config's model, which may be a single file, in the form that a run's `record` began
+    with. The options are those of `locate`."""
+    revision, variants = (record.model_revision, record.model_variants) if record else (None, None)
+    is_legacy = _is_legacy(record)
+    model, own = _published(config, is_legacy)
+    found = replace(locate(model, revision, variants, without=own, **options), is_legacy=is_legacy)
     if not is_single_file(config.model):
-        return locate(config.model, revision, variants, **options)
-    file = _single_file(config.model, config.pipeline)
-    rest = locate(file.pipeline, revision, variants, without=file.parts, **options)
-    whole: Pretrained = file.completed(rest, config.v_prediction, options.get("weights", True))
+        return found
+    file = _single_file(config.model, config.pipeline, is_legacy)
+    whole: Pretrained = file.completed(found, config.v_prediction, options.get("weights", True))
     return whole
 
 
-def _single_file(model: str, pipeline: str | None) -> Any:
+def _is_legacy(record: FolderRecord | None) -> bool:
+    return record is not None and record.first_format < 9
+
+
+def _single_file(model: str, pipeline: str | None, is_legacy: bool = False) -> Any:
     require("torch", "A single-file model", "torch", "diffusers", "transformers")
     import_bitsandbytes()
-    return importlib.import_module("tunebook.diffusion.single_file").read(Path(model), pipeline)
+    module = importlib.import_module("tunebook.diffusion.single_file")
+    return module.read(Path(model), pipeline, is_legacy)
 
 
-def _published(model: str, pipeline: str | None) -> tuple[str, Collection[str]]:
+def _published(config: Config, is_legacy: bool) -> tuple[str, Collection[str]]:
     """Returns the diffusers pipeline behind a model, and the parts that do not come from it."""
-    if not is_single_file(model):
-        return model, ()
-    file = _single_file(model, pipeline)
+    if not is_single_file(config.model):
+        return config.model, ()
+    file = _single_file(config.model, config.pipeline, is_legacy)
+    if not is_legacy:
+        file.refuse_unsuited(config)
     return file.pipeline, file.parts
 
 
@@ -114,14 +152,14 @@ def locate(
     *,
     weights: bool = True,
     without: Collection[str] = (),
-    precision: Callable[[], str] = lambda: "float32",
+    precision: Callable[[str], str] = lambda module: "float32",
     report: Callable[[str, int, int], None] = lambda *_: None,
 ) -> Pretrained:
     """Finds a model by folder or hub name, and downloads only what its family reads.
 
     A run gives the `variants` that it began with, whatever else this machine has. Otherwise a
-    download takes the form that suits the run's `precision`, and is told to `report` part by part.
-    The weights of the parts `without` are not needed.
+    download takes the form that suits the run's `precision` for that family, and is told to
+    `report` part by part. The weights of the parts `without` are not needed.
     """
     folder, revision, module, parts = _recognise(model, revision)
     if not parts:
@@ -141,7 +179,9 @@ def locate(
     found, essential = {}, configs
     for part in (part for part in parts if weights and part not in without):
         wanted = (variants or {}).get(part)
-        found[part] = _fetch_weights(model, revision, folder / part, wanted, precision, report)
+        found[part] = _fetch_weights(
+            model, revision, folder / part, wanted, partial(precision, module), report
+        )
         essential += hub.weight_patterns(part, found[part])
     fingerprint = hub.fingerprint(hub.matches(folder, essential))
     return Pretrained(folder, revision, fingerprint, module, found)
@@ -149,7 +189,7 @@ def locate(
 
 def lacks_weights(record: FolderRecord) -> bool:
     """Returns whether `model_of` would download weights of a text-to-image or video model."""
-    model, own = _published(record.asked.model, record.asked.pipeline)
+    model, own = _published(record.asked, _is_legacy(record))
     if os.path.isabs(model):
         return False
     folder, _, _, parts = _recognise(model, record.model_revision)
@@ -159,14 +199,20 @@ def lacks_weights(record: FolderRecord) -> bool:
 
 def is_video(config: Config) -> bool:
     """Returns whether the model trains on clips. This downloads no more than its index."""
-    return _recognise(_published(config.model, config.pipeline)[0], None)[2] in _VIDEO
+    if not is_single_file(config.model):
+        return _recognise(config.model, None)[2] in _VIDEO
+    if config.pipeline:
+        return _recognise(config.pipeline, None)[2] in _VIDEO
+    return bool(_single_file(config.model, None).is_video)
 
 
 def lost_words(model: str, texts: list[str]) -> dict[str, str]:
     """Returns the ends that the model's text encoder cuts off these texts. It needs no weights."""
     from tunebook.diffusion import text
 
-    found = locate(_published(model, None)[0], None, weights=False)
+    # The models that one file could be have one tokenizer.
+    published = _single_file(model, None).pipeline if is_single_file(model) else model
+    found = locate(published, None, weights=False)
     if not (reading := getattr(found.family(), "reading", None)):
         raise TunebookError(f"{model}: reads no captions")
     return text.lost_words(found.folder, reading, texts)
@@ -175,9 +221,9 @@ def lost_words(model: str, texts: list[str]) -> dict[str, str]:
 def _recognise(model: str, revision: str | None) -> tuple[Path, str | None, str, tuple[str, ...]]:
     folder, revision = hub.fetch(model, revision, [INDEX], lambda at: (at / INDEX).exists())
     try:
-        index = json.loads((folder / INDEX).read_bytes())
+        index = json.loads(read_file(folder / INDEX, _MAX_INDEX_BYTES))
         module, parts = _FAMILIES.get(index["_class_name"], ("", ()))
-    except (OSError, ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         raise TunebookError(
             f"{model}: has no readable {INDEX}; give a diffusers pipeline, by folder or hub name. "
             "A T5 model needs a folder of MIDI files"
@@ -238,18 +284,12 @@ def model_of(record: FolderRecord, say: Callable[[str], None] = lambda _: None) 
     def report(part: str, done: int, total: int) -> None:
         say(f"Downloading the {part} of {asked.model}: {amount(done)} of {amount(total)}")
 
-    def precision() -> str:
+    def precision(module: str) -> str:
         from tunebook.backends.torch.device import choose_device, choose_precision
 
-        return choose_precision(asked.precision, choose_device(asked.device))
+        return choose_precision(safe_precision(asked, module), choose_device(asked.device))
 
-    pretrained = of(
-        asked,
-        record.model_revision,
-        record.model_variants,
-        precision=precision,
-        report=report,
-    )
+    pretrained = of(asked, record, precision=precision, report=report)
     if record.model_fingerprint not in (None, pretrained.fingerprint):
         raise TunebookError(f"{asked.model}: has other weights than the run began with")
     return pretrained

@@ -25,6 +25,12 @@ def to_pixels(values: Floats) -> Pixels:
     return np.asarray(scaled.round(), np.uint8)
 
 
+def is_grey(pixels: Pixels) -> bool:
+    """Returns whether a sample is the flat grey that releases before run format 9 stored for one
+    that was not finite."""
+    return bool((pixels == 128).all())
+
+
 def clean_and_noise(
     config: Config,
     purpose: Purpose,

@@ -48,8 +48,12 @@ def skeleton(folder: Path, part: str) -> Any:
 def load(source: Pretrained, part: str, device: torch.device, dtype: torch.dtype) -> Any:
     """Loads a frozen text encoder or VAE with its own library's loader."""
     folder, variant = source.folder, source.variants[part] or None
+
+    def from_files() -> Any:
+        return hub.load_whole(_class(folder, part), folder / part, dtype=dtype, variant=variant)
+
     with undisturbed(), hub.quiet():
-        model = hub.load_whole(_class(folder, part), folder / part, dtype=dtype, variant=variant)
+        model = source.read(from_files)
     try:
         with naming_exhaustion(device):
             return model.to(device).requires_grad_(False)

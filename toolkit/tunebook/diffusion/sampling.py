@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from tunebook.adapters.adapter import Adapter
 from tunebook.adapters.edit import scale
 from tunebook.config import Config
 from tunebook.diffusion import grids
@@ -36,11 +37,46 @@ _LOOK = ("resolution", "frames", "preview_bucket", "preview_steps", "preview_gui
 _MACHINE = ("model", "pipeline", "offloaded_blocks", "backend", "device", "precision")
 
 
+class Adapters:
+    """A run's adapters by step. A run with `keep_checkpoints` prunes while a model loads, so the
+    few that it has are held in memory from when they are first asked for."""
+
+    def __init__(self, run: RunReader) -> None:
+        self.run = run
+        self._held: dict[int, tuple[Adapter, int | None]] = {}
+
+    def step(self, step: Any) -> Any:
+        """Returns the number of the newest step for None, and of the best for "best"."""
+        if step is not None and step != "best":
+            return step
+        checkpoint = self.run.checkpoint(step)
+        if self.run.config.keep_checkpoints:
+            self._held[checkpoint.step] = checkpoint.adapter, _written(self.run, checkpoint.step)
+        return checkpoint.step
+
+    def get(self, step: int) -> tuple[Adapter, int | None]:
+        """Returns a step's adapter, and when its checkpoint was written. Step 0 has the newest."""
+        if step in self._held:
+            return self._held[step]
+        written = _written(self.run, step)
+        found = self.run.adapter(step or None), written
+        if self.run.config.keep_checkpoints:
+            self._held[step] = found
+        return found
+
+    def hold(self, steps: Iterable[int]) -> None:
+        """Makes sure of these steps for later, or raises and names the nearest that there are."""
+        for step in sorted(set(steps) - {0}):  # the oldest is the next to be pruned
+            if self.run.config.keep_checkpoints or step not in self.run.checkpoints():
+                self.get(step)
+
+
 def sample(
     run: RunReader, axes: Mapping[str, Any], settings: Mapping[str, Any], progress: bool
 ) -> Grid:
-    grid = plan(run, axes, settings)
-    fill(grid, settings, progress, partial(grids.remember, grid))
+    adapters = Adapters(run)
+    grid = plan(adapters, axes, settings)
+    fill(grid, adapters, settings, progress, partial(grids.remember, grid))
     with suppress(TunebookError):  # a folder that cannot be written can still be read
         if grid not in grids.stored(run):
             grids.remember(grid)
@@ -58,9 +94,10 @@ def reads_text(record: FolderRecord) -> bool:
     return record.family != "ddpm"
 
 
-def plan(run: RunReader, axes: Mapping[str, Any], settings: Mapping[str, Any]) -> Grid:
+def plan(adapters: Adapters, axes: Mapping[str, Any], settings: Mapping[str, Any]) -> Grid:
     """Returns the grid of these `prompts`, `steps`, `seeds` and `strengths`. One that is None is as
     in the run's previews, at its newest checkpoint. This needs no framework."""
+    run = adapters.run
     record, config = diffusion_record(run), run.config
     for key in settings.keys() - (known := (*_LOOK, *_MACHINE, CONTROL)):
         raise TunebookError(f"{key} is no setting of samples; {suggest(key, known)}")
@@ -71,7 +108,7 @@ def plan(run: RunReader, axes: Mapping[str, Any], settings: Mapping[str, Any]) -
         "strengths": [1],
     }
     given = {key: _listed(key, value) for key, value in axes.items() if value is not None}
-    steps = [_step(run, each) for each in given.get("steps", [None])]
+    steps = [adapters.step(each) for each in given.get("steps", [None])]
     try:
         request = Request.model_validate(usual | given | {"steps": steps, "look": look})
     except ValidationError as error:
@@ -120,17 +157,17 @@ def _listed(name: str, given: Any) -> list[Any]:
     return values
 
 
-def _step(run: RunReader, step: Any) -> Any:
-    return run.checkpoint(step).step if step is None or step == "best" else step
-
-
 def sampler_record(grid: Grid, settings: Mapping[str, Any]) -> FolderRecord:
     machine = {key: settings[key] for key in _MACHINE if key in settings}
     return for_sampling(record_of(grid.run), as_settings(grid.request.look) | machine)
 
 
 def fill(
-    grid: Grid, settings: Mapping[str, Any], progress: bool, begun: Callable[[], object] = int
+    grid: Grid,
+    adapters: Adapters,
+    settings: Mapping[str, Any],
+    progress: bool,
+    begun: Callable[[], object] = int,
 ) -> None:
     """Draws and stores what the grid lacks. If that is nothing, no model loads. `begun` is called
     once the first samples are stored."""
@@ -138,16 +175,15 @@ def fill(
     missing = list({grid.path(cell): cell for cell in grid.cells if not grid.has(cell)}.values())
     if not missing:
         return
-    for step in {cell.step for cell in missing if cell.strength} - {0, *run.checkpoints()}:
-        run.checkpoint(step)  # raises, and names the nearest
+    adapters.hold(cell.step for cell in missing if cell.strength)
     record = sampler_record(grid, settings)
     with progress_bar(0, len(missing), "Drawing samples", progress, "sample") as show:
         for message in ask(record, "read", grid.request.prompts):
             warn(message)
         done, size = 0, 1 if run.config.fps else _AT_A_TIME
         for (step, strength), same in itertools.groupby(sorted(missing, key=_weights), _weights):
-            written = _written(run, step)
-            adapter, cells = scale(run.adapter(step or None), strength), list(same)
+            whole, written = adapters.get(step)
+            adapter, cells = scale(whole, strength), list(same)
             for some in (cells[start : start + size] for start in range(0, len(cells), size)):
                 drawn = ask(record, "draw", adapter, [(each.seed, each.prompt) for each in some])
                 if _written(run, step) != written and not _was_pruned(run, step):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from tunebook.backends.torch.device import choose_device, half_precision, has_own_memory
+from tunebook.backends.torch.device import has_own_memory
 from tunebook.backends.weights import by_block
 from tunebook.diffusion import budget, memory, models
 from tunebook.diffusion.plan import Need
@@ -30,10 +30,7 @@ def savings(job: DiffusionJob) -> Iterator[tuple[str, Any]]:
         bare = memory.Footprint.of(job.family, config, State({}), job.bucket_views())
         if config.checkpointed_blocks < (blocks := len(bare.working) - 1):
             yield "checkpointed_blocks", blocks
-    half = half_precision(choose_device(config.device))
-    # Where "auto" is float16, a run has float32 because float16 would not do.
-    is_chosen = half == "float16" and config.precision == "float32"
-    if memory.precision(config) == "float32" and not is_chosen:
+    if half := budget.lower_precision(config):
         yield "precision", half
     if job.data.conditioning is None:
         return
@@ -98,7 +95,7 @@ def refuse_if_too_large(record: FolderRecord, checkpoint: Checkpoint | None) -> 
     """Raises if a run whose weights have yet to be downloaded would not fit on its device. With
     the weights at hand, trying costs little and is surer than the estimate."""
     name = record.asked.model
-    configs = models.of(record.asked, record.model_revision, weights=False)
+    configs = models.of(record.asked, record, weights=False)
     job, state = assemble(None, record, configs, checkpoint)
     needed = peak(needs(job, state))
     device, whole = memory.available(job.config)

@@ -52,7 +52,8 @@ def score(
     settings = {**sampling.as_settings(last.method.get("look", {})), **settings}
     steps = given["steps"] if "steps" in given else [0, *(run.checkpoints() or [None])]
     axes = {"prompts": asked["prompts"], "seeds": asked["seeds"], "steps": steps}
-    request = sampling.plan(run, axes, settings).request
+    adapters = sampling.Adapters(run)
+    request = sampling.plan(adapters, axes, settings).request
     if len(request.seeds) < 2:
         raise TunebookError("scores need at least two seeds, to tell a difference from chance")
     if asked["text_model"] and not sampling.reads_text(record):
@@ -70,6 +71,9 @@ def score(
             if method != last.method:
                 stored.choose(run.folder, method)
         return known
+    for step in missing:
+        with suppress(TunebookError):  # its samples may be drawn already; if not, it is told below
+            adapters.hold([step])
     if last.by_step and not is_changed and not importlib.util.find_spec("torch"):
         warn(f"{run.folder}: the last scoring is out of date, and another needs torch")
         return last
@@ -81,8 +85,8 @@ def score(
     with collected_notes() as notes:  # each step would repeat them
         for step in tracked(missing, "Scoring checkpoints", progress):
             grid = Grid(run, request.model_copy(update={"steps": (step,)}))
-            if "steps" in given or not step or _is_whole(run, step):
-                sampling.fill(grid, settings, progress=False)
+            if "steps" in given or not step or _is_whole(adapters, step):
+                sampling.fill(grid, adapters, settings, progress=False)
                 pictures = [partial(grid.still, cell) for cell in grid.cells]
                 stored.write(run.folder, method, step, judge.scores(pictures))
     for note in dict.fromkeys(notes):
@@ -90,10 +94,10 @@ def score(
     return stored.read(run.folder, method)
 
 
-def _is_whole(run: RunReader, step: int) -> bool:
-    """Warns of a checkpoint that is damaged, or that a live run has pruned meanwhile."""
+def _is_whole(adapters: sampling.Adapters, step: int) -> bool:
+    """Warns of a checkpoint that is damaged, or that a live run had already pruned."""
     try:
-        return bool(run.checkpoint(step))
+        return bool(adapters.get(step))
     except TunebookError as error:
         warn(f"{error}; it is not scored")
         return False

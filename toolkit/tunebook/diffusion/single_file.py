@@ -1,48 +1,74 @@
 """A base model that is one safetensors file, in its original code's layout.
 
-diffusers' own converters rename its parts, once, into the cache. A folder of links then makes one
-pipeline of those and of the parts that the file lacks, and that is read like any other.
+Its parts are given diffusers' names, once, in the cache. A folder of links then makes one pipeline
+of those and of the parts that the file lacks, and that is read like any other.
 """
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
 from diffusers.loaders import single_file_utils as converters
-from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 
 from tunebook import hub
-from tunebook.diffusion import parts
+from tunebook.adapters.tensors import open_tensors
+from tunebook.config import Config
+from tunebook.diffusion import conversion, parts
+from tunebook.diffusion.conversion import DENOISER_PREFIX, Tensors
 from tunebook.diffusion.models import INDEX, Pretrained
 from tunebook.errors import TunebookError
 from tunebook.runs import atomic, cache
 
-_Tensors = dict[str, torch.Tensor]
 _DENOISERS = ("unet", "transformer")
-_WITHIN = "model.diffusion_model."  # where a file with several parts has its denoiser
-_OPEN_CLIP = ("conditioner.embedders.1.model.", "cond_stage_model.model.")
 # What the names of each other part start with.
 _PREFIXES = {
     "first_stage_model.": "vae",
     "vae.": "vae",
     "cond_stage_model.transformer.": "text_encoder",
+    "cond_stage_model.model.": "text_encoder",
     "conditioner.embedders.0.transformer.": "text_encoder",
+    "conditioner.embedders.1.model.": "text_encoder_2",
     "text_encoders.clip_l.transformer.": "text_encoder",
     "text_encoders.t5xxl.transformer.": "text_encoder_2",
-    **dict(zip(_OPEN_CLIP, ("text_encoder_2", "text_encoder"), strict=True)),
 }
+# The prefix of a model's only text encoder, whichever that is.
+_ONLY_ENCODER = re.compile(r"text_encoders\.\w+\.transformer\.|conditioner\.embedders\.0\.model\.")
 # The kinds that diffusers tells from a file's names, and that we train.
 _KINDS = (
     *("v1", "v2", "xl_base", "flux-dev", "flux-schnell", "z-image-turbo"),
     *("ltx-video", "ltx-video-0.9.1", "wan-t2v-1.3B", "wan-t2v-14B", "wan-i2v-14B"),
 )
+# The kinds whose names fit several models, each of which is trained in its own way.
+_AMBIGUOUS = {
+    "v2": "SD 2 for 512 pixels, which predicts noise, or for 768, which predicts velocity",
+    "z-image-turbo": "Tongyi-MAI/Z-Image or Tongyi-MAI/Z-Image-Turbo",
+    "wan-t2v-14B": "Wan-AI/Wan2.1-T2V-14B-Diffusers, or one of Wan 2.2's two experts, which is not "
+    "trained alone",
+    "wan-i2v-14B": "Wan-AI/Wan2.1-I2V-14B-480P-Diffusers or its 720P form, "
+    "Wan-AI/Wan2.2-TI2V-5B-Diffusers, or one of Wan 2.2's two experts, which is not trained alone",
+}
+_EDITORS = {"flux-dev": "FLUX.1 dev or Kontext", "qwen-image": "Qwen-Image or a Qwen-Image-Edit"}
+_EDIT_2511 = "__index_timestep_zero__"  # ComfyUI's mark for what diffusers calls zero_cond_t
+# The ends of names that show an objective which is not trained.
+_OTHER_OBJECTIVES = {
+    "edm_vpred.sigma_max": "an EDM",
+    "edm_vpred.sigma_min": "an EDM",
+    "edm_mean": "an EDM",
+    "time_embed.cond_proj.weight": "an LCM",
+    "time_embedding.cond_proj.weight": "an LCM",
+    "__x0__": "an x0-predicting",
+}
+_PREDICTIONS = {"v": "v_prediction", "eps": "epsilon"}  # as a header has them: as diffusers does
 _SCALES = ("scaled_fp8", ".scale_weight", ".weight_scale", ".absmax", ".comfy_quant", ".qweight")
 _SCHEDULER = "scheduler/scheduler_config.json"
 _SHARD_BYTES = 2 << 30
+_CURE = "give the hub name or folder of the model that it was tuned from as `pipeline`"
 
 
 @dataclass(frozen=True)
@@ -50,38 +76,90 @@ class SingleFile:
     path: Path
     pipeline: str  # the published model that has its configs, and the parts that it lacks
     prefixes: dict[str, str]  # by part, but for the denoiser
-    is_velocity: bool  # as the file says
-    has_zero_terminal_snr: bool
+    shapes: Tensors  # with no values
+    metadata: dict[str, str]
+    is_legacy: bool  # as for a Pretrained
 
     @property
     def parts(self) -> tuple[str, ...]:
         return *_DENOISERS, *self.prefixes
 
+    @property
+    def is_video(self) -> bool:
+        return _kind(self.shapes).startswith(("wan", "ltx"))
+
+    def refuse_unsuited(self, config: Config) -> None:
+        """Raises if the file has an objective that is not trained, or may be another model."""
+        for ending, objective in _OTHER_OBJECTIVES.items():
+            if self._has(ending):
+                raise TunebookError(
+                    f"{self.path}: is {objective} model (it has {ending}), whose objective is not "
+                    "trained; train on the model that it was tuned from"
+                )
+        if config.pipeline:
+            return
+        kind = _kind(self.shapes)
+        choices = _AMBIGUOUS.get(kind)
+        # An editor that is given no picture trains just as the model that it was tuned from.
+        if config.controls or self._has(_EDIT_2511):
+            choices = choices or _EDITORS.get(kind)
+        if kind == "ltx-video" and "vae" not in self.prefixes:
+            choices = "any release of LTX-Video, each of which has its own VAE"
+        if choices:
+            raise TunebookError(f"{self.path}: could be {choices}; {_CURE}")
+
     def completed(self, rest: Pretrained, v_prediction: bool | None, weights: bool) -> Pretrained:
         """Returns the whole model, given the `rest` of it. Without `weights`, only configs."""
-        if rest.module == "ddpm" or rest.index.get("boundary_ratio") is not None:
-            raise TunebookError(f"{self.path}: one file cannot be a model like {self.pipeline}")
+        self._refuse_other_pipeline(rest)
         own = [part for part in self.parts if part in parts.names(rest.folder)]
         digest = hub.fingerprint([self.path])
         folders = {path.name: path for path in rest.folder.iterdir() if path.is_dir()}
-        folders |= {part: self._converted(rest.folder, part, digest) for part in own if weights}
+        converted = {}
+        for part in own if weights else ():
+            part_config = hub.read_config(rest.folder / part / "config.json")
+            converted[part] = cache.path("models", digest, part, part_config, suffix="")
+        folders |= converted
         index, scheduler = self._scheduling(rest, v_prediction)
         del folders["scheduler"]
         key = {name: str(path) for name, path in sorted(folders.items())}, index, scheduler
-        if not (folder := cache.path("pipelines", key, suffix="")).exists():
-            with atomic.folder(folder) as scratch:
-                atomic.write(scratch / INDEX, json.dumps(index).encode())
-                atomic.write(scratch / _SCHEDULER, json.dumps(scheduler).encode())
-                for name, path in folders.items():
-                    (scratch / name).symlink_to(path)
+        folder = cache.path("pipelines", key, suffix="")
+        makers = {
+            place: partial(self._convert, rest.folder, part, digest)
+            for part, place in converted.items()
+        }
+        makers[folder] = partial(_link, folders, index, scheduler)
         remarks = [f"{self.path.name} gives the {', '.join(own)}; the rest is {self.pipeline}'s"]
         if "unet" in own:
             remarks.append(f"Its prediction type is {scheduler.get('prediction_type', 'epsilon')}")
-        variants = rest.variants | dict.fromkeys(own, "")
-        fingerprint = cache.digest(digest, rest.fingerprint)
+        cache.sweep()  # a killed conversion may have left gigabytes
+        cache.fill_folders(makers)
         return replace(
-            rest, folder=folder, fingerprint=fingerprint, variants=variants, remarks=(*remarks,)
+            rest,
+            folder=folder,
+            fingerprint=cache.digest(digest, rest.fingerprint),
+            variants=rest.variants | dict.fromkeys(own, ""),
+            remarks=(*remarks,),
+            cached_folders=makers,
         )
+
+    def _has(self, ending: str) -> bool:
+        return any(name.endswith(ending) for name in self.shapes)
+
+    def _refuse_other_pipeline(self, rest: Pretrained) -> None:
+        if rest.module == "ddpm":
+            raise TunebookError(f"{self.path}: one file cannot be a model like {self.pipeline}")
+        if rest.index.get("boundary_ratio") is not None:
+            raise TunebookError(
+                f"{self.path}: one file holds only one of the two experts of {self.pipeline}; give "
+                "that model as `model`"
+            )
+        if self._has(_EDIT_2511) and not self.is_legacy:
+            denoiser = hub.read_config(rest.folder / "transformer/config.json")
+            if not denoiser.get("zero_cond_t"):
+                raise TunebookError(
+                    f"{self.path}: is Qwen-Image-Edit-2511 (it has {_EDIT_2511}), and "
+                    f"{self.pipeline} is not; {_CURE}"
+                )
 
     def _scheduling(self, rest: Pretrained, v_prediction: bool | None) -> tuple[Any, Any]:
         """Returns the pipeline's index and its scheduler's config."""
@@ -90,69 +168,67 @@ class SingleFile:
             if v_prediction is not None:
                 raise TunebookError(f"{self.path}: is a flow model, so v_prediction does not apply")
             return index, scheduler
-        if v_prediction is not None or self.is_velocity:
-            scheduler["prediction_type"] = "epsilon" if v_prediction is False else "v_prediction"
-        if self.has_zero_terminal_snr and scheduler.get("prediction_type") == "v_prediction":
+        if v_prediction is not None:
+            scheduler["prediction_type"] = "v_prediction" if v_prediction else "epsilon"
+        elif stated := self._stated_prediction():
+            scheduler["prediction_type"] = stated
+        if "ztsnr" in self.shapes and scheduler.get("prediction_type") == "v_prediction":
             index["scheduler"] = ["diffusers", "EulerDiscreteScheduler"]  # PNDM cannot start there
             scheduler |= {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
         return index, scheduler
 
-    def _converted(self, published: Path, part: str, digest: str) -> Path:
-        config = published / part / "config.json"
-        folder = cache.path("models", digest, part, hub.read_config(config), suffix="")
-        if folder.exists():
-            return folder
-        model = parts.skeleton(published, part)
+    def _stated_prediction(self) -> str | None:
+        """Returns the prediction type that an SD or SDXL file states, if it states one."""
+        stated = self.metadata.get("modelspec.prediction_type")
+        if "v_pred" in self.shapes or stated == "v":
+            return "v_prediction"
+        stated = stated or self.metadata.get("modelspec.predict_key")  # as ComfyUI calls it
+        if not stated or self.is_legacy:
+            return None
+        prediction = _PREDICTIONS.get(stated.lower(), stated.lower())
+        if prediction not in _PREDICTIONS.values():
+            raise TunebookError(
+                f"{self.path}: its header says that it predicts {stated!r:.40}, and only noise and "
+                "velocity are trained. If the header is wrong, set v_prediction"
+            )
+        return prediction
+
+    def _convert(self, published: Path, part: str, digest: str, folder: Path) -> None:
+        """Writes a part into a folder, as its library's save_pretrained would."""
+        if hub.fingerprint([self.path]) != digest:
+            raise TunebookError(f"{self.path}: changed while it was in use; put it back and resume")
         stem = "model" if "text" in part else "diffusion_pytorch_model"
-        shards = list(_shards(self._renamed(model, part)))
-        with atomic.folder(folder) as scratch:
-            atomic.copy(config, scratch / config.name)
-            files: dict[str, str] = {}
-            for number, shard in enumerate(shards, 1):
-                name = f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
-                _save(shard, scratch / name)
-                files |= dict.fromkeys(shard, name)
-            listing = json.dumps({"metadata": {}, "weight_map": files})
-            atomic.write(scratch / f"{stem}.safetensors.index.json", listing.encode())
-        return folder
+        shards = list(_shards(self._weights(parts.skeleton(published, part), part)))
+        atomic.copy(published / part / "config.json", folder / "config.json")
+        files: dict[str, str] = {}
+        for number, shard in enumerate(shards, 1):
+            name = f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
+            _save(shard, folder / name)
+            files |= dict.fromkeys(shard, name)
+        listing = json.dumps({"metadata": {}, "weight_map": files})
+        atomic.write(folder / f"{stem}.safetensors.index.json", listing.encode())
 
-    def _renamed(self, model: Any, part: str) -> _Tensors:
+    def _weights(self, model: Any, part: str) -> Tensors:
         """Returns a part's weights under diffusers' names, if they are just those of the model."""
-        every, prefix = safetensors.torch.load_file(self.path), self.prefixes.get(part, _WITHIN)
-        own = {name: each for name, each in every.items() if name.startswith(prefix)}
-        own = own or {k: v for k, v in every.items() if not k.startswith(tuple(_PREFIXES))}
-        found = {name.removeprefix(prefix): each for name, each in own.items()}
-        expected = dict(model.named_parameters())
+        every = safetensors.torch.load_file(self.path)
+        prefix, others = self.prefixes.get(part, DENOISER_PREFIX), (*_PREFIXES, "text_encoders.")
+        own = {k.removeprefix(prefix): v for k, v in every.items() if k.startswith(prefix)}
+        own = own or {k: v for k, v in every.items() if not k.startswith(others)}
         unlike = f"{self.path}: its {part} is not like that of {self.pipeline}"
-        cure = "give the model that it was tuned from as `pipeline`"
         try:
-            if prefix in _OPEN_CLIP:
-                found = converters.convert_open_clip_checkpoint(model, own, prefix)
-            elif "text" not in part and not expected.keys() <= found.keys():
-                convert = SINGLE_FILE_LOADABLE_CLASSES[type(model).__name__][
-                    "checkpoint_mapping_fn"
-                ]
-                found = convert(checkpoint=own, config=model.config)
-        except (KeyError, IndexError, ValueError, RuntimeError) as error:
-            raise TunebookError(f"{unlike} ({error!r}); {cure}") from error
-        # Only some releases of transformers have this level in CLIP.
-        found = {name.removeprefix("text_model."): each for name, each in found.items()}
-        renamed = {}
-        for name, weight in model.state_dict().items():
-            stored = found.pop(name.removeprefix("text_model."), None)
-            if stored is not None and stored.squeeze().shape == weight.squeeze().shape:
-                renamed[name] = stored.reshape(weight.shape)  # some convolutions are 1×1
-            elif stored is not None or name in expected:
-                has = "missing" if stored is None else f"{tuple(stored.shape)}"
-                raise TunebookError(f"{unlike}: {name} is {has}, not {(*weight.shape,)}; {cure}")
-        if part in _DENOISERS and (more := [name for name in found if "blocks." in name]):
-            raise TunebookError(f"{unlike}: it also has {more[0]}; {cure}")
-        return renamed
+            converted, spare = conversion.convert(model, own)
+        except ValueError as error:
+            raise TunebookError(f"{unlike}: {error}; {_CURE}") from error
+        for name in spare if part in _DENOISERS else ():
+            # Outside the blocks, it may be the guidance embedder that tells dev from schnell.
+            if "blocks." in name or (name.endswith(".weight") and not self.is_legacy):
+                raise TunebookError(f"{unlike}: it also has {name}; {_CURE}")
+        return converted
 
 
-def read(path: Path, pipeline: str | None) -> SingleFile:
+def read(path: Path, pipeline: str | None, is_legacy: bool = False) -> SingleFile:
     """Returns what a file's header tells. `pipeline` is the user's choice, if there is one."""
-    shapes, notes = _header(path)
+    shapes, metadata = _header(path)
     if any("lora_" in name or ".lora." in name or "lokr_" in name for name in shapes):
         raise TunebookError(
             f"{path}: is an adapter; give its base as `model`, and it as start_from"
@@ -167,13 +243,16 @@ def read(path: Path, pipeline: str | None) -> SingleFile:
         for start, part in _PREFIXES.items()
         if any(name.startswith(start) for name in shapes)
     }
-    is_velocity = "v_pred" in shapes or notes.get("modelspec.prediction_type") == "v"
-    return SingleFile(
-        path, pipeline or _usual(path, shapes), prefixes, is_velocity, "ztsnr" in shapes
-    )
+    is_flux = any("single_blocks." in name or "single_transformer_" in name for name in shapes)
+    for found in filter(None, map(_ONLY_ENCODER.match, () if is_legacy else shapes)):
+        # FLUX.1's T5 is its second encoder, and LTX-Video's is its only one.
+        if not (is_flux and found[0] in _PREFIXES):
+            prefixes = {k: v for k, v in prefixes.items() if v != found[0]}
+            prefixes["text_encoder"] = found[0]
+    return SingleFile(path, pipeline or _usual(path, shapes), prefixes, shapes, metadata, is_legacy)
 
 
-def _header(path: Path) -> tuple[_Tensors, dict[str, str]]:
+def _header(path: Path) -> tuple[Tensors, dict[str, str]]:
     """Returns a tensor with no values for each name, and the file's metadata."""
     if not path.exists():
         raise TunebookError(f"{path}: no such model file")
@@ -182,34 +261,56 @@ def _header(path: Path) -> tuple[_Tensors, dict[str, str]]:
     if path.suffix.lower() in (".ckpt", ".pt", ".pth", ".bin"):
         raise TunebookError(f"{path}: is pickled, and is never opened; give a safetensors file")
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            shapes = {name: file.get_slice(name).get_shape() for name in file.offset_keys()}
-            notes = file.metadata() or {}
-    except (OSError, safetensors.SafetensorError) as error:
+        file = open_tensors(path)
+    except TunebookError as error:
         raise TunebookError(
-            f"{path}: is not a whole safetensors file ({error}). A model is such a file, a "
-            "diffusers folder or a hub name"
+            f"{error}. A model is a safetensors file, a diffusers folder or a hub name"
         ) from error
-    return {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}, notes
+    return {
+        name: torch.empty(shape, device="meta") for name, shape in file.shapes.items()
+    }, file.notes
 
 
-def _usual(path: Path, shapes: _Tensors) -> str:
-    """Returns the published model of the file's family."""
+def _kind(shapes: Tensors) -> str:
+    """Returns diffusers' name for the kind of model that has these weights, or "" for none."""
     if any(name.endswith("transformer_blocks.0.img_mod.1.weight") for name in shapes):
+        return "qwen-image"
+    try:
+        kind = str(converters.infer_diffusers_model_type(conversion.with_flux_scales(shapes)))
+    except (KeyError, IndexError, ValueError, UnboundLocalError):  # it has part of some model
+        return ""
+    if kind != "v1":  # which is diffusers' last guess
+        return kind
+    if f"{DENOISER_PREFIX}label_emb.0.0.weight" in shapes:  # with no text encoder to tell it by
+        return "xl_base"
+    return "v1" if f"{DENOISER_PREFIX}input_blocks.0.0.weight" in shapes else ""
+
+
+def _usual(path: Path, shapes: Tensors) -> str:
+    """Returns the published model of the file's family."""
+    kind = _kind(shapes)
+    if kind == "qwen-image":
         return "Qwen/Qwen-Image"
-    kind = converters.infer_diffusers_model_type(shapes)
-    is_known = kind != "v1" or f"{_WITHIN}input_blocks.0.0.weight" in shapes  # v1 is its last guess
-    if kind in _KINDS and is_known:
-        return str(converters.fetch_diffusers_config(shapes)["pretrained_model_name_or_path"])
-    what = f'looks like "{kind}"' if is_known else "has the names of no model that we know"
+    if kind in _KINDS:
+        published = converters.DIFFUSERS_DEFAULT_PIPELINE_PATHS[kind]
+        return str(published["pretrained_model_name_or_path"])
+    what = f'looks like "{kind}"' if kind else "has the names of no model that we know"
     raise TunebookError(
         f"{path}: {what}. If it was tuned from one that Tunebook trains, such as a FLUX.2 klein, "
         "give that one's hub name or folder as `pipeline`"
     )
 
 
-def _shards(weights: _Tensors) -> Iterator[_Tensors]:
-    shard, size = _Tensors(), 0
+def _link(folders: Mapping[str, Path], index: Any, scheduler: Any, pipeline: Path) -> None:
+    """Writes a pipeline whose parts are links to these folders."""
+    atomic.write(pipeline / INDEX, json.dumps(index).encode())
+    atomic.write(pipeline / _SCHEDULER, json.dumps(scheduler).encode())
+    for name, path in folders.items():
+        (pipeline / name).symlink_to(path)
+
+
+def _shards(weights: Tensors) -> Iterator[Tensors]:
+    shard, size = Tensors(), 0
     for name, weight in weights.items():
         if shard and size + weight.nbytes > _SHARD_BYTES:
             yield shard

@@ -30,6 +30,7 @@ class Reading:
     pipeline: str | None = None  # the class that reads it, if that is not the model's own
     # For an encoder that reads a whole text with its control: `encode` then takes the pair.
     processor: Callable[[Path], Any] | None = None
+    version: int = 1  # raised when the same weights and text come to give another encoding
 
 
 def identity(source: Pretrained, reading: Reading, precision: str) -> str:
@@ -38,6 +39,8 @@ def identity(source: Pretrained, reading: Reading, precision: str) -> str:
     prints = [parts.fingerprint(source, part) for part in sorted(used)]
     if reading.processor:  # whose pipelines each have a template of their own
         prints += [parts.fingerprint(source, "processor"), source.index["_class_name"]]
+    if reading.version > 1:
+        prints.append(f"version {reading.version}")
     return repr((prints, _options(folder), reading.shapes, precision))
 
 
@@ -50,10 +53,10 @@ def encode(
 ) -> Iterator[Arrays]:
     """Encodes texts one at a time, so that an encoding's bits do not depend on the other texts."""
     cure = "close what else uses that memory, or use a model with a smaller encoder"
-    if dtype == torch.float32:
-        cure = f'resume with precision = "{half_precision(device)}"'
+    if dtype == torch.float32 and half_precision(device) == "bfloat16":
+        cure = 'resume with precision = "bfloat16"'
     with advising(device, "text encoder", cure):
-        pipeline = _pipeline(source, reading, device, dtype)
+        pipeline = source.read(_pipeline, source, reading, device, dtype)
     try:
         for text in texts:
             with torch.no_grad(), repeatable(device), advising(device, "text encoder", cure):

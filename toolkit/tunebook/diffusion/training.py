@@ -25,7 +25,7 @@ from tunebook.diffusion.checks import (
 from tunebook.diffusion.conditioning import Control
 from tunebook.diffusion.dataset import PictureDataset
 from tunebook.diffusion.family import Denoiser, Family, SampleRequest, checkpointed
-from tunebook.diffusion.noise import FIXED_DRAWS, to_pixels
+from tunebook.diffusion.noise import FIXED_DRAWS, is_grey, to_pixels
 from tunebook.diffusion.objectives import squared_error
 from tunebook.diffusion.prior import ClassPicture
 from tunebook.errors import TunebookError
@@ -36,8 +36,10 @@ from tunebook.media.request import adapter_fingerprint
 from tunebook.media.strips import Samples
 from tunebook.runs.adapter_files import read_any
 from tunebook.runs.checkpoints import Checkpoint
+from tunebook.training.config import revise
 from tunebook.training.lora import A, B, fitted, initial_state
-from tunebook.training.task import Learner, Pixels, Shapes, State, Task, Track
+from tunebook.training.streams import Floats
+from tunebook.training.task import Arrays, Learner, Pixels, Shapes, State, Task, Track
 from tunebook.training.workers import ALONE, Workers
 from tunebook.values import MAX_RANK
 
@@ -133,7 +135,8 @@ class DiffusionJob:
         self, pictures: Sequence[ClassPicture], state: State, track: Track
     ) -> None:
         inputs, defaults = self.data.inputs, self.record.defaults
-        absent = [each for each in pictures if inputs.find(each.input) is None]
+        found = ((each, inputs.find(each.input)) for each in pictures)
+        absent = [each for each, pixels in found if pixels is None or is_grey(pixels)]
         if not absent:
             return
         prompt = self.config.class_prompt or ""
@@ -155,9 +158,20 @@ class DiffusionJob:
         return replace(request, text=text, blank=blank)
 
     def _draw(self, learner: Learner, requests: Iterator[SampleRequest]) -> Iterator[Pixels]:
-        predict = partial(learner.apply, self._denoiser.predict)
+        def predict(batch: Arrays) -> Floats:
+            return self._finite(learner.apply(self._denoiser.predict, batch))
+
         for picture in self.family.sample(predict, requests, self.config):
-            yield to_pixels(np.nan_to_num(picture[None]))[0]
+            yield to_pixels(self._finite(picture)[None])[0]
+
+    def _finite(self, values: Floats) -> Floats:
+        if not np.isfinite(values).all():
+            raise TunebookError(
+                f"{self.config.model}: a sample is not finite, so it was not kept. In 16 bits, the "
+                'model has most likely overflowed: set precision to "float32". Otherwise, lower '
+                "preview_guidance or the adapter's strength, or use an earlier checkpoint"
+            )
+        return values
 
 
 def make_job(
@@ -165,7 +179,11 @@ def make_job(
 ) -> DiffusionJob:
     from tunebook.backends.torch.device import has_own_memory
 
-    family = pretrained.family()
+    family = pretrained.read(pretrained.family)
+    if (
+        precision := models.safe_precision(record.asked, pretrained.module)
+    ) != record.asked.precision:
+        record = replace(record, asked=revise(record.asked, {"precision": precision}))
     # Unlike the other defaults, the back end is each machine's own.
     needs_torch = record.asked.workers > 1 or record.config.optimizer not in backends.ON_BOTH
     here = {"backend": "torch" if needs_torch else backends.default(family.denoisers)}
@@ -199,6 +217,11 @@ def make_job(
         warnings.append("offloaded_blocks saves no memory here: only a CUDA GPU has its own")
     if encoders:
         warnings += caption_warnings(record, encoders)
+    if encoders and encoders.text_sees_control and pretrained.is_legacy:
+        warnings.append(
+            "This run began when the text encoder saw each control as a line of text, as it does "
+            "in diffusers, and goes on so. A new run gives it rows and columns"
+        )
     return DiffusionJob(record, family, data, warnings, control)
 
 
@@ -225,6 +248,7 @@ def assemble(
         state = initial_state(shapes, job.config)
     if not checkpoint and (path := record.asked.start_from):
         adapter = read_any(path, job.family.name).as_lora()
+        adapter.refuse_extras("which `start_from` cannot use")
         job.warnings.extend(_start_from_warnings(record.asked, adapter, state))
         state = overlay(state, adapter, shapes, str(path), job.warnings)
         known = replace(job.record, start_fingerprint=adapter_fingerprint(adapter))

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
-from tunebook.runs import arrays, cache
+from tunebook.runs import cache
 from tunebook.runs.cache import Encoder
 from tunebook.training.task import Arrays, Track, untracked
 from tunebook.training.workers import ALONE, Workers
@@ -28,7 +28,4 @@ class Texts:
             cache.fill(inputs, self._encoder, track, "Encoding captions")
 
     def __getitem__(self, text: str) -> Arrays:
-        if found := cache.find(self.entries[text]):
-            return found
-        self.prepare()  # the cache was emptied or damaged under the run
-        return arrays.read(self.entries[text])
+        return cache.read(self.entries[text], self.prepare)  # it may be emptied under the run

@@ -46,7 +46,7 @@ def replacing(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
                     os.fsync(file.fileno())
                 os.replace(partial, path)
             if sync:
-                _sync_folder(path.parent)
+                sync_folder(path.parent)
     finally:
         with suppress(OSError):
             partial.unlink()
@@ -58,7 +58,12 @@ def folder(target: Path) -> Iterator[Path]:
     process has made the same one meanwhile, that one stays."""
     with writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
+        with (
+            tempfile.TemporaryDirectory(_PARTIAL, f".{target.name}.", target.parent) as scratch,
+            _opened(Path(scratch), os.O_RDONLY) as writer,
+        ):
+            with suppress(OSError):  # tells `sweep_shared` that the writer is alive
+                fcntl.flock(writer, fcntl.LOCK_EX)
             yield Path(scratch, target.name)
             if not target.exists():
                 Path(scratch, target.name).rename(target)
@@ -78,24 +83,40 @@ def sweep(folder: Path) -> None:
     """Removes what killed writers left. Only the holder of the run's lock may call this."""
     for pattern in (f".*{_PARTIAL}", f"*/.*{_PARTIAL}"):
         for leftover in folder.glob(pattern):
-            leftover.unlink(missing_ok=True)
+            _remove(leftover)
 
 
 def sweep_shared(folder: Path) -> None:
     """Removes what killed writers left in the subfolders of a folder that others may write to.
-    A writer locks its file before the first byte, so only an empty one has to be judged by age."""
+    A writer takes its lock before it writes, so only what is empty has to be judged by age."""
     for leftover in folder.glob(f"*/.*{_PARTIAL}"):
-        with suppress(OSError), leftover.open("r+b") as file:
-            facts = os.fstat(file.fileno())
-            if facts.st_size or time.time() - facts.st_mtime > 60:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                leftover.unlink()
+        with suppress(OSError):
+            is_folder, facts = leftover.is_dir(), leftover.stat()
+            is_begun = any(leftover.iterdir()) if is_folder else facts.st_size > 0
+            if is_begun or time.time() - facts.st_mtime > 60:
+                with _opened(leftover, os.O_RDONLY if is_folder else os.O_RDWR) as descriptor:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    _remove(leftover)
 
 
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+def _remove(leftover: Path) -> None:
+    if leftover.is_dir():
+        shutil.rmtree(leftover)
+    else:
+        leftover.unlink(missing_ok=True)
+
+
+@contextmanager
+def _opened(path: Path, flags: int) -> Iterator[int]:
+    """Yields the descriptor of a file or a folder."""
+    descriptor = os.open(path, flags)
     try:
-        with suppress(OSError):  # some network filesystems cannot sync a folder
-            os.fsync(descriptor)
+        yield descriptor
     finally:
         os.close(descriptor)
+
+
+def sync_folder(folder: Path) -> None:
+    # Some network filesystems cannot sync a folder.
+    with _opened(folder, os.O_RDONLY) as descriptor, suppress(OSError):
+        os.fsync(descriptor)

@@ -19,6 +19,7 @@ from tunebook.training.task import AHEAD, Arrays, Track
 # Raise this when the same key would give another entry, as after a change to decoding.
 _VERSION = 1
 _JSON = "json"
+_ATTEMPTS = 5  # to make an entry, in a cache that is being cleared meanwhile
 
 
 def folder() -> Path:
@@ -74,6 +75,34 @@ def remembered(entry: Path, make: Callable[[], Any]) -> Any:
         return found[0]
     keep(entry, content := make())
     return content
+
+
+def attempts(entry: Path) -> Iterator[int]:
+    """Yields for each try at making an entry and using it, since the cache may be cleared between
+    the two. It raises after the last."""
+    yield from range(_ATTEMPTS)
+    raise TunebookError(
+        f"{entry}: is removed each time that it is made; stop whatever clears the cache, or set "
+        "TUNEBOOK_CACHE to another folder"
+    )
+
+
+def read(entry: Path, make: Callable[[], object]) -> Arrays:
+    """Returns an entry's arrays. If it is missing or damaged, `make` is called to write it."""
+    tries = attempts(entry)
+    while (found := find(entry)) is None:
+        next(tries)
+        make()
+    return found
+
+
+def fill_folders(makers: Mapping[Path, Callable[[Path], None]]) -> None:
+    """Makes each of these folders that the cache lacks. Its function writes into a given folder."""
+    tries = {entry: attempts(entry) for entry in makers}
+    while absent := [entry for entry in makers if not entry.exists()]:
+        next(tries[absent[0]])
+        with atomic.folder(absent[0]) as scratch:
+            makers[absent[0]](scratch)
 
 
 def fill(

@@ -10,6 +10,8 @@ import torch
 from diffusers import DDIMScheduler, UNet2DModel
 from diffusers.utils.torch_utils import randn_tensor
 
+from tunebook import hub
+from tunebook.adapters.tensors import open_tensors
 from tunebook.config import Config
 from tunebook.diffusion.family import ControlUse, Denoiser, Predict, SampleRequest
 from tunebook.diffusion.models import Pretrained
@@ -83,6 +85,8 @@ class Ddpm:
 
     def build(self, config: Config, state: State, device: torch.device, dtype: torch.dtype) -> Any:
         """Loads the UNet with its adapter. These models are small, so they stay in float32."""
+        for file in hub.matches(self.unet_folder, ["diffusion_pytorch_model*.safetensors"]):
+            open_tensors(file)
         try:
             model, loading = UNet2DModel.from_pretrained(
                 self.unet_folder, use_safetensors=True, output_loading_info=True

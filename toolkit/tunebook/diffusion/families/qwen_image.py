@@ -46,7 +46,12 @@ def load(source: Pretrained) -> TextToImage:
     area = _SEEN_AREA.get(source.index["_class_name"], 0)
     tokens = _TOKENS + area // _PIXELS_A_TOKEN
     shapes = {"text": (tokens, config["joint_attention_dim"]), "text_mask": (tokens,)}
-    with_control = Reading(partial(_encode_with_control, area), shapes, processor=processor)
+    if source.is_legacy:
+        with_control = Reading(partial(_encode_with_control, area), shapes, processor=processor)
+    else:
+        with_control = Reading(
+            partial(_encode_on_a_grid, area), shapes, processor=processor, version=2
+        )
     return TextToImage(
         name="qwen-image",
         source=source,
@@ -95,6 +100,23 @@ def _encode_with_control(
     scale = (area / (picture.width * picture.height)) ** 0.5
     width, height = (round(side * scale / 32) * 32 for side in picture.size)
     return _encode(pipeline, text, image=pipeline.image_processor.resize(picture, height, width))
+
+
+def _encode_on_a_grid(
+    area: int, pipeline: Any, given: tuple[str, Pixels]
+) -> dict[str, torch.Tensor]:
+    """Encodes a text with its control, whose tokens get positions in rows and columns.
+
+    transformers does that only for tokens that `mm_token_type_ids` marks. diffusers' pipelines do
+    not pass it on, and so the encoder would see the picture as a line of text.
+    """
+
+    def mark_picture(encoder: Any, arguments: Any, options: dict[str, Any]) -> Any:
+        is_picture = options["input_ids"] == encoder.config.image_token_id
+        return arguments, options | {"mm_token_type_ids": is_picture.long()}
+
+    with pipeline.text_encoder.register_forward_pre_hook(mark_picture, with_kwargs=True):
+        return _encode_with_control(area, pipeline, given)
 
 
 def _predict(transformer: Any, batch: Mapping[str, torch.Tensor]) -> torch.Tensor:

@@ -114,7 +114,7 @@ def _as_channels(
 
     if has_image_encoder:
         encoder = parts.load(source, "image_encoder", device, torch.float32)
-        processor = parts.image_processor(source.folder / "image_processor")
+        processor = source.read(parts.image_processor, source.folder / "image_processor")
     for encoded in vae.encode(source, device, clips()):
         mask = np.zeros((frame_step, *encoded["mean"].shape[1:]), np.float32)
         mask[:, 0] = 1
