@@ -70,7 +70,7 @@ gpu: $(READY)
 	  tests/backends/test_torch.py tests/backends/test_frozen.py tests/backends/test_float16.py \
 	  tests/diffusion/test_families.py tests/diffusion/test_video.py tests/midi/test_training.py \
 	  tests/custom/test_resume.py tests/diffusion/test_editing.py tests/diffusion/test_wan.py \
-	  tests/launch/test_offloading.py tests/training/test_settings.py
+	  tests/launch/test_offloading.py tests/training/test_settings.py tests/backends/test_kernels.py
 	"$(BIN)/python" benchmarks/gpu.py sdxl flux-dev qwen-image ltx-video wan
 
 # Train afresh, and store the pictures in the committed notebooks.
