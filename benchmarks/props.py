@@ -23,9 +23,11 @@ def enlarge(name, parts):
     on_gpu = torch.cuda.is_available()
     for part, changes in parts.items():
         config = diffusers.UNet2DModel.load_config(folder / part) | {"_use_default_values": []}
+        dtype = torch.bfloat16 if on_gpu and part != "vae" else torch.float32
+        torch.set_default_dtype(dtype)  # in float32, Qwen-Image's 82 GB would not fit on the GPU
         with torch.device("cuda" if on_gpu else "cpu"):
             model = getattr(diffusers, config["_class_name"]).from_config(config | changes)
-        dtype = torch.bfloat16 if on_gpu and part != "vae" else torch.float32
+        torch.set_default_dtype(torch.float32)
         torch.nn.Module.to(model, dtype).save_pretrained(folder / part, max_shard_size="100GB")
     return folder
 
