@@ -139,25 +139,96 @@ def test_class_pictures_leave_the_number_of_steps_as_in_kohya(imported, size):
 def test_a_dataset_config_is_followed_and_works_alone(imported, tmp_path):
     save_photo(tmp_path / "img/far/0.png", 9)
     subsets = [{"image_dir": "img/10_sks dog", "num_repeats": 3}, {"image_dir": ".\\img\\far"}]
-    subsets += [{"image_dir": "reg", "is_reg": True, "class_tokens": "dog"}]
+    subsets += [{"image_dir": "reg/1_dog", "is_reg": True, "class_tokens": "dog"}]
     datasets = [{"resolution": side, "subsets": subsets} for side in (512, 768)]
     values = {"general": {"shuffle_caption": True, "keep_tokens": 1}, "datasets": datasets}
     alone, report = imported(values, "set.toml")
     followed, _ = imported(KOHYA | {"dataset_config": "set.toml", "keep_tokens": 5})
     for config in (alone, followed):
-        assert (config.data, config.class_data) == (tmp_path / "img", tmp_path / "reg")
-        assert config.repeats == {"10_sks dog": 3, "far": 1}
+        assert (config.data, config.class_data) == (tmp_path / "img", tmp_path / "reg/1_dog")
+        assert [(s.folder, s.repeats) for s in config.subsets[:2]] == [
+            ("10_sks dog", 3),
+            ("far", 1),
+        ]
         assert (config.resolutions, config.keep_tags) == ((512, 768), 1)
     assert (alone.learning_rate, alone.rank) == (None, None)
     assert "model" in report["Fill in before training"]
 
 
-def test_folders_are_not_joined_when_other_pictures_would_come_along(imported, tmp_path):
-    save_photo(tmp_path / "far/0.png", 9)
-    subsets = [{"image_dir": "far"}, {"image_dir": "img/10_sks dog"}]
-    config, report = imported({"datasets": [{"subsets": subsets}]})
-    assert config.data == tmp_path / "far"
-    assert "subsets[1].image_dir: this folder is left out" in report["Unsupported"]
+ADAFACTOR = {"optimizer_type": "Adafactor", "learning_rate": 0.01}
+FIXED_RATE = ["relative_step=False", "scale_parameter=False"]
+FLUX = {"network_module": "networks.lora_flux"}
+SD2 = {"pretrained_model_name_or_path": "v2.safetensors", "v2": True}
+TAGS = {"shuffle_caption": True}
+GPUS = {"multi_gpu": True, "num_processes": 2, "lr_scheduler": "cosine"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "key", "value"),
+    [
+        (ADAFACTOR | {"optimizer_args": FIXED_RATE}, "learning_rate", 0.01),
+        (ADAFACTOR | {"optimizer_args": FIXED_RATE[:1]}, "learning_rate", None),
+        ({"optimizer_type": "Adam", "optimizer_args": ["weight_decay=0.1"]}, "weight_decay", 0),
+        ({"noise_offset": 0.05}, "noise_offset", 0.05),
+        ({"noise_offset": 0.05, "noise_offset_random_strength": True}, "noise_offset", 0),
+        (FLUX | {"noise_offset": 0.05}, "noise_offset", 0),
+        (FLUX | {"blocks_to_swap": 8}, "offloaded_blocks", 8),
+        ({"blocks_to_swap": 8}, "offloaded_blocks", None),
+        (SD2, "v_prediction", False),
+        (SD2, "pipeline", "stabilityai/stable-diffusion-2-1-base"),
+        (SD2 | {"v_parameterization": True}, "pipeline", "stabilityai/stable-diffusion-2-1"),
+        (
+            {"pretrained_model_name_or_path": "C:/a.ckpt", "v_parameterization": 1},
+            "v_prediction",
+            1,
+        ),
+        (TAGS, "shuffle_tags", True),
+        (TAGS | {"keep_tokens_separator": "|||"}, "shuffle_tags", False),
+        (GPUS | {"lr_warmup_steps": 100}, "warmup_steps", 50),
+        ({"reg_data_dir": "reg/1_dog", "train_batch_size": 2}, "batch_size", 2),  # it finds none
+    ],
+)
+def test_a_kohya_setting_is_carried_only_where_it_means_the_same(imported, changes, key, value):
+    assert getattr(imported(KOHYA | changes)[0], key) == value
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "key", "value"),
+    [
+        ("trigger_word: sks", "", "caption_dropout", 0.05),
+        ("", "", "caption_dropout", 0),  # a dropped caption keeps the trigger there
+        ("img,", "img, shuffle_tokens: true, keep_tokens: 1,", "keep_tags", 0),
+        ("img,", "img, batch_size: 3,", "batch_size", 3),
+        ("# more", "optimizer: adafactor", "max_grad_norm", 0),
+        ("# more", "optimizer: adamw8", "weight_decay", 0),
+        (
+            "someone/model, arch: flux",
+            "z.safetensors, arch: 'zimage:turbo'",
+            "pipeline",
+            "Tongyi-MAI/Z-Image-Turbo",
+        ),
+    ],
+)
+def test_an_ai_toolkit_setting_is_carried_only_where_it_means_the_same(
+    imported, old, new, key, value
+):
+    assert getattr(imported(YAML.replace(old, new), "theirs.yaml")[0], key) == value
+
+
+def test_inverted_masks_and_a_contrary_scheduler_must_be_filled_in(imported, tmp_path):
+    inverted = YAML.replace("img,", "reg/1_dog, mask_path: img, invert_mask: true,")
+    config, report = imported(inverted, "theirs.yaml")
+    assert (config.masks.name, "invert_mask" in report["Fill in before training"]) == ("FILL-IN", 1)
+    (tmp_path / "sd").mkdir()
+    write(tmp_path / "sd/scheduler/scheduler_config.json", {"prediction_type": "v_prediction"})
+    config, report = imported(KOHYA | {"pretrained_model_name_or_path": "./sd"})
+    assert config.model.endswith("FILL-IN")
+    assert "contradicts v_parameterization" in report["Fill in before training"]
+
+
+def test_one_process_of_ai_toolkit_is_imported_alone(imported):
+    process = {"type": "sd_trainer", "datasets": [{"folder_path": "img", "resolution": [1024]}]}
+    assert imported(process, "process.json")[0].resolution == 1024
 
 
 def test_paths_are_found_from_above_the_config_and_stay_relative(imported, tmp_path, monkeypatch):
@@ -297,6 +368,13 @@ def test_only_an_unedited_file_of_its_own_is_overwritten(imported, refused, tmp_
         ("a.yaml", YAML.replace("# more", "lr: 1"), '"lr" is given twice'),
         ("a.yaml", "job: !!python/name:os.getcwd ''", "is not valid YAML"),
         ("a.yaml", "job: &a [*a]", "aliases"),
+        ("a.yaml", "job: [" + "a," * 50_000 + "]", "64 KiB for YAML"),
+        ("a.json", GUI | {"additional_parameters": "a" * 900_000}, "longer than the limit"),
+        ("a.toml", {"datasets": [{"image_directory": "img"}]}, "is not a training config"),
+        ("a.toml", KOHYA | {"dit": "wan.safetensors"}, "is not a training config"),
+        ("a.json", {"train_data_dir": "img", "num_train_epochs": 3}, "is not a training config"),
+        ("a.toml", {"train_data_dir": "img", "these": 1, "those": 2}, "most of its keys"),
+        ("a.toml", KOHYA | {"dataset_class": "mine.Data"}, "its code chooses the data"),
     ],
     ids=lambda value: str(value)[:20],
 )

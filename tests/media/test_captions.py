@@ -33,10 +33,17 @@ def test_a_caption_is_the_text_that_was_typed(tmp_path, encoding, newline):
     }
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+@pytest.mark.parametrize("text", ["× :-)", "«x» f/1.8", "“sks”", "™", "¿qué?"])
+def test_a_few_symbols_are_read_as_they_were_typed(tmp_path, text, encoding):
+    report = folder_with(tmp_path, ["a.jpg"], {"a.txt": text.encode(encoding)})
+    assert captions(report, encoding) == {"a.jpg": text}
+
+
 @pytest.mark.parametrize("name", ["a.txt", "metadata.csv", "prompts.txt"])
 @pytest.mark.parametrize(
     ("encoding", "text"),
-    [("cp1251", "кот и пёс"), ("shift_jis", "ドッグ"), ("cp1254", "ağaçta")],
+    [("cp1251", "кот и пёс"), ("shift_jis", "ドッグ"), ("gbk", "猫 草"), ("cp1254", "ağaçta")],
 )
 def test_another_code_page_is_shown_as_it_was_read(tmp_path, name, encoding, text):
     table = {"metadata.csv": "file,text\na.jpg,"}.get(name, "") + text

@@ -100,7 +100,6 @@ def test_the_config_counts_before_a_folders_name(configure, kohya, capsys):
         ["01_intro", "07_end"],
         ["12_25_2023"],
         ["1_front", "2_side", "3_back"],
-        ["0_cat", "1_dog"],
         ["100_PANA", "101_FUJI"],
     ],
 )
@@ -211,16 +210,40 @@ def test_class_pictures_that_cannot_be_used_get_a_message(configure, film, kohya
         (["img/1.png", "control/1_0.png"], "goes with img/1.png"),
         ([f"{n}_{side}.png" for n in "123" for side in "RT"], "has 3 such pairs"),
         ([f"train{side}/{n}.png" for n in "123" for side in "AB"], "has 3 such pairs"),
-        (["5_sks/a.png", "reg_dog/1_dog/b.png"], "give it as class_data"),
-        (["a.png", "reg/b.png"], "give it as class_data"),
-        (["5_dog/a.png", "0_old/b.png"], "kohya skips 0 repeats"),
     ],
 )
-def test_a_layout_that_is_not_trained_as_it_is_meant_is_a_problem(tmp_path, configure, names, said):
+def test_pairs_are_not_trained_as_unrelated_pictures(tmp_path, configure, names, said):
     (problem,) = tb.check(folder := folder_of(tmp_path / "data", *names)).problems
-    assert (said in problem.message, problem.blocks_training) == (True, False)
-    with pytest.raises(tb.TunebookWarning, match=said):
+    assert (said in problem.message, problem.blocks_training) == (True, True)
+    with pytest.raises(tb.TunebookError, match=said):
         tb.fit(configure(data=folder))
+
+
+@pytest.mark.parametrize(
+    ("names", "blocks"),
+    [(["5_sks/a.png", "reg_dog/1_dog/b.png"], False), (["a.png", "reg/b.png"], True)],
+)
+def test_what_may_be_class_pictures_is_a_problem(tmp_path, names, blocks):
+    (problem,) = tb.check(folder_of(tmp_path / "data", *names)).problems
+    assert ("give it as class_data" in problem.message, problem.blocks_training) == (True, blocks)
+
+
+@pytest.mark.parametrize("kept", ["1_dog/a.png", "5_dog/a.png", "a.png"])
+@pytest.mark.parametrize("zero", ["0_old", "0_2023", "0_old/5_cat", "5_dog/0_rejects"])
+def test_a_folder_of_0_repeats_is_left_out(tmp_path, kept, zero):
+    report = tb.check(folder_of(tmp_path, kept, f"{zero}/b.png"))
+    assert [item.path for item in report.items] == [kept]
+    assert any("has 0 repeats, and is left out" in note for note in report.notes)
+
+
+def test_a_folder_of_0_repeats_is_not_trained_but_may_be_held_out(configure, tmp_path):
+    folder = folder_of(tmp_path / "data", "0_old/a.png", "0_test/b.png", "1_dog/c.png")
+    run = tb.fit(configure(data=folder, held_out=folder / "0_test", steps=2))
+    assert {path for batch in batches(run) for path in batch.paths} == {"1_dog/c.png"}
+    assert run.held_out_loss()
+    shutil.rmtree(folder / "1_dog")
+    with pytest.raises(tb.TunebookError, match="0 repeats, so nothing is left"):
+        tb.fit(configure("none", data=folder))
 
 
 def test_names_that_only_look_like_pairs_are_no_problem(tmp_path):

@@ -4,7 +4,6 @@ import argparse
 import os
 import re
 import textwrap
-import tomllib
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -14,10 +13,12 @@ from typing import Any
 from pydantic import ValidationError
 
 from tunebook.compat import ai_toolkit, foreign, kohya, kohya_gui, mflux, train_json
-from tunebook.compat.translation import CARRIED, IDLE, TRANSLATED, UNSUPPORTED, Translation
+from tunebook.compat.translation import CARRIED, IDLE, TRANSLATED, UNKNOWN, UNSUPPORTED, Translation
 from tunebook.config import MAX_CONFIG_BYTES, Config
 from tunebook.errors import TunebookError, counted, printable, show
+from tunebook.media.subsets import list_subsets
 from tunebook.runs import atomic
+from tunebook.text import parse_toml
 from tunebook.values import explain
 
 _TRANSLATORS: dict[str | None, Callable[[Translation, Any], None]] = {
@@ -28,6 +29,9 @@ _TRANSLATORS: dict[str | None, Callable[[Translation, Any], None]] = {
 }
 _KINDS = (CARRIED, TRANSLATED, IDLE, UNSUPPORTED)  # what matters most ends up nearest the prompt
 _FIRST = ("model", "data", "out")
+_DATA = ("data", "class_data", "layout", "subsets", "masks", "controls", "caption_variants")
+_NOT_THEIRS = "is not a training config of kohya sd-scripts, kohya_ss, ai-toolkit or mflux"
+_MOST_NOTES = 20
 
 
 def add_commands(command: Callable[[str, object, str], argparse.ArgumentParser]) -> None:
@@ -46,7 +50,7 @@ def _import(args: argparse.Namespace) -> None:
         body = _as_toml(job, trainer, folder).encode()
         if len(body) > MAX_CONFIG_BYTES - 1024:
             raise ValueError("would give a config that is too large to load")
-        Config.model_validate(tomllib.loads(body.decode()), context={"folder": folder})
+        Config.model_validate(parse_toml(body.decode()), context={"folder": folder})
     except ValidationError as error:
         raise TunebookError(f"{file}: {explain(error)}") from None
     except (ValueError, OverflowError, OSError) as error:
@@ -79,16 +83,35 @@ def _refuse_to_overwrite(out: Path) -> None:
 
 def _translate(file: Path) -> tuple[str, Translation]:
     values = foreign.parse(file)
-    trainer, job = foreign.foreign_trainer(values), Translation(Path(os.path.abspath(file)), {})
+    trainer = foreign.foreign_trainer(values)
+    job = Translation(Path(os.path.abspath(file)), {}, _count_examples)
     if trainer:
         _TRANSLATORS[trainer](job, values)
     elif train_json.recognise(values):
         mflux.translate_older(job, values)
     else:
-        raise ValueError(
-            "is not a training config of kohya sd-scripts, kohya_ss, ai-toolkit or mflux"
-        )
+        raise ValueError(_NOT_THEIRS)
+    fates = list(job.outcome().values())
+    if trainer == foreign.KOHYA and 2 * fates.count(UNKNOWN) > len(fates):
+        raise ValueError(f"{_NOT_THEIRS}, since most of its keys are unknown")
     return trainer or foreign.MFLUX, job
+
+
+def _count_examples(job: Translation, key: str) -> int | None:
+    """Returns the examples in one pass over a folder, and notes what is odd about it."""
+    given = {name: job.values[name] for name in _DATA if name in job.values}
+    config = Config.model_validate(given | {"model": "unused", "out": "unused"})
+    if key in job.to_fill or key not in given:
+        return None
+    listing, layout = list_subsets(config, getattr(config, key))
+    job.notes += layout.notes[:_MOST_NOTES]
+    job.notes += [str(each) for each in listing.problems[:_MOST_NOTES]]
+    if listing.files and any(each.blocks_training for each in listing.problems):
+        job.to_fill[key] = "has problems that block training, which the notes list"
+    elif not listing.files and key == "data":
+        job.to_fill[key] = f"holds nothing that {config.layout} trains on"
+    roles = (layout.roles[name] for name in listing.files)
+    return sum(role.repeats for role in roles if role.is_class == (key == "class_data"))
 
 
 def _drop_refused(job: Translation) -> None:

@@ -4,7 +4,7 @@ import os
 import shlex
 from collections.abc import Collection
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -24,6 +24,7 @@ from tunebook.errors import TunebookError, warn
 from tunebook.text import parse_json, parse_toml, read_text
 from tunebook.training.config import TrainingConfig
 from tunebook.values import (
+    MAX_REPEATS,
     AboveZero,
     Amount,
     Bits,
@@ -34,6 +35,7 @@ from tunebook.values import (
     Positive,
     Rate,
     Side,
+    Table,
     Texts,
     Unset,
     Windows,
@@ -41,6 +43,7 @@ from tunebook.values import (
 )
 
 MAX_CONFIG_BYTES = 1 << 20
+_MOST_LIST_ITEMS = 20_000
 _SINGLE_FILES = (".safetensors", ".sft", ".ckpt", ".gguf")  # a model's endings; the first two load
 _MODELS = ("model", "pipeline")  # each may be a name on the hub
 _PATHS = (
@@ -72,6 +75,56 @@ def is_single_file(model: str) -> bool:
     return os.path.isabs(model) and is_file and not os.path.isdir(model)
 
 
+def _refuse_outsized(values: Any) -> None:
+    """Raises ValueError for values whose faults would take long to list, or cannot be printed."""
+    pending, items = [values], 0
+    while pending:
+        value = pending.pop()
+        if isinstance(value, dict):
+            pending += value.values()
+        elif isinstance(value, list):
+            pending += value
+            items += len(value)
+        elif isinstance(value, int) and value.bit_length() > 1024:
+            raise ValueError("has a number that is too large")
+        if items > _MOST_LIST_ITEMS:
+            raise ValueError(f"has more than the limit of {_MOST_LIST_ITEMS:,} items in its lists")
+
+
+class Subset(Table):
+    """One folder of a dataset that is read as another trainer does. docs/import.md has its keys."""
+
+    folder: str = "."  # within `data`, or for class pictures within `class_data`
+    is_class: bool = False
+    numbered: bool = False
+    clips: bool = False
+    repeats: Annotated[Positive, Field(le=MAX_REPEATS)] = 1
+    metadata_file: str | None = None
+    caption_extension: str = ".txt"
+    prompt: str | None = None
+    trigger: str | None = None
+    caption_prefix: str | None = None
+    caption_suffix: str | None = None
+    wildcards: bool = False
+    tag_separators: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+
+    @field_validator("folder")
+    @classmethod
+    def _within_the_data(cls, folder: str) -> str:
+        if os.path.isabs(folder) or ".." in Path(folder).parts:
+            raise ValueError("should be a path within `data`, or within `class_data`")
+        return folder
+
+    @field_validator("caption_extension")
+    @classmethod
+    def _with_a_dot(cls, extension: str) -> str:
+        return extension if extension.startswith(".") or not extension else f".{extension}"
+
+
+# The keys of a subset that only one layout reads.
+_LAYOUT_KEYS = {"metadata_file": "kohya", "clips": "ai-toolkit", "trigger": "ai-toolkit"}
+
+
 class Config(TrainingConfig):
     """The settings of one run; docs/config.md describes each. None takes the model's default.
 
@@ -100,6 +153,8 @@ class Config(TrainingConfig):
     masks: Path | None = None
     controls: Path | None = None
     examples: Annotated[dict[str, str], Field(min_length=1)] | None = None
+    layout: Literal["kohya", "ai-toolkit", "mflux"] | None = None
+    subsets: Annotated[tuple[Subset, ...], Field(min_length=1, max_length=1000)] | None = None
     repeats: dict[str, Annotated[Positive, Field(le=1000)]] | None = None
     resolution: _Resolution | None = None
     resolutions: Annotated[tuple[Side, ...], Field(min_length=1, max_length=8)] | None = None
@@ -197,6 +252,20 @@ class Config(TrainingConfig):
             )
         return self
 
+    @model_validator(mode="after")
+    def _subsets_suit_the_layout(self) -> Self:
+        if self.layout and self.examples:
+            raise ValueError("layout and examples both choose the files; give one or the other")
+        for subset in self.subsets or ():
+            if not self.layout:
+                raise ValueError("subsets needs a `layout`, which says whose rules read them")
+            if subset.wildcards and not self.caption_variants:
+                raise ValueError("subsets: wildcards needs caption_variants = true")
+            for key, layout in _LAYOUT_KEYS.items():
+                if getattr(subset, key) and self.layout != layout:
+                    raise ValueError(f'subsets: {key} is only for layout = "{layout}"')
+        return self
+
     @property
     def examples_per_step(self) -> int:
         """Prior preservation doubles the batch."""
@@ -221,6 +290,7 @@ class Config(TrainingConfig):
                     f"looks like a config of {trainer}; convert it with `tunebook import "
                     f"{shlex.quote(file.name)} OUT.toml`"
                 )
+            _refuse_outsized(values)
             if train_json.recognise(values):
                 values = train_json.translate(values, file.parent)
             return cls.model_validate(values, context={"folder": file.parent})

@@ -1,6 +1,7 @@
 """Reading text that any editor on any system may have saved."""
 
 import json
+import math
 import re
 import stat
 import tomllib
@@ -10,6 +11,8 @@ from typing import Any
 
 import charset_normalizer
 
+# Left to choose among all code pages, the library misreads short Western captions.
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _NOT_ASCII = re.compile(r"[^\0-\x7f]")
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
 # tomllib takes time and memory by the square of a dotted key's length, and 1 kB for each table.
@@ -42,8 +45,11 @@ def decode_text(raw: bytes, doubt: Callable[[str], object] = lambda _: None) -> 
     A short text's code page cannot be told. So if a file is not Unicode, `doubt` gets a message
     that shows what was read.
     """
-    # Left to choose among all code pages, the library misreads short Western captions.
-    best = charset_normalizer.from_bytes(raw, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
+    # The library's own ranking, `best()`, takes short UTF-8 such as "× :-)" for Windows-1252.
+    readings = charset_normalizer.from_bytes(
+        raw, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    )
+    best = min(readings, key=lambda each: _ENCODINGS.index(each.encoding), default=None)
     if best is None:
         raise ValueError("is in an unknown text encoding; save it as UTF-8")
     text = str(best)

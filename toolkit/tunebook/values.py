@@ -9,7 +9,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from tunebook.errors import suggest
 
 MAX_CAPTION_BYTES = 64 << 10
+MAX_REPEATS = 9999
 MOST_RUNS = 64  # in a sweep, or a comparison
+_MOST_FAULTS = 50  # that are shown
 
 # The None of a setting that a job gives a default. Training sees only the filled config, so a type
 # checker should not ask it to rule None out.
@@ -129,7 +131,8 @@ class Table(BaseModel):
     @classmethod
     def _name_unknown_keys(cls, values: Any) -> Any:
         if isinstance(values, Mapping):
-            unknown = [str(key) for key in values if key not in cls.model_fields]
+            unknown = [f"{key!s:.100}" for key in values if key not in cls.model_fields]
+            unknown = unknown[:_MOST_FAULTS]
             if unknown:
                 raise ValueError("\n  ".join(f'unknown key "{k}"; {cls._hint(k)}' for k in unknown))
         return values
@@ -149,9 +152,9 @@ class Table(BaseModel):
 
 
 def explain(error: ValidationError) -> str:
-    """Returns every fault that pydantic found, one to a line."""
+    """Returns the faults that pydantic found, one to a line."""
     lines = []
-    for fault in error.errors():
+    for fault in error.errors(include_url=False)[:_MOST_FAULTS]:
         key = ".".join(str(part) for part in fault["loc"] if not str(part).startswith("<"))
         cause = fault["msg"].removeprefix("Value error, ")
         given = "" if fault["type"] == "missing" else f" (got {fault['input']!r:.60})"

@@ -8,7 +8,6 @@ from tunebook.compat import foreign, recipe
 from tunebook.compat.recipe import Folder
 from tunebook.compat.translation import IDLE, OFF, TRANSLATED, UNSUPPORTED, Translation, as_number
 
-_TRAINERS = ("sd_trainer", "diffusion_trainer", "ui_trainer")
 _FAMILIES = {
     **dict.fromkeys(("sd1", "sd15", "sd2", "sdxl", "ssd", "vega"), "unet"),
     **dict.fromkeys(("flux", "flex1", "flux_kontext"), "flux"),
@@ -24,13 +23,25 @@ _FLAGS = {  # from before there was `arch`
         for n in ("flux", "ssd", "vega", "pixart", "pixart_sigma", "auraflow", "lumina2")
     },
 }
+# The published model behind each choice in its UI that a single file's header would not tell.
+_PIPELINES = {
+    "zimage:turbo": "Tongyi-MAI/Z-Image-Turbo",
+    "flux_kontext": "black-forest-labs/FLUX.1-Kontext-dev",
+    "qwen_image_edit": "Qwen/Qwen-Image-Edit",
+    "qwen_image_edit_plus": "Qwen/Qwen-Image-Edit-2509",
+    "qwen_image_edit_plus:2511": "Qwen/Qwen-Image-Edit-2511",
+    "wan22_5b": "Wan-AI/Wan2.2-TI2V-5B-Diffusers",
+    "wan21:1b": "Wan-AI/Wan2.1-T2V-1.3B-Diffusers",
+    "wan21:14b": "Wan-AI/Wan2.1-T2V-14B-Diffusers",
+    "wan21_i2v:14b": "Wan-AI/Wan2.1-I2V-14B-720P-Diffusers",
+    "wan21_i2v:14b480p": "Wan-AI/Wan2.1-I2V-14B-480P-Diffusers",
+}
 # Our key: theirs, and their default.
 _TRAINING: dict[str, tuple[str, Any]] = {
     "max_grad_norm": ("train.max_grad_norm", 1),
     "min_snr_gamma": ("train.min_snr_gamma", 0),
     "noise_offset": ("train.noise_offset", 0),
     "gradient_checkpointing": ("train.gradient_checkpointing", True),
-    "v_prediction": ("model.is_v_pred", False),
     "seed": ("training_seed", 0),
     "keep_checkpoints": ("save.max_step_saves_to_keep", 5),
     "preview_steps": ("sample.sample_steps", 20),
@@ -42,7 +53,6 @@ _DATA: dict[str, tuple[str, Any]] = {
     "keep_tags": ("keep_tokens", 0),
     "tag_dropout": ("token_dropout_rate", 0),
     "caption_dropout": ("caption_dropout_rate", 0),
-    "prompt": ("default_caption", ""),
 }
 _LEFT_OUT = {
     recipe.TEXT_ENCODER: "train_text_encoder text_encoder_lr train_unet=true",
@@ -81,11 +91,14 @@ _LEFT_OUT = {
 
 
 def translate(job: Translation, values: dict[str, Any]) -> None:
+    if "config" not in values:  # one process alone, as ai-toolkit prints it when a run starts
+        values = {"config": {"process": [values]}}
     config = values["config"] if isinstance(values["config"], dict) else {}
     processes = config.get("process")
     first, *others = processes if processes and isinstance(processes, list) else [None]
-    if not isinstance(first, dict) or first.get("type") not in _TRAINERS:
-        raise ValueError(f"its first process is not one that trains a LoRA: {', '.join(_TRAINERS)}")
+    if not isinstance(first, dict) or first.get("type") not in foreign.AI_TOOLKIT_TRAINERS:
+        kinds = ", ".join(foreign.AI_TOOLKIT_TRAINERS)
+        raise ValueError(f"its first process is not one that trains a LoRA: {kinds}")
     # A process takes what it lacks from the job.
     around = {
         key: value for key, value in (values | config).items() if key not in ("config", "process")
@@ -105,7 +118,8 @@ def translate(job: Translation, values: dict[str, Any]) -> None:
     flagged = next((arch for flag, arch in _FLAGS.items() if job.flag(f"model.{flag}")), "sd1")
     arch = job.text("model.arch", flagged).partition(":")[0]
     family = _FAMILIES.get(arch, "other")
-    _data(job, arch, family)
+    folders = _data(job, arch, family)
+    job.count_examples(job, "data")
     recipe.model(job, "model.name_or_path", "" if arch in _FAMILIES else arch)
     if str(job.values["model"]).startswith("ai-toolkit/"):
         job.to_fill["model"] = "is ai-toolkit's own copy; Tunebook needs a whole diffusers pipeline"
@@ -114,14 +128,19 @@ def translate(job: Translation, values: dict[str, Any]) -> None:
     job.carry("pipeline", "model.extras_name_or_path", "")
     if (path := job.path("model.extras_name_or_path")) and path.is_dir():
         job.values["pipeline"] = path
+    if "pipeline" not in job.values and (pipeline := _PIPELINES.get(job.text("model.arch"))):
+        job.put("pipeline", pipeline)
+    if family == "unet":
+        recipe.prediction(job, "model.is_v_pred", arch == "sd2")
     recipe.out(job, "training_folder", "name")
-    _training(job, family)
+    _training(job, family, folders)
     _network(job, family)
     recipe.drop_unsuited(job, family)
     job.sort_rest(_LEFT_OUT)
 
 
-def _data(job: Translation, arch: str, family: str) -> None:
+def _data(job: Translation, arch: str, family: str) -> list[Folder]:
+    """Returns the folders that are trained on, without those of class pictures."""
     starts = dict.fromkeys(m[0] for key in job.theirs if (m := re.match(r"datasets\[\d+\]\.", key)))
     sides: dict[Folder, list[int]] = {}
     classes, folders = list[Folder](), list[Folder]()
@@ -132,40 +151,37 @@ def _data(job: Translation, arch: str, family: str) -> None:
             raise ValueError(f"{key}: should be a side, or a list of sides")
         path = start + ("dataset_path" if job.get(f"{start}dataset_path") else "folder_path")
         job.mark(IDLE, OFF, *(start + each for each in ("dataset_path", "folder_path", "is_reg")))
-        folder = Folder(path, (start,), len(own))
+        folder = Folder(path, (start,))
         sides[folder] = [int(each or 0) for each in own]
         (classes if job.flag(f"{start}is_reg") else folders).append(folder)
     if not folders:
         raise ValueError("datasets: has only class pictures (is_reg), and none to train on")
+    class_keys = [key for key in job.theirs if key.startswith(tuple(f.scopes[0] for f in classes))]
+    job.mark(UNSUPPORTED, "class pictures follow the subject's settings", *class_keys)
+    if family == "wan":
+        job.mark(UNSUPPORTED, "a video model is not trained on class pictures", *class_keys)
+        classes = []
     if classes:
-        kept = recipe.data(job, "class_data", classes)
-        job.carry("class_prompt", recipe.shared(job, kept, "default_caption"), "")
-        job.mark(TRANSLATED, "class_data", *(each.scopes[0] + "is_reg" for each in kept))
-        own_keys = [
-            key for key in job.theirs if key.startswith(tuple(f.scopes[0] for f in classes))
-        ]
-        job.mark(
-            UNSUPPORTED,
-            "class pictures follow the subject's settings",
-            *set(own_keys) - job.fates.keys(),
-        )
         job.carry("prior_weight", "train.reg_weight", 1)
     job.sort_rest({"there are no class pictures": "reg_weight"}, IDLE)
+    names = recipe.home(job, "data", folders)
+    names += recipe.home(job, "class_data", classes) if classes else []
+    for folder in folders + classes:
+        if job.text(folder.key).lower().endswith(".json"):
+            raise ValueError(f"{folder.key}: is a JSON list, which is not read; give a folder")
     every = [side for folder in folders for side in sides[folder]]
-    folders = recipe.data(job, "data", folders, len(set(every)))
     recipe.resolutions(job, every, *(each.scopes[0] + "resolution" for each in folders))
-    for ours, (theirs, default) in _DATA.items():
-        job.carry(ours, recipe.shared(job, folders, theirs), default)
-    job.mark(IDLE, "empty, or the dataset's own takes its place", "trigger_word")
-    job.carry("trigger", recipe.shared(job, folders, "trigger_word"), "")
-    if job.text(key := recipe.shared(job, folders, "caption_ext"), "txt").lstrip(".") in (
-        "txt",
-        "caption",
-    ):
-        job.mark(TRANSLATED, "both .txt and .caption files are read", key)
-    else:
-        job.mark(UNSUPPORTED, "captions are read from .txt and .caption files only", key)
+    recipe.carry_shared(job, folders, _DATA)
+    _captions(job, folders)
+    named = zip(folders + classes, names, strict=True)
+    tables = [_subset(job, each, name, len(sides[each])) for each, name in named]
+    if "flip" not in job.values:  # a flipped folder is there twice, once each way
+        for folder, table in zip(folders, tables, strict=False):
+            table["repeats"] *= 2 if job.flag(folder.scopes[0] + "flip_x") else 1
+    recipe.subsets(job, "ai-toolkit", tables, len(set(every)))
     recipe.partner(job, "masks", folders, "mask_path")
+    if "masks" in job.values:
+        _refuse_other_masks(job, folders)
     if re.search("kontext|edit|klein", arch):
         several = []
         for key in (each.scopes[0] + "control_path" for each in folders):
@@ -180,18 +196,81 @@ def _data(job: Translation, arch: str, family: str) -> None:
         if "controls" not in job.values and "klein" not in arch:
             recipe.place(job, "controls", None)
     if family == "wan":
-        job.retract("class_data", UNSUPPORTED, "a video model is not trained on class pictures")
-        job.retract("class_prompt", UNSUPPORTED, "a video model is not trained on class pictures")
-        key = recipe.shared(job, folders, "num_frames")
-        job.put("frames", job.count(key), key, why="windows of a clip, not the whole clip sped up")
-        job.carry("fps", recipe.shared(job, folders, "fps"), 0)
+        keys = [each.scopes[0] + "num_frames" for each in folders]
+        lengths = sorted({job.count(key) for key in keys} - {1}) or [1]
+        if not any(job.flag(each.scopes[0] + "auto_frame_count") for each in folders):
+            job.put("frames", lengths, *keys, why="windows of a clip, not the whole clip sped up")
+        if not job.flag(folders[0].scopes[0] + "shrink_video_to_frames", True):
+            job.carry("fps", recipe.shared(job, folders, "fps"), 24)
         if arch == "wan22_5b":
             job.carry("image_to_video", recipe.shared(job, folders, "do_i2v"), False)
+    return folders
 
 
-def _training(job: Translation, family: str) -> None:
+def _refuse_other_masks(job: Translation, folders: list[Folder]) -> None:
+    """Asks for other masks if these would be inverted there, or matched by name alone."""
+    inner = [each for each in recipe.entries(job.path(folders[0].key)) if each.is_dir()]
+    if any(job.flag(each.scopes[0] + "invert_mask") for each in folders):
+        job.to_fill["masks"] = "invert_mask is not supported; give masks whose white is learnt"
+    elif any(each != job.values["masks"] and not each.name.startswith("_") for each in inner):
+        job.to_fill["masks"] = "give one folder, with the same subfolders as the data"
+    else:
+        return
+    job.values["masks"] = recipe.PLACEHOLDER
+
+
+def _subset(job: Translation, folder: Folder, name: str, sides: int) -> dict[str, Any]:
+    """Returns the table for one of their folders, which is at `name` within ours."""
+    start = folder.scopes[0]
+    job.mark(TRANSLATED, "subsets", start + "num_repeats", start + "is_reg")
+    table = {
+        "folder": name,
+        "is_class": job.flag(start + "is_reg"),
+        "clips": job.count(start + "num_frames") > 1 or job.flag(start + "auto_frame_count"),
+        "repeats": max(job.number(start + "num_repeats", 1), 1) * sides,
+    }
+    if job.flag("train.unload_text_encoder") and not _caches_captions(job):
+        job.mark(TRANSLATED, "no caption is read, as there", "train.unload_text_encoder")
+        return table | {"caption_extension": ""}
+    ending = "caption_type" if job.get(start + "caption_type") else "caption_ext"
+    word = job.text(start + "trigger_word", job.text("trigger_word"))
+    if word != job.values.get("trigger", ""):
+        job.mark(TRANSLATED, "subsets", start + "trigger_word")
+        table["trigger"] = word
+    return table | {
+        "caption_extension": recipe.subset_setting(job, folder, ending, ".txt"),
+        "prompt": recipe.subset_setting(job, folder, "default_caption"),
+    }
+
+
+def _caches_captions(job: Translation) -> bool:
+    return job.flag("train.cache_text_embeddings") or job.flag("datasets[0].cache_text_embeddings")
+
+
+def _captions(job: Translation, folders: list[Folder]) -> None:
+    """Sets the trigger, and takes back what ai-toolkit does to captions in another way."""
+    keys = [each.scopes[0] + "trigger_word" for each in folders]
+    is_shared = not job.text("trigger_word") and len({job.text(key) for key in keys}) == 1
+    job.mark(IDLE, OFF, "trigger_word", *keys)
+    job.carry(
+        "trigger", recipe.shared(job, folders, "trigger_word") if is_shared else "trigger_word", ""
+    )
+    if job.text("trigger_word") or (_caches_captions(job) and any(map(job.text, keys))):
+        meaning = "leaves the trigger word there, and would leave nothing here; none is dropped"
+        job.retract("caption_dropout", UNSUPPORTED, meaning)
+    if _caches_captions(job) or job.flag("train.unload_text_encoder"):
+        for ours in ("shuffle_tags", "tag_dropout"):
+            job.retract(ours, IDLE, "each caption is encoded once there")
+    if job.values.get("shuffle_tags"):
+        job.retract("keep_tags", UNSUPPORTED, "keeps tags from being dropped there, not shuffled")
+    job.put("caption_variants", False)
+
+
+def _training(job: Translation, family: str, folders: list[Folder]) -> None:
     for ours, (theirs, default) in _TRAINING.items():
         job.carry(ours, theirs, default)
+    if job.values.get("v_prediction"):
+        job.retract("min_snr_gamma", UNSUPPORTED, "weighs velocity as if it were noise there")
     job.mark(IDLE, "Tunebook takes the first GPU by itself", "device")
     if job.text("device", "cuda") not in ("cuda", "cuda:0"):
         job.carry("device", "device", "")
@@ -217,7 +296,10 @@ def _training(job: Translation, family: str) -> None:
         job.put("ema_decay", job.number(key, 0.999), key, "train.ema_config.use_ema")
 
     # With the older of its two keys for accumulation, every slice counts as a step.
-    keys = "train.batch_size", "train.gradient_accumulation", "train.gradient_accumulation_steps"
+    if not job.get(size := recipe.shared(job, folders, "batch_size")):
+        size = "train.batch_size"
+    job.mark(IDLE, "the dataset's batch_size takes its place", "train.batch_size")
+    keys = size, "train.gradient_accumulation", "train.gradient_accumulation_steps"
     slices = 1 if job.number(keys[2]) == -1 else job.count(keys[2])
     recipe.batch(job, job.count(keys[0]), job.count(keys[1]) * slices, *keys)
     if job.number(keys[2]) == -1:
@@ -234,6 +316,8 @@ def _training(job: Translation, family: str) -> None:
         job, "train.optimizer", job.text("train.optimizer", "adamw"), "train.optimizer_params."
     )
     job.sort_rest({OFF: "optimizer_params"}, IDLE)
+    if job.text("train.optimizer") == "adafactor":
+        job.put("max_grad_norm", 0, "train.max_grad_norm", why="Adafactor is not clipped there")
     if job.values["optimizer"] == "prodigy" and job.values.get("learning_rate", 1) < 0.1:
         job.put("learning_rate", 1, key, why="ai-toolkit too gives Prodigy 1 for so small a rate")
     schedule = job.text(key := "train.lr_scheduler", "constant")

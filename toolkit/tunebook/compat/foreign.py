@@ -12,9 +12,15 @@ KOHYA, KOHYA_GUI, AI_TOOLKIT, MFLUX = "kohya sd-scripts", "kohya_ss", "ai-toolki
 _KOHYA_KEYS = {"pretrained_model_name_or_path", "train_data_dir", "dataset_config"}
 _KOHYA_KEYS |= {"network_module", "network_dim"}
 _GUI_KEYS = {"LoRA_type", "epoch", "max_resolution", "model_list", "additional_parameters"}
+# Of musubi-tuner, SimpleTuner and diffusers' scripts, which share other keys with kohya.
+_OTHER_KEYS = {"dit", "data_backend_config", "instance_data_dir", "num_train_epochs", "rank"}
+_OTHER_KEYS |= {"checkpointing_steps", "lora_rank"}
+AI_TOOLKIT_TRAINERS = ("sd_trainer", "diffusion_trainer", "ui_trainer")
 _MAX_BYTES = 1 << 20
+_MAX_YAML_BYTES = 64 << 10  # PyYAML takes up to two seconds for this much
 _MOST_KEYS = 10_000
 _LONGEST_KEY = 300
+_LONGEST_TEXT = 64 << 10
 
 
 def foreign_trainer(values: Any) -> str | None:
@@ -22,7 +28,7 @@ def foreign_trainer(values: Any) -> str | None:
     what `Config.load` reads itself, which includes mflux's older train.json."""
     if not isinstance(values, dict) or "out" in values:
         return None
-    if "job" in values and "config" in values:
+    if values.keys() >= {"job", "config"} or values.get("type") in AI_TOOLKIT_TRAINERS:
         return AI_TOOLKIT
     if "training_loop" in values:
         is_older = values.keys() & {"examples", "save"}
@@ -30,11 +36,21 @@ def foreign_trainer(values: Any) -> str | None:
     if "accelerate_launch" in values:  # the defaults of kohya_ss's own forms, and not a run
         return None
     keys = set(values).union(*(each for each in values.values() if isinstance(each, dict)))
+    if keys & _OTHER_KEYS or ("datasets" in values and not is_kohyas_dataset(values)):
+        return None
     if keys & _KOHYA_KEYS or "LoRA_type" in values:
         return KOHYA_GUI if values.keys() & _GUI_KEYS and "network_module" not in keys else KOHYA
     if len(values.keys() & _GUI_KEYS) > 1:
         return KOHYA_GUI
-    return KOHYA if isinstance(values.get("datasets"), list) else None
+    return KOHYA if "datasets" in values else None
+
+
+def is_kohyas_dataset(values: Any) -> bool:
+    """Returns whether these values have datasets that all have subsets, unlike musubi-tuner's."""
+    datasets = values.get("datasets") if isinstance(values, dict) else None
+    if not datasets or not isinstance(datasets, list):
+        return False
+    return all(isinstance(each, dict) and "subsets" in each for each in datasets)
 
 
 def read(file: Path) -> str:
@@ -60,6 +76,8 @@ def parse(file: Path) -> Any:
 def _parse_yaml(text: str) -> Any:
     import yaml
 
+    if len(text) > _MAX_YAML_BYTES:
+        raise ValueError(f"is larger than the limit of {_MAX_YAML_BYTES >> 10} KiB for YAML")
     try:
         # An alias is one node however often it is used, so the size is known before it is built.
         nodes, size = [yaml.compose(text, yaml.SafeLoader)], 0
@@ -93,6 +111,8 @@ def flatten(values: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
     def leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
         if len(key) > _LONGEST_KEY:
             raise ValueError("is nested too deeply, or has too long a key")
+        if isinstance(value, str) and len(value) > _LONGEST_TEXT:
+            raise ValueError(f"{key}: is longer than the limit of {_LONGEST_TEXT >> 10} KiB")
         if value and isinstance(value, dict):
             for name, each in value.items():
                 yield from leaves(f"{key}.{name}", each)

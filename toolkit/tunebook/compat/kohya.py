@@ -1,8 +1,10 @@
 """kohya's training TOML and dataset TOML, as Config values."""
 
 import math
+import os
 import re
 import shlex
+from pathlib import Path
 from typing import Any
 
 from tunebook.compat import foreign, recipe
@@ -13,9 +15,6 @@ from tunebook.compat.translation import IDLE, OFF, TRANSLATED, UNSUPPORTED, Tran
 _TRAINING: dict[str, tuple[str, Any]] = {
     "max_grad_norm": ("max_grad_norm", 1),
     "min_snr_gamma": ("min_snr_gamma", 0),
-    "noise_offset": ("noise_offset", 0),
-    "v_prediction": ("v_parameterization", False),
-    "offloaded_blocks": ("blocks_to_swap", 0),
     "seed": ("seed", 0),
 }
 _DATA: dict[str, tuple[str, Any]] = {
@@ -25,7 +24,6 @@ _DATA: dict[str, tuple[str, Any]] = {
     "tag_dropout": ("caption_tag_dropout_rate", 0),
     "caption_dropout": ("caption_dropout_rate", 0),
     "held_out_share": ("validation_split", 0),
-    "prompt": ("class_tokens", ""),
 }
 _SCHEDULES = {
     **{name: name for name in ("constant", "cosine", "linear")},
@@ -34,6 +32,7 @@ _SCHEDULES = {
 }
 _FLOW = "timestep_sampling sigmoid_scale=1 model_prediction_type discrete_flow_shift "
 _FLOW += "weighting_scheme=uniform|none logit_mean logit_std=1 mode_scale=1.29"
+_UNET_ONLY = "noise_offset* adaptive_noise_scale v_parameterization"
 _FLOW_PARTS = "ae clip_l clip_g t5xxl flux1_clip_l flux1_t5xxl"
 _FLOW_TEXT = "apply_t5_attn_mask apply_lg_attn_mask t5xxl_max_token_length=512"
 _LEFT_OUT = {
@@ -54,11 +53,10 @@ _LEFT_OUT = {
         guidance_scale""",
     "the text encoder's last layer is used, as in a stock pipeline": "clip_skip=0|1",
     "CLIP reads only the first 75 tokens of a caption": "max_token_length=75",
-    recipe.CAPTIONS: f"""{_FLOW_TEXT} caption_prefix caption_suffix caption_separator=,
-        keep_tokens_separator secondary_separator weighted_captions token_warmup_step
+    recipe.CAPTIONS: f"""{_FLOW_TEXT} caption_separator=, weighted_captions token_warmup_step
         token_warmup_min=1 caption_dropout_every_n_epochs no_token_padding""",
-    "captions come from .txt, .caption or metadata.jsonl files, and not from this": """in_json
-        metadata_file *_metadata_filename create_caption generate_caption_database full_path""",
+    "captions come from the files beside the pictures, and not from this": """
+        *_metadata_filename create_caption generate_caption_database full_path""",
     recipe.CROPS: """color_aug face_crop_aug_range random_crop m??_bucket_reso bucket_reso_steps
         bucket_no_upscale resize_interpolation create_buckets generate_image_buckets""",
     "only a folder of `masks` limits the loss": "alpha_mask masked_loss conditioning_data_dir",
@@ -77,6 +75,9 @@ _LEFT_OUT = {
         deepspeed zero* offload_* gpu_ids main_process_port num_cpu_threads_per_process
         num_machines=1 extra_accelerate_launch_args t5xxl_d* use_latent_files=no batch_size""",
 }
+_ENDING = "caption_extension"
+_CAPTION_EDITS = "caption_prefix caption_suffix enable_wildcard"
+_TAG_SEPARATORS = "secondary_separator", "keep_tokens_separator"
 _MODEL_KINDS = "v2 sdxl sdxl_checkbox flux1_checkbox model_list model_type=flux"
 
 
@@ -127,7 +128,12 @@ def translate(job: Translation, is_training: bool = True) -> None:
     other = re.search("sd3|lumina|hunyuan|anima|chroma", f"{module} {job.text('model_type')}")
     is_flux = "flux" in module or job.get("model_type") == "flux" or job.get("flux1_checkbox")
     family = "other" if other else "flux" if is_flux else "unet"
-    folders, examples = _data(job, is_training)
+    folders, passes = _data(job, is_training)
+    if job.count_examples(job, "class_data") == 0:
+        job.retract("class_data", IDLE, "holds no class picture that kohya would take")
+        job.values["subsets"] = [each for each in job.values["subsets"] if "is_class" not in each]
+    trained = (job.count_examples(job, "data") or 0) * (1 - job.values.get("held_out_share", 0))
+    examples = math.ceil(trained) * len(job.values.get("resolutions", [1])) // passes
     recipe.model(job, "pretrained_model_name_or_path", other[0] if other else "")
     recipe.out(job, "output_dir", "output_name")
     size = recipe.shared(job, folders, "batch_size") if folders[0].scopes[0] else ""
@@ -140,7 +146,7 @@ def translate(job: Translation, is_training: bool = True) -> None:
     keys = size, "gradient_accumulation_steps", "num_processes", "multi_gpu"
     recipe.batch(job, job.count(size), times, *keys)
     if is_training:
-        _training(job, family, job.count(size) * times, examples)
+        _training(job, family, job.count(size) * times, examples, passes)
         _network(job, family, module)
     else:
         job.notes.append("a dataset config has no training settings, so those are Tunebook's own")
@@ -148,6 +154,9 @@ def translate(job: Translation, is_training: bool = True) -> None:
     idle = {"the model's own files say this": _MODEL_KINDS}
     if family == "unet":
         idle["is for other model families"] = f"{_FLOW} {_FLOW_PARTS} {_FLOW_TEXT} guidance_scale"
+        idle["is for other model families"] += " blocks_to_swap"
+    else:
+        idle["kohya applies this only to SD and SDXL"] = _UNET_ONLY
     if job.text("loss_type", "l2") == "l2":
         idle["the loss is l2"] = "huber_*"
     if not job.number("multires_noise_iterations"):
@@ -163,8 +172,8 @@ def _subsets(job: Translation) -> list[Folder]:
         file = job.path(key)
         if file and file.is_file():
             try:
-                if not isinstance(values := foreign.parse(file), dict):
-                    raise ValueError("is not a dataset config")
+                if not foreign.is_kohyas_dataset(values := foreign.parse(file)):
+                    raise ValueError("is not a dataset config of kohya's, which has subsets")
                 flat = foreign.flatten(values)
             except ValueError as error:
                 raise ValueError(f"{key}: {file}: {error}") from None
@@ -180,72 +189,144 @@ def _subsets(job: Translation) -> list[Folder]:
         job.mark(IDLE, OFF, key)
     found = (re.match(r"(datasets\[\d+\]\.)subsets\[\d+\]\.", name) for name in job.theirs)
     scopes = dict.fromkeys((each[0], each[1], "general.", "") for each in found if each)
-    return [Folder(f"{own[0]}image_dir", own) for own in scopes]
+    folders, seen = [], set()
+    for folder in (Folder(f"{own[0]}image_dir", own) for own in scopes):
+        source = folder.scopes[0] + "metadata_file"
+        place = folder.scopes[1], job.text(source) or job.text(folder.key)
+        if job.number(_repeats_key(job, folder), 1) < 1 or place in seen:
+            own = (key for key in job.theirs if key.startswith(folder.scopes[0]))
+            job.mark(IDLE, "kohya skips a subset that has 0 repeats or is listed twice", *own)
+        else:
+            folders.append(folder)
+            seen.add(place)
+    if scopes and not folders:
+        raise ValueError("datasets: every subset has 0 repeats")
+    return folders
 
 
 def _data(job: Translation, is_training: bool) -> tuple[list[Folder], int]:
-    """Returns the folders that are trained on, and the examples of an epoch if they are here."""
-    subsets = _subsets(job)
-    classes = [each for each in subsets if job.flag(each.scopes[0] + "is_reg")]
-    folders = [each for each in subsets if each not in classes] or [Folder("train_data_dir", ("",))]
+    """Returns the folders that are trained on, and how many of kohya's epochs make one of ours."""
+    if job.text("dataset_class"):
+        raise ValueError("dataset_class: its code chooses the data, so it cannot be imported")
+    every = _subsets(job) or _command_line_folders(job)
+    classes = [each for each in every if _is_class(job, each)]
+    if not (folders := [each for each in every if each not in classes]):
+        raise ValueError("datasets: has only class pictures (is_reg), and none to train on")
+    every = folders + classes
     sizes = {each: _size(job, each) for each in folders}
     sides = {round(math.sqrt(width * height)) for width, height in sizes.values()}
-    job.mark(IDLE, OFF, *(each.scopes[0] + "is_reg" for each in folders))
-    if classes:
-        kept = recipe.data(job, "class_data", classes)
-        job.mark(TRANSLATED, "class_data", *(each.scopes[0] + "is_reg" for each in kept))
-        job.carry("class_prompt", recipe.shared(job, kept, "class_tokens"), "")
-    if folders[0].scopes[0]:
-        job.mark(IDLE, "the dataset config takes its place", "train_data_dir", "reg_data_dir")
-        folders = recipe.data(job, "data", folders, len(sides))
-        homes = [(job.path(f.key), job.count(f.setting(job, "num_repeats"))) for f in folders]
-    else:
-        recipe.place(job, "data", path := job.path("train_data_dir"), "train_data_dir")
-        recipe.optional_place(job, "class_data", "reg_data_dir")
-        named = ((each, re.match(r"(\d+)_", each.name)) for each in recipe.entries(path))
-        homes = [(each, int(number[1])) for each, number in named if number]
-        if not homes and (times := job.count("dataset_repeats")) > 1:
-            job.put("repeats", {".": times}, "dataset_repeats", why='"." is all of the data')
-        homes = homes or [(path, job.count("dataset_repeats"))]
-    job.sort_rest({"each folder has its own repeats": "dataset_repeats"}, IDLE)
+    names = recipe.home(job, "data", folders)
+    names += recipe.home(job, "class_data", classes) if classes else []
+    job.mark(TRANSLATED, "subsets", *(each.scopes[0] + "is_reg" for each in every))
 
     keys = [each.setting(job, "resolution") for each in folders]
     if job.flag(buckets := recipe.shared(job, folders, "enable_bucket")) or len(sides) > 1:
         recipe.resolutions(job, list(sides), *keys, buckets)
     else:
         job.put("resolution", list(sizes[folders[0]]), *keys, buckets, why="one size, no buckets")
-    for ours, (theirs, default) in _DATA.items():
-        job.carry(ours, recipe.shared(job, folders, theirs), default)
+    recipe.carry_shared(job, folders, _DATA)
+    if share := job.values.get("held_out_share"):
+        why = "as many pictures, but Tunebook chooses which"
+        job.put("held_out_share", share, *job.sources["held_out_share"], why=why)
     if job.number(key := recipe.shared(job, folders, "prior_loss_weight"), 1) != 1:
         job.carry("prior_weight", key, 1)
     job.sort_rest({OFF: "prior_loss_weight=1"}, IDLE)
-    if job.flag(key := recipe.shared(job, folders, "enable_wildcard")):
-        job.put("caption_variants", True, key, why="each line is a variant, but {a|b} is only text")
-    key = recipe.shared(job, folders, "caption_extension")
-    key = "caption_extention" if job.get("caption_extention") else key
-    ending = job.text(key, ".caption").lstrip(".")
-    if ending not in ("txt", "caption"):
-        job.mark(UNSUPPORTED, "captions are read from .txt and .caption files only", key)
-    else:
-        job.mark(TRANSLATED, "both .txt and .caption files are read", key)
-    if ending == "caption":
-        job.notes.append(
-            "kohya reads only .caption files with this config; Tunebook reads .txt too"
-        )
+    _drop_other_tags(job, folders)
+
+    tables = [_subset(job, each, name) for each, name in zip(every, names, strict=True)]
+    passes = recipe.subsets(job, "kohya", tables, len(sides))
+    if any(table.get("wildcards") for table in tables):
+        job.put("caption_variants", True)
     if job.flag("masked_loss", not is_training):
         recipe.partner(job, "masks", folders, "conditioning_data_dir")
         job.mark(TRANSLATED, "masks", *["masked_loss"] * ("masks" in job.values))
-    names = [*(theirs for theirs, _ in _DATA.values()), "resolution", "num_repeats"]
-    names += ["enable_wildcard", "enable_bucket", "caption_extension", "caption_extention"]
-    scopes = {scope for each in classes for scope in each.scopes[:2]}
-    own = {scope + name for scope in scopes for name in (*names, "batch_size")}
+    shared = [*(theirs for theirs, _ in _DATA.values()), "resolution", "enable_bucket"]
+    scopes = {scope for each in classes for scope in each.scopes[:2] if scope}
+    own = {scope + name for scope in scopes for name in (*shared, "batch_size")}
     job.mark(UNSUPPORTED, "class pictures follow the subject's settings", *own - job.fates.keys())
-    job.sort_rest({"another key takes its place": " ".join(names)}, IDLE)
-    pictures = (
-        times * sum(each.suffix.lower() in recipe.PICTURES for each in recipe.entries(home))
-        for home, times in homes
+    unused = [*shared, *_TAG_SEPARATORS, _CAPTION_EDITS, "caption_exten?ion class_tokens in_json"]
+    unused.append("num_repeats dataset_repeats train_data_dir reg_data_dir")
+    job.sort_rest(
+        {"another key takes its place, or kohya does not read it": " ".join(unused)}, IDLE
     )
-    return folders, sum(pictures)
+    return folders, passes
+
+
+def _command_line_folders(job: Translation) -> list[Folder]:
+    """Returns the folders of a config that has no dataset config, or one that was not found."""
+    if job.text("dataset_config"):
+        return [Folder("dataset_config.image_dir", ("",))]
+    if job.text("image_folder"):  # for which the GUI's fine-tuning writes a metadata file
+        return [Folder("image_folder", ("",))]
+    folders = [Folder("train_data_dir", ("",))]
+    if job.text("reg_data_dir") and not job.text("in_json"):
+        folders.append(Folder("reg_data_dir", ("",)))
+    return folders
+
+
+def _is_class(job: Translation, folder: Folder) -> bool:
+    return folder.key == "reg_data_dir" or job.flag(folder.scopes[0] + "is_reg")
+
+
+def _repeats_key(job: Translation, folder: Folder) -> str:
+    key = folder.setting(job, "num_repeats")
+    return key if key != "num_repeats" else "dataset_repeats"
+
+
+def _subset(job: Translation, folder: Folder, name: str) -> dict[str, Any]:
+    """Returns the table for one of their folders, which is at `name` within ours."""
+    table: dict[str, Any] = {"folder": name, "is_class": _is_class(job, folder), "repeats": 1}
+    is_listed = bool(folder.scopes[0])
+    if job.text(key := folder.scopes[0] + "metadata_file" if is_listed else "in_json"):
+        table["metadata_file"] = _metadata_file(job, key)
+    else:
+        table["numbered"] = folder.key in ("train_data_dir", "reg_data_dir")
+        has_typo = job.get("caption_extention") and folder.setting(job, _ENDING) == _ENDING
+        key = "caption_extention" if has_typo else _ENDING
+        table[_ENDING] = recipe.subset_setting(job, folder, key, ".caption")
+        if is_listed:
+            table["prompt"] = recipe.subset_setting(job, folder, "class_tokens")
+    if not table.get("numbered"):
+        table["repeats"] = job.count(key := _repeats_key(job, folder))
+        job.mark(TRANSLATED, "subsets", key)
+    if _caches_captions(job):  # as they are written, so none of the rest is ever done to them
+        return table
+    for key in ("caption_prefix", "caption_suffix"):
+        table[key] = recipe.subset_setting(job, folder, key)
+    table["wildcards"] = job.flag(key := folder.setting(job, "enable_wildcard"))
+    job.mark(TRANSLATED, "subsets", key)
+    has_tags = job.flag(folder.setting(job, "shuffle_caption"))
+    has_tags |= bool(job.number(folder.setting(job, "caption_tag_dropout_rate")))
+    keys = _TAG_SEPARATORS if has_tags else _TAG_SEPARATORS[:1]
+    separators = (recipe.subset_setting(job, folder, key) for key in keys)
+    return table | {"tag_separators": [each for each in separators if each]}
+
+
+def _caches_captions(job: Translation) -> bool:
+    return job.flag("cache_text_encoder_outputs") or job.flag("cache_text_encoder_outputs_to_disk")
+
+
+def _metadata_file(job: Translation, key: str) -> str:
+    """Returns the path of a metadata file from `data`."""
+    job.mark(TRANSLATED, "subsets", key)
+    file, data = job.path(key), job.values["data"]
+    if file and isinstance(data, Path):
+        if not file.exists():
+            job.to_fill["subsets"] = f"{file} was not found"
+        if file.is_relative_to(data):
+            return str(file.relative_to(data))
+        return os.path.relpath(file.resolve(), data.resolve())
+    job.to_fill["subsets"] = "give each metadata_file, by its path from `data`"
+    return recipe.PLACEHOLDER
+
+
+def _drop_other_tags(job: Translation, folders: list[Folder]) -> None:
+    """Takes back shuffling and dropping if kohya's tags are not just what commas divide."""
+    for folder in folders:
+        separators = [job.text(folder.setting(job, key)) for key in _TAG_SEPARATORS]
+        if any(separators) or job.text(folder.setting(job, "caption_separator"), ",") != ",":
+            for ours in ("shuffle_tags", "tag_dropout"):
+                job.retract(ours, UNSUPPORTED, "separators group the tags there; here they stay")
 
 
 def _size(job: Translation, folder: Folder) -> tuple[int, int]:
@@ -259,9 +340,16 @@ def _size(job: Translation, folder: Folder) -> tuple[int, int]:
     return sides[0], sides[-1]
 
 
-def _training(job: Translation, family: str, whole: int, examples: int) -> None:
+def _training(job: Translation, family: str, whole: int, examples: int, passes: int) -> None:
     for ours, (theirs, default) in _TRAINING.items():
         job.carry(ours, theirs, default)
+    if family == "unet":
+        recipe.prediction(job, "v_parameterization", job.flag("v2"))
+        job.carry("noise_offset", "noise_offset", 0)
+        if job.flag("noise_offset_random_strength") or job.number("adaptive_noise_scale"):
+            job.retract("noise_offset", UNSUPPORTED, "its strength varies there; none is added")
+    else:
+        job.carry("offloaded_blocks", "blocks_to_swap", 0)
     key = "gradient_checkpointing"
     job.put(key, job.flag(key), key)
     precision = job.text("mixed_precision", "no").lower()
@@ -283,7 +371,10 @@ def _training(job: Translation, family: str, whole: int, examples: int) -> None:
     if epochs := job.number("max_train_epochs"):
         is_doubled = has_classes and whole % 2 == 1
         why = "as many steps as there, where class pictures double an epoch" * is_doubled
-        job.put("epochs", epochs * (1 + is_doubled), "max_train_epochs", why=why)
+        ours = epochs * (1 + is_doubled)
+        if passes > 1:
+            ours, why = ours / passes, "as many steps as there, with each folder at every size"
+        job.put("epochs", ours, "max_train_epochs", why=why)
         job.mark(IDLE, "the epochs take its place", "max_train_steps")
     else:
         job.put("steps", job.count("max_train_steps", 1600), "max_train_steps")
@@ -303,7 +394,7 @@ def _optimizer(job: Translation, steps: int) -> None:
         job.mark(IDLE, OFF, flag)
         if job.flag(flag) and not job.text("optimizer_type"):
             name, key = own, flag
-    recipe.optimizer(job, key, name, "optimizer_args.")
+    recipe.optimizer(job, key, name, "optimizer_args.", scales=True)
     schedule = job.text("lr_scheduler", "constant").lower()
     is_relative = name.lower() == "adafactor" and (
         job.flag("optimizer_args.relative_step", True) or job.flag("optimizer_args.warmup_init")
@@ -332,6 +423,8 @@ def _optimizer(job: Translation, steps: int) -> None:
     warmup = job.number(key := "lr_warmup_steps")
     if schedule == "constant":
         job.mark(IDLE, "kohya's constant schedule has no warm-up", key)
+    elif warmup >= 1 and job.flag("multi_gpu") and (gpus := job.count("num_processes")) > 1:
+        job.put("warmup_steps", math.ceil(warmup / gpus), key, why="each GPU counts a step there")
     elif not 0 < warmup < 1:
         job.carry("warmup_steps", key, 0)
     elif steps:

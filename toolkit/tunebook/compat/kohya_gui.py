@@ -9,7 +9,6 @@ _RENAMED = {
     "optimizer": "optimizer_type",
     "max_resolution": "resolution",
     "lora_network_weights": "network_weights",
-    "image_folder": "train_data_dir",
     "create_buckets": "enable_bucket",
 }
 _MODULES = {
@@ -45,6 +44,13 @@ def translate(job: Translation, values: dict[str, Any]) -> None:
     if noise := job.text("noise_offset_type"):  # the GUI passes on only the chosen kind
         unused = "noise_offset" if noise == "Multires" else "multires_noise_iterations"
         job.theirs |= dict.fromkeys({unused} & job.theirs.keys(), 0)
+    for model, box in (("sdxl", "sdxl"), ("flux1", "flux1_checkbox")):
+        if job.flag(box):
+            rename(f"{model}_cache_text_encoder_outputs", "cache_text_encoder_outputs")
+    if not job.flag("flux1_checkbox"):
+        job.theirs |= dict.fromkeys({"fp8_base_unet"} & job.theirs.keys(), False)
+    if job.text("image_folder") and not job.text("caption_extension"):
+        job.theirs["caption_extension"] = ".txt"
     kohya.unpack(job, "additional_parameters", "")
     for key in ("optimizer_args", "network_args"):
         kohya.unpack(job, key, f"{key}.")

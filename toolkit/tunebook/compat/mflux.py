@@ -80,12 +80,14 @@ def translate(job: Translation, values: dict[str, Any]) -> None:
     kind = _model(job)
     recipe.place(job, "data", folder := job.path("data", job.file.parent), "data")
     files = recipe.entries(folder)
-    if any(each.stem.endswith("_out") for each in files):
-        recipe.place(job, "controls", None)
-        job.to_fill["controls"] = (
-            "move each NAME_in picture to a folder of controls as NAME, and call NAME_out and its "
-            "caption NAME too"
-        )
+    job.put("layout", "mflux")
+    job.put("caption_variants", False)
+    pictures = [each for each in files if each.suffix.lower() in (".png", ".jpg", ".jpeg", ".webp")]
+    if any(each.stem.endswith("_out") for each in pictures):
+        job.put("controls", folder)
+        if previews := [each for each in pictures if each.stem.startswith("preview")]:
+            job.put("preview_control", previews[0])
+    job.count_examples(job, "data")
     key = "checkpoint.output_path"
     job.put("out", job.path(key, Path.cwd()) or f"./runs/{job.file.stem}", key)
     job.put("seed", job.number("seed"), "seed")
@@ -129,7 +131,9 @@ def translate(job: Translation, values: dict[str, Any]) -> None:
         why = "only optimizer steps count here" * (slices > 1)
         job.put(ours, math.ceil(job.number(key, default) / slices), key, why=why)
     job.carry("preview_steps", "steps", 0)
-    job.put("preview_guidance", job.number("guidance"), "guidance")
+    job.put("preview_guidance", guidance := job.number("guidance"), "guidance")
+    if kind == "z-image" and (0 < guidance <= 1 or "turbo" in job.text("model").lower()):
+        job.put("preview_guidance", 0, "guidance", why="mflux draws without guidance here")
     texts = []
     for file in (each for each in files if each.match("preview*.txt") and each.is_file()):
         try:

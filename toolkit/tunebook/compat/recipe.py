@@ -1,14 +1,18 @@
 """The parts of a translation that several trainers share: model, layers, optimizer and data."""
 
+import json
 import os
+import posixpath
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 from tunebook.adapters.names import FAMILIES
+from tunebook.compat import foreign
 from tunebook.compat.translation import (
     IDLE,
     OFF,
@@ -21,7 +25,6 @@ from tunebook.compat.translation import (
 )
 
 PLACEHOLDER = "./FILL-IN"
-PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".avif", ".jxl")
 # What it means that a key is left out, where trainers have the same kind of key.
 SPEED = "changes only speed, memory or rounding, for which Tunebook has its own settings"
 RECORDS = "changes only logs, uploads or saved files, and not the adapter"
@@ -43,12 +46,14 @@ _OPTIMIZERS = {
     **{name: (name, 0.01) for name in ("adamw", "adamw8bit")},
     **{name: (name, 0) for name in ("adafactor", "prodigy")},
     **dict.fromkeys(("pagedadamw", "pagedadamw32bit"), ("adamw", 0.01)),
-    **dict.fromkeys(("pagedadamw8bit", "adamw8"), ("adamw8bit", 0.01)),
-    **{"adam": ("adamw", 0), "adam8bit": ("adamw8bit", 0), "prodigy8bit": ("prodigy", 0)},
+    **dict.fromkeys(("adam8bit", "adam8", "adamw8"), ("adamw8bit", 0)),
+    **{"pagedadamw8bit": ("adamw8bit", 0.01), "adam": ("adamw", 0), "prodigy8bit": ("prodigy", 0)},
 }
 _FIXED = "decouple=true use_bias_correction=true safeguard_warmup=true d_coef=1 d0=1e-06 "
 _FIXED += "scale_parameter=false relative_step=false warmup_init=false"
 _UNET = ["to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2", "proj_in", "proj_out"]
+
+Settings = Mapping[str, tuple[str, Any]]  # our key: theirs, and their default
 
 
 def model(job: Translation, key: str, refused: str = "") -> None:
@@ -117,8 +122,9 @@ def convolutions(rank: float, alpha: float) -> list[Any]:
     return ["time_emb_proj", "conv_shortcut", own]
 
 
-def optimizer(job: Translation, key: str, name: str, arguments: str) -> None:
-    """Sets the optimizer, once the learning rate is set. `arguments` starts its own keys."""
+def optimizer(job: Translation, key: str, name: str, arguments: str, scales: bool = False) -> None:
+    """Sets the optimizer, once the learning rate is set. `arguments` starts its own keys, and
+    `scales` is their default for Adafactor's scale_parameter."""
     name = name.lower().rpartition(".")[2]
     nearest = "prodigy" if "dadapt" in name else "muon" if "muon" in name else "adamw"
     ours, decay = _OPTIMIZERS.get(name, (nearest, 0.01))
@@ -132,8 +138,14 @@ def optimizer(job: Translation, key: str, name: str, arguments: str) -> None:
         job.sort_rest({other: f"{arguments}*"})
         return
     given = f"{arguments}weight_decay"
-    if given in job.theirs or decay != 0.01:
+    if job.number(given) and (name == "adam" or not job.flag(f"{arguments}decouple", True)):
+        job.put("weight_decay", 0)
+        job.mark(UNSUPPORTED, "is added to the gradient there, unlike ours; there is none", given)
+    elif given in job.theirs or decay != 0.01:
         job.put("weight_decay", job.number(given, decay), given)
+    if ours == "adafactor" and job.flag(f"{arguments}scale_parameter", scales):
+        meaning = "scale_parameter multiplies it by each weight's size there; the default is used"
+        job.retract("learning_rate", UNSUPPORTED, meaning)
     if (betas := job.get(f"{arguments}betas")) and ours != "adafactor":
         parts = betas if isinstance(betas, list) else str(betas).strip("()[] ").split(",")
         job.put("betas", [as_number(part) for part in parts], f"{arguments}betas")
@@ -171,7 +183,6 @@ class Folder:
 
     key: str  # of its path
     scopes: tuple[str, ...]  # the starts of the keys that apply to it, the nearest first
-    sides: int = 1  # how many resolutions it is seen at
 
     def setting(self, job: Translation, name: str) -> str:
         keys = [scope + name for scope in self.scopes]
@@ -194,60 +205,62 @@ def shared(job: Translation, folders: Sequence[Folder], name: str) -> str:
     return first
 
 
-def data(job: Translation, ours: str, folders: Sequence[Folder], sides: int = 1) -> list[Folder]:
-    """Sets `data` or `class_data` to the folder that holds all of theirs and nothing else, or else
-    to the first of them. Returns the entries that it holds."""
-    paths = {folder: job.path(folder.key) for folder in folders}
-    home = paths[folders[0]]
-    if home and all(paths.values()):
-        wanted = {path for path in paths.values() if path}
-        above = Path(os.path.commonpath(wanted))
-        home = above if _holds_only(above, wanted, job.values.get("class_data")) else home
-    kept = [f for f, path in paths.items() if path == home or (home and _lies_in(path, home))]
-    place(job, ours, home, *(folder.key for folder in kept))
-    for folder in (folder for folder in folders if folder not in kept):
-        meaning = f"this folder is left out, since {ours} is one folder"
-        own = (key for key in job.theirs if key.startswith(folder.scopes[0]))
-        job.mark(UNSUPPORTED, meaning, *own)
-        job.to_fill[ours] = "is only the first of their folders; move them all into one folder"
-    keys = [folder.setting(job, "num_repeats") for folder in kept]
-    if ours == "class_data":
-        job.mark(IDLE, OFF, *keys)
-        job.mark(
-            UNSUPPORTED, "class pictures are drawn evenly", *(k for k in keys if job.count(k) > 1)
-        )
-        return kept
+def carry_shared(job: Translation, folders: Sequence[Folder], table: Settings) -> None:
+    """Copies the settings that count for all the data here, if all their folders agree on them."""
+    for ours, (theirs, default) in table.items():
+        keys = [folder.setting(job, theirs) for folder in folders]
+        if len({"" if is_off(job.get(key)) else plain(job.get(key)) for key in keys}) > 1:
+            job.mark(UNSUPPORTED, f"differs among the folders, so {ours} is left off", *keys)
+        else:
+            job.carry(ours, shared(job, folders, theirs), default)
+
+
+def home(job: Translation, ours: str, folders: Sequence[Folder]) -> list[str]:
+    """Sets `data` or `class_data` to the folder above all of theirs, and returns the path of each
+    within it."""
+    paths = [job.path(folder.key) for folder in folders]
+    found = [str(path) for path in paths if path]
+    keys = [folder.key for folder in folders]
+    if len(found) == len(folders):
+        place(job, ours, Path(above := os.path.commonpath(found)), *keys)
+        if missing := [path for path in found if not os.path.exists(path)]:
+            job.to_fill[ours] = f"{missing[0]} was not found"
+        return [os.path.relpath(path, above) for path in found]
+    texts = [posixpath.normpath("/" + job.text(key).replace("\\", "/")) for key in keys]
+    texts = ["/" + text.lstrip("/") for text in texts]
+    names = [posixpath.relpath(text, posixpath.commonpath(texts)) for text in texts]
+    place(job, ours, None, *keys)
+    if len(set(names)) > 1:
+        job.to_fill[ours] = f"give the folder that holds {', '.join(dict.fromkeys(names))}"
+    return names
+
+
+def subsets(job: Translation, layout: str, tables: Sequence[dict[str, Any]], sides: int) -> int:
+    """Sets the layout and its subsets, from a table for each folder at each of its resolutions.
+
+    Here every folder is seen at all the `sides`. Returns how many of their epochs make one of
+    ours, which is 1 unless only more than that keeps the folders' shares.
+    """
     times = Counter[str]()
-    ends = [PureWindowsPath(job.text(folder.key)).name for folder in kept]
-    if not home and len(set(ends)) > 1:
-        job.to_fill[ours] = f"give the folder that holds {', '.join(dict.fromkeys(ends))}"
-    for folder, key, end in zip(kept, keys, ends, strict=True):
-        name = os.path.relpath(paths[folder] or ".", home) if home else end
-        name = name if home or len(set(ends)) > 1 else "."
-        times[name] += job.count(key) * folder.sides
-    if dict(times) == {".": sides}:
-        job.mark(IDLE, OFF, *keys)
+    for table in tables:
+        settings = {key: value for key, value in table.items() if value not in (None, False, [])}
+        times[json.dumps(settings | {"repeats": 1})] += table["repeats"]
+    merged = [json.loads(table) | {"repeats": repeats} for table, repeats in times.items()]
+    own = [table for table in merged if not table.get("is_class")]
+    if is_even := not any(table["repeats"] % sides for table in own):
+        for table in merged:
+            table["repeats"] = max(table["repeats"] // sides, 1)
     else:
-        repeats = {name: max(round(each / sides), 1) for name, each in times.items()}
-        given = (key for key in keys if key in job.theirs)
-        job.put("repeats", repeats, *given, why='by subfolder, where "." is all of them')
-    if len(kept) > 1 and any(each % sides for each in times.values()):
-        job.notes.append("every folder is seen at each of `resolutions`, so repeats are rounded")
-    return kept
+        job.notes.append("every folder is seen at each of `resolutions`, with the share it had")
+    job.put("layout", layout)
+    job.put("subsets", [{k: v for k, v in t.items() if (k, v) != ("repeats", 1)} for t in merged])
+    return 1 if is_even else sides
 
 
-def _lies_in(path: Path | None, folder: Path) -> bool:
-    return path is not None and path.is_relative_to(folder)
-
-
-def _holds_only(above: Path, wanted: set[Path], apart: Any) -> bool:
-    between = {each for path in wanted for each in path.parents if each.is_relative_to(above)}
-    return above in wanted or not any(
-        (os.path.isdir(entry) or entry.suffix.lower() in (*PICTURES, ".mp4"))
-        and not any(_lies_in(path, entry) for path in (*wanted, apart) if isinstance(path, Path))
-        for folder in between
-        for entry in entries(folder)
-    )
+def subset_setting(job: Translation, folder: Folder, name: str, default: str = "") -> str | None:
+    """Returns a text setting of one folder, which goes into its subset."""
+    job.mark(TRANSLATED, "subsets", key := folder.setting(job, name))
+    return job.text(key, default) or None
 
 
 def entries(folder: Path | None) -> list[Path]:
@@ -276,14 +289,29 @@ def resolutions(job: Translation, sides: Sequence[int], *keys: str) -> None:
         job.put("resolution", distinct[0], *keys, why=why)
 
 
+def prediction(job: Translation, key: str, is_sd2: bool) -> None:
+    """Sets what a UNet predicts. The other trainers go by their config alone, never by the file."""
+    job.put("v_prediction", is_velocity := job.flag(key), key)
+    if is_sd2 and "pipeline" not in job.values:
+        job.put("pipeline", "stabilityai/stable-diffusion-2-1" + ("" if is_velocity else "-base"))
+    with suppress(ValueError, AttributeError):  # the model is not a folder on this machine
+        scheduler = foreign.parse(Path(job.values["model"], "scheduler/scheduler_config.json"))
+        if is_velocity != (scheduler.get("prediction_type") == "v_prediction"):
+            job.to_fill["model"] = f"its scheduler's prediction_type contradicts {key}; mend it"
+            job.values["model"] = PLACEHOLDER
+
+
 def drop_unsuited(job: Translation, family: str | None) -> None:
     """Takes back the settings that Tunebook would refuse for this model, or call idle."""
     values = job.values
     if family not in (None, "unet"):
         job.retract("min_snr_gamma", UNSUPPORTED, "Tunebook has this only for UNet models")
-    if Path(values["model"]).suffix.lower() not in (".safetensors", ".sft"):
-        for key in ("v_prediction", "pipeline"):
-            job.retract(key, IDLE, "a folder or a model on the hub has this in its own files")
+    model = str(values["model"])
+    if model != PLACEHOLDER and not model.lower().endswith((".safetensors", ".sft")):
+        meaning = "a folder or a model on the hub has this in its own files"
+        job.retract("pipeline", IDLE, meaning)
+        if not values.get("v_prediction"):  # or else training checks it against the scheduler
+            job.retract("v_prediction", IDLE, meaning)
     if not (values.get("shuffle_tags") or values.get("tag_dropout")):
         job.retract("keep_tags", IDLE, "no tags are shuffled or dropped")
     if "class_data" not in values:

@@ -1,16 +1,17 @@
 """Another trainer's settings on their way to ours, with what became of each key."""
 
+import fnmatch
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 CARRIED, TRANSLATED, UNSUPPORTED, IDLE = "carried over", "translated", "unsupported", "no effect"
 OFF = "turned off, empty, or not used with these settings"
+UNKNOWN = UNSUPPORTED, "not known to the importer, and left out"
 _ELSEWHERE = re.compile(r"[A-Za-z]:/|\w+://|.*\$\{")  # a Windows drive, an address, a variable
 
 
@@ -20,6 +21,8 @@ class Translation:
 
     file: Path
     theirs: dict[str, Any]  # by dotted key
+    # Returns the examples in one pass over "data" or "class_data", or None if it cannot be read.
+    count_examples: Callable[["Translation", str], int | None]
     values: dict[str, Any] = field(default_factory=dict)  # Config's
     sources: dict[str, list[str]] = field(default_factory=dict)  # their keys behind each of ours
     fates: dict[str, tuple[str, str]] = field(default_factory=dict)  # a kind, and what it means
@@ -113,9 +116,11 @@ class Translation:
         is written as `key=1|2`, at one of those values.
         """
         for meaning, words in table.items():
+            rest = self.theirs.keys() - self.twins.keys()
             for pattern, _, idle in (word.partition("=") for word in words.split()):
-                for key in self.theirs.keys() - self.fates.keys() - self.twins.keys():
-                    if fnmatchcase(f".{key}", f"*.{pattern}"):
+                matches = re.compile(fnmatch.translate(f"*.{pattern}")).match
+                for key in rest:
+                    if key not in self.fates and matches(f".{key}"):
                         value = self.get(key)
                         is_idle = is_off(value) if not idle else value is None
                         is_idle |= bool(idle) and plain(value) in idle.lower().split("|")
@@ -123,8 +128,7 @@ class Translation:
 
     def outcome(self) -> dict[str, tuple[str, str]]:
         """Returns the fate of every key of theirs, in their order."""
-        unknown = UNSUPPORTED, "not known to the importer, and left out"
-        return {key: self.fates.get(self.twins.get(key, key), unknown) for key in self.theirs}
+        return {key: self.fates.get(self.twins.get(key, key), UNKNOWN) for key in self.theirs}
 
 
 def as_number(value: Any) -> int | float | None:

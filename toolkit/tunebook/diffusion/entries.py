@@ -40,7 +40,7 @@ class Entry(DataFile):
 
 
 def of_folder(listing: Listing) -> dict[str, Entry]:
-    layout = read_layout(listing.every_file)
+    layout = read_layout(listing.every_file, excluded=listing.excluded)
     entries = {}
     for name, role in layout.roles.items():
         entry = _unread(name, listing)
@@ -76,6 +76,8 @@ def of_run(run: RunReader) -> dict[str, Entry]:
             inputs=tuple(input_files.input_path(run.folder, each) for each in names),
             control_files=(*own, *(input_files.input_path(run.folder, each) for each in kept)),
         )
+    if config.layout:  # the folder may hold much else, which is no part of the dataset
+        return entries
     is_video = bool(record.config.fps) or any(example.frames for example in record.examples)
     apart = config.masks, config.controls
     listing = list_folder(config.data, VIDEO if is_video else [PICTURES], apart)

@@ -66,7 +66,7 @@ class Findings:
 
 def with_layout(findings: Findings) -> Findings:
     """Returns the findings with what the folder's layout says of each picture and clip."""
-    layout = read_layout(findings.visuals())
+    layout = read_layout(findings.visuals(), excluded=findings.excluded)
     items = [
         replace(
             item, caption=item.caption or role.label, repeats=role.repeats, is_class=role.is_class
@@ -194,7 +194,6 @@ def list_folder(
         if suffixes[name] in _UNSUPPORTED and PICTURES in media
     ]
     visuals = [name for name, medium in chosen.items() if medium in VIDEO]
-    problems += strays.pairs([name for name in visuals if name not in excluded])
     problems += mark_problems + strays.dataset_configs(files)
     noun = next(iter(chosen.values())).noun if chosen and not visuals else "picture"
     captions, homes, faults = read_captions(files, list(chosen), CLIPS in media, noun, excluded)

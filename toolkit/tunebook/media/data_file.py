@@ -64,4 +64,8 @@ class DataFile:
             return texts
         if self.is_class:  # which shows what the trigger does not mean
             return [" ".join(trigger.filled(each, "").split()).strip(" ,") for each in texts]
+        if config.layout == "ai-toolkit":  # to which "asks" has the trigger "sks"
+            return [
+                each if config.trigger in each else f"{config.trigger} {each}" for each in texts
+            ]
         return [trigger.added(each, config.trigger) for each in texts]

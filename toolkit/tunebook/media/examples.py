@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from tunebook.config import Config
 from tunebook.errors import TunebookError, suggest, warn
-from tunebook.media import clips, partners
+from tunebook.media import clips, partners, strays
 from tunebook.media.check import (
     PICTURES,
     Findings,
@@ -18,6 +18,7 @@ from tunebook.media.check import (
     check_folder,
     check_listed,
     describe_marks,
+    read_listing,
 )
 from tunebook.media.data_file import DataFile
 from tunebook.media.folders import Problem, listed_problems, plain, scan
@@ -25,6 +26,7 @@ from tunebook.media.images import read_bytes
 from tunebook.media.layout import Layout, Role, describe, read_layout, unused_beside
 from tunebook.media.marks import EXCLUDED, HELD_OUT
 from tunebook.media.record import FolderRecord
+from tunebook.media.subsets import balanced, list_subsets, subsets_in
 from tunebook.runs.record import FORMAT
 from tunebook.training.config import revise
 
@@ -38,8 +40,9 @@ def source(config: Config, example: DataFile) -> Path:
 
 def _scan_root(config: Config, folder: Path | None) -> Path:
     """Returns the folder to scan for `folder`. One inside the data is read as part of it, so one
-    metadata file can serve both, unless the data is only the files in `examples`."""
-    is_inside = folder and folder.is_relative_to(config.data) and not config.examples
+    metadata file can serve both, unless `examples` or `layout` chooses the data's files."""
+    is_whole = not config.examples and not config.layout
+    is_inside = folder and folder.is_relative_to(config.data) and is_whole
     return config.data if is_inside or not folder else folder
 
 
@@ -56,8 +59,13 @@ class Survey(NamedTuple):
 
 def file_names(config: Config) -> list[str]:
     """Returns the lower-case names of all the files that a config may train on."""
-    listed = (name for folder in _folders(config) for name in scan(folder)[0])
-    return [name.lower() for name in (*listed, *(config.examples or ()))]
+    names = list(config.examples or ())
+    for folder in _folders(config):
+        if subsets_in(config, folder):
+            names += list_subsets(config, folder)[0].every_file
+        else:
+            names += scan(folder)[0]
+    return [name.lower() for name in names]
 
 
 def survey(config: Config, media: Sequence[Medium], first_format: int = FORMAT) -> Survey:
@@ -68,17 +76,20 @@ def survey(config: Config, media: Sequence[Medium], first_format: int = FORMAT) 
     notes: list[str] = []
     excluded: list[str] = []
     noun, is_visual = media[0].noun, PICTURES in media
+    if config.layout and not is_visual:
+        raise TunebookError(f"layout is for pictures and clips, and not for {noun}s; take it out")
+    if _has_class_subsets(config) and not config.class_data:
+        raise TunebookError("subsets: one has is_class, so give its folder as class_data")
     for folder in _folders(config):
         masks: dict[str, str] = {}
-        if is_listed := bool(config.examples) and folder == config.data:
-            findings = check_listed(folder, config.examples or {}, media)
-        else:
-            findings = check_folder(folder, media, without=(config.masks, config.controls))
-        layout = _layout(config, findings, first_format, is_listed or not is_visual)
+        is_listed = bool(config.examples) and folder == config.data
+        findings, layout = _read_folder(config, folder, media, first_format)
         faults = [each for each in findings.problems if not layout.leaves_out(each.path)]
         faults += [each for each in layout.problems if not _is_given(config, folder / each.path)]
         problems += _within(folder, faults)
-        notes += layout.notes + ([] if config.class_data else unused_beside(folder, layout))
+        notes += layout.notes
+        if not config.class_data and not config.layout:
+            notes += unused_beside(folder, layout)
         notes += describe_marks(findings)
         excluded += findings.excluded
         if config.masks and folder == config.data and is_visual:
@@ -91,6 +102,8 @@ def survey(config: Config, media: Sequence[Medium], first_format: int = FORMAT) 
         for item in (item for item in findings.items if item.path in layout.roles):
             role, held_out = layout.roles[item.path], _lies_in(item.file, config.held_out)
             is_given = _lies_in(item.file, config.class_data)
+            if _has_class_subsets(config):  # whose folder may hold the subject's too
+                is_given = role.is_class
             if role.is_class and config.class_data and not is_given and not held_out:
                 is_replaced = True
                 continue
@@ -129,6 +142,8 @@ def survey(config: Config, media: Sequence[Medium], first_format: int = FORMAT) 
         )
     if not config.held_out:
         examples = _with_marks(media[0].hold_out(config, examples))
+    if config.layout == "kohya" and _has_class_subsets(config):
+        examples = _as_many_as_subjects(examples, notes)
     trained = {each.content or each.digest: each.path for each in examples if not each.held_out}
     if all(example.held_out or example.is_class for example in examples):
         aside = "held out or a class picture" if any(e.is_class for e in examples) else "held out"
@@ -146,6 +161,36 @@ def survey(config: Config, media: Sequence[Medium], first_format: int = FORMAT) 
     return Survey(examples, describe(_roles(config, examples), notes), excluded)
 
 
+def _read_folder(
+    config: Config, folder: Path, media: Sequence[Medium], first_format: int
+) -> tuple[Findings, Layout]:
+    if subsets_in(config, folder):
+        listing, layout = list_subsets(config, folder)
+        # The other trainer takes each file as a picture of its own, so these only warn.
+        paired = [replace(each, blocks_training=False) for each in strays.pairs(listing.files)]
+        return read_listing(folder, listing, media), replace(layout, problems=paired)
+    if is_listed := bool(config.examples) and folder == config.data:
+        findings = check_listed(folder, config.examples or {}, media)
+    else:
+        findings = check_folder(folder, media, without=(config.masks, config.controls))
+    return findings, _layout(config, findings, first_format, is_listed or PICTURES not in media)
+
+
+def _has_class_subsets(config: Config) -> bool:
+    return any(subset.is_class for subset in config.subsets or ())
+
+
+def _as_many_as_subjects(examples: list[DataFile], notes: list[str]) -> list[DataFile]:
+    """Returns the examples with only the class pictures that kohya takes, at its repeats."""
+    others = [each for each in examples if not each.is_class]
+    classes = [each for each in examples if each.is_class]
+    subjects = sum(each.repeats for each in others if not each.held_out)
+    repeats = balanced([each.repeats for each in classes], subjects)
+    if unused := repeats.count(0):
+        notes.append(f"the last {unused:,} of the class pictures are left out, as kohya has enough")
+    return others + [replace(e, repeats=n) for e, n in zip(classes, repeats, strict=True) if n]
+
+
 def _with_marks(examples: Sequence[DataFile]) -> list[DataFile]:
     """A file that is marked as held out is so, whichever side a share would put it on."""
     return [replace(each, held_out=True) if each.mark == HELD_OUT else each for each in examples]
@@ -156,7 +201,7 @@ def _layout(config: Config, findings: Findings, first_format: int, is_plain: boo
     if first_format > 6 and not is_plain:
         root, named = findings.folder, (config.held_out, config.class_data)
         inside = [each.relative_to(root) for each in named if each and each.is_relative_to(root)]
-        return read_layout(findings.visuals(), inside)
+        return read_layout(findings.visuals(), inside, findings.excluded, first_format < 9)
     unseen = [
         path for path in findings.visuals() if first_format < 7 and path[-4:].lower() == ".mpo"
     ]
@@ -180,6 +225,10 @@ def _roles(config: Config, examples: Sequence[DataFile]) -> dict[str, Role]:
 
 def _refuse_nesting(config: Config) -> None:
     names = {"masks": "masks", "controls": "controls", "class_data": "class pictures"}
+    if _has_class_subsets(config):
+        del names["class_data"]
+    if config.layout == "mflux" and config.controls == config.data:
+        del names["controls"]
     for key, name in names.items():
         if (folder := getattr(config, key)) and config.data.is_relative_to(folder):
             raise TunebookError(f"{folder}: holds the data too; give {name} a folder of their own")
@@ -322,7 +371,7 @@ def differences(
             was, is_now = (f"{example.caption!r:.80}" for example in (old[key], new[key]))
             lines.append(f"{name}: the caption changed from {was} to {is_now}")
         elif old[key] != new[key]:
-            lines.append(f"{name}: its folder's name is read another way, since others changed")
+            lines.append(f"{name}: its repeats or its folder's words changed")
     return lines
 
 

@@ -83,7 +83,11 @@ def read_hashed(path: Path, limit: int) -> tuple[bytes, str]:
 
 
 def scan(
-    folder: Path, without: Collection[Path | None] = ()
+    folder: Path,
+    without: Collection[Path | None] = (),
+    *,
+    recursive: bool = True,
+    follow_links: bool = True,
 ) -> tuple[dict[str, Path], list[Problem]]:
     """Returns every file by its portable path within the folder, in order of path.
 
@@ -101,13 +105,13 @@ def scan(
         name = portable(Path(error.filename).relative_to(folder).as_posix())
         problems.append(Problem(name, f"cannot be read ({error.strerror})"))
 
-    for parent, folders, names in os.walk(folder, onerror=unreadable, followlinks=True):
+    for parent, folders, names in os.walk(folder, onerror=unreadable, followlinks=follow_links):
         real = os.path.realpath(parent)
         if real in seen or real in map(str, without) or (seen and record.is_run(Path(parent))):
             folders.clear()
             continue
         seen.add(real)
-        folders[:] = sorted(filter(_wanted, folders))
+        folders[:] = sorted(filter(_wanted, folders)) if recursive else []
         place = Path(parent)  # pathlib is slow, so its work is done once for all the files here
         start = "".join(f"{part}/" for part in place.relative_to(folder).parts)
         for own in filter(_wanted, sorted(names)):

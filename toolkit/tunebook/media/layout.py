@@ -5,10 +5,11 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from tunebook.errors import counted
+from tunebook.media import strays
 from tunebook.media.folders import Problem
 
 # A year is no count of repeats, a date has no letter after its first number, and the last two are
@@ -41,9 +42,15 @@ class Layout:
         return any(PurePosixPath(path).is_relative_to(folder) for folder in self.left_out)
 
 
-def read_layout(paths: Collection[str], kept: Collection[Path] = ()) -> Layout:
+def read_layout(
+    paths: Collection[str],
+    kept: Collection[Path] = (),
+    excluded: Collection[str] = (),
+    trains_all: bool = False,
+) -> Layout:
     """Returns the role of each of a folder's pictures and clips. What is `kept`, such as a folder
-    that the config names, is never left out."""
+    that the config names, is never left out. With `trains_all`, as in runs begun before format 9,
+    folders of 0 repeats, pairs for editing and a doubtful `reg` are trained as the subject."""
     parents = {path: PurePosixPath(path).parent for path in paths}
     folders = sorted({each for own in set(parents.values()) for each in (own, *own.parents)})
     classes = _outermost([each for each in folders if _CLASS.fullmatch(each.name)])
@@ -62,8 +69,17 @@ def read_layout(paths: Collection[str], kept: Collection[Path] = ()) -> Layout:
         if not any(folder.is_relative_to(each) for folder in kept)
     ]
 
+    unrepeated = [
+        each
+        for each in folders
+        if each.name.startswith("0_") or (each in numbered and not numbered[each][0])
+        if not trains_all and not any(folder.is_relative_to(each) for folder in kept)
+    ]
+
     roles, loose = {}, []
     for path, own in parents.items():
+        if any(own.is_relative_to(each) for each in unrepeated):
+            continue
         if home := homes[own]:
             roles[path] = Role(max(numbered[home][0], 1), numbered[home][1], own in in_class)
         elif not any(own.is_relative_to(each) for each in outputs):
@@ -73,20 +89,28 @@ def read_layout(paths: Collection[str], kept: Collection[Path] = ()) -> Layout:
 
     notes = [f"{each}: the numbers of its folders are taken for an order" for each in ordinal]
     notes += [f"{folder}: holds kohya's own output, and is left out" for folder in outputs]
+    notes += [
+        f"{each}: has 0 repeats, and is left out; rename it to train on it" for each in unrepeated
+    ]
     if loose:
         others = f" and {len(loose) - 1:,} more" if len(loose) > 1 else ""
         notes.append(f"{loose[0]}{others}: outside the numbered folders")
     alike = [each for each in around if _MAYBE_CLASS.search(each.name)]
     alike = [each for each in alike if not all(own.is_relative_to(each) for own in subjects)]
-    advice = "is trained as the subject; if it holds class pictures, give it as class_data"
+    advice = "would be trained as the subject; give it as class_data, or else rename it"
     doubtful = _outermost(sorted({*classes, *alike} - in_class))
-    problems = [Problem(str(each), advice, False) for each in doubtful]
-    problems += [
-        Problem(str(folder), "kohya skips 0 repeats, but here it is seen once; move it away", False)
-        for folder, (repeats, _) in numbered.items()
-        if not repeats
-    ]
-    return Layout(roles, str(reg) if reg else None, list(map(str, outputs)), notes, problems)
+    # A folder that is called `reg` surely holds class pictures, and one such as `class_a` may not.
+    certain = [each for each in classes if not any(f.is_relative_to(each) for f in kept)]
+    problems = [Problem(str(each), advice, each in certain and not trains_all) for each in doubtful]
+    trained = roles.keys() - set(excluded)
+    paired = strays.pairs(
+        sorted(p for p in trained if not any(map(parents[p].is_relative_to, kept)))
+    )
+    problems += [replace(each, blocks_training=not trains_all) for each in paired]
+    if unrepeated and not roles:
+        problems.append(Problem(str(unrepeated[0]), "has 0 repeats, so nothing is left; rename it"))
+    left_out = [str(each) for each in (*outputs, *unrepeated)]
+    return Layout(roles, str(reg) if reg else None, left_out, notes, problems)
 
 
 def describe(roles: Mapping[str, Role], notes: list[str]) -> list[str]:

@@ -26,11 +26,20 @@ def pair(folder: Path, pictures: Sequence[str], noun: str) -> tuple[dict[str, Pa
     files, problems = scan(folder)
     find = Finder(pictures)
     found: dict[str, Path] = {}
-    for name, file in files.items():
-        stem, suffix = posixpath.splitext(name)
-        if suffix.lower() not in images.SUFFIXES:
+    stems = {
+        name: stem
+        for name, (stem, suffix) in zip(files, map(posixpath.splitext, files), strict=True)
+        if suffix.lower() in images.SUFFIXES
+    }
+    # In mflux's pairs, 01_in.png is the control of 01_out.png, which lies beside it.
+    inputs = {name: stem for name, stem in stems.items() if stem.endswith("_in")}
+    results = {n: find(s.removesuffix("in") + "out") for n, s in inputs.items() if not find(s)}
+    edited = {picture for owners in results.values() for picture in owners}
+    for name, stem in stems.items():
+        if name in edited or (edited and stem.startswith("preview") and not results.get(name)):
             continue
-        owners = [name] if name in find(name) else find(stem)
+        file = files[name]
+        owners = results.get(name) or ([name] if name in find(name) else find(stem))
         if not owners:
             problems.append(Problem(name, f"is a {noun} with no picture of that name", False))
         for picture in owners:
@@ -51,6 +60,8 @@ def check(
         if item.path not in files:
             continue
         try:
+            if files[item.path] == item.file:
+                raise ValueError(f"has no {noun} but itself; add one named NAME_in for NAME_out")
             raw, digests[item.path] = images.read_bytes(files[item.path])
             with images.strict():
                 image, (width, height) = images.decode(raw, mask=noun == "mask")

@@ -34,12 +34,11 @@ def pairs(pictures: Collection[str]) -> list[Problem]:
             return []
     first, second, *_ = found[0]
     message = (
-        f"goes with {second}, and the folder has {counted(len(found), 'such pair')}. Each file "
-        "would be trained as a picture of its own. For an editing model, put the inputs in a "
-        "folder under their results' names, and give it as `controls`; give a folder of masks as "
-        "`masks`"
+        f"goes with {second}, and the folder has {counted(len(found), 'such pair')}. For an "
+        "editing model, put the inputs in a folder under their results' names, and give it as "
+        "`controls`; give a folder of masks as `masks`. If they are unrelated, rename one of each"
     )
-    return [Problem(first, message, blocks_training=False)]
+    return [Problem(first, message)]
 
 
 def _groups(pictures: Collection[str], side: re.Pattern[str]) -> list[list[str]]:
