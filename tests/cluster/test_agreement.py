@@ -12,7 +12,7 @@ from ray import cloudpickle, train
 from ray.train.torch import TorchTrainer
 
 import tunebook as tb
-from tests.custom.models import DATA, torch_loss, torch_model
+from tests.custom.models import DATA, TEXTS, bigram, torch_loss, torch_model, weighted_loss
 from tests.helpers import curve, distance, save_photo
 from tunebook.jobs import JOBS
 from tunebook.launch import ray_worker
@@ -143,7 +143,7 @@ def test_a_model_of_ones_own_trains_on_two_workers_as_in_two_slices(cluster, tmp
 
     def loss(model, batch):
         losses, metrics = torch_loss(model[0], batch[:2])
-        return losses + (model[1].bias.square() if 0 in batch[2] else 0), metrics
+        return losses + (model[1].bias.square() * (batch[2] == 0) if 0 in batch[2] else 0), metrics
 
     data = [(*example, index) for index, example in enumerate(DATA)]
     options = {"steps": 8, "batch_size": 6, "held_out": data[:5], "progress": False}
@@ -160,3 +160,13 @@ def test_a_model_of_ones_own_trains_on_two_workers_as_in_two_slices(cluster, tmp
     held_out = loss(model.eval(), torch.utils.data.default_collate(data[:3]))[0].tolist()
     held_out += loss(model, torch.utils.data.default_collate(data[3:5]))[0].tolist()
     assert shared.held_out_loss()[8] == pytest.approx(np.mean(held_out), rel=1e-5)
+
+
+def test_two_workers_weigh_tokens_as_the_whole_batch_does(cluster, tmp_path):
+    options = {"steps": 4, "batch_size": 5, "held_out": TEXTS[:5], "progress": False}
+    on_ray = {"workers": 2, "ray_address": cluster.address, "micro_batch_size": 2}
+    shared = tb.train(bigram(), TEXTS, weighted_loss, out=tmp_path / "two", **options, **on_ray)
+    alone = tb.train(bigram(), TEXTS, weighted_loss, out=tmp_path / "one", **options)
+    for key in ("loss", "accuracy", "grad_norm"):
+        assert shared.metrics()[key] == pytest.approx(alone.metrics()[key], rel=1e-5)
+    assert shared.held_out_loss() == pytest.approx(alone.held_out_loss(), rel=1e-5)

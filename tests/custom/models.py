@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import nn
 
+import tunebook as tb
+
 INPUTS = np.random.default_rng(0).standard_normal((22, 6), np.float32)
 LABELS = (INPUTS[:, :3] + INPUTS[:, 3:]).argmax(1)
 DATA = list(zip(INPUTS, LABELS, strict=True))
@@ -76,3 +78,30 @@ FRAMEWORKS = {
 def assert_equal(ours, theirs):
     assert ours.keys() == theirs.keys()
     assert all(np.array_equal(ours[name], theirs[name]) for name in theirs)
+
+
+def _texts():
+    """Each text has a loss on its last few tokens, and the first on none."""
+    chance, texts = np.random.default_rng(0), []
+    for count in (0, 1, 11, 2, 9, 1, 11, 5, 3, 10):
+        ids = chance.integers(0, 50, 12)
+        texts.append({"input_ids": ids, "labels": np.where(np.arange(12) < 12 - count, -100, ids)})
+    return texts
+
+
+TEXTS = _texts()
+
+
+def bigram():
+    torch.manual_seed(0)
+    return nn.Embedding(50, 50)
+
+
+def weighted_loss(model, batch):
+    logits, labels = model(batch["input_ids"])[:, :-1].float(), batch["labels"][:, 1:]
+    counts = (labels != -100).sum(1)
+    nats = nn.functional.cross_entropy(logits.mT, labels, reduction="none").sum(1)
+    is_right = logits.gather(2, labels.clamp(min=0)[..., None])[..., 0] > 0
+    right = (is_right & (labels != -100)).sum(1)
+    means = (each / counts.clamp(min=1) for each in (nats, right))
+    return tb.weighted(next(means), counts), {"accuracy": tb.weighted(next(means), counts)}

@@ -154,14 +154,6 @@ def test_a_short_trial_that_is_extended_saves_at_the_longer_runs_intervals(train
     assert list(train(steps=40, checkpoint_every=None).checkpoints())[:4] == [1, 2, 4, 8]
 
 
-def test_a_changed_loss_is_told_of(train):
-    train()
-    with pytest.warns(tb.TunebookWarning, match="not applied:\n  the new `loss`"):
-        train(loss=lambda model, batch: torch_loss(model, batch))
-    with pytest.warns(tb.TunebookWarning, match="`loss` has changed since the run began"):
-        train(loss=lambda model, batch: torch_loss(model, batch), steps=9)
-
-
 def test_data_with_randomness_of_its_own_is_warned_of(train):
     class Wild(Augmented):
         def __getitem__(self, index):
@@ -181,15 +173,11 @@ def test_a_second_experiment_begins_without_the_first_ones_adapter(train, capsys
     assert "earlier LoRA layers were taken off" in capsys.readouterr().err
 
 
-def test_load_into_refuses_another_shape_and_warns_of_another_base(train):
+def test_load_into_refuses_another_shape(train):
     whole, lora = train(), train(name="lora", targets="4")
     for run in (whole, lora):
         with pytest.raises(tb.TunebookError, match="for another"):
             run.load_into(torch.nn.Linear(2, 2))
-    with pytest.warns(tb.TunebookWarning, match="beside other values of 0.weight"):
-        lora.load_into(torch_model(seed=1))
-    with pytest.warns(tb.TunebookWarning, match="changed buffers, such as 1.num_batches"):
-        lora.export(lora.folder.with_name("out"))
 
 
 CELL = """
@@ -285,14 +273,3 @@ def test_whatever_training_changes_in_a_model_is_resumed(train, options):
     assert run.metrics()["grad_norm"].all()
     assert torch.equal(run.load_into(Unusual()).average.cpu(), whole.average.cpu())
     assert whole.average.all()
-
-
-def test_a_changed_number_or_dropout_is_told_of(train):
-    def weighted(weight):
-        return lambda *given: weight * torch_loss(*given)[0]
-
-    train(loss=weighted(1), steps=1)
-    with pytest.warns(tb.TunebookWarning, match="`loss` has changed"):
-        train(loss=weighted(2), steps=2)
-    with pytest.warns(tb.TunebookWarning, match="`model` has changed"):
-        train(torch_model(dropout=0.5), loss=weighted(2), steps=3)

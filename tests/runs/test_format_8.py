@@ -21,7 +21,7 @@ OPTIONS = {
 }
 
 
-def train(name, out):
+def train(name, out, scale=1):
     nn = torch.nn
     model = nn.Sequential(
         nn.Linear(3, 4, bias=False), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 1)
@@ -31,7 +31,7 @@ def train(name, out):
 
     def loss(model, batch):
         errors = model(batch[0])[:, 0] - batch[1]
-        return errors.square(), {"error": errors.abs()}
+        return errors.square() * scale, {"error": errors.abs()}
 
     shown = {"show": lambda example: example[1], "sample": lambda model: ["text", np.eye(2)]}
     length = {"steps": 4, "batch_size": 3, "checkpoint_every": 2, "device": "cpu"}
@@ -39,9 +39,7 @@ def train(name, out):
     return tb.train(model, DATA, loss, out=out, held_out=DATA[:2], **keys)
 
 
-@pytest.mark.filterwarnings(
-    "ignore:Since the checkpoint", "ignore:`model` has changed", "ignore:.*going back"
-)
+@pytest.mark.filterwarnings("ignore:Since the checkpoint", "ignore:.*going back")
 @pytest.mark.parametrize("name", OPTIONS)
 def test_it_opens_and_resumes_to_where_it_went(tmp_path, name):
     stored = tb.Run(FIXTURES / "format_8" / name)
@@ -58,6 +56,13 @@ def test_it_opens_and_resumes_to_where_it_went(tmp_path, name):
     assert again.metrics()["error"] == pytest.approx(stored.metrics()["error"], rel=1e-4)
     assert again.held_out_loss() == pytest.approx(stored.held_out_loss(), rel=1e-4)
     assert distance(again.adapter().weights, stored.adapter().weights) < 1e-4
+
+
+def test_a_stored_run_comes_back_to_the_same_loss_and_not_to_an_edited_one(tmp_path):
+    copy = shutil.copytree(FIXTURES / "format_8/whole", tmp_path / "run")
+    assert train("whole", copy).status.step == 4
+    with pytest.raises(tb.TunebookError, match="other code trained them"):
+        train("whole", copy, scale=2)
 
 
 def test_a_stored_branch_still_hangs_from_its_parent():

@@ -4,6 +4,7 @@ from .api_adapters import diff, load_adapter, merge, resize, save_adapter, scale
 from .api_data import caption, check, exclude
 from .api_train import train
 from .config import Config
+from .custom.objective import weighted
 from .errors import TunebookError, TunebookWarning
 from .lab import sample_data, sample_model
 from .launch.ray_cluster import start_ray
@@ -37,4 +38,5 @@ __all__ = [
     "sweep",
     "train",
     "views",
+    "weighted",
 ]

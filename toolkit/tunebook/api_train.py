@@ -45,7 +45,8 @@ def train(
     **settings: Any,
 ) -> Run:
     """Trains your own model, and returns the `Run`. Called again, it attaches to the run in `out`,
-    or goes on from its last checkpoint, to the same bits as if it had never stopped.
+    or goes on from its last checkpoint, to the same bits as if it had never stopped. If the code
+    was edited meanwhile, it refuses a run that has finished, and marks the step if it trains on.
 
     Example:
         def loss(model, batch):
@@ -59,7 +60,7 @@ def train(
             `background`; then `run.load_into(model)` gives it the result.
         data: Anything with a length and an index, such as a list or a dataset.
         loss: `loss(model, batch)` gives a number for each example, or those numbers and a dict of
-            metrics, which become curves.
+            metrics, which become curves. For a mean over tokens, see `tb.weighted`.
         out: The run's folder.
         steps: The total of optimizer steps. The default is 1,000, and a higher one extends a run.
         batch_size: Examples in a step. The default is 8.
@@ -91,7 +92,9 @@ def train(
     layers = {"targets": targets, "also_train": also_train or None}
     config = _config(model, out, {**named, **layers, **settings})
     with frameworks.generators_kept(), without_adapter(model) as keep_off:
-        request = CustomRequest(job, config, accept_changed_data, _idle(job, config, settings))
+        request = CustomRequest(
+            job, config, accept_changed_data, _idle(job, config, settings), progress
+        )
         claimed = claim(request, attach=background)
         past.remember(config.out, job)
         if not background and keep_off() and claimed and not claimed.start.checkpoint:

@@ -162,14 +162,16 @@ class Run(RunReader):
         """
         return export(self.adapter(step), Path(os.path.expanduser(out)), format)
 
-    def load_into(self, model: Model, step: Step = None) -> Model:
+    def load_into(
+        self, model: Model, step: Step = None, *, accept_changed_weights: bool = False
+    ) -> Model:
         """Gives a torch or MLX model the weights of a checkpoint, by default the newest, and
-        returns it. The model is the one that the run began with. It gains LoRA layers if the run
-        has any.
+        returns it. It gains LoRA layers if the run has any. A model whose frozen weights are not
+        those that the run began with is refused, unless `accept_changed_weights`.
 
         Example: `model = run.load_into(model, "best")`
         """
-        jobs.module("custom", "loading").load_into(model, self, step)
+        jobs.module("custom", "loading").load_into(model, self, step, accept_changed_weights)
         return model
 
     def sample(

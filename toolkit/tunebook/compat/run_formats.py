@@ -9,6 +9,8 @@ def upgrade(content: dict[str, Any]) -> dict[str, Any]:
     """Returns the content with the current keys."""
     if content["tunebook_format"] < 8:
         content = _with_kind(content)
+    if content["kind"] == "custom":
+        content = content | {"facts": _custom_facts(content["facts"])}
     return content
 
 
@@ -20,3 +22,11 @@ def _with_kind(content: dict[str, Any]) -> dict[str, Any]:
     kind = family if family in ("midi", "keras") else "midi" if has_songs else "diffusion"
     renamed = {_RENAMED.get(key, key): value for key, value in content.items()}
     return {"first_format": version, **renamed, "family": family, "kind": kind}
+
+
+def _custom_facts(facts: dict[str, Any]) -> dict[str, Any]:
+    """Format 8 evaluated examples in their own order, and each counted alike. Its digests of code
+    compare only with each other."""
+    digests = {key: value for key, value in facts["code"].items() if key != "python"}
+    code = {"method": f"format 8, Python {facts['code']['python']}", "digests": digests}
+    return facts | {"code": code, "evaluates_in_order": True, "token_count": None}

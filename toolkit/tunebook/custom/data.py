@@ -11,6 +11,7 @@ import numpy as np
 
 from tunebook.custom import items
 from tunebook.custom.blame import blamed, example_names
+from tunebook.custom.fingerprints import digest
 from tunebook.custom.frameworks import seed_generators
 from tunebook.errors import TunebookError
 from tunebook.runs import atomic
@@ -21,12 +22,14 @@ from tunebook.training.streams import (
     Purpose,
     fixed_draws,
     positions,
+    representative_batches,
     seed_of,
     training_examples,
 )
 from tunebook.training.task import Arrays
 
 MAX_SHOWN_BYTES = 1 << 30  # of all that `show` gives in one run
+DIGEST = "digest"  # of examples, in a batch and in a step's line
 _SHOWN_SIDE = 256
 _FIXED = 32  # training examples whose loss makes the smooth curve
 
@@ -39,6 +42,9 @@ class Examples:
     held_out: Any
     config: TrainingConfig
     keep_shown: Callable[[Any], str] | None = None  # stores an example, and names its files
+    evaluates_in_order: bool = False
+    # Whether the log gets a digest of each step's examples, as the run's fingerprint has too few.
+    is_digested: bool = False
 
     def plan(self, step: int) -> list[Draw]:
         seed, size = self.config.seed, self.config.batch_size
@@ -47,14 +53,18 @@ class Examples:
         return [Draw(example, 0, Purpose.READING, position) for example, position in places]
 
     def evaluation_batches(self) -> Mapping[str, list[list[Draw]]]:
-        count, size = len(self.data), self.config.batch_size
-        curves = {"fixed_loss": [draw.example for draw in fixed_draws(count, min(count, _FIXED))]}
+        curves = {"fixed_loss": self._batches(len(self.data), _FIXED)}
         if self.held_out is not None:
-            curves["held_out_loss"] = [~index for index in range(len(self.held_out))]
-        return {
-            curve: [list(map(fixed_draw, own[at : at + size])) for at in range(0, len(own), size)]
-            for curve, own in curves.items()
-        }
+            batches = self._batches(len(self.held_out), len(self.held_out))
+            curves["held_out_loss"] = [[~index for index in batch] for batch in batches]
+        return {k: [list(map(fixed_draw, each)) for each in own] for k, own in curves.items()}
+
+    def _batches(self, count: int, most: int) -> list[list[int]]:
+        size = self.config.batch_size
+        if not self.evaluates_in_order:
+            return representative_batches(count, most, size)
+        chosen = [draw.example for draw in fixed_draws(count, min(count, most))]
+        return [chosen[at : at + size] for at in range(0, len(chosen), size)]
 
     def load(self, draws: Sequence[Draw], rows: Sequence[int] | None = None) -> Arrays:
         """`read` has each draw with its example. The loss collates them, a slice at a time."""
@@ -62,6 +72,8 @@ class Examples:
         read = np.fromiter(((draw, self.read(draw)) for draw in draws), object, len(draws))
         numbers = np.array([draw.example for draw in draws])
         batch = {"read": read, "example": numbers, "weight": np.ones(len(draws), np.float32)}
+        if self.is_digested and draws[0].purpose == Purpose.READING:
+            batch[DIGEST] = np.array([digest(example) for _, example in read])
         if self.keep_shown and draws[0].purpose == Purpose.READING:
             shown = []
             for draw, example in read:
@@ -79,6 +91,10 @@ class Examples:
         index = draw.example
         with blamed("data" if index >= 0 else "held_out", [index]):
             return self.data[index] if index >= 0 else self.held_out[~index]
+
+
+def step_digest(batch: Arrays) -> str:
+    return digest(batch[DIGEST].tolist())
 
 
 def fixed_draw(example: int) -> Draw:

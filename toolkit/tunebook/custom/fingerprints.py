@@ -1,18 +1,15 @@
-"""Digests that tell whether a model, a dataset or a function is the one that a run began with."""
+"""Digests that tell whether a model or a dataset is the one that a run began with."""
 
 import hashlib
-import inspect
 import itertools
 import math
 import re
 import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
-from functools import partial
-from types import CodeType
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from PIL import Image
 
@@ -21,12 +18,16 @@ from tunebook.custom.frameworks import as_array
 
 _VALUES = 4096  # that are read of each tensor. Training changes a tensor throughout.
 _SECONDS, _FEWEST = 2, 16  # for reading a dataset's examples
+_NARROW = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16}
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
-def of_tensor(tensor: Any) -> str:
-    """Returns its shape and a checksum, which are the same in any dtype that holds its values."""
+def of_tensor(tensor: Any, dtype: Any = None) -> str:
+    """Returns its shape and a checksum, which are the same in any dtype that holds its values.
+    With a framework's `dtype`, they are those of the values as that rounds them."""
     spread = as_array(tensor.reshape(-1)[:: math.prod(tensor.shape) // _VALUES | 1])
+    if (name := str(dtype).rpartition(".")[2]) in _NARROW:
+        spread = spread.astype(_NARROW[name]).astype(np.float32)
     return f"{tuple(tensor.shape)} {zlib.crc32(spread.astype(np.complex128).tobytes()):08x}"
 
 
@@ -39,36 +40,6 @@ def of_layers(model: Any) -> str:
     return digest(
         sorted((name, type(each).__name__) for name, each in model.named_modules() if name)
     )
-
-
-def of_settings(model: Any) -> str:
-    """Returns a digest of what the model prints of itself, such as its rates of dropout."""
-    return digest(_ADDRESS.sub("", repr(model)))
-
-
-def of_function(function: Any) -> str:
-    """Returns a digest of its code for this version of Python, without comments or line numbers,
-    and of the numbers and strings that it takes from outside."""
-    if isinstance(function, partial):
-        return digest(
-            [of_function(function.func), _plain([*function.args, *function.keywords.values()])]
-        )
-    if not hasattr(function, "__code__"):
-        return digest(type(function).__name__)
-    given = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    with suppress(ValueError):  # a name that it uses has no value yet
-        outer = inspect.getclosurevars(function)
-        given += [value for _, value in sorted({**outer.globals, **outer.nonlocals}.items())]
-    return digest([_instructions(function.__code__), _plain(given)])
-
-
-def _instructions(code: CodeType) -> list[Any]:
-    constants = [_instructions(each) if inspect.iscode(each) else each for each in code.co_consts]
-    return [code.co_code, code.co_names, *constants]
-
-
-def _plain(values: Iterable[Any]) -> list[Any]:
-    return [each for each in values if isinstance(each, int | float | str)]
 
 
 def of_data(

@@ -2,7 +2,6 @@
 
 import itertools
 import linecache
-import math
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -13,22 +12,25 @@ from typing import Any
 
 import safetensors.numpy
 
-from tunebook.custom import frameworks, items
+from tunebook.custom import frameworks, items, weights
 from tunebook.custom.blame import blamed, cell_sources
-from tunebook.custom.data import Examples, ShownFiles, stacked
+from tunebook.custom.data import DIGEST, Examples, ShownFiles, stacked, step_digest
 from tunebook.custom.frameworks import as_array
+from tunebook.custom.objective import measured, token_counts
 from tunebook.custom.optimizer import make_optimizer
-from tunebook.errors import TunebookError, counted
+from tunebook.custom.source import Source, note_changing, source_of
+from tunebook.errors import TunebookError
 from tunebook.launch.local import Context
 from tunebook.runs import atomic, checkpoints
 from tunebook.runs.record import INPUTS, Record
 from tunebook.training.config import TrainingConfig, revise
-from tunebook.training.lora import initial_state
+from tunebook.training.lora import in_full
 from tunebook.training.streams import Purpose, seed_of
 from tunebook.training.task import Arrays, Files, Learner, Outcome, State, Task
 
 FIRST_BUFFERS = f"{INPUTS}/first_buffers.safetensors"
-_RESERVED = ("step", "loss", "grad_norm", "learning_rate", "seconds", "example_loss")
+# The steps of a process after which it looks for values that the user's code itself has changed.
+_WATCHED_STEPS = frozenset(4**power for power in range(12))
 _NO_GRADIENT = (
     "the first step's gradient is zero. Does `loss` use the `model` that it is given, and the "
     "layers that are trained?"
@@ -56,13 +58,23 @@ class CustomJob:
     earlier_optimizer: list[Any] | None = None
     sources: dict[str, Any] = field(default_factory=cell_sources)  # for an error's lines
 
+    def source(self) -> Source:
+        functions = {"loss": self.loss, "collate": self.collate, "optimizer": self.optimizer}
+        return source_of(self.model, functions, skipped=(self.data, self.held_out))
+
     def make_task(self, context: Context) -> tuple[Record, Task, State]:
         linecache.cache.update(self.sources)
         record, folder = context.record, context.record.asked.out
         config, warnings = record.config, list(record.facts["warnings"])
         if config.device == "auto":
             config = revise(config, {"device": frameworks.of(self.model).device_of(self.model)})
-        state = context.checkpoint.state if context.checkpoint else self.first_state(config)
+        losses: Callable[[Any, Any], Any] = partial(self._losses, config, record.facts, warnings)
+        if context.checkpoint:
+            state = context.checkpoint.state
+        else:
+            state = weights.first_state(self.model, config, record.facts)
+            if weights.IN_FULL in record.facts:
+                losses = weights.refusing_bypassed_layers(losses)
         if not context.checkpoint and context.workers.is_first and not context.is_looking:
             self._keep_first_values(folder, state)
 
@@ -77,20 +89,38 @@ class CustomJob:
                 (factory,) = self.earlier_optimizer
             return make_optimizer(factory, model, own.config, own.asked.learning_rate)[0]
 
-        steps = itertools.count()
+        steps, sources = itertools.count(1), list[Source]()
+
+        def build(state: State, device: Any, dtype: Any) -> Any:
+            model = self._build(record.facts["frozen_norms"], state, device)
+            if not context.is_looking:
+                sources.append(self.source())
+            return model
 
         def logged(batch: Arrays, outcome: Outcome) -> dict[str, Any]:
-            if next(steps) == 0 and not context.checkpoint and outcome.grad_norm == 0:
+            if (count := next(steps)) == 1 and not context.checkpoint and outcome.grad_norm == 0:
                 warnings.append(_NO_GRADIENT)
-            shown = {"shown": batch["shown"].tolist()} if self.show else {}
-            return shown | ({"is_one_loss": True} if _ONE_NUMBER in warnings else {})
+            if count in _WATCHED_STEPS:
+                note_changing(folder, sources[0].edits(self.source()))
+            line = {"shown": batch["shown"].tolist()} if self.show else {}
+            line |= {DIGEST: step_digest(batch)} if DIGEST in batch else {}
+            return line | ({"is_one_loss": True} if _ONE_NUMBER in warnings else {})
 
         shown = self.show and ShownFiles(folder, self.show, warnings)
+        known = record.facts["data"]
+        is_sampled = bool(known["digest"]) and known["read"] < known["length"]
         task = Task(
             config,
-            Examples(self.data, self.held_out, config, shown),
-            build=partial(self._build, record.facts["frozen_norms"]),
-            loss=partial(self._losses, config, warnings),
+            Examples(
+                self.data,
+                self.held_out,
+                config,
+                shown,
+                record.facts["evaluates_in_order"],
+                is_sampled,
+            ),
+            build=build,
+            loss=losses,
             optimizer=partial(optimizer, sys.maxsize),
             optimizer_at=lambda step: partial(optimizer, step),
             batch=partial(self._batch, config),
@@ -105,25 +135,14 @@ class CustomJob:
 
     def _keep_first_values(self, folder: Path, state: State) -> None:
         """With these, the trained model can be set back to the start."""
-        if not state.alphas:
-            atomic.write(folder / checkpoints.FIRST_WEIGHTS, safetensors.numpy.save(state.weights))
+        if whole := {name: state.weights[name] for name in in_full(state.weights, state.alphas)}:
+            atomic.write(folder / checkpoints.FIRST_WEIGHTS, safetensors.numpy.save(whole))
         if buffers := frameworks.of(self.model).statistics(self.model):
             first = {name: as_array(each) for name, each in buffers.items()}
             first = {name: each for name, each in first.items() if each.dtype.kind != "c"}
             atomic.write(folder / FIRST_BUFFERS, safetensors.numpy.save(first))
 
-    def first_state(self, config: TrainingConfig) -> State:
-        framework = frameworks.of(self.model)
-        if not config.targets:
-            return State({k: as_array(v) for k, v in framework.trainable(self.model).items()})
-        try:
-            if not (layers := framework.layers(self.model)):
-                raise TunebookError("the model has no inner layer that can take LoRA")
-            return initial_state(layers, config)
-        except TunebookError as error:
-            raise TunebookError(f"{error}. LoRA goes on {framework.LORA_LAYERS}") from None
-
-    def _build(self, frozen_norms: Sequence[str], state: State, device: Any, dtype: Any) -> Any:
+    def _build(self, frozen_norms: Sequence[str], state: State, device: Any) -> Any:
         model, framework = self.model, frameworks.of(self.model)
         framework.place(model, device)
         modules = dict(model.named_modules())
@@ -135,18 +154,29 @@ class CustomJob:
         return model
 
     def _losses(
-        self, config: TrainingConfig, warnings: list[str], model: Any, part: Mapping[str, Any]
+        self,
+        config: TrainingConfig,
+        facts: Mapping[str, Any],
+        warnings: list[str],
+        model: Any,
+        part: Mapping[str, Any],
     ) -> tuple[Any, dict[str, Any]]:
         framework = frameworks.of(model)
         numbers, count = [draw.example for draw, _ in part["read"]], len(part["read"])
         batch = self._collated(config, model, part)
+        if part["read"][0][0].purpose == Purpose.READING:
+            is_one_of_several = config.slice_size < config.batch_size
+        else:
+            is_one_of_several = not facts["evaluates_in_order"]
+        # Counted first, since a loss may take the labels out of its batch.
+        tokens = token_counts(batch, count, facts["token_count"]) if is_one_of_several else None
         with blamed("loss", numbers):
-            result = framework.call(self.loss, model, batch, config)
-            losses, metrics = _checked(result, count, framework)
-            metrics = {name: framework.repeated(value, count) for name, value in metrics.items()}
-        if math.prod(losses.shape) < count and _ONE_NUMBER not in warnings:
+            found = measured(
+                framework.call(self.loss, model, batch, config), count, framework, tokens
+            )
+        if found.is_one_loss and _ONE_NUMBER not in warnings:
             warnings.append(_ONE_NUMBER)
-        return framework.repeated(losses, count), metrics
+        return found.losses, found.metrics
 
     def _collated(self, config: TrainingConfig, model: Any, part: Mapping[str, Any]) -> Any:
         """It also seeds the generators for the pass."""
@@ -166,35 +196,6 @@ class CustomJob:
         frameworks.seed_generators(seed_of(config.seed, Purpose.SAMPLING, 0))
         with learner.evaluating() as model, blamed("sample"):
             return items.sample_files(self.sample(model))
-
-
-def _checked(result: Any, count: int, framework: Any) -> tuple[Any, Mapping[str, Any]]:
-    """Returns the losses and the metrics in what a loss function gave."""
-    is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
-    losses, metrics = result if is_pair else (result, {})
-    if not isinstance(losses, framework.Tensor):
-        raise TunebookError(
-            f"it gave a {type(losses).__name__}. Give a tensor with a number for each example, or "
-            "that tensor and a dict of metrics"
-        )
-    if tuple(losses.shape) not in ((count,), (count, 1), (), (1,)):
-        raise TunebookError(
-            f"it gave the shape {tuple(losses.shape)} for {counted(count, 'example')}. Take the "
-            "mean over the other axes, so that each example has one number"
-        )
-    if framework.is_disconnected(losses):
-        raise TunebookError(
-            "its result has no gradient. It must be computed from the `model` that it is given, "
-            "with no detach(), item() or no_grad() on the way"
-        )
-    for name in metrics:
-        if (
-            not isinstance(name, str)
-            or name in _RESERVED
-            or name.startswith(("fixed_", "held_out_"))
-        ):
-            raise TunebookError(f"a metric cannot be called {name!r}; choose another name")
-    return losses, metrics
 
 
 def refuse_unusable(job: CustomJob) -> None:

@@ -45,6 +45,11 @@ class CustomRecord(Record):
     def data_version(self) -> int:
         return zlib.crc32(repr([self.facts[key] for key in ("data", "held_out")]).encode())
 
+    @property
+    def ranking_cuts(self) -> tuple[int, ...]:
+        """An example goes by its position, which other data gives another label or content."""
+        return (*self.code_changes, self.data_since)
+
     def example_called(self, name: Any) -> int | str:
         index, length = int(super().example_called(name)), self.facts["data"]["length"]
         if index >= length:

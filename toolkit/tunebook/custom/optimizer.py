@@ -24,6 +24,12 @@ def make_optimizer(
     if factory is None:
         return framework.named_optimizer(model, config), []
     optimizer, warnings = _called(factory, model, asked_rate or DEFAULT_RATE), []
+    if callable(getattr(optimizer, "eval", None)):
+        raise TunebookError(
+            f"{type(optimizer).__name__} needs its eval() called before its weights are used, as "
+            "the schedule-free optimizers do, and a run cannot resume exactly after that. Choose "
+            "another optimizer, with ema_decay for an average of the weights"
+        )
     rates = {group.get("lr") for group in framework.groups(optimizer)}
     if None in rates:
         asked = [key for key in ("schedule", "warmup_steps") if getattr(config, key) not in _PLAIN]

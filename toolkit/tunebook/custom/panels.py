@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from tunebook.custom import items
 from tunebook.custom.kind import CustomBatch, sample_paths
+from tunebook.custom.source import stored_source
 from tunebook.errors import DamagedError, counted
 from tunebook.runs.reader import RunReader
 from tunebook.runs.record import Record
@@ -157,7 +158,12 @@ def _settings(record: Record, config: TrainingConfig) -> dict[str, Setting]:
     settings["optimizer"] = Setting(groups[0]["class"], (groups, rates))
     if not config.targets:
         settings["trainable"] = Setting("its own", facts["trained"])
-    return settings | {"loss": Setting("a function", facts["code"]["loss"])}
+    source = stored_source(facts, config.out)
+    return settings | {
+        "model code": Setting("its own", source.part("model")),
+        "collate": Setting("a function", source.part("collate")),
+        "loss": Setting("a function", source.part("loss")),
+    }
 
 
 PANELS = Panels(
@@ -166,5 +172,5 @@ PANELS = Panels(
     thumbnails=_thumbnails,
     settings=_settings,
     # The model is not among these: two models can be compared on one dataset and one loss.
-    measured_by=("data", "held_out", "loss"),
+    measured_by=("data", "held_out", "collate", "loss"),
 )

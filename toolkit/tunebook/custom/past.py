@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from tunebook.custom import frameworks
-from tunebook.custom.job import FIRST_BUFFERS, CustomJob, refuse_unusable
-from tunebook.custom.loading import read_first, without_adapter
+from tunebook.custom.borrowing import borrowed, saved_values, values_at
+from tunebook.custom.job import CustomJob, refuse_unusable
 from tunebook.custom.request import DEFAULT_OPTIMIZER, CustomRequest
-from tunebook.errors import TunebookError, warn
+from tunebook.custom.source import described
+from tunebook.errors import TunebookError, listed, warn
 from tunebook.launch.local import MakeTask
 from tunebook.launch.past import Reopened
 from tunebook.runs import checkpoints
@@ -21,7 +22,6 @@ from tunebook.runs.checkpoints import Checkpoint
 from tunebook.runs.reader import RunReader
 from tunebook.runs.record import Record
 from tunebook.training.config import optimizer_warnings, revise
-from tunebook.training.lora import in_full
 
 _PARTS = [each.name for each in fields(CustomJob)][:8]
 _MOST_REMEMBERED = 8
@@ -59,11 +59,12 @@ def reopen(
     for key in (key for key in ("backend", "shard") if settings.get(key)):
         raise TunebookError(f"{key} does not apply to a run of tb.train")
 
-    with frameworks.generators_kept(), _borrowed(job.model, run, point) as loaded:
+    newest = checkpoints.newest(run.folder)
+    values, moved = values_at(run.folder, point), newest.state.buffers if newest else {}
+    with frameworks.generators_kept(), borrowed(job.model, values, bool(old.config.targets), moved):
         named = {"optimizer": settings.get("optimizer", old.asked.optimizer)}
         request = CustomRequest(job, revise(old.asked, named), False, [])
-        for note in request.refuse_other_inputs(old, loaded):
-            warn(note)
+        request.refuse_other_inputs(old, saved_values(point) if point else ())
         is_new = request.has_other_optimizer(old)
         is_default = old.facts["optimizer"][0]["class"] in (DEFAULT_OPTIMIZER, old.config.optimizer)
         if is_new and "optimizer" not in given:
@@ -73,6 +74,9 @@ def reopen(
             own = job
             if record.asked.out == run.folder:  # a look, which keeps nothing that `show` gives
                 return record, replace(job, show=None).make_task
+            _refuse_other_code(request, old, None if is_new else newest)
+            if record.config.slice_size != old.config.slice_size:
+                record = request.checked_to_split(record, point)
             if is_new and record.forks[-1].step > (point.step if point else 0):
                 if not is_default and not known:
                     raise TunebookError(
@@ -87,6 +91,20 @@ def reopen(
 
         accepted = partial(remember, job=job)
         yield Reopened(settings, adopt, is_new, True, frameworks.generators_kept, accepted)
+
+
+def _refuse_other_code(request: CustomRequest, old: Record, newest: Checkpoint | None) -> None:
+    """Without a checkpoint, or with another optimizer, only the source can tell."""
+    edits = request.edits(old)
+    if newest and edits != []:
+        changes = request.other_code(old, newest, trains_on=True)
+    else:
+        changes = described(name for name in edits or () if not name.startswith("optimizer"))
+    if changes:
+        raise TunebookError(
+            listed(f"{old.asked.out}: was trained with other code", changes)
+            + "\nA branch has its parent's model and loss. Undo the edit, or train a new run"
+        )
 
 
 def _job(run: RunReader, known: CustomJob | None, parts: dict[str, Any]) -> CustomJob:
@@ -109,11 +127,11 @@ def _with_optimizer(
         if key in given and getattr(record.config, key) != getattr(old.config, key):
             raise TunebookError(f"{key} cannot change, since `optimizer` sets its own")
     request = CustomRequest(job, revise(record.asked, {"out": old.asked.out}), False, [])
-    own = request.first_record()
+    own = request.new_record()
     for said in own.facts["warnings"]:
         if said.partition(" has no effect")[0] in given:
             raise TunebookError(f"{said}. Give the branch another `optimizer` instead")
-    facts: dict[str, Any] = record.facts | {"optimizer": own.facts["optimizer"]}
+    facts: dict[str, Any] = record.facts | {k: own.facts[k] for k in ("optimizer", "code")}
     facts["warnings"] = own.facts["warnings"] if "optimizer" in given else []
     if given.keys() & {"optimizer", "betas", "learning_rate"}:
         facts["warnings"] += optimizer_warnings(record.asked, record.config.optimizer)
@@ -123,37 +141,3 @@ def _with_optimizer(
     phases = [replace(p, default_rate=rate) if p.last_step > step else p for p in record.phases]
     defaults = record.defaults | {"learning_rate": rate}
     return replace(record, facts=facts, defaults=defaults, phases=tuple(phases))
-
-
-@contextmanager
-def _borrowed(model: Any, run: RunReader, point: Checkpoint | None) -> Iterator[list[str]]:
-    """Gives the model the values that it had at a checkpoint, or at the start, and yields the names
-    of those that came from the checkpoint."""
-    framework, newest = frameworks.of(model), checkpoints.newest(run.folder)
-    if point:
-        state = point.state
-        saved = state.buffers | {k: state.weights[k] for k in in_full(state.weights, state.alphas)}
-    else:
-        saved = {}
-    first = read_first(run.folder / FIRST_BUFFERS)
-    values = first | (saved if point else read_first(run.folder / checkpoints.FIRST_WEIGHTS))
-    with without_adapter(model):
-        modes = [(module, module.training) for _, module in model.named_modules()]
-        stored = framework.stored(model) | framework.statistics(model)
-        home = framework.home(model)
-        before = framework.changeable(model, not run.config.targets)
-        # These are frozen, or train beside LoRA, or the loss itself moves them.
-        others = values.keys() | (newest.state.buffers if newest else {})
-        for name in (others - before.keys()) & stored.keys():
-            before[name] = frameworks.as_array(stored[name])
-        fitting = {k: v for k, v in values.items() if k in stored and stored[k].shape == v.shape}
-        try:
-            framework.load(model, fitting)
-            yield list(saved)
-        finally:
-            framework.detach(model)
-            framework.load(model, before)
-            if home:
-                framework.place(model, home)
-            for module, mode in modes:  # a module comes before its children, which it sets too
-                module.train(mode)

@@ -1,28 +1,32 @@
 """A call of `tb.train`, and whether it is the run in its `out`."""
 
-import sys
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from tunebook.custom import fingerprints, frameworks, weights
-from tunebook.custom.data import Examples, fixed_draw
+from tunebook.custom import fingerprints, frameworks, replay, weights
+from tunebook.custom.blame import example_names
+from tunebook.custom.data import DIGEST, Examples, fixed_draw, step_digest
 from tunebook.custom.job import CustomJob
 from tunebook.custom.kind import CustomConfig, CustomRecord
+from tunebook.custom.objective import usual_token_count
 from tunebook.custom.optimizer import (
     DEFAULT_RATE,
     describe_optimizer,
     make_optimizer,
     refuse_frozen_groups,
 )
+from tunebook.custom.source import described, stored_source
+from tunebook.custom.splitting import token_count_that_splits
 from tunebook.errors import DamagedError, TunebookError, counted, listed
 from tunebook.launch import identity
 from tunebook.launch.claim import refuse_unusable, trained_record
+from tunebook.launch.progress import tracked
 from tunebook.runs import checkpoints
 from tunebook.runs import record as records
 from tunebook.runs.checkpoints import Checkpoint
+from tunebook.runs.metrics import Log
 from tunebook.runs.record import Record
 from tunebook.training.config import revise, with_defaults
 from tunebook.training.task import CallbackError, State
@@ -30,6 +34,9 @@ from tunebook.training.task import CallbackError, State
 DEFAULT_OPTIMIZER = "the default AdamW"
 _STEPS = 1000
 _DATASETS = ("data", "held_out")
+_NEW_OUT = (
+    "Choose another `out`, or undo the edit. tb.Run(out).load_into(model) gives the old weights"
+)
 _UNREPEATABLE = (
     "`{}` gives another example each time that one is read, from randomness of its own, so a "
     "resume will not be exact, and other data of this length would pass for it. Draw from the "
@@ -43,7 +50,12 @@ class CustomRequest:
     kind, needs = "custom", ()
 
     def __init__(
-        self, job: CustomJob, config: CustomConfig, accept_changed_data: bool, warnings: list[str]
+        self,
+        job: CustomJob,
+        config: CustomConfig,
+        accept_changed_data: bool,
+        warnings: list[str],
+        progress: bool = False,
     ) -> None:
         refuse_unusable(config)
         self.config, self._job, self._accepts_data = config, job, accept_changed_data
@@ -55,6 +67,8 @@ class CustomRequest:
             **{"checkpoint_every": every, "evaluate_every": every},
             "preview_every": every if job.sample else 0,
         }
+        self._source, self._progress = job.source(), progress
+        self._finding: replay.Finding | None = None
         self._facts: dict[str, Any] = {
             "weights": fingerprints.of_weights(model),
             "layers": fingerprints.of_layers(model),
@@ -64,12 +78,9 @@ class CustomRequest:
                 for name, each in model.named_modules()
                 if hasattr(each, "running_mean") and model.training and not each.training
             ],
-            "code": {
-                "model": fingerprints.of_settings(model),
-                "loss": fingerprints.of_function(job.loss),
-                "collate": fingerprints.of_function(job.collate),
-                "python": f"{sys.version_info.major}.{sys.version_info.minor}",
-            },
+            "code": self._source.stored(),
+            "token_count": usual_token_count(model),
+            "evaluates_in_order": False,
         }
         filled = with_defaults(config, self._defaults)
         earlier = self._earlier_on_this_model()
@@ -104,7 +115,8 @@ class CustomRequest:
         self._facts |= {"trained": fingerprints.digest(trained), "warnings": warnings + said}
         self._facts |= {name: self._fingerprint(name) for name in _DATASETS}
 
-    def first_record(self) -> Record:
+    def new_record(self) -> Record:
+        """Returns the record of a new run, without calling the loss."""
         fingerprint = fingerprints.digest([self._facts["weights"], self._facts["layers"]])
         return CustomRecord(
             self.config,
@@ -113,6 +125,9 @@ class CustomRequest:
             model_fingerprint=fingerprint,
             facts=self._facts,
         )
+
+    def first_record(self) -> Record:
+        return self.checked_to_split(self.new_record(), None)
 
     def next_record(self, earlier: Record, checkpoint: Checkpoint | None) -> Record:
         old, new, out = earlier.facts, self._facts, self.config.out
@@ -123,32 +138,80 @@ class CustomRequest:
         identity.refuse_other_run(earlier, self.config, others)
         if checkpoint:
             identity.refuse_stray(checkpoint, earlier)
-        if (changes := self._other_data(earlier)) and not self._accepts_data:
+        step = checkpoint.step if checkpoint else 0
+        trains_on = step < (self.config.steps or earlier.config.steps)
+        other_data = self._other_data(earlier)
+        if not other_data and not trains_on:
+            other_data = self._other_examples(earlier, step)
+        if other_data and not (self._accepts_data and trains_on):
+            cure = "go on with" if trains_on else f"train past step {step:,} with"
             raise TunebookError(
-                listed(f"{out}: was trained on other data", changes)
-                + "\nPut it back, choose another `out`, or go on with accept_changed_data=True"
+                listed(f"{out}: was trained on other data", other_data)
+                + f"\nPut it back, choose another `out`, or {cure} accept_changed_data=True"
             )
-        notes = [f"{name} has changed since the run began" for name in self._other_code(earlier)]
-        facts = old | {key: new[key] for key in (*_DATASETS, "code")}
-        facts["warnings"] = new["warnings"] + [f"{note}; it goes on with the new" for note in notes]
+        facts = old | {key: new[key] for key in (*_DATASETS, "code", "warnings")}
         # A short trial may be extended a hundredfold, so the default intervals follow each call.
         intervals = {key: value for key, value in self._defaults.items() if key.endswith("_every")}
-        return replace(earlier, facts=facts, defaults=earlier.defaults | intervals)
+        record = replace(earlier, facts=facts, defaults=earlier.defaults | intervals)
+        if not checkpoint:  # it begins again, or it is live and only attached to
+            return replace(record, code_changes=())
+        # The weights are those of the checkpoint's code, whatever a later call began and left.
+        record = replace(record, code_changes=checkpoint.record.code_changes)
+        facts["token_count"] = checkpoint.record.facts["token_count"]
+        here = replace(record, asked=revise(self.config, {"steps": earlier.config.steps}))
+        changes = [] if other_data else self.other_code(here, checkpoint, trains_on)
+        if changes and not trains_on:
+            heading = f"{out}: has all its {step:,} steps, and other code trained them"
+            raise TunebookError(f"{listed(heading, changes)}\n{_NEW_OUT}")
+        if trains_on:
+            rule = self.checked_to_split(here, checkpoint).facts["token_count"]
+            if rule != facts["token_count"]:
+                changes.append("the tokens of a micro-batch are counted in another way")
+                facts["token_count"] = rule
+        if not changes:
+            return record
+        heading = (
+            f"{out}: goes on from step {step:,} with other code. The charts mark that step, and "
+            "earlier losses no longer count for the best checkpoint, the ranking or a comparison"
+        )
+        facts["warnings"] = [*new["warnings"], listed(heading, changes)]
+        return replace(record, code_changes=(*record.code_changes, step))
 
     def unapplied(self, earlier: Record) -> list[str]:
-        changes = [f"the new {name}" for name in self._other_code(earlier)]
-        changes += ["`sample`"] * bool(self._job.sample and not earlier.defaults["preview_every"])
-        return changes + ["the changed data"] * bool(self._other_data(earlier))
+        others = described(self.edits(earlier) or ()) + self._other_data(earlier)
+        if others and not self._finding:  # it is live, and a replay would compete for its memory
+            heading = f"{self.config.out}: is training with something else"
+            raise TunebookError(f"{listed(heading, others)}\nStop it, or choose another `out`")
+        changes = []
+        if self._finding and self._finding.has_other_metrics:
+            changes.append("the new metrics of `loss`")
+        if self._job.sample and not earlier.defaults["preview_every"]:
+            changes.append("`sample`")
+        return changes
 
-    def refuse_other_inputs(self, earlier: Record, known: Collection[str]) -> list[str]:
+    def refuse_other_inputs(self, earlier: Record, known: Collection[str]) -> None:
         """Raises unless the model and the data are the run's. The weights that are `known` have
-        just come from its checkpoint. Returns any warnings."""
+        just come from its checkpoint."""
         if others := self._other_model(earlier, known) + self._other_data(earlier):
             raise TunebookError(
                 listed(f"{earlier.asked.out}: was trained with something else", others)
                 + "\nPass the model as it was first made, and the same data"
             )
-        return [f"{name} is not the one that the run had" for name in self._other_code(earlier)]
+
+    def edits(self, earlier: Record) -> list[str] | None:
+        """Returns the names in the source that differ from the run's, or None if none can tell."""
+        before = stored_source(earlier.facts, earlier.asked.out)
+        return before.edits(self._source) if before.method == self._source.method else None
+
+    def other_code(self, record: Record, newest: Checkpoint, trains_on: bool) -> list[str]:
+        """Returns how the code differs from that which trained the run, if a result does."""
+        self._finding = replay.examine(self._job, record, newest, self.edits(newest.record))
+        return self._finding.lines() if self._finding.is_change(trains_on) else []
+
+    def checked_to_split(self, record: Record, point: Checkpoint | None) -> Record:
+        """Returns the record with a way to count tokens. Raises if the loss does not split."""
+        rule = token_count_that_splits(self._job, record, point)
+        return replace(record, facts=record.facts | {"token_count": rule})
 
     def has_other_optimizer(self, earlier: Record) -> bool:
         return bool(_other_optimizer(earlier.facts["optimizer"], self._facts["optimizer"]))
@@ -197,11 +260,23 @@ class CustomRequest:
                 changes.append(f"`{name}` has as many examples as before, but some of them differ")
         return changes
 
-    def _other_code(self, earlier: Record) -> list[str]:
-        old, new = earlier.facts["code"], self._facts["code"]
-        return [
-            f"`{key}`" for key in new if old[key] != new[key] and old["python"] == new["python"]
-        ]
+    def _other_examples(self, earlier: Record, last: int) -> list[str]:
+        """Reads each example that the run trained on, where its fingerprint has only some."""
+        if not (known := earlier.facts["data"])["digest"] or known["read"] == known["length"]:
+            return []
+        examples = Examples(self._job.data, None, earlier.config, is_digested=True)
+        log, unseen = Log(earlier.asked.out), set(range(known["length"]))
+        for step in tracked(
+            range(earlier.data_since + 1, last + 1), "Comparing the data", self._progress
+        ):
+            line = log.line(step) or {}
+            if DIGEST in line and not unseen.isdisjoint(line["example"]):
+                unseen.difference_update(line["example"])
+                if step_digest(examples.load(examples.plan(step))) != line[DIGEST]:
+                    return [f"in `data`, one of the {example_names(line['example'])} differs"]
+            if not unseen:
+                break
+        return []
 
     def _other_model(self, earlier: Record, known: Collection[str] | None = None) -> list[str]:
         """The model may be as the run found it, or as any of its checkpoints has it."""
@@ -223,25 +298,28 @@ class CustomRequest:
         if known is not None:
             unknown = [name for name in changed if name not in known]
             return [f"this is another model: its {name} has other values" for name in unknown[:1]]
-        if changed and not _is_a_checkpoint(earlier.asked.out, {k: new[k] for k in changed}):
+        if changed and not self._is_a_checkpoint({k: new[k] for k in changed}):
             return [
                 f"this is another model: its {changed[0]} has other values. If only its random "
                 "start differs, seed that, or first call tb.Run(out).load_into(model)"
             ]
         return []
 
-
-def _is_a_checkpoint(folder: Path, digests: Mapping[str, str]) -> bool:
-    """Whether one of the run's checkpoints has just these values."""
-    for path in reversed(checkpoints.listing(folder).values()):
-        with suppress(TunebookError):  # pruned meanwhile, or damaged
-            state = checkpoints.read(path).state
-            saved = state.weights | state.buffers
-            if not digests.keys() <= saved.keys():
-                return False
-            if all(fingerprints.of_tensor(saved[name]) == own for name, own in digests.items()):
-                return True
-    return False
+    def _is_a_checkpoint(self, digests: Mapping[str, str]) -> bool:
+        """Whether one of the run's checkpoints has just these values, in the model's dtypes."""
+        stored = frameworks.of(self._job.model).stored(self._job.model)
+        for path in reversed(checkpoints.listing(self.config.out).values()):
+            with suppress(TunebookError):  # pruned meanwhile, or damaged
+                state = checkpoints.read(path).state
+                saved = state.weights | state.buffers
+                if not digests.keys() <= saved.keys():
+                    return False
+                found = (
+                    fingerprints.of_tensor(saved[name], stored[name].dtype) for name in digests
+                )
+                if all(map(str.__eq__, found, digests.values())):
+                    return True
+        return False
 
 
 def _other_optimizer(old: list[dict[str, Any]], new: list[dict[str, Any]]) -> list[str]:

@@ -52,7 +52,8 @@ def reopened(
     """Yields the checkpoint from which the state after `step` is reached, and the job's part."""
     point, record = checkpoints.newest(run.folder, at_most=step), run.record
     switches = (phase.last_step for phase in record.phases if phase.ends_optimizer)
-    for what, since in (("data", record.data_since), ("optimizer", max(switches, default=0))):
+    changes = {"data": record.data_since, "code": max(record.code_changes, default=0)}
+    for what, since in (changes | {"optimizer": max(switches, default=0)}).items():
         if (point.step if point else 0) < since:
             raise TunebookError(
                 f"{run.folder}: its {what} changed after step {since:,}, so only what follows a "

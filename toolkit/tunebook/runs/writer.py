@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from tunebook.runs import checkpoints, metrics, samples
 from tunebook.runs.record import Record
 from tunebook.training.task import Arrays, Files, Outcome, State, Task, mean_metrics

@@ -30,6 +30,7 @@ class Purpose(IntEnum):
     FORWARD = 11
     SAMPLING = 12
     TAGS = 13
+    EVALUATION_ORDER = 14
 
 
 def stream(seed: int, purpose: Purpose, position: int) -> np.random.RandomState:
@@ -128,3 +129,15 @@ def fixed_draws(count: int, size: int) -> list[Draw]:
         Draw(int(index * stride) % count, (index + 0.5) / size, Purpose.FIXED_NOISE, index)
         for index in range(size)
     ]
+
+
+def representative_batches(count: int, most: int, size: int) -> list[list[int]]:
+    """Returns up to `most` of `count` examples, in batches that are the same in every run.
+
+    Each is drawn from its own stretch of the data, and the batches are dealt at random. So both
+    the whole and each batch stand for the data, whether it is sorted by class or interleaved.
+    """
+    chance = stream(0, Purpose.EVALUATION_ORDER, 0)
+    edges = np.arange(min(most, count) + 1) * count // min(most, count)
+    chosen = chance.permutation(chance.randint(edges[:-1], edges[1:], dtype=np.int64)).tolist()
+    return sorted(sorted(chosen[at : at + size]) for at in range(0, len(chosen), size))

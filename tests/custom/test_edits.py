@@ -1,0 +1,250 @@
+"""A cell is edited and run again. It never gets the old run's weights."""
+
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+
+import tunebook as tb
+from tests.custom.models import DATA, FRAMEWORKS, assert_equal, torch_loss, torch_model
+from tests.helpers import ON_MLX, snapshot, words
+from tunebook.custom import fingerprints, replay
+
+CELL = """
+import torch, tunebook as tb
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.outer, self.drop = nn.Linear(3, 8), nn.Linear(8, 1), nn.Dropout(0.1)
+
+    def forward(self, x):
+        return self.outer(self.drop(self.inner(x).relu()))[:, 0]
+
+def target(x):
+    return x.sum(1)
+
+def collate(examples):
+    return torch.stack([x for x, _ in examples]) * 1.0, [number for _, number in examples]
+
+criterion = nn.MSELoss(reduction="none")
+settings = {"scale": 1.0, "rate": 0.01}
+rare = {37: 1.0}
+history = HISTORY
+
+def loss(model, batch):
+    x, numbers = batch
+    losses = criterion(model(x), target(x)) * settings["scale"] * float(FILE.read_text())
+    history.append(len(x))
+    return losses * torch.tensor([rare.get(number, 1.0) for number in numbers])
+
+class Descent(torch.optim.SGD):
+    def step(self):
+        super().step()
+
+torch.manual_seed(0)
+data, model = [(torch.randn(3), number) for number in range(40)], Net()
+run = tb.train(
+    model, data, loss, out=OUT, steps=STEPS, batch_size=4, collate=collate, checkpoint_every=5,
+    optimizer=Descent, learning_rate=settings["rate"], progress=False, **MORE
+)
+"""
+EDITS = {
+    "loss.criterion.class": ("MSELoss", "L1Loss"),
+    "loss.settings.scale": ('"scale": 1.0', '"scale": 1.001'),
+    "loss.rare.37": ("37: 1.0", "37: 2.0"),
+    "loss.target": ("x.sum(1)", "x.mean(1)"),
+    "model.Net.forward": ("self.inner(x).relu()", "self.inner(x).relu().detach()"),
+    "model.layers": ("Dropout(0.1)", "Dropout(0.2)"),
+    "collate": ("* 1.0, [", "* 2.0, ["),
+    "optimizer.step": ("super().step()", "super().step(); super().step()"),
+}
+
+
+@pytest.fixture
+def cell(tmp_path):
+    """Runs the cell, with some of its text replaced, and returns its names."""
+    (file := tmp_path / "factor.txt").write_text("1")
+    history = []
+
+    def run(old="", new="", name="run", steps=10, **more):
+        assert old in CELL
+        names = {"OUT": tmp_path / name, "STEPS": steps, "FILE": file, "HISTORY": history}
+        exec(CELL.replace(old, new), names := names | {"MORE": more, "__name__": "__main__"})
+        return names
+
+    run.file = file
+    return run
+
+
+def weights(names):
+    return {name: each.numpy() for name, each in names["model"].state_dict().items()}
+
+
+def test_each_edit_of_a_finished_run_is_refused_by_name_and_its_undoing_is_not(cell):
+    first = cell()
+    before = snapshot(first["run"])
+    for name, edit in EDITS.items():
+        with pytest.raises(tb.TunebookError, match="other code trained them") as raised:
+            cell(*edit)
+        assert f"`{name}` is not what it was" in str(raised.value)
+        assert "and now has" in str(raised.value), "the replay should have seen it"
+    cell.file.write_text("2")  # which no source shows
+    with pytest.raises(tb.TunebookError, match=r"step 1 had a loss of [\d.]+, and now has"):
+        cell()
+    cell.file.write_text("1")
+    assert_equal(weights(cell()), weights(first))
+    assert snapshot(first["run"]) == before
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ("x, numbers = batch", "x, numbers = batch[0], batch[1]  # the same"),
+        ("criterion(model(x), target(x))", "((model(x) - target(x)) / 3).square() * 9"),
+        ('"rate": 0.01', '"rate": 0.01, "note": "unused"'),
+    ],
+)
+def test_an_edit_that_changes_no_result_gets_the_run_back(cell, edit):
+    assert_equal(weights(cell()), weights(cell(*edit)))
+    assert cell(*edit, steps=12)["run"].record.changes == {}
+
+
+def test_an_edit_that_a_long_run_cannot_clear_in_time_is_refused(cell, monkeypatch):
+    monkeypatch.setattr(replay, "_SECONDS_AFTER_AN_EDIT", 0)
+    monkeypatch.setattr(replay, "_SECONDS", 0)
+    assert_equal(weights(cell()), weights(cell()))
+    with pytest.raises(tb.TunebookError, match="not all of the run's steps could be replayed"):
+        cell("x, numbers = batch", "x, numbers = batch[0], batch[1]")
+
+
+def test_a_run_that_trains_on_is_marked_and_its_earlier_losses_no_longer_count(cell):
+    edit, keys = ("return losses", "return 9 + losses"), {"keep_checkpoints": 1}
+    cell(**keys)
+    with pytest.warns(tb.TunebookWarning, match="goes on from step 10 with other code"):
+        run = cell(*edit, steps=20, **keys)["run"]
+    losses = run.fixed_loss()
+    assert losses[10] < min(losses[15], losses[20])
+    assert run.best_step() == min((15, 20), key=losses.get)
+    assert 10 not in run.checkpoints()
+    assert sum(rank.seen for rank in run.ranking()) == 40
+    for figure in (tb.views.plot_loss(run), tb.views.plot_training(run), tb.views.plot_runs([run])):
+        assert "code changed" in words(figure)
+    with pytest.raises(tb.TunebookError, match="its code changed after step 10"):
+        run.at(3)
+    cell(*edit, steps=20, **keys)
+    with pytest.raises(tb.TunebookError, match="other code trained them"):
+        cell(steps=20, **keys)
+
+
+def test_an_edit_that_fails_before_a_checkpoint_leaves_no_mark(cell, at_step):
+    cell()
+    at_step(12, lambda: 1 / 0)
+    with pytest.warns(tb.TunebookWarning), pytest.raises(ZeroDivisionError):
+        cell(*EDITS["loss.target"], steps=20)
+    names = cell(steps=20)
+    assert names["run"].record.changes == {}
+    assert_equal(weights(names), weights(cell(name="straight", steps=20)))
+
+
+def test_a_comparison_never_calls_edited_runs_the_same(cell):
+    def headline(*edit):
+        other = cell(*edit, name=f"run{len(runs)}")["run"]
+        runs.append(other)
+        return words(tb.views.plot_runs([runs[0], other]))
+
+    runs = [cell()["run"]]
+    assert "have the same settings" in headline()
+    assert "differ only in learning_rate" in headline('"rate": 0.01', '"rate": 0.02')
+    assert "differ only in model code" in headline(*EDITS["model.Net.forward"])
+    said = headline(*EDITS["loss.criterion.class"])
+    assert ("different losses" in said, "★" in said) == (True, False)
+    cell.file.write_text("2")
+    assert "other losses at step 1" in headline()
+
+
+def test_a_branch_is_refused_after_an_edit(cell, tmp_path):
+    names = cell()
+    names["settings"]["scale"] = 2.0
+    with pytest.raises(tb.TunebookError, match=r"(?s)other code.*`loss.settings.scale`"):
+        names["run"].branch(5, tmp_path / "branch")
+
+
+@pytest.mark.parametrize("framework", ["torch", pytest.param("mlx", marks=ON_MLX)])
+@pytest.mark.parametrize("targets", [None, ["4"]])
+def test_the_trained_model_is_left_as_it_was_by_a_refusal(train, framework, targets):
+    make, loss, values = FRAMEWORKS[framework]
+    train(model := make(dropout=0.3), loss=loss, targets=targets)
+    trained = values(model)
+    with pytest.raises(tb.TunebookError, match="other code"):
+        train(model, loss=lambda *given: loss(*given)[0] ** 2, targets=targets)
+    assert_equal(values(model), trained)
+
+
+@pytest.mark.parametrize("kind", ["generator", "warm-up", "switch"])
+def test_state_that_no_resume_could_restore_is_not_taken_for_an_edit(train, kind):
+    def made():
+        chance, calls = np.random.default_rng(0), [0]
+
+        def loss(model, batch):
+            calls[0] += 1
+            factors = {"warm-up": min(calls[0] / 12, 1), "switch": 1 + (calls[0] > 40)}
+            return torch_loss(model, batch)[0] * factors.get(kind, 1 + chance.random())
+
+        return loss
+
+    train(loss=(loss := made()))
+    for again in (loss, made()):
+        assert train(loss=again).status.step == 8
+
+
+def test_other_hardware_and_other_micro_batches_are_not_taken_for_an_edit(train):
+    keys = {"keep_checkpoints": 1, "evaluate_every": 0}
+    train(torch_model(dropout=0.3), steps=4, **keys)
+    with pytest.warns(tb.TunebookWarning, match="rounding will differ"):
+        train(torch_model(dropout=0.3), micro_batch_size=2, **keys)
+    assert train(torch_model(dropout=0.3), micro_batch_size=2, **keys).record.changes == {}
+
+    def made():
+        return lambda *given: torch_loss(*given)[0] * float(rounding.read_text())
+
+    (rounding := train(name="plain").folder.parent / "rounding").write_text("1.00005")
+    run = train(loss=made(), name="elsewhere", checkpoint_every=0)
+    rounding.write_text("1")
+    with pytest.raises(tb.TunebookError, match="other code"):
+        train(loss=made(), name="elsewhere", checkpoint_every=0)
+    with zipfile.ZipFile(path := run.checkpoints()[8]) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    members["checkpoint.json"] = members["checkpoint.json"].replace(b"threads", b"other cores")
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    assert train(loss=made(), name="elsewhere", checkpoint_every=0).status.step == 8
+
+
+def test_a_new_metric_on_a_finished_run_is_named(train):
+    train(loss=lambda *given: torch_loss(*given)[0])
+    with pytest.warns(tb.TunebookWarning, match="not applied:\n  the new metrics"):
+        train()
+
+
+def test_a_corrected_label_never_gets_the_old_weights_however_large_the_data(train, monkeypatch):
+    monkeypatch.setattr(fingerprints, "_SECONDS", 0)  # so that its fingerprint has 16 examples
+    monkeypatch.setattr(replay, "_SECONDS", 0)
+    train()
+    train()
+    for at in range(len(DATA)):
+        data = [*DATA[:at], (DATA[at][0], (DATA[at][1] + 1) % 3), *DATA[at + 1 :]]
+        with pytest.raises(tb.TunebookError, match=r"(?s)other data.*train past step 8"):
+            train(data=data, accept_changed_data=True)
+
+
+def test_an_optimizer_with_modes_is_refused(train):
+    class ScheduleFree(torch.optim.SGD):
+        def eval(self):
+            pass
+
+    with pytest.raises(tb.TunebookError, match="needs its eval"):
+        train(optimizer=ScheduleFree)

@@ -1,0 +1,145 @@
+"""What a user's loss function gives, as a loss and a weight for each example."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from tunebook.custom.frameworks import as_array
+from tunebook.errors import TunebookError, counted
+from tunebook.training.streams import Floats
+from tunebook.training.task import WEIGHT_OF
+
+# How one loss over a batch with `labels` counts its tokens. A causal language model shifts its
+# labels, and so never predicts the first.
+TokenCount = Literal["labels", "shifted labels"]
+_IGNORED = -100  # the label of a token that has no loss, in torch and transformers
+_RESERVED = ("step", "loss", "grad_norm", "learning_rate", "seconds", "example_loss")
+
+
+@dataclass(frozen=True)
+class Weighted:
+    values: Any
+    weights: Any
+
+
+def weighted(losses: Any, weights: Any) -> Weighted:
+    """Makes a step's loss the weighted mean of its examples' losses, however micro-batches and
+    workers cut the batch. Return it from the `loss` of `tb.train`. A metric can be weighted too.
+
+    Example:
+        def loss(model, batch):
+            nats = cross_entropy(model(batch["ids"]).mT, batch["labels"], reduction="none")
+            counts = (batch["labels"] != -100).sum(1)
+            return tb.weighted(nats.sum(1) / counts.clamp(min=1), counts)
+
+    Args:
+        losses: Each example's loss, such as the mean over its tokens, or one for the whole batch.
+        weights: How much each example counts, such as its number of tokens, or the total for the
+            batch. They are zero or more, and no gradient flows through them.
+    """
+    return Weighted(losses, weights)
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A loss function's result for `count` examples. Each tensor is (count,)."""
+
+    losses: Any
+    metrics: dict[str, Any]  # with the weights of the loss and of any metric
+    is_one_loss: bool  # whether each example was given the loss of the whole batch
+
+
+def parts_of(result: Any) -> tuple[Any, Mapping[str, Any]]:
+    """Returns the loss and the metrics in what a loss function gave."""
+    is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
+    return result if is_pair else (result, {})
+
+
+def measured(result: Any, count: int, framework: Any, tokens: Floats | None) -> Measured:
+    """Checks what a loss function gave. `tokens` weighs one loss that has no weights itself."""
+    loss, metrics = parts_of(result)
+    losses = loss.values if isinstance(loss, Weighted) else loss
+    _refuse_unusable(losses, metrics, count, framework)
+    is_one = math.prod(losses.shape) < count or not losses.shape
+    if is_one and not isinstance(loss, Weighted) and tokens is not None:
+        loss = Weighted(losses, tokens)
+    found = {}
+    for name, value in {"loss": loss, **metrics}.items():
+        if isinstance(value, Weighted):
+            weights = framework.repeated(_weights(value.weights, count), count)
+            found[WEIGHT_OF + name] = (
+                weights.to(losses.device) if hasattr(weights, "to") else weights
+            )
+            value = value.values
+        found[name] = framework.repeated(value, count)
+    return Measured(found.pop("loss"), found, is_one and count > 1)
+
+
+def _weights(given: Any, count: int) -> Floats:
+    weights = as_array(given).astype(np.float32)
+    if weights.shape not in ((count,), (count, 1), (), (1,)):
+        raise TunebookError(
+            f"tb.weighted was given weights of the shape {weights.shape} for "
+            f"{counted(count, 'example')}. Give one for each example, such as its count of tokens"
+        )
+    if not (np.isfinite(weights) & (weights >= 0)).all():
+        raise TunebookError("tb.weighted was given a weight that is below zero, or not finite")
+    if weights.size < count:
+        return np.full(count, weights.item() / count, np.float32)
+    return weights.reshape(count)
+
+
+def _refuse_unusable(losses: Any, metrics: Mapping[str, Any], count: int, framework: Any) -> None:
+    if not isinstance(losses, framework.Tensor):
+        raise TunebookError(
+            f"it gave a {type(losses).__name__}. Give a tensor with a number for each example, or "
+            "that tensor and a dict of metrics"
+        )
+    if tuple(losses.shape) not in ((count,), (count, 1), (), (1,)):
+        raise TunebookError(
+            f"it gave the shape {tuple(losses.shape)} for {counted(count, 'example')}. Take the "
+            "mean over the other axes, so that each example has one number"
+        )
+    if framework.is_disconnected(losses):
+        raise TunebookError(
+            "its result has no gradient. It must be computed from the `model` that it is given, "
+            "with no detach(), item() or no_grad() on the way"
+        )
+    for name in metrics:
+        if (
+            not isinstance(name, str)
+            or name in _RESERVED
+            or name.startswith(("fixed_", "held_out_", WEIGHT_OF))
+        ):
+            raise TunebookError(f"a metric cannot be called {name!r}; choose another name")
+
+
+def usual_token_count(model: Any) -> TokenCount:
+    """Returns how transformers' Trainer counts this model's tokens. GPT-2 states no kind of loss,
+    so it is told by its name."""
+    for _, layer in model.named_modules():
+        if hasattr(layer, "loss_type"):
+            kinds = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
+            is_causal = any(kind in f"{layer.loss_type} {type(layer).__name__}" for kind in kinds)
+            if is_causal and not getattr(layer.config, "is_encoder_decoder", False):
+                return "shifted labels"
+    return "labels"
+
+
+def token_counts(batch: Any, count: int, rule: TokenCount | None) -> Floats | None:
+    """Returns how many tokens of each example have a loss, or None if the batch does not say."""
+    if rule is None or not isinstance(batch, Mapping):
+        return None
+    key = "shift_labels" if "shift_labels" in batch else "labels"
+    if not hasattr(batch.get(key), "__dlpack__"):
+        return None
+    labels = as_array(batch[key])
+    if key == "labels" and rule == "shifted labels" and labels.ndim > 1:
+        labels = labels[..., 1:]
+    has_loss = labels != _IGNORED
+    if has_loss.shape[:1] != (count,):  # as when `collate` packs the examples into one row
+        return np.full(count, has_loss.sum() / count, np.float32)
+    return np.asarray(has_loss.reshape(count, -1).sum(1), np.float32)

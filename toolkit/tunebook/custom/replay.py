@@ -1,0 +1,173 @@
+"""Telling whether a user's code has changed, by taking some of the run's steps again. The same
+weights, examples and seeds must give the losses and the gradient that the log has."""
+
+import itertools
+import math
+import time
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tunebook.backends.memory import OutOfMemoryError
+from tunebook.custom import fingerprints
+from tunebook.custom.borrowing import borrowed, is_narrow, learner_at, rounding, values_at
+from tunebook.custom.job import CustomJob
+from tunebook.custom.source import described, stored_source
+from tunebook.errors import TunebookError
+from tunebook.runs import checkpoints
+from tunebook.runs.checkpoints import Checkpoint
+from tunebook.runs.metrics import Line, Log
+from tunebook.runs.record import Record
+from tunebook.runs.writer import INEXACT, SINCE, is_same_environment
+from tunebook.training.task import CallbackError, Outcome, mean_metrics
+
+# How long to replay for. A source that looks as it was needs only to be confirmed.
+_SECONDS, _SECONDS_AFTER_AN_EDIT = 1, 30
+_FEWEST_STEPS = 2  # of a stretch, since only the second shows what the optimizer did
+_SAME_MACHINE = 1e-5  # the rounding of one formula that is written in two ways
+_DRIFT = 100  # how many times as far apart the steps may be that follow one with other rounding
+
+
+@dataclass
+class Finding:
+    """What the source and the replay say of the code."""
+
+    edits: list[str]  # the names in the source that differ
+    mismatch: str = ""  # how a step came out differently, if one did
+    steps: set[int] = field(default_factory=set)  # those that came out as before
+    is_whole: bool = False  # whether those are all the steps that the weights came from
+    has_other_metrics: bool = False
+
+    def is_change(self, trains_on: bool) -> bool:
+        """An edit may matter only to examples that were not replayed. Where the old weights would
+        be the whole answer, it must be seen to matter to none."""
+        is_cleared = self.is_whole or (trains_on and bool(self.steps))
+        return bool(self.mismatch) or (bool(self.edits) and not is_cleared)
+
+    def lines(self) -> list[str]:
+        found = described(self.edits)
+        unproved = "not all of the run's steps could be replayed, to see whether that matters"
+        return [self.mismatch, *found] if self.mismatch else [*found, unproved]
+
+
+def examine(job: CustomJob, record: Record, newest: Checkpoint, edits: list[str] | None) -> Finding:
+    """Compares a job with the one that trained a run up to its `newest` checkpoint. The model's
+    weights, the data and the settings must be the run's. `edits` is None if they are unknown."""
+    finding, seconds = Finding(edits or []), _SECONDS if edits == [] else _SECONDS_AFTER_AN_EDIT
+    replay = _Replay(job, record, newest, finding)
+    try:
+        replay.run(seconds, has_state=bool(stored_source(record.facts, record.asked.out).changing))
+    except CallbackError as error:
+        raise TunebookError(f"as the run's steps were replayed, {error}") from error.__cause__
+    except (OutOfMemoryError, TunebookError):
+        finding.is_whole = False  # this machine cannot take the steps as they were taken
+    return finding
+
+
+class _Replay:
+    def __init__(
+        self, job: CustomJob, record: Record, newest: Checkpoint, finding: Finding
+    ) -> None:
+        self._job, self._record, self._newest, self._finding = job, record, newest, finding
+        self._folder, self._log = record.asked.out, Log(record.asked.out)
+        self._saved = checkpoints.listing(self._folder)
+        self._allowed = _SAME_MACHINE
+
+    def run(self, seconds: float, has_state: bool) -> None:
+        """Replays stretches from one checkpoint to the next: the first, the last, then the rest."""
+        record, finding, last = self._record, self._finding, self._newest.step
+        switches = [each.last_step for each in record.phases if each.ends_optimizer]
+        since = max(record.comparable_since, int(self._newest.environment.get(SINCE, 0)), *switches)
+        starts = [step for step in (0, *self._saved) if since <= step < last]
+        stretches = list(itertools.pairwise([*starts, last]))
+        stretches = [*stretches[:1], *stretches[:0:-1]]
+        began, mismatches, agreed = time.monotonic(), [], 0
+        for at, (start, end) in enumerate(stretches):
+            deadline = began + (seconds / 2 if at == 0 and stretches[1:] else seconds)
+            if at > 1 and (mismatches or time.monotonic() > deadline):
+                break
+            known = len(finding.steps)
+            if mismatch := self._stretch(
+                start, min(max(end, start + _FEWEST_STEPS), last), deadline
+            ):
+                mismatches.append(mismatch)
+            else:
+                agreed += len(finding.steps) > known
+        finding.is_whole = finding.steps.issuperset(range(record.comparable_since + 1, last + 1))
+        # A count of its own calls, which no resume can restore, holds for a part of the run alone.
+        if mismatches and (finding.edits or not (has_state and agreed)):
+            finding.mismatch = mismatches[0]
+
+    def _stretch(self, start: int, end: int, deadline: float) -> str:
+        """Returns how a step differs from the log, if one does."""
+        finding, is_exact = self._finding, True
+        with closing(self._steps(start, end)) as steps:
+            for line, outcome in steps:
+                step, gap = line["step"], _gap(outcome, line["example_loss"], line["grad_norm"])
+                if not gap <= self._allowed * (1 if is_exact else _DRIFT):
+                    break
+                finding.steps.add(step)
+                is_exact &= gap == 0
+                if is_exact and finding.edits and mean_metrics(outcome) != line.get("metrics", {}):
+                    finding.has_other_metrics = True
+                is_late = step >= start + _FEWEST_STEPS and time.monotonic() > deadline
+                # Rounding grows from step to step, until it looks like a change.
+                if is_late or not (is_exact or finding.edits):
+                    return ""
+            else:
+                return ""
+        if not finding.edits and not self._repeats(start, step, outcome):
+            return ""
+        was, now = line["loss"], float(outcome.mean_loss())
+        if math.isclose(was, now, rel_tol=gap / 10):
+            was, now = line["grad_norm"], outcome.grad_norm
+            return f"step {step:,} had a gradient norm of {was:.6g}, and now has {now:.6g}"
+        return f"step {step:,} had a loss of {was:.6g}, and now has {now:.6g}"
+
+    def _repeats(self, start: int, step: int, outcome: Outcome) -> bool:
+        """Whether a second replay agrees with the first. If not, the code has randomness or state
+        of its own, and only its source can tell of an edit."""
+        *_, (_, again) = self._steps(start, step)
+        is_finite = np.isfinite([*outcome.losses, outcome.grad_norm]).all()
+        return not is_finite or _gap(again, outcome.losses, outcome.grad_norm) <= self._allowed
+
+    def _steps(self, start: int, end: int) -> Generator[tuple[Line, Outcome], None, None]:
+        """Yields the log's line and the new outcome of each step after `start`."""
+        model, record, then = self._job.model, self._record, self._newest.environment
+        try:
+            point = checkpoints.read(self._saved[start]) if start else None
+        except TunebookError:  # it is damaged, or a live run has pruned it
+            return
+        size = min(int(then["micro_batch_size"]), record.config.slice_size)
+        settings = {"micro_batch_size": size, "precision": then["precision"]}
+        values, moved = values_at(self._folder, point), self._newest.state.buffers
+        with borrowed(model, values, bool(record.config.targets), moved):
+            if not point and fingerprints.of_weights(model) != record.facts["weights"]:
+                return  # the run has not kept all that it began with
+            has_narrow_weights = is_narrow(model)
+            learner, data = learner_at(self._job, record, point, settings)
+            now = learner.learner.environment()
+            if not self._finding.edits and not _has_same_draws(then, now):
+                return
+            is_inexact = INEXACT in then or then.get("deterministic") == "False"
+            if is_inexact or not is_same_environment(then, now):
+                self._allowed = rounding(has_narrow_weights, then)
+            for step in range(start + 1, end + 1):
+                if not (line := self._log.line(step)):
+                    return
+                yield line, learner.step(data.load(data.plan(step)), record.rate(step))
+
+
+def _has_same_draws(then: dict[str, str], now: dict[str, str]) -> bool:
+    """Whether dropout and BatchNorm do the same. Each kind of GPU has random numbers of its own."""
+    devices = [each["device"].partition(" (")[0] for each in (then, now)]
+    return devices[0] == devices[1] and then["micro_batch_size"] == now["micro_batch_size"]
+
+
+def _gap(outcome: Outcome, losses: object, grad_norm: float) -> float:
+    """Returns how far apart two outcomes of a step are, as a share of their size."""
+    theirs = np.asarray(losses, np.float64)
+    of_losses = np.abs(outcome.losses - theirs).sum() / max(np.abs(theirs).sum(), 1e-30)
+    return float(np.max([of_losses, abs(outcome.grad_norm - grad_norm) / max(grad_norm, 1e-30)]))
