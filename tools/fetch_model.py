@@ -8,6 +8,9 @@ FILES = {
         *("model_index.json", "config.json", "scheduler_config.json"),
         "diffusion_pytorch_model.safetensors",
     ),
+    "distilbert/distilbert-base-uncased": (
+        *("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"),
+    ),
     "facebook/dinov2-small": PICTURE_READER,
     "google/siglip-base-patch16-224": (*PICTURE_READER, "spiece.model", "tokenizer_config.json"),
     "HuggingFaceTB/SmolVLM-256M-Instruct": (

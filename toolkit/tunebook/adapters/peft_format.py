@@ -21,6 +21,7 @@ from tunebook.training.task import Arrays
 WEIGHTS = "adapter_model.safetensors"
 CONFIG = "adapter_config.json"
 BIAS = ".lora_B.bias"
+ORIGINAL = ".original_module."  # in the names of a layer that peft has replaced with a copy
 # peft warns of config keys that it does not know, so the mark goes in the weights' metadata.
 MARK = {"exported_by": "tunebook"}
 # Also in the metadata: the names of the weights that were trained in full, and of the buffers.
@@ -100,6 +101,7 @@ def wrapped_files(adapter: Adapter) -> dict[str, bytes]:
     """Returns the files for a model that peft itself had wrapped, with any of its methods."""
     options = adapter.peft_options
     weights = {theirs: adapter.weights[ours] for ours, theirs in options["weight_names"].items()}
+    weights |= {key: weights[source] for key, source in options.get("copies", {}).items()}
     weights |= adapter.buffers
     config = json.dumps(options["config"] | {"inference_mode": True}, indent=2)
     return {

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from tunebook.adapters.peft_format import ORIGINAL
 from tunebook.adapters.tensors import load_arrays, open_tensors
 from tunebook.custom import fingerprints, frameworks
 from tunebook.custom.job import FIRST_BUFFERS
@@ -43,7 +44,7 @@ def load_into(model: Any, run: RunReader, step: Step, accept_changed_weights: bo
         first |= renamed(read_first(run.folder / FIRST_WEIGHTS)) if alphas else {}
         first = {k: v for k, v in first.items() if k in own and own[k].shape == v.shape}
         for key in () if accept_changed_weights else digests:
-            is_given = key in whole or key in buffers or key in first
+            is_given = key in whole or key in buffers or key in first or ORIGINAL in key
             if key in own and not is_given and fingerprints.of_tensor(own[key]) != digests[key]:
                 raise TunebookError(
                     f"{name}: was trained beside other values of {key} than this model has, so it "

@@ -51,11 +51,16 @@ def _keep_4_bit_layers_trainable(model: nn.Module) -> None:
     """On a CPU with AVX512-BF16, bitsandbytes repacks a layer at its first pass in evaluation mode,
     for a kernel that passes no gradient. This prevents that, and undoes it where it has happened.
     bitsandbytes' own inverse leaves the scales transposed, unless they are quantised too."""
-    for layer in model.modules():
+    for name, layer in model.named_modules():
         if "support_avx512bf16_for_cpu" not in vars(layer):
             continue
         vars(layer)["support_avx512bf16_for_cpu"] = False
         weight: Any = layer.weight
+        if not hasattr(weight, "quant_state"):
+            raise TunebookError(
+                f"{name} is a 4-bit layer with a new weight, which bitsandbytes cannot run. Name "
+                "every new layer in BitsAndBytesConfig's llm_int8_skip_modules"
+            )
         if getattr(weight.quant_state, "packing_format_for_cpu", False):
             unpack = sys.modules["bitsandbytes.functional"]._convert_weight_packed_for_cpu_inverse
             weight.data, packing = unpack(weight.data, weight.quant_state)

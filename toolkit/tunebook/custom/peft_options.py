@@ -78,4 +78,7 @@ def _of_wrapped(model: nn.Module) -> dict[str, Any]:
     config = json.loads(json.dumps(wrapped.peft_config[active].to_dict(), default=sorted))
     if not config["task_type"]:
         config |= _auto_mapping(wrapped.get_base_model())
-    return {"config": config, "weight_names": names}
+    # peft wants a tied weight under each of its keys.
+    kept = {key: names[ours[weight.data_ptr()]] for key, weight in saved.items()}
+    copies = {uncompiled(key): uncompiled(source) for key, source in kept.items() if key != source}
+    return {"config": config, "weight_names": names} | ({"copies": copies} if copies else {})

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from tunebook.adapters.peft_format import ORIGINAL
+
 _HEADS = ("classifier", "score", "qa_outputs")  # peft trains these, whether or not they are new
 
 
@@ -23,13 +25,13 @@ def new_weights(model: nn.Module) -> tuple[list[str], list[str]]:
             trained |= new
         if part.name_or_path:
             held |= set(_outside_published_parts(model))
-    # A quantised weight has a class of its own, and peft keeps a spare of each layer that it saves.
+    # peft keeps an unused original of each layer that it saves, which a tied layer may still use.
+    aliases = model.named_parameters(remove_duplicate=False)
+    used = {weight for name, weight in aliases if ORIGINAL not in name}
     names = {
         weight: name
         for name, weight in model.named_parameters()
-        if type(weight) is nn.Parameter
-        and weight.is_floating_point()
-        and ".original_module." not in name
+        if weight in used and type(weight) is nn.Parameter and weight.is_floating_point()
     }
     return (
         [name for weight, name in names.items() if weight in trained],
@@ -66,7 +68,9 @@ def _unloaded(model: Any) -> tuple[set[nn.Parameter], set[nn.Parameter]]:
     """
     weights = set(model.parameters())
     if loaded := {each for each in weights if getattr(each, "_is_hf_initialized", False)}:
-        return weights - loaded, set()
+        unsaved = model._keys_to_ignore_on_save or ()  # such as a table of sines, made each time
+        computed = {each for name, each in model.named_parameters() if name in unsaved}
+        return weights - loaded - computed, set()
     added = weights - set(model.base_model.parameters())
     poolers = {each for name, each in model.named_parameters() if "pooler" in name.split(".")}
     if (output := model.get_output_embeddings()) is None:
