@@ -224,6 +224,19 @@ def test_other_hardware_and_other_micro_batches_are_not_taken_for_an_edit(train)
     assert train(loss=made(), name="elsewhere", checkpoint_every=0).status.step == 8
 
 
+def test_a_cache_that_the_loss_fills_is_not_taken_for_an_edit(train, monkeypatch):
+    monkeypatch.setattr(replay, "_SECONDS_AFTER_AN_EDIT", 0)
+    for size in (None, 2):
+        cache = {}
+
+        def loss(model, batch, cache=cache):
+            return torch_loss(model, batch)[0] * cache.setdefault("scale", 2)
+
+        for _ in range(2):
+            run = train(loss=loss, name=str(size), micro_batch_size=size, checkpoint_every=0)
+            assert run.status.step == 8
+
+
 def test_a_new_metric_on_a_finished_run_is_named(train):
     train(loss=lambda *given: torch_loss(*given)[0])
     with pytest.warns(tb.TunebookWarning, match="not applied:\n  the new metrics"):
@@ -239,6 +252,30 @@ def test_a_corrected_label_never_gets_the_old_weights_however_large_the_data(tra
         data = [*DATA[:at], (DATA[at][0], (DATA[at][1] + 1) % 3), *DATA[at + 1 :]]
         with pytest.raises(tb.TunebookError, match=r"(?s)other data.*train past step 8"):
             train(data=data, accept_changed_data=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*resume will not be exact")
+def test_data_with_randomness_of_its_own_is_told_by_what_it_holds(train):
+    class Wild(list):
+        def __getitem__(self, index):
+            inputs, label = super().__getitem__(index)
+            return inputs + np.random.default_rng().random(6, np.float32), label
+
+    class Holder:
+        def __init__(self, rows):
+            self.rows = rows
+
+        def __len__(self):
+            return len(self.rows)
+
+        def __getitem__(self, index):
+            return Wild(self.rows)[index]
+
+    for kind in (Wild, Holder):
+        for _ in range(2):
+            train(data=kind(DATA), name=kind.__name__)
+        with pytest.raises(tb.TunebookError, match=r"`data.*is not what it was"):
+            train(data=kind([*DATA[:-1], DATA[0]]), name=kind.__name__)
 
 
 def test_an_optimizer_with_modes_is_refused(train):

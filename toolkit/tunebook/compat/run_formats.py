@@ -28,5 +28,9 @@ def _custom_facts(facts: dict[str, Any]) -> dict[str, Any]:
     """Format 8 evaluated examples in their own order, and each counted alike. Its digests of code
     compare only with each other."""
     digests = {key: value for key, value in facts["code"].items() if key != "python"}
-    code = {"method": f"format 8, Python {facts['code']['python']}", "digests": digests}
+    code = {
+        "method": f"format 8, Python {facts['code']['python']}",
+        "digests": digests,
+        "changing": [],
+    }
     return facts | {"code": code, "evaluates_in_order": True, "token_count": None}

@@ -58,9 +58,12 @@ class CustomJob:
     earlier_optimizer: list[Any] | None = None
     sources: dict[str, Any] = field(default_factory=cell_sources)  # for an error's lines
 
-    def source(self) -> Source:
+    def source(self, facts: Mapping[str, Any]) -> Source:
+        """Data that gives other examples at each reading has no fingerprint, so it is read here."""
         functions = {"loss": self.loss, "collate": self.collate, "optimizer": self.optimizer}
-        return source_of(self.model, functions, skipped=(self.data, self.held_out))
+        if facts["data"]["digest"] is None:
+            return source_of(self.model, functions | {"data": self.data}, skipped=[self.held_out])
+        return source_of(self.model, functions, skipped=[self.data, self.held_out])
 
     def make_task(self, context: Context) -> tuple[Record, Task, State]:
         linecache.cache.update(self.sources)
@@ -94,14 +97,14 @@ class CustomJob:
         def build(state: State, device: Any, dtype: Any) -> Any:
             model = self._build(record.facts["frozen_norms"], state, device)
             if not context.is_looking:
-                sources.append(self.source())
+                sources.append(self.source(record.facts))
             return model
 
         def logged(batch: Arrays, outcome: Outcome) -> dict[str, Any]:
             if (count := next(steps)) == 1 and not context.checkpoint and outcome.grad_norm == 0:
                 warnings.append(_NO_GRADIENT)
             if count in _WATCHED_STEPS:
-                note_changing(folder, sources[0].edits(self.source()))
+                note_changing(folder, sources[0].edits(self.source(record.facts)))
             line = {"shown": batch["shown"].tolist()} if self.show else {}
             line |= {DIGEST: step_digest(batch)} if DIGEST in batch else {}
             return line | ({"is_one_loss": True} if _ONE_NUMBER in warnings else {})

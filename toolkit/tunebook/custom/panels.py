@@ -148,17 +148,18 @@ def _thumbnails(run: RunReader, indices: Sequence[int]) -> dict[int, Pixels | st
 def _settings(record: Record, config: TrainingConfig) -> dict[str, Setting]:
     facts, settings = record.facts, config_settings(record, config)
     settings["model"] = Setting(Path(config.model).name, record.model_fingerprint)
+    source = stored_source(facts, config.out)
     for name in ("data", "held_out"):
         words = counted(facts[name]["length"], "example") if facts[name] else "none"
         # Of a large dataset, two runs may have read different amounts.
         is_whole = facts[name] and facts[name]["read"] == facts[name]["length"]
-        settings[name] = Setting(words, facts[name] if is_whole else words)
+        held = source.part(name).digests  # where it has randomness of its own
+        settings[name] = Setting(words, facts[name] if is_whole else (words, held))
     groups = [{k: v for k, v in group.items() if k != "lr"} for group in facts["optimizer"]]
     rates = [group.get("lr") for group in facts["optimizer"][1:]]
     settings["optimizer"] = Setting(groups[0]["class"], (groups, rates))
     if not config.targets:
         settings["trainable"] = Setting("its own", facts["trained"])
-    source = stored_source(facts, config.out)
     return settings | {
         "model code": Setting("its own", source.part("model")),
         "collate": Setting("a function", source.part("collate")),

@@ -39,8 +39,8 @@ _NEW_OUT = (
 )
 _UNREPEATABLE = (
     "`{}` gives another example each time that one is read, from randomness of its own, so a "
-    "resume will not be exact, and other data of this length would pass for it. Draw from the "
-    "global generators of torch, MLX, NumPy or Python, which are seeded for each example"
+    "resume will not be exact. Draw from the global generators of torch, MLX, NumPy or Python, "
+    "which are seeded for each example"
 )
 
 
@@ -67,7 +67,7 @@ class CustomRequest:
             **{"checkpoint_every": every, "evaluate_every": every},
             "preview_every": every if job.sample else 0,
         }
-        self._source, self._progress = job.source(), progress
+        self._progress = progress
         self._finding: replay.Finding | None = None
         self._facts: dict[str, Any] = {
             "weights": fingerprints.of_weights(model),
@@ -78,7 +78,6 @@ class CustomRequest:
                 for name, each in model.named_modules()
                 if hasattr(each, "running_mean") and model.training and not each.training
             ],
-            "code": self._source.stored(),
             "token_count": usual_token_count(model),
             "evaluates_in_order": False,
         }
@@ -114,6 +113,8 @@ class CustomRequest:
         self._defaults["learning_rate"] = groups[0].get("lr") or DEFAULT_RATE
         self._facts |= {"trained": fingerprints.digest(trained), "warnings": warnings + said}
         self._facts |= {name: self._fingerprint(name) for name in _DATASETS}
+        self._source = job.source(self._facts)
+        self._facts["code"] = self._source.stored()
 
     def new_record(self) -> Record:
         """Returns the record of a new run, without calling the loss."""
@@ -127,7 +128,8 @@ class CustomRequest:
         )
 
     def first_record(self) -> Record:
-        return self.checked_to_split(self.new_record(), None)
+        record = self.checked_to_split(self.new_record(), None)
+        return replace(record, facts=record.facts | {"code": self._code()})
 
     def next_record(self, earlier: Record, checkpoint: Checkpoint | None) -> Record:
         old, new, out = earlier.facts, self._facts, self.config.out
@@ -168,6 +170,7 @@ class CustomRequest:
             if rule != facts["token_count"]:
                 changes.append("the tokens of a micro-batch are counted in another way")
                 facts["token_count"] = rule
+        facts["code"] = self._code(checkpoint.record.facts["code"]["changing"])
         if not changes:
             return record
         heading = (
@@ -212,6 +215,11 @@ class CustomRequest:
         """Returns the record with a way to count tokens. Raises if the loss does not split."""
         rule = token_count_that_splits(self._job, record, point)
         return replace(record, facts=record.facts | {"token_count": rule})
+
+    def _code(self, changing: Collection[str] = ()) -> dict[str, Any]:
+        """Returns the source to record, with what the checks' own calls of the loss changed."""
+        changed = self._source.edits(self._job.source(self._facts))
+        return replace(self._source, changing=frozenset([*changing, *changed])).stored()
 
     def has_other_optimizer(self, earlier: Record) -> bool:
         return bool(_other_optimizer(earlier.facts["optimizer"], self._facts["optimizer"]))

@@ -6,6 +6,7 @@ import dis
 import enum
 import inspect
 import json
+import os
 import re
 import sys
 from collections import defaultdict
@@ -57,7 +58,11 @@ class Source:
         return Source(self.method, own, self.changing)
 
     def stored(self) -> dict[str, Any]:
-        return {"method": self.method, "digests": dict(self.digests)}
+        return {
+            "method": self.method,
+            "digests": dict(self.digests),
+            "changing": sorted(self.changing),
+        }
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Source) and self.method == other.method and not self.edits(other)
@@ -73,7 +78,8 @@ def _holders(name: str) -> list[str]:
 
 def stored_source(facts: Mapping[str, Any], folder: Path) -> Source:
     """Returns the source that a run recorded."""
-    return Source(**facts["code"], changing=_read_changing(folder))
+    code = facts["code"]
+    return Source(code["method"], code["digests"], _read_changing(folder).union(code["changing"]))
 
 
 def note_changing(folder: Path, names: Iterable[str]) -> None:
@@ -174,7 +180,7 @@ class _Walk:
         elif isinstance(value, list | tuple):
             self._collapsed.add(name)
             self.add(name, len(value))
-            self._visit_all(name, dict(enumerate(value[:_MOST_VALUES])))
+            self._visit_all(name, dict(zip(range(_MOST_VALUES), value, strict=False)))
         elif isinstance(value, set | frozenset):
             self.add(name, digest(value))
         elif isinstance(value, dict) and not callable(value):
@@ -214,8 +220,7 @@ class _Walk:
         elif _is_own(type(value)) or isinstance(value, SimpleNamespace | argparse.Namespace):
             self._visit_table(name, vars(value))
         else:
-            # An object within a library's object may lead anywhere, as a logger's manager does.
-            parts = {k: v for k, v in _public(value).items() if not _is_opaque(v)}
+            parts = {k: v for k, v in _public(value).items() if _is_setting(v)}
             self._visit_all(name, parts | {"function": vars(value).get("__wrapped__")})
 
     def _visit_table(self, name: _Name, table: Mapping[Any, Any]) -> None:
@@ -258,8 +263,13 @@ def _public(value: Any) -> dict[str, Any]:
     return {k: v for k, v in vars(value).items() if not k.startswith("_") and k != "training"}
 
 
-def _is_opaque(value: Any) -> bool:
-    return hasattr(value, "__dict__") and not callable(value) and not hasattr(value, "__dlpack__")
+def _is_setting(value: Any) -> bool:
+    """Whether an attribute of a library's object says what the object does. Its dicts and paths are
+    bookkeeping, and another object may lead anywhere, as a logger's manager does."""
+    if callable(value) or hasattr(value, "__dlpack__"):
+        return True
+    is_path = isinstance(value, str | os.PathLike) and os.path.isabs(value)
+    return not (is_path or isinstance(value, dict) or hasattr(value, "__dict__"))
 
 
 def _is_own(owner: type | ModuleType) -> bool:
