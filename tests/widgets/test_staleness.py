@@ -10,17 +10,18 @@ from tests.browser import centre, drag, shoot
 from tests.widgets.test_instruments import recorded_step
 from tunebook.sweeps import Sweep
 
-# Blocks the page once, at the moment when anywidget begins to load a widget's script.
-STALL = """milliseconds => {
+# Puts some code before the script of the next widget that opens.
+BEFORE_LOADING = """code => {
   const make = URL.createObjectURL;
   URL.createObjectURL = (blob) => {
-    if (blob.type === "text/javascript") {
-      URL.createObjectURL = make;
-      for (const end = Date.now() + milliseconds; Date.now() < end; );
-    }
-    return make(blob);
+    if (blob.type !== "text/javascript") return make(blob);
+    URL.createObjectURL = make;
+    return make(new Blob([code, blob], { type: blob.type }));
   };
 }"""
+# A loop that blocked the page would leave it to chance whether anywidget's timer comes first.
+STALL = "await new Promise((resolve) => setTimeout(resolve, 2300));"
+FOR_EVER = "await new Promise(() => {});"
 CHEAP = {"steps": 4, "evaluate_every": 2, "preview_every": 4, "preview_count": 1}
 
 
@@ -40,15 +41,17 @@ def copy_with_best_loss(run, folder, loss):
 
 
 def outlives_a_stall(lab, board):
-    lab.page.evaluate(STALL, 2300)
-    for step in (2, 3):  # and then the cell is run again
-        lab.run(board)
-        expect(board.locator(".jp-InputPrompt")).to_have_text(f"[{step}]:")
-        expect(board).to_contain_text("a: finished, step 4 of 4")
-        board.get_by_label("Batch of step", exact=True).fill(str(step))
-        lab.page.keyboard.press("Enter")
-        expect(board).to_contain_text(f"Batch of step {step}:", timeout=20_000)  # from the kernel
-        board.locator(".cm-content").click()
+    """The first widget never loads. The cell is run again, and the next loads too late."""
+    page = lab.page
+    for delay in (FOR_EVER, STALL):
+        page.evaluate(BEFORE_LOADING, delay)
+        with page.expect_event("pageerror", lambda error: "Failed to initialize" in error.message):
+            lab.run(board)
+    expect(board).to_contain_text("a: finished, step 4 of 4")
+    board.get_by_label("Batch of step", exact=True).fill("2")
+    page.keyboard.press("Enter")
+    expect(board).to_contain_text("Batch of step 2:")  # which only the kernel can tell
+    board.locator(".cm-content").click()
 
 
 def asks_before_replacing(lab, picker, photos):

@@ -1,9 +1,11 @@
 """The one widget class. It shows the page that a function builds, and keeps it up to date."""
 
 import json
+import math
 import os
 import threading
 import time
+import uuid
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import anywidget
+import ipywidgets
 import traitlets
 from IPython.core.getipython import get_ipython
 from IPython.display import display
@@ -27,6 +30,7 @@ from tunebook.widgets.watch import RunWatch, stamp_files
 _PARTS = [f"part_{number}" for number in range(16)]
 _NEWS = ("version", "answered", "is_live")
 _SILENT_SECONDS = 3  # after which a page that has not asked for news probably cannot
+_LOST_SECONDS = 7  # in which a page that has the widget in view asks twice
 _displayed: "weakref.WeakSet[Instrument]" = weakref.WeakSet()
 
 
@@ -42,7 +46,8 @@ class Instrument(anywidget.AnyWidget):
     answered = traitlets.Int().tag(sync=True)  # the time of the last thing that the user did
     is_live = traitlets.Bool().tag(sync=True)
     code = traitlets.Unicode().tag(sync=True)
-    saved_id = traitlets.Unicode().tag(sync=True)  # of its saved picture, and of its comm
+    saved_id = traitlets.Unicode().tag(sync=True)
+    comm_id = traitlets.Unicode().tag(sync=True)  # by which the page's script finds its model
 
     def __init__(
         self,
@@ -60,11 +65,13 @@ class Instrument(anywidget.AnyWidget):
         self._feed, self._building = Feed(self.refresh, folders), threading.RLock()
         self._changed_in = dict.fromkeys(_PARTS, 0)  # which version
         self._acted = self._delivered = self._delivered_picture = 0
-        self._asked_at = time.monotonic()
+        self._asked_at = -math.inf
+        self._cells: dict[str, str] = {}  # that show it, each with the request that ran it
         self.failure = ""  # why the page is not whole
         self.add_traits(**{name: traitlets.Unicode().tag(sync=True) for name in _PARTS})
         self.refresh()  # first, so that the message which opens the widget holds the whole page
-        super().__init__(model_id=self._saved.id, code=code, saved_id=self._saved.id)
+        self.comm_id = uuid.uuid4().hex
+        super().__init__(model_id=self.comm_id, code=code, saved_id=self._saved.id)
         self.on_msg(lambda _, message, __: self._receive(message))
         self._feed.start()
 
@@ -230,6 +237,25 @@ class Instrument(anywidget.AnyWidget):
         self._saved.update()
         self._deliver(self._delivered)
 
+    def _renew_if_run_again(self, request: dict[str, Any]) -> None:
+        """Opens a new comm for a cell that is run again. The page may have lost the old one, as
+        JupyterLab can when it reloads on a busy machine. One that other cells are using stays."""
+        cell = request["metadata"].get("cellId") or request["content"].get("code", "")
+        request_id = request["header"]["msg_id"]
+        is_again = self._cells.get(cell, request_id) != request_id
+        is_in_use = len(self._cells) > 1 and time.monotonic() - self._asked_at < _LOST_SECONDS
+        if is_again and not is_in_use:
+            with self._building:
+                self.layout.close()
+                super().close()
+                for name in ("_repr_mimebundle_", "_ipython_display_"):
+                    vars(self).pop(name, None)  # which closing has set to None
+                self.layout = ipywidgets.Layout()
+                self._model_id = self.comm_id = uuid.uuid4().hex
+                self.open()
+            self._cells, self._asked_at = {}, -math.inf
+        self._cells[cell] = request_id
+
     def _repr_mimebundle_(self, **_: object) -> dict[str, Any]:  # type: ignore[override]
         self.refresh()
         self._saved.update()
@@ -245,13 +271,15 @@ class Instrument(anywidget.AnyWidget):
         self.reopen()
         self.refresh()
         self._saved.update()
+        shell = get_ipython()
+        if shell:
+            self._renew_if_run_again(shell.parent_header)
         data, metadata = self._widget_output()
         # Where the widget cannot be shown, the picture below says all.
         display(data | {"text/plain": ""}, metadata=metadata, raw=True)  # type: ignore[no-untyped-call]
         self._saved.publish(update=False)
         self._delivered, self._delivered_picture = self.version, self._saved.version
         _displayed.add(self)
-        shell = get_ipython()
         if shell and _after_a_cell not in shell.events.callbacks["post_run_cell"]:
             shell.events.register("post_run_cell", _after_a_cell)
 

@@ -265,7 +265,7 @@ function render({ model, el }) {
 // The view is still drawn, but the model's handler then fails on every message from the kernel,
 // for good. Such a model gets the handler of its base class, and asks for the state that it missed.
 async function reconnectIfTimedOut(model) {
-  const inner = await model.widget_manager.get_model(model.get("saved_id"));
+  const inner = await model.widget_manager.get_model(model.get("comm_id"));
   try {
     await inner._handle_comm_msg?.({ content: { data: {} } }); // which does nothing if all is well
   } catch {
