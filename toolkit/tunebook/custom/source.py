@@ -186,9 +186,10 @@ class _Walk:
         elif isinstance(value, dict) and not callable(value):
             self.add(name, len(value))
             self._visit_table(name, value)
+        elif "__wrapped__" in getattr(value, "__dict__", ()):  # by a library's decorator
+            self.visit(name, value.__wrapped__)
         elif inspect.isroutine(value):
             self.add(name, getattr(value, "__qualname__", ""))
-            self.visit((*name, "function"), getattr(value, "__wrapped__", None))
         else:
             self._visit_instance(name, value)
 
@@ -220,8 +221,7 @@ class _Walk:
         elif _is_own(type(value)) or isinstance(value, SimpleNamespace | argparse.Namespace):
             self._visit_table(name, vars(value))
         else:
-            parts = {k: v for k, v in _public(value).items() if _is_setting(v)}
-            self._visit_all(name, parts | {"function": vars(value).get("__wrapped__")})
+            self._visit_all(name, {k: v for k, v in _public(value).items() if _is_setting(v)})
 
     def _visit_table(self, name: _Name, table: Mapping[Any, Any]) -> None:
         if len(table) > _MOST_KEYS:
