@@ -123,6 +123,7 @@ def test_listed_examples_and_masks_obey_marks_too(configure, photos, tmp_path):
         ("[]", "is not a JSON object", True),
         pytest.param("[" * 300_000, "is not JSON", True, id="nested"),
         pytest.param("[" + "[]," * 600_000, "has more than the limit", True, id="many"),
+        pytest.param(f'["{"x" * 5000}"]', "has a text too long", True, id="long"),
         ("", "is empty", False),
         ('{"excluded": ["9.png"]}', "names '9.png', which is no file beside it", False),
     ],

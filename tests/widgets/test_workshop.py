@@ -171,6 +171,7 @@ def test_a_wrong_history_is_refused_in_a_line_with_little_memory(handle, photos)
         "longer than the limit": title + "[" + "[]," * 5_000_000 + "[]]\n",
         "line 3 is not [file": title + row + '["0.txt", "", 5, 5]\n',
         "newer Tunebook": title.replace("1", "2") + row,
+        "500,000 changes": title + "\n" * 600_000,
         "does not begin": "",
         "outside the folder": title + row + '["../notes.txt", "", "theirs", null]\n',
         "'run.sh' in a place": title + row + '["run.sh", "", "theirs", null]\n',

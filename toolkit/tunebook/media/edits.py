@@ -177,7 +177,7 @@ def _mark(links: Sequence[Link], state: str, at: int | None = None) -> list[Link
     for old, new in zip(links, marked, strict=True):
         with _partway(old.file):
             old.file.rename(new.file)
-            atomic._sync_folder(new.file.parent)
+            atomic.sync_folder(new.file.parent)
     return marked
 
 
@@ -217,7 +217,7 @@ def _staged(plans: Sequence[_Plan]) -> Iterator[Callable[[], None]]:
                     plan.file.unlink()
                 else:
                     source.replace(plan.file)
-                atomic._sync_folder(plan.file.parent)
+                atomic.sync_folder(plan.file.parent)
 
     sweep()  # what a kill left
     try:

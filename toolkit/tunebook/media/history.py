@@ -16,14 +16,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from tunebook.errors import TunebookError
 from tunebook.media.changes import Change, refuse_foreign
 from tunebook.media.folders import MAX_FILES, reading
 from tunebook.runs import atomic, cache
-from tunebook.text import parse_json, read_file
+from tunebook.text import read_file
 
 FOLDER = ".tunebook-edits"
 DONE, UNDONE, UNFINISHED = "done", "undone", "unfinished"
@@ -127,12 +128,16 @@ def append(log: Path, root: Path, changes: Sequence[Change]) -> None:
 
 
 def title(log: Path) -> str:
-    with _reading(log) as lines:
-        return _title(next(lines, None))
+    with _opened(log) as file:
+        return _title(next(_lines(file), None))
 
 
 def check(log: Path) -> None:
     """Raises for a wrong log, quickly and with none of it in memory."""
+    with _opened(log) as file:
+        blocks = iter(partial(file.read, _MAX_LINE_BYTES), b"")
+        if sum(block.count(b"\n") for block in blocks) > _MAX_CHANGES + 2:
+            raise ValueError(f"has more than the limit of {_MAX_CHANGES:,} changes")
     for _ in _rows(log):
         pass
 
@@ -155,11 +160,10 @@ def changes_of(links: Sequence[Link]) -> list[Change]:
 
 def _rows(log: Path) -> Iterator[list[Any]]:
     """Yields each `[file, key, before, after]` of a log, which may have come with a download."""
-    with _reading(log) as lines:
+    with _opened(log) as file:
+        lines = _lines(file)
         _title(next(lines, None))
         for number, row in enumerate(lines, 2):
-            if number > _MAX_CHANGES + 2:
-                raise ValueError(f"has more than the limit of {_MAX_CHANGES:,} changes")
             match row:
                 case [str(name), str(key), str() | None as before, str() | None as after]:
                     refuse_foreign(name, key, (before, after))
@@ -179,22 +183,22 @@ def _title(header: object) -> str:
     raise ValueError("does not begin as an edit's log does")
 
 
-@contextmanager
-def _reading(log: Path) -> Iterator[Iterator[Any]]:
+def _lines(file: BinaryIO) -> Iterator[Any]:
     """Yields a log's lines, parsed one at a time. A last line that a kill cut short is left out."""
+    while (line := file.readline(_MAX_LINE_BYTES)).endswith(b"\n"):
+        try:
+            yield json.loads(line.decode())
+        except (ValueError, RecursionError):
+            raise ValueError("has a line that is not JSON") from None
+    if len(line) == _MAX_LINE_BYTES:
+        raise ValueError(f"has a line longer than the limit of {_MAX_LINE_BYTES >> 20} MiB")
 
-    def lines() -> Iterator[Any]:
-        while (line := file.readline(_MAX_LINE_BYTES)).endswith(b"\n"):
-            try:
-                yield parse_json(line.decode())
-            except ValueError as error:
-                raise ValueError(f"has a line that is not JSON ({error!s:.80})") from None
-        if len(line) == _MAX_LINE_BYTES:
-            raise ValueError(f"has a line longer than the limit of {_MAX_LINE_BYTES >> 20} MiB")
 
+@contextmanager
+def _opened(log: Path) -> Iterator[BinaryIO]:
     try:
         with reading(log, _MAX_LOG_BYTES) as file:
-            yield lines()
+            yield file
     except ValueError as error:
         raise TunebookError(f"{log}: {error}. Remove it to undo earlier edits") from None
 

@@ -5,6 +5,7 @@ above it is given as the data."""
 import json
 import os
 import posixpath
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,8 +15,9 @@ from tunebook.runs import cache
 from tunebook.text import parse_json, read_file
 
 NAME = "tunebook-marks.json"
-MAX_BYTES = 64 << 20
+MAX_BYTES = 32 << 20
 _MAX_VALUES = 1_000_000  # a folder has at most 200,000 files, and a file two marks
+_LONG_TEXT = re.compile(rb'"[^"]{4096}')
 _MOST_STRAYS = 20
 EXCLUDED, HELD_OUT = "excluded", "held_out"
 _FIELDS = {EXCLUDED: list, HELD_OUT: list, "model_written": dict}
@@ -47,6 +49,8 @@ def parse(raw: bytes) -> Marks:
     """Returns the marks in a file's content. Raises ValueError with the cause."""
     if sum(map(raw.count, b",[{")) > _MAX_VALUES:  # each takes 30 times its size once parsed
         raise ValueError(f"has more than the limit of {_MAX_VALUES:,} values; write it as {_FORM}")
+    if _LONG_TEXT.search(raw):
+        raise ValueError(f"has a text too long to be a file's name; write it as {_FORM}")
     try:
         text = raw.decode(json.detect_encoding(raw))
         stored = parse_json(text) if text.strip() else {}

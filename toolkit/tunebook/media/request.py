@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -179,7 +180,7 @@ def reopen_folder_run(
     require("torch", "Training", "torch", "diffusers")
     old = record_of(run)
     start = None if point else old.asked.start_from
-    if start and old.start_fingerprint != adapter_fingerprint(read_any(start, old.family)):
+    if start and not _began_with(old, read_any(start, old.family)):
         raise TunebookError(
             f"{start}: is no longer the adapter that {run.folder} began with, so only what follows "
             "its first checkpoint can be computed again"
@@ -219,7 +220,16 @@ def _is_same_start(record: FolderRecord, path: Path | None, resuming: bool) -> b
         return not old.exists()
     if path == old and (resuming or is_run(path) or record.first_format < 7):
         return True
-    return record.start_fingerprint in (None, adapter_fingerprint(read_any(path, record.family)))
+    return record.start_fingerprint is None or _began_with(record, read_any(path, record.family))
+
+
+def _began_with(record: FolderRecord, adapter: Adapter) -> bool:
+    """Returns whether it is the run's `start_from`. Before format 9, T5 was the third encoder."""
+    t5 = re.compile(r"^text_encoder(_2)?(?=\.encoder\.block\.)")
+    weights = {t5.sub("text_encoder_3", name): each for name, each in adapter.weights.items()}
+    alphas = {t5.sub("text_encoder_3", name): each for name, each in adapter.alphas.items()}
+    forms = adapter, Adapter(weights, alphas, "")
+    return record.start_fingerprint in map(adapter_fingerprint, forms)
 
 
 def _refuse_long_texts(config: Config) -> None:

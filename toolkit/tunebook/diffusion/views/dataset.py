@@ -1,7 +1,7 @@
 """Figures of a dataset's pictures, with their crops, captions and problems."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -248,11 +248,6 @@ def _draw_buckets(axes: Axes, counts: dict[tuple[int, ...], int]) -> None:
     axes.set_yticks([])
     axes.tick_params(labelsize=7 if is_crowded else 8)
     axes.grid(False)
-
-
-def entries_table(entries: Iterable[Entry]) -> str:
-    rows = [(e.path, e.trained_with or e.caption or "", "\n".join(e.problems)) for e in entries]
-    return markup.table(("file", "caption", "problems"), [row for row in rows if any(row[1:])])
 
 
 def findings_figure(findings: Findings) -> Figure:

@@ -36,7 +36,6 @@ class _Browser(Instrument):
         self._unsaved: dict[str, str] = {}
         self._take(PictureIndex(source))
         run = self._index.run
-        self._files = FolderWatch(relocate(record_of(run)).data if run else self._index.folder)
         self._data_version, self._surveyed = self._version_now(), set[PictureIndex]()
         self._was_shown = False
         self._lists = 0  # how often the list of files was to be made again
@@ -60,7 +59,8 @@ class _Browser(Instrument):
         self.refresh()
 
     def _take(self, index: PictureIndex) -> None:
-        self._index = index
+        self._index, run = index, index.run
+        self._files = FolderWatch(relocate(record_of(run)).data if run else index.folder)
         self._editor = index.listing and Editor(
             index, index.listing, self._read_again, self._unsaved
         )
@@ -68,8 +68,10 @@ class _Browser(Instrument):
     def _version_now(self) -> Hashable:
         """Returns a key that changes when the files do, and once a run has cropped its pictures."""
         run = self._index.run
-        of_run = run and (tuple(record_of(run).active), run.status.state == "starting")
-        return self._files.version(), of_run
+        if run is None:
+            return self._files.version()
+        examples, is_starting = tuple(record_of(run).in_use), run.status.state == "starting"
+        return self._files.version(), examples, is_starting, run.log.position()[0]
 
     def _read_again(self, keeps_list: bool = False) -> None:
         with self._building:
@@ -95,6 +97,7 @@ class _Browser(Instrument):
             is_old = False
         page.add(markup.words("div.tb-error", _PLAN_IS_OLD) * is_old)
         index, editor, workshop = self._index, self._editor, self._workshop
+        page.watch(index.folder)
         tool = workshop.show_top(page, index, editor) if editor else ""
         chosen, number, size = self._choose(page)
         if editor:
