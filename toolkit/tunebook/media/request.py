@@ -229,7 +229,7 @@ def _began_with(record: FolderRecord, adapter: Adapter) -> bool:
     weights = {t5.sub("text_encoder_3", name): each for name, each in adapter.weights.items()}
     alphas = {t5.sub("text_encoder_3", name): each for name, each in adapter.alphas.items()}
     forms = adapter, Adapter(weights, alphas, "")
-    return record.start_fingerprint in map(adapter_fingerprint, forms)
+    return any(adapter_fingerprint(each) == record.start_fingerprint for each in forms)
 
 
 def _refuse_long_texts(config: Config) -> None:
