@@ -22,6 +22,7 @@ from tunebook.runs import atomic
 from tunebook.runs.metrics import Line
 from tunebook.runs.reader import RunReader
 from tunebook.runs.record import INPUTS
+from tunebook.text import read_file
 from tunebook.training.streams import Floats
 
 _BASELINE = "bigram.json"
@@ -101,7 +102,7 @@ def write_baseline(folder: Path, losses: dict[str, list[float]]) -> None:
 def baseline(folder: Path) -> dict[str, list[float]]:
     """Returns a bigram's loss by column for each curve, or nothing until the songs are read."""
     try:
-        return dict(json.loads((folder / INPUTS / _BASELINE).read_bytes()))
+        return dict(json.loads(read_file(folder / INPUTS / _BASELINE, 1 << 20)))
     except (OSError, ValueError, TypeError):
         return {}
 

@@ -12,8 +12,10 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from tunebook.runs import atomic, cache, grids
+from tunebook.text import read_file
 
 _METHOD = "scores.json"
+_MAX_BYTES = 16 << 20
 BySeed = dict[str, list[float]]  # by the score's name
 _BY_SEED, _ANY = TypeAdapter(BySeed), TypeAdapter(dict[str, Any])
 _FEW_SEEDS = (12.71, 4.3, 3.18)  # Student's t at 95%, for two to four
@@ -49,11 +51,13 @@ def read(folder: Path, method: dict[str, Any] | None = None) -> Scores:
     """Returns the scores by a method, by default the one that was last asked for. A step whose file
     is damaged counts as not scored, so it is scored again."""
     with suppress(OSError, ValueError):
-        method = method or _ANY.validate_json((folder / grids.FOLDER / _METHOD).read_bytes())
+        method = method or _ANY.validate_json(
+            read_file(folder / grids.FOLDER / _METHOD, _MAX_BYTES)
+        )
     by_step = {}
     for path in sorted((folder / grids.FOLDER).glob(f"[0-9]*_{cache.digest(method)}.json")):
         with suppress(OSError, ValueError):
-            by_step[int(path.name[:7])] = _BY_SEED.validate_json(path.read_bytes())
+            by_step[int(path.name[:7])] = _BY_SEED.validate_json(read_file(path, _MAX_BYTES))
     return Scores(method or {}, by_step)
 
 

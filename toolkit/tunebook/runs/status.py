@@ -11,9 +11,11 @@ from typing import Any, Literal
 from tunebook.errors import TunebookError
 from tunebook.runs import atomic, checkpoints, lock
 from tunebook.runs.metrics import Log
+from tunebook.text import read_file
 from tunebook.training.task import Arrays
 
 NAME = "status.json"
+_MAX_BYTES = 16 << 20
 STOP = "stop"
 OUTPUT = "train.log"  # all that a background process prints
 QUEUED = "Waiting for its turn"  # the message of a run in a sweep
@@ -68,7 +70,7 @@ def last_written(folder: Path) -> dict[str, Any]:
     """Returns what the writer last recorded. A run with no readable status counts as stopped."""
     written = {"state": "stopped", "message": "", "first_step": 0, "pid": None}
     with suppress(OSError, ValueError, TypeError):
-        written.update(json.loads((folder / NAME).read_bytes()))
+        written.update(json.loads(read_file(folder / NAME, _MAX_BYTES)))
     return written
 
 
