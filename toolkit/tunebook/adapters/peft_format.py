@@ -103,9 +103,10 @@ def wrapped_files(adapter: Adapter) -> dict[str, bytes]:
     weights = {theirs: adapter.weights[ours] for ours, theirs in options["weight_names"].items()}
     weights |= {key: weights[source] for key, source in options.get("copies", {}).items()}
     weights |= adapter.buffers
+    notes = {_EXTRAS: json.dumps([[], list(adapter.buffers)])} if adapter.buffers else {}
     config = json.dumps(options["config"] | {"inference_mode": True}, indent=2)
     return {
-        WEIGHTS: safetensors.numpy.save(weights, marks(adapter)),
+        WEIGHTS: safetensors.numpy.save(weights, marks(adapter) | notes),
         CONFIG: config.encode() + b"\n",
     }
 

@@ -54,7 +54,7 @@ class Mergeable(lora.Adapted):
         weight: torch.Tensor = self.base.weight.detach()
         return (weight + self.update()).to(weight.dtype)
 
-    def _load_from_state_dict(self, saved: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, saved: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Takes a plain layer's values. Unless they are what this layer would save, they replace
         the base's, and the update becomes zero."""
         plain = [name for name in saved if name.startswith(prefix)]
@@ -92,9 +92,8 @@ def refuse_lossy_merge(model: nn.Module, *_: object) -> None:
     rounds back to the weight. Rounding that is only noise leaves the update's own direction whole,
     so the measure is how much of that direction remains, over all layers."""
     whole = remaining = 0.0
-    for layer in model.modules():
-        is_mergeable = isinstance(layer, Mergeable) and not layer.obstacle()
-        if is_mergeable and layer.base.weight.element_size() < 4:
+    for layer in (each for each in model.modules() if isinstance(each, Mergeable)):
+        if not layer.obstacle() and layer.base.weight.element_size() < 4:
             update = layer.update()
             change = layer.merged().float() - layer.base.weight.detach().float()
             whole += float(update.square().sum())

@@ -106,7 +106,7 @@ def attach(model: nn.Module, state: State) -> None:
     first = [(each, each.detach().to("cpu", copy=True)) for each in weights.values()]
     inner = lora.unwrapped(model)
     savers = {inner, *(each for each in inner.modules() if hasattr(type(each), "save_pretrained"))}
-    hooks = [each.register_state_dict_pre_hook(refuse_lossy_merge) for each in savers]  # type: ignore[no-untyped-call]
+    hooks = [each.register_state_dict_pre_hook(refuse_lossy_merge) for each in savers]
     vars(inner)[_UNDO] = _Undo(list(trainable(model).values()), first, hooks)
     owners = [
         (weight, layer, f"{path}.{key}")

@@ -74,7 +74,7 @@ def read_any(path: Path, family: str | None = None, whole: bool = True) -> Adapt
     if path.suffix.lower() in _PICKLED:
         raise TunebookError(f"{path}: is pickled, and is never opened; give a safetensors file")
     opener: Callable[[], BinaryIO]
-    step, buffers = None, {}
+    step, buffers = None, Arrays()
     try:
         if path.suffix.lower() == ".safetensors":
             _refuse_large(path, path.stat().st_size)
