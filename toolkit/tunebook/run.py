@@ -279,7 +279,7 @@ class Run(RunReader):
         with lock.acquire(self.folder):
             saved = self.checkpoints()
             # A damaged checkpoint must not take the place of a whole one.
-            for step in {*list(saved)[-keep:], self.best_step()} & saved.keys():
+            for step in {*list(saved)[-keep:], self.best_step() or 0} & saved.keys():
                 checkpoints.read(saved[step])
             scores = self.log.scores(self.record.comparable_since)
             return checkpoints.prune(self.folder, keep, scores)

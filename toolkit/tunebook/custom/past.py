@@ -12,6 +12,7 @@ from typing import Any
 from tunebook.custom import frameworks
 from tunebook.custom.borrowing import borrowed, saved_values, values_at
 from tunebook.custom.job import CustomJob, refuse_unusable
+from tunebook.custom.kind import CustomConfig
 from tunebook.custom.request import DEFAULT_OPTIMIZER, CustomRequest
 from tunebook.custom.source import described
 from tunebook.errors import TunebookError, listed, warn
@@ -63,7 +64,7 @@ def reopen(
     values, moved = values_at(run.folder, point), newest.state.buffers if newest else {}
     with frameworks.generators_kept(), borrowed(job.model, values, bool(old.config.targets), moved):
         named = {"optimizer": settings.get("optimizer", old.asked.optimizer)}
-        request = CustomRequest(job, revise(old.asked, named), False, [])
+        request = _request(job, old, named)
         request.refuse_other_inputs(old, saved_values(point) if point else ())
         is_new = request.has_other_optimizer(old)
         is_default = old.facts["optimizer"][0]["class"] in (DEFAULT_OPTIMIZER, old.config.optimizer)
@@ -91,6 +92,11 @@ def reopen(
 
         accepted = partial(remember, job=job)
         yield Reopened(settings, adopt, is_new, True, frameworks.generators_kept, accepted)
+
+
+def _request(job: CustomJob, record: Record, changes: Mapping[str, Any]) -> CustomRequest:
+    assert isinstance(record.asked, CustomConfig)
+    return CustomRequest(job, revise(record.asked, changes), False, [])
 
 
 def _refuse_other_code(request: CustomRequest, old: Record, newest: Checkpoint | None) -> None:
@@ -126,7 +132,7 @@ def _with_optimizer(
     for key in ("weight_decay", "betas") if job.optimizer else ():
         if key in given and getattr(record.config, key) != getattr(old.config, key):
             raise TunebookError(f"{key} cannot change, since `optimizer` sets its own")
-    request = CustomRequest(job, revise(record.asked, {"out": old.asked.out}), False, [])
+    request = _request(job, record, {"out": old.asked.out})
     own = request.new_record()
     for said in own.facts["warnings"]:
         if said.partition(" has no effect")[0] in given:

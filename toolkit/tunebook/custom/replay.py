@@ -83,7 +83,7 @@ class _Replay:
         starts = [step for step in (0, *self._saved) if since <= step < last]
         stretches = list(itertools.pairwise([*starts, last]))
         stretches = [*stretches[:1], *stretches[:0:-1]]
-        began, mismatches, agreed = time.monotonic(), [], 0
+        began, mismatches, agreed = time.monotonic(), list[str](), 0
         for at, (start, end) in enumerate(stretches):
             deadline = began + (seconds / 2 if at == 0 and stretches[1:] else seconds)
             if at > 1 and (mismatches or time.monotonic() > deadline):

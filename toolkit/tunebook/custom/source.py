@@ -101,7 +101,7 @@ def source_of(model: Any, functions: Mapping[str, Any], skipped: Iterable[Any]) 
     weights = model.parameters() if hasattr(model, "named_parameters") else ()
     buffers = model.buffers() if hasattr(model, "named_buffers") else ()
     known = [*skipped, *weights, *buffers, *(layer for _, layer in layers)]
-    digests = {}
+    digests: dict[str, str] = {}
     for name, function in functions.items():
         walk = _Walk(known)
         walk.visit((name,), function)

@@ -110,7 +110,7 @@ class Outcome:
 
     def mean_loss(self) -> NDArray[np.float64]:
         """Returns the mean over the examples, with an entry for each part of a loss in parts."""
-        return _mean(self.losses, self.metrics.get(LOSS_WEIGHT), otherwise=0)
+        return np.asarray(_mean(self.losses, self.metrics.get(LOSS_WEIGHT), otherwise=0))
 
 
 class Stepper(Protocol):
