@@ -140,15 +140,18 @@ def test_an_optimizer_with_such_an_operation_updates_once_a_step(train):
 
 
 def test_one_in_evaluation_or_sampling_leaves_training_deterministic(train):
-    warned_only = set()
+    warned_only, had_cudnn = set(), set()
 
     def loss(model, batch):
         if model.training:
             warned_only.add(torch.is_deterministic_algorithms_warn_only_enabled())
+        else:
+            had_cudnn.add(torch.backends.cuda.cudnn_sdp_enabled())
         return loss_of(plain if model.training else unpool)(model, batch)
 
     run = train(network(), loss, sample=lambda model: str(put(model[1].bias)), evaluate_every=1)
-    assert warned_only == {False}
+    assert warned_only == had_cudnn == {False}
+    assert torch.backends.cuda.cudnn_sdp_enabled()
     assert "because max_unpool" in run.status.message
     assert "because put_" in run.status.message
     assert "not exact" not in run.status.message

@@ -105,9 +105,13 @@ class Kernels:
         filters.insert(0, always := ("always", _NO_KERNEL, UserWarning, None, 0))
         warnings.showwarning = divert  # type: ignore[assignment]
         torch.use_deterministic_algorithms(True, warn_only=True)
+        # torch passes over cuDNN's attention, as not deterministic, only while it would raise.
+        had_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
+        torch.backends.cuda.enable_cudnn_sdp(False)
         try:
             yield
         finally:
+            torch.backends.cuda.enable_cudnn_sdp(had_cudnn)
             torch.use_deterministic_algorithms(True, warn_only=warned_only)
             warnings.showwarning = show
             if always in filters:  # the user's code may have reset them
