@@ -103,7 +103,7 @@ class Kernels:
         # model's own would be shown again at every step.
         filters: Any = warnings.filters
         filters.insert(0, always := ("always", _NO_KERNEL, UserWarning, None, 0))
-        warnings.showwarning = divert  # type: ignore[assignment]
+        warnings.showwarning = divert
         torch.use_deterministic_algorithms(True, warn_only=True)
         # torch passes over cuDNN's attention, as not deterministic, only while it would raise.
         had_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
