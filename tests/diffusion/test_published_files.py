@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import tunebook as tb
 from tests import stock
+from tests.adapters.test_t5_layers import KOHYA, write
 from tests.diffusion.test_single_file_base import VAE, fused, tuned
 from tunebook.media.request import FolderRequest
 from tunebook.runs import arrays
@@ -250,3 +251,15 @@ def test_only_a_stored_run_of_qwen_image_edit_keeps_diffusers_positions(
         stored = tb.resume(begun_in_format_8(pairs("qwen-image-edit", "stored", **square)))
     assert gap(stored, marks_pictures=False) < 1e-5 < gap(stored, marks_pictures=True)
     assert gap(tb.fit(pairs("qwen-image-edit", **square)), marks_pictures=True) < 1e-5
+
+
+def test_a_stored_run_still_knows_a_start_whose_t5_was_the_third_encoder(
+    tune, tmp_path, monkeypatch, begun_in_format_8
+):
+    start = write(tmp_path / "a.safetensors", ["lora_unet_double_blocks_0_img_attn_proj", KOHYA])
+    config = tune("flux-schnell", start_from=start, rank=None, steps=2)
+    with monkeypatch.context() as patch:
+        patch.setattr("tunebook.adapters.recognise._T5_PARTS", {"flux": "text_encoder_3"})
+        with pytest.warns(UserWarning, match="text-encoder layers"):
+            begun_in_format_8(config)
+    assert tb.fit(config).status.step == 2

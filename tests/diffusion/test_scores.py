@@ -3,6 +3,7 @@
 import itertools
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -148,3 +149,14 @@ def test_what_cannot_score_is_refused_before_anything_is_drawn(tmp_path, asked, 
     with pytest.raises(tb.TunebookError, match=cause):
         run.scores(**asked)
     assert not (run.folder / "grids").exists()
+
+
+def test_a_checkpoint_that_is_pruned_as_the_models_load_is_scored(tmp_path, monkeypatch):
+    run = fox(tmp_path, steps=2, checkpoint_every=1, keep_checkpoints=2, preview_steps=1)
+
+    def prune_and_stand_in(*_):
+        run.checkpoints()[1].unlink()
+        return SimpleNamespace(scores=lambda pictures: {"likeness": [p().mean() for p in pictures]})
+
+    monkeypatch.setattr(scoring._Judge, "of", prune_and_stand_in)
+    assert list(run.scores("a fox", steps=[1, 2], seeds=[0, 1], text_model="")) == [1, 2]

@@ -64,7 +64,7 @@ def test_a_card_with_no_bfloat16_is_not_sent_back_to_float16(tune, monkeypatch):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr("tunebook.backends.torch.frozen.load", fail)
-    monkeypatch.setattr("tunebook.diffusion.savings.half_precision", lambda _: "float16")
+    monkeypatch.setattr("tunebook.diffusion.budget.half_precision", lambda _: "float16")
     with pytest.raises(tb.TunebookError, match="resume with quantize = 8"):
         tb.fit(tune("flux-schnell", precision="float32"))
 

@@ -17,9 +17,11 @@ from tunebook.media import movies, strips
 from tunebook.media.strips import Samples
 from tunebook.runs import atomic, cache, grids
 from tunebook.runs.reader import RunReader
+from tunebook.text import read_file
 from tunebook.training.task import Pixels
 from tunebook.values import MAX_CAPTION_BYTES, Count, Table
 
+_MAX_REQUEST_BYTES = 16 << 20
 _Each = Field(min_length=1), AfterValidator(lambda values: tuple(dict.fromkeys(values)))
 _Strength = Annotated[float, Field(ge=-MAX_FACTOR, le=MAX_FACTOR)]
 
@@ -127,6 +129,6 @@ def stored(run: RunReader) -> list[Grid]:
 def _listed(run: RunReader) -> list[tuple[Path, Request]]:
     found = []
     for path in sorted((run.folder / grids.FOLDER).glob("grid_*.json")):
-        with suppress(OSError, ValueError):  # its samples remain, and asking again lists it again
-            found.append((path, Request.model_validate_json(path.read_bytes())))
+        with suppress(ValueError):  # its samples remain, and asking again lists it again
+            found.append((path, Request.model_validate_json(read_file(path, _MAX_REQUEST_BYTES))))
     return found

@@ -85,15 +85,15 @@ class Ddpm:
 
     def build(self, config: Config, state: State, device: torch.device, dtype: torch.dtype) -> Any:
         """Loads the UNet with its adapter. These models are small, so they stay in float32."""
-        for file in hub.matches(self.unet_folder, ["diffusion_pytorch_model*.safetensors"]):
-            open_tensors(file)
         try:
+            for file in hub.matches(self.unet_folder, ["diffusion_pytorch_model*.safetensors"]):
+                open_tensors(file)
             model, loading = UNet2DModel.from_pretrained(
                 self.unet_folder, use_safetensors=True, output_loading_info=True
             )
             if loading["missing_keys"]:
                 raise ValueError(f"{min(loading['missing_keys'])} is missing")
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, TunebookError) as error:
             raise TunebookError(
                 f"{self.unet_folder}: needs whole weights in safetensors form; pickled .bin "
                 f"weights are never opened ({error})"
