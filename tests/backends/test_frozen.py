@@ -106,7 +106,7 @@ def drop_one(path):
 @pytest.mark.parametrize(
     ("file", "damage", "cause"),
     [
-        (f"unet/{WEIGHTS}", cut, f"unet/{WEIGHTS}: is cut short"),
+        (f"unet/{WEIGHTS}", cut, f"unet/{WEIGHTS}: .* is cut short"),
         (f"unet/{WEIGHTS}", drop_one, "unet: .* conv_in.bias is missing"),
         (f"unet/{WEIGHTS}", lambda p: p.rename(p.with_suffix(".bin")), "unet: .*never opened"),
         (f"vae/{WEIGHTS}", drop_one, "vae: its weights are not whole"),

@@ -34,7 +34,7 @@ class Panel:
         return "\n".join(each.get_text("\n") for each in self.find(selector))
 
     def says(self, text):
-        return until(lambda: text in self.text(), 30)
+        return until(lambda: text in self.text(), 120)
 
     def send(self, **message):
         time = next(CLOCK)

@@ -16,6 +16,7 @@ import safetensors
 from tunebook.adapters.tensors import open_tensors
 from tunebook.backends.memory import naming_exhaustion
 from tunebook.errors import TunebookError
+from tunebook.text import read_file
 
 # The forms of weights that a run in each precision prefers. Many SDXL repositories have only fp16.
 VARIANTS = {
@@ -159,7 +160,7 @@ def weight_files(part: Path, variant: str) -> list[Path]:
 
 def read_config(path: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads(path.read_bytes()))
+        return dict(json.loads(read_file(path, 16 << 20)))
     except (OSError, ValueError, TypeError) as error:
         raise TunebookError(f"{path}: is missing or cannot be read ({error})") from error
 

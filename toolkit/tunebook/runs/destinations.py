@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from tunebook.errors import TunebookError
-from tunebook.runs.record import Record
+from tunebook.runs.record import Record, is_run
 
 # The settings that name a folder in which any picture is taken for an example, or a part of one.
 _DATA = ("data", "held_out", "class_data", "masks", "controls")
@@ -17,6 +17,8 @@ def refuse_among_data(out: Path, record: Record) -> None:
     places = {Path(os.path.realpath(each)) for each in (out, *Path(os.path.abspath(out)).parents)}
     for key in set(_DATA) & set(record.config.PATHS):
         for folder in filter(None, (getattr(record.config, key), record.former_paths.get(key))):
+            if is_run(Path(folder)):  # a Keras run has no data folder, and names its own
+                continue
             if any(place.is_relative_to(os.path.realpath(folder)) for place in places):
                 raise TunebookError(
                     f"{out}: is among the training data in {folder}, where the next run would "

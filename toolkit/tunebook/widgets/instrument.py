@@ -41,6 +41,7 @@ class Instrument(anywidget.AnyWidget):
 
     _esm = "\n".join(map(static, ("viewer.js", "chart.js", "instrument.js")))
     _css = static("page.css")
+    layout: Any
     part_count = traitlets.Int(len(_PARTS)).tag(sync=True)
     version = traitlets.Int().tag(sync=True)
     answered = traitlets.Int().tag(sync=True)  # the time of the last thing that the user did
@@ -249,7 +250,7 @@ class Instrument(anywidget.AnyWidget):
                 self.layout.close()
                 super().close()
                 for name in ("_repr_mimebundle_", "_ipython_display_"):
-                    vars(self).pop(name, None)  # which closing has set to None
+                    self.__dict__.pop(name, None)  # which closing has set to None
                 self.layout = ipywidgets.Layout()
                 self._model_id = self.comm_id = uuid.uuid4().hex
                 self.open()
@@ -271,7 +272,7 @@ class Instrument(anywidget.AnyWidget):
         self.reopen()
         self.refresh()
         self._saved.update()
-        shell = get_ipython()
+        shell: Any = get_ipython()
         if shell:
             self._renew_if_run_again(shell.parent_header)
         data, metadata = self._widget_output()
