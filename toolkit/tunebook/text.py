@@ -1,5 +1,6 @@
 """Reading text that any editor on any system may have saved."""
 
+import errno
 import json
 import math
 import re
@@ -18,6 +19,13 @@ _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
 # tomllib takes time and memory by the square of a dotted key's length, and 1 kB for each table.
 _DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){32}""")
 _MOST_TABLES = 100_000
+
+
+def ordinary(path: Path) -> Path:
+    """Returns the path if it is a file, or raises OSError. Opening a pipe would wait for ever."""
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise OSError(errno.EINVAL, "it is a folder, a pipe or a device", str(path))
+    return path
 
 
 def read_file(path: Path, limit: int) -> bytes:

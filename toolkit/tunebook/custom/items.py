@@ -14,6 +14,7 @@ from PIL import Image
 
 from tunebook.custom.frameworks import as_array
 from tunebook.errors import DamagedError, TunebookError
+from tunebook.text import ordinary
 from tunebook.training.streams import Floats
 from tunebook.training.task import Files, Pixels
 
@@ -111,7 +112,7 @@ def encode(item: Item) -> tuple[str, bytes]:
 
 def read(path: Path) -> Item:
     try:
-        if path.suffix == ".txt":
+        if ordinary(path).suffix == ".txt":
             return path.read_bytes().decode()
         if path.suffix == ".png":
             with Image.open(path, formats=["PNG"]) as picture:

@@ -20,6 +20,7 @@ from tunebook.runs.metrics import Line
 from tunebook.runs.reader import RunReader
 from tunebook.runs.record import INPUTS, Record, RunKind
 from tunebook.runs.samples import Still
+from tunebook.text import ordinary
 from tunebook.training.config import TrainingConfig
 from tunebook.training.streams import Floats
 from tunebook.training.task import State
@@ -109,7 +110,8 @@ def sample_paths(run: RunReader, step: int) -> list[tuple[str, Path]]:
     """Returns the label and the file of each sample of a step."""
     listing = samples.path_of(run.folder, step, ".json")
     try:
-        pairs = [(str(e["label"]), Path(e["file"]).name) for e in json.loads(listing.read_bytes())]
+        listed = json.loads(ordinary(listing).read_bytes())
+        pairs = [(str(each["label"]), Path(each["file"]).name) for each in listed]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise DamagedError(f"{listing}: missing or damaged ({error})") from error
     return [(label, samples.path_of(run.folder, step, ending)) for label, ending in pairs]

@@ -12,6 +12,7 @@ from tunebook.custom.job import FIRST_BUFFERS
 from tunebook.errors import TunebookError
 from tunebook.runs.checkpoints import FIRST_WEIGHTS
 from tunebook.runs.reader import RunReader, Step
+from tunebook.text import ordinary
 from tunebook.training.lora import A, B, fitted, in_full, uncompiled
 from tunebook.training.task import Arrays, State
 
@@ -75,7 +76,7 @@ def read_first(path: Path) -> Arrays:
     model that is as it was first made."""
     with suppress(OSError, TunebookError):
         open_tensors(path)
-        return load_arrays(path.read_bytes(), str(path))
+        return load_arrays(ordinary(path).read_bytes(), str(path))
     return {}
 
 

@@ -25,6 +25,7 @@ from tunebook.diffusion.family import Family, checkpointed, has_controls
 from tunebook.diffusion.latent import TextToImage
 from tunebook.diffusion.plan import Need
 from tunebook.media.buckets import View, sample_view
+from tunebook.text import ordinary
 from tunebook.training.task import State
 
 # A VAE holds about this many of its largest feature map at once: input, norm, output, workspace.
@@ -72,7 +73,7 @@ class Footprint:
         texts = (parts.skeleton(folder, name) for name in parts.names(folder, "text_encoder"))
         pixels = "clips" if view.window else "pictures"
         raw = max(views, key=lambda each: math.prod(each.bucket))
-        vae = partial(_vae, folder, (folder / "vae/config.json").read_bytes())
+        vae = partial(_vae, folder, ordinary(folder / "vae/config.json").read_bytes())
         before = {
             "encoding captions": Need(sum(_weights(_cast(each, dtype)) for each in texts), 0),
             f"encoding {pixels}": vae(raw, decoding=False),

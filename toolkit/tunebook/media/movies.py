@@ -10,6 +10,7 @@ import numpy as np
 from av.video.reformatter import Interpolation, VideoReformatter
 
 from tunebook.errors import DamagedError
+from tunebook.text import ordinary
 from tunebook.training.task import Pixels
 
 _EXACT = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
@@ -45,7 +46,7 @@ def _checksum_box(content: bytes) -> bytes:
 
 def read_bytes(path: Path) -> bytes:
     try:
-        raw = path.read_bytes()
+        raw = ordinary(path).read_bytes()
     except OSError as error:
         raise DamagedError(f"{path}: missing or damaged ({error})") from error
     if raw[-12:] != _checksum_box(raw[:-12]):

@@ -14,6 +14,7 @@ from tunebook.media import movies
 from tunebook.runs import samples
 from tunebook.runs.reader import RunReader
 from tunebook.runs.samples import Still
+from tunebook.text import ordinary
 from tunebook.training.task import Files, Pixels
 
 MAX_STRIP = 178_000_000  # pixels in one file; Pillow opens no more
@@ -54,7 +55,7 @@ def encode(pictures: Pixels, labels: Labels = ()) -> bytes:
 def read(path: Path) -> Pixels:
     """Returns the pictures as (n, height, width, 3)."""
     try:
-        raw = path.read_bytes()
+        raw = ordinary(path).read_bytes()
         Image.open(io.BytesIO(raw), formats=["PNG"]).verify()  # decoding skips the checksums
         image = Image.open(io.BytesIO(raw), formats=["PNG"])
         return np.stack(np.hsplit(np.asarray(image, np.uint8), int(image.info["count"])))
@@ -65,7 +66,7 @@ def read(path: Path) -> Pixels:
 def labels(path: Path) -> list[tuple[int, str]]:
     """Returns each sample's seed and prompt. A run of format 1 stored none."""
     try:
-        with Image.open(path, formats=["PNG"]) as image:
+        with Image.open(ordinary(path), formats=["PNG"]) as image:
             return [(seed, text) for seed, text in json.loads(image.info.get("labels", "[]"))]
     except (OSError, SyntaxError, ValueError) as error:
         raise DamagedError(f"{path}: missing or damaged ({error})") from error

@@ -22,7 +22,7 @@ from tunebook.runs import atomic
 from tunebook.runs.metrics import Line
 from tunebook.runs.reader import RunReader
 from tunebook.runs.record import INPUTS
-from tunebook.text import read_file
+from tunebook.text import ordinary, read_file
 from tunebook.training.streams import Floats
 
 _BASELINE = "bigram.json"
@@ -54,7 +54,7 @@ def read_bytes(folder: Path, example: DataFile) -> bytes:
     """Returns the run's copy of the user's file."""
     path = path_of(folder, example)
     try:
-        raw = path.read_bytes()
+        raw = ordinary(path).read_bytes()
     except OSError as error:
         raise DamagedError(f"{path}: missing or damaged ({error.strerror})") from error
     if hashlib.sha256(raw).hexdigest() != example.digest:
@@ -109,6 +109,6 @@ def baseline(folder: Path) -> dict[str, list[float]]:
 
 def read_sample(path: Path) -> Score:
     try:
-        return files.parse(path.read_bytes())
+        return files.parse(ordinary(path).read_bytes())
     except (OSError, ValueError) as error:
         raise DamagedError(f"{path}: missing or damaged ({error})") from error

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from tunebook.errors import TunebookError
 from tunebook.runs.atomic import writing
+from tunebook.text import ordinary
 
 NAME = ".lock"
 # A Ray job's workers outlive its driver, which holds the lock, by a moment. They end when their
@@ -81,7 +82,7 @@ def dismiss_workers(folder: Path) -> None:
 
 def is_held(folder: Path, name: str = NAME) -> bool:
     try:
-        with (folder / name).open("rb") as file:
+        with ordinary(folder / name).open("rb") as file:
             return not _try(file.fileno(), fcntl.LOCK_SH)
     except OSError:
         return False

@@ -19,6 +19,7 @@ from pydantic_core import from_json
 from tunebook.errors import DamagedError
 from tunebook.runs import cache
 from tunebook.runs.atomic import writing
+from tunebook.text import ordinary
 from tunebook.training.task import Arrays
 
 NAME = "metrics.jsonl"
@@ -169,7 +170,7 @@ class Log:
         """Returns all that was logged of one training step."""
         table = self.table()
         row = np.searchsorted(table["step"], step)
-        with suppress(IndexError, OSError), self._path.open("rb") as file:
+        with suppress(IndexError, OSError), ordinary(self._path).open("rb") as file:
             file.seek(int(table["offset"][row]))
             line = _parse(file.readline())
             return line if line and line["step"] == step and "loss" in line else None

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from tunebook.errors import TunebookError
 from tunebook.runs import atomic, checkpoints, lock
 from tunebook.runs.metrics import Log
-from tunebook.text import read_file
+from tunebook.text import ordinary, read_file
 from tunebook.training.task import Arrays
 
 NAME = "status.json"
@@ -48,7 +48,7 @@ def fail(folder: Path, message: str) -> None:
     try:
         write(folder, "failed", message)
     except TunebookError:
-        with suppress(OSError), (folder / NAME).open("r+b") as file:
+        with suppress(OSError), ordinary(folder / NAME).open("r+b") as file:
             file.write(_encoded("failed", message[-600:], 0))
             file.truncate()
 
@@ -116,7 +116,7 @@ def _exit_message(folder: Path) -> str:
     with suppress(OSError):
         if shutil.disk_usage(folder).free < 1 << 20:  # so that not even its cause was written
             message += " The disk is full, which is the likely cause; make room first."
-    with suppress(OSError), (folder / OUTPUT).open("rb") as file:
+    with suppress(OSError), ordinary(folder / OUTPUT).open("rb") as file:
         file.seek(max(file.seek(0, os.SEEK_END) - 32_000, 0))
         printed = file.read().decode(errors="replace").strip()
         # A crash report gives its cause first; a traceback gives it last.

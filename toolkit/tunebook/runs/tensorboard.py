@@ -14,6 +14,7 @@ from tunebook.errors import TunebookError, require
 from tunebook.runs import samples
 from tunebook.runs.atomic import writing
 from tunebook.runs.reader import RunReader
+from tunebook.text import ordinary
 
 _SUFFIX = ".tunebook"
 _POLL_SECONDS = 2
@@ -108,7 +109,7 @@ def _event(step: float, moment: float, **value: Any) -> Any:
 
 def _summary(path: Path) -> dict[str, Any]:
     """Returns the fields of a summary that holds a sample's picture or text."""
-    tag, content = f"samples{path.stem[7:]}", path.read_bytes()
+    tag, content = f"samples{path.stem[7:]}", ordinary(path).read_bytes()
     if path.suffix == ".png":
         return {"tag": tag, "image": {"encoded_image_string": content}}
     indented = b"    " + content.replace(b"\n", b"\n    ")  # so that it is not read as Markdown
