@@ -85,3 +85,17 @@ def test_the_log_has_the_rate_that_an_optimizer_found_itself(train):
     rates = run.metrics()["learning_rate"]
     assert rates[-1] == made[-1].param_groups[0]["d"] > 10 * rates[0]
     assert np.all(np.diff(rates) >= 0)
+
+
+def test_a_weight_that_the_loss_itself_changes_keeps_the_change(train):
+    def clamped(dtype):
+        given = scaling("torch", dtype)
+
+        def loss(model, batch):
+            model.weight.data.clamp_(max=0.5)
+            return given["loss"](model, batch)
+
+        return train(**given | {"loss": loss}, name=dtype, learning_rate=0.01, evaluate_every=0)
+
+    narrow, wide = (clamped(each).adapter().weights["weight"] for each in ("bfloat16", "float32"))
+    assert narrow == pytest.approx(wide, abs=1e-3)

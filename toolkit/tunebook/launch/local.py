@@ -231,6 +231,8 @@ def on_this_device(record: Record, checkpoint: Checkpoint | None, device: str | 
 def _environment_warnings(
     config: TrainingConfig, then: dict[str, str], now: dict[str, str]
 ) -> Iterator[str]:
+    if then:  # a checkpoint with no master weights does not say so
+        then = {"updates of a 16-bit model": "16-bit"} | then
     changed = [f"{k} was {then[k]} and is {now[k]}" for k in now if then.get(k, now[k]) != now[k]]
     if changed:
         changes = "; ".join(changed)

@@ -35,6 +35,9 @@ class MasterWeights:
         self._round()
         try:
             yield
+            # A pass may itself change a weight, as a clamp or an embedding's `max_norm` does.
+            for weight, master in zip(self.weights, self._masters, strict=True):
+                torch.where(weight.data == master.to(weight.dtype), master, weight.data, out=master)
         finally:
             self._widen()
 
