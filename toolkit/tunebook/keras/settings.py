@@ -1,6 +1,7 @@
 """What Keras can tell of a run's settings, for comparing runs and for telling them apart."""
 
 import zlib
+from contextlib import suppress
 from typing import Any
 
 
@@ -8,8 +9,11 @@ def of_training(model: Any) -> dict[str, Any]:
     optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
     config = optimizer.get_config() if optimizer else {}
     found = {key: _plain(value) for key, value in config.items() if key != "name"}
-    loss = _name(getattr(model, "loss", None))
-    return {"optimizer": type(optimizer).__name__, "loss": loss} | found
+    loss: Any = getattr(model, "loss", None)
+    with suppress(AttributeError, NotImplementedError):  # a name or a function has no config
+        numbers = {k: v for k, v in loss.get_config().items() if isinstance(v, int | float)}
+        found |= {f"loss.{key}": _plain(value) for key, value in numbers.items()}
+    return {"optimizer": type(optimizer).__name__, "loss": _name(loss)} | found
 
 
 def of_layers(model: Any) -> dict[str, Any]:
@@ -22,8 +26,23 @@ def of_layers(model: Any) -> dict[str, Any]:
     ]
     words = [list(map(str, e.get_vocabulary())) for e in layers if hasattr(e, "get_vocabulary")]
     found = {"layers": f"{len(kinds)} ({_checksum(kinds)})"}
+    found |= {"layer_settings": _checksum([*filter(None, map(_rates, layers))])}
     found |= {"vocabulary": _checksum(words)} if words else {}
     return found | ({"parameters": model.count_params()} if model.built else {})
+
+
+def _rates(layer: Any) -> list[Any]:
+    """Returns the numbers that no shape shows, such as a dropout rate or a regulariser's factor. A
+    user's own layer may change its attributes as it trains, so it has none."""
+    if type(layer).__module__.partition(".")[0] not in ("keras", "tf_keras"):
+        return []
+    found: list[Any] = []
+    for key, value in sorted(vars(layer).items()):
+        if isinstance(value, float) and not key.startswith("_"):
+            found.append((key, value))
+        elif key.endswith("_regularizer") and value is not None:
+            found.append((key, [float(getattr(value, name, 0)) for name in ("l1", "l2")]))
+    return found
 
 
 def _checksum(value: object) -> str:

@@ -2,16 +2,20 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tunebook.errors import TunebookError, warn
 from tunebook.keras import settings
 from tunebook.runs.reader import RunReader
 from tunebook.training.task import Arrays, State
+
+_TRAINS = "trains"  # in the state of an optimizer other than `model.optimizer`: see `_trained_by`
 
 
 def is_legacy(model: Any) -> bool:
@@ -39,34 +43,50 @@ def has_mean_loss(model: Any, loss: float) -> bool:
 
 
 def read(model: Any) -> State:
-    """Returns the model's and optimizer's state. Under a strategy, every worker must call this."""
-    return State(_arrays(_model_variables(model)), _arrays(_optimizer_variables(model)), {})
+    """Returns the model's and optimizers' state. Under a strategy, every worker must call this."""
+    arrays = _arrays(_optimizer_variables(model.optimizer))
+    for name, optimizer in _other_optimizers(model).items():
+        own = _arrays(_optimizer_variables(optimizer)) | {_TRAINS: _trained_by(optimizer, model)}
+        arrays |= {f"{name}:{key}": array for key, array in own.items()}
+    return State(_arrays(_model_variables(model)), arrays, {})
 
 
 def restore(model: Any, state: State, source: str) -> None:
-    """Loads a state into the model and its optimizer. Changes nothing unless all of it fits."""
-    pairs, optimizer = (
-        _paired(_model_variables(model), state.weights, source, "model"),
-        model.optimizer,
-    )
-    if optimizer and len(_optimizer_variables(model)) < len(state.optimizer):
-        with _scope(model):
-            if hasattr(optimizer, "_create_all_weights"):  # tf-keras's older optimizers
-                optimizer._create_all_weights(model.trainable_variables)
-            elif not getattr(optimizer, "built", getattr(optimizer, "_built", False)):
-                getattr(optimizer, "_optimizer", optimizer).build(model.trainable_variables)
-    owner = "optimizer, or set of trainable layers"
-    pairs += _paired(_optimizer_variables(model), state.optimizer, source, owner)
-    taken, rate = steps_taken(model), getattr(optimizer, "learning_rate", None)
-    chosen = number(rate) if hasattr(rate, "assign") else None
+    """Loads a state into the model and its optimizers. Changes nothing unless all of it fits."""
+    pairs, rates = _pairs(model, state, source), []
+    for optimizer in (model.optimizer, *_other_optimizers(model).values()):
+        if hasattr(rate := getattr(optimizer, "learning_rate", None), "assign"):
+            rates.append((optimizer, number(optimizer.iterations), number(rate)))
     _assign(model, pairs)
-    if chosen is not None and 0 < taken == steps_taken(model):  # set between two calls of fit
-        optimizer.learning_rate.assign(chosen)
-    others = [
-        k for k, v in vars(model).items() if hasattr(v, "apply_gradients") and v is not optimizer
-    ]
-    if others:
-        warn(f"{source}: has only the state of model.optimizer, not of {', '.join(others)}")
+    for optimizer, taken, rate in rates:
+        if 0 < taken == number(optimizer.iterations):  # it was set between two calls of fit
+            optimizer.learning_rate.assign(rate)
+    if lost := [k for k in _other_optimizers(model) if f"{k}:{_TRAINS}" not in state.optimizer]:
+        warn(f"{source}: was saved without the state of {', '.join(lost)}, which starts afresh")
+
+
+def _pairs(model: Any, state: State, source: str) -> list[Any]:
+    """Returns each variable with its value in the state. It builds the optimizers that need it."""
+    weights = _model_variables(model)
+    pairs = _paired(weights, state.weights, source, "model")
+    main = {key: array for key, array in state.optimizer.items() if key[0].isdigit()}
+    saved = [(model.optimizer, main, model.trainable_variables)]
+    for name, optimizer in _other_optimizers(model).items():
+        start = f"{name}:"
+        own = {k.removeprefix(start): v for k, v in state.optimizer.items() if k.startswith(start)}
+        if own:
+            trained = [weights[at] for at in own.pop(_TRAINS) if 0 <= at < len(weights)]
+            saved.append((optimizer, own, trained))
+    for optimizer, arrays, trained in saved:
+        if optimizer and len(_optimizer_variables(optimizer)) < len(arrays):
+            with _scope(model):
+                if hasattr(optimizer, "_create_all_weights"):  # tf-keras's older optimizers
+                    optimizer._create_all_weights(trained)
+                elif not getattr(optimizer, "built", getattr(optimizer, "_built", False)):
+                    getattr(optimizer, "_optimizer", optimizer).build(trained)
+        owner = "optimizer, or set of trainable layers"
+        pairs += _paired(_optimizer_variables(optimizer), arrays, source, owner)
+    return pairs
 
 
 def load_weights(model: Any, run: str | os.PathLike[str], step: int | None = None) -> None:
@@ -85,9 +105,7 @@ def load_weights(model: Any, run: str | os.PathLike[str], step: int | None = Non
 
 def assign(model: Any, state: State) -> None:
     """Puts back what `read` gave for this model."""
-    own = [*_model_variables(model), *_optimizer_variables(model)]
-    values = [*state.weights.values(), *state.optimizer.values()]
-    _assign(model, list(zip(own, values, strict=True)))
+    _assign(model, _pairs(model, state, model.name))
 
 
 def _model_variables(model: Any) -> list[Any]:
@@ -95,8 +113,32 @@ def _model_variables(model: Any) -> list[Any]:
     return [each for each in model.variables if hasattr(each, "assign")]
 
 
-def _optimizer_variables(model: Any) -> list[Any]:
-    optimizer = model.optimizer
+def _other_optimizers(model: Any) -> dict[str, Any]:
+    """Returns the optimizers that the model keeps for its own `train_step`, as a GAN does."""
+    held = dict(vars(model))
+    for name, value in vars(model).items():
+        if isinstance(value, Mapping | list | tuple) and not name.startswith("_"):
+            items = value.items() if isinstance(value, Mapping) else enumerate(value)
+            held |= {f"{name}.{key}": each for key, each in items}
+    return {
+        name: each
+        for name, each in held.items()
+        if hasattr(each, "apply_gradients") and each is not model.optimizer
+    }
+
+
+def _trained_by(optimizer: Any, model: Any) -> NDArray[np.int64]:
+    """Returns the positions among the model's variables of those that the optimizer was built for.
+    Keras 3, tf-keras and its older optimizers each keep their keys under another name."""
+    inner = getattr(optimizer, "_optimizer", optimizer)
+    names = ("_trainable_variables_indices", "_index_dict", "_slots")
+    keys = next(filter(None, (getattr(inner, name, None) for name in names)), ())
+    key_of = getattr(inner, "_var_key", attrgetter("_unique_id"))
+    positions = {key_of(each): at for at, each in enumerate(_model_variables(model))}
+    return np.array([positions[key] for key in keys if key in positions], np.int64)
+
+
+def _optimizer_variables(optimizer: Any) -> list[Any]:
     own = getattr(optimizer, "variables", [])
     found = list(own() if callable(own) else own)
     rate = getattr(optimizer, "learning_rate", None)  # which a callback may have lowered
