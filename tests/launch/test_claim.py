@@ -71,12 +71,17 @@ def test_all_problems_are_listed_before_a_model_loads(configure, photos, monkeyp
     assert not config.out.exists()
 
 
-def test_problems_that_lose_nothing_only_warn(configure, photos, tmp_path):
+def test_problems_that_lose_nothing_only_warn(configure, photos):
     (photos / "orphan.txt").write_text("nobody")
+    with pytest.warns(tb.TunebookWarning, match=r"orphan\.txt"):
+        assert tb.fit(configure(steps=1)).status.state == "finished"
+
+
+def test_a_held_out_copy_of_a_trained_picture_is_refused(configure, photos, tmp_path):
     (tmp_path / "held").mkdir()
     shutil.copy(photos / "2.png", tmp_path / "held/leak.png")
-    with pytest.warns(tb.TunebookWarning, match=r"(?s)orphan\.txt.*leak\.png: is held out, but 2"):
-        assert tb.fit(configure(steps=1, held_out=tmp_path / "held")).status.state == "finished"
+    with pytest.raises(tb.TunebookError, match=r"leak\.png: is held out, but 2"):
+        tb.fit(configure(held_out=tmp_path / "held"))
 
 
 def test_a_run_inside_its_data_does_not_train_on_its_own_pictures(configure, photos):

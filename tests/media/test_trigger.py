@@ -34,10 +34,31 @@ def test_it_fills_its_place_or_starts_the_caption(tune, photos, tmp_path):
     assert (typed.samples() == run.samples()).all()
 
 
-def test_a_placeholder_with_no_trigger_is_warned_of(tune, photos):
+def test_a_placeholder_with_no_trigger_is_refused(tune, photos):
+    run = tb.fit(tune("sd15", "plain", steps=1, preview_every=0, evaluate_every=0))
+    with pytest.raises(tb.TunebookError, match="has no `trigger`"):
+        run.sample(["a [trigger] dog"])
+    with pytest.raises(tb.TunebookError, match=r"set `trigger`:\n  preview_prompts"):
+        tb.plan(tune("sd15", preview_prompts=["[trigger] in snow"]))
     (photos / "2.txt").write_text("a [trigger] asleep")
-    (warning,) = tb.plan(tune("sd15")).warnings
-    assert warning.endswith("set `trigger`:\n  2.png")
+    with pytest.raises(tb.TunebookError, match=r"set `trigger`:\n  2\.png"):
+        tb.fit(tune("sd15"))
+    assert not tb.plan(tune("sd15", trigger="sks")).warnings
+
+
+@pytest.mark.filterwarnings("ignore:training goes on despite")
+@pytest.mark.parametrize("name", ["captions.csv", "metadata.csv", "texts/2.txt"])
+def test_a_folder_whose_only_captions_are_not_read_is_refused(tune, configure, photos, name):
+    for sidecar in photos.glob("*.txt"):
+        sidecar.unlink()
+    (photos / "notes.txt").write_text("taken in May")
+    assert tb.plan(tune("sd15", trigger="sks")).buckets
+    (photos / name).parent.mkdir(exist_ok=True)
+    (photos / name).write_text("file_name,words\n2.png,a dog asleep\n")
+    with pytest.raises(tb.TunebookError, match=rf"(?s)no file has a caption.*{name}"):
+        tb.plan(tune("sd15", trigger="sks"))
+    assert tb.plan(tune("sd15", prompt="a dog")).buckets
+    assert tb.plan(configure()).buckets  # whose model reads no text
 
 
 def test_another_trigger_is_another_run(configure):

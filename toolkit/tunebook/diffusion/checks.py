@@ -7,9 +7,10 @@ from tunebook.adapters.names import SECOND_EXPERT
 from tunebook.config import MIDI_KEYS, Config
 from tunebook.diffusion.family import Encoders, Family, has_controls
 from tunebook.errors import TunebookError, listed, require
-from tunebook.media import trigger
+from tunebook.media import captions, trigger
 from tunebook.media.buckets import sample_view
-from tunebook.media.record import FolderRecord
+from tunebook.media.folders import scan
+from tunebook.media.record import EPOCH, FolderRecord
 from tunebook.media.strips import MAX_STRIP
 from tunebook.training.task import Shapes, State
 
@@ -56,6 +57,30 @@ def refuse_unsuited(record: FolderRecord, family: Family, encoders: Encoders | N
             "applies only to a single file; leave it out, or correct that config"
         )
     _refuse_unsuited_controls(config, family)
+    if encoders and record.first_format >= 9 and (places := _with_placeholder(record)):
+        cure = "take it out" if config.trigger else "take it out, or set `trigger`"
+        raise TunebookError(listed(f"these texts have [trigger] unfilled; {cure}:", places))
+    if encoders and EPOCH not in record.facts:  # a run that has begun goes on as it began
+        _refuse_unread_captions(record)
+
+
+def _with_placeholder(record: FolderRecord) -> list[str]:
+    """Returns where each text comes from that the model would get with `[trigger]` in it."""
+    texts = needed_texts(record)
+    return [where for text, where in texts.items() if trigger.PLACEHOLDER.search(text)]
+
+
+def _refuse_unread_captions(record: FolderRecord) -> None:
+    """Raises if the run would train with no captions, though its folder seems to have some."""
+    config, examples = record.config, [each for each in record.in_use if not each.held_out]
+    if config.layout or config.examples or not examples or any(e.text(config) for e in examples):
+        return
+    if unread := captions.unread(scan(config.data)[0], [each.path for each in record.in_use]):
+        heading = (
+            f"{config.data}: no file has a caption, and these gave none. Put each caption beside "
+            "its file, or in a metadata.csv with `file_name` and `text`; or else set `prompt`:"
+        )
+        raise TunebookError(listed(heading, unread))
 
 
 def _refuse_unsuited_controls(config: Config, family: Family) -> None:
@@ -138,9 +163,8 @@ def caption_warnings(record: FolderRecord, encoders: Encoders) -> list[str]:
         "these class pictures have no caption; add captions, or set `class_prompt`:": [
             example.path for example in record.class_in_use if example.captions(config) == [""]
         ],
-        "these texts have [trigger], which is read as it stands; take it out, or set `trigger`:": [
-            where for text, where in texts.items() if trigger.PLACEHOLDER.search(text)
-        ],
+        "this run began with [trigger] read as it stands in these, and goes on so. In a new run, "
+        "set `trigger`:": _with_placeholder(record),
         "these captions have several lines, and each is read as one text; set caption_variants "
         "to true for one line at a time, or to false to keep this:": [
             example.path

@@ -121,6 +121,8 @@ def plan(adapters: Adapters, axes: Mapping[str, Any], settings: Mapping[str, Any
         prompts = dict.fromkeys(trigger.filled(each, config.trigger) for each in request.prompts)
         request = request.model_copy(update={"prompts": tuple(prompts)})
     elif any(map(trigger.PLACEHOLDER.search, request.prompts)):
+        if record.first_format >= 9:  # an older run may have trained on it as it stands
+            raise TunebookError(f"{run.folder}: has no `trigger` for [trigger]; write the words")
         warn("[trigger] is read as it stands, since this run has no `trigger`")
     return Grid(run, request)
 

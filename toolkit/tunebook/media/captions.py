@@ -92,6 +92,22 @@ def read_captions(
     return captions, dict(homes), problems
 
 
+def unread(files: Collection[str], pictures: Collection[str]) -> list[str]:
+    """Returns the files that seem meant as captions, in a folder where no picture got one: tables,
+    and sidecars that have a picture's name in another folder."""
+    places = {posixpath.splitext(each)[0].lower() for each in pictures}
+    names = set(map(posixpath.basename, places))
+
+    def is_meant(path: str) -> bool:
+        place, suffix = posixpath.splitext(path)
+        is_astray = posixpath.basename(place) in names and place not in places
+        return bool(_NEAR_MISS.fullmatch(posixpath.basename(path))) or (
+            suffix in SIDECARS and is_astray
+        )
+
+    return [name for name in files if is_meant(name.lower())]
+
+
 def table_above(folder: Path, pictures: Collection[str]) -> Path | None:
     """Returns a metadata file outside a folder that has a caption for any of these in it."""
     for file in (parent / name for parent in folder.parents for name in metadata.NAMES):

@@ -148,14 +148,21 @@ def survey(config: Config, media: Sequence[Medium], first_format: int = FORMAT) 
     if all(example.held_out or example.is_class for example in examples):
         aside = "held out or a class picture" if any(e.is_class for e in examples) else "held out"
         raise TunebookError(f"{config.data}: every {noun} is {aside}; none is left to train on")
-    problems += [
+    # A copy would make memorising look like learning. A look-alike may be another picture.
+    digests = {each.digest for each in examples if not each.held_out}
+    leaks = [
         Problem(
             str(source(config, example) / example.path),
-            f"is held out, but {trained[content]} is the same {noun} and is trained on",
+            f"is held out, but {trained[content]} is the same {noun} and is trained on; remove "
+            "or exclude one of them",
+            blocks_training=first_format >= 9 and example.digest in digests,
         )
         for example in examples
         if example.held_out and (content := example.content or example.digest) in trained
     ]
+    if any(problem.blocks_training for problem in leaks):
+        raise TunebookError(listed_problems("the data has problems:", leaks))
+    problems += leaks
     if problems:
         warn(listed_problems("training goes on despite these problems:", problems))
     return Survey(examples, describe(_roles(config, examples), notes), excluded)
