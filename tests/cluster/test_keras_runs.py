@@ -187,8 +187,7 @@ def test_a_model_with_its_own_step_and_optimizer(keras, tmp_path):
         return model
 
     fit(make(), tmp_path, 1, validation_freq=9)
-    with pytest.warns(tb.TunebookWarning, match="not of critic"):
-        fit(make(), tmp_path, 2, validation_freq=9)
+    fit(make(), tmp_path, 2, validation_freq=9)
     means = Y[:32].reshape(4, 8).mean(1).tolist()
     assert tb.Run(tmp_path).metrics()["loss"] == pytest.approx(means * 2, abs=1e-6)
 

@@ -21,12 +21,9 @@ def test_it_resumes_with_what_its_budget_chose_to_where_it_went(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:Since the checkpoint", "ignore:training goes on despite")
 def test_a_run_on_kohyas_folders_keeps_the_meaning_that_it_began_with(tmp_path):
-    """It saw no repeats, no class pictures and no .mpo. Its table mixes two encodings, so it is
-    saved again as UTF-8, as the changelog says to."""
+    """It saw no repeats, no class pictures and no .mpo, and read its table line by line."""
     run = tb.Run(shutil.copytree(FIXTURES / "format_6", tmp_path / "copy") / "kohya/run")
     (run.config.data / "empty.mpo").touch()
-    table = run.config.data / "metadata.csv"
-    table.write_bytes(table.read_bytes().replace("ë’".encode("cp1252"), "ë’".encode()))
     again = tb.resume(run.checkpoints()[2], out=tmp_path / "again", device="cpu")
     assert again.metrics()["example_loss"] == pytest.approx(run.metrics()["example_loss"], rel=1e-4)
     tb.resume(again, steps=6)  # from a checkpoint in today's format

@@ -34,3 +34,11 @@ def _custom_facts(facts: dict[str, Any]) -> dict[str, Any]:
         "changing": [],
     }
     return facts | {"code": code, "evaluates_in_order": True, "token_count": None}
+
+
+def is_same_caption(stored: str, read: str) -> bool:
+    """Whether a caption that a run before format 9 stored, and one that is read now, come from the
+    same bytes. A table in two encodings was then read line by line, and an apostrophe before a
+    formula's sign was kept."""
+    has_lost_apostrophe = stored == f"'{read}" and read.lstrip("'").startswith(tuple("=+-@"))
+    return has_lost_apostrophe or stored.encode().decode("cp1252", "replace") == read

@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
+from tunebook.compat.run_formats import is_same_caption
 from tunebook.config import Config
 from tunebook.errors import TunebookError, suggest, warn
 from tunebook.media import clips, partners, strays
@@ -254,7 +255,20 @@ def _is_given(config: Config, folder: Path) -> bool:
     return folder in (config.class_data, config.held_out)
 
 
-def keep_split(record: FolderRecord, config: Config, now: list[DataFile]) -> list[DataFile]:
+def as_known(record: FolderRecord, config: Config, now: list[DataFile]) -> list[DataFile]:
+    """Returns the files on disk as a run that has begun takes them."""
+    if record.first_format < 9:
+        stored = {each.path: each.caption or "" for each in record.in_use + record.class_in_use}
+        now = [
+            replace(each, caption=stored[each.path])
+            if each.caption and is_same_caption(stored.get(each.path, ""), each.caption)
+            else each
+            for each in now
+        ]
+    return _keep_split(record, config, now)
+
+
+def _keep_split(record: FolderRecord, config: Config, now: list[DataFile]) -> list[DataFile]:
     """Returns the examples, with those that the run knows kept in their train or held-out split.
     A new file goes with any known one that has the same content."""
     share = config.held_out_share

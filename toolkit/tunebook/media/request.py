@@ -100,7 +100,7 @@ class FolderRequest:
     def next_record(self, earlier: FolderRecord, checkpoint: Checkpoint | None) -> FolderRecord:
         config = self.config
         identity.refuse_other_run(earlier, config, self._other_weights(earlier))
-        self._examples = examples.keep_split(earlier, config, self._examples)
+        self._examples = examples.as_known(earlier, config, self._examples)
         saved = earlier
         if checkpoint:
             saved = cast(FolderRecord, checkpoint.record)
@@ -118,7 +118,7 @@ class FolderRequest:
     def differences(self, earlier: FolderRecord) -> list[str]:
         """Returns a line for each way in which the files on disk, the model's included, are not
         those that a run trains on."""
-        now = examples.keep_split(earlier, self.config, self._examples)
+        now = examples.as_known(earlier, self.config, self._examples)
         return self._other_weights(earlier) + examples.differences(earlier, now, self._excluded)
 
     def _other_weights(self, earlier: FolderRecord) -> list[str]:
