@@ -146,6 +146,38 @@ def test_a_loss_that_does_not_split_is_refused_however_the_batch_came_to_be_cut(
         run.branch(2, tmp_path / "branch", micro_batch_size=size)
 
 
+@pytest.mark.parametrize("framework", ["torch", pytest.param("mlx", marks=ON_MLX)])
+def test_class_weights_are_seen_not_to_split_under_a_new_head_whose_losses_are_alike(
+    train, framework
+):
+    inputs = np.random.default_rng(0).normal(size=(12, 4)).astype(np.float32)
+    data = [(each, int(at % 3 == 0)) for at, each in enumerate(inputs)]
+    if framework == "torch":
+        model, weights = torch.nn.Linear(4, 2, bias=False).bfloat16(), torch.tensor([1.0, 3.0])
+        torch.nn.init.zeros_(model.weight)
+
+        def losses(model, batch):
+            return cross_entropy(model(batch[0].bfloat16()), batch[1], reduction="none")
+    else:
+        mlx_model()
+        import mlx.core as mx
+        from mlx import nn
+
+        model, weights = nn.Linear(4, 2, bias=False), mx.array([1.0, 3.0])
+        model.weight = mx.zeros((2, 4))
+
+        def losses(model, batch):
+            return nn.losses.cross_entropy(model(batch[0]), batch[1])
+
+    def balanced(model, batch):
+        return (losses(model, batch) * weights[batch[1]]).sum() / weights[batch[1]].sum()
+
+    with pytest.raises(tb.TunebookError, match=r"would change what is trained.*class weights"):
+        train(model, data, balanced, micro_batch_size=1)
+    run = train(model, data, lambda *given: losses(*given).mean(), micro_batch_size=1, steps=1)
+    assert run.metrics()["loss"][0] == pytest.approx(np.log(2), rel=0.01)
+
+
 def test_a_mean_with_noise_of_its_own_is_not_refused(train):
     for size in (1, 2):
         keys = KEYS | {"name": str(size), "micro_batch_size": size}

@@ -175,6 +175,24 @@ def call(loss: Callable[..., Any], model: nn.Module, batch: Any, config: Trainin
         put(weights)
 
 
+def with_last_gradient(model: nn.Module, loss: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
+    """Returns the loss, and a few columns of its gradient for the last trainable matrix."""
+    *_, (name, weight) = (each for each in trainable(model).items() if each[1].ndim > 1)
+
+    def put(value: Tensor) -> None:
+        model.update(tree_map_with_path(lambda k, v: value if k == name else v, model.parameters()))
+
+    def loss_at(value: Tensor) -> Tensor:
+        put(value)
+        return loss()
+
+    try:
+        value, gradient = mx.value_and_grad(loss_at)(weight)
+    finally:
+        put(weight)
+    return value, gradient.flatten(1)[:, :16]
+
+
 def is_disconnected(losses: Tensor) -> bool:
     """MLX cannot tell."""
     return False

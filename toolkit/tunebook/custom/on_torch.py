@@ -190,6 +190,23 @@ def _moved(value: Any, device: torch.device) -> Any:
     return value
 
 
+def with_last_gradient(model: nn.Module, loss: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
+    """Returns the loss, and a few columns of its gradient for the last trainable matrix. Nothing
+    before that layer is recorded, so it takes little more memory than an evaluation."""
+    *_, (name, weight) = ((k, v) for k, v in trainable(model).items() if v.ndim > 1)
+    path = name.removesuffix(B) if name.endswith(B) else name.rpartition(".")[0]
+    layer = model.get_submodule(path)
+
+    def record(*_: object) -> None:
+        torch.set_grad_enabled(True)
+
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        with layer.register_forward_pre_hook(record):
+            value = loss()
+        (gradient,) = torch.autograd.grad(value, weight)
+    return value.detach(), gradient.flatten(1)[:, :16]
+
+
 def is_disconnected(losses: Tensor) -> bool:
     return torch.is_grad_enabled() and not losses.requires_grad
 

@@ -1,14 +1,16 @@
 """Checking that micro-batches and workers leave a user's objective as it is: that the loss of some
-examples is the mean of the losses of their two halves."""
+examples is the mean of the losses of their two halves, and so is its gradient."""
 
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tunebook.backends.memory import OutOfMemoryError
+from tunebook.custom import frameworks
 from tunebook.custom.borrowing import borrowed, is_narrow, learner_at, rounding, saved_values
 from tunebook.custom.job import CustomJob
 from tunebook.custom.objective import TokenCount, Weighted, parts_of
@@ -16,17 +18,18 @@ from tunebook.errors import TunebookError
 from tunebook.runs.checkpoints import Checkpoint
 from tunebook.runs.record import Record
 from tunebook.training.streams import Draw, Purpose, training_examples
-from tunebook.training.task import CallbackError, Data, Stepper, joined
+from tunebook.training.task import LOSS_WEIGHT, CallbackError, Outcome, joined
 
 _EXAMPLES = 32
 _REDRAWS = 8  # of a loss's own random numbers, to tell how much it varies by itself
 _INTERACTION = 5e-2  # examples that depend on each other, as in a contrastive loss, differ by more
+_GRADIENT_ROUNDING = 5e-2
+_ALIGNED = 0.9  # the least cosine between a gap and the line through the halves' gradients
+_Pair = NDArray[np.float64]  # two numbers that are equal if a group splits
 
 
-@dataclass(frozen=True)
-class _Mismatch:
-    whole: float
-    halves: float
+class _Mismatch(NamedTuple):
+    cause: str
     is_one_loss: bool
 
 
@@ -48,9 +51,8 @@ def token_count_that_splits(
                 return rule
     cause = "micro_batch_size" if config.workers == 1 else "The workers' micro-batches"
     raise TunebookError(
-        f"{cause} would change what is trained: `loss` is {found.whole:.4g} for some examples "
-        f"together, and {found.halves:.4g} as the mean of their halves. Compute the whole batch at "
-        f"once, or {cure}"
+        f"{cause} would change what is trained: {found.cause}. Compute the whole batch at once, or "
+        f"{cure}"
     )
 
 
@@ -58,10 +60,19 @@ def _mismatch(
     job: CustomJob, record: Record, point: Checkpoint | None, rule: TokenCount | None
 ) -> _Mismatch | None:
     """Measures in evaluation mode, where dropout and BatchNorm make no difference. An error in the
-    loss is left for training to report, with its step."""
+    loss is left for training to report, with its step. A gradient that cannot be taken, as in a
+    model that trains no matrix, is not compared."""
     losses_given: list[Any] = []
+    gradients: list[Any] = []
+    takes_gradient = False
 
     def watched(model: Any, batch: Any) -> Any:
+        if takes_gradient:
+            loss, gradient = frameworks.of(model).with_last_gradient(
+                model, lambda: parts_of(job.loss(model, batch))[0].mean()
+            )
+            gradients.append(frameworks.as_array(gradient).astype(np.float64).ravel())
+            return loss
         result = job.loss(model, batch)
         losses_given[:] = parts_of(result)[:1]
         return result
@@ -84,23 +95,50 @@ def _mismatch(
             is_one_loss = size not in losses_given[0].shape
             allowed = rounding(has_narrow_weights, learner.learner.environment())
             allowed = allowed if is_one_loss else max(allowed, _INTERACTION)
-            if worst := _worst(learner, data, groups, allowed):
-                return _Mismatch(*worst, is_one_loss)
+
+            def outcomes(group: list[int], redraw: int) -> list[Outcome]:
+                draws, half = _draws(group, redraw), len(group) // 2
+                return [learner.evaluate(data.load(e)) for e in (draws, draws[:half], draws[half:])]
+
+            if worst := _worst(lambda *at: _losses(*outcomes(*at)), groups, allowed):
+                cause = (
+                    f"`loss` is {worst[0]:.4g} for some examples together, and {worst[1]:.4g} as "
+                    "the mean of their halves"
+                )
+                return _Mismatch(cause, is_one_loss)
+            # Under a new head all losses are alike, and so are their means, however weighted.
+            takes_gradient = is_one_loss
+            if is_one_loss and _worst(
+                lambda *at: _pull(gradients, outcomes(*at)), groups, _GRADIENT_ROUNDING
+            ):
+                cause = (
+                    "the gradient of `loss` for some examples together is not the mean of their "
+                    "halves', as when it has class weights or is a mean over tokens"
+                )
+                return _Mismatch(cause, is_one_loss)
     return None
 
 
+def _losses(whole: Outcome, *halves: Outcome) -> _Pair:
+    return np.array([whole.mean_loss(), joined(halves).mean_loss()])
+
+
+def _pull(gradients: list[Any], outcomes: list[Outcome]) -> _Pair:
+    """Returns the size of the halves' gradients, with and without how far the whole's is pulled
+    towards one half. A gap that points elsewhere is rounding, or the loss's own random numbers."""
+    whole, first, second = gradients[-3:]
+    one, other = (np.sum(each.metrics.get(LOSS_WEIGHT, 1)) for each in outcomes[1:])
+    apart = first - second
+    gap = whole - second - apart * one / (one + other or 1)
+    size = (np.linalg.norm(first) + np.linalg.norm(second)) / 2
+    along = gap @ apart / (np.linalg.norm(apart) or 1)
+    return np.array([size + along * (abs(along) > _ALIGNED * np.linalg.norm(gap)), size])
+
+
 def _worst(
-    learner: Stepper, data: Data, groups: list[list[int]], allowed: float
+    measure: Callable[[list[int], int], _Pair], groups: list[list[int]], allowed: float
 ) -> tuple[float, float] | None:
-    """Returns the loss of a group and the mean of its halves', if the groups do not split."""
-
-    def measure(group: list[int], redraw: int) -> NDArray[np.float64]:
-        draws, half = _draws(group, redraw), len(group) // 2
-        whole, *halves = (
-            learner.evaluate(data.load(each)) for each in (draws, draws[:half], draws[half:])
-        )
-        return np.array([whole.mean_loss(), joined(halves).mean_loss()])
-
+    """Returns the pair that `measure` gives for the worst group, if the groups do not split."""
     pairs = np.array([measure(group, 0) for group in groups])
     pairs[~np.isfinite(pairs).all(axis=1)] = 0
     gaps = np.abs(pairs[:, 0] - pairs[:, 1])
