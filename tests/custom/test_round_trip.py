@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import tunebook as tb
 from tests.custom.models import (
@@ -156,6 +157,9 @@ def test_peft_and_load_into_give_the_trained_logits_on_a_new_model(fit, case):
     within = 0.02 if case == "bfloat16" else 1e-5
     assert_close(logits(reloaded(run, make()), tokens), logits(model, tokens), within)
     assert_close(logits(run.load_into(make()), tokens), logits(model, tokens), 0)
+    if "tied" in case:  # transformers' own loader unties a weight that it loads
+        (plain := make()).load_adapter(str(run.folder.with_name("adapter")))
+        assert_close(logits(plain, tokens), logits(model, tokens))
 
 
 def grown_bert():
@@ -185,6 +189,13 @@ def test_a_model_that_peft_wrapped_gives_back_its_added_tokens_and_new_layers(fi
     run = fit(model := wrapped())
     for again in (reloaded(run, make()), run.load_into(wrapped())):
         assert_close(logits(again, TOKENS + 4), logits(model, TOKENS + 4))
+
+
+def test_a_base_that_peft_changed_by_chance_is_not_exported(fit, tmp_path):
+    config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights="pissa_niter_1")
+    run = fit(peft.get_peft_model(LANGUAGE.from_pretrained("llama"), config), steps=1)
+    with pytest.raises(tb.TunebookError, match=r"pissa_niter_1.*peft cannot repeat"):
+        run.export(tmp_path / "out")
 
 
 @pytest.mark.parametrize("is_wrapped", [False, True])
@@ -440,6 +451,20 @@ def test_a_layer_that_lora_cannot_reach_is_named(train):
         train(Odd("bypassed"), targets="all-linear")
     with pytest.warns(tb.TunebookWarning, match="learnt nothing, such as second"):
         train(Odd("unused"), targets="all-linear")
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+def test_lora_that_a_reentrant_checkpoint_cuts_off_is_refused_though_the_head_would_learn(train):
+    def loss(model, batch, is_reentrant=True):
+        hidden = checkpoint(model.first, batch[0], use_reentrant=is_reentrant)
+        return model.second(hidden).square().mean(1)
+
+    keys = {"targets": "first", "also_train": "second", "steps": 1}
+    with pytest.raises(tb.TunebookError, match=r"first would get no gradient.*use_reentrant=False"):
+        train(Odd(""), loss=loss, **keys)
+    mended = train(Odd(""), loss=lambda *given: loss(*given, False), name="mended", **keys)
+    beyond = train(Odd(""), loss=loss, name="beyond", targets="second", steps=1)
+    assert all(each.any() for run in (mended, beyond) for each in run.adapter().weights.values())
 
 
 @pytest.mark.parametrize(("oddity", "cause"), [("twice", "two names"), ("unsaved", "buffer mean")])

@@ -22,6 +22,7 @@ WEIGHTS = "adapter_model.safetensors"
 CONFIG = "adapter_config.json"
 BIAS = ".lora_B.bias"
 ORIGINAL = ".original_module."  # in the names of a layer that peft has replaced with a copy
+TIES = "ties"  # an option of ours: a tied weight's first name, by each of its other names
 # peft warns of config keys that it does not know, so the mark goes in the weights' metadata.
 MARK = {"exported_by": "tunebook"}
 # Also in the metadata: the names of the weights that were trained in full, and of the buffers.
@@ -52,7 +53,7 @@ def peft_files(adapter: Adapter) -> dict[str, bytes]:
     for layer, bias in adapter.all_biases().items():
         weights[f"{PEFT}{paths[layer]}{BIAS}"] = bias / np.float32(adapter.scale(layer) or 1)
     notes = marks(adapter)
-    extras = [{k: adapter.weights[k] for k in adapter.in_full}, adapter.buffers]
+    extras = [{k: adapter.weights[k] for k in adapter.in_full}, _held(adapter)]
     extras = [{_key(name, paths): value for name, value in each.items()} for each in extras]
     if any(extras):
         weights |= extras[0] | extras[1]
@@ -61,7 +62,7 @@ def peft_files(adapter: Adapter) -> dict[str, bytes]:
         "peft_type": "LORA",
         "base_model_name_or_path": adapter.base_model,
         "inference_mode": True,
-        **adapter.peft_options,
+        **{key: value for key, value in adapter.peft_options.items() if key != TIES},
         **lora_config(ranks, {paths[layer]: alpha for layer, alpha in adapter.alphas.items()}),
         **({"lora_bias": True} if adapter.biases else {}),
     }
@@ -69,6 +70,13 @@ def peft_files(adapter: Adapter) -> dict[str, bytes]:
         WEIGHTS: safetensors.numpy.save(weights, notes),
         CONFIG: json.dumps(config, indent=2).encode() + b"\n",
     }
+
+
+def _held(adapter: Adapter) -> Arrays:
+    """Returns the buffers, and each tied weight that is not peft's own under its other names."""
+    own = {k: adapter.weights[k] for k in adapter.in_full if adapter.alphas} | adapter.buffers
+    ties = adapter.peft_options.get(TIES, {})
+    return adapter.buffers | {alias: own[first] for alias, first in ties.items() if first in own}
 
 
 def _key(name: str, layers: Collection[str]) -> str:
@@ -102,8 +110,8 @@ def wrapped_files(adapter: Adapter) -> dict[str, bytes]:
     options = adapter.peft_options
     weights = {theirs: adapter.weights[ours] for ours, theirs in options["weight_names"].items()}
     weights |= {key: weights[source] for key, source in options.get("copies", {}).items()}
-    weights |= adapter.buffers
-    notes = {_EXTRAS: json.dumps([[], list(adapter.buffers)])} if adapter.buffers else {}
+    weights |= (held := _held(adapter))
+    notes = {_EXTRAS: json.dumps([[], list(held)])} if held else {}
     config = json.dumps(options["config"] | {"inference_mode": True}, indent=2)
     return {
         WEIGHTS: safetensors.numpy.save(weights, marks(adapter) | notes),

@@ -19,7 +19,7 @@ class Mergeable(lora.Adapted):
         super().__init__(base, a, b, scale)
         self.tied_to = ""  # another layer's name for the same weight
         self.is_overwritten = False  # whether `load_state_dict` has given it another weight
-        self.uses: set[str] = set()  # whether it has been "called", and its weight "read"
+        self.uses: set[str] = set()  # how it has been "called", and if its weight was "read"
         self.register_state_dict_post_hook(_save_merged)  # type: ignore[no-untyped-call]
 
     @property
@@ -33,7 +33,7 @@ class Mergeable(lora.Adapted):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if not torch.compiler.is_compiling():
-            self.uses.add("called")
+            self.uses.add("called" if torch.is_grad_enabled() else "called without gradients")
         return super().forward(x)
 
     def obstacle(self) -> str:

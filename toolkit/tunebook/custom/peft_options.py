@@ -7,9 +7,13 @@ from typing import Any
 
 from torch import nn
 
+from tunebook.adapters.peft_format import ORIGINAL, TIES
 from tunebook.backends.torch import lora
 from tunebook.training.lora import in_full, uncompiled
 from tunebook.training.task import State
+
+# These take LoRA's first values out of the base model's weights, by chance or by the data.
+_UNREPEATABLE = ("pissa_niter", "lora_ga", "corda", "astra")
 
 
 def is_wrapped_by_peft(model: nn.Module) -> bool:
@@ -21,7 +25,8 @@ def peft_options(model: nn.Module, state: State) -> dict[str, Any]:
     """Returns the options, or nothing if there can be no export. The model has no LoRA layers of
     ours, and `state` is the run's first."""
     if not state.alphas:
-        return _of_wrapped(model) if is_wrapped_by_peft(model) else {}
+        options = _of_wrapped(model) if is_wrapped_by_peft(model) else {}
+        return options and options | _ties(model)
     layers = [model.get_submodule(name) for name in state.alphas]
     options = {"fan_in_fan_out": any(map(lora.is_transposed, layers)), **_auto_mapping(model)}
     if saved := _modules_to_save(model, state):
@@ -33,7 +38,17 @@ def peft_options(model: nn.Module, state: State) -> dict[str, Any]:
                 f"the model holds {uncompiled(name)} under two names, and peft would put LoRA on "
                 "only one of them"
             )
-    return options
+    return options | _ties(model)
+
+
+def _ties(model: nn.Module) -> dict[str, Any]:
+    """transformers' `load_adapter` unties a weight that it loads, so it needs each of its names."""
+    names: dict[nn.Parameter, list[str]] = {}
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        if ORIGINAL not in name:
+            names.setdefault(weight, []).append(uncompiled(name))
+    ties = {alias: first for first, *others in names.values() for alias in others}
+    return {TIES: ties} if ties and hasattr(model, "load_adapter") else {}
 
 
 def _auto_mapping(model: nn.Module) -> dict[str, Any]:
@@ -76,6 +91,9 @@ def _of_wrapped(model: nn.Module) -> dict[str, Any]:
     if names.keys() != {*ours.values()}:
         return {}
     config = json.loads(json.dumps(wrapped.peft_config[active].to_dict(), default=sorted))
+    if (start := str(config.get("init_lora_weights"))).startswith(_UNREPEATABLE):
+        refusal = f'init_lora_weights="{start}" changed the base in a way that peft cannot repeat'
+        return {"config": config, "weight_names": names, "refusal": refusal}
     if not config["task_type"]:
         config |= _auto_mapping(wrapped.get_base_model())
     # peft wants a tied weight under each of its keys.

@@ -1,5 +1,6 @@
 """Which of a user's weights a run trains, and which others its checkpoints hold."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,7 @@ from tunebook.training.task import State
 
 # Keys of a run's facts. Each lists weights by name, and a run before format 9 has neither.
 IN_FULL, HELD = "trained_in_full", "held_frozen"
+_CUT_OFF = "None of the inputs have requires_grad"  # how torch's reentrant checkpoint tells of it
 
 
 def choose(model: Any, config: CustomConfig) -> dict[str, list[str]]:
@@ -79,7 +81,8 @@ def first_state(model: Any, config: CustomConfig, facts: Mapping[str, Any]) -> S
 
 def refusing_bypassed_layers(loss: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     """Returns a Task's loss whose first pass in each mode raises if the model uses a LoRA layer's
-    weight without calling the layer, as Mamba does with dt_proj."""
+    weight without calling the layer, as Mamba does with dt_proj, or if gradient checkpointing
+    cuts the layer off from the gradient."""
     checked_modes: set[bool] = set()
 
     def checked(model: Any, part: Any) -> Any:
@@ -88,7 +91,20 @@ def refusing_bypassed_layers(loss: Callable[[Any, Any], Any]) -> Callable[[Any, 
         layers = frameworks.of(model).adapted(model)
         for layer in layers.values():
             layer.uses.clear()
-        result = loss(model, part)
+        with warnings.catch_warnings(record=True) as told:
+            warnings.filterwarnings("always", _CUT_OFF)
+            result = loss(model, part)
+        cut_off = [
+            k for k, v in layers.items() if v.uses - {"read"} == {"called without gradients"}
+        ]
+        if cut_off and model.training and any(_CUT_OFF in str(each.message) for each in told):
+            raise TunebookError(
+                f"LoRA on {uncompiled(cut_off[0])} would get no gradient, since it is in a "
+                "reentrant gradient checkpoint whose inputs are frozen. Give "
+                "torch.utils.checkpoint use_reentrant=False"
+            )
+        for each in told:
+            warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
         if bypassed := [name for name, layer in layers.items() if layer.uses == {"read"}]:
             raise TunebookError(
                 f"the model reads the weight of {uncompiled(bypassed[0])} and never calls that "
