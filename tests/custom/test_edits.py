@@ -10,6 +10,7 @@ import tunebook as tb
 from tests.custom.models import DATA, FRAMEWORKS, assert_equal, torch_loss, torch_model
 from tests.helpers import ON_MLX, snapshot, words
 from tunebook.custom import fingerprints, replay
+from tunebook.runs import lock
 
 CELL = """
 import torch, tunebook as tb
@@ -285,3 +286,88 @@ def test_an_optimizer_with_modes_is_refused(train):
 
     with pytest.raises(tb.TunebookError, match="needs its eval"):
         train(optimizer=ScheduleFree)
+
+
+def small(scale=1.0, momentum=0.1):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(6, 3), torch.nn.BatchNorm1d(3, momentum=momentum))
+    model.register_buffer("scale", torch.tensor(scale), persistent=False)
+    return model
+
+
+def scaled_loss(model, batch):
+    return model(batch[0]).square().mean(1) * model.scale
+
+
+def test_an_edit_to_what_only_a_buffer_shows_is_refused(train):
+    train(small(), loss=scaled_loss)
+    with pytest.raises(tb.TunebookError, match="step 1 had a"):
+        train(small(scale=2.0), loss=scaled_loss)
+    with pytest.raises(tb.TunebookError, match=r"other values in 1\.running_mean"):
+        train(small(momentum=0.5), loss=scaled_loss)
+
+
+def test_a_live_run_is_refused_after_an_edit_to_a_library_layer_or_a_teacher(train):
+    teacher = small().eval()
+
+    def loss(model, batch):
+        return (model(batch[0]) - teacher(batch[0]).detach()).square().mean(1)
+
+    edits = {
+        "hooks": lambda layer: layer.register_forward_hook(lambda *given: given[2] * 2),
+        "forward": lambda layer: setattr(layer, "forward", lambda x: x[:, :3]),
+        "scaling": lambda layer: setattr(layer, "scaling", {"default": 2}),  # as in peft
+        "teacher.training": lambda _: teacher.train(),
+    }
+    with lock.acquire(train(small(), loss=loss).folder):
+        train(small(), loss=loss, background=True)
+        for name, edit in edits.items():
+            edit((model := small())[0])
+            with pytest.raises(tb.TunebookError, match=rf"(?s)is training.*{name}` is not"):
+                train(model, loss=loss, background=True)
+
+
+def test_a_replay_leaves_the_state_of_the_loss_as_it_was(train):
+    def trained(name, *totals):
+        model, teacher, history, calls = small(), small(), [], 0
+        chance = np.random.default_rng(0)
+
+        def loss(model, batch):
+            nonlocal calls
+            if model.training:
+                calls += 1
+                history.append(chance.random())
+                teacher[0].weight.data.lerp_(model[0].weight.data, 0.1)
+            return (model(batch[0]) - teacher[0](batch[0]).detach()).square().mean(1) * calls
+
+        for steps in totals:
+            train(model, loss=loss, name=name, steps=steps)
+        return history, model[0].weight.tolist(), teacher[0].weight.tolist()
+
+    assert trained("again", 4, 4, 8) == trained("straight", 8)
+
+
+def test_a_warm_up_that_has_ended_is_not_taken_for_an_edit(train):
+    calls = 0
+
+    def loss(model, batch):
+        nonlocal calls
+        calls += model.training
+        return scaled_loss(model, batch) * min(calls / 4, 1)
+
+    for _ in range(2):
+        assert train(small(), loss=loss, checkpoint_every=0).status.step == 8
+
+
+def test_fewer_steps_do_not_get_the_longer_runs_weights(train):
+    train(steps=2), train(steps=4)
+    with pytest.raises(tb.TunebookError, match="has already trained 4 steps"):
+        train(steps=3)
+    with pytest.warns(tb.TunebookWarning, match="steps = 2"):
+        train(steps=2)
+
+
+def test_a_gradient_hook_that_another_process_would_lose_is_refused(train):
+    (model := small())[0].weight.register_hook(torch.zeros_like)
+    with pytest.raises(tb.TunebookError, match=r"0\.weight has a hook"):
+        train(model, loss=scaled_loss, background=True)

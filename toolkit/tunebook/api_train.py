@@ -91,6 +91,8 @@ def train(
     named = {"steps": steps, "batch_size": batch_size, "learning_rate": learning_rate}
     layers = {"targets": targets, "also_train": also_train or None}
     config = _config(model, out, {**named, **layers, **settings})
+    if config.backend == "torch" and (background or config.workers > 1):
+        _refuse_gradient_hooks(model)
     with frameworks.generators_kept(), without_adapter(model) as keep_off:
         request = CustomRequest(
             job, config, accept_changed_data, _idle(job, config, settings), progress
@@ -111,6 +113,17 @@ def train(
     for warning in weights.idle_layer_warnings(model) if claimed and not background else ():
         warn(warning)
     return run
+
+
+def _refuse_gradient_hooks(model: Any) -> None:
+    """torch leaves a weight's hooks out of any copy of it."""
+    for name, weight in model.named_parameters():
+        if weight._backward_hooks or weight._post_accumulate_grad_hooks:
+            raise TunebookError(
+                f"{name} has a hook on its gradient, which torch does not copy to another process. "
+                "Train without `background` and `workers`, or change the gradient in your "
+                "optimizer, with its register_step_pre_hook"
+            )
 
 
 def _tell_of_weights_in_full(names: Sequence[str]) -> None:

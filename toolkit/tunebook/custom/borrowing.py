@@ -40,7 +40,9 @@ def borrowed(model: Any, values: Arrays, has_lora: bool, moved: Collection[str])
     framework = frameworks.of(model)
     with without_adapter(model):
         modes = [(module, module.training) for _, module in model.named_modules()]
-        stored = framework.stored(model) | framework.statistics(model)
+        # A buffer that is neither saved nor moved by the run is part of the code, as RoPE's is.
+        stored = framework.stored(model)
+        stored |= {k: v for k, v in framework.statistics(model).items() if k in moved}
         home = framework.home(model)
         before = framework.changeable(model, not has_lora)
         for name in ({*values, *moved} - before.keys()) & stored.keys():

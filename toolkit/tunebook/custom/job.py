@@ -4,7 +4,7 @@ import itertools
 import linecache
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,7 @@ from tunebook.custom.data import DIGEST, Examples, ShownFiles, stacked, step_dig
 from tunebook.custom.frameworks import as_array
 from tunebook.custom.objective import measured, token_counts
 from tunebook.custom.optimizer import make_optimizer
-from tunebook.custom.source import Source, note_changing, source_of
+from tunebook.custom.source import Source, note_changing, source_of, values_of
 from tunebook.errors import TunebookError
 from tunebook.launch.local import Context
 from tunebook.runs import atomic, checkpoints
@@ -59,11 +59,18 @@ class CustomJob:
     sources: dict[str, Any] = field(default_factory=cell_sources)  # for an error's lines
 
     def source(self, facts: Mapping[str, Any]) -> Source:
+        return source_of(*self._code(facts))
+
+    def values(self, facts: Mapping[str, Any], changing: Collection[str]) -> list[Any]:
+        """Returns what the code reads, and so may change."""
+        return values_of(*self._code(facts), changing)
+
+    def _code(self, facts: Mapping[str, Any]) -> tuple[Any, dict[str, Any], list[Any]]:
         """Data that gives other examples at each reading has no fingerprint, so it is read here."""
         functions = {"loss": self.loss, "collate": self.collate, "optimizer": self.optimizer}
         if facts["data"]["digest"] is None:
-            return source_of(self.model, functions | {"data": self.data}, skipped=[self.held_out])
-        return source_of(self.model, functions, skipped=[self.data, self.held_out])
+            return self.model, functions | {"data": self.data}, [self.held_out]
+        return self.model, functions, [self.data, self.held_out]
 
     def make_task(self, context: Context) -> tuple[Record, Task, State]:
         linecache.cache.update(self.sources)

@@ -102,7 +102,7 @@ def _request(job: CustomJob, record: Record, changes: Mapping[str, Any]) -> Cust
 def _refuse_other_code(request: CustomRequest, old: Record, newest: Checkpoint | None) -> None:
     """Without a checkpoint, or with another optimizer, only the source can tell."""
     edits = request.edits(old)
-    if newest and edits != []:
+    if newest:
         changes = request.other_code(old, newest, trains_on=True)
     else:
         changes = described(name for name in edits or () if not name.startswith("optimizer"))

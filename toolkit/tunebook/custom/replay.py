@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tunebook.backends.memory import OutOfMemoryError
-from tunebook.custom import fingerprints
+from tunebook.custom import fingerprints, frameworks
 from tunebook.custom.borrowing import borrowed, is_narrow, learner_at, rounding, values_at
 from tunebook.custom.job import CustomJob
-from tunebook.custom.source import described, stored_source
+from tunebook.custom.source import Source, described, is_hint, stored_source
 from tunebook.errors import TunebookError
 from tunebook.runs import checkpoints
 from tunebook.runs.checkpoints import Checkpoint
@@ -43,7 +43,8 @@ class Finding:
     def is_change(self, trains_on: bool) -> bool:
         """An edit may matter only to examples that were not replayed. Where the old weights would
         be the whole answer, it must be seen to matter to none."""
-        is_cleared = self.is_whole or (trains_on and bool(self.steps))
+        is_enough = trains_on or all(map(is_hint, self.edits))
+        is_cleared = self.is_whole or (is_enough and bool(self.steps))
         return bool(self.mismatch) or (bool(self.edits) and not is_cleared)
 
     def lines(self) -> list[str]:
@@ -52,13 +53,16 @@ class Finding:
         return [self.mismatch, *found] if self.mismatch else [*found, unproved]
 
 
-def examine(job: CustomJob, record: Record, newest: Checkpoint, edits: list[str] | None) -> Finding:
+def examine(
+    job: CustomJob, record: Record, newest: Checkpoint, edits: list[str] | None, source: Source
+) -> Finding:
     """Compares a job with the one that trained a run up to its `newest` checkpoint. The model's
     weights, the data and the settings must be the run's. `edits` is None if they are unknown."""
     finding, seconds = Finding(edits or []), _SECONDS if edits == [] else _SECONDS_AFTER_AN_EDIT
     replay = _Replay(job, record, newest, finding)
+    changing = stored_source(record.facts, record.asked.out).changing
     try:
-        replay.run(seconds, has_state=bool(stored_source(record.facts, record.asked.out).changing))
+        replay.run(seconds, bool(changing), only_collects=changing <= source.containers)
     except CallbackError as error:
         raise TunebookError(f"as the run's steps were replayed, {error}") from error.__cause__
     except (OutOfMemoryError, TunebookError):
@@ -75,7 +79,7 @@ class _Replay:
         self._saved = checkpoints.listing(self._folder)
         self._allowed = _SAME_MACHINE
 
-    def run(self, seconds: float, has_state: bool) -> None:
+    def run(self, seconds: float, has_state: bool, only_collects: bool) -> None:
         """Replays stretches from one checkpoint to the next: the first, the last, then the rest."""
         record, finding, last = self._record, self._finding, self._newest.step
         switches = [each.last_step for each in record.phases if each.ends_optimizer]
@@ -96,8 +100,10 @@ class _Replay:
             else:
                 agreed += len(finding.steps) > known
         finding.is_whole = finding.steps.issuperset(range(record.comparable_since + 1, last + 1))
-        # A count of its own calls, which no resume can restore, holds for a part of the run alone.
-        if mismatches and (finding.edits or not (has_state and agreed)):
+        # A counter or a moving average is not what it was at those steps. A list that only grows is
+        # most often a history, and taken for one unless a part of the run did agree.
+        is_explained = has_state and (agreed or not only_collects)
+        if mismatches and (finding.edits or not is_explained):
             finding.mismatch = mismatches[0]
 
     def _stretch(self, start: int, end: int, deadline: float) -> str:
@@ -108,6 +114,12 @@ class _Replay:
                 step, gap = line["step"], _gap(outcome, line["example_loss"], line["grad_norm"])
                 if not gap <= self._allowed * (1 if is_exact else _DRIFT):
                     break
+                if (
+                    finding.edits
+                    and self._record.asked.workers == 1
+                    and (name := self._other_buffer(step))
+                ):
+                    return f"step {step:,} now leaves other values in {name}"
                 finding.steps.add(step)
                 is_exact &= gap == 0
                 if is_exact and finding.edits and mean_metrics(outcome) != line.get("metrics", {}):
@@ -125,6 +137,19 @@ class _Replay:
             was, now = line["grad_norm"], outcome.grad_norm
             return f"step {step:,} had a gradient norm of {was:.6g}, and now has {now:.6g}"
         return f"step {step:,} had a loss of {was:.6g}, and now has {now:.6g}"
+
+    def _other_buffer(self, step: int) -> str:
+        """Returns a buffer that is not as a checkpoint has it. BatchNorm's statistics are part of
+        the result, and no step's loss shows them."""
+        if step != self._newest.step:
+            return ""
+        now = frameworks.of(self._job.model).statistics(self._job.model)
+        for name, was in self._newest.state.buffers.items():
+            if name in now and tuple(now[name].shape) == was.shape and was.dtype.kind == "f":
+                gap = np.abs(frameworks.as_array(now[name]) - was).sum()
+                if gap > np.abs(was).sum() * self._allowed * _DRIFT:
+                    return name
+        return ""
 
     def _repeats(self, start: int, step: int, outcome: Outcome) -> bool:
         """Whether a second replay agrees with the first. If not, the code has randomness or state

@@ -1,7 +1,7 @@
 """A call of `tb.train`, and whether it is the run in its `out`."""
 
 from collections.abc import Collection, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,7 @@ from tunebook.custom import fingerprints, frameworks, replay, weights
 from tunebook.custom.blame import example_names
 from tunebook.custom.data import DIGEST, Examples, fixed_draw, step_digest
 from tunebook.custom.job import CustomJob
+from tunebook.custom.keeping import kept
 from tunebook.custom.kind import CustomConfig, CustomRecord
 from tunebook.custom.objective import usual_token_count
 from tunebook.custom.optimizer import (
@@ -142,6 +143,14 @@ class CustomRequest:
             identity.refuse_stray(checkpoint, earlier)
         step = checkpoint.step if checkpoint else 0
         trains_on = step < (self.config.steps or earlier.config.steps)
+        # Run All repeats a short trial that a later cell has extended.
+        totals = {None, *(total for _, total in earlier.schedule_segments)}
+        if self.config.steps not in totals and step > (self.config.steps or 0):
+            raise TunebookError(
+                f"{out}: has already trained {step:,} steps, which is more than "
+                f"{self.config.steps:,}. Choose another `out`, or take an earlier checkpoint with "
+                "tb.Run(out).load_into(model, step)"
+            )
         other_data = self._other_data(earlier)
         if not other_data and not trains_on:
             other_data = self._other_examples(earlier, step)
@@ -208,13 +217,20 @@ class CustomRequest:
 
     def other_code(self, record: Record, newest: Checkpoint, trains_on: bool) -> list[str]:
         """Returns how the code differs from that which trained the run, if a result does."""
-        self._finding = replay.examine(self._job, record, newest, self.edits(newest.record))
+        edits = self.edits(newest.record)
+        with self._values_kept(record):
+            self._finding = replay.examine(self._job, record, newest, edits, self._source)
         return self._finding.lines() if self._finding.is_change(trains_on) else []
 
     def checked_to_split(self, record: Record, point: Checkpoint | None) -> Record:
         """Returns the record with a way to count tokens. Raises if the loss does not split."""
-        rule = token_count_that_splits(self._job, record, point)
+        with self._values_kept(record):
+            rule = token_count_that_splits(self._job, record, point)
         return replace(record, facts=record.facts | {"token_count": rule})
+
+    def _values_kept(self, record: Record) -> AbstractContextManager[None]:
+        changing = stored_source(record.facts, record.asked.out).changing
+        return kept(self._job.values(self._facts, changing))
 
     def _code(self, changing: Collection[str] = ()) -> dict[str, Any]:
         """Returns the source to record, with what the checks' own calls of the loss changed."""

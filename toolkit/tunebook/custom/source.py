@@ -10,13 +10,16 @@ import os
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
+
+import numpy as np
 
 from tunebook.custom.blame import is_library
 from tunebook.custom.fingerprints import digest, of_tensor
@@ -27,11 +30,15 @@ from tunebook.runs.record import INPUTS
 CHANGING = f"{INPUTS}/changing.json"
 _MOST_VALUES = 20_000  # that are read for one function
 _MOST_KEYS = 64  # of a dict whose values each get a name
+_MOST_TRANSFORMS = 16  # a longer list in a dataset is taken for its examples
 _DEEPEST_NAME, _DEEPEST_VALUE = 4, 24
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _TORCH_PARTS = ("_parameters", "_buffers", "_modules")
 # What these do shows in an object's attributes, or has no part in training.
 _UNUSED_METHODS = ("__init__", "__post_init__", "__repr__", "__eq__", "__hash__", "__replace__")
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_LAYERS, _DATASET = ("model", "layers"), "dataset"
 
 _Name = tuple[str, ...]
 
@@ -43,6 +50,7 @@ class Source:
     method: str  # digests compare only if it is the same, since each Python has its own bytecode
     digests: Mapping[str, str]  # by names such as "loss.criterion.label_smoothing"
     changing: frozenset[str] = frozenset()
+    containers: frozenset[str] = frozenset()  # the names of lists and dicts, which are not stored
 
     def edits(self, other: "Source") -> list[str]:
         """Returns the names that differ, but for those within another that does."""
@@ -72,6 +80,12 @@ def described(edits: Iterable[str]) -> list[str]:
     return [f"`{name}` is not what it was" for name in edits]
 
 
+def is_hint(name: str) -> bool:
+    """Whether a name is of a layer's settings or a dataset's. Many of those have no part in
+    training, and a later cell or a library's update may change them."""
+    return name.startswith(".".join([*_LAYERS, ""])) or name.partition(".")[0] == _DATASET
+
+
 def _holders(name: str) -> list[str]:
     return [name[:at] for at, letter in enumerate(name) if letter == "."]
 
@@ -94,33 +108,64 @@ def _read_changing(folder: Path) -> frozenset[str]:
     return frozenset()
 
 
-def source_of(model: Any, functions: Mapping[str, Any], skipped: Iterable[Any]) -> Source:
-    """Returns the source of a model and of some functions. The model's weights and the `skipped`
-    objects have fingerprints of their own, and are left out."""
+def source_of(model: Any, functions: Mapping[str, Any], datasets: Sequence[Any]) -> Source:
+    """Returns the source of a model and of some functions. The model's weights and the examples
+    in `datasets` have fingerprints of their own, and are left out."""
+    walks = list(_walks(model, functions, datasets))
+    digests = {name: each for walk in walks for name, each in walk.digests().items()}
+    objects = (each for walk in walks for each in walk.objects)
+    containers = frozenset(".".join(k) for k, v in objects if type(v) in (list, dict))
+    return Source("Python {}.{}".format(*sys.version_info), digests, containers=containers)
+
+
+def values_of(
+    model: Any, functions: Mapping[str, Any], datasets: Sequence[Any], changing: Collection[str]
+) -> list[Any]:
+    """Returns the objects that the source was read from, but of the arrays only those that are
+    `changing`, since the rest may be a large model's."""
+    return [
+        value
+        for walk in _walks(model, functions, datasets)
+        for name, value in walk.objects
+        if not hasattr(type(value), "__dlpack__")
+        or any(".".join(name[:end]) in changing for end in range(1, len(name) + 1))
+    ]
+
+
+def _walks(model: Any, functions: Mapping[str, Any], datasets: Sequence[Any]) -> Iterator["_Walk"]:
     layers = list(model.named_modules())
     weights = model.parameters() if hasattr(model, "named_parameters") else ()
     buffers = model.buffers() if hasattr(model, "named_buffers") else ()
-    known = [*skipped, *weights, *buffers, *(layer for _, layer in layers)]
-    digests: dict[str, str] = {}
+    known = [*datasets, *weights, *buffers, *(layer for _, layer in layers)]
     for name, function in functions.items():
         walk = _Walk(known)
         walk.visit((name,), function)
-        digests |= walk.digests()
+        yield walk
     walk = _Walk(known)
-    walk.add(("model", "layers"), _ADDRESS.sub("", repr(model)))
+    walk.add(_LAYERS, _ADDRESS.sub("", repr(model)))
     for name, layer in layers:
-        if _is_own(type(layer)):
+        if is_own(type(layer)):
             walk.visit(("model", type(layer).__name__), type(layer))
             for key, value in _public(layer).items():
                 walk.visit(("model", f"{name}.{key}".removeprefix(".")), value)
-    return Source("Python {}.{}".format(*sys.version_info), digests | walk.digests())
+            walk.objects.append((("model", name), layer))
+    for _, layer in layers:
+        walk.visit_layer(layer)
+    yield walk
+    if "data" not in functions and type(datasets[0]) not in (list, tuple):
+        walk = _Walk(known[len(datasets) :], reads_examples=False)
+        walk.visit((_DATASET,), datasets[0])
+        yield walk
 
 
 class _Walk:
     """Follows what a function refers to: the user's own code and objects in full, and of a
     library's only the name and the public settings."""
 
-    def __init__(self, skipped: Iterable[Any]) -> None:
+    def __init__(self, skipped: Iterable[Any], reads_examples: bool = True) -> None:
+        self.objects: list[tuple[_Name, Any]] = []
+        self._reads_examples = reads_examples
+        self._models: set[_Name] = set()
         self._seen = {id(each): each for each in skipped}
         self._found: list[tuple[_Name, Any]] = []
         self._words: set[str] = set()  # the names and strings in the user's code
@@ -145,8 +190,32 @@ class _Walk:
             starts = [name[:end] for end in range(1, len(name) + 1)]
             if unread.isdisjoint(starts):
                 whole = next((each for each in starts if each in self._collapsed), name)
-                grouped[".".join(whole[:_DEEPEST_NAME])].append(content)
-        return {name: digest(contents)[:8] for name, contents in grouped.items()}
+                grouped[".".join(whole[:_DEEPEST_NAME])].append((name, content))
+        # A dict that was made from a set has another order in each process.
+        return {k: digest(sorted(own, key=itemgetter(0)))[:8] for k, own in grouped.items()}
+
+    def visit_layer(self, layer: Any) -> None:
+        """Follows what a layer's `repr` leaves out, such as a hook, a config or peft's scaling."""
+        name, own = (*_LAYERS, type(layer).__name__), vars(layer)
+        settings = {k: v for k, v in _public(layer).items() if not _is_path(v)}
+        private = {k: v for k, v in own.items() if k[0] == "_" and _is_plain(v)}
+        private.pop("_training", None)
+        if is_own(type(layer)):  # whose public values have been read
+            settings = private
+        elif isinstance(layer, dict):  # MLX keeps its settings private
+            settings |= private
+        settings["forward"] = own.get("forward", getattr(type(layer), "forward", None))
+        self._visit_all(name, settings)
+        for holder in (layer, *own.get("_parameters", {}).values()):
+            hooks = [getattr(holder, key, None) or {} for key in _HOOKS]
+            for hook in (each for table in hooks for each in table.values()):
+                # transformers adds its own when it is first asked for hidden states.
+                if not (isinstance(hook, FunctionType) and is_library(hook.__code__.co_filename)):
+                    self.visit((*name, "hooks"), hook)
+        for key in sorted(own.get("_non_persistent_buffers_set", ())):
+            with suppress(Exception):  # None, or sparse
+                # Such a buffer is computed as the model is made, and machines round differently.
+                self.add((*name, key), of_tensor(getattr(layer, key), "bfloat16"))
 
     def visit(self, name: _Name, value: Any) -> None:
         if len(self._found) > _MOST_VALUES or len(name) > _DEEPEST_VALUE:
@@ -156,18 +225,20 @@ class _Walk:
         elif id(value) not in self._seen:
             self._seen[id(value)] = value
             try:
-                self._visit_object(name, value)
+                if self._reads_examples or not _may_hold_examples(value):
+                    self.objects.append((name, value))
+                    self._visit_object(name, value)
             except Exception:  # such as a sparse tensor, or a proxy that is not connected
                 self.add(name, type(value).__name__)
 
     def _visit_object(self, name: _Name, value: Any) -> None:
         if isinstance(value, type):
             self.add(name, value.__qualname__)
-            for owner in filter(_is_own, value.__mro__):
+            for owner in filter(is_own, value.__mro__):
                 self._visit_all(name, _members(owner))
         elif isinstance(value, ModuleType):
             self.add(name, value.__name__)
-            if _is_own(value):
+            if is_own(value):
                 self._visit_all(name, {k: v for k, v in vars(value).items() if k in self._words})
         elif isinstance(value, FunctionType) and not is_library(value.__code__.co_filename):
             self._visit_function(name, value)
@@ -186,6 +257,11 @@ class _Walk:
         elif isinstance(value, dict) and not callable(value):
             self.add(name, len(value))
             self._visit_table(name, value)
+        elif isinstance(value, np.random.Generator):
+            seed = getattr(value.bit_generator.seed_seq, "entropy", None)
+            self.add(name, seed if isinstance(seed, int) and seed < 1 << 64 else "unseeded")
+        elif hasattr(type(value), "initial_seed"):  # torch's generator
+            self.add(name, value.initial_seed())
         elif "__wrapped__" in getattr(value, "__dict__", ()):  # by a library's decorator
             self.visit(name, value.__wrapped__)
         elif inspect.isroutine(value):
@@ -215,10 +291,13 @@ class _Walk:
             parts = value if isinstance(value, dict) else {}  # where MLX keeps them
             for key in _TORCH_PARTS:
                 parts = {**parts, **vars(value).get(key, {})}
+            if self._models.isdisjoint(name[:end] for end in range(len(name))):
+                self.add((*name[:-1], f"{name[-1]}.training"), value.training)
+            self._models.add(name)
             if len(parts) > 2:
                 self._collapsed.add(name)
             self._visit_all(name, {**_public(value), **parts})
-        elif _is_own(type(value)) or isinstance(value, SimpleNamespace | argparse.Namespace):
+        elif is_own(type(value)) or isinstance(value, SimpleNamespace | argparse.Namespace):
             self._visit_table(name, vars(value))
         else:
             self._visit_all(name, {k: v for k, v in _public(value).items() if _is_setting(v)})
@@ -241,10 +320,17 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
         yield from _nested(constant)
 
 
-def _globals(codes: Iterable[CodeType], defined: Mapping[str, Any]) -> list[str]:
+def assigned_globals(function: FunctionType) -> list[str]:
+    """Returns the names that a function declares `global`, and gives a value."""
+    return _globals(_nested(function.__code__), function.__globals__, "STORE_GLOBAL")
+
+
+def _globals(
+    codes: Iterable[CodeType], defined: Mapping[str, Any], use: str = "_GLOBAL"
+) -> list[str]:
     """Returns the global names that the code uses. `co_names` has its attributes too."""
     steps = (step for code in codes for step in dis.get_instructions(code))
-    return [e.argval for e in steps if e.opname.endswith("_GLOBAL") and e.argval in defined]
+    return [e.argval for e in steps if e.opname.endswith(use) and e.argval in defined]
 
 
 def _members(owner: type) -> dict[str, Any]:
@@ -268,11 +354,26 @@ def _is_setting(value: Any) -> bool:
     bookkeeping, and another object may lead anywhere, as a logger's manager does."""
     if callable(value) or hasattr(value, "__dlpack__"):
         return True
-    is_path = isinstance(value, str | os.PathLike) and os.path.isabs(value)
-    return not (is_path or isinstance(value, dict) or hasattr(value, "__dict__"))
+    is_dataset = hasattr(type(value), "__getitem__") and is_own(type(value))  # as in a Subset
+    return is_dataset or not (
+        _is_path(value) or isinstance(value, dict) or hasattr(value, "__dict__")
+    )
 
 
-def _is_own(owner: type | ModuleType) -> bool:
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike) and os.path.isabs(value)
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, str | int | float | tuple | FunctionType)
+
+
+def _may_hold_examples(value: Any) -> bool:
+    is_long = isinstance(value, list | tuple | dict | set) and len(value) > _MOST_TRANSFORMS
+    return is_long or hasattr(type(value), "__array__") or hasattr(type(value), "__dlpack__")
+
+
+def is_own(owner: type | ModuleType) -> bool:
     """Whether a class or a module is the user's. A notebook's has no file, nor has a built-in."""
     module = sys.modules.get(owner.__module__) if isinstance(owner, type) else owner
     if module is None or module.__name__ == "__main__":
