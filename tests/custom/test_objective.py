@@ -103,6 +103,14 @@ def test_a_transformers_models_own_loss_counts_its_tokens(train, kind):
     assert logged(run) == pytest.approx(by_hand(run, pretrained(kind), loss, data), rel=1e-4)
 
 
+def test_a_whole_batch_without_a_label_has_no_gradient(train):
+    keys = KEYS | {"batch_size": 1, "steps": 2, "checkpoint_every": 0}
+    run = train(model := bigram(), TEXTS[:2], token_mean, **keys)
+    train(alone := bigram(), TEXTS[1:2], token_mean, name="alone", **keys | {"steps": 1})
+    assert run.status.step == 2
+    assert distance(torch_values(model), torch_values(alone)) < 1e-6
+
+
 def test_a_mean_over_examples_is_not_weighed_by_their_labels(train):
     def loss(model, batch):
         return weighted_loss(model, batch)[0].values.mean()

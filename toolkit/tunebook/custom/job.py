@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.numpy
 
 from tunebook.custom import frameworks, items, weights
@@ -179,11 +180,13 @@ class CustomJob:
         else:
             is_one_of_several = not facts["evaluates_in_order"]
         # Counted first, since a loss may take the labels out of its batch.
-        tokens = token_counts(batch, count, facts["token_count"]) if is_one_of_several else None
+        tokens = token_counts(batch, count, facts["token_count"])
         with blamed("loss", numbers):
-            found = measured(
-                framework.call(self.loss, model, batch, config), count, framework, tokens
-            )
+            result = framework.call(self.loss, model, batch, config)
+            found = measured(result, count, framework, tokens if is_one_of_several else None)
+            has_no_tokens = tokens is not None and not tokens.any()
+            if has_no_tokens and np.isnan(as_array(found.losses)).all():  # a mean over nothing
+                found = measured(result, count, framework, tokens)
         if found.is_one_loss and _ONE_NUMBER not in warnings:
             warnings.append(_ONE_NUMBER)
         return found.losses, found.metrics
