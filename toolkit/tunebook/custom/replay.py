@@ -144,7 +144,7 @@ class _Replay:
         if step != self._newest.step:
             return ""
         now = frameworks.of(self._job.model).statistics(self._job.model)
-        for name, was in self._newest.state.buffers.items():
+        for name, was in sorted(self._newest.state.buffers.items()):
             if name in now and tuple(now[name].shape) == was.shape and was.dtype.kind == "f":
                 gap = np.abs(frameworks.as_array(now[name]) - was).sum()
                 if gap > np.abs(was).sum() * self._allowed * _DRIFT:
