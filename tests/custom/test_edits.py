@@ -11,6 +11,7 @@ from tests.custom.models import DATA, FRAMEWORKS, assert_equal, torch_loss, torc
 from tests.helpers import ON_MLX, snapshot, words
 from tunebook.custom import fingerprints, replay
 from tunebook.runs import lock
+from tunebook.views.loss import training_chart
 
 CELL = """
 import torch, tunebook as tb
@@ -130,6 +131,10 @@ def test_a_run_that_trains_on_is_marked_and_its_earlier_losses_no_longer_count(c
     assert losses[10] < min(losses[15], losses[20])
     assert run.best_step() == min((15, 20), key=losses.get)
     assert 10 not in run.checkpoints()
+    _, mean = training_chart(run, None, None).lines
+    assert mean.y[[9, 10]] == pytest.approx(
+        [run.metrics()["loss"][at].mean() for at in (slice(10), 10)]
+    )
     assert sum(rank.seen for rank in run.ranking()) == 40
     for figure in (tb.views.plot_loss(run), tb.views.plot_training(run), tb.views.plot_runs([run])):
         assert "code changed" in words(figure)
@@ -236,6 +241,23 @@ def test_a_cache_that_the_loss_fills_is_not_taken_for_an_edit(train, monkeypatch
         for _ in range(2):
             run = train(loss=loss, name=str(size), micro_batch_size=size, checkpoint_every=0)
             assert run.status.step == 8
+
+
+def test_another_seed_of_a_generator_of_ones_own_is_an_edit(train):
+    def made(seed):
+        chance = np.random.default_rng(seed)
+        return lambda *given: torch_loss(*given)[0] * (1 + chance.random())
+
+    for _ in range(2):
+        train(loss=made(0))
+    with pytest.raises(tb.TunebookError, match="other code trained them"):
+        train(loss=made(1))
+
+
+def test_another_precision_never_gets_the_old_weights(train):
+    train()
+    with pytest.raises(tb.TunebookError, match='all its 8 steps, with precision "float32"'):
+        train(precision="bfloat16")
 
 
 def test_a_new_metric_on_a_finished_run_is_named(train):

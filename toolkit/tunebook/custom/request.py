@@ -171,6 +171,11 @@ class CustomRequest:
         facts["token_count"] = checkpoint.record.facts["token_count"]
         here = replace(record, asked=revise(self.config, {"steps": earlier.config.steps}))
         changes = [] if other_data else self.other_code(here, checkpoint, trains_on)
+        if not trains_on and self.config.precision != earlier.asked.precision:
+            raise TunebookError(
+                f'{out}: has all its {step:,} steps, with precision "{earlier.asked.precision}". '
+                + _NEW_OUT
+            )
         if changes and not trains_on:
             heading = f"{out}: has all its {step:,} steps, and other code trained them"
             raise TunebookError(f"{listed(heading, changes)}\n{_NEW_OUT}")

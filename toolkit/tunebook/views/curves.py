@@ -1,5 +1,6 @@
 """Long curves, made short enough to draw."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -27,14 +28,19 @@ def window_for(count: int) -> int:
     return max(20, count // 50)
 
 
-def smoothed(steps: NDArray[Any], values: NDArray[Any], window: int, rows: slice) -> Curve:
+def smoothed(
+    steps: NDArray[Any], values: NDArray[Any], window: int, rows: slice, cuts: Collection[int] = ()
+) -> Curve:
     """Returns the mean of the last `window` values, at those of these rows that `decimate` keeps.
-    So a step that is drawn has both its value and its mean."""
+    So a step that is drawn has both its value and its mean. No mean reaches back past one of
+    the rows in `cuts`."""
     start = max(rows.start - window, 0)
     sums = np.concatenate([[0], np.cumsum(values[start : rows.stop])])
     at = rows.start + _extremes(values[rows])
     ends = at + 1 - start
     starts = np.maximum(ends - window, 0)
+    for cut in cuts:
+        starts = np.where(at >= cut, np.maximum(starts, cut - start), starts)
     return steps[at], (sums[ends] - sums[starts]) / (ends - starts)
 
 

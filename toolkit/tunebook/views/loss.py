@@ -1,9 +1,11 @@
 """Is it learning?"""
 
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
+import numpy as np
 from matplotlib.figure import Figure
+from numpy.typing import NDArray
 
 from tunebook.runs.reader import RunLike, RunReader, as_run
 from tunebook.views import chart, style
@@ -39,6 +41,11 @@ def marks_of(run: RunReader) -> list[tuple[float, str]]:
     return sorted(run.record.changes.items())
 
 
+def cuts_of(run: RunReader, steps: NDArray[Any]) -> list[int]:
+    """Returns the rows of a curve that come first after each such change."""
+    return [int(np.searchsorted(steps, step, "right")) for step in run.record.changes]
+
+
 def fixed_chart(run: RunReader, first: int | None, last: int | None) -> Chart:
     said, lines, changes = words_of(run), [], run.record.changes
     for name, key, colour, marker in (
@@ -64,7 +71,10 @@ def training_chart(
     steps, losses = table["step"], table["loss"]
     rows = between(steps, first, last)
     window = window or window_for(rows.stop - rows.start)
-    raw, mean = decimate(steps[rows], losses[rows]), smoothed(steps, losses, window, rows)
+    raw, mean = (
+        decimate(steps[rows], losses[rows]),
+        smoothed(steps, losses, window, rows, cuts_of(run, steps)),
+    )
     lines = [
         Line("each step", *raw, style.GREY, marker=".", width=0.8, spikes=spikes),
         Line(f"mean of the last {window:,}", *mean, marker=""),

@@ -27,7 +27,7 @@ from tunebook.views.comparison import (
     line_name,
 )
 from tunebook.views.curves import around, decimate, smoothed, spread, window_for
-from tunebook.views.loss import marks_of
+from tunebook.views.loss import cuts_of, marks_of
 from tunebook.views.markup import tag, words
 from tunebook.views.panels import Words, words_of
 from tunebook.views.samples import whole_stills
@@ -214,7 +214,7 @@ def _curve(
         return decimate(along[rows], values[rows])
     # A mean of the first few steps is as noisy as they are, and would set the scale.
     start = min(max(rows.start, min(window, len(steps)) // 2), rows.stop)
-    means = smoothed(along, values, window, slice(start, rows.stop))
+    means = smoothed(along, values, window, slice(start, rows.stop), cuts_of(run, steps))
     few = spread(len(means[0]), _MOST_POINTS)
     return means[0][few], means[1][few]
 

@@ -83,7 +83,7 @@ def _metrics_chart(run: RunReader, first: int | None, last: int | None) -> Chart
                 if len(steps) >= 60 and f"fixed_{own}" in curves:  # it has a noisy point a step
                     window = window_for(rows.stop - rows.start)
                     points, own = (
-                        smoothed(steps, values, window, rows),
+                        smoothed(steps, values, window, rows, loss.cuts_of(run, steps)),
                         f"{own}, mean of {window:,}",
                     )
                 lines.append(Line(own, *points, colour, dashes, marker=".", readout="last"))
