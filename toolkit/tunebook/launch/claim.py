@@ -3,7 +3,6 @@
 Nothing here loads a model, and nothing in the folder changes until every check has passed.
 """
 
-import math
 import os
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from tunebook.errors import DamagedError, TunebookError, listed, require, warn
-from tunebook.launch.identity import refuse_other_kind, unapplied_settings
+from tunebook.launch.identity import refuse_other_kind, refuse_stray, unapplied_settings
 from tunebook.runs import atomic, checkpoints, history, lock, metrics, status
 from tunebook.runs import record as records
 from tunebook.runs.checkpoints import Checkpoint
@@ -86,7 +85,7 @@ def claim(
             _attach(request)
             return None
 
-        point = checkpoint or checkpoints.newest(folder, at_most=_logged_until(folder))
+        point = checkpoint or _resume_point(folder)
         source = checkpoints.home(point.path) if point else folder
         earlier = trained_record(source, point) if source else point and point.record
         if source != folder and trained_record(folder, None):
@@ -125,13 +124,20 @@ def claim(
         return Claim(held, Start(record, point))
 
 
-def _logged_until(folder: Path) -> float:
-    """Returns the last step from which the run can go on with no hole in its curve. A folder that
-    was copied while it trained may have checkpoints that are later than its log."""
+def _resume_point(folder: Path) -> Checkpoint | None:
+    """Returns the newest checkpoint from which the run can go on with no hole in its curve. A
+    folder that was copied while it trained may have checkpoints that are later than its log."""
+    newest = checkpoints.newest(folder)
     last, written = metrics.Log(folder).last_step(), status.last_written(folder)
     if not last and written["state"] not in ("starting", "running"):
-        return math.inf  # a lone checkpoint, whose curve begins after it
-    return float(max(last, written["first_step"]))
+        return newest  # a lone checkpoint, whose curve begins after it
+    logged = max(last, written["first_step"])
+    if newest is None or newest.step <= logged:
+        return newest
+    if record := trained_record(folder, newest):
+        refuse_stray(newest, record)
+    del newest  # two checkpoints may not fit in memory
+    return checkpoints.newest(folder, at_most=logged)
 
 
 def rewind(folder: Path, record: Record, step: int) -> None:

@@ -23,11 +23,15 @@ def refuse_other_run(record: Record, config: TrainingConfig, others: Sequence[st
         )
 
 
-def refuse_stray(checkpoint: Checkpoint, record: Record, others: Sequence[str] = ()) -> None:
+def refuse_stray(checkpoint: Checkpoint, record: Record) -> None:
     """Raises if a checkpoint was copied into the run's folder from another run."""
     theirs = checkpoint.record
-    changed = [f"it is of a {kind_of(theirs.kind).title}"] * (theirs.kind != record.kind)
-    changed = changed or [*changed_settings(record, theirs.config), *others]
+    if theirs.kind != record.kind:
+        changed = [f"it is of a {kind_of(theirs.kind).title}"]
+    else:
+        changed = changed_settings(record, theirs.config)
+    if other_data := record.data_difference(theirs):
+        changed.append(other_data)
     if record.model_fingerprint not in (None, theirs.model_fingerprint):
         changed.append("it was trained on another model")
     if changed:

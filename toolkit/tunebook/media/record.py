@@ -64,6 +64,12 @@ class FolderRecord(Record):
     def data_version(self) -> int:
         return zlib.crc32(repr(self.active).encode())
 
+    def data_difference(self, saved: Record) -> str | None:
+        trained = getattr(saved, "examples", ())
+        if trained != self.examples[: len(trained)]:  # a run only adds to its list
+            return "it was trained on other pictures, clips or songs"
+        return None
+
     def example_called(self, name: Any) -> str:
         trained = [each.path for each in self.in_use + self.class_in_use if not each.held_out]
         if (path := plain(str(name))) not in trained:

@@ -104,10 +104,7 @@ class FolderRequest:
         saved = earlier
         if checkpoint:
             saved = cast(FolderRecord, checkpoint.record)
-            own = getattr(saved, "examples", ())  # a run only adds to its list
-            other_files = f"it was trained on other {self._media[0].noun}s"
-            is_stray = own != earlier.examples[: len(own)]
-            identity.refuse_stray(checkpoint, earlier, [other_files] if is_stray else [])
+            identity.refuse_stray(checkpoint, earlier)
         _refuse_other_batches(earlier, self._examples)
         if not self._accepts_data and (since := examples.differences(saved, self._examples)):
             if checkpoint is None or examples.differences(earlier, self._examples):

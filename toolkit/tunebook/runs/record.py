@@ -129,6 +129,10 @@ class Record:
         """The steps after which an example's earlier losses no longer say how hard it is."""
         return self.code_changes
 
+    def data_difference(self, saved: "Record") -> str | None:
+        """Returns why the data in a checkpoint's record cannot have been this run's, if so."""
+        return None
+
     def example_called(self, name: Any) -> int | str:
         """Returns what `without` keeps of a user's name for an example, or raises."""
         if isinstance(name, bool) or not isinstance(name, numbers.Integral) or int(name) < 0:
