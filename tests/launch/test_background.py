@@ -59,7 +59,8 @@ def test_a_crash_is_noticed_and_shows_what_the_process_printed(configure):
 
 def test_starting_loads_no_framework_and_ignores_the_users_modules(configure, tmp_path):
     (tmp_path / "diffusers.py").write_text("raise SystemExit('the wrong diffusers')")
-    code = "import sys, tunebook as tb; tb.start(sys.argv[1]).wait(); print('torch' in sys.modules)"
+    code = "import sys, tunebook as tb; tb.start(sys.argv[1]).wait()"
+    code += "; print(sys.modules.keys() & {'torch', 'ml_dtypes'})"  # a second each
     file = save_config(configure(), tmp_path / "c.json")
-    assert python(code, file, cwd=tmp_path) == "False\n"
+    assert python(code, file, cwd=tmp_path) == "set()\n"
     assert tb.Run(tmp_path / "run").status.state == "finished"

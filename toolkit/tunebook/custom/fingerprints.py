@@ -9,7 +9,6 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from PIL import Image
 
@@ -18,7 +17,6 @@ from tunebook.custom.frameworks import as_array
 
 _VALUES = 4096  # that are read of each tensor. Training changes a tensor throughout.
 _SECONDS, _FEWEST = 2, 16  # for reading a dataset's examples
-_NARROW = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16}
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
@@ -26,8 +24,13 @@ def of_tensor(tensor: Any, dtype: Any = None) -> str:
     """Returns its shape and a checksum, which are the same in any dtype that holds its values.
     With a framework's `dtype`, they are those of the values as that rounds them."""
     spread = as_array(tensor.reshape(-1)[:: math.prod(tensor.shape) // _VALUES | 1])
-    if (name := str(dtype).rpartition(".")[2]) in _NARROW:
-        spread = spread.astype(_NARROW[name]).astype(np.float32)
+    name = str(dtype).rpartition(".")[2]
+    if name == "bfloat16":
+        import ml_dtypes  # which takes most of a second
+
+        spread = spread.astype(ml_dtypes.bfloat16).astype(np.float32)
+    elif name == "float16":
+        spread = spread.astype(np.float16).astype(np.float32)
     return f"{tuple(tensor.shape)} {zlib.crc32(spread.astype(np.complex128).tobytes()):08x}"
 
 

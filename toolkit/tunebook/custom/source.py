@@ -25,6 +25,7 @@ from tunebook.custom.blame import is_library
 from tunebook.custom.fingerprints import digest, of_tensor
 from tunebook.runs import atomic
 from tunebook.runs.record import INPUTS
+from tunebook.text import ordinary
 
 # Names the values that the code itself was seen to change, such as a counter or a cache.
 CHANGING = f"{INPUTS}/changing.json"
@@ -104,7 +105,7 @@ def note_changing(folder: Path, names: Iterable[str]) -> None:
 
 def _read_changing(folder: Path) -> frozenset[str]:
     with suppress(OSError, ValueError, TypeError):
-        return frozenset(map(str, json.loads((folder / CHANGING).read_bytes())))
+        return frozenset(map(str, json.loads(ordinary(folder / CHANGING).read_bytes())))
     return frozenset()
 
 
