@@ -169,6 +169,7 @@ def test_a_branch_may_change_the_optimizer(configure, tmp_path):
     ("changes", "cause"),
     [
         ({"min_snr_gamma": 5}, "is a flow model"),
+        ({"v_prediction": True}, "predicts a flow, and v_prediction applies only to a single file"),
         ({"optimizer": "prodigy", "backend": "mlx"}, 'needs backend "torch"'),
     ],
 )
@@ -184,7 +185,6 @@ def test_what_cannot_apply_is_refused(tune, changes, cause):
         {"keep_tags": 2},
         {"allow_quantize": True},
         {"epochs": 7},
-        {"v_prediction": True},
         {"betas": (0.5, 0.9), "optimizer": "adafactor"},
     ],
     ids=str,

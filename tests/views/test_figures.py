@@ -139,7 +139,7 @@ def test_a_stored_run_shows_in_every_view_without_its_data(stored, tmp_path):
         plots = [V.plot_loss, V.plot_training, V.plot_runs]
     if run.record.kind == "custom":
         plots.remove(V.plot_dataset)
-    if stored.parent.name == "settings":  # it was trained with previews off
+    if stored.parent.name in ("settings", "compiled-classifier"):  # trained with no previews
         plots.remove(V.plot_checkpoints)
         assert "No samples yet" in words(V.plot_checkpoints(run))
     for plot in plots:
