@@ -65,6 +65,13 @@ class Lab:
         self.page.get_by_role("menuitem", name=menu, exact=True).click()
         self.page.get_by_role("menu").get_by_text(entry, exact=True).click()
 
+    def choose_theme(self, name):
+        theme = f"JupyterLab {name}"
+        self.menu("Settings", "Theme")
+        self.page.get_by_role("menu").get_by_text(theme, exact=True).click()
+        expect(self.page.locator("body")).to_have_attribute("data-jp-theme-name", theme)
+        expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
+
     def wait_for_kernel(self):
         # The indicator may say "idle" before there is a kernel, and cells are then skipped.
         expect(self.page.get_by_text("Python 3 (ipykernel) | Idle")).to_be_visible()

@@ -33,6 +33,10 @@ def detail(pictures):
 
 def test_the_quickstart_stops_resumes_teaches_the_corgi_and_renders(lab, page, tmp_path):
     """The run takes minutes, so the browser, nbval and the demo share one."""
+    notebook = tmp_path / QUICKSTART.name
+    seldom = "steps=150, evaluate_every=75, preview_every=150"  # which changes no weight
+    notebook.write_text(QUICKSTART.read_text().replace("steps=150", seldom))
+    shutil.copy(notebook, lab.folder)
     page.goto(lab.address)
     expect(page.locator(".jp-OutputArea img").nth(1)).to_be_visible()  # before anything has run
     lab.run_all()
@@ -74,7 +78,7 @@ def test_the_quickstart_stops_resumes_teaches_the_corgi_and_renders(lab, page, t
     page.context.browser.close()
     lab.stop_kernels()  # or a dashboard would go on drawing, on the core that trains
 
-    nbval(QUICKSTART, tmp_path / "lab")
+    nbval(notebook, tmp_path / "lab", shorter={"inference_steps=20": "inference_steps=2"})
     assert run.fixed_loss()[150] < 0.6 * run.fixed_loss()[0]
     photos = np.stack([Image.open(f).resize((32, 32)) for f in (ROOT / "data/corgi").iterdir()])
     assert distances(run.samples(150), photos).mean() < distances(run.samples(0), photos).mean() / 2
@@ -82,7 +86,7 @@ def test_the_quickstart_stops_resumes_teaches_the_corgi_and_renders(lab, page, t
     # Sharp: neighbouring pixels differ nearly as much as they do in the photos.
     assert detail(run.samples(150)) > 0.7 * detail(photos)
 
-    render = [sys.executable, ROOT / "tools/render.py", QUICKSTART, tmp_path / "lab"]
+    render = [sys.executable, ROOT / "tools/render.py", notebook, tmp_path / "lab"]
     subprocess.run(render, check=True)
     demo = (tmp_path / "lab/01_quickstart.html").read_text()
     assert demo.count("data:image/png;base64") >= 4

@@ -85,11 +85,11 @@ def test_a_downloaded_model_needs_no_network(monkeypatch):
 
 
 @pytest.mark.slow
-def test_half_of_the_default_steps_draw_another_subject_more_alike(
+def test_a_fifth_of_the_default_steps_draw_another_subject_more_alike(
     tmp_path, stopped_at, drawing_here
 ):
     seldom = {"preview_every": 0, "evaluate_every": 0}  # which changes no weight
     config = tb.Config(model=PRETRAINED, data=FIXTURES / "berry_bowl", out=tmp_path, **seldom)
-    scores = stopped_at(config, 75).scores(steps=[0, 75], seeds=range(4), preview_steps=10)
-    assert scores[75]["likeness"] > scores[0]["likeness"] + 0.06  # the spread over seeds
-    assert "prompt_match" not in scores[75]
+    scores = stopped_at(config, 30).scores(steps=[0, 30], seeds=range(4), preview_steps=10)
+    assert scores[30]["likeness"] > scores[0]["likeness"] + 0.06  # the spread over seeds
+    assert "prompt_match" not in scores[30]

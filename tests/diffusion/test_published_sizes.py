@@ -54,6 +54,12 @@ PUBLISHED = {
 
 
 @pytest.fixture
+def no_advice(monkeypatch):
+    """Looking for settings that would fit this machine takes several times as long as the plan."""
+    monkeypatch.setattr("tunebook.diffusion.savings.what_would_fit", lambda *_: "")
+
+
+@pytest.fixture
 def published(stand_in, tmp_path):
     def make(name):
         small, config, channels, *_ = PUBLISHED[name]
@@ -130,6 +136,7 @@ WAN_SMALL = {"num_attention_heads": 12, "ffn_dim": 8960, "num_layers": 30}
         ("wan22", {}, 2 * 14.29e9, 40, (16, 13, 60, 104)),
     ],
 )
+@pytest.mark.usefixtures("no_advice")
 def test_the_real_video_models_fit_the_code(
     stand_in, tmp_path, name, config, weights, blocks, latent
 ):
@@ -159,6 +166,7 @@ def test_the_real_video_models_fit_the_code(
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_advice")
 def test_a_plan_counts_the_real_flux_with_no_weights_on_disk(published, photos, tmp_path):
     model, bytes_in_bf16 = published("dev"), 23_802_816_640
 

@@ -135,8 +135,7 @@ def tells_twenty_runs_apart(cell):
     expect(chart.locator("polyline")).to_have_count(19)
 
 
-@pytest.mark.parametrize("theme", ["Light", "Dark"])
-def test_every_instrument_answers_the_pointer(lab, page, configure, theme):
+def test_every_instrument_answers_the_pointer(lab, page, configure):
     photos = save_photos(lab.folder / "photos", range(17))
     (photos / "016.txt").write_text(CAPTION)
     often = dict.fromkeys(("evaluate_every", "preview_every", "checkpoint_every"), 10)
@@ -151,7 +150,6 @@ def test_every_instrument_answers_the_pointer(lab, page, configure, theme):
         *(f"tb.explore.{name}(run)" for name in NAMES),
         "tb.explore.runs('many')",
         "while not os.path.exists('free'): time.sleep(0.1)",
-        theme=theme,
     )
     page.set_viewport_size({"width": 900, "height": 9000})
     lab.run_all()
@@ -190,11 +188,13 @@ def test_every_instrument_answers_the_pointer(lab, page, configure, theme):
     expect(blocks).to_contain_text("{'up_blocks.1': 0.0}")
     expect(mix).not_to_have_attribute("src", before)
 
-    for name, cell in zip(("dashboard", "dataset", *NAMES, "runs"), cells, strict=False):
-        shoot(cell, f"{name}-{theme}")
     roots = page.locator(".tunebook")
-    size, contrast = roots.evaluate_all(LEGIBILITY)
-    assert (size >= 12, contrast >= 4.5) == (True, True), (size, contrast)
+    for theme in ("Dark", "Light"):
+        lab.choose_theme(theme)
+        for name, cell in zip(("dashboard", "dataset", *NAMES, "runs"), cells, strict=False):
+            shoot(cell, f"{name}-{theme}")
+        size, contrast = roots.evaluate_all(LEGIBILITY)
+        assert (size >= 12, contrast >= 4.5) == (True, True), (theme, size, contrast)
     assert not any(roots.evaluate_all("all => all.map(e => e.scrollWidth > e.clientWidth + 4)"))
     expect(page.locator("mjx-container, [data-mime-type$=stderr]")).to_have_count(0)
     expect(page.locator(".jp-RenderedImage:visible, .tb-saved:visible")).to_have_count(0)
