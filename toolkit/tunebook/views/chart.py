@@ -71,8 +71,9 @@ def draw(axes: Axes, chart: Chart) -> None:
         axes.axhline(level, color=style.VERMILION, linestyle="--", linewidth=1, label=label)
     for x, label in chart.marks:
         axes.axvline(x, color="black", linestyle=":", linewidth=1)
-        beside = {"xytext": (3, 4), "textcoords": "offset points", "size": 8, "rotation": 90}
-        axes.annotate(label, (x, 0), xycoords=("data", "axes fraction"), **beside)  # type: ignore[arg-type]
+        # Under the legend, and above where a loss usually is.
+        beside = {"xytext": (3, 0), "textcoords": "offset points", "size": 8, "rotation": 90}
+        axes.annotate(label, (x, 0.45), xycoords=("data", "axes fraction"), **beside)  # type: ignore[arg-type]
     style.chart(axes, chart.title, chart.x_label, chart.y_label)
     if chart.span:
         start, end = chart.span
