@@ -93,6 +93,16 @@ def open_tensors(path: Path) -> Tensors:
 def load_arrays(raw: bytes, name: str) -> Arrays:
     """Returns every array of a file that Tunebook wrote, each in its own dtype."""
     Tensors(partial(io.BytesIO, raw), name)
+    return _load_checked(raw, name)
+
+
+def read_arrays(path: Path) -> Arrays:
+    """Does as `load_arrays` for a file on disk, which is not read whole unless its header fits."""
+    open_tensors(path)
+    return _load_checked(path.read_bytes(), str(path))
+
+
+def _load_checked(raw: bytes, name: str) -> Arrays:
     try:
         return safetensors.numpy.load(raw)
     except (KeyError, TypeError, safetensors.SafetensorError) as error:  # such as an unknown dtype

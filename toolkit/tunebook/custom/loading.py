@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from tunebook.adapters.peft_format import ORIGINAL
-from tunebook.adapters.tensors import load_arrays, open_tensors
+from tunebook.adapters.tensors import read_arrays
 from tunebook.custom import fingerprints, frameworks
 from tunebook.custom.job import FIRST_BUFFERS
 from tunebook.errors import TunebookError
 from tunebook.runs.checkpoints import FIRST_WEIGHTS
 from tunebook.runs.reader import RunReader, Step
-from tunebook.text import ordinary
 from tunebook.training.lora import A, B, fitted, in_full, uncompiled
 from tunebook.training.task import Arrays, State
 
@@ -75,8 +74,7 @@ def read_first(path: Path) -> Arrays:
     """Returns the values that a run began with. What is missing or damaged is made up for by a
     model that is as it was first made."""
     with suppress(OSError, TunebookError):
-        open_tensors(path)
-        return load_arrays(ordinary(path).read_bytes(), str(path))
+        return read_arrays(path)
     return {}
 
 

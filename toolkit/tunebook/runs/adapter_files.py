@@ -78,7 +78,7 @@ def read_any(path: Path, family: str | None = None, whole: bool = True) -> Adapt
     try:
         if path.suffix.lower() == ".safetensors":
             _refuse_large(path, path.stat().st_size)
-            open_tensors(path)
+            tensors = open_tensors(path)
             is_usual = path.name in (peft_format.WEIGHTS, single_file.DIFFUSERS_NAME)
             opener, name = (
                 lambda: path.open("rb"),
@@ -87,7 +87,7 @@ def read_any(path: Path, family: str | None = None, whole: bool = True) -> Adapt
         else:
             raw, buffers, step = _unzip(path)
             opener, name = partial(io.BytesIO, raw), checkpoints.title(path, step)
-        tensors = Tensors(opener, str(path))
+            tensors = Tensors(opener, str(path))
         if "tunebook" in tensors.notes:
             with opener() as file:
                 adapter = Adapter.from_bytes(file.read(), str(path)).completed(buffers)

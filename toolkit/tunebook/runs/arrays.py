@@ -7,7 +7,7 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from tunebook.adapters.tensors import load_arrays, open_tensors
+from tunebook.adapters.tensors import read_arrays
 from tunebook.errors import DamagedError, TunebookError
 from tunebook.runs import atomic
 from tunebook.training.streams import Floats
@@ -35,8 +35,7 @@ def write_exactly(path: Path, arrays: Arrays, sync: bool = True) -> None:
 
 def read(path: Path) -> Arrays:
     try:
-        open_tensors(path)  # so that a wrong file is not read whole
-        stored = load_arrays(path.read_bytes(), str(path))
+        stored = read_arrays(path)
         if not np.array_equal(stored.pop(_CHECKSUM), _checksum(stored)):
             raise ValueError("its checksum is wrong")
     except (OSError, ValueError, KeyError, TunebookError) as error:
