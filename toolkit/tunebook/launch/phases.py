@@ -47,7 +47,7 @@ class PhasedLearner:
     def _enter(self, step: int) -> Task:
         """Returns the task as it is at a step."""
         own, task = self._record.at(step), self._task
-        self._left_out = [index for name in own.without for index in own.indices_of(name)]
+        self._left_out = own.left_out
         if own is self._record:
             return task
         config = task.config.model_copy(update={k: getattr(own.config, k) for k in BRANCHABLE})

@@ -17,6 +17,7 @@ from tunebook.adapters.adapter import Adapter
 from tunebook.errors import DamagedError, TunebookError
 from tunebook.runs import atomic
 from tunebook.runs.samples import Still
+from tunebook.text import ordinary
 from tunebook.training.config import TrainingConfig, revise, with_defaults
 from tunebook.training.schedule import Segment, learning_rate
 from tunebook.training.task import State
@@ -143,6 +144,11 @@ class Record:
         """Returns the values of a batch's `example` that an entry of `without` stands for."""
         return [int(name)]
 
+    @property
+    def left_out(self) -> list[int]:
+        """The values of a batch's `example` that have no weight, because of `without`."""
+        return [index for name in self.without for index in self.indices_of(name)]
+
     def adapter(self, state: State) -> Adapter:
         """Returns the trained weights with what is known of their model."""
         return Adapter(state.weights, state.alphas, self.asked.model, self.kind)
@@ -219,9 +225,7 @@ _schema: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
 
 def is_run(folder: Path) -> bool:
     try:
-        if not (folder / NAME).is_file():  # opening a pipe would wait for ever
-            return False
-        with (folder / NAME).open("rb") as file:
+        with ordinary(folder / NAME).open("rb") as file:
             return _MARK.encode() in file.read(64)
     except OSError:
         return False

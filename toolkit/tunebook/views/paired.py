@@ -51,9 +51,7 @@ def pair(a: RunReader, b: RunReader) -> Pair | None:
     if incomparable([a, b], differences([a, b])):
         return None
     gaps = theirs["loss"][rows[1]] - ours["loss"][rows[0]]
-    if left_out := [
-        i for r in (a, b) for name in r.record.without for i in r.record.indices_of(name)
-    ]:
+    if left_out := a.record.left_out + b.record.left_out:
         kept = ~np.isin(ours["example"][rows[0]], left_out)  # whose own loss would hide the rest
         each = theirs["example_loss"][rows[1]] - ours["example_loss"][rows[0]]
         gaps = (each * kept).sum(axis=1) / kept.sum(axis=1).clip(1)

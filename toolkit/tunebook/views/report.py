@@ -87,18 +87,12 @@ def _sections(run: RunReader) -> dict[str, Callable[[RunReader], Iterator[str]]]
     return {**sections, **panels_of(run).report, **after, "Settings": _settings}
 
 
-def _left_out(run: RunReader) -> list[int]:
-    """Returns the examples that a branch gives no weight."""
-    record = run.record
-    return [index for name in record.without for index in record.indices_of(name)]
-
-
 def _learning(run: RunReader) -> Iterator[str]:
     yield image(plot_training(run), "Loss, gradient norm and learning rate by step")
     curves = run.log.table()
     # An earlier batch may hold a file that has since been taken out, or changed.
     is_shown = curves["step"] > run.record.data_since
-    is_shown &= ~np.isin(curves["example"], _left_out(run)).any(axis=1)
+    is_shown &= ~np.isin(curves["example"], run.record.left_out).any(axis=1)
     if curves["example"].size and is_shown.any():
         batch = run.batch(int(curves["step"][is_shown][curves["loss"][is_shown].argmax()]))
         yield text("The step with the highest training loss:")
@@ -139,7 +133,7 @@ def _scores(run: RunReader) -> Iterator[str]:
 
 
 def _ranking(run: RunReader) -> Iterator[str]:
-    left_out = _left_out(run)
+    left_out = run.record.left_out
     ranks = [rank for rank in ranking(run) if rank.index not in left_out]
     yield image(ranking_view.ranking_figure(run, ranks, ranks, 1), "The hardest examples")
     if flagged := [rank for rank in ranks[ranking_view.PAGE :] if rank.flags]:
