@@ -1,10 +1,12 @@
 import json
+import random
 import unicodedata
 
 import pytest
 
 import tunebook as tb
 from tests.helpers import save_photo
+from tunebook.text import read_text
 
 TYPED = "Zoë’s dog, “Café”; 5 €\nsecond line"
 
@@ -31,6 +33,21 @@ def test_a_caption_is_the_text_that_was_typed(tmp_path, encoding, newline):
     assert captions(folder_with(tmp_path, ["a.jpg"], {"a.txt": saved}), encoding) == {
         "a.jpg": TYPED
     }
+
+
+def test_random_captions_are_read_rightly_in_unicode_and_in_windows_1252(tmp_path):
+    western = "café dog’s “sks” — ½ × 3° l’été größe 5€ ¿qué? œuvre… © a I 35mm, f/1.8 :-)"
+    others = f"{western} кот и пёс 猫, 草 ドッグ 🐕 ★ كلب ก \u200b"
+    chance = random.Random(0)
+    for _ in range(1500):
+        encoding = chance.choice(["cp1252", "utf-8", "utf-8-sig", "utf-16"])
+        words = chance.choices(
+            (western if encoding == "cp1252" else others).split(), k=chance.randint(1, 6)
+        )
+        (file := tmp_path / "a.txt").write_bytes((text := " ".join(words)).encode(encoding))
+        doubts = []
+        assert read_text(file, 1000, doubts.append) == text, encoding
+        assert bool(doubts) == (encoding == "cp1252" and not text.isascii())
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
