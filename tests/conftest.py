@@ -224,6 +224,16 @@ def rehearse(t5, songs, tmp_path, pytestconfig):
 
 
 @pytest.fixture
+def untraced(monkeypatch):
+    """`torch.compile` wraps a model, and so renames its layers, but traces nothing."""
+    import torch
+
+    monkeypatch.delenv("TORCHDYNAMO_DISABLE", raising=False)
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+@pytest.fixture
 def page():
     from tests.browser import chromium
 

@@ -304,14 +304,6 @@ def compiled(where):
     return model
 
 
-@pytest.fixture
-def untraced(monkeypatch):
-    """`torch.compile` wraps a model, and so renames its layers, but traces nothing."""
-    monkeypatch.delenv("TORCHDYNAMO_DISABLE", raising=False)
-    with torch.compiler.set_stance("force_eager"):
-        yield
-
-
 @pytest.mark.usefixtures("untraced")
 @pytest.mark.parametrize("where", ["whole", "body"])
 @pytest.mark.parametrize("keys", [{}, {"targets": ["body.0"], "also_train": ["head"]}])

@@ -13,7 +13,10 @@ from tests.helpers import FIXTURES, distance
 STORED = FIXTURES / "format_8" / "compiled-classifier"
 DATA = [(torch.tensor([1 + n % 5, 2 + n % 3, 7 - n]), n % 2) for n in range(7)]
 
-pytestmark = pytest.mark.filterwarnings("ignore:Since the checkpoint", "ignore:.*going back")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:Since the checkpoint", "ignore:.*going back"),
+    pytest.mark.usefixtures("untraced"),
+]
 
 
 def classifier():
@@ -45,13 +48,6 @@ def train(out):
     length = {"steps": 4, "batch_size": 3, "checkpoint_every": 2, "device": "cpu"}
     keys = length | {"targets": ["v_proj"], "rank": 2, "optimizer": optimizer}
     return tb.train(compiled_classifier(), DATA, loss, out=out, **keys)
-
-
-@pytest.fixture(autouse=True)
-def untraced(monkeypatch):
-    monkeypatch.delenv("TORCHDYNAMO_DISABLE", raising=False)
-    with torch.compiler.set_stance("force_eager"):
-        yield
 
 
 def test_it_resumes_and_replays_with_its_head_frozen(tmp_path):

@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 
 import tunebook as tb
 from tests.browser import centre, drag, shoot
+from tests.helpers import snapshot
 from tests.widgets.test_instruments import recorded_step
 from tunebook.sweeps import Sweep
 
@@ -27,10 +28,6 @@ CHEAP = {"steps": 4, "evaluate_every": 2, "preview_every": 4, "preview_count": 1
 
 def press(cell, name):
     cell.get_by_role("button", name=name, exact=True).click()
-
-
-def files_in(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def copy_with_best_loss(run, folder, loss):
@@ -55,12 +52,12 @@ def outlives_a_stall(lab, board):
 
 
 def asks_before_replacing(lab, picker, photos):
-    exported, before = lab.folder / "mine.safetensors", files_in(photos)
+    exported, before = lab.folder / "mine.safetensors", snapshot(photos)
     picker.get_by_label("Format").select_option("comfyui")
     picker.get_by_label("Export to").fill(str(photos / "adapter"))
     press(picker, "Export")
     expect(picker.locator(".tb-error")).to_contain_text("is among the training data")
-    assert files_in(photos) == before
+    assert snapshot(photos) == before
 
     exported.write_text("someone else's")
     picker.get_by_label("Export to").fill(exported.name)
@@ -150,7 +147,7 @@ def test_a_cell_that_is_run_again_inherits_nothing_from_an_earlier_run(configure
 
 def test_errors_go_once_their_files_are_mended(configure, handle, photos, stopped_at):
     run = stopped_at(configure(**CHEAP), 2)
-    inputs = files_in(run.folder / "inputs")
+    inputs = snapshot(run.folder / "inputs")
     for path in inputs:
         path.write_text("cut short")
     (photos / "0.txt").write_text("another caption")
