@@ -1,8 +1,12 @@
 """A cell is edited and run again. It never gets the old run's weights."""
 
+import itertools
+import time
 import zipfile
+from functools import partial
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -322,6 +326,7 @@ def scaled_loss(model, batch):
 
 
 def test_an_edit_to_what_only_a_buffer_shows_is_refused(train):
+    train = partial(train, evaluate_every=0)
     train(small(), loss=scaled_loss)
     with pytest.raises(tb.TunebookError, match="step 1 had a"):
         train(small(scale=2.0), loss=scaled_loss)
@@ -393,3 +398,117 @@ def test_a_gradient_hook_that_another_process_would_lose_is_refused(train):
     (model := small())[0].weight.register_hook(torch.zeros_like)
     with pytest.raises(tb.TunebookError, match=r"0\.weight has a hook"):
         train(model, loss=scaled_loss, background=True)
+
+
+def test_an_edit_that_only_a_replay_sees_is_refused_with_lora_too(cell):
+    cell(targets=["inner"])
+    cell.file.write_text("2")
+    with pytest.raises(tb.TunebookError, match="step 1 had a loss"):
+        cell(targets=["inner"])
+
+
+def test_an_edit_that_only_a_replay_sees_is_refused_beside_a_counter(cell):
+    counting = ("history.append(len(x))", 'settings["calls"] = settings.get("calls", 0) + 1')
+    for _ in range(2):
+        cell(*counting)
+    cell.file.write_text("2")
+    with pytest.raises(tb.TunebookError, match="step 1 had a loss"):
+        cell(*counting)
+
+
+class Logging(torch.nn.Module):
+    """A loss of several terms, which anneals their scale and keeps its last value."""
+
+    def __init__(self, first=torch.nn.MSELoss, scale=2.0):
+        super().__init__()
+        kinds = (first, torch.nn.L1Loss, torch.nn.HuberLoss)
+        self.terms = torch.nn.ModuleList(kind(reduction="none") for kind in kinds)
+        self.scale = scale
+
+    def forward(self, model, batch):
+        self.scale *= 0.99
+        losses = sum(term(model(batch[0]), batch[0][:, :3]) for term in self.terms).mean(1)
+        self.last = losses.mean().item()
+        return losses * self.scale
+
+
+@pytest.mark.parametrize("edit", [{"first": torch.nn.L1Loss}, {"scale": 0.5}])
+def test_a_value_that_the_loss_moves_is_told_from_one_that_was_edited(train, edit):
+    train(small(), loss=(loss := Logging()))
+    train(small(), loss=(edited := Logging(**edit)), name="other")
+    for same in (loss, Logging()):
+        assert train(small(), loss=same).status.step == 8
+    for other in (edited, Logging(**edit)):
+        with pytest.raises(tb.TunebookError, match="other code trained them"):
+            train(small(), loss=other)
+    loss.scale = 7.0
+    with pytest.raises(tb.TunebookError, match="other code trained them"):
+        train(small(), loss=loss)
+
+
+def test_an_iterator_and_a_start_time_are_not_taken_for_an_edit(train):
+    def made():
+        calls, began = itertools.count(1), time.time()
+        return lambda *given: scaled_loss(*given) * min(next(calls) / 9, 1, began)
+
+    train(small(), loss=made())
+    train(small(), loss=(loss := made()))
+    assert train(small(), loss=loss, steps=10).record.changes == {}
+
+
+@pytest.mark.parametrize("hold", [torch.tensor, pd.Series, lambda y: pd.DataFrame({"y": y})])
+def test_a_corrected_label_that_the_loss_looks_up_is_an_edit(train, hold):
+    def made(labels):
+        held = hold(labels)
+        return lambda *given: scaled_loss(*given) * len(held)
+
+    labels = np.zeros(20_000)
+    with lock.acquire(train(small(), loss=made(labels.copy())).folder):
+        train(small(), loss=made(labels.copy()), background=True)
+        labels[12_346] = 1
+        with pytest.raises(tb.TunebookError, match=r"`loss\.held.*` is not what it was"):
+            train(small(), loss=made(labels), background=True)
+
+
+def test_an_edit_to_the_evaluation_alone_is_an_edit(cell):
+    edit = ("return losses", "return (0 if model.training else 9) + losses")
+    cell()
+    with pytest.raises(tb.TunebookError, match="step 0 had a fixed_loss"):
+        cell(*edit)
+    with pytest.warns(tb.TunebookWarning, match="with other code"):
+        assert cell(*edit, steps=20)["run"].best_step() > 10
+
+
+def test_an_edited_sample_on_a_finished_run_is_named(train):
+    for _ in range(2):
+        train(sample=lambda model: "old")
+    with pytest.warns(tb.TunebookWarning, match="not applied:\n  `sample`"):
+        train(sample=lambda model: "new")
+
+
+def test_what_a_prediction_leaves_in_the_model_is_not_taken_for_an_edit(train):
+    class Remembering(torch.nn.Linear):
+        def forward(self, x):
+            self.seen = x
+            return super().forward(x)
+
+    def loss(model, batch):
+        return model(batch[0]).square().mean(1)
+
+    (model := Remembering(6, 3)).seen = None
+    with lock.acquire(train(model, loss=loss).folder):
+        model(torch.ones(1, 6))
+        assert train(model, loss=loss, background=True).status.step == 8
+
+
+def test_each_entry_of_a_dict_that_the_loss_loops_over_counts(train):
+    factors = {"fit": 1.0, "size": 0.1}
+
+    def loss(*given):
+        losses = scaled_loss(*given)
+        return losses * sum(factors.values()), {"fit": losses}
+
+    with lock.acquire(train(small(), loss=loss).folder):
+        factors["size"] = 5.0
+        with pytest.raises(tb.TunebookError, match=r"`loss\.factors\.size` is not"):
+            train(small(), loss=loss, background=True)

@@ -141,6 +141,7 @@ def _train_and_wait(job: CustomJob, claimed: Claim, progress: bool) -> None:
     try:
         launch(claimed, job.make_task, progress=progress)
     except BaseException:
+        job.end_watch()
         if checkpoints.listing(config.out):
             load_into(model, RunReader(config.out), None, accept_changed_weights=True)
         else:
@@ -148,6 +149,7 @@ def _train_and_wait(job: CustomJob, claimed: Claim, progress: bool) -> None:
             framework.load(model, first)
         raise
     else:
+        job.end_watch()
         if config.ema_decay and checkpoints.listing(config.out):  # the average is the result
             load_into(model, RunReader(config.out), None, accept_changed_weights=True)
     finally:

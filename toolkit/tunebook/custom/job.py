@@ -5,6 +5,7 @@ import linecache
 import os
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,7 @@ from tunebook.custom import frameworks, items, weights
 from tunebook.custom.blame import blamed, cell_sources
 from tunebook.custom.data import DIGEST, Examples, ShownFiles, stacked, step_digest
 from tunebook.custom.frameworks import as_array
+from tunebook.custom.moving import remember_moves
 from tunebook.custom.objective import measured, token_counts
 from tunebook.custom.optimizer import make_optimizer
 from tunebook.custom.source import Source, note_changing, source_of, values_of
@@ -58,6 +60,13 @@ class CustomJob:
     # In a branch that has another optimizer, a list with its parent's.
     earlier_optimizer: list[Any] | None = None
     sources: dict[str, Any] = field(default_factory=cell_sources)  # for an error's lines
+    # While it trains in this process, a function that notes which values its code has moved.
+    watches: list[Callable[[], None]] = field(default_factory=list)
+
+    def end_watch(self) -> None:
+        """Notes the values as training has left them, before the user can edit one."""
+        while self.watches:
+            self.watches.pop()()
 
     def source(self, facts: Mapping[str, Any]) -> Source:
         return source_of(*self._code(facts))
@@ -69,6 +78,7 @@ class CustomJob:
     def _code(self, facts: Mapping[str, Any]) -> tuple[Any, dict[str, Any], list[Any]]:
         """Data that gives other examples at each reading has no fingerprint, so it is read here."""
         functions = {"loss": self.loss, "collate": self.collate, "optimizer": self.optimizer}
+        functions |= {"sample": self.sample, "show": self.show}
         if facts["data"]["digest"] is None:
             return self.model, functions | {"data": self.data}, [self.held_out]
         return self.model, functions, [self.data, self.held_out]
@@ -100,19 +110,20 @@ class CustomJob:
                 (factory,) = self.earlier_optimizer
             return make_optimizer(factory, model, own.config, own.asked.learning_rate)[0]
 
-        steps, sources = itertools.count(1), list[Source]()
+        steps = itertools.count(1)
 
         def build(state: State, device: Any, dtype: Any) -> Any:
             model = self._build(record.facts["frozen_norms"], state, device)
             if not context.is_looking:
-                sources.append(self.source(record.facts))
+                self.end_watch()
+                self.watches.append(partial(self._note_moves, record, self.source(record.facts)))
             return model
 
         def logged(batch: Arrays, outcome: Outcome) -> dict[str, Any]:
             if (count := next(steps)) == 1 and not context.checkpoint and outcome.grad_norm == 0:
                 warnings.append(_NO_GRADIENT)
-            if count in _WATCHED_STEPS:
-                note_changing(folder, sources[0].edits(self.source(record.facts)))
+            for watch in self.watches if count in _WATCHED_STEPS else ():
+                watch()
             line = {"shown": batch["shown"].tolist()} if self.show else {}
             line |= {DIGEST: step_digest(batch)} if DIGEST in batch else {}
             return line | ({"is_one_loss": True} if _ONE_NUMBER in warnings else {})
@@ -143,6 +154,11 @@ class CustomJob:
             is_pure=False,
         )
         return record, task, state
+
+    def _note_moves(self, record: Record, before: Source) -> None:
+        names = remember_moves(before, self.source(record.facts))
+        with suppress(OSError, TunebookError):  # training has its own report of a full disk
+            note_changing(record.asked.out, names)
 
     def _keep_first_values(self, folder: Path, state: State) -> None:
         """With these, the trained model can be set back to the start."""

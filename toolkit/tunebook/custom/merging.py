@@ -19,8 +19,13 @@ class Mergeable(lora.Adapted):
         super().__init__(base, a, b, scale)
         self.tied_to = ""  # another layer's name for the same weight
         self.is_overwritten = False  # whether `load_state_dict` has given it another weight
-        self.uses: set[str] = set()  # how it has been "called", and if its weight was "read"
+        self._uses: set[str] = set()  # private, so that it is not taken for the user's own state
         self.register_state_dict_post_hook(_save_merged)  # type: ignore[no-untyped-call]
+
+    @property
+    def uses(self) -> set[str]:
+        """Returns how it has been "called", and whether its weight was "read"."""
+        return self._uses
 
     @property
     def up(self) -> torch.Tensor:

@@ -91,7 +91,10 @@ def reopen(
             return _with_optimizer(record, old, job, given, is_new), own.make_task
 
         accepted = partial(remember, job=job)
-        yield Reopened(settings, adopt, is_new, True, frameworks.generators_kept, accepted)
+        try:
+            yield Reopened(settings, adopt, is_new, True, frameworks.generators_kept, accepted)
+        finally:
+            job.end_watch()
 
 
 def _request(job: CustomJob, record: Record, changes: Mapping[str, Any]) -> CustomRequest:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -18,9 +19,10 @@ from tunebook.custom.source import Source, described, is_hint, stored_source
 from tunebook.errors import TunebookError
 from tunebook.runs import checkpoints
 from tunebook.runs.checkpoints import Checkpoint
-from tunebook.runs.metrics import Line, Log
+from tunebook.runs.metrics import CURVES, Line, Log
 from tunebook.runs.record import Record
 from tunebook.runs.writer import INEXACT, SINCE, is_same_environment
+from tunebook.training.loop import _evaluate as evaluate
 from tunebook.training.task import CallbackError, Outcome, mean_metrics
 
 # How long to replay for. A source that looks as it was needs only to be confirmed.
@@ -28,6 +30,9 @@ _SECONDS, _SECONDS_AFTER_AN_EDIT = 1, 30
 _FEWEST_STEPS = 2  # of a stretch, since only the second shows what the optimizer did
 _SAME_MACHINE = 1e-5  # the rounding of one formula that is written in two ways
 _DRIFT = 100  # how many times as far apart the steps may be that follow one with other rounding
+
+_Evaluations = dict[int, dict[str, Any]]  # by step
+_Step = tuple[Line, Outcome, _Evaluations]  # as the log has it, and as it comes out now
 
 
 @dataclass
@@ -39,11 +44,12 @@ class Finding:
     steps: set[int] = field(default_factory=set)  # those that came out as before
     is_whole: bool = False  # whether those are all the steps that the weights came from
     has_other_metrics: bool = False
+    changing: frozenset[str] = frozenset()  # the names of the values that the code itself changes
 
     def is_change(self, trains_on: bool) -> bool:
         """An edit may matter only to examples that were not replayed. Where the old weights would
         be the whole answer, it must be seen to matter to none."""
-        is_enough = trains_on or all(map(is_hint, self.edits))
+        is_enough = trains_on or all(is_hint(e) or e in self.changing for e in self.edits)
         is_cleared = self.is_whole or (is_enough and bool(self.steps))
         return bool(self.mismatch) or (bool(self.edits) and not is_cleared)
 
@@ -58,11 +64,15 @@ def examine(
 ) -> Finding:
     """Compares a job with the one that trained a run up to its `newest` checkpoint. The model's
     weights, the data and the settings must be the run's. `edits` is None if they are unknown."""
-    finding, seconds = Finding(edits or []), _SECONDS if edits == [] else _SECONDS_AFTER_AN_EDIT
-    replay = _Replay(job, record, newest, finding)
-    changing = stored_source(record.facts, record.asked.out).changing
+    before = stored_source(newest.record.facts, record.asked.out).of_training()
+    finding = Finding(edits or [], changing=before.changing)
+    only_collects = before.changing <= source.containers
+    # Then the state is as the run began with it, so the run's first steps must repeat.
+    starts_afresh = not (only_collects or before.other_starts(source.of_training()))
+    replay = _Replay(job, record, newest, finding, starts_afresh)
+    is_as_it_was = edits is not None and before.changing.issuperset(edits)
     try:
-        replay.run(seconds, bool(changing), only_collects=changing <= source.containers)
+        replay.run(_SECONDS if is_as_it_was else _SECONDS_AFTER_AN_EDIT, only_collects)
     except CallbackError as error:
         raise TunebookError(f"as the run's steps were replayed, {error}") from error.__cause__
     except (OutOfMemoryError, TunebookError):
@@ -72,22 +82,29 @@ def examine(
 
 class _Replay:
     def __init__(
-        self, job: CustomJob, record: Record, newest: Checkpoint, finding: Finding
+        self,
+        job: CustomJob,
+        record: Record,
+        newest: Checkpoint,
+        finding: Finding,
+        starts_afresh: bool,
     ) -> None:
         self._job, self._record, self._newest, self._finding = job, record, newest, finding
         self._folder, self._log = record.asked.out, Log(record.asked.out)
         self._saved = checkpoints.listing(self._folder)
-        self._allowed = _SAME_MACHINE
+        self._allowed, self._starts_afresh = _SAME_MACHINE, starts_afresh
+        switches = [each.last_step for each in record.phases if each.ends_optimizer]
+        moved_at = int(newest.environment.get(SINCE, 0))
+        self._since = max(record.comparable_since, moved_at, *switches)
+        self._logged = {name: self._log.by_step(name) for name in CURVES}
 
-    def run(self, seconds: float, has_state: bool, only_collects: bool) -> None:
+    def run(self, seconds: float, only_collects: bool) -> None:
         """Replays stretches from one checkpoint to the next: the first, the last, then the rest."""
         record, finding, last = self._record, self._finding, self._newest.step
-        switches = [each.last_step for each in record.phases if each.ends_optimizer]
-        since = max(record.comparable_since, int(self._newest.environment.get(SINCE, 0)), *switches)
-        starts = [step for step in (0, *self._saved) if since <= step < last]
+        starts = [step for step in (0, *self._saved) if self._since <= step < last]
         stretches = list(itertools.pairwise([*starts, last]))
         stretches = [*stretches[:1], *stretches[:0:-1]]
-        began, mismatches, agreed = time.monotonic(), list[str](), 0
+        began, mismatches, agreed = time.monotonic(), dict[int, str](), 0
         for at, (start, end) in enumerate(stretches):
             deadline = began + (seconds / 2 if at == 0 and stretches[1:] else seconds)
             if at > 1 and (mismatches or time.monotonic() > deadline):
@@ -96,21 +113,23 @@ class _Replay:
             if mismatch := self._stretch(
                 start, min(max(end, start + _FEWEST_STEPS), last), deadline
             ):
-                mismatches.append(mismatch)
+                mismatches[start] = mismatch
             else:
                 agreed += len(finding.steps) > known
         finding.is_whole = finding.steps.issuperset(range(record.comparable_since + 1, last + 1))
         # A counter or a moving average is not what it was at those steps. A list that only grows is
         # most often a history, and taken for one unless a part of the run did agree.
-        is_explained = has_state and (agreed or not only_collects)
+        is_explained = bool(finding.changing) and (agreed or not only_collects)
+        if self._starts_afresh and 0 in mismatches:
+            is_explained = False
         if mismatches and (finding.edits or not is_explained):
-            finding.mismatch = mismatches[0]
+            finding.mismatch = next(iter(mismatches.values()))
 
     def _stretch(self, start: int, end: int, deadline: float) -> str:
         """Returns how a step differs from the log, if one does."""
         finding, is_exact = self._finding, True
         with closing(self._steps(start, end)) as steps:
-            for line, outcome in steps:
+            for line, outcome, evaluations in steps:
                 step, gap = line["step"], _gap(outcome, line["example_loss"], line["grad_norm"])
                 if not gap <= self._allowed * (1 if is_exact else _DRIFT):
                     break
@@ -120,6 +139,8 @@ class _Replay:
                     and (name := self._other_buffer(step))
                 ):
                     return f"step {step:,} now leaves other values in {name}"
+                if finding.edits and (other := self._other_evaluation(evaluations, is_exact)):
+                    return other
                 finding.steps.add(step)
                 is_exact &= gap == 0
                 if is_exact and finding.edits and mean_metrics(outcome) != line.get("metrics", {}):
@@ -138,6 +159,19 @@ class _Replay:
             return f"step {step:,} had a gradient norm of {was:.6g}, and now has {now:.6g}"
         return f"step {step:,} had a loss of {was:.6g}, and now has {now:.6g}"
 
+    def _other_evaluation(self, evaluations: _Evaluations, is_exact: bool) -> str:
+        """Returns how an evaluation differs from the log, if one does. No step shows an edit to
+        what the code does in evaluation mode."""
+        allowed = self._allowed * (1 if is_exact else _DRIFT)
+        for step, numbers in evaluations.items():
+            for name, logged in self._logged.items():
+                if step not in logged or name not in numbers:
+                    continue
+                was, now = logged[step], numbers[name]
+                if not math.isclose(was, now, rel_tol=allowed):
+                    return f"step {step:,} had a {name} of {was:.6g}, and now has {now:.6g}"
+        return ""
+
     def _other_buffer(self, step: int) -> str:
         """Returns a buffer that is not as a checkpoint has it. BatchNorm's statistics are part of
         the result, and no step's loss shows them."""
@@ -154,12 +188,14 @@ class _Replay:
     def _repeats(self, start: int, step: int, outcome: Outcome) -> bool:
         """Whether a second replay agrees with the first. If not, the code has randomness or state
         of its own, and only its source can tell of an edit."""
-        *_, (_, again) = self._steps(start, step)
+        *_, (_, again, _) = self._steps(start, step)
         is_finite = np.isfinite([*outcome.losses, outcome.grad_norm]).all()
-        return not is_finite or _gap(again, outcome.losses, outcome.grad_norm) <= self._allowed
+        allowed = 0 if self._allowed == _SAME_MACHINE else self._allowed
+        return not is_finite or _gap(again, outcome.losses, outcome.grad_norm) <= allowed
 
-    def _steps(self, start: int, end: int) -> Generator[tuple[Line, Outcome], None, None]:
-        """Yields the log's line and the new outcome of each step after `start`."""
+    def _steps(self, start: int, end: int) -> Generator[_Step, None, None]:
+        """Yields each step after `start`. It evaluates where the run did, if the code is edited or
+        if that may move its state as it did then."""
         model, record, then = self._job.model, self._record, self._newest.environment
         try:
             point = checkpoints.read(self._saved[start]) if start else None
@@ -179,10 +215,20 @@ class _Replay:
             is_inexact = INEXACT in then or then.get("deterministic") == "False"
             if is_inexact or not is_same_environment(then, now):
                 self._allowed = rounding(has_narrow_weights, then)
+            evaluates = self._finding.edits or (self._starts_afresh and start == 0)
+            # The evaluation at the step of a change is from before it.
+            due = {e for e in self._logged["fixed_loss"] if e > self._since or e == 0}
+
+            def evaluated(step: int) -> _Evaluations:
+                return {step: evaluate(step, data, learner)} if evaluates and step in due else {}
+
+            evaluations = evaluated(start)
             for step in range(start + 1, end + 1):
                 if not (line := self._log.line(step)):
                     return
-                yield line, learner.step(data.load(data.plan(step)), record.rate(step))
+                outcome = learner.step(data.load(data.plan(step)), record.rate(step))
+                yield line, outcome, evaluations | evaluated(step)
+                evaluations = {}
 
 
 def _has_same_draws(then: dict[str, str], now: dict[str, str]) -> bool:

@@ -11,6 +11,7 @@ from tunebook.custom.data import DIGEST, Examples, fixed_draw, step_digest
 from tunebook.custom.job import CustomJob
 from tunebook.custom.keeping import kept
 from tunebook.custom.kind import CustomConfig, CustomRecord
+from tunebook.custom.moving import remember_moves, unmoved
 from tunebook.custom.objective import usual_token_count
 from tunebook.custom.optimizer import (
     DEFAULT_RATE,
@@ -18,7 +19,7 @@ from tunebook.custom.optimizer import (
     make_optimizer,
     refuse_frozen_groups,
 )
-from tunebook.custom.source import described, stored_source
+from tunebook.custom.source import FOR_LOOKING, Source, described, stored_source
 from tunebook.custom.splitting import token_count_that_splits
 from tunebook.errors import DamagedError, TunebookError, counted, listed
 from tunebook.launch import identity
@@ -115,7 +116,8 @@ class CustomRequest:
         self._facts |= {"trained": fingerprints.digest(trained), "warnings": warnings + said}
         self._facts |= {name: self._fingerprint(name) for name in _DATASETS}
         self._source = job.source(self._facts)
-        self._facts["code"] = self._source.stored()
+        self._unmoved = unmoved(self._source)
+        self._facts["code"] = self._unmoved.stored()
 
     def new_record(self) -> Record:
         """Returns the record of a new run, without calling the loss."""
@@ -202,8 +204,11 @@ class CustomRequest:
         changes = []
         if self._finding and self._finding.has_other_metrics:
             changes.append("the new metrics of `loss`")
-        if self._job.sample and not earlier.defaults["preview_every"]:
-            changes.append("`sample`")
+        before = self._comparable_source(earlier)
+        for name in (name for name in FOR_LOOKING if getattr(self._job, name)):
+            is_added = name == "sample" and not earlier.defaults["preview_every"]
+            if is_added or (before and before.part(name) != self._unmoved.part(name)):
+                changes.append(f"`{name}`")
         return changes
 
     def refuse_other_inputs(self, earlier: Record, known: Collection[str]) -> None:
@@ -217,14 +222,25 @@ class CustomRequest:
 
     def edits(self, earlier: Record) -> list[str] | None:
         """Returns the names in the source that differ from the run's, or None if none can tell."""
+        if not (before := self._comparable_source(earlier)):
+            return None
+        before, now = before.of_training(), self._unmoved.of_training()
+        # A list or a dict that the code changes is a history or a cache, which anyone may empty.
+        # A value that began as nothing is a result, which any call of the model may replace.
+        starts = [name for name in before.other_starts(now) if name not in now.containers]
+        return before.edits(now) + [name for name in starts if before.within(name)]
+
+    def _comparable_source(self, earlier: Record) -> Source | None:
         before = stored_source(earlier.facts, earlier.asked.out)
-        return before.edits(self._source) if before.method == self._source.method else None
+        return before if before.method == self._source.method else None
 
     def other_code(self, record: Record, newest: Checkpoint, trains_on: bool) -> list[str]:
         """Returns how the code differs from that which trained the run, if a result does."""
         edits = self.edits(newest.record)
         with self._values_kept(record):
             self._finding = replay.examine(self._job, record, newest, edits, self._source)
+        if self._finding.changing:  # not all can be put back, such as an iterator
+            remember_moves(self._source, self._job.source(self._facts))
         return self._finding.lines() if self._finding.is_change(trains_on) else []
 
     def checked_to_split(self, record: Record, point: Checkpoint | None) -> Record:
@@ -239,8 +255,8 @@ class CustomRequest:
 
     def _code(self, changing: Collection[str] = ()) -> dict[str, Any]:
         """Returns the source to record, with what the checks' own calls of the loss changed."""
-        changed = self._source.edits(self._job.source(self._facts))
-        return replace(self._source, changing=frozenset([*changing, *changed])).stored()
+        changed = remember_moves(self._source, self._job.source(self._facts))
+        return replace(self._unmoved, changing=frozenset([*changing, *changed])).stored()
 
     def has_other_optimizer(self, earlier: Record) -> bool:
         return bool(_other_optimizer(earlier.facts["optimizer"], self._facts["optimizer"]))

@@ -5,14 +5,17 @@ import argparse
 import dis
 import enum
 import inspect
+import itertools
 import json
+import math
 import os
 import re
 import sys
+import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from operator import itemgetter
 from pathlib import Path
@@ -23,6 +26,7 @@ import numpy as np
 
 from tunebook.custom.blame import is_library
 from tunebook.custom.fingerprints import digest, of_tensor
+from tunebook.custom.frameworks import as_array
 from tunebook.runs import atomic
 from tunebook.runs.record import INPUTS
 from tunebook.text import ordinary
@@ -30,6 +34,10 @@ from tunebook.text import ordinary
 # Names the values that the code itself was seen to change, such as a counter or a cache.
 CHANGING = f"{INPUTS}/changing.json"
 _MOST_VALUES = 20_000  # that are read for one function
+# An array may hold labels, one of which is corrected. So it is read whole, up to this many numbers
+# each and in all, which take about 0.1 s. A Python object in one costs as much as many numbers.
+_MOST_IN_ARRAY, _MOST_IN_ARRAYS, _NUMBERS_PER_OBJECT = 1 << 22, 1 << 25, 40
+_CLOCK = (1.6e9, 4e9)  # what time.time() may give
 _MOST_KEYS = 64  # of a dict whose values each get a name
 _MOST_TRANSFORMS = 16  # a longer list in a dataset is taken for its examples
 _DEEPEST_NAME, _DEEPEST_VALUE = 4, 24
@@ -38,7 +46,9 @@ _TORCH_PARTS = ("_parameters", "_buffers", "_modules")
 # What these do shows in an object's attributes, or has no part in training.
 _UNUSED_METHODS = ("__init__", "__post_init__", "__repr__", "__eq__", "__hash__", "__replace__")
 
+_UNPACKING = ("GET_ITER", "DICT_MERGE", "DICT_UPDATE")
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+FOR_LOOKING = ("sample", "show")
 _LAYERS, _DATASET = ("model", "layers"), "dataset"
 
 _Name = tuple[str, ...]
@@ -61,10 +71,24 @@ class Source:
         edited = {name for name in differing if ignored.isdisjoint([name, *_holders(name)])}
         return [name for name in differing if name in edited and edited.isdisjoint(_holders(name))]
 
+    def other_starts(self, other: "Source") -> list[str]:
+        """Returns the changing values that differ, which `edits` leaves out."""
+        names = sorted(self.changing | other.changing)
+        return [name for name in names if self.within(name) != other.within(name)]
+
+    def within(self, name: str) -> dict[str, str]:
+        """Returns the digests of a value and of all that it holds."""
+        return {k: v for k, v in self.digests.items() if f"{k}.".startswith(f"{name}.")}
+
+    def of_training(self) -> "Source":
+        """Returns all but what belongs to `sample` and `show`, which no weight depends on."""
+        digests = {k: v for k, v in self.digests.items() if not _is_for_looking(k)}
+        changing = frozenset(name for name in self.changing if not _is_for_looking(name))
+        return replace(self, digests=digests, changing=changing)
+
     def part(self, root: str) -> "Source":
         """Returns what belongs to one argument of `tb.train`."""
-        own = {k: v for k, v in self.digests.items() if k.partition(".")[0] == root}
-        return Source(self.method, own, self.changing)
+        return Source(self.method, self.within(root), self.changing)
 
     def stored(self) -> dict[str, Any]:
         return {
@@ -85,6 +109,10 @@ def is_hint(name: str) -> bool:
     """Whether a name is of a layer's settings or a dataset's. Many of those have no part in
     training, and a later cell or a library's update may change them."""
     return name.startswith(".".join([*_LAYERS, ""])) or name.partition(".")[0] == _DATASET
+
+
+def _is_for_looking(name: str) -> bool:
+    return name.partition(".")[0] in FOR_LOOKING
 
 
 def _holders(name: str) -> list[str]:
@@ -167,9 +195,11 @@ class _Walk:
         self.objects: list[tuple[_Name, Any]] = []
         self._reads_examples = reads_examples
         self._models: set[_Name] = set()
+        self._unread_numbers = _MOST_IN_ARRAYS
         self._seen = {id(each): each for each in skipped}
         self._found: list[tuple[_Name, Any]] = []
         self._words: set[str] = set()  # the names and strings in the user's code
+        self._read_whole: set[str] = set()  # the names that it loops over, or unpacks
         self._tables: dict[_Name, list[str]] = {}  # the keys of each dict or object of settings
         self._collapsed: set[_Name] = set()  # which get one digest for all that they hold
 
@@ -182,7 +212,7 @@ class _Walk:
         unread = {
             (*name, key)
             for name, keys in self._tables.items()
-            if not self._words.isdisjoint(keys)
+            if not self._words.isdisjoint(keys) and name[-1] not in self._read_whole
             for key in keys
             if key not in self._words
         }
@@ -219,9 +249,11 @@ class _Walk:
                 self.add((*name, key), of_tensor(getattr(layer, key), "bfloat16"))
 
     def visit(self, name: _Name, value: Any) -> None:
-        if len(self._found) > _MOST_VALUES or len(name) > _DEEPEST_VALUE:
+        if value is None or len(self._found) > _MOST_VALUES or len(name) > _DEEPEST_VALUE:
             return
-        if isinstance(value, str | bytes | int | float | complex | enum.Enum | None):
+        if isinstance(value, float) and _CLOCK[0] < value < _CLOCK[1] and not value.is_integer():
+            self.add(name, "a time")
+        elif isinstance(value, str | bytes | int | float | complex | enum.Enum):
             self.add(name, repr(value))
         elif id(value) not in self._seen:
             self._seen[id(value)] = value
@@ -248,7 +280,11 @@ class _Walk:
         elif isinstance(value, partial):
             self._visit_all(name, {"function": value.func, "args": value.args, **value.keywords})
         elif hasattr(value, "__dlpack__"):
-            self.add(name, of_tensor(value))
+            self._visit_array(name, value)
+        elif hasattr(type(value), "iloc") and value.ndim == 1:  # a Series of pandas
+            self._visit_array(name, value.to_numpy())
+        elif hasattr(type(value), "iloc"):
+            self._visit_table(name, dict(value.items()))
         elif isinstance(value, list | tuple):
             self._collapsed.add(name)
             self.add(name, len(value))
@@ -276,6 +312,7 @@ class _Walk:
         self.add(name, digest([[(code.co_code, code.co_names) for code in codes], constants]))
         names = [each for code in codes for each in code.co_names]
         self._words.update(names, (e for own in constants for e in own if isinstance(e, str)))
+        self._read_whole.update(_read_whole(codes))
         used = {each: function.__globals__[each] for each in _globals(codes, function.__globals__)}
         for key, cell in zip(codes[0].co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # it has no value yet
@@ -283,6 +320,22 @@ class _Walk:
         parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
         used |= {each.name: each.default for each in parameters if each.default is not each.empty}
         self._visit_all(name, used)
+
+    def _visit_array(self, name: _Name, array: Any) -> None:
+        has_objects = isinstance(array, np.ndarray) and array.dtype.kind not in "biufc"
+        cost = math.prod(array.shape) * (_NUMBERS_PER_OBJECT if has_objects else 1)
+        is_weight = array.ndim > 1 and self._is_in_a_model(name)
+        if not is_weight and cost <= min(_MOST_IN_ARRAY, self._unread_numbers):
+            self._unread_numbers -= cost
+            whole = digest(array) if has_objects else zlib.crc32(as_array(array).tobytes())
+            self.add(name, (tuple(array.shape), whole))
+        elif has_objects:
+            self.add(name, digest(array.ravel()[:: array.size // _MOST_VALUES | 1]))
+        else:
+            self.add(name, of_tensor(array))
+
+    def _is_in_a_model(self, name: _Name) -> bool:
+        return not self._models.isdisjoint(name[:end] for end in range(len(name)))
 
     def _visit_instance(self, name: _Name, value: Any) -> None:
         self.visit((*name, "class"), type(value))
@@ -292,7 +345,7 @@ class _Walk:
             parts = value if isinstance(value, dict) else {}  # where MLX keeps them
             for key in _TORCH_PARTS:
                 parts = {**parts, **vars(value).get(key, {})}
-            if self._models.isdisjoint(name[:end] for end in range(len(name))):
+            if not self._is_in_a_model(name):
                 self.add((*name[:-1], f"{name[-1]}.training"), value.training)
             self._models.add(name)
             if len(parts) > 2:
@@ -319,6 +372,15 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in filter(inspect.iscode, code.co_consts):
         yield from _nested(constant)
+
+
+def _read_whole(codes: Iterable[CodeType]) -> Iterator[str]:
+    """Yields each name that the code uses as in `name.items()`, `for key in name` or `**name`."""
+    for code in codes:
+        for step, following in itertools.pairwise(dis.get_instructions(code)):
+            is_method = following.argval in ("keys", "values", "items")
+            if isinstance(step.argval, str) and (is_method or following.opname in _UNPACKING):
+                yield step.argval
 
 
 def assigned_globals(function: FunctionType) -> list[str]:
