@@ -21,7 +21,8 @@ from tunebook.custom.frameworks import as_array
 from tunebook.custom.moving import remember_moves
 from tunebook.custom.objective import measured, token_counts
 from tunebook.custom.optimizer import make_optimizer
-from tunebook.custom.source import Source, note_changing, source_of, values_of
+from tunebook.custom.references import source_of, values_of
+from tunebook.custom.source import Source, note_changing
 from tunebook.errors import TunebookError
 from tunebook.launch.local import Context
 from tunebook.runs import atomic, checkpoints

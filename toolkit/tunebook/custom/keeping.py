@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tunebook.custom.blame import is_library
-from tunebook.custom.source import assigned_globals, is_own
+from tunebook.custom.references import assigned_globals, is_own
 
 
 @contextmanager

@@ -1,0 +1,352 @@
+"""Following what a user's model and functions refer to, to make a `Source` of it."""
+
+import argparse
+import dis
+import enum
+import inspect
+import itertools
+import math
+import os
+import re
+import sys
+import zlib
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from operator import itemgetter
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from tunebook.custom.blame import is_library
+from tunebook.custom.fingerprints import digest, of_tensor
+from tunebook.custom.frameworks import as_array
+from tunebook.custom.source import DATASET, LAYERS, Source
+
+_MOST_VALUES = 20_000  # that are read for one function
+# An array may hold labels, one of which is corrected. So it is read whole, up to this many numbers
+# each and in all, which take about 0.1 s. A Python object in one costs as much as many numbers.
+_MOST_IN_ARRAY, _MOST_IN_ARRAYS, _NUMBERS_PER_OBJECT = 1 << 22, 1 << 25, 40
+_CLOCK = (1.6e9, 4e9)  # what time.time() may give
+_MOST_KEYS = 64  # of a dict whose values each get a name
+_MOST_TRANSFORMS = 16  # a longer list in a dataset is taken for its examples
+_DEEPEST_NAME, _DEEPEST_VALUE = 4, 24
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_TORCH_PARTS = ("_parameters", "_buffers", "_modules")
+# What these do shows in an object's attributes, or has no part in training.
+_UNUSED_METHODS = ("__init__", "__post_init__", "__repr__", "__eq__", "__hash__", "__replace__")
+
+_UNPACKING = ("GET_ITER", "DICT_MERGE", "DICT_UPDATE")
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+_Name = tuple[str, ...]
+
+
+def source_of(model: Any, functions: Mapping[str, Any], datasets: Sequence[Any]) -> Source:
+    """Returns the source of a model and of some functions. The model's weights and the examples
+    in `datasets` have fingerprints of their own, and are left out."""
+    walks = list(_walks(model, functions, datasets))
+    digests = {name: each for walk in walks for name, each in walk.digests().items()}
+    objects = (each for walk in walks for each in walk.objects)
+    containers = frozenset(".".join(k) for k, v in objects if type(v) in (list, dict))
+    return Source("Python {}.{}".format(*sys.version_info), digests, containers=containers)
+
+
+def values_of(
+    model: Any, functions: Mapping[str, Any], datasets: Sequence[Any], changing: Collection[str]
+) -> list[Any]:
+    """Returns the objects that the source was read from, but of the arrays only those that are
+    `changing`, since the rest may be a large model's."""
+    return [
+        value
+        for walk in _walks(model, functions, datasets)
+        for name, value in walk.objects
+        if not hasattr(type(value), "__dlpack__")
+        or any(".".join(name[:end]) in changing for end in range(1, len(name) + 1))
+    ]
+
+
+def _walks(model: Any, functions: Mapping[str, Any], datasets: Sequence[Any]) -> Iterator["_Walk"]:
+    layers = list(model.named_modules())
+    weights = model.parameters() if hasattr(model, "named_parameters") else ()
+    buffers = model.buffers() if hasattr(model, "named_buffers") else ()
+    known = [*datasets, *weights, *buffers, *(layer for _, layer in layers)]
+    for name, function in functions.items():
+        walk = _Walk(known)
+        walk.visit((name,), function)
+        yield walk
+    walk = _Walk(known)
+    walk.add(LAYERS, _ADDRESS.sub("", repr(model)))
+    for name, layer in layers:
+        if is_own(type(layer)):
+            walk.visit(("model", type(layer).__name__), type(layer))
+            for key, value in _public(layer).items():
+                walk.visit(("model", f"{name}.{key}".removeprefix(".")), value)
+            walk.objects.append((("model", name), layer))
+    for _, layer in layers:
+        walk.visit_layer(layer)
+    yield walk
+    if "data" not in functions and type(datasets[0]) not in (list, tuple):
+        walk = _Walk(known[len(datasets) :], reads_examples=False)
+        walk.visit((DATASET,), datasets[0])
+        yield walk
+
+
+class _Walk:
+    """Follows what a function refers to: the user's own code and objects in full, and of a
+    library's only the name and the public settings."""
+
+    def __init__(self, skipped: Iterable[Any], reads_examples: bool = True) -> None:
+        self.objects: list[tuple[_Name, Any]] = []
+        self._reads_examples = reads_examples
+        self._models: set[_Name] = set()
+        self._unread_numbers = _MOST_IN_ARRAYS
+        self._seen = {id(each): each for each in skipped}
+        self._found: list[tuple[_Name, Any]] = []
+        self._words: set[str] = set()  # the names and strings in the user's code
+        self._read_whole: set[str] = set()  # the names that it loops over, or unpacks
+        self._tables: dict[_Name, list[str]] = {}  # the keys of each dict or object of settings
+        self._collapsed: set[_Name] = set()  # which get one digest for all that they hold
+
+    def add(self, name: _Name, content: Any) -> None:
+        self._found.append((name, content))
+
+    def digests(self) -> dict[str, str]:
+        """Of a table whose keys the code spells out, only those count. So the learning rate in a
+        dict of settings does not make two runs' losses differ."""
+        unread = {
+            (*name, key)
+            for name, keys in self._tables.items()
+            if not self._words.isdisjoint(keys) and name[-1] not in self._read_whole
+            for key in keys
+            if key not in self._words
+        }
+        grouped = defaultdict(list)
+        for name, content in self._found:
+            starts = [name[:end] for end in range(1, len(name) + 1)]
+            if unread.isdisjoint(starts):
+                whole = next((each for each in starts if each in self._collapsed), name)
+                grouped[".".join(whole[:_DEEPEST_NAME])].append((name, content))
+        # A dict that was made from a set has another order in each process.
+        return {k: digest(sorted(own, key=itemgetter(0)))[:8] for k, own in grouped.items()}
+
+    def visit_layer(self, layer: Any) -> None:
+        """Follows what a layer's `repr` leaves out, such as a hook, a config or peft's scaling."""
+        name, own = (*LAYERS, type(layer).__name__), vars(layer)
+        settings = {k: v for k, v in _public(layer).items() if not _is_path(v)}
+        private = {k: v for k, v in own.items() if k[0] == "_" and _is_plain(v)}
+        private.pop("_training", None)
+        if is_own(type(layer)):  # whose public values have been read
+            settings = private
+        elif isinstance(layer, dict):  # MLX keeps its settings private
+            settings |= private
+        settings["forward"] = own.get("forward", getattr(type(layer), "forward", None))
+        self._visit_all(name, settings)
+        for holder in (layer, *own.get("_parameters", {}).values()):
+            hooks = [getattr(holder, key, None) or {} for key in _HOOKS]
+            for hook in (each for table in hooks for each in table.values()):
+                # transformers adds its own when it is first asked for hidden states.
+                if not (isinstance(hook, FunctionType) and is_library(hook.__code__.co_filename)):
+                    self.visit((*name, "hooks"), hook)
+        for key in sorted(own.get("_non_persistent_buffers_set", ())):
+            with suppress(Exception):  # None, or sparse
+                # Such a buffer is computed as the model is made, and machines round differently.
+                self.add((*name, key), of_tensor(getattr(layer, key), "bfloat16"))
+
+    def visit(self, name: _Name, value: Any) -> None:
+        if value is None or len(self._found) > _MOST_VALUES or len(name) > _DEEPEST_VALUE:
+            return
+        if isinstance(value, float) and _CLOCK[0] < value < _CLOCK[1] and not value.is_integer():
+            self.add(name, "a time")
+        elif isinstance(value, str | bytes | int | float | complex | enum.Enum):
+            self.add(name, repr(value))
+        elif id(value) not in self._seen:
+            self._seen[id(value)] = value
+            try:
+                if self._reads_examples or not _may_hold_examples(value):
+                    self.objects.append((name, value))
+                    self._visit_object(name, value)
+            except Exception:  # such as a sparse tensor, or a proxy that is not connected
+                self.add(name, type(value).__name__)
+
+    def _visit_object(self, name: _Name, value: Any) -> None:
+        if isinstance(value, type):
+            self.add(name, value.__qualname__)
+            for owner in filter(is_own, value.__mro__):
+                self._visit_all(name, _members(owner))
+        elif isinstance(value, ModuleType):
+            self.add(name, value.__name__)
+            if is_own(value):
+                self._visit_all(name, {k: v for k, v in vars(value).items() if k in self._words})
+        elif isinstance(value, FunctionType) and not is_library(value.__code__.co_filename):
+            self._visit_function(name, value)
+        elif isinstance(value, MethodType):
+            self._visit_all(name, {"function": value.__func__, "self": value.__self__})
+        elif isinstance(value, partial):
+            self._visit_all(name, {"function": value.func, "args": value.args, **value.keywords})
+        elif hasattr(value, "__dlpack__"):
+            self._visit_array(name, value)
+        elif hasattr(type(value), "iloc") and value.ndim == 1:  # a Series of pandas
+            self._visit_array(name, value.to_numpy())
+        elif hasattr(type(value), "iloc"):
+            self._visit_table(name, dict(value.items()))
+        elif isinstance(value, list | tuple):
+            self._collapsed.add(name)
+            self.add(name, len(value))
+            self._visit_all(name, dict(zip(range(_MOST_VALUES), value, strict=False)))
+        elif isinstance(value, set | frozenset):
+            self.add(name, digest(value))
+        elif isinstance(value, dict) and not callable(value):
+            self.add(name, len(value))
+            self._visit_table(name, value)
+        elif isinstance(value, np.random.Generator):
+            seed = getattr(value.bit_generator.seed_seq, "entropy", None)
+            self.add(name, seed if isinstance(seed, int) and seed < 1 << 64 else "unseeded")
+        elif hasattr(type(value), "initial_seed"):  # torch's generator
+            self.add(name, value.initial_seed())
+        elif "__wrapped__" in getattr(value, "__dict__", ()):  # by a library's decorator
+            self.visit(name, value.__wrapped__)
+        elif inspect.isroutine(value):
+            self.add(name, getattr(value, "__qualname__", ""))
+        else:
+            self._visit_instance(name, value)
+
+    def _visit_function(self, name: _Name, function: FunctionType) -> None:
+        codes = list(_nested(function.__code__))
+        constants = [[e for e in code.co_consts if not inspect.iscode(e)] for code in codes]
+        self.add(name, digest([[(code.co_code, code.co_names) for code in codes], constants]))
+        names = [each for code in codes for each in code.co_names]
+        self._words.update(names, (e for own in constants for e in own if isinstance(e, str)))
+        self._read_whole.update(_read_whole(codes))
+        used = {each: function.__globals__[each] for each in _globals(codes, function.__globals__)}
+        for key, cell in zip(codes[0].co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # it has no value yet
+                used[key] = cell.cell_contents
+        parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
+        used |= {each.name: each.default for each in parameters if each.default is not each.empty}
+        self._visit_all(name, used)
+
+    def _visit_array(self, name: _Name, array: Any) -> None:
+        has_objects = isinstance(array, np.ndarray) and array.dtype.kind not in "biufc"
+        cost = math.prod(array.shape) * (_NUMBERS_PER_OBJECT if has_objects else 1)
+        is_weight = array.ndim > 1 and self._is_in_a_model(name)
+        if not is_weight and cost <= min(_MOST_IN_ARRAY, self._unread_numbers):
+            self._unread_numbers -= cost
+            whole = digest(array) if has_objects else zlib.crc32(as_array(array).tobytes())
+            self.add(name, (tuple(array.shape), whole))
+        elif has_objects:
+            self.add(name, digest(array.ravel()[:: array.size // _MOST_VALUES | 1]))
+        else:
+            self.add(name, of_tensor(array))
+
+    def _is_in_a_model(self, name: _Name) -> bool:
+        return not self._models.isdisjoint(name[:end] for end in range(len(name)))
+
+    def _visit_instance(self, name: _Name, value: Any) -> None:
+        self.visit((*name, "class"), type(value))
+        if not hasattr(value, "__dict__"):
+            self.add(name, _ADDRESS.sub("", repr(value)))
+        elif hasattr(value, "named_modules"):  # a criterion, or a second model
+            parts = value if isinstance(value, dict) else {}  # where MLX keeps them
+            for key in _TORCH_PARTS:
+                parts = {**parts, **vars(value).get(key, {})}
+            if not self._is_in_a_model(name):
+                self.add((*name[:-1], f"{name[-1]}.training"), value.training)
+            self._models.add(name)
+            if len(parts) > 2:
+                self._collapsed.add(name)
+            self._visit_all(name, {**_public(value), **parts})
+        elif is_own(type(value)) or isinstance(value, SimpleNamespace | argparse.Namespace):
+            self._visit_table(name, vars(value))
+        else:
+            self._visit_all(name, {k: v for k, v in _public(value).items() if _is_setting(v)})
+
+    def _visit_table(self, name: _Name, table: Mapping[Any, Any]) -> None:
+        if len(table) > _MOST_KEYS:
+            self._collapsed.add(name)
+        elif all(isinstance(key, str) for key in table):
+            self._tables[name] = list(table)
+        self._visit_all(name, table)
+
+    def _visit_all(self, name: _Name, parts: Mapping[Any, Any]) -> None:
+        for key, value in list(parts.items())[:_MOST_VALUES]:
+            self.visit((*name, _ADDRESS.sub("", str(key))[:40]), value)
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in filter(inspect.iscode, code.co_consts):
+        yield from _nested(constant)
+
+
+def _read_whole(codes: Iterable[CodeType]) -> Iterator[str]:
+    """Yields each name that the code uses as in `name.items()`, `for key in name` or `**name`."""
+    for code in codes:
+        for step, following in itertools.pairwise(dis.get_instructions(code)):
+            is_method = following.argval in ("keys", "values", "items")
+            if isinstance(step.argval, str) and (is_method or following.opname in _UNPACKING):
+                yield step.argval
+
+
+def assigned_globals(function: FunctionType) -> list[str]:
+    """Returns the names that a function declares `global`, and gives a value."""
+    return _globals(_nested(function.__code__), function.__globals__, "STORE_GLOBAL")
+
+
+def _globals(
+    codes: Iterable[CodeType], defined: Mapping[str, Any], use: str = "_GLOBAL"
+) -> list[str]:
+    """Returns the global names that the code uses. `co_names` has its attributes too."""
+    steps = (step for code in codes for step in dis.get_instructions(code))
+    return [e.argval for e in steps if e.opname.endswith(use) and e.argval in defined]
+
+
+def _members(owner: type) -> dict[str, Any]:
+    """Returns the methods of a class, and its constants."""
+    found = {}
+    for key, member in vars(owner).items():
+        member = member.fget if isinstance(member, property) else member
+        member = getattr(member, "__func__", member)  # of a static method or a class method
+        is_constant = not key.startswith("_") and not inspect.ismemberdescriptor(member)
+        if key not in _UNUSED_METHODS and (is_constant or inspect.isfunction(member)):
+            found[key] = member
+    return found
+
+
+def _public(value: Any) -> dict[str, Any]:
+    return {k: v for k, v in vars(value).items() if not k.startswith("_") and k != "training"}
+
+
+def _is_setting(value: Any) -> bool:
+    """Whether an attribute of a library's object says what the object does. Its dicts and paths are
+    bookkeeping, and another object may lead anywhere, as a logger's manager does."""
+    if callable(value) or hasattr(value, "__dlpack__"):
+        return True
+    is_dataset = hasattr(type(value), "__getitem__") and is_own(type(value))  # as in a Subset
+    return is_dataset or not (
+        _is_path(value) or isinstance(value, dict) or hasattr(value, "__dict__")
+    )
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike) and os.path.isabs(value)
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, str | int | float | tuple | FunctionType)
+
+
+def _may_hold_examples(value: Any) -> bool:
+    is_long = isinstance(value, list | tuple | dict | set) and len(value) > _MOST_TRANSFORMS
+    return is_long or hasattr(type(value), "__array__") or hasattr(type(value), "__dlpack__")
+
+
+def is_own(owner: type | ModuleType) -> bool:
+    """Whether a class or a module is the user's. A notebook's has no file, nor has a built-in."""
+    module = sys.modules.get(owner.__module__) if isinstance(owner, type) else owner
+    if module is None or module.__name__ == "__main__":
+        return True
+    path = vars(module).get("__file__")
+    return bool(path) and not is_library(str(path))
