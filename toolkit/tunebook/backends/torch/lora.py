@@ -40,6 +40,8 @@ class Adapted(nn.Module):
         base, a = self.base, self.lora_A.weight
         # Without autocast, a narrow model's adapter works in float32, as peft's does.
         is_widened = x.dtype != a.dtype and not _is_autocast(x)
+        if x.is_nested:  # as torch's encoder makes of a padded batch in evaluation mode
+            return torch.nested.as_nested_tensor(list(map(self.forward, x.unbind())))
         if a.ndim == 2:
             rows = x.reshape(-1, x.shape[-1])
             low = (rows.to(a.dtype) if is_widened else rows) @ a.T
