@@ -5,6 +5,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,10 @@ WEIGHTS = "adapter_model.safetensors"
 CONFIG = "adapter_config.json"
 BIAS = ".lora_B.bias"
 ORIGINAL = ".original_module."  # in the names of a layer that peft has replaced with a copy
-TIES = "ties"  # an option of ours: a tied weight's first name, by each of its other names
+# Options of ours, which are no part of peft's config.
+TIES = "ties"  # a tied weight's first name, by each of its other names
+MERGED = "merged"  # the layers whose update is added to their weight, which is among the buffers
+PREFIX = "prefix"  # what peft's keys have before the names in a model that it has not wrapped
 # peft warns of config keys that it does not know, so the mark goes in the weights' metadata.
 MARK = {"exported_by": "tunebook"}
 # Also in the metadata: the names of the weights that were trained in full, and of the buffers.
@@ -47,6 +51,7 @@ def peft_files(adapter: Adapter) -> dict[str, bytes]:
             f"{adapter.name or 'the adapter'}: has {count} text-encoder layers, and a peft folder "
             'is for one model; use format "diffusers" or "kohya"'
         )
+    adapter = _merged(adapter)
     paths = {layer: _module(adapter, layer) for layer in adapter.alphas}
     ranks = {paths[layer]: adapter.rank(layer) for layer in paths}
     weights = {f"{PEFT}{paths[k]}{end}": adapter.weights[k + end] for k in paths for end in (A, B)}
@@ -62,7 +67,7 @@ def peft_files(adapter: Adapter) -> dict[str, bytes]:
         "peft_type": "LORA",
         "base_model_name_or_path": adapter.base_model,
         "inference_mode": True,
-        **{key: value for key, value in adapter.peft_options.items() if key != TIES},
+        **{k: v for k, v in adapter.peft_options.items() if k not in (TIES, MERGED)},
         **lora_config(ranks, {paths[layer]: alpha for layer, alpha in adapter.alphas.items()}),
         **({"lora_bias": True} if adapter.biases else {}),
     }
@@ -70,6 +75,17 @@ def peft_files(adapter: Adapter) -> dict[str, bytes]:
         WEIGHTS: safetensors.numpy.save(weights, notes),
         CONFIG: json.dumps(config, indent=2).encode() + b"\n",
     }
+
+
+def _merged(adapter: Adapter) -> Adapter:
+    """Moves the update of each MERGED layer into its weight. The layer stays, with an update of
+    zero, since peft loads no adapter that has none."""
+    weights, buffers = dict(adapter.weights), dict(adapter.buffers)
+    for layer in sorted(adapter.alphas.keys() & adapter.peft_options.get(MERGED, ())):
+        down, up = adapter.factors(layer)
+        weights[f"{layer}.weight"] = buffers.pop(f"{layer}.weight") + up @ down
+        weights[layer + B] = np.zeros_like(up)
+    return replace(adapter, weights=weights, buffers=buffers)
 
 
 def _held(adapter: Adapter) -> Arrays:
@@ -110,8 +126,9 @@ def wrapped_files(adapter: Adapter) -> dict[str, bytes]:
     options = adapter.peft_options
     weights = {theirs: adapter.weights[ours] for ours, theirs in options["weight_names"].items()}
     weights |= {key: weights[source] for key, source in options.get("copies", {}).items()}
-    weights |= (held := _held(adapter))
-    notes = {_EXTRAS: json.dumps([[], list(held)])} if held else {}
+    prefix, held = options.get(PREFIX, ""), _held(adapter)
+    weights = {prefix + key: value for key, value in (weights | held).items()}
+    notes = {_EXTRAS: json.dumps([[], [prefix + key for key in held]])} if held else {}
     config = json.dumps(options["config"] | {"inference_mode": True}, indent=2)
     return {
         WEIGHTS: safetensors.numpy.save(weights, marks(adapter) | notes),

@@ -26,6 +26,9 @@ from tunebook.training.streams import Floats
 from tunebook.training.task import State
 from tunebook.values import Texts
 
+# A key of a run's facts: the weights that differ from the base's files, if too many to be held.
+CHANGED_BASE = "changed_in_base"
+_CHANGED = " with changed weights (give that model to PeftModel.from_pretrained)"
 # Buffers that a model does not save because it computes them again, as rotary embeddings do.
 _RECOMPUTED = re.compile("inv_freq|cache")
 _Names = Annotated[Texts, AfterValidator(lambda names: tuple(sorted(set(names))))]
@@ -66,7 +69,14 @@ class CustomRecord(Record):
                 "model does not save it, or first had it in another shape"
             )
             options = options | {"refusal": refusal}
-        return Adapter(state.weights, state.alphas, self.asked.model, family, peft_options=options)
+        base = self.asked.model
+        if self.facts.get(CHANGED_BASE):
+            # No model has this name, so AutoPeftModel fails, and its error repeats the name.
+            base = base.rstrip("/\\") + _CHANGED
+            if "config" in options:
+                config = options["config"] | {"base_model_name_or_path": base}
+                options = options | {"config": config}
+        return Adapter(state.weights, state.alphas, base, family, peft_options=options)
 
     def _beyond_peft(self, state: State) -> list[str]:
         """Returns the changed buffers that a new model's `load_state_dict` would not take."""

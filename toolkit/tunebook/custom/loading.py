@@ -9,6 +9,7 @@ from tunebook.adapters.peft_format import ORIGINAL
 from tunebook.adapters.tensors import read_arrays
 from tunebook.custom import fingerprints, frameworks
 from tunebook.custom.job import FIRST_BUFFERS
+from tunebook.custom.weights import CHECKSUMS, checksum
 from tunebook.errors import TunebookError
 from tunebook.runs.checkpoints import FIRST_WEIGHTS
 from tunebook.runs.reader import RunReader, Step
@@ -33,6 +34,7 @@ def load_into(model: Any, run: RunReader, step: Step, accept_changed_weights: bo
         whole = {key: weights.pop(key) for key in in_full(weights, alphas)}
         factors = fitted(weights, framework.layers(model), name)
         digests = renamed(checkpoint.record.facts.get("weights", {}))
+        checksums = renamed(checkpoint.record.facts.get(CHECKSUMS, {}))
         frozen = {key: buffers[key] for key in buffers.keys() & framework.weight_names(model)}
         for key, weight in (whole | frozen).items():
             if (shape := tuple(own[key].shape) if key in own else "absent") != weight.shape:
@@ -45,7 +47,10 @@ def load_into(model: Any, run: RunReader, step: Step, accept_changed_weights: bo
         first = {k: v for k, v in first.items() if k in own and own[k].shape == v.shape}
         for key in () if accept_changed_weights else digests:
             is_given = key in whole or key in buffers or key in first or ORIGINAL in key
-            if key in own and not is_given and fingerprints.of_tensor(own[key]) != digests[key]:
+            if key not in own or is_given:
+                continue
+            is_other = fingerprints.of_tensor(own[key]) != digests[key]
+            if is_other or (key in checksums and checksum(model, own[key]) != checksums[key]):
                 raise TunebookError(
                     f"{name}: was trained beside other values of {key} than this model has, so it "
                     "would not give the trained outputs. Make the model as it was made for the "

@@ -1,6 +1,6 @@
 """What `tb.train` needs to know of an MLX model. `on_torch` has the same functions."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -33,6 +33,14 @@ def stored(model: nn.Module) -> dict[str, Tensor]:
     return tensors.flat(model.parameters())
 
 
+def bit_sums(tensor: Tensor) -> list[Tensor]:
+    """Returns the sums of its values' bits along each row and each column, which are the same in
+    any dtype that holds the values."""
+    rows = tensor.flatten(0, -2) if tensor.ndim > 1 else tensor.reshape(1, tensor.size)
+    bits = rows.astype(mx.float32).view(mx.int32) if can_train(rows) else rows.astype(mx.int32)
+    return [bits.sum(1), bits.sum(0)]
+
+
 def statistics(model: nn.Module) -> dict[str, Tensor]:
     """Returns BatchNorm's. MLX does not tell other buffers from frozen weights."""
     return {name: each for name, each in stored(model).items() if "running_" in name}
@@ -61,7 +69,12 @@ def new_weights(model: nn.Module) -> tuple[list[str], list[str]]:
     return [], []
 
 
-def output_layers(model: nn.Module) -> list[str]:
+def changed_weights(model: nn.Module, known: Collection[str]) -> tuple[list[str], bool]:
+    """An MLX model does not name the files that it came from."""
+    return [], True
+
+
+def outside_all_linear(model: nn.Module) -> list[str]:
     """Returns the layers that have mlx-lm's name for the one that gives the logits."""
     return [name for name in layers(model) if name.rpartition(".")[2] == "lm_head"]
 
@@ -251,8 +264,13 @@ def frozen_groups(optimizer: Any, model: nn.Module) -> list[dict[str, Tensor]]:
     return [part for part in parts if trained.keys().isdisjoint(part)]
 
 
-def is_wrapped_by_peft(model: nn.Module) -> bool:
-    return False
+def refuse_peft_layers(model: nn.Module, has_targets: bool) -> None:
+    """peft has no layers for MLX."""
+
+
+def on_fast_path(model: nn.Module, layers: Iterable[str]) -> list[str]:
+    """MLX's encoder layer always calls its layers."""
+    return []
 
 
 def peft_options(model: nn.Module, state: State) -> dict[str, Any]:

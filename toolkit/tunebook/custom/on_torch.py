@@ -13,17 +13,19 @@ from tunebook.backends.torch import lora, optimizers, tensors
 from tunebook.backends.torch.lora import layers, trainable
 from tunebook.backends.torch.tensors import load
 from tunebook.custom.merging import Mergeable, refuse_lossy_merge
-from tunebook.custom.peft_options import is_wrapped_by_peft, peft_options
-from tunebook.custom.pretrained import new_weights, output_layers
+from tunebook.custom.peft_options import on_fast_path, peft_options, refuse_peft_layers
+from tunebook.custom.pretrained import changed_weights, new_weights, outside_all_linear
 from tunebook.errors import TunebookError
 from tunebook.training.config import TrainingConfig
 from tunebook.training.lora import A, B, in_full, uncompiled
 from tunebook.training.task import State
 
 __all__ = ["layers", "load", "trainable"]
-__all__ += ["is_wrapped_by_peft", "new_weights", "output_layers", "peft_options"]
+__all__ += ["changed_weights", "new_weights", "outside_all_linear"]
+__all__ += ["on_fast_path", "peft_options", "refuse_peft_layers"]
 Tensor = torch.Tensor
 LORA_LAYERS = "Linear, Conv2d and transformers' Conv1D"
+_VALUES_AT_ONCE = 1 << 20  # that are widened to be summed
 _UNDO = "_before_lora"  # the attribute in which a model with our layers keeps an `_Undo`
 
 
@@ -76,6 +78,21 @@ def weight_names(model: nn.Module) -> dict[str, str]:
 
 def can_train(weight: Tensor) -> bool:
     return type(weight) is nn.Parameter and (weight.is_floating_point() or weight.is_complex())
+
+
+def bit_sums(tensor: Tensor) -> list[Tensor]:
+    """Returns the sums of its values' bits along each row and each column, which are the same on
+    any device and in any dtype that holds the values."""
+    if type(tensor.data) is not Tensor:  # torchao's and the like, which keep their values inside
+        return []
+    values = torch.view_as_real(tensor.data) if tensor.is_complex() else tensor.data
+    rows = values.flatten(0, -2) if values.ndim > 1 else values.reshape(1, values.numel())
+    along_rows, along_columns = [], rows.new_zeros(rows.shape[1], dtype=torch.int32)
+    for part in rows.split(_VALUES_AT_ONCE // max(rows.shape[1], 1) + 1):
+        bits = part.float().view(torch.int32) if part.is_floating_point() else part.int()
+        along_rows.append(bits.sum(1, dtype=torch.int32))
+        along_columns += bits.sum(0, dtype=torch.int32)
+    return [torch.cat(along_rows), along_columns]
 
 
 def statistics(model: nn.Module) -> dict[str, Tensor]:

@@ -1,33 +1,48 @@
 """Which of a user's weights a run trains, and which others its checkpoints hold."""
 
 import warnings
+import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from tunebook.custom import frameworks
 from tunebook.custom.frameworks import as_array
-from tunebook.custom.kind import CustomConfig
+from tunebook.custom.kind import CHANGED_BASE, CustomConfig
 from tunebook.errors import TunebookError, counted, suggest
 from tunebook.training.lora import A, B, initial_state, uncompiled
 from tunebook.training.task import State
 
 # Keys of a run's facts. Each lists weights by name, and a run before format 9 has neither.
 IN_FULL, HELD = "trained_in_full", "held_frozen"
+CHECKSUMS = "frozen_checksums"  # of each weight that no checkpoint holds, also from format 9
 _CUT_OFF = "None of the inputs have requires_grad"  # how torch's reentrant checkpoint tells of it
 
 
-def choose(model: Any, config: CustomConfig) -> dict[str, list[str]]:
+def choose(model: Any, config: CustomConfig) -> dict[str, Any]:
     """Returns the facts that name the weights which train in full beside LoRA, and the frozen ones
-    which an export needs because the base model's files lack them."""
+    which an export needs because the base model's files lack them or have other values. They
+    also have a checksum of each of the rest."""
     framework = frameworks.of(model)
+    framework.refuse_peft_layers(model, bool(config.targets))
     new, held = framework.new_weights(model)
-    if not config.targets:
-        trainable = framework.trainable(model)
-        frozen = [name for name in (*new, *held) if name not in trainable]
-        return {IN_FULL: [], HELD: frozen if framework.is_wrapped_by_peft(model) else []}
-    in_full = sorted({*new, *_named(model, config.also_train or ())})
-    return {IN_FULL: in_full, HELD: [name for name in held if name not in in_full]}
+    if config.targets:
+        trained = in_full = sorted({*new, *_named(model, config.also_train or ())})
+    else:
+        trained, in_full = framework.trainable(model), []
+    held = [name for name in (*new, *held) if name not in trained]
+    changed, are_few = framework.changed_weights(model, {*trained, *held})
+    held += changed if are_few else []
+    given = {*trained, *held}
+    sums = {k: checksum(model, v) for k, v in framework.stored(model).items() if k not in given}
+    return {IN_FULL: in_full, HELD: held, CHANGED_BASE: [] if are_few else changed, CHECKSUMS: sums}
+
+
+def checksum(model: Any, tensor: Any) -> str:
+    """Returns a checksum of every value in one of the model's tensors. Its fingerprint reads only
+    some, and so misses a few edited rows."""
+    sums = frameworks.of(model).bit_sums(tensor)
+    return f"{zlib.crc32(b''.join(as_array(each).tobytes() for each in sums)):08x}"
 
 
 def _named(model: Any, patterns: Sequence[str]) -> list[str]:
@@ -66,7 +81,7 @@ def first_state(model: Any, config: CustomConfig, facts: Mapping[str, Any]) -> S
             raise TunebookError("the model has no inner layer that can take LoRA")
         # Earlier runs drew a compiled layer's first values by the name that torch.compile gave it.
         draws_by = uncompiled if IN_FULL in facts else str
-        state = initial_state(layers, config, framework.output_layers(model), draws_by)
+        state = initial_state(layers, config, framework.outside_all_linear(model), draws_by)
     except TunebookError as error:
         raise TunebookError(f"{error}. LoRA goes on {framework.LORA_LAYERS}") from None
     alphas = {k: alpha for k, alpha in state.alphas.items() if f"{k}.weight" not in in_full}
@@ -76,6 +91,11 @@ def first_state(model: Any, config: CustomConfig, facts: Mapping[str, Any]) -> S
             "is left for LoRA. Name others, or leave `targets` out and freeze the rest yourself"
         )
     factors = {layer + end: state.weights[layer + end] for layer in alphas for end in (A, B)}
+    # An export merges these layers' updates, for which it needs their weights.
+    merged = (f"{layer}.weight" for layer in framework.on_fast_path(model, alphas))
+    for name in merged if IN_FULL in facts else ():
+        if name in stored and framework.can_train(stored[name]):
+            held[name] = as_array(stored[name])
     return replace(state, weights=factors | in_full, alphas=alphas, buffers=held)
 
 
