@@ -11,12 +11,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from huggingface_hub import try_to_load_from_cache
+from safetensors.torch import load_file
 from torch import Tensor
 
-_FILES = ("model.safetensors", "pytorch_model.bin")  # in the order that transformers tries them
+_FILE = "model.safetensors"  # pytorch_model.bin is a pickle, and so is not read
 _PLAIN = (torch.bfloat16, torch.float16, torch.float32, torch.float64)  # any other is quantised
 _BLOCK = re.compile(r".*?\.\d+\.|")
 _CHUNK = 1 << 20  # values that are converted at a time
@@ -74,12 +74,11 @@ def _differs(tensor: Tensor, published: Tensor) -> bool:
 def _published(name: str) -> dict[str, Tensor]:
     """Returns the tensors in a local folder, or in the Hugging Face cache."""
     try:
-        for file in _FILES:
-            if path := _find(name, file):
-                return _mapped(path)
-            if index := _find(name, f"{file}.index.json"):
-                shards = set(json.loads(index.read_bytes())["weight_map"].values())
-                return {k: v for each in shards for k, v in _mapped(index.parent / each).items()}
+        if path := _find(name, _FILE):
+            return load_file(path)
+        if index := _find(name, f"{_FILE}.index.json"):
+            shards = set(json.loads(index.read_bytes())["weight_map"].values())
+            return {k: v for each in shards for k, v in load_file(index.parent / each).items()}
     except Exception:  # each reader has its own errors, and a file that none can read tells nothing
         return {}
     return {}
@@ -88,9 +87,3 @@ def _published(name: str) -> dict[str, Tensor]:
 def _find(name: str, file: str) -> Path | None:
     path = Path(name, file) if Path(name).is_dir() else try_to_load_from_cache(name, file)
     return Path(path) if isinstance(path, str | Path) and Path(path).is_file() else None
-
-
-def _mapped(path: Path) -> dict[str, Tensor]:
-    if path.suffix == ".safetensors":
-        return safetensors.torch.load_file(path)
-    return dict(torch.load(path, "cpu", weights_only=True, mmap=True))
