@@ -512,3 +512,20 @@ def test_each_entry_of_a_dict_that_the_loss_loops_over_counts(train):
         factors["size"] = 5.0
         with pytest.raises(tb.TunebookError, match=r"`loss\.factors\.size` is not"):
             train(small(), loss=loss, background=True)
+
+
+def test_an_edited_row_of_a_large_frozen_weight_is_another_model(train):
+    def made(row=None):
+        torch.manual_seed(0)
+        table = torch.nn.Embedding(20_000, 2, max_norm=0.1).requires_grad_(False)
+        if row:
+            table.weight[row] = 0
+        return torch.nn.Sequential(table, torch.nn.Linear(2, 1))
+
+    def loss(model, batch):
+        return model(batch[1] + 1)[:, 0].square()
+
+    for same in (model := made(), model, made()):
+        assert train(same, loss=loss).status.step == 8
+    with pytest.raises(tb.TunebookError, match=r"its 0\.weight has other values"):
+        train(made(row=12_346), loss=loss)

@@ -1,13 +1,16 @@
 """A call of `tb.train`, and whether it is the run in its `out`."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from tunebook.custom import fingerprints, frameworks, replay, weights
 from tunebook.custom.blame import example_names
 from tunebook.custom.data import DIGEST, Examples, fixed_draw, step_digest
+from tunebook.custom.frameworks import as_array
 from tunebook.custom.job import CustomJob
 from tunebook.custom.keeping import kept
 from tunebook.custom.kind import CustomConfig, CustomRecord
@@ -31,7 +34,7 @@ from tunebook.runs.checkpoints import Checkpoint
 from tunebook.runs.metrics import Log
 from tunebook.runs.record import Record
 from tunebook.training.config import revise, with_defaults
-from tunebook.training.task import CallbackError, State
+from tunebook.training.task import Arrays, CallbackError, State
 
 DEFAULT_OPTIMIZER = "the default AdamW"
 _STEPS = 1000
@@ -340,6 +343,8 @@ class CustomRequest:
             and earlier.facts["frozen_norms"] != self._facts["frozen_norms"]
         ):
             return ["other BatchNorm layers of the model are in evaluation mode"]
+        if edited := self._edited_rows(earlier, {*changed, *(known or ())}):
+            return [f"this is another model: its {edited} has other values"]
         if known is not None:
             unknown = [name for name in changed if name not in known]
             return [f"this is another model: its {name} has other values" for name in unknown[:1]]
@@ -350,20 +355,36 @@ class CustomRequest:
             ]
         return []
 
+    def _edited_rows(self, earlier: Record, skipped: Collection[str]) -> str:
+        """Returns a frozen weight that differs only in values which its digest does not read, and
+        that the run did not change so itself, as an embedding's `max_norm` does."""
+        model = self._job.model
+        stored = frameworks.of(model).stored(model)
+        for name, was in earlier.facts.get(weights.CHECKSUMS, {}).items():
+            if name not in skipped and weights.checksum(model, stored[name]) != was:
+                now = as_array(stored[name])
+                if not any(np.array_equal(each.get(name, ()), now) for each in self._saved()):
+                    return str(name)
+        return ""
+
+    def _saved(self) -> Iterator[Arrays]:
+        """Yields the model's values in each of the run's checkpoints, from the newest back."""
+        for path in reversed(checkpoints.listing(self.config.out).values()):
+            try:
+                state = checkpoints.read(path).state
+            except TunebookError:  # pruned meanwhile, or damaged
+                continue
+            yield state.weights | state.buffers
+
     def _is_a_checkpoint(self, digests: Mapping[str, str]) -> bool:
         """Whether one of the run's checkpoints has just these values, in the model's dtypes."""
         stored = frameworks.of(self._job.model).stored(self._job.model)
-        for path in reversed(checkpoints.listing(self.config.out).values()):
-            with suppress(TunebookError):  # pruned meanwhile, or damaged
-                state = checkpoints.read(path).state
-                saved = state.weights | state.buffers
-                if not digests.keys() <= saved.keys():
-                    return False
-                found = (
-                    fingerprints.of_tensor(saved[name], stored[name].dtype) for name in digests
-                )
-                if all(map(str.__eq__, found, digests.values())):
-                    return True
+        for saved in self._saved():
+            if not digests.keys() <= saved.keys():
+                return False
+            found = (fingerprints.of_tensor(saved[name], stored[name].dtype) for name in digests)
+            if all(map(str.__eq__, found, digests.values())):
+                return True
         return False
 
 

@@ -15,14 +15,14 @@ from tunebook.training.task import State
 
 # Keys of a run's facts. Each lists weights by name, and a run before format 9 has neither.
 IN_FULL, HELD = "trained_in_full", "held_frozen"
-CHECKSUMS = "frozen_checksums"  # of each weight that no checkpoint holds, also from format 9
+CHECKSUMS = "frozen_checksums"  # of each weight that is not trained, also from format 9
 _CUT_OFF = "None of the inputs have requires_grad"  # how torch's reentrant checkpoint tells of it
 
 
 def choose(model: Any, config: CustomConfig) -> dict[str, Any]:
     """Returns the facts that name the weights which train in full beside LoRA, and the frozen ones
     which an export needs because the base model's files lack them or have other values. They
-    also have a checksum of each of the rest."""
+    also have a checksum of each frozen one."""
     framework = frameworks.of(model)
     framework.refuse_peft_layers(model, bool(config.targets))
     new, held = framework.new_weights(model)
@@ -33,8 +33,7 @@ def choose(model: Any, config: CustomConfig) -> dict[str, Any]:
     held = [name for name in (*new, *held) if name not in trained]
     changed, are_few = framework.changed_weights(model, {*trained, *held})
     held += changed if are_few else []
-    given = {*trained, *held}
-    sums = {k: checksum(model, v) for k, v in framework.stored(model).items() if k not in given}
+    sums = {k: checksum(model, v) for k, v in framework.stored(model).items() if k not in trained}
     return {IN_FULL: in_full, HELD: held, CHANGED_BASE: [] if are_few else changed, CHECKSUMS: sums}
 
 
