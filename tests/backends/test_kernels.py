@@ -186,3 +186,22 @@ def test_fused_attention_still_resumes_to_the_bit(train, device, at_step, tmp_pa
     run = train(resumed := attention(), loss_of(torch.sin), **values)
     torch.testing.assert_close(resumed.state_dict(), straight.state_dict(), atol=0, rtol=0)
     assert "deterministic" not in run.status.message
+
+
+def test_the_second_pass_finds_a_grown_cache_and_its_length_in_step(train):
+    class Cached(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers, self.width = network(), 1
+            self.layers.register_buffer("table", torch.ones(1), persistent=False)
+
+        def forward(self, x):
+            if x.shape[-1] > self.width:
+                self.width = x.shape[-1]
+                self.layers.table = torch.arange(self.width, device=x.device)
+            return self.layers(x) * self.layers.table
+
+    run = train(Cached(), loss := loss_of(unpool), steps=1, evaluate_every=0)
+    torch.use_deterministic_algorithms(False)
+    expected = loss(Cached(), torch.stack(DATA)).mean().item()
+    assert run.metrics()["loss"][0] == pytest.approx(expected, rel=1e-3)

@@ -25,7 +25,8 @@ from tunebook.training.task import Arrays, State
 FORMAT = 1
 FOLDER = "_checkpoints"
 _FACTS = "checkpoint.json"
-_OPTIONAL = ("buffers", "unaveraged")  # of a State. Each that is not empty is a member
+# Fields of a State. Each that is not empty is a member.
+_OPTIONAL = ("buffers", "unaveraged", "attributes")
 # The weights that a full fine-tune began with, against which each layer's movement is measured.
 FIRST_WEIGHTS = f"{INPUTS}/first_weights.safetensors"
 # Weights hardly compress, though another trainer may deflate the zeros of a first step.

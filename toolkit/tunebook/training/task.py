@@ -90,6 +90,7 @@ class State:
     buffers: Arrays = field(default_factory=dict)  # such as BatchNorm's statistics
     # With `ema_decay`, `weights` is a moving average, and these are what the optimizer moves.
     unaveraged: Arrays = field(default_factory=dict)
+    attributes: Arrays = field(default_factory=dict)  # beside those buffers, as JSON for each layer
 
 
 @dataclass(frozen=True)
@@ -108,8 +109,14 @@ class Outcome:
             losses = np.where((metrics[LOSS_WEIGHT] == 0) & np.isnan(losses), 0, losses)
         return cls(losses, metrics)
 
+    @property
+    def has_weight(self) -> bool:
+        """Whether any example counts. If none does, there is no mean to measure."""
+        return LOSS_WEIGHT not in self.metrics or bool(self.metrics[LOSS_WEIGHT].any())
+
     def mean_loss(self) -> NDArray[np.float64]:
-        """Returns the mean over the examples, with an entry for each part of a loss in parts."""
+        """Returns the mean over the examples, with an entry for each part of a loss in parts.
+        Without any weight it is 0, as that step's gradient is."""
         return np.asarray(_mean(self.losses, self.metrics.get(LOSS_WEIGHT), otherwise=0))
 
 
@@ -151,7 +158,8 @@ class Learner(Stepper, Protocol):
     """A back end's model and optimizer, made from a Task and the State after some step."""
 
     def evaluating(self) -> AbstractContextManager[Any]:
-        """Yields the model in evaluation mode. Its modes and buffers are put back afterwards."""
+        """Yields the model in evaluation mode. Its modes, its buffers and the attributes beside
+        them are put back afterwards."""
 
     def apply(self, function: Callable[[Any, Mapping[str, Any]], Any], batch: Arrays) -> Floats:
         """Returns function(model, batch), computed a slice at a time, and changes nothing."""

@@ -14,7 +14,7 @@ import numpy as np
 from mlx import optimizers
 from mlx.utils import tree_map, tree_map_with_path
 
-from tunebook.backends import COUNT, MOMENTS, mean_weight, row_weights, slices
+from tunebook.backends import COUNT, MOMENTS, attributes, mean_weight, row_weights, slices
 from tunebook.backends.memory import naming_exhaustion
 from tunebook.backends.mlx import BLAS, CAME_LATE, tensors
 from tunebook.backends.mlx.optimizers import groups, named
@@ -40,6 +40,8 @@ class MlxLearner:
             self._model = task.build(state, self._device, getattr(mx, self._precision))
         # Arrays never change, so a frozen one that has been replaced is a buffer.
         self._unchanged = {k: v for k, v in self._frozen().items() if k not in state.buffers}
+        self._first_attributes = tensors.layer_attributes(self._model)
+        self._held_attributes = state.attributes
         self._average: Any = None
         # Most updates would round away in 16 bits, so such a weight is trained as a float32 master.
         trained = tensors.flat(self._model.trainable_parameters()).items()
@@ -47,7 +49,7 @@ class MlxLearner:
         self._masters: dict[str, mx.array] = {}
         dtypes = [each.dtype for each in tensors.flat(self._model.parameters()).values()]
         self._is_scaled = not task.is_pure and mx.float16 in dtypes
-        self.assign(state.weights | state.buffers)
+        self.assign(state.weights | state.buffers | state.attributes)
         self._set(tensors.filled(self._trained(), state.unaveraged))
         self.reconfigure(task, state.optimizer, step)
 
@@ -104,9 +106,9 @@ class MlxLearner:
 
     def _step_gradients(self, weights: Any, batch: Arrays) -> tuple[list[Any], Any]:
         """Returns each slice's losses and metrics, and the gradient of the step's mean loss."""
-        before = self._model.parameters() if self._is_scaled else {}
+        restore = tensors.snapshot(self._model) if self._is_scaled else lambda: None
         for scale in _LOSS_SCALES if self._is_scaled else [1.0]:
-            self._model.update(before)
+            restore()
             measured: list[Any] = []
             sums = None
             for part in self._slices(batch | {"weight": batch["weight"] * scale}):
@@ -145,16 +147,12 @@ class MlxLearner:
 
     @contextmanager
     def evaluating(self) -> Iterator[Any]:
-        modes = [(module, module.training) for _, module in self._model.named_modules()]
-        before = self._model.parameters()
+        restore = tensors.snapshot(self._model)
         try:
             with self._on_device():
                 yield self._model.update(self._rounded(self._average or {})).eval()
         finally:
-            self._model.update(before)
-            for module, mode in modes:  # a module comes before its children, which it sets too
-                if module.training != mode:
-                    module.train(mode)
+            restore()
 
     def state(self) -> State:
         optimizer = tensors.flat(self._optimizer.state)
@@ -170,7 +168,11 @@ class MlxLearner:
                 optimizer |= {name + COUNT: count.astype(mx.float32) for name in names}
         buffers = {k: v for k, v in self._frozen().items() if v is not self._unchanged.get(k)}
         weights = _arrays(tensors.flat(self._trained()))
-        state = State(weights, _arrays(optimizer), self._alphas, _arrays(buffers))
+        now = tensors.layer_attributes(self._model)
+        beside = attributes.changed(self._first_attributes, now, buffers, self._held_attributes)
+        state = State(
+            weights, _arrays(optimizer), self._alphas, _arrays(buffers), attributes=beside
+        )
         if not self._average:
             return state
         return replace(state, weights=_arrays(tensors.flat(self._average)), unaveraged=weights)

@@ -116,12 +116,12 @@ class MlxProbe:
     @contextmanager
     def _passing(self) -> Iterator[None]:
         """A pass in training mode moves BatchNorm's statistics, so they are put back."""
-        before = self.model.parameters()
+        restore = tensors.snapshot(self.model)
         try:
             with self._on_device():
                 yield
         finally:
-            self.model.update(before)
+            restore()
 
 
 def _norms(gradients: Any) -> dict[str, float]:

@@ -1,11 +1,16 @@
 """What workers exchange in a step: gradients, buffers, and the shards of a frozen model."""
 
+import io
 from collections.abc import Collection, Iterator
+from typing import Any
 
 import torch
 from torch import distributed, nn
 
+from tunebook.backends import attributes
+from tunebook.backends.torch import tensors
 from tunebook.training.config import TrainingConfig
+from tunebook.training.task import Arrays
 
 
 def is_joined(config: TrainingConfig) -> bool:
@@ -44,6 +49,34 @@ def sum_number(number: float, device: torch.device) -> float:
     total = torch.tensor(number, dtype=torch.float64, device=device)
     distributed.all_reduce(total)
     return float(total)
+
+
+def share_attributes(model: nn.Module, changed: Arrays, device: torch.device) -> None:
+    """Where any worker has `changed` the attributes beside a layer's buffers, gives them all the
+    first one's attributes and buffers. Each may have grown a cache to another length."""
+    if not sum_number(len(changed), device):
+        return
+    every: list[Any] = [None] * distributed.get_world_size()
+    with torch.cuda.device(device if device.type == "cuda" else -1):  # where NCCL puts objects
+        distributed.all_gather_object(every, changed)
+        for name in sorted({name for own in every for name in own}):
+            keys = {key for own in every if name in own for key in attributes.keys_of(own[name])}
+            _share_layer(tensors.layers(model)[name], keys, device)
+
+
+def _share_layer(layer: nn.Module, keys: Collection[str], device: torch.device) -> None:
+    """Buffers that are one tensor on the first worker are so on all, or `share_buffers` would
+    count them differently."""
+    plain = {key: vars(layer)[key] for key in keys if key in vars(layer)}
+    message = [io.BytesIO()]
+    torch.save((plain, layer._buffers), message[0])
+    distributed.broadcast_object_list(message, 0)
+    if distributed.get_rank():
+        message[0].seek(0)
+        for key in plain:  # the first worker may lack one
+            del vars(layer)[key]
+        plain, layer._buffers = torch.load(message[0], device, weights_only=True)
+        vars(layer).update(plain)
 
 
 def share_buffers(model: nn.Module) -> None:

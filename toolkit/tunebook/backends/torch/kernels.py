@@ -58,8 +58,7 @@ class Kernels:
         with self.chosen():
             if self._has_raised or not torch.are_deterministic_algorithms_enabled():
                 return compute()
-            buffers = tensors.buffers(model) if model is not None else {}
-            buffers = {name: buffer.clone() for name, buffer in buffers.items()}
+            before = tensors.Snapshot(model) if model is not None else None
             try:
                 return compute()
             except Exception as error:
@@ -67,8 +66,8 @@ class Kernels:
                     raise
         self._note(_IN_TRAINING.format(found[1]))
         self._has_raised = True
-        if model is not None:
-            tensors.load(model, buffers)
+        if before:
+            before.restore()
         with self.chosen():
             return compute()
 

@@ -1,7 +1,7 @@
 """One optimizer step on torch, and the state that it changes."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tunebook.backends import ON_BOTH, mean_weight, slices
+from tunebook.backends import ON_BOTH, attributes, mean_weight, slices
 from tunebook.backends.memory import naming_exhaustion
 from tunebook.backends.torch import distributed, lora, optimizers, tensors
 from tunebook.backends.torch.device import choose_device, choose_precision, describe, undisturbed
@@ -50,12 +50,15 @@ class TorchLearner:
         scale = state.optimizer.get(_LOSS_SCALE, [_LARGEST_SCALE])[0]
         self._scale, self._mean_weight = float(scale) if self._is_scaled else 1.0, 1.0
         # A checkpoint holds the buffers that differ from these, or that an earlier one held.
-        self._unchanged = {k: v for k, v in self._buffers().items() if k not in state.buffers}
+        buffers = tensors.buffers(self._model)
+        self._unchanged = {k: v.clone() for k, v in buffers.items() if k not in state.buffers}
+        self._first_attributes = tensors.layer_attributes(self._model)
+        self._held_attributes = state.attributes
         # Code that is not pure may change frozen weights too, as a moving average does.
         self._frozen = {} if task.is_pure else self._marks()
         self._frozen |= dict.fromkeys(self._frozen.keys() & state.buffers.keys())
         self._average: list[torch.Tensor] = []
-        self.assign(state.weights | state.buffers)
+        self.assign(state.weights | state.buffers | state.attributes)
         with self._masters.wide():
             tensors.load(self._model, state.unaveraged)
         self.reconfigure(task, state.optimizer, step)
@@ -127,6 +130,9 @@ class TorchLearner:
                 current = [weight.detach() for weight in self._weights.values()]
                 torch._foreach_lerp_(self._average, current, 1 - self._config.ema_decay)
             if distributed.is_joined(self._config) and self._model.training:
+                if not self._task.is_pure:
+                    changed = self._attributes_beside(tensors.buffers(self._model))
+                    distributed.share_attributes(self._model, changed, self._device)
                 distributed.share_buffers(self._model)
         return replace(outcome, learning_rate=optimizers.rate_used(self._optimizer))
 
@@ -145,7 +151,7 @@ class TorchLearner:
         # Where nothing can change, a sampler's many passes need not walk the model.
         is_fixed = self._task.is_pure and not self._model.training
         modes = {} if is_fixed else {module: module.training for module in self._model.modules()}
-        buffers = {} if is_fixed else self._buffers()
+        before = None if is_fixed else tensors.Snapshot(self._model)
         if any(modes.values()):
             self._model.eval()
         self._swap_with_average()
@@ -157,8 +163,8 @@ class TorchLearner:
             for module, mode in modes.items():
                 if module.training != mode:
                     module.training = mode
-            if buffers:
-                tensors.load(self._model, buffers)
+            if before:
+                before.restore()
 
     def state(self) -> State:
         if self._is_portable:
@@ -180,10 +186,13 @@ class TorchLearner:
             now, own = self._marks(), lora.named(self._model, self._model.named_parameters())
             changed |= {name: own[name] for name, mark in self._frozen.items() if now[name] != mark}
         buffers = {name: tensors.array(each) for name, each in changed.items()}
+        state = State(
+            weights, optimizer, self._alphas, buffers, attributes=self._attributes_beside(changed)
+        )
         if not self._average:
-            return State(weights, optimizer, self._alphas, buffers)
+            return state
         average = dict(zip(weights, map(tensors.array, self._average), strict=True))
-        return State(average, optimizer, self._alphas, buffers, unaveraged=weights)
+        return replace(state, weights=average, unaveraged=weights)
 
     def assign(self, weights: Arrays) -> None:
         with self._masters.wide():
@@ -234,11 +243,11 @@ class TorchLearner:
         GradScaler would skip it, and its examples would never be trained on."""
         if self._steps % _GROW_EVERY == 0:
             self._scale = min(2 * self._scale, _LARGEST_SCALE)
-        buffers = self._buffers()
+        before = tensors.Snapshot(self._model)
         outcome = self._gradients(batch)
         while self._scale * self._mean_weight > 1 and not math.isfinite(outcome.grad_norm):
             self._scale /= 2
-            tensors.load(self._model, buffers)
+            before.restore()
             outcome = self._gradients(batch)
         return outcome
 
@@ -246,8 +255,9 @@ class TorchLearner:
         for weight in self._weights.values():
             weight.grad = None
 
-    def _buffers(self) -> dict[str, torch.Tensor]:
-        return {name: buffer.clone() for name, buffer in tensors.buffers(self._model).items()}
+    def _attributes_beside(self, buffers: Collection[str]) -> Arrays:
+        first, now = self._first_attributes, tensors.layer_attributes(self._model)
+        return attributes.changed(first, now, buffers, self._held_attributes, tensors.describe)
 
     def _marks(self) -> dict[str, Any]:
         """Returns the sum of each frozen weight's bits, which tells of a change with no copy."""

@@ -36,13 +36,14 @@ class TorchProbe:
         self.model, self._task, self._parts, self._whole = model, task, parts, whole
         (self._on_device, self._autocast), self._scale, self._changed = contexts, scale, changed
         self._kernels = kernels
-        self._buffers = {name: each.clone() for name, each in tensors.buffers(model).items()}
+        self._before = tensors.Snapshot(model)
 
     def batch(self) -> Any:
         return self._task.batch(self.model, self._whole)
 
     def copy_model(self) -> None:
         """Frozen weights share their memory with the original's."""
+        self._before.restore_values()
         own = lora.named(self.model, self.model.named_parameters())
         shared: dict[int, Any] = {
             id(each): nn.Parameter(each.data, requires_grad=False)
@@ -55,12 +56,18 @@ class TorchProbe:
         gradients = {name: each.grad for name, each in lora.trainable(self.model).items()}
         self._set_gradients(dict.fromkeys(gradients))
         self.model = copy.deepcopy(self.model, shared)
+        self._before = tensors.Snapshot(self.model)
         self._set_gradients(gradients)
 
     def forward(self) -> torch.Tensor:
-        tensors.load(self.model, self._buffers)
-        with self._on_device():
-            return torch.cat([self._losses(part) for part in self._parts])
+        """Buffers that it writes to are put back only at the next pass, since a backward pass
+        may need them."""
+        self._begin_pass()
+        try:
+            with self._on_device():
+                return torch.cat([self._losses(part) for part in self._parts])
+        finally:
+            self._before.restore_attributes()
 
     def gradient(self) -> tuple[Floats, dict[str, float]]:
         """Leaves the step's gradient on the weights. As in a step, float16's scale is halved for
@@ -145,15 +152,20 @@ class TorchProbe:
     def _passing(self, keeps_gradients: bool = False) -> Iterator[None]:
         """A pass in training mode moves BatchNorm's statistics, so they are put back."""
         before = {name: each.grad for name, each in lora.trainable(self.model).items()}
-        tensors.load(self.model, self._buffers)
+        self._begin_pass()
         self.model.zero_grad()
         try:
             with self._on_device(), torch.enable_grad():
                 yield
         finally:
-            tensors.load(self.model, self._buffers)
+            self._before.restore()
             if keeps_gradients:
                 self._set_gradients(before)
+
+    def _begin_pass(self) -> None:
+        """Takes a new snapshot, so that an attribute which the user has set since stays so."""
+        self._before.restore_values()
+        self._before = tensors.Snapshot(self.model)
 
     def _set_gradients(self, gradients: Mapping[str, Any]) -> None:
         for name, each in lora.trainable(self.model).items():

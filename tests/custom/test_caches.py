@@ -1,0 +1,93 @@
+"""A buffer that a layer grows as it runs stays in step with the attribute that has its length."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from tests.custom.models import mlx_model
+from tests.helpers import ON_MLX
+
+KEYS = {"steps": 6, "batch_size": 1, "optimizer": torch.optim.SGD, "learning_rate": 0.1}
+TEXTS = [np.arange(length) for length in (20, 12, 4, 16, 10, 14)]
+
+
+def llama():
+    """Its frequencies are for the longest text since the last one of under 8 tokens."""
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 32, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 1, "max_position_embeddings": 8, "initializer_range": 0.3}
+    rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, rope_parameters=rope))
+
+
+def text_loss(model, ids):
+    return model(ids, labels=ids).loss[None]
+
+
+def test_dynamic_rope_trains_as_in_a_plain_loop_and_resumes(train):
+    keys = KEYS | {"data": TEXTS, "loss": text_loss, "held_out": [np.arange(30), np.arange(3)]}
+    keys["sample"] = lambda model: text_loss(model, torch.arange(25)[None].to(model.device)).item()
+    run = train(llama(), name="straight", **keys)
+    plain, losses = llama(), []
+    optimizer = torch.optim.SGD(plain.parameters(), 0.1)
+    for step in range(1, 7):
+        optimizer.zero_grad()
+        (loss := text_loss(plain, torch.tensor(TEXTS[run.batch(step).indices[0]])[None])).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    assert run.metrics()["loss"] == pytest.approx(losses, rel=1e-4)
+    for steps in (2, 4, 6):
+        resumed = train(llama(), **keys | {"steps": steps})
+    assert resumed.metrics()["loss"].tolist() == run.metrics()["loss"].tolist()
+
+
+def growing(framework):
+    """Returns a layer whose every output depends on the longest input that it has seen."""
+    if framework == "torch":
+
+        class Growing(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.weight, self.length = nn.Parameter(torch.ones(1)), 2
+                self.register_buffer("table", torch.full([2], 2.0), persistent=False)
+
+            def forward(self, x):
+                if (length := x.shape[1]) > self.length:
+                    self.length, self.table = length, self.table.new_full([length], length)
+                return self.weight * x * self.table[:length]
+
+        return Growing()
+    mlx_model()
+    import mlx.core as mx
+    from mlx.nn import Module
+
+    class MlxGrowing(Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.length, self.table = mx.ones(1), 2, mx.full([2], 2.0)
+            self.freeze(keys="table")
+
+        def __call__(self, x):
+            if (length := x.shape[1]) > self.length:
+                self.length, self.table = length, mx.full([length], float(length))
+            return self.weight * x * self.table[:length]
+
+    return MlxGrowing()
+
+
+@pytest.mark.parametrize("framework", ["torch", pytest.param("mlx", marks=ON_MLX)])
+def test_a_cache_grows_only_with_the_training_examples_and_resumes(train, framework):
+    data = [np.ones(length, np.float32) for length in (3, 4, 5, 6, 7, 8)]
+    keys = {"batch_size": 1, "learning_rate": 1e-9, "held_out": [np.ones(20, np.float32)]}
+    keys |= {"data": data, "loss": lambda model, x: model(x).mean(1)}
+    for steps in (2, 4, 6):
+        run = train(growing(framework), steps=steps, **keys)
+    longest = np.maximum.accumulate([len(data[run.batch(n).indices[0]]) for n in range(1, 7)])
+    assert run.metrics()["loss"] == pytest.approx(longest)
+    moment = run.at(
+        1, model=growing(framework), **{k: keys[k] for k in ("data", "loss", "held_out")}
+    )
+    assert moment.grad_norm == pytest.approx(longest[0])
+    assert moment.loss().tolist() == pytest.approx([longest[0]])
