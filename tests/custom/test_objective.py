@@ -86,6 +86,13 @@ def pretrained(kind):
         own = {"d_kv": 8, "d_ff": 16, "dropout_rate": 0, "decoder_start_token_id": 0}
         config = transformers.T5Config(vocab_size=50, d_model=16, num_layers=1, num_heads=2, **own)
         return transformers.T5ForConditionalGeneration(config)
+    if kind == "bert to gpt2":
+        still = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+        encoder = transformers.BertConfig(**sizes, **still, intermediate_size=24)
+        config = transformers.EncoderDecoderConfig.from_encoder_decoder_configs(
+            encoder, pretrained("gpt2").config, decoder_start_token_id=0, pad_token_id=0
+        )
+        return transformers.EncoderDecoderModel(config)
     if kind == "gpt2":
         config = transformers.GPT2Config(**sizes, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
         return transformers.GPT2LMHeadModel(config)
@@ -101,6 +108,62 @@ def test_a_transformers_models_own_loss_counts_its_tokens(train, kind):
     data = [*TEXTS[1:], *({**each, "labels": each["input_ids"]} for each in TEXTS[:4])]
     run = train(pretrained(kind), data, loss, micro_batch_size=2, **KEYS)
     assert logged(run) == pytest.approx(by_hand(run, pretrained(kind), loss, data), rel=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_an_encoder_decoder_with_a_causal_decoder_counts_every_label(train):
+    def loss(model, batch):
+        return model(**batch).loss
+
+    data = [*TEXTS[1:5], *({**each, "labels": each["input_ids"]} for each in TEXTS[:3])]
+    keys = KEYS | {"steps": 1, "batch_size": 2, "held_out": data}
+    run = train(model := pretrained("bert to gpt2"), data, loss, **keys)
+    whole = loss(model.cpu(), default_collate(data)).item()
+    assert run.held_out_loss()[1] == pytest.approx(whole, rel=1e-5)
+
+
+class AroundLlama(torch.nn.Module):
+    def __init__(self, has_head):
+        super().__init__()
+        self.lm = pretrained("llama")
+        self.head = torch.nn.Linear(50, 50) if has_head else torch.nn.Identity()
+
+
+def inner_loss(model, batch):
+    return model.lm(**batch).loss
+
+
+def tagging_loss(model, batch):
+    return cross_entropy(model.head(model.lm(batch["input_ids"]).logits).mT, batch["labels"])
+
+
+def regression_loss(model, batch):
+    scores = model.head(model.lm(batch["input_ids"]).logits)[:, -1, :1]
+    return (scores - batch["labels"]).square().mean()
+
+
+@pytest.mark.parametrize("has_head", [False, True])
+@pytest.mark.parametrize("loss", [inner_loss, tagging_loss, regression_loss])
+def test_a_model_around_a_causal_one_counts_the_labels_that_its_loss_does(train, loss, has_head):
+    data = [*TEXTS[1:5], *({**each, "labels": each["input_ids"]} for each in TEXTS[:3])]
+    if loss is regression_loss:
+        data = [{**each, "labels": torch.tensor([float(at)])} for at, each in enumerate(data)]
+    keys = KEYS | {"steps": 1, "batch_size": 2, "held_out": data}
+    run = train(model := AroundLlama(has_head), data, loss, **keys)
+    whole = loss(model.cpu(), default_collate(data)).item()
+    assert run.held_out_loss()[1] == pytest.approx(whole, rel=1e-5)
+
+
+def test_an_evaluation_in_which_nothing_counts_is_no_loss_and_never_the_best(train):
+    def loss(model, batch):
+        """In an evaluation, nothing counts once the weight has risen to 2."""
+        losses = (10 - model.weight[0]).expand(len(batch))
+        return tb.weighted(losses, int(model.training or model.weight < 1.9))
+
+    torch.nn.init.zeros_((model := torch.nn.Linear(1, 1, bias=False)).weight)
+    run = train(model, [0.0] * 5, loss, held_out=[1.0], checkpoint_every=1, **KEYS)
+    assert run.held_out_loss() == pytest.approx({0: 10, 1: 9.5, 2: 9, 3: 8.5})
+    assert run.checkpoint("best").step == 3
 
 
 def test_a_whole_batch_without_a_label_has_no_gradient(train):

@@ -118,15 +118,39 @@ def _refuse_unusable(losses: Any, metrics: Mapping[str, Any], count: int, framew
 
 
 def usual_token_count(model: Any) -> TokenCount:
-    """Returns how transformers' Trainer counts this model's tokens. GPT-2 states no kind of loss,
-    so it is told by its name."""
-    for _, layer in model.named_modules():
-        if hasattr(layer, "loss_type"):
-            kinds = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
-            is_causal = any(kind in f"{layer.loss_type} {type(layer).__name__}" for kind in kinds)
-            if is_causal and not getattr(layer.config, "is_encoder_decoder", False):
-                return "shifted labels"
-    return "labels"
+    """Returns how transformers' Trainer counts this model's tokens. It asks the model itself, seen
+    through peft and torch.compile, and here also through a wrapper that adds no weights."""
+    inner = next((layer for _, layer in model.named_modules() if _is_transformers(layer)), None)
+    if inner is None or not _is_causal(inner):
+        return "labels"
+    is_thin = _stands_for(model, inner) or set(model.parameters()) <= set(inner.parameters())
+    return "shifted labels" if is_thin else "labels"
+
+
+def holds_causal_model(model: Any) -> bool:
+    """Whether a user's own model holds a causal one, whose loss it may or may not give."""
+    layers = [layer for _, layer in model.named_modules() if _is_transformers(layer)]
+    if not any(map(_is_causal, layers)):
+        return False
+    is_published = type(layers[0]).__module__.startswith("transformers.")
+    return not (is_published and _stands_for(model, layers[0]))
+
+
+def _stands_for(model: Any, inner: Any) -> bool:
+    """peft and torch.compile pass on the attributes of what they wrap."""
+    return getattr(model, "config", None) is inner.config and hasattr(model, "loss_type")
+
+
+def _is_transformers(layer: Any) -> bool:
+    return "loss_type" in vars(layer) and "config" in vars(layer)
+
+
+def _is_causal(model: Any) -> bool:
+    """GPT-2 and a user's subclass state no kind of loss, so they are told by their classes."""
+    names = " ".join([str(model.loss_type), *(each.__name__ for each in type(model).__mro__)])
+    kinds = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
+    is_encoder_decoder = getattr(model.config, "is_encoder_decoder", False)
+    return any(kind in names for kind in kinds) and not is_encoder_decoder
 
 
 def token_counts(batch: Any, count: int, rule: TokenCount | None) -> Floats | None:
@@ -137,7 +161,8 @@ def token_counts(batch: Any, count: int, rule: TokenCount | None) -> Floats | No
     if not hasattr(batch.get(key), "__dlpack__"):
         return None
     labels = as_array(batch[key])
-    if key == "labels" and rule == "shifted labels" and labels.ndim > 1:
+    # One label for each example is a class or a score, even from a causal model.
+    if key == "labels" and rule == "shifted labels" and labels.ndim > 1 and labels.shape[-1] > 1:
         labels = labels[..., 1:]
     has_loss = labels != _IGNORED
     if has_loss.shape[:1] != (count,):  # as when `collate` packs the examples into one row

@@ -1,9 +1,11 @@
 """Checking that micro-batches and workers leave a user's objective as it is: that the loss of some
 examples is the mean of the losses of their two halves, and so is its gradient."""
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,14 +15,14 @@ from tunebook.backends.memory import OutOfMemoryError
 from tunebook.custom import frameworks
 from tunebook.custom.borrowing import borrowed, is_narrow, learner_at, rounding, saved_values
 from tunebook.custom.job import CustomJob
-from tunebook.custom.objective import TokenCount, Weighted, parts_of
+from tunebook.custom.objective import TokenCount, Weighted, holds_causal_model, parts_of
 from tunebook.errors import TunebookError
 from tunebook.runs.checkpoints import Checkpoint
 from tunebook.runs.record import Record
 from tunebook.training.streams import Draw, Purpose, training_examples
-from tunebook.training.task import LOSS_WEIGHT, CallbackError, Outcome, joined
+from tunebook.training.task import LOSS_WEIGHT, CallbackError, Data, Outcome, Stepper, joined
 
-_EXAMPLES = 32
+_EXAMPLES, _LARGER_GROUP = 32, 4
 _REDRAWS = 8  # of a loss's own random numbers, to tell how much it varies by itself
 _INTERACTION = 5e-2  # examples that depend on each other, as in a contrastive loss, differ by more
 _GRADIENT_ROUNDING = 5e-2
@@ -40,6 +42,12 @@ def token_count_that_splits(
     will do. Raises if there is none."""
     own: TokenCount | None = record.facts["token_count"]
     config = record.config
+    # Only its loss can tell whether a model around a causal one shifts its labels. That matters to
+    # evaluations even if no step is cut. A run keeps the answer that it began with.
+    if own and not point and holds_causal_model(job.model):
+        other: TokenCount = "shifted labels" if own == "labels" else "labels"
+        if _gap(job, record, other) < _gap(job, record, own) / 2:
+            own = other
     if config.slice_size >= config.batch_size or not (found := _mismatch(job, record, point, own)):
         return own
     cure = "make each example's loss independent of the others, and of their padding"
@@ -78,17 +86,13 @@ def _mismatch(
         return result
 
     config = record.config
-    size = 4 if config.slice_size > 1 and config.batch_size >= 4 else 2
-    record = replace(
-        record, facts=record.facts | {"token_count": rule, "evaluates_in_order": False}
-    )
+    groups, record = _groups(job, record), _counting(record, rule)
+    size = len(groups[0])
     values = saved_values(point) if point else {}
     with borrowed(job.model, values, bool(config.targets), ()):
         has_narrow_weights, settings = is_narrow(job.model), {"micro_batch_size": size}
         with suppress(CallbackError, OutOfMemoryError):
             learner, data = learner_at(replace(job, loss=watched), record, point, settings)
-            examples = [range(len(job.data))]
-            groups = [training_examples(0, n + 1, size, examples) for n in range(_EXAMPLES // size)]
             learner.evaluate(data.load(_draws(groups[0], 0)))
             if isinstance(losses_given[0], Weighted):  # the user has said how it splits
                 return None
@@ -96,10 +100,7 @@ def _mismatch(
             allowed = rounding(has_narrow_weights, learner.learner.environment())
             allowed = allowed if is_one_loss else max(allowed, _INTERACTION)
 
-            def outcomes(group: list[int], redraw: int) -> list[Outcome]:
-                draws, half = _draws(group, redraw), len(group) // 2
-                return [learner.evaluate(data.load(e)) for e in (draws, draws[:half], draws[half:])]
-
+            outcomes = partial(_outcomes, learner, data)
             if worst := _worst(lambda *at: _losses(*outcomes(*at)), groups, allowed):
                 cause = (
                     f"`loss` is {worst[0]:.4g} for some examples together, and {worst[1]:.4g} as "
@@ -117,6 +118,37 @@ def _mismatch(
                 )
                 return _Mismatch(cause, is_one_loss)
     return None
+
+
+def _gap(job: CustomJob, record: Record, rule: TokenCount) -> float:
+    """Returns how far the first model's losses are from the means of their halves, under a rule. An
+    untrained model's losses are so alike that a wrong rule may pass for rounding, so only two rules
+    side by side show it. It is not a number if the loss cannot be measured."""
+    groups, settings = _groups(job, record), {"micro_batch_size": _LARGER_GROUP}
+    with (
+        borrowed(job.model, {}, bool(record.config.targets), ()),
+        suppress(CallbackError, OutOfMemoryError),
+    ):
+        learner, data = learner_at(job, _counting(record, rule), None, settings)
+        pairs = np.array([_losses(*_outcomes(learner, data, group, 0)) for group in groups])
+        return float(np.nansum(np.abs(pairs[:, 0] - pairs[:, 1])))
+    return math.nan
+
+
+def _groups(job: CustomJob, record: Record) -> list[list[int]]:
+    config, examples = record.config, [range(len(job.data))]
+    size = _LARGER_GROUP if config.slice_size > 1 and config.batch_size >= _LARGER_GROUP else 2
+    return [training_examples(0, n + 1, size, examples) for n in range(_EXAMPLES // size)]
+
+
+def _counting(record: Record, rule: TokenCount | None) -> Record:
+    return replace(record, facts=record.facts | {"token_count": rule, "evaluates_in_order": False})
+
+
+def _outcomes(learner: Stepper, data: Data, group: list[int], redraw: int) -> list[Outcome]:
+    """Returns the outcomes of a group and of its two halves."""
+    draws, half = _draws(group, redraw), len(group) // 2
+    return [learner.evaluate(data.load(each)) for each in (draws, draws[:half], draws[half:])]
 
 
 def _losses(whole: Outcome, *halves: Outcome) -> _Pair:

@@ -276,7 +276,7 @@ class Log:
             self._curves[name].add([line["step"], line[name]])
             if parts := line.get(f"{name}_parts"):
                 self._parts[name].add([line["step"], *parts])
-        if "fixed_loss" in line:
+        if line.keys() & CURVES:
             self._score(line)
         for name, value in dict(line.get("metrics", {})).items():
             self._named.setdefault(name, _Rows(2)).add([line["step"], value])

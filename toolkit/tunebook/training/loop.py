@@ -124,7 +124,8 @@ def _meanwhile(load: Callable[[int], None], step: int) -> Iterator[None]:
 
 
 def _evaluate(step: int, data: Data, learner: Stepper) -> dict[str, Any]:
-    """Returns each curve's loss, the parts of that loss if it has any, and the named metrics."""
+    """Returns each curve's loss, the parts of that loss if it has any, and the named metrics. A
+    set in which nothing counts leaves a gap in its curve, where a 0 would pass for the best."""
     numbers: dict[str, Any] = {}
     for curve, batches in data.evaluation_batches().items():
         outcomes = []
@@ -137,10 +138,11 @@ def _evaluate(step: int, data: Data, learner: Stepper) -> dict[str, Any]:
                 raise _diverged(step, f"the evaluation loss ({curve})", data, bad)
             outcomes.append(replace(outcome, losses=weighted))
         whole = joined(outcomes)
-        mean = whole.mean_loss()
-        numbers[curve] = float(mean.sum())
-        if mean.ndim:
-            numbers[f"{curve}_parts"] = mean.tolist()
+        if whole.has_weight:
+            mean = whole.mean_loss()
+            numbers[curve] = float(mean.sum())
+            if mean.ndim:
+                numbers[f"{curve}_parts"] = mean.tolist()
         if metrics := mean_metrics(whole, prefix=curve.removesuffix("loss")):
             numbers.setdefault("metrics", {}).update(metrics)
     return numbers
