@@ -99,3 +99,18 @@ def test_a_weight_that_the_loss_itself_changes_keeps_the_change(train):
 
     narrow, wide = (clamped(each).adapter().weights["weight"] for each in ("bfloat16", "float32"))
     assert narrow == pytest.approx(wide, abs=1e-3)
+
+
+def test_weights_that_share_memory_get_both_updates_and_resume(train):
+    def tied():
+        model = torch.nn.ParameterList([torch.ones(2, 3, dtype=torch.bfloat16)])
+        return model.append(torch.nn.Parameter(model[0].data.T[1:]))
+
+    def loss(model, batch):
+        return (model[0].sum() + 2 * model[1].sum()).float().expand(len(batch[1]))
+
+    keys = {"loss": loss, "optimizer": torch.optim.SGD, "learning_rate": 1e-4, "device": "cpu"}
+    train(tied(), steps=4, **keys)
+    weights = train(tied(), **keys).checkpoint().state.weights
+    assert 1 - weights["0"] == pytest.approx(np.array([[8e-4, 24e-4, 24e-4]] * 2), rel=1e-3)
+    assert np.array_equal(weights["1"], weights["0"].T[1:])

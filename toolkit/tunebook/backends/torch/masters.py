@@ -1,7 +1,7 @@
 """Master weights: float32 copies of trained 16-bit weights. bfloat16 has three digits, so most
 updates would round away if they were added to the weight itself."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -15,7 +15,7 @@ class MasterWeights:
     def __init__(self, weights: Iterable[nn.Parameter]) -> None:
         self.weights = [each for each in weights if each.dtype in (torch.bfloat16, torch.float16)]
         self._narrow = [each.data for each in self.weights]
-        self._masters = [each.data.float() for each in self.weights]
+        self._masters = _widened(self._narrow)
         self._gradients: dict[int, torch.Tensor] = {}
 
     @contextmanager
@@ -63,3 +63,41 @@ class MasterWeights:
             weight.grad = None
             self._masters[at] = weight.data
             weight.data = self._narrow[at].copy_(weight.data)
+
+
+def _widened(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Returns float32 copies that share memory just as the tensors do. A decoder whose weight is
+    its encoder's transpose then gets both updates, as it would in a float32 model."""
+    copies = {}
+    for group in _overlapping(tensors):
+        if len(group) == 1:
+            copies[group[0]] = group[0].float()
+            continue
+        start, end = int(group[0].storage_offset()), max(map(_end, group))
+        whole = group[0].as_strided((end - start,), (1,)).float()
+        for each in group:
+            offset = each.storage_offset() - start
+            copies[each] = whole.as_strided(each.shape, each.stride(), offset)
+    return [copies[each] for each in tensors]
+
+
+def _overlapping(tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
+    """Returns the tensors in groups whose stretches of one storage overlap, each in order."""
+    groups: list[list[torch.Tensor]] = []
+    latest: dict[object, list[torch.Tensor]] = {}  # by storage
+    for each in sorted(tensors, key=lambda each: int(each.storage_offset())):
+        is_ordinary = type(each) is torch.Tensor and each.layout == torch.strided and each.numel()
+        address = each.untyped_storage().data_ptr() if is_ordinary else 0
+        storage = (each.device, each.dtype, address) if address else id(each)
+        if storage in latest and each.storage_offset() < max(map(_end, latest[storage])):
+            latest[storage].append(each)
+        else:
+            latest[storage] = [each]
+            groups.append(latest[storage])
+    return groups
+
+
+def _end(tensor: torch.Tensor) -> int:
+    """Returns the place in its storage that follows a tensor's last number."""
+    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return int(tensor.storage_offset()) + reach + 1
