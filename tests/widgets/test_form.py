@@ -170,6 +170,11 @@ def test_a_change_to_a_finished_run_never_stands_for_its_weights(open_form, tmp_
         with pytest.raises(tb.TunebookError, match="press Train"):
             _ = form.run
         panel.press("Reset")
+    panel["steps"] = ""
+    assert (form.config.out, form.config.steps) == (first.folder, 1000)  # the default for SD 1.5
+    with pytest.raises(tb.TunebookError, match="press Train"):
+        _ = form.run
+    panel.press("Reset")
     panel["out"], panel["prompt"] = str(first.folder), "another"
     panel.press("Train")
     assert "holds a different run" in panel.text(".tb-error")

@@ -184,6 +184,8 @@ class Form(Instrument):
         config = config.model_copy(
             update={"out": Path(os.path.realpath(os.path.expanduser(values["out"])))}
         )
+        if is_run(config.out):
+            config = _with_steps(self._open(config.out), config)
         return _Reading(values, faults, None if faults else config, passed)
 
     def _own_folder(self, usual: str, config: Config) -> tuple[str, Path | None]:
@@ -278,7 +280,7 @@ def _sample_name(values: Mapping[str, Any]) -> str:
 
 def _other_settings(run: RunReader, config: Config) -> list[str]:
     """Returns the settings that keep this config from going on in a run's folder."""
-    record, status = run.record, run.status
+    record, status, config = run.record, run.status, _with_steps(run, config)
     changes = identity.changed_settings(record, config)
     for key in Config.PATHS:
         old, new = getattr(record.asked, key), getattr(config, key)
@@ -291,7 +293,17 @@ def _other_settings(run: RunReader, config: Config) -> list[str]:
 
 
 def _unapplied(run: RunReader, config: Config) -> list[str]:
-    return identity.unapplied_settings(run.record, config)
+    return identity.unapplied_settings(run.record, _with_steps(run, config))
+
+
+def _with_steps(run: RunReader, config: Config) -> Config:
+    """Returns the config with the model's default steps written out, if the run has another total.
+    An empty field means that default, where a config with no steps keeps the run's total."""
+    record = run.record
+    if config.steps or not isinstance(record.asked, Config):
+        return config
+    steps = record.filled(config).steps
+    return config if steps == record.config.steps else config.model_copy(update={"steps": steps})
 
 
 def _field(key: str, text: str, fault: str, out: str) -> str:
