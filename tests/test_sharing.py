@@ -133,6 +133,13 @@ def test_no_export_or_sample_is_written_among_the_training_data(configure, photo
     assert sorted(photos.rglob("*")) == before
     assert (run.export(photos / "../beside") / "samples.png").exists()
 
+    assert run.export(shutil.copytree(photos, tmp_path / "copy") / "adapter").exists()
+    renamed = photos.rename(tmp_path / "dog")
+    (renamed / "0.png").unlink(), photos.mkdir()
+    with pytest.raises(tb.TunebookError, match=f"among the training data in {renamed}"):
+        run.export(renamed / "adapter")
+    assert run.export(tmp_path / "elsewhere").exists()
+
 
 def test_the_dataframe_has_every_curve_by_step(configure):
     run = tb.fit(configure())

@@ -5,14 +5,16 @@ import posixpath
 import re
 import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from tunebook.adapters.adapter import Adapter
 from tunebook.config import Config
 from tunebook.errors import TunebookError, suggest
-from tunebook.media import trigger
+from tunebook.media import clips, trigger
 from tunebook.media.data_file import DataFile
 from tunebook.media.folders import plain
 from tunebook.runs.reader import RunReader
@@ -21,6 +23,7 @@ from tunebook.training.config import with_defaults
 from tunebook.training.task import State
 
 EPOCH = "epoch"  # the fact that is the number of examples in one
+_MOST_COMPARED = 8  # files, to tell a folder by. Each may be a long clip
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,18 @@ class FolderRecord(Record):
         trained = getattr(saved, "examples", ())
         if trained != self.examples[: len(trained)]:  # a run only adds to its list
             return "it was trained on other pictures, clips or songs"
+        return None
+
+    def moved_data(self, places: Collection[Path]) -> Path | None:
+        """Files that are still in the run's own folders have only been copied."""
+        config = self.config
+        recorded = list(filter(None, (config.data, config.held_out, config.class_data)))
+        trained = [each for each in self.in_use if not each.held_out]
+        held_out = [each for each in self.in_use if each.held_out]
+        for group in filter(None, (trained, held_out, self.class_in_use)):
+            found = next((place for place in places if _holds(place, group)), None)
+            if found and not any(_holds(folder, group) for folder in recorded):
+                return found
         return None
 
     def example_called(self, name: Any) -> str:
@@ -135,6 +150,16 @@ class FolderRecord(Record):
 
     def _commonest(self) -> str:
         return next((text for text, _ in self._trained_texts().most_common(1)), "")
+
+
+def _holds(folder: Path, examples: Sequence[DataFile]) -> bool:
+    """Whether a folder has at least half of some of these files, by name and content."""
+    some, found = examples[:: math.ceil(len(examples) / _MOST_COMPARED)], 0
+    for example in some:
+        with suppress(OSError, ValueError):
+            if (folder / example.path).is_file():
+                found += clips.digest(folder / example.path) == example.digest
+    return 2 * found >= len(some)
 
 
 def record_of(run: RunReader) -> FolderRecord:

@@ -4,7 +4,7 @@ import functools
 import json
 import numbers
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -132,6 +132,10 @@ class Record:
 
     def data_difference(self, saved: "Record") -> str | None:
         """Returns why the data in a checkpoint's record cannot have been this run's, if so."""
+        return None
+
+    def moved_data(self, places: Collection[Path]) -> Path | None:
+        """Returns the one of these folders to which the run's data has been moved, if any."""
         return None
 
     def example_called(self, name: Any) -> int | str:
