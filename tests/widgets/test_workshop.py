@@ -46,6 +46,25 @@ def test_a_typed_caption_is_saved_and_the_list_stays_under_the_typist(handle, ph
     assert not panel.find(".tb-error")
 
 
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"metadata.csv": "file_name,text\nsub/0.png,mine\n"},
+        {"videos.txt": "sub/0.png\n", "prompts.txt": "mine\n"},
+    ],
+)
+def test_typing_in_a_subfolder_hides_no_caption_in_a_table_above(handle, tmp_path, files):
+    folder = tmp_path / "all/sub"
+    save_photo(folder / "0.png", 0), save_photo(folder / "1.png", 1)
+    for name, text in files.items():
+        (folder.parent / name).write_text(text)
+    panel = handle(tb.explore.dataset(folder))
+    type_caption(panel, "0.png", "typed")
+    assert f"work on {folder.parent} instead. You typed: typed" in panel.text(".tb-error")
+    type_caption(panel, "1.png", "new")
+    assert [each.name for each in folder.glob("*.txt")] == ["1.txt"]
+
+
 def test_words_are_counted_previewed_changed_and_undone(handle, photos):
     (photos / "0.txt").write_text("sks, a Dog")
     save_photo(photos / "5_dog/a.png", 7), save_photo(photos / "reg/1_dog/b.png", 8)

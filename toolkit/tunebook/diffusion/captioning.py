@@ -17,7 +17,7 @@ from tunebook.errors import TunebookError, counted, require, tell, warn
 from tunebook.launch.sampling_process import call, unload
 from tunebook.media import changes, edits, history, marks, stills
 from tunebook.media import trigger as triggers
-from tunebook.media.captions import clean, table_above
+from tunebook.media.captions import clean, refuse_hiding
 from tunebook.media.changes import Change
 from tunebook.media.check import VIDEO, Listing, list_folder, read_listing
 from tunebook.media.data_file import DataFile
@@ -78,11 +78,7 @@ def caption(
         cure = "" if replaced == "all" else "; `overwrite` replaces them"
         tell(f"{folder}: {state}{cure}")
         return {}
-    if table := table_above(folder, wanted - listing.captions.keys()):
-        raise TunebookError(
-            f"{table}: has captions for files in {folder.name}, which sidecars would hide; caption "
-            f"{table.parent} instead"
-        )
+    refuse_hiding(folder, wanted - listing.captions.keys())
     require("torch", "Captioning", "torch", "transformers")
     edits.refuse_read_only(folder)
     findings = read_listing(folder, listing, VIDEO, wanted)

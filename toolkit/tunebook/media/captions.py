@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from tunebook.errors import TunebookError
 from tunebook.media import metadata
 from tunebook.media.folders import Problem, portable
 from tunebook.text import read_text
@@ -108,15 +109,34 @@ def unread(files: Collection[str], pictures: Collection[str]) -> list[str]:
     return [name for name in files if is_meant(name.lower())]
 
 
-def table_above(folder: Path, pictures: Collection[str]) -> Path | None:
-    """Returns a metadata file outside a folder that has a caption for any of these in it."""
-    for file in (parent / name for parent in folder.parents for name in metadata.NAMES):
-        if os.path.isfile(file):
-            within = portable(folder.relative_to(file.parent).as_posix())
-            found = _table(file.name, file, Finder([f"{within}/{each}" for each in pictures]))
+def refuse_hiding(folder: Path, pictures: Collection[str]) -> None:
+    """Raises if a table outside a folder has a caption for any of these in it. A sidecar would
+    take the place of that caption, which its writer has not seen."""
+    folder = Path(os.path.abspath(folder))
+    for parent in folder.parents if pictures else ():
+        within = portable(folder.relative_to(parent).as_posix())
+        find = Finder([f"{within}/{each}" for each in pictures])
+        for table, texts in _tables_in(parent):
+            found = _table(table.name, table, find, texts)
             if any(not isinstance(each, Problem) and each[1].caption for each in found):
-                return file
-    return None
+                raise TunebookError(
+                    f"{texts or table}: has captions for files in {folder.name}, which sidecars "
+                    f"would hide; work on {parent} instead"
+                )
+
+
+def _tables_in(folder: Path) -> list[tuple[Path, Path | None]]:
+    """Returns each metadata file in a folder, and any videos.txt with its prompts."""
+    try:
+        names = os.listdir(folder)
+    except OSError:
+        return []
+    tables = dict.fromkeys(name for name in names if name.lower() in metadata.NAMES) | _lists(names)
+    return [
+        (folder / name, folder / texts if texts else None)
+        for name, texts in tables.items()
+        if os.path.isfile(folder / name)
+    ]
 
 
 def _lists(files: Collection[str]) -> dict[str, str]:

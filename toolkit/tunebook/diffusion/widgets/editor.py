@@ -8,6 +8,7 @@ from tunebook.diffusion.entries import Entry
 from tunebook.diffusion.views.picture_index import PictureIndex
 from tunebook.errors import TunebookError, printable, tell
 from tunebook.media import changes, edits, weeding
+from tunebook.media.captions import refuse_hiding
 from tunebook.media.changes import Change
 from tunebook.media.check import Listing
 from tunebook.views import style
@@ -95,6 +96,8 @@ class Editor:
                     f"{shown}: was changed meanwhile by another program, so nothing was saved"
                 )
             own = changes.of_captions(listing, {name: typed})
+            if own and name not in listing.captions:
+                refuse_hiding(self.folder, [name])
             self.edit(f"the caption of {name}", own, keeps_list=True)
         except TunebookError as error:
             self._unsaved[field] = f"{error}. You typed: {typed}"
