@@ -1,5 +1,7 @@
 """A buffer that a layer grows as it runs stays in step with the attribute that has its length."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -91,3 +93,16 @@ def test_a_cache_grows_only_with_the_training_examples_and_resumes(train, framew
     )
     assert moment.grad_norm == pytest.approx(longest[0])
     assert moment.loss().tolist() == pytest.approx([longest[0]])
+
+
+@pytest.mark.parametrize("make", [llama, partial(growing, "torch")])
+def test_a_trained_model_is_set_back_and_loaded_with_its_cache_in_step(train, make):
+    def loss(model, ids):
+        return text_loss(model, ids) if make is llama else model(ids).mean(1)
+
+    run = train(model := make(), **KEYS | {"learning_rate": 1e-3}, data=TEXTS, loss=loss)
+    for step, logged in enumerate(run.metrics()["loss"], 1):
+        assert run.at(step).losses == pytest.approx([logged])
+    loaded = run.load_into(make())
+    for ids in (torch.arange(length)[None] for length in (9, 18, 3, 12)):
+        assert loss(loaded, ids).tolist() == pytest.approx(loss(model.cpu(), ids).tolist())

@@ -1,11 +1,12 @@
 """Computing with a user's model at some point of a run, and giving it back as it was."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tunebook.backends import attributes
 from tunebook.custom import frameworks
 from tunebook.custom.job import FIRST_BUFFERS, CustomJob
 from tunebook.custom.loading import read_first, without_adapter
@@ -16,7 +17,7 @@ from tunebook.runs.checkpoints import Checkpoint
 from tunebook.runs.record import Record
 from tunebook.training.config import revise
 from tunebook.training.lora import in_full
-from tunebook.training.task import Arrays, Data
+from tunebook.training.task import Arrays, Data, State
 
 _ALONE = {"workers": 1, "shard": False, "ray_address": None}
 
@@ -34,10 +35,13 @@ def values_at(folder: Path, point: Checkpoint | None) -> Arrays:
 
 
 @contextmanager
-def borrowed(model: Any, values: Arrays, has_lora: bool, moved: Collection[str]) -> Iterator[None]:
-    """Gives the model these values for a while. `moved` names any frozen weights that the loss
-    itself changes."""
-    framework = frameworks.of(model)
+def borrowed(
+    model: Any, values: Arrays, has_lora: bool, newest: Checkpoint | None = None
+) -> Iterator[None]:
+    """Gives the model these values for a while. The run's `newest` checkpoint tells which buffers,
+    frozen weights and attributes training has moved."""
+    framework, trained = frameworks.of(model), newest.state if newest else State({})
+    moved = trained.buffers
     with without_adapter(model):
         modes = [(module, module.training) for _, module in model.named_modules()]
         # A buffer that is neither saved nor moved by the run is part of the code, as RoPE's is.
@@ -47,12 +51,21 @@ def borrowed(model: Any, values: Arrays, has_lora: bool, moved: Collection[str])
         before = framework.changeable(model, not has_lora)
         for name in ({*values, *moved} - before.keys()) & stored.keys():
             before[name] = frameworks.as_array(stored[name])
-        fitting = {k: v for k, v in values.items() if k in stored and stored[k].shape == v.shape}
+        caches = moved.keys() - framework.weight_names(model)  # which may have grown
+        fitting = {
+            name: value
+            for name, value in values.items()
+            if name in stored and (name in caches or stored[name].shape == value.shape)
+        }
+        layers = {attributes.name_of(path) for path, _ in model.named_modules()}
+        first = attributes.at_start({k: v for k, v in trained.attributes.items() if k in layers})
+        restore = framework.snapshot(model)
         try:
-            framework.load(model, fitting)
+            framework.load(model, fitting | first)
             yield
         finally:
             framework.detach(model)
+            restore()
             framework.load(model, before)
             if home:
                 framework.place(model, home)

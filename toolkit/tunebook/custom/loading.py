@@ -64,7 +64,7 @@ def load_into(model: Any, run: RunReader, step: Step, accept_changed_weights: bo
     )
     if alphas:
         framework.attach(model, State(factors | whole, alphas=alphas))
-    framework.load(model, whole | buffers)
+    framework.load(model, whole | buffers | renamed(saved.attributes))
 
 
 def _name_among(paths: dict[str, str], key: str) -> str:

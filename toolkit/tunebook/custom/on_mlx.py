@@ -12,14 +12,14 @@ from tunebook.backends.mlx import learner, lora, tensors
 from tunebook.backends.mlx.lora import layers
 from tunebook.backends.mlx.optimizers import groups as optimizer_groups
 from tunebook.backends.mlx.optimizers import named
-from tunebook.backends.mlx.tensors import load
+from tunebook.backends.mlx.tensors import load, snapshot
 from tunebook.custom.frameworks import as_array
 from tunebook.errors import TunebookError, warn
 from tunebook.training.config import TrainingConfig
 from tunebook.training.lora import A, B, in_full
 from tunebook.training.task import State
 
-__all__ = ["layers", "load"]
+__all__ = ["layers", "load", "snapshot"]
 Tensor = mx.array
 LORA_LAYERS = "Linear and QuantizedLinear"
 _UNDO = "_before_lora"  # the attribute in which a model with our layers keeps what it was

@@ -111,6 +111,11 @@ def changeable(model: nn.Module, with_weights: bool) -> dict[str, Tensor]:
     return {name: tensor.detach().to("cpu", copy=True) for name, tensor in own.items()}
 
 
+def snapshot(model: nn.Module) -> Callable[[], None]:
+    """Returns a function that puts back the buffers, and the attributes beside them."""
+    return tensors.Snapshot(model).restore
+
+
 def attach(model: nn.Module, state: State) -> None:
     """Adds the LoRA layers. Of the rest, only the state's other weights stay trainable, and they
     get its values."""

@@ -61,8 +61,8 @@ def reopen(
         raise TunebookError(f"{key} does not apply to a run of tb.train")
 
     newest = checkpoints.newest(run.folder)
-    values, moved = values_at(run.folder, point), newest.state.buffers if newest else {}
-    with frameworks.generators_kept(), borrowed(job.model, values, bool(old.config.targets), moved):
+    values, has_lora = values_at(run.folder, point), bool(old.config.targets)
+    with frameworks.generators_kept(), borrowed(job.model, values, has_lora, newest):
         named = {"optimizer": settings.get("optimizer", old.asked.optimizer)}
         request = _request(job, old, named)
         request.refuse_other_inputs(old, saved_values(point) if point else ())

@@ -22,7 +22,7 @@ from tunebook.runs.checkpoints import Checkpoint
 from tunebook.runs.metrics import CURVES, Line, Log
 from tunebook.runs.record import Record
 from tunebook.runs.writer import INEXACT, SINCE, is_same_environment
-from tunebook.training.loop import _evaluate as evaluate
+from tunebook.training.loop import evaluate
 from tunebook.training.task import CallbackError, Outcome, mean_metrics
 
 # How long to replay for. A source that looks as it was needs only to be confirmed.
@@ -203,8 +203,8 @@ class _Replay:
             return
         size = min(int(then["micro_batch_size"]), record.config.slice_size)
         settings = {"micro_batch_size": size, "precision": then["precision"]}
-        values, moved = values_at(self._folder, point), self._newest.state.buffers
-        with borrowed(model, values, bool(record.config.targets), moved):
+        values = values_at(self._folder, point)
+        with borrowed(model, values, bool(record.config.targets), self._newest):
             if not point and fingerprints.of_weights(model) != record.facts["weights"]:
                 return  # the run has not kept all that it began with
             has_narrow_weights = is_narrow(model)
@@ -217,7 +217,9 @@ class _Replay:
                 self._allowed = rounding(has_narrow_weights, then)
             evaluates = self._finding.edits or (self._starts_afresh and start == 0)
             # The evaluation at the step of a change is from before it.
-            due = {e for e in self._logged["fixed_loss"] if e > self._since or e == 0}
+            due = {
+                at for curve in self._logged.values() for at in curve if at > self._since or not at
+            }
 
             def evaluated(step: int) -> _Evaluations:
                 return {step: evaluate(step, data, learner)} if evaluates and step in due else {}

@@ -89,7 +89,7 @@ def _mismatch(
     groups, record = _groups(job, record), _counting(record, rule)
     size = len(groups[0])
     values = saved_values(point) if point else {}
-    with borrowed(job.model, values, bool(config.targets), ()):
+    with borrowed(job.model, values, bool(config.targets)):
         has_narrow_weights, settings = is_narrow(job.model), {"micro_batch_size": size}
         with suppress(CallbackError, OutOfMemoryError):
             learner, data = learner_at(replace(job, loss=watched), record, point, settings)
@@ -126,7 +126,7 @@ def _gap(job: CustomJob, record: Record, rule: TokenCount) -> float:
     side by side show it. It is not a number if the loss cannot be measured."""
     groups, settings = _groups(job, record), {"micro_batch_size": _LARGER_GROUP}
     with (
-        borrowed(job.model, {}, bool(record.config.targets), ()),
+        borrowed(job.model, {}, bool(record.config.targets)),
         suppress(CallbackError, OutOfMemoryError),
     ):
         learner, data = learner_at(job, _counting(record, rule), None, settings)

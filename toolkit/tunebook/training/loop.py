@@ -90,7 +90,7 @@ def train(
     step = saved = start
     try:
         if start == 0 and config.evaluate_every:
-            writer.log_evaluation(0, _evaluate(0, data, learner))
+            writer.log_evaluation(0, evaluate(0, data, learner))
         preview(start)
         yield start
 
@@ -100,7 +100,7 @@ def train(
             # Pruning keeps the best checkpoint, so each one needs a score, written before it is.
             checkpoint = due(step, config.checkpoint_every) or step == config.steps
             if due(step, config.evaluate_every) or (checkpoint and config.keep_checkpoints):
-                writer.log_evaluation(step, _evaluate(step, data, learner))
+                writer.log_evaluation(step, evaluate(step, data, learner))
             if checkpoint or step in must_save:
                 save(step)
                 saved = step
@@ -123,7 +123,7 @@ def _meanwhile(load: Callable[[int], None], step: int) -> Iterator[None]:
         thread.join()
 
 
-def _evaluate(step: int, data: Data, learner: Stepper) -> dict[str, Any]:
+def evaluate(step: int, data: Data, learner: Stepper) -> dict[str, Any]:
     """Returns each curve's loss, the parts of that loss if it has any, and the named metrics. A
     set in which nothing counts leaves a gap in its curve, where a 0 would pass for the best."""
     numbers: dict[str, Any] = {}
