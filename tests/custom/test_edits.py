@@ -486,7 +486,8 @@ def test_an_edited_sample_on_a_finished_run_is_named(train):
         train(sample=lambda model: "new")
 
 
-def test_what_a_prediction_leaves_in_the_model_is_not_taken_for_an_edit(train):
+@pytest.mark.parametrize("first", [None, 0])
+def test_what_a_prediction_leaves_in_the_model_is_not_taken_for_an_edit(train, first):
     class Remembering(torch.nn.Linear):
         def forward(self, x):
             self.seen = x
@@ -495,7 +496,7 @@ def test_what_a_prediction_leaves_in_the_model_is_not_taken_for_an_edit(train):
     def loss(model, batch):
         return model(batch[0]).square().mean(1)
 
-    (model := Remembering(6, 3)).seen = None
+    (model := Remembering(6, 3)).seen = first
     with lock.acquire(train(model, loss=loss).folder):
         model(torch.ones(1, 6))
         assert train(model, loss=loss, background=True).status.step == 8
@@ -529,3 +530,36 @@ def test_an_edited_row_of_a_large_frozen_weight_is_another_model(train):
         assert train(same, loss=loss).status.step == 8
     with pytest.raises(tb.TunebookError, match=r"its 0\.weight has other values"):
         train(made(row=12_346), loss=loss)
+
+
+def test_a_column_that_a_later_cell_adds_is_not_taken_for_an_edit(train):
+    frame, column = pd.DataFrame({"factor": [2.0]}), "factor"
+
+    def loss(*given):
+        return scaled_loss(*given) * frame.loc[0, column]
+
+    with lock.acquire(train(small(), loss=loss).folder):
+        frame["prediction"] = 1
+        assert train(small(), loss=loss, background=True).status.step == 8
+
+
+def test_an_annealed_setting_beside_a_buffer_can_be_edited(train):
+    class Annealed(torch.nn.BatchNorm1d):
+        def forward(self, x):
+            self.temperature *= 0.99 if self.training else 1
+            return super().forward(x) / self.temperature
+
+    def made(temperature):
+        (model := Annealed(6)).temperature = temperature
+        return model
+
+    def loss(model, batch):
+        return model(batch[0]).square().mean(1)
+
+    train(model := made(1.0), loss=loss)
+    with pytest.raises(tb.TunebookError, match=r"`model\.temperature` is not"):
+        train(made(5.0), loss=loss)
+    model.temperature = 3.0
+    with pytest.warns(tb.TunebookWarning, match="with other code"):
+        train(model, loss=loss, steps=10)
+    assert model.temperature == pytest.approx(3 * 0.99**2)

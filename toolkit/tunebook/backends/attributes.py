@@ -29,7 +29,9 @@ def changed(
 ) -> Arrays:
     """Returns, for each layer that owns one of `buffers`, the attributes that are not what they
     were at first or that an earlier checkpoint `held`. `describe` gives a tensor as JSON, or raises
-    TypeError. If one of them cannot be stored, none is, so that the layer computes all again."""
+    TypeError. If one of them cannot be stored, none is, so that the layer computes all again.
+
+    A float is no length but a setting, such as an annealed temperature, which its user may edit."""
     found = {}
     for name in sorted({name_of(each.rpartition(".")[0]) for each in buffers} & now.keys()):
         before, earlier = first.get(name, {}), _read(held[name]) if name in held else {}
@@ -37,6 +39,7 @@ def changed(
             key
             for key, value in now[name].items()
             if key not in _MODES
+            and not isinstance(value, float)
             and (key in earlier or key not in before or not _is_same(before[key], value))
         ]
         with suppress(TypeError):

@@ -49,9 +49,16 @@ def source_of(model: Any, functions: Mapping[str, Any], datasets: Sequence[Any])
     in `datasets` have fingerprints of their own, and are left out."""
     walks = list(_walks(model, functions, datasets))
     digests = {name: each for walk in walks for name, each in walk.digests().items()}
-    objects = (each for walk in walks for each in walk.objects)
-    containers = frozenset(".".join(k) for k, v in objects if type(v) in (list, dict))
-    return Source("Python {}.{}".format(*sys.version_info), digests, containers=containers)
+    objects = [(".".join(name), value) for walk in walks for name, value in walk.objects]
+    results = frozenset(
+        name
+        for name, value in objects
+        if type(value) in (list, dict)
+        or (name.startswith("model.") and hasattr(type(value), "__dlpack__"))
+    )
+    frames = frozenset(name for name, value in objects if hasattr(type(value), "iloc"))
+    method = "Python {}.{}".format(*sys.version_info)
+    return Source(method, digests, results=results, frames=frames)
 
 
 def values_of(
@@ -230,14 +237,14 @@ class _Walk:
 
     def _visit_array(self, name: _Name, array: Any) -> None:
         has_objects = isinstance(array, np.ndarray) and array.dtype.kind not in "biufc"
-        cost = math.prod(array.shape) * (_NUMBERS_PER_OBJECT if has_objects else 1)
+        cost = math.prod(array.shape) * (_cost_of_object(array) if has_objects else 1)
         is_weight = array.ndim > 1 and self._is_in_a_model(name)
         if not is_weight and cost <= min(_MOST_IN_ARRAY, self._unread_numbers):
             self._unread_numbers -= cost
             whole = digest(array) if has_objects else zlib.crc32(as_array(array).tobytes())
             self.add(name, (tuple(array.shape), whole))
         elif has_objects:
-            self.add(name, digest(array.ravel()[:: array.size // _MOST_VALUES | 1]))
+            self.add(name, digest(array.ravel()[:: cost * 4 // _MOST_IN_ARRAY + 1]))
         else:
             self.add(name, of_tensor(array))
 
@@ -273,6 +280,14 @@ class _Walk:
     def _visit_all(self, name: _Name, parts: Mapping[Any, Any]) -> None:
         for key, value in list(parts.items())[:_MOST_VALUES]:
             self.visit((*name, _ADDRESS.sub("", str(key))[:40]), value)
+
+
+def _cost_of_object(array: np.ndarray) -> int:
+    """Returns as how many numbers each of an array's objects counts, to judge by its first."""
+    first = next(iter(array.flat), None)
+    if isinstance(first, list | tuple | dict):
+        return _NUMBERS_PER_OBJECT * (1 + len(first))
+    return _NUMBERS_PER_OBJECT + (len(first) // 4 if isinstance(first, str | bytes) else 0)
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:

@@ -15,6 +15,7 @@ from tunebook.backends.memory import OutOfMemoryError
 from tunebook.custom import fingerprints, frameworks
 from tunebook.custom.borrowing import borrowed, is_narrow, learner_at, rounding, values_at
 from tunebook.custom.job import CustomJob
+from tunebook.custom.keeping import kept
 from tunebook.custom.source import Source, described, is_hint, stored_source
 from tunebook.errors import TunebookError
 from tunebook.runs import checkpoints
@@ -66,7 +67,7 @@ def examine(
     weights, the data and the settings must be the run's. `edits` is None if they are unknown."""
     before = stored_source(newest.record.facts, record.asked.out).of_training()
     finding = Finding(edits or [], changing=before.changing)
-    only_collects = before.changing <= source.containers
+    only_collects = before.changing <= source.results
     # Then the state is as the run began with it, so the run's first steps must repeat.
     starts_afresh = not (only_collects or before.other_starts(source.of_training()))
     replay = _Replay(job, record, newest, finding, starts_afresh)
@@ -97,6 +98,7 @@ class _Replay:
         moved_at = int(newest.environment.get(SINCE, 0))
         self._since = max(record.comparable_since, moved_at, *switches)
         self._logged = {name: self._log.by_step(name) for name in CURVES}
+        self._evaluates = bool(finding.edits)
 
     def run(self, seconds: float, only_collects: bool) -> None:
         """Replays stretches from one checkpoint to the next: the first, the last, then the rest."""
@@ -110,9 +112,8 @@ class _Replay:
             if at > 1 and (mismatches or time.monotonic() > deadline):
                 break
             known = len(finding.steps)
-            if mismatch := self._stretch(
-                start, min(max(end, start + _FEWEST_STEPS), last), deadline
-            ):
+            replay = self._from_start if self._starts_afresh and not start else self._stretch
+            if mismatch := replay(start, min(max(end, start + _FEWEST_STEPS), last), deadline):
                 mismatches[start] = mismatch
             else:
                 agreed += len(finding.steps) > known
@@ -124,6 +125,16 @@ class _Replay:
             is_explained = False
         if mismatches and (finding.edits or not is_explained):
             finding.mismatch = next(iter(mismatches.values()))
+
+    def _from_start(self, start: int, end: int, deadline: float) -> str:
+        """The run's evaluations moved its state too. They may be slow, and so are repeated only to
+        confirm a mismatch."""
+        if not self._evaluates:
+            with kept(self._job.values(self._record.facts, self._finding.changing)):
+                if not self._stretch(start, end, deadline):
+                    return ""
+        self._evaluates = True
+        return self._stretch(start, end, deadline)
 
     def _stretch(self, start: int, end: int, deadline: float) -> str:
         """Returns how a step differs from the log, if one does."""
@@ -167,6 +178,8 @@ class _Replay:
             for name, logged in self._logged.items():
                 if step not in logged or name not in numbers:
                     continue
+                if name == "held_out_loss" and self._record.facts["held_out"]["digest"] is None:
+                    continue  # its examples have randomness of their own
                 was, now = logged[step], numbers[name]
                 if not math.isclose(was, now, rel_tol=allowed):
                     return f"step {step:,} had a {name} of {was:.6g}, and now has {now:.6g}"
@@ -194,8 +207,7 @@ class _Replay:
         return not is_finite or _gap(again, outcome.losses, outcome.grad_norm) <= allowed
 
     def _steps(self, start: int, end: int) -> Generator[_Step, None, None]:
-        """Yields each step after `start`. It evaluates where the run did, if the code is edited or
-        if that may move its state as it did then."""
+        """Yields each step after `start`, with any evaluations that are repeated."""
         model, record, then = self._job.model, self._record, self._newest.environment
         try:
             point = checkpoints.read(self._saved[start]) if start else None
@@ -215,14 +227,12 @@ class _Replay:
             is_inexact = INEXACT in then or then.get("deterministic") == "False"
             if is_inexact or not is_same_environment(then, now):
                 self._allowed = rounding(has_narrow_weights, then)
-            evaluates = self._finding.edits or (self._starts_afresh and start == 0)
-            # The evaluation at the step of a change is from before it.
-            due = {
-                at for curve in self._logged.values() for at in curve if at > self._since or not at
-            }
+            due = set[int]().union(*self._logged.values()) if self._evaluates else set()
+            if self._since:
+                due.discard(self._since)  # that evaluation is from before the change
 
             def evaluated(step: int) -> _Evaluations:
-                return {step: evaluate(step, data, learner)} if evaluates and step in due else {}
+                return {step: evaluate(step, data, learner)} if step in due else {}
 
             evaluations = evaluated(start)
             for step in range(start + 1, end + 1):

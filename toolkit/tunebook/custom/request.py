@@ -210,7 +210,7 @@ class CustomRequest:
         before = self._comparable_source(earlier)
         for name in (name for name in FOR_LOOKING if getattr(self._job, name)):
             is_added = name == "sample" and not earlier.defaults["preview_every"]
-            if is_added or (before and before.part(name) != self._unmoved.part(name)):
+            if is_added or (before and before.part(name).edits(self._unmoved.part(name))):
                 changes.append(f"`{name}`")
         return changes
 
@@ -228,9 +228,8 @@ class CustomRequest:
         if not (before := self._comparable_source(earlier)):
             return None
         before, now = before.of_training(), self._unmoved.of_training()
-        # A list or a dict that the code changes is a history or a cache, which anyone may empty.
-        # A value that began as nothing is a result, which any call of the model may replace.
-        starts = [name for name in before.other_starts(now) if name not in now.containers]
+        # Any call of the model may replace a result, as is a value that began as nothing.
+        starts = [name for name in before.other_starts(now) if name not in now.results]
         return before.edits(now) + [name for name in starts if before.within(name)]
 
     def _comparable_source(self, earlier: Record) -> Source | None:

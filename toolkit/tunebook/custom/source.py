@@ -25,13 +25,18 @@ class Source:
     method: str  # digests compare only if it is the same, since each Python has its own bytecode
     digests: Mapping[str, str]  # by names such as "loss.criterion.label_smoothing"
     changing: frozenset[str] = frozenset()
-    containers: frozenset[str] = frozenset()  # the names of lists and dicts, which are not stored
+    # The rest are names that are not stored. Code that changes a list, a dict or a layer's plain
+    # tensor keeps its results there: a history, a cache, or what the last call computed.
+    results: frozenset[str] = frozenset()
+    frames: frozenset[str] = frozenset()  # DataFrames, to which a later cell may add a column
 
     def edits(self, other: "Source") -> list[str]:
         """Returns the names that differ, but for those within another that does."""
         names = dict.fromkeys([*self.digests, *other.digests])
         differing = [name for name in names if self.digests.get(name) != other.digests.get(name)]
-        ignored = self.changing | other.changing
+        added = {name for name in other.digests if name not in self.digests}
+        new_columns = {name for name in added if name.rpartition(".")[0] in other.frames}
+        ignored = self.changing | other.changing | new_columns
         edited = {name for name in differing if ignored.isdisjoint([name, *_holders(name)])}
         return [name for name in differing if name in edited and edited.isdisjoint(_holders(name))]
 
@@ -52,7 +57,7 @@ class Source:
 
     def part(self, root: str) -> "Source":
         """Returns what belongs to one argument of `tb.train`."""
-        return Source(self.method, self.within(root), self.changing)
+        return replace(self, digests=self.within(root))
 
     def stored(self) -> dict[str, Any]:
         return {
