@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch import nn
 
+import tunebook as tb
 from tests.custom.models import mlx_model
 from tests.helpers import ON_MLX
 
@@ -106,3 +107,20 @@ def test_a_trained_model_is_set_back_and_loaded_with_its_cache_in_step(train, ma
     loaded = run.load_into(make())
     for ids in (torch.arange(length)[None] for length in (9, 18, 3, 12)):
         assert loss(loaded, ids).tolist() == pytest.approx(loss(model.cpu(), ids).tolist())
+
+
+@pytest.mark.parametrize("framework", ["torch", pytest.param("mlx", marks=ON_MLX)])
+@pytest.mark.parametrize("every", [0, 1], ids=["before any checkpoint", "after one"])
+def test_a_call_that_fails_leaves_a_cache_in_step_for_the_next(train, framework, every, tmp_path):
+    def loss(model, x):
+        losses = model(x).mean(1)
+        if x.shape[1] > 2:
+            raise ValueError
+        return losses
+
+    keys = {"batch_size": 1, "steps": 4, "evaluate_every": 0, "checkpoint_every": every}
+    keys |= {"data": [np.ones(length, np.float32) for length in (2, 2, 2, 5)], "loss": loss}
+    with pytest.raises(tb.TunebookError):
+        train(model := growing(framework), **keys)
+    assert bool(tb.Run(tmp_path / "run").checkpoints()) == bool(every)
+    assert (model.length, model.table.tolist()) == (2, [2, 2])

@@ -138,14 +138,19 @@ def _train_and_wait(job: CustomJob, claimed: Claim, progress: bool) -> None:
     model, framework, config = job.model, frameworks.of(job.model), claimed.start.record.asked
     modes = [(module, module.training) for _, module in model.named_modules()]
     first = {} if claimed.start.checkpoint else framework.changeable(model, not config.targets)
+    restore = framework.snapshot(model)
     try:
         launch(claimed, job.make_task, progress=progress)
     except BaseException:
         job.end_watch()
+        # A cache that grew in the failed step goes back together with its length.
+        framework.detach(model)
+        restore()
+        if home := framework.home(model):  # training may have moved the model since
+            framework.place(model, home)
         if checkpoints.listing(config.out):
             load_into(model, RunReader(config.out), None, accept_changed_weights=True)
         else:
-            framework.detach(model)
             framework.load(model, first)
         raise
     else:
