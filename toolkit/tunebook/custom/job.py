@@ -123,8 +123,9 @@ class CustomJob:
         def logged(batch: Arrays, outcome: Outcome) -> dict[str, Any]:
             if (count := next(steps)) == 1 and not context.checkpoint and outcome.grad_norm == 0:
                 warnings.append(_NO_GRADIENT)
-            for watch in self.watches if count in _WATCHED_STEPS else ():
-                watch()
+            if count in _WATCHED_STEPS:
+                for watch in self.watches:
+                    watch()
             line = {"shown": batch["shown"].tolist()} if self.show else {}
             line |= {DIGEST: step_digest(batch)} if DIGEST in batch else {}
             return line | ({"is_one_loss": True} if _ONE_NUMBER in warnings else {})

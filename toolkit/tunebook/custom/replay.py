@@ -121,9 +121,8 @@ class _Replay:
         # A counter or a moving average is not what it was at those steps. A list that only grows is
         # most often a history, and taken for one unless a part of the run did agree.
         is_explained = bool(finding.changing) and (agreed or not only_collects)
-        if self._starts_afresh and 0 in mismatches:
-            is_explained = False
-        if mismatches and (finding.edits or not is_explained):
+        differs_from_start = self._starts_afresh and 0 in mismatches
+        if mismatches and (finding.edits or differs_from_start or not is_explained):
             finding.mismatch = next(iter(mismatches.values()))
 
     def _from_start(self, start: int, end: int, deadline: float) -> str:

@@ -228,7 +228,7 @@ class CustomRequest:
         if not (before := self._comparable_source(earlier)):
             return None
         before, now = before.of_training(), self._unmoved.of_training()
-        # Any call of the model may replace a result, as is a value that began as nothing.
+        # Any call of the model may replace a result. A value that began as nothing is one too.
         starts = [name for name in before.other_starts(now) if name not in now.results]
         return before.edits(now) + [name for name in starts if before.within(name)]
 

@@ -101,13 +101,21 @@ class Snapshot:
         self._values = {each: each.clone() for each in buffers(model).values()}
 
     def restore(self) -> None:
-        self.restore_attributes()
-        self.restore_values()
+        written = self._written()
+        self._restore_attributes(written)
+        self._restore_values(written)
 
     def restore_attributes(self) -> None:
         """Puts back the attributes, and each buffer that another has replaced. It writes to no
         tensor, so a backward pass may still follow."""
-        written, parents = set(self._written()), set[str]()
+        self._restore_attributes(self._written())
+
+    def restore_values(self) -> None:
+        """Undoes what was written to the buffers in place."""
+        self._restore_values(self._written())
+
+    def _restore_attributes(self, written: set[torch.Tensor]) -> None:
+        parents = set[str]()
         for path, (layer, held, plain) in self._layers.items():
             now = dict(layer._buffers.items())
             replaced = [k for k in now.keys() | held.keys() if now.get(k) is not held.get(k)]
@@ -130,17 +138,16 @@ class Snapshot:
             vars(layer).update({key: plain[key] for key in plain.keys() & vars(layer).keys()})
 
     @torch.no_grad()
-    def restore_values(self) -> None:
-        """Undoes what was written to the buffers in place."""
-        for buffer in self._written():
+    def _restore_values(self, written: set[torch.Tensor]) -> None:
+        for buffer in written:
             if _can_take(buffer, values := self._values[buffer]):
                 buffer.copy_(values)
             else:
                 buffer.data = values.clone()
 
-    def _written(self) -> list[torch.Tensor]:
-        return [
+    def _written(self) -> set[torch.Tensor]:
+        return {
             buffer
             for buffer, values in self._values.items()
             if not buffer.is_meta and not torch.equal(buffer, values.to(buffer.device))
-        ]
+        }
