@@ -55,7 +55,7 @@ newest:
 	"$(NEWEST)/bin/pip" install --quiet --no-compile ".[torch,heic,pandas,tensorboard]" \
 	  beautifulsoup4 mido nbformat pytest
 	$(TESTING) "$(NEWEST)/bin/pytest" -m "not slow" -k "not frames_match and not cut_short" \
-	  tests/media/test_captions.py tests/media/test_clips.py tests/media/test_images.py \
+	  tests/data/test_captions.py tests/data/test_clips.py tests/data/test_images.py \
 	  tests/*/test_format_*.py
 
 lint: $(READY)

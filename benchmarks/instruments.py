@@ -19,7 +19,7 @@ from PIL import Image
 from racing import CORGI
 
 import tunebook as tb
-from tunebook.media import images
+from tunebook.data import images
 from tunebook.runs import metrics, samples
 from tunebook.views.style import png
 

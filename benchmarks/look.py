@@ -18,8 +18,8 @@ from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 from props import pictures
 
 import tunebook as tb
-from tunebook.diffusion import looking
-from tunebook.media import looks
+from tunebook.data import looks
+from tunebook.diffusion import embeddings
 from tunebook.training.task import untracked
 
 LIMITS = np.arange(0.2, 0.96, 0.05)
@@ -111,7 +111,9 @@ def scale():
     AutoImageProcessor.from_pretrained(looks.MODEL, backend="pil").save_pretrained("small")
     for model, counts in ((looks.MODEL, (50, 500)), (os.path.abspath("small"), (2000, 20_000))):
         os.environ["TUNEBOOK_CACHE"] = tempfile.mkdtemp(dir=".")
-        looking.embed(tb.check(tb.sample_data("corgi")).items, model, untracked)  # loads it
+        embeddings.embed_files(
+            tb.check(tb.sample_data("corgi")).items, model, untracked
+        )  # loads it
         results = np.array([measured(model, count) for count in counts])
         for count, (first, second, memory, made) in zip(counts, results, strict=True):
             print(f"{Path(model).name}, {count:,} pictures: {first:.1f} s, again {second:.1f} s")

@@ -11,10 +11,10 @@ from racing import CORGI, DDPM, afresh, apart, interleaved, main, row, spread
 
 import tunebook as tb
 from tunebook.backends.memory import keep_freed
+from tunebook.data.buckets import base_size
+from tunebook.data.request import FolderRequest
 from tunebook.diffusion.models import model_of
 from tunebook.diffusion.training import assemble
-from tunebook.media.buckets import base_size
-from tunebook.media.request import FolderRequest
 from tunebook.training.task import untracked
 from tunebook.training.workers import ALONE
 

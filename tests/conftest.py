@@ -12,7 +12,7 @@ from tests.helpers import TUNEBOOK, save_photo, save_pipeline, serving
 from tests.music import save_song, save_t5
 from tests.video import save_clip
 from tunebook.backends.offline import import_bitsandbytes
-from tunebook.media.strips import Samples
+from tunebook.data.samples import Samples
 from tunebook.runs import lock, status
 from tunebook.runs.writer import RunWriter
 
@@ -161,7 +161,7 @@ def pairs(tune, photos, tmp_path):
 @pytest.fixture
 def drawing_here(monkeypatch):
     """Has samples drawn and scored in this process, which saves starting another."""
-    users = ("scoring", "looking", "captioning", "widgets.workshop")
+    users = ("scoring", "embeddings", "captioning", "widgets.workshop")
     for module in ("launch.sampling_process", *(f"diffusion.{each}" for each in users)):
         monkeypatch.setattr(f"tunebook.{module}.call", lambda function, *given: function(*given))
     monkeypatch.setattr("tunebook.launch.sampling_process._sampler", None)

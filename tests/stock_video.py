@@ -5,13 +5,13 @@ import torch
 from diffusers import LTXPipeline, WanImageToVideoPipeline
 from PIL import Image
 
-from tunebook.diffusion import input_files
+from tunebook.diffusion import inputs
 from tunebook.training.streams import Purpose, gaussian
 
 
 def exact_frames(batch, originals):
     """Each example's, cut from what was written to its file."""
-    windows = map(input_files.window_of, batch.inputs)
+    windows = map(inputs.window_of, batch.inputs)
     return [
         originals[path][window.first :][: window.frames] if window else originals[path]
         for path, window in zip(batch.paths, windows, strict=True)

@@ -11,7 +11,7 @@ import pytest
 import tunebook as tb
 from tests.helpers import assert_same_bits, members
 from tunebook import cli
-from tunebook.backends.mlx.frozen import mx  # imported there after OpenBLAS
+from tunebook.backends.mlx.layers import mx  # imported there after OpenBLAS
 from tunebook.dreambooth import DreamBooth, DreamBoothInitializer, ZipUtil
 
 DOUBLE = [f"attn.{name}" for name in ("to_q", "to_k", "to_v", "to_out", "to_add_out")]

@@ -16,7 +16,7 @@ import tunebook as tb
 from tests.helpers import ROOT, save_photo
 from tests.video import BUNNY, gap, numbers, save_clip, shown_by_ffmpeg
 from tunebook import preprocessing
-from tunebook.media import frames
+from tunebook.data import clips
 from tunebook.preprocessing import (
     PRECOMPUTED_DATA_DIR,
     ImageCaptionFilePairDataset,
@@ -129,8 +129,10 @@ def test_ranks_share_the_data_out_and_decode_only_their_own(
     dataset = (
         list(bucketed(folder)) if source == "foreign" else bucketed(folder, source == "infinite")
     )
-    reads, read = [], frames.read
-    monkeypatch.setattr(frames, "read", lambda *a: reads.append(int(a[0].file.stem)) or read(*a))
+    reads, read = [], clips.read_frames
+    monkeypatch.setattr(
+        clips, "read_frames", lambda *a: reads.append(int(a[0].file.stem)) or read(*a)
+    )
     # Every rank writes before any reads.
     ranks = [pairs(make(4, rank, world).consume, iter(dataset)) for rank in range(world)]
     shares = [served(each) for each in ranks]

@@ -8,7 +8,7 @@ import pytest
 
 import tunebook as tb
 from tests.helpers import random_adapter, snapshot
-from tunebook.adapters import layout
+from tunebook.adapters import names
 from tunebook.adapters.diff import effective_rank, singular_values
 from tunebook.cli import main
 
@@ -154,7 +154,7 @@ def test_what_cannot_be_done_says_why(call, cause):
     ],
 )
 def test_a_name_splits_into_its_block_and_its_layer(stage, block, kind):
-    assert (layout.stage(f"{block}.{kind}"), layout.split(f"{block}.{kind}")) == (
+    assert (names.stage(f"{block}.{kind}"), names.split_parts(f"{block}.{kind}")) == (
         stage,
         (block, kind),
     )

@@ -13,10 +13,9 @@ import safetensors.numpy
 import tunebook as tb
 from tests.custom.models import DATA, mlx_loss, mlx_model
 from tests.helpers import ON_MLX, assert_same_bits, distance, python, save_config
-from tunebook.backends.mlx import frozen
 from tunebook.backends.mlx.learner import MlxLearner
 from tunebook.backends.torch.lora import layers
-from tunebook.diffusion import models, parts, vae
+from tunebook.diffusion import encoders, models, parts
 from tunebook.diffusion.training import assemble
 from tunebook.runs import checkpoints, record
 from tunebook.training.config import revise
@@ -47,7 +46,7 @@ def test_the_output_and_every_layers_gradient_agree_with_torch(
     saved, found = checkpoints.newest(run.folder), {}
     for backend in ("torch", "mlx"):
         known = record.read(run.folder)
-        known = replace(known, asked=revise(known.asked, {"backend": backend}))
+        known = replace(known, user_config=revise(known.user_config, {"backend": backend}))
         job, state = assemble(run.folder, known, models.locate(run.config.model, None), saved)
         learner = job.learner(State(state.weights, {}, state.alphas), 0)
         assert learner.environment()["backend"] == backend
@@ -124,7 +123,7 @@ def test_a_step_is_traced_once_for_each_bucket_with_its_whole_batch(tune, monkey
 
 def test_the_packed_product_of_a_gpu_gives_what_unpacking_gives(tune, monkeypatch):
     unpacking = tb.fit(tune("flux-schnell", "unpacking", backend="mlx", quantize=4, steps=2))
-    monkeypatch.setattr(frozen, "has_fast_packed_product", lambda: True)
+    monkeypatch.setattr("tunebook.backends.mlx.layers.has_fast_packed_product", lambda: True)
     packed = tb.fit(tune("flux-schnell", backend="mlx", quantize=4, steps=2))
     for column in ("loss", "grad_norm"):
         assert packed.metrics()[column] == pytest.approx(unpacking.metrics()[column], rel=1e-3)
@@ -143,15 +142,17 @@ def test_bfloat16_is_near_float32_and_keeps_a_float32_state(tune):
 
 
 def test_mlx_holds_no_spare_buffers_while_torch_decodes_or_after_the_run(tune, monkeypatch):
-    spare, statistics = [], vae._statistics
+    import mlx.core as mx
+
+    spare, statistics = [], encoders._statistics
     config = tune("flux-schnell", backend="mlx", preview_every=2)
     tb.fit(tune("flux-schnell", "fills the cache"))
     monkeypatch.setattr(
-        vae, "_statistics", lambda *a: spare.append(frozen.mx.get_cache_memory()) or statistics(*a)
+        encoders, "_statistics", lambda *a: spare.append(mx.get_cache_memory()) or statistics(*a)
     )
     tb.fit(config)
     assert spare == [0, 0, 0]
-    assert frozen.mx.get_cache_memory() == 0
+    assert mx.get_cache_memory() == 0
 
 
 def test_mlx_is_the_default_on_apple_silicon_and_a_moved_run_follows_its_machine(

@@ -14,11 +14,11 @@ from ray.train.torch import TorchTrainer
 import tunebook as tb
 from tests.custom.models import DATA, TEXTS, bigram, torch_loss, torch_model, weighted_loss
 from tests.helpers import curve, distance, save_photo
+from tunebook.data.request import FolderRequest
+from tunebook.data.samples import sample_pixels
 from tunebook.jobs import JOBS
-from tunebook.launch import ray_worker
+from tunebook.launch import ray
 from tunebook.launch.claim import claim
-from tunebook.media.request import FolderRequest
-from tunebook.media.strips import sample_pixels
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
@@ -46,8 +46,8 @@ def train_all(given):
     arrays.write, TorchLearner.step = spy_on_cache, spy_on_model
     for orders in given["all"]:
         seen["encoded"] = []
-        ray_worker.work({"assignment": orders})
-        failure = orders.job_folder / ray_worker.FAILURE
+        ray.work_on_ray({"assignment": orders})
+        failure = orders.job_folder / ray.FAILURE
         assert not failure.exists(), f"{orders.folder.name}: {failure.read_text()}"
         (orders.job_folder / f"{train.get_context().get_world_rank()}.json").write_text(
             json.dumps(seen)
@@ -84,7 +84,7 @@ def test_two_workers_train_as_one_does(cluster, configure, tune, film, pairs, re
         for case, config in shared.items():
             locks.enter_context(claim(FolderRequest(config)).lock)
             (post := config.out / ".post").mkdir()
-            orders[case] = ray_worker.Assignment(config.out, post, post / "cache", "cpu", [])
+            orders[case] = ray.Assignment(config.out, post, post / "cache", "cpu", [])
         TorchTrainer(
             train_all,
             train_loop_config={"all": list(orders.values())},

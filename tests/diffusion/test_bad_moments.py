@@ -10,9 +10,10 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import tunebook as tb
+from tunebook.data import samples
 from tunebook.diffusion import sampling
-from tunebook.media import strips
-from tunebook.runs import arrays, atomic, pruning
+from tunebook.runs import arrays, atomic
+from tunebook.runs.cache import prune
 
 WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
 CLASS_PICTURE = {"class_prompt": "a dog", "class_images": 1, "resolution": (16, 16), "steps": 1}
@@ -49,9 +50,11 @@ def test_grey_pictures_from_an_earlier_release_are_drawn_again(tune, cache, draw
     grid = first.sample()
     drawn = grid.pixels
     pictures, generated = cache.glob("pictures/*.png"), first.batch(1).pixels[-1]
-    (cached,) = (file for file in pictures if np.array_equal(strips.read(file)[0], generated))
+    (cached,) = (
+        file for file in pictures if np.array_equal(samples.read_strip(file)[0], generated)
+    )
     for file in (cached, grid.path(grid.cells[0])):
-        file.write_bytes(strips.encode(np.full_like(strips.read(file), 128)))
+        file.write_bytes(samples.encode_strip(np.full_like(samples.read_strip(file), 128)))
     assert (grid.pixels == 128).all()
     assert np.array_equal(first.sample().pixels, drawn)
     second = tb.fit(tune("sd15", "second", **CLASS_PICTURE))
@@ -85,10 +88,10 @@ def test_a_single_file_run_goes_on_whenever_the_cache_is_cleared(
         write(entry, content)
         written.append(entry.parent.name)
         if written[-1] == kind and written.count(kind) == 2:
-            pruning.prune(0, None)
+            prune(0, None)
 
     monkeypatch.setattr(arrays, "write", write_and_clear)
-    at_step(2, lambda: pruning.prune(0, None))
+    at_step(2, lambda: prune(0, None))
     run = tb.fit(tune("flux-schnell", **how))
     assert written.count(kind) > 2
     straight = tb.fit(tune("flux-schnell", "straight", **how))
@@ -107,7 +110,7 @@ def test_a_killed_conversion_is_swept_and_a_live_one_is_not(cache):
     assert list(cache.glob("models/.*/*/weights"))
     with atomic.folder(live := cache / "models" / ("b" * 32)) as scratch:
         atomic.write(scratch / "weights", b"whole")
-        pruning.prune(0, None)
+        prune(0, None)
     assert list((cache / "models").iterdir()) == [live]
     assert (live / "weights").read_bytes() == b"whole"
 

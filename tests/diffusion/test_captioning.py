@@ -7,9 +7,9 @@ import pytest
 import tunebook as tb
 from tests.helpers import ROOT, edit_json, save_photo, save_photos, until
 from tunebook.cli import main
+from tunebook.data import edits
 from tunebook.diffusion import captioning
 from tunebook.diffusion.views.picture_index import PictureIndex
-from tunebook.media import edits
 
 
 def captions(folder):

@@ -13,7 +13,7 @@ from PIL import Image
 import tunebook as tb
 from tests import stock
 from tests.helpers import FAMILIES, assert_same_bits, edit_json
-from tunebook.diffusion.objectives import Flow
+from tunebook.diffusion.noise import Flow
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -29,11 +29,11 @@ def hub(stand_in, tmp_path):
         folder / "text_encoder/model.fp16.safetensors"
     )
     files = {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
-    state = SimpleNamespace(gated=False, asked=[], sent=[])
+    state = SimpleNamespace(gated=False, user_config=[], sent=[])
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            state.asked.append(path := urlsplit(self.path).path)
+            state.user_config.append(path := urlsplit(self.path).path)
             status, headers, body = 200, {"X-Repo-Commit": COMMIT}, b""
             if "/tree/" in path:
                 tree = [
@@ -87,11 +87,11 @@ def test_a_plan_downloads_no_weights_and_training_only_those_it_reads(hub, tune,
         "unet/diffusion_pytorch_model.safetensors",
         "vae/diffusion_pytorch_model.safetensors",
     ]
-    hub.asked.clear()
+    hub.user_config.clear()
     python(
         "import sys, tunebook; tunebook.resume(sys.argv[1], steps=5)", tmp_path / "run", env=hub.env
     )
-    assert hub.asked == []
+    assert hub.user_config == []
 
 
 def test_a_run_that_would_not_fit_downloads_nothing_and_one_that_does_shows_progress(

@@ -11,8 +11,8 @@ from PIL import Image, ImageFilter
 import tunebook as tb
 from tests.helpers import ROOT
 from tunebook.cli import main
+from tunebook.data import looks
 from tunebook.diffusion import embeddings
-from tunebook.media import looks
 
 DATA = ROOT / "data"
 

@@ -6,9 +6,9 @@ from PIL import Image, ImageEnhance, ImageOps
 
 import tunebook as tb
 from tests.helpers import FIXTURES, ROOT, save_photo, save_photos, words
+from tunebook.data import images, similarity
+from tunebook.data.buckets import View
 from tunebook.diffusion.views.picture_index import PictureIndex
-from tunebook.media import images, similarity
-from tunebook.media.buckets import View
 
 
 def names(index, show, search=""):

@@ -16,7 +16,7 @@ import tunebook as tb
 from tests import stock
 from tests.adapters.test_t5_layers import KOHYA, write
 from tests.diffusion.test_single_file_base import VAE, fused, tuned
-from tunebook.media.request import FolderRequest
+from tunebook.data.request import FolderRequest
 from tunebook.runs import arrays
 
 DENOISER = "model.diffusion_model."
@@ -259,7 +259,7 @@ def test_a_stored_run_still_knows_a_start_whose_t5_was_the_third_encoder(
     start = write(tmp_path / "a.safetensors", ["lora_unet_double_blocks_0_img_attn_proj", KOHYA])
     config = tune("flux-schnell", start_from=start, rank=None, steps=2)
     with monkeypatch.context() as patch:
-        patch.setattr("tunebook.adapters.recognise._T5_PARTS", {"flux": "text_encoder_3"})
+        patch.setattr("tunebook.adapters.foreign._T5_PARTS", {"flux": "text_encoder_3"})
         with pytest.warns(UserWarning, match="text-encoder layers"):
             begun_in_format_8(config)
     assert tb.fit(config).status.step == 2

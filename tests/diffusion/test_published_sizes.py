@@ -11,7 +11,7 @@ import tunebook as tb
 from tests.helpers import edit_json
 from tests.video import BUNNY
 from tunebook.adapters import names
-from tunebook.adapters.recognise import recognise
+from tunebook.adapters.foreign import recognise
 from tunebook.backends.torch.lora import layers
 from tunebook.diffusion import memory, models, parts
 from tunebook.diffusion.families import flux2_mlx, flux_mlx

@@ -7,12 +7,12 @@ import torch
 import tunebook as tb
 from tests.helpers import assert_same_bits, save_photo
 from tunebook.cli import main
+from tunebook.data.request import FolderRequest
 from tunebook.diffusion import budget
 from tunebook.diffusion.job import make_task
 from tunebook.diffusion.models import model_of
 from tunebook.diffusion.training import DiffusionJob, assemble
 from tunebook.launch.local import Context
-from tunebook.media.request import FolderRequest
 from tunebook.training.task import untracked
 from tunebook.training.workers import ALONE, Workers
 from tunebook.views.comparison import differences

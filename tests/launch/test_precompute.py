@@ -11,17 +11,17 @@ import tunebook as tb
 from tests.helpers import TUNEBOOK, assert_same_bits, save_config, save_photo, snapshot, until
 from tests.video import save_clip
 from tunebook import cli
-from tunebook.diffusion import parts, vae
-from tunebook.media import frames
+from tunebook.data import clips
+from tunebook.diffusion import encoders, parts
 
 
 @pytest.fixture
 def work(monkeypatch):
     """The parts that were loaded, and a "read" or an "encode" for each window or picture."""
-    done, load, read, to_floats = [], parts.load, frames.read, vae.from_pixels
+    done, load, read, to_floats = [], parts.load, clips.read_frames, encoders.from_pixels
     monkeypatch.setattr(parts, "load", lambda *a: done.append(a[1]) or load(*a))
-    monkeypatch.setattr(frames, "read", lambda *a: done.append("read") or read(*a))
-    monkeypatch.setattr(vae, "from_pixels", lambda *a: done.append("encode") or to_floats(*a))
+    monkeypatch.setattr(clips, "read_frames", lambda *a: done.append("read") or read(*a))
+    monkeypatch.setattr(encoders, "from_pixels", lambda *a: done.append("encode") or to_floats(*a))
     return done
 
 

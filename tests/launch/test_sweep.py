@@ -6,10 +6,9 @@ import pytest
 
 import tunebook as tb
 from tests.helpers import until, words
-from tunebook.launch import queue
+from tunebook.data.request import FolderRequest
 from tunebook.launch.claim import claim
-from tunebook.launch.grid import expand
-from tunebook.media.request import FolderRequest
+from tunebook.launch.sweep import _cancel, expand
 from tunebook.runs import status
 from tunebook.views.comparison import differences
 
@@ -102,6 +101,6 @@ def test_a_waiting_run_that_is_stopped_never_seems_to_wait_again(configure, monk
         seen.append(run.status.state)
 
     monkeypatch.setattr(status, "write", watched)
-    assert queue._cancel(own)
+    assert _cancel(own)
     assert (seen, run.status.state) == (["stopping", "stopping"], "stopped")
     assert not (own.folder / status.STOP).exists()

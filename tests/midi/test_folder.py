@@ -14,7 +14,7 @@ from tunebook.midi import (
     Transposer,
     VelocityAugmenter,
     Vocab,
-    phrases,
+    score,
 )
 
 
@@ -42,7 +42,7 @@ def test_a_phrase_is_one_part_for_whole_bars_and_the_others_accompany_it(tmp_pat
 @pytest.mark.parametrize("most", [5, 253])
 def test_every_note_of_a_real_song_is_in_one_phrase(name, most):
     song = Midi.read(path := ROOT / f"data/freedoom/{name}.mid")
-    taken = [phrases.take(song, phrase) for phrase in phrases.cut(song, 16, most)]
+    taken = [score.take_phrase(song, phrase) for phrase in score.cut_phrases(song, 16, most)]
     assert sorted(note[1:] for each in taken for note in listed(each)) == sorted(
         n[1:] for n in heard(path)
     )

@@ -11,7 +11,7 @@ import torch
 import tunebook as tb
 from tests.midi.scores import Listed, random_midi
 from tunebook.midi import DataGenerator, Embedder, Transposer, VelocityAugmenter, Vocab
-from tunebook.midi.packing import arrange
+from tunebook.midi.batches import arrange_rows
 
 VOCAB = Vocab()
 MODES = [{"continuous": c, "pack": p} for c in (False, True) for p in (False, True)]
@@ -66,7 +66,7 @@ def test_packing_leaves_little_padding():
         own = lengths[start : start + 32]
         slots = [
             (row, at + n)
-            for (row, at), size in zip(arrange(own), own, strict=True)
+            for (row, at), size in zip(arrange_rows(own), own, strict=True)
             for n in range(size)
         ]
         assert len(set(slots)) == sum(own)

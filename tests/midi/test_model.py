@@ -6,10 +6,18 @@ import pytest
 import torch
 
 from tests.midi.scores import random_midi
-from tunebook.midi import Vocab, composing, network, packing
-from tunebook.midi.bigram import Bigram
-from tunebook.midi.decoder import ORDER
+from tunebook.midi import Vocab, batches
+from tunebook.midi.batches import Bigram
 from tunebook.midi.examples import Recipe
+from tunebook.midi.model import (
+    ORDER,
+    KeyValueCache,
+    _draw,
+    compose,
+    load_decoder,
+    phrase_losses,
+    weight_shapes,
+)
 
 VOCAB = Vocab(60, 71, 0, 127, 20, 60, 20, 2, 9, 4, 16, 4, 4)
 RECIPE = Recipe(VOCAB, 2, 24, 0, 0, 0, 0, 64, 2)
@@ -18,8 +26,8 @@ RECIPE = Recipe(VOCAB, 2, 24, 0, 0, 0, 0, 64, 2)
 def model(seed, spread=0.2):
     """With no weight at zero, so that every path counts."""
     chance = np.random.default_rng(seed)
-    shapes = network.shapes(RECIPE, 8).items()
-    return composing.decoder(
+    shapes = weight_shapes(RECIPE, 8).items()
+    return load_decoder(
         RECIPE, {k: spread * chance.standard_normal(s, np.float32) for k, s in shapes}
     )
 
@@ -37,8 +45,8 @@ def examples(seed, count=7):
 
 
 def packed(sequences, texts):
-    row, offset = np.array(packing.arrange(list(map(len, sequences)))).T
-    arrays = {"tokens": packing.padded(sequences), "text": packing.padded(texts)}
+    row, offset = np.array(batches.arrange_rows(list(map(len, sequences)))).T
+    arrays = {"tokens": batches.padded(sequences), "text": batches.padded(texts)}
     arrays |= {"length": list(map(len, sequences)), "text_length": list(map(len, texts))}
     return {k: torch.tensor(v) for k, v in (arrays | {"row": row, "offset": offset}).items()}
 
@@ -48,9 +56,9 @@ def test_a_packed_batch_has_the_losses_and_gradient_of_its_examples_run_singly(s
     decoder, (sequences, texts) = model(seed).requires_grad_(), examples(seed)
     batch = packed(sequences, texts)
     assert batch["offset"].any()
-    together = network.losses(decoder, batch)
+    together = phrase_losses(decoder, batch)
     singly = torch.cat(
-        [network.losses(decoder, packed([s], [t])) for s, t in zip(sequences, texts, strict=True)]
+        [phrase_losses(decoder, packed([s], [t])) for s, t in zip(sequences, texts, strict=True)]
     )
     torch.testing.assert_close(together, singly, rtol=1e-4, atol=1e-5)
     gradients = [
@@ -62,11 +70,11 @@ def test_a_packed_batch_has_the_losses_and_gradient_of_its_examples_run_singly(s
 @pytest.mark.parametrize("what", ["tokens", "text"])
 def test_changing_one_example_changes_no_other_loss(what):
     decoder, batch = model(0), packed(*examples(0))
-    before = network.losses(decoder, batch)
+    before = phrase_losses(decoder, batch)
     for number in range(len(before)):
         changed = batch[what].clone()
         changed[number, :, 2] += 1 if what == "text" else -(changed[number, :, 2] > 0).long()
-        after = network.losses(decoder, batch | {what: changed})
+        after = phrase_losses(decoder, batch | {what: changed})
         assert (after != before).any(1).nonzero().tolist() == [[number]]
 
 
@@ -74,9 +82,9 @@ def test_the_cache_gives_token_by_token_the_loss_that_training_measures():
     """A model that saw ahead in training could not match this."""
     decoder, (sequences, texts) = model(1), examples(1, 4)
     for tokens, text, expected in zip(
-        sequences, texts, network.losses(decoder, packed(sequences, texts)), strict=True
+        sequences, texts, phrase_losses(decoder, packed(sequences, texts)), strict=True
     ):
-        memory, nats = composing.Memory(decoder, text), torch.zeros(7)
+        memory, nats = KeyValueCache(decoder, text), torch.zeros(7)
         first = int(np.flatnonzero(tokens[:, 0] == VOCAB.tempo.index)[0])
         for at in range(first, len(tokens)):
             state, token = memory.after(tokens[:at]), torch.tensor(tokens[at])
@@ -95,7 +103,7 @@ def test_even_a_random_model_gives_only_valid_tokens():
         decoder.heads[0].scores.bias[VOCAB.note.index] += 4 * (seed % 3)  # or it would soon end
         decoder.heads[1].scores.bias[0] += 6 * (seed % 5 > 1)  # chords, up to the highest pitch
         decoder.heads[5].scores.bias[128] += 99 * (seed % 4 == 0)
-        tokens = composing.compose(decoder, RECIPE, np.ones((1, 8), np.float32), seed, seed % 3)
+        tokens = compose(decoder, RECIPE, np.ones((1, 8), np.float32), seed, seed % 3)
         score = VOCAB.tensor_to_midi(tokens)
         assert VOCAB.midi_to_tensor(score, strict=True).tolist() == tokens.tolist()
         assert score.notes["start"].max() < 8
@@ -107,9 +115,9 @@ def test_even_a_random_model_gives_only_valid_tokens():
 
 def test_draws_follow_the_models_odds():
     logits, chances = np.log([0.2, 0.5, 0.01, 0.29]), np.arange(1000) / 1000
-    drawn = Counter(composing._draw(logits, 1, chance) for chance in chances)
+    drawn = Counter(_draw(logits, 1, chance) for chance in chances)
     assert drawn == pytest.approx({0: 202, 1: 505, 3: 293}, abs=1)
-    assert {composing._draw(logits, 0, chance) for chance in chances} == {1}
+    assert {_draw(logits, 0, chance) for chance in chances} == {1}
 
 
 def test_the_bigram_is_a_distribution_and_learns_what_follows_what():

@@ -2,7 +2,7 @@ import pytest
 
 import tunebook as tb
 from tests.helpers import ROOT, nbval
-from tunebook.midi.stored import baseline
+from tunebook.midi.songs import read_baseline
 
 
 @pytest.mark.slow
@@ -10,4 +10,4 @@ def test_the_midi_notebook_beats_a_bigram_on_held_out_songs_and_runs_again(tmp_p
     nbval(ROOT / "notebooks/06_text_to_midi.ipynb", tmp_path, times=2, check="assert gap >= 12")
     run = tb.Run(tmp_path / "runs/freedoom")
     assert (run.batch(1).segments < 0).mean() < 0.1
-    assert run.held_out_loss()[200] < 0.9 * sum(baseline(run.folder)["held_out_loss"])
+    assert run.held_out_loss()[200] < 0.9 * sum(read_baseline(run.folder)["held_out_loss"])

@@ -9,18 +9,9 @@ from tests.helpers import ROOT, assert_same_bits, distance, python
 from tests.music import heard, listed, midi_bytes, save_song
 from tunebook import midi
 from tunebook.cli import main
-from tunebook.midi import (
-    Composer,
-    Embedder,
-    FolderDataset,
-    Midi,
-    Vocab,
-    composing,
-    files,
-    network,
-    stored,
-)
+from tunebook.midi import Composer, Embedder, FolderDataset, Midi, Vocab, files, model
 from tunebook.midi.examples import Recipe
+from tunebook.midi.songs import read_baseline
 
 
 @pytest.mark.parametrize(
@@ -44,14 +35,14 @@ def test_resume_is_exact_through_later_epochs_and_an_emptied_cache(
 def test_a_resume_parses_only_the_songs_that_it_trains_on(rehearse, monkeypatch):
     quiet = {"batch_size": 1, "evaluate_every": 0, "preview_every": 0, "preview_prompts": None}
     run, parsed, parse = tb.fit(rehearse(steps=1, **quiet)), [], files.parse
-    before = stored.baseline(run.folder)
+    before = read_baseline(run.folder)
     monkeypatch.setattr(files, "parse", lambda raw: parsed.append(raw) or parse(raw))
     tb.resume(run, steps=2)
     assert len(parsed) == 1
-    assert stored.baseline(run.folder) == before != {}
+    assert read_baseline(run.folder) == before != {}
 
     other = tb.fit(rehearse("other", steps=1, bars=1, **quiet))
-    assert stored.baseline(other.folder) != before
+    assert read_baseline(other.folder) != before
 
 
 def test_muon_is_the_default_and_a_branch_that_names_it_keeps_its_momentum(rehearse, tmp_path):
@@ -68,8 +59,8 @@ def test_a_plain_loop_over_the_shown_batches_reaches_the_same_weights(rehearse, 
     )
     run, embedder = tb.fit(config), Embedder(t5)
     recipe = Recipe.of(run.config)
-    first = network.initial_weights(0, network.shapes(recipe, 32))
-    decoder = composing.decoder(recipe, first).requires_grad_()
+    first = model.initial_weights(0, model.weight_shapes(recipe, 32))
+    decoder = model.load_decoder(recipe, first).requires_grad_()
     optimizer = torch.optim.AdamW(decoder.parameters(), 1e-3, weight_decay=0.01)
     for step in (1, 2, 3):
         batch, losses, counts = run.batch(step), [], []
@@ -80,7 +71,7 @@ def test_a_plain_loop_over_the_shown_batches_reaches_the_same_weights(rehearse, 
             one = {"tokens": tokens[None], "text": text} | {
                 k: torch.tensor([v]) for k, v in sizes.items()
             }
-            losses.append(network.losses(decoder, one).sum())
+            losses.append(model.phrase_losses(decoder, one).sum())
             counts.append(int(np.isin(tokens[:, 0], (1, 2), invert=True).sum()))
         np.testing.assert_allclose(batch.losses, torch.stack(losses).detach(), rtol=1e-4)
         loss = sum(each * count for each, count in zip(losses, counts, strict=True)) / sum(counts)

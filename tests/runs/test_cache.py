@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 import tunebook as tb
 from tests.helpers import assert_same_bits, save_photo
 from tunebook.backends.torch import frozen
-from tunebook.diffusion import parts, text, vae
+from tunebook.diffusion import encoders, parts
 from tunebook.errors import DamagedError
 from tunebook.runs import arrays
 
@@ -30,8 +30,8 @@ def encoded(monkeypatch):
 
         return spy
 
-    for module in (text, vae):
-        monkeypatch.setattr(module, "encode", counting(module.encode))
+    for name in ("encode_texts", "encode_pixels"):
+        monkeypatch.setattr(encoders, name, counting(getattr(encoders, name)))
 
     def since():
         texts = sorted(item for item in inputs if isinstance(item, str))

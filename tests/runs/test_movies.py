@@ -2,7 +2,7 @@ import ctypes
 
 import numpy as np
 
-from tunebook.media import movies
+from tunebook.data import samples
 
 M_PERTURB = -6  # has glibc fill the memory that it hands out
 
@@ -20,9 +20,9 @@ def test_a_clip_is_the_same_bytes_whatever_was_in_memory_before(tmp_path):
                 del litter
                 mallopt(M_PERTURB, filling)
                 (tmp_path / "a.mp4").write_bytes(
-                    raw := movies.encode(clip.clip(0, 255).astype(np.uint8), 8)
+                    raw := samples.encode_mp4(clip.clip(0, 255).astype(np.uint8), 8)
                 )
-                found.add((raw, movies.read(tmp_path / "a.mp4").tobytes()))
+                found.add((raw, samples.read_mp4(tmp_path / "a.mp4").tobytes()))
             assert len(found) == 1
     finally:
         mallopt(M_PERTURB, 0)

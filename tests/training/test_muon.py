@@ -8,7 +8,7 @@ import tunebook as tb
 from tests import stock
 from tests.custom.models import DATA, mlx_loss, mlx_model, mlx_values, torch_loss, torch_model
 from tests.helpers import ON_MLX, assert_same_bits, distance
-from tunebook.backends.torch.muon import Muon
+from tunebook.backends.torch.optimizers import Muon
 
 SHAPES = [(4, 24), (24, 4), (6, 6), (4, 3, 3, 3), (9,), ()]
 
@@ -35,7 +35,7 @@ def on_torch(start, gradients):
 
 
 def on_mlx(start, gradients):
-    from tunebook.backends.mlx.optimizers import Muon, mx
+    from tunebook.backends.mlx.learner import Muon, mx
 
     optimizer, weights = Muon(0.05, 0.7, 0.5), {"weight": mx.array(start.numpy())}
     for gradient in gradients:

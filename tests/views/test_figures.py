@@ -10,8 +10,8 @@ from PIL import Image
 
 import tunebook as tb
 from tests.helpers import FIXTURES, random_adapter, save_photo, update, words
+from tunebook.data.samples import encode_strip, strip_labels
 from tunebook.jobs import JOBS
-from tunebook.media import strips
 from tunebook.runs import samples
 from tunebook.views.comparison import differences
 
@@ -52,7 +52,7 @@ def test_checkpoints_stand_beside_the_base_model_and_a_copy_is_marked(tune, tmp_
     path, batch = samples.path_of(run.folder, 14, ".png"), run.batch(1)
     copy = np.asarray(Image.fromarray(batch.pixels[0]).resize((32, 32)))
     path.write_bytes(
-        strips.encode(np.stack([run.samples(14)[0], copy[:, ::-1]]), strips.labels(path))
+        encode_strip(np.stack([run.samples(14)[0], copy[:, ::-1]]), strip_labels(path))
     )
     figure = V.plot_checkpoints(run)
     said, losses = words(figure), run.held_out_loss()

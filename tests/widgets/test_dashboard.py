@@ -9,7 +9,7 @@ from bs4 import BeautifulSoup
 import tunebook as tb
 from tests.helpers import until
 from tests.widgets.conftest import pixels_of
-from tunebook.media import strips
+from tunebook.data.samples import encode_strip, strip_labels
 from tunebook.runs import lock, samples
 from tunebook.views.summary import summary_figure
 from tunebook.widgets import registry
@@ -59,7 +59,7 @@ def test_a_large_sample_is_thinned_for_the_grid_and_enlarged_exactly(
     run = tb.fit(configure())
     large = np.random.default_rng(0).integers(0, 256, (2, 768, 512, 3), np.uint8)
     path = samples.path_of(run.folder, 6, ".png")
-    path.write_bytes(strips.encode(large, strips.labels(path)))
+    path.write_bytes(encode_strip(large, strip_labels(path)))
     panel, sent = handle(run), []
     assert [each.shape for each in samples_at(panel, 6)] == [(384, 256, 3)] * 2
     monkeypatch.setattr(panel.instrument, "send", sent.append)

@@ -12,7 +12,7 @@ from safetensors import safe_open
 import tunebook as tb
 from tests.browser import centre, drag, shoot
 from tests.helpers import save_photos, until, update
-from tunebook.media import strips
+from tunebook.data.samples import encode_strip, strip_labels
 from tunebook.runs import samples
 
 pytestmark = pytest.mark.slow
@@ -64,7 +64,7 @@ def enlarge_samples(run, side):
     for step in run.sample_steps():
         path, small = samples.path_of(run.folder, step, ".png"), run.samples(step)
         large = small.repeat(side // small.shape[1], 1).repeat(side // small.shape[2], 2)
-        path.write_bytes(strips.encode(large, strips.labels(path)))
+        path.write_bytes(encode_strip(large, strip_labels(path)))
 
 
 def steps_through_samples(place):

@@ -9,7 +9,7 @@ import pytest
 
 import tunebook as tb
 from tests.helpers import FIXTURES, ROOT, python, save_photo, snapshot, until
-from tunebook.media.marks import NAME, signature
+from tunebook.data.marks import NAME, signature
 
 
 def captions(folder):

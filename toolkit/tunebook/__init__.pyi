@@ -7,7 +7,7 @@ from .config import Config
 from .custom.objective import weighted
 from .errors import TunebookError, TunebookWarning
 from .lab import sample_data, sample_model
-from .launch.ray_cluster import start_ray
+from .launch.ray import start_ray
 from .run import Run
 
 __version__: str

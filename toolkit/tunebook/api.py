@@ -10,17 +10,16 @@ from typing import Any, Self
 
 from tunebook import lab
 from tunebook.config import Config
+from tunebook.data.record import FolderRecord
+from tunebook.data.request import FolderRequest
 from tunebook.diffusion.plan import Forecast
 from tunebook.errors import TunebookError, amount, require
 from tunebook.launch import sampling_process
 from tunebook.launch.claim import claim
 from tunebook.launch.dispatch import launch
-from tunebook.launch.grid import expand
 from tunebook.launch.progress import tracked
-from tunebook.launch.queue import enqueue
 from tunebook.launch.resume import find_origin, place
-from tunebook.media.record import FolderRecord
-from tunebook.media.request import FolderRequest
+from tunebook.launch.sweep import enqueue, expand
 from tunebook.run import Run
 from tunebook.runs import cache
 from tunebook.runs.record import is_run

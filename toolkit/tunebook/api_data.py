@@ -6,11 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tunebook.diffusion import captioning, embeddings, looking
+from tunebook.data import edits, looks
+from tunebook.data.check import Findings, check_folder, every_medium, with_layout
+from tunebook.diffusion import captioning, embeddings
 from tunebook.errors import TunebookError
 from tunebook.launch.progress import tracked
-from tunebook.media import looks, weeding
-from tunebook.media.check import Findings, check_folder, every_medium, with_layout
 
 _LOOK_KEYS = ("outlier", "blurred", "scaled_up", "copy_of", "likeness")
 
@@ -59,7 +59,7 @@ def check(
     if look:
         model, size = embeddings.name_of(image_model or looks.MODEL), resolution
         track = partial(tracked, shown=progress)
-        findings = looking.look(findings, model, 512 if size is None else size, track)
+        findings = embeddings.look(findings, model, 512 if size is None else size, track)
     return Report(**vars(findings))
 
 
@@ -109,7 +109,7 @@ def exclude(
     Example: `tb.exclude("photos", ["07.jpg", "garden/02.jpg"])`
     """
     given = [names] if isinstance(names, str | os.PathLike) else names
-    weeding.exclude(_resolved(folder), list(map(os.fspath, given)), keep_edits)
+    edits.exclude(_resolved(folder), list(map(os.fspath, given)), keep_edits)
 
 
 def _resolved(folder: str | os.PathLike[str]) -> Path:

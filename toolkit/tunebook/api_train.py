@@ -135,7 +135,7 @@ def _tell_of_weights_in_full(names: Sequence[str]) -> None:
 def _train_and_wait(job: CustomJob, claimed: Claim, progress: bool) -> None:
     """After an error, the model is left as the last checkpoint has it, or as it was given, so that
     the same call can go on with it."""
-    model, framework, config = job.model, frameworks.of(job.model), claimed.start.record.asked
+    model, framework, config = job.model, frameworks.of(job.model), claimed.start.record.user_config
     modes = [(module, module.training) for _, module in model.named_modules()]
     first = {} if claimed.start.checkpoint else framework.changeable(model, not config.targets)
     restore = framework.snapshot(model)

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from tunebook.errors import TunebookError, amount, counted, printable, show
-from tunebook.runs import cache, checkpoints, pruning, record
+from tunebook.runs import cache, checkpoints, record
 from tunebook.runs.reader import RunReader
 from tunebook.values import Bytes
 
@@ -60,7 +60,7 @@ def _runs_in(folder: Path) -> Iterator[Path]:
 
 def _facts(folder: Path) -> dict[str, Any]:
     changed = datetime.fromtimestamp(folder.stat().st_mtime).isoformat(" ", "seconds")
-    facts = {"folder": str(folder), "changed": changed, "bytes": pruning.measure(folder).size}
+    facts = {"folder": str(folder), "changed": changed, "bytes": cache.measure(folder).size}
     try:
         now = (run := RunReader(folder)).status
     except TunebookError as error:
@@ -100,9 +100,9 @@ def _table(rows: Sequence[Sequence[str]]) -> None:
 
 def _cache(args: argparse.Namespace) -> None:
     if args.clear or args.keep is not None or args.older_than is not None:
-        gone = pruning.prune(0 if args.clear else args.older_than, args.keep)
+        gone = cache.prune(0 if args.clear else args.older_than, args.keep)
         show(f"Deleted {counted(len(gone), 'item')}, {amount(sum(each.size for each in gone))}")
-    entries = pruning.entries()
+    entries = cache.entries()
     show(f"{cache.folder()}: {amount(sum(each.size for each in entries))}")
     kinds = sorted({each.path.parent.name for each in entries})
     sizes = ([each.size for each in entries if each.path.parent.name == kind] for kind in kinds)

@@ -12,20 +12,27 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from tunebook.compat import ai_toolkit, foreign, kohya, kohya_gui, mflux, train_json
-from tunebook.compat.translation import CARRIED, IDLE, TRANSLATED, UNKNOWN, UNSUPPORTED, Translation
 from tunebook.config import MAX_CONFIG_BYTES, Config
+from tunebook.data.subsets import list_subsets
 from tunebook.errors import TunebookError, counted, printable, show
-from tunebook.media.subsets import list_subsets
+from tunebook.importers import ai_toolkit, kohya, mflux, train_json, translation
+from tunebook.importers.translation import (
+    CARRIED,
+    IDLE,
+    TRANSLATED,
+    UNKNOWN,
+    UNSUPPORTED,
+    Translation,
+)
 from tunebook.runs import atomic
 from tunebook.text import parse_toml
 from tunebook.values import explain
 
 _TRANSLATORS: dict[str | None, Callable[[Translation, Any], None]] = {
-    foreign.KOHYA: kohya.from_toml,
-    foreign.KOHYA_GUI: kohya_gui.translate,
-    foreign.AI_TOOLKIT: ai_toolkit.translate,
-    foreign.MFLUX: mflux.translate,
+    translation.KOHYA: kohya.from_toml,
+    translation.KOHYA_GUI: kohya.translate_gui,
+    translation.AI_TOOLKIT: ai_toolkit.translate,
+    translation.MFLUX: mflux.translate,
 }
 _KINDS = (CARRIED, TRANSLATED, IDLE, UNSUPPORTED)  # what matters most ends up nearest the prompt
 _FIRST = ("model", "data", "out")
@@ -82,8 +89,8 @@ def _refuse_to_overwrite(out: Path) -> None:
 
 
 def _translate(file: Path) -> tuple[str, Translation]:
-    values = foreign.parse(file)
-    trainer = foreign.foreign_trainer(values)
+    values = translation.parse_config(file)
+    trainer = translation.foreign_trainer(values)
     job = Translation(Path(os.path.abspath(file)), {}, _count_examples)
     if trainer:
         _TRANSLATORS[trainer](job, values)
@@ -92,9 +99,9 @@ def _translate(file: Path) -> tuple[str, Translation]:
     else:
         raise ValueError(_NOT_THEIRS)
     fates = list(job.outcome().values())
-    if trainer == foreign.KOHYA and 2 * fates.count(UNKNOWN) > len(fates):
+    if trainer == translation.KOHYA and 2 * fates.count(UNKNOWN) > len(fates):
         raise ValueError(f"{_NOT_THEIRS}, since most of its keys are unknown")
-    return trainer or foreign.MFLUX, job
+    return trainer or translation.MFLUX, job
 
 
 def _count_examples(job: Translation, key: str) -> int | None:

@@ -18,9 +18,9 @@ from pydantic import (
     model_validator,
 )
 
-from tunebook.compat import train_json
-from tunebook.compat.foreign import foreign_trainer
 from tunebook.errors import TunebookError, warn
+from tunebook.importers import train_json
+from tunebook.importers.translation import foreign_trainer
 from tunebook.text import parse_json, parse_toml, read_text
 from tunebook.training.config import TrainingConfig
 from tunebook.values import (

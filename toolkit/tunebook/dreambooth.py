@@ -12,10 +12,10 @@ from typing import TypeVar
 
 from tunebook import api
 from tunebook.config import Config
+from tunebook.data.record import FolderRecord
 from tunebook.diffusion import models
 from tunebook.errors import TunebookError, printed_warnings
 from tunebook.launch.resume import find_origin, place
-from tunebook.media.record import FolderRecord
 from tunebook.run import Run
 
 __all__ = ["DreamBooth", "DreamBoothInitializer", "ZipUtil"]

@@ -35,4 +35,4 @@ def offered(name: str, attribute: str) -> Iterator[Any]:
 
 def upgraded(content: dict[str, Any]) -> dict[str, Any]:
     """Returns an earlier release's run.json in today's form, which names its job."""
-    return dict(importlib.import_module("tunebook.compat.run_formats").upgrade(content))
+    return dict(importlib.import_module("tunebook.runs.migrate").upgrade(content))

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tunebook import jobs, what_if
+from tunebook.data.request import FolderRequest
 from tunebook.errors import TunebookError, in_a_notebook, printable, warn
 from tunebook.launch import background, moment
 from tunebook.launch.branch import branch
 from tunebook.launch.claim import claim
 from tunebook.launch.progress import run_progress
 from tunebook.launch.resume import find_origin
-from tunebook.media.request import FolderRequest
 from tunebook.runs import checkpoints, lock, status
 from tunebook.runs.atomic import writing
 from tunebook.runs.export import export

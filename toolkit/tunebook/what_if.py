@@ -9,9 +9,8 @@ from typing import Any
 
 from tunebook.errors import TunebookError
 from tunebook.launch import moment
-from tunebook.launch.branch import Trial, branch
+from tunebook.launch.branch import Trial, alone, branch, whole_step
 from tunebook.launch.local import Context, MakeTask
-from tunebook.launch.past import alone, whole_step
 from tunebook.runs.reader import RunReader
 from tunebook.runs.record import Record, is_run
 from tunebook.training.config import revise

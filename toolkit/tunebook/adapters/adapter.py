@@ -12,14 +12,54 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import safetensors.numpy
+from pydantic import BaseModel, ConfigDict, FiniteFloat, ValidationError
 
 from tunebook import jobs
-from tunebook.adapters.facts import check_pairs, parse_facts
 from tunebook.adapters.tensors import Tensors, load_arrays, open_tensors
 from tunebook.errors import TunebookError
 from tunebook.training.lora import A, B, in_full, uncompiled
 from tunebook.training.streams import Floats
 from tunebook.training.task import Arrays
+
+
+class _Facts(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    base_model: str
+    alphas: dict[str, FiniteFloat]
+    family: str | None = None
+    trigger: str = ""
+    peft: dict[str, Any] = {}
+    caveat: str = ""
+
+
+def parse_facts(text: str, newest_format: int) -> dict[str, Any]:
+    """Returns the facts in the metadata. Raises ValueError if one is missing or of another type.
+    Of a newer format, only its number is checked."""
+    try:
+        facts = json.loads(text)
+        if facts["format"] <= newest_format:
+            _Facts.model_validate(facts)
+    except ValidationError as error:
+        raise ValueError(f"its metadata has a wrong {error.errors()[0]['loc'][0]}") from error
+    except (RecursionError, KeyError, TypeError) as error:
+        raise ValueError("its metadata is not Tunebook's") from error
+    return dict(facts)
+
+
+def check_pairs(weights: Arrays, alphas: Mapping[str, float]) -> None:
+    """Raises ValueError unless each layer has two finite weights that multiply."""
+    for layer in alphas:
+        down, up = weights.get(layer + A), weights.get(layer + B)
+        if down is None or up is None:
+            raise ValueError(f"weights are missing or unknown, such as those of {layer}")
+        if min(down.ndim, up.ndim) < 2 or not down.size or not up.size or up[0].size != len(down):
+            raise ValueError(
+                f"{layer} has weights of {down.shape} and {up.shape}, which do not fit"
+            )
+        if not all(each.dtype.kind == "f" and np.isfinite(each).all() for each in (down, up)):
+            raise ValueError(f"the weights of {layer} are not finite floats")
+
 
 FORMAT = 1
 PEFT = "base_model.model."

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tunebook.adapters.adapter import Adapter
-from tunebook.adapters.layout import in_order, refuse_other_models
+from tunebook.adapters.names import in_model_order, refuse_other_models
 from tunebook.errors import TunebookError, suggest, warn
 
 Doubles = NDArray[np.float64]
@@ -73,7 +73,7 @@ def diff(a: Adapter, b: Adapter) -> Difference:
         )
     layers = [
         (_change if layer in a.alphas or layer in b.alphas else _whole_change)(a, b, layer)
-        for layer in in_order([*a.layers, *b.layers])
+        for layer in in_model_order([*a.layers, *b.layers])
     ]
     return Difference((a.name or "A", b.name or "B"), layers)
 

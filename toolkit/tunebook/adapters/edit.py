@@ -10,8 +10,12 @@ import numpy as np
 
 from tunebook.adapters.adapter import Adapter, Keys
 from tunebook.adapters.diff import Doubles, decompose, diff, stacked
-from tunebook.adapters.layout import in_order, is_for_a_known_model, refuse_other_models
-from tunebook.adapters.names import kinds_with
+from tunebook.adapters.names import (
+    in_model_order,
+    is_for_a_known_model,
+    kinds_with,
+    refuse_other_models,
+)
 from tunebook.errors import TunebookError, warn
 from tunebook.training.lora import A, B, in_blocks
 from tunebook.training.task import Arrays
@@ -33,7 +37,7 @@ def merge(adapters: Sequence[Adapter], weights: Sequence[float] | None = None) -
             extras.refuse_extras("which is a whole value and no update, so it cannot be summed")
     merged: Arrays = {}
     alphas = {}
-    for layer in in_order(layer for each in adapters for layer in each.alphas):
+    for layer in in_model_order(layer for each in adapters for layer in each.alphas):
         down, up, scales = stacked(adapters, weights, layer)
         merged |= _shaped(down, up * scales, next(a for a in adapters if layer in a.alphas), layer)
         alphas[layer] = float(len(down))

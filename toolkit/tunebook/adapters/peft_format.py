@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,30 @@ import safetensors.numpy
 
 from tunebook.adapters.adapter import PEFT, Adapter
 from tunebook.adapters.names import TEXT_ENCODER, kinds_with
-from tunebook.adapters.patterns import value_for
 from tunebook.adapters.tensors import Tensors
 from tunebook.errors import TunebookError
 from tunebook.training.lora import A, B
 from tunebook.training.task import Arrays
+
+_MAX_PATTERNS = 4096  # FLUX.1 has 500 layers, and each may have a pattern of its own
+_MAX_CHOICES = 6  # repeats and groups in one. Each multiplies the time that a failing match takes
+
+
+def value_for(layer: str, patterns: Mapping[str, Any], default: Any) -> Any:
+    """Returns the value of the first pattern that matches the end of a layer's name, as peft does.
+    Raises ValueError for patterns that could take hours to try."""
+    if len(patterns) > _MAX_PATTERNS:
+        raise ValueError(f"has more than the limit of {_MAX_PATTERNS:,} layer patterns")
+    return next((value for key, value in patterns.items() if _compiled(key).match(layer)), default)
+
+
+@lru_cache(_MAX_PATTERNS)
+def _compiled(pattern: str) -> re.Pattern[str]:
+    syntax = re.sub(r"\\.", "", pattern)
+    if re.search(r"\)[*+{]", syntax) or len(re.findall(r"[*+{(]|(?<!\()\?", syntax)) > _MAX_CHOICES:
+        raise ValueError(f"its layer pattern {pattern:.60} repeats too much to be tried")
+    return re.compile(rf"(.*\.)?({pattern})$")
+
 
 WEIGHTS = "adapter_model.safetensors"
 CONFIG = "adapter_config.json"

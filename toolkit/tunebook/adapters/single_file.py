@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import safetensors.numpy
 
-from tunebook.adapters import layout, names, peft_format
+from tunebook.adapters import names, peft_format
 from tunebook.adapters.adapter import PEFT, Adapter
 from tunebook.training.lora import A, B
 from tunebook.training.streams import Floats
@@ -37,7 +37,7 @@ def diffusers_file(adapter: Adapter) -> File:
         return same
     weights: Arrays = {}
     configs: dict[str, object] = {}
-    for part, own in layout.parts(adapter).items():
+    for part, own in names.parts(adapter).items():
         ranks = {layer: own.rank(layer) for layer in own.alphas}
         for layer in ranks:
             weights[f"{part}.{layer}{A}"], weights[f"{part}.{layer}{B}"] = own.factors(layer)
@@ -55,7 +55,7 @@ def diffusers_file(adapter: Adapter) -> File:
 
 def kohya_file(adapter: Adapter) -> File:
     """Returns a file with kohya's or the original names, or diffusers' if those are misread."""
-    parts, family = layout.parts(adapter), adapter.family
+    parts, family = names.parts(adapter), adapter.family
     is_unet = "unet" in parts and "unet" in names.kinds_with(adapter.alphas)
     if not family and not is_unet and (same := _with_source_keys(adapter)):
         return same
@@ -140,7 +140,7 @@ def _dotted(adapter: Adapter) -> Arrays | None:
     """Returns the weights under the original names, in the one form that both ComfyUI and diffusers
     read. Returns None if no layer is in a block, since diffusers needs one."""
     assert adapter.family
-    if all(layout.split(layer)[1] == "itself" for layer in adapter.alphas):
+    if all(names.split_parts(layer)[1] == "itself" for layer in adapter.alphas):
         return None
     weights, biases = Arrays(), adapter.all_biases()
     for layer in adapter.alphas:

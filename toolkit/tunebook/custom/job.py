@@ -18,11 +18,10 @@ from tunebook.custom import frameworks, items, weights
 from tunebook.custom.blame import blamed, cell_sources
 from tunebook.custom.data import DIGEST, Examples, ShownFiles, stacked, step_digest
 from tunebook.custom.frameworks import as_array
-from tunebook.custom.moving import remember_moves
 from tunebook.custom.objective import measured, token_counts
 from tunebook.custom.optimizer import make_optimizer
 from tunebook.custom.references import source_of, values_of
-from tunebook.custom.source import Source, note_changing
+from tunebook.custom.source import Source, note_changing, remember_moves
 from tunebook.errors import TunebookError
 from tunebook.launch.local import Context
 from tunebook.runs import atomic, checkpoints
@@ -86,7 +85,7 @@ class CustomJob:
 
     def make_task(self, context: Context) -> tuple[Record, Task, State]:
         linecache.cache.update(self.sources)
-        record, folder = context.record, context.record.asked.out
+        record, folder = context.record, context.record.user_config.out
         config, warnings = record.config, list(record.facts["warnings"])
         if config.device == "auto":
             config = revise(config, {"device": frameworks.of(self.model).device_of(self.model)})
@@ -109,7 +108,7 @@ class CustomJob:
                         "then; call `branch` again"
                     )
                 (factory,) = self.earlier_optimizer
-            return make_optimizer(factory, model, own.config, own.asked.learning_rate)[0]
+            return make_optimizer(factory, model, own.config, own.user_config.learning_rate)[0]
 
         steps = itertools.count(1)
 
@@ -160,7 +159,7 @@ class CustomJob:
     def _note_moves(self, record: Record, before: Source) -> None:
         names = remember_moves(before, self.source(record.facts))
         with suppress(OSError, TunebookError):  # training has its own report of a full disk
-            note_changing(record.asked.out, names)
+            note_changing(record.user_config.out, names)
 
     def _keep_first_values(self, folder: Path, state: State) -> None:
         """With these, the trained model can be set back to the start."""

@@ -69,7 +69,7 @@ class CustomRecord(Record):
                 "model does not save it, or first had it in another shape"
             )
             options = options | {"refusal": refusal}
-        base = self.asked.model
+        base = self.user_config.model
         if self.facts.get(CHANGED_BASE):
             # No model has this name, so AutoPeftModel fails, and its error repeats the name.
             base = base.rstrip("/\\") + _CHANGED

@@ -8,10 +8,10 @@ import numpy as np
 from mlx import nn, optimizers
 from mlx.utils import tree_map, tree_map_with_path
 
-from tunebook.backends.mlx import learner, lora, tensors
-from tunebook.backends.mlx.lora import layers
-from tunebook.backends.mlx.optimizers import groups as optimizer_groups
-from tunebook.backends.mlx.optimizers import named
+from tunebook.backends.mlx import learner, tensors
+from tunebook.backends.mlx.layers import Adapted, attach_lora, detach_lora, layers
+from tunebook.backends.mlx.learner import groups as optimizer_groups
+from tunebook.backends.mlx.learner import named
 from tunebook.backends.mlx.tensors import load, snapshot
 from tunebook.custom.frameworks import as_array
 from tunebook.errors import TunebookError, warn
@@ -79,7 +79,7 @@ def outside_all_linear(model: nn.Module) -> list[str]:
     return [name for name in layers(model) if name.rpartition(".")[2] == "lm_head"]
 
 
-class _Watched(lora.Adapted):
+class _Watched(Adapted):
     """A LoRA layer that notes whether it has been "called", and its weight "read"."""
 
     def __init__(self, base: nn.Module, a: Tensor, b: Tensor, scale: float) -> None:
@@ -110,7 +110,7 @@ def attach(model: nn.Module, state: State) -> None:
             "Leave it out, or name its whole layer"
         )
     before = list(trainable(model)), {name: own[name] for name in names}
-    lora.attach(model, state, _Watched)
+    attach_lora(model, state, _Watched)
     vars(model)[_UNDO] = before
     _unfreeze(model, names)
     load(model, {name: state.weights[name] for name in names})
@@ -128,7 +128,7 @@ def detach(model: nn.Module) -> State | None:
     (names, first), own = vars(model).pop(_UNDO), adapted(model)
     weights = {k + A: tensors.array(v.lora_A["weight"]) for k, v in own.items()}
     weights |= {k + B: tensors.array(v.lora_B["weight"]) for k, v in own.items()}
-    lora.detach(model)
+    detach_lora(model)
     trained = {name: each for name, each in stored(model).items() if name in first}
     weights |= {name: tensors.array(each) for name, each in trained.items()}
     load(model, {name: first[name] for name, v in trained.items() if v.shape == first[name].shape})

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from tunebook.custom import frameworks
-from tunebook.custom.borrowing import borrowed, saved_values, values_at
 from tunebook.custom.job import CustomJob, refuse_unusable
 from tunebook.custom.kind import CustomConfig
+from tunebook.custom.loading import borrowed, saved_values, values_at
 from tunebook.custom.request import DEFAULT_OPTIMIZER, CustomRequest
 from tunebook.custom.source import described
 from tunebook.errors import TunebookError, listed, warn
+from tunebook.launch.claim import Reopened
 from tunebook.launch.local import MakeTask
-from tunebook.launch.past import Reopened
 from tunebook.runs import checkpoints
 from tunebook.runs.checkpoints import Checkpoint
 from tunebook.runs.reader import RunReader
@@ -63,7 +63,7 @@ def reopen(
     newest = checkpoints.newest(run.folder)
     values, has_lora = values_at(run.folder, point), bool(old.config.targets)
     with frameworks.generators_kept(), borrowed(job.model, values, has_lora, newest):
-        named = {"optimizer": settings.get("optimizer", old.asked.optimizer)}
+        named = {"optimizer": settings.get("optimizer", old.user_config.optimizer)}
         request = _request(job, old, named)
         request.refuse_other_inputs(old, saved_values(point) if point else ())
         is_new = request.has_other_optimizer(old)
@@ -73,7 +73,9 @@ def reopen(
 
         def adopt(record: Record) -> tuple[Record, MakeTask]:
             own = job
-            if record.asked.out == run.folder:  # a look, which keeps nothing that `show` gives
+            if (
+                record.user_config.out == run.folder
+            ):  # a look, which keeps nothing that `show` gives
                 return record, replace(job, show=None).make_task
             _refuse_other_code(request, old, None if is_new else newest)
             if record.config.slice_size != old.config.slice_size:
@@ -98,8 +100,8 @@ def reopen(
 
 
 def _request(job: CustomJob, record: Record, changes: Mapping[str, Any]) -> CustomRequest:
-    assert isinstance(record.asked, CustomConfig)
-    return CustomRequest(job, revise(record.asked, changes), False, [])
+    assert isinstance(record.user_config, CustomConfig)
+    return CustomRequest(job, revise(record.user_config, changes), False, [])
 
 
 def _refuse_other_code(request: CustomRequest, old: Record, newest: Checkpoint | None) -> None:
@@ -111,7 +113,7 @@ def _refuse_other_code(request: CustomRequest, old: Record, newest: Checkpoint |
         changes = described(name for name in edits or () if not name.startswith("optimizer"))
     if changes:
         raise TunebookError(
-            listed(f"{old.asked.out}: was trained with other code", changes)
+            listed(f"{old.user_config.out}: was trained with other code", changes)
             + "\nA branch has its parent's model and loss. Undo the edit, or train a new run"
         )
 
@@ -135,7 +137,7 @@ def _with_optimizer(
     for key in ("weight_decay", "betas") if job.optimizer else ():
         if key in given and getattr(record.config, key) != getattr(old.config, key):
             raise TunebookError(f"{key} cannot change, since `optimizer` sets its own")
-    request = _request(job, record, {"out": old.asked.out})
+    request = _request(job, record, {"out": old.user_config.out})
     own = request.new_record()
     for said in own.facts["warnings"]:
         if said.partition(" has no effect")[0] in given:
@@ -143,7 +145,7 @@ def _with_optimizer(
     facts: dict[str, Any] = record.facts | {k: own.facts[k] for k in ("optimizer", "code")}
     facts["warnings"] = own.facts["warnings"] if "optimizer" in given else []
     if given.keys() & {"optimizer", "betas", "learning_rate"}:
-        facts["warnings"] += optimizer_warnings(record.asked, record.config.optimizer)
+        facts["warnings"] += optimizer_warnings(record.user_config, record.config.optimizer)
     if not is_new:
         return replace(record, facts=facts)
     rate, step = own.defaults["learning_rate"], record.forks[-1].step

@@ -13,9 +13,9 @@ import numpy as np
 
 from tunebook.backends.memory import OutOfMemoryError
 from tunebook.custom import fingerprints, frameworks
-from tunebook.custom.borrowing import borrowed, is_narrow, learner_at, rounding, values_at
 from tunebook.custom.job import CustomJob
-from tunebook.custom.keeping import kept
+from tunebook.custom.loading import borrowed, is_narrow, learner_at, rounding, values_at
+from tunebook.custom.references import kept
 from tunebook.custom.source import Source, described, is_hint, stored_source
 from tunebook.errors import TunebookError
 from tunebook.runs import checkpoints
@@ -65,7 +65,7 @@ def examine(
 ) -> Finding:
     """Compares a job with the one that trained a run up to its `newest` checkpoint. The model's
     weights, the data and the settings must be the run's. `edits` is None if they are unknown."""
-    before = stored_source(newest.record.facts, record.asked.out).of_training()
+    before = stored_source(newest.record.facts, record.user_config.out).of_training()
     finding = Finding(edits or [], changing=before.changing)
     only_collects = before.changing <= source.results
     # Then the state is as the run began with it, so the run's first steps must repeat.
@@ -91,7 +91,7 @@ class _Replay:
         starts_afresh: bool,
     ) -> None:
         self._job, self._record, self._newest, self._finding = job, record, newest, finding
-        self._folder, self._log = record.asked.out, Log(record.asked.out)
+        self._folder, self._log = record.user_config.out, Log(record.user_config.out)
         self._saved = checkpoints.listing(self._folder)
         self._allowed, self._starts_afresh = _SAME_MACHINE, starts_afresh
         switches = [each.last_step for each in record.phases if each.ends_optimizer]
@@ -145,7 +145,7 @@ class _Replay:
                     break
                 if (
                     finding.edits
-                    and self._record.asked.workers == 1
+                    and self._record.user_config.workers == 1
                     and (name := self._other_buffer(step))
                 ):
                     return f"step {step:,} now leaves other values in {name}"

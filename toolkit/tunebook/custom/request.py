@@ -12,9 +12,7 @@ from tunebook.custom.blame import example_names
 from tunebook.custom.data import DIGEST, Examples, fixed_draw, step_digest
 from tunebook.custom.frameworks import as_array
 from tunebook.custom.job import CustomJob
-from tunebook.custom.keeping import kept
 from tunebook.custom.kind import CustomConfig, CustomRecord
-from tunebook.custom.moving import remember_moves, unmoved
 from tunebook.custom.objective import usual_token_count
 from tunebook.custom.optimizer import (
     DEFAULT_RATE,
@@ -22,7 +20,15 @@ from tunebook.custom.optimizer import (
     make_optimizer,
     refuse_frozen_groups,
 )
-from tunebook.custom.source import FOR_LOOKING, Source, described, stored_source
+from tunebook.custom.references import kept
+from tunebook.custom.source import (
+    FOR_LOOKING,
+    Source,
+    described,
+    remember_moves,
+    stored_source,
+    unmoved,
+)
 from tunebook.custom.splitting import token_count_that_splits
 from tunebook.errors import DamagedError, TunebookError, counted, listed
 from tunebook.launch import identity
@@ -174,12 +180,12 @@ class CustomRequest:
         # The weights are those of the checkpoint's code, whatever a later call began and left.
         record = replace(record, code_changes=checkpoint.record.code_changes)
         facts["token_count"] = checkpoint.record.facts["token_count"]
-        here = replace(record, asked=revise(self.config, {"steps": earlier.config.steps}))
+        here = replace(record, user_config=revise(self.config, {"steps": earlier.config.steps}))
         changes = [] if other_data else self.other_code(here, checkpoint, trains_on)
-        if not trains_on and self.config.precision != earlier.asked.precision:
+        if not trains_on and self.config.precision != earlier.user_config.precision:
             raise TunebookError(
-                f'{out}: has all its {step:,} steps, with precision "{earlier.asked.precision}". '
-                + _NEW_OUT
+                f"{out}: has all its {step:,} steps, with precision "
+                f'"{earlier.user_config.precision}". {_NEW_OUT}'
             )
         if changes and not trains_on:
             heading = f"{out}: has all its {step:,} steps, and other code trained them"
@@ -219,7 +225,7 @@ class CustomRequest:
         just come from its checkpoint."""
         if others := self._other_model(earlier, known) + self._other_data(earlier):
             raise TunebookError(
-                listed(f"{earlier.asked.out}: was trained with something else", others)
+                listed(f"{earlier.user_config.out}: was trained with something else", others)
                 + "\nPass the model as it was first made, and the same data"
             )
 
@@ -233,7 +239,7 @@ class CustomRequest:
         return before.edits(now) + [name for name in starts if before.within(name)]
 
     def _comparable_source(self, earlier: Record) -> Source | None:
-        before = stored_source(earlier.facts, earlier.asked.out)
+        before = stored_source(earlier.facts, earlier.user_config.out)
         return before if before.method == self._source.method else None
 
     def other_code(self, record: Record, newest: Checkpoint, trains_on: bool) -> list[str]:
@@ -252,7 +258,7 @@ class CustomRequest:
         return replace(record, facts=record.facts | {"token_count": rule})
 
     def _values_kept(self, record: Record) -> AbstractContextManager[None]:
-        changing = stored_source(record.facts, record.asked.out).changing
+        changing = stored_source(record.facts, record.user_config.out).changing
         return kept(self._job.values(self._facts, changing))
 
     def _code(self, changing: Collection[str] = ()) -> dict[str, Any]:
@@ -270,7 +276,7 @@ class CustomRequest:
             earlier = trained_record(self.config.out, None)
         if not earlier or earlier.kind != self.kind:
             return None
-        asked: Any = earlier.asked
+        asked: Any = earlier.user_config
         is_same = earlier.facts["weights"].keys() == self._facts["weights"].keys()
         is_same &= bool(asked.targets) == bool(self.config.targets)
         return earlier if is_same and asked.also_train == self.config.also_train else None
@@ -312,7 +318,7 @@ class CustomRequest:
         if not (known := earlier.facts["data"])["digest"] or known["read"] == known["length"]:
             return []
         examples = Examples(self._job.data, None, earlier.config, is_digested=True)
-        log, unseen = Log(earlier.asked.out), set(range(known["length"]))
+        log, unseen = Log(earlier.user_config.out), set(range(known["length"]))
         for step in tracked(
             range(earlier.data_since + 1, last + 1), "Comparing the data", self._progress
         ):

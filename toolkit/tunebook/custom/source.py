@@ -1,5 +1,5 @@
 """Digests of a user's code and of the values that it reads, by name. They say what was edited.
-Whether an edit changes any result is for `replay.py` to say."""
+Values that the code itself changes as it trains, such as a counter, are told apart."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from tunebook.custom.fingerprints import digest
 from tunebook.runs import atomic
 from tunebook.runs.record import INPUTS
 from tunebook.text import ordinary
@@ -104,3 +105,29 @@ def _read_changing(folder: Path) -> frozenset[str]:
     with suppress(OSError, ValueError, TypeError):
         return frozenset(map(str, json.loads(ordinary(folder / CHANGING).read_bytes())))
     return frozenset()
+
+
+# By a value's name, and by the digest that training left it with: its digests before any training.
+_origins: dict[str, dict[str, dict[str, str]]] = {}
+
+
+def remember_moves(before: Source, after: Source) -> list[str]:
+    """Remembers how calls of the code have changed its source, and returns the values' names."""
+    names, origin = before.edits(after), unmoved(before)
+    for name in names:
+        _origins.setdefault(name, {})[_digest(after, name)] = origin.within(name)
+    return names
+
+
+def unmoved(source: Source) -> Source:
+    """Returns the source with each value that is as training left it put back to what it was."""
+    digests = dict(source.digests)
+    for name, known in _origins.items():
+        if (origin := known.get(_digest(source, name))) is not None:
+            moved = source.within(name)
+            digests = {key: value for key, value in digests.items() if key not in moved} | origin
+    return replace(source, digests=digests)
+
+
+def _digest(source: Source, name: str) -> str:
+    return digest(sorted(source.within(name).items()))

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from tunebook.backends.memory import OutOfMemoryError
 from tunebook.custom import frameworks
-from tunebook.custom.borrowing import borrowed, is_narrow, learner_at, rounding, saved_values
 from tunebook.custom.job import CustomJob
+from tunebook.custom.loading import borrowed, is_narrow, learner_at, rounding, saved_values
 from tunebook.custom.objective import TokenCount, Weighted, holds_causal_model, parts_of
 from tunebook.errors import TunebookError
 from tunebook.runs.checkpoints import Checkpoint

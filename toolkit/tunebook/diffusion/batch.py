@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tunebook.config import Config
-from tunebook.diffusion import input_files
+from tunebook.data import samples
+from tunebook.data.record import record_of
+from tunebook.diffusion.inputs import input_name, input_path, latent_path, movie_path, window_of
 from tunebook.diffusion.noise import clean_and_noise, from_pixels, mix
-from tunebook.media import movies, strips
-from tunebook.media.record import record_of
 from tunebook.runs import arrays
 from tunebook.runs.metrics import Line
 from tunebook.runs.reader import RunReader
@@ -51,10 +51,10 @@ def class_picture_name(example: int) -> str:
 
 def input_pixels(folder: Path, name: str) -> Pixels:
     """Returns (frames, height, width, 3). A picture is one frame."""
-    window = input_files.window_of(name)
+    window = window_of(name)
     if window and window.frames > 1:
-        return movies.read(input_files.movie_path(folder, name))
-    return strips.read(input_files.input_path(folder, name))
+        return samples.read_mp4(movie_path(folder, name))
+    return samples.read_strip(input_path(folder, name))
 
 
 def rebuild(run: RunReader, line: Line) -> Batch:
@@ -65,7 +65,7 @@ def rebuild(run: RunReader, line: Line) -> Batch:
     if names is None:  # format 1 had only the centre square
         assert isinstance(config.resolution, int)
         size = config.resolution, config.resolution
-        names = [input_files.input_name(record.examples[index].digest, size) for index in indices]
+        names = [input_name(record.examples[index].digest, size) for index in indices]
     pixels = np.stack([input_pixels(folder, name) for name in names])
     pixels = pixels if config.fps else pixels[:, 0]
 
@@ -74,7 +74,7 @@ def rebuild(run: RunReader, line: Line) -> Batch:
         if record.family == "ddpm":
             source = {"mean": from_pixels(pixels[slot : slot + 1])[0]}
         else:
-            source = arrays.read(input_files.latent_path(folder, name, record))
+            source = arrays.read(latent_path(folder, name, record))
         purpose = Purpose.CLASS_NOISE if slot >= config.batch_size else Purpose.NOISE
         drawn.append(clean_and_noise(config, purpose, places[slot % len(places)], **source))
     clean, noise = map(np.stack, zip(*drawn, strict=True))
@@ -85,7 +85,7 @@ def rebuild(run: RunReader, line: Line) -> Batch:
         masks = np.full((len(names), *pixels.shape[-3:-1]), 255, np.uint8)
         for slot, name in enumerate(line["mask_input"]):
             if name:
-                masks[slot] = strips.read(input_files.input_path(folder, name))[0, ..., 0]
+                masks[slot] = samples.read_strip(input_path(folder, name))[0, ..., 0]
 
     controls = [input_pixels(folder, name)[0] for name in line.get("control_input", ())]
 

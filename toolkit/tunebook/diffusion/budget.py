@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from tunebook.backends.torch.device import choose_device, half_precision, has_own_memory
 from tunebook.config import Config
+from tunebook.data.buckets import View
+from tunebook.data.record import FolderRecord
 from tunebook.diffusion import memory
 from tunebook.diffusion.family import Family, checkpointed
 from tunebook.diffusion.plan import Need
 from tunebook.errors import amount
-from tunebook.media.buckets import View
-from tunebook.media.record import FolderRecord
 from tunebook.training.task import State
 
 _FRAMEWORKS = 10**9  # Python and its libraries, or a GPU's context and workspaces
@@ -25,7 +25,7 @@ def fit(
     """Returns the record with its `memory_fit`, and any warnings. A choice stands for as long as
     the config that it was made for does, whatever a later release would estimate."""
     config = replace(record, memory_fit={}).config
-    asked, (device, whole) = record.asked, memory.available(config)
+    asked, (device, whole) = record.user_config, memory.available(config)
     budget = config.memory_budget or 0
     footprint = memory.Footprint.of(family, config, state, views)
     circumstances = {
@@ -93,14 +93,14 @@ def _cures(stage: str, record: FolderRecord, has_encoders: bool) -> list[str]:
     """Returns the remedies that apply to this model and are not already in force."""
     config: Config = record.config
     has_budget, is_training = bool(config.memory_budget), stage == "training"
-    pinned = [key for key in _CHOICES if getattr(record.asked, key) is not None]
+    pinned = [key for key in _CHOICES if getattr(record.user_config, key) is not None]
     half = lower_precision(config)
     cures = {
         f"leaving out {' and '.join(pinned)}": is_training and has_budget and bool(pinned),
         "memory_budget": is_training and not has_budget,
         "leaving out offloaded_blocks": has_budget
         and "encoding" not in stage
-        and record.asked.offloaded_blocks is not None
+        and record.user_config.offloaded_blocks is not None
         and has_own_memory(config),
         "quantize = 4": has_encoders and config.quantize != 4 and "encoding" not in stage,
         f'precision "{half}"': has_encoders

@@ -12,17 +12,17 @@ from typing import Any, Literal
 from PIL import Image
 
 from tunebook import hub
+from tunebook.data import edits, history, marks, similarity
+from tunebook.data import words as triggers
+from tunebook.data.captions import clean, refuse_hiding
+from tunebook.data.check import VIDEO, Listing, list_folder, read_listing
+from tunebook.data.data_file import DataFile
+from tunebook.data.folders import listed_problems
+from tunebook.data.history import Change
+from tunebook.data.layout import read_layout
 from tunebook.diffusion.embeddings import name_of
 from tunebook.errors import TunebookError, counted, require, tell, warn
 from tunebook.launch.sampling_process import call, unload
-from tunebook.media import changes, edits, history, marks, stills
-from tunebook.media import trigger as triggers
-from tunebook.media.captions import clean, refuse_hiding
-from tunebook.media.changes import Change
-from tunebook.media.check import VIDEO, Listing, list_folder, read_listing
-from tunebook.media.data_file import DataFile
-from tunebook.media.folders import listed_problems
-from tunebook.media.layout import read_layout
 from tunebook.training.task import Track
 
 INSTRUCTION = "Write a one-sentence caption for this picture."
@@ -117,14 +117,14 @@ class _Saver:
         self._places, self._due = set[object](), 0.0
 
     def add(self, file: DataFile, text: str) -> None:
-        own = changes.of_captions(self._listing, {file.path: text})
+        own = history.caption_changes(self._listing, {file.path: text})
         if self._places & (places := {(each.file, each.key) for each in own}):
             return  # it shares its caption with a file of the same name
         self._places |= places
         earlier = self._listing.marks.model_written.get(file.path)
         signed = marks.signature(text, *vars(self._method).values())
         # The mark comes first, or after a kill the caption would pass for a person's.
-        mark = changes.of_mark(file.file, "model_written", earlier, signed)
+        mark = history.mark_change(file.file, "model_written", earlier, signed)
         self._waiting.append((file.path, text, [mark, *own]))
         if time.monotonic() >= self._due:
             self.save()
@@ -181,12 +181,12 @@ def _locate(model: str | None) -> Path:
 
 
 def _text(model: Path, file: DataFile, instruction: str, trigger: str | None) -> str:
-    pictures = stills.read(file, _SIDE, _MOMENTS)
+    pictures = similarity.read_stills(file, _SIDE, _MOMENTS)
     answer = call(_describe, model, pictures, _FRAMES * (len(pictures) > 1) + instruction)
     text = _PREAMBLE.sub("", " ".join(clean(answer).split()))
-    if text and trigger and not triggers.is_in(text, trigger):
+    if text and trigger and not triggers.has_trigger(text, trigger):
         text = re.sub(r"^(An?|The) ", lambda found: found[0].lower(), text)
-        return triggers.added(text, trigger)
+        return triggers.with_trigger(text, trigger)
     return text
 
 

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 from tunebook.adapters.names import SECOND_EXPERT
 from tunebook.config import MIDI_KEYS, Config
+from tunebook.data import captions
+from tunebook.data.buckets import sample_view
+from tunebook.data.folders import scan
+from tunebook.data.record import EPOCH, FolderRecord
+from tunebook.data.samples import MAX_STRIP
+from tunebook.data.words import TRIGGER_PLACEHOLDER, fill_placeholder
 from tunebook.diffusion.family import Encoders, Family, has_controls
 from tunebook.errors import TunebookError, listed, require
-from tunebook.media import captions, trigger
-from tunebook.media.buckets import sample_view
-from tunebook.media.folders import scan
-from tunebook.media.record import EPOCH, FolderRecord
-from tunebook.media.strips import MAX_STRIP
 from tunebook.training.task import Shapes, State
 
 _NEED_TEXT: tuple[str, ...] = ("class_prompt", "caption_dropout", "preview_prompts", "quantize")
@@ -22,7 +23,7 @@ _MAX_CLIPS = 2_000_000_000  # pixels, in all the frames of one step's samples
 
 def refuse_unsuited(record: FolderRecord, family: Family, encoders: Encoders | None) -> None:
     config: Config = record.config
-    model = record.asked.model
+    model = record.user_config.model
     if config.backend not in family.denoisers:
         raise TunebookError(f'{model}: backend "mlx" does not train this family; use "torch"')
     if (config.backend, config.precision) == ("mlx", "float16"):
@@ -40,7 +41,7 @@ def refuse_unsuited(record: FolderRecord, family: Family, encoders: Encoders | N
             kind = "a video model" if family.frame_step else "not a video model"
             raise TunebookError(f"{model}: is {kind}, so {key} does not apply")
     for key in MIDI_KEYS:
-        if getattr(record.asked, key) is not None:
+        if getattr(record.user_config, key) is not None:
             raise TunebookError(f"{model}: is not a T5 model for MIDI, so {key} does not apply")
     if (config.quantize or config.allow_quantize) and config.backend == "torch":
         require("quantize", "quantize on torch", "bitsandbytes")
@@ -67,7 +68,7 @@ def refuse_unsuited(record: FolderRecord, family: Family, encoders: Encoders | N
 def _with_placeholder(record: FolderRecord) -> list[str]:
     """Returns where each text comes from that the model would get with `[trigger]` in it."""
     texts = needed_texts(record)
-    return [where for text, where in texts.items() if trigger.PLACEHOLDER.search(text)]
+    return [where for text, where in texts.items() if TRIGGER_PLACEHOLDER.search(text)]
 
 
 def _refuse_unread_captions(record: FolderRecord) -> None:
@@ -136,8 +137,11 @@ def refuse_large_previews(config: Config, family: Family) -> None:
 
 
 def preview_prompts(record: FolderRecord) -> Sequence[str]:
-    prompts, word = record.asked.preview_prompts or [record.usual_prompt], record.asked.trigger
-    return [trigger.filled(prompt, word) if word else prompt for prompt in prompts]
+    prompts, word = (
+        record.user_config.preview_prompts or [record.usual_prompt],
+        record.user_config.trigger,
+    )
+    return [fill_placeholder(prompt, word) if word else prompt for prompt in prompts]
 
 
 def needed_texts(record: FolderRecord) -> dict[str, str]:

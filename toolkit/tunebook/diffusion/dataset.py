@@ -1,8 +1,8 @@
 """Pictures and clips as batches: which a step gets, how each is shown, and with what caption."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -10,28 +10,143 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from tunebook.config import Config
+from tunebook.data import buckets, images, samples
+from tunebook.data.buckets import View, sample_view
+from tunebook.data.data_file import DataFile, Size
+from tunebook.data.examples import repeated
+from tunebook.data.partners import loss_weights
+from tunebook.data.record import FolderRecord
 from tunebook.diffusion.batch import DROPPED, class_picture_name
-from tunebook.diffusion.checks import needed_texts
-from tunebook.diffusion.conditioning import Conditioning, Control
+from tunebook.diffusion.checks import needed_texts, preview_prompts
 from tunebook.diffusion.family import Encoders, Family, has_controls
-from tunebook.diffusion.framing import assign_buckets
-from tunebook.diffusion.inputs import Inputs
+from tunebook.diffusion.inputs import (
+    Input,
+    Inputs,
+    Originals,
+    class_pictures,
+    input_name,
+    input_path,
+    own_class_pictures,
+)
 from tunebook.diffusion.noise import FIXED_DRAWS, clean_and_noise, conditions, mix
-from tunebook.diffusion.originals import Originals
-from tunebook.diffusion.prior import class_pictures, own_class_pictures
-from tunebook.errors import listed
-from tunebook.media import buckets
-from tunebook.media.buckets import View
-from tunebook.media.data_file import DataFile
-from tunebook.media.examples import repeated
-from tunebook.media.partners import loss_weights
-from tunebook.media.record import FolderRecord
-from tunebook.media.window import Size
+from tunebook.errors import TunebookError, listed
+from tunebook.runs import cache
+from tunebook.runs.cache import Encoder
 from tunebook.training.streams import Draw, Purpose, fixed_draws, stream, training_draws
-from tunebook.training.task import Arrays, Track
-from tunebook.training.workers import Workers
+from tunebook.training.task import Arrays, Pixels, Track, untracked
+from tunebook.training.workers import ALONE, Workers
+
+
+@dataclass(frozen=True)
+class Framing:
+    # By example: the centre crop of each window at each resolution, the largest first.
+    centres: dict[int, list[View]]
+    left_out: dict[int, str]  # the others, and why
+    warnings: list[str]
+
+
+def assign_buckets(record: FolderRecord, family: Family, has_buckets: bool) -> Framing:
+    config: Config = record.config
+    examples = dict(zip(record.active, record.in_use, strict=True))
+    every = buckets.at_each_resolution(config)
+    if not family.frame_step:
+        buckets.sizes(config, family.multiple, has_buckets)  # of samples
+        levels = [buckets.sizes(each, family.multiple, has_buckets) for each in every]
+        nearest = {
+            index: [View(buckets.nearest((each.width, each.height), sizes)) for sizes in levels]
+            for index, each in examples.items()
+        }
+        return Framing(nearest, {}, [])
+
+    choices = [buckets.clip_buckets(each, family.multiple, family.frame_step) for each in every]
+    centres, left_out, retimed = {}, {}, []
+    for index, each in examples.items():
+        clip, how = ((each.width, each.height), each.frames, each.seconds), config.windows or 1
+        try:
+            own = [
+                v for among in choices for v in buckets.centred_views(*clip, among, config.fps, how)
+            ]
+            if has_controls(family, config) and own[0].bucket[0] == 1:
+                raise ValueError("is one frame, and image-to-video learns what follows the first")
+        except ValueError as error:
+            left_out[index] = str(error)
+            continue
+        centres[index] = own
+        if (window := own[0].window) and window.fps != config.fps:
+            retimed.append(f"{each.path}: {window.frames} frames at {window.fps:g} fps")
+
+    short = [f"{examples[index].path}: {cause}" for index, cause in left_out.items()]
+    if short and all(examples[index].held_out for index in centres):
+        raise TunebookError(
+            listed(f"{record.user_config.data}: no clip is long enough to train on", short)
+            + "\nGive `frames` or `buckets` a shorter length, or raise `fps`"
+        )
+    held_out = {index: each.path for index, each in examples.items() if each.held_out}
+    found = {
+        "there is no held-out loss, since every held-out clip is too short:": (
+            list(held_out.values()) if held_out.keys() <= left_out.keys() else []
+        ),
+        "these clips are left out; add a shorter length to `frames` or `buckets`:": short,
+        f"these clips are too short at {config.fps:g} fps, but have just a bucket's frames, so "
+        "each is used at its own rate:": retimed,
+    }
+    return Framing(centres, left_out, [listed(h, lines) for h, lines in found.items() if lines])
+
+
+_LABELS = {"texts": "Encoding captions", "controls": "Encoding controls"}
+
+
+@dataclass(frozen=True)
+class Control:
+    """An edit's input, or a clip's first frame."""
+
+    name: str  # says what it was made from
+    pixels: Callable[[], Pixels]
+    frames: int = 1  # of the clip that it starts
+
+
+class Conditioning:
+    def __init__(self, encoders: Encoders) -> None:
+        self._encoders = encoders
+        # The place of each in the cache, with its encoder and a function that gives its input.
+        self.entries: dict[Path, tuple[Encoder, Callable[[], Any]]] = {}
+
+    def include(self, texts: Iterable[str], control: Control | None = None) -> None:
+        for text in texts:
+            self.entries.update(self._entries(text, control))
+
+    def are_encoded(self) -> bool:
+        return all(map(cache.find, self.entries))
+
+    def prepare(self, track: Track = untracked, workers: Workers = ALONE) -> None:
+        for kind, label in _LABELS.items():
+            with workers.share([at for at in self.entries if at.parent.name == kind]) as own:
+                if own:
+                    encoder, _ = self.entries[own[0]]
+                    cache.fill({at: self.entries[at][1] for at in own}, encoder, track, label)
+
+    def read(self, text: str, control: Control | None = None) -> Arrays:
+        found: Arrays = {}
+        for entry, maker in self._entries(text, control):
+            self.entries.setdefault(entry, maker)
+            found |= cache.read(entry, self.prepare)  # the cache may be emptied under the run
+        return found
+
+    def _entries(
+        self, text: str, control: Control | None
+    ) -> Iterator[tuple[Path, tuple[Encoder, Callable[[], Any]]]]:
+        reader, viewer = self._encoders.text, self._encoders.control
+        if control and self._encoders.text_sees_control:
+            place = cache.path("texts", text, control.name, reader.identity)
+            yield place, (reader, lambda: (text, control.pixels()))
+        else:
+            yield cache.path("texts", text, reader.identity), (reader, lambda: text)
+        if control and viewer:
+            place = cache.path("controls", control.name, control.frames, viewer.identity)
+            yield place, (viewer, lambda: (control.pixels(), control.frames))
 
 
 def class_draws(seed: int, draws: Sequence[Draw], examples: Sequence[int]) -> list[Draw]:
@@ -226,3 +341,58 @@ def _stacked(rows: Sequence[NDArray[Any]]) -> NDArray[Any]:
         most = max(map(len, rows))
         rows = [np.pad(row, [(0, most - len(row))] + [(0, 0)] * (row.ndim - 1)) for row in rows]
     return np.stack(rows)
+
+
+PREVIEW_CONTROL = "preview_control"  # in a record, the name of its copy
+
+
+def preview_control_picture(record: FolderRecord, data: PictureDataset) -> Input:
+    """Returns the config's `preview_control`, or else the control of an example that has the
+    samples' first prompt, a held-out one first."""
+    config, size = record.config, sample_view(record.config).size
+    file = config.preview_control
+    if file and (file.exists() or PREVIEW_CONTROL not in record.facts):
+        name = input_name(digest_of(file), size)
+        return Input(name, lambda: images.crop(_decoded(file), size))
+    if file or not record.examples:
+        return Input(record.facts[PREVIEW_CONTROL], partial(_kept, record))
+
+    def order(index: int) -> tuple[bool, bool]:
+        example = record.examples[index]
+        return example.captions(config)[0] != preview_prompts(record)[0], not example.held_out
+
+    index = min(data.framing.centres, key=order)
+    centre = data.framing.centres[index][0]
+    return data.originals.control(record.examples[index], View(size, window=centre.window))
+
+
+def as_control(record: FolderRecord, picture: Input, data: PictureDataset) -> Control:
+    """Outside training there are no examples, and then nothing is written to the run."""
+    view = sample_view(record.config)
+
+    def pixels() -> Pixels:
+        whole = data.inputs.pixels(picture) if record.examples else picture.make()
+        return images.crop(Image.fromarray(whole), view.size)
+
+    name = f"{picture.name}_for_{view.size[0]}x{view.size[1]}"
+    return Control(name, pixels, view.window.frames if view.window else 1)
+
+
+def digest_of(file: Path) -> str:
+    _decoded(file)
+    return images.read_bytes(file)[1]
+
+
+def _decoded(file: Path) -> Image.Image:
+    try:
+        with images.strict():
+            return images.decode(images.read_bytes(file)[0])[0]
+    except ValueError as error:
+        raise TunebookError(f"{file}: {error}; preview_control should be one picture") from error
+
+
+def _kept(record: FolderRecord) -> Pixels:
+    picture: Pixels = samples.read_strip(
+        input_path(record.user_config.out, record.facts[PREVIEW_CONTROL])
+    )[0]
+    return picture

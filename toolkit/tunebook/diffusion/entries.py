@@ -7,18 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from tunebook.config import Config
-from tunebook.diffusion import input_files
-from tunebook.media import clips, windows
-from tunebook.media.buckets import View
-from tunebook.media.check import PICTURES, VIDEO, Listing, list_folder
-from tunebook.media.data_file import DataFile
-from tunebook.media.examples import relocate, source
-from tunebook.media.folders import Problem, finder
-from tunebook.media.layout import read_layout
-from tunebook.media.marks import EXCLUDED, HELD_OUT
-from tunebook.media.partners import pair
-from tunebook.media.record import record_of
-from tunebook.media.window import Window
+from tunebook.data import buckets, clips
+from tunebook.data.buckets import View
+from tunebook.data.check import PICTURES, VIDEO, Listing, list_folder
+from tunebook.data.data_file import DataFile, Window
+from tunebook.data.examples import relocate, source
+from tunebook.data.folders import Problem, finder
+from tunebook.data.layout import read_layout
+from tunebook.data.marks import EXCLUDED, HELD_OUT
+from tunebook.data.partners import pair
+from tunebook.data.record import record_of
+from tunebook.diffusion.inputs import crop_views, input_name, input_path
 from tunebook.runs.reader import RunReader
 
 _GONE = "was taken out when the data changed"
@@ -50,7 +49,7 @@ def of_folder(listing: Listing) -> dict[str, Entry]:
 
 def of_run(run: RunReader) -> dict[str, Entry]:
     """Returns a run's examples and, if its data is on this machine, the files it leaves out."""
-    record, made = record_of(run), input_files.crops(run.folder)
+    record, made = record_of(run), crop_views(run.folder)
     config, active = relocate(record), {*record.active, *record.class_active}
     find, paths = cache(finder), list({each.path: None for each in record.examples})
     controls = pair(config.controls, paths, "control")[0] if config.controls else {}
@@ -66,15 +65,15 @@ def of_run(run: RunReader) -> dict[str, Entry]:
         file, views = find(source(config, example))(example.path), [View(*crop) for crop in crops]
         if record.config.fps and not example.frames:  # to a video model, a picture is one frame
             views = [replace(view, window=Window(0, 1, record.config.fps)) for view in views]
-        names = (input_files.input_name(example.digest, *crop) for crop in crops)
-        kept = [input_files.input_name(example.control, *c) for c in crops[:1] if example.control]
+        names = (input_name(example.digest, *crop) for crop in crops)
+        kept = [input_name(example.control, *c) for c in crops[:1] if example.control]
         own = [controls[example.path]] if example.path in controls else []
         entries[name] = replace(
             known_entry(example, file, views, cause),
             path=name,
             trained_with="\n".join(example.captions(config)),
-            inputs=tuple(input_files.input_path(run.folder, each) for each in names),
-            control_files=(*own, *(input_files.input_path(run.folder, each) for each in kept)),
+            inputs=tuple(input_path(run.folder, each) for each in names),
+            control_files=(*own, *(input_path(run.folder, each) for each in kept)),
         )
     if config.layout:  # the folder may hold much else, which is no part of the dataset
         return entries
@@ -123,7 +122,7 @@ def _too_short(example: DataFile, config: Config) -> str | None:
     lengths = [bucket[0] for bucket in config.buckets] if config.buckets else config.frames
     try:
         if example.frames and lengths:
-            windows.spread(example.frames, example.seconds, lengths, config.fps, 1)
+            buckets.spread_windows(example.frames, example.seconds, lengths, config.fps, 1)
     except ValueError as error:
         return str(error)
     return None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from tunebook.config import Config
-from tunebook.media.window import Size, Window
+from tunebook.data.data_file import Size, Window
 from tunebook.runs.cache import Encoder
 from tunebook.training.streams import Floats
 from tunebook.training.task import Arrays, State

@@ -4,17 +4,17 @@ import os
 from dataclasses import replace
 
 from tunebook.config import Config
+from tunebook.data.notices import untrained_prompt
+from tunebook.data.record import FolderRecord
 from tunebook.diffusion import budget, models, savings
 from tunebook.diffusion.entries import known_entry
 from tunebook.diffusion.plan import Forecast
 from tunebook.diffusion.training import assemble
-from tunebook.media.notices import untrained_prompt
-from tunebook.media.record import FolderRecord
 
 
 def forecast(record: FolderRecord, notes: list[str]) -> Forecast:
     """Returns the plan for a run. `notes` are remarks on how its folders were read."""
-    config = record.asked
+    config = record.user_config
     configs = models.of(config, weights=False)
     job, state = assemble(None, record, configs, None)
     data, examples = job.data, job.record.examples

@@ -11,11 +11,11 @@ import numpy as np
 from pydantic import AfterValidator, Field
 
 from tunebook.adapters.edit import MAX_FACTOR
+from tunebook.data import samples
+from tunebook.data.samples import Samples
 from tunebook.diffusion.noise import is_grey
 from tunebook.errors import DamagedError, in_a_notebook, printable
-from tunebook.media import movies, strips
-from tunebook.media.strips import Samples
-from tunebook.runs import atomic, cache, grids
+from tunebook.runs import atomic, cache, scores
 from tunebook.runs.reader import RunReader
 from tunebook.text import read_file
 from tunebook.training.task import Pixels
@@ -64,7 +64,7 @@ class Grid:
     def pixels(self) -> Pixels:
         """The `cells` as (n, height, width, 3), or for clips (n, frames, height, width, 3)."""
         if self.run.config.fps:
-            return np.stack([movies.read(self.path(cell, ".mp4")) for cell in self.cells])
+            return np.stack([samples.read_mp4(self.path(cell, ".mp4")) for cell in self.cells])
         return np.stack([self.still(cell) for cell in self.cells])
 
     def save(self, out: str | os.PathLike[str]) -> Path:
@@ -78,11 +78,11 @@ class Grid:
         one for its prompt and seed."""
         step, strength = (cell.step, cell.strength) if cell.step and cell.strength else (0, 0)
         asked = cell.prompt, cell.seed, float(strength), self.request.look
-        return grids.path_of(self.run.folder, step, asked, suffix)
+        return scores.grid_path(self.run.folder, step, asked, suffix)
 
     def still(self, cell: Cell) -> Pixels:
         """Returns a picture, or a clip's middle frame, as (height, width, 3)."""
-        picture: Pixels = strips.read(self.path(cell))[0]
+        picture: Pixels = samples.read_strip(self.path(cell))[0]
         return picture
 
     def has(self, cell: Cell) -> bool:
@@ -90,7 +90,7 @@ class Grid:
         with suppress(DamagedError):
             if is_grey(self.still(cell)):
                 return False
-            return not self.run.config.fps or bool(movies.read_bytes(self.path(cell, ".mp4")))
+            return not self.run.config.fps or bool(samples.read_mp4_bytes(self.path(cell, ".mp4")))
         return False
 
     def __repr__(self) -> str:
@@ -117,7 +117,7 @@ def remember(grid: Grid) -> None:
     if not known or known[-1][1] != grid.request:
         text = grid.request.model_dump_json(indent=1)
         name = f"grid_{len(known) + 1:07d}_{cache.digest(text)[:8]}.json"
-        atomic.write(grid.run.folder / grids.FOLDER / name, text.encode())
+        atomic.write(grid.run.folder / scores.GRIDS_FOLDER / name, text.encode())
 
 
 def stored(run: RunReader) -> list[Grid]:
@@ -128,7 +128,7 @@ def stored(run: RunReader) -> list[Grid]:
 
 def _listed(run: RunReader) -> list[tuple[Path, Request]]:
     found = []
-    for path in sorted((run.folder / grids.FOLDER).glob("grid_*.json")):
+    for path in sorted((run.folder / scores.GRIDS_FOLDER).glob("grid_*.json")):
         with suppress(ValueError):  # its samples remain, and asking again lists it again
             found.append((path, Request.model_validate_json(read_file(path, _MAX_REQUEST_BYTES))))
     return found

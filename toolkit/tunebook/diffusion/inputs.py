@@ -1,24 +1,84 @@
-"""A run's own copy of each picture, clip and latent: from the cache if it is there, or else made.
-
-A clip's exact frames would take 25 MB a window, so they go straight from the decoder to the VAE.
-What is kept is the latent, and for viewing, a compressed copy and the middle frame.
-"""
+"""A run's inputs: the user's pictures, clips, masks and controls as the model gets them, and their
+latents. Each comes from the cache if it is there."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
-from tunebook.diffusion import input_files
+from PIL import Image
+
+from tunebook.config import Config
+from tunebook.data import clips, images, samples
+from tunebook.data.buckets import View, mismatch, nearest
+from tunebook.data.clips import Clip
+from tunebook.data.data_file import DataFile, Size, Window
+from tunebook.data.examples import repeated, source
+from tunebook.data.folders import finder
+from tunebook.data.partners import PARTNERS, pair
+from tunebook.data.record import FolderRecord
 from tunebook.diffusion.noise import from_pixels
-from tunebook.errors import DamagedError
-from tunebook.media import movies, strips
-from tunebook.media.record import FolderRecord
+from tunebook.errors import DamagedError, TunebookError
 from tunebook.runs import arrays, atomic, cache
 from tunebook.runs.cache import Encoder
+from tunebook.runs.record import INPUTS
 from tunebook.training.task import Arrays, Pixels, Track, untracked
+
+_WINDOW = re.compile(r"_(\d+)f_([\d.]+)fps_from(\d+)$")
+_INPUT = re.compile(
+    rf"([0-9a-f]{{32}})_(\d+)(?:x(\d+))?(?:_at(\d+))?(_mirrored)?({_WINDOW.pattern})?"
+)
+Crop = tuple[Size, float, bool, Window | None]
+
+
+def input_name(
+    digest: str, size: Size, place: float = 0.5, flip: bool = False, window: Window | None = None
+) -> str:
+    """Names a file's content, scaled to `size` and cropped at `place` along its spare side."""
+    shape = str(size[0]) if size[0] == size[1] else f"{size[0]}x{size[1]}"
+    crop = "" if place == 0.5 else f"_at{place * 100:.0f}"
+    when = f"_{window.frames}f_{window.fps}fps_from{window.first}" if window else ""
+    return f"{digest[:32]}_{shape}{crop}{'_mirrored' if flip else ''}{when}"
+
+
+def window_of(name: str) -> Window | None:
+    found = _WINDOW.search(name)
+    return Window(int(found[3]), int(found[1]), float(found[2])) if found else None
+
+
+def crop_views(folder: Path) -> dict[str, list[Crop]]:
+    """Returns how each input in a run was made, by the first 32 characters of its file's digest.
+    The most central and the earliest come first."""
+    found = defaultdict(list)
+    for path in sorted((folder / INPUTS).glob("*.png")):
+        if name := _INPUT.fullmatch(path.stem):
+            size = int(name[2]), int(name[3] or name[2])
+            place = int(name[4] or 50) / 100
+            found[name[1]].append((size, place, bool(name[5]), window_of(path.stem)))
+    return {
+        digest: sorted(
+            own, key=lambda crop: (crop[2], abs(crop[1] - 0.5), (crop[3] and crop[3].first) or 0)
+        )
+        for digest, own in found.items()
+    }
+
+
+def input_path(folder: Path, name: str) -> Path:
+    """Returns the file of a picture, or of a clip's middle frame."""
+    return folder / INPUTS / f"{name}.png"
+
+
+def movie_path(folder: Path, name: str) -> Path:
+    return folder / INPUTS / f"{name}.mp4"
+
+
+def latent_path(folder: Path, name: str, record: FolderRecord) -> Path:
+    # A run that failed before its first step may be taken over by another model.
+    return folder / INPUTS / f"{name}.{(record.model_fingerprint or '')[:8]}.safetensors"
 
 
 @dataclass(frozen=True)
@@ -52,10 +112,10 @@ class Inputs:
     def find(self, each: Input) -> Pixels | None:
         """Returns a picture as (height, width, 3), if it has been made."""
         with suppress(DamagedError):
-            return strips.read(self._picture(each))[0]  # type: ignore[no-any-return]
+            return samples.read_strip(self._picture(each))[0]  # type: ignore[no-any-return]
         with suppress(DamagedError, FileNotFoundError):  # the cache may be emptied meanwhile
             if self._vae:
-                pixels: Pixels = strips.read(self._cached_picture(each))[0]
+                pixels: Pixels = samples.read_strip(self._cached_picture(each))[0]
                 atomic.copy(self._cached_picture(each), self._picture(each))
                 return pixels
         return None
@@ -64,7 +124,7 @@ class Inputs:
         if self._folder:
             with atomic.writing(latent := self._run_files(each)[0]):
                 latent.unlink(missing_ok=True)
-        atomic.write(self._picture(each), strips.encode(pixels[None]))
+        atomic.write(self._picture(each), samples.encode_strip(pixels[None]))
         if self._vae and self._folder:
             atomic.copy(self._picture(each), self._cached_picture(each))
 
@@ -110,8 +170,8 @@ class Inputs:
         if not each.fps:
             return self.pixels(each)
         pixels, (movie, middle) = each.make(), copies
-        atomic.write(movie, movies.encode(pixels, each.fps))
-        atomic.write(middle, strips.encode(pixels[None, len(pixels) // 2]))
+        atomic.write(movie, samples.encode_mp4(pixels, each.fps))
+        atomic.write(middle, samples.encode_strip(pixels[None, len(pixels) // 2]))
         return pixels
 
     def _cached(self, each: Input, vae: Encoder) -> list[Path]:
@@ -121,7 +181,7 @@ class Inputs:
             middle = self._cached_picture(each)
             entries = [cache.path("latents", each.name, vae.identity), movie, middle]
             try:
-                movies.read_bytes(movie), strips.read(middle)
+                samples.read_mp4_bytes(movie), samples.read_strip(middle)
             except DamagedError:
                 entries[0].unlink(missing_ok=True)  # so that all three are made again
         else:
@@ -135,15 +195,143 @@ class Inputs:
     def _run_files(self, each: Input) -> list[Path]:
         """Returns the run's latent, and for a clip, its compressed copy and its middle frame."""
         assert self._folder
-        latent = input_files.latent_path(self._folder, each.name, self._record)
-        copies = [input_files.movie_path(self._folder, each.name), self._picture(each)]
+        latent = latent_path(self._folder, each.name, self._record)
+        copies = [movie_path(self._folder, each.name), self._picture(each)]
         return [latent, *copies] if each.fps else [latent]
 
     def _picture(self, each: Input) -> Path:
         if self._folder:
-            return input_files.input_path(self._folder, each.name)
+            return input_path(self._folder, each.name)
         return self._cached_picture(each)
 
     def _cached_picture(self, each: Input) -> Path:
         self.entries.add(entry := cache.path("pictures", each.name, each.maker, suffix=".png"))
         return entry
+
+
+_CHANGED = "changed while the run was going; put it back and resume"
+
+
+class Originals:
+    def __init__(self, record: FolderRecord) -> None:
+        self._record = record
+        self._paired = lru_cache(maxsize=None)(self._pair)
+        self._finder = lru_cache(maxsize=None)(finder)
+        # A file's views are made in a row.
+        self._open = lru_cache(maxsize=1)(self._decode)
+        self._clip = lru_cache(maxsize=1)(self._probe)
+        self._window = lru_cache(maxsize=1)(self._read)
+
+    def picture(self, example: DataFile, view: View) -> Input:
+        if example.frames and view.window:
+            name = input_name(example.digest, view.size, view.place, view.flip, view.window)
+            return Input(name, partial(self._cut, example, view), fps=view.window.fps)
+        name = input_name(example.digest, view.size, view.place, view.flip)
+        return Input(name, partial(self._crop, example, view, "data"))
+
+    def mask(self, example: DataFile, view: View) -> Input | None:
+        if example.mask is None:
+            return None
+        name = input_name(example.mask, view.size, view.place, view.flip) + "_mask"
+        return Input(name, partial(self._crop, example, view, "masks"))
+
+    def control(self, example: DataFile, view: View) -> Input:
+        """Returns a picture's control with the same crop and flip, or a clip's first frame."""
+        if not example.control:
+            name = self.picture(example, view).name + "_first"
+            return Input(name, lambda: self._cut(example, view)[0])
+        name = input_name(example.control, view.size, view.place, view.flip)
+        return Input(name, partial(self._crop, example, view, "controls"))
+
+    def partner(self, example: DataFile, key: str) -> Path:
+        """Returns an example's file in the config's "masks" or "controls"."""
+        folder: Path = getattr(self._record.user_config, key)
+        return self._paired(key).get(example.path, folder / example.path)
+
+    def file(self, example: DataFile) -> Path:
+        return self._finder(source(self._record.user_config, example))(example.path)
+
+    def forget(self) -> None:
+        """Frees the last decoded picture and clip window."""
+        self._open.cache_clear()
+        self._window.cache_clear()
+
+    def _cut(self, example: DataFile, view: View) -> Pixels:
+        try:
+            whole = self._window(example, view.window, view.size)
+        except ValueError as error:
+            raise TunebookError(f"{self.file(example)}: {error}") from error
+        return clips.crop_frames(whole, view.size, view.place, view.flip)
+
+    def _read(self, example: DataFile, window: Window, size: Size) -> Pixels:
+        clip = self._clip(example)
+        return clips.read_frames(clip, clip.numbers(window), clips.size_covering(clip.size, size))
+
+    def _probe(self, example: DataFile) -> Clip:
+        if clips.digest(self.file(example)) != example.digest:
+            raise ValueError(_CHANGED)
+        return clips.probe(self.file(example))
+
+    def _pair(self, key: str) -> dict[str, Path]:
+        paths = {each.path: None for each in self._record.in_use + self._record.class_in_use}
+        return pair(getattr(self._record.user_config, key), list(paths), PARTNERS[key])[0]
+
+    def _crop(self, example: DataFile, view: View, key: str) -> Pixels:
+        return images.crop(self._open(example, key), view.size, view.place, view.flip)
+
+    def _decode(self, example: DataFile, key: str) -> Image.Image:
+        file = self.partner(example, key) if key in PARTNERS else self.file(example)
+        try:
+            raw, digest = images.read_bytes(file)
+            if digest != getattr(example, PARTNERS.get(key, "digest")):
+                raise ValueError(_CHANGED)
+            return images.decode(raw, mask=key == "masks")[0]
+        except ValueError as error:
+            raise TunebookError(f"{file}: {error}") from error
+
+
+@dataclass(frozen=True)
+class ClassPicture:
+    size: Size
+    seed: int
+    input: Input
+
+
+def class_pictures(record: FolderRecord, counts: Mapping[Size, int]) -> list[ClassPicture]:
+    """Returns the class pictures to draw: at least one a bucket, in proportion to its examples.
+
+    Their seeds do not depend on the run's, so every run with this class shares them.
+    """
+    config: Config = record.config
+    if not config.class_prompt or config.class_data:
+        return []
+    drawing = record.defaults["preview_steps"], record.defaults["preview_guidance"]
+    # Not in the name: a run that moves to another machine keeps the pictures that it has.
+    maker = f"{config.backend} {config.device} {config.precision} {config.quantize}"
+    pictures, total, passed = [], sum(counts.values()), 0
+    for size, count in counts.items():
+        before, after = (config.class_images * n // total for n in (passed, passed + count))
+        passed += count
+        for seed in range(max(after - before, 1)):
+            key = cache.digest(record.model_fingerprint, config.class_prompt, drawing, size, seed)
+            pictures.append(ClassPicture(size, seed, Input(f"class_{key}", _lost, maker)))
+    return pictures
+
+
+def own_class_pictures(record: FolderRecord, sizes: Sequence[Size]) -> dict[Size, list[int]]:
+    """Returns the user's class pictures for each of the subject's buckets, with their repeats.
+    Each goes to the nearest shape. A bucket that gets none borrows the nearest ones."""
+    shapes = {i: (record.examples[i].width, record.examples[i].height) for i in record.class_active}
+    homes = {index: nearest(shape, sizes) for index, shape in shapes.items()}
+    found = {}
+    for size in sizes if shapes else ():
+        own = [index for index in shapes if homes[index] == size]
+        ranked = sorted(shapes, key=lambda index: mismatch(shapes[index], size))
+        chosen = own or ranked[: max(len(shapes) // len(sizes), 1)]
+        times = zip(chosen, repeated(record, chosen), strict=True)
+        found[size] = [index for index, count in times for _ in range(count)]
+    return found
+
+
+def _lost() -> Pixels:
+    raise TunebookError("a class picture in inputs/ is missing or damaged; resume to draw it again")

@@ -9,15 +9,15 @@ from typing import Any
 from tunebook.adapters.adapter import Adapter
 from tunebook.backends.memory import release
 from tunebook.config import Config
+from tunebook.data.check import PICTURES, VIDEO, Medium, every_medium
+from tunebook.data.examples import resumed_config
+from tunebook.data.record import FolderRecord
+from tunebook.data.request import FolderJob, for_sampling, refuse_unlike_nodes, reopen_folder_run
+from tunebook.data.samples import Labels, Samples
 from tunebook.diffusion import models
 from tunebook.diffusion.training import assemble, make_job, overlay
 from tunebook.errors import listed, warn
 from tunebook.launch.local import Context
-from tunebook.media.check import PICTURES, VIDEO, Medium, every_medium
-from tunebook.media.examples import resumed_config
-from tunebook.media.record import FolderRecord
-from tunebook.media.request import FolderJob, for_sampling, refuse_unlike_nodes, reopen_folder_run
-from tunebook.media.strips import Labels, Samples
 from tunebook.runs.record import Record
 from tunebook.training.task import Learner, Pixels, State, Task, Track
 from tunebook.training.workers import ALONE
@@ -34,7 +34,7 @@ def make_task(context: Context) -> tuple[Record, Task, State]:
     pretrained = models.model_of(record, context.say)
     refuse_unlike_nodes(record, pretrained.fingerprint, workers)
     job, state = assemble(context.folder, record, pretrained, context.checkpoint)
-    if record.asked.memory_budget:  # devices may differ, and workers must cut a batch alike
+    if record.user_config.memory_budget:  # devices may differ, and workers must cut a batch alike
         fit = min(workers.gather(job.record.memory_fit), key=_memory_needed)
         job = replace(job, record=replace(job.record, memory_fit=fit))
     return job.record, job.task(state, workers), state
@@ -90,7 +90,7 @@ class Sampler:
     def __init__(self, record: FolderRecord) -> None:
         self.record = record
         self._pretrained = models.model_of(record)
-        self._job = make_job(record.asked.out, record, self._pretrained)
+        self._job = make_job(record.user_config.out, record, self._pretrained)
         self._shapes = self._job.shapes()
         self._loaded: dict[object, Learner] = {}
 
@@ -134,11 +134,11 @@ class Sampler:
 
     def reproduce(self, pictures: Sequence[Pixels]) -> Sequence[Pixels]:
         """Returns the nearest that the model could draw to these: what its VAE makes of them."""
-        from tunebook.diffusion import vae
+        from tunebook.diffusion.encoders import round_trip
 
         if self._job.data.conditioning is None:
             return pictures
-        return vae.round_trip(self._pretrained, self._job.config.device, pictures)
+        return round_trip(self._pretrained, self._job.config.device, pictures)
 
     def _state(self, adapter: Adapter) -> State:
         return overlay(State({}), adapter, self._shapes, adapter.name, [])

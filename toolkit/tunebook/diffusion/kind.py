@@ -3,10 +3,10 @@
 import numpy as np
 
 from tunebook.config import Config
+from tunebook.data.record import FolderRecord, ranked_names
+from tunebook.data.samples import read_mp4, sample_pixels, sample_stills
 from tunebook.diffusion.batch import rebuild
 from tunebook.errors import DamagedError
-from tunebook.media import movies, strips
-from tunebook.media.record import FolderRecord, ranked_names
 from tunebook.runs import samples
 from tunebook.runs.reader import RunReader
 from tunebook.runs.record import RunKind
@@ -14,13 +14,13 @@ from tunebook.training.task import Pixels
 
 
 def _samples(run: RunReader, step: int) -> Pixels:
-    stills = strips.sample_pixels(run, step)
+    stills = sample_pixels(run, step)
     if not run.config.fps:
         return stills
     clips = samples.numbered(run.folder, step, ".mp4")
     if len(clips) != len(stills):
         raise DamagedError(f"{run.folder}: a sample's MP4 of step {step} is missing")
-    return np.stack([movies.read(path) for path in clips])
+    return np.stack([read_mp4(path) for path in clips])
 
 
 KIND = RunKind(
@@ -31,7 +31,7 @@ KIND = RunKind(
     columns=("timestep",),
     batch=rebuild,
     samples=_samples,
-    stills=strips.stills,
+    stills=sample_stills,
     names=ranked_names,
     fixed_loss="fixed-noise loss",
 )

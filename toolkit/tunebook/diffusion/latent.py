@@ -15,7 +15,8 @@ from tunebook.backends import weights
 from tunebook.backends.torch import distributed, frozen
 from tunebook.backends.torch.device import choose_device, choose_precision
 from tunebook.config import Config
-from tunebook.diffusion import parts, text, vae
+from tunebook.data.data_file import Size, Window
+from tunebook.diffusion import encoders, parts
 from tunebook.diffusion.family import (
     ControlUse,
     Denoiser,
@@ -26,9 +27,8 @@ from tunebook.diffusion.family import (
 )
 from tunebook.diffusion.models import Pretrained
 from tunebook.diffusion.noise import conditions
-from tunebook.diffusion.training_model import with_adapter
+from tunebook.diffusion.parts import with_adapter
 from tunebook.errors import TunebookError
-from tunebook.media.window import Size, Window
 from tunebook.runs.cache import Encoder
 from tunebook.training.streams import Floats
 from tunebook.training.task import Arrays, Pixels, Shapes, State
@@ -100,12 +100,12 @@ _Firsts = Iterable[tuple[Pixels, int]]  # each control, and the frames of the cl
 
 
 def as_latents(source: Pretrained, device: torch.device, controls: _Firsts) -> Iterator[Arrays]:
-    for encoded in vae.encode(source, device, (pixels for pixels, _ in controls)):
+    for encoded in encoders.encode_pixels(source, device, (pixels for pixels, _ in controls)):
         yield {"control": encoded["mean"]}
 
 
 @dataclass(frozen=True)
-class Seeing:
+class ControlEncoder:
     """How a family is given a control."""
 
     use: ControlUse
@@ -123,13 +123,13 @@ class TextToImage:
     latents: Latents
     patch: int  # latents to a token's side
     objective: Objective
-    reading: text.Reading
+    reading: encoders.TextEncoderSpec
     predict: Callable[[Any, Mapping[str, torch.Tensor]], torch.Tensor]
     # (steps, a latent's shape, generator) -> a scheduler that is ready to step, and the first noise
     begin: Callable[[int, tuple[int, ...], torch.Generator], tuple[Any, torch.Tensor]]
     # (the prediction, a second pass with no prompt, guidance) -> what is followed
     guide: Callable[[torch.Tensor, Callable[[], torch.Tensor], float], torch.Tensor] | None
-    seeing: Seeing = Seeing("never")
+    seeing: ControlEncoder = ControlEncoder("never")
     mlx: Callable[[], Denoiser] | None = None
     finish: Callable[[Any], None] = lambda model: None  # makes what no weights file holds
     has_experts: bool = False  # then a second denoiser is the first one's SECOND_EXPERT
@@ -203,11 +203,15 @@ class TextToImage:
             control = Encoder(identity, partial(seeing.encode, source, device))
         return Encoders(
             text=Encoder(
-                text.identity(source, self.reading, precision),
-                partial(text.encode, source, self.reading, device, getattr(torch, precision)),
+                encoders.text_encoder_identity(source, self.reading, precision),
+                partial(
+                    encoders.encode_texts, source, self.reading, device, getattr(torch, precision)
+                ),
             ),
-            picture=Encoder(parts.fingerprint(source, "vae"), partial(vae.encode, source, device)),
-            lost_words=partial(source.read, text.lost_words, source.folder, self.reading),
+            picture=Encoder(
+                parts.fingerprint(source, "vae"), partial(encoders.encode_pixels, source, device)
+            ),
+            lost_words=partial(source.read, encoders.lost_words, source.folder, self.reading),
             control=control,
             text_sees_control=bool(self.reading.processor),
         )
@@ -216,7 +220,7 @@ class TextToImage:
         self, predict: Predict, requests: Iterable[SampleRequest], config: Config
     ) -> Iterator[Floats]:
         latents = (self._denoise(predict, request) for request in requests)
-        return vae.decode(self.source, choose_device(config.device), latents)
+        return encoders.decode_latents(self.source, choose_device(config.device), latents)
 
     def _denoise(self, predict: Predict, request: SampleRequest) -> torch.Tensor:
         """Denoises as the stock pipeline does with a seeded CPU generator, on either back end."""

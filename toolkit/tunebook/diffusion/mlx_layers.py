@@ -7,8 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from tunebook.backends.mlx import frozen  # before MLX itself, so that it finds OpenBLAS
-from tunebook.backends.mlx.frozen import Model, Tensors, Trainable
+from tunebook.backends.mlx.layers import (
+    Model,
+    Tensors,
+    Trainable,
+    load_frozen,  # before MLX itself, so that it finds OpenBLAS
+)
 from tunebook.config import Config
 from tunebook.diffusion.family import Denoiser, checkpointed
 from tunebook.training.task import Shapes, State
@@ -33,7 +37,7 @@ def denoiser(
     def build(config: Config, state: State, device: mx.Device, dtype: mx.Dtype) -> Trainable:
         every = [*blocks(sizes), *blocks(sizes, "single_")]
         recomputed = every[: checkpointed(config, len(every))]
-        model = frozen.load(shards, shapes(sizes), dtype, config.quantize, recomputed)
+        model = load_frozen(shards, shapes(sizes), dtype, config.quantize, recomputed)
         return Trainable(model, state)
 
     return Denoiser(build, lambda model, batch: predict(model.current(), dict(batch), sizes))

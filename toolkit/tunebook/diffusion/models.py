@@ -13,9 +13,9 @@ from tunebook import hub
 from tunebook.adapters.names import SECOND_EXPERT
 from tunebook.backends.offline import import_bitsandbytes
 from tunebook.config import Config, is_single_file
+from tunebook.data.record import FolderRecord
 from tunebook.diffusion.family import Family
 from tunebook.errors import TunebookError, amount, require
-from tunebook.media.record import FolderRecord
 from tunebook.runs import cache
 from tunebook.text import read_file
 
@@ -189,7 +189,7 @@ def locate(
 
 def lacks_weights(record: FolderRecord) -> bool:
     """Returns whether `model_of` would download weights of a text-to-image or video model."""
-    model, own = _published(record.asked, _is_legacy(record))
+    model, own = _published(record.user_config, _is_legacy(record))
     if os.path.isabs(model):
         return False
     folder, _, _, parts = _recognise(model, record.model_revision)
@@ -208,14 +208,14 @@ def is_video(config: Config) -> bool:
 
 def lost_words(model: str, texts: list[str]) -> dict[str, str]:
     """Returns the ends that the model's text encoder cuts off these texts. It needs no weights."""
-    from tunebook.diffusion import text
+    from tunebook.diffusion import encoders
 
     # The models that one file could be have one tokenizer.
     published = _single_file(model, None).pipeline if is_single_file(model) else model
     found = locate(published, None, weights=False)
     if not (reading := getattr(found.family(), "reading", None)):
         raise TunebookError(f"{model}: reads no captions")
-    return text.lost_words(found.folder, reading, texts)
+    return encoders.lost_words(found.folder, reading, texts)
 
 
 def _recognise(model: str, revision: str | None) -> tuple[Path, str | None, str, tuple[str, ...]]:
@@ -279,7 +279,7 @@ def _fetch_weights(
 
 def model_of(record: FolderRecord, say: Callable[[str], None] = lambda _: None) -> Pretrained:
     """Returns the run's model, and tells `say` how far any download has come."""
-    asked = record.asked
+    asked = record.user_config
 
     def report(part: str, done: int, total: int) -> None:
         say(f"Downloading the {part} of {asked.model}: {amount(done)} of {amount(total)}")

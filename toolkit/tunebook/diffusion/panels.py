@@ -5,16 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from tunebook.config import Config
+from tunebook.data import edits, looks, similarity
+from tunebook.data.data_file import DataFile
+from tunebook.data.record import FolderRecord, record_of, trained_on
+from tunebook.data.views import MEASURED_BY, folder_settings
 from tunebook.diffusion.batch import Batch
 from tunebook.diffusion.noise import FIXED_DRAWS
 from tunebook.diffusion.views import clips, dataset, training_pictures
 from tunebook.diffusion.views.batch import BATCH_PAGE, batch_cards, batch_figure, batch_table
 from tunebook.diffusion.views.timesteps import timestep_chart
-from tunebook.media import looks, similarity, weeding
-from tunebook.media.data_file import DataFile
-from tunebook.media.record import FolderRecord, record_of
-from tunebook.media.trained import trained_on
-from tunebook.media.views import MEASURED_BY, folder_settings
 from tunebook.runs.reader import RunReader
 from tunebook.training.task import Pixels
 from tunebook.views import style
@@ -93,7 +92,7 @@ PANELS = Panels(
     report_notes=lambda run: _nearest_pictures(run, trained_on(record_of(run))),
     thumbnails=_thumbnails,
     flags=_flags,
-    offers=weeding.offers_in_ranking,
+    offers=edits.offers_in_ranking,
     settings=_settings,
     measured_by=MEASURED_BY,
     report={"Is the data right?": training_pictures.report_section},

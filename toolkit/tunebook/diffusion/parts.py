@@ -1,4 +1,5 @@
-"""The parts of a diffusers pipeline, loaded one at a time, or built with no weights."""
+"""The parts of a diffusers pipeline: loaded one at a time, built with no weights, or made ready to
+train."""
 
 from pathlib import Path
 from typing import Any
@@ -6,12 +7,18 @@ from typing import Any
 import diffusers
 import torch
 import transformers
+from torch.utils import checkpoint
 
 from tunebook import hub
+from tunebook.adapters.names import SECOND_EXPERT
 from tunebook.backends.memory import OutOfMemoryError, naming_exhaustion
+from tunebook.backends.torch import distributed, lora
 from tunebook.backends.torch.device import undisturbed
+from tunebook.config import Config
+from tunebook.diffusion.family import checkpointed
 from tunebook.diffusion.models import INDEX, Pretrained
 from tunebook.errors import TunebookError
+from tunebook.training.task import State
 
 _LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
 
@@ -99,3 +106,29 @@ def _class(folder: Path, part: str) -> Any:
         raise TunebookError(
             f"{folder / INDEX}: names no {part} that diffusers or transformers has ({error})"
         ) from error
+
+
+def with_adapter(model: Any, config: Config, state: State, device: torch.device) -> Any:
+    """Returns the model with its LoRA layers, its checkpointed blocks and its memory layout."""
+    lora.attach(model, state)
+    _checkpoint_blocks(model, config)
+    if distributed.is_sharded(config):
+        distributed.shard(model, device)
+    elif device.type != "mps" and not config.fps:  # video has no 2D convolutions
+        model.to(memory_format=torch.channels_last)
+    return model.eval()  # a denoiser trains without its dropout
+
+
+def _checkpoint_blocks(model: Any, config: Config) -> None:
+    places: dict[int, int] = {}  # of each block, in the order that they run
+
+    def run(block: torch.nn.Module, *inputs: Any) -> Any:
+        place = places.setdefault(id(block), len(places))
+        if place < checkpointed(config, len(places)):
+            return checkpoint.checkpoint(block.__call__, *inputs, use_reentrant=False)
+        return block(*inputs)
+
+    if checkpointed(config, 1):
+        model.enable_gradient_checkpointing(run)
+    if second := getattr(model, SECOND_EXPERT, None):  # an example passes through only one
+        _checkpoint_blocks(second, config)

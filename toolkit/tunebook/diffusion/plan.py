@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from tunebook.data.buckets import words
 from tunebook.diffusion.entries import Entry
 from tunebook.errors import amount, printable
-from tunebook.media.buckets import words
 
 
 @dataclass(frozen=True)

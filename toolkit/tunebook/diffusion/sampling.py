@@ -12,18 +12,18 @@ from pydantic import ValidationError
 from tunebook.adapters.adapter import Adapter
 from tunebook.adapters.edit import scale
 from tunebook.config import Config
+from tunebook.data import words
+from tunebook.data.buckets import base_size, sample_view
+from tunebook.data.record import FolderRecord, record_of
+from tunebook.data.request import for_sampling
 from tunebook.diffusion import grids
 from tunebook.diffusion.checks import preview_prompts
+from tunebook.diffusion.dataset import PREVIEW_CONTROL as CONTROL
+from tunebook.diffusion.dataset import digest_of
 from tunebook.diffusion.grids import Cell, Grid, Request
-from tunebook.diffusion.preview_control import FACT as CONTROL
-from tunebook.diffusion.preview_control import digest_of
 from tunebook.errors import TunebookError, suggest, warn
 from tunebook.launch.progress import progress_bar
 from tunebook.launch.sampling_process import ask
-from tunebook.media import trigger
-from tunebook.media.buckets import base_size, sample_view
-from tunebook.media.record import FolderRecord, record_of
-from tunebook.media.request import for_sampling
 from tunebook.runs import checkpoints
 from tunebook.runs.reader import RunReader
 from tunebook.training.config import revise
@@ -118,9 +118,11 @@ def plan(adapters: Adapters, axes: Mapping[str, Any], settings: Mapping[str, Any
     if (count := math.prod(map(len, request.axes.values()))) > MOST_CELLS:
         raise TunebookError(f"{count:,} samples are more than a grid's limit of {MOST_CELLS:,}")
     if config.trigger:
-        prompts = dict.fromkeys(trigger.filled(each, config.trigger) for each in request.prompts)
+        prompts = dict.fromkeys(
+            words.fill_placeholder(each, config.trigger) for each in request.prompts
+        )
         request = request.model_copy(update={"prompts": tuple(prompts)})
-    elif any(map(trigger.PLACEHOLDER.search, request.prompts)):
+    elif any(map(words.TRIGGER_PLACEHOLDER.search, request.prompts)):
         if record.first_format >= 9:  # an older run may have trained on it as it stands
             raise TunebookError(f"{run.folder}: has no `trigger` for [trigger]; write the words")
         warn("[trigger] is read as it stands, since this run has no `trigger`")
@@ -140,7 +142,7 @@ def _look(config: Config, settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def _control(record: FolderRecord, settings: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the part of a look that says which picture the samples start from, by its content."""
-    if file := revise(record.asked, {CONTROL: settings.get(CONTROL)}).preview_control:
+    if file := revise(record.user_config, {CONTROL: settings.get(CONTROL)}).preview_control:
         return {CONTROL: str(file), _CONTENT: digest_of(file)}
     return {_CONTENT: record.facts[CONTROL]} if CONTROL in record.facts else {}
 

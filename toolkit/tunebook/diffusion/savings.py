@@ -7,11 +7,11 @@ from typing import Any
 
 from tunebook.backends.torch.device import has_own_memory
 from tunebook.backends.weights import by_block
+from tunebook.data.record import FolderRecord
 from tunebook.diffusion import budget, memory, models
 from tunebook.diffusion.plan import Need
 from tunebook.diffusion.training import DiffusionJob, assemble, make_job
 from tunebook.errors import TunebookError, amount
-from tunebook.media.record import FolderRecord
 from tunebook.runs.checkpoints import Checkpoint
 from tunebook.training.config import revise
 from tunebook.training.task import State
@@ -74,7 +74,9 @@ def what_would_fit(job: DiffusionJob, state: State, pretrained: models.Pretraine
     for key, value in savings(job):
         changes[key] = value
         defaults = {k: v for k, v in job.record.defaults.items() if k != "preview_bucket"}
-        record = replace(job.record, asked=revise(job.record.asked, changes), defaults=defaults)
+        record = replace(
+            job.record, user_config=revise(job.record.user_config, changes), defaults=defaults
+        )
         try:
             stages = needs(make_job(None, record, pretrained), state)
         except TunebookError:  # such as quantize, where its extra is not installed
@@ -94,8 +96,8 @@ def _as_toml(changes: dict[str, Any]) -> str:
 def refuse_if_too_large(record: FolderRecord, checkpoint: Checkpoint | None) -> None:
     """Raises if a run whose weights have yet to be downloaded would not fit on its device. With
     the weights at hand, trying costs little and is surer than the estimate."""
-    name = record.asked.model
-    configs = models.of(record.asked, record, weights=False)
+    name = record.user_config.model
+    configs = models.of(record.user_config, record, weights=False)
     job, state = assemble(None, record, configs, checkpoint)
     needed = peak(needs(job, state))
     device, whole = memory.available(job.config)

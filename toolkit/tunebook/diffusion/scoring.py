@@ -11,6 +11,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from tunebook.data import looks, similarity, words
+from tunebook.data.record import FolderRecord, record_of
+from tunebook.data.samples import read_strip
 from tunebook.diffusion import embeddings, sampling
 from tunebook.diffusion.checks import preview_prompts
 from tunebook.diffusion.grids import Grid
@@ -26,8 +29,6 @@ from tunebook.errors import (
 )
 from tunebook.launch.progress import tracked
 from tunebook.launch.sampling_process import ask, call
-from tunebook.media import looks, similarity, strips, trigger
-from tunebook.media.record import FolderRecord, record_of
 from tunebook.runs import cache
 from tunebook.runs import scores as stored
 from tunebook.runs.reader import RunReader
@@ -106,8 +107,11 @@ def _is_whole(adapters: sampling.Adapters, step: int) -> bool:
 def _defaults(record: FolderRecord) -> dict[str, Any]:
     if not sampling.reads_text(record):
         return {"prompts": "", "seeds": range(8), "image_model": IMAGE_MODEL, "text_model": ""}
-    subject, previews = record.trigger, record.asked.preview_prompts and preview_prompts(record)
-    prompts = [each for each in previews or () if trigger.is_in(each, subject)]
+    subject, previews = (
+        record.trigger,
+        record.user_config.preview_prompts and preview_prompts(record),
+    )
+    prompts = [each for each in previews or () if words.has_trigger(each, subject)]
     prompts = prompts or [record.usual_prompt, *(f"{subject} {at}".strip() for at in _PLACES)]
     models = {"image_model": IMAGE_MODEL, "text_model": TEXT_MODEL}
     return {"prompts": prompts, "seeds": range(4), **models}
@@ -205,7 +209,7 @@ def _is_readable(file: Path) -> bool:
 
 
 def _read(file: Path) -> Pixels:
-    picture: Pixels = strips.read(file)[0]
+    picture: Pixels = read_strip(file)[0]
     return picture
 
 

@@ -14,7 +14,12 @@ from tunebook.adapters.adapter import Adapter
 from tunebook.adapters.names import TEXT_ENCODER
 from tunebook.backends.memory import release
 from tunebook.config import Config
-from tunebook.diffusion import models, preview_control
+from tunebook.data.buckets import View, sample_view
+from tunebook.data.notices import idle_settings
+from tunebook.data.record import EPOCH, FolderRecord
+from tunebook.data.request import adapter_fingerprint
+from tunebook.data.samples import Samples
+from tunebook.diffusion import dataset, models
 from tunebook.diffusion.checks import (
     caption_warnings,
     preview_prompts,
@@ -22,18 +27,11 @@ from tunebook.diffusion.checks import (
     refuse_large_previews,
     refuse_unsuited,
 )
-from tunebook.diffusion.conditioning import Control
-from tunebook.diffusion.dataset import PictureDataset
+from tunebook.diffusion.dataset import Control, PictureDataset
 from tunebook.diffusion.family import Denoiser, Family, SampleRequest, checkpointed
-from tunebook.diffusion.noise import FIXED_DRAWS, is_grey, to_pixels
-from tunebook.diffusion.objectives import squared_error
-from tunebook.diffusion.prior import ClassPicture
+from tunebook.diffusion.inputs import ClassPicture
+from tunebook.diffusion.noise import FIXED_DRAWS, is_grey, squared_error, to_pixels
 from tunebook.errors import TunebookError
-from tunebook.media.buckets import View, sample_view
-from tunebook.media.notices import idle_settings
-from tunebook.media.record import EPOCH, FolderRecord
-from tunebook.media.request import adapter_fingerprint
-from tunebook.media.strips import Samples
 from tunebook.runs.adapter_files import read_any
 from tunebook.runs.checkpoints import Checkpoint
 from tunebook.training.config import revise
@@ -181,11 +179,11 @@ def make_job(
 
     family = pretrained.read(pretrained.family)
     if (
-        precision := models.safe_precision(record.asked, pretrained.module)
-    ) != record.asked.precision:
-        record = replace(record, asked=revise(record.asked, {"precision": precision}))
+        precision := models.safe_precision(record.user_config, pretrained.module)
+    ) != record.user_config.precision:
+        record = replace(record, user_config=revise(record.user_config, {"precision": precision}))
     # Unlike the other defaults, the back end is each machine's own.
-    needs_torch = record.asked.workers > 1 or record.config.optimizer not in backends.ON_BOTH
+    needs_torch = record.user_config.workers > 1 or record.config.optimizer not in backends.ON_BOTH
     here = {"backend": "torch" if needs_torch else backends.default(family.denoisers)}
     record = replace(
         record,
@@ -207,13 +205,13 @@ def make_job(
     refuse_large_previews(record.config, family)
     control = None
     if data.has_controls and data.conditioning:
-        picture = preview_control.chosen(record, data)
-        record = replace(record, facts=record.facts | {preview_control.FACT: picture.name})
-        control = preview_control.as_control(record, picture, data)
+        picture = dataset.preview_control_picture(record, data)
+        record = replace(record, facts=record.facts | {dataset.PREVIEW_CONTROL: picture.name})
+        control = dataset.as_control(record, picture, data)
         data.conditioning.include(["", *preview_prompts(record)], control)
     warnings = _backend_advice(record.config.backend) + data.framing.warnings
     warnings += idle_settings(record, family.is_guided)
-    if record.asked.offloaded_blocks and not has_own_memory(record.config):
+    if record.user_config.offloaded_blocks and not has_own_memory(record.config):
         warnings.append("offloaded_blocks saves no memory here: only a CUDA GPU has its own")
     if encoders:
         warnings += caption_warnings(record, encoders)
@@ -228,7 +226,7 @@ def make_job(
 def _evaluation_draws(record: FolderRecord) -> dict[str, int]:
     """Sizes a new run's evaluation to its cadence. Two draws for each step take about as long as
     those steps do at batch 1."""
-    draws = 2 * (record.asked.evaluate_every or FIXED_DRAWS)
+    draws = 2 * (record.user_config.evaluate_every or FIXED_DRAWS)
     return {} if record.defaults else {"evaluation_draws": min(draws, FIXED_DRAWS)}
 
 
@@ -246,20 +244,20 @@ def assemble(
         state = replace(checkpoint.state, weights=weights)
     else:
         state = initial_state(shapes, job.config)
-    if not checkpoint and (path := record.asked.start_from):
+    if not checkpoint and (path := record.user_config.start_from):
         adapter = read_any(path, job.family.name).as_lora()
         adapter.refuse_extras("which `start_from` cannot use")
-        job.warnings.extend(_start_from_warnings(record.asked, adapter, state))
+        job.warnings.extend(_start_from_warnings(record.user_config, adapter, state))
         state = overlay(state, adapter, shapes, str(path), job.warnings)
         known = replace(job.record, start_fingerprint=adapter_fingerprint(adapter))
-        if not record.asked.targets:  # so that the run's config tells what it trains
+        if not record.user_config.targets:  # so that the run's config tells what it trains
             sizes = Counter((adapter.rank(k), alpha) for k, alpha in adapter.alphas.items())
             rank, alpha = sizes.most_common(1)[0][0]
             if rank <= MAX_RANK and alpha > 0:
                 known = replace(known, defaults=known.defaults | {"rank": rank, "alpha": alpha})
         job = replace(job, record=known)
     refuse_idle_experts(job.config, shapes, state)
-    if record.asked.memory_budget:
+    if record.user_config.memory_budget:
         from tunebook.diffusion import budget
 
         record, warnings = budget.fit(job.record, job.family, state, job.bucket_views())

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from tunebook.errors import TunebookError, require, suggest
-from tunebook.keras import workers
-from tunebook.keras.recorder import Recorder
+from tunebook.keras.recorder import Recorder, is_first_worker, ray_context
 
 _STAGES = ("epoch", "train", "test", "predict", "train_batch", "test_batch", "predict_batch")
 EVENTS = tuple(f"{stage}_{end}" for stage in _STAGES for end in ("begin", "end"))
@@ -39,7 +38,7 @@ class ReportCheckpointCallback:
             names = _names("metrics", metrics.values() if isinstance(metrics, Mapping) else metrics)
             keys = metrics if isinstance(metrics, Mapping) else names
             self._metrics = dict(zip(keys, names, strict=True))
-        if out is not None and not os.path.isabs(os.path.expanduser(out)) and workers.ray_context():
+        if out is not None and not os.path.isabs(os.path.expanduser(out)) and ray_context():
             raise TunebookError(
                 f"{out}: a Ray worker has a working folder of its own; give a full path"
             )
@@ -107,7 +106,7 @@ class ReportCheckpointCallback:
         if logs and is_whole and "predict" not in event:
             self._refuse_unknown(event, logs)
         metrics = self._chosen(logs or {})
-        if self._out and not workers.ray_context():
+        if self._out and not ray_context():
             return
         require("ray", "Without `out`, ReportCheckpointCallback", "ray", "pyarrow")
         if event not in self._checkpoint_on:
@@ -118,7 +117,7 @@ class ReportCheckpointCallback:
         with tempfile.TemporaryDirectory() as folder:
             # Under a strategy, saving takes every worker. The copies are alike, so one is sent.
             checkpoint = TensorflowCheckpoint.from_model(self.model, path=folder)
-            _send(metrics, checkpoint if workers.leads(self.model) else None)
+            _send(metrics, checkpoint if is_first_worker(self.model) else None)
 
     def _report_batch(self, event: str, batch: int, logs: Logs = None) -> None:
         self._report(event, logs)
@@ -159,7 +158,7 @@ def _send(metrics: dict[str, Any], checkpoint: Any) -> None:
     try:
         ray.train.report(metrics, checkpoint=checkpoint)
     except RuntimeError as error:
-        if workers.ray_context():
+        if ray_context():
             raise
         raise TunebookError(
             "ReportCheckpointCallback has nowhere to report outside a Ray Train worker; give it "

@@ -7,7 +7,7 @@ from typing import Any
 
 from tunebook.config import Config
 from tunebook.errors import TunebookError
-from tunebook.keras import settings, variables
+from tunebook.keras import variables
 from tunebook.launch.claim import refuse_foreign
 from tunebook.runs import checkpoints, lock
 from tunebook.runs import record as records
@@ -46,7 +46,7 @@ def resume(model: Any, point: Checkpoint) -> None:
 
 
 def _refuse_other_run(folder: Path, old: dict[str, Any], new: dict[str, Any], model: Any) -> None:
-    new = new | (settings.of_layers(model) if model.variables else {})
+    new = new | (variables.layer_settings(model) if model.variables else {})
     free = {"epochs", "parameters"}  # shapes get a better message of their own
     if variables.steps_taken(model):  # its user or a callback may have changed the rate since
         free.add("learning_rate")

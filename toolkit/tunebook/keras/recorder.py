@@ -1,6 +1,8 @@
 """One call of `fit`, written as a run folder: a line a batch, and a checkpoint an epoch."""
 
+import atexit
 import math
+import sys
 import threading
 import time
 import zlib
@@ -14,14 +16,76 @@ from typing import Any
 import numpy as np
 
 from tunebook.errors import DamagedError, TunebookError, warn
-from tunebook.keras import ending, opening, settings, variables, workers
+from tunebook.keras import opening, variables
 from tunebook.launch.claim import rewind
-from tunebook.runs import checkpoints, metrics, status
+from tunebook.runs import checkpoints, lock, metrics, status
 from tunebook.runs import record as records
 from tunebook.runs.checkpoints import Checkpoint
 from tunebook.runs.lock import Lock
 from tunebook.training.config import revise
 from tunebook.training.task import State
+
+
+def ray_context() -> Any:
+    """Returns Ray Train's context, or None outside a Ray Train worker."""
+    with suppress(KeyError, RuntimeError):
+        return sys.modules["ray.train"].get_context()
+    return None
+
+
+def is_first_worker(model: Any) -> bool:
+    if context := ray_context():
+        return bool(context.get_world_rank() == 0)
+    strategy = getattr(model, "distribute_strategy", None)
+    return strategy is None or bool(strategy.extended.should_checkpoint)
+
+
+def can_agree(model: Any) -> bool:
+    """Returns whether `agree` works, which it does not for several workers outside Ray."""
+    extended = getattr(getattr(model, "distribute_strategy", None), "extended", None)
+    return bool(ray_context()) or getattr(extended, "_num_workers", 1) == 1
+
+
+def agree_among_workers(value: Any) -> Any:
+    """Returns the first worker's value. On Ray, every worker must call this."""
+    if (context := ray_context()) and context.get_world_size() > 1:
+        from ray.train.collective import broadcast_from_rank_zero
+
+        return broadcast_from_rank_zero(value)
+    return value
+
+
+def release_when_fit_ends(folder: Path, release: Callable[[], None]) -> Callable[[], None]:
+    """Has `release` called once the `fit` that is running cannot be: when its cell or its thread
+    ends, when this thread waits for the run or begins it again, or when Python exits.
+
+    Returns a function that takes this back.
+    """
+    key, ipython = (folder, threading.get_ident()), sys.modules.get("IPython")
+    is_main = threading.current_thread() is threading.main_thread()
+    shell = ipython.get_ipython() if ipython and is_main else None
+
+    def after_cell(*_: object) -> None:
+        release()
+
+    def after(thread: threading.Thread) -> None:
+        thread.join()
+        release()
+
+    def stop() -> None:
+        del lock.by_callback[key]
+        atexit.unregister(release)
+        if shell:
+            shell.events.unregister("post_run_cell", after_cell)
+
+    lock.by_callback[key] = release
+    atexit.register(release)
+    if shell:
+        shell.events.register("post_run_cell", after_cell)
+    if not is_main:
+        threading.Thread(target=after, args=[threading.current_thread()], daemon=True).start()
+    return stop
+
 
 _INTERRUPTED = "An error or an interrupt ended fit. Call it again to go on."
 
@@ -55,7 +119,7 @@ class Recorder:
             self._restored = variables.read(model)
         if not self._lock:
             return
-        self._unwatch = ending.watch(folder, partial(self._close, "stopped", _INTERRUPTED))
+        self._unwatch = release_when_fit_ends(folder, partial(self._close, "stopped", _INTERRUPTED))
         rewind(folder, self._record, self._step)
         if point and self.is_over:
             self._record = replace(self._record, facts=point.record.facts)
@@ -71,16 +135,19 @@ class Recorder:
         """Restores every worker's model. Returns the checkpoint, and whether the run has ended."""
         folder, model = self._folder, self._model
         point, complaint = None, ""
-        if workers.leads(model):
-            facts = settings.of_training(model) | {"epochs": self._epochs, "batches": self._batches}
+        if is_first_worker(model):
+            facts = variables.training_settings(model) | {
+                "epochs": self._epochs,
+                "batches": self._batches,
+            }
             try:
                 self._lock, self._record, point = opening.claim(folder, model, facts, keep)
             except TunebookError as error:
                 complaint = str(error)
-        elif not workers.can_agree(model):
+        elif not can_agree(model):
             point = checkpoints.newest(folder)
         is_over = point is not None and self._has_ended(point)
-        complaint, path, is_over = workers.agree((complaint, point and point.path, is_over))
+        complaint, path, is_over = agree_among_workers((complaint, point and point.path, is_over))
         if complaint:
             raise TunebookError(complaint)
         if path:  # on all workers at once, since making the optimizer's variables takes them all
@@ -92,7 +159,7 @@ class Recorder:
         """Returns whether the run has done its epochs, or another callback stopped it early."""
         reached = int(point.environment["epoch"])
         with suppress(DamagedError):
-            is_whole = point.step == records.read(self._folder).asked.steps
+            is_whole = point.step == records.read(self._folder).user_config.steps
             if is_whole and status.last_written(self._folder)["state"] == "finished":
                 reached = point.record.facts["epochs"]
         return bool(self._epochs <= reached)
@@ -154,13 +221,15 @@ class Recorder:
             self._append(line | {"metrics": {k: v for k, v in numbers.items() if k not in known}})
             metrics.sync(self._folder)
             if "layers" not in (facts := self._record.facts):
-                self._record = replace(self._record, facts=facts | settings.of_layers(self._model))
+                self._record = replace(
+                    self._record, facts=facts | variables.layer_settings(self._model)
+                )
             self._record_total_steps(self._epochs - self._epoch - 1, self._step - self._first)
             self._save(state)
-            if keep := self._record.asked.keep_checkpoints:
+            if keep := self._record.user_config.keep_checkpoints:
                 checkpoints.prune(self._folder, keep, self._log.curve("score"))
         is_asked = (self._folder / status.STOP).exists() and self._epoch + 1 < self._epochs
-        if workers.can_agree(self._model) and workers.agree(is_asked):
+        if can_agree(self._model) and agree_among_workers(is_asked):
             self._model.stop_training = self._is_stopped = True
 
     def _save(self, state: State, has_begun: bool = False) -> None:
@@ -209,7 +278,9 @@ class Recorder:
         batches = batches or self._batches
         total = self._step + epochs_left * (batches or 0) if batches or not epochs_left else None
         record = self._record
-        self._record = replace(record, asked=revise(record.asked, {"steps": total or None}))
+        self._record = replace(
+            record, user_config=revise(record.user_config, {"steps": total or None})
+        )
         records.write(self._folder, self._record)
 
     def _close(self, state: status.RunState | None, message: str = "") -> None:

@@ -1,9 +1,10 @@
-"""A Keras model's state as plain arrays, so that a run's checkpoints hold no code."""
+"""A Keras model's settings and state as plain values, so that a run's checkpoints hold no code."""
 
 import math
 import os
+import zlib
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from operator import attrgetter
 from typing import Any
 
@@ -11,9 +12,68 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tunebook.errors import TunebookError, warn
-from tunebook.keras import settings
 from tunebook.runs.reader import RunReader
 from tunebook.training.task import Arrays, State
+
+
+def training_settings(model: Any) -> dict[str, Any]:
+    optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+    config = optimizer.get_config() if optimizer else {}
+    found = {key: _plain(value) for key, value in config.items() if key != "name"}
+    loss: Any = getattr(model, "loss", None)
+    with suppress(AttributeError, NotImplementedError):  # a name or a function has no config
+        numbers = {k: v for k, v in loss.get_config().items() if isinstance(v, int | float)}
+        found |= {f"loss.{key}": _plain(value) for key, value in numbers.items()}
+    return {"optimizer": type(optimizer).__name__, "loss": _name(loss)} | found
+
+
+def layer_settings(model: Any) -> dict[str, Any]:
+    """Returns a built model's layer facts. A vocabulary is no variable, so it gets a checksum."""
+    layers = list(model._flatten_layers(include_self=False))
+    kinds = [
+        (type(layer).__name__, getattr(getattr(layer, "activation", None), "__name__", ""))
+        for layer in layers
+        if type(layer).__name__ != "InputLayer"
+    ]
+    words = [list(map(str, e.get_vocabulary())) for e in layers if hasattr(e, "get_vocabulary")]
+    found = {"layers": f"{len(kinds)} ({_checksum(kinds)})"}
+    found |= {"layer_settings": _checksum([*filter(None, map(_rates, layers))])}
+    found |= {"vocabulary": _checksum(words)} if words else {}
+    return found | ({"parameters": model.count_params()} if model.built else {})
+
+
+def _rates(layer: Any) -> list[Any]:
+    """Returns the numbers that no shape shows, such as a dropout rate or a regulariser's factor. A
+    user's own layer may change its attributes as it trains, so it has none."""
+    if type(layer).__module__.partition(".")[0] not in ("keras", "tf_keras"):
+        return []
+    found: list[Any] = []
+    for key, value in sorted(vars(layer).items()):
+        if isinstance(value, float) and not key.startswith("_"):
+            found.append((key, value))
+        elif key.endswith("_regularizer") and value is not None:
+            found.append((key, [float(getattr(value, name, 0)) for name in ("l1", "l2")]))
+    return found
+
+
+def _checksum(value: object) -> str:
+    return f"{zlib.crc32(ascii(value).encode()):08x}"
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict) and "class_name" in value:  # a schedule
+        own = (_plain(each) for key, each in value["config"].items() if key != "name")
+        return f"{value['class_name']}({', '.join(map(str, own))})"
+    if value is None or isinstance(value, bool | int | str):
+        return "none" if value is None else value
+    return float(f"{value:.6g}") if hasattr(value, "__float__") else str(value)
+
+
+def _name(loss: Any) -> str:
+    if isinstance(loss, dict | list | tuple):
+        return ", ".join(map(_name, loss.values() if isinstance(loss, dict) else loss))
+    return loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
+
 
 _TRAINS = "trains"  # in the state of an optimizer other than `model.optimizer`: see `_trained_by`
 
@@ -96,7 +156,7 @@ def load_weights(model: Any, run: str | os.PathLike[str], step: int | None = Non
         raise TunebookError(f"{reader.folder}: is not a run of a Keras model")
     adapter = reader.adapter(step)
     pairs = _paired(_model_variables(model), adapter.weights, adapter.name, "model")
-    if reader.record.facts.get("vocabulary") != settings.of_layers(model).get("vocabulary"):
+    if reader.record.facts.get("vocabulary") != layer_settings(model).get("vocabulary"):
         raise TunebookError(f"{reader.folder}: has another vocabulary; adapt to the same text")
     _assign(model, pairs)
     # These were traced with the old values.

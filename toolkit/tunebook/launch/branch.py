@@ -1,7 +1,9 @@
 """Starting a new run from any step of another, on the same examples and noise."""
 
+import numbers
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,16 +13,50 @@ from pydantic_core import to_jsonable_python
 from tunebook import jobs
 from tunebook.errors import TunebookError, listed
 from tunebook.launch import identity
-from tunebook.launch.claim import claim, refuse_unusable, trained_record
+from tunebook.launch.claim import Reopened, claim, refuse_unusable, trained_record
 from tunebook.launch.dispatch import launch
 from tunebook.launch.local import MakeTask
-from tunebook.launch.past import Reopened, reopened, whole_step
 from tunebook.runs import atomic, checkpoints, history, lock
 from tunebook.runs.checkpoints import Checkpoint
 from tunebook.runs.reader import RunReader, origin_of
 from tunebook.runs.record import BRANCHABLE, Fork, Phase, Record
 from tunebook.training.config import TrainingConfig, revise
 from tunebook.training.schedule import close_segment
+
+
+def whole_step(run: RunReader, step: object, first: int, last: int) -> int:
+    run.require(run.kind.batch, "steps that can be computed again")
+    if not run.record.defaults:
+        raise TunebookError(f"{run.folder}: has not begun to train")
+    is_whole = isinstance(step, numbers.Integral) and not isinstance(step, bool)
+    if not is_whole or not first <= int(step) <= last:  # type: ignore[call-overload]
+        raise TunebookError(f"{run.folder}: give a step from {first} to {last:,}, not {step!r}")
+    return int(step)  # type: ignore[call-overload,no-any-return]
+
+
+def alone(run: RunReader) -> dict[str, Any]:
+    """Returns the settings under which one process takes the same slices as the run's workers."""
+    one = {"workers": 1, "shard": False, "ray_address": None}
+    return one | {"micro_batch_size": run.config.slice_size} if run.config.workers > 1 else {}
+
+
+@contextmanager
+def reopened(
+    run: RunReader, step: int, given: Mapping[str, Any]
+) -> Iterator[tuple[Checkpoint | None, Reopened]]:
+    """Yields the checkpoint from which the state after `step` is reached, and the job's part."""
+    point, record = checkpoints.newest(run.folder, at_most=step), run.record
+    switches = (phase.last_step for phase in record.phases if phase.ends_optimizer)
+    changes = {"data": record.data_since, "code": max(record.code_changes, default=0)}
+    for what, since in (changes | {"optimizer": max(switches, default=0)}).items():
+        if (point.step if point else 0) < since:
+            raise TunebookError(
+                f"{run.folder}: its {what} changed after step {since:,}, so only what follows a "
+                "checkpoint from then on can be computed again"
+            )
+    reopen = getattr(jobs.module(record.kind, run.kind.reopened_by), "reopen", None)
+    with reopen(run, given, point) if reopen else nullcontext(Reopened(given)) as own:
+        yield point, own
 
 
 @dataclass(frozen=True)
@@ -57,7 +93,7 @@ def branch(
                 "is its total"
             )
         record, make_task = job.adopt(record)
-        refuse_unusable(record.asked)
+        refuse_unusable(record.user_config)
         source = parent.folder
         if trial:
             make_task = trial.share_model(make_task or jobs.module(record.kind, "job").make_task)
@@ -77,7 +113,7 @@ def _planned(parent: RunReader, step: int, out: Path, job: Reopened, without: An
     """Returns the branch's record. Its changes hold from the step after `step`."""
     old, settings = parent.record, dict(job.settings)
     total = settings.pop("steps", None) or old.config.steps
-    asked = revise(old.asked, settings | {"out": out, "steps": total})
+    asked = revise(old.user_config, settings | {"out": out, "steps": total})
     _refuse_fixed(old, asked, settings)
     warmups = old.at(step + 1).config.warmup_steps, old.filled(asked).warmup_steps
     if "warmup_steps" in settings and warmups[0] != warmups[1] and max(warmups) <= step:
@@ -90,7 +126,7 @@ def _planned(parent: RunReader, step: int, out: Path, job: Reopened, without: An
         return replace(own, ends_optimizer=False) if "optimizer" in changed else own
 
     then = old.at(step)
-    was = {key: getattr(then.asked, key) for key in BRANCHABLE}
+    was = {key: getattr(then.user_config, key) for key in BRANCHABLE}
     is_other = "optimizer" in changed and old.filled(asked).optimizer != then.config.optimizer
     ends = job.has_new_optimizer or is_other
     ends |= any(p.ends_optimizer for p in old.phases if p.last_step == step)
@@ -109,7 +145,7 @@ def _planned(parent: RunReader, step: int, out: Path, job: Reopened, without: An
         segments = close_segment(segments, step, old.config.steps)
     return replace(
         old,
-        asked=asked,
+        user_config=asked,
         schedule_segments=segments,
         phases=tuple(phases),
         without=_joined(old.without, names),
@@ -123,8 +159,8 @@ def _shortened(record: Record, step: int, count: int) -> Record:
     segments = record.schedule_segments
     if total > record.config.steps:
         segments = close_segment(segments, step, record.config.steps)
-    asked = revise(record.asked, {"steps": end})
-    return replace(record, asked=asked, schedule_segments=close_segment(segments, end, total))
+    asked = revise(record.user_config, {"steps": end})
+    return replace(record, user_config=asked, schedule_segments=close_segment(segments, end, total))
 
 
 def _refuse_fixed(old: Record, asked: TrainingConfig, settings: Mapping[str, Any]) -> None:
@@ -138,7 +174,7 @@ def _refuse_fixed(old: Record, asked: TrainingConfig, settings: Mapping[str, Any
             causes.append(f"{key} cannot change, since a branch {why}")
     if causes:
         raise TunebookError(
-            listed(f"{old.asked.out}: cannot be branched so", causes)
+            listed(f"{old.user_config.out}: cannot be branched so", causes)
             + f"\nA branch may change {', '.join(BRANCHABLE)}, steps and `without`. For anything "
             "else, train a new run"
         )
@@ -160,7 +196,7 @@ def _joined(some: Iterable[str | int], more: Iterable[str | int]) -> tuple[str |
 
 def _seed(record: Record, source: Path, point: Checkpoint | None) -> None:
     """Makes the branch's folder a run that ends at the checkpoint, unless it is past that."""
-    folder = record.asked.out
+    folder = record.user_config.out
     if earlier := trained_record(folder, None):
         _refuse_another(earlier, record)
     if checkpoints.listing(folder) or (earlier and not point) or lock.is_held(folder):
@@ -178,8 +214,10 @@ def _refuse_another(earlier: Record, record: Record) -> None:
         phases = to_jsonable_python(each.phases)  # as they are once stored
         return each.kind, forks, phases, each.without, each.facts.get("optimizer")
 
-    if essence(earlier) != essence(record) or identity.changed_settings(earlier, record.asked):
-        raise TunebookError(f"{record.asked.out}: holds another run; choose a new `out`")
+    if essence(earlier) != essence(record) or identity.changed_settings(
+        earlier, record.user_config
+    ):
+        raise TunebookError(f"{record.user_config.out}: holds another run; choose a new `out`")
 
 
 @dataclass(frozen=True)
@@ -193,7 +231,7 @@ class _Going:
 
     @property
     def config(self) -> TrainingConfig:
-        asked = self.record.asked
+        asked = self.record.user_config
         return asked.model_copy(update={"steps": None}) if self.keeps_total else asked
 
     @property

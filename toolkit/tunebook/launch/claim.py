@@ -4,7 +4,8 @@ Nothing here loads a model, and nothing in the folder changes until every check 
 """
 
 import os
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -57,6 +58,20 @@ class Start:
 
     record: Record
     checkpoint: Checkpoint | None  # training takes it, so that its arrays can be freed
+
+
+@dataclass(frozen=True)
+class Reopened:
+    """What a job's `reopen` yields, once it has the run's own model and data again."""
+
+    settings: Mapping[str, Any]  # the arguments that are config keys
+    # Takes the record to train, and returns it with the job's own part, and any `make_task` in
+    # the place of the job's. It may refuse a change.
+    adopt: Callable[[Any], tuple[Record, Any]] = lambda record: (record, None)
+    has_new_optimizer: bool = False
+    is_borrowed: bool = False  # whether the model is the user's own, and goes back as it was
+    guard: Callable[[], AbstractContextManager[object]] = nullcontext  # around any pass
+    accepted: Callable[[Path], None] = lambda folder: None  # is told of a branch that is made
 
 
 class Claim(NamedTuple):
@@ -215,10 +230,12 @@ def _with_config(record: Record, config: TrainingConfig, step: int) -> Record:
     """Returns the record under the new config. Another total of steps begins a new segment."""
     total = record.config.steps
     if config.steps is None or config.steps == total or total is None:
-        return replace(record, asked=config.model_copy(update={"steps": config.steps or total}))
+        return replace(
+            record, user_config=config.model_copy(update={"steps": config.steps or total})
+        )
     shared = record.forks[-1].step if record.forks else 0  # a replay keeps its parent's rates
     segments = close_segment(record.schedule_segments, max(step, shared), total)
-    return replace(record, asked=config, schedule_segments=segments)
+    return replace(record, user_config=config, schedule_segments=segments)
 
 
 def _refuse_unusable_optimizer(config: TrainingConfig) -> None:

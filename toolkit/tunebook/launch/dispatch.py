@@ -12,7 +12,7 @@ from tunebook.launch.background import pack, spawn, unpack
 from tunebook.launch.claim import Claim, Start
 from tunebook.launch.local import MakeTask
 from tunebook.launch.progress import run_progress
-from tunebook.launch.ray_driver import drive
+from tunebook.launch.ray import drive
 from tunebook.runs import checkpoints, status
 from tunebook.runs import record as records
 from tunebook.runs.lock import Lock
@@ -31,7 +31,7 @@ def launch(
     """`make_task` is by default that of the run's job. Several workers always train in another
     process, which this one waits for unless `background` is set."""
     sampling_process.unload()  # training needs the memory
-    if not background and claim.start.record.asked.workers == 1:
+    if not background and claim.start.record.user_config.workers == 1:
         local.train(claim, make_task, progress=progress)
         return
     claim.start.checkpoint = None  # the other process reads its own
@@ -82,8 +82,8 @@ def main() -> None:
     try:
         with local.ending(lock):
             record = records.read(folder)
-            if record.asked.workers > 1:
-                step, received = drive(record.asked, code)
+            if record.user_config.workers > 1:
+                step, received = drive(record.user_config, code)
             else:
                 make_task = unpack(code)
                 del code

@@ -11,14 +11,14 @@ from tunebook.training.config import TrainingConfig, with_defaults
 def refuse_other_kind(record: Record, kind: str) -> None:
     if record.kind != kind:
         title = kind_of(record.kind).title
-        raise TunebookError(f"{record.asked.out}: holds a {title}; choose another `out`")
+        raise TunebookError(f"{record.user_config.out}: holds a {title}; choose another `out`")
 
 
 def refuse_other_run(record: Record, config: TrainingConfig, others: Sequence[str]) -> None:
     """Raises if a defining setting differs, or if the job has found `others` that do."""
     if changed := [*others, *changed_settings(record, config)]:
         raise TunebookError(
-            listed(f"{record.asked.out}: holds a different run", changed)
+            listed(f"{record.user_config.out}: holds a different run", changed)
             + "\nThese define a run. Put them back, or train from step 0 in a new `out`"
         )
 
@@ -46,7 +46,7 @@ def changed_settings(record: Record, config: TrainingConfig) -> list[str]:
     return [
         f"{key} was {getattr(old, key)!r} and is now {getattr(new, key)!r}"
         for key in config.DEFINING
-        if getattr(config, key) != getattr(record.asked, key)
+        if getattr(config, key) != getattr(record.user_config, key)
         and _comparable(old, key) != _comparable(new, key)
     ]
 
@@ -58,7 +58,7 @@ def unapplied_settings(record: Record, config: TrainingConfig) -> list[str]:
         f"{key} = {getattr(wanted, key)}"
         for key, value in config
         if key not in fixed
-        and value != getattr(record.asked, key)
+        and value != getattr(record.user_config, key)
         and getattr(wanted, key) != getattr(record.config, key)
         and (key != "steps" or value)
     ]

@@ -81,7 +81,7 @@ def work(
     notes: Sequence[str] = (),
 ) -> tuple[int, list[int]]:
     """Does one worker's whole part. Returns the step reached, and the signals received."""
-    folder = begin.record.asked.out
+    folder = begin.record.user_config.out
     point, begin.checkpoint = begin.checkpoint, None
     start, before = (point.step, point.environment) if point else (0, {})
     report = _Reporter(folder, start, workers.is_first, progress)
@@ -89,7 +89,7 @@ def work(
     make_task = make_task or jobs.module(begin.record.kind, "job").make_task
     here = on_this_device(begin.record, point, device)
     record, task, state = make_task(Context(folder, here, point, workers, report.starting))
-    record, config = replace(record, asked=begin.record.asked), task.config
+    record, config = replace(record, user_config=begin.record.user_config), task.config
     if workers.is_first:
         records.write(folder, record)
     task.inexact.extend(before.get(INEXACT, "").splitlines())
@@ -146,7 +146,7 @@ def work(
 
 def _replay_warnings(record: Record, step: int) -> Iterator[str]:
     check = record.forks[-1].check if record.forks else None
-    line = check and check[0] == step and metrics.Log(record.asked.out).line(step)
+    line = check and check[0] == step and metrics.Log(record.user_config.out).line(step)
     if check and line and (gap := unlike_the_log(line["example_loss"], check[1])):
         yield f"This branch did not repeat its parent: the losses of step {step:,} {gap}."
 
@@ -217,15 +217,15 @@ def _explaining(record: Record) -> Iterator[None]:
 def on_this_device(record: Record, checkpoint: Checkpoint | None, device: str | None) -> Record:
     """Returns the record with a worker's own device. On the device that made a checkpoint,
     precision "auto" goes on meaning what it meant there, whatever a later release would choose."""
-    asked = revise(record.asked, {"device": device}) if device else record.asked
-    if checkpoint and asked.precision == checkpoint.record.asked.precision == "auto":
+    asked = revise(record.user_config, {"device": device}) if device else record.user_config
+    if checkpoint and asked.precision == checkpoint.record.user_config.precision == "auto":
         then = checkpoint.environment
         if "mlx" not in (asked.backend, then.get("backend")) and "precision" in then:
             from tunebook.backends.torch.device import choose_device, describe
 
             if then.get("device") == describe(choose_device(asked.device)):
                 asked = revise(asked, {"precision": then["precision"]})
-    return replace(record, asked=asked)
+    return replace(record, user_config=asked)
 
 
 def _environment_warnings(

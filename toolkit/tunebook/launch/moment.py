@@ -13,7 +13,7 @@ import numpy as np
 from tunebook import jobs
 from tunebook.errors import TunebookError, warn
 from tunebook.launch import local, sampling_process
-from tunebook.launch.past import alone, reopened, whole_step
+from tunebook.launch.branch import alone, reopened, whole_step
 from tunebook.launch.phases import PhasedLearner, unlike_the_log
 from tunebook.launch.progress import tracked
 from tunebook.runs.reader import RunReader
@@ -91,8 +91,8 @@ def rebuild(run: RunReader, step: int, given: Mapping[str, Any], progress: bool)
             raise TunebookError(
                 f"{min(others)} does not apply to a step that the run has taken; try it in a branch"
             )
-        asked = revise(run.record.asked, alone(run) | dict(job.settings))
-        record = replace(run.record, asked=asked)
+        asked = revise(run.record.user_config, alone(run) | dict(job.settings))
+        record = replace(run.record, user_config=asked)
         record, make_task = job.adopt(record)
         make_task = make_task or jobs.module(record.kind, "job").make_task
         here = local.on_this_device(record, point, None)

@@ -54,5 +54,5 @@ def find_origin(source: Path, changes: Mapping[str, Any]) -> tuple[Any, Checkpoi
 def _revise(record: Record, changes: Mapping[str, Any]) -> Any:
     kind = kind_of(record.kind)
     if kind.how_to_resume:
-        raise TunebookError(f"{record.asked.out}: is a {kind.title}; {kind.how_to_resume}")
+        raise TunebookError(f"{record.user_config.out}: is a {kind.title}; {kind.how_to_resume}")
     return jobs.module(record.kind, "job").resumed_config(record, changes)

@@ -1,9 +1,14 @@
-from .augmenters import Transposer, TrivialAugmenter, VelocityAugmenter
 from .composer import Composer
-from .datasets import Dataset, FolderDataset, RawExample
-from .embedder import Embedder
-from .generator import DataGenerator
-from .scores import Midi, Vocab, wavtool2midi
+from .datasets import (
+    Dataset,
+    FolderDataset,
+    RawExample,
+    Transposer,
+    TrivialAugmenter,
+    VelocityAugmenter,
+)
+from .generator import DataGenerator, Embedder
+from .music import Midi, Vocab, wavtool2midi
 
 __all__ = [
     "Composer",

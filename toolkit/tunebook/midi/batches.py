@@ -1,30 +1,125 @@
 """Songs as batches: which phrases a step gets, how each is varied, and where it is packed."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import bisect
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cache, lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tunebook.config import Config
+from tunebook.data.examples import source
+from tunebook.data.folders import finder
+from tunebook.data.record import FolderRecord
+from tunebook.data.texts import Texts
 from tunebook.errors import DamagedError
-from tunebook.media.examples import source
-from tunebook.media.folders import finder
-from tunebook.media.record import FolderRecord
-from tunebook.media.texts import Texts
-from tunebook.midi import packing, phrases, songs, stored
-from tunebook.midi.bigram import Bigram
+from tunebook.midi import score, songs
 from tunebook.midi.examples import NONE, Choice, Recipe, Song
-from tunebook.midi.facts import Generated
-from tunebook.midi.vocab import NOTE, TEMPO, TYPE, Losses, Tokens
+from tunebook.midi.score import Generated
+from tunebook.midi.vocab import NOTE, TEMPO, TYPE, Losses, Tokens, Vocabulary, scored
 from tunebook.runs import atomic
 from tunebook.runs.cache import Encoder, path, remembered
 from tunebook.training.streams import Draw, Purpose, fixed_draws, stream, training_draws
 from tunebook.training.task import Arrays, Track
 from tunebook.training.workers import Workers
+
+Item = TypeVar("Item")
+
+_LOOKAHEAD = 128  # sequences to choose among
+
+
+def pack(items: Iterable[Item], length: Callable[[Item], int], width: int) -> Iterator[list[Item]]:
+    """Yields rows of whole items, at most `width` long. A row starts with the oldest waiting item,
+    which roughly keeps the order, and then takes the longest that fit."""
+    source, waiting = enumerate(items), dict[int, Item]()
+    by_size: list[tuple[int, int]] = []
+    while True:
+        while len(waiting) < _LOOKAHEAD and (arrival := next(source, None)):
+            waiting[arrival[0]] = arrival[1]
+            bisect.insort(by_size, (length(arrival[1]), -arrival[0]))
+        if not waiting:
+            return
+        oldest = next(iter(waiting))
+        at, room, row = by_size.index((length(waiting[oldest]), -oldest)), width, []
+        while at >= 0:
+            size, number = by_size.pop(at)
+            row.append(waiting.pop(-number))
+            room -= size
+            at = bisect.bisect(by_size, (room, 1)) - 1
+        yield row
+
+
+def arrange_rows(lengths: Sequence[int]) -> list[tuple[int, int]]:
+    """Returns the row and offset of each sequence of a batch. Attention costs least in short rows,
+    so they are about as long as the longest sequence, in whichever width pads least."""
+    order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    total, longest = sum(lengths), lengths[order[0]]
+    counts = [max(total // longest - fewer, 1) for fewer in range(3)]
+    widths = {longest, *(-(-total // count) + slack for count in counts for slack in (0, 2, 5))}
+
+    def positions(rows: list[list[int]]) -> int:
+        return len(rows) * max(sum(lengths[index] for index in row) for row in rows)
+
+    rows = min((list(pack(order, lengths.__getitem__, w)) for w in sorted(widths)), key=positions)
+    places = [(0, 0)] * len(lengths)
+    for number, row in enumerate(rows):
+        offset = 0
+        for index in row:
+            places[index], offset = (number, offset), offset + lengths[index]
+    return places
+
+
+def padded(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    """Stacks the arrays one to a row, padding the shorter ones with zeros."""
+    rows = np.zeros((len(arrays), max(map(len, arrays)), *arrays[0].shape[1:]), arrays[0].dtype)
+    for row, array in zip(rows, arrays, strict=True):
+        row[: len(array)] = array
+    return rows
+
+
+class Bigram:
+    """A bigram model with Witten-Bell smoothing. It backs off to "the same value again" as well as
+    to a value's frequency, or an unseen instrument would cost it dearly at every note."""
+
+    def __init__(self, vocab: Vocabulary, sequences: Iterable[Tokens]) -> None:
+        self._sizes = vocab.sizes
+        self._pairs = [Counter[tuple[int, int]]() for _ in self._sizes]
+        for tokens in sequences:
+            for counts, pairs in zip(self._pairs, _pairs(tokens), strict=True):
+                counts.update(pairs)
+
+    def losses(self, sequences: list[Tokens]) -> list[float]:
+        """Returns each column's loss, in nats for each token after the accompaniment."""
+        asked = [_pairs(tokens) for tokens in sequences]
+        count = sum(len(each[TYPE]) + 1 for each in asked)
+        return [
+            self._loss(column, [pair for each in asked for pair in each[column]]) / count
+            for column in range(len(self._sizes))
+        ]
+
+    def _loss(self, column: int, pairs: list[tuple[int, int]]) -> float:
+        counts, size = self._pairs[column], self._sizes[column]
+        (before, after), times = np.array(list(counts)).T, np.array(list(counts.values()))
+        seen, kinds = np.bincount(before, times, size), np.bincount(before, minlength=size).clip(1)
+        usual = (np.bincount(after, times, size) + 1) / (times.sum() + size)
+        again = times[before == after].sum() / (times.sum() + 1)
+        old, new = np.array(pairs).T
+        fallback = again * (old == new) + (1 - again) * usual[new]
+        met = np.array([counts[pair] for pair in pairs])
+        return float(-np.log((met + kinds[old] * fallback) / (seen[old] + kinds[old])).sum())
+
+
+def _pairs(tokens: Tokens) -> list[list[tuple[int, int]]]:
+    return [
+        list(zip(tokens[:-1][rows, at].tolist(), tokens[1:][rows, at].tolist(), strict=True))
+        for at, rows in enumerate(scored(tokens[1:, TYPE]))
+    ]
+
 
 _EVALUATED = {"fixed_loss": 128, "held_out_loss": 256}  # phrases
 _SONGS_IN_MEMORY = 128
@@ -67,7 +162,7 @@ class MidiDataset:
         self.texts.prepare(track, workers)
         if self._folder and workers.is_first:
             losses = remembered(path("bigrams", *key), partial(self._bigram_losses, track))
-            stored.write_baseline(self._folder, losses)
+            songs.write_baseline(self._folder, losses)
 
     def plan(self, step: int) -> list[Draw]:
         config = self._config
@@ -94,13 +189,13 @@ class MidiDataset:
         places: list[tuple[int, int]] = []
         for start in range(0, len(draws), size):  # what is in memory at once is packed together
             first = max((row for row, _ in places), default=-1) + 1
-            places += [(first + row, at) for row, at in packing.arrange(lengths[start:][:size])]
+            places += [(first + row, at) for row, at in arrange_rows(lengths[start:][:size])]
         # Every token counts the same, whichever phrase it is in.
         counts = np.array([(tokens[:, TYPE] >= TEMPO).sum() for tokens in sequences])
         batch = {
-            "tokens": packing.padded(sequences),
+            "tokens": padded(sequences),
             "length": np.array(lengths),
-            "text": packing.padded(texts),
+            "text": padded(texts),
             "text_length": np.array([len(text) for text in texts]),
             **dict(zip(("row", "offset"), np.array(places).T, strict=True)),
             "weight": (counts / counts.mean()).astype(np.float32),
@@ -130,7 +225,7 @@ class MidiDataset:
         is_backed, is_dropped = random.random_sample(2) < chances
         backing = pick((is_backed and song.backings(number)) or [NONE])
         both = [own] if backing == NONE else [own, song.backing(backing)]
-        shifts = phrases.shifts(both, recipe.transpose, *recipe.vocab.pitch_range(NOTE))
+        shifts = score.shifts(both, recipe.transpose, *recipe.vocab.pitch_range(NOTE))
         louder = range(-recipe.vary_velocity, recipe.vary_velocity + 1)
         captions = [NONE] if is_dropped else range(len(song.captions(own)))
         return Choice(number, backing, pick(shifts), pick(louder), pick(captions))
@@ -160,16 +255,16 @@ class MidiDataset:
         }
 
     def _read(self, index: int) -> Song:
-        return stored.song_of(self._bytes(index), self._record.examples[index], self._config)
+        return songs.song_of(self._bytes(index), self._record.examples[index], self._config)
 
     def _bytes(self, index: int) -> bytes:
         """Returns the run's copy of a song, which is made if it is missing or damaged."""
         example = self._record.examples[index]
         if self._folder:
             with suppress(DamagedError):
-                return stored.read_bytes(self._folder, example)
-        find = self._finder(source(self._record.asked, example))
+                return songs.read_stored_bytes(self._folder, example)
+        find = self._finder(source(self._record.user_config, example))
         raw = songs.read_again(find(example.path), example)
         if self._folder:
-            atomic.write(stored.path_of(self._folder, example), raw)
+            atomic.write(songs.stored_path(self._folder, example), raw)
         return raw

@@ -7,13 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tunebook.data.record import FolderRecord
 from tunebook.errors import TunebookError, require, warn
-from tunebook.media.record import FolderRecord
-from tunebook.midi import phrases
+from tunebook.midi import score
 from tunebook.midi.examples import FRAME, TEMPERATURE, Recipe
 from tunebook.midi.model_files import encoder_of
+from tunebook.midi.music import Midi
 from tunebook.midi.score import Score, notes_of
-from tunebook.midi.scores import Midi
 from tunebook.midi.vocab import Tokens, in_words
 from tunebook.runs import checkpoints
 from tunebook.runs.checkpoints import Checkpoint
@@ -37,13 +37,14 @@ class Composer:
         if not isinstance(record, FolderRecord) or record.kind != "midi":
             raise TunebookError(f"{os.fspath(source)}: is not a text-to-MIDI run")
         require("torch", "Composing", "torch", "transformers")
-        from tunebook.midi import composing, t5
+        from tunebook.midi import t5
+        from tunebook.midi.model import load_decoder
 
-        asked = revise(record.asked, {"model": model} if model else {})
-        found = encoder_of(replace(record, asked=asked))
+        asked = revise(record.user_config, {"model": model} if model else {})
+        found = encoder_of(replace(record, user_config=asked))
         self._encoder, self._tokenizer = t5.load(found.folder), t5.tokenizer(found.folder)
         self._recipe, self._name = Recipe.of(record.config), checkpoint.adapter.name
-        self._decoder = composing.decoder(self._recipe, checkpoint.state.weights)
+        self._decoder = load_decoder(self._recipe, checkpoint.state.weights)
         self.step, self._prompts = checkpoint.step, record.config.preview_prompts or ("",)
 
     def __repr__(self) -> str:
@@ -53,7 +54,8 @@ class Composer:
         self, prompt: str, *, seed: int = 0, temperature: float = TEMPERATURE, accompany: Any = None
     ) -> Midi:
         """Returns one phrase. With `accompany`, it takes that music's tempo and includes it."""
-        from tunebook.midi import composing, t5
+        from tunebook.midi import t5
+        from tunebook.midi.model import compose
 
         if not isinstance(prompt, str):
             raise TunebookError(f"the prompt should be text, not {prompt!r:.60}")
@@ -66,9 +68,9 @@ class Composer:
         backing = None if accompany is None else Midi.read(accompany)
         text = t5.embed(self._encoder, self._tokenizer, prompt)["text"]
         given = None if backing is None else self._start(backing)
-        tokens = composing.compose(self._decoder, self._recipe, text, seed, temperature, given)
+        tokens = compose(self._decoder, self._recipe, text, seed, temperature, given)
         own = self._recipe.vocab.decode(tokens)
-        return Midi.read(own if backing is None else phrases.together(backing, own))
+        return Midi.read(own if backing is None else score.together(backing, own))
 
     def _start(self, backing: Score) -> Tokens:
         tokens, lost = self._recipe.vocab.encode(replace(backing, notes=notes_of(0)), backing)

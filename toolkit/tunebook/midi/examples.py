@@ -5,9 +5,7 @@ from typing import Any, NamedTuple, Self
 
 from tunebook.config import Config
 from tunebook.errors import TunebookError, suggest
-from tunebook.midi import phrases
-from tunebook.midi.facts import facts_of
-from tunebook.midi.score import Score
+from tunebook.midi.score import Score, beside, cut_phrases, facts_of, take_phrase, varied
 from tunebook.midi.vocab import Losses, Tokens, Vocabulary
 
 FRAME = 3  # the tokens that every sequence has: begin, tempo and end
@@ -70,16 +68,16 @@ class Song:
         """Without a caption of the user's, the song's phrases are described from their facts."""
         self.score, self._recipe = score, recipe
         self._captions = [caption for caption in captions if caption]
-        self.phrases = phrases.cut(score, recipe.beats, recipe.sequence_length - FRAME)
+        self.phrases = cut_phrases(score, recipe.beats, recipe.sequence_length - FRAME)
 
     def phrase(self, number: int) -> Score:
         """Returns a phrase folded into the vocab's range, so that its facts match its tokens."""
-        phrase = phrases.take(self.score, self.phrases[number])
+        phrase = take_phrase(self.score, self.phrases[number])
         phrase.notes["pitch"] = self._recipe.vocab.folded(phrase.notes)
         return phrase
 
     def backing(self, number: int) -> Score:
-        return phrases.take(self.score, self.phrases[number])
+        return take_phrase(self.score, self.phrases[number])
 
     def captions(self, phrase: Score, semitones: int = 0) -> list[str]:
         return self._captions or facts_of(phrase).captions(semitones)
@@ -95,7 +93,7 @@ class Song:
         """Returns the other parts' phrases that fit in a sequence with this one."""
         counts = self.phrases["last"] - self.phrases["first"]
         room = self._recipe.sequence_length - FRAME - counts[number]
-        return [n for n in phrases.beside(self.score, self.phrases, number) if counts[n] <= room]
+        return [n for n in beside(self.score, self.phrases, number) if counts[n] <= room]
 
     def losses(self) -> Losses:
         lost = self._recipe.vocab.encode(self.score)[1]
@@ -110,6 +108,6 @@ class Song:
         if choice.caption != NONE:
             text = self.captions(own, choice.semitones)[choice.caption]
         if choice.backing != NONE:
-            backing = phrases.varied(self.backing(choice.backing), choice.semitones, choice.louder)
-        own = phrases.varied(own, choice.semitones, choice.louder)
+            backing = varied(self.backing(choice.backing), choice.semitones, choice.louder)
+        own = varied(own, choice.semitones, choice.louder)
         return self._recipe.vocab.encode(own, backing)[0], text

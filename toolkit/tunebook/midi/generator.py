@@ -1,6 +1,7 @@
 """Batches of tokens and texts, for a training loop of your own."""
 
 import numbers
+import os
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,19 +9,132 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice, repeat
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tunebook.errors import TunebookError, warn
-from tunebook.midi import rows
+from tunebook.errors import TunebookError, require, warn
+from tunebook.midi import model_files
+from tunebook.midi.batches import pack, padded
 from tunebook.midi.datasets import Dataset, RawExample
-from tunebook.midi.embedder import Embedder
-from tunebook.midi.facts import recaption
-from tunebook.midi.rows import Piece, Rows
-from tunebook.midi.scores import Midi, Vocab
-from tunebook.midi.vocab import FOLDED, Losses, in_words
+from tunebook.midi.music import Midi, Vocab
+from tunebook.midi.score import recaption
+from tunebook.midi.vocab import FOLDED, Losses, Tokens, in_words
 from tunebook.training.streams import Purpose, stream
+
+
+class Piece(NamedTuple):
+    """An example's tokens, or some of them."""
+
+    tokens: Tokens
+    text: str
+    id: object
+    start: int = 0  # where in the example it begins
+
+    def cut(self, count: int) -> tuple["Piece", "Piece | None"]:
+        rest = self._replace(tokens=self.tokens[count:], start=self.start + count)
+        return self._replace(tokens=self.tokens[:count]), rest if len(rest.tokens) else None
+
+
+Rows = list[list[Piece]]
+
+
+def whole_rows(examples: Iterable[Piece], count: int, width: int, packed: bool) -> Iterator[Rows]:
+    """Yields batches of `count` rows. Only an example that is longer than a row is cut."""
+    pieces = (piece for example in examples for piece in _fitting(example, width))
+    rows = pack(pieces, lambda piece: len(piece.tokens), width) if packed else ([p] for p in pieces)
+    while batch := list(islice(rows, count)):
+        yield batch + [[] for _ in range(count - len(batch))]
+
+
+def _fitting(example: Piece | None, width: int) -> Iterator[Piece]:
+    while example:
+        piece, example = example.cut(width)
+        yield piece
+
+
+def continuous_rows(
+    examples: Iterable[Piece], count: int, width: int, packed: bool
+) -> Iterator[Rows]:
+    """Yields batches in which what overflows a row goes on in the same row of the next batch."""
+    source, left = iter(examples), list[Piece | None]([None] * count)
+    while True:
+        batch: Rows = [[] for _ in range(count)]
+        for lane, row in enumerate(batch):
+            room = width
+            while room and (packed or not row) and (example := left[lane] or next(source, None)):
+                piece, left[lane] = example.cut(room)
+                row.append(piece)
+                room -= len(piece.tokens)
+        if not any(batch):
+            return
+        yield batch
+
+
+_END, _FIRST_BYTE = 1, 3  # as in ByT5, where 0 is padding
+
+
+class Embedder:
+    """A frozen T5 encoder and its tokenizer. Without pretrained weights, it downloads nothing and
+    is a small random T5 with a token for each byte."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] = "google-t5/t5-small",
+        *,
+        load_pretrained_weights: bool = True,
+        device: Any = "cpu",
+    ) -> None:
+        require("torch", "An Embedder", "torch", "transformers")
+        from tunebook.midi import t5
+
+        self._tokenizer, self._device = None, device
+        if load_pretrained_weights:
+            path = os.path.expanduser(model)
+            found = model_files.locate(os.path.realpath(path) if os.path.isdir(path) else path)
+            self._model, self._tokenizer = t5.load(found.folder), t5.tokenizer(found.folder)
+        else:
+            self._model = t5.untrained(_FIRST_BYTE + 256)
+        self._model.to(device)
+        self.width: int = self._model.config.d_model
+
+    def tokenize(self, texts: str | Sequence[str]) -> dict[str, Any]:
+        """Returns `input_ids` and `attention_mask`, each (texts, longest)."""
+        import torch
+
+        rows = [
+            np.array(self._ids(text)) for text in ([texts] if isinstance(texts, str) else texts)
+        ]
+        return {
+            "input_ids": torch.from_numpy(padded(rows)),
+            "attention_mask": torch.from_numpy(padded([np.ones_like(row) for row in rows])),
+        }
+
+    def detokenize(self, input_ids: Any) -> list[str]:
+        """Returns a text for each row of (texts, tokens)."""
+        rows = input_ids.reshape(-1, input_ids.shape[-1]).tolist()
+        if self._tokenizer:
+            return list(self._tokenizer.batch_decode(rows, skip_special_tokens=True))
+        raws = (bytes(each - _FIRST_BYTE for each in row if each >= _FIRST_BYTE) for row in rows)
+        return [_text(raw) for raw in raws]
+
+    def __call__(self, input_ids: Any, attention_mask: Any) -> Any:
+        """Returns the encodings as (texts, tokens, `width`), with no gradient."""
+        ids, mask = input_ids.to(self._device), attention_mask.to(self._device)
+        return self._model(ids, mask).last_hidden_state
+
+    def _ids(self, text: str) -> list[int]:
+        if self._tokenizer:
+            return list(self._tokenizer.encode(text, verbose=False))
+        return [*(byte + _FIRST_BYTE for byte in text.encode(errors="surrogatepass")), _END]
+
+
+def _text(raw: bytes) -> str:
+    try:
+        return raw.decode(errors="surrogatepass")
+    except UnicodeDecodeError:  # cut within a letter
+        return raw.decode(errors="replace")
+
 
 Augmenter = Callable[[RawExample, np.random.RandomState], RawExample]
 _FIELDS = ("segments", "positions", "texts", "ids", "encoder_input_ids", "encoder_attention_mask")
@@ -104,7 +218,7 @@ class DataGenerator:
         return sum(1 for _ in self._rows(order, Losses()))
 
     def _rows(self, order: str, lost: Losses) -> Iterator[Rows]:
-        lay_out = rows.continuous if self.continuous else rows.whole
+        lay_out = continuous_rows if self.continuous else whole_rows
         return lay_out(self._examples(order, lost), self.batch_size, self.seq_len, self.pack)
 
     def _examples(self, order: str, lost: Losses) -> Iterator[Piece]:

@@ -9,19 +9,19 @@ from typing import NoReturn
 
 from tunebook.adapters.adapter import Adapter
 from tunebook.config import Config
-from tunebook.errors import TunebookError, warn
-from tunebook.launch.local import Context
-from tunebook.media.check import Medium
-from tunebook.media.examples import resumed_config
-from tunebook.media.record import FolderRecord
-from tunebook.media.request import (
+from tunebook.data.check import Medium
+from tunebook.data.examples import resumed_config
+from tunebook.data.record import FolderRecord
+from tunebook.data.request import (
     FolderJob,
     adapter_fingerprint,
     for_sampling,
     refuse_unlike_nodes,
     reopen_folder_run,
 )
-from tunebook.media.strips import Samples
+from tunebook.data.samples import Samples
+from tunebook.errors import TunebookError, warn
+from tunebook.launch.local import Context
 from tunebook.midi import files, model_files
 from tunebook.midi.songs import SONGS
 from tunebook.runs.adapter_files import read_any
@@ -62,8 +62,8 @@ def _fingerprint(config: Config, record: FolderRecord) -> str:
 
 def _plan(record: FolderRecord, notes: list[str]) -> NoReturn:
     raise TunebookError(
-        f"{record.asked.model}: trains on MIDI, which has no buckets to plan; see its phrases with "
-        "tb.explore.dataset(config.data)"
+        f"{record.user_config.model}: trains on MIDI, which has no buckets to plan; see its "
+        "phrases with tb.explore.dataset(config.data)"
     )
 
 

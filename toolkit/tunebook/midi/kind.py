@@ -1,9 +1,9 @@
 """How a text-to-MIDI run is read."""
 
 from tunebook.config import Config
-from tunebook.media import strips
-from tunebook.media.record import FolderRecord, ranked_names
-from tunebook.midi.stored import rebuild
+from tunebook.data import samples
+from tunebook.data.record import FolderRecord, ranked_names
+from tunebook.midi.songs import rebuild
 from tunebook.runs.record import RunKind
 
 KIND = RunKind(
@@ -11,8 +11,8 @@ KIND = RunKind(
     config=Config,
     record=FolderRecord,
     batch=rebuild,
-    samples=strips.sample_pixels,
-    stills=strips.stills,
+    samples=samples.sample_pixels,
+    stills=samples.sample_stills,
     names=ranked_names,
     fixed_loss="fixed-phrase loss",
     has_adapter=False,

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tunebook import hub
+from tunebook.data.record import FolderRecord
 from tunebook.errors import TunebookError
-from tunebook.media.record import FolderRecord
 
 _CONFIG, _PIPELINE = "config.json", "model_index.json"
 
@@ -41,9 +41,11 @@ def locate(model: str, revision: str | None = None) -> T5Files:
 
 def encoder_of(record: FolderRecord) -> T5Files:
     """Returns the model that a run began with."""
-    found = locate(record.asked.model, record.model_revision)
+    found = locate(record.user_config.model, record.model_revision)
     if record.model_fingerprint not in (None, found.fingerprint):
-        raise TunebookError(f"{record.asked.model}: has other weights than the run began with")
+        raise TunebookError(
+            f"{record.user_config.model}: has other weights than the run began with"
+        )
     return found
 
 

@@ -6,11 +6,10 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from tunebook.media.record import record_of
-from tunebook.media.trained import trained_on
-from tunebook.media.views import MEASURED_BY, folder_settings
-from tunebook.media.weeding import offers_in_ranking
-from tunebook.midi import stored
+from tunebook.data.edits import offers_in_ranking
+from tunebook.data.record import record_of, trained_on
+from tunebook.data.views import MEASURED_BY, folder_settings
+from tunebook.midi import songs
 from tunebook.midi.views import packed, rolls
 from tunebook.midi.views.columns import columns_chart, plot_columns
 from tunebook.midi.views.song_index import SongIndex, is_music
@@ -33,7 +32,7 @@ _WORDS = Words(
 
 
 def _baselines(run: RunReader) -> dict[str, float]:
-    by_column = stored.baseline(run.folder).get("held_out_loss")
+    by_column = songs.read_baseline(run.folder).get("held_out_loss")
     return {"a bigram on those": sum(by_column)} if by_column else {}
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tunebook.midi.score import DRUMS, Score
 from tunebook.training.streams import Floats
 
-RATE = 22_050
+SAMPLE_RATE = 22_050
 _RELEASE = 0.08  # seconds
 _TABLE = 2048
 # By General MIDI's families of eight: how fast harmonics fall off, the share of even ones, the
@@ -27,15 +27,15 @@ _TOMS = {35: 48, 36: 55, 41: 80, 43: 95, 45: 110, 47: 130, 48: 150, 50: 175}  # 
 _CYMBALS = {42: 45, 44: 40, 46: 9, 49: 4, 51: 8, 52: 5, 53: 8, 55: 7, 57: 4, 59: 8}  # key: decay
 
 
-def render(score: Score, seconds: float) -> Floats:
+def synthesise(score: Score, seconds: float) -> Floats:
     """Returns up to that many seconds of mono samples, at RATE, within [-1, 1]."""
     notes = score.notes
     starts, ends = score.clock(notes["start"]), score.clock(notes["start"] + notes["duration"])
-    mix = np.zeros(round(min(score.seconds + 0.5, seconds) * RATE), np.float32)
-    for at in np.flatnonzero(starts * RATE < len(mix)):
-        room = mix[int(starts[at] * RATE) :]
+    mix = np.zeros(round(min(score.seconds + 0.5, seconds) * SAMPLE_RATE), np.float32)
+    for at in np.flatnonzero(starts * SAMPLE_RATE < len(mix)):
+        room = mix[int(starts[at] * SAMPLE_RATE) :]
         pitch, instrument = int(notes["pitch"][at]), int(notes["instrument"][at])
-        held = min(ends[at] - starts[at], len(room) / RATE)
+        held = min(ends[at] - starts[at], len(room) / SAMPLE_RATE)
         wave = _drum(pitch) if instrument == DRUMS else _tone(pitch, instrument, held)
         room[: len(wave)] += wave[: len(room)] * (notes["velocity"][at] / 127) ** 1.5
     return mix * np.float32(0.8 / max(float(np.abs(mix).max(initial=0)), 0.5))
@@ -44,9 +44,9 @@ def render(score: Score, seconds: float) -> Floats:
 def _tone(pitch: int, program: int, held: float) -> NDArray[Any]:
     fall, even, attack, decay = _DISTORTED if program in (29, 30) else _VOICES[program // 8]
     hertz = 440 * 2 ** ((pitch - 69) / 12)
-    time = np.arange(int((held + _RELEASE) * RATE)) / RATE
+    time = np.arange(int((held + _RELEASE) * SAMPLE_RATE)) / SAMPLE_RATE
     # Harmonics above half the rate would fold back as other pitches.
-    table = _cycle(fall, even, min(int(RATE / 2 / hertz), 24))
+    table = _cycle(fall, even, min(int(SAMPLE_RATE / 2 / hertz), 24))
     level = np.minimum(time / attack, 1) * np.minimum((held + _RELEASE - time) / _RELEASE, 1)
     wave = table[(time * (hertz * _TABLE)).astype(np.int64) % _TABLE]
     return np.asarray(0.5 * wave * level * np.exp(-decay * time))
@@ -63,8 +63,8 @@ def _cycle(fall: float, even: float, count: int) -> NDArray[Any]:
 
 @cache
 def _drum(key: int) -> NDArray[Any]:
-    time = np.arange(RATE) / RATE
-    noise = np.random.RandomState(key).uniform(-1, 1, RATE + 1)
+    time = np.arange(SAMPLE_RATE) / SAMPLE_RATE
+    noise = np.random.RandomState(key).uniform(-1, 1, SAMPLE_RATE + 1)
     if key in _CYMBALS:
         return np.asarray(0.2 * np.diff(noise) * np.exp(-_CYMBALS[key] * time))
     hertz = _TOMS.get(key, 190 if key < 41 else 6 * key)
@@ -78,9 +78,9 @@ def mp3(samples: Floats) -> bytes:
     """Encodes samples as MP3, which every browser plays, at a sixth of a WAV file's size."""
     buffer = io.BytesIO()
     with av.open(buffer, "w", format="mp3") as file:
-        stream = file.add_stream("mp3", rate=RATE, layout="mono", bit_rate=56_000)
+        stream = file.add_stream("mp3", rate=SAMPLE_RATE, layout="mono", bit_rate=56_000)
         assert isinstance(stream, av.AudioStream)
         frame = av.AudioFrame.from_ndarray(samples[None], format="fltp", layout="mono")
-        frame.sample_rate = RATE
+        frame.sample_rate = SAMPLE_RATE
         file.mux([*stream.encode(frame), *stream.encode(None)])
     return buffer.getvalue()

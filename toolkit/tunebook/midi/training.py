@@ -9,13 +9,23 @@ import numpy as np
 
 from tunebook.adapters.adapter import Adapter
 from tunebook.config import Config
+from tunebook.data.notices import idle_settings
+from tunebook.data.record import FolderRecord
+from tunebook.data.samples import Samples
 from tunebook.errors import TunebookError, listed
-from tunebook.media.notices import idle_settings
-from tunebook.media.record import FolderRecord
-from tunebook.media.strips import Samples
-from tunebook.midi import composing, files, network, t5
+from tunebook.midi import files, t5
 from tunebook.midi.batches import MidiDataset
 from tunebook.midi.examples import Recipe
+from tunebook.midi.model import (
+    DEFAULTS,
+    PROMPTS,
+    compose,
+    initial_weights,
+    load_decoder,
+    phrase_losses,
+    skeleton,
+    weight_shapes,
+)
 from tunebook.midi.model_files import encoder_of
 from tunebook.midi.score import DRUMS, Score
 from tunebook.midi.songs import FEWEST_TO_SPLIT
@@ -57,11 +67,11 @@ class MidiJob:
         return config
 
     def shapes(self) -> Shapes:
-        return network.shapes(self.recipe, t5.width(self.encoder_folder))
+        return weight_shapes(self.recipe, t5.width(self.encoder_folder))
 
     def first_state(self, start: Adapter | None, name: str) -> State:
         if start is None:
-            return State(network.initial_weights(self.config.seed, self.shapes()), {}, {})
+            return State(initial_weights(self.config.seed, self.shapes()), {}, {})
         return State(self.fitted(start.weights, name), {}, {})
 
     def fitted(self, weights: Arrays, name: str) -> Arrays:
@@ -74,14 +84,14 @@ class MidiJob:
 
     def task(self, workers: Workers = ALONE) -> Task:
         def build(state: State, device: Any, dtype: Any) -> Any:
-            decoder = network.skeleton(self.recipe, t5.width(self.encoder_folder))
+            decoder = skeleton(self.recipe, t5.width(self.encoder_folder))
             return decoder.to_empty(device=device).eval()
 
         return Task(
             self.config,
             self.data,
             build=build,
-            loss=lambda model, batch: (network.losses(model, batch), {}),
+            loss=lambda model, batch: (phrase_losses(model, batch), {}),
             sample=lambda learner: self.draw(learner.state().weights).files(),
             prepare=partial(self.prepare, workers),
             log=_logged,
@@ -113,9 +123,9 @@ class MidiJob:
         config, recipe = self.config, self.recipe
         seeds = range(config.seed, config.seed + config.preview_count)
         labels = [(seed, prompt) for prompt in config.preview_prompts or () for seed in seeds]
-        model, texts = composing.decoder(recipe, weights), self.data.texts
+        model, texts = load_decoder(recipe, weights), self.data.texts
         scores = [
-            recipe.vocab.decode(composing.compose(model, recipe, texts[prompt]["text"], seed))
+            recipe.vocab.decode(compose(model, recipe, texts[prompt]["text"], seed))
             for seed, prompt in labels
         ]
         rolls = np.stack([thumbnail(score, recipe.beats) for score in scores])
@@ -124,22 +134,22 @@ class MidiJob:
 
 
 def make_midi_job(folder: Path | None, record: FolderRecord) -> MidiJob:
-    _refuse_unsuited(record.asked)
+    _refuse_unsuited(record.user_config)
     pretrained = encoder_of(record)
-    if record.asked.shard:
+    if record.user_config.shard:
         raise TunebookError(
             "shard splits a frozen model, and a text-to-MIDI decoder is trained whole"
         )
     examples = record.in_use
-    is_described = record.asked.prompt or all(example.caption for example in examples)
+    is_described = record.user_config.prompt or all(example.caption for example in examples)
     own = [record.usual_prompt] if record.usual_prompt else []
-    prompts = {"preview_prompts": own if own and is_described else [*own, *network.PROMPTS]}
+    prompts = {"preview_prompts": own if own and is_described else [*own, *PROMPTS]}
     # A run that recorded its defaults with no optimizer among them has AdamW.
     optimizer = {"optimizer": "adamw" if record.defaults else "muon"}
     record = replace(
         record,
         defaults={
-            **network.DEFAULTS,
+            **DEFAULTS,
             **optimizer,
             **prompts,
             **record.defaults,

@@ -3,17 +3,17 @@
 from functools import partial
 from typing import Any
 
+from tunebook.data.folders import FolderWatch
 from tunebook.errors import printable
-from tunebook.media.watch import FolderWatch
 from tunebook.midi.composer import Composer
 from tunebook.midi.examples import TEMPERATURE
 from tunebook.midi.views import rolls, songs
 from tunebook.midi.views.song_index import SongIndex
 from tunebook.midi.vocab import in_words
+from tunebook.runs.atomic import stamp
 from tunebook.runs.reader import RunLike
 from tunebook.runs.record import NAME, is_run
 from tunebook.views import markup, style
-from tunebook.views.drift import stamp
 from tunebook.widgets.instrument import Instrument
 from tunebook.widgets.page import Page
 

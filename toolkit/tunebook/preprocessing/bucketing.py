@@ -1,23 +1,87 @@
 """From a dataset of files to one of tensors, each at the size of its bucket."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import numpy as np
 import torch
+from PIL import Image, ImageOps
 from pydantic import Field, ValidationError
 from torch.utils.data import IterableDataset, get_worker_info
 
-from tunebook.diffusion.noise import from_pixels
+from tunebook.data import clips, images
+from tunebook.data.buckets import View, centred_views, refuse_huge
+from tunebook.data.clips import Clip
+from tunebook.data.data_file import Bucket, Size, Window
+from tunebook.diffusion.noise import from_pixels, to_pixels
 from tunebook.errors import TunebookError, listed, warn
-from tunebook.media import windows
-from tunebook.media.buckets import View
-from tunebook.media.window import Bucket
-from tunebook.preprocessing.media import Media, open_media
 from tunebook.preprocessing.streams import Listed, Pending, Sample
 from tunebook.training.streams import Purpose, stream
+from tunebook.training.task import Pixels
 from tunebook.values import Buckets, Count, Rate, Side, Table, Windows, explain
+
+
+@dataclass(frozen=True)
+class Media:
+    name: str
+    size: Size
+    scaled: Callable[[Window, Size], Pixels]  # (frames, height, width, 3)
+    frames: int = 0  # 0 for a picture
+    seconds: float = 0
+    is_timed: bool = False  # or else its frames are taken one by one
+
+    def read(self, window: Window, size: Size, place: float, stretch: bool) -> Pixels:
+        whole = self.scaled(window, size if stretch else clips.size_covering(self.size, size))
+        return clips.crop_frames(whole, size, place)
+
+
+def open_media(value: Any, name: str) -> Media:
+    """Opens a file, a PIL image or a tensor. Raises ValueError with the cause for a bad file."""
+    if isinstance(value, str | os.PathLike):
+        file = Path(os.path.expanduser(value))
+        if not clips.is_clip(file):
+            return Media(name, _picture(file, 64)[1], lambda _, size: _fit(_picture(file)[0], size))
+        clip = clips.probe(file)
+        return Media(name, clip.size, partial(_of_clip, clip), clip.frames, clip.seconds, True)
+    if isinstance(value, Image.Image):
+        picture = images.to_srgb(ImageOps.exif_transpose(value))
+        return Media(name, picture.size, lambda _, size: _fit(picture, size))
+    if not (isinstance(value, torch.Tensor) and value.ndim in (3, 4) and value.shape[-3] == 3):
+        raise TunebookError(
+            f"{name}: give a file, a PIL image, or a tensor of ([frames,] 3, height, width), "
+            f"not {type(value).__name__} {tuple(getattr(value, 'shape', ()))}"
+        )
+    if value.dtype != torch.uint8 and value.numel() and max(map(abs, value.aminmax())) > 2:
+        raise TunebookError(f"{name}: a tensor is uint8, or else has values in [-1, 1]")
+    count = len(value) if value.ndim == 4 else 0
+    own = value.shape[-1], value.shape[-2]
+    return Media(name, own, partial(_of_tensor, value if count else value[None]), count, count)
+
+
+def _picture(file: Path, at_least: int | None = None) -> tuple[Image.Image, Size]:
+    with images.strict():
+        return images.decode(images.read_bytes(file)[0], at_least=at_least)
+
+
+def _fit(picture: Image.Image, size: Size) -> Pixels:
+    return np.asarray(picture.resize(size, Image.Resampling.BICUBIC))[None]
+
+
+def _of_clip(clip: Clip, window: Window, size: Size) -> Pixels:
+    return clips.read_frames(clip, clip.numbers(window), size)
+
+
+def _of_tensor(video: torch.Tensor, window: Window, size: Size) -> Pixels:
+    """Returns a window's frames from a tensor that is uint8, or else has values in [-1, 1]."""
+    part = video[window.first : window.first + window.frames].detach().cpu()
+    is_bytes = part.dtype == torch.uint8
+    pixels = part.movedim(1, -1).numpy() if is_bytes else to_pixels(part.float().numpy())
+    return np.concatenate([_fit(Image.fromarray(frame), size) for frame in pixels])
+
 
 _MOST_SKIPPED = 10_000  # before the first item that can be used
 
@@ -50,7 +114,7 @@ def wrap_iterable_dataset_for_preprocessing(
     if not buckets:
         raise TunebookError(f"config needs {dataset_type}_resolution_buckets")
     for bucket in buckets:
-        windows.refuse_huge(bucket)
+        refuse_huge(bucket)
     return _Bucketed(dataset, dataset_type, buckets, stills or buckets, options)
 
 
@@ -108,7 +172,7 @@ class _Bucketed(Listed):
         options, frames = self._options, media.frames if self._key == "video" else 0
         among = self._buckets if frames else self._stills
         fps = options.fps if media.is_timed else None
-        return windows.centres(media.size, frames, media.seconds, among, fps, options.windows)
+        return centred_views(media.size, frames, media.seconds, among, fps, options.windows)
 
     def _read(self, rest: Sample, media: Media, view: View, position: int) -> Sample:
         options, place = self._options, 0.5

@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 
 from torch.utils.data import IterableDataset, get_worker_info
 
+from tunebook.data import layout
+from tunebook.data.check import PICTURES, VIDEO, list_folder
 from tunebook.errors import TunebookError, listed, warn
-from tunebook.media import strays
-from tunebook.media.check import PICTURES, VIDEO, list_folder
 
 Sample = dict[str, Any]
 Pending = Callable[[], Sample]  # gives a new dict each time
@@ -72,7 +72,10 @@ class _Folder(Listed):
         found = list_folder(folder, media)
         # A held-out file is no more for training than an excluded one.
         self._files = {n: file for n, file in found.files.items() if n not in found.marks.use}
-        self._captions, problems = found.captions, found.problems + strays.pairs(self._files)
+        self._captions, problems = (
+            found.captions,
+            found.problems + layout.pair_problems(self._files),
+        )
         lines = [f"{folder / problem.path}: {problem.message}" for problem in problems]
         if any(problem.blocks_training for problem in problems):
             raise TunebookError(listed("the data has problems:", lines))

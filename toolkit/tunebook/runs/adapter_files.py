@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tunebook.adapters import foreign, layout, peft_format, single_file
+from tunebook.adapters import foreign, names, peft_format, single_file
 from tunebook.adapters.adapter import PEFT, Adapter
 from tunebook.adapters.tensors import Tensors, load_arrays, open_tensors
 from tunebook.errors import TunebookError
@@ -67,7 +67,7 @@ def read_any(path: Path, family: str | None = None, whole: bool = True) -> Adapt
     file or with one for each expert. `family` is that of the model that it is to be put on."""
     if pair := _experts(path):
         high, low = (read_any(each, "wan", whole) for each in pair)
-        return replace(layout.joined(high, low), name=path.absolute().name)
+        return replace(names.join_parts(high, low), name=path.absolute().name)
     path = _locate(path)
     if path.is_dir():
         return RunReader(path).adapter()

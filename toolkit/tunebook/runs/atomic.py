@@ -120,3 +120,15 @@ def sync_folder(folder: Path) -> None:
     # Some network filesystems cannot sync a folder.
     with _opened(folder, os.O_RDONLY) as descriptor, suppress(OSError):
         os.fsync(descriptor)
+
+
+Stamp = tuple[Path, int, int]
+
+
+def stamp(path: Path) -> Stamp:
+    """Returns a value that changes when the file does, as when a step is saved again."""
+    try:
+        facts = path.stat()
+    except OSError:
+        return path, 0, 0
+    return path, facts.st_mtime_ns, facts.st_size

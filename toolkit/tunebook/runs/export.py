@@ -1,16 +1,172 @@
-"""Writing an adapter for another library."""
+"""Writing an adapter for another library, with its model card."""
 
+import io
+import json
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from urllib.parse import quote
 
-from tunebook.adapters import layout, names, peft_format, single_file
+import numpy as np
+from PIL import Image
+
+from tunebook.adapters import names, peft_format, single_file
 from tunebook.adapters.adapter import Adapter
 from tunebook.adapters.tensors import open_tensors
-from tunebook.errors import TunebookError, tell, warn
-from tunebook.runs import atomic, card
+from tunebook.errors import TunebookError, printable, tell, warn
+from tunebook.runs import atomic, checkpoints
+from tunebook.runs import record as records
+from tunebook.runs.reader import RunReader
+from tunebook.runs.record import Record, is_run
+from tunebook.runs.samples import Still
+
+# The settings that name a folder in which any picture is taken for an example, or a part of one.
+_DATA = ("data", "held_out", "class_data", "masks", "controls")
+
+
+def refuse_among_data(out: Path, record: Record) -> None:
+    """Raises if `out` is in one of a run's data folders, where the next run would train on its
+    samples."""
+    # A link within the data is followed by training, as is one that leads into it.
+    places = {Path(os.path.realpath(each)) for each in (out, *Path(os.path.abspath(out)).parents)}
+    recorded = [
+        folder
+        for key in set(_DATA) & set(record.config.PATHS)
+        for folder in (getattr(record.config, key), record.former_paths.get(key))
+        if folder and not is_run(Path(folder))  # a Keras run has no data folder, and names its own
+    ]
+    around = (
+        folder
+        for folder in recorded
+        if any(place.is_relative_to(os.path.realpath(folder)) for place in places)
+    )
+    # A folder that was renamed or moved is known by its files.
+    every = sorted({each for place in places for each in (place, *place.parents)})
+    if folder := next(around, None) or record.moved_data(every):
+        raise TunebookError(
+            f"{out}: is among the training data in {folder}, where the next run would train on "
+            "any sample; choose a place outside that folder"
+        )
+
+
+_MARK = "<!-- Written by Tunebook. An export replaces this file while it has this line. -->"
+_MOST_SAMPLES = 8
+_HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
+
+
+def write_card(adapter: Adapter, path: Path, readers: str) -> None:
+    """Writes the card, and the samples as a picture of the same name. It replaces an earlier card,
+    and no other file."""
+    picture = path.with_name("samples.png" if path.name == "README.md" else f"{path.stem}.png")
+    earlier = path.read_bytes() if path.is_file() else b""
+    if path.exists() and not is_card(path):
+        tell(f"{path}: is not a card that Tunebook wrote, so it stays, and the export has none")
+        return
+    run, (step, stills) = _run_of(adapter), _samples(adapter)
+    pictures = [each.content for each in stills if isinstance(each.content, np.ndarray)]
+    is_free = not picture.exists() or _link(picture).encode() in earlier
+    lines = [*_header(adapter, readers), *(_settings(run) if run else ())]
+    if pictures and is_free:
+        atomic.write(picture, _strip(pictures))
+    elif is_free:
+        picture.unlink(missing_ok=True)
+    if stills and (is_free or not pictures):
+        lines += ["", f"## Samples at step {step:,}", "", *[_link(picture), ""] * bool(pictures)]
+        lines += (f"{number}. {_caption(each)}" for number, each in enumerate(stills, 1))
+    atomic.write(path, printable("\n".join([*lines, ""])).encode())
+
+
+def is_card(path: Path) -> bool:
+    """Returns whether a file is a card that an export wrote, and that the next would replace."""
+    return path.is_file() and _MARK.encode() in path.read_bytes()
+
+
+def check_destination(adapter: Adapter, out: Path) -> None:
+    """Raises if an export to `out` would lie among the data of a run that the adapter came from."""
+    for folder in filter(None, map(checkpoints.home, adapter.sources)):
+        if records.is_run(folder):
+            refuse_among_data(out, records.read(folder))
+
+
+def _run_of(adapter: Adapter) -> RunReader | None:
+    with suppress(TunebookError):
+        if len(adapter.sources) == 1 and (folder := checkpoints.home(adapter.sources[0])):
+            return RunReader(folder)
+    return None
+
+
+def _samples(adapter: Adapter) -> tuple[int, list[Still]]:
+    """Returns the last previews up to the adapter's step, unless it was scaled or resized since."""
+    run, step = _run_of(adapter), adapter.step or 0
+    if run and adapter.name == checkpoints.title(adapter.sources[0], step):
+        with suppress(TunebookError):
+            if shown := max((each for each in run.sample_steps() if each <= step), default=0):
+                return shown, run.stills(shown)[:_MOST_SAMPLES]
+    return 0, []
+
+
+def _header(adapter: Adapter, readers: str) -> Iterator[str]:
+    base = adapter.base_model
+    facts: dict[str, Any] = {"tags": ["lora", "tunebook"]}
+    facts |= {"base_model": base} if _HUB_NAME.fullmatch(base) else {}
+    facts |= {"instance_prompt": adapter.trigger} if adapter.trigger else {}
+    yield from ("---", *(f"{key}: {json.dumps(value)}" for key, value in facts.items()), "---")
+    yield from (_MARK, "", f"# An adapter for {_code(base) if base else 'an unnamed model'}", "")
+    if adapter.trigger:
+        yield f"- Trigger: {_code(adapter.trigger)}"
+    if adapter.step is not None:
+        yield f"- Trained for {adapter.step:,} steps"
+    if ranks := sorted({adapter.rank(layer) for layer in adapter.alphas}):
+        yield f"- {len(adapter.alphas):,} layers, of rank {', '.join(map(str, ranks))}"
+    yield f"- Loads with {readers}"
+
+
+def _settings(run: RunReader) -> Iterator[str]:
+    """Yields the settings that define the run, but for those at their neutral values and those that
+    name the user's files."""
+    config = run.config
+    keys = {"steps", "precision", "quantize", *config.DEFINING} - {"repeats", *config.PATHS}
+    keys -= {"optimizer", "evaluation_draws"} | (
+        set() if run.record.user_config.betas else {"betas"}
+    )
+    values = config.model_dump(mode="json", include=keys, exclude_defaults=True, exclude_none=True)
+    yield from ("", "## Settings", "")
+    groups = run.record.facts.get("optimizer")  # of tb.train
+    optimizer = groups[0]["class"] if groups else config.optimizer
+    for key, value in ({"optimizer": optimizer} | values).items():
+        yield f"- {key}: {_code(json.dumps(value, ensure_ascii=False))}"
+
+
+def _caption(still: Still) -> str:
+    texts = [still.label, still.content if isinstance(still.content, str) else ""]
+    words = [_code(f"{text:.500}") for text in texts if text]
+    return ", ".join(words + [f"seed {still.seed}"] * (still.seed is not None))
+
+
+def _code(text: str) -> str:
+    """Returns a user's text as a code span, in which no Markdown or HTML is read."""
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    gap = " " * ("`" in text)
+    return f"{fence}{gap}{' '.join(text.split())}{gap}{fence}"
+
+
+def _link(picture: Path) -> str:
+    return f"![The samples]({quote(os.fsencode(picture.name))})"
+
+
+def _strip(pictures: list[Any]) -> bytes:
+    images = [Image.fromarray(each) for each in pictures]
+    width, height = (max(each.size[axis] for each in images) for axis in (0, 1))
+    strip = Image.new("RGB", (width * len(images), height), "white")
+    for at, image in enumerate(images):
+        strip.paste(image, (at * width, 0))
+    strip.save(buffer := io.BytesIO(), "PNG")
+    return buffer.getvalue()
+
 
 FORMATS = ("peft", "diffusers", "kohya", "comfyui")
 _PEFT_READER = "peft's PeftModel.from_pretrained"
@@ -34,7 +190,7 @@ def export(adapter: Adapter, out: Path, format: str | None, *, may_replace: bool
     For the formats that are one file, `out` may be that file. With no format, it is "diffusers",
     unless peft is the only library known to load the adapter.
     """
-    card.check_destination(adapter, out)
+    check_destination(adapter, out)
     adapter = _without_paths(adapter)
     if out.suffix.lower() in _OTHER_FILES and not out.is_dir():
         raise TunebookError(f"{out}: an export is a folder or a .safetensors file; name one")
@@ -46,14 +202,14 @@ def export(adapter: Adapter, out: Path, format: str | None, *, may_replace: bool
         _write(adapter, [_folder(out, peft_format.wrapped_files(adapter))], out, True, may_replace)
         return out
     adapter = adapter.as_lora()
-    is_known = layout.is_for_a_known_model(adapter)
+    is_known = names.is_for_a_known_model(adapter)
     if is_pefts := peft_format.is_pefts(adapter):  # as BLIP is, whose parts have a pipeline's names
         is_known &= not any(layer.startswith(names.TEXT_ENCODER) for layer in adapter.alphas)
     if format is None and (adapter.in_full or adapter.buffers):
         format = "peft"
     elif format is None:
         format = "peft" if is_pefts and not is_known and _file(out, "-") != out else "diffusers"
-    if experts := layout.experts(adapter):
+    if experts := names.experts(adapter):
         adapter.refuse_extras("which cannot be divided among its experts")
     each = experts or {"": adapter}
     exports = [_in_format(own, out, format, expert) for expert, own in each.items()]
@@ -110,7 +266,7 @@ def _in_format(adapter: Adapter, out: Path, format: str, expert: str) -> _Export
         raise TunebookError(f'unknown format "{format}"; the formats are {", ".join(FORMATS)}')
     if expert:
         path = path.with_stem(f"{path.stem}_{expert}")
-    if expert == layout.EXPERTS[1]:
+    if expert == names.EXPERTS[1]:
         readers += ". For the low-noise expert, diffusers needs load_into_transformer_2=True"
     return _Export({path: content}, path, readers)
 
@@ -128,7 +284,7 @@ def _write(
     is_one_file = not is_folder and _file(out, "-") == out
     place = out.with_suffix(".md") if is_one_file else out / "README.md"
     taken = [path for each in exports for path in each.files if path.exists()]
-    if card.is_card(place):
+    if is_card(place):
         taken.append(place)
     if taken and not may_replace:
         raise EarlierExportError(f"{taken[0]}: is there already, from an earlier export")
@@ -136,7 +292,7 @@ def _write(
         for path, content in files.items():
             atomic.write(path, content)
         tell(f"{marked.parent if is_folder else marked}: loads with {readers}")
-    card.write(adapter, place, exports[-1].readers)
+    write_card(adapter, place, exports[-1].readers)
 
 
 def _file(out: Path, name: str) -> Path:

@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from tunebook.runs import atomic, checkpoints, grids, metrics, samples, status
+from tunebook.runs import atomic, checkpoints, metrics, samples, scores, status
 from tunebook.runs import record as records
 from tunebook.runs.checkpoints import Checkpoint
 from tunebook.runs.record import INPUTS, Record
@@ -38,7 +38,7 @@ def _cut(folder: Path, step: int) -> None:
     last = step or -1  # step 0 has no checkpoint, so it is measured afresh
     metrics.truncate(folder, last)
     samples.remove(folder, later := range(last + 1, sys.maxsize))
-    grids.remove(folder, later)
+    scores.remove_grids(folder, later)
 
 
 def _outran_its_checkpoints(folder: Path, record: Record, step: int) -> bool:
@@ -65,7 +65,7 @@ def inherit(source: Path | None, step: int, record: Record, folder: Path) -> Non
 
 
 def _copy_all_but_checkpoints(source: Path, target: Path) -> None:
-    for name in (INPUTS, samples.FOLDER, grids.FOLDER):
+    for name in (INPUTS, samples.FOLDER, scores.GRIDS_FOLDER):
         for path in (source / name).glob("[!.]*.*"):
             copy = target / name / path.name
             if copy.exists() and copy.samefile(path):

@@ -183,7 +183,7 @@ def origin_of(run: RunReader) -> str:
     if (record := run.record).forks:
         return record.forks[0].origin
     # Only those with a value, so that a setting which a later release adds changes nothing.
-    given = {key: getattr(record.config, key) for key in sorted(record.asked.DEFINING)}
+    given = {key: getattr(record.config, key) for key in sorted(record.user_config.DEFINING)}
     settings = {key: repr(value) for key, value in given.items() if value is not None}
     first = [f"{loss:.3g}" for loss in run.log.table()["loss"][:1]]
     return cache.digest(record.model_fingerprint, settings, record.facts.get("optimizer"), first)

@@ -63,7 +63,7 @@ class Fork:
 class Record:
     """What every run records. A job may add fields in a subclass, and they are stored too."""
 
-    asked: TrainingConfig
+    user_config: TrainingConfig
     kind: str  # its job's name in the table of jobs
     first_format: int = FORMAT  # that of the release which began it
     # The job's defaults as they were at the start, so that a later release cannot change a run.
@@ -82,7 +82,7 @@ class Record:
     @cached_property
     def config(self) -> Any:
         """The settings with their defaults, as a config of the job's own class."""
-        return self.filled(self.asked)
+        return self.filled(self.user_config)
 
     def filled(self, config: Any) -> TrainingConfig:
         """Returns a config with this run's defaults."""
@@ -96,9 +96,9 @@ class Record:
     @cached_property
     def _by_phase(self) -> "list[tuple[int, Record]]":
         def of(phase: Phase) -> Record:
-            asked = revise(self.asked, phase.asked)
+            asked = revise(self.user_config, phase.asked)
             defaults = self.defaults | {"learning_rate": phase.default_rate}
-            return replace(self, asked=asked, defaults=defaults, without=phase.without)
+            return replace(self, user_config=asked, defaults=defaults, without=phase.without)
 
         return [(phase.last_step, of(phase)) for phase in self.phases]
 
@@ -155,7 +155,7 @@ class Record:
 
     def adapter(self, state: State) -> Adapter:
         """Returns the trained weights with what is known of their model."""
-        return Adapter(state.weights, state.alphas, self.asked.model, self.kind)
+        return Adapter(state.weights, state.alphas, self.user_config.model, self.kind)
 
 
 @dataclass(frozen=True)
@@ -188,13 +188,13 @@ def kind_of(name: str) -> RunKind:
 def dump(record: Record, folder: Path) -> bytes:
     """Returns the JSON of a run in `folder`. Paths are kept relative too, for the day when both
     move."""
-    config = record.asked.model_dump(exclude={"out"})
-    paths = {k: str(config[k]) for k in record.asked.PATHS if os.path.isabs(config[k] or "")}
+    config = record.user_config.model_dump(exclude={"out"})
+    paths = {k: str(config[k]) for k in record.user_config.PATHS if os.path.isabs(config[k] or "")}
     content = {
         _MARK: FORMAT,
         "config": config | paths,
         "relative_paths": {key: os.path.relpath(path, folder) for key, path in paths.items()},
-        **_schema(type(record)).dump_python(record, exclude={"asked", "former_paths"}),
+        **_schema(type(record)).dump_python(record, exclude={"user_config", "former_paths"}),
     }
     return json.dumps(content, indent=1).encode() + b"\n"
 
@@ -215,7 +215,7 @@ def parse(raw: bytes, folder: Path, name: Path) -> Record:
         config = stored | moved | {"out": folder}
         # A hub name stays one, even if the working folder has a folder of that name.
         asked = kind.config(**config).model_copy(update={"model": config["model"]})
-        record: Record = _schema(kind.record).validate_python(content | {"asked": asked})
+        record: Record = _schema(kind.record).validate_python(content | {"user_config": asked})
         former = {key: stored[key] for key in moved if stored[key] != moved[key]}
         return replace(record, former_paths=former)
     except (ValueError, KeyError, TypeError, AttributeError) as error:

@@ -1,7 +1,8 @@
-"""Scores of the samples that a run's checkpoints draw, as the run keeps them."""
+"""What is drawn and scored of a checkpoint afterwards. Any process may add to it at any time."""
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,8 +12,25 @@ from typing import Any
 import numpy as np
 from pydantic import TypeAdapter
 
-from tunebook.runs import atomic, cache, grids
+from tunebook.runs import atomic, cache
 from tunebook.text import read_file
+
+GRIDS_FOLDER = "grids"
+_OF_A_STEP = re.compile(r"([0-9]{7})_[0-9a-f]{32}\.\w+")
+
+
+def grid_path(folder: Path, step: int, request: object, suffix: str) -> Path:
+    """Returns the file for what `request` asks of a step. It is named by the request's JSON."""
+    return folder / GRIDS_FOLDER / f"{step:07d}_{cache.digest(request)}{suffix}"
+
+
+def remove_grids(folder: Path, which: range) -> None:
+    """Deletes all that came from the checkpoints of these steps."""
+    for path in (folder / GRIDS_FOLDER).glob("*"):
+        if (ours := _OF_A_STEP.fullmatch(path.name)) and int(ours[1]) in which:
+            with atomic.writing(path):
+                path.unlink(missing_ok=True)
+
 
 _METHOD = "scores.json"
 _MAX_BYTES = 16 << 20
@@ -52,20 +70,20 @@ def read(folder: Path, method: dict[str, Any] | None = None) -> Scores:
     is damaged counts as not scored, so it is scored again."""
     with suppress(OSError, ValueError):
         method = method or _ANY.validate_json(
-            read_file(folder / grids.FOLDER / _METHOD, _MAX_BYTES)
+            read_file(folder / GRIDS_FOLDER / _METHOD, _MAX_BYTES)
         )
     by_step = {}
-    for path in sorted((folder / grids.FOLDER).glob(f"[0-9]*_{cache.digest(method)}.json")):
+    for path in sorted((folder / GRIDS_FOLDER).glob(f"[0-9]*_{cache.digest(method)}.json")):
         with suppress(OSError, ValueError):
             by_step[int(path.name[:7])] = _BY_SEED.validate_json(read_file(path, _MAX_BYTES))
     return Scores(method or {}, by_step)
 
 
 def write(folder: Path, method: Mapping[str, Any], step: int, scores: BySeed) -> None:
-    atomic.write(grids.path_of(folder, step, method, ".json"), json.dumps(scores).encode())
+    atomic.write(grid_path(folder, step, method, ".json"), json.dumps(scores).encode())
     choose(folder, method)
 
 
 def choose(folder: Path, method: Mapping[str, Any]) -> None:
     """Makes this the method whose scores are shown."""
-    atomic.write(folder / grids.FOLDER / _METHOD, json.dumps(method, indent=1).encode())
+    atomic.write(folder / GRIDS_FOLDER / _METHOD, json.dumps(method, indent=1).encode())

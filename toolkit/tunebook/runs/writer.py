@@ -65,5 +65,5 @@ class RunWriter:
         self.prune()
 
     def prune(self) -> None:
-        if keep := self._record.asked.keep_checkpoints:
+        if keep := self._record.user_config.keep_checkpoints:
             checkpoints.prune(self._folder, keep, self._log.scores(self._record.comparable_since))

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 from matplotlib.figure import Figure
 
-from tunebook.adapters import layout
+from tunebook.adapters import names
 from tunebook.adapters.adapter import Adapter
 from tunebook.adapters.diff import Change, Difference, diff, effective_rank, singular_values
 from tunebook.errors import TunebookError, suggest
@@ -33,7 +33,7 @@ def most_changed(difference: Difference) -> list[Change]:
 def plot_spectrum(a: Source, b: Source | None = None, *, layer: str | None = None) -> Figure:
     """Draws a layer's singular values. By default it is the layer that changed most."""
     adapters = [as_adapter(each) for each in ([a] if b is None else [a, b])]
-    layout.refuse_other_models(adapters)
+    names.refuse_other_models(adapters)
     layer = layer or most_changed(diff(adapters[0], adapters[-1]))[0].name
     figure = style.figure(2.8)
     chart.draw(figure.subplots(), spectrum_chart(adapters, layer))

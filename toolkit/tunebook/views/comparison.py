@@ -46,12 +46,12 @@ def differences(runs: Sequence[RunReader]) -> dict[str, list[str]]:
     """Returns each setting that is not the same in all, in words, run by run."""
     recorded = [run.record for run in runs]
     if len(set(map(type, recorded))) > 1:
-        return {"model": [os.path.basename(each.asked.model) for each in recorded]}
+        return {"model": [os.path.basename(each.user_config.model) for each in recorded]}
     # A run that is waiting for its turn knows nothing of its model yet, and is like its neighbours.
-    begun = {each.asked.model: each for each in recorded if each.defaults}
+    begun = {each.user_config.model: each for each in recorded if each.defaults}
     tables = []
     for run, record in zip(runs, recorded, strict=True):
-        if not record.defaults and (other := begun.get(record.asked.model)):
+        if not record.defaults and (other := begun.get(record.user_config.model)):
             record = replace(
                 record, defaults=other.defaults, model_fingerprint=other.model_fingerprint
             )
@@ -72,8 +72,8 @@ def differences(runs: Sequence[RunReader]) -> dict[str, list[str]]:
 
 def _is_derived(record: Record, key: str) -> bool:
     """Whether it only follows from other settings, as alpha does from the rank."""
-    is_unset = getattr(record.asked, key, False) is None
-    return is_unset and key not in (*record.defaults, *record.facts, *record.asked.PATHS)
+    is_unset = getattr(record.user_config, key, False) is None
+    return is_unset and key not in (*record.defaults, *record.facts, *record.user_config.PATHS)
 
 
 def first_unlike_step(runs: Sequence[RunReader]) -> int | None:

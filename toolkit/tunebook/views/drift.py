@@ -2,16 +2,15 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
 
 from tunebook.adapters.diff import Difference, diff
 from tunebook.errors import DamagedError, TunebookError
 from tunebook.runs.adapter_files import read_any
+from tunebook.runs.atomic import Stamp, stamp
 from tunebook.runs.reader import RunReader
 from tunebook.views.curves import spread
 
 MOST_CHECKPOINTS = 16
-Stamp = tuple[Path, int, int]
 
 
 @dataclass(frozen=True)
@@ -19,15 +18,6 @@ class Drift:
     to_newest: dict[int, Difference]  # by step
     to_next: dict[int, Difference]  # from a step to the next that is here
     unread: list[int]
-
-
-def stamp(path: Path) -> Stamp:
-    """Returns a value that changes when the file does, as when a step is saved again."""
-    try:
-        facts = path.stat()
-    except OSError:
-        return path, 0, 0
-    return path, facts.st_mtime_ns, facts.st_size
 
 
 def stamps(run: RunReader) -> tuple[tuple[int, Stamp], ...]:

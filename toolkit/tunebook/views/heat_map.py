@@ -8,8 +8,8 @@ from matplotlib.colors import Colormap
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from tunebook.adapters import layout
 from tunebook.adapters.diff import Difference
+from tunebook.adapters.names import in_model_order, split_parts
 from tunebook.errors import TunebookError
 from tunebook.views import style
 from tunebook.views.markup import tag, words
@@ -37,9 +37,9 @@ class HeatMaps:
 def heat_maps(difference: Difference, norm: str = "b", alone: bool = False) -> HeatMaps:
     if norm not in ("a", "b"):
         raise TunebookError(f'norm is "a" or "b", not {norm!r}')
-    named = {layout.split(layer.name): layer for layer in difference.layers}
-    blocks = layout.in_order(block for block, _ in named)
-    kinds = layout.in_order(kind for _, kind in named)
+    named = {split_parts(layer.name): layer for layer in difference.layers}
+    blocks = in_model_order(block for block, _ in named)
+    kinds = in_model_order(kind for _, kind in named)
     cells = {(blocks.index(b), kinds.index(k)): change for (b, k), change in named.items()}
 
     def of(key: str) -> NDArray[np.float64]:

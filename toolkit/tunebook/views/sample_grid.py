@@ -5,9 +5,9 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 
 from tunebook.runs import samples
+from tunebook.runs.atomic import stamp
 from tunebook.runs.reader import RunReader
 from tunebook.views import gallery
-from tunebook.views.drift import stamp
 from tunebook.views.markup import tag, words
 from tunebook.views.panels import SampleNotes
 from tunebook.views.samples import Request, places, whole_stills

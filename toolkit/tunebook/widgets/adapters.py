@@ -11,9 +11,10 @@ from tunebook.adapters.diff import Difference, diff
 from tunebook.errors import TunebookError, printable
 from tunebook.runs import checkpoints
 from tunebook.runs.adapter_files import read_any
+from tunebook.runs.atomic import Stamp, stamp
 from tunebook.runs.reader import RunReader
 from tunebook.views import adapters as views
-from tunebook.views.drift import Stamp, drift, stamp, stamps
+from tunebook.views.drift import drift, stamps
 from tunebook.views.heat_map import heat_figure, heat_maps, heat_table
 from tunebook.views.markup import words
 from tunebook.widgets.page import Page

@@ -10,10 +10,10 @@ from typing import Any, get_args
 
 from tunebook.adapters.diff import diff
 from tunebook.errors import TunebookError, tell
+from tunebook.runs.atomic import stamp
 from tunebook.runs.reader import RunReader
 from tunebook.training.config import Schedule
 from tunebook.views import effect, style
-from tunebook.views.drift import stamp
 from tunebook.views.heat_map import heat_figure, heat_maps, heat_table
 from tunebook.views.markup import words
 from tunebook.views.ranks import Rank

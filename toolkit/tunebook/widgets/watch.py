@@ -37,7 +37,7 @@ class RunWatch:
 
     def inputs(self, folders: Sequence[Path]) -> list[Path]:
         """Returns the data, models and other files that the runs in these folders read."""
-        configs = [record.asked for folder in folders if (record := self._record(folder))]
+        configs = [record.user_config for folder in folders if (record := self._record(folder))]
         named = (getattr(config, key) for config in configs for key in config.PATHS)
         return [Path(path) for path in named if path and os.path.isabs(path)]
 

@@ -14,15 +14,60 @@ import numpy as np
 from mlx import optimizers
 from mlx.utils import tree_map, tree_map_with_path
 
-from tunebook.backends import COUNT, MOMENTS, attributes, mean_weight, row_weights, slices
+from tunebook.backends import (
+    COUNT,
+    MOMENTS,
+    attributes,
+    mean_weight,
+    muon_scale,
+    row_weights,
+    slices,
+)
 from tunebook.backends.memory import naming_exhaustion
 from tunebook.backends.mlx import BLAS, CAME_LATE, tensors
-from tunebook.backends.mlx.optimizers import groups, named
 from tunebook.backends.mlx.probe import MlxProbe
 from tunebook.errors import TunebookError
+from tunebook.training.config import TrainingConfig
 from tunebook.training.schedule import group_rate
 from tunebook.training.streams import Floats
 from tunebook.training.task import LOSS_WEIGHT, Arrays, Outcome, State, Task, joined
+
+
+def named(config: TrainingConfig) -> optimizers.Optimizer:
+    rate, betas, decay = config.learning_rate, list(config.betas), config.weight_decay
+    if config.optimizer == "muon":
+        return Muon(rate, betas[0], decay)
+    # torch's AdamW corrects its bias, and MLX's by default does not.
+    return optimizers.AdamW(rate, betas, weight_decay=decay, bias_correction=True)
+
+
+def groups(optimizer: optimizers.Optimizer) -> list[Any]:
+    """Returns the optimizers within a MultiOptimizer, which is MLX's form of parameter groups."""
+    return list(getattr(optimizer, "optimizers", [optimizer]))
+
+
+class Muon(optimizers.Muon):  # type: ignore[misc]
+    """MLX's Muon, with decoupled weight decay and with updates of the size of AdamW's."""
+
+    def __init__(self, rate: float, momentum: float, decay: float) -> None:
+        super().__init__(rate, momentum, weight_decay=0)
+        self.decay = decay
+
+    def init_single(self, parameter: mx.array, state: dict[str, Any]) -> None:
+        state["m"] = mx.zeros_like(parameter)  # as AdamW names its first moment
+
+    def apply_single(self, gradient: mx.array, parameter: mx.array, state: dict[str, Any]) -> Any:
+        if not parameter.size:
+            return parameter
+        matrix = gradient.reshape(*gradient.shape[:1] or (1,), -1).astype(mx.float32)
+        own = {"v": state["m"].reshape(matrix.shape)}
+        update = super().apply_single(matrix, mx.zeros_like(matrix), own)
+        state["m"] = own["v"].reshape(parameter.shape).astype(parameter.dtype)
+        rows, columns = matrix.shape
+        update *= muon_scale(matrix.shape) / max(1, rows / columns) ** 0.5  # in place of its own
+        decayed = parameter * (1 - self.learning_rate * self.decay)
+        return (decayed + update.reshape(parameter.shape)).astype(parameter.dtype)
+
 
 _MOMENTS = dict(zip((".m", ".v"), MOMENTS, strict=True))  # MLX's names for them
 # float16 rounds small gradients to zero. A step takes the first of these that does not overflow.

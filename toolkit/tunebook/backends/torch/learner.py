@@ -14,11 +14,15 @@ import torch
 from tunebook.backends import ON_BOTH, attributes, mean_weight, slices
 from tunebook.backends.memory import naming_exhaustion
 from tunebook.backends.torch import distributed, lora, optimizers, tensors
-from tunebook.backends.torch.device import choose_device, choose_precision, describe, undisturbed
-from tunebook.backends.torch.kernels import Kernels
-from tunebook.backends.torch.masters import MasterWeights
-from tunebook.backends.torch.passes import backward, outcome_of
-from tunebook.backends.torch.probe import TorchProbe
+from tunebook.backends.torch.device import (
+    Kernels,
+    choose_device,
+    choose_precision,
+    describe,
+    undisturbed,
+)
+from tunebook.backends.torch.optimizers import MasterWeights
+from tunebook.backends.torch.probe import TorchProbe, backward, outcome_of
 from tunebook.training.schedule import group_rate
 from tunebook.training.streams import Floats
 from tunebook.training.task import LOSS_WEIGHT, Arrays, Outcome, State, Task, joined

@@ -1,7 +1,10 @@
-"""The optimizers that a config names, and any optimizer's state as arrays, with no pickle."""
+"""The optimizers that a config names, float32 master weights, and any optimizer's state as
+arrays."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -9,13 +12,67 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from tunebook.backends import COUNT, MOMENTS
+from tunebook.backends import COUNT, MOMENTS, muon_scale
 from tunebook.backends.offline import import_bitsandbytes
 from tunebook.backends.torch import tensors
-from tunebook.backends.torch.muon import Muon
 from tunebook.errors import TunebookError
 from tunebook.training.config import TrainingConfig
 from tunebook.training.task import Arrays
+
+
+class Muon(torch.optim.Optimizer):
+    """Moves each weight along the orthogonal matrix that is nearest to its Nesterov momentum. A
+    weight is taken as a matrix with a row for each output. The momentum is the first of `betas`."""
+
+    def __init__(
+        self,
+        weights: Iterable[nn.Parameter],
+        lr: float,
+        betas: tuple[float, float],
+        weight_decay: float,
+    ) -> None:
+        super().__init__(weights, {"lr": lr, "betas": betas, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            alike = defaultdict(list)  # an adapter has hundreds of factors, but few shapes
+            for weight in group["params"]:
+                if weight.grad is not None and weight.numel():
+                    alike[_real(weight).shape, weight.device].append(weight)
+            for weights in alike.values():
+                ahead = torch.stack([self._momentum(each, group["betas"][0]) for each in weights])
+                rate = group["lr"] * muon_scale(ahead.shape[1:])
+                for weight, update in zip(weights, _orthogonalized(ahead), strict=True):
+                    weight.mul_(1 - group["lr"] * group["weight_decay"])
+                    _real(weight).sub_(update.reshape_as(_real(weight)), alpha=rate)
+
+    def _momentum(self, weight: torch.Tensor, momentum: float) -> torch.Tensor:
+        """Takes in the weight's gradient, and returns Nesterov's look ahead as a matrix."""
+        assert weight.grad is not None
+        state = self.state[weight]
+        if not state:
+            state["exp_avg"] = torch.zeros_like(weight)
+        ahead = weight.grad.lerp(state["exp_avg"].lerp_(weight.grad, 1 - momentum), momentum)
+        return _real(ahead).reshape(len(ahead) if ahead.ndim else 1, -1).float()
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a view in which each complex number is two real ones, as AdamW takes it."""
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _orthogonalized(matrices: torch.Tensor) -> torch.Tensor:
+    """Brings the singular values of each matrix near to 1, by Muon's five Newton-Schulz steps."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return _orthogonalized(matrices.mT).mT
+    matrices = matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + 1e-7)
+    for _ in range(5):
+        gram = matrices @ matrices.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        matrices = torch.baddbmm(matrices, polynomial, matrices, beta=3.4445)
+    return matrices
+
 
 _STRUCTURE = "structure"  # the JSON that says where each of the other arrays belongs
 
@@ -163,3 +220,98 @@ def _match_layouts(optimizer: Optimizer) -> None:
             is_dense = isinstance(value, torch.Tensor) and not value.is_sparse
             if is_dense and value.shape == weight.shape and key != "step":
                 state[key] = torch.empty_like(weight, dtype=value.dtype).copy_(value)
+
+
+class MasterWeights:
+    """The model computes with its own dtypes, and holds the masters only within `wide`. The
+    parameters stay the same objects, so any optimizer that a user makes from them will do."""
+
+    def __init__(self, weights: Iterable[nn.Parameter]) -> None:
+        self.weights = [each for each in weights if each.dtype in (torch.bfloat16, torch.float16)]
+        self._narrow = [each.data for each in self.weights]
+        self._masters = _widened(self._narrow)
+        self._gradients: dict[int, torch.Tensor] = {}
+
+    @contextmanager
+    def wide(self) -> Iterator[None]:
+        """Gives each weight its master's values. Afterwards it has them rounded, and no
+        gradient."""
+        self._widen()
+        try:
+            yield
+        finally:
+            self._round()
+
+    @contextmanager
+    def narrow(self) -> Iterator[None]:
+        """Within `wide`, gives the model its own dtypes for some passes. Afterwards each weight has
+        the gradient that `collect` summed."""
+        self._round()
+        try:
+            yield
+            # A pass may itself change a weight, as a clamp or an embedding's `max_norm` does.
+            for weight, master in zip(self.weights, self._masters, strict=True):
+                torch.where(weight.data == master.to(weight.dtype), master, weight.data, out=master)
+        finally:
+            self._widen()
+
+    def collect(self) -> None:
+        """Adds a pass's gradients to sums in float32, where a 16-bit sum would lose its tail."""
+        for at, weight in enumerate(self.weights):
+            if weight.grad is None:
+                continue
+            if at in self._gradients:
+                self._gradients[at] += weight.grad
+            else:
+                self._gradients[at] = weight.grad.float()
+            weight.grad = None
+
+    def _widen(self) -> None:
+        for at, weight in enumerate(self.weights):
+            weight.grad = None
+            weight.data = self._masters[at]
+            weight.grad = self._gradients.pop(at, None)
+
+    def _round(self) -> None:
+        for at, weight in enumerate(self.weights):
+            weight.grad = None
+            self._masters[at] = weight.data
+            weight.data = self._narrow[at].copy_(weight.data)
+
+
+def _widened(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Returns float32 copies that share memory just as the tensors do. A decoder whose weight is
+    its encoder's transpose then gets both updates, as it would in a float32 model."""
+    copies = {}
+    for group in _overlapping(tensors):
+        if len(group) == 1:
+            copies[group[0]] = group[0].float()
+            continue
+        start, end = int(group[0].storage_offset()), max(map(_end, group))
+        whole = group[0].as_strided((end - start,), (1,)).float()
+        for each in group:
+            offset = each.storage_offset() - start
+            copies[each] = whole.as_strided(each.shape, each.stride(), offset)
+    return [copies[each] for each in tensors]
+
+
+def _overlapping(tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
+    """Returns the tensors in groups whose stretches of one storage overlap, each in order."""
+    groups: list[list[torch.Tensor]] = []
+    latest: dict[object, list[torch.Tensor]] = {}  # by storage
+    for each in sorted(tensors, key=lambda each: int(each.storage_offset())):
+        is_ordinary = type(each) is torch.Tensor and each.layout == torch.strided and each.numel()
+        address = each.untyped_storage().data_ptr() if is_ordinary else 0
+        storage = (each.device, each.dtype, address) if address else id(each)
+        if storage in latest and each.storage_offset() < max(map(_end, latest[storage])):
+            latest[storage].append(each)
+        else:
+            latest[storage] = [each]
+            groups.append(latest[storage])
+    return groups
+
+
+def _end(tensor: torch.Tensor) -> int:
+    """Returns the place in its storage that follows a tensor's last number."""
+    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return int(tensor.storage_offset()) + reach + 1

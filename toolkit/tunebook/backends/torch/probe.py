@@ -1,4 +1,4 @@
-"""One step's batch on a torch model, for looking at and not for training."""
+"""The forward and backward pass of a batch on a torch model, for a step or for inspection."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,12 +11,35 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from tunebook.backends import mean_weight
+from tunebook.backends import mean_weight, row_weights
 from tunebook.backends.torch import lora, tensors
-from tunebook.backends.torch.kernels import Kernels
-from tunebook.backends.torch.passes import backward
+from tunebook.backends.torch.device import Kernels
 from tunebook.training.streams import Floats
-from tunebook.training.task import Task, joined
+from tunebook.training.task import LOSS_WEIGHT, Outcome, Task, joined
+
+
+def backward(
+    task: Task,
+    model: nn.Module,
+    autocast: Callable[[], AbstractContextManager[object]],
+    scale: float,
+    part: Mapping[str, Any],
+) -> Outcome:
+    """Adds the slice's share of the step's gradient, times `scale`, to that of the weights."""
+    with autocast():
+        losses, metrics = task.loss(model, part)
+    losses = losses.sum(1) if losses.ndim > 1 else losses
+    # A slice with no token to count has no loss, and its gradient may not be a number.
+    if LOSS_WEIGHT not in metrics or metrics[LOSS_WEIGHT].any():
+        # Over the whole batch, so that a short last slice weighs no more than its share.
+        share = (losses * row_weights(part, metrics)).sum() / task.config.batch_size
+        (share * scale).backward()
+    return outcome_of(losses, metrics)
+
+
+def outcome_of(losses: torch.Tensor, metrics: Mapping[str, torch.Tensor]) -> Outcome:
+    return Outcome.of(tensors.array(losses), {k: tensors.array(v) for k, v in metrics.items()})
+
 
 _Context = Callable[[], AbstractContextManager[object]]
 

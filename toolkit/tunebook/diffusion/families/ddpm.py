@@ -13,12 +13,12 @@ from diffusers.utils.torch_utils import randn_tensor
 from tunebook import hub
 from tunebook.adapters.tensors import open_tensors
 from tunebook.config import Config
+from tunebook.data.buckets import base_size
 from tunebook.diffusion.family import ControlUse, Denoiser, Predict, SampleRequest
 from tunebook.diffusion.models import Pretrained
-from tunebook.diffusion.objectives import Diffusion
-from tunebook.diffusion.training_model import with_adapter
+from tunebook.diffusion.noise import Diffusion
+from tunebook.diffusion.parts import with_adapter
 from tunebook.errors import TunebookError
-from tunebook.media.buckets import base_size
 from tunebook.training.config import BY_OPTIMIZER
 from tunebook.training.streams import Floats
 from tunebook.training.task import State

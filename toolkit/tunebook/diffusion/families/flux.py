@@ -10,11 +10,11 @@ import torch
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from tunebook.diffusion import parts
+from tunebook.diffusion.encoders import TextEncoderSpec
 from tunebook.diffusion.family import Denoiser
-from tunebook.diffusion.latent import DEFAULTS, Seeing, TextToImage, latents_of
+from tunebook.diffusion.latent import DEFAULTS, ControlEncoder, TextToImage, latents_of
 from tunebook.diffusion.models import Pretrained
-from tunebook.diffusion.objectives import Flow
-from tunebook.diffusion.text import Reading
+from tunebook.diffusion.noise import Flow
 
 ATTENTION = [
     "to_q",
@@ -61,11 +61,11 @@ def load(source: Pretrained) -> TextToImage:
         latents=latents,
         patch=2,
         objective=flow,
-        reading=Reading(partial(_encode, tokens=tokens), shapes, tokenizer="tokenizer_2"),
+        reading=TextEncoderSpec(partial(_encode, tokens=tokens), shapes, tokenizer="tokenizer_2"),
         predict=_predict,
         begin=partial(begin, folder, flow),
         guide=None,
-        seeing=Seeing("always" if edits else "never"),
+        seeing=ControlEncoder("always" if edits else "never"),
         mlx=on_mlx,
     )
 

@@ -9,12 +9,18 @@ from torch.nn.functional import pixel_shuffle
 
 from tunebook import hub
 from tunebook.diffusion import parts
+from tunebook.diffusion.encoders import TextEncoderSpec
 from tunebook.diffusion.families import flux
 from tunebook.diffusion.family import Denoiser
-from tunebook.diffusion.latent import DEFAULTS, Seeing, TextToImage, classifier_free, latents_of
+from tunebook.diffusion.latent import (
+    DEFAULTS,
+    ControlEncoder,
+    TextToImage,
+    classifier_free,
+    latents_of,
+)
 from tunebook.diffusion.models import Pretrained
-from tunebook.diffusion.objectives import Flow
-from tunebook.diffusion.text import Reading
+from tunebook.diffusion.noise import Flow
 from tunebook.errors import TunebookError
 
 _DEEPEST_STATE = 27  # the stock pipeline joins the text encoder's states 9, 18 and 27
@@ -55,11 +61,13 @@ def load(source: Pretrained) -> TextToImage:
         latents=latents,
         patch=2,
         objective=Flow(parts.config(folder, "scheduler")),
-        reading=Reading(_encode, {"text": (512, config["joint_attention_dim"])}, wrap=as_chat),
+        reading=TextEncoderSpec(
+            _encode, {"text": (512, config["joint_attention_dim"])}, wrap=as_chat
+        ),
         predict=_predict,
         begin=begin,
         guide=None if is_distilled else classifier_free,
-        seeing=Seeing("optional"),
+        seeing=ControlEncoder("optional"),
         mlx=on_mlx,
     )
 

@@ -8,7 +8,7 @@ from tunebook.diffusion.mlx_layers import PICTURE, TEXT, Sizes, blocks
 # isort: split
 import mlx.core as mx
 
-from tunebook.backends.mlx.frozen import Model, Tensors
+from tunebook.backends.mlx.layers import Model, Tensors
 from tunebook.training.task import Shapes
 
 

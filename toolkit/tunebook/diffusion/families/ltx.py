@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from tunebook.diffusion import parts
+from tunebook.diffusion.encoders import TextEncoderSpec
 from tunebook.diffusion.families import flux
 from tunebook.diffusion.latent import VIDEO_DEFAULTS, Latents, TextToImage, classifier_free
 from tunebook.diffusion.models import Pretrained
-from tunebook.diffusion.objectives import Flow
-from tunebook.diffusion.text import Reading
+from tunebook.diffusion.noise import Flow
 from tunebook.errors import TunebookError
 
 _TOKENS = 128
@@ -48,7 +48,7 @@ def load(source: Pretrained) -> TextToImage:
         latents=latents,
         patch=1,
         objective=flow,
-        reading=Reading(_encode, shapes),
+        reading=TextEncoderSpec(_encode, shapes),
         predict=partial(_predict, latents),
         begin=begin,
         guide=classifier_free,

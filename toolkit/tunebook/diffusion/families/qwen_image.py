@@ -12,18 +12,18 @@ from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from tunebook import hub
 from tunebook.diffusion import parts
+from tunebook.diffusion.encoders import TextEncoderSpec
 from tunebook.diffusion.families import flux
 from tunebook.diffusion.latent import (
     DEFAULTS,
+    ControlEncoder,
     Latents,
-    Seeing,
     TextToImage,
     classifier_free,
     text_lengths,
 )
 from tunebook.diffusion.models import Pretrained
-from tunebook.diffusion.objectives import Flow
-from tunebook.diffusion.text import Reading
+from tunebook.diffusion.noise import Flow
 from tunebook.errors import TunebookError
 from tunebook.training.task import Pixels
 
@@ -47,9 +47,11 @@ def load(source: Pretrained) -> TextToImage:
     tokens = _TOKENS + area // _PIXELS_A_TOKEN
     shapes = {"text": (tokens, config["joint_attention_dim"]), "text_mask": (tokens,)}
     if source.is_legacy:
-        with_control = Reading(partial(_encode_with_control, area), shapes, processor=processor)
+        with_control = TextEncoderSpec(
+            partial(_encode_with_control, area), shapes, processor=processor
+        )
     else:
-        with_control = Reading(
+        with_control = TextEncoderSpec(
             partial(_encode_on_a_grid, area), shapes, processor=processor, version=2
         )
     return TextToImage(
@@ -67,11 +69,11 @@ def load(source: Pretrained) -> TextToImage:
         latents=latents,
         patch=2,
         objective=flow,
-        reading=with_control if area else Reading(_encode, shapes),
+        reading=with_control if area else TextEncoderSpec(_encode, shapes),
         predict=_predict,
         begin=partial(flux.begin, folder, flow),
         guide=_guide,
-        seeing=Seeing("always" if area else "never"),
+        seeing=ControlEncoder("always" if area else "never"),
         finish=_make_positions,
     )
 

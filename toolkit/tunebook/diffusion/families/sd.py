@@ -10,10 +10,10 @@ import torch
 from diffusers import DDPMScheduler
 
 from tunebook.diffusion import parts
+from tunebook.diffusion.encoders import TextEncoderSpec
 from tunebook.diffusion.latent import DEFAULTS, TextToImage, classifier_free, latents_of
 from tunebook.diffusion.models import Pretrained
-from tunebook.diffusion.objectives import Diffusion
-from tunebook.diffusion.text import Reading
+from tunebook.diffusion.noise import Diffusion
 from tunebook.errors import TunebookError
 
 
@@ -39,7 +39,7 @@ def load(source: Pretrained) -> TextToImage:
         latents=latents,
         patch=1,
         objective=Diffusion.of(DDPMScheduler.from_config(scheduler.config)),
-        reading=Reading(_encode, {"text": (tokens, unet["cross_attention_dim"])}),
+        reading=TextEncoderSpec(_encode, {"text": (tokens, unet["cross_attention_dim"])}),
         predict=_predict,
         # The stock pipeline corrects these two in the configs of old models.
         begin=partial(begin, folder, {"steps_offset": 1, "clip_sample": False}),

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from tunebook.diffusion import parts
+from tunebook.diffusion.encoders import TextEncoderSpec
 from tunebook.diffusion.families import sd
 from tunebook.diffusion.latent import TextToImage
 from tunebook.diffusion.models import Pretrained
-from tunebook.diffusion.text import Reading
 
 
 def load(source: Pretrained) -> TextToImage:
@@ -22,7 +22,7 @@ def load(source: Pretrained) -> TextToImage:
         base,
         name="sdxl",
         defaults={**base.defaults, "gradient_checkpointing": True, "preview_guidance": 5},
-        reading=Reading(_encode, {**base.reading.shapes, "pooled": (pooled,)}),
+        reading=TextEncoderSpec(_encode, {**base.reading.shapes, "pooled": (pooled,)}),
         predict=_predict,
         begin=partial(sd.begin, folder, {}),
     )

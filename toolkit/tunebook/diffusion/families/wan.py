@@ -14,18 +14,18 @@ from PIL import Image
 
 from tunebook.adapters.names import SECOND_EXPERT
 from tunebook.backends.torch.device import repeatable
-from tunebook.diffusion import parts, vae
+from tunebook.diffusion import encoders, parts
+from tunebook.diffusion.encoders import TextEncoderSpec
 from tunebook.diffusion.latent import (
     VIDEO_DEFAULTS,
+    ControlEncoder,
     Latents,
-    Seeing,
     TextToImage,
     classifier_free,
     on_host,
 )
 from tunebook.diffusion.models import Pretrained
-from tunebook.diffusion.objectives import Flow
-from tunebook.diffusion.text import Reading
+from tunebook.diffusion.noise import Flow
 from tunebook.errors import TunebookError
 from tunebook.training.task import Arrays, Pixels, Shapes
 
@@ -66,7 +66,9 @@ def load(source: Pretrained) -> TextToImage:
         patch=patch,
         objective=Flow(parts.config(folder, "scheduler"), patch**2),
         # The pipeline for a first frame reads text in the same way, but cannot do without ftfy.
-        reading=Reading(_encode, {"text": (_TOKENS, config["text_dim"])}, pipeline="WanPipeline"),
+        reading=TextEncoderSpec(
+            _encode, {"text": (_TOKENS, config["text_dim"])}, pipeline="WanPipeline"
+        ),
         predict=_predict if boundary is None else partial(_by_expert, 1000 * boundary),
         begin=begin,
         guide=classifier_free,
@@ -77,14 +79,18 @@ def load(source: Pretrained) -> TextToImage:
     )
 
 
-def _seeing(source: Pretrained, config: Mapping[str, Any], latents: Latents, is_5b: bool) -> Seeing:
+def _seeing(
+    source: Pretrained, config: Mapping[str, Any], latents: Latents, is_5b: bool
+) -> ControlEncoder:
     starts_from_one = "ImageToVideo" in source.index["_class_name"]
     added = latents.frame_step + latents.channels if starts_from_one and not is_5b else 0
     is_other = config["pos_embed_seq_len"] or (config["image_dim"] and not added)
     if is_other or config["in_channels"] != latents.channels + added:
         raise TunebookError(f"{source.folder}: takes a control or a last frame, and is not trained")
     if is_5b:
-        return Seeing("optional", shapes=lambda shape: {"control": (shape[0], 1, *shape[2:])})
+        return ControlEncoder(
+            "optional", shapes=lambda shape: {"control": (shape[0], 1, *shape[2:])}
+        )
 
     def shapes(shape: tuple[int, ...]) -> Shapes:
         seen = {"picture": (_PICTURE_TOKENS, config["image_dim"])} if config["image_dim"] else {}
@@ -92,7 +98,7 @@ def _seeing(source: Pretrained, config: Mapping[str, Any], latents: Latents, is_
 
     used = ("vae", "image_encoder") if config["image_dim"] else ("vae",)
     encode = partial(_as_channels, latents.frame_step, bool(config["image_dim"]))
-    return Seeing("always" if added else "never", encode, shapes, used)
+    return ControlEncoder("always" if added else "never", encode, shapes, used)
 
 
 def _as_channels(
@@ -115,7 +121,7 @@ def _as_channels(
     if has_image_encoder:
         encoder = parts.load(source, "image_encoder", device, torch.float32)
         processor = source.read(parts.image_processor, source.folder / "image_processor")
-    for encoded in vae.encode(source, device, clips()):
+    for encoded in encoders.encode_pixels(source, device, clips()):
         mask = np.zeros((frame_step, *encoded["mean"].shape[1:]), np.float32)
         mask[:, 0] = 1
         found = {"control": np.concatenate([mask, encoded["mean"]])}

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from tunebook.diffusion import parts
+from tunebook.diffusion.encoders import TextEncoderSpec
 from tunebook.diffusion.families import flux, flux2
 from tunebook.diffusion.latent import DEFAULTS, TextToImage, latents_of, text_lengths
 from tunebook.diffusion.models import Pretrained
-from tunebook.diffusion.objectives import Flow
-from tunebook.diffusion.text import Reading
+from tunebook.diffusion.noise import Flow
 
 _TOKENS = 512
 _TURBOS_SHIFT = 3  # the base model's scheduler has 6, and no file says more of which one it is
@@ -37,7 +37,7 @@ def load(source: Pretrained) -> TextToImage:
         latents=latents,
         patch=2,
         objective=flow,
-        reading=Reading(_encode, shapes, wrap=partial(flux2.as_chat, thinks=True)),
+        reading=TextEncoderSpec(_encode, shapes, wrap=partial(flux2.as_chat, thinks=True)),
         predict=_predict,
         begin=partial(flux.begin, folder, flow),
         guide=_guide,

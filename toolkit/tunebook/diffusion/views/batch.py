@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from tunebook.diffusion import input_files
+from tunebook.diffusion import inputs
 from tunebook.diffusion.batch import Batch
 from tunebook.diffusion.noise import to_pixels
 from tunebook.diffusion.views.clips import draw_strip
@@ -37,7 +37,7 @@ def batch_cards(run: RunReader, batch: Batch, page: int) -> str:
             pictures = _frames(batch, at, spread(batch.pixels.shape[1], _FRAMES))
         else:
             pictures = _pictures(batch, at)
-        window = input_files.window_of(batch.inputs[at])
+        window = inputs.window_of(batch.inputs[at])
         name = batch.paths[at] + (f", {window}" if window else "")
         facts = _facts(batch, at) + (f", usual there {usual[at]:.3g}" if at in usual else "")
         caption = batch.captions[at] or ""
@@ -90,7 +90,7 @@ def _strips(batch: Batch, shown: Sequence[int]) -> Figure:
     tall, chosen = min(8.8 / room * height / width, 2), spread(count, room - 1)
     figure = style.figure(0.35 + (tall + 0.55) * len(shown), layout="none")
     for at, index in enumerate(shown):
-        top, window = 0.35 + (tall + 0.55) * at, input_files.window_of(batch.inputs[index])
+        top, window = 0.35 + (tall + 0.55) * at, inputs.window_of(batch.inputs[index])
         name = style.shorten(batch.paths[index], 28) + (f", {window}" if window else "")
         caption = style.shorten(batch.captions[index] or "", 50)
         style.note(

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from tunebook.data import clips, samples
+from tunebook.data.buckets import View
+from tunebook.data.clips import Clip
+from tunebook.data.data_file import Window
 from tunebook.diffusion.entries import Entry
 from tunebook.diffusion.views.picture_index import open_clip
 from tunebook.errors import TunebookError
-from tunebook.media import frames, movies
-from tunebook.media.buckets import View
-from tunebook.media.timeline import Clip
-from tunebook.media.window import Window
 from tunebook.training.task import Pixels
 from tunebook.views.curves import spread
 
@@ -29,7 +29,7 @@ class ClipPreview:
         if self.clip is None:
             return []
         numbers = list(spread(self.clip.frames, count))
-        pixels = self._read(numbers, frames.within(self.clip.size, SIDE // 2))
+        pixels = self._read(numbers, clips.size_within(self.clip.size, SIDE // 2))
         return list(zip(self.clip.times[numbers].tolist(), pixels, strict=True))
 
     def before(self) -> tuple[Pixels, float] | None:
@@ -41,7 +41,7 @@ class ClipPreview:
         start, end = (chosen.start, chosen.end) if chosen else (0, self.clip.seconds)
         count = max(round(min(end - start, _MOST_SECONDS) * rate), 1)
         numbers = self.clip.numbers(Window(round(start * rate), count, rate))
-        return self._read(numbers, frames.within(self.clip.size, SIDE)), rate
+        return self._read(numbers, clips.size_within(self.clip.size, SIDE)), rate
 
     @cached_property
     def after(self) -> Pixels | None:
@@ -50,16 +50,20 @@ class ClipPreview:
         if view is None or view.window is None:
             return None
         if self.entry.inputs:
-            return movies.read(self.entry.inputs[self.entry.views.index(view)].with_suffix(".mp4"))
+            return samples.read_mp4(
+                self.entry.inputs[self.entry.views.index(view)].with_suffix(".mp4")
+            )
         assert self.clip
-        size = frames.within(view.size, SIDE)
-        whole = self._read(self.clip.numbers(view.window), frames.covering(self.clip.size, size))
-        return frames.crop(whole, size, view.place)
+        size = clips.size_within(view.size, SIDE)
+        whole = self._read(
+            self.clip.numbers(view.window), clips.size_covering(self.clip.size, size)
+        )
+        return clips.crop_frames(whole, size, view.place)
 
     def _read(self, numbers: list[int], size: tuple[int, int]) -> Pixels:
         assert self.clip
         try:
-            return frames.read(self.clip, numbers, size)
+            return clips.read_frames(self.clip, numbers, size)
         except ValueError as error:
             raise TunebookError(f"{self.entry.path}: {error}") from error
 

@@ -7,14 +7,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import AutoLocator
 
-from tunebook.diffusion import input_files
+from tunebook.data import samples
+from tunebook.data.buckets import words
+from tunebook.diffusion import inputs
 from tunebook.diffusion.batch import Batch
 from tunebook.diffusion.views.clip_preview import ClipPreview, preview_clip
 from tunebook.diffusion.views.dataset import with_crops
 from tunebook.diffusion.views.picture_index import PictureIndex, Source
 from tunebook.errors import TunebookError, suggest
-from tunebook.media import movies
-from tunebook.media.buckets import words
 from tunebook.runs.reader import RunReader
 from tunebook.training.task import Pixels
 from tunebook.views import markup, style
@@ -110,14 +110,14 @@ def _draw_windows(axes: Axes, shown: ClipPreview) -> None:
 def clip_players(shown: ClipPreview) -> str:
     found = []
     if before := shown.before():
-        found.append(("Before", movies.encode(*before)))
+        found.append(("Before", samples.encode_mp4(*before)))
     if shown.after is not None and shown.view and shown.view.window:
-        found.append(("After", movies.encode(shown.after, shown.view.window.fps)))
+        found.append(("After", samples.encode_mp4(shown.after, shown.view.window.fps)))
     return markup.players(found)
 
 
 def batch_players(run: RunReader, batch: Batch, shown: Sequence[int]) -> str:
-    moving = [at for at in shown if input_files.window_of(batch.inputs[at])][:_MOST_PLAYERS]
-    files = (input_files.movie_path(run.folder, batch.inputs[at]) for at in moving)
+    moving = [at for at in shown if inputs.window_of(batch.inputs[at])][:_MOST_PLAYERS]
+    files = (inputs.movie_path(run.folder, batch.inputs[at]) for at in moving)
     names = (batch.paths[at] for at in moving)
-    return markup.players(zip(names, map(movies.read_bytes, files), strict=True))
+    return markup.players(zip(names, map(samples.read_mp4_bytes, files), strict=True))

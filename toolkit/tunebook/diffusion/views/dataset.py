@@ -8,6 +8,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
+from tunebook.data.buckets import View, words
+from tunebook.data.check import Findings, kinds
+from tunebook.data.data_file import Size
+from tunebook.data.marks import EXCLUDED
 from tunebook.diffusion.entries import Entry
 from tunebook.diffusion.views.picture_index import (
     MOST_COMPARED,
@@ -18,10 +22,6 @@ from tunebook.diffusion.views.picture_index import (
     tile,
 )
 from tunebook.errors import listed
-from tunebook.media.buckets import View, words
-from tunebook.media.check import Findings, kinds
-from tunebook.media.marks import EXCLUDED
-from tunebook.media.window import Size
 from tunebook.training.task import Pixels
 from tunebook.views import gallery, markup, style
 

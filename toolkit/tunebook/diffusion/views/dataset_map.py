@@ -8,10 +8,10 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
+from tunebook.data.data_file import DataFile
+from tunebook.data.looks import Look
 from tunebook.diffusion.entries import Entry
 from tunebook.diffusion.views.picture_index import tile
-from tunebook.media.data_file import DataFile
-from tunebook.media.looks import Look
 from tunebook.training.task import Pixels
 from tunebook.views import gallery, style
 from tunebook.views.curves import spread

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
+from tunebook.data import samples
 from tunebook.diffusion.grids import Cell, Grid
 from tunebook.errors import DamagedError, TunebookError
-from tunebook.media import movies
 from tunebook.runs import atomic
-from tunebook.runs.destinations import refuse_among_data
+from tunebook.runs.export import refuse_among_data
 from tunebook.views import gallery, style
 from tunebook.views.markup import tag, words
 
@@ -120,7 +120,7 @@ def grid_html(grid: Grid, shown: Sequence[Row]) -> str:
 def _sample(grid: Grid, cell: Cell) -> str:
     with suppress(DamagedError):
         if grid.run.config.fps:
-            inner = gallery.clip(movies.read_bytes(grid.path(cell, ".mp4")))
+            inner = gallery.clip(samples.read_mp4_bytes(grid.path(cell, ".mp4")))
         else:
             inner = gallery.picture(grid.still(cell), None)
         return tag("div", gallery.enlargeable(inner, describe(cell)))

@@ -14,19 +14,19 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from tunebook.data import buckets, clips, images, looks, samples, similarity
+from tunebook.data.buckets import View
+from tunebook.data.check import VIDEO, Listing, list_folder
+from tunebook.data.clips import Clip
+from tunebook.data.data_file import Size
+from tunebook.data.marks import EXCLUDED
 from tunebook.diffusion.entries import Entry, of_folder, of_run
 from tunebook.diffusion.plan import Forecast
 from tunebook.errors import DamagedError, TunebookError, suggest
-from tunebook.media import buckets, clips, frames, images, looks, similarity, strips
-from tunebook.media.buckets import View
-from tunebook.media.check import VIDEO, Listing, list_folder
-from tunebook.media.marks import EXCLUDED
-from tunebook.media.timeline import Clip
-from tunebook.media.window import Size
 from tunebook.runs import record as records
+from tunebook.runs.atomic import Stamp, stamp
 from tunebook.runs.reader import as_run
 from tunebook.training.task import Pixels
-from tunebook.views.drift import Stamp, stamp
 
 KINDS: tuple[str, ...] = ("all", "problems", "dropped", "near-duplicates", "no caption")
 KINDS += ("model-written", "excluded", "held out")
@@ -208,7 +208,7 @@ def _read(stamped: Stamp, is_clip: bool, side: int) -> tuple[dict[str, Any], NDA
     if is_clip:
         entry, clip = open_clip(Entry("", file=stamped[0]))
         facts = {key: getattr(entry, key) for key in ("digest", "frames", "seconds")}
-        picture, size = Image.fromarray(frames.poster(clip, side)), clip.size
+        picture, size = Image.fromarray(clips.poster(clip, side)), clip.size
     else:
         raw, digest = images.read_bytes(stamped[0])
         (picture, size), facts = images.decode(raw, at_least=side), {"digest": digest}
@@ -235,7 +235,7 @@ def _open(
         entry = replace(entry, problems=tuple(dict.fromkeys([*entry.problems, *problems])))
     for file in entry.inputs:
         with suppress(DamagedError):
-            return entry, _shrunk(Image.fromarray(strips.read(file)[0]), side), False
+            return entry, _shrunk(Image.fromarray(samples.read_strip(file)[0]), side), False
     if not entry.digest:  # it has never been read
         entry = replace(entry, is_dropped=True, blocks_training=not _is_out(entry))
     return entry, None, False

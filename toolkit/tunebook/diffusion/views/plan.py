@@ -6,13 +6,13 @@ from contextlib import suppress
 import numpy as np
 from matplotlib.figure import Figure
 
+from tunebook.data import clips, images
+from tunebook.data.buckets import words
+from tunebook.data.check import kinds
 from tunebook.diffusion.entries import Entry
 from tunebook.diffusion.plan import Forecast
 from tunebook.diffusion.views.clip_preview import preview_clip
 from tunebook.errors import TunebookError, amount
-from tunebook.media import frames, images
-from tunebook.media.buckets import words
-from tunebook.media.check import kinds
 from tunebook.training.task import Pixels
 from tunebook.views import style
 from tunebook.views.curves import spread
@@ -58,7 +58,7 @@ def _row(entries: Sequence[Entry]) -> Iterator[Pixels]:
         assert entry.file
         if not entry.is_clip:
             picture, _ = images.decode(images.read_bytes(entry.file)[0], at_least=160)
-            yield images.crop(picture, frames.within(entry.views[0].size, 160))
+            yield images.crop(picture, clips.size_within(entry.views[0].size, 160))
         elif (window := preview_clip(entry).after) is not None:
             yield from window[spread(len(window), _COLUMNS)]
             if len(window) > 1:

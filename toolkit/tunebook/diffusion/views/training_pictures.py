@@ -9,12 +9,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from tunebook.diffusion import input_files
+from tunebook.data import samples, similarity
+from tunebook.data.data_file import DataFile
+from tunebook.data.record import record_of, trained_on
+from tunebook.diffusion import inputs
 from tunebook.errors import DamagedError, counted
-from tunebook.media import similarity, strips
-from tunebook.media.data_file import DataFile
-from tunebook.media.record import record_of
-from tunebook.media.trained import trained_on
 from tunebook.runs.reader import RunReader
 from tunebook.training.streams import Floats
 from tunebook.training.task import Pixels
@@ -36,10 +35,10 @@ class Features:
 
 def crop_files(run: RunReader, examples: Sequence[DataFile]) -> list[list[Path]]:
     """Returns each example's inputs, the most central first."""
-    made = input_files.crops(run.folder)
+    made = inputs.crop_views(run.folder)
     return [
         [
-            input_files.input_path(run.folder, input_files.input_name(example.digest, *crop))
+            inputs.input_path(run.folder, inputs.input_name(example.digest, *crop))
             for crop in made.get(example.digest[:32], [])
         ]
         for example in examples
@@ -57,7 +56,7 @@ def measure(path: str, files: Sequence[Path]) -> Features | None:
 # An input is named by its content, so what was measured once stays true.
 @lru_cache(maxsize=2 * MOST_PICTURES)
 def _measure_file(file: Path) -> tuple[Pixels, Floats, Floats]:
-    picture = Image.fromarray(strips.read(file)[0])
+    picture = Image.fromarray(samples.read_strip(file)[0])
     picture.thumbnail((_THUMBNAIL, _THUMBNAIL))
     return np.asarray(picture), similarity.outline(picture), similarity.palette(picture)
 
@@ -96,14 +95,14 @@ def report_section(run: RunReader) -> Iterator[str]:
     if not cropped and run.log.last_step():
         raise DamagedError(f"{run.folder}: its copies of the pictures are missing")
     shown, cards = cropped[:_MOST_IN_A_REPORT], []
-    crops = [strips.read(files[0])[0] for _, files in shown]
+    crops = [samples.read_strip(files[0])[0] for _, files in shown]
     outlines = [similarity.outline(Image.fromarray(crop)) for crop in crops]
-    twins, made = similarity.twins(np.array(outlines)), input_files.crops(run.folder)
+    twins, made = similarity.twins(np.array(outlines)), inputs.crop_views(run.folder)
     for at, (example, _) in enumerate(shown):
         pictures = [crops[at]]
         if example.control:
-            name = input_files.input_name(example.control, *made[example.digest[:32]][0])
-            pictures.insert(0, strips.read(input_files.input_path(run.folder, name))[0])
+            name = inputs.input_name(example.control, *made[example.digest[:32]][0])
+            pictures.insert(0, samples.read_strip(inputs.input_path(run.folder, name))[0])
         height, width = crops[at].shape[:2]
         facts = [f"{width} × {height}"]
         if example.size:

@@ -9,15 +9,15 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from tunebook.adapters import layout
+from tunebook.adapters import names
 from tunebook.adapters.adapter import Adapter
 from tunebook.adapters.edit import scale
 from tunebook.config import Config
+from tunebook.data.record import FolderRecord, record_of
+from tunebook.data.request import for_sampling
+from tunebook.data.samples import Samples
 from tunebook.errors import TunebookError, warn
 from tunebook.launch.sampling_process import ask
-from tunebook.media.record import FolderRecord, record_of
-from tunebook.media.request import for_sampling
-from tunebook.media.strips import Samples
 from tunebook.runs import checkpoints
 from tunebook.runs.adapter_files import Source, as_adapter
 from tunebook.runs.reader import as_run
@@ -92,7 +92,7 @@ def block_sliders(
         warn(f"{adapter.name}: its changes to biases are kept, but not used in samples")
     if left := len(adapter.alphas) - len(own):
         warn(f"{adapter.name}: its {left} text-encoder layers are kept, but not used in samples")
-    blocks = one_or_many(blocks or layout.in_order(map(layout.stage, own)))
+    blocks = one_or_many(blocks or names.in_model_order(map(names.stage, own)))
     scale(adapter, blocks=dict.fromkeys(blocks, 1))  # refuses a block that it lacks
     seed, prompt = labels[0]
     # A text-to-image model takes seconds for a picture, so it draws one unless asked for more.

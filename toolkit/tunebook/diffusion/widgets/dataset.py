@@ -4,6 +4,11 @@ import threading
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 
+from tunebook.data.buckets import usual_sizes, words
+from tunebook.data.data_file import Size
+from tunebook.data.examples import relocate
+from tunebook.data.folders import FolderWatch
+from tunebook.data.record import record_of
 from tunebook.diffusion.entries import Entry
 from tunebook.diffusion.plan import Forecast
 from tunebook.diffusion.views import dataset
@@ -12,11 +17,6 @@ from tunebook.diffusion.widgets.clips import show_clip
 from tunebook.diffusion.widgets.editor import Editor
 from tunebook.diffusion.widgets.workshop import MODEL, SEARCH, TRIGGER, Workshop
 from tunebook.errors import TunebookError
-from tunebook.media.buckets import usual_sizes, words
-from tunebook.media.examples import relocate
-from tunebook.media.record import record_of
-from tunebook.media.watch import FolderWatch
-from tunebook.media.window import Size
 from tunebook.views import markup, style
 from tunebook.widgets.instrument import Instrument
 from tunebook.widgets.page import Page

@@ -4,13 +4,13 @@ import os
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from tunebook.data import edits, history
+from tunebook.data.captions import refuse_hiding
+from tunebook.data.check import Listing
+from tunebook.data.history import Change
 from tunebook.diffusion.entries import Entry
 from tunebook.diffusion.views.picture_index import PictureIndex
 from tunebook.errors import TunebookError, printable, tell
-from tunebook.media import changes, edits, weeding
-from tunebook.media.captions import refuse_hiding
-from tunebook.media.changes import Change
-from tunebook.media.check import Listing
 from tunebook.views import style
 from tunebook.views.markup import tag, words
 from tunebook.widgets.page import Page
@@ -75,7 +75,7 @@ class Editor:
         place, and what is being typed there, when the page changes."""
         name, caption = entry.path, self.listing.captions.get(entry.path, "")
         field = _CAPTION + printable(name)
-        offers = weeding.offers(self.folder, entry, partial(self.do, keeps_list=True))
+        offers = edits.offers(self.folder, entry, partial(self.do, keeps_list=True))
         if entry.is_model_written:
             offers = {"Accept": partial(self._accept, entry)} | offers
         area = page.text_area(field, caption, entry.caption or "Type a caption")
@@ -83,7 +83,7 @@ class Editor:
 
     def _accept(self, entry: Entry) -> None:
         signed = self.listing.marks.model_written[entry.path]
-        change = changes.of_mark(entry.file, "model_written", signed, None)
+        change = history.mark_change(entry.file, "model_written", signed, None)
         self.edit(f"accept the caption of {entry.path}", [change], keeps_list=True)
 
     def _submit(self, field: str, typed: str, seen: str) -> None:
@@ -95,7 +95,7 @@ class Editor:
                 raise TunebookError(
                     f"{shown}: was changed meanwhile by another program, so nothing was saved"
                 )
-            own = changes.of_captions(listing, {name: typed})
+            own = history.caption_changes(listing, {name: typed})
             if own and name not in listing.captions:
                 refuse_hiding(self.folder, [name])
             self.edit(f"the caption of {name}", own, keeps_list=True)

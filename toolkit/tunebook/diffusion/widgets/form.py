@@ -13,13 +13,13 @@ from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
 
 from tunebook.config import Config
+from tunebook.data.folders import FolderWatch
+from tunebook.data.record import record_of
+from tunebook.data.request import FolderRequest
 from tunebook.diffusion.widgets import form_fields
 from tunebook.diffusion.widgets.form_fields import BITS, FIELDS, LITTLE, MODELS, STAND_IN
 from tunebook.errors import TunebookError, collected_notes, listed
 from tunebook.launch import identity
-from tunebook.media.record import record_of
-from tunebook.media.request import FolderRequest
-from tunebook.media.watch import FolderWatch
 from tunebook.runs import lock
 from tunebook.runs.reader import RunReader
 from tunebook.runs.record import is_run
@@ -202,7 +202,7 @@ class Form(Instrument):
     def _other_run(self, run: RunReader, config: Config) -> list[str]:
         """Returns why training this config could not go on in a run's folder."""
         status = run.status
-        if not isinstance(run.record.asked, Config):
+        if not isinstance(run.record.user_config, Config):
             return [f"it is a {run.kind.title}"]
         if not status.step and not status.alive:
             return []
@@ -283,7 +283,7 @@ def _other_settings(run: RunReader, config: Config) -> list[str]:
     record, status, config = run.record, run.status, _with_steps(run, config)
     changes = identity.changed_settings(record, config)
     for key in Config.PATHS:
-        old, new = getattr(record.asked, key), getattr(config, key)
+        old, new = getattr(record.user_config, key), getattr(config, key)
         has_moved = old and new and os.path.isabs(old) and not os.path.exists(old)
         if old != new and not has_moved:
             changes.append(f"{key} was {old} and is now {new}")
@@ -300,7 +300,7 @@ def _with_steps(run: RunReader, config: Config) -> Config:
     """Returns the config with the model's default steps written out, if the run has another total.
     An empty field means that default, where a config with no steps keeps the run's total."""
     record = run.record
-    if config.steps or not isinstance(record.asked, Config):
+    if config.steps or not isinstance(record.user_config, Config):
         return config
     steps = record.filled(config).steps
     return config if steps == record.config.steps else config.model_copy(update={"steps": steps})

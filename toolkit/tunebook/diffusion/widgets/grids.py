@@ -8,9 +8,9 @@ from tunebook.diffusion import grids, sampling
 from tunebook.diffusion.grids import Grid
 from tunebook.diffusion.views import grid as views
 from tunebook.errors import counted
+from tunebook.runs.atomic import stamp
 from tunebook.runs.reader import RunReader
 from tunebook.views import style
-from tunebook.views.drift import stamp
 from tunebook.views.markup import words
 from tunebook.widgets.instrument import Instrument, code_for
 from tunebook.widgets.page import Page

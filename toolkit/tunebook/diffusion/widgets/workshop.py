@@ -8,15 +8,23 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from tunebook.diffusion import captioning, embeddings, looking, models
+from tunebook.data import history, looks
+from tunebook.data.captions import clean
+from tunebook.data.words import (
+    ACTIONS,
+    change_words,
+    fill_placeholder,
+    has_trigger,
+    with_trigger,
+    word_counts,
+)
+from tunebook.diffusion import captioning, embeddings, models
 from tunebook.diffusion.entries import Entry
 from tunebook.diffusion.views import dataset_map
 from tunebook.diffusion.views.picture_index import PictureIndex
 from tunebook.diffusion.widgets.editor import Editor
 from tunebook.errors import TunebookError, counted, require, tell
 from tunebook.launch.sampling_process import call
-from tunebook.media import changes, looks, trigger, wording
-from tunebook.media.captions import clean
 from tunebook.views.markup import escape, tag, words
 from tunebook.widgets.page import Page
 
@@ -65,7 +73,7 @@ class Workshop:
     def lacks_trigger(self, entry: Entry) -> bool:
         if not self._trigger or entry.is_class or not entry.caption:
             return False
-        return not trigger.is_in(trigger.filled(entry.caption, self._trigger), self._trigger)
+        return not has_trigger(fill_placeholder(entry.caption, self._trigger), self._trigger)
 
     def lost_words(self, entry: Entry) -> str:
         lost = (self._lost.get((self._model, text), "") for text in self._texts(entry))
@@ -80,7 +88,7 @@ class Workshop:
         if not entry.caption:
             return []
         is_added = self._trigger and not entry.is_class
-        return [trigger.added(entry.caption, self._trigger) if is_added else entry.caption]
+        return [with_trigger(entry.caption, self._trigger) if is_added else entry.caption]
 
     def _caption_facts(self, index: PictureIndex, editor: Editor) -> str:
         entries = [each for each in index.entries.values() if each.caption and not each.is_dropped]
@@ -154,7 +162,7 @@ class Workshop:
     def _show_look(self, page: Page, index: PictureIndex, editor: Editor) -> None:
         def look() -> None:
             index.survey()
-            looking.embed(index.readable(), looks.MODEL, self._track)
+            embeddings.embed_files(index.readable(), looks.MODEL, self._track)
             looks.judge(index.readable(), looks.MODEL, self._track)
 
         found = index.verdict
@@ -213,14 +221,14 @@ def _show_words(
     key = editor, tuple(own)
     page.show("word counts", key, lambda: _word_counts(list(own.values())))
     with page.row():
-        action = page.select("Change", {each: each for each in wording.ACTIONS})
+        action = page.select("Change", {each: each for each in ACTIONS})
         word = page.text("Word", "", "or several").strip()
         other = page.text("With").strip() if action == "Replace" else ""
         how = action, word, other, own_trigger
 
         def plan() -> dict[str, str]:
             left = own.items() - applied.get(how, {}).items()
-            new = ((name, wording.changed(old, *how)) for name, old in sorted(left))
+            new = ((name, change_words(old, *how)) for name, old in sorted(left))
             return {name: text for name, text in new if text != own[name]} if word else {}
 
         new = page.cached("changed words", (key, how), plan)
@@ -228,8 +236,8 @@ def _show_words(
         title += f" in {counted(len(new), 'caption')}"
 
         def apply() -> None:
-            kept = changes.still_model_written(listing, new)
-            own_changes = changes.of_captions(listing, new) + kept
+            kept = history.still_model_written(listing, new)
+            own_changes = history.caption_changes(listing, new) + kept
             captions = applied.get(how, {}) | {name: clean(text) for name, text in new.items()}
             applied.clear()
             applied[how] = captions
@@ -248,7 +256,7 @@ def _show_words(
 def _word_counts(captions: Sequence[str]) -> str:
     chips = [
         words("button.tb-chip", f"{word} {count:,}", data_name="Word", data_value=word)
-        for word, count in wording.word_counts(captions).most_common(_MOST_WORDS)
+        for word, count in word_counts(captions).most_common(_MOST_WORDS)
     ]
     title = words("h4", "The commonest words, and how many captions have each")
     return (title + tag("div.tb-chips", *chips)) * bool(chips)

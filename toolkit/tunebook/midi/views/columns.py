@@ -3,7 +3,7 @@
 from matplotlib.figure import Figure
 
 from tunebook.errors import TunebookError
-from tunebook.midi import stored
+from tunebook.midi import songs
 from tunebook.midi.vocab import COLUMNS
 from tunebook.runs.reader import RunLike, RunReader, as_run
 from tunebook.views import style
@@ -18,7 +18,7 @@ def plot_columns(run: RunLike) -> Figure:
     run = as_run(run)
     if run.record.kind != "midi":
         raise TunebookError(f"{run.folder}: is not a text-to-MIDI run, so its loss has no columns")
-    figure, baseline = style.figure(4.3), stored.baseline(run.folder)
+    figure, baseline = style.figure(4.3), songs.read_baseline(run.folder)
     style.heading(figure, "Loss by column: under its dashed line, a curve beats counting pairs")
     *panels, key = figure.subplots(2, 4).flat
     for column, axes in enumerate(panels):

@@ -11,7 +11,7 @@ from matplotlib.patches import Patch
 
 from tunebook.midi.examples import NONE, Recipe
 from tunebook.midi.score import Score
-from tunebook.midi.stored import PackedBatch
+from tunebook.midi.songs import PackedBatch
 from tunebook.midi.views import rolls
 from tunebook.midi.vocab import ACCOMPANIMENT, TYPE, Tokens, Vocabulary
 from tunebook.runs.reader import RunReader

@@ -11,9 +11,9 @@ from matplotlib.colors import to_rgba_array
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MultipleLocator
 
+from tunebook.data.views import sample_names
 from tunebook.errors import TunebookError, counted
-from tunebook.media.views import sample_names
-from tunebook.midi import files, sound, stored
+from tunebook.midi import files, songs, sound
 from tunebook.midi.score import DRUMS, Score
 from tunebook.runs import samples
 from tunebook.runs.reader import RunReader
@@ -92,7 +92,7 @@ def players(scores: Iterable[tuple[str, Score]]) -> str:
     pieces = (
         (
             f"{label} (first {_SECONDS} s)" if score.seconds > _SECONDS else label,
-            sound.mp3(sound.render(score, _SECONDS)),
+            sound.mp3(sound.synthesise(score, _SECONDS)),
             ("-".join(re.findall(r"\w+", label))[:60] or "music") + ".mid",
             files.dump(score),
         )
@@ -104,4 +104,4 @@ def players(scores: Iterable[tuple[str, Score]]) -> str:
 def sample_players(run: RunReader, step: int) -> str:
     paths = samples.numbered(run.folder, step, ".mid")[:_MOST_PLAYERS]
     names = sample_names(run, step) if paths else []
-    return players(zip(names, map(stored.read_sample, paths), strict=False))
+    return players(zip(names, map(songs.read_sample, paths), strict=False))

@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from tunebook.config import Config
+from tunebook.data.check import VIDEO, list_folder
+from tunebook.data.data_file import DataFile
+from tunebook.data.folders import scan
+from tunebook.data.record import record_of
 from tunebook.errors import TunebookError
-from tunebook.media.check import VIDEO, list_folder
-from tunebook.media.data_file import DataFile
-from tunebook.media.folders import scan
-from tunebook.media.record import record_of
-from tunebook.midi import files, songs, stored
+from tunebook.midi import files, songs
 from tunebook.midi.examples import Recipe, Song
 from tunebook.midi.songs import SONGS
 from tunebook.runs import record as records
@@ -29,7 +29,7 @@ class SongIndex:
                 replace(
                     each,
                     caption="\n".join(each.captions(record.config)),
-                    file=stored.path_of(self.folder, each),
+                    file=songs.stored_path(self.folder, each),
                 )
                 for each in record.in_use
             ]

@@ -4,8 +4,8 @@ import math
 
 from matplotlib.figure import Figure
 
+from tunebook.data.check import kinds
 from tunebook.errors import TunebookError
-from tunebook.media.check import kinds
 from tunebook.midi.examples import Song
 from tunebook.midi.views import rolls
 from tunebook.midi.views.song_index import SongIndex

@@ -1,1 +1,0 @@
-"""Other tools' configs, and the formats that earlier releases stored."""

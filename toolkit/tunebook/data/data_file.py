@@ -1,0 +1,95 @@
+"""The one description of a picture, a clip or a song in a user's folder."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from tunebook.config import Config
+from tunebook.data import words
+from tunebook.values import Unset
+
+Size = tuple[int, int]  # width, height
+Bucket = tuple[int, int, int]  # frames, height, width
+
+
+@dataclass(frozen=True, order=True)
+class Window:
+    """`frames` moments, 1 / `fps` seconds apart, from `first` such intervals into the clip."""
+
+    first: int
+    frames: int
+    fps: float
+
+    @property
+    def start(self) -> float:
+        return self.first / self.fps
+
+    @property
+    def end(self) -> float:
+        return (self.first + self.frames) / self.fps
+
+    def __str__(self) -> str:
+        return f"{self.start:.2f} to {self.end:.2f} s"
+
+
+@dataclass(frozen=True)
+class DataFile:
+    """A data file. Two are equal if training on them is the same. Unknown fields have defaults."""
+
+    path: str  # within its folder
+    caption: str | None = None
+    digest: str = ""  # SHA-256 of the file
+    held_out: bool = False
+    mask: str | None = None  # SHA-256 of its mask's file
+    control: str | None = None  # and of its control's
+    # What its folder says of it.
+    repeats: int = 1
+    label: str | None = None
+    is_class: bool = False
+    # What reading it tells. A picture's size is as displayed, and a clip's length as it plays.
+    width: int = field(default=0, compare=False)
+    height: int = field(default=0, compare=False)
+    frames: int | Unset = field(default=None, compare=False)
+    seconds: float | Unset = field(default=None, compare=False)
+    notes: int | None = field(default=None, compare=False)  # of a song, drums included
+    # A run does not store these: where it is on this machine, and a digest that its near-duplicates
+    # share, which keeps them on one side of a held-out split.
+    file: Annotated[Path | Unset, Field(exclude=True)] = field(default=None, compare=False)
+    content: Annotated[str, Field(exclude=True)] = field(default="", compare=False)
+    # Nor how its folder's marks say to use it.
+    mark: Annotated[str | None, Field(exclude=True)] = field(default=None, compare=False)
+
+    @property
+    def size(self) -> Size | None:
+        return (self.width, self.height) if self.width else None
+
+    @property
+    def noun(self) -> str:
+        return "song" if self.notes else "clip" if self.frames else "picture"
+
+    def text(self, config: Config) -> str:
+        """Returns the file's caption, or else the prompt, or else its folder's label."""
+        prompt = config.class_prompt if self.is_class else config.prompt
+        return self.caption or prompt or self.label or ""
+
+    def captions(self, config: Config) -> list[str]:
+        """Returns the texts that the file may be trained with."""
+        text = self.text(config)
+        lines = text.split("\n") if config.caption_variants else []
+        texts = [line.strip() for line in lines if line.strip()] or [text]
+        if (config.shuffle_tags or config.tag_dropout) and not self.is_class:
+            how = config.shuffle_tags, config.tag_dropout, config.keep_tags, config.tag_variants
+            texts = [each for text in texts for each in words.tag_variants(text, config.seed, *how)]
+        if not config.trigger:
+            return texts
+        if self.is_class:  # which shows what the trigger does not mean
+            return [
+                " ".join(words.fill_placeholder(each, "").split()).strip(" ,") for each in texts
+            ]
+        if config.layout == "ai-toolkit":  # to which "asks" has the trigger "sks"
+            return [
+                each if config.trigger in each else f"{config.trigger} {each}" for each in texts
+            ]
+        return [words.with_trigger(each, config.trigger) for each in texts]

@@ -1,0 +1,174 @@
+"""How alike pictures and clips look, by their pixels alone, and whether one is a part of
+another."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from PIL import Image, ImageOps
+
+from tunebook.data import clips, images
+from tunebook.data.data_file import DataFile
+from tunebook.errors import TunebookError
+from tunebook.training.streams import Floats
+
+
+def read_stills(file: DataFile, side: int, moments: Sequence[float]) -> list[Image.Image]:
+    """Returns a picture, or a clip's frames at these shares of its length, within `side`."""
+    try:
+        if not file.frames:
+            raw, digest = images.read_bytes(file.file)
+            if digest != file.digest:
+                raise ValueError("has changed since it was read; try again")
+            picture, _ = images.decode(raw, at_least=side)
+            picture.thumbnail((side, side))
+            return [picture]
+        clip = clips.probe(file.file)
+        numbers = sorted({int(moment * clip.frames) for moment in moments})
+        return list(
+            map(
+                Image.fromarray,
+                clips.read_frames(clip, numbers, clips.size_within(clip.size, side)),
+            )
+        )
+    except ValueError as error:
+        raise TunebookError(f"{file.file}: {error}") from error
+
+
+def poster(file: DataFile, side: int) -> Image.Image:
+    return read_stills(file, side, [0.5])[0]
+
+
+# Copies of a photo that were scaled, saved again, mirrored or cropped by 5% score above this.
+SAME = 0.94
+# One photo in ten is this like another photo of its subject.
+CLOSE = 0.7
+_SIDE = 8
+_ROWS_AT_A_TIME = 512
+
+
+def outline(picture: Image.Image) -> Floats:
+    """Returns (2, n) unit vectors of the coarse edges of a picture and of its mirror image."""
+    small = np.asarray(picture.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR), np.float32)
+    both = np.stack([small, small[:, ::-1]])
+    # Edges, since photos against one backdrop have much the same pixels. The mean colour, which
+    # counts for little, is all that tells two blank pictures apart.
+    parts = np.diff(both, axis=1), np.diff(both, axis=2), (both.mean(axis=(1, 2)) - 127.5) / 16
+    vectors = np.concatenate([part.reshape(2, -1) for part in parts], axis=1)
+    return np.asarray(vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-6))
+
+
+def compare(some: Floats, others: Floats) -> Floats:
+    """Returns (len(some), len(others)) scores of outlines: 1 for the same picture, 0 unrelated."""
+    return np.asarray(np.maximum(some[:, 0] @ others[:, 0].T, some[:, 1] @ others[:, 0].T))
+
+
+def twins(outlines: Floats) -> dict[int, tuple[int, float]]:
+    """Maps each near-duplicate of an earlier picture to the closest one and their likeness."""
+    found = {}
+    for start in range(0, len(outlines), _ROWS_AT_A_TIME):
+        end = start + _ROWS_AT_A_TIME
+        scores = np.tril(compare(outlines[start:end], outlines[:end]), start - 1)
+        for row in np.flatnonzero(scores.max(axis=1) >= SAME):
+            found[start + int(row)] = int(scores[row].argmax()), float(scores[row].max())
+    return found
+
+
+def near_duplicates(outlines: Floats) -> Iterator[list[int]]:
+    """Yields for each picture the places of all that it is a near-duplicate of, itself included."""
+    for start in range(0, len(outlines), _ROWS_AT_A_TIME):
+        for scores in compare(outlines[start : start + _ROWS_AT_A_TIME], outlines):
+            yield np.flatnonzero(scores >= SAME).tolist()
+
+
+def palette(picture: Image.Image) -> Floats:
+    """Returns a unit vector of a picture's colours, weighted to the middle where the subject is."""
+    small = picture.resize((32, 32), Image.Resampling.LANCZOS).convert("YCbCr")
+    pixels, across = np.asarray(small, float).reshape(-1, 3), np.linspace(-1, 1, 32)
+    weights = np.exp(-(across[:, None] ** 2 + across**2) / (2 * 0.35**2)).ravel()
+    shares = []
+    for channel, bins in enumerate(((30, 225, 4), (48, 208, 12), (48, 208, 12))):
+        centres, width = np.linspace(*bins, retstep=True)
+        near = np.exp(-(((pixels[:, channel, None] - centres) / (0.6 * width)) ** 2) / 2) + 1e-12
+        shares.append(near / near.sum(axis=1, keepdims=True))
+    light = (weights[:, None, None] * shares[0][..., None] * shares[1][:, None]).reshape(1024, -1)
+    counts = (light.T @ shares[2]).ravel()
+    return np.asarray(np.sqrt(counts / counts.sum()), np.float32)
+
+
+def colour_outliers(palettes: Floats) -> list[int]:
+    """Returns the pictures whose colours are far from all the others'. It needs at least five."""
+    if len(palettes) < 5:
+        return []
+    distances = np.sqrt((1 - palettes @ palettes.T).clip(0))
+    np.fill_diagonal(distances, np.inf)
+    apart = np.sort(distances, axis=1)[:, :2].mean(axis=1)  # two, or a pair would hide
+    return np.flatnonzero(apart > max(1.6 * float(np.median(apart)), 0.3)).tolist()
+
+
+SIDE = 96  # of the grey thumbnails that are compared
+_COARSE, _FINE = 16, 40  # pixels on a side of the part, when it is sought and when it is judged
+_SCALES = 0.93 ** np.arange(11)  # of the part, down to half of the largest that would fit
+_HOPELESS = 0.6
+_Box = tuple[float, float, float, float]
+
+
+class Match(NamedTuple):
+    score: float  # the correlation of their edges
+    share: float  # of the whole picture's area that the part covers
+    is_mirrored: bool
+
+
+def find_part(part: Image.Image, whole: Image.Image) -> Match:
+    """Returns the place in `whole` that is most like `part`. Both are grey."""
+    sides = part, ImageOps.mirror(part)
+    coarse = np.stack([_unit_edges(each, _COARSE) for each in sides], axis=1)
+    largest = min(whole.width / part.width, whole.height / part.height)
+    found = (_best_place(coarse, whole, np.multiply(part.size, largest * s)) for s in _SCALES)
+    score, is_mirrored, box = max(found)
+    if score > _HOPELESS:
+        score, box = _refined(_unit_edges(sides[is_mirrored], _FINE), whole, box)
+    share = (box[2] - box[0]) * (box[3] - box[1]) / (whole.width * whole.height)
+    return Match(score, share, bool(is_mirrored))
+
+
+def _best_place(templates: Floats, whole: Image.Image, size: Floats) -> tuple[float, int, _Box]:
+    """Tries a part of this size at every place. Returns the best score, template and box."""
+    cells = np.maximum(np.rint(np.divide(whole.size, size) * _COARSE), _COARSE).astype(int)
+    views = sliding_window_view(_edges(whole, tuple(cells)), (_COARSE - 1, _COARSE - 1, 2))
+    windows = views.reshape(*views.shape[:2], -1)
+    scores = windows @ templates / np.sqrt(np.vecdot(windows, windows))[..., None].clip(1e-6)
+    top, left, which = map(int, np.unravel_index(scores.argmax(), scores.shape))
+    across, down = np.divide(whole.size, cells)
+    box = left * across, top * down, (left + _COARSE) * across, (top + _COARSE) * down
+    return float(scores.max()), which, box
+
+
+def _refined(template: Floats, whole: Image.Image, box: _Box) -> tuple[float, _Box]:
+    """Moves each side of the box, in ever smaller steps, for as long as that helps."""
+
+    def scored(sides: Floats) -> tuple[float, _Box]:
+        left, top, right, bottom = np.clip(sides, 0, whole.size * 2).tolist()
+        own = left, top, max(right, left), max(bottom, top)
+        return float(_unit_edges(whole, _FINE, own) @ template), own
+
+    best = scored(np.array(box))
+    steps = np.tile(np.subtract(box[2:], box[:2]) / _COARSE, 2) * np.eye(4)
+    for size in (1 / 2, 1 / 2, 1 / 4, 1 / 8, 1 / 16):
+        for step in size * steps:
+            best = max(best, scored(best[1] + step), scored(best[1] - step))
+    return best
+
+
+def _edges(picture: Image.Image, size: tuple[int, int], box: _Box | None = None) -> Floats:
+    """Returns (height - 1, width - 1, 2) slopes at this size. Their root keeps a strong outline,
+    which two photos of a subject may share, from outweighing the texture, which they do not."""
+    grey = np.asarray(picture.resize(size, Image.Resampling.BILINEAR, box), np.float32)
+    slopes = np.stack([grey[:-1, 1:], grey[1:, :-1]], axis=-1) - grey[:-1, :-1, None]
+    return np.asarray(slopes / np.sqrt(np.abs(slopes) + 2))
+
+
+def _unit_edges(picture: Image.Image, side: int, box: _Box | None = None) -> Floats:
+    edges = _edges(picture, (side, side), box).ravel()
+    return np.asarray(edges / max(float(np.linalg.norm(edges)), 1e-6))

@@ -1,0 +1,402 @@
+"""ai-toolkit's job file, as Config values."""
+
+import math
+import re
+from typing import Any
+
+from tunebook.importers import recipe, translation
+from tunebook.importers.recipe import Folder
+from tunebook.importers.translation import (
+    IDLE,
+    OFF,
+    TRANSLATED,
+    UNSUPPORTED,
+    Translation,
+    as_number,
+)
+
+_FAMILIES = {
+    **dict.fromkeys(("sd1", "sd15", "sd2", "sdxl", "ssd", "vega"), "unet"),
+    **dict.fromkeys(("flux", "flex1", "flux_kontext"), "flux"),
+    **dict.fromkeys(("flux2_klein_4b", "flux2_klein_9b"), "flux2"),
+    **dict.fromkeys(("qwen_image", "qwen_image_edit", "qwen_image_edit_plus"), "qwen-image"),
+    **dict.fromkeys(("wan21", "wan21_i2v", "wan22_5b", "wan22_14b", "wan22_14b_i2v"), "wan"),
+    "zimage": "z-image",
+}
+_FLAGS = {  # from before there was `arch`
+    **{"is_v2": "sd2", "is_xl": "sdxl", "is_v3": "sd3"},
+    **{
+        f"is_{n}": n
+        for n in ("flux", "ssd", "vega", "pixart", "pixart_sigma", "auraflow", "lumina2")
+    },
+}
+# The published model behind each choice in its UI that a single file's header would not tell.
+_PIPELINES = {
+    "zimage:turbo": "Tongyi-MAI/Z-Image-Turbo",
+    "flux_kontext": "black-forest-labs/FLUX.1-Kontext-dev",
+    "qwen_image_edit": "Qwen/Qwen-Image-Edit",
+    "qwen_image_edit_plus": "Qwen/Qwen-Image-Edit-2509",
+    "qwen_image_edit_plus:2511": "Qwen/Qwen-Image-Edit-2511",
+    "wan22_5b": "Wan-AI/Wan2.2-TI2V-5B-Diffusers",
+    "wan21:1b": "Wan-AI/Wan2.1-T2V-1.3B-Diffusers",
+    "wan21:14b": "Wan-AI/Wan2.1-T2V-14B-Diffusers",
+    "wan21_i2v:14b": "Wan-AI/Wan2.1-I2V-14B-720P-Diffusers",
+    "wan21_i2v:14b480p": "Wan-AI/Wan2.1-I2V-14B-480P-Diffusers",
+}
+# Our key: theirs, and their default.
+_TRAINING: dict[str, tuple[str, Any]] = {
+    "max_grad_norm": ("train.max_grad_norm", 1),
+    "min_snr_gamma": ("train.min_snr_gamma", 0),
+    "noise_offset": ("train.noise_offset", 0),
+    "gradient_checkpointing": ("train.gradient_checkpointing", True),
+    "seed": ("training_seed", 0),
+    "keep_checkpoints": ("save.max_step_saves_to_keep", 5),
+    "preview_steps": ("sample.sample_steps", 20),
+    "preview_guidance": ("sample.guidance_scale", 7),
+}
+_DATA: dict[str, tuple[str, Any]] = {
+    "flip": ("flip_x", False),
+    "shuffle_tags": ("shuffle_tokens", False),
+    "keep_tags": ("keep_tokens", 0),
+    "tag_dropout": ("token_dropout_rate", 0),
+    "caption_dropout": ("caption_dropout_rate", 0),
+}
+_LEFT_OUT = {
+    recipe.TEXT_ENCODER: "train_text_encoder text_encoder_lr train_unet=true",
+    recipe.FULL: "embedding.* embedding_lr adapter.* adapter_lr decorator.*",
+    recipe.NOT_LORA: "lokr_* old_lokr_format lorm.*",
+    recipe.DROPOUT: "network.dropout",
+    recipe.LAYERS: """network_kwargs network_kwargs.* transformer_only=true all_layers conv
+        conv_alpha *_if_contains split_multistage_loras=true""",
+    "both experts are trained, each on its own timesteps": """train_high_noise=true
+        train_low_noise=true switch_boundary_every""",
+    recipe.SAMPLES: "sample.* *_first_sample",
+    recipe.NOISE: """timestep_type linear_timesteps* content_or_style=balanced loss_type=mse
+        min_denoising_steps max_denoising_steps=999|1000 snr_gamma loss_target=noise do_cfg
+        *noise_multiplier=1 bypass_guidance_embedding do_guidance_loss guidance_loss_*
+        *differential_guidance* loss_multiplier=1 network_weight=1 use_feedback""",
+    "the model's own output is not preserved; `class_prompt` does a like job": """
+        diff_output_preservation* blank_prompt_preservation* inverted_mask_prior* prior_reg""",
+    recipe.CAPTIONS: "random_triggers* replacements use_short_captions prompt_dropout_prob",
+    recipe.CROPS: """random_crop random_scale scale=1 buckets=true bucket_tolerance flip_y augment*
+        square_crop poi""",
+    "only a folder of `masks` limits the loss, as it is": "alpha_mask invert_mask mask_min_value",
+    "Tunebook has one control for a picture, and only for editing models": "control_path* controls",
+    "clips are cut into windows at `fps`, without sound": """shrink_video_to_frames num_frames=1
+        fps auto_frame_count do_audio audio_* do_i2v""",
+    "no helper adapter is loaded, so a distilled model may lose its few-step sampling": """
+        assistant_lora_path inference_lora_path""",
+    recipe.PARTS: """vae_path lora_path refiner_* te_name_or_path unet_path model_paths*
+        accuracy_recovery_adapter model_kwargs model_kwargs.*""",
+    recipe.RESUME: "start_step",
+    recipe.SCHEDULE: "lr_scheduler_params*",
+    recipe.RECORDS: "save.* logging.* meta.* log_dir *log_every sqlite_db_path",
+    recipe.SPEED: """cache_* low_vram quantize_te qtype* layer_offloading* auto_memory xformers sdp
+        attention_backend unload_text_encoder *compile* num_workers prefetch_factor model.*dtype
+        te_device vae_device split_model_* text_encoder_bits=16 quantize_kwargs*""",
+}
+
+
+def translate(job: Translation, values: dict[str, Any]) -> None:
+    if "config" not in values:  # one process alone, as ai-toolkit prints it when a run starts
+        values = {"config": {"process": [values]}}
+    config = values["config"] if isinstance(values["config"], dict) else {}
+    processes = config.get("process")
+    first, *others = processes if processes and isinstance(processes, list) else [None]
+    if not isinstance(first, dict) or first.get("type") not in translation.AI_TOOLKIT_TRAINERS:
+        kinds = ", ".join(translation.AI_TOOLKIT_TRAINERS)
+        raise ValueError(f"its first process is not one that trains a LoRA: {kinds}")
+    # A process takes what it lacks from the job.
+    around = {
+        key: value for key, value in (values | config).items() if key not in ("config", "process")
+    }
+    job.theirs = translation.flatten(around | first)
+    rest = translation.flatten({f"process[{at}]": each for at, each in enumerate(others, 1)})
+    hidden = translation.flatten(
+        {key: around[key] for key in around.keys() & first.keys()}, "config."
+    )
+    job.theirs |= rest | hidden
+    job.mark(UNSUPPORTED, "only the first process is imported", *rest)
+    job.mark(IDLE, "the process has its own", *hidden)
+    job.mark(IDLE, "says that this is a training job", "job", "type")
+    name = job.text("name")[:200]
+    job.theirs = {
+        k: v.replace("[name]", name) if isinstance(v, str) else v for k, v in job.theirs.items()
+    }
+
+    flagged = next((arch for flag, arch in _FLAGS.items() if job.flag(f"model.{flag}")), "sd1")
+    arch = job.text("model.arch", flagged).partition(":")[0]
+    family = _FAMILIES.get(arch, "other")
+    folders = _data(job, arch, family)
+    job.count_examples(job, "data")
+    recipe.model(job, "model.name_or_path", "" if arch in _FAMILIES else arch)
+    if str(job.values["model"]).startswith("ai-toolkit/"):
+        job.to_fill["model"] = "is ai-toolkit's own copy; Tunebook needs a whole diffusers pipeline"
+    job.mark(IDLE, "the model's own files say this", "model.arch", "train.noise_scheduler")
+    job.mark(IDLE, "the model's own files say this", *(f"model.{flag}" for flag in _FLAGS))
+    job.carry("pipeline", "model.extras_name_or_path", "")
+    if (path := job.path("model.extras_name_or_path")) and path.is_dir():
+        job.values["pipeline"] = path
+    if "pipeline" not in job.values and (pipeline := _PIPELINES.get(job.text("model.arch"))):
+        job.put("pipeline", pipeline)
+    if family == "unet":
+        recipe.prediction(job, "model.is_v_pred", arch == "sd2")
+    recipe.out(job, "training_folder", "name")
+    _training(job, family, folders)
+    _network(job, family)
+    recipe.drop_unsuited(job, family)
+    job.sort_rest(_LEFT_OUT)
+
+
+def _data(job: Translation, arch: str, family: str) -> list[Folder]:
+    """Returns the folders that are trained on, without those of class pictures."""
+    starts = dict.fromkeys(m[0] for key in job.theirs if (m := re.match(r"datasets\[\d+\]\.", key)))
+    sides: dict[Folder, list[int]] = {}
+    classes, folders = list[Folder](), list[Folder]()
+    for start in starts or ["datasets[0]."]:
+        given = job.get(key := f"{start}resolution", 512)
+        own = [as_number(each) for each in (given if isinstance(given, list) else [given])]
+        if not own or not all(isinstance(each, int) for each in own):
+            raise ValueError(f"{key}: should be a side, or a list of sides")
+        path = start + ("dataset_path" if job.get(f"{start}dataset_path") else "folder_path")
+        job.mark(IDLE, OFF, *(start + each for each in ("dataset_path", "folder_path", "is_reg")))
+        folder = Folder(path, (start,))
+        sides[folder] = [int(each or 0) for each in own]
+        (classes if job.flag(f"{start}is_reg") else folders).append(folder)
+    if not folders:
+        raise ValueError("datasets: has only class pictures (is_reg), and none to train on")
+    class_keys = [key for key in job.theirs if key.startswith(tuple(f.scopes[0] for f in classes))]
+    job.mark(UNSUPPORTED, "class pictures follow the subject's settings", *class_keys)
+    if family == "wan":
+        job.mark(UNSUPPORTED, "a video model is not trained on class pictures", *class_keys)
+        classes = []
+    if classes:
+        job.carry("prior_weight", "train.reg_weight", 1)
+    job.sort_rest({"there are no class pictures": "reg_weight"}, IDLE)
+    names = recipe.home(job, "data", folders)
+    names += recipe.home(job, "class_data", classes) if classes else []
+    for folder in folders + classes:
+        if job.text(folder.key).lower().endswith(".json"):
+            raise ValueError(f"{folder.key}: is a JSON list, which is not read; give a folder")
+    every = [side for folder in folders for side in sides[folder]]
+    recipe.resolutions(job, every, *(each.scopes[0] + "resolution" for each in folders))
+    recipe.carry_shared(job, folders, _DATA)
+    _captions(job, folders)
+    named = zip(folders + classes, names, strict=True)
+    tables = [_subset(job, each, name, len(sides[each])) for each, name in named]
+    if "flip" not in job.values:  # a flipped folder is there twice, once each way
+        for folder, table in zip(folders, tables, strict=False):
+            table["repeats"] *= 2 if job.flag(folder.scopes[0] + "flip_x") else 1
+    recipe.subsets(job, "ai-toolkit", tables, len(set(every)))
+    recipe.partner(job, "masks", folders, "mask_path")
+    if "masks" in job.values:
+        _refuse_other_masks(job, folders)
+    if re.search("kontext|edit|klein", arch):
+        several = []
+        for key in (each.scopes[0] + "control_path" for each in folders):
+            if isinstance(given := job.get(key), list):
+                job.theirs[key] = next(iter(given), None)
+                several += [key] * (len(given) > 1)
+        name = (
+            "control_path_1" if job.get(folders[0].scopes[0] + "control_path_1") else "control_path"
+        )
+        recipe.partner(job, "controls", folders, name)
+        job.mark(UNSUPPORTED, "a picture has one control; only the first folder is used", *several)
+        if "controls" not in job.values and "klein" not in arch:
+            recipe.place(job, "controls", None)
+    if family == "wan":
+        keys = [each.scopes[0] + "num_frames" for each in folders]
+        lengths = sorted({job.count(key) for key in keys} - {1}) or [1]
+        if not any(job.flag(each.scopes[0] + "auto_frame_count") for each in folders):
+            job.put("frames", lengths, *keys, why="windows of a clip, not the whole clip sped up")
+        if not job.flag(folders[0].scopes[0] + "shrink_video_to_frames", True):
+            job.carry("fps", recipe.shared(job, folders, "fps"), 24)
+        if arch == "wan22_5b":
+            job.carry("image_to_video", recipe.shared(job, folders, "do_i2v"), False)
+    return folders
+
+
+def _refuse_other_masks(job: Translation, folders: list[Folder]) -> None:
+    """Asks for other masks if these would be inverted there, or matched by name alone."""
+    inner = [each for each in recipe.entries(job.path(folders[0].key)) if each.is_dir()]
+    if any(job.flag(each.scopes[0] + "invert_mask") for each in folders):
+        job.to_fill["masks"] = "invert_mask is not supported; give masks whose white is learnt"
+    elif any(each != job.values["masks"] and not each.name.startswith("_") for each in inner):
+        job.to_fill["masks"] = "give one folder, with the same subfolders as the data"
+    else:
+        return
+    job.values["masks"] = recipe.PLACEHOLDER
+
+
+def _subset(job: Translation, folder: Folder, name: str, sides: int) -> dict[str, Any]:
+    """Returns the table for one of their folders, which is at `name` within ours."""
+    start = folder.scopes[0]
+    job.mark(TRANSLATED, "subsets", start + "num_repeats", start + "is_reg")
+    table = {
+        "folder": name,
+        "is_class": job.flag(start + "is_reg"),
+        "clips": job.count(start + "num_frames") > 1 or job.flag(start + "auto_frame_count"),
+        "repeats": max(job.number(start + "num_repeats", 1), 1) * sides,
+    }
+    if job.flag("train.unload_text_encoder") and not _caches_captions(job):
+        job.mark(TRANSLATED, "no caption is read, as there", "train.unload_text_encoder")
+        return table | {"caption_extension": ""}
+    ending = "caption_type" if job.get(start + "caption_type") else "caption_ext"
+    word = job.text(start + "trigger_word", job.text("trigger_word"))
+    if word != job.values.get("trigger", ""):
+        job.mark(TRANSLATED, "subsets", start + "trigger_word")
+        table["trigger"] = word
+    return table | {
+        "caption_extension": recipe.subset_setting(job, folder, ending, ".txt"),
+        "prompt": recipe.subset_setting(job, folder, "default_caption"),
+    }
+
+
+def _caches_captions(job: Translation) -> bool:
+    return job.flag("train.cache_text_embeddings") or job.flag("datasets[0].cache_text_embeddings")
+
+
+def _captions(job: Translation, folders: list[Folder]) -> None:
+    """Sets the trigger, and takes back what ai-toolkit does to captions in another way."""
+    keys = [each.scopes[0] + "trigger_word" for each in folders]
+    is_shared = not job.text("trigger_word") and len({job.text(key) for key in keys}) == 1
+    job.mark(IDLE, OFF, "trigger_word", *keys)
+    job.carry(
+        "trigger", recipe.shared(job, folders, "trigger_word") if is_shared else "trigger_word", ""
+    )
+    if job.text("trigger_word") or (_caches_captions(job) and any(map(job.text, keys))):
+        meaning = "leaves the trigger word there, and would leave nothing here; none is dropped"
+        job.retract("caption_dropout", UNSUPPORTED, meaning)
+    if _caches_captions(job) or job.flag("train.unload_text_encoder"):
+        for ours in ("shuffle_tags", "tag_dropout"):
+            job.retract(ours, IDLE, "each caption is encoded once there")
+    if job.values.get("shuffle_tags"):
+        job.retract("keep_tags", UNSUPPORTED, "keeps tags from being dropped there, not shuffled")
+    job.put("caption_variants", False)
+
+
+def _training(job: Translation, family: str, folders: list[Folder]) -> None:
+    for ours, (theirs, default) in _TRAINING.items():
+        job.carry(ours, theirs, default)
+    if job.values.get("v_prediction"):
+        job.retract("min_snr_gamma", UNSUPPORTED, "weighs velocity as if it were noise there")
+    job.mark(IDLE, "Tunebook takes the first GPU by itself", "device")
+    if job.text("device", "cuda") not in ("cuda", "cuda:0"):
+        job.carry("device", "device", "")
+    if family == "z-image":
+        scale = max(job.number(key := "sample.guidance_scale", 7) - 1, 0)
+        job.put("preview_guidance", scale, key, why="Z-Image's own scale starts at 0")
+    precision = job.text("train.dtype", "fp32").lower()
+    job.put("precision", recipe.PRECISIONS.get(precision, precision), "train.dtype")
+    job.mark(IDLE, OFF, "model.quantize")
+    if job.flag("model.quantize"):
+        kind, _, helper = job.text("model.qtype").partition("|")
+        why = "bitsandbytes' kind" + ", with no accuracy recovery adapter" * bool(helper)
+        job.put(
+            "quantize",
+            4 if re.search("[2-4]", kind) else 8,
+            "model.quantize",
+            "model.qtype",
+            why=why,
+        )
+    job.sort_rest({OFF: "use_ema ema_decay"}, IDLE)
+    if job.flag("train.ema_config.use_ema"):
+        key = "train.ema_config.ema_decay"
+        job.put("ema_decay", job.number(key, 0.999), key, "train.ema_config.use_ema")
+
+    # With the older of its two keys for accumulation, every slice counts as a step.
+    if not job.get(size := recipe.shared(job, folders, "batch_size")):
+        size = "train.batch_size"
+    job.mark(IDLE, "the dataset's batch_size takes its place", "train.batch_size")
+    keys = size, "train.gradient_accumulation", "train.gradient_accumulation_steps"
+    slices = 1 if job.number(keys[2]) == -1 else job.count(keys[2])
+    recipe.batch(job, job.count(keys[0]), job.count(keys[1]) * slices, *keys)
+    if job.number(keys[2]) == -1:
+        job.mark(UNSUPPORTED, "a whole epoch is not accumulated; set batch_size", keys[2])
+    counts = {"steps": ("train.steps", 1000), "checkpoint_every": ("save.save_every", 1000)}
+    for ours, (key, default) in (counts | {"preview_every": ("sample.sample_every", 100)}).items():
+        why = "only optimizer steps count here" * (slices > 1)
+        job.put(ours, math.ceil(job.number(key, default) / slices), key, why=why)
+
+    key = "train.unet_lr" if job.get("train.unet_lr") else "train.lr"
+    job.mark(IDLE, "unet_lr takes its place", "train.lr", "train.unet_lr")
+    job.carry("learning_rate", key, 1e-6)
+    recipe.optimizer(
+        job, "train.optimizer", job.text("train.optimizer", "adamw"), "train.optimizer_params."
+    )
+    job.sort_rest({OFF: "optimizer_params"}, IDLE)
+    if job.text("train.optimizer") == "adafactor":
+        job.put("max_grad_norm", 0, "train.max_grad_norm", why="Adafactor is not clipped there")
+    if job.values["optimizer"] == "prodigy" and job.values.get("learning_rate", 1) < 0.1:
+        job.put("learning_rate", 1, key, why="ai-toolkit too gives Prodigy 1 for so small a rate")
+    schedule = job.text(key := "train.lr_scheduler", "constant")
+    ours = "cosine" if schedule.startswith("cosine") else "constant"
+    job.put("schedule", ours, key, why="the same curve" * (ours != schedule))
+    if schedule == "constant_with_warmup":
+        key = "train.lr_scheduler_params.num_warmup_steps"
+        job.put("warmup_steps", math.ceil(job.number(key, 1000) / slices), key)
+    elif schedule not in ("constant", "cosine", "cosine_with_restarts"):  # its `linear` rises
+        job.mark(UNSUPPORTED, f"Tunebook has no such curve; the schedule is {ours}", key)
+    if family != "unet" and not job.get("train.timestep_type"):
+        job.notes.append(f"train.timestep_type is not set, so it is sigmoid; {recipe.NOISE}")
+
+    keys_of_prompts = [
+        key for key in job.theirs if re.fullmatch(r"sample\.samples\[\d+\]\.prompt", key)
+    ]
+    listed = job.get("sample.prompts", [])
+    texts = [job.text(key) for key in keys_of_prompts] or (
+        listed if isinstance(listed, list) else [listed]
+    )
+    job.mark(IDLE, OFF, "sample.prompts", "train.disable_sampling")
+    if texts:
+        name = job.text("name")[:200]
+        texts = [str(each).split(" --")[0].replace("[name]", name) for each in texts]
+        recipe.prompts(job, texts, *keys_of_prompts or ["sample.prompts"])
+    if job.flag("train.disable_sampling") or not texts:
+        job.retract("preview_every", IDLE, "no samples are drawn")
+        job.put(
+            "preview_every", 0, *["train.disable_sampling"] * job.flag("train.disable_sampling")
+        )
+    if "controls" in job.values:
+        names = "ctrl_img", "ctrl_img_1"
+        if key := next((k for n in names if job.get(k := f"sample.samples[0].{n}")), ""):
+            recipe.optional_place(job, "preview_control", key)
+
+
+def _network(job: Translation, family: str) -> None:
+    if not any(key.startswith("network.") for key in job.theirs):
+        job.notes.append(f"this config has no network; {recipe.FULL}")
+        job.retract("learning_rate", UNSUPPORTED, recipe.FULL)
+        return
+    ranks, alphas = ("network.rank", "network.linear"), ("network.linear_alpha", "network.alpha")
+    kind = job.text("network.type", "lora").lower()
+    recipe.optional_place(job, "start_from", "network.pretrained_lora_path")
+    if kind not in ("lora", "locon", "dora"):
+        job.mark(UNSUPPORTED, recipe.NOT_LORA, "network.type", *ranks, *alphas)
+        return
+    job.mark(IDLE, "another key takes its place", *ranks, *alphas)
+    key = ranks[0] if job.get(ranks[0]) else ranks[1]
+    job.put("rank", rank := job.count(key, 4), key)
+    if family == "unet":
+        key = alphas[1] if job.get(alphas[1]) and not job.get(alphas[0]) else alphas[0]
+        job.put("alpha", job.number(key, 1) or rank, key)
+    else:
+        job.put("alpha", rank, *alphas, why="for this model ai-toolkit always takes the rank")
+        job.sort_rest({"the model has no convolutions to train": "conv conv_alpha"}, IDLE)
+    job.mark(IDLE, "it is a LoRA", "network.type")
+    if family != "other":
+        keys = ["network.type"]
+        targets = recipe.targets(family, ["layers"] * (family == "z-image"))
+        if family == "unet" and job.number("network.conv"):
+            keys += ["network.conv", "network.conv_alpha"]
+            own = job.count(keys[1])
+            targets += recipe.convolutions(own, job.number(keys[2]) or own)
+        why = "the layers that ai-toolkit trains, which are more than attention"
+        job.put(
+            "targets",
+            targets,
+            *keys,
+            why=why + "; q, k and v have a LoRA each" * (family == "flux2"),
+        )
+    if kind == "dora":
+        job.mark(UNSUPPORTED, recipe.NOT_LORA, "network.type")
