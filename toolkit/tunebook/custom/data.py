@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from tunebook.backends.frameworks import seed_generators
 from tunebook.custom import items
 from tunebook.custom.blame import blamed, example_names
 from tunebook.custom.fingerprints import digest
-from tunebook.custom.frameworks import seed_generators
 from tunebook.errors import TunebookError
 from tunebook.runs import atomic
 from tunebook.runs.record import INPUTS

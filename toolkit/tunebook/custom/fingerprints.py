@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from tunebook.custom import frameworks
-from tunebook.custom.frameworks import as_array
+from tunebook.backends import frameworks
+from tunebook.backends.frameworks import as_array
 
 _VALUES = 4096  # that are read of each tensor. Training changes a tensor throughout.
 _SECONDS, _FEWEST = 2, 16  # for reading a dataset's examples

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from tunebook.custom.frameworks import as_array
+from tunebook.backends.frameworks import as_array
 from tunebook.errors import DamagedError, TunebookError
 from tunebook.text import ordinary
 from tunebook.training.streams import Floats

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tunebook.custom.frameworks import as_array
+from tunebook.backends.frameworks import as_array
 from tunebook.errors import TunebookError, counted
 from tunebook.training.streams import Floats
 from tunebook.training.task import WEIGHT_OF

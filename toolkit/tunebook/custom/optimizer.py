@@ -5,7 +5,7 @@ import inspect
 import json
 from typing import Any
 
-from tunebook.custom import frameworks
+from tunebook.backends import frameworks
 from tunebook.custom.blame import blamed
 from tunebook.custom.weights import layers_of
 from tunebook.errors import TunebookError, listed

@@ -22,9 +22,9 @@ from typing import Any
 
 import numpy as np
 
+from tunebook.backends.frameworks import as_array
 from tunebook.custom.blame import is_library
 from tunebook.custom.fingerprints import digest, of_tensor
-from tunebook.custom.frameworks import as_array
 from tunebook.custom.source import DATASET, LAYERS, Source
 
 _MOST_VALUES = 20_000  # that are read for one function

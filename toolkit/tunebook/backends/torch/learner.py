@@ -1,8 +1,9 @@
-"""One optimizer step on torch, and the state that it changes."""
+"""One optimizer step on torch, the state that it changes, and the same step taken for inspection."""
 
+import copy
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
@@ -10,8 +11,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
 
-from tunebook.backends import ON_BOTH, attributes, mean_weight, slices
+from tunebook.backends import ON_BOTH, attributes, mean_weight, row_weights, slices
 from tunebook.backends.memory import naming_exhaustion
 from tunebook.backends.torch import distributed, lora, optimizers, tensors
 from tunebook.backends.torch.device import (
@@ -22,7 +25,6 @@ from tunebook.backends.torch.device import (
     undisturbed,
 )
 from tunebook.backends.torch.optimizers import MasterWeights
-from tunebook.backends.torch.probe import TorchProbe, backward, outcome_of
 from tunebook.training.schedule import group_rate
 from tunebook.training.streams import Floats
 from tunebook.training.task import LOSS_WEIGHT, Arrays, Outcome, State, Task, joined
@@ -291,3 +293,195 @@ class TorchLearner:
     def _on_device(self) -> Iterator[None]:
         with naming_exhaustion(self._device), self._kernels.chosen():
             yield
+
+
+def backward(
+    task: Task,
+    model: nn.Module,
+    autocast: Callable[[], AbstractContextManager[object]],
+    scale: float,
+    part: Mapping[str, Any],
+) -> Outcome:
+    """Adds the slice's share of the step's gradient, times `scale`, to that of the weights."""
+    with autocast():
+        losses, metrics = task.loss(model, part)
+    losses = losses.sum(1) if losses.ndim > 1 else losses
+    # A slice with no token to count has no loss, and its gradient may not be a number.
+    if LOSS_WEIGHT not in metrics or metrics[LOSS_WEIGHT].any():
+        # Over the whole batch, so that a short last slice weighs no more than its share.
+        share = (losses * row_weights(part, metrics)).sum() / task.config.batch_size
+        (share * scale).backward()
+    return outcome_of(losses, metrics)
+
+
+def outcome_of(losses: torch.Tensor, metrics: Mapping[str, torch.Tensor]) -> Outcome:
+    return Outcome.of(tensors.array(losses), {k: tensors.array(v) for k, v in metrics.items()})
+
+
+_Context = Callable[[], AbstractContextManager[object]]
+
+
+class TorchProbe:
+    def __init__(
+        self,
+        task: Task,
+        model: nn.Module,
+        parts: Sequence[Mapping[str, Any]],
+        whole: Mapping[str, Any],
+        contexts: tuple[_Context, _Context],  # of the device, and of the forward pass
+        scale: float,
+        changed: Sequence[str],  # the frozen weights that training has changed
+        kernels: Kernels,
+    ) -> None:
+        self.model, self._task, self._parts, self._whole = model, task, parts, whole
+        (self._on_device, self._autocast), self._scale, self._changed = contexts, scale, changed
+        self._kernels = kernels
+        self._before = tensors.Snapshot(model)
+
+    def batch(self) -> Any:
+        return self._task.batch(self.model, self._whole)
+
+    def copy_model(self) -> None:
+        """Frozen weights share their memory with the original's."""
+        self._before.restore_values()
+        own = lora.named(self.model, self.model.named_parameters())
+        shared: dict[int, Any] = {
+            id(each): nn.Parameter(each.data, requires_grad=False)
+            for name, each in own.items()
+            if type(each) is nn.Parameter and not each.requires_grad and name not in self._changed
+        }
+        for kept in _floats([list(vars(module).values()) for module in self.model.modules()]):
+            if not kept.is_leaf:  # such as an activation that a layer keeps
+                shared[id(kept)] = kept.detach().clone()
+        gradients = {name: each.grad for name, each in lora.trainable(self.model).items()}
+        self._set_gradients(dict.fromkeys(gradients))
+        self.model = copy.deepcopy(self.model, shared)
+        self._before = tensors.Snapshot(self.model)
+        self._set_gradients(gradients)
+
+    def forward(self) -> torch.Tensor:
+        """Buffers that it writes to are put back only at the next pass, since a backward pass
+        may need them."""
+        self._begin_pass()
+        try:
+            with self._on_device():
+                return torch.cat([self._losses(part) for part in self._parts])
+        finally:
+            self._before.restore_attributes()
+
+    def gradient(self) -> tuple[Floats, dict[str, float]]:
+        """Leaves the step's gradient on the weights. As in a step, float16's scale is halved for
+        as long as the gradient overflows."""
+        losses, norms = self._kernels.retried(self._gradient)
+        while (
+            self._scale > 1
+            and np.isfinite(losses).all()
+            and not np.isfinite([*norms.values()]).all()
+        ):
+            self._scale /= 2
+            losses, norms = self._gradient()
+        return losses, norms
+
+    def _gradient(self) -> tuple[Floats, dict[str, float]]:
+        weights, size = lora.trainable(self.model), self._task.config.batch_size
+        with self._passing():
+            passes = (self._task, self.model, self._autocast, self._scale)
+            outcome = joined([backward(*passes, part) for part in self._parts])
+        batch = {"weight": tensors.array(self._whole["weight"])}
+        for gradient in (each.grad for each in weights.values() if each.grad is not None):
+            gradient.div_(self._scale * (mean_weight(batch, outcome.metrics, size) or 1))
+        return outcome.losses, {name: _norm(each) for name, each in weights.items()}
+
+    def example_norms(self) -> Floats:
+        norms, weights = [], lora.trainable(self.model)
+        scale = max(self._scale / self._task.config.batch_size / 4, 1)
+        with self._passing(keeps_gradients=True):
+            for losses in map(self._losses, self._parts):
+                for loss in losses:
+                    self.model.zero_grad()
+                    (loss * scale).backward(retain_graph=True)
+                    norms.append(np.linalg.norm(list(map(_norm, weights.values()))) / scale)
+        return np.array(norms, np.float32)
+
+    def first_fault(self, is_backward: bool) -> tuple[str | None, str, list[int]]:
+        return self._kernels.retried(partial(self._first_fault, is_backward))
+
+    def _first_fault(self, is_backward: bool) -> tuple[str | None, str, list[int]]:
+        found: list[tuple[str | None, str, list[int]]] = []
+        first = count = 0
+
+        def note(layer: str, stage: str, value: Any) -> None:
+            for each in () if found else _floats(value):
+                if (bad := ~each.detach().isfinite()).any():
+                    has_rows = bad.shape[:1] == (count,)
+                    rows = (
+                        bad.reshape(count, -1).any(1).nonzero().flatten().tolist()
+                        if has_rows
+                        else []
+                    )
+                    found.append((layer, stage, [first + row for row in rows]))
+
+        def watch(layer: str, _: nn.Module, given: Any, output: Any) -> None:
+            if is_backward:
+                for each in (each for each in _floats(output) if each.requires_grad):
+                    each.register_hook(partial(note, layer, "gradient"))
+            elif not all(each.isfinite().all() for each in _floats(output)):
+                note(layer, "input", given[:1])
+                note(layer, "output", output)
+
+        with self._passing(keeps_gradients=True), ExitStack() as hooks:
+            for name, module in self.model.named_modules():
+                hook = partial(watch, name.removesuffix(".base") or "the model")
+                hooks.enter_context(module.register_forward_hook(hook))
+            for part in self._parts:
+                count = len(part["weight"])
+                losses = self._losses(part)
+                if is_backward:
+                    (losses * self._scale).sum().backward()
+                first += count
+            bad = [name for name, each in lora.trainable(self.model).items() if _is_bad(each)]
+        otherwise = (bad[-1] if bad else None, "gradient") if is_backward else (None, "loss")
+        return found[0] if found else (*otherwise, [])
+
+    def _losses(self, part: Mapping[str, Any]) -> torch.Tensor:
+        with self._autocast():
+            losses: torch.Tensor = self._task.loss(self.model, part)[0]
+        return losses.sum(1) if losses.ndim > 1 else losses
+
+    @contextmanager
+    def _passing(self, keeps_gradients: bool = False) -> Iterator[None]:
+        """A pass in training mode moves BatchNorm's statistics, so they are put back."""
+        before = {name: each.grad for name, each in lora.trainable(self.model).items()}
+        self._begin_pass()
+        self.model.zero_grad()
+        try:
+            with self._on_device(), torch.enable_grad():
+                yield
+        finally:
+            self._before.restore()
+            if keeps_gradients:
+                self._set_gradients(before)
+
+    def _begin_pass(self) -> None:
+        """Takes a new snapshot, so that an attribute which the user has set since stays so."""
+        self._before.restore_values()
+        self._before = tensors.Snapshot(self.model)
+
+    def _set_gradients(self, gradients: Mapping[str, Any]) -> None:
+        for name, each in lora.trainable(self.model).items():
+            each.grad = gradients[name]
+
+
+def _floats(value: Any) -> list[torch.Tensor]:
+    leaves = tree_leaves(value)
+    return [each for each in leaves if isinstance(each, torch.Tensor) and each.is_floating_point()]
+
+
+def _norm(weight: nn.Parameter) -> float:
+    if (gradient := weight.grad) is None:
+        return 0
+    return float((gradient.coalesce().values() if gradient.is_sparse else gradient).float().norm())
+
+
+def _is_bad(weight: nn.Parameter) -> bool:
+    return not np.isfinite(_norm(weight))

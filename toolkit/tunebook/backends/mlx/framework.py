@@ -8,12 +8,12 @@ import numpy as np
 from mlx import nn, optimizers
 from mlx.utils import tree_map, tree_map_with_path
 
+from tunebook.backends.frameworks import as_array
 from tunebook.backends.mlx import learner, tensors
 from tunebook.backends.mlx.layers import Adapted, attach_lora, detach_lora, layers
 from tunebook.backends.mlx.learner import groups as optimizer_groups
 from tunebook.backends.mlx.learner import named
 from tunebook.backends.mlx.tensors import load, snapshot
-from tunebook.custom.frameworks import as_array
 from tunebook.errors import TunebookError, warn
 from tunebook.training.config import TrainingConfig
 from tunebook.training.lora import A, B, in_full

@@ -26,7 +26,7 @@ def name_of(model: object) -> str:
 
 def of(model: object) -> Any:
     """Returns `on_torch` or `on_mlx`, two modules that have the same functions."""
-    return importlib.import_module(f"tunebook.custom.on_{name_of(model)}")
+    return importlib.import_module(f"tunebook.backends.{name_of(model)}.framework")
 
 
 def as_array(value: Any) -> NDArray[Any]:

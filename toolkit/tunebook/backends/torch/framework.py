@@ -10,11 +10,16 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from tunebook.backends.torch import lora, optimizers, tensors
-from tunebook.backends.torch.lora import layers, trainable
+from tunebook.backends.torch.huggingface import (
+    changed_weights,
+    new_weights,
+    on_fast_path,
+    outside_all_linear,
+    peft_options,
+    refuse_peft_layers,
+)
+from tunebook.backends.torch.lora import Mergeable, layers, refuse_lossy_merge, trainable
 from tunebook.backends.torch.tensors import load
-from tunebook.custom.merging import Mergeable, refuse_lossy_merge
-from tunebook.custom.peft_options import on_fast_path, peft_options, refuse_peft_layers
-from tunebook.custom.pretrained import changed_weights, new_weights, outside_all_linear
 from tunebook.errors import TunebookError
 from tunebook.training.config import TrainingConfig
 from tunebook.training.lora import A, B, in_full, uncompiled
