@@ -1,7 +1,8 @@
 """Reading safetensors files, whose headers are checked within a bound on time and memory.
 
-The library's NumPy reader knows neither BF16 nor FP8, and most public adapters are one of those.
-It also parses any header of up to 100 MB, which can take gigabytes.
+The library's reader parses any header of up to 100 MB, which can take gigabytes. Most public
+adapters are in BF16 or FP8, which `safetensors.numpy.load` refuses, so `Tensors` reads them itself.
+Files that Tunebook wrote go to the library once their header has passed.
 """
 
 import io
@@ -65,15 +66,15 @@ class Tensors:
         if dtype in _ML_TYPES:
             import ml_dtypes  # which takes most of a second
 
-            kind = np.dtype(getattr(ml_dtypes, _ML_TYPES[dtype]))
+            numpy_dtype = np.dtype(getattr(ml_dtypes, _ML_TYPES[dtype]))
         elif dtype in _TYPES:
-            kind = np.dtype(_TYPES[dtype])
+            numpy_dtype = np.dtype(_TYPES[dtype])
         else:
             raise TunebookError(f"{self._name}: {key} is {dtype}, which is not read")
         try:
             with self._open() as file:
                 file.seek(self._start + start)
-                stored = np.frombuffer(file.read(end - start), kind).reshape(shape)
+                stored = np.frombuffer(file.read(end - start), numpy_dtype).reshape(shape)
         except (OSError, ValueError) as error:
             raise TunebookError(f"{self._name}: {key} cannot be read ({error})") from error
         with np.errstate(over="ignore"):

@@ -1,4 +1,6 @@
-"""The only code that knows how a framework trains. Importing this loads none."""
+"""Training on torch and on MLX. Each has a learner, which takes the loop's steps, and a
+`frameworks.Framework`, which handles a user's own model. This module chooses between the two and
+has the arithmetic that they share. Importing it loads neither."""
 
 import importlib.util
 import math

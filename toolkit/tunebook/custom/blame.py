@@ -35,19 +35,22 @@ def blamed(function: str, examples: Sequence[int] = ()) -> Iterator[None]:
         raise
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
-        own = [frame for frame in frames if not is_library(frame.filename)]
-        cause = f"{type(error).__name__}: " * (not isinstance(error, TunebookError)) + str(error)
+        user_frames = [frame for frame in frames if not is_library(frame.filename)]
+        cause = str(error)
+        if not isinstance(error, TunebookError):
+            cause = f"{type(error).__name__}: {cause}"
         where = f" on {example_names(examples)}" if examples else ""
-        lines = "".join(traceback.format_list(own[-4:]))
+        lines = "".join(traceback.format_list(user_frames[-4:]))
         raise CallbackError(f"`{function}` failed{where}:\n{lines}{cause}") from error
 
 
 def example_names(examples: Sequence[int]) -> str:
     """Returns words such as "examples 3, 17". Those that are held out have negative numbers."""
-    numbers = [str(~each if each < 0 else each) for each in examples[:_MOST_NAMED]]
-    more = f" and {len(examples) - _MOST_NAMED:,} more" * (len(examples) > _MOST_NAMED)
-    kind = "held-out " * (examples[0] < 0) + "example" + "s" * (len(examples) > 1)
-    return f"{kind} {', '.join(numbers)}{more}"
+    numbers = ", ".join(str(~index if index < 0 else index) for index in examples[:_MOST_NAMED])
+    if len(examples) > _MOST_NAMED:
+        numbers += f" and {len(examples) - _MOST_NAMED:,} more"
+    noun = "examples" if len(examples) > 1 else "example"
+    return f"held-out {noun} {numbers}" if examples[0] < 0 else f"{noun} {numbers}"
 
 
 def cell_sources() -> dict[str, Any]:

@@ -57,7 +57,10 @@ class Examples:
         if self.held_out is not None:
             batches = self._batches(len(self.held_out), len(self.held_out))
             curves["held_out_loss"] = [[~index for index in batch] for batch in batches]
-        return {k: [list(map(fixed_draw, each)) for each in own] for k, own in curves.items()}
+        return {
+            curve: [list(map(fixed_draw, batch)) for batch in batches]
+            for curve, batches in curves.items()
+        }
 
     def _batches(self, count: int, most: int) -> list[list[int]]:
         size = self.config.batch_size

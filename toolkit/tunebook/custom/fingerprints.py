@@ -17,11 +17,11 @@ from tunebook.backends.frameworks import as_array
 
 _VALUES = 4096  # that are read of each tensor. Training changes a tensor throughout.
 _SECONDS, _FEWEST = 2, 16  # for reading a dataset's examples
-_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 def of_tensor(tensor: Any, dtype: Any = None) -> str:
-    """Returns its shape and a checksum, which are the same in any dtype that holds its values.
+    """Returns a tensor's shape and checksum, the same in any dtype that holds its values.
     With a framework's `dtype`, they are those of the values as that rounds them."""
     spread = as_array(tensor.reshape(-1)[:: math.prod(tensor.shape) // _VALUES | 1])
     name = str(dtype).rpartition(".")[2]
@@ -39,7 +39,7 @@ def of_weights(model: Any) -> dict[str, str]:
 
 
 def of_layers(model: Any) -> str:
-    """Returns a digest of the kinds of its layers, which its weights do not show."""
+    """Returns a digest of the classes of a model's layers, which its weights do not show."""
     return digest(
         sorted((name, type(each).__name__) for name, each in model.named_modules() if name)
     )
@@ -69,7 +69,13 @@ def of_data(
     return {"length": count, "read": len(digests), "digest": digest(digests)}
 
 
+def without_addresses(text: str) -> str:
+    """Returns a `repr` without its memory addresses, which differ between two processes."""
+    return _ADDRESS.sub("", text)
+
+
 def digest(value: Any) -> str:
+    """Returns 16 hex digits for what a value holds, which are the same in every process."""
     hasher = hashlib.sha256()
     for part in _content(value, depth=8):
         hasher.update(part if isinstance(part, bytes) else ascii(part).encode())
@@ -101,4 +107,4 @@ def _content(value: Any, depth: int) -> Iterator[Any]:
     elif hasattr(value, "__dict__") and not callable(value):
         yield from _content(vars(value), depth - 1)
     else:
-        yield _ADDRESS.sub("", repr(value))
+        yield without_addresses(repr(value))

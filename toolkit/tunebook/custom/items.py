@@ -80,7 +80,7 @@ def _pixels(array: NDArray[Any], given: object) -> Pixels:
         array = np.moveaxis(array, 0, -1)
     is_picture = array.ndim == 2 or (array.ndim == 3 and array.shape[-1] in (1, 3, 4))
     if not is_picture or array.dtype.kind not in "biuf" or not array.size:
-        shape = f" of shape {tuple(array.shape)}" * bool(array.ndim)
+        shape = f" of shape {tuple(array.shape)}" if array.ndim else ""
         raise TunebookError(
             f"it gave a {type(given).__name__}{shape}. Give text, a picture, a sound as "
             "(waveform, sample_rate), or a list or a dict of those"

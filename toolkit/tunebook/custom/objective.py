@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tunebook.backends.frameworks import as_array
+from tunebook.backends.frameworks import Framework, as_array
 from tunebook.errors import TunebookError, counted
 from tunebook.training.streams import Floats
 from tunebook.training.task import WEIGHT_OF
@@ -58,7 +58,7 @@ def parts_of(result: Any) -> tuple[Any, Mapping[str, Any]]:
     return result if is_pair else (result, {})
 
 
-def measured(result: Any, count: int, framework: Any, tokens: Floats | None) -> Measured:
+def measured(result: Any, count: int, framework: Framework, tokens: Floats | None) -> Measured:
     """Checks what a loss function gave. `tokens` weighs one loss that has no weights itself."""
     loss, metrics = parts_of(result)
     losses = loss.values if isinstance(loss, Weighted) else loss
@@ -92,8 +92,10 @@ def _weights(given: Any, count: int) -> Floats:
     return weights.reshape(count)
 
 
-def _refuse_unusable(losses: Any, metrics: Mapping[str, Any], count: int, framework: Any) -> None:
-    if not isinstance(losses, framework.Tensor):
+def _refuse_unusable(
+    losses: Any, metrics: Mapping[str, Any], count: int, framework: Framework
+) -> None:
+    if not framework.is_tensor(losses):
         raise TunebookError(
             f"it gave a {type(losses).__name__}. Give a tensor with a number for each example, or "
             "that tensor and a dict of metrics"
@@ -146,11 +148,11 @@ def _is_transformers(layer: Any) -> bool:
 
 
 def _is_causal(model: Any) -> bool:
-    """GPT-2 and a user's subclass state no kind of loss, so they are told by their classes."""
+    """GPT-2 and a user's subclass state no `loss_type`, so they are told by their classes."""
     names = " ".join([str(model.loss_type), *(each.__name__ for each in type(model).__mro__)])
-    kinds = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
+    endings = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
     is_encoder_decoder = getattr(model.config, "is_encoder_decoder", False)
-    return any(kind in names for kind in kinds) and not is_encoder_decoder
+    return any(ending in names for ending in endings) and not is_encoder_decoder
 
 
 def token_counts(batch: Any, count: int, rule: TokenCount | None) -> Floats | None:

@@ -13,17 +13,18 @@ from tunebook.training.config import TrainingConfig
 
 DEFAULT_RATE = 1e-3
 _RATE_NAMES = ("lr", "learning_rate")
+_UNSET = (None, "constant", 0)  # values of `schedule` and `warmup_steps` that ask for nothing
 
 
 def make_optimizer(
-    factory: Any, model: Any, config: TrainingConfig, asked_rate: float | None
+    factory: Any, model: Any, config: TrainingConfig, user_rate: float | None
 ) -> tuple[Any, list[str]]:
-    """Returns the optimizer, and any warnings. `asked_rate` is the `learning_rate` that the user
+    """Returns the optimizer, and any warnings. `user_rate` is the `learning_rate` that the user
     gave, which sets the rate unless the parameter groups have different ones."""
     framework = frameworks.of(model)
     if factory is None:
         return framework.named_optimizer(model, config), []
-    optimizer, warnings = _called(factory, model, asked_rate or DEFAULT_RATE), []
+    optimizer, warnings = _call_factory(factory, model, user_rate or DEFAULT_RATE), []
     if callable(getattr(optimizer, "eval", None)):
         raise TunebookError(
             f"{type(optimizer).__name__} needs its eval() called before its weights are used, as "
@@ -32,16 +33,20 @@ def make_optimizer(
         )
     rates = {group.get("lr") for group in framework.groups(optimizer)}
     if None in rates:
-        asked = [key for key in ("schedule", "warmup_steps") if getattr(config, key) not in _PLAIN]
+        idle = [key for key in ("schedule", "warmup_steps") if getattr(config, key) not in _UNSET]
+        if user_rate:
+            idle.append("learning_rate")
         cause = "has no effect: the optimizer sets its own rate as it goes"
-        warnings += [f"{key} {cause}" for key in asked + ["learning_rate"] * bool(asked_rate)]
-    elif asked_rate and asked_rate not in rates and len(rates) > 1:
+        warnings += [f"{key} {cause}" for key in idle]
+    elif user_rate and user_rate not in rates and len(rates) > 1:
         warnings.append("learning_rate has no effect: each parameter group has a rate of its own")
-    elif asked_rate and asked_rate not in rates:
-        framework.set_rate(optimizer, asked_rate)
+    elif user_rate and user_rate not in rates:
+        framework.set_rate(optimizer, user_rate)
         usual = inspect.signature(type(optimizer)).parameters.get("lr")
-        if (own := rates.pop()) != getattr(usual, "default", None):
-            warnings.append(f"learning_rate = {asked_rate:g} replaces the optimizer's own {own:g}")
+        if (replaced := rates.pop()) != getattr(usual, "default", None):
+            warnings.append(
+                f"learning_rate = {user_rate:g} replaces the optimizer's own {replaced:g}"
+            )
     if missing := framework.left_out(optimizer, model):
         if len(missing) == len(framework.trainable(model)):
             raise TunebookError(
@@ -66,15 +71,12 @@ def refuse_frozen_groups(optimizer: Any, model: Any) -> None:
             )
 
 
-_PLAIN = (None, "constant", 0)
-
-
-def _called(factory: Any, model: Any, rate: float) -> Any:
+def _call_factory(factory: Any, model: Any, rate: float) -> Any:
     """Gives the function what it requires: the rate as `lr` or `learning_rate`, the model as
     `model`, and under any other name, the trainable parameters."""
     framework = frameworks.of(model)
-    if framework.is_optimizer(factory) and frameworks.name_of(model) == "mlx":
-        return copy.deepcopy(factory)  # it is bound to no model
+    if framework.is_unbound_optimizer(factory):
+        return copy.deepcopy(factory)
     if not callable(factory):
         raise TunebookError(
             "optimizer should be a function that makes one, such as "

@@ -9,7 +9,6 @@ import itertools
 import math
 import os
 import random
-import re
 import sys
 import zlib
 from collections import defaultdict, deque
@@ -24,7 +23,7 @@ import numpy as np
 
 from tunebook.backends.frameworks import as_array
 from tunebook.custom.blame import is_library
-from tunebook.custom.fingerprints import digest, of_tensor
+from tunebook.custom.fingerprints import digest, of_tensor, without_addresses
 from tunebook.custom.source import DATASET, LAYERS, Source
 
 _MOST_VALUES = 20_000  # that are read for one function
@@ -35,7 +34,6 @@ _CLOCK = (1.6e9, 4e9)  # what time.time() may give
 _MOST_KEYS = 64  # of a dict whose values each get a name
 _MOST_TRANSFORMS = 16  # a longer list in a dataset is taken for its examples
 _DEEPEST_NAME, _DEEPEST_VALUE = 4, 24
-_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _TORCH_PARTS = ("_parameters", "_buffers", "_modules")
 # What these do shows in an object's attributes, or has no part in training.
 _UNUSED_METHODS = ("__init__", "__post_init__", "__repr__", "__eq__", "__hash__", "__replace__")
@@ -70,26 +68,28 @@ def values_of(
     `changing`, since the rest may be a large model's."""
     return [
         value
-        for walk in _walks(model, functions, datasets)
+        for walk in _walks(model, functions, datasets, makes_digests=False)
         for name, value in walk.objects
         if not hasattr(type(value), "__dlpack__")
         or any(".".join(name[:end]) in changing for end in range(1, len(name) + 1))
     ]
 
 
-def _walks(model: Any, functions: Mapping[str, Any], datasets: Sequence[Any]) -> Iterator["_Walk"]:
+def _walks(
+    model: Any, functions: Mapping[str, Any], datasets: Sequence[Any], makes_digests: bool = True
+) -> Iterator["_Walk"]:
     layers = list(model.named_modules())
     weights = model.parameters() if hasattr(model, "named_parameters") else ()
     buffers = model.buffers() if hasattr(model, "named_buffers") else ()
     known = [*datasets, *weights, *buffers, *(layer for _, layer in layers)]
     for name, function in functions.items():
-        walk = _Walk(known)
+        walk = _Walk(known, makes_digests)
         walk.visit((name,), function)
         yield walk
-    walk = _Walk(known)
-    walk.add(LAYERS, _ADDRESS.sub("", repr(model)))
+    walk = _Walk(known, makes_digests)
+    walk.add_computed(LAYERS, lambda: without_addresses(repr(model)))
     for name, layer in layers:
-        if is_own(type(layer)):
+        if is_user_defined(type(layer)):
             walk.visit(("model", type(layer).__name__), type(layer))
             for key, value in _public(layer).items():
                 walk.visit(("model", f"{name}.{key}".removeprefix(".")), value)
@@ -98,7 +98,7 @@ def _walks(model: Any, functions: Mapping[str, Any], datasets: Sequence[Any]) ->
         walk.visit_layer(layer)
     yield walk
     if "data" not in functions and type(datasets[0]) not in (list, tuple):
-        walk = _Walk(known[len(datasets) :], reads_examples=False)
+        walk = _Walk(known[len(datasets) :], makes_digests, reads_examples=False)
         walk.visit((DATASET,), datasets[0])
         yield walk
 
@@ -107,9 +107,11 @@ class _Walk:
     """Follows what a function refers to: the user's own code and objects in full, and of a
     library's only the name and the public settings."""
 
-    def __init__(self, skipped: Iterable[Any], reads_examples: bool = True) -> None:
+    def __init__(
+        self, skipped: Iterable[Any], makes_digests: bool, reads_examples: bool = True
+    ) -> None:
         self.objects: list[tuple[_Name, Any]] = []
-        self._reads_examples = reads_examples
+        self._makes_digests, self._reads_examples = makes_digests, reads_examples
         self._models: set[_Name] = set()
         self._unread_numbers = _MOST_IN_ARRAYS
         self._seen = {id(each): each for each in skipped}
@@ -121,6 +123,10 @@ class _Walk:
 
     def add(self, name: _Name, content: Any) -> None:
         self._found.append((name, content))
+
+    def add_computed(self, name: _Name, compute: Callable[[], Any]) -> None:
+        """Adds content that takes time to compute, which a walk that only lists objects spares."""
+        self.add(name, compute() if self._makes_digests else None)
 
     def digests(self) -> dict[str, str]:
         """Of a table whose keys the code spells out, only those count. So the learning rate in a
@@ -139,30 +145,30 @@ class _Walk:
                 whole = next((each for each in starts if each in self._collapsed), name)
                 grouped[".".join(whole[:_DEEPEST_NAME])].append((name, content))
         # A dict that was made from a set has another order in each process.
-        return {k: digest(sorted(own, key=itemgetter(0)))[:8] for k, own in grouped.items()}
+        return {k: digest(sorted(found, key=itemgetter(0)))[:8] for k, found in grouped.items()}
 
     def visit_layer(self, layer: Any) -> None:
         """Follows what a layer's `repr` leaves out, such as a hook, a config or peft's scaling."""
-        name, own = (*LAYERS, type(layer).__name__), vars(layer)
+        name, attributes = (*LAYERS, type(layer).__name__), vars(layer)
         settings = {k: v for k, v in _public(layer).items() if not _is_path(v)}
-        private = {k: v for k, v in own.items() if k[0] == "_" and _is_plain(v)}
+        private = {k: v for k, v in attributes.items() if k[0] == "_" and _is_plain(v)}
         private.pop("_training", None)
-        if is_own(type(layer)):  # whose public values have been read
+        if is_user_defined(type(layer)):  # whose public values have been read
             settings = private
         elif isinstance(layer, dict):  # MLX keeps its settings private
             settings |= private
-        settings["forward"] = own.get("forward", getattr(type(layer), "forward", None))
+        settings["forward"] = attributes.get("forward", getattr(type(layer), "forward", None))
         self._visit_all(name, settings)
-        for holder in (layer, *own.get("_parameters", {}).values()):
+        for holder in (layer, *attributes.get("_parameters", {}).values()):
             hooks = [getattr(holder, key, None) or {} for key in _HOOKS]
             for hook in (each for table in hooks for each in table.values()):
                 # transformers adds its own when it is first asked for hidden states.
                 if not (isinstance(hook, FunctionType) and is_library(hook.__code__.co_filename)):
                     self.visit((*name, "hooks"), hook)
-        for key in sorted(own.get("_non_persistent_buffers_set", ())):
+        for key in sorted(attributes.get("_non_persistent_buffers_set", ())):
             with suppress(Exception):  # None, or sparse
                 # Such a buffer is computed as the model is made, and machines round differently.
-                self.add((*name, key), of_tensor(getattr(layer, key), "bfloat16"))
+                self.add_computed((*name, key), partial(of_tensor, getattr(layer, key), "bfloat16"))
 
     def visit(self, name: _Name, value: Any) -> None:
         if value is None or len(self._found) > _MOST_VALUES or len(name) > _DEEPEST_VALUE:
@@ -183,11 +189,11 @@ class _Walk:
     def _visit_object(self, name: _Name, value: Any) -> None:
         if isinstance(value, type):
             self.add(name, value.__qualname__)
-            for owner in filter(is_own, value.__mro__):
+            for owner in filter(is_user_defined, value.__mro__):
                 self._visit_all(name, _members(owner))
         elif isinstance(value, ModuleType):
             self.add(name, value.__name__)
-            if is_own(value):
+            if is_user_defined(value):
                 self._visit_all(name, {k: v for k, v in vars(value).items() if k in self._words})
         elif isinstance(value, FunctionType) and not is_library(value.__code__.co_filename):
             self._visit_function(name, value)
@@ -196,9 +202,9 @@ class _Walk:
         elif isinstance(value, partial):
             self._visit_all(name, {"function": value.func, "args": value.args, **value.keywords})
         elif hasattr(value, "__dlpack__"):
-            self._visit_array(name, value)
+            self.add_computed(name, partial(self._array_digest, name, value))
         elif hasattr(type(value), "iloc") and value.ndim == 1:  # a Series of pandas
-            self._visit_array(name, value.to_numpy())
+            self.add_computed(name, lambda: self._array_digest(name, value.to_numpy()))
         elif hasattr(type(value), "iloc"):
             self._visit_table(name, dict(value.items()))
         elif isinstance(value, list | tuple):
@@ -206,7 +212,7 @@ class _Walk:
             self.add(name, len(value))
             self._visit_all(name, dict(zip(range(_MOST_VALUES), value, strict=False)))
         elif isinstance(value, set | frozenset):
-            self.add(name, digest(value))
+            self.add_computed(name, partial(digest, value))
         elif isinstance(value, dict) and not callable(value):
             self.add(name, len(value))
             self._visit_table(name, value)
@@ -225,9 +231,10 @@ class _Walk:
     def _visit_function(self, name: _Name, function: FunctionType) -> None:
         codes = list(_nested(function.__code__))
         constants = [[e for e in code.co_consts if not inspect.iscode(e)] for code in codes]
-        self.add(name, digest([[(code.co_code, code.co_names) for code in codes], constants]))
+        bytecode = [(code.co_code, code.co_names) for code in codes]
+        self.add_computed(name, partial(digest, [bytecode, constants]))
         names = [each for code in codes for each in code.co_names]
-        self._words.update(names, (e for own in constants for e in own if isinstance(e, str)))
+        self._words.update(names, (c for group in constants for c in group if isinstance(c, str)))
         self._read_whole.update(_read_whole(codes))
         used = {each: function.__globals__[each] for each in _globals(codes, function.__globals__)}
         for key, cell in zip(codes[0].co_freevars, function.__closure__ or (), strict=True):
@@ -237,18 +244,17 @@ class _Walk:
         used |= {each.name: each.default for each in parameters if each.default is not each.empty}
         self._visit_all(name, used)
 
-    def _visit_array(self, name: _Name, array: Any) -> None:
+    def _array_digest(self, name: _Name, array: Any) -> object:
         has_objects = isinstance(array, np.ndarray) and array.dtype.kind not in "biufc"
         cost = math.prod(array.shape) * (_cost_of_object(array) if has_objects else 1)
         is_weight = array.ndim > 1 and self._is_in_a_model(name)
         if not is_weight and cost <= min(_MOST_IN_ARRAY, self._unread_numbers):
             self._unread_numbers -= cost
             whole = digest(array) if has_objects else zlib.crc32(as_array(array).tobytes())
-            self.add(name, (tuple(array.shape), whole))
-        elif has_objects:
-            self.add(name, digest(array.ravel()[:: cost * 4 // _MOST_IN_ARRAY + 1]))
-        else:
-            self.add(name, of_tensor(array))
+            return tuple(array.shape), whole
+        if has_objects:
+            return digest(array.ravel()[:: cost * 4 // _MOST_IN_ARRAY + 1])
+        return of_tensor(array)
 
     def _is_in_a_model(self, name: _Name) -> bool:
         return not self._models.isdisjoint(name[:end] for end in range(len(name)))
@@ -256,7 +262,7 @@ class _Walk:
     def _visit_instance(self, name: _Name, value: Any) -> None:
         self.visit((*name, "class"), type(value))
         if not hasattr(value, "__dict__"):
-            self.add(name, _ADDRESS.sub("", repr(value)))
+            self.add(name, without_addresses(repr(value)))
         elif hasattr(value, "named_modules"):  # a criterion, or a second model
             parts = value if isinstance(value, dict) else {}  # where MLX keeps them
             for key in _TORCH_PARTS:
@@ -267,7 +273,9 @@ class _Walk:
             if len(parts) > 2:
                 self._collapsed.add(name)
             self._visit_all(name, {**_public(value), **parts})
-        elif is_own(type(value)) or isinstance(value, SimpleNamespace | argparse.Namespace):
+        elif is_user_defined(type(value)) or isinstance(
+            value, SimpleNamespace | argparse.Namespace
+        ):
             self._visit_table(name, vars(value))
         else:
             self._visit_all(name, {k: v for k, v in _public(value).items() if _is_setting(v)})
@@ -281,7 +289,7 @@ class _Walk:
 
     def _visit_all(self, name: _Name, parts: Mapping[Any, Any]) -> None:
         for key, value in list(parts.items())[:_MOST_VALUES]:
-            self.visit((*name, _ADDRESS.sub("", str(key))[:40]), value)
+            self.visit((*name, without_addresses(str(key))[:40]), value)
 
 
 def _cost_of_object(array: np.ndarray) -> int:
@@ -341,7 +349,9 @@ def _is_setting(value: Any) -> bool:
     bookkeeping, and another object may lead anywhere, as a logger's manager does."""
     if callable(value) or hasattr(value, "__dlpack__"):
         return True
-    is_dataset = hasattr(type(value), "__getitem__") and is_own(type(value))  # as in a Subset
+    is_dataset = hasattr(type(value), "__getitem__") and is_user_defined(
+        type(value)
+    )  # as in a Subset
     return is_dataset or not (
         _is_path(value) or isinstance(value, dict) or hasattr(value, "__dict__")
     )
@@ -360,7 +370,7 @@ def _may_hold_examples(value: Any) -> bool:
     return is_long or hasattr(type(value), "__array__") or hasattr(type(value), "__dlpack__")
 
 
-def is_own(owner: type | ModuleType) -> bool:
+def is_user_defined(owner: type | ModuleType) -> bool:
     """Whether a class or a module is the user's. A notebook's has no file, nor has a built-in."""
     module = sys.modules.get(owner.__module__) if isinstance(owner, type) else owner
     if module is None or module.__name__ == "__main__":
@@ -380,8 +390,8 @@ def kept(values: Iterable[Any]) -> Iterator[None]:
 
 
 def _undoing(value: Any) -> Iterator[Callable[[], object]]:
-    kind = type(value)
-    attributes = vars(value) if kind.__dictoffset__ else None
+    value_class = type(value)
+    attributes = vars(value) if value_class.__dictoffset__ else None
     if isinstance(value, list | deque | set) or (isinstance(value, dict) and not callable(value)):
         yield _refilling(value)
     elif isinstance(value, FunctionType) and not is_library(value.__code__.co_filename):
@@ -392,17 +402,19 @@ def _undoing(value: Any) -> Iterator[Callable[[], object]]:
                 yield partial(setattr, cell, "cell_contents", cell.cell_contents)
     elif isinstance(value, np.ndarray) and value.flags.writeable:
         yield partial(np.copyto, value, value.copy())
-    elif hasattr(kind, "copy_"):  # a torch tensor
+    elif hasattr(value_class, "copy_"):  # a torch tensor
         yield partial(lambda was: value.data.copy_(was), value.detach().to("cpu", copy=True))
     elif isinstance(value, np.random.Generator):
         yield partial(setattr, value.bit_generator, "state", value.bit_generator.state)
-    elif isinstance(value, np.random.RandomState) or hasattr(kind, "initial_seed"):
+    elif isinstance(value, np.random.RandomState) or hasattr(value_class, "initial_seed"):
         yield partial(value.set_state, value.get_state())
-    elif kind is random.Random:
+    elif value_class is random.Random:
         yield partial(value.setstate, value.getstate())
-    elif hasattr(kind, "named_modules") and isinstance(value, dict):  # a layer of MLX
+    elif hasattr(value_class, "named_modules") and isinstance(value, dict):  # a layer of MLX
         yield from map(_refilling, (value, vars(value)))
-    elif (hasattr(kind, "named_modules") or is_own(kind)) and isinstance(attributes, dict):
+    elif (hasattr(value_class, "named_modules") or is_user_defined(value_class)) and isinstance(
+        attributes, dict
+    ):
         yield _refilling(attributes)
 
 

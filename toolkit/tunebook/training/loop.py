@@ -1,4 +1,4 @@
-"""The training loop. Every model trains here."""
+"""The training loop of every torch and MLX model. A Keras model trains in Keras's own `fit`."""
 
 import math
 import threading

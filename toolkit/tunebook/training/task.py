@@ -1,4 +1,5 @@
-"""Task, which is all that a job hands the engine, and the values that pass through the loop."""
+"""`Task`, which says what the loop trains, the values that pass through the loop, and the
+interfaces of its data, its learner and its writer."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""What `tb.train` needs to know of an MLX model. `on_torch` has the same functions."""
+"""`frameworks.Framework` for an MLX model. That interface says what each function does."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -10,16 +10,16 @@ from mlx.utils import tree_map, tree_map_with_path
 
 from tunebook.backends.frameworks import as_array
 from tunebook.backends.mlx import learner, tensors
-from tunebook.backends.mlx.layers import Adapted, attach_lora, detach_lora, layers
-from tunebook.backends.mlx.learner import groups as optimizer_groups
-from tunebook.backends.mlx.learner import named
-from tunebook.backends.mlx.tensors import load, snapshot
+from tunebook.backends.mlx.layers import Adapted, attach_lora, detach_lora, lora_layers
 from tunebook.errors import TunebookError, warn
 from tunebook.training.config import TrainingConfig
 from tunebook.training.lora import A, B, in_full
 from tunebook.training.task import State
 
-__all__ = ["layers", "load", "snapshot"]
+# The parts of the interface that other modules define.
+layers = lora_layers
+load = tensors.load
+
 Tensor = mx.array
 LORA_LAYERS = "Linear and QuantizedLinear"
 _UNDO = "_before_lora"  # the attribute in which a model with our layers keeps what it was
@@ -34,8 +34,6 @@ def stored(model: nn.Module) -> dict[str, Tensor]:
 
 
 def bit_sums(tensor: Tensor) -> list[Tensor]:
-    """Returns the sums of its values' bits along each row and each column, which are the same in
-    any dtype that holds the values."""
     rows = tensor.flatten(0, -2) if tensor.ndim > 1 else tensor.reshape(1, tensor.size)
     bits = rows.astype(mx.float32).view(mx.int32) if can_train(rows) else rows.astype(mx.int32)
     return [bits.sum(1), bits.sum(0)]
@@ -46,13 +44,9 @@ def statistics(model: nn.Module) -> dict[str, Tensor]:
     return {name: each for name, each in stored(model).items() if "running_" in name}
 
 
-def home(model: nn.Module) -> None:
-    """An array is on no device."""
-
-
-def changeable(model: nn.Module, with_weights: bool) -> dict[str, Tensor]:
-    """An array never changes, so none needs a copy."""
-    return stored(model)
+def snapshot(model: nn.Module, weights: Collection[str]) -> Callable[[], None]:
+    """An array never changes, so every weight comes back, and none needs a copy."""
+    return tensors.snapshot(model)
 
 
 def weight_names(model: nn.Module) -> dict[str, str]:
@@ -101,15 +95,13 @@ class _Watched(Adapted):
 
 
 def attach(model: nn.Module, state: State) -> None:
-    """Adds the LoRA layers. Of the rest, only the state's other weights stay trainable, and they
-    get its values."""
-    names, own = in_full(state.weights, state.alphas), stored(model)
+    names, weights = in_full(state.weights, state.alphas), stored(model)
     if inside := [name for name in names if name.rpartition(".")[0] in state.alphas]:
         raise TunebookError(
             f"also_train: {inside[0]} is in a layer that gets LoRA, which on MLX stays frozen. "
             "Leave it out, or name its whole layer"
         )
-    before = list(trainable(model)), {name: own[name] for name in names}
+    before = list(trainable(model)), {name: weights[name] for name in names}
     attach_lora(model, state, _Watched)
     vars(model)[_UNDO] = before
     _unfreeze(model, names)
@@ -121,29 +113,27 @@ def adapted(model: nn.Module) -> dict[str, _Watched]:
 
 
 def detach(model: nn.Module) -> State | None:
-    """Undoes `attach`, and returns the adapter that the model had. The weights that trained in full
-    get their earlier values back."""
     if _UNDO not in vars(model):
         return None
-    (names, first), own = vars(model).pop(_UNDO), adapted(model)
-    weights = {k + A: tensors.array(v.lora_A["weight"]) for k, v in own.items()}
-    weights |= {k + B: tensors.array(v.lora_B["weight"]) for k, v in own.items()}
+    (names, first), added = vars(model).pop(_UNDO), adapted(model)
+    weights = {k + A: tensors.array(v.lora_A["weight"]) for k, v in added.items()}
+    weights |= {k + B: tensors.array(v.lora_B["weight"]) for k, v in added.items()}
     detach_lora(model)
     trained = {name: each for name, each in stored(model).items() if name in first}
     weights |= {name: tensors.array(each) for name, each in trained.items()}
     load(model, {name: first[name] for name, v in trained.items() if v.shape == first[name].shape})
     model.freeze()
     _unfreeze(model, names)
-    return State(weights, alphas={k: v.scale * len(weights[k + A]) for k, v in own.items()})
+    return State(weights, alphas={k: v.scale * len(weights[k + A]) for k, v in added.items()})
 
 
 def _unfreeze(model: nn.Module, names: Sequence[str]) -> None:
     """A module freezes a list or a dict of arrays as one, under its attribute's name."""
     for path, module in model.named_modules():
         start = f"{path}." if path else ""
-        own = [name.removeprefix(start).split(".")[0] for name in names if name.startswith(start)]
-        if own:
-            nn.Module.unfreeze(module, keys=own, recurse=False)
+        keys = [name.removeprefix(start).split(".")[0] for name in names if name.startswith(start)]
+        if keys:
+            nn.Module.unfreeze(module, keys=keys, recurse=False)
 
 
 def place(model: nn.Module, device: mx.Device) -> None:
@@ -155,6 +145,10 @@ def place(model: nn.Module, device: mx.Device) -> None:
 
 def device_of(model: nn.Module) -> str:
     return "auto"
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, Tensor)
 
 
 def stack(values: Sequence[Any]) -> Tensor:
@@ -212,7 +206,6 @@ def is_disconnected(losses: Tensor) -> bool:
 
 
 def repeated(value: Any, count: int) -> Tensor:
-    """Returns `count` floats from as many numbers, or from the mean of any other amount."""
     numbers = (value if isinstance(value, Tensor) else mx.array(value)).astype(mx.float32)
     return numbers.flatten() if numbers.size == count else mx.broadcast_to(numbers.mean(), [count])
 
@@ -222,18 +215,23 @@ def parameters(model: nn.Module) -> Any:
 
 
 def named_optimizer(model: nn.Module, config: TrainingConfig) -> Any:
-    return named(config)
+    return learner.named(config)
 
 
 def is_optimizer(value: object) -> bool:
     return isinstance(value, optimizers.Optimizer)
 
 
+def is_unbound_optimizer(value: object) -> bool:
+    """An MLX optimizer is given the weights at each update."""
+    return is_optimizer(value)
+
+
 def groups(optimizer: Any) -> list[dict[str, Any]]:
     """Returns each optimizer's settings, with its rate as `lr`. One that has a schedule of its own
     has no rate."""
     found = []
-    for each in optimizer_groups(optimizer):
+    for each in learner.groups(optimizer):
         is_set = "learning_rate" in each.state and "learning_rate" not in each._schedulers
         # The shortest decimal that gives this float32, which is what was typed.
         rate = float(str(np.float32(each.learning_rate.item()))) if is_set else None

@@ -37,7 +37,7 @@ class Adapted(nn.Module):  # type: ignore[misc]
         return y + update.astype(y.dtype)
 
 
-def layers(model: nn.Module) -> Shapes:
+def lora_layers(model: nn.Module) -> Shapes:
     """Returns the shape (outputs, inputs) of each linear layer, quantised or not."""
     shapes: dict[str, tuple[int, ...]] = {}
     for name, layer in sorted(model.named_modules(), key=lambda pair: pair[0]):

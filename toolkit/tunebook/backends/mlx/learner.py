@@ -1,4 +1,4 @@
-"""One optimizer step on MLX, the state that it changes, and the same step taken for inspection."""
+"""One optimizer step on MLX, the state that it changes, and the same passes for inspection."""
 
 import copy
 import os
@@ -112,7 +112,7 @@ class MlxLearner:
             self._update = mx.compile(self._updated, inputs=own, outputs=own)
         self._applied = cache(self._applying)
 
-    def probe(self, batch: Arrays) -> MlxProbe:
+    def probe(self, batch: Arrays) -> "MlxProbe":
         (whole,) = slices(batch, len(batch["weight"]), mx.array)
         return MlxProbe(self._task, self._model, list(self._slices(batch)), whole, self._on_device)
 

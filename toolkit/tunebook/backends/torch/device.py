@@ -17,7 +17,9 @@ from tunebook.training.config import TrainingConfig
 
 def choose_device(name: str) -> torch.device:
     present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    present += ["mps"] * torch.backends.mps.is_available() + ["cpu"]
+    if torch.backends.mps.is_available():
+        present.append("mps")
+    present.append("cpu")
     chosen = present[0] if name == "auto" else name
     if name == "cuda" and torch.cuda.device_count():  # Ray sets each worker's own
         chosen = f"cuda:{torch.cuda.current_device()}"
@@ -55,8 +57,8 @@ def describe(device: torch.device) -> str:
     if device.type == "cuda":
         return str(torch.cuda.get_device_name(device))
     if device.type == "cpu":
-        kind = torch.backends.cpu.get_cpu_capability()
-        return f"cpu ({kind}, {torch.get_num_threads()} threads)"
+        capability = torch.backends.cpu.get_cpu_capability()
+        return f"cpu ({capability}, {torch.get_num_threads()} threads)"
     return device.type
 
 
@@ -75,13 +77,13 @@ def seeded(device: torch.device) -> Iterator[None]:
             torch.default_generator.manual_seed(0)
             yield
         return
-    own = torch.get_device_module(device)
-    before = own.get_rng_state(device)
-    own.set_rng_state(torch.Generator(device).manual_seed(0).get_state(), device)
+    accelerator = torch.get_device_module(device)
+    before = accelerator.get_rng_state(device)
+    accelerator.set_rng_state(torch.Generator(device).manual_seed(0).get_state(), device)
     try:
         yield
     finally:
-        own.set_rng_state(before, device)
+        accelerator.set_rng_state(before, device)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
-"""What `tb.train` needs to know of a torch model. `on_mlx` has the same functions."""
+"""`frameworks.Framework` for a torch model. That interface says what each function does."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,25 +9,24 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from tunebook.backends.torch import lora, optimizers, tensors
-from tunebook.backends.torch.huggingface import (
-    changed_weights,
-    new_weights,
-    on_fast_path,
-    outside_all_linear,
-    peft_options,
-    refuse_peft_layers,
-)
-from tunebook.backends.torch.lora import Mergeable, layers, refuse_lossy_merge, trainable
-from tunebook.backends.torch.tensors import load
+from tunebook.backends.torch import huggingface, lora, optimizers, tensors
+from tunebook.backends.torch.lora import Mergeable, refuse_lossy_merge
 from tunebook.errors import TunebookError
 from tunebook.training.config import TrainingConfig
 from tunebook.training.lora import A, B, in_full, uncompiled
 from tunebook.training.task import State
 
-__all__ = ["layers", "load", "trainable"]
-__all__ += ["changed_weights", "new_weights", "outside_all_linear"]
-__all__ += ["on_fast_path", "peft_options", "refuse_peft_layers"]
+# The parts of the interface that other modules define.
+layers = lora.layers
+trainable = lora.trainable
+load = tensors.load
+new_weights = huggingface.new_weights
+changed_weights = huggingface.changed_weights
+outside_all_linear = huggingface.outside_all_linear
+on_fast_path = huggingface.on_fast_path
+refuse_peft_layers = huggingface.refuse_peft_layers
+peft_options = huggingface.peft_options
+
 Tensor = torch.Tensor
 LORA_LAYERS = "Linear, Conv2d and transformers' Conv1D"
 _VALUES_AT_ONCE = 1 << 20  # that are widened to be summed
@@ -42,16 +41,15 @@ class _Undo:
 
 
 def stored(model: nn.Module) -> dict[str, Tensor]:
-    """Returns the parameters and buffers that the model would save."""
     _keep_4_bit_layers_trainable(model)
-    own = {k: v for k, v in model.state_dict(keep_vars=True).items() if isinstance(v, Tensor)}
-    for name in (k for k, v in own.items() if nn.parameter.is_lazy(v) or v.is_meta):
+    saved = {k: v for k, v in model.state_dict(keep_vars=True).items() if isinstance(v, Tensor)}
+    for name in (k for k, v in saved.items() if nn.parameter.is_lazy(v) or v.is_meta):
         raise TunebookError(
             f"the model's {name} has no values yet; load it, or call the model once"
         )
     # A weight that two layers share has one name in a checkpoint.
     named = dict(model.named_parameters()) | tensors.buffers(model)
-    return {name: tensor for name, tensor in named.items() if name in own}
+    return {name: tensor for name, tensor in named.items() if name in saved}
 
 
 def _keep_4_bit_layers_trainable(model: nn.Module) -> None:
@@ -76,7 +74,6 @@ def _keep_4_bit_layers_trainable(model: nn.Module) -> None:
 
 
 def weight_names(model: nn.Module) -> dict[str, str]:
-    """Returns each weight's name in a checkpoint, by every name that it has in the model."""
     first = {weight: name for name, weight in model.named_parameters()}
     return {name: first[weight] for name, weight in model.named_parameters(remove_duplicate=False)}
 
@@ -86,8 +83,6 @@ def can_train(weight: Tensor) -> bool:
 
 
 def bit_sums(tensor: Tensor) -> list[Tensor]:
-    """Returns the sums of its values' bits along each row and each column, which are the same on
-    any device and in any dtype that holds the values."""
     if type(tensor.data) is not Tensor:  # torchao's and the like, which keep their values inside
         return []
     values = torch.view_as_real(tensor.data) if tensor.is_complex() else tensor.data
@@ -102,38 +97,37 @@ def bit_sums(tensor: Tensor) -> list[Tensor]:
 
 def statistics(model: nn.Module) -> dict[str, Tensor]:
     """Returns the buffers, but for large ones that the model would not save, such as masks."""
-    own = stored(model)
-    return {k: v for k, v in tensors.buffers(model).items() if k in own or v.numel() < 1 << 20}
+    saved = stored(model)
+    return {k: v for k, v in tensors.buffers(model).items() if k in saved or v.numel() < 1 << 20}
 
 
-def home(model: nn.Module) -> torch.device:
-    return next(model.parameters()).device
+def snapshot(model: nn.Module, weights: Collection[str]) -> Callable[[], None]:
+    buffers, device = tensors.Snapshot(model), next(model.parameters()).device
+    copies = {
+        name: weight.detach().to("cpu", copy=True)
+        for name, weight in model.named_parameters()
+        if name in weights
+    }
 
+    def restore() -> None:
+        buffers.restore()
+        load(model, copies)
+        place(model, device)  # training may have moved the model
 
-def changeable(model: nn.Module, with_weights: bool) -> dict[str, Tensor]:
-    """Returns copies of the values that training would change."""
-    own = tensors.buffers(model) | (trainable(model) if with_weights else {})
-    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in own.items()}
-
-
-def snapshot(model: nn.Module) -> Callable[[], None]:
-    """Returns a function that puts back the buffers, and the attributes beside them."""
-    return tensors.Snapshot(model).restore
+    return restore
 
 
 def attach(model: nn.Module, state: State) -> None:
-    """Adds the LoRA layers. Of the rest, only the state's other weights stay trainable, and they
-    get its values."""
     if compiled := [name for name in state.alphas if name.endswith("._orig_mod")]:
         raise TunebookError(
             f"{uncompiled(compiled[0])} was compiled by itself, so LoRA around it would never be "
             "called. Compile the module that holds it instead"
         )
     weights = {name: model.get_parameter(name) for name in in_full(state.weights, state.alphas)}
-    first = [(each, each.detach().to("cpu", copy=True)) for each in weights.values()]
+    first = [(weight, weight.detach().to("cpu", copy=True)) for weight in weights.values()]
     inner = lora.unwrapped(model)
-    savers = {inner, *(each for each in inner.modules() if hasattr(type(each), "save_pretrained"))}
-    hooks = [each.register_state_dict_pre_hook(refuse_lossy_merge) for each in savers]
+    savers = {inner, *(part for part in inner.modules() if hasattr(type(part), "save_pretrained"))}
+    hooks = [saver.register_state_dict_pre_hook(refuse_lossy_merge) for saver in savers]
     vars(inner)[_UNDO] = _Undo(list(trainable(model).values()), first, hooks)
     owners = [
         (weight, layer, f"{path}.{key}")
@@ -142,8 +136,8 @@ def attach(model: nn.Module, state: State) -> None:
     ]
     lora.attach(model, state, Mergeable)
     for layer in adapted(model).values():
-        base, own = layer.base, layer.base.weight
-        others = (name for weight, owner, name in owners if weight is own and owner is not base)
+        base, frozen = layer.base, layer.base.weight
+        others = (name for weight, owner, name in owners if weight is frozen and owner is not base)
         layer.tied_to = next(others, "")
     for weight in weights.values():
         weight.requires_grad_(True)
@@ -155,19 +149,18 @@ def adapted(model: nn.Module) -> dict[str, Mergeable]:
 
 
 def detach(model: nn.Module) -> State | None:
-    """Undoes `attach`, and returns the adapter that the model had. The weights that trained in full
-    get their earlier values back, unless the user has loaded another model's since."""
+    """Weights that trained in full keep their values if the user has loaded another model's."""
     undo: _Undo | None = vars(lora.unwrapped(model)).pop(_UNDO, None)
     if undo is None:
         return None
-    own = adapted(model)
-    weights = {name + A: tensors.array(each.lora_A.weight) for name, each in own.items()}
-    weights |= {name + B: tensors.array(each.lora_B.weight) for name, each in own.items()}
+    added = adapted(model)
+    weights = {name + A: tensors.array(layer.lora_A.weight) for name, layer in added.items()}
+    weights |= {name + B: tensors.array(layer.lora_B.weight) for name, layer in added.items()}
     lora.detach(model)
     names = {weight: name for name, weight in model.named_parameters()}
     first = {names[weight]: value for weight, value in undo.first_values if weight in names}
     weights |= {name: tensors.array(model.get_parameter(name)) for name in first}
-    if not any(layer.is_overwritten for layer in own.values()):
+    if not any(layer.is_overwritten for layer in added.values()):
         load(model, {k: v for k, v in first.items() if v.shape == weights[k].shape})
     for weight, _ in undo.first_values:
         weight.requires_grad_(False)
@@ -175,7 +168,7 @@ def detach(model: nn.Module) -> State | None:
         weight.requires_grad_(True)
     for hook in undo.hooks:
         hook.remove()
-    return State(weights, alphas={k: v.scale * len(v.lora_A.weight) for k, v in own.items()})
+    return State(weights, alphas={k: v.scale * len(v.lora_A.weight) for k, v in added.items()})
 
 
 def place(model: nn.Module, device: torch.device) -> None:
@@ -186,9 +179,12 @@ def place(model: nn.Module, device: torch.device) -> None:
 
 
 def device_of(model: nn.Module) -> str:
-    """Returns the device that a model is on already, or "auto" for the CPU."""
     device = next(model.parameters()).device
     return {"cpu": "auto", "mps": "mps"}.get(device.type, str(device))
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, Tensor)
 
 
 def stack(values: Sequence[Any]) -> Tensor:
@@ -202,7 +198,6 @@ def stack(values: Sequence[Any]) -> Tensor:
 def call(loss: Callable[..., Any], model: nn.Module, batch: Any, config: TrainingConfig) -> Any:
     """Calls the loss with the batch on the model's device. The learner has set the precision."""
     device = next(model.parameters()).device
-
     return loss(model, batch if device.type == "cpu" else _moved(batch, device))
 
 
@@ -239,14 +234,12 @@ def is_disconnected(losses: Tensor) -> bool:
 
 
 def repeated(value: Any, count: int) -> Tensor:
-    """Returns `count` floats from as many numbers, or from the mean of any other amount."""
     numbers = torch.as_tensor(value)
     numbers = numbers if numbers.is_floating_point() else numbers.float()
     return numbers.flatten() if numbers.numel() == count else numbers.mean().expand(count)
 
 
 def parameters(model: nn.Module) -> Any:
-    """Returns what an optimizer is made from."""
     return list(trainable(model).values())
 
 
@@ -264,8 +257,12 @@ def is_optimizer(value: object) -> bool:
     return isinstance(value, torch.optim.Optimizer)
 
 
+def is_unbound_optimizer(value: object) -> bool:
+    """A torch optimizer holds the weights that it was made from."""
+    return False
+
+
 def groups(optimizer: Any) -> list[dict[str, Any]]:
-    """Returns each parameter group's settings, with its rate as `lr`."""
     return [group | {"params": len(group["params"])} for group in optimizer.param_groups]
 
 
@@ -275,7 +272,6 @@ def set_rate(optimizer: Any, rate: float) -> None:
 
 
 def left_out(optimizer: Any, model: nn.Module) -> list[str]:
-    """Returns the trainable weights that the optimizer lacks. Raises if it has any others."""
     held = {id(weight): weight for group in optimizer.param_groups for weight in group["params"]}
     if held.keys() - set(map(id, model.parameters())):
         raise TunebookError(
@@ -286,7 +282,6 @@ def left_out(optimizer: Any, model: nn.Module) -> list[str]:
 
 
 def frozen_groups(optimizer: Any, model: nn.Module) -> list[dict[str, Tensor]]:
-    """Returns the weights, by name, of each parameter group that has nothing to train."""
     names = {weight: name for name, weight in lora.named(model, model.named_parameters()).items()}
     return [
         {names[weight]: weight for weight in group["params"]}

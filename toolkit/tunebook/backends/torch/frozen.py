@@ -34,17 +34,17 @@ def load(
     for path, block in distributed.blocks(skeleton) if shard else ():
         ending[f"{path}.{list(block.state_dict())[-1]}"].append(block)
     for name in shapes if shard else places:
-        own = dtype if precise.isdisjoint(name.split(".")) else torch.float32
+        weight_dtype = dtype if precise.isdisjoint(name.split(".")) else torch.float32
         # Opened for each weight, or the pages of a whole shard would stay mapped.
         with safetensors.safe_open(places[name], "pt") as opened:
-            weight = opened.get_tensor(name).to(device, own, copy=True)
-        path, _, kind = name.rpartition(".")
+            weight = opened.get_tensor(name).to(device, weight_dtype, copy=True)
+        path, _, attribute = name.rpartition(".")
         layer = skeleton.get_submodule(path)
         is_packed = bits and weights.is_quantized(name, shapes[name])
         if isinstance(layer, nn.Linear) and (is_packed or name in offloaded):
             skeleton.set_submodule(path, FrozenLinear(weight, layer.bias, bits, name in offloaded))
         else:
-            setattr(layer, kind, nn.Parameter(weight, requires_grad=False))
+            setattr(layer, attribute, nn.Parameter(weight, requires_grad=False))
         for block in ending[name]:
             distributed.shard(block, device)
     return skeleton

@@ -1,4 +1,4 @@
-"""One optimizer step on torch, the state that it changes, and the same step taken for inspection."""
+"""One optimizer step on torch, the state that it changes, and the same passes for inspection."""
 
 import copy
 import math
@@ -95,7 +95,7 @@ class TorchLearner:
         """Whether the optimizer's state is kept in the form that MLX reads too."""
         return not self._task.optimizer and self._config.optimizer in ON_BOTH
 
-    def probe(self, batch: Arrays) -> TorchProbe:
+    def probe(self, batch: Arrays) -> "TorchProbe":
         parts, (whole,) = list(self._slices(batch)), self._slices(batch, len(batch["weight"]))
         contexts, changed = (self._on_device, self._autocast), list(self.state().buffers)
         return TorchProbe(
