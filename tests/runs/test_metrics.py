@@ -1,6 +1,7 @@
 import json
 import random
 
+import numpy as np
 import pytest
 
 from tests.helpers import step_line
@@ -39,7 +40,9 @@ def test_a_reader_follows_any_mix_of_growth_half_lines_and_cuts(tmp_path):
             for change in (
                 *({"loss": None}, {"loss": "1"}, {"loss": float("nan")}, {"step": 1}),
                 *({"timestep": 5}, {"example": [0]}, {"seconds": 10**400}),
-                {key: [1] for key in ("example", "timestep", "example_loss")},
+                {key: [] for key in ("example", "timestep", "example_loss")},
+                {key: [1, 2, None] for key in ("example", "timestep", "example_loss")},
+                {key: [float("nan")] for key in ("example", "timestep", "example_loss")},
             )
         ),
     ],
@@ -60,6 +63,46 @@ def test_a_table_stays_as_it_was_while_the_log_grows(tmp_path):
         metrics.append(tmp_path, step_line(step))
         tables.append(log.table())
     assert [table["step"].tolist() for table in tables] == [[*range(1, n)] for n in range(2, 71)]
+
+
+def line_of_size(step, size):
+    examples = [10 * step + slot for slot in range(size)]
+    losses = [example / 100 for example in examples]
+    return step_line(step, example=examples, example_loss=losses, timestep=[step] * size)
+
+
+@pytest.mark.parametrize("worth_caching", [10**9, 10])
+def test_steps_with_different_numbers_of_examples_are_all_kept(
+    tmp_path, monkeypatch, worth_caching
+):
+    monkeypatch.setattr(metrics, "_WORTH_CACHING", worth_caching)
+    follower, tables = metrics.Log(tmp_path, ["timestep"]), []
+    for step, size in enumerate([3, 4, 3, 2, 3], 1):
+        metrics.append(tmp_path, line_of_size(step, size))
+        tables += [metrics.Log(tmp_path, ["timestep"]).table(), follower.table()]
+    nan = np.nan
+    examples = np.array(
+        [
+            [10, 11, 12, nan],
+            [20, 21, 22, 23],
+            [30, 31, 32, nan],
+            [40, 41, nan, nan],
+            [50, 51, 52, nan],
+        ]
+    )
+    for table in tables[-2:]:
+        assert table["step"].tolist() == [1, 2, 3, 4, 5]
+        np.testing.assert_array_equal(table["example"], examples)
+        np.testing.assert_array_equal(table["example_loss"], examples / 100)
+        np.testing.assert_array_equal(table["timestep"], examples // 10)
+    assert tables[1]["example"].tolist() == [[10, 11, 12]]
+    assert follower.line(4) == line_of_size(4, 2)
+
+
+def test_one_enormous_step_does_not_pad_a_long_log(tmp_path):
+    for step in range(1, 1001):
+        metrics.append(tmp_path, line_of_size(step, 100_000 if step == 999 else 2))
+    assert metrics.Log(tmp_path).table()["example"].shape == (999, 2)
 
 
 def everything(log):

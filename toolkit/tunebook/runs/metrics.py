@@ -26,6 +26,9 @@ NAME = "metrics.jsonl"
 CURVES = ("fixed_loss", "held_out_loss")
 _NUMBERS = ("step", "loss", "grad_norm", "learning_rate", "seconds", "time")
 _WORTH_CACHING = 4 << 20  # bytes of log, which take about a tenth of a second to parse
+# One line with a million examples must not make a small log take all memory. These allow each step
+# of a log of any length to be padded to over a thousand examples.
+_PADDED_NUMBERS, _PADDED_NUMBERS_A_BYTE = 1 << 24, 32
 
 Line = dict[str, Any]
 Curve = tuple[NDArray[Any], NDArray[Any]]  # steps, values
@@ -102,8 +105,14 @@ class _Rows:
 
     def add(self, row: Sequence[float]) -> None:
         """The first number is the step. Raises ValueError or TypeError for a damaged row."""
+        self._check(row)
+        self._append(row)
+
+    def _check(self, row: Sequence[float]) -> None:
         if not math.isfinite(sum(row)) or row[0] <= self.last:
             raise ValueError("not finite, or out of order")
+
+    def _append(self, row: Sequence[float] | NDArray[np.float64]) -> None:
         if not self.count:
             self._columns = np.empty((len(row), 16))
         elif self.count == self._columns.shape[1]:
@@ -117,6 +126,40 @@ class _Rows:
         return view
 
 
+class _Steps(_Rows):
+    """A row for each training step: its numbers, then several lists with an entry for each of its
+    examples. Every list is padded with NaN to the length that the largest step has."""
+
+    def add_step(self, numbers: Sequence[float], lists: Sequence[list[float]], limit: int) -> None:
+        """Raises ValueError or TypeError for a damaged step, and for one whose padding would bring
+        the table above `limit` numbers."""
+        row = [*numbers, *itertools.chain(*lists)]
+        if not self.count or len(row) == len(self._columns):
+            self.add(row)
+            return
+        self._check(row)
+        start, length = len(numbers), len(lists[0]) if lists else 0
+        if not length or max(len(row), len(self._columns)) * self.count > limit:
+            raise ValueError("it has no examples, or too many for this log")
+        if len(row) > len(self._columns):
+            self._columns = _padded(self._columns, start, len(lists), length)
+            self._append(row)
+        else:
+            widest = (len(self._columns) - start) // len(lists)
+            self._append(_padded(np.array(row, float)[:, None], start, len(lists), widest)[:, 0])
+
+
+def _padded(
+    columns: NDArray[np.float64], start: int, lists: int, length: int
+) -> NDArray[np.float64]:
+    """Returns a copy of (numbers, steps) in which each list from `start` on has this length."""
+    padded = np.full((start + lists * length, columns.shape[1]), np.nan)
+    padded[:start] = columns[:start]
+    for index, values in enumerate(np.split(columns[start:], lists)):
+        padded[start + index * length :][: len(values)] = values
+    return padded
+
+
 class Log:
     """Follows a log as it grows, reading only what is new. A long one's numbers are cached, so
     that the next process goes on from there. Threads may share one."""
@@ -126,7 +169,9 @@ class Log:
         example."""
         self._path = folder / NAME
         self._lists = ("example", "example_loss", *columns)
-        self._entry = cache.path("logs", os.path.abspath(self._path), self._lists, "crc32")
+        self._entry = cache.path(
+            "logs", os.path.abspath(self._path), self._lists, "crc32", "padded"
+        )
         self._guard = threading.Lock()
         self._cuts = self._offset = 0
         self._forget()
@@ -135,7 +180,7 @@ class Log:
         self._cuts += self._offset > 0
         self._offset = self._cached = self._checksum = 0
         self._tail = b""
-        self._steps = _Rows(len(_NUMBERS) + 1)
+        self._steps = _Steps(len(_NUMBERS) + 1)
         self._curves = {name: _Rows(2) for name in (*CURVES, "score")}
         self._parts = {name: _Rows(1) for name in CURVES}
         self._named: dict[str, _Rows] = {}
@@ -154,7 +199,8 @@ class Log:
     def table(self) -> Arrays:
         """Returns read-only floats with a row a training step: `step`, `loss`, `grad_norm`,
         `learning_rate`, `seconds`, `time` and the line's `offset`, each (steps,); and `example`,
-        `example_loss` and the job's columns, each (steps, examples in a batch)."""
+        `example_loss` and the job's columns, each (steps, examples in the largest step). A step
+        with fewer examples ends in NaN in all of those, since any integer may be an `example`."""
         with self._guard:
             self._catch_up()
             columns = self._steps.columns()
@@ -242,7 +288,9 @@ class Log:
 
     def _remember(self) -> None:
         tables = {
-            f"{k}/{name}": rows for k, own in self._groups().items() for name, rows in own.items()
+            f"{k}/{name}": rows
+            for k, group in self._groups().items()
+            for name, rows in group.items()
         }
         flags = self._scored_data, self._scores_held_out, self._has_gradients
         content = [self._offset, self._checksum, self._tail.hex(), list(tables), flags]
@@ -260,7 +308,7 @@ class Log:
             self._checksum = checksum
             self._offset, self._cached, self._tail = offset, offset, bytes.fromhex(tail)
             self._scored_data, self._scores_held_out, self._has_gradients = flags
-            self._steps = _Rows.of(columns["0"])
+            self._steps = _Steps.of(columns["0"])
             for at, (group, _, name) in enumerate((key.partition("/") for key in keys), 1):
                 self._groups()[group][name] = _Rows.of(columns[str(at)])
 
@@ -271,7 +319,8 @@ class Log:
             if len(set(map(len, lists))) > 1:
                 raise ValueError("its lists differ in length")
             numbers = [line.get(k, 0) if k == "grad_norm" else line[k] for k in _NUMBERS]
-            self._steps.add([*numbers, self._offset, *itertools.chain(*lists)])
+            limit = _PADDED_NUMBERS + _PADDED_NUMBERS_A_BYTE * self._offset
+            self._steps.add_step([*numbers, self._offset], lists, limit)
         for name in line.keys() & CURVES:
             self._curves[name].add([line["step"], line[name]])
             if parts := line.get(f"{name}_parts"):
