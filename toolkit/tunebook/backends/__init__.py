@@ -5,11 +5,22 @@ has the arithmetic that they share. Importing it loads neither."""
 import importlib.util
 import math
 import platform
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tunebook.errors import TunebookError, require
-from tunebook.training.task import LOSS_WEIGHT, Arrays, Learner, State, Task
+from tunebook.training.config import TrainingConfig
+from tunebook.training.task import (
+    LOSS_WEIGHT,
+    Arrays,
+    Learner,
+    MicroBatch,
+    Outcome,
+    State,
+    Task,
+    in_batch_order,
+    joined,
+)
 
 ON_BOTH = ("adamw", "muon")  # the optimizers whose state goes from one back end to the other
 # The names of AdamW's moments after a weight's own, on both back ends. Muon has only the first.
@@ -60,10 +71,67 @@ def mean_weight(batch: Arrays, metrics: Arrays, batch_size: int) -> float:
     return float(row_weights(batch, metrics).sum(dtype="float64")) / batch_size
 
 
-def slices(batch: Arrays, size: int, tensor: Callable[[Any], Any]) -> Iterator[dict[str, Any]]:
-    """Yields the batch `size` examples at a time, with its numbers as tensors. Text is only for
-    the log. The names are sorted, or MLX would compile each order."""
-    names = [name for name in sorted(batch) if batch[name].dtype.kind != "U"]
-    for start in range(0, len(batch[names[0]]), size):
-        rows = {name: batch[name][start : start + size] for name in names}
-        yield {name: each if each.dtype == object else tensor(each) for name, each in rows.items()}
+def averaging_over(count: int, batch: Arrays, config: TrainingConfig) -> Arrays:
+    """Returns a batch, or a worker's share of it, for a step that has `count` examples in all.
+
+    A learner divides the sum of the losses by `batch_size`, even where prior preservation adds as
+    many class pictures. A step of another size makes up for that in its weights, which leaves the
+    bits of a usual step alone, and gives MLX no other constant to compile."""
+    if count == config.examples_per_step:
+        return batch
+    return batch | {"weight": batch["weight"] * (config.examples_per_step / count)}
+
+
+class MicroBatches:
+    """A batch as the passes that compute it. Iterating gives each pass's input, with its numbers
+    as tensors. Text is left out, since it is only for the log."""
+
+    def __init__(
+        self,
+        batch: Arrays,
+        size: int,
+        to_tensor: Callable[[Any], Any],
+        cut: Callable[[Arrays, int], Iterable[MicroBatch]] | None = None,
+    ) -> None:
+        """`cut` is a task's `micro_batches`. Without one, they are slices of `size` examples."""
+        self.batch, self._to_tensor = batch, to_tensor
+        self._parts = _checked(batch, cut(batch, size)) if cut else _equal_slices(batch, size)
+        self._is_in_order = cut is None
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for part in self._parts:
+            yield {
+                name: array if array.dtype == object else self._to_tensor(array)
+                for name, array in sorted(part.arrays.items())  # or MLX would compile each order
+                if array.dtype.kind != "U"
+            }
+
+    @property
+    def rows(self) -> list[int]:
+        """Returns the batch's rows in the order in which the passes compute them."""
+        return [int(row) for part in self._parts for row in part.rows]
+
+    def joined(self, outcomes: Sequence[Outcome]) -> Outcome:
+        """Returns the outcomes of the passes as one, in the order of the batch."""
+        whole = joined(outcomes)
+        return whole if self._is_in_order else in_batch_order(whole, self.rows)
+
+
+def _equal_slices(batch: Arrays, size: int) -> list[MicroBatch]:
+    numbers = {name: array for name, array in batch.items() if array.dtype.kind != "U"}
+    rows = range(len(numbers[min(numbers)]))
+    return [
+        MicroBatch(rows[at : at + size], {k: v[at : at + size] for k, v in numbers.items()})
+        for at in rows[::size]
+    ]
+
+
+def _checked(batch: Arrays, parts: Iterable[MicroBatch]) -> list[MicroBatch]:
+    """Returns a job's micro-batches with their weights. Raises unless they have each row once."""
+    parts = [part for part in parts if len(part.rows)]
+    rows, weights = sorted(row for part in parts for row in part.rows), batch["weight"]
+    if rows != list(range(len(weights))):
+        raise TunebookError(
+            f"the job's micro_batches must have each of the batch's {len(weights)} rows once"
+        )
+    return [MicroBatch(p.rows, p.arrays | {"weight": weights[list(p.rows)]}) for p in parts]

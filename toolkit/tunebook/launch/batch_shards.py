@@ -7,9 +7,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tunebook.backends import averaging_over
 from tunebook.training.config import TrainingConfig
 from tunebook.training.streams import Draw
-from tunebook.training.task import Arrays, Data, Files, Outcome, State, Stepper, Writer, joined
+from tunebook.training.task import (
+    Arrays,
+    Data,
+    Files,
+    Outcome,
+    State,
+    Stepper,
+    Writer,
+    in_batch_order,
+    joined,
+)
 from tunebook.training.workers import Workers
 
 
@@ -18,20 +29,20 @@ def sharded(
 ) -> tuple[Data, Stepper, Writer]:
     """Returns the three parts that one of several workers gives the loop."""
     first = _FirstWriter(writer, workers, config.shard)
-    return _ShardedData(data, workers, config), _ShardedLearner(learner, workers), first
+    return _ShardedData(data, workers, config), _ShardedLearner(learner, workers, config), first
 
 
 class _Batch(dict[str, NDArray[Any]]):
-    """What the log keeps of the whole batch, with this worker's `rows` of it in full as `own`."""
+    """What the log keeps of the whole batch, with this worker's `rows` of it in full as `share`."""
 
     rows: list[int]
-    own: Arrays
+    share: Arrays
 
 
-def _whole(workers: Workers, rows: list[int], own: Arrays) -> Arrays:
-    parts = workers.gather((rows, {key: values[: len(rows)] for key, values in own.items()}))
+def _whole(workers: Workers, rows: list[int], share: Arrays) -> Arrays:
+    parts = workers.gather((rows, {key: values[: len(rows)] for key, values in share.items()}))
     order = np.argsort([row for theirs, _ in parts for row in theirs])
-    return {key: np.concatenate([part[key] for _, part in parts])[order] for key in own}
+    return {key: np.concatenate([part[key] for _, part in parts])[order] for key in share}
 
 
 @dataclass(frozen=True)
@@ -55,11 +66,11 @@ class _ShardedData:
         size = self.config.slice_size
         rows = self.workers.rows(len(draws), size)
         passes = -(-len(draws) // (size * self.workers.size)) if self.config.shard else 1
-        own = self.data.load(draws, rows + [0] * (-(-len(rows) // size) < passes))
-        own["weight"][len(rows) :] = 0
-        logged = {k: v for k, v in own.items() if v.ndim == 1 and v.dtype != object}
+        share = self.data.load(draws, rows + [0] * (-(-len(rows) // size) < passes))
+        share["weight"][len(rows) :] = 0
+        logged = {k: v for k, v in share.items() if v.ndim == 1 and v.dtype != object}
         batch = _Batch(_whole(self.workers, rows, logged))
-        batch.rows, batch.own = rows, own
+        batch.rows, batch.share = rows, share
         return batch
 
 
@@ -69,25 +80,26 @@ class _ShardedLearner:
 
     learner: Stepper
     workers: Workers
+    config: TrainingConfig
 
     def step(self, batch: Arrays, rate: float) -> Outcome:
         assert isinstance(batch, _Batch)
-        return self._gathered(batch, self.learner.step(batch.own, rate))
+        share = averaging_over(len(batch["weight"]), batch.share, self.config)
+        return self._gathered(batch, self.learner.step(share, rate))
 
     def evaluate(self, batch: Arrays) -> Outcome:
         assert isinstance(batch, _Batch)
-        return self._gathered(batch, self.learner.evaluate(batch.own))
+        return self._gathered(batch, self.learner.evaluate(batch.share))
 
     def state(self) -> State:
         return self.learner.state()
 
-    def _gathered(self, batch: _Batch, own: Outcome) -> Outcome:
+    def _gathered(self, batch: _Batch, share: Outcome) -> Outcome:
         count = len(batch.rows)  # a spare row comes last
-        kept = Outcome(own.losses[:count], {k: v[:count] for k, v in own.metrics.items()})
+        kept = Outcome(share.losses[:count], {k: v[:count] for k, v in share.metrics.items()})
         rows, outcomes = zip(*self.workers.gather((batch.rows, kept)), strict=True)
-        whole, order = joined(outcomes), np.argsort([row for each in rows for row in each])
-        metrics = {k: v[order] if len(v) == len(order) else v for k, v in whole.metrics.items()}
-        return replace(own, losses=whole.losses[order], metrics=metrics)
+        whole = in_batch_order(joined(outcomes), [row for theirs in rows for row in theirs])
+        return replace(share, losses=whole.losses, metrics=whole.metrics)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ interfaces of its data, its learner and its writer."""
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -47,6 +47,16 @@ class Data(Protocol):
 
 
 @dataclass(frozen=True)
+class MicroBatch:
+    """The examples of a batch that go through the model in one pass."""
+
+    rows: Sequence[int]  # their places in the batch, in the order of the losses that they get
+    # What `Task.loss` gets, in any shape: trimmed of padding, say, or packed into one row. The
+    # learner adds each row's `weight`.
+    arrays: Arrays
+
+
+@dataclass(frozen=True)
 class Task:
     """What the loop trains. Models and tensors are those of `config.backend`."""
 
@@ -56,6 +66,10 @@ class Task:
     build: Callable[["State", Any, Any], Any]
     # (model, a slice of a batch) -> losses as (n,) or (n, parts), and named metrics, each (n,)
     loss: Callable[[Any, Mapping[str, Any]], tuple[Any, Mapping[str, Any]]]
+    # (a worker's share of a batch, the most examples that the config allows in a pass) -> passes
+    # that have each row once, for a step, an evaluation or a probe. For an exact resume, they must
+    # follow from those arguments alone. None cuts the batch into equal slices, in order.
+    micro_batches: Callable[[Arrays, int], Iterable[MicroBatch]] | None = None
     # (model) -> any optimizer. None is the one that the config names.
     optimizer: Callable[[Any], Any] | None = None
     # (step) -> that function for the steps that a branch shares with its parent, if it is another
@@ -79,6 +93,13 @@ class Task:
     # Whether `loss` and `data` only compute. Then MLX may compile the loss, the next batch is built
     # during a step, and frozen weights need no watching.
     is_pure: bool = True
+
+    def __post_init__(self) -> None:
+        if self.micro_batches and self.config.shard and self.config.workers > 1:
+            raise TunebookError(
+                "shard needs every worker to make the same number of passes, and this job cuts "
+                "its batches by their content. Train without shard"
+            )
 
 
 @dataclass(frozen=True)
@@ -125,7 +146,7 @@ class Stepper(Protocol):
     """The part of a Learner that the loop uses."""
 
     def step(self, batch: Arrays, rate: float) -> Outcome:
-        """Takes one optimizer step on the losses of the whole batch, each times its `weight`."""
+        """Takes one optimizer step on the mean of the batch's losses, each times its `weight`."""
 
     def evaluate(self, batch: Arrays) -> Outcome:
         """Measures each example's loss, in its parts if it has any, and changes nothing."""
@@ -227,3 +248,11 @@ def joined(outcomes: Sequence[Outcome]) -> Outcome:
         rows = [each.metrics.get(name, np.ones(len(each.losses), np.float32)) for each in given]
         metrics[name] = np.concatenate(rows)
     return Outcome(np.concatenate([each.losses for each in outcomes]), metrics)
+
+
+def in_batch_order(outcome: Outcome, rows: Sequence[int]) -> Outcome:
+    """Sorts an outcome that was measured on these rows of a batch, in this order. A metric that
+    only some slices gave stays as it is, since only its mean is used."""
+    order = np.argsort(rows)
+    metrics = {k: v[order] if len(v) == len(order) else v for k, v in outcome.metrics.items()}
+    return replace(outcome, losses=outcome.losses[order], metrics=metrics)

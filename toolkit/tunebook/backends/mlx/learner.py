@@ -18,11 +18,12 @@ from mlx.utils import tree_map, tree_map_with_path
 from tunebook.backends import (
     COUNT,
     MOMENTS,
+    MicroBatches,
     attributes,
+    averaging_over,
     mean_weight,
     muon_scale,
     row_weights,
-    slices,
 )
 from tunebook.backends.memory import naming_exhaustion
 from tunebook.backends.mlx import BLAS, CAME_LATE, tensors
@@ -30,7 +31,7 @@ from tunebook.errors import TunebookError
 from tunebook.training.config import TrainingConfig
 from tunebook.training.schedule import group_rate
 from tunebook.training.streams import Floats
-from tunebook.training.task import LOSS_WEIGHT, Arrays, Outcome, State, Task, joined
+from tunebook.training.task import LOSS_WEIGHT, Arrays, Outcome, State, Task
 
 
 def named(config: TrainingConfig) -> optimizers.Optimizer:
@@ -60,9 +61,9 @@ class Muon(optimizers.Muon):  # type: ignore[misc]
         if not parameter.size:
             return parameter
         matrix = gradient.reshape(*gradient.shape[:1] or (1,), -1).astype(mx.float32)
-        own = {"v": state["m"].reshape(matrix.shape)}
-        update = super().apply_single(matrix, mx.zeros_like(matrix), own)
-        state["m"] = own["v"].reshape(parameter.shape).astype(parameter.dtype)
+        inner = {"v": state["m"].reshape(matrix.shape)}
+        update = super().apply_single(matrix, mx.zeros_like(matrix), inner)
+        state["m"] = inner["v"].reshape(parameter.shape).astype(parameter.dtype)
         rows, columns = matrix.shape
         update *= muon_scale(matrix.shape) / max(1, rows / columns) ** 0.5  # in place of its own
         decayed = parameter * (1 - self.learning_rate * self.decay)
@@ -108,13 +109,15 @@ class MlxLearner:
         self._differentiate = self._compile(self._gradients)
         self._update = self._updated
         if task.is_pure:
-            own = self._optimizer.state
-            self._update = mx.compile(self._updated, inputs=own, outputs=own)
+            held = self._optimizer.state
+            self._update = mx.compile(self._updated, inputs=held, outputs=held)
         self._applied = cache(self._applying)
 
     def probe(self, batch: Arrays) -> "MlxProbe":
-        (whole,) = slices(batch, len(batch["weight"]), mx.array)
-        return MlxProbe(self._task, self._model, list(self._slices(batch)), whole, self._on_device)
+        count = len(batch["weight"])
+        parts = self._micro_batches(averaging_over(count, batch, self._config))
+        (whole,) = MicroBatches(batch, count, mx.array)
+        return MlxProbe(self._task, self._model, parts, whole, self._on_device)
 
     def environment(self) -> dict[str, str]:
         on_gpu = self._device == mx.gpu
@@ -132,11 +135,11 @@ class MlxLearner:
     def step(self, batch: Arrays, rate: float) -> Outcome:
         self._steps += 1
         rates = [group_rate(self._config, rate, peak) for peak in self._peaks]
-        for group, own in zip(self._groups, rates, strict=True):
-            group.learning_rate = own
-        weights = self._trained()
+        for group, its_rate in zip(self._groups, rates, strict=True):
+            group.learning_rate = its_rate
+        weights, batch = self._trained(), averaging_over(len(batch["weight"]), batch, self._config)
         with self._on_device():
-            measured, gradients = self._step_gradients(weights, batch)
+            parts, measured, gradients = self._step_gradients(weights, batch)
             weights, norm = self._update(weights, gradients)
             self._set(weights)
             if self._average:
@@ -146,27 +149,33 @@ class MlxLearner:
         used = self._groups[0].learning_rate.item() if rates else 0
         # Unless the optimizer has a schedule of its own, that is the rate given, in float32.
         rate = rates[0] if rates and used == np.float32(rates[0]) else used
-        outcome = joined([_outcome(*each) for each in measured])
+        outcome = _joined(parts, measured)
         return replace(outcome, grad_norm=float(norm), learning_rate=rate)
 
-    def _step_gradients(self, weights: Any, batch: Arrays) -> tuple[list[Any], Any]:
-        """Returns each slice's losses and metrics, and the gradient of the step's mean loss."""
+    def _step_gradients(self, weights: Any, batch: Arrays) -> tuple[MicroBatches, list[Any], Any]:
+        """Returns the micro-batches, the losses and metrics of each, and the gradient of the step's
+        mean loss."""
         restore = tensors.snapshot(self._model) if self._is_scaled else lambda: None
         for scale in _LOSS_SCALES if self._is_scaled else [1.0]:
             restore()
             measured: list[Any] = []
             sums = None
-            for part in self._slices(batch | {"weight": batch["weight"] * scale}):
+            parts = self._micro_batches(batch | {"weight": batch["weight"] * scale})
+            for part in parts:
                 mx.eval(measured, sums)  # or MLX would hold every slice at once
-                own, sums = self._differentiate(weights, sums, part)
-                measured.append(own)
+                result, sums = self._differentiate(weights, sums, part)
+                measured.append(result)
             gradients = tensors.flat(sums).values() if self._is_scaled else ()
             if all(mx.isfinite(each).all() for each in gradients):
                 break
         if LOSS_WEIGHT in measured[0][1]:
-            metrics = joined([_outcome(*each) for each in measured]).metrics
+            metrics = _joined(parts, measured).metrics
             scale *= mean_weight(batch, metrics, self._config.batch_size)
-        return measured, sums if scale in (0, 1) else tree_map(lambda each: each / scale, sums)
+        return (
+            parts,
+            measured,
+            sums if scale in (0, 1) else tree_map(lambda each: each / scale, sums),
+        )
 
     def _trained(self) -> Any:
         """Returns the trained weights as the optimizer has them."""
@@ -179,16 +188,18 @@ class MlxLearner:
 
     def _rounded(self, weights: Any) -> Any:
         """Returns trained weights in the model's own dtypes."""
-        own = tensors.flat(weights) if self._narrow and weights else {}
+        flat = tensors.flat(weights) if self._narrow and weights else {}
         return _replaced(
-            weights, {k: v.astype(self._narrow.get(k, v.dtype)) for k, v in own.items()}
+            weights, {k: v.astype(self._narrow.get(k, v.dtype)) for k, v in flat.items()}
         )
 
     def evaluate(self, batch: Arrays) -> Outcome:
-        return joined([_outcome(*each) for each in self._outputs(self._task.loss, batch)])
+        parts = self._micro_batches(batch)
+        return _joined(parts, self._outputs(self._task.loss, parts))
 
     def apply(self, function: Callable[[Any, Mapping[str, Any]], Any], batch: Arrays) -> Floats:
-        return np.concatenate([tensors.array(each) for each in self._outputs(function, batch)])
+        parts = MicroBatches(batch, self._config.slice_size, mx.array)
+        return np.concatenate(list(map(tensors.array, self._outputs(function, parts))))
 
     @contextmanager
     def evaluating(self) -> Iterator[Any]:
@@ -224,9 +235,9 @@ class MlxLearner:
 
     def assign(self, weights: Arrays) -> None:
         tensors.load(self._model, weights)
-        own = tensors.flat(self._model.trainable_parameters())
+        trained = tensors.flat(self._model.trainable_parameters())
         self._masters = {
-            k: mx.array(weights.get(k, own[k])).astype(mx.float32) for k in self._narrow
+            k: mx.array(weights.get(k, trained[k])).astype(mx.float32) for k in self._narrow
         }
         if self._config.ema_decay:
             self._average = self._trained()
@@ -244,10 +255,7 @@ class MlxLearner:
         except BaseException:
             self._model.update(self._rounded(weights))
             raise
-        # A slice with no token to count has no loss, and its gradient may not be a number.
-        if LOSS_WEIGHT in measured[1] and not measured[1][LOSS_WEIGHT].any():
-            gradients = tree_map(mx.zeros_like, gradients)
-        return measured, gradients if sums is None else tree_map(mx.add, gradients, sums)
+        return measured, _accumulated(sums, gradients, measured[1])
 
     def _updated(self, weights: Any, gradients: Any) -> tuple[Any, mx.array]:
         """Returns the weights after the optimizer's step, and the norm before clipping."""
@@ -255,11 +263,11 @@ class MlxLearner:
         chosen = clipped if self._config.max_grad_norm else gradients
         return self._optimizer.apply_gradients(chosen, weights), norm
 
-    def _outputs(self, function: Callable[..., Any], batch: Arrays) -> list[Any]:
+    def _outputs(self, function: Callable[..., Any], parts: MicroBatches) -> list[Any]:
         outputs = []
         with self.evaluating() as model:
             weights = model.trainable_parameters()
-            for part in self._slices(batch):
+            for part in parts:
                 outputs.append(self._applied(function)(weights, part))
                 mx.eval(outputs[-1])
         return outputs
@@ -286,8 +294,8 @@ class MlxLearner:
         trained = tensors.flat(self._model.trainable_parameters())
         return {k: v for k, v in tensors.flat(self._model.parameters()).items() if k not in trained}
 
-    def _slices(self, batch: Arrays) -> Iterator[dict[str, Any]]:
-        return slices(batch, self._config.slice_size, mx.array)
+    def _micro_batches(self, batch: Arrays) -> MicroBatches:
+        return MicroBatches(batch, self._config.slice_size, mx.array, self._task.micro_batches)
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
@@ -312,8 +320,19 @@ def _arrays(arrays: Mapping[str, mx.array]) -> Arrays:
     return {name: tensors.array(value) for name, value in arrays.items()}
 
 
-def _outcome(losses: mx.array, metrics: Mapping[str, mx.array]) -> Outcome:
-    return Outcome.of(tensors.array(losses), _arrays(metrics))
+def _accumulated(sums: Any, gradients: Any, metrics: Mapping[str, mx.array]) -> Any:
+    """Returns the gradients of the passes so far, which are None at first, with one more added."""
+    # A slice with no token to count has no loss, and its gradient may not be a number.
+    if LOSS_WEIGHT in metrics and not metrics[LOSS_WEIGHT].any():
+        gradients = tree_map(mx.zeros_like, gradients)
+    return gradients if sums is None else tree_map(mx.add, gradients, sums)
+
+
+def _joined(parts: MicroBatches, measured: Sequence[Any]) -> Outcome:
+    """Returns the losses and metrics of each pass as the outcome of their batch."""
+    return parts.joined(
+        [Outcome.of(tensors.array(losses), _arrays(metrics)) for losses, metrics in measured]
+    )
 
 
 def _choose_device(name: str) -> mx.Device:
@@ -343,11 +362,13 @@ class MlxProbe:
         self,
         task: Task,
         model: nn.Module,
-        parts: Sequence[Mapping[str, Any]],
+        parts: MicroBatches,
         whole: Mapping[str, Any],
         on_device: Callable[[], AbstractContextManager[object]],
     ) -> None:
-        self.model, self._task, self._parts, self._whole = model, task, parts, whole
+        self.model, self._task, self._whole = model, task, whole
+        self._micro_batches, self._parts = parts, list(parts)
+        self._batch_order = np.argsort(parts.rows)
         self._on_device = on_device
 
     def batch(self) -> Any:
@@ -360,28 +381,26 @@ class MlxProbe:
 
     def forward(self) -> mx.array:
         with self._passing():
-            return mx.concatenate([self._task.loss(self.model, part)[0] for part in self._parts])
+            losses = [self._task.loss(self.model, part)[0] for part in self._parts]
+            return mx.concatenate(losses)[mx.array(self._batch_order)]
 
     def gradient(self) -> tuple[Floats, dict[str, float]]:
-        outcomes, sums, size = [], None, self._task.config.batch_size
+        measured, sums, size = [], None, self._task.config.batch_size
         with self._passing():
             for part in self._parts:
-                (losses, metrics), own = self._gradient(part, None)
-                if LOSS_WEIGHT in metrics and not metrics[LOSS_WEIGHT].any():
-                    own = tree_map(mx.zeros_like, own)
-                sums = own if sums is None else tree_map(mx.add, own, sums)
-                mx.eval(losses, sums)
-                arrays = {name: tensors.array(each) for name, each in metrics.items()}
-                outcomes.append(Outcome.of(tensors.array(losses), arrays))
-            whole, batch = joined(outcomes), {"weight": tensors.array(self._whole["weight"])}
-            divisor = mean_weight(batch, whole.metrics, size) or 1
+                (losses, metrics), gradients = self._gradient(part, None)
+                sums = _accumulated(sums, gradients, metrics)
+                measured.append((losses, metrics))
+                mx.eval(measured[-1], sums)
+            whole = _joined(self._micro_batches, measured)
+            divisor = mean_weight(self._micro_batches.batch, whole.metrics, size) or 1
             return whole.losses, {name: norm / divisor for name, norm in _norms(sums).items()}
 
     def example_norms(self) -> Floats:
         with self._passing():
             rows = ((part, row) for part in self._parts for row in mx.eye(len(part["weight"])))
             every = [list(_norms(self._gradient(*each)[1]).values()) for each in rows]
-        return np.asarray(np.linalg.norm(every, axis=1), np.float32)
+        return np.asarray(np.linalg.norm(every, axis=1), np.float32)[self._batch_order]
 
     def first_fault(self, is_backward: bool) -> tuple[str | None, str, list[int]]:
         """MLX has no hooks on the backward pass, so there only a weight can be named."""
@@ -390,7 +409,7 @@ class MlxProbe:
             called = [name for name, *_ in self._calls(self._parts[0])]
             owners = (k for k in reversed(called) if any(w.startswith(f"{k}.") for w in bad))
             return next(owners, None), "gradient", []
-        first = 0
+        batch_rows, first = self._micro_batches.rows, 0
         for part in self._parts:
             count = len(part["weight"])
             for name, given, output in self._calls(part):
@@ -398,7 +417,7 @@ class MlxProbe:
                     earlier = _bad_rows(given[:1], count)
                     stage, rows = ("output", rows) if earlier is None else ("input", earlier)
                     layer = name.removesuffix(".base") or "the model"
-                    return layer, stage, [first + row for row in rows]
+                    return layer, stage, sorted(batch_rows[first + row] for row in rows)
             first += count
         return None, "loss", []
 
@@ -407,17 +426,17 @@ class MlxProbe:
         no hooks, so for one pass each layer is of a subclass that takes note."""
         calls = []
 
-        def noting(name: str, kind: Any) -> type:
+        def noting(name: str, layer_class: Any) -> type:
             def call(module: nn.Module, *given: Any, **named: Any) -> Any:
-                calls.append((name, given, output := kind.__call__(module, *given, **named)))
+                calls.append((name, given, output := layer_class.__call__(module, *given, **named)))
                 return output
 
-            return type(kind.__name__, (kind,), {"__call__": call})
+            return type(layer_class.__name__, (layer_class,), {"__call__": call})
 
         with self._passing(), ExitStack() as undo:
             for name, module in self.model.named_modules():
-                undo.callback(object.__setattr__, module, "__class__", kind := type(module))
-                object.__setattr__(module, "__class__", noting(name, kind))
+                undo.callback(object.__setattr__, module, "__class__", layer_class := type(module))
+                object.__setattr__(module, "__class__", noting(name, layer_class))
             self._task.loss(self.model, part)
         return calls
 

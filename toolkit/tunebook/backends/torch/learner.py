@@ -14,7 +14,14 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from tunebook.backends import ON_BOTH, attributes, mean_weight, row_weights, slices
+from tunebook.backends import (
+    ON_BOTH,
+    MicroBatches,
+    attributes,
+    averaging_over,
+    mean_weight,
+    row_weights,
+)
 from tunebook.backends.memory import naming_exhaustion
 from tunebook.backends.torch import distributed, lora, optimizers, tensors
 from tunebook.backends.torch.device import (
@@ -27,7 +34,7 @@ from tunebook.backends.torch.device import (
 from tunebook.backends.torch.optimizers import MasterWeights
 from tunebook.training.schedule import group_rate
 from tunebook.training.streams import Floats
-from tunebook.training.task import LOSS_WEIGHT, Arrays, Outcome, State, Task, joined
+from tunebook.training.task import LOSS_WEIGHT, Arrays, Outcome, State, Task
 
 # float16 rounds small gradients to zero, so its loss is scaled up by as much as does not overflow.
 _LOSS_SCALE = "loss_scale"  # its name in the optimizer's state
@@ -96,7 +103,9 @@ class TorchLearner:
         return not self._task.optimizer and self._config.optimizer in ON_BOTH
 
     def probe(self, batch: Arrays) -> "TorchProbe":
-        parts, (whole,) = list(self._slices(batch)), self._slices(batch, len(batch["weight"]))
+        count = len(batch["weight"])
+        parts = self._micro_batches(averaging_over(count, batch, self._config))
+        (whole,) = MicroBatches(batch, count, self._tensor)
         contexts, changed = (self._on_device, self._autocast), list(self.state().buffers)
         return TorchProbe(
             self._task, self._model, parts, whole, contexts, self._scale, changed, self._kernels
@@ -121,9 +130,11 @@ class TorchLearner:
 
     def step(self, batch: Arrays, rate: float) -> Outcome:
         self._steps += 1
+        if not distributed.is_joined(self._config):  # a worker has only a share, already weighted
+            batch = averaging_over(len(batch["weight"]), batch, self._config)
         rates = [peak and group_rate(self._config, rate, float(peak)) for peak in self._peaks]
-        for group, own in zip(self._optimizer.param_groups, rates, strict=True):
-            group["lr"] = own
+        for group, its_rate in zip(self._optimizer.param_groups, rates, strict=True):
+            group["lr"] = its_rate
         with self._on_device(), torch.enable_grad(), self._masters.wide():
             outcome = self._scaled_gradients(batch) if self._is_scaled else self._gradients(batch)
             if isinstance(self._optimizer, torch.optim.LBFGS):  # it tries several weights a step
@@ -144,12 +155,13 @@ class TorchLearner:
 
     def evaluate(self, batch: Arrays) -> Outcome:
         with self.evaluating() as model:
-            parts = self._slices(batch, self._evaluation_scale())
-            return joined([outcome_of(*self._task.loss(model, part)) for part in parts])
+            parts = self._micro_batches(batch, self._evaluation_scale())
+            return parts.joined([outcome_of(*self._task.loss(model, part)) for part in parts])
 
     def apply(self, function: Callable[[Any, Mapping[str, Any]], Any], batch: Arrays) -> Floats:
         with self.evaluating() as model:
-            outputs = [function(model, part) for part in self._slices(batch)]
+            parts = MicroBatches(batch, self._config.slice_size, self._tensor)
+            outputs = [function(model, part) for part in parts]
             return tensors.array(torch.cat(outputs))
 
     @contextmanager
@@ -189,8 +201,10 @@ class TorchLearner:
             if name not in self._unchanged or not torch.equal(buffer, self._unchanged[name])
         }
         if self._frozen:
-            now, own = self._marks(), lora.named(self._model, self._model.named_parameters())
-            changed |= {name: own[name] for name, mark in self._frozen.items() if now[name] != mark}
+            now, parameters = self._marks(), lora.named(self._model, self._model.named_parameters())
+            changed |= {
+                name: parameters[name] for name, mark in self._frozen.items() if now[name] != mark
+            }
         buffers = {name: tensors.array(each) for name, each in changed.items()}
         state = State(
             weights, optimizer, self._alphas, buffers, attributes=self._attributes_beside(changed)
@@ -235,14 +249,14 @@ class TorchLearner:
     def _passes(self, batch: Arrays) -> Outcome:
         """Leaves the sum of the slices' gradients on the weights."""
         self._clear_gradients()
-        outcomes = []
+        parts, outcomes = self._micro_batches(batch), []
         with self._masters.narrow():
-            for part in self._slices(batch):
+            for part in parts:
                 outcomes.append(
                     backward(self._task, self._model, self._autocast, self._scale, part)
                 )
                 self._masters.collect()
-        return joined(outcomes)
+        return parts.joined(outcomes)
 
     def _scaled_gradients(self, batch: Arrays) -> Outcome:
         """A step whose scaled gradient overflows is computed again at half the scale. torch's
@@ -280,9 +294,12 @@ class TorchLearner:
         is_bound = self._config.micro_batch_size or self._config.workers > 1
         return 1 if is_bound else self._task.evaluation_scale
 
-    def _slices(self, batch: Arrays, times: int = 1) -> Iterator[dict[str, Any]]:
+    def _micro_batches(self, batch: Arrays, times: int = 1) -> MicroBatches:
         size = self._config.slice_size * times
-        return slices(batch, size, partial(torch.tensor, device=self._device))
+        return MicroBatches(batch, size, self._tensor, self._task.micro_batches)
+
+    def _tensor(self, array: Any) -> torch.Tensor:
+        return torch.tensor(array, device=self._device)
 
     def _autocast(self) -> torch.autocast:
         """The trained weights and the optimizer keep their precision; only the pass is narrowed."""
@@ -326,14 +343,16 @@ class TorchProbe:
         self,
         task: Task,
         model: nn.Module,
-        parts: Sequence[Mapping[str, Any]],
+        parts: MicroBatches,
         whole: Mapping[str, Any],
         contexts: tuple[_Context, _Context],  # of the device, and of the forward pass
         scale: float,
         changed: Sequence[str],  # the frozen weights that training has changed
         kernels: Kernels,
     ) -> None:
-        self.model, self._task, self._parts, self._whole = model, task, parts, whole
+        self.model, self._task, self._whole = model, task, whole
+        self._micro_batches, self._parts = parts, list(parts)
+        self._batch_order = np.argsort(parts.rows).tolist()
         (self._on_device, self._autocast), self._scale, self._changed = contexts, scale, changed
         self._kernels = kernels
         self._before = tensors.Snapshot(model)
@@ -344,10 +363,10 @@ class TorchProbe:
     def copy_model(self) -> None:
         """Frozen weights share their memory with the original's."""
         self._before.restore_values()
-        own = lora.named(self.model, self.model.named_parameters())
+        parameters = lora.named(self.model, self.model.named_parameters())
         shared: dict[int, Any] = {
             id(each): nn.Parameter(each.data, requires_grad=False)
-            for name, each in own.items()
+            for name, each in parameters.items()
             if type(each) is nn.Parameter and not each.requires_grad and name not in self._changed
         }
         for kept in _floats([list(vars(module).values()) for module in self.model.modules()]):
@@ -365,7 +384,7 @@ class TorchProbe:
         self._begin_pass()
         try:
             with self._on_device():
-                return torch.cat([self._losses(part) for part in self._parts])
+                return torch.cat([self._losses(part) for part in self._parts])[self._batch_order]
         finally:
             self._before.restore_attributes()
 
@@ -386,8 +405,8 @@ class TorchProbe:
         weights, size = lora.trainable(self.model), self._task.config.batch_size
         with self._passing():
             passes = (self._task, self.model, self._autocast, self._scale)
-            outcome = joined([backward(*passes, part) for part in self._parts])
-        batch = {"weight": tensors.array(self._whole["weight"])}
+            outcome = self._micro_batches.joined([backward(*passes, part) for part in self._parts])
+        batch = self._micro_batches.batch
         for gradient in (each.grad for each in weights.values() if each.grad is not None):
             gradient.div_(self._scale * (mean_weight(batch, outcome.metrics, size) or 1))
         return outcome.losses, {name: _norm(each) for name, each in weights.items()}
@@ -401,14 +420,14 @@ class TorchProbe:
                     self.model.zero_grad()
                     (loss * scale).backward(retain_graph=True)
                     norms.append(np.linalg.norm(list(map(_norm, weights.values()))) / scale)
-        return np.array(norms, np.float32)
+        return np.array(norms, np.float32)[self._batch_order]
 
     def first_fault(self, is_backward: bool) -> tuple[str | None, str, list[int]]:
         return self._kernels.retried(partial(self._first_fault, is_backward))
 
     def _first_fault(self, is_backward: bool) -> tuple[str | None, str, list[int]]:
         found: list[tuple[str | None, str, list[int]]] = []
-        first = count = 0
+        batch_rows, first, count = self._micro_batches.rows, 0, 0
 
         def note(layer: str, stage: str, value: Any) -> None:
             for each in () if found else _floats(value):
@@ -419,7 +438,7 @@ class TorchProbe:
                         if has_rows
                         else []
                     )
-                    found.append((layer, stage, [first + row for row in rows]))
+                    found.append((layer, stage, sorted(batch_rows[first + row] for row in rows)))
 
         def watch(layer: str, _: nn.Module, given: Any, output: Any) -> None:
             if is_backward:
