@@ -1,10 +1,9 @@
-"""Wrong safetensors files are refused quickly, and in little memory."""
+"""Wrong safetensors files are refused in little memory, before any slow work."""
 
 import json
 import math
 import os
 import struct
-import time
 import tracemalloc
 import zipfile
 
@@ -53,6 +52,8 @@ WRONG = {
     "facts that are a list": noted("tunebook", []),
     "an alpha that is text": noted("tunebook", FACTS | {"alphas": {"x": "1"}}),
     "an alpha that is NaN": noted("tunebook", FACTS | {"alphas": {"x": math.nan}}),
+    "a kind that is a list": noted("tunebook", FACTS | {"kind": []}),
+    "layers of no kind": noted("tunebook", FACTS | {"kind": None}),
     "a family that is a list": noted("tunebook", FACTS | {"family": []}),
     "our own weights in BF16": noted(
         "tunebook", FACTS, tensors(dict.fromkeys(PAIR, (1, 1)), "BF16", 2)
@@ -63,6 +64,7 @@ WRONG = {
     "a nested config": noted("lora_adapter_metadata", "[" * 300_000),
     "an alpha past any float": noted("lora_adapter_metadata", {"lora_alpha": 10**400}),
     "an infinite alpha": noted("lora_adapter_metadata", {"lora_alpha": math.inf}),
+    # Matching this would take 2**60 steps, so the test ends only if it is never tried.
     "a pattern that takes for ever": noted(
         "lora_adapter_metadata",
         {"lora_alpha": 1, "alpha_pattern": {"(a+)+b": 2}},
@@ -75,24 +77,44 @@ WRONG = {
 def assert_refused_cheaply(path):
     tb.load_adapter  # noqa: B018, so that importing it is not measured
     tracemalloc.start()
-    began = time.process_time()
     try:
         with pytest.raises(tb.TunebookError, match=path.name):
             tb.load_adapter(path)
         assert tracemalloc.get_traced_memory()[1] < 50e6
     finally:
         tracemalloc.stop()
-    assert time.process_time() - began < 3
+
+
+def written(folder, header, size):
+    raw, path = json.dumps(header).encode(), folder / "a.safetensors"
+    path.write_bytes(struct.pack("<Q", len(raw)) + raw + bytes(size))
+    return path
 
 
 @pytest.mark.parametrize("fault", WRONG)
 def test_a_wrong_header_is_refused(tmp_path, fault):
-    header, size = WRONG[fault]
-    raw = json.dumps(header).encode()
-    (path := tmp_path / "a.safetensors").write_bytes(
-        struct.pack("<Q", len(raw)) + raw + bytes(size)
-    )
-    assert_refused_cheaply(path)
+    assert_refused_cheaply(written(tmp_path, *WRONG[fault]))
+
+
+def test_countless_axes_are_not_multiplied(tmp_path, monkeypatch):
+    """Their product would take seconds, and too little memory to be noticed."""
+    lengths, prod = [0], math.prod
+
+    def counted(factors):
+        lengths.append(len(factors := list(factors)))
+        return prod(factors)
+
+    monkeypatch.setattr(math, "prod", counted)
+    assert_refused_cheaply(written(tmp_path, *WRONG["countless axes"]))
+    assert max(lengths) <= 32
+
+
+def test_a_file_is_lora_unless_it_names_another_kind(tmp_path):
+    adapter = tb.load_adapter(written(tmp_path, *noted("tunebook", FACTS)))
+    assert adapter.kind == "lora"
+    assert b"kind" not in adapter.to_bytes()
+    with pytest.raises(tb.TunebookError, match=r'a\.safetensors: .* "other".* only lora; upgrade'):
+        tb.load_adapter(written(tmp_path, *noted("tunebook", FACTS | {"kind": "other"})))
 
 
 @pytest.mark.parametrize("name", ["a.safetensors", "a.zip"])

@@ -48,7 +48,7 @@ def test_the_output_and_every_layers_gradient_agree_with_torch(
         known = record.read(run.folder)
         known = replace(known, user_config=revise(known.user_config, {"backend": backend}))
         job, state = assemble(run.folder, known, models.locate(run.config.model, None), saved)
-        learner = job.learner(State(state.weights, {}, state.alphas), 0)
+        learner = job.learner(State(state.weights, {}, state.alphas, kind=state.kind), 0)
         assert learner.environment()["backend"] == backend
         output = learner.apply(job._denoiser.predict, batch := job.data.load(job.data.plan(3)))
         learner.step(batch, 0)

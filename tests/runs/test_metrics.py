@@ -1,11 +1,15 @@
 import json
 import random
+from collections import Counter
 
 import numpy as np
 import pytest
 
+import tunebook as tb
 from tests.helpers import step_line
+from tunebook.diffusion.views.timesteps import usual_losses
 from tunebook.runs import metrics
+from tunebook.views import effect, paired, ranks
 
 
 def lines(log):
@@ -103,6 +107,44 @@ def test_one_enormous_step_does_not_pad_a_long_log(tmp_path):
     for step in range(1, 1001):
         metrics.append(tmp_path, line_of_size(step, 100_000 if step == 999 else 2))
     assert metrics.Log(tmp_path).table()["example"].shape == (999, 2)
+
+
+def shorten_steps(run, sizes):
+    """Leaves each step its first examples, and returns the steps' lines."""
+    every = list(map(json.loads, (run.folder / metrics.NAME).read_text().splitlines()))
+    steps = [line for line in every if "loss" in line]
+    for line, size in zip(steps, sizes, strict=True):
+        line.update({k: v[:size] for k, v in line.items() if isinstance(v, list)})
+    (run.folder / metrics.NAME).write_text("".join(json.dumps(line) + "\n" for line in every))
+    return steps
+
+
+def test_the_instruments_count_no_padding(configure):
+    sizes, quiet = [2, 1, 2, 1, 2, 3], {"preview_every": 0, "evaluate_every": 0}
+    long = tb.fit(configure("long", **quiet))
+    short = tb.fit(configure("short", steps=5, learning_rate=0.03, **quiet))
+    ours, theirs = shorten_steps(long, sizes), shorten_steps(short, sizes[:5])
+    long, short = tb.Run(long.folder), tb.Run(short.folder)
+
+    for key in ("example_loss", "timestep"):
+        rows = long.metrics()[key]
+        assert [row[~np.isnan(row)].tolist() for row in rows] == [line[key] for line in ours]
+    seen = Counter(example for line in ours for example in line["example"])
+    assert {rank.index: rank.seen for rank in ranks.ranking(long)} == seen
+    usual = usual_losses(long.log.table(), 2)
+    assert len(usual) == 1
+    assert np.isfinite(usual).all()
+
+    gaps = [b["loss"] - a["loss"] for a, b in zip(ours, theirs, strict=False)]
+    assert paired.pair(long, short).gaps.tolist() == gaps[1:]  # the first step is shared
+    before, after = Counter(), Counter()
+    for totals, later in ((before, ours[3:5]), (after, theirs[3:5])):
+        for line in later:
+            for example, loss in zip(line["example"], line["example_loss"], strict=True):
+                totals[example] += loss
+    changes = {example: after[example] / before[example] - 1 for example in before}
+    shifts = {shift.index: shift.change for shift in effect.shifts(long, short)}
+    assert shifts == pytest.approx(changes)
 
 
 def everything(log):

@@ -14,10 +14,9 @@ import numpy as np
 import safetensors.numpy
 from pydantic import BaseModel, ConfigDict, FiniteFloat, ValidationError
 
-from tunebook import jobs
 from tunebook.adapters.tensors import Tensors, load_arrays, open_tensors
 from tunebook.errors import TunebookError
-from tunebook.training.lora import A, B, in_full, uncompiled
+from tunebook.training.lora import KINDS, LORA, A, B, in_full, uncompiled
 from tunebook.training.streams import Floats
 from tunebook.training.task import Arrays
 
@@ -27,13 +26,14 @@ class _Facts(BaseModel):
 
     base_model: str
     alphas: dict[str, FiniteFloat]
+    kind: str | None = None
     family: str | None = None
     trigger: str = ""
     peft: dict[str, Any] = {}
     caveat: str = ""
 
 
-def parse_facts(text: str, newest_format: int) -> dict[str, Any]:
+def _parse_facts(text: str, newest_format: int) -> dict[str, Any]:
     """Returns the facts in the metadata. Raises ValueError if one is missing or of another type.
     Of a newer format, only its number is checked."""
     try:
@@ -45,20 +45,6 @@ def parse_facts(text: str, newest_format: int) -> dict[str, Any]:
     except (RecursionError, KeyError, TypeError) as error:
         raise ValueError("its metadata is not Tunebook's") from error
     return dict(facts)
-
-
-def check_pairs(weights: Arrays, alphas: Mapping[str, float]) -> None:
-    """Raises ValueError unless each layer has two finite weights that multiply."""
-    for layer in alphas:
-        down, up = weights.get(layer + A), weights.get(layer + B)
-        if down is None or up is None:
-            raise ValueError(f"weights are missing or unknown, such as those of {layer}")
-        if min(down.ndim, up.ndim) < 2 or not down.size or not up.size or up[0].size != len(down):
-            raise ValueError(
-                f"{layer} has weights of {down.shape} and {up.shape}, which do not fit"
-            )
-        if not all(each.dtype.kind == "f" and np.isfinite(each).all() for each in (down, up)):
-            raise ValueError(f"the weights of {layer} are not finite floats")
 
 
 FORMAT = 1
@@ -80,13 +66,13 @@ class Keys(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    """LoRA weights, where a layer's update is alpha / rank × B·A. Any other weights were
-    trained in full, and have the model's own names. With no `alphas`, all are."""
+    """An adapter's weights. For LoRA, a layer's update is alpha / rank × B·A. Any other weights
+    were trained in full, and have the model's own names. If `kind` is None, all were."""
 
     weights: Arrays  # `<layer>.lora_A.weight` (rank, in, ...) and `.lora_B.weight` (out, rank, ...)
     alphas: dict[str, float]  # by layer
     base_model: str
-    family: str | None = None  # "ddpm", one of `names.FAMILIES`, or a job
+    family: str | None = None  # of the model, or for a whole model the name of its job
     trigger: str = ""  # the prompt that calls up the subject
     name: str = ""  # for a figure or a message: its file, or its run and step
     sources: tuple[Path, ...] = ()  # the files that it was made from, which no export replaces
@@ -98,18 +84,21 @@ class Adapter:
     buffers: Arrays = field(default_factory=dict)
     origin: Path | None = None  # the file of the values that whole weights began with
     step: int | None = None  # of the checkpoint that it is, which an export records
+    kind: str | None = LORA  # a key of `lora.KINDS`, or None for a whole model's trained weights
+    # Follows its name in the error for using a whole model as LoRA. A job can say how to load it.
+    whole_model: str = "holds a model's trained weights, not a LoRA adapter"
 
     def __repr__(self) -> str:
         size = sum(weight.size for weight in self.weights.values())
         model = self.base_model or "an unnamed model"
-        if not self.alphas:
+        if self.kind is None:
             return f"<Trained weights for {model}: {size:,} of them>"
         return f"<Adapter for {model}: {len(self.alphas)} layers, {size:,} weights>"
 
     def as_lora(self) -> Self:
         """Returns itself, or raises if it is not a LoRA adapter."""
-        if not self.alphas and self.family in jobs.JOBS:
-            cause = jobs.module(self.family, "kind").KIND.whole_model
+        if self.kind != LORA:
+            cause = f"is a {self.kind} adapter, not LoRA" if self.kind else self.whole_model
             raise TunebookError(f"{self.name}: {cause}")
         return self
 
@@ -127,14 +116,14 @@ class Adapter:
     @cached_property
     def in_full(self) -> list[str]:
         """The names of the weights that were trained in full."""
-        return sorted(in_full(self.weights, self.alphas))
+        return sorted(in_full(self.weights, self.alphas, self.kind))
 
     @cached_property
     def layers(self) -> dict[str, list[str]]:
         """The names of each layer's weights. Beside LoRA, a weight trained in full stands alone."""
-        if self.alphas:
-            pairs = {layer: [layer + A, layer + B] for layer in self.alphas}
-            return pairs | {name: [name] for name in self.in_full}
+        if self.kind:
+            adapted = {layer: KINDS[self.kind].weight_names(layer) for layer in self.alphas}
+            return adapted | {name: [name] for name in self.in_full}
         grouped = defaultdict(list)
         for name in sorted(self.weights, reverse=True):  # so that "weight" comes before "bias"
             grouped[name.rpartition(".")[0] or name].append(name)
@@ -167,6 +156,12 @@ class Adapter:
             peft_options=options,
         )
 
+    def update(self, layer: str) -> Floats:
+        """Returns what the adapter adds to a layer's weight, as (outputs, all else)."""
+        assert self.kind
+        weights = [self.weights[name] for name in self.layers[layer]]
+        return KINDS[self.kind].update(weights, self.alphas[layer])
+
     def rank(self, layer: str) -> int:
         return len(self.weights[layer + A])
 
@@ -193,31 +188,67 @@ class Adapter:
         # equal files.
         facts = {"format": FORMAT, "base_model": self.base_model, "alphas": self.alphas}
         facts |= {"family": self.family, "trigger": self.trigger}
+        if self.kind not in (None, LORA):  # which a reader tells apart by the alphas
+            facts["kind"] = self.kind
         if self.peft_options:  # earlier releases read no such file without a "caveat"
             facts |= {"peft": self.peft_options, "caveat": ""}
         return safetensors.numpy.save(self.weights, {"tunebook": json.dumps(facts)})
 
     @classmethod
-    def from_bytes(cls, raw: bytes, name: str) -> Self:
+    def from_bytes(cls, raw: bytes, name: str, default_family: str | None = None) -> Self:
+        """Reads what `to_bytes` wrote. `default_family` is for a file that does not name one."""
         try:
             notes = Tensors(partial(io.BytesIO, raw), name).notes
             if "tunebook" not in notes:
                 raise TunebookError(
                     f"{name}: not an adapter from a Tunebook checkpoint, so its scale is unknown"
                 )
-            facts = parse_facts(notes["tunebook"], FORMAT)
+            facts = _parse_facts(notes["tunebook"], FORMAT)
             if facts["format"] > FORMAT:
                 raise TunebookError(f"{name}: written by a newer Tunebook; upgrade to read it")
-            about = facts["base_model"], facts.get("family", "ddpm"), facts.get("trigger", "")
-            adapter = cls(load_arrays(raw, name), facts["alphas"], *about)
-            check_pairs(adapter.weights, adapter.alphas)
+            adapter = cls(
+                load_arrays(raw, name),
+                facts["alphas"],
+                facts["base_model"],
+                facts.get("family", default_family),
+                facts.get("trigger", ""),
+                kind=_kind_in(facts, name),
+            )
+            _check_layers(adapter)
         except (ValueError, KeyError, AttributeError, safetensors.SafetensorError) as error:
             raise TunebookError(f"{name}: not a whole safetensors file ({error})") from error
-        if adapter.in_full and "peft" not in facts and adapter.family not in jobs.JOBS:
+        if adapter.kind and adapter.in_full and "peft" not in facts:
             raise TunebookError(
                 f"{name}: weights are missing or unknown, such as {adapter.in_full[0]}"
             )
         return replace(adapter, peft_options=facts.get("peft", {}))
+
+
+def _kind_in(facts: Mapping[str, Any], name: str) -> str | None:
+    """Returns the kind of a file's adapter. A file that has layers and names no kind is LoRA."""
+    kind: str | None = facts.get("kind", LORA if facts["alphas"] else None)
+    if kind not in KINDS and (kind is not None or facts["alphas"]):
+        raise TunebookError(
+            f'{name}: is an adapter of the kind "{kind!s:.40}", and this Tunebook knows only '
+            f"{', '.join(KINDS)}; upgrade to read it"
+        )
+    return kind
+
+
+def _check_layers(adapter: Adapter) -> None:
+    """Raises ValueError unless each layer has all its weights, finite and of shapes that fit."""
+    if adapter.kind is None:
+        return
+    for layer in adapter.alphas:
+        names = KINDS[adapter.kind].weight_names(layer)
+        if not all(name in adapter.weights for name in names):
+            raise ValueError(f"weights are missing or unknown, such as those of {layer}")
+        weights = [adapter.weights[name] for name in names]
+        if not KINDS[adapter.kind].shapes_fit(weights):
+            shapes = " and ".join(str(weight.shape) for weight in weights)
+            raise ValueError(f"{layer} has weights of {shapes}, which do not fit")
+        if not all(weight.dtype.kind == "f" and np.isfinite(weight).all() for weight in weights):
+            raise ValueError(f"the weights of {layer} are not finite floats")
 
 
 def _uncompiled(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -60,7 +60,7 @@ class Difference:
 
 def diff(a: Adapter, b: Adapter) -> Difference:
     refuse_other_models([a, b])
-    if bool(a.alphas) != bool(b.alphas):
+    if (a.kind is None) != (b.kind is None):
         raise TunebookError(
             f"{a.name or 'A'} and {b.name or 'B'}: one is a LoRA adapter and the other whole "
             "weights, which are not compared"

@@ -102,15 +102,14 @@ def _merged(adapter: Adapter) -> Adapter:
     zero, since peft loads no adapter that has none."""
     weights, buffers = dict(adapter.weights), dict(adapter.buffers)
     for layer in sorted(adapter.alphas.keys() & adapter.peft_options.get(MERGED, ())):
-        down, up = adapter.factors(layer)
-        weights[f"{layer}.weight"] = buffers.pop(f"{layer}.weight") + up @ down
-        weights[layer + B] = np.zeros_like(up)
+        weights[f"{layer}.weight"] = buffers.pop(f"{layer}.weight") + adapter.update(layer)
+        weights[layer + B] = np.zeros_like(weights[layer + B])
     return replace(adapter, weights=weights, buffers=buffers)
 
 
 def _held(adapter: Adapter) -> Arrays:
     """Returns the buffers, and each tied weight that is not peft's own under its other names."""
-    own = {k: adapter.weights[k] for k in adapter.in_full if adapter.alphas} | adapter.buffers
+    own = {k: adapter.weights[k] for k in adapter.in_full if adapter.kind} | adapter.buffers
     ties = adapter.peft_options.get(TIES, {})
     return adapter.buffers | {alias: own[first] for alias, first in ties.items() if first in own}
 

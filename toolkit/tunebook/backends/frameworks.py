@@ -4,7 +4,7 @@ draws on. Importing this loads no framework: whoever made a model has imported i
 import random
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -87,6 +87,11 @@ class Framework(Protocol):
 
     def adapted(self, model: Model) -> Mapping[str, AdapterLayer]:
         """Returns the layers that `attach` has added."""
+
+    def adapter_off(self, model: Model) -> AbstractContextManager[None]:
+        """Within this, the model computes what its frozen base does, and nothing that trains gets
+        a gradient. It is refused unless the adapter's weights are all that train. Buffers such as
+        BatchNorm's statistics stay as training has left them."""
 
     # Models of transformers and peft
 

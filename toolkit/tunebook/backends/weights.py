@@ -1,13 +1,14 @@
-"""What both back ends ask of a model's frozen weights as they load them."""
+"""What both back ends ask of a model's frozen weights, as they load them or go back to them."""
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import filterfalse
 from pathlib import Path
 
 from tunebook.adapters.tensors import open_tensors
 from tunebook.errors import TunebookError
+from tunebook.training.lora import in_full
 from tunebook.training.task import Shapes
 
 _BLOCK = re.compile(r".*?(blocks?|layers|refiner)\.(\d+\.)?")
@@ -54,3 +55,14 @@ def by_block(shapes: Shapes) -> list[list[str]]:
         if (block := _BLOCK.match(name)) and is_quantized(name, shape):
             found[block[0]].append(name)
     return list(found.values())
+
+
+def refuse_weights_beside_adapter(trainable: Collection[str], layers: Collection[str]) -> None:
+    """Raises unless switching off the adapter on these layers would give the frozen base model."""
+    if not layers:
+        raise TunebookError("the model has no adapter to switch off")
+    if others := in_full(trainable, layers):
+        raise TunebookError(
+            f"{others[0]} trains in full beside the adapter, so switching that off would not give "
+            "the base model. Freeze it, or use a second copy of the model"
+        )

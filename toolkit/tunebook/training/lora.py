@@ -1,8 +1,10 @@
-"""Which layers get LoRA, and the weights that they start from, the same on every back end."""
+"""The kinds of adapter, which layers get one, and the weights that they start from. All of that is
+the same on every back end."""
 
 import math
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,9 +13,45 @@ from tunebook.training.config import Target, TrainingConfig
 from tunebook.training.streams import Floats, Purpose, position_of, stream
 from tunebook.training.task import Arrays, Shapes, State
 
+LORA = "lora"
 A, B = ".lora_A.weight", ".lora_B.weight"
 ALL_LINEAR = "all-linear"
 _RANGE = re.compile(r"(.+)\.(\d{1,4})-(\d{1,4})")
+
+
+@dataclass(frozen=True)
+class AdapterKind:
+    """What sets one kind of adapter apart, besides its layer on each back end. The functions take
+    and give the weights of one layer, in the order of `suffixes`."""
+
+    suffixes: tuple[str, ...]  # which follow a layer's name in the names of its weights
+    # (seed, the layer's name, the shape of its frozen weight, rank) -> weights that change nothing
+    initial_weights: Callable[[int, str, tuple[int, ...], int], Sequence[Floats]]
+    # (weights, alpha) -> what they add to the frozen weight, as (outputs, all else)
+    update: Callable[[Sequence[Floats], float], Floats]
+    # (weights) -> whether their shapes go together
+    shapes_fit: Callable[[Sequence[Floats]], bool]
+
+    def weight_names(self, layer: str) -> list[str]:
+        return [layer + suffix for suffix in self.suffixes]
+
+
+def _initial_factors(seed: int, layer: str, frozen: tuple[int, ...], rank: int) -> list[Floats]:
+    shape_a, shape_b = _shapes(frozen, rank)
+    return [initial_a(seed, layer, shape_a), np.zeros(shape_b, np.float32)]
+
+
+def _scaled_product(factors: Sequence[Floats], alpha: float) -> Floats:
+    down, up = (factor.reshape(len(factor), -1) for factor in factors)
+    return (up * np.float32(alpha / len(down))) @ down
+
+
+def _can_multiply(factors: Sequence[Floats]) -> bool:
+    down, up = factors
+    return min(down.ndim, up.ndim) >= 2 and min(down.size, up.size) > 0 and up[0].size == len(down)
+
+
+KINDS = {LORA: AdapterKind((A, B), _initial_factors, _scaled_product, _can_multiply)}
 
 
 def uncompiled(name: str) -> str:
@@ -21,10 +59,11 @@ def uncompiled(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
-def in_full(names: Iterable[str], layers: Collection[str]) -> list[str]:
-    """Returns the names of the trained weights that are not the factors of these LoRA layers."""
-    factors = {layer + end for layer in layers for end in (A, B)}
-    return [name for name in names if name not in factors]
+def in_full(names: Iterable[str], layers: Collection[str], kind: str | None = LORA) -> list[str]:
+    """Returns the names of the trained weights that do not belong to these layers of an adapter."""
+    suffixes = KINDS[kind].suffixes if kind else ()
+    of_adapter = {layer + suffix for layer in layers for suffix in suffixes}
+    return [name for name in names if name not in of_adapter]
 
 
 def initial_state(
@@ -32,6 +71,7 @@ def initial_state(
     config: TrainingConfig,
     output_layers: Collection[str] = (),
     draws_by: Callable[[str], str] = uncompiled,
+    kind: str = LORA,
 ) -> State:
     """Returns an adapter that changes nothing yet. Of two targets for a layer, the last table
     counts. As in peft, "all-linear" leaves out convolutions and the `output_layers`."""
@@ -56,10 +96,9 @@ def initial_state(
         chosen |= {actual[layer]: (rank, alpha) for layer in matched}
     weights: Arrays = {}
     for layer, (rank, _) in chosen.items():
-        shape_a, shape_b = _shapes(layers[layer], rank)
-        weights[layer + A] = initial_a(config.seed, draws_by(layer), shape_a)
-        weights[layer + B] = np.zeros(shape_b, np.float32)
-    return State(weights, {}, {layer: alpha for layer, (_, alpha) in chosen.items()})
+        values = KINDS[kind].initial_weights(config.seed, draws_by(layer), layers[layer], rank)
+        weights |= zip(KINDS[kind].weight_names(layer), values, strict=True)
+    return State(weights, alphas={layer: alpha for layer, (_, alpha) in chosen.items()}, kind=kind)
 
 
 def fitted(weights: Arrays, layers: Shapes, name: str) -> Arrays:

@@ -108,11 +108,17 @@ class State:
 
     weights: Arrays  # those that are trained; LoRA's are `<layer>.lora_A.weight` and so on
     optimizer: Arrays = field(default_factory=dict)  # named as only the back end understands
-    alphas: dict[str, float] = field(default_factory=dict)  # of each LoRA layer
+    alphas: dict[str, float] = field(default_factory=dict)  # of each of the adapter's layers
     buffers: Arrays = field(default_factory=dict)  # such as BatchNorm's statistics
     # With `ema_decay`, `weights` is a moving average, and these are what the optimizer moves.
     unaveraged: Arrays = field(default_factory=dict)
     attributes: Arrays = field(default_factory=dict)  # beside those buffers, as JSON for each layer
+    # The adapter's kind, as a key of `lora.KINDS`, or None where the model's own weights train.
+    kind: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.alphas and self.kind is None:
+            raise ValueError("a State with an adapter's layers must name the adapter's kind")
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,21 @@ from mlx.utils import tree_map, tree_map_with_path
 
 from tunebook.backends.frameworks import as_array
 from tunebook.backends.mlx import learner, tensors
-from tunebook.backends.mlx.layers import Adapted, attach_lora, detach_lora, lora_layers
+from tunebook.backends.mlx.layers import (
+    Adapted,
+    attach_lora,
+    detach_lora,
+    lora_layers,
+    switched_off,
+)
 from tunebook.errors import TunebookError, warn
 from tunebook.training.config import TrainingConfig
-from tunebook.training.lora import A, B, in_full
+from tunebook.training.lora import LORA, A, B, in_full
 from tunebook.training.task import State
 
 # The parts of the interface that other modules define.
 layers = lora_layers
+adapter_off = switched_off
 load = tensors.load
 
 Tensor = mx.array
@@ -95,7 +102,7 @@ class _Watched(Adapted):
 
 
 def attach(model: nn.Module, state: State) -> None:
-    names, weights = in_full(state.weights, state.alphas), stored(model)
+    names, weights = in_full(state.weights, state.alphas, state.kind), stored(model)
     if inside := [name for name in names if name.rpartition(".")[0] in state.alphas]:
         raise TunebookError(
             f"also_train: {inside[0]} is in a layer that gets LoRA, which on MLX stays frozen. "
@@ -124,7 +131,9 @@ def detach(model: nn.Module) -> State | None:
     load(model, {name: first[name] for name, v in trained.items() if v.shape == first[name].shape})
     model.freeze()
     _unfreeze(model, names)
-    return State(weights, alphas={k: v.scale * len(weights[k + A]) for k, v in added.items()})
+    return State(
+        weights, alphas={k: v.scale * len(weights[k + A]) for k, v in added.items()}, kind=LORA
+    )
 
 
 def _unfreeze(model: nn.Module, names: Sequence[str]) -> None:
@@ -272,4 +281,4 @@ def on_fast_path(model: nn.Module, layers: Iterable[str]) -> list[str]:
 
 
 def peft_options(model: nn.Module, state: State) -> dict[str, Any]:
-    return {"fan_in_fan_out": False} if state.alphas else {}
+    return {"fan_in_fan_out": False} if state.kind else {}

@@ -1,14 +1,15 @@
 """LoRA layers and frozen weights on MLX."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 import mlx.core as mx
 from mlx import nn
-from mlx.utils import tree_unflatten
+from mlx.utils import tree_map, tree_unflatten
 
 from tunebook.backends import weights
 from tunebook.backends.mlx import tensors
@@ -69,6 +70,21 @@ def detach_lora(model: nn.Module) -> None:
             _replace(model, name, layer.base)
 
 
+@contextmanager
+def switched_off(model: nn.Module) -> Iterator[None]:
+    """Gives a model with LoRA layers, or a `Trainable`, factors of zero for a while. A function
+    that MLX has compiled would not see a flag change, but it does take the weights as inputs."""
+    trained = model.trainable_parameters()
+    names = tensors.flat(trained)
+    adapted = [name.removesuffix(A) for name in names if name.endswith(A)]
+    weights.refuse_weights_beside_adapter(names, adapted)
+    model.update(tree_map(lambda factor: mx.zeros(factor.shape, factor.dtype), trained))
+    try:
+        yield
+    finally:
+        model.update(trained)
+
+
 def _replace(parent: Any, name: str, layer: nn.Module) -> None:
     """`tree_unflatten` would take a dict whose keys are digits for a list."""
     first, _, rest = name.partition(".")
@@ -110,12 +126,12 @@ class Model:
     def block(self, function: Callable[..., Any], name: str, *inputs: mx.array) -> Any:
         """Returns function(model, name, *inputs). The backward pass runs a checkpointed one
         again."""
-        own = {key: value for key, value in self.adapter.items() if key.startswith(f"{name}.")}
+        factors = {key: value for key, value in self.adapter.items() if key.startswith(f"{name}.")}
 
         def run(adapter: Tensors, *arrays: mx.array) -> Any:
             return function(self.having(adapter), name, *arrays)
 
-        return (mx.checkpoint(run) if name in self.checkpointed else run)(own, *inputs)
+        return (mx.checkpoint(run) if name in self.checkpointed else run)(factors, *inputs)
 
 
 class Trainable(nn.Module):  # type: ignore[misc]

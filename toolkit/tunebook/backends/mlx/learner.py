@@ -78,7 +78,7 @@ _LOSS_SCALES = tuple(2.0**power for power in range(12, -13, -4))
 class MlxLearner:
     def __init__(self, task: Task, state: State, step: int) -> None:
         self._task, self._config, self._alphas = task, task.config, state.alphas
-        self._steps = step
+        self._kind, self._steps = state.kind, step
         self._device = _choose_device(task.config.device)
         auto = "bfloat16" if self._device == mx.gpu else "float32"
         self._precision = auto if task.config.precision == "auto" else task.config.precision
@@ -227,7 +227,12 @@ class MlxLearner:
         now = tensors.layer_attributes(self._model)
         beside = attributes.changed(self._first_attributes, now, buffers, self._held_attributes)
         state = State(
-            weights, _arrays(optimizer), self._alphas, _arrays(buffers), attributes=beside
+            weights,
+            _arrays(optimizer),
+            self._alphas,
+            _arrays(buffers),
+            attributes=beside,
+            kind=self._kind,
         )
         if not self._average:
             return state

@@ -13,11 +13,12 @@ from tunebook.backends.torch import huggingface, lora, optimizers, tensors
 from tunebook.backends.torch.lora import Mergeable, refuse_lossy_merge
 from tunebook.errors import TunebookError
 from tunebook.training.config import TrainingConfig
-from tunebook.training.lora import A, B, in_full, uncompiled
+from tunebook.training.lora import LORA, A, B, in_full, uncompiled
 from tunebook.training.task import State
 
 # The parts of the interface that other modules define.
 layers = lora.layers
+adapter_off = lora.switched_off
 trainable = lora.trainable
 load = tensors.load
 new_weights = huggingface.new_weights
@@ -123,7 +124,9 @@ def attach(model: nn.Module, state: State) -> None:
             f"{uncompiled(compiled[0])} was compiled by itself, so LoRA around it would never be "
             "called. Compile the module that holds it instead"
         )
-    weights = {name: model.get_parameter(name) for name in in_full(state.weights, state.alphas)}
+    weights = {
+        name: model.get_parameter(name) for name in in_full(state.weights, state.alphas, state.kind)
+    }
     first = [(weight, weight.detach().to("cpu", copy=True)) for weight in weights.values()]
     inner = lora.unwrapped(model)
     savers = {inner, *(part for part in inner.modules() if hasattr(type(part), "save_pretrained"))}
@@ -168,7 +171,9 @@ def detach(model: nn.Module) -> State | None:
         weight.requires_grad_(True)
     for hook in undo.hooks:
         hook.remove()
-    return State(weights, alphas={k: v.scale * len(v.lora_A.weight) for k, v in added.items()})
+    return State(
+        weights, alphas={k: v.scale * len(v.lora_A.weight) for k, v in added.items()}, kind=LORA
+    )
 
 
 def place(model: nn.Module, device: torch.device) -> None:

@@ -316,7 +316,7 @@ def _is_peft_model(model: nn.Module) -> bool:
 def peft_options(model: nn.Module, state: State) -> dict[str, Any]:
     """Returns the options, or nothing if there can be no export. The model has no LoRA layers of
     ours, and `state` is the run's first."""
-    if not state.alphas:
+    if state.kind is None:
         options = _of_wrapped(model)
         return options and options | _ties(model)
     layers = [model.get_submodule(name) for name in state.alphas]
@@ -377,7 +377,7 @@ def _modules_to_save(model: nn.Module, state: State) -> list[str]:
     """Returns the layers that are trained in full, and of which peft can safely make a copy. It
     loads any other weight into the base model, which keeps a tied one tied. Its task classes copy
     a head as a whole, and fail if a part of it is listed too."""
-    trained = in_full(state.weights, state.alphas)
+    trained = in_full(state.weights, state.alphas, state.kind)
     exported = {*trained, *state.buffers}
     uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
     paths = {uncompiled(path) for path, _ in model.named_modules(remove_duplicate=False)}

@@ -48,7 +48,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # 
 class TorchLearner:
     def __init__(self, task: Task, state: State, step: int) -> None:
         self._task, self._config = task, task.config
-        self._alphas, self._steps = state.alphas, step
+        self._kind, self._alphas, self._steps = state.kind, state.alphas, step
         self._device = choose_device(task.config.device)
         self._precision = choose_precision(task.config.precision, self._device)
         self._kernels = Kernels(self._device, task.config.deterministic, task.inexact)
@@ -123,7 +123,7 @@ class TorchLearner:
             "micro_batch_size": str(self._config.slice_size),
             "workers": str(self._config.workers),
             "shard": str(distributed.is_sharded(self._config)),
-            **({"the LoRA code": "Tunebook's"} if self._alphas else {}),
+            **({"the LoRA code": "Tunebook's"} if self._kind else {}),
             **({"updates of a 16-bit model": "float32"} if is_narrow else {}),
             **self._task.environment,
         }
@@ -207,7 +207,12 @@ class TorchLearner:
             }
         buffers = {name: tensors.array(each) for name, each in changed.items()}
         state = State(
-            weights, optimizer, self._alphas, buffers, attributes=self._attributes_beside(changed)
+            weights,
+            optimizer,
+            self._alphas,
+            buffers,
+            attributes=self._attributes_beside(changed),
+            kind=self._kind,
         )
         if not self._average:
             return state
@@ -420,7 +425,7 @@ class TorchProbe:
                     self.model.zero_grad()
                     (loss * scale).backward(retain_graph=True)
                     norms.append(np.linalg.norm(list(map(_norm, weights.values()))) / scale)
-        return np.array(norms, np.float32)[self._batch_order]
+        return np.array(norms, np.float32).take(self._batch_order)
 
     def first_fault(self, is_backward: bool) -> tuple[str | None, str, list[int]]:
         return self._kernels.retried(partial(self._first_fault, is_backward))

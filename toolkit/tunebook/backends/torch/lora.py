@@ -1,12 +1,14 @@
 """LoRA layers around those of a frozen model, and the form of them that saves as a plain layer."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
+from tunebook.backends.weights import refuse_weights_beside_adapter
 from tunebook.errors import TunebookError
 from tunebook.training.lora import A, B
 from tunebook.training.task import Shapes, State
@@ -25,6 +27,8 @@ class Adapted(nn.Module):
     """base(x) + scale × B·A·x, as peft computes it. One `addmm` does the product with B, the scale
     and the sum, where peft makes three outputs of the layer's full size and a copy of its input."""
 
+    is_off = False  # see `switched_off`
+
     def __init__(self, base: Any, a: torch.Tensor, b: torch.Tensor, scale: float) -> None:
         super().__init__()
         self.base, self.scale = base, scale
@@ -38,6 +42,8 @@ class Adapted(nn.Module):
         return getattr(modules["base"], name)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if self.is_off:
+            return self._base_alone(x)
         base, a = self.base, self.lora_A.weight
         # Without autocast, a narrow model's adapter works in float32, as peft's does.
         is_widened = x.dtype != a.dtype and not _is_autocast(x)
@@ -57,6 +63,16 @@ class Adapted(nn.Module):
         y, low = y.movedim(1, -1), low.movedim(1, -1)
         total = self._add(y.flatten(0, 2), low.flatten(0, 2), is_widened)
         return total.view(y.shape).movedim(-1, 1)
+
+    def _base_alone(self, x: torch.Tensor) -> torch.Tensor:
+        if torch.is_grad_enabled():
+            raise TunebookError(
+                "no gradient can be computed while the adapter is off, since gradient "
+                "checkpointing would repeat a pass with other layers than it had. Call backward "
+                "once the adapter is on again"
+            )
+        output: torch.Tensor = self.base(x)
+        return output
 
     def _add(self, rows: torch.Tensor, low: torch.Tensor, is_widened: bool) -> torch.Tensor:
         up = self.lora_B.weight.flatten(1).T
@@ -117,13 +133,30 @@ def detach(model: nn.Module) -> None:
             model.set_submodule(name, layer.base)
 
 
+@contextmanager
+def switched_off(model: nn.Module) -> Iterator[None]:
+    """Has each LoRA layer give its base's output. No pass is recorded meanwhile, so gradient
+    checkpointing has none to repeat once the layers are on again."""
+    adapted = {name: layer for name, layer in model.named_modules() if isinstance(layer, Adapted)}
+    refuse_weights_beside_adapter(trainable(model), adapted)
+    switched = [layer for layer in adapted.values() if not layer.is_off]
+    for layer in switched:
+        layer.is_off = True
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for layer in switched:
+            del layer.is_off  # or it would count among the layer's settings
+
+
 def named(model: nn.Module, tensors: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     """Returns some of a model's tensors under the names that they have with no LoRA layers."""
     adapted = {name for name, layer in model.named_modules() if isinstance(layer, Adapted)}
     found = {}
     for name, tensor in tensors:
-        layer, _, own = name.rpartition(".base.")
-        found[f"{layer}.{own}" if layer in adapted else name] = tensor
+        layer, _, key = name.rpartition(".base.")
+        found[f"{layer}.{key}" if layer in adapted else name] = tensor
     return found
 
 
