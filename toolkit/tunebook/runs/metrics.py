@@ -25,6 +25,7 @@ from tunebook.training.task import Arrays
 NAME = "metrics.jsonl"
 CURVES = ("fixed_loss", "held_out_loss")
 _NUMBERS = ("step", "loss", "grad_norm", "learning_rate", "seconds", "time")
+_LISTS_START = len(_NUMBERS) + 1  # in a step's row, after those and its line's offset
 _WORTH_CACHING = 4 << 20  # bytes of log, which take about a tenth of a second to parse
 # One line with a million examples must not make a small log take all memory. These allow each step
 # of a log of any length to be padded to over a thousand examples.
@@ -105,14 +106,8 @@ class _Rows:
 
     def add(self, row: Sequence[float]) -> None:
         """The first number is the step. Raises ValueError or TypeError for a damaged row."""
-        self._check(row)
-        self._append(row)
-
-    def _check(self, row: Sequence[float]) -> None:
         if not math.isfinite(sum(row)) or row[0] <= self.last:
             raise ValueError("not finite, or out of order")
-
-    def _append(self, row: Sequence[float] | NDArray[np.float64]) -> None:
         if not self.count:
             self._columns = np.empty((len(row), 16))
         elif self.count == self._columns.shape[1]:
@@ -130,33 +125,30 @@ class _Steps(_Rows):
     """A row for each training step: its numbers, then several lists with an entry for each of its
     examples. Every list is padded with NaN to the length that the largest step has."""
 
-    def add_step(self, numbers: Sequence[float], lists: Sequence[list[float]], limit: int) -> None:
-        """Raises ValueError or TypeError for a damaged step, and for one whose padding would bring
-        the table above `limit` numbers."""
-        row = [*numbers, *itertools.chain(*lists)]
-        if not self.count or len(row) == len(self._columns):
-            self.add(row)
-            return
-        self._check(row)
-        start, length = len(numbers), len(lists[0]) if lists else 0
-        if not length or max(len(row), len(self._columns)) * self.count > limit:
+    def fits(self, row: Sequence[float]) -> bool:
+        return len(row) == len(self._columns) or not self.count
+
+    def add_padded(self, row: Sequence[float], lists: int, limit: int) -> None:
+        """Adds a row that does not fit as it is. Raises ValueError or TypeError if it is damaged,
+        or if padding would bring the table above `limit` numbers."""
+        width = max(len(row), len(self._columns))
+        if len(row) == _LISTS_START or width * self.count > limit:
             raise ValueError("it has no examples, or too many for this log")
-        if len(row) > len(self._columns):
-            self._columns = _padded(self._columns, start, len(lists), length)
-            self._append(row)
-        else:
-            widest = (len(self._columns) - start) // len(lists)
-            self._append(_padded(np.array(row, float)[:, None], start, len(lists), widest)[:, 0])
+        if not math.isfinite(sum(row)) or row[0] <= self.last:
+            raise ValueError("not finite, or out of order")
+        if width > len(self._columns):
+            self._columns = _padded(self._columns, lists, width)
+        self.add([row[0]] * width)  # takes the step's place, since `add` refuses NaN
+        self._columns[:, [self.count - 1]] = _padded(np.array([row], float).T, lists, width)
 
 
-def _padded(
-    columns: NDArray[np.float64], start: int, lists: int, length: int
-) -> NDArray[np.float64]:
-    """Returns a copy of (numbers, steps) in which each list from `start` on has this length."""
-    padded = np.full((start + lists * length, columns.shape[1]), np.nan)
-    padded[:start] = columns[:start]
-    for index, values in enumerate(np.split(columns[start:], lists)):
-        padded[start + index * length :][: len(values)] = values
+def _padded(columns: NDArray[np.float64], lists: int, width: int) -> NDArray[np.float64]:
+    """Returns (numbers, steps) as (width, steps), with NaN at the end of each of its lists."""
+    padded = np.full((width, columns.shape[1]), np.nan)
+    padded[:_LISTS_START] = columns[:_LISTS_START]
+    before, after = (np.split(table[_LISTS_START:], lists) for table in (columns, padded))
+    for values, room in zip(before, after, strict=True):
+        room[: len(values)] = values
     return padded
 
 
@@ -180,7 +172,7 @@ class Log:
         self._cuts += self._offset > 0
         self._offset = self._cached = self._checksum = 0
         self._tail = b""
-        self._steps = _Steps(len(_NUMBERS) + 1)
+        self._steps = _Steps(_LISTS_START)
         self._curves = {name: _Rows(2) for name in (*CURVES, "score")}
         self._parts = {name: _Rows(1) for name in CURVES}
         self._named: dict[str, _Rows] = {}
@@ -319,8 +311,12 @@ class Log:
             if len(set(map(len, lists))) > 1:
                 raise ValueError("its lists differ in length")
             numbers = [line.get(k, 0) if k == "grad_norm" else line[k] for k in _NUMBERS]
-            limit = _PADDED_NUMBERS + _PADDED_NUMBERS_A_BYTE * self._offset
-            self._steps.add_step([*numbers, self._offset], lists, limit)
+            row = [*numbers, self._offset, *itertools.chain(*lists)]
+            if self._steps.fits(row):
+                self._steps.add(row)
+            else:
+                limit = _PADDED_NUMBERS + _PADDED_NUMBERS_A_BYTE * self._offset
+                self._steps.add_padded(row, len(self._lists), limit)
         for name in line.keys() & CURVES:
             self._curves[name].add([line["step"], line[name]])
             if parts := line.get(f"{name}_parts"):

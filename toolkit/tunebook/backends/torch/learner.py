@@ -425,7 +425,7 @@ class TorchProbe:
                     self.model.zero_grad()
                     (loss * scale).backward(retain_graph=True)
                     norms.append(np.linalg.norm(list(map(_norm, weights.values()))) / scale)
-        return np.array(norms, np.float32).take(self._batch_order)
+        return np.array([norms[at] for at in self._batch_order], np.float32)
 
     def first_fault(self, is_backward: bool) -> tuple[str | None, str, list[int]]:
         return self._kernels.retried(partial(self._first_fault, is_backward))
