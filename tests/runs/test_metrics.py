@@ -136,7 +136,7 @@ def test_the_instruments_count_no_padding(configure):
     assert np.isfinite(usual).all()
 
     gaps = [b["loss"] - a["loss"] for a, b in zip(ours, theirs, strict=False)]
-    assert paired.pair(long, short).gaps.tolist() == gaps[1:]  # the first step is shared
+    assert paired.pair(long, short).differences.tolist() == gaps[1:]  # the first step is shared
     before, after = Counter(), Counter()
     for totals, later in ((before, ours[3:5]), (after, theirs[3:5])):
         for line in later:

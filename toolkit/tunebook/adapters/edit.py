@@ -13,7 +13,7 @@ from tunebook.adapters.diff import Doubles, decompose, diff, stacked
 from tunebook.adapters.names import (
     in_model_order,
     is_for_a_known_model,
-    kinds_with,
+    namings_with,
     refuse_other_models,
 )
 from tunebook.errors import TunebookError, warn
@@ -76,7 +76,7 @@ def _merged_keys(adapters: Sequence[Adapter], layers: Collection[str]) -> dict[s
         odd = adapters[known.index(False)].name or "an adapter"
         warn(f"{odd}: is not for the same model as the others by its names, which the merge keeps")
     spellings = {frozenset(keys.spelling for keys in each.keys.values()) for each in adapters}
-    if len(spellings) > 1 and kinds_with(layers):
+    if len(spellings) > 1 and namings_with(layers):
         return {}
     return {layer: keys for each in reversed(adapters) for layer, keys in each.keys.items()}
 
@@ -107,7 +107,10 @@ def scale(adapter: Adapter, by: float = 1, blocks: Mapping[str, float] | None = 
     by, factors = _factor(by), dict.fromkeys(adapter.alphas, 1.0)
     for block, factor in (blocks or {}).items():
         factors |= dict.fromkeys(in_blocks(factors, [block], "adapter"), _factor(factor))
-    ups = {k + B: adapter.weights[k + B] * np.float32(by * own) for k, own in factors.items()}
+    ups = {
+        k + B: adapter.weights[k + B] * np.float32(by * block_factor)
+        for k, block_factor in factors.items()
+    }
     biases = {k: bias * np.float32(by * factors[k]) for k, bias in adapter.biases.items()}
     return replace(
         adapter, weights=adapter.weights | ups, biases=biases, name=_named(adapter, "scaled")

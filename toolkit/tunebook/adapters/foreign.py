@@ -71,8 +71,8 @@ def recognise(shapes: Shapes, stated: Sequence[str], family: str | None = None) 
     """Returns an adapter's layers and family. `stated` is what the file says of its model, surest
     first. `family` is that of the model that will load it, and takes precedence."""
     reading = _recognise(shapes, stated, family)
-    own = [layer for layers in reading.layers.values() for layer in layers]
-    if reading.is_original and reading.family is None and "flux" in names.kinds_with(own):
+    every_layer = [layer for layers in reading.layers.values() for layer in layers]
+    if reading.is_original and reading.family is None and "flux" in names.namings_with(every_layer):
         t5 = _T5_PARTS["flux"]  # FLUX.2, which has the same names, has no T5
     elif reading.family in _T5_PARTS:
         t5 = _T5_PARTS[reading.family]
@@ -86,23 +86,27 @@ def recognise(shapes: Shapes, stated: Sequence[str], family: str | None = None) 
 
 
 def _recognise(shapes: Shapes, stated: Sequence[str], family: str | None) -> Reading:
-    readings = {kind: found for kind in names.KINDS if (found := _read_as(kind, shapes))}
-    if _kind(family) in readings:
-        return Reading(readings[_kind(family)].layers, family, readings[_kind(family)].is_original)
+    readings = {naming: found for naming in names.NAMINGS if (found := _read_as(naming, shapes))}
+    if _naming_of(family) in readings:
+        return Reading(
+            readings[_naming_of(family)].layers, family, readings[_naming_of(family)].is_original
+        )
     for words in map(str.lower, stated):
         if _OTHERS.search(words):  # none of which is a UNet, whatever a checkpoint may be called
-            readings = {kind: found for kind, found in readings.items() if kind == "unet"}
-        said = next((k for k in _BY_SURENESS if re.search(names.FAMILIES[k].stated, words)), None)
-        if said == "qwen-image":  # whose attention layers have the names of FLUX's
-            readings = {kind: found for kind, found in readings.items() if "flux" not in kind}
-        if found := readings.get(_kind(said)):
-            return Reading(found.layers, said, found.is_original)
+            readings = {naming: found for naming, found in readings.items() if naming == "unet"}
+        stated_family = next(
+            (k for k in _BY_SURENESS if re.search(names.FAMILIES[k].stated, words)), None
+        )
+        if stated_family == "qwen-image":  # whose attention layers have the names of FLUX's
+            readings = {naming: found for naming, found in readings.items() if "flux" not in naming}
+        if found := readings.get(_naming_of(stated_family)):
+            return Reading(found.layers, stated_family, found.is_original)
     first, *others = readings.values() if readings else [None]
     # The two FLUXes have one name for their last norm, and not one order of its rows.
     is_unclear = others and any(map(is_final_norm, shapes))
     if first is None or is_unclear or any(o and o.layers != first.layers for o in others):
         return Reading({stem: [_unmapped_name(stem)] for stem in shapes})
-    layers = (layer for own in first.layers.values() for layer in own)
+    layers = (layer for held in first.layers.values() for layer in held)
     is_telling = first.is_original or not all(
         _SHARED.match(layer) or layer.startswith(TEXT_ENCODER) for layer in layers
     )
@@ -117,7 +121,7 @@ def is_final_norm(stem: str) -> bool:
     return stem.replace(".", "_").endswith(names.FINAL_NORM.replace(".", "_"))
 
 
-def _kind(family: str | None) -> str:
+def _naming_of(family: str | None) -> str:
     return "unet" if family in ("sd", "sdxl", "ddpm") else family or ""
 
 
@@ -141,33 +145,33 @@ def _encoder_layer(stem: str) -> str | None:
     return None
 
 
-def _read_as(kind: str, shapes: Shapes) -> Reading | None:
-    """Returns the layers as this kind of model names them, or None if it lacks any of them."""
-    own = {stem: _split(stem) for stem in shapes if not _encoder_layer(stem)}
-    flat = [name.replace(".", "_") for name, _ in own.values()]
-    counted = names.from_original_unet(flat) if kind == "unet" else {}
+def _read_as(naming: str, shapes: Shapes) -> Reading | None:
+    """Returns the layers as models of this naming call them, or None if it lacks any of them."""
+    of_denoiser = {stem: _split(stem) for stem in shapes if not _encoder_layer(stem)}
+    flat = [name.replace(".", "_") for name, _ in of_denoiser.values()]
+    counted = names.from_original_unet(flat) if naming == "unet" else {}
     layers, is_original = {}, False
-    for stem, (name, is_flat) in own.items():
+    for stem, (name, is_flat) in of_denoiser.items():
         if stem.startswith(PEFT):  # around a whole pipeline
             name = re.sub(r"^(transformer|unet)\.", "", name)
         if (spelt := name.replace(".", "_")) in counted:
             name, is_flat = counted[spelt], True
-        found = names.layers_of(name, kind, is_flat)
-        if not found or not _is_possible(kind, spelt, found[0], shapes[stem]):
+        found = names.layers_of(name, naming, is_flat)
+        if not found or not _is_possible(naming, spelt, found[0], shapes[stem]):
             return None
         layers[stem] = found
         is_original |= found[0].replace(".", "_") != spelt
-    encoders = {stem: [_unmapped_name(stem)] for stem in shapes if stem not in own}
+    encoders = {stem: [_unmapped_name(stem)] for stem in shapes if stem not in of_denoiser}
     return Reading(layers | encoders, None, is_original)
 
 
-def _is_possible(kind: str, flat: str, layer: str, shape: tuple[int, int]) -> bool:
-    if kind not in _BLOCK_COUNTS:
-        return kind != "wan" or _HUNYUAN_DIT_WIDTH not in shape
+def _is_possible(naming: str, flat: str, layer: str, shape: tuple[int, int]) -> bool:
+    if naming not in _BLOCK_COUNTS:
+        return naming != "wan" or _HUNYUAN_DIT_WIDTH not in shape
     block = re.match(r"(single_)?transformer_blocks\.(\d+)", layer)
-    if block and int(block[2]) >= _BLOCK_COUNTS[kind][bool(block[1])]:
+    if block and int(block[2]) >= _BLOCK_COUNTS[naming][bool(block[1])]:
         return False
-    others = _RATIOS["flux2" if kind == "flux" else "flux"].items()
+    others = _RATIOS["flux2" if naming == "flux" else "flux"].items()
     return not any(flat.endswith(end) and shape[0] / shape[1] == ratio for end, ratio in others)
 
 
@@ -229,7 +233,7 @@ def _read(tensors: Tensors, name: str, peft_config: Config | None, family: str |
     base = str(notes.get("base_model") or (peft_config or {}).get("base_model_name_or_path") or "")
     stated = [notes.get(key, "") for key in ("ss_base_model_version", "modelspec.architecture")]
     shapes = {
-        stem: _shape(stem, own, tensors) for stem, own in stems.items() if _is_lora(stem, own)
+        stem: _shape(stem, roles, tensors) for stem, roles in stems.items() if _is_lora(stem, roles)
     }
     if not shapes:
         raise ValueError("holds no weights" if not stems else "holds no LoRA weights")
@@ -335,7 +339,7 @@ def _check_unused(
         or (role == "diff_b" and not is_wan)
     ]
     changing = [key for key in unused if tensors[key].any()]
-    is_flux = reading.is_original and "flux" in names.kinds_with(chain(*reading.layers.values()))
+    is_flux = reading.is_original and "flux" in names.namings_with(chain(*reading.layers.values()))
     if changing and not (is_wan or is_flux):
         raise ValueError(f"{changing[0]} is not a LoRA weight")
     if changing:
@@ -377,8 +381,8 @@ def _header_config(stem: str, notes: Mapping[str, str]) -> tuple[Config, str]:
     if "r" in stored or "lora_alpha" in stored:  # of one model
         return stored, stem.removeprefix(PEFT)
     part, _, layer = stem.partition(".")
-    own = {k.removeprefix(f"{part}."): v for k, v in stored.items() if k.startswith(f"{part}.")}
-    return own, layer
+    of_part = {k.removeprefix(f"{part}."): v for k, v in stored.items() if k.startswith(f"{part}.")}
+    return of_part, layer
 
 
 @lru_cache(1)

@@ -29,7 +29,8 @@ _NUMBER = re.compile(r"((?:blocks?|attentions|resnets|samplers|layers?|refiner)[
 
 def _within(theirs: str, ours: str, layers: dict[str, str]) -> Table:
     return {
-        theirs + name: tuple(ours + each for each in own.split()) for name, own in layers.items()
+        theirs + name: tuple(ours + each for each in diffusers_names.split())
+        for name, diffusers_names in layers.items()
     }
 
 
@@ -160,7 +161,7 @@ _TEXT: Table = {
 class Known(NamedTuple):
     """What adapter files need to know of a family."""
 
-    kind: str  # families with the same names, as SD, SDXL and DDPM models have, are one kind
+    naming: str  # shared by families whose layers have the same names, such as SD, SDXL and DDPM
     table: Table
     stated: str  # the pattern of its name in a header or in a model's name
     architecture: str  # as the model-spec standard calls it
@@ -179,7 +180,7 @@ FAMILIES = {
     "qwen-image": Known("qwen-image", _QWEN_IMAGE, "qwen.?image", "Qwen-Image", "qwen_image"),
     "z-image": Known("z-image", _Z_IMAGE, "z.?image", "Z-Image", "z_image"),
 }
-_TABLES = {known.kind: known.table for known in FAMILIES.values()}
+_TABLES = {known.naming: known.table for known in FAMILIES.values()}
 # Names that are read and never written: XLabs', mflux's, and those of early diffusers.
 _XLABS = {"qkv1": _QKV, "qkv2": _ADDED_QKV, "proj1": "attn.to_out.0", "proj2": "attn.to_add_out"}
 _ALIASES: dict[str, Table] = {
@@ -201,9 +202,9 @@ _ALIASES: dict[str, Table] = {
         ),
     },
     "z-image": {
-        f"{stack}attention.{name}": tuple(f"{stack}attention.{each}" for each in own)
+        f"{stack}attention.{name}": tuple(f"{stack}attention.{each}" for each in diffusers_names)
         for stack in _Z_STACKS
-        for name, own in (("qkv", _ATTENTION[:3]), ("out", _ATTENTION[3:]))
+        for name, diffusers_names in (("qkv", _ATTENTION[:3]), ("out", _ATTENTION[3:]))
     },
     "unet": {
         re.sub(r"\.(to_\w+)(\.0)?$", r".processor.\1", layer): (layer,)
@@ -216,29 +217,35 @@ _ALIASES: dict[str, Table] = {
         {f"self_attn.to_{n}": f"self_attn.{n}_proj" for n in ("q", "k", "v", "out")},
     ),
 }
-KINDS = tuple(_TABLES)
+NAMINGS = tuple(_TABLES)
 
 
-def layers_of(name: str, kind: str, is_flat: bool = False) -> list[str] | None:
-    """Returns the diffusers layers that a name stands for in this kind of model, or in a text
+def layers_of(name: str, naming: str, is_flat: bool = False) -> list[str] | None:
+    """Returns the diffusers layers that a name stands for under this naming, or in a text
     encoder. A flat name has underscores for its dots."""
-    found = _spellings(kind, is_flat).get(_NUMBER.sub(r"\1#", name))
+    found = _spellings(naming, is_flat).get(_NUMBER.sub(r"\1#", name))
     return found and [_numbered(layer, name) for layer in found]  # type: ignore[return-value]
 
 
-def original(layer: str, kind: str) -> tuple[str, list[str]] | None:
+def original(layer: str, naming: str) -> tuple[str, list[str]] | None:
     """Returns the original name of the layer that holds this one, and all that it holds."""
     pattern = _NUMBER.sub(r"\1#", layer)
-    for theirs, held in _TABLES[kind].items():
+    for theirs, held in _TABLES[naming].items():
         if pattern in held:
             return _numbered(theirs, layer), [_numbered(each, layer) for each in held]
     return None
 
 
-def kinds_with(layers: Iterable[str]) -> list[str]:
+def namings_with(layers: Iterable[str]) -> list[str]:
     """Returns the kinds of model that have all these diffusers layers, text encoders aside."""
-    own = [x.removeprefix(f"{SECOND_EXPERT}.") for x in layers if not x.startswith(TEXT_ENCODER)]
-    return [kind for kind in KINDS if all(layers_of(each, kind) == [each] for each in own)]
+    denoiser_layers = [
+        x.removeprefix(f"{SECOND_EXPERT}.") for x in layers if not x.startswith(TEXT_ENCODER)
+    ]
+    return [
+        naming
+        for naming in NAMINGS
+        if all(layers_of(each, naming) == [each] for each in denoiser_layers)
+    ]
 
 
 def row_counts(layers: list[str], width: int) -> list[int]:
@@ -271,11 +278,14 @@ def from_original_unet(flat: Collection[str]) -> dict[str, str]:
 
 
 @cache
-def _spellings(kind: str, is_flat: bool) -> Table:
-    table = _TABLES.get(kind, _TEXT)
-    unchanged = _same(*(each for own in table.values() for each in own))
-    every = table | _ALIASES.get(kind, {}) | unchanged
-    return {name.replace(".", "_") if is_flat else name: own for name, own in every.items()}
+def _spellings(naming: str, is_flat: bool) -> Table:
+    table = _TABLES.get(naming, _TEXT)
+    unchanged = _same(*(each for diffusers_names in table.values() for each in diffusers_names))
+    every = table | _ALIASES.get(naming, {}) | unchanged
+    return {
+        name.replace(".", "_") if is_flat else name: diffusers_names
+        for name, diffusers_names in every.items()
+    }
 
 
 def _numbered(pattern: str, like: str) -> str:
@@ -297,7 +307,7 @@ _DEPTH = (
 
 
 def is_for_a_known_model(adapter: Adapter) -> bool:
-    return bool(adapter.family or kinds_with(adapter.alphas))
+    return bool(adapter.family or namings_with(adapter.alphas))
 
 
 def parts(adapter: Adapter) -> dict[str, Adapter]:
@@ -308,10 +318,10 @@ def parts(adapter: Adapter) -> dict[str, Adapter]:
     names: dict[str, dict[str, str]] = defaultdict(dict)
     for layer in adapter.alphas:
         if layer.startswith(TEXT_ENCODER):
-            part, _, own = layer.partition(".")
+            part, _, inner_name = layer.partition(".")
         else:
-            part, own = "unet" if is_unet else "transformer", layer
-        names[part][own] = layer
+            part, inner_name = "unet" if is_unet else "transformer", layer
+        names[part][inner_name] = layer
     return {part: _renamed(adapter, ours) for part, ours in names.items()}
 
 
@@ -356,14 +366,16 @@ def refuse_other_models(adapters: Sequence[Adapter]) -> None:
     def denoiser(adapter: Adapter) -> str | None:
         if any(map(_UNET_PREFIX.match, adapter.alphas)):
             return "a UNet"
-        kinds = kinds_with(adapter.alphas)
-        return "a transformer" if kinds and "unet" not in kinds else None
+        namings = namings_with(adapter.alphas)
+        return "a transformer" if namings and "unet" not in namings else None
 
     for told in ([each.family for each in adapters], list(map(denoiser, adapters))):
-        kinds = {kind: each for kind, each in zip(told, adapters, strict=True) if kind}
-        if len(kinds) > 1:
+        by_model = {model: each for model, each in zip(told, adapters, strict=True) if model}
+        if len(by_model) > 1:
             raise TunebookError(
-                ", and ".join(f"{each.name or 'one'} is for {kind}" for kind, each in kinds.items())
+                ", and ".join(
+                    f"{each.name or 'one'} is for {model}" for model, each in by_model.items()
+                )
                 + "; adapters for different models cannot be compared or merged"
             )
 

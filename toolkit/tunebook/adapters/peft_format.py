@@ -13,7 +13,7 @@ import numpy as np
 import safetensors.numpy
 
 from tunebook.adapters.adapter import PEFT, Adapter
-from tunebook.adapters.names import TEXT_ENCODER, kinds_with
+from tunebook.adapters.names import TEXT_ENCODER, namings_with
 from tunebook.adapters.tensors import Tensors
 from tunebook.errors import TunebookError
 from tunebook.training.lora import A, B
@@ -109,9 +109,9 @@ def _merged(adapter: Adapter) -> Adapter:
 
 def _held(adapter: Adapter) -> Arrays:
     """Returns the buffers, and each tied weight that is not peft's own under its other names."""
-    own = {k: adapter.weights[k] for k in adapter.in_full if adapter.kind} | adapter.buffers
+    held = {k: adapter.weights[k] for k in adapter.in_full if adapter.kind} | adapter.buffers
     ties = adapter.peft_options.get(TIES, {})
-    return adapter.buffers | {alias: own[first] for alias, first in ties.items() if first in own}
+    return adapter.buffers | {alias: held[first] for alias, first in ties.items() if first in held}
 
 
 def _key(name: str, layers: Collection[str]) -> str:
@@ -164,7 +164,7 @@ def is_pefts(adapter: Adapter) -> bool:
 def _module(adapter: Adapter, layer: str) -> str:
     """Returns the layer's path in the model that peft wraps."""
     key = adapter.keys[layer].down if layer in adapter.keys else ""
-    if key.startswith("lora_") and "." not in layer and not kinds_with([layer]):
+    if key.startswith("lora_") and "." not in layer and not namings_with([layer]):
         raise TunebookError(
             f"{adapter.name or 'the adapter'}: is for a model that Tunebook does not know, so the "
             f'dots in {layer} cannot be put back; use format "kohya"'

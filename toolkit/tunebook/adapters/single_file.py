@@ -33,20 +33,22 @@ _DIFFUSERS = "diffusers' load_lora_weights"
 
 def diffusers_file(adapter: Adapter) -> File:
     """Returns a file with scales folded into B: ComfyUI and older diffusers read no alpha here."""
-    if not names.kinds_with(adapter.alphas) and (same := _with_source_keys(adapter)):
+    if not names.namings_with(adapter.alphas) and (same := _with_source_keys(adapter)):
         return same
     weights: Arrays = {}
     configs: dict[str, object] = {}
-    for part, own in names.parts(adapter).items():
-        ranks = {layer: own.rank(layer) for layer in own.alphas}
+    for part, of_part in names.parts(adapter).items():
+        ranks = {layer: of_part.rank(layer) for layer in of_part.alphas}
         for layer in ranks:
-            weights[f"{part}.{layer}{A}"], weights[f"{part}.{layer}{B}"] = own.factors(layer)
-        weights |= {f"{part}.{k}{peft_format.BIAS}": bias for k, bias in own.all_biases().items()}
+            weights[f"{part}.{layer}{A}"], weights[f"{part}.{layer}{B}"] = of_part.factors(layer)
+        weights |= {
+            f"{part}.{k}{peft_format.BIAS}": bias for k, bias in of_part.all_biases().items()
+        }
         # CLIP's names go by their ends, since only some releases have the `text_model` level.
         ranks = {layer.removeprefix("text_model."): rank for layer, rank in ranks.items()}
         is_encoder = part.startswith(names.TEXT_ENCODER)
         config = peft_format.lora_config(ranks, ranks, whole=not is_encoder)
-        config |= {"lora_bias": True} if own.biases else {}
+        config |= {"lora_bias": True} if of_part.biases else {}
         configs |= {f"{part}.{key}": value for key, value in config.items()}
     notes = _metadata(adapter) | {DIFFUSERS_CONFIG: json.dumps(configs)}
     is_mapped = adapter.family == "flux" and not adapter.biases  # by ComfyUI
@@ -56,10 +58,10 @@ def diffusers_file(adapter: Adapter) -> File:
 def kohya_file(adapter: Adapter) -> File:
     """Returns a file with kohya's or the original names, or diffusers' if those are misread."""
     parts, family = names.parts(adapter), adapter.family
-    is_unet = "unet" in parts and "unet" in names.kinds_with(adapter.alphas)
+    is_unet = "unet" in parts and "unet" in names.namings_with(adapter.alphas)
     if not family and not is_unet and (same := _with_source_keys(adapter)):
         return same
-    if not names.kinds_with(adapter.alphas):
+    if not names.namings_with(adapter.alphas):
         return diffusers_file(adapter)
     weights: Arrays | None = {}
     if adapter.biases and family != "wan":
@@ -69,16 +71,18 @@ def kohya_file(adapter: Adapter) -> File:
     elif "transformer" in parts:
         write = {"flux": _flux, "flux2": _flux2}.get(family or "", _dotted)
         weights = write(parts["transformer"]) if family in names.FAMILIES else None
-    encoders = {part: own for part, own in parts.items() if part.startswith(names.TEXT_ENCODER)}
+    encoders = {
+        part: of_part for part, of_part in parts.items() if part.startswith(names.TEXT_ENCODER)
+    }
     if weights is None or not _can_add_encoders(weights, encoders):
         return diffusers_file(adapter)
-    for part, own in encoders.items():
+    for part, of_part in encoders.items():
         # kohya numbers a model's text encoders only if it has several.
         is_alone = family in (None, "sd") and parts.keys() <= {"unet", "text_encoder"}
         number = part.removeprefix(names.TEXT_ENCODER).strip("_") or ("" if is_alone else "1")
         if (family, number) == ("flux", "2"):
             number = "3"  # as kohya counts T5
-        weights |= _encoder(own, f"lora_te{number}_")
+        weights |= _encoder(of_part, f"lora_te{number}_")
     readers = "Tunebook, and other readers of kohya's names" if family == "ddpm" else _BOTH
     if family == "ltx" and any(layer.startswith(_RENAMED_IN_LTX) for layer in adapter.alphas):
         readers = f"{_DIFFUSERS}; ComfyUI skips proj_in and time_embed"
@@ -187,8 +191,8 @@ def _flux2(adapter: Adapter) -> Arrays | None:
     return weights
 
 
-def _original(layer: str, kind: str) -> tuple[str, list[str]]:
-    return names.original(layer, kind) or (layer, [layer])
+def _original(layer: str, naming: str) -> tuple[str, list[str]]:
+    return names.original(layer, naming) or (layer, [layer])
 
 
 def _fuse(adapter: Adapter, layers: list[str]) -> tuple[Floats, Floats]:

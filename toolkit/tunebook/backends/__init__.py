@@ -2,10 +2,14 @@
 `frameworks.Framework`, which handles a user's own model. This module chooses between the two and
 has the arithmetic that they share. Importing it loads neither."""
 
+import importlib
 import importlib.util
+import logging
 import math
 import platform
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from tunebook.errors import TunebookError, require
@@ -52,6 +56,25 @@ def load(name: str) -> Callable[[Task, State, int], Learner]:
     except ImportError as error:  # on Linux, plain `mlx` comes without its library
         raise TunebookError(f'MLX cannot start ({error}); install the "mlx" extra') from error
     return MlxLearner
+
+
+def import_bitsandbytes() -> None:
+    """Call this before diffusers is imported, which imports bitsandbytes if it is installed. On a
+    CPU with AVX512-BF16, that asks the hub for a kernel that Tunebook does not use."""
+    if "bitsandbytes" in sys.modules or not importlib.util.find_spec("bitsandbytes"):
+        return
+    complaints = logging.getLogger("bitsandbytes.backends.cpu.ops")
+    kernels, was_disabled = sys.modules.get("kernels"), complaints.disabled
+    sys.modules["kernels"] = None  # type: ignore[assignment]  # makes its import fail
+    complaints.disabled = True
+    try:
+        with suppress(Exception):  # a broken install is for `quantize` to report
+            importlib.import_module("bitsandbytes")
+    finally:
+        complaints.disabled = was_disabled
+        del sys.modules["kernels"]
+        if kernels:
+            sys.modules["kernels"] = kernels
 
 
 def make_learner(task: Task, state: State, step: int) -> Learner:

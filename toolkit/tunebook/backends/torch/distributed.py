@@ -39,10 +39,10 @@ def sum_gradients(weights: Collection[nn.Parameter]) -> None:
     gradients = [torch.zeros_like(w) if w.grad is None else w.grad.to_dense() for w in used]
     flat = torch.cat([gradient.reshape(-1) for gradient in gradients])
     distributed.all_reduce(flat)
-    for weight, own, total in zip(
+    for weight, gradient_here, total in zip(
         used, gradients, flat.split([w.numel() for w in used]), strict=True
     ):
-        weight.grad = own.copy_(total.view(own.shape))
+        weight.grad = gradient_here.copy_(total.view(gradient_here.shape))
 
 
 def sum_number(number: float, device: torch.device) -> float:
@@ -59,8 +59,13 @@ def share_attributes(model: nn.Module, changed: Arrays, device: torch.device) ->
     every: list[Any] = [None] * distributed.get_world_size()
     with torch.cuda.device(device if device.type == "cuda" else -1):  # where NCCL puts objects
         distributed.all_gather_object(every, changed)
-        for name in sorted({name for own in every for name in own}):
-            keys = {key for own in every if name in own for key in attributes.keys_of(own[name])}
+        for name in sorted({name for of_worker in every for name in of_worker}):
+            keys = {
+                key
+                for of_worker in every
+                if name in of_worker
+                for key in attributes.keys_of(of_worker[name])
+            }
             _share_layer(tensors.layers(model)[name], keys, device)
 
 
@@ -96,8 +101,8 @@ def blocks(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 def _is_block(module: nn.Module) -> bool:
     """A lone layer, with LoRA or without, is too small to be worth a message of its own."""
-    own = [name for name, _ in module.named_parameters() if "lora_" not in name]
-    return len(own) > 2 and not isinstance(module, nn.ModuleList)
+    base_weights = [name for name, _ in module.named_parameters() if "lora_" not in name]
+    return len(base_weights) > 2 and not isinstance(module, nn.ModuleList)
 
 
 def shard(model: nn.Module, device: torch.device) -> None:

@@ -65,12 +65,12 @@ def changed_weights(model: nn.Module, known: Collection[str]) -> tuple[list[str]
         configs = getattr(part, "peft_config", {}).values()
         starts = (str(getattr(each, "init_lora_weights", "")).lower() for each in configs)
         is_changed_by_peft = any(start.startswith(_CHANGED_BY_PEFT) for start in starts)
-        own = {
+        by_file_name = {
             _PEFT_LEVELS.sub("", name): tensor
             for name, tensor in _tensors(part)
             if tensor in names and not (is_changed_by_peft and ".base_layer." in name)
         }
-        changed |= {own[name] for name in _differing_from_files(part, own)}
+        changed |= {by_file_name[name] for name in _differing_from_files(part, by_file_name)}
         embeddings |= _embeddings(part)
     are_few = sum(tensor.numel() for tensor in changed - embeddings) <= _MOST_HELD
     return [name for tensor, name in names.items() if tensor in changed], are_few
@@ -285,13 +285,13 @@ def on_fast_path(model: nn.Module, layers: Iterable[str]) -> list[str]:
     calling them. That skips peft's LoRA, though not ours."""
 
     def is_read(name: str) -> bool:
-        path, _, own = name.rpartition(".")
+        path, _, attribute = name.rpartition(".")
         parent = model.get_submodule(path)
         if not isinstance(parent, nn.TransformerEncoderLayer):
             return False
         attention = parent.self_attn
         return bool(
-            own in ("linear1", "linear2")
+            attribute in ("linear1", "linear2")
             and parent.activation_relu_or_gelu
             and attention.batch_first
             and attention.in_proj_bias is not None

@@ -12,8 +12,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from tunebook.backends import COUNT, MOMENTS, muon_scale
-from tunebook.backends.offline import import_bitsandbytes
+from tunebook.backends import COUNT, MOMENTS, import_bitsandbytes, muon_scale
 from tunebook.backends.torch import tensors
 from tunebook.errors import TunebookError
 from tunebook.training.config import TrainingConfig
@@ -123,10 +122,16 @@ def saved_moments(optimizer: Optimizer, weights: Mapping[str, nn.Parameter], ste
     """Returns the state of AdamW or Muon under the names that MLX reads too."""
     arrays: Arrays = {}
     for name, weight in weights.items():
-        if own := optimizer.state[weight]:  # a layer that the model never calls has none
-            arrays |= {name + end: tensors.array(own[end[1:]]) for end in MOMENTS if end[1:] in own}
-            if own.get("step", step) != step:  # as for an expert, which only some steps use
-                arrays[name + COUNT] = tensors.array(own["step"])
+        if weight_state := optimizer.state[weight]:  # a layer that the model never calls has none
+            arrays |= {
+                name + end: tensors.array(weight_state[end[1:]])
+                for end in MOMENTS
+                if end[1:] in weight_state
+            }
+            if (
+                weight_state.get("step", step) != step
+            ):  # as for an expert, which only some steps use
+                arrays[name + COUNT] = tensors.array(weight_state["step"])
     return arrays
 
 
@@ -135,15 +140,17 @@ def restore_moments(
 ) -> None:
     for name, weight in weights.items():
         if name + MOMENTS[0] in moments:
-            own = {
+            weight_state = {
                 end[1:]: torch.tensor(moments[name + end])
                 for end in MOMENTS
                 if name + end in moments
             }
             if isinstance(optimizer, torch.optim.AdamW):
                 device = weight.device if optimizer.defaults["fused"] else "cpu"
-                own["step"] = torch.tensor(float(moments.get(name + COUNT, step)), device=device)
-            optimizer.state[weight] = own
+                weight_state["step"] = torch.tensor(
+                    float(moments.get(name + COUNT, step)), device=device
+                )
+            optimizer.state[weight] = weight_state
     _match_layouts(optimizer)
 
 
@@ -164,8 +171,8 @@ def saved(optimizer: Optimizer) -> Arrays:
         if isinstance(value, Mapping):  # as pairs, since JSON would turn a number key into text
             return {"dict": [[key, encode(each, f"{path}.{key}")] for key, each in value.items()]}
         if isinstance(value, list | tuple):
-            kind = "list" if isinstance(value, list) else "tuple"
-            return {kind: [encode(each, f"{path}.{at}") for at, each in enumerate(value)]}
+            sequence = "list" if isinstance(value, list) else "tuple"
+            return {sequence: [encode(each, f"{path}.{at}") for at, each in enumerate(value)]}
         if isinstance(value, torch.dtype):
             return {"dtype": str(value).removeprefix("torch.")}
         if isinstance(value, np.generic | bool | int | float | str | None):

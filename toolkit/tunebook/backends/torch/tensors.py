@@ -52,7 +52,7 @@ def layers(model: nn.Module) -> dict[str, nn.Module]:
 def load(model: nn.Module, values: Mapping[str, Any]) -> None:
     """Copies arrays or tensors into the parameters and buffers that have their names, and sets any
     of a checkpoint's `attributes` that are among them."""
-    own, owners = lora.named(model, model.named_parameters()) | buffers(model), layers(model)
+    current, owners = lora.named(model, model.named_parameters()) | buffers(model), layers(model)
     for name, value in values.items():
         path, _, key = name.rpartition(".")
         layer = owners[attributes.name_of(path)]
@@ -60,7 +60,7 @@ def load(model: nn.Module, values: Mapping[str, Any]) -> None:
             attributes.assign(layer, value, _scalar)
             continue
         tensor = value if isinstance(value, torch.Tensor) else torch.tensor(value)
-        old = own.get(name)
+        old = current.get(name)
         if old is not None and _can_take(old, tensor) and not _is_borrowed(layer, key):
             old.copy_(tensor)
             continue
