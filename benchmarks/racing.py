@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tunebook.backends.offline import import_bitsandbytes
+from tunebook.backends import import_bitsandbytes
 
 ROOT = Path(__file__).parents[1]
 CORGI = ROOT / "data/corgi"

@@ -11,7 +11,7 @@ import tunebook as tb
 from tests.helpers import TUNEBOOK, save_photo, save_pipeline, serving
 from tests.music import save_song, save_t5
 from tests.video import save_clip
-from tunebook.backends.offline import import_bitsandbytes
+from tunebook.backends import import_bitsandbytes
 from tunebook.data.samples import Samples
 from tunebook.runs import lock, status
 from tunebook.runs.writer import RunWriter

@@ -110,7 +110,7 @@ def test_an_export_holds_what_differs_from_the_published_files(fit, model_type, 
 
 
 def test_a_base_that_differs_too_much_to_hold_is_not_named(fit, monkeypatch):
-    monkeypatch.setattr("tunebook.custom.pretrained._MOST_HELD", 0)
+    monkeypatch.setattr("tunebook.backends.torch.huggingface._MOST_HELD", 0)
     publish("llama")
     base = edited("model.layers.0.mlp.up_proj.weight")
     out = fit(model := copy.deepcopy(base), targets="v_proj").export("out")

@@ -8,7 +8,7 @@ import torch
 
 import tunebook as tb
 from tests.custom.models import DATA, torch_loss, torch_model
-from tunebook.custom import on_torch
+from tunebook.backends.torch import framework
 from tunebook.custom.data import stacked
 
 
@@ -115,7 +115,7 @@ def test_examples_are_stacked_in_their_own_form():
         "text": "a",
         "both": pair(np.ones(2, "f4"), [torch.ones(1), 7]),
     }
-    batch = stacked([example, example], on_torch.stack)
+    batch = stacked([example, example], framework.stack)
     assert (batch["ids"].tolist(), batch["text"]) == ([[1, 2, 3]] * 2, ["a", "a"])
     assert (batch["ids"].dtype, batch["target"].dtype) == (torch.int64, torch.float32)
     assert [tuple(each.shape) for each in (batch["both"].left, *batch["both"].right)] == [

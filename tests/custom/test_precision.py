@@ -6,7 +6,7 @@ import torch
 
 from tests.custom.models import INPUTS, assert_equal, mlx_model
 from tests.helpers import ON_MLX, distance
-from tunebook.custom.frameworks import as_array
+from tunebook.backends.frameworks import as_array
 
 DTYPES = [
     *(("torch", dtype) for dtype in ("bfloat16", "float16")),

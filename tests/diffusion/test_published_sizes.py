@@ -88,7 +88,7 @@ def test_every_default_target_exists_and_every_layer_keeps_its_name_through_kohy
     shapes = layers(skeleton)
     assert len(match_targets(shapes, family.defaults["targets"])) == targeted
 
-    kind = names.FAMILIES[family.name].kind
+    kind = names.FAMILIES[family.name].naming
     groups = dict(names.original(layer, kind) for layer in shapes if layer != "conv_in")
     stems = {f"lora_unet_{theirs.replace('.', '_')}": held for theirs, held in groups.items()}
     sizes = {k: (sum(shapes[x][0] for x in held), shapes[held[0]][1]) for k, held in stems.items()}

@@ -4,7 +4,8 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tunebook.custom import frameworks, past, weights
+from tunebook.backends import frameworks
+from tunebook.custom import past, weights
 from tunebook.custom.job import CustomJob, refuse_unusable
 from tunebook.custom.kind import CustomConfig
 from tunebook.custom.loading import load_into, without_adapter
@@ -135,31 +136,24 @@ def _tell_of_weights_in_full(names: Sequence[str]) -> None:
 def _train_and_wait(job: CustomJob, claimed: Claim, progress: bool) -> None:
     """After an error, the model is left as the last checkpoint has it, or as it was given, so that
     the same call can go on with it."""
-    model, framework, config = job.model, frameworks.of(job.model), claimed.start.record.user_config
-    modes = [(module, module.training) for _, module in model.named_modules()]
-    first = {} if claimed.start.checkpoint else framework.changeable(model, not config.targets)
-    restore = framework.snapshot(model)
+    model, config = job.model, claimed.start.record.user_config
+    is_new_full_run = not claimed.start.checkpoint and not config.targets
+    weights_at_risk = frameworks.of(model).trainable(model) if is_new_full_run else ()
+    snapshot = frameworks.ModelSnapshot(model, weights_at_risk)
     try:
         launch(claimed, job.make_task, progress=progress)
     except BaseException:
         job.end_watch()
-        # A cache that grew in the failed step goes back together with its length.
-        framework.detach(model)
-        restore()
-        if home := framework.home(model):  # training may have moved the model since
-            framework.place(model, home)
+        snapshot.restore()
         if checkpoints.listing(config.out):
             load_into(model, RunReader(config.out), None, accept_changed_weights=True)
-        else:
-            framework.load(model, first)
         raise
     else:
         job.end_watch()
         if config.ema_decay and checkpoints.listing(config.out):  # the average is the result
             load_into(model, RunReader(config.out), None, accept_changed_weights=True)
     finally:
-        for module, mode in modes:  # a module comes before its children, which it sets too
-            module.train(mode)
+        snapshot.restore_modes()
 
 
 def _config(model: Any, out: str | os.PathLike[str], settings: dict[str, Any]) -> CustomConfig:

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from tunebook.backends.offline import import_bitsandbytes
+from tunebook.backends import import_bitsandbytes
 from tunebook.errors import TunebookError, require, suggest
 from tunebook.runs import atomic
 

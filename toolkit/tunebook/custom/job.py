@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from tunebook.custom import frameworks, items, weights
+from tunebook.backends import frameworks
+from tunebook.backends.frameworks import as_array
+from tunebook.custom import items, weights
 from tunebook.custom.blame import blamed, cell_sources
 from tunebook.custom.data import DIGEST, Examples, ShownFiles, stacked, step_digest
-from tunebook.custom.frameworks import as_array
 from tunebook.custom.objective import measured, token_counts
 from tunebook.custom.optimizer import make_optimizer
 from tunebook.custom.references import source_of, values_of
@@ -174,7 +175,7 @@ class CustomJob:
         model, framework = self.model, frameworks.of(self.model)
         framework.place(model, device)
         modules = dict(model.named_modules())
-        if state.alphas:
+        if state.kind:
             framework.attach(model, state)
         model.train()
         for name in frozen_norms:

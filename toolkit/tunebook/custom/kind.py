@@ -62,7 +62,7 @@ class CustomRecord(Record):
 
     def adapter(self, state: State) -> Adapter:
         """LoRA layers belong to no family that we know of, and go by their names alone."""
-        family, options = None if state.alphas else self.kind, self.facts["peft"]
+        family, options = None if state.kind else self.kind, self.facts["peft"]
         if options and (lost := self._beyond_peft(state)):
             refusal = (
                 f"training changed the buffer {min(lost)}, which peft cannot load because the "
@@ -76,7 +76,9 @@ class CustomRecord(Record):
             if "config" in options:
                 config = options["config"] | {"base_model_name_or_path": base}
                 options = options | {"config": config}
-        return Adapter(state.weights, state.alphas, base, family, peft_options=options)
+        return Adapter(
+            state.weights, state.alphas, base, family, peft_options=options, kind=state.kind
+        )
 
     def _beyond_peft(self, state: State) -> list[str]:
         """Returns the changed buffers that a new model's `load_state_dict` would not take."""

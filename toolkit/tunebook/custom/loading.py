@@ -8,8 +8,8 @@ from typing import Any
 
 from tunebook.adapters.peft_format import ORIGINAL
 from tunebook.adapters.tensors import read_arrays
-from tunebook.backends import attributes
-from tunebook.custom import fingerprints, frameworks
+from tunebook.backends import attributes, frameworks
+from tunebook.custom import fingerprints
 from tunebook.custom.job import FIRST_BUFFERS, CustomJob
 from tunebook.custom.weights import CHECKSUMS, checksum
 from tunebook.errors import TunebookError
@@ -69,8 +69,8 @@ def load_into(model: Any, run: RunReader, step: Step, accept_changed_weights: bo
     framework.load(
         model, {k: v for k, v in first.items() if k in whole or not accept_changed_weights}
     )
-    if alphas:
-        framework.attach(model, State(factors | whole, alphas=alphas))
+    if saved.kind:
+        framework.attach(model, State(factors | whole, alphas=alphas, kind=saved.kind))
     framework.load(model, whole | buffers | renamed(saved.attributes))
 
 
@@ -130,14 +130,9 @@ def borrowed(
     framework, trained = frameworks.of(model), newest.state if newest else State({})
     moved = trained.buffers
     with without_adapter(model):
-        modes = [(module, module.training) for _, module in model.named_modules()]
         # A buffer that is neither saved nor moved by the run is part of the code, as RoPE's is.
         stored = framework.stored(model)
         stored |= {k: v for k, v in framework.statistics(model).items() if k in moved}
-        home = framework.home(model)
-        before = framework.changeable(model, not has_lora)
-        for name in ({*values, *moved} - before.keys()) & stored.keys():
-            before[name] = frameworks.as_array(stored[name])
         caches = moved.keys() - framework.weight_names(model)  # which may have grown
         fitting = {
             name: value
@@ -146,18 +141,13 @@ def borrowed(
         }
         layers = {attributes.name_of(path) for path, _ in model.named_modules()}
         first = attributes.at_start({k: v for k, v in trained.attributes.items() if k in layers})
-        restore = framework.snapshot(model)
+        weights_at_risk = {*values, *moved, *(() if has_lora else framework.trainable(model))}
+        snapshot = frameworks.ModelSnapshot(model, weights_at_risk)
         try:
             framework.load(model, fitting | first)
             yield
         finally:
-            framework.detach(model)
-            restore()
-            framework.load(model, before)
-            if home:
-                framework.place(model, home)
-            for module, mode in modes:  # a module comes before its children, which it sets too
-                module.train(mode)
+            snapshot.restore()
 
 
 def learner_at(

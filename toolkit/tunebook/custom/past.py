@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tunebook.custom import frameworks
+from tunebook.backends import frameworks
 from tunebook.custom.job import CustomJob, refuse_unusable
 from tunebook.custom.kind import CustomConfig
 from tunebook.custom.loading import borrowed, saved_values, values_at

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from tunebook.backends import frameworks
 from tunebook.backends.memory import OutOfMemoryError
-from tunebook.custom import fingerprints, frameworks
+from tunebook.custom import fingerprints
 from tunebook.custom.job import CustomJob
 from tunebook.custom.loading import borrowed, is_narrow, learner_at, rounding, values_at
 from tunebook.custom.references import kept

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tunebook.custom import fingerprints, frameworks, replay, weights
+from tunebook.backends import frameworks
+from tunebook.backends.frameworks import as_array
+from tunebook.custom import fingerprints, replay, weights
 from tunebook.custom.blame import example_names
 from tunebook.custom.data import DIGEST, Examples, fixed_draw, step_digest
-from tunebook.custom.frameworks import as_array
 from tunebook.custom.job import CustomJob
 from tunebook.custom.kind import CustomConfig, CustomRecord
 from tunebook.custom.objective import usual_token_count
@@ -104,7 +105,7 @@ class CustomRequest:
         self._facts |= chosen | {"peft": framework.peft_options(model, state)}
         named = DEFAULT_OPTIMIZER if filled.optimizer == "adamw" else filled.optimizer
         try:
-            if state.alphas:
+            if state.kind:
                 framework.attach(model, state)
             if not (trained := sorted(framework.trainable(model))):
                 raise TunebookError(

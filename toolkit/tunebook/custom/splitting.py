@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tunebook.backends import frameworks
 from tunebook.backends.memory import OutOfMemoryError
-from tunebook.custom import frameworks
 from tunebook.custom.job import CustomJob
 from tunebook.custom.loading import borrowed, is_narrow, learner_at, rounding, saved_values
 from tunebook.custom.objective import TokenCount, Weighted, holds_causal_model, parts_of

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tunebook.custom import frameworks
-from tunebook.custom.frameworks import as_array
+from tunebook.backends import frameworks
+from tunebook.backends.frameworks import as_array
 from tunebook.custom.kind import CHANGED_BASE, CustomConfig
 from tunebook.errors import TunebookError, counted, suggest
 from tunebook.training.lora import A, B, initial_state, uncompiled
@@ -29,7 +29,7 @@ def choose(model: Any, config: CustomConfig) -> dict[str, Any]:
     if config.targets:
         trained = in_full = sorted({*new, *_named(model, config.also_train or ())})
     else:
-        trained, in_full = framework.trainable(model), []
+        trained, in_full = list(framework.trainable(model)), []
     held = [name for name in (*new, *held) if name not in trained]
     changed, are_few = framework.changed_weights(model, {*trained, *held})
     held += changed if are_few else []

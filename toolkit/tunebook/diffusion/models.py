@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from tunebook import hub
 from tunebook.adapters.names import SECOND_EXPERT
-from tunebook.backends.offline import import_bitsandbytes
+from tunebook.backends import import_bitsandbytes
 from tunebook.config import Config, is_single_file
 from tunebook.data.record import FolderRecord
 from tunebook.diffusion.family import Family

@@ -144,7 +144,9 @@ class DiffusionJob:
             for each in track(absent, "Drawing class pictures")
         )
         nothing = {name: np.zeros_like(weight) for name, weight in state.weights.items()}
-        drawn = self._draw(self.learner(State(nothing, {}, state.alphas), 0), requests)
+        drawn = self._draw(
+            self.learner(State(nothing, {}, state.alphas, kind=state.kind), 0), requests
+        )
         for pixels, each in zip(drawn, absent, strict=True):
             inputs.put(each.input, pixels)
         release()
@@ -286,7 +288,9 @@ def overlay(state: State, start: Adapter, shapes: Shapes, path: str, warnings: l
             f"{path}: its changes to {len(start.biases)} biases are neither used nor kept"
         )
     weights = {layer + end: start.weights[layer + end] for layer in alphas for end in (A, B)}
-    return State(state.weights | fitted(weights, shapes, path), {}, state.alphas | alphas)
+    return State(
+        state.weights | fitted(weights, shapes, path), {}, state.alphas | alphas, kind=start.kind
+    )
 
 
 def _start_from_warnings(asked: Config, start: Adapter, targeted: State) -> list[str]:

@@ -90,7 +90,7 @@ def read_any(path: Path, family: str | None = None, whole: bool = True) -> Adapt
             tensors = Tensors(opener, str(path))
         if "tunebook" in tensors.notes:
             with opener() as file:
-                adapter = Adapter.from_bytes(file.read(), str(path)).completed(buffers)
+                adapter = checkpoints.parse_adapter(file.read(), str(path)).completed(buffers)
         else:
             adapter = _read_export(path, tensors, family)
     except OSError as error:

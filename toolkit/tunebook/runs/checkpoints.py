@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
+from tunebook import jobs
 from tunebook.adapters.adapter import Adapter
 from tunebook.adapters.tensors import load_arrays
 from tunebook.errors import DamagedError, TunebookError, amount, warn
@@ -130,7 +131,7 @@ def read(path: Path) -> Checkpoint:
         environment["the LoRA code"] = "peft's"
     if "mlx" in environment:  # as does the AdamW that earlier releases had
         environment.setdefault("the AdamW code", "Tunebook's")
-    adapter = Adapter.from_bytes(weights, str(path))
+    adapter = parse_adapter(weights, str(path))
     adapter = replace(adapter, name=title(path, step), origin=origin(path), step=step)
     adapter = replace(adapter, sources=(path.absolute(),))
     return Checkpoint(
@@ -138,9 +139,19 @@ def read(path: Path) -> Checkpoint:
         step=step,
         record=records.parse(record, home(path) or path.parent, path),
         adapter=adapter.completed(optional.get("buffers", {})),
-        state=State(adapter.weights, optimizer, adapter.alphas, **optional),
+        state=State(adapter.weights, optimizer, adapter.alphas, kind=adapter.kind, **optional),
         environment=environment,
     )
+
+
+def parse_adapter(raw: bytes, name: str) -> Adapter:
+    """Returns a checkpoint's adapter. A whole model's has its job's words on how to load it."""
+    adapter = Adapter.from_bytes(raw, name, default_family="ddpm")  # format 1 names none
+    if adapter.kind:
+        return adapter
+    if adapter.family not in jobs.JOBS:
+        raise TunebookError(f"{name}: has no adapter's layers, and is not a known job's model")
+    return replace(adapter, whole_model=jobs.module(adapter.family, "kind").KIND.whole_model)
 
 
 def _arrays(archive: zipfile.ZipFile, member: str) -> Arrays:

@@ -215,7 +215,7 @@ def export(adapter: Adapter, out: Path, format: str | None, *, may_replace: bool
     exports = [_in_format(own, out, format, expert) for expert, own in each.items()]
     _write(adapter, exports, out, format == "peft", may_replace)
     if not is_known and (format != "peft" or (adapter.keys and not is_pefts)):
-        odd = (layer for layer in adapter.alphas if not names.kinds_with([layer]))
+        odd = (layer for layer in adapter.alphas if not names.namings_with([layer]))
         warn(
             f"{out}: {next(odd, min(adapter.alphas))} is not a layer of a model that Tunebook "
             "knows. Its weights are exact and its names are kept, but other tools may expect others"

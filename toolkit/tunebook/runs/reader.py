@@ -76,8 +76,9 @@ class RunReader:
         for key in ("loss", "grad_norm", "learning_rate", "seconds", "example_loss"):
             found[key] = table[key].copy()
         first = self.log.line(int(steps[0])) if len(steps) else None
-        for key in self.kind.columns:  # whole numbers stay whole
-            found[key] = np.array(table[key], type(first[key][0]) if first else float, order="C")
+        for key in self.kind.columns:  # whole numbers stay whole, unless a step is padded with NaN
+            dtype = type(first[key][0]) if first and not np.isnan(table[key]).any() else float
+            found[key] = np.array(table[key], dtype, order="C")
         for name, (at, values) in self.log.named().items():
             if not name.startswith(("fixed_", "held_out_")):
                 found[name] = np.full(len(steps), np.nan)

@@ -155,7 +155,9 @@ class Record:
 
     def adapter(self, state: State) -> Adapter:
         """Returns the trained weights with what is known of their model."""
-        return Adapter(state.weights, state.alphas, self.user_config.model, self.kind)
+        return Adapter(
+            state.weights, state.alphas, self.user_config.model, self.kind, kind=state.kind
+        )
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,8 @@ def usual_losses(table: Arrays, step: int, batch_size: int | None = None) -> lis
     nearby = slice(max(row - _NEARBY_STEPS, 0), row + _NEARBY_STEPS)
     timesteps, losses = _draws(table, nearby, batch_size)
     count = min(max(len(losses) // 20, 3), _NEAREST_DRAWS)
-    nearest = (np.argsort(np.abs(timesteps - own))[:count] for own in table["timestep"][row][:1024])
+    drawn = table["timestep"][row][:1024]
+    nearest = (np.argsort(np.abs(timesteps - own))[:count] for own in drawn[~np.isnan(drawn)])
     return [float(np.median(losses[indices])) for indices in nearest]
 
 
