@@ -13,7 +13,7 @@ from tests.custom.models import DATA, LABELS, Augmented, torch_model, torch_valu
 from tests.helpers import FRAMEWORKS, python, words
 from tunebook.custom import data as custom_data
 from tunebook.views.comparison import differences
-from tunebook.views.ranks import HARD
+from tunebook.views.ranking import HARD
 
 TEXT = "<b>$x$</b> & more"
 PICTURE = np.random.default_rng(0).integers(0, 256, (5, 7, 3), np.uint8)
@@ -120,12 +120,12 @@ LOOK = """
 import json, sys
 sys.modules.update(dict.fromkeys(json.loads(sys.argv[2])))
 import tunebook as tb
-from tunebook.widgets import registry
+from tunebook.views.instrument import opened
 
 run = tb.Run(sys.argv[1])
 assert run._repr_mimebundle_()["image/png"]
 names = ("batch", "loss", "ranking", "checkpoints", "adapters", "runs")
-widgets = [*registry.opened.values(), *(getattr(tb.explore, name)(run) for name in names)]
+widgets = [*opened.values(), *(getattr(tb.explore, name)(run) for name in names)]
 assert [widget.failure for widget in widgets] == [""] * 7, [w.failure for w in widgets]
 run.report(run.folder.with_name("report.html"))
 pages = [widget._page.parts for widget in widgets]

@@ -6,11 +6,11 @@ from PIL import Image
 
 import tunebook as tb
 from tests.helpers import FIXTURES, PRETRAINED, ROOT, save_photo, save_photos, step_line
-from tunebook.diffusion.panels import ODD
-from tunebook.diffusion.views.timesteps import by_timestep, usual_losses
+from tunebook.diffusion.views import ODD
+from tunebook.diffusion.views.batch import by_timestep, usual_losses
 from tunebook.runs import metrics
-from tunebook.views.curves import peaks
-from tunebook.views.ranks import EASY, HARD
+from tunebook.views.chart import peaks
+from tunebook.views.ranking import EASY, HARD
 
 
 @pytest.fixture

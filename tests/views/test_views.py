@@ -5,8 +5,8 @@ from matplotlib.text import Text
 import tunebook as tb
 from tests.helpers import save_photo, words
 from tunebook.diffusion.views.dataset import findings_figure
-from tunebook.views.curves import decimate, peaks, smoothed
-from tunebook.views.summary import duration, summary_figure
+from tunebook.views.chart import decimate, peaks, smoothed
+from tunebook.views.dashboard import duration, summary_figure
 
 AWKWARD = r"<b>$\frac$ =1+1"  # markup, mathematics that does not parse, and a formula
 

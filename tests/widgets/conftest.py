@@ -10,8 +10,8 @@ from PIL import Image
 
 from tests.helpers import until
 from tunebook.launch import sampling_process
+from tunebook.views.instrument import opened
 from tunebook.views.style import png
-from tunebook.widgets import registry
 
 CLOCK = itertools.count(1)
 
@@ -97,7 +97,7 @@ def pixels_of(image):
 def handle():
     panels = []
     yield lambda shown: panels.append(Panel(shown)) or panels[-1]
-    for instrument in (*(panel.instrument for panel in panels), *registry.opened.values()):
+    for instrument in (*(panel.instrument for panel in panels), *opened.values()):
         instrument.close()
-    registry.opened.clear()
+    opened.clear()
     sampling_process.unload()

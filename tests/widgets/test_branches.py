@@ -9,7 +9,8 @@ import tunebook as tb
 from tests.custom.models import DATA, torch_loss, torch_model
 from tests.helpers import save_photo, words
 from tunebook.launch.dispatch import launch
-from tunebook.views import paired, tree
+from tunebook.views import comparison
+from tunebook.views.runs import tree_lanes
 
 KEYS = {"steps": 40, "batch_size": 8, "learning_rate": 1e-3, "progress": False}
 
@@ -32,7 +33,7 @@ def test_the_comparison_draws_a_tree_and_the_paired_difference(handle, tmp_path)
         "2. b: from step 10 of a, learning_rate 0.002",
         "3. c: from step 30 of b, without 1",
     ], model
-    assert [lane.above for lane in tree.lanes(dict(enumerate(runs, 1)))] == [0, 1, 2, 1]
+    assert [lane.above for lane in tree_lanes(dict(enumerate(runs, 1)))] == [0, 1, 2, 1]
 
     gaps = (fast.metrics()["loss"] - run.metrics()["loss"])[11:]
     (chart,) = panel.charts(1)
@@ -52,7 +53,7 @@ def test_the_comparison_draws_a_tree_and_the_paired_difference(handle, tmp_path)
     assert "No other run has had its examples" in panel.text()
 
     early = fast.branch(4, tmp_path / "f", steps=5)
-    assert [lane.above for lane in tree.lanes({1: run, 2: fast, 3: early})] == [0, 1, 2]
+    assert [lane.above for lane in tree_lanes({1: run, 2: fast, 3: early})] == [0, 1, 2]
     shutil.rmtree(run)
     assert "a (not shown)" in words(tb.views.plot_runs(runs[1:]))
 
@@ -60,7 +61,9 @@ def test_the_comparison_draws_a_tree_and_the_paired_difference(handle, tmp_path)
 def test_the_interval_of_noise_alone_has_zero_in_it_nineteen_times_in_twenty():
     for count in (6, 40):
         noise, steps = np.random.default_rng(0).normal(size=(4000, count)), np.arange(count)
-        clear = [paired.gap(paired.Pair(steps, each, (steps, steps))).is_clear for each in noise]
+        clear = [
+            comparison.gap(comparison.Pair(steps, each, (steps, steps))).is_clear for each in noise
+        ]
         assert np.mean(clear) == pytest.approx(0.05, abs=0.012)
 
 

@@ -11,8 +11,8 @@ from tests.helpers import until
 from tests.widgets.conftest import pixels_of
 from tunebook.data.samples import encode_strip, strip_labels
 from tunebook.runs import lock, samples
-from tunebook.views.summary import summary_figure
-from tunebook.widgets import registry
+from tunebook.views import instrument
+from tunebook.views.dashboard import summary_figure
 
 
 def samples_at(panel, step):
@@ -137,11 +137,11 @@ def test_a_page_that_asks_gets_what_it_has_missed_from_the_thread_that_answers(
 
 
 def test_idle_dashboards_keep_no_thread_and_old_ones_are_closed(configure, handle, monkeypatch):
-    monkeypatch.setattr("tunebook.widgets.registry.MOST_OPEN", 2)
+    monkeypatch.setattr("tunebook.views.instrument.MOST_OPEN", 2)
     run = tb.fit(configure(steps=1, preview_every=0))
     copies = [tb.Run(shutil.copytree(run.folder, f"{run.folder}{n}")) for n in range(3)]
     first, *_, last = map(handle, copies)
     until(lambda: "tunebook-feed" not in {thread.name for thread in threading.enumerate()}, 20)
-    assert (first.instrument.comm, len(registry.opened)) == (None, 2)
+    assert (first.instrument.comm, len(instrument.opened)) == (None, 2)
     tb.resume(copies[-1], steps=2)
     assert last.says("step 2 of 2")

@@ -9,7 +9,7 @@ import tunebook as tb
 from tests.helpers import save_photos, until
 from tunebook.diffusion import parts
 from tunebook.diffusion.views.plan import plan_figure
-from tunebook.widgets import registry
+from tunebook.views import instrument
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def open_form(photos, handle, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def run_the_cell(**values):
-        registry.opened.clear()
+        instrument.opened.clear()
         return handle(
             tb.form(**{"data": photos, "steps": 3, "rank": 2, "resolution": (32, 48)} | values)
         )

@@ -12,8 +12,8 @@ import tunebook as tb
 from tests.browser import shoot
 from tests.helpers import random_adapter, until
 from tests.widgets.conftest import decoded
+from tunebook.views.dashboard import summary_figure
 from tunebook.views.style import png
-from tunebook.views.summary import summary_figure
 
 pytestmark = pytest.mark.slow
 LOOK = "import tunebook as tb\ntb.Run('runs/a')"

@@ -14,16 +14,17 @@ from tunebook.run import Run
 from tunebook.runs import record as records
 from tunebook.runs.adapter_files import Source, as_adapter
 from tunebook.runs.reader import RunLike, RunReader, as_run
+from tunebook.views.adapters import show_diff
+from tunebook.views.batch import BATCH, batch_view, show_batch
+from tunebook.views.checkpoints import CheckpointPicker
 from tunebook.views.comparison import Sources, find_runs
-from tunebook.views.panels import batch_view, dataset_job
-from tunebook.widgets import training
-from tunebook.widgets.adapters import show_diff
-from tunebook.widgets.branching import show_effect
-from tunebook.widgets.checkpoints import CheckpointPicker
-from tunebook.widgets.instrument import Instrument, code_for
-from tunebook.widgets.page import Page
-from tunebook.widgets.registry import shared
-from tunebook.widgets.runs import Comparison
+from tunebook.views.effect import show_effect
+from tunebook.views.instrument import Instrument, code_for, shared
+from tunebook.views.job_views import dataset_job
+from tunebook.views.loss import show_loss
+from tunebook.views.page import Page
+from tunebook.views.ranking import show_ranking
+from tunebook.views.runs import Comparison
 
 __all__ = [
     "adapters",
@@ -50,7 +51,8 @@ def dataset(
     """Is my data right? A folder is cropped as for `resolution`, a plan as its run will be, and
     a run as it really was. A folder's captions can be edited there, and its pictures excluded. It
     shows which captions lack the `trigger`, and which the text encoder of `model` cuts off."""
-    browser = jobs.module(dataset_job(source), "widgets").dataset_browser
+    job = dataset_job(source)
+    browser = jobs.module(job, "views.songs" if job == "midi" else "views.browser").dataset_browser
     make: Callable[[], Instrument] = partial(browser, source, resolution)
     if isinstance(source, str | os.PathLike):
         folder = Path(os.path.expanduser(source)).resolve()
@@ -70,9 +72,9 @@ def batch(run: RunLike, step: int | None = None) -> Instrument:
     batch_view(reader)  # raises if the run keeps no batches
     if step is not None:
         reader.batch(step)  # raises, and names the nearest steps
-    build = partial(training.show_batch, run=reader)
+    build = partial(show_batch, run=reader)
     viewer = _of_a_run("batch", "Batch viewer", reader, build, step)
-    viewer.set_value(training.BATCH, "" if step is None else step)  # wherever its slider was left
+    viewer.set_value(BATCH, "" if step is None else step)  # wherever its slider was left
     viewer.refresh()
     return viewer
 
@@ -80,7 +82,7 @@ def batch(run: RunLike, step: int | None = None) -> Instrument:
 def loss(run: RunLike) -> Instrument:
     """Is it learning?"""
     reader = as_run(run)
-    build = partial(training.show_loss, run=reader, start=Run(reader)._branch_in_background)
+    build = partial(show_loss, run=reader, start=Run(reader)._branch_in_background)
     return _of_a_run("loss", "Loss explorer", reader, build)
 
 
@@ -88,7 +90,7 @@ def ranking(run: RunLike) -> Instrument:
     """Which example hurts?"""
     reader = as_run(run)
     reader.require(reader.kind.names, "record of its examples")
-    build = partial(training.show_ranking, run=reader, start=Run(reader)._branch_in_background)
+    build = partial(show_ranking, run=reader, start=Run(reader)._branch_in_background)
     shown = _of_a_run("ranking", "Ranking", reader, build)
     shown.forget()  # a look at the data changes the flags
     return shown
@@ -105,7 +107,7 @@ def checkpoints(run: RunLike) -> Instrument:
 
 def samples(run: RunLike) -> Instrument:
     """What does it draw? Shows the grids that `run.sample` stored, and draws more."""
-    viewer: Instrument = jobs.module("diffusion", "widgets.grids").grid_viewer(as_run(run))
+    viewer: Instrument = jobs.module("diffusion", "views.grids").grid_viewer(as_run(run))
     return viewer
 
 
@@ -152,12 +154,12 @@ def effect(run: RunLike, branch: RunLike) -> Instrument:
 def blocks(source: Source, *, blocks: Sequence[str] | None = None, **config: Any) -> Any:
     """What does each block do? Loads the model: a run's own, or `model`, or the one that the
     adapter names. `config` is keys such as `prompt`, `seed`, `resolution` and `quantize`."""
-    return jobs.module("diffusion", "widgets.blocks").block_sliders(source, blocks, config)
+    return jobs.module("diffusion", "views.blocks").block_sliders(source, blocks, config)
 
 
 def prompt(source: RunLike, step: int | None = None, *, accompany: Any = None) -> Instrument:
     """What does it play? Loads a text-to-MIDI run as `tunebook.midi.Composer` does."""
-    box: Instrument = jobs.module("midi", "widgets").prompt_box(source, step, accompany)
+    box: Instrument = jobs.module("midi", "views.songs").prompt_box(source, step, accompany)
     return box
 
 

@@ -10,7 +10,7 @@ from tunebook.errors import amount
 from tunebook.runs import samples
 from tunebook.runs.reader import RunReader
 from tunebook.views import style
-from tunebook.views.panels import Setting, config_settings
+from tunebook.views.job_views import Setting, config_settings
 
 MEASURED_BY = (
     *("model", "quantize", "data", "held_out", "masks", "resolution", "guidance", "prompt"),

@@ -4,15 +4,15 @@ from typing import Any
 
 from tunebook import jobs
 from tunebook.views.adapters import plot_diff, plot_drift, plot_spectrum
+from tunebook.views.batch import plot_batch
 from tunebook.views.checkpoints import plot_checkpoints
 from tunebook.views.effect import plot_effect
-from tunebook.views.loss import plot_loss
-from tunebook.views.panels import plot_batch, plot_dataset
+from tunebook.views.job_views import plot_dataset
+from tunebook.views.loss import plot_loss, plot_training
 from tunebook.views.ranking import plot_ranking
 from tunebook.views.runs import plot_runs
 from tunebook.views.samples import plot_samples
 from tunebook.views.scores import plot_scores
-from tunebook.views.training import plot_training
 
 __all__ = [
     "plot_batch",
@@ -36,7 +36,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Finds the figures that belong to a job."""
-    for panels in jobs.offered("panels", "PANELS") if name in __all__ else ():
+    for panels in jobs.offered("views", "VIEWS") if name in __all__ else ():
         if name in panels.figures:
             return panels.figures[name]
     raise AttributeError(f"module 'tunebook.views' has no attribute {name!r}")

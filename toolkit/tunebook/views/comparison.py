@@ -2,19 +2,23 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
 
 from tunebook.errors import TunebookError, printable
 from tunebook.runs import record as records
 from tunebook.runs.reader import RunReader, as_run
 from tunebook.runs.record import Record
 from tunebook.values import MOST_RUNS
-from tunebook.views import style
-from tunebook.views.panels import Setting, panels_of
+from tunebook.views import chart, style
+from tunebook.views.chart import Chart, Line, around, spread
+from tunebook.views.job_views import Setting, views_of
 
 Sources = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 _DASHES = ("-", "--", ":", "-.")
@@ -59,7 +63,7 @@ def differences(runs: Sequence[RunReader]) -> dict[str, list[str]]:
         steps = ", ".join(f"{step:,}" for step in record.code_changes)
         edits = Setting(f"after step {steps}" if steps else "none", record.code_changes)
         own = {"without": without, "code changes": edits}
-        tables.append(panels_of(run).settings(record, record.config) | own)
+        tables.append(views_of(run).settings(record, record.config) | own)
     found = {}
     for key in dict.fromkeys(key for table in tables for key in table):
         known = [table[key].identity for table in tables if key in table]
@@ -89,7 +93,7 @@ def first_unlike_step(runs: Sequence[RunReader]) -> int | None:
 
 def incomparable(runs: Sequence[RunReader], settings: Iterable[str]) -> list[str]:
     """Returns those of these settings that change what a loss measures."""
-    return [key for key in settings if any(key in panels_of(run).measured_by for run in runs)]
+    return [key for key in settings if any(key in views_of(run).measured_by for run in runs)]
 
 
 def _told_apart(words: list[str], values: list[object]) -> list[str]:
@@ -110,3 +114,136 @@ def line_look(number: int) -> tuple[str, str]:
     """Returns a colour and dashes, which together tell 28 runs apart."""
     turn, colour = divmod(number - 1, len(style.PALETTE))
     return style.PALETTE[colour], _DASHES[turn % len(_DASHES)]
+
+
+_FEWEST, _MOST_PAIRED_POINTS = 3, 500
+
+
+class Pair(NamedTuple):
+    """The steps that two runs both have, from the first at which their losses differ."""
+
+    steps: NDArray[Any]
+    differences: NDArray[Any]  # the second's loss less the first's
+    rows: tuple[NDArray[Any], NDArray[Any]]  # of those steps in each one's log
+
+
+class Gap(NamedTuple):
+    mean: float
+    margin: float  # half of a 95% interval
+    first: int
+    last: int
+
+    @property
+    def is_clear(self) -> bool:
+        return abs(self.mean) > self.margin
+
+
+def pair(a: RunReader, b: RunReader) -> Pair | None:
+    """Returns None unless the runs had the same draws, and their losses measure the same."""
+    ours, theirs = a.log.table(), b.log.table()
+    shared = np.intersect1d(ours["step"], theirs["step"], True, return_indices=True)
+    since = max(a.record.comparable_since, b.record.comparable_since)
+    steps, *rows = (each[shared[0] > since] for each in shared)
+    if not a.kind.batch or a.kind != b.kind or not len(steps):
+        return None
+    for key in ("example", *a.kind.columns):
+        if not np.array_equal(ours[key][rows[0]], theirs[key][rows[1]]):
+            return None
+    if incomparable([a, b], differences([a, b])):
+        return None
+    gaps = theirs["loss"][rows[1]] - ours["loss"][rows[0]]
+    if left_out := a.record.left_out + b.record.left_out:
+        kept = ~np.isin(ours["example"][rows[0]], left_out)  # whose own loss would hide the rest
+        each = theirs["example_loss"][rows[1]] - ours["example_loss"][rows[0]]
+        gaps = (each * kept).sum(axis=1) / kept.sum(axis=1).clip(1)
+    start = int(next(iter(np.flatnonzero(gaps)), len(gaps)))
+    return Pair(steps[start:], gaps[start:], (rows[0][start:], rows[1][start:]))
+
+
+def margin(deviation: Any, count: Any) -> Any:
+    """Returns half of a 95% interval of a mean, by a series for Student's t."""
+    free = np.maximum(count - 1, 1)
+    return (1.96 + 2.37 / free + 2.82 / free**2 + 4 / free**3) * deviation / np.sqrt(count)
+
+
+def gap(both: Pair, first: int | None = None) -> Gap:
+    """Returns the mean difference from a step on, by default over the later half."""
+    start = len(both.steps) // 2 if first is None else int(np.searchsorted(both.steps, first))
+    own, steps = both.differences[start:], both.steps[start:]
+    if len(own) < _FEWEST:
+        return Gap(0, np.inf, 0, 0)
+    half = float(margin(own.std(ddof=1), len(own)))
+    return Gap(float(own.mean()), half, int(steps[0]), int(steps[-1]))
+
+
+def pairs_with(runs: Mapping[int, RunReader], base: int | None) -> tuple[int, dict[int, Pair]]:
+    """Returns the number of the base run, and its pair with each other that has the same draws. By
+    default the base is the first that has any."""
+    for number in runs if base is None else [base]:
+        found = ((n, pair(runs[number], run)) for n, run in runs.items() if n != number)
+        if pairs := {n: each for n, each in found if each is not None}:
+            return number, pairs
+    return base or 0, {}
+
+
+def paired_chart(
+    runs: Mapping[int, RunReader],
+    base: int,
+    pairs: Mapping[int, Pair],
+    first: float | None = None,
+    last: float | None = None,
+) -> Chart:
+    window = max(10, max((len(each.steps) for each in pairs.values()), default=0) // 10)
+    lines = []
+    for number, each in pairs.items():
+        x, y, half = _running(each, window, first, last)
+        name, look = line_name(number, runs[number]), line_look(number)
+        lines.append(Line(name, x, y, *look, marker="", tag=str(number), spread=half))
+    title = f"Paired with run {base}, in means of {window:,} steps: a band clear of zero is real"
+    label = f"loss less run {base}'s"
+    span = (first, last) if first is not None and last is not None else None
+    return Chart(title, "step", label, lines, {"no difference": 0}, span, has_legend=False)
+
+
+def _running(
+    both: Pair, window: int, first: float | None, last: float | None
+) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+    """Returns steps, the mean difference over the window that ends at each, and its margin."""
+    rows = around(both.steps, first, last)
+    ends = np.arange(max(rows.start, _FEWEST - 1), rows.stop) + 1
+    ends = ends[spread(len(ends), _MOST_PAIRED_POINTS)]
+    starts = np.maximum(ends - window, 0)
+    sums = (np.r_[0, np.cumsum(both.differences**power)] for power in (1, 2))
+    count = ends - starts
+    mean, square = ((each[ends] - each[starts]) / count for each in sums)
+    deviation = np.sqrt((square - mean**2).clip(0) * count / np.maximum(count - 1, 1))
+    return both.steps[ends - 1], mean, margin(deviation, count)
+
+
+def verdicts(base: int, pairs: Mapping[int, Pair]) -> list[str]:
+    """Returns a sentence for each run."""
+    said = []
+    for number, each in pairs.items():
+        own, both = gap(each), f"Runs {number} and {base}"
+        size = f"± {own.margin:.2g}, over steps {own.first:,} to {own.last:,}"
+        if not len(each.steps):
+            said.append(f"{both} have the same losses so far.")
+        elif not own.last:
+            said.append(f"{both} have only just parted.")
+        elif own.is_clear:
+            way = "lower" if own.mean < 0 else "higher"
+            said.append(f"Run {number} is {way} than run {base} by {abs(own.mean):.2g} {size}.")
+        else:
+            said.append(f"{both} cannot be told apart: {own.mean:+.2g} {size}.")
+    return said
+
+
+def paired_figure(runs: Mapping[int, RunReader]) -> Figure:
+    base, pairs = pairs_with(runs, None)
+    figure = style.figure(3.2)
+    axes = figure.subplots()
+    chart.draw(axes, drawn := paired_chart(runs, base, pairs))
+    if drawn.lines and base:
+        axes.lines[-1].set_label(printable(line_name(base, runs[base])))
+        axes.legend(loc="upper left", bbox_to_anchor=(1.02, 1), fontsize=8, frameon=False)
+    return figure

@@ -1,19 +1,23 @@
 """What did a change do? Two runs on the same draws: their samples, and each example's loss."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
 
+from tunebook.adapters.diff import diff
 from tunebook.errors import TunebookError
+from tunebook.runs.atomic import stamp
 from tunebook.runs.reader import RunLike, RunReader, as_run
 from tunebook.runs.samples import Still
 from tunebook.views import gallery, style
-from tunebook.views.comparison import differences
+from tunebook.views.adapters import heat_figure, heat_maps, heat_table
+from tunebook.views.comparison import Pair, differences, margin, pair
+from tunebook.views.job_views import views_of, words_of
 from tunebook.views.markup import tag, words
-from tunebook.views.paired import Pair, margin, pair
-from tunebook.views.panels import panels_of, words_of
+from tunebook.views.page import Page
 from tunebook.views.samples import row_name, whole_stills
 
 PAGE, _MOST_SAMPLES = 12, 6
@@ -29,7 +33,7 @@ class Shift(NamedTuple):
     is_left_out: bool
 
 
-def paired(a: RunReader, b: RunReader) -> Pair:
+def require_pair(a: RunReader, b: RunReader) -> Pair:
     if (both := pair(a, b)) is None:
         raise TunebookError(
             f"{a.folder} and {b.folder.name} have no steps on the same examples and noise; give a "
@@ -40,11 +44,9 @@ def paired(a: RunReader, b: RunReader) -> Pair:
 
 def shifts(a: RunReader, b: RunReader) -> list[Shift]:
     """Compares the later half of the steps since the runs parted. The largest change is first."""
-    rows = [each[len(each) // 2 :] for each in paired(a, b).rows]
+    rows = [each[len(each) // 2 :] for each in require_pair(a, b).rows]
     ours, theirs = (r.log.table()["example_loss"][at] for r, at in zip((a, b), rows, strict=True))
-    drawn = a.log.table()["example"][rows[0]]
-    ours, theirs, drawn = (padded[~np.isnan(padded)] for padded in (ours, theirs, drawn))
-    drawn = drawn.astype(int)
+    drawn = a.log.table()["example"][rows[0]].astype(int).ravel()
     indices, which, counts = np.unique(drawn, return_inverse=True, return_counts=True)
 
     def means(values: np.ndarray) -> np.ndarray:
@@ -135,7 +137,7 @@ def samples_html(a: RunReader, b: RunReader) -> str:
 def shifts_html(a: RunReader, b: RunReader, shown: Sequence[Shift]) -> str:
     if not shown:
         return words("p", "They have the same losses so far.")
-    thumbnails = panels_of(a).thumbnails(a, [each.index for each in shown])
+    thumbnails = views_of(a).thumbnails(a, [each.index for each in shown])
     ends = [each.change + way * min(each.margin, 1) for each in shown for way in (-1, 1)]
     low, high = min(0, *ends) - 1e-9, max(0, *ends) + 1e-9
 
@@ -157,3 +159,25 @@ def shifts_html(a: RunReader, b: RunReader, shown: Sequence[Shift]) -> str:
         )
         rows.append(tag("tr" + ".tb-flagged" * each.is_left_out, *cells))
     return words("h4", _title(a, b)) + tag("table.tb-table.tb-gallery", *rows)
+
+
+def show_effect(page: Page, a: RunReader, b: RunReader) -> None:
+    key = a.log.position(), b.log.position(), *(tuple(r.sample_steps()[-1:]) for r in (a, b))
+    page.add(words("h4", headline(a, b)))
+    if not a.log.last_step() or not b.log.last_step():
+        raise TunebookError("There are no steps yet")
+    every = page.cached("shifts", key, partial(shifts, a, b))
+    page.show("samples", key, partial(samples_html, a, b))
+    with page.row():
+        number = page.pager(len(every), PAGE)
+    shown = style.paged(every, number, PAGE)
+    page.show("losses", (key, number), partial(shifts_html, a, b, shown))
+    page.save((key, number), partial(plot_effect, a, b, number))
+    step = max(a.checkpoints().keys() & b.checkpoints().keys(), default=0)
+    if step and a.kind.has_adapter:
+        saved = tuple(stamp(run.checkpoints()[step]) for run in (a, b))
+        heat = page.cached("heat", saved, lambda: heat_maps(diff(a.adapter(step), b.adapter(step))))
+        page.show("heat table", saved, lambda: heat_table(heat, None))
+        page.save(saved, partial(heat_figure, heat))
+    elif a.kind.has_adapter:
+        page.add(words("p", "They have no checkpoint of the same step, to compare their weights."))

@@ -1,17 +1,25 @@
 """Is it learning?"""
 
+import numbers
+import re
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
+from tunebook.errors import TunebookError
+from tunebook.runs.metrics import Curve
 from tunebook.runs.reader import RunLike, RunReader, as_run
 from tunebook.views import chart, style
-from tunebook.views.chart import Chart, Line
-from tunebook.views.curves import around, between, decimate, smoothed, window_for
-from tunebook.views.panels import panels_of, words_of
+from tunebook.views.batch import BATCH, show_batch
+from tunebook.views.branching import Brancher
+from tunebook.views.chart import Chart, Line, around, between, decimate, smoothed, window_for
+from tunebook.views.job_views import views_of, words_of
+from tunebook.views.page import Page
 
 HEIGHT = 3.0
 
@@ -59,7 +67,7 @@ def fixed_chart(run: RunReader, first: int | None, last: int | None) -> Chart:
         is_mixed = any(points[0][0] <= at < points[0][-1] for at in changes if len(points[0]))
         readout: Literal["last", "change"] = "last" if is_mixed else "change"
         lines.append(Line(name, *points, colour, marker=marker, readout=readout))
-    baselines = panels_of(run).baselines(run)
+    baselines = views_of(run).baselines(run)
     levels = {f"{name}: {level:.3g}": level for name, level in baselines.items()}
     return Chart(f"Loss on {said.fixed}: falling means learning", "step", said.loss, lines, levels)
 
@@ -81,3 +89,95 @@ def training_chart(
     ]
     hint = f"a ringed spike is often just {said.spike}" if spikes else said.training
     return Chart(f"Training loss: {hint}", "step", said.loss, lines)
+
+
+_PREFIX = re.compile("^(val|fixed|held_out)_")  # of a metric that an evaluation measured
+
+
+def plot_training(
+    run: RunLike,
+    first_step: int | None = None,
+    last_step: int | None = None,
+    *,
+    smoothing: int | None = None,
+    log: bool = False,
+) -> Figure:
+    """Draws the raw, smoothed, fixed and held-out loss, the gradient norm, the learning rate, and
+    the job's own chart, such as loss by timestep or the named metrics."""
+    if smoothing is not None and not (isinstance(smoothing, numbers.Integral) and smoothing > 0):
+        raise TunebookError(f"smoothing is a whole number of steps from 1 up, not {smoothing}")
+    if first_step is not None and last_step is not None and first_step > last_step:
+        raise TunebookError(f"first_step {first_step} comes after last_step {last_step}")
+    return training_figure(training_charts(as_run(run), first_step, last_step, smoothing, log))
+
+
+def training_figure(charts: Sequence[Chart], hidden: Collection[str] = ()) -> Figure:
+    figure, layout = style.figure(7.2), "aa;bc;de" if len(charts) == 5 else "aa;bc;dd"
+    panels = figure.subplot_mosaic(layout, height_ratios=[2.5, 2.3, 1.6])
+    for axes, each in zip(panels.values(), charts, strict=True):
+        chart.draw(axes, replace(each, lines=[e for e in each.lines if e.name not in hidden]))
+    return figure
+
+
+def training_charts(
+    run: RunReader, first: int | None, last: int | None, smoothing: int | None, log: bool
+) -> list[Chart]:
+    table = run.log.table()
+    rows = between(table["step"], first, last)
+
+    def column(key: str) -> Curve:
+        return decimate(table["step"][rows], table[key][rows])
+
+    charts = [
+        replace(training_chart(run, first, last, smoothing, spikes=6), is_log=log),
+        replace(fixed_chart(run, first, last), is_log=log),
+        (views_of(run).detail or _metrics_chart)(run, first, last),
+    ]
+    if "grad_norm" in run.log.numbers():
+        line = Line("gradient norm", *column("grad_norm"), marker=".", width=1, spikes=3)
+        limit = run.config.max_grad_norm
+        levels = {f"clipped to {limit:g}": limit} if limit else {}
+        title = "Gradient norm: spikes jolt the weights"
+        charts.append(Chart(title, "step", "before clipping", [line], levels, is_log=log))
+    rate = Line("learning rate", *column("learning_rate"), marker=".", width=1)
+    title = "Learning rate: the size of each step"
+    charts.append(Chart(title, "step", "rate", [rate], has_legend=False))
+    span = first or 0, max(run.log.last_step() if last is None else last, (first or 0) + 1)
+    marks = marks_of(run)
+    return [replace(e, span=span, marks=marks) if e.x_label == "step" else e for e in charts]
+
+
+def _metrics_chart(run: RunReader, first: int | None, last: int | None) -> Chart:
+    curves, lines = run.log.named(), []
+    names = list(dict.fromkeys(_PREFIX.sub("", name) for name in curves))
+    for name, colour in zip(names, style.PALETTE, strict=False):
+        for own, dashes in ((name, "-"), (f"val_{name}", "--"), (f"held_out_{name}", "--")):
+            if own in curves:
+                steps, values = curves[own]
+                rows = around(steps, first, last)
+                points = decimate(steps[rows], values[rows])
+                if len(steps) >= 60 and f"fixed_{own}" in curves:  # it has a noisy point a step
+                    window = window_for(rows.stop - rows.start)
+                    points, own = (
+                        smoothed(steps, values, window, rows, cuts_of(run, steps)),
+                        f"{own}, mean of {window:,}",
+                    )
+                lines.append(Line(own, *points, colour, dashes, marker=".", readout="last"))
+    more = f" (first {len(style.PALETTE)})" * (len(names) > len(style.PALETTE))
+    title = f"Metrics{more}: dashed is held out" if names else "The run has no other metrics"
+    return Chart(title, "step", "value", lines)
+
+
+_WINDOWS = {"automatic": None} | {f"{n:,} steps": n for n in (5, 20, 100, 1000, 10_000)}
+
+
+def show_loss(page: Page, run: RunReader, start: Brancher) -> None:
+    with page.row():
+        window, log = page.select("Smoothing", _WINDOWS), page.checkbox("log scale")
+    key = run.log.position(), window, log
+    make = partial(training_charts, run, smoothing=window, log=log)
+    pick, hidden = BATCH if run.kind.batch else None, tuple(page.hidden_lines())
+    zoom = page.charts("Steps", key, make, look="tb-first-wide", pick=pick)
+    page.save((key, zoom, hidden), lambda: training_figure(make(*zoom), hidden))
+    if run.kind.batch:
+        show_batch(page, run, start=start)

@@ -18,14 +18,14 @@ from tunebook.runs import scores as stored_scores
 from tunebook.runs.reader import RunReader
 from tunebook.views import adapters, checkpoints, scores
 from tunebook.views import ranking as ranking_view
-from tunebook.views.drift import drift
-from tunebook.views.heat_map import heat_figure, heat_maps
+from tunebook.views.adapters import drift, heat_figure, heat_maps
+from tunebook.views.batch import batch_view
+from tunebook.views.dashboard import describe
+from tunebook.views.job_views import views_of, words_of
+from tunebook.views.loss import plot_training
 from tunebook.views.markup import RED, image, static, table, tag, text, words
-from tunebook.views.panels import batch_view, panels_of, words_of
-from tunebook.views.ranks import ranking
-from tunebook.views.sample_grid import SampleGrid
-from tunebook.views.summary import describe
-from tunebook.views.training import plot_training
+from tunebook.views.ranking import ranking
+from tunebook.views.samples import SampleGrid
 
 _MOST_PAGES = 4
 # These settings name a host, or files and folders that need not have been trained on.
@@ -84,7 +84,7 @@ def _sections(run: RunReader) -> dict[str, Callable[[RunReader], Iterator[str]]]
     if run.kind.names:
         sections[f"Which {words_of(run).example} hurts?"] = _ranking
     after = {"What changed in the adapter?": _adapter} if run.kind.has_adapter else {}
-    return {**sections, **panels_of(run).report, **after, "Settings": _settings}
+    return {**sections, **views_of(run).report, **after, "Settings": _settings}
 
 
 def _learning(run: RunReader) -> Iterator[str]:
@@ -104,7 +104,7 @@ def _checkpoints(run: RunReader) -> Iterator[str]:
     grid, best, notes = (
         SampleGrid(run, is_whole=True),
         checkpoints.favourite(run),
-        panels_of(run).report_notes(run),
+        views_of(run).report_notes(run),
     )
     if not (requests := grid.requests()):
         yield text("No samples yet")
@@ -118,7 +118,7 @@ def _checkpoints(run: RunReader) -> Iterator[str]:
         lambda step: words("div.tb-text", checkpoints.column_title(run, step, best).strip()),
         notes,
     )
-    yield panels_of(run).sample_players(run, run.sample_steps()[-1])
+    yield views_of(run).sample_players(run, run.sample_steps()[-1])
 
 
 def _scores(run: RunReader) -> Iterator[str]:
@@ -152,6 +152,6 @@ def _adapter(run: RunReader) -> Iterator[str]:
 
 
 def _settings(run: RunReader) -> Iterator[str]:
-    settings = panels_of(run).settings(run.record, run.config).items()
+    settings = views_of(run).settings(run.record, run.config).items()
     shown = ((k, v.words) for k, v in settings if v.words != "none" and k not in _PRIVATE)
     yield table(("key", "value"), shown)

@@ -1,8 +1,10 @@
 """Which run is better?"""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,11 +14,21 @@ from matplotlib.figure import Figure
 from tunebook.errors import TunebookError
 from tunebook.runs import scores as stored_scores
 from tunebook.runs.metrics import Curve
-from tunebook.runs.reader import RunReader
+from tunebook.runs.reader import RunReader, origin_of
+from tunebook.runs.record import Fork, is_run
 from tunebook.runs.scores import Scores
 from tunebook.training.task import Pixels
-from tunebook.views import chart, gallery, paired, scores, style, tree
-from tunebook.views.chart import Chart, Line
+from tunebook.views import chart, comparison, gallery, scores, style
+from tunebook.views.chart import (
+    Chart,
+    Line,
+    around,
+    decimate,
+    smoothed,
+    spread,
+    to_json,
+    window_for,
+)
 from tunebook.views.comparison import (
     Sources,
     differences,
@@ -26,12 +38,98 @@ from tunebook.views.comparison import (
     line_look,
     line_name,
 )
-from tunebook.views.curves import around, decimate, smoothed, spread, window_for
+from tunebook.views.dashboard import cause, describe
+from tunebook.views.job_views import Words, words_of
 from tunebook.views.loss import cuts_of, marks_of
 from tunebook.views.markup import tag, words
-from tunebook.views.panels import Words, words_of
+from tunebook.views.page import Page
 from tunebook.views.samples import whole_stills
-from tunebook.views.summary import cause, describe
+
+_TREE_TITLE = "Runs that share a past: each leaves its parent at a dot"
+
+
+@dataclass
+class Lane:
+    name: str
+    first: int
+    last: int
+    change: str = ""
+    colour: str = style.GREY  # which stays for a parent that is not among the runs
+    children: "dict[object, Lane]" = field(default_factory=dict)
+    above: int = 0  # how many lanes up its parent is
+
+
+def tree_lanes(runs: Mapping[int, RunReader]) -> list[Lane]:
+    """Returns the runs that have kin, each after its parent."""
+    roots: dict[object, Lane] = {}
+    for number, run in runs.items():
+        forks = run.record.forks
+        name = forks[0].parent if forks else ""
+        lane = roots.setdefault(origin_of(run), Lane(f"{name} (not shown)", 0, 0))
+        for fork in forks:
+            lane.last = max(lane.last, fork.step)
+            own = Lane(f"{fork.name} (not shown)", fork.step, fork.step, _fork_label(fork))
+            lane = lane.children.setdefault(fork, own)
+        if lane.colour != style.GREY:  # it began as a run that is there already
+            lane = lane.children.setdefault(
+                number, Lane("", lane.first, lane.first, "a copy or a twin")
+            )
+        lane.name, lane.colour = line_name(number, run), line_look(number)[0]
+        lane.last = max(lane.last, run.log.last_step())
+
+    def walk(lane: Lane, ancestors: tuple[tuple[int, Lane], ...]) -> None:
+        """A branch from before its parent's own fork hangs from the run that had that step."""
+        shared = (row for row, each in reversed(ancestors) if each.first <= lane.first)
+        lane.above = len(found) - next(shared, len(found))
+        ancestors = *ancestors, (len(found), lane)
+        found.append(lane)
+        # The latest first, so that stems seldom cross a lane.
+        for child in sorted(lane.children.values(), key=lambda each: -each.first):
+            walk(child, ancestors)
+
+    found: list[Lane] = []
+    has_forks = {origin_of(run) for run in runs.values() if run.record.forks}
+    for root in (root for key, root in roots.items() if key in has_forks):
+        walk(root, ())
+    return found
+
+
+def _lane_label(lane: Lane) -> str:
+    return f"{lane.name}: {lane.change}" if lane.change else lane.name
+
+
+def _fork_label(fork: Fork) -> str:
+    return f"from step {fork.step:,} of {fork.parent}, {fork.change or 'the same settings'}"
+
+
+def draw_tree(axes: Axes, every: list[Lane]) -> None:
+    end = max(max(lane.last for lane in every), 1)
+    for y, lane in enumerate(every):
+        steps, heights = [lane.first, lane.first, lane.last], [y - lane.above, y, y]
+        axes.plot(steps, heights, color=lane.colour, linewidth=2.5)
+        if lane.above:
+            axes.plot(lane.first, y - lane.above, "o", color=lane.colour, zorder=3)
+        axes.text(
+            1.03 * end, y, style.shorten(_lane_label(lane), 72), va="center", **style.literal(8)
+        )
+    style.chart(axes, _TREE_TITLE, "step", "")
+    axes.set(xlim=(-0.02 * end, 1.02 * end), ylim=(len(every) - 0.5, -0.5), yticks=[])
+
+
+def tree_html(every: list[Lane]) -> str:
+    if not every:
+        return ""
+    end, rows = max(max(lane.last for lane in every), 1), []
+    for lane in every:
+        place = f"--from: {lane.first / end:.2%}; --to: {lane.last / end:.2%}; "
+        line = tag(
+            "div.tb-lane" + ".tb-forked" * bool(lane.above),
+            style=f"{place}--above: {lane.above}; --colour: {lane.colour}",
+            data_tip=f"steps {lane.first:,} to {lane.last:,}",
+        )
+        rows += [line, words("div", _lane_label(lane), title=_lane_label(lane))]
+    return words("h4", _TREE_TITLE) + tag("div.tb-tree", *rows)
+
 
 _ROW, _SAMPLES = 0.62, 4  # inches; pictures
 _MOST_VERDICTS = 8
@@ -60,8 +158,8 @@ def runs_figure(
     """`runs` are by number. A run keeps its number and colour, whichever others are shown."""
     charts, (headline, rows) = runs_charts(runs, x, log, first, last), _compare(runs)
     verdict, scored = compare_scores(runs)
-    lanes, (base, pairs) = tree.lanes(runs), paired.pairs_with(runs, base)
-    said = paired.verdicts(base, pairs)[:_MOST_VERDICTS]
+    lanes, (base, pairs) = tree_lanes(runs), comparison.pairs_with(runs, base)
+    said = comparison.verdicts(base, pairs)[:_MOST_VERDICTS]
     tree_top = 3.6 + _ROW * len(runs)
     pairs_top = tree_top + (0.9 + 0.25 * len(lanes)) * bool(lanes)
     top = pairs_top + (2.9 + 0.18 * len(said)) * bool(pairs)  # of the scores
@@ -79,10 +177,10 @@ def runs_figure(
         for y, row in enumerate(rows):
             _draw_row(table, y, row)
     if lanes:
-        tree.draw_tree(style.placed(figure, 0.3, tree_top + 0.3, 4, 0.25 * len(lanes)), lanes)
+        draw_tree(style.placed(figure, 0.3, tree_top + 0.3, 4, 0.25 * len(lanes)), lanes)
     if pairs:
         axes = style.placed(figure, 0.95, pairs_top + 0.35, 7.8, 1.9)
-        chart.draw(axes, paired.paired_chart(runs, base, pairs))
+        chart.draw(axes, comparison.paired_chart(runs, base, pairs))
         for at, sentence in enumerate(said):
             style.note(figure, pairs_top + 2.8 + 0.18 * at, sentence)
     if scored:
@@ -276,3 +374,74 @@ def runs_table(runs: Mapping[int, RunReader], samples: Mapping[int, str]) -> str
         )
         lines.append(tag("tr", *cells))
     return words("h4", headline) + tag("table.tb-table.tb-gallery", *lines)
+
+
+class Comparison:
+    """Some runs, and any that join them later in one of the `parents`. Those come last, so that
+    a run keeps its number and its colour."""
+
+    def __init__(self, runs: Sequence[RunReader], parents: Sequence[Path]) -> None:
+        self._runs, self._parents = list(runs), parents
+
+    def folders(self) -> list[Path]:
+        return [*self._parents, *(run.folder for run in self._runs)]
+
+    def build(self, page: Page) -> None:
+        known = {run.folder for run in self._runs}
+        inside = (folder for parent in self._parents for folder in parent.glob("*/"))
+        if any(folder.resolve() not in known and is_run(folder) for folder in inside):
+            present = [run for run in self._runs if is_run(run.folder)]
+            parents = [each for each in self._parents if any(map(is_run, each.glob("*/")))]
+            self._runs += [r for r in find_runs([*present, *parents]) if r.folder not in known]
+        _show_runs(page, self._runs)
+
+
+def _show_runs(page: Page, every: Sequence[RunReader]) -> None:
+    # Deleting a run is one way to drop it.
+    runs = {number: run for number, run in enumerate(every, 1) if is_run(run.folder)}
+    with page.row():
+        along = page.select("Along", {"step": "step", "minutes": "minutes"})
+        log = page.checkbox("log scale")
+    key = along, log, *((number, run.log.position()) for number, run in runs.items())
+    make = partial(runs_charts, runs, along, log)
+    zoom = page.charts(
+        f"Range of {along}", key, make, look="tb-tall.tb-narrow", has_one_legend=True
+    )
+
+    hidden = page.hidden_lines()
+    shown = {n: run for n, run in runs.items() if line_name(n, run) not in hidden}
+    latest = {n: (run.log.position()[0], *run.sample_steps()[-1:]) for n, run in shown.items()}
+    samples = {
+        n: page.cached(f"samples of {n}", latest[n], partial(thumbnails, run))
+        for n, run in shown.items()
+    }
+    states = key[2:], *((n, run.status, run.best_step(), latest[n]) for n, run in shown.items())
+    page.show("runs", states, partial(runs_table, shown, samples))
+    verdict, scored = compare_scores(runs)
+    drawn = to_json(scored)
+    if scored:
+        page.add(words("h4", verdict))
+        page.charts("Scored steps", drawn, lambda *_: scored)
+    page.show("tree", states, lambda: tree_html(tree_lanes(shown)))
+    base = _show_pairs(page, shown, (key, *shown))
+    figure = partial(runs_figure, shown, along, log, *zoom, base)
+    page.save((key, states, zoom, drawn, base), figure)
+
+
+def _show_pairs(page: Page, runs: Mapping[int, RunReader], key: Hashable) -> int | None:
+    """Returns the number of the run that the others are paired with."""
+    usual, pairs = page.cached("pairs", key, lambda: comparison.pairs_with(runs, None))
+    if not pairs:
+        return None
+    with page.row():
+        names = {line_name(number, run): number for number, run in runs.items()}
+        base = page.select("Paired with", names, line_name(usual, runs[usual]))
+    if base != usual:
+        pairs = page.cached(
+            "other pairs", (key, base), lambda: comparison.pairs_with(runs, base)[1]
+        )
+    chart = partial(comparison.paired_chart, runs, base, pairs)
+    page.charts("Paired steps", (key, base), lambda *stretch: [chart(*stretch)])
+    said = comparison.verdicts(base, pairs) or ["No other run has had its examples and noise."]
+    page.add(words("div.tb-text", "\n".join(said)))
+    return base

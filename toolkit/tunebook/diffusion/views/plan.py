@@ -11,11 +11,11 @@ from tunebook.data.buckets import words
 from tunebook.data.check import kinds
 from tunebook.diffusion.entries import Entry
 from tunebook.diffusion.plan import Forecast
-from tunebook.diffusion.views.clip_preview import preview_clip
+from tunebook.diffusion.views.clips import preview_clip
 from tunebook.errors import TunebookError, amount
 from tunebook.training.task import Pixels
 from tunebook.views import style
-from tunebook.views.curves import spread
+from tunebook.views.chart import spread
 
 _MOST_BUCKETS, _COLUMNS = 6, 8
 

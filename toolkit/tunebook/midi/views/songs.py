@@ -1,15 +1,97 @@
 """Piano rolls of a dataset's songs and of their phrases."""
 
 import math
+import os
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from matplotlib.figure import Figure
 
-from tunebook.data.check import kinds
-from tunebook.errors import TunebookError
-from tunebook.midi.examples import Song
+from tunebook.config import Config
+from tunebook.data.check import VIDEO, kinds, list_folder
+from tunebook.data.data_file import DataFile
+from tunebook.data.folders import FolderWatch, scan
+from tunebook.data.record import record_of
+from tunebook.errors import TunebookError, printable
+from tunebook.midi import files, songs
+from tunebook.midi.examples import TEMPERATURE, Recipe, Song
+from tunebook.midi.songs import SONGS
 from tunebook.midi.views import rolls
-from tunebook.midi.views.song_index import SongIndex
-from tunebook.views import style
+from tunebook.midi.vocab import in_words
+from tunebook.runs import record as records
+from tunebook.runs.atomic import stamp
+from tunebook.runs.reader import RunLike, as_run
+from tunebook.runs.record import NAME, is_run
+from tunebook.views import markup, style
+from tunebook.views.page import Page
+
+if TYPE_CHECKING:
+    from tunebook.views.instrument import Instrument
+
+
+class SongIndex:
+    def __init__(self, source: str | os.PathLike[str]) -> None:
+        self.folder = Path(os.path.expanduser(source)).resolve()
+        self.problems: list[str] = []
+        if records.is_run(self.folder):
+            record = record_of(as_run(source))
+            self.recipe = Recipe.of(record.config)
+            self.listings = [
+                replace(
+                    each,
+                    caption="\n".join(each.captions(record.config)),
+                    file=songs.stored_path(self.folder, each),
+                )
+                for each in record.in_use
+            ]
+            return
+        self.recipe = Recipe.of(Config(model="-", data=self.folder, out=self.folder))
+        found = list_folder(self.folder, [SONGS])
+        self.problems = [*map(str, found.problems), *(f"{e}: is excluded" for e in found.excluded)]
+        self.listings = [
+            DataFile(name, found.captions.get(name), file=file, held_out=name in found.marks.use)
+            for name, file in found.files.items()
+        ]
+
+    def read(self, listing: DataFile) -> Song:
+        try:
+            score = files.parse(songs.read_bytes(listing.file)[0])
+            if not len(score.notes):
+                raise ValueError("has no notes")
+        except ValueError as error:
+            raise TunebookError(f"{listing.path}: {error}") from error
+        return Song(score, self.recipe, list(map(str.strip, (listing.caption or "").split("\n"))))
+
+    def select(self, show: object, search: str) -> list[DataFile]:
+        tests = {
+            "all": lambda _: True,
+            "problems": self._is_faulty,
+            "dropped": self._is_faulty,
+            "no caption": lambda listing: not listing.caption,
+        }
+        if not isinstance(show, str) or show not in tests:
+            raise TunebookError(f"for songs, show is one of {', '.join(tests)}; not {show!r}")
+        wanted = search.casefold()
+        named = (e for e in self.listings if wanted in f"{e.path}\n{e.caption or ''}".casefold())
+        return list(filter(tests[show], named))
+
+    def _is_faulty(self, listing: DataFile) -> bool:
+        with suppress(TunebookError):
+            return files.UNENDED in self.read(listing).score.unread
+        return True
+
+
+def is_music(source: object) -> bool:
+    """Returns whether the source is a folder that has more songs than pictures and clips."""
+    if not isinstance(source, str | os.PathLike):
+        return False
+    folder = Path(os.path.expanduser(source)).resolve()
+    count = sum(map(SONGS.takes, scan(folder)[0].values()))
+    return bool(count) and count > len(list_folder(folder, VIDEO).every_file)
+
 
 PAGE = 9
 
@@ -55,3 +137,55 @@ def phrase_figure(name: str, song: Song, number: int) -> Figure:
     style.chart(part, title, "beat", "pitch")
     rolls.draw_roll(part, song.phrase(number), beats=place["end"] - place["start"])
     return figure
+
+
+def dataset_browser(source: RunLike, resolution: object) -> "Instrument":
+    from tunebook.views.instrument import Instrument
+
+    folder = SongIndex(source).folder
+    files = FolderWatch(folder)
+
+    def show(page: Page) -> None:
+        version = stamp(folder / NAME) if is_run(folder) else files.version()
+        index = page.cached("index", version, partial(SongIndex, folder))
+        page.add(markup.words("div.tb-error", "\n".join(index.problems[:20])))
+        named = {printable(e.path) + " (held out)" * e.held_out: e for e in index.listings}
+        if not named:
+            return
+        with page.row():
+            listing = page.select("Song", named)
+            song = page.cached("song", (index, listing), partial(index.read, listing))
+            number = page.pager(len(song.phrases), 1, of=listing.path, label="Phrase") - 1
+        phrase, key = song.phrase(number), (index, listing, number)
+        page.figure("Piano rolls", key, partial(phrase_figure, listing.path, song, number))
+        page.show("player", key, partial(rolls.players, [(f"phrase {number + 1}", phrase)]))
+        lines = {
+            "captions": "\n".join(song.captions(phrase)),
+            "lost from this song": in_words(song.losses()),
+        }
+        shown = {name: text for name, text in lines.items() if text}
+        page.add(markup.table(list(shown), [list(shown.values())]))
+
+    return Instrument(f"Song browser of {folder.name}", show, polls=True)
+
+
+def prompt_box(source: RunLike, step: int | None, accompany: Any) -> "Instrument":
+    from tunebook.midi.composer import Composer
+    from tunebook.views.instrument import Instrument
+
+    composer = Composer(source, step)  # here, since no model may load in a widget's thread
+
+    def show(page: Page) -> None:
+        with page.row():
+            text, seed = page.text("Prompt", composer._prompts[0]), page.number("Seed", 0, 0, 2**31)
+            temperature = page.slider("Temperature", TEMPERATURE, 1.5)
+            another = partial(page.values.update, Seed=seed + 1)
+            page.button("Another", another, "The same prompt with the next seed")
+        key = text, seed, temperature
+        compose = partial(composer, text, seed=seed, temperature=temperature, accompany=accompany)
+        score = page.cached("score", key, compose)
+        title, label = f"“{style.shorten(text, 36)}”", f"{style.shorten(text, 60)}, seed {seed}"
+        page.figure("Piano roll", key, partial(rolls.roll_figure, score, title=title))
+        page.show("player", key, partial(rolls.players, [(label, score)]))
+
+    return Instrument(f"Prompt box of {composer._name}", show)

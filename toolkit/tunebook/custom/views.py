@@ -17,7 +17,7 @@ from tunebook.runs.record import Record
 from tunebook.training.config import TrainingConfig
 from tunebook.training.task import Pixels
 from tunebook.views import gallery, markup, style
-from tunebook.views.panels import BatchView, Panels, Setting, config_settings
+from tunebook.views.job_views import BatchView, JobViews, Setting, config_settings
 
 PAGE = 16
 _MOST_PLAYERS = 8
@@ -167,7 +167,7 @@ def _settings(record: Record, config: TrainingConfig) -> dict[str, Setting]:
     }
 
 
-PANELS = Panels(
+VIEWS = JobViews(
     batch=BatchView(PAGE, _batch_figure, _batch_table, _batch_players, _batch_cards),
     sample_players=_sample_players,
     thumbnails=_thumbnails,

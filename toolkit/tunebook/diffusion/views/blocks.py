@@ -25,8 +25,8 @@ from tunebook.runs.record import is_run
 from tunebook.training.task import Pixels
 from tunebook.values import one_or_many
 from tunebook.views import gallery, markup, style
-from tunebook.widgets.instrument import Instrument
-from tunebook.widgets.page import Page
+from tunebook.views.instrument import Instrument
+from tunebook.views.page import Page
 
 _SAME_NOISE = "The same noise each time, so only the adapter makes the difference"
 Draw = Callable[[Adapter, int, str], Pixels]  # with a seed and a prompt

@@ -8,16 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
-from tunebook.adapters.diff import diff
-from tunebook.errors import TunebookError, tell
-from tunebook.runs.atomic import stamp
+from tunebook.errors import tell
 from tunebook.runs.reader import RunReader
 from tunebook.training.config import Schedule
-from tunebook.views import effect, style
-from tunebook.views.heat_map import heat_figure, heat_maps, heat_table
 from tunebook.views.markup import words
-from tunebook.views.ranks import Rank
-from tunebook.widgets.page import Page
+from tunebook.views.page import Page
 
 # (step, out, changes) -> the branch's folder, once it is training in the background
 Brancher = Callable[[int, str, Mapping[str, Any]], Path]
@@ -75,19 +70,19 @@ def _number(typed: str) -> object:
     return typed
 
 
-def offer_without(run: RunReader, rank: Rank, start: Brancher) -> Callable[[], None]:
+def offer_without(run: RunReader, index: int, path: str, start: Brancher) -> Callable[[], None]:
     """Returns an action that trains again with no weight on an example, from just before the step
     that first drew it."""
 
     def act() -> None:
         table = run.log.table()
-        step = int(table["step"][(table["example"] == rank.index).any(axis=1)][0]) - 1
+        step = int(table["step"][(table["example"] == index).any(axis=1)][0]) - 1
         step = step if table["step"][0] == 1 else 0
-        out = _beside(run, f"without-{Path(rank.path).stem}")
+        out = _beside(run, f"without-{Path(path).stem}")
         if run.kind.how_to_resume:
-            tell(f"Run this: {_code(run, step, out, {'without': [rank.index]})}")
+            tell(f"Run this: {_code(run, step, out, {'without': [index]})}")
         else:
-            _start(run, start, step, out, {"without": [rank.path]})
+            _start(run, start, step, out, {"without": [path]})
 
     return act
 
@@ -115,25 +110,3 @@ def _quoted(folder: Path | str) -> str:
 def _code(run: RunReader, step: int, out: str, changes: Mapping[str, Any]) -> str:
     given = "".join(f", {key}={value!r}" for key, value in changes.items())
     return f"tb.Run({_quoted(run.folder)}).branch({step}, {_quoted(out)}{given})"
-
-
-def show_effect(page: Page, a: RunReader, b: RunReader) -> None:
-    key = a.log.position(), b.log.position(), *(tuple(r.sample_steps()[-1:]) for r in (a, b))
-    page.add(words("h4", effect.headline(a, b)))
-    if not a.log.last_step() or not b.log.last_step():
-        raise TunebookError("There are no steps yet")
-    every = page.cached("shifts", key, partial(effect.shifts, a, b))
-    page.show("samples", key, partial(effect.samples_html, a, b))
-    with page.row():
-        number = page.pager(len(every), effect.PAGE)
-    shown = style.paged(every, number, effect.PAGE)
-    page.show("losses", (key, number), partial(effect.shifts_html, a, b, shown))
-    page.save((key, number), partial(effect.plot_effect, a, b, number))
-    step = max(a.checkpoints().keys() & b.checkpoints().keys(), default=0)
-    if step and a.kind.has_adapter:
-        saved = tuple(stamp(run.checkpoints()[step]) for run in (a, b))
-        heat = page.cached("heat", saved, lambda: heat_maps(diff(a.adapter(step), b.adapter(step))))
-        page.show("heat table", saved, lambda: heat_table(heat, None))
-        page.save(saved, partial(heat_figure, heat))
-    elif a.kind.has_adapter:
-        page.add(words("p", "They have no checkpoint of the same step, to compare their weights."))

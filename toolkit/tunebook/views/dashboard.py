@@ -1,20 +1,61 @@
-"""The live view of a run: progress, Stop and Resume, curves, samples and any step's batch."""
+"""A run at a glance, in words and as one still picture."""
 
 import bisect
 from collections.abc import Callable
 from functools import partial
 
+from matplotlib.figure import Figure
+
 from tunebook.runs.reader import RunReader
-from tunebook.views import style
-from tunebook.views.curves import spread
+from tunebook.runs.status import QUEUED, Status
+from tunebook.views import loss, samples, style
+from tunebook.views.batch import BATCH, show_batch
+from tunebook.views.branching import Brancher
+from tunebook.views.chart import spread
+from tunebook.views.job_views import views_of, words_of
 from tunebook.views.loss import loss_charts
 from tunebook.views.markup import tag, words
-from tunebook.views.panels import panels_of, words_of
-from tunebook.views.sample_grid import SampleGrid
-from tunebook.views.summary import describe, summary_figure
-from tunebook.widgets.branching import Brancher
-from tunebook.widgets.page import Page
-from tunebook.widgets.training import BATCH, show_batch
+from tunebook.views.page import Page
+from tunebook.views.samples import SampleGrid
+
+
+def describe(status: Status) -> str:
+    """Returns words such as "running, step 40 of 150, 1 min 50 s left"."""
+    parts: list[str] = ["queued" if status.message == QUEUED else status.state]
+    if status.steps:
+        parts.append(f"step {status.step:,} of {status.steps:,}")
+    if status.seconds_left is not None:
+        parts.append(f"{duration(status.seconds_left)} left")
+    return ", ".join(parts)
+
+
+def cause(status: Status) -> str:
+    """Returns the cause of a failure, in a line."""
+    return status.message.strip().rpartition("\n")[2] if status.state == "failed" else ""
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours} h {minutes} min"
+    return f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
+
+
+def summary_figure(run: RunReader) -> Figure:
+    """Draws what stands in for the dashboard where widgets do not run."""
+    status = run.status
+    has_samples = bool(run.sample_steps() or run.config.preview_every)
+    heights = [loss.HEIGHT, samples.samples_height(run)][: 1 + has_samples]
+    figure = style.figure(sum(heights) + 0.3)
+    title = f"{run.folder.name}: {describe(status)}. {cause(status)}".removesuffix(". ")
+    style.heading(figure, style.shorten(title, 100))
+    grid = figure.add_gridspec(len(heights), 1, height_ratios=heights)
+    loss.draw_loss(figure.add_subfigure(grid[0]), run)
+    if has_samples:
+        samples.draw_samples(figure.add_subfigure(grid[1]), run)
+    return figure
+
 
 _COLUMNS, _ROWS = 5, 8
 
@@ -72,7 +113,7 @@ class Dashboard:
             return title + grid.html(steps, requests, rows)
 
         page.show("samples", (key, number), html if requests else str)
-        players = partial(panels_of(run).sample_players, run, last or 0)
+        players = partial(views_of(run).sample_players, run, last or 0)
         page.show("sample players", key, players if requests else str)
         page.enlarged = partial(grid.enlarged, requests)
         return key

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from matplotlib.figure import Figure
 
 from tunebook import jobs
-from tunebook.runs.reader import RunLike, RunReader, as_run
+from tunebook.runs.reader import RunReader, as_run
 from tunebook.runs.record import Record, is_run
 from tunebook.training.config import Target, TrainingConfig
 from tunebook.training.task import Pixels
@@ -81,7 +81,7 @@ def in_words(value: object) -> str:
 
 
 @dataclass(frozen=True)
-class Panels:
+class JobViews:
     """A job's `panels` module has one, as PANELS. What it leaves out gets the plainest view."""
 
     words: Callable[[RunReader], Words] = lambda run: Words()
@@ -106,33 +106,23 @@ class Panels:
     figures: Mapping[str, Callable[..., Figure]] = field(default_factory=dict)  # for `tb.views`
 
 
-def panels_of(run: RunReader) -> Panels:
-    panels: Panels = jobs.module(run.record.kind, "panels").PANELS
+def views_of(run: RunReader) -> JobViews:
+    panels: JobViews = jobs.module(run.record.kind, "views").VIEWS
     return panels
 
 
 def words_of(run: RunReader) -> Words:
-    return panels_of(run).words(run)
+    return views_of(run).words(run)
 
 
 def dataset_job(source: object) -> str:
     """Returns the name of the job whose views show this folder, plan or run."""
     if isinstance(source, str | os.PathLike) and is_run(Path(os.path.expanduser(source))):
         run = as_run(source)
-        run.require(panels_of(run).figures.get("plot_dataset"), "folder of examples")
+        run.require(views_of(run).figures.get("plot_dataset"), "folder of examples")
         return run.record.kind
-    offers = ((job, jobs.module(job, "panels").PANELS) for job in reversed(jobs.JOBS))
+    offers = ((job, jobs.module(job, "views").VIEWS) for job in reversed(jobs.JOBS))
     return next(job for job, panels in offers if panels.shows_dataset(source))
-
-
-def plot_batch(run: RunLike, step: int, page: int = 1) -> Figure:
-    """Draws a page of a step's examples as the model got them, with their losses."""
-    run = as_run(run)
-    return batch_view(run).figure(run, run.batch(step), page)
-
-
-def batch_view(run: RunReader) -> BatchView:
-    return run.require(panels_of(run).batch, "record of its batches")
 
 
 def plot_dataset(
@@ -144,6 +134,6 @@ def plot_dataset(
     resolution: int | tuple[int, int] = 512,
 ) -> Figure:
     """Draws a page of the files of a folder, a plan or a run, with their captions and problems."""
-    draw = jobs.module(dataset_job(source), "panels").PANELS.figures["plot_dataset"]
+    draw = jobs.module(dataset_job(source), "views").VIEWS.figures["plot_dataset"]
     figure: Figure = draw(source, page, show, search, resolution)
     return figure

@@ -12,14 +12,13 @@ from tunebook.data.record import record_of
 from tunebook.diffusion.entries import Entry
 from tunebook.diffusion.plan import Forecast
 from tunebook.diffusion.views import dataset
+from tunebook.diffusion.views.clips import show_clip
 from tunebook.diffusion.views.picture_index import KINDS, PictureIndex, Show, Source, Tile, tile
-from tunebook.diffusion.widgets.clips import show_clip
-from tunebook.diffusion.widgets.editor import Editor
-from tunebook.diffusion.widgets.workshop import MODEL, SEARCH, TRIGGER, Workshop
+from tunebook.diffusion.views.workshop import MODEL, SEARCH, TRIGGER, Editor, Workshop
 from tunebook.errors import TunebookError
 from tunebook.views import markup, style
-from tunebook.widgets.instrument import Instrument
-from tunebook.widgets.page import Page
+from tunebook.views.instrument import Instrument
+from tunebook.views.page import Page
 
 _PLAN_IS_OLD = "Files have changed since this plan was made. Run `tb.plan` again to see them."
 _QUICK_SURVEY = 2000  # pictures that were read before

@@ -2,11 +2,11 @@
 
 from tunebook.runs.record import Record
 from tunebook.training.config import TrainingConfig
-from tunebook.views.panels import Panels, Setting, Words, in_words
+from tunebook.views.job_views import JobViews, Setting, Words, in_words
 
 
 def _settings(record: Record, config: TrainingConfig) -> dict[str, Setting]:
     return {k: Setting(in_words(v), v) for k, v in record.facts.items() if v is not None}
 
 
-PANELS = Panels(words=lambda run: Words(fixed="whole epochs"), settings=_settings)
+VIEWS = JobViews(words=lambda run: Words(fixed="whole epochs"), settings=_settings)

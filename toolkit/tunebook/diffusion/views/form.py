@@ -1,7 +1,8 @@
-"""A form for the settings that a DreamBooth run most often needs, which trains what it says."""
+"""The form's fields: how what is typed becomes a config's values, and where it is kept."""
 
 import json
 import os
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,26 +10,142 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
 from tunebook.config import Config
 from tunebook.data.folders import FolderWatch
 from tunebook.data.record import record_of
 from tunebook.data.request import FolderRequest
-from tunebook.diffusion.widgets import form_fields
-from tunebook.diffusion.widgets.form_fields import BITS, FIELDS, LITTLE, MODELS, STAND_IN
 from tunebook.errors import TunebookError, collected_notes, listed
 from tunebook.launch import identity
-from tunebook.runs import lock
+from tunebook.runs import atomic, lock
 from tunebook.runs.reader import RunReader
 from tunebook.runs.record import is_run
+from tunebook.text import parse_json, read_text
 from tunebook.values import explain
+from tunebook.views import instrument
+from tunebook.views.dashboard import Dashboard
+from tunebook.views.instrument import Instrument
 from tunebook.views.markup import tag, words
-from tunebook.widgets import saved_picture
-from tunebook.widgets.dashboard import Dashboard
-from tunebook.widgets.instrument import Instrument
-from tunebook.widgets.page import Page
+from tunebook.views.page import Page
+
+STAND_IN, LITTLE = "stand-in-", "little-flux"
+MODELS = (
+    f"{STAND_IN}flux-dev",
+    LITTLE,
+    "black-forest-labs/FLUX.1-dev",
+    "black-forest-labs/FLUX.1-schnell",
+    "black-forest-labs/FLUX.2-klein-base-4B",
+    "Tongyi-MAI/Z-Image",
+    "Qwen/Qwen-Image",
+    "stable-diffusion-v1-5/stable-diffusion-v1-5",
+    "stabilityai/stable-diffusion-xl-base-1.0",
+    "Lightricks/LTX-Video",
+    "Wan-AI/Wan2.1-T2V-1.3B-Diffusers",
+    "Wan-AI/Wan2.2-TI2V-5B-Diffusers",
+)
+BITS = {"as they are": None, "8 bits": 8, "4 bits": 4}
+KEPT = ".tunebook-form.json"
+_MOST_KEPT_BYTES = 1 << 20
+_WHOLE_NUMBER = re.compile(r"\d+|\d{1,3}([,_\s]\d{3})+")
+# By a form's `data` and `out`, then by field: what the code said, and what was typed.
+_Kept = TypeAdapter(dict[str, dict[str, tuple[str, str]]])
+
+
+def _whole_number(text: str) -> int:
+    if not _WHOLE_NUMBER.fullmatch(text):
+        raise ValueError(text)
+    return int(re.sub(r"\D", "", text))
+
+
+def _size(text: str) -> int | tuple[int, ...]:
+    sides = tuple(map(_whole_number, re.split(r"\s*[xX×*]\s*|,\s+", text.strip("()[]"))))
+    return sides[0] if len(sides) == 1 else sides
+
+
+def _path(text: str) -> str:
+    """Returns a path without the quotes that a file manager copies with it."""
+    return text[1:-1] if len(text) > 2 and text[0] == text[-1] and text[0] in "\"'" else text
+
+
+@dataclass(frozen=True)
+class Field:
+    label: str
+    empty: str  # what it means to leave it so
+    advice: str = "Type some text."  # for a value that cannot be used
+    parse: Callable[[str], Any] = str  # raises ValueError or KeyError
+
+
+FIELDS = {
+    "model": Field("Model", "a hub name, folder or file; type to see some", "Name a model.", _path),
+    "data": Field("Folder of pictures", "", "Name the folder that holds your pictures.", _path),
+    "prompt": Field("Prompt", "for pictures with no caption"),
+    "trigger": Field("Trigger word", "none: captions stay as they are"),
+    "class_data": Field("Class pictures", "a folder, for prior preservation", parse=_path),
+    "steps": Field(
+        "Steps", "the model's default", "Type a whole number from 1 to 9,999,999.", _whole_number
+    ),
+    "learning_rate": Field(
+        "Learning rate",
+        "the model's default",
+        "Type a number above 0, such as 0.0001 or 1e-4.",
+        float,
+    ),
+    "resolution": Field(
+        "Resolution",
+        "the model's own; or width x height",
+        "Type one side, such as 512, or width x height, such as 512x768. The most is 4,096.",
+        _size,
+    ),
+    "quantize": Field("Frozen weights", "", "Choose one of these.", BITS.__getitem__),
+    "out": Field("Run folder", "", "Name a folder.", _path),
+}
+
+
+def as_typed(key: str, value: Any) -> str:
+    """Returns a config's value as its field shows it."""
+    if key == "quantize":
+        return next((name for name, bits in BITS.items() if str(bits) == str(value)), "")
+    if isinstance(value, tuple | list):
+        return "x".join(map(str, value))
+    return "" if value is None else str(value)
+
+
+def recall(file: Path, name: str, given: Mapping[str, str]) -> dict[str, str]:
+    """Returns what was typed into a form before, but for fields whose code has changed since."""
+    kept = _read_kept(file).get(name, {})
+    return {key: typed for key, (code, typed) in kept.items() if given.get(key) == code}
+
+
+def keep(file: Path, name: str, given: Mapping[str, str], typed: Mapping[str, str]) -> None:
+    """Stores what has been typed into these fields, and leaves the others as they are stored."""
+    earlier = _read_kept(file)
+    edits = {key: kept for key, kept in earlier.get(name, {}).items() if key not in typed}
+    edits |= {key: (given[key], text) for key, text in typed.items() if text != given[key]}
+    if edits != earlier.get(name, {}):
+        atomic.write(file, json.dumps(earlier | {name: edits}, indent=1).encode())
+
+
+def recall_run(file: Path, out: str) -> list[Path]:
+    """Returns the run, if any, that was last trained by a form whose code gives this `out`."""
+    return list(map(Path, recall(file, f"run of {out}", {"folder": ""}).values()))
+
+
+def keep_run(file: Path, out: str, folder: Path) -> None:
+    keep(file, f"run of {out}", {"folder": ""}, {"folder": str(folder)})
+
+
+def _read_kept(file: Path) -> dict[str, dict[str, tuple[str, str]]]:
+    if not file.exists():
+        return {}
+    try:
+        return _Kept.validate_python(parse_json(read_text(file, _MOST_KEPT_BYTES)))
+    except ValueError:
+        raise TunebookError(
+            f"{file}: is damaged, so what was typed into the form is not known; delete it"
+        ) from None
+
 
 _MOST_CHANGES = 5  # that the page lists
 _ONLY_NOISE = (
@@ -64,14 +181,14 @@ class Form(Instrument):
         self._sample_model, self._start = sample_model, start
         self._open = lru_cache(8)(open_run)
         self._given = {"model": MODELS[0], **values}
-        self._initial = {key: form_fields.as_typed(key, self._given.get(key)) for key in FIELDS}
+        self._initial = {key: as_typed(key, self._given.get(key)) for key in FIELDS}
         name = " -> ".join(filter(None, (self._initial["data"], self._initial["out"])))
-        self._kept_as = Path(form_fields.KEPT).absolute(), name, self._initial
+        self._kept_as = Path(KEPT).absolute(), name, self._initial
         self._is_kept = True
         self._shown_runs: list[Path] = []
         self._watch = lru_cache(8)(FolderWatch)
         self._compared: dict[Path, tuple[object, list[str]]] = {}  # by run folder
-        typed = self._initial | form_fields.recall(*self._kept_as)
+        typed = self._initial | recall(*self._kept_as)
         super().__init__(
             "Tunebook form", self._show, lambda: self._shown_runs, polls=True, values=typed
         )
@@ -130,19 +247,19 @@ class Form(Instrument):
 
     def _live_runs(self) -> list[Path]:
         """Returns the form's runs that are training, whichever kernel started them."""
-        kept = form_fields.recall_run(self._kept_as[0], self._initial["out"])
+        kept = recall_run(self._kept_as[0], self._initial["out"])
         return list(filter(lock.is_held, dict.fromkeys([*self._shown_runs, *kept])))
 
     def _keep_run(self, folder: Path) -> None:
         with suppress(TunebookError):  # a working folder may be read-only, which typing reports
-            form_fields.keep_run(self._kept_as[0], self._initial["out"], folder)
+            keep_run(self._kept_as[0], self._initial["out"], folder)
 
     def set_value(self, label: str, value: Any) -> None:
         super().set_value(label, value)
         if label not in FIELDS:
             return
         try:  # at once, since the kernel may be restarted next
-            form_fields.keep(*self._kept_as, {label: value})
+            keep(*self._kept_as, {label: value})
         except TunebookError as error:
             lost = f"A restart will lose what you type here. {error}"
             self._memory.outcomes["Reset"], self._is_kept = words("div.tb-error", lost), False
@@ -150,11 +267,11 @@ class Form(Instrument):
     def _recall(self) -> None:
         """Takes up what has since been typed into another form of the same name."""
         if self._is_kept:
-            self._memory.values.update(self._initial | form_fields.recall(*self._kept_as))
+            self._memory.values.update(self._initial | recall(*self._kept_as))
 
     def _reset(self) -> None:
         self._memory.values.update(self._initial)
-        form_fields.keep(*self._kept_as, self._initial)
+        keep(*self._kept_as, self._initial)
 
     def _typed(self) -> tuple[dict[str, Any], dict[str, str]]:
         """Returns the config's values, and the advice for each field that cannot be parsed."""
@@ -248,7 +365,7 @@ class Form(Instrument):
             words("div.tb-note", _ONLY_SHAPES) * (model == LITTLE),
             words("pre.tb-code", code),
         )
-        page.save(*saved_picture.message(code or "The form is not filled in yet"))
+        page.save(*instrument.text_drawing(code or "The form is not filled in yet"))
 
         # A run that is training stays in view, with its Stop button, while the form is changed.
         self._shown_runs = self._live_runs()[:1] or ([config.out] if config else [])

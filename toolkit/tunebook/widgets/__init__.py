@@ -1,1 +1,0 @@
-"""Widgets over the views. They only read the run folder."""
