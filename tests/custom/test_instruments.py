@@ -144,7 +144,7 @@ def test_every_instrument_shows_it_with_no_framework_and_text_stays_text(train, 
     assert not any(
         "<b>$x$" in page or "Traceback" in page for page in (dashboard, batch, report, *others)
     )
-    assert report.count('tb-figure" alt') == 6
+    assert report.count('tb-figure" alt') == 5
     assert "held_out_accuracy" in words(tb.views.plot_training(run))
 
 

@@ -10,10 +10,14 @@ from PIL import Image
 
 import tunebook as tb
 from tests.helpers import FIXTURES, random_adapter, save_photo, update, words
+from tests.views.conftest import pictures_in
 from tunebook.data.samples import encode_strip, strip_labels
 from tunebook.jobs import JOBS
 from tunebook.runs import samples
+from tunebook.views.adapters import drift, drift_charts, heat_maps, spectrum_chart
 from tunebook.views.comparison import differences
+from tunebook.views.loss import training_charts
+from tunebook.views.runs import runs_charts
 
 V = tb.views
 OF_A_RUN = (
@@ -26,23 +30,33 @@ OF_A_RUN = (
 )
 
 
-def test_the_training_curves_zoom(configure):
-    run = tb.fit(configure(steps=12))
-    training, fixed, timestep, gradient, rate = V.plot_training(run, 5, 10, smoothing=3).axes
+def points(line):
+    return dict(zip(line.x.tolist(), line.y.tolist(), strict=True))
+
+
+def test_the_training_curves_zoom(trained):
+    run = trained(steps=12)
+    training, fixed, timestep, gradient, rate = training_charts(run, 5, 10, 3, log=False)
     numbers = run.metrics()
-    for axes, key in ((training, "loss"), (gradient, "grad_norm"), (rate, "learning_rate")):
-        assert dict(axes.lines[0].get_xydata()) == dict(enumerate(numbers[key][4:10], 5))
-        assert axes.get_xlim() == pytest.approx((4.9, 10.1))
-    assert training.lines[1].get_ydata()[0] == pytest.approx(numbers["loss"][2:5].mean())
-    assert training.texts[0].get_text() == str(5 + numbers["loss"][4:10].argmax())
-    assert fixed.lines[0].get_xdata().tolist() == [3, 6, 9, 12]
-    losses = run.fixed_loss()  # of which the legend has only those in view
-    said = f"training pictures: {losses[9]:.3g} ({losses[9] / losses[6] - 1:+z.0%})"
-    assert fixed.get_legend().get_texts()[0].get_text() == said
-    low, high = gradient.get_ylim()
-    assert 0 < numbers["grad_norm"][4:10].min() - low < np.ptp(numbers["grad_norm"][4:10]) < high
+    for chart, key in ((training, "loss"), (gradient, "grad_norm"), (rate, "learning_rate")):
+        assert points(chart.lines[0]) == dict(enumerate(numbers[key][4:10], 5))
+    assert training.lines[1].y[0] == pytest.approx(numbers["loss"][2:5].mean())
+    assert fixed.lines[0].x.tolist() == [3, 6, 9, 12]
     early = [np.median(numbers[key][4:6]) for key in ("timestep", "example_loss")]
-    assert timestep.lines[0].get_xydata().tolist() == [early]
+    assert list(points(timestep.lines[0]).items()) == [tuple(early)]
+
+    figure = V.plot_training(run, 5, 10, smoothing=3)
+    drawn = {axes.get_title("left"): axes for axes in figure.axes}
+    for chart in (training, gradient, rate):
+        assert dict(drawn[chart.title].lines[0].get_xydata()) == points(chart.lines[0])
+        assert drawn[chart.title].get_xlim() == pytest.approx((4.9, 10.1))
+    assert drawn[training.title].texts[0].get_text() == str(5 + numbers["loss"][4:10].argmax())
+    losses = run.fixed_loss()  # of which the legend has only those in view
+    assert f"training pictures: {losses[9]:.3g} ({losses[9] / losses[6] - 1:+z.0%})" in words(
+        figure
+    )
+    low, high = drawn[gradient.title].get_ylim()
+    assert 0 < numbers["grad_norm"][4:10].min() - low < np.ptp(numbers["grad_norm"][4:10]) < high
 
 
 def test_checkpoints_stand_beside_the_base_model_and_a_copy_is_marked(tune, tmp_path):
@@ -59,64 +73,65 @@ def test_checkpoints_stand_beside_the_base_model_and_a_copy_is_marked(tune, tmp_
     best = min(run.checkpoints(), key=losses.get)
     assert f"★ best\nstep {best}\nheld-out {losses[best]:.4g}" in said
     assert f"base model\nheld-out {losses[0]:.4g}" in said
-    assert "a cat\nseed 0\na dog\nseed 0" in said
+    assert re.findall(".*, seed .*", said) == ["a cat, seed 0", "a dog, seed 0"]
     assert said.count("a copy") == 1
     assert f"{batch.paths[0]}\n100%: a copy" in said
-    assert np.array_equal(figure.axes[0].images[0].get_array(), run.samples(0)[0])
+    assert np.array_equal(pictures_in(figure)[0], run.samples(0)[0])
 
     tb.resume(run, steps=16, preview_prompts=["a dog", "a fish"])
-    (axes,) = V.plot_checkpoints(run, nearest=False, first_step=14).axes
-    assert np.array_equal(axes.images[0].get_array(), run.samples(0)[1])
-    assert [text.get_text() for text in axes.texts].count("not sampled") >= 2
+    figure = V.plot_checkpoints(run, nearest=False, first_step=14)
+    assert np.array_equal(pictures_in(figure)[0], run.samples(0)[1])
+    assert words(figure).count("not sampled") >= 2
 
 
-def test_the_heat_map_the_spectrum_and_the_drift(configure):
-    run = tb.fit(configure())
+def test_the_heat_map_the_spectrum_and_the_drift(trained):
+    run = trained()
     a, middle, b = map(run.adapter, (2, 4, 6))
     block, kind = "mid_block.attentions.0", "to_out.0"
     x, between, y = (update(each, f"{block}.{kind}") for each in (a, middle, b))
     norm = np.linalg.norm
-    panels = V.plot_diff(a, run).axes[:3]
-    row = [label.get_text() for label in panels[0].get_yticklabels()].index(block)
-    column = [label.get_text() for label in panels[0].get_xticklabels()].index(kind)
-    cells = [axes.images[0].get_array()[row, column] for axes in panels]
+    heat = heat_maps(tb.diff(a, run))
+    cells = [one.values[heat.blocks.index(block), heat.kinds.index(kind)] for one in heat.maps]
     cosine = (x * y).sum() / norm(x) / norm(y)
     assert cells == pytest.approx([norm(y), norm(x - y), cosine], rel=1e-5)
-    assert panels[0].images[0].get_array().count() == len(a.alphas)
+    assert np.isfinite(heat.maps[0].values).sum() == len(a.alphas)
+    figure = V.plot_diff(a, run)
+    for image, one in zip(pictures_in(figure), heat.maps, strict=True):
+        assert np.array_equal(image.filled(np.nan), one.values, equal_nan=True)
+    assert all("\n".join(names) in words(figure) for names in (heat.blocks, heat.kinds))
 
-    lines = V.plot_spectrum(a, b, layer=f"{block}.{kind}").axes[0].lines
+    lines = spectrum_chart([a, b], f"{block}.{kind}").lines
     for line, matrix, rank in zip(lines, (x, y, y - x), (2, 2, 4), strict=True):
-        assert line.get_ydata() == pytest.approx(np.linalg.svd(matrix)[1][:rank], abs=1e-6)
+        assert line.y == pytest.approx(np.linalg.svd(matrix)[1][:rank], abs=1e-6)
 
-    size, speed, direction = V.plot_drift(run, layer=f"{block}.{kind}").axes
-    assert dict(size.lines[0].get_xydata()) == pytest.approx(
+    size, speed, direction = drift_charts(drift(run), f"{block}.{kind}")
+    assert points(size.lines[0]) == pytest.approx(
         {2: norm(x), 4: norm(between), 6: norm(y)}, rel=1e-5
     )
-    assert speed.lines[0].get_ydata()[0] == pytest.approx(norm(between - x) / 2, rel=1e-5)
-    assert direction.lines[0].get_ydata()[[0, 2]] == pytest.approx([cosine, 1], rel=1e-5)
+    assert speed.lines[0].y[0] == pytest.approx(norm(between - x) / 2, rel=1e-5)
+    assert direction.lines[0].y[[0, 2]] == pytest.approx([cosine, 1], rel=1e-5)
     run.checkpoints()[4].write_bytes(b"")
     assert "cannot read step 4" in words(V.plot_drift(run))
 
 
-def test_runs_are_overlaid_with_only_what_differs(configure, photos, tmp_path):
+def test_runs_are_overlaid_with_only_what_differs(configure, trained, photos, tmp_path):
     moved = shutil.copytree(photos, tmp_path / "elsewhere")
     runs = [
-        tb.fit(configure("all/a")),
+        trained("all/a"),
         tb.fit(configure("all/b", rank=4, data=moved, weight_decay=0.01)),
     ]
     assert differences(runs) == {"rank": ["2", "4"]}
     figure = V.plot_runs(tmp_path / "all")
-    assert [dict(line.get_xydata()) for line in figure.axes[0].lines] == [
-        r.fixed_loss() for r in runs
-    ]
+    drawn = [dict(line.get_xydata()) for axes in figure.axes for line in axes.lines]
+    assert all(run.fixed_loss() in drawn for run in runs)
     best = min(run.fixed_loss()[6] for run in runs)
     assert f"★ fixed noise {best:.4g} at step 6" in words(figure)
-    minutes = V.plot_runs(runs, x="minutes").axes[0].lines[0].get_xdata()
+    minutes = runs_charts({1: runs[0]}, "minutes", False, None, None)[0].lines[0].x
     assert minutes == pytest.approx(
         [runs[0].metrics()["seconds"][:n].sum() / 60 for n in (0, 3, 6)]
     )
 
-    assert "★" not in words(V.plot_runs([runs[0], tb.fit(configure("other noise", seed=1))]))
+    assert "★" not in words(V.plot_runs([runs[0], trained("other noise", seed=1)]))
     (photos / "0.txt").write_text("another caption")
     runs[1] = tb.fit(configure("c"))
     assert differences(runs) == {"data": ["photos (version 1)", "photos (version 2)"]}

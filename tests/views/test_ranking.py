@@ -13,11 +13,16 @@ from tunebook.views.chart import peaks
 from tunebook.views.ranking import EASY, HARD
 
 
+@pytest.fixture(scope="module")
+def ten_photos(tmp_path_factory):
+    return save_photos(tmp_path_factory.mktemp("ten"), range(10))
+
+
 @pytest.fixture
-def logged(configure, tmp_path):
+def logged(trained, ten_photos):
     """Makes a run of ten pictures whose losses follow a law: steep in the timestep, falling with
     the step, and times each picture's factor."""
-    run = tb.fit(configure(data=save_photos(tmp_path / "ten", range(10)), steps=1))
+    run = trained(data=ten_photos, steps=1)
 
     def rewrite(factors, steps=200, noise=0.1, low_for=None):
         chance = np.random.default_rng(0)

@@ -7,6 +7,7 @@ import tunebook as tb
 from tests.helpers import words
 from tunebook.runs import scores
 from tunebook.views.runs import compare_scores
+from tunebook.views.scores import score_charts
 
 METHOD = {"prompts": ["a"], "seeds": [0, 1, 2, 3], "look": {}, "pictures": "", "image_model": ""}
 WOBBLE = np.array([0.01, -0.01, 0.02, -0.02])
@@ -22,8 +23,8 @@ def scored(run, likeness, copying=(0.2,) * 4, prompt_match=(0.1,) * 4, **method)
 
 
 @pytest.fixture
-def run(configure):
-    return tb.fit(configure())
+def run(trained):
+    return trained()
 
 
 @pytest.mark.parametrize(
@@ -68,9 +69,10 @@ def test_the_figures_and_the_report_show_the_scores(run, tmp_path):
     with pytest.raises(tb.TunebookError, match=r"call run\.scores"):
         run.recommend()
     scored(run, (0.1, 0.3, 0.7, 0.9), (0.1, 0.2, 0.3, 0.8), (0.4, 0.3, 0.2, 0.1))
-    likeness, _, _, both = tb.views.plot_scores(run).axes
-    assert likeness.lines[0].get_ydata() == pytest.approx([0.1, 0.3, 0.7, 0.9])
-    assert both.lines[2].get_xydata()[0] == pytest.approx([0.2, 0.7])
+    likeness, _, _, both = score_charts(run)
+    assert likeness.title in words(tb.views.plot_scores(run))
+    assert likeness.lines[0].y == pytest.approx([0.1, 0.3, 0.7, 0.9])
+    assert [*both.lines[2].x, *both.lines[2].y] == pytest.approx([0.2, 0.7])
     said = words(tb.views.plot_checkpoints(run))
     assert "★ recommended\nstep 4\nlikeness 0.70" in said
     assert "copies\nstep 6" in said
@@ -82,8 +84,8 @@ def test_the_figures_and_the_report_show_the_scores(run, tmp_path):
         assert "leaves out step 8" in run.recommend().reason
 
 
-def test_runs_are_compared_at_their_recommended_checkpoints(run, configure):
-    runs = {1: scored(run, (0.1, 0.3, 0.7, 0.5)), 2: tb.fit(configure("other"))}
+def test_runs_are_compared_at_their_recommended_checkpoints(run, trained):
+    runs = {1: scored(run, (0.1, 0.3, 0.7, 0.5)), 2: trained("other")}
     assert compare_scores(runs)[0] == "Only one run has scores."
     scored(runs[2], (0.1, 0.3, 0.5, 0.71))
     assert compare_scores(runs)[0].endswith("a tie between run 1 at step 4 and run 2 at step 6.")

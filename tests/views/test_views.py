@@ -1,12 +1,17 @@
+import shutil
+
 import numpy as np
 import pytest
 from matplotlib.text import Text
 
 import tunebook as tb
-from tests.helpers import save_photo, words
+from tests.helpers import FIXTURES, python, save_photo, words
+from tests.views.conftest import contents, pictures_in
 from tunebook.diffusion.views.dataset import findings_figure
+from tunebook.views.batch import batch_view
 from tunebook.views.chart import decimate, peaks, smoothed
 from tunebook.views.dashboard import duration, summary_figure
+from tunebook.views.samples import samples_gallery
 
 AWKWARD = r"<b>$\frac$ =1+1"  # markup, mathematics that does not parse, and a formula
 
@@ -46,25 +51,36 @@ def test_a_ring_marks_a_spike_and_not_the_start_of_a_falling_curve():
     assert peaks(steps, np.ones(50), 2) == peaks(steps[:1], values[:1], 2) == []
 
 
-def test_samples_span_the_run_in_eight_columns(configure):
-    run = tb.fit(configure(steps=14, preview_every=1))
-    (axes,) = tb.views.plot_samples(run).axes
-    assert [label.get_text() for label in axes.get_xticklabels()] == [
-        f"step {step}" for step in range(0, 15, 2)
-    ]
-    assert np.array_equal(axes.images[-1].get_array(), run.samples(14)[1])
-    assert len(tb.views.plot_samples(run, last_step=2).axes[0].images) == 3 * 2
+def test_samples_span_the_run_in_eight_columns(trained):
+    run = trained(steps=14, preview_every=1)
+    gallery, steps = samples_gallery(run), range(0, 15, 2)
+    assert [heading.text for heading in gallery.rows[0].headings] == [f"step {n}" for n in steps]
+    assert np.array_equal(contents(gallery), [[run.samples(n)[r]] for r in (0, 1) for n in steps])
+    assert len(pictures_in(tb.views.plot_samples(run, last_step=2))) == 3 * 2
 
 
-def test_the_batch_shows_each_picture_beside_its_noised_input(configure):
-    run = tb.fit(configure(steps=1))
-    batch = run.batch(1)
-    for index, axes in enumerate(tb.views.plot_batch(run, 1).axes):
-        picture, noised = (image.get_array() for image in axes.images)
+def test_the_batch_shows_each_picture_beside_its_noised_input(trained):
+    run = trained()
+    batch, cards = run.batch(1), batch_view(run, 1).cards
+    assert [card.name for card in cards] == list(batch.paths)
+    for index, card in enumerate(cards):
+        picture, noised = (media.content for media in card.media)
         assert np.array_equal(picture, batch.pixels[index])
         seen = batch.noised[index].transpose(1, 2, 0)
         assert np.corrcoef(noised.ravel(), seen.ravel())[0, 1] > 0.999
-        assert f"timestep {batch.timesteps[index]}," in axes.get_xlabel()
+        assert f"timestep {batch.timesteps[index]}," in card.facts
+
+
+def test_figures_and_the_report_load_no_widget_library(tmp_path):
+    code = """
+import sys
+import tunebook as tb
+run = tb.Run(sys.argv[1])
+run.ranking(), run.report(sys.argv[2]), tb.views.plot_dataset(run), tb.views.plot_clip
+print(sorted({"anywidget", "ipywidgets", "IPython"} & sys.modules.keys()))
+"""
+    run = shutil.copytree(FIXTURES / "format_7/run", tmp_path / "run")
+    assert python(code, run, tmp_path / "report.html") == "[]\n"
 
 
 def test_names_and_captions_stay_text(configure, tmp_path):

@@ -9,6 +9,7 @@ from bs4 import BeautifulSoup
 from PIL import Image
 
 from tests.helpers import until
+from tests.views.conftest import trained  # noqa: F401
 from tunebook.launch import sampling_process
 from tunebook.views.instrument import opened
 from tunebook.views.style import png

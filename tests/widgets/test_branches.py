@@ -67,8 +67,8 @@ def test_the_interval_of_noise_alone_has_zero_in_it_nineteen_times_in_twenty():
         assert np.mean(clear) == pytest.approx(0.05, abs=0.012)
 
 
-def test_branch_from_here_starts_what_its_form_says(handle, configure, here, tmp_path):
-    run = tb.fit(configure())
+def test_branch_from_here_starts_what_its_form_says(handle, trained, here, tmp_path):
+    run = trained()
     panel = handle(tb.explore.loss(run))
     panel["Batch of step"] = 3
     (button,) = (each for each in panel.find("button") if each.get_text() == "Branch from here")
@@ -112,7 +112,7 @@ def test_the_ranking_offers_to_train_without_a_flagged_picture(handle, configure
     is_odd = np.array([run.batch(int(row) + 1).paths for row in later]) == "odd.png"
     change = both[1, later][is_odd].sum() / both[0, later][is_odd].sum() - 1
     assert change > 0
-    assert panel.text(".tb-flagged").startswith(f"odd.png\n{change:+.1%} ± ")
+    assert panel.text(".tb-flagged").startswith(f"odd.png\nleft out\n{change:+.1%} ± ")
     assert len(panel.find(".tb-interval")) == 6
     assert panel.saves(tb.views.plot_effect(run, branch), tb.views.plot_diff(run, branch))
     with pytest.raises(tb.TunebookError, match="have no steps on the same examples"):

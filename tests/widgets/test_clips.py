@@ -12,9 +12,11 @@ import pytest
 import tunebook as tb
 from tests.helpers import FRAMEWORKS, python, save_photo, until, words
 from tests.video import gap, save_clip
+from tests.views.conftest import contents
 from tunebook.diffusion.views.dataset import findings_figure
 from tunebook.diffusion.views.plan import plan_figure
 from tunebook.launch.sampling_process import fill_samples
+from tunebook.views.batch import batch_view
 
 V = tb.views
 
@@ -101,7 +103,7 @@ def test_a_run_shows_its_batches_and_samples_without_its_clips(handle, film, foo
     panel, figure = handle(tb.explore.batch(run, step)), V.plot_batch(run, step)
     assert panel.saves(figure)
     assert "<b>&.mkv, 0.00 to 0.38 s" in words(figure)
-    assert np.array_equal(figure.axes[1].images[-2].get_array(), run.batch(step).pixels[1, -1])
+    assert np.array_equal(contents(batch_view(run, step))[1][-2], run.batch(step).pixels[1, -1])
     assert [gap(clip, frames["tall.mkv"][:9]) < 9 for clip, _ in played(panel.html())] == [True] * 2
     assert "<b>&.mkv, 0.00 to 0.38 s" in panel.text(".tb-card > b")
 

@@ -25,8 +25,8 @@ def shows_batch(panel, run, step):
     )
 
 
-def test_a_finished_run(configure, handle):
-    run = tb.fit(configure())
+def test_a_finished_run(trained, handle):
+    run = trained()
     panel = handle(run)
     assert panel.text(".tb-status") == "run: finished, step 6 of 6"
     assert not panel.can_press("Stop")
@@ -39,8 +39,8 @@ def test_a_finished_run(configure, handle):
     assert handle(tb.Run(run)).instrument is panel.instrument
 
 
-def test_sliders_follow_the_run_until_the_user_picks_a_step(configure, handle):
-    run = tb.fit(configure())
+def test_sliders_follow_the_run_until_the_user_picks_a_step(trained, handle):
+    run = trained()
     panel = handle(run)
     panel["Batch of step"] = 2
     assert shows_batch(panel, run, 2)
@@ -53,10 +53,8 @@ def test_sliders_follow_the_run_until_the_user_picks_a_step(configure, handle):
     assert shows_batch(panel, run, 9)
 
 
-def test_a_large_sample_is_thinned_for_the_grid_and_enlarged_exactly(
-    configure, handle, monkeypatch
-):
-    run = tb.fit(configure())
+def test_a_large_sample_is_thinned_for_the_grid_and_enlarged_exactly(trained, handle, monkeypatch):
+    run = trained()
     large = np.random.default_rng(0).integers(0, 256, (2, 768, 512, 3), np.uint8)
     path = samples.path_of(run.folder, 6, ".png")
     path.write_bytes(encode_strip(large, strip_labels(path)))
@@ -67,11 +65,11 @@ def test_a_large_sample_is_thinned_for_the_grid_and_enlarged_exactly(
     assert np.array_equal(pixels_of(BeautifulSoup(sent[0]["html"], "html.parser").img), large[1])
 
 
-def test_it_shows_a_new_run_in_the_same_folder(configure, handle):
-    panel = handle(tb.fit(configure()))
+def test_it_shows_a_new_run_in_the_same_folder(configure, trained, handle):
+    panel = handle(trained())
     shutil.rmtree(configure().out)
     assert panel.says("not a run folder")
-    run = tb.fit(configure(seed=1))
+    run = trained(seed=1)
     assert shows_batch(panel, run, 6)
     until(lambda: np.array_equal(samples_at(panel, 6), run.samples(6)))
 
@@ -89,8 +87,8 @@ def test_a_failure_and_a_refused_resume_are_shown_as_text(configure, handle, pho
     assert panel.can_press("Resume")
 
 
-def test_a_missing_picture_costs_only_its_own_panel(configure, handle):
-    run = tb.fit(configure())
+def test_a_missing_picture_costs_only_its_own_panel(trained, handle):
+    run = trained()
     shutil.rmtree(run.folder / "inputs")
     panel = handle(run)
     assert "missing or damaged" in panel.text(".tb-error")
@@ -112,17 +110,17 @@ def test_stop_and_resume_buttons(configure, handle):
     run.stop()
 
 
-def test_a_run_that_is_being_claimed_is_starting_and_not_stopping(configure):
-    run = tb.fit(configure(steps=1))
+def test_a_run_that_is_being_claimed_is_starting_and_not_stopping(trained):
+    run = trained(steps=1)
     time.sleep(0.02)  # a file's time is no finer
     with lock.acquire(run.folder):
         assert run.status.state == "starting"
 
 
 def test_a_page_that_asks_gets_what_it_has_missed_from_the_thread_that_answers(
-    configure, handle, monkeypatch
+    trained, handle, monkeypatch
 ):
-    panel = handle(tb.fit(configure()))
+    panel = handle(trained())
     widget, sent = panel.instrument, []
     seen = widget.version
     panel["Batch of step"] = 2
@@ -136,9 +134,9 @@ def test_a_page_that_asks_gets_what_it_has_missed_from_the_thread_that_answers(
     assert [message["method"] for message in sent] == ["custom"]
 
 
-def test_idle_dashboards_keep_no_thread_and_old_ones_are_closed(configure, handle, monkeypatch):
+def test_idle_dashboards_keep_no_thread_and_old_ones_are_closed(trained, handle, monkeypatch):
     monkeypatch.setattr("tunebook.views.instrument.MOST_OPEN", 2)
-    run = tb.fit(configure(steps=1, preview_every=0))
+    run = trained(steps=1, preview_every=0)
     copies = [tb.Run(shutil.copytree(run.folder, f"{run.folder}{n}")) for n in range(3)]
     first, *_, last = map(handle, copies)
     until(lambda: "tunebook-feed" not in {thread.name for thread in threading.enumerate()}, 20)

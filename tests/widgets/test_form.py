@@ -7,9 +7,12 @@ import pytest
 
 import tunebook as tb
 from tests.helpers import save_photos, until
+from tests.views.conftest import contents
 from tunebook.diffusion import parts
 from tunebook.diffusion.views.plan import plan_figure
 from tunebook.views import instrument
+from tunebook.views.batch import batch_view
+from tunebook.views.samples import samples_gallery
 
 
 @pytest.fixture
@@ -233,16 +236,11 @@ def test_a_plan_gives_the_buckets_that_training_uses_and_touches_nothing(
 
 def test_samples_are_labelled_by_prompt_and_a_row_never_mixes_two(tune):
     run = tb.fit(tune("sd15", preview_every=2, preview_prompts=["$a$", "b"]))
-    (axes,) = tb.views.plot_samples(run).axes
-    assert [label.get_text() for label in axes.get_yticklabels()] == ["$a$\n0", "b\n0"]
-    assert not any(label.get_parse_math() for label in axes.get_yticklabels())
-    (axes,) = tb.views.plot_samples(tb.resume(run, steps=8, preview_prompts="c")).axes
-    assert [label.get_text() for label in axes.get_xticklabels()] == ["step 6", "step 8"]
-    figure = tb.views.plot_batch(run, 1)
-    assert "noised latent" in figure.get_suptitle()
-    drawn, batch = (
-        [image.get_array() for axes in figure.axes for image in axes.images],
-        run.batch(1),
-    )
-    assert all(any(np.array_equal(each, pixels) for each in drawn) for pixels in batch.pixels)
-    assert sum(each.shape[:2] == batch.noised.shape[2:] for each in drawn) == len(batch.paths)
+    assert [row.label for row in samples_gallery(run).rows] == ["$a$, seed 0", "b, seed 0"]
+    (row,) = samples_gallery(tb.resume(run, steps=8, preview_prompts="c")).rows
+    assert [heading.text for heading in row.headings] == ["step 6", "step 8"]
+    gallery, batch = batch_view(run, 1), run.batch(1)
+    assert "noised latent" in gallery.title
+    pictures, latents = zip(*contents(gallery), strict=True)
+    assert np.array_equal(pictures, batch.pixels)
+    assert {latent.shape[:2] for latent in latents} == {batch.noised.shape[2:]}

@@ -84,8 +84,8 @@ def test_the_dataset_browser_of_a_run_counts_only_real_captions(handle, tune, tm
     assert "Files have changed since this plan was made" in planned.text()
 
 
-def test_the_batch_viewer(handle, configure):
-    run = tb.fit(configure(batch_size=34, steps=3, evaluate_every=0, preview_every=0))
+def test_the_batch_viewer(handle, trained):
+    run = trained(batch_size=34, steps=3, evaluate_every=0, preview_every=0)
     panel = handle(tb.explore.batch(run, 2))
     assert np.array_equal(panel.pictures()[::2], run.batch(2).pixels[:32])
     assert f"loss {run.batch(2).losses[0]:.3g}" in panel.text(".tb-card:first-child")
@@ -100,8 +100,8 @@ def test_the_batch_viewer(handle, configure):
         tb.explore.batch(run, 9)
 
 
-def test_the_loss_explorer_keeps_its_zoom_and_grows_with_the_run(handle, configure):
-    run = tb.fit(configure())
+def test_the_loss_explorer_keeps_its_zoom_and_grows_with_the_run(handle, trained):
+    run = trained()
     panel = handle(tb.explore.loss(run))
     assert tb.explore.loss(str(run.folder)) is panel.instrument
     spike = int(run.metrics()["loss"].argmax()) + 1
@@ -157,10 +157,10 @@ def recorded_step(file):
 
 
 def test_the_chosen_checkpoint_is_exported_and_the_file_records_its_step(
-    handle, configure, tmp_path, monkeypatch
+    handle, trained, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    run = tb.fit(configure(evaluate_every=2))
+    run = trained(evaluate_every=2)
     panel = handle(tb.explore.checkpoints(run))
     assert panel["Checkpoint"] == f"step {run.best_step()}"
     panel["Checkpoint"] = "step 2"
@@ -180,8 +180,8 @@ def test_the_chosen_checkpoint_is_exported_and_the_file_records_its_step(
 
 
 @pytest.mark.parametrize("format", ["peft", "diffusers", "kohya"])
-def test_the_best_step_is_the_one_with_the_lowest_loss(configure, tmp_path, format):
-    run = tb.fit(configure(evaluate_every=2))
+def test_the_best_step_is_the_one_with_the_lowest_loss(trained, tmp_path, format):
+    run = trained(evaluate_every=2)
     lines = (run.folder / "metrics.jsonl").read_text()
     (run.folder / "metrics.jsonl").write_text(lines.replace(repr(run.fixed_loss()[4]), "1e-9"))
     (file,) = (
@@ -191,15 +191,15 @@ def test_the_best_step_is_the_one_with_the_lowest_loss(configure, tmp_path, form
     assert tb.diff(file, run.adapter(4)).total.distance < 1e-6 < tb.diff(file, run).total.distance
 
 
-def test_a_best_step_needs_an_evaluation(configure, tmp_path):
-    run = tb.fit(configure(evaluate_every=0, steps=1))
+def test_a_best_step_needs_an_evaluation(trained, tmp_path):
+    run = trained(evaluate_every=0, steps=1)
     for step, cause in (("best", "has no best checkpoint"), ("last", 'a number or "best"')):
         with pytest.raises(tb.TunebookError, match=cause):
             run.export(tmp_path / "out", step=step)
 
 
-def test_the_adapter_diff(handle, configure, tmp_path):
-    run = tb.fit(configure())
+def test_the_adapter_diff(handle, trained, tmp_path):
+    run = trained()
     panel, layer = handle(tb.explore.adapters(run)), "mid_block.attentions.0.to_k"
     assert "A is run, step 2; B is run, step 6" in panel.text("h4")
     panel["A"], panel["Norm of"], panel["Layer"] = "run, step 4", "A", layer
@@ -231,8 +231,8 @@ def test_the_adapter_diff(handle, configure, tmp_path):
     assert "A is run, step 8; B is peft" in handle(tb.explore.adapters(run, files[0])).text("h4")
 
 
-def test_the_comparison(handle, configure):
-    runs = [tb.fit(configure(f"all/{rank}", rank=rank)) for rank in (2, 10, 1)]
+def test_the_comparison(handle, trained):
+    runs = [trained(f"all/{rank}", rank=rank) for rank in (2, 10, 1)]
     runs.sort(key=lambda run: run.config.rank)
     panel = handle(tb.explore.runs(runs[0].folder.parent))
     panel["Along"], panel["log scale"] = "minutes", True
@@ -283,8 +283,8 @@ def test_block_sliders_draw_what_diffusers_draws_with_that_mix(handle, tune, tmp
 
 
 @pytest.mark.slow
-def test_block_sliders_take_a_foreign_file_and_its_model(handle, configure, model, tmp_path):
-    run = tb.fit(configure())
+def test_block_sliders_take_a_foreign_file_and_its_model(handle, trained, model, tmp_path):
+    run = trained()
     file = run.export(tmp_path / "kohya", "kohya")
     keys = {"preview_count": 2, "preview_steps": 2, "blocks": ["up_blocks.0-1"]}
     panel = handle(tb.explore.blocks(file, model=model, **keys))

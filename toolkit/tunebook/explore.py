@@ -4,9 +4,8 @@ import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tunebook import jobs
 from tunebook.adapters.adapter import Adapter
 from tunebook.errors import TunebookError
 from tunebook.launch.sampling_process import fill_samples
@@ -15,16 +14,19 @@ from tunebook.runs import record as records
 from tunebook.runs.adapter_files import Source, as_adapter
 from tunebook.runs.reader import RunLike, RunReader, as_run
 from tunebook.views.adapters import show_diff
-from tunebook.views.batch import BATCH, batch_view, show_batch
+from tunebook.views.batch import BATCH, require_batches, show_batch
 from tunebook.views.checkpoints import CheckpointPicker
 from tunebook.views.comparison import Sources, find_runs
 from tunebook.views.effect import show_effect
 from tunebook.views.instrument import Instrument, code_for, shared
-from tunebook.views.job_views import dataset_job
+from tunebook.views.job_views import dataset_views
 from tunebook.views.loss import show_loss
 from tunebook.views.page import Page
 from tunebook.views.ranking import show_ranking
 from tunebook.views.runs import Comparison
+
+if TYPE_CHECKING:
+    from tunebook.diffusion.views.blocks import BlockSliders
 
 __all__ = [
     "adapters",
@@ -51,8 +53,8 @@ def dataset(
     """Is my data right? A folder is cropped as for `resolution`, a plan as its run will be, and
     a run as it really was. A folder's captions can be edited there, and its pictures excluded. It
     shows which captions lack the `trigger`, and which the text encoder of `model` cuts off."""
-    job = dataset_job(source)
-    browser = jobs.module(job, "views.songs" if job == "midi" else "views.browser").dataset_browser
+    browser = dataset_views(source).dataset_browser
+    assert browser
     make: Callable[[], Instrument] = partial(browser, source, resolution)
     if isinstance(source, str | os.PathLike):
         folder = Path(os.path.expanduser(source)).resolve()
@@ -69,7 +71,7 @@ def dataset(
 def batch(run: RunLike, step: int | None = None) -> Instrument:
     """What did the model see at this step? Without one, it follows the run."""
     reader = as_run(run)
-    batch_view(reader)  # raises if the run keeps no batches
+    require_batches(reader)
     if step is not None:
         reader.batch(step)  # raises, and names the nearest steps
     build = partial(show_batch, run=reader)
@@ -101,14 +103,16 @@ def checkpoints(run: RunLike) -> Instrument:
     reader = as_run(run)
     sample = None if reader.kind.how_to_resume else partial(fill_samples, reader)
     score = partial(Run(reader).scores, progress=False) if reader.kind.has_grids else None
-    picker = CheckpointPicker(reader, sample, score)
+    starts_from_base = reader.kind.has_adapter and not getattr(reader.config, "start_from", None)
+    picker = CheckpointPicker(reader, sample, score, starts_from_base)
     return _of_a_run("checkpoints", "Checkpoint picker", reader, picker.build)
 
 
 def samples(run: RunLike) -> Instrument:
     """What does it draw? Shows the grids that `run.sample` stored, and draws more."""
-    viewer: Instrument = jobs.module("diffusion", "views.grids").grid_viewer(as_run(run))
-    return viewer
+    from tunebook.diffusion.views.grids import grid_viewer
+
+    return grid_viewer(as_run(run))
 
 
 def adapters(*sources: Any) -> Instrument:
@@ -151,16 +155,23 @@ def effect(run: RunLike, branch: RunLike) -> Instrument:
     )
 
 
-def blocks(source: Source, *, blocks: Sequence[str] | None = None, **config: Any) -> Any:
+def blocks(source: Source, *, blocks: Sequence[str] | None = None, **config: Any) -> "BlockSliders":
     """What does each block do? Loads the model: a run's own, or `model`, or the one that the
     adapter names. `config` is keys such as `prompt`, `seed`, `resolution` and `quantize`."""
-    return jobs.module("diffusion", "views.blocks").block_sliders(source, blocks, config)
+    from tunebook.diffusion.views.blocks import block_sliders
+
+    return block_sliders(source, blocks, config)
 
 
 def prompt(source: RunLike, step: int | None = None, *, accompany: Any = None) -> Instrument:
     """What does it play? Loads a text-to-MIDI run as `tunebook.midi.Composer` does."""
-    box: Instrument = jobs.module("midi", "views.songs").prompt_box(source, step, accompany)
-    return box
+    from tunebook.midi.composer import Composer
+    from tunebook.midi.views.songs import show_prompt_box
+
+    composer = Composer(source, step)  # here, since no model may load in a widget's thread
+    compose = partial(composer, accompany=accompany)
+    build = partial(show_prompt_box, compose=compose, first_prompt=composer._prompts[0])
+    return Instrument(f"Prompt box of {composer._name}", build)
 
 
 def _of_a_run(

@@ -41,11 +41,71 @@ class HeatMap:
 
 @dataclass(frozen=True, eq=False)
 class HeatMaps:
+    """Some maps of the same layers, side by side, for both a figure and a page."""
+
     headline: str
     blocks: list[str]
     kinds: list[str]
     layers: dict[tuple[int, int], str]  # their names, by row and column
     maps: list[HeatMap]
+
+    def figure(self) -> Figure:
+        blocks, kinds = self.blocks, self.kinds
+        pitch = min(max(3 / len(blocks), 0.125), 0.3, 40 / len(blocks))
+        figure = style.figure(1.9 + 0.065 * min(max(map(len, kinds)), 24) + pitch * len(blocks))
+        style.heading(figure, self.headline)
+        grid = figure.subplots(1, len(self.maps), sharey=True, squeeze=False)[0]
+        for axes, each in zip(grid, self.maps, strict=True):
+            image = axes.imshow(
+                each.values,
+                each.colours.with_extremes(bad="white"),
+                vmin=each.low,
+                vmax=each.high,
+                aspect="auto",
+                interpolation="nearest",
+            )
+            share = 0.12 / (1 + pitch * len(blocks))
+            bar = figure.colorbar(image, location="top", fraction=share, pad=0.01)
+            bar.ax.tick_params(labelsize=8)
+            bar.ax.set_title(each.title, fontsize=9.5, fontweight="bold")
+            small = style.literal(7.5 if len(kinds) * len(self.maps) < 56 else 5.5)
+            labels = [style.shorten(kind, 24) for kind in kinds]
+            axes.set_xticks(range(len(kinds)), labels, rotation=90, **small)
+            axes.set_xlabel("layer (white: none)")
+            axes.tick_params(length=0)
+            axes.spines[:].set_color(style.GREY)
+        names = [style.shorten(block, 48) for block in blocks]
+        grid[0].set_yticks(range(len(blocks)), names, **style.literal(min(7.5, 60 * pitch)))
+        grid[0].set_ylabel("block")
+        return figure
+
+    def html(self, control: str | None = None) -> str:
+        """Returns the maps as a table. A click on a cell gives `control` its layer's name."""
+        gap = tag("td.tb-gap")
+        scales = (tag("th", _scale(each), colspan=len(self.kinds)) for each in self.maps)
+        kinds = "".join(tag("th.tb-kind", words("span", kind)) for kind in self.kinds)
+        rows = [tag("tr", tag("th"), gap.join(scales))]
+        shades = [_shades(each, each.values) for each in self.maps]
+        for row, block in enumerate(self.blocks):
+            groups = [""] * len(self.maps)
+            for column in range(len(self.kinds)):
+                name = self.layers.get((row, column))
+                for at, each in enumerate(self.maps):
+                    if np.isnan(value := each.values[row, column]):
+                        groups[at] += tag("td")
+                        continue
+                    groups[at] += tag(
+                        "td",
+                        style=f"background: #{shades[at][row, column].tobytes().hex()}",
+                        data_name=control,
+                        data_value=name,
+                        data_tip=f"{name}\n{each.quantity} {value:.4g}",
+                    )
+            rows.append(tag("tr", words("th.tb-block", block), gap.join(groups)))
+        rows.append(tag("tr", tag("th"), gap.join([kinds] * len(self.maps))))
+        click = " Click a cell to open it." * bool(control)
+        hint = words("p", f"A row is a block, and a column a kind of layer.{click}")
+        return words("h4", self.headline) + hint + tag("div.tb-heat", tag("table", *rows))
 
 
 def heat_maps(difference: Difference, norm: str = "b", alone: bool = False) -> HeatMaps:
@@ -82,66 +142,6 @@ def _headline(difference: Difference, alone: bool) -> str:
         return f"{a}: norm {total.norm_a:.3g} over {len(difference.layers):,} layers"
     numbers = f"Norms {total.norm_a:.3g} and {total.norm_b:.3g}, distance {total.distance:.3g}"
     return f"A is {a}; B is {b}\n{numbers}, cosine {total.cosine:.2f}"
-
-
-def heat_figure(heat: HeatMaps) -> Figure:
-    blocks, kinds = heat.blocks, heat.kinds
-    pitch = min(max(3 / len(blocks), 0.125), 0.3, 40 / len(blocks))
-    figure = style.figure(1.9 + 0.065 * min(max(map(len, kinds)), 24) + pitch * len(blocks))
-    style.heading(figure, heat.headline)
-    grid = figure.subplots(1, len(heat.maps), sharey=True, squeeze=False)[0]
-    for axes, each in zip(grid, heat.maps, strict=True):
-        image = axes.imshow(
-            each.values,
-            each.colours.with_extremes(bad="white"),
-            vmin=each.low,
-            vmax=each.high,
-            aspect="auto",
-            interpolation="nearest",
-        )
-        share = 0.12 / (1 + pitch * len(blocks))
-        bar = figure.colorbar(image, location="top", fraction=share, pad=0.01)
-        bar.ax.tick_params(labelsize=8)
-        bar.ax.set_title(each.title, fontsize=9.5, fontweight="bold")
-        small = style.literal(7.5 if len(kinds) * len(heat.maps) < 56 else 5.5)
-        labels = [style.shorten(kind, 24) for kind in kinds]
-        axes.set_xticks(range(len(kinds)), labels, rotation=90, **small)
-        axes.set_xlabel("layer (white: none)")
-        axes.tick_params(length=0)
-        axes.spines[:].set_color(style.GREY)
-    names = [style.shorten(block, 48) for block in blocks]
-    grid[0].set_yticks(range(len(blocks)), names, **style.literal(min(7.5, 60 * pitch)))
-    grid[0].set_ylabel("block")
-    return figure
-
-
-def heat_table(heat: HeatMaps, control: str | None) -> str:
-    """Returns the maps side by side as HTML. A click on a cell gives `control` its layer's name."""
-    gap = tag("td.tb-gap")
-    scales = (tag("th", _scale(each), colspan=len(heat.kinds)) for each in heat.maps)
-    kinds = "".join(tag("th.tb-kind", words("span", kind)) for kind in heat.kinds)
-    rows = [tag("tr", tag("th"), gap.join(scales))]
-    shades = [_shades(each, each.values) for each in heat.maps]
-    for row, block in enumerate(heat.blocks):
-        groups = [""] * len(heat.maps)
-        for column in range(len(heat.kinds)):
-            name = heat.layers.get((row, column))
-            for at, each in enumerate(heat.maps):
-                if np.isnan(value := each.values[row, column]):
-                    groups[at] += tag("td")
-                    continue
-                groups[at] += tag(
-                    "td",
-                    style=f"background: #{shades[at][row, column].tobytes().hex()}",
-                    data_name=control,
-                    data_value=name,
-                    data_tip=f"{name}\n{each.quantity} {value:.4g}",
-                )
-        rows.append(tag("tr", words("th.tb-block", block), gap.join(groups)))
-    rows.append(tag("tr", tag("th"), gap.join([kinds] * len(heat.maps))))
-    click = " Click a cell to open it." * bool(control)
-    hint = words("p", f"A row is a block, and a column a kind of layer.{click}")
-    return words("h4", heat.headline) + hint + tag("div.tb-heat", tag("table", *rows))
 
 
 def _shades(heat: HeatMap, values: NDArray[np.float64]) -> NDArray[np.uint8]:
@@ -202,7 +202,7 @@ def plot_diff(a: Source, b: Source | None = None, *, norm: str = "b") -> Figure:
     One adapter has its norm alone, which for a full fine-tune is how far each layer has moved."""
     first = as_adapter(a, whole=False)
     second = first if b is None else as_adapter(b, whole=False)
-    return heat_figure(heat_maps(diff(first, second), norm, alone=b is None))
+    return heat_maps(diff(first, second), norm, alone=b is None).figure()
 
 
 def most_changed(difference: Difference) -> list[Change]:
@@ -295,8 +295,8 @@ def show_diff(page: Page, sources: Sequence[Adapter | RunReader]) -> None:
     a, b, difference = page.cached("difference", keys, lambda: _compare(*keys))
     alone = keys[0] == keys[1]
     heat = page.cached("heat", (keys, norm), lambda: heat_maps(difference, norm, alone))
-    page.show("heat table", (keys, norm), lambda: heat_table(heat, "Layer"))
-    page.save((keys, norm), partial(heat_figure, heat))
+    page.show("heat table", (keys, norm), lambda: heat.html("Layer"))
+    page.save((keys, norm), heat.figure)
 
     run = _home(second, runs) or _home(first, runs)
     with page.row():

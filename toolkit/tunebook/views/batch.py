@@ -1,7 +1,8 @@
-"""What a job adds to the views that every run has, and the figures that only a job can draw."""
+"""What did the model see at this step, and what is that step's gradient made of?"""
 
-from collections.abc import Mapping, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -11,19 +12,34 @@ from tunebook.runs.reader import RunLike, RunReader, as_run
 from tunebook.training.streams import Floats
 from tunebook.views import style
 from tunebook.views.branching import Brancher, show_branching
-from tunebook.views.job_views import BatchView, views_of
-from tunebook.views.markup import image
+from tunebook.views.job_views import View, views_of
 from tunebook.views.page import Page
 
 
 def plot_batch(run: RunLike, step: int, page: int = 1) -> Figure:
     """Draws a page of a step's examples as the model got them, with their losses."""
-    run = as_run(run)
-    return batch_view(run).figure(run, run.batch(step), page)
+    return batch_view(as_run(run), step, page).figure()
 
 
-def batch_view(run: RunReader) -> BatchView:
+def batch_view(run: RunReader, step: int, page: int = 1) -> View:
+    return require_batches(run)(run, *_batch_page(run, step, page))
+
+
+def require_batches(run: RunReader) -> Callable[[RunReader, Any, Sequence[int]], View]:
+    """Returns the job's function that shows a batch. It raises if the run keeps no batches."""
     return run.require(views_of(run).batch, "record of its batches")
+
+
+def batch_title(step: int, shown: Sequence[int], total: int) -> str:
+    """Returns words such as "Batch of step 3 (1-16 of 20)"."""
+    part = f" ({shown[0] + 1}-{shown[-1] + 1} of {total})" if len(shown) < total else ""
+    return f"Batch of step {step}{part}"
+
+
+def _batch_page(run: RunReader, step: int, page: int) -> tuple[Any, Sequence[int]]:
+    """Returns a step's batch, and the positions in it that are on this page."""
+    batch = run.batch(step)
+    return batch, style.paged(range(len(batch.losses)), page, views_of(run).batch_page_size)
 
 
 BATCH = "Batch of step"
@@ -32,25 +48,22 @@ BATCH = "Batch of step"
 def show_batch(
     page: Page, run: RunReader, is_saved: bool = True, start: Brancher | None = None
 ) -> None:
-    """With `start`, it offers a branch from the step."""
-    view, table = batch_view(run), run.log.table()
+    """Builds the batch viewer. With `start`, it offers a branch from the step."""
+    describe, views, table = require_batches(run), views_of(run), run.log.table()
     with page.row():
         step = page.step(BATCH, table["step"])
-        number = page.pager(table["example"].shape[1], view.page_size)
+        number = page.pager(table["example"].shape[1], views.batch_page_size)
     if start:
         show_branching(page, run, step, start)
     if step is None:
         return
-    # After the log is cut, the same step may hold other examples.
-    key, batch = (run.folder, run.log.position()[0], step, number), cache(lambda: run.batch(step))
 
     def html() -> str:
-        shown = run, batch(), number
-        if view.cards:
-            return view.cards(*shown) + view.players(*shown)
-        figure = image(view.figure(*shown), f"The batch of step {step}")
-        return figure + view.players(*shown) + view.table(*shown)
+        batch, shown = _batch_page(run, step, number)
+        return describe(run, batch, shown).html() + views.batch_players(run, batch, shown)
 
+    # After the log is cut, the same step may hold other examples.
+    key = run.folder, run.log.position()[0], step, number
     page.show("batch", key, html)
     if is_saved:
         page.save(key, partial(plot_batch, run, step, number))

@@ -156,6 +156,16 @@ def draw(axes: Axes, chart: Chart) -> None:
     _fit_y(axes, chart, in_view, room=0.4 if has_legend else 0.08)
 
 
+def draw_row(sheet: style.Sheet, charts: Sequence[Chart], height: float = 2) -> None:
+    """Draws charts side by side, whose plots are so many inches tall."""
+    pitch = style.WIDTH / len(charts)
+    for column, chart in enumerate(charts):
+        axes = sheet.axes(0.78 + pitch * column, sheet.top + 0.3, pitch - 0.95, height)
+        draw(axes, chart)
+        axes.tick_params(labelsize=8)
+    sheet.top += height + 0.8
+
+
 def _label(line: Line, seen: NDArray[Any]) -> str:
     name = style.shorten(line.name, 70).lstrip("_")  # with which matplotlib would leave it out
     if not line.readout or not len(seen):

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from tunebook.runs.reader import RunReader
 from tunebook.runs.status import QUEUED, Status
-from tunebook.views import loss, samples, style
+from tunebook.views import chart, style
 from tunebook.views.batch import BATCH, show_batch
 from tunebook.views.branching import Brancher
 from tunebook.views.chart import spread
@@ -16,7 +16,7 @@ from tunebook.views.job_views import views_of, words_of
 from tunebook.views.loss import loss_charts
 from tunebook.views.markup import tag, words
 from tunebook.views.page import Page
-from tunebook.views.samples import SampleGrid
+from tunebook.views.samples import SampleGrid, samples_gallery
 
 
 def describe(status: Status) -> str:
@@ -44,17 +44,12 @@ def duration(seconds: float) -> str:
 
 def summary_figure(run: RunReader) -> Figure:
     """Draws what stands in for the dashboard where widgets do not run."""
-    status = run.status
-    has_samples = bool(run.sample_steps() or run.config.preview_every)
-    heights = [loss.HEIGHT, samples.samples_height(run)][: 1 + has_samples]
-    figure = style.figure(sum(heights) + 0.3)
-    title = f"{run.folder.name}: {describe(status)}. {cause(status)}".removesuffix(". ")
-    style.heading(figure, style.shorten(title, 100))
-    grid = figure.add_gridspec(len(heights), 1, height_ratios=heights)
-    loss.draw_loss(figure.add_subfigure(grid[0]), run)
-    if has_samples:
-        samples.draw_samples(figure.add_subfigure(grid[1]), run)
-    return figure
+    status, sheet = run.status, style.Sheet()
+    sheet.heading(f"{run.folder.name}: {describe(status)}. {cause(status)}".removesuffix(". "))
+    chart.draw_row(sheet, loss_charts(run), height=2.2)
+    if run.sample_steps() or run.config.preview_every:
+        samples_gallery(run).draw(sheet)
+    return sheet.finish()
 
 
 _COLUMNS, _ROWS = 5, 8
@@ -109,8 +104,7 @@ class Dashboard:
 
         def html() -> str:
             rows = style.paged(range(len(requests)), number, _ROWS)
-            title = words("h4", f"{words_of(run).samples}. Click one to enlarge it")
-            return title + grid.html(steps, requests, rows)
+            return grid.gallery(words_of(run).samples, steps, requests, rows).html()
 
         page.show("samples", (key, number), html if requests else str)
         players = partial(views_of(run).sample_players, run, last or 0)

@@ -11,14 +11,15 @@ from tunebook.adapters.diff import diff
 from tunebook.errors import TunebookError
 from tunebook.runs.atomic import stamp
 from tunebook.runs.reader import RunLike, RunReader, as_run
-from tunebook.runs.samples import Still
-from tunebook.views import gallery, style
-from tunebook.views.adapters import heat_figure, heat_maps, heat_table
+from tunebook.views import gallery, style, table
+from tunebook.views.adapters import heat_maps
 from tunebook.views.comparison import Pair, differences, margin, pair
+from tunebook.views.gallery import Card, Gallery, Heading, Media
 from tunebook.views.job_views import views_of, words_of
-from tunebook.views.markup import tag, words
+from tunebook.views.markup import words
 from tunebook.views.page import Page
-from tunebook.views.samples import row_name, whole_stills
+from tunebook.views.samples import request_name, whole_stills
+from tunebook.views.table import Axis, Table, thumbnail_of
 
 PAGE, _MOST_SAMPLES = 12, 6
 
@@ -65,100 +66,65 @@ def shifts(a: RunReader, b: RunReader) -> list[Shift]:
     return sorted(every, key=lambda each: (not each.is_left_out, -abs(each.change)))
 
 
-def side_by_side(a: RunReader, b: RunReader) -> tuple[int, list[tuple[Still, Still]]]:
-    """Returns the latest step that both have samples of, and those of the same request."""
-    step = max(set(a.sample_steps()) & set(b.sample_steps()), default=0)
-    both = zip(whole_stills(a, step), whole_stills(b, step), strict=False)
-    return step, [each for each in both if each[0][:2] == each[1][:2]][:_MOST_SAMPLES]
-
-
 def headline(a: RunReader, b: RunReader) -> str:
     said = (f"{key} {own[1]}" for key, own in differences([a, b]).items())
     return f"{b.folder.name} beside {a.folder.name}: {', '.join(said) or 'the same settings'}"
 
 
-def _title(a: RunReader, b: RunReader) -> str:
-    return f"Each {words_of(a).example}'s loss in {b.folder.name}: above zero, it is fitted worse"
+def samples_side_by_side(a: RunReader, b: RunReader) -> Gallery:
+    """Returns both runs' samples of the same requests, at the latest step that both have."""
+    step = max(set(a.sample_steps()) & set(b.sample_steps()), default=0)
+    pairs = zip(whole_stills(a, step), whole_stills(b, step), strict=False)
+    matching = [pair for pair in pairs if pair[0][:2] == pair[1][:2]][:_MOST_SAMPLES]
+    if not matching:
+        return Gallery("Samples", [], "They have no samples of the same step.")
+    names = [request_name(still[:2]) for still, _ in matching]
+    rows = []
+    for side, run in enumerate((a, b)):
+        cards = [
+            Card([Media(pair[side].content, 384)], label=f"{run.folder.name}: {name}")
+            for name, pair in zip(names, matching, strict=True)
+        ]
+        headings = [] if side else [Heading(style.shorten(name, 60)) for name in names]
+        rows.append(gallery.Row(cards, run.folder.name, headings))
+    return Gallery(f"Samples at step {step:,}: each column has one seed", rows)
 
 
-def _note(each: Shift) -> str:
-    half = f" ± {each.margin:.1%}" if np.isfinite(each.margin) else ", seen once"
-    return f"{each.change:+.1%}{half}" + " (left out)" * each.is_left_out
+def shifts_table(a: RunReader, b: RunReader, shown: Sequence[Shift]) -> Table:
+    title = f"Each {words_of(a).example}'s loss in {b.folder.name}: above zero, it is fitted worse"
+    if not shown:
+        return Table(title, [], "They have the same losses so far.")
+    thumbnails, rows = views_of(a).thumbnails(a, [shift.index for shift in shown]), []
+    for shift in shown:
+        pictures, text = thumbnail_of(thumbnails.get(shift.index))
+        if np.isfinite(shift.margin):
+            half, precision = min(shift.margin, 1), f" ± {shift.margin:.1%}"
+        else:
+            half, precision = 0, ", seen once"
+        rows.append(
+            table.Row(
+                shift.name,
+                note="left out" if shift.is_left_out else "",
+                text=text,
+                pictures=pictures,
+                result=f"{shift.change:+.1%}{precision}",
+                value=100 * shift.change,
+                interval=(100 * (shift.change - half), 100 * (shift.change + half)),
+                is_flagged=shift.is_left_out,
+            )
+        )
+    return Table(title, rows, axis=Axis("change in loss, in percent, with a 95% interval"))
 
 
 def plot_effect(a: RunLike, b: RunLike, page: int = 1) -> Figure:
     """Draws two runs' samples on the same seeds, and how each example's loss differs in `b`."""
     a, b = as_run(a), as_run(b)
-    shown, (step, samples) = style.paged(shifts(a, b), page, PAGE), side_by_side(a, b)
-    top, height = 0.75 + 3.05 * bool(samples), 0.3 * max(len(shown), 2)
-    figure = style.figure(top + height + 0.6, layout="none")
-    style.heading(figure, style.shorten(headline(a, b), 100))
-    if samples:
-        axes = style.placed(figure, 1.2, 0.65, 7.6, 2.5)
-        for x, both in enumerate(samples):
-            for y, still in enumerate(both):
-                style.cell(axes, still.content, x, y)
-        style.frameless(axes)
-        axes.set(xlim=(-0.5, _MOST_SAMPLES - 0.5), ylim=(1.5, -0.5))
-        axes.set_title(f"Samples at step {step:,}", loc="left", fontsize=10)
-        names = [row_name(each[0], 20, 1, "seed") for each in samples]
-        axes.set_xticks(range(len(samples)), names, **style.literal(8))
-        axes.set_yticks(
-            [0, 1], [style.wrap(r.folder.name, 14, 3) for r in (a, b)], **style.literal()
-        )
-    axes = style.placed(figure, 3.4, top, 5.3, height)
-    for y, each in enumerate(shown):
-        colour, half = style.WARNING if each.is_left_out else style.BLUE, each.margin * 100
-        axes.errorbar(
-            each.change * 100, y, xerr=half if np.isfinite(half) else 0, fmt="o", c=colour
-        )
-    axes.axvline(0, color=style.GREY)
-    style.chart(axes, "", "change in loss, in percent, with a 95% interval", "")
-    axes.set_title(style.shorten(_title(a, b), 80), loc="right", **style.literal(10))
-    labels = [f"{style.shorten(each.name, 22)}: {_note(each)}" for each in shown]
-    axes.set_yticks(range(len(shown)), labels, **style.literal(8))
-    axes.set_ylim(max(len(shown), 2) - 0.5, -0.5)
-    return figure
-
-
-def samples_html(a: RunReader, b: RunReader) -> str:
-    step, samples = side_by_side(a, b)
-    cells = []
-    for side, run in enumerate((a, b)):
-        cells.append(words("div.tb-request", run.folder.name))
-        for still in (both[side] for both in samples):
-            name = f"{run.folder.name}: {row_name(still, 200, 1, 'seed')}"
-            cells.append(gallery.enlargeable(gallery.content(still.content, 384), name))
-    grid = tag("div.tb-gallery.tb-grid", *cells, style=f"--columns: {len(samples)}")
-    title = words("h4", f"Samples at step {step:,}: each column has one seed")
-    return title + grid if samples else words("p", "They have no samples of the same step.")
-
-
-def shifts_html(a: RunReader, b: RunReader, shown: Sequence[Shift]) -> str:
-    if not shown:
-        return words("p", "They have the same losses so far.")
-    thumbnails = views_of(a).thumbnails(a, [each.index for each in shown])
-    ends = [each.change + way * min(each.margin, 1) for each in shown for way in (-1, 1)]
-    low, high = min(0, *ends) - 1e-9, max(0, *ends) + 1e-9
-
-    def left(value: float) -> str:
-        return f"{0.03 + 0.94 * (value - low) / (high - low):.1%}"
-
-    rows = []
-    for at, each in enumerate(shown):
-        own = thumbnails.get(each.index, "")
-        picture = "" if isinstance(own, str) else gallery.picture(own, 256)
-        marks = f"--one: {left(0)}; --low: {left(ends[2 * at])}; --high: {left(ends[2 * at + 1])}"
-        bar = tag("div.tb-interval", tag("i"), style=f"{marks}; --ratio: {left(each.change)}")
-        text = words("div.tb-text", style.shorten(own, 200) if isinstance(own, str) else "")
-        cells = (
-            tag("td.tb-thumbnail", picture and gallery.enlargeable(picture, each.name)),
-            tag("td", words("b", each.name), text),
-            words("td.tb-number", _note(each)),
-            tag("td", bar, style="width: 40%"),
-        )
-        rows.append(tag("tr" + ".tb-flagged" * each.is_left_out, *cells))
-    return words("h4", _title(a, b)) + tag("table.tb-table.tb-gallery", *rows)
+    shown, sheet = style.paged(shifts(a, b), page, PAGE), style.Sheet()
+    sheet.heading(headline(a, b))
+    if (samples := samples_side_by_side(a, b)).rows:
+        samples.draw(sheet)
+    shifts_table(a, b, shown).draw(sheet)
+    return sheet.finish()
 
 
 def show_effect(page: Page, a: RunReader, b: RunReader) -> None:
@@ -167,17 +133,17 @@ def show_effect(page: Page, a: RunReader, b: RunReader) -> None:
     if not a.log.last_step() or not b.log.last_step():
         raise TunebookError("There are no steps yet")
     every = page.cached("shifts", key, partial(shifts, a, b))
-    page.show("samples", key, partial(samples_html, a, b))
+    page.show("samples", key, lambda: samples_side_by_side(a, b).html())
     with page.row():
         number = page.pager(len(every), PAGE)
     shown = style.paged(every, number, PAGE)
-    page.show("losses", (key, number), partial(shifts_html, a, b, shown))
+    page.show("losses", (key, number), lambda: shifts_table(a, b, shown).html())
     page.save((key, number), partial(plot_effect, a, b, number))
     step = max(a.checkpoints().keys() & b.checkpoints().keys(), default=0)
     if step and a.kind.has_adapter:
         saved = tuple(stamp(run.checkpoints()[step]) for run in (a, b))
         heat = page.cached("heat", saved, lambda: heat_maps(diff(a.adapter(step), b.adapter(step))))
-        page.show("heat table", saved, lambda: heat_table(heat, None))
-        page.save(saved, partial(heat_figure, heat))
+        page.show("heat table", saved, heat.html)
+        page.save(saved, heat.figure)
     elif a.kind.has_adapter:
         page.add(words("p", "They have no checkpoint of the same step, to compare their weights."))

@@ -1,10 +1,10 @@
-"""What a job adds to the views that every run has, and the figures that only a job can draw."""
+"""What a job adds to the views that every run has."""
 
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from matplotlib.figure import Figure
 
@@ -14,13 +14,27 @@ from tunebook.runs.record import Record, is_run
 from tunebook.training.config import Target, TrainingConfig
 from tunebook.training.task import Pixels
 from tunebook.views.chart import Chart
+from tunebook.views.gallery import Card
 
-Action = Callable[[], object]
+if TYPE_CHECKING:
+    from tunebook.views.instrument import Instrument
+
+Buttons = Mapping[str, Callable[[], object]]  # their actions, by label
+# A sentence that explains the notes, and a function that gives the note under a sample.
+SampleNotes = tuple[str, Callable[[Pixels], Card]]
+
+
+class View(Protocol):
+    """A `Gallery`, a `Table`, or whatever else can be shown both ways."""
+
+    def figure(self) -> Figure: ...
+
+    def html(self) -> str: ...
 
 
 @dataclass(frozen=True)
 class Words:
-    """What figures call a run's things."""
+    """The words that titles and labels use for a run's examples, loss and samples."""
 
     example: str = "example"
     loss: str = "loss"
@@ -32,32 +46,6 @@ class Words:
     base: str = "before training"
     ranked: str = ""
     hard: str = "A wrong label is hard; a duplicate is easy."
-
-
-@dataclass(frozen=True)
-class BatchView:
-    """Each function takes a run, one of its batches, and a page."""
-
-    page_size: int
-    figure: Callable[[RunReader, Any, int], Figure]
-    table: Callable[[RunReader, Any, int], str]  # HTML that has in full what the figure shortens
-    players: Callable[[RunReader, Any, int], str] = lambda run, batch, page: ""
-    # HTML that takes the place of the figure and the table in a widget.
-    cards: Callable[[RunReader, Any, int], str] | None = None
-
-
-class Note(NamedTuple):
-    """What stands under a sample."""
-
-    picture: Pixels
-    name: str
-    verdict: str
-    is_warning: bool
-
-
-class SampleNotes(NamedTuple):
-    hint: str  # a sentence that explains them
-    of: Callable[[Pixels], Note]
 
 
 class Setting(NamedTuple):
@@ -82,47 +70,62 @@ def in_words(value: object) -> str:
 
 @dataclass(frozen=True)
 class JobViews:
-    """A job's `panels` module has one, as PANELS. What it leaves out gets the plainest view."""
+    """A job's `views` module has one, as VIEWS. What it leaves out gets the plainest view."""
 
     words: Callable[[RunReader], Words] = lambda run: Words()
+
     # (run, first step, last step) -> the chart beside the fixed loss. The default is the metrics.
-    detail: Callable[[RunReader, int | None, int | None], Chart] | None = None
-    baselines: Callable[[RunReader], Mapping[str, float]] = lambda run: {}  # for held-out loss
-    batch: BatchView | None = None
-    sample_players: Callable[[RunReader, int], str] = lambda run, step: ""  # a step's sounds
-    sample_notes: Callable[[RunReader], SampleNotes | None] = lambda run: None
-    # The same for a report, which must show no example that the run has stopped training on.
-    report_notes: Callable[[RunReader], SampleNotes | None] = lambda run: None
-    # (run, indices) -> a small picture or a text for these examples; and flags for any of them
+    loss_detail: Callable[[RunReader, int | None, int | None], Chart] | None = None
+    baselines: Callable[[RunReader], Mapping[str, float]] = lambda run: {}  # for the held-out loss
+
+    # (run, batch, the positions in it that are on the page) -> their view, and their players' HTML
+    batch: Callable[[RunReader, Any, Sequence[int]], View] | None = None
+    batch_players: Callable[[RunReader, Any, Sequence[int]], str] = lambda *_: ""
+    batch_page_size: int = 16
+
+    sample_players: Callable[[RunReader, int], str] = lambda run, step: ""  # HTML
+    # (run, whether it is for a report, which shows no example that is no longer trained on)
+    sample_notes: Callable[[RunReader, bool], SampleNotes | None] = lambda *_: None
+
+    # (run, examples' indices) -> for the ranking, a small picture or a text, a flag, and buttons
     thumbnails: Callable[[RunReader, Sequence[int]], Mapping[int, Pixels | str]] = lambda *_: {}
     flags: Callable[[RunReader, Sequence[int]], Mapping[int, str]] = lambda *_: {}
-    # (run, indices) -> the buttons beside each example in the ranking, by label
-    offers: Callable[[RunReader, Sequence[int]], Mapping[int, Mapping[str, Action]]] = lambda *_: {}
+    buttons: Callable[[RunReader, Sequence[int]], Mapping[int, Buttons]] = lambda *_: {}
+
     settings: Callable[[Any, Any], dict[str, Setting]] = config_settings  # (record, config)
     # With another value for one of these, the same weights would have another fixed loss.
     measured_by: Collection[str] = ("model", "data", "held_out", "loss", "seed")
-    report: Mapping[str, Callable[[RunReader], Iterator[str]]] = field(default_factory=dict)
-    shows_dataset: Callable[[object], bool] = lambda source: False  # that is not a run
+
+    shows_dataset: Callable[[object], bool] = lambda source: False  # of a source that is no run
+    dataset_browser: "Callable[[Any, Any], Instrument] | None" = None  # (source, resolution)
+
+    # By title, functions that give the HTML of further sections of the report.
+    report: Mapping[str, Callable[[RunReader], Iterable[str]]] = field(default_factory=dict)
     figures: Mapping[str, Callable[..., Figure]] = field(default_factory=dict)  # for `tb.views`
 
 
 def views_of(run: RunReader) -> JobViews:
-    panels: JobViews = jobs.module(run.record.kind, "views").VIEWS
-    return panels
+    views: JobViews = jobs.module(run.record.kind, "views").VIEWS
+    return views
+
+
+def all_job_views() -> Iterator[JobViews]:
+    """Yields every job's views. Those of the first job, which takes any folder, come last."""
+    for name in reversed(jobs.JOBS):
+        yield jobs.module(name, "views").VIEWS
 
 
 def words_of(run: RunReader) -> Words:
     return views_of(run).words(run)
 
 
-def dataset_job(source: object) -> str:
-    """Returns the name of the job whose views show this folder, plan or run."""
+def dataset_views(source: object) -> JobViews:
+    """Returns the views of the job that shows the examples of this folder, plan or run."""
     if isinstance(source, str | os.PathLike) and is_run(Path(os.path.expanduser(source))):
         run = as_run(source)
-        run.require(views_of(run).figures.get("plot_dataset"), "folder of examples")
-        return run.record.kind
-    offers = ((job, jobs.module(job, "views").VIEWS) for job in reversed(jobs.JOBS))
-    return next(job for job, panels in offers if panels.shows_dataset(source))
+        run.require(views_of(run).dataset_browser, "folder of examples")
+        return views_of(run)
+    return next(views for views in all_job_views() if views.shows_dataset(source))
 
 
 def plot_dataset(
@@ -134,6 +137,4 @@ def plot_dataset(
     resolution: int | tuple[int, int] = 512,
 ) -> Figure:
     """Draws a page of the files of a folder, a plan or a run, with their captions and problems."""
-    draw = jobs.module(dataset_job(source), "views").VIEWS.figures["plot_dataset"]
-    figure: Figure = draw(source, page, show, search, resolution)
-    return figure
+    return dataset_views(source).figures["plot_dataset"](source, page, show, search, resolution)

@@ -21,19 +21,13 @@ from tunebook.views.chart import Chart, Line, around, between, decimate, smoothe
 from tunebook.views.job_views import views_of, words_of
 from tunebook.views.page import Page
 
-HEIGHT = 3.0
-
 
 def plot_loss(run: RunLike) -> Figure:
     """Draws the loss on fixed examples, which shows progress, beside the noisier training loss."""
-    figure = style.figure(HEIGHT)
-    draw_loss(figure, as_run(run))
+    figure = style.figure(3)
+    for axes, curves in zip(figure.subplots(1, 2), loss_charts(as_run(run)), strict=True):
+        chart.draw(axes, curves)
     return figure
-
-
-def draw_loss(panel: style.Panel, run: RunReader) -> None:
-    for axes, each in zip(panel.subplots(1, 2), loss_charts(run), strict=True):
-        chart.draw(axes, each)
 
 
 def loss_charts(run: RunReader, first: int | None = None, last: int | None = None) -> list[Chart]:
@@ -131,7 +125,7 @@ def training_charts(
     charts = [
         replace(training_chart(run, first, last, smoothing, spikes=6), is_log=log),
         replace(fixed_chart(run, first, last), is_log=log),
-        (views_of(run).detail or _metrics_chart)(run, first, last),
+        (views_of(run).loss_detail or _metrics_chart)(run, first, last),
     ]
     if "grad_norm" in run.log.numbers():
         line = Line("gradient norm", *column("grad_norm"), marker=".", width=1, spikes=3)

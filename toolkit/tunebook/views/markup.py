@@ -47,6 +47,13 @@ def tag(name: str, /, *children: str, **attributes: object) -> str:
     return f"<{name}{spelt}>{''.join(children)}{end}"
 
 
+def flags(**conditions: object) -> str:
+    """Returns the classes whose conditions hold, to add to an element's name.
+    `flags(warning=True, odd=False)` is ".tb-warning"."""
+    classes = (name.replace("_", "-") for name, holds in conditions.items() if holds)
+    return "".join(f".tb-{name}" for name in classes)
+
+
 def words(name: str, content: object, /, **attributes: object) -> str:
     """Returns an element that holds some text, or nothing if there is no text."""
     return tag(name, escape(content), **attributes) if content != "" else ""

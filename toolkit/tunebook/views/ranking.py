@@ -8,17 +8,16 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 from numpy.typing import NDArray
 
 from tunebook.errors import counted
 from tunebook.runs.reader import RunLike, RunReader, as_run
-from tunebook.views import gallery, style
+from tunebook.views import style
 from tunebook.views.branching import Brancher, offer_without
 from tunebook.views.chart import between
 from tunebook.views.job_views import views_of, words_of
-from tunebook.views.markup import tag, words
 from tunebook.views.page import Page
+from tunebook.views.table import Axis, Row, Table, thumbnail_of
 
 HARD, EASY = "far harder than the rest", "far easier than the rest"
 _DRAWS, _DRAWS_AN_EXAMPLE = 40_000, 20  # the latest count, whichever is more
@@ -130,51 +129,7 @@ def plot_ranking(
     """Draws twelve examples a page, hardest first."""
     run = as_run(run)
     ranks = ranking(run, first_step, last_step)
-    return ranking_figure(run, ranks, ranks, page)
-
-
-def ranking_figure(
-    run: RunReader, ranks: Sequence[Rank], chosen: Sequence[Rank], page: int
-) -> Figure:
-    """Draws a page of `chosen`, on the scale of all `ranks`."""
-    shown = style.paged(chosen, page, PAGE)
-    height = 0.5 * max(len(shown), 1)
-    figure = style.figure(1.2 + height, layout="none")
-    style.heading(figure, _title(run))
-    if not shown:
-        style.nothing_yet(figure, "Nothing is flagged" if ranks else "No steps yet")
-        return figure
-    style.subheading(figure, f"{style.page_words(chosen, page, PAGE)}; {_hint(run, ranks)}")
-    names, axes = (style.placed(figure, x, 0.6, w, height) for x, w in ((0.05, 4), (4.2, 4.65)))
-    style.frameless(names)
-    names.set(xlim=(-0.5, 7.5), ylim=(len(shown) - 0.5, -0.5), autoscale_on=False)
-    thumbnails = views_of(run).thumbnails(run, [rank.index for rank in shown])
-    places = {rank.index: place for place, rank in enumerate(ranks, 1)}
-    for y, rank in enumerate(shown):
-        thumbnail = thumbnails.get(rank.index)
-        title = f"{places[rank.index]}. {style.shorten(rank.path, 40)}"
-        note = _note(rank)
-        colour, ink = (style.WARNING, style.WARNING) if rank.flags else (style.BLUE, "#555555")
-        if isinstance(thumbnail, str):
-            names.text(-0.4, y - 0.18, title, **style.literal())
-            names.text(7.3, y - 0.18, note, color=ink, ha="right", **style.literal(8))
-            names.text(-0.4, y - 0.1, style.wrap(thumbnail, 66, 2), va="top", **style.literal(7.5))
-        else:
-            names.text(0.65, y - 0.06, title, **style.literal())
-            names.text(0.65, y + 0.3, note, color=ink, **style.literal(8))
-        if isinstance(thumbnail, np.ndarray):
-            style.show(names, thumbnail, 0, y)
-        axes.plot([rank.low, rank.high], [y, y], color=colour)
-        axes.plot(rank.ratio, y, "D" if rank.flags else "o", color=colour)
-        axes.text(rank.ratio, y - 0.17, f"{rank.ratio:.2f}×", ha="center", fontsize=8)
-    axes.axvline(1, color=style.GREY)
-    style.chart(axes, "", _axis_label(run), "")
-    low, high = _limits(ranks)
-    axes.set(xscale="log", xlim=(low, high), ylim=names.get_ylim(), yticks=[])
-    marks = (1, 1.5, 2, 3, 5, 7) if high / low < 20 else (1, 3)
-    axes.xaxis.set(major_locator=LogLocator(subs=marks), minor_locator=NullLocator())
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}×"))
-    return figure
+    return ranking_table(run, ranks, ranks, page).figure()
 
 
 def ranking_table(
@@ -182,64 +137,40 @@ def ranking_table(
     ranks: Sequence[Rank],
     chosen: Sequence[Rank],
     page: int,
-    buttons: Mapping[int, str],
-) -> str:
-    """Returns what `ranking_figure` draws, as HTML, with any buttons by the example's index."""
+    buttons: Mapping[int, str] | None = None,
+) -> Table:
+    """Returns a page of `chosen`, on the scale of all `ranks`. `buttons` has HTML by the example's
+    index."""
+    terms = words_of(run)
+    title = f"{terms.example.capitalize()}s by loss{terms.ranked}: look at both ends, and at flags"
     if not (shown := style.paged(chosen, page, PAGE)):
-        return words("p", "Nothing is flagged" if ranks else "No steps yet")
+        return Table(title, [], "Nothing is flagged" if ranks else "No steps yet")
     thumbnails = views_of(run).thumbnails(run, [rank.index for rank in shown])
     places = {rank.index: place for place, rank in enumerate(ranks, 1)}
-    low, high = _limits(ranks)
-
-    def left(ratio: float) -> str:
-        return f"{math.log(ratio / low) / math.log(high / low):.1%}"
-
-    rows = [tag("tr", tag("th", colspan=2), words("th", _axis_label(run), colspan=2))]
+    rows = []
     for rank in shown:
-        picture = text = ""
-        if isinstance(thumbnail := thumbnails.get(rank.index), str):
-            text = words("div.tb-text", style.shorten(thumbnail, 300))
-        elif thumbnail is not None:
-            picture = gallery.enlargeable(gallery.picture(thumbnail, 256), rank.path)
-        name = words("b", f"{places[rank.index]}. {rank.path}")
-        marks = f"--one: {left(1)}; --low: {left(rank.low)}; --high: {left(rank.high)}; "
-        bar = tag(
-            "div.tb-interval",
-            tag("i"),
-            style=f"{marks}--ratio: {left(rank.ratio)}",
-            data_tip=f"{rank.low:.2f}× to {rank.high:.2f}×, seen {counted(rank.seen, 'time')}",
+        pictures, text = thumbnail_of(thumbnails.get(rank.index))
+        seen = f"seen {counted(rank.seen, 'time')}"
+        rows.append(
+            Row(
+                f"{places[rank.index]}. {rank.path}",
+                note=", ".join(rank.flags) or seen,
+                text=text,
+                pictures=pictures,
+                result=f"{rank.ratio:.2f}×",
+                value=rank.ratio,
+                interval=(rank.low, rank.high),
+                is_flagged=bool(rank.flags),
+                tip=f"{rank.low:.2f}× to {rank.high:.2f}×, {seen}",
+                controls=buttons[rank.index] if buttons else "",
+            )
         )
-        cells = (
-            tag("td.tb-thumbnail", picture),
-            tag("td", name, words("div.tb-flags", _note(rank)), text, buttons.get(rank.index, "")),
-            words("td.tb-number", f"{rank.ratio:.2f}×"),
-            tag("td", bar, style="width: 40%"),
-        )
-        rows.append(tag("tr" + ".tb-flagged" * bool(rank.flags), *cells))
-    table = tag("table.tb-table.tb-gallery", *rows)
-    return words("h4", _title(run)) + words("p", _hint(run, ranks)) + table
-
-
-def _title(run: RunReader) -> str:
-    said = words_of(run)
-    return f"{said.example.capitalize()}s by loss{said.ranked}: look at both ends, and at flags"
-
-
-def _hint(run: RunReader, ranks: Sequence[Rank]) -> str:
-    return f"{sum(bool(rank.flags) for rank in ranks):,} flagged. {words_of(run).hard}"
-
-
-def _axis_label(run: RunReader) -> str:
-    return f"loss ÷ the median {words_of(run).example}'s, ± 2 standard errors"
-
-
-def _note(rank: Rank) -> str:
-    return ", ".join(rank.flags) or f"seen {counted(rank.seen, 'time')}"
-
-
-def _limits(ranks: Sequence[Rank]) -> tuple[float, float]:
     low, high = min(0.7, *(rank.low for rank in ranks)), max(1.4, *(rank.high for rank in ranks))
-    return low / 1.08, high * 1.08
+    label = f"loss ÷ the median {terms.example}'s, ± 2 standard errors"
+    axis = Axis(label, 1, (low / 1.08, high * 1.08), is_log=True, tick_format="{x:g}×")
+    flagged = sum(bool(rank.flags) for rank in ranks)
+    hint = f"{style.page_words(chosen, page, PAGE)}; {flagged:,} flagged. {terms.hard}"
+    return Table(title, rows, hint, axis)
 
 
 def show_ranking(page: Page, run: RunReader, start: Brancher) -> None:
@@ -251,18 +182,13 @@ def show_ranking(page: Page, run: RunReader, start: Brancher) -> None:
         chosen = [rank for rank in ranks if rank.flags or order != "flagged"]
         chosen = chosen[::-1] if order == "easiest first" else chosen
         number = page.pager(len(chosen), PAGE, of=order)
-    shown = run, ranks, chosen, number
     listed = style.paged(chosen, number, PAGE)
-    offers, buttons = views_of(run).offers(run, [rank.index for rank in listed]), {}
+    offered, buttons = views_of(run).buttons(run, [rank.index for rank in listed]), {}
     for rank in listed:
-        without = (
-            {"Train without": offer_without(run, rank.index, rank.path, start)}
-            if rank.flags
-            else {}
-        )
-        buttons[rank.index] = page.inline_buttons(
-            rank.path, {**without, **offers.get(rank.index, {})}
-        )
-    table = partial(ranking_table, *shown, buttons)
-    page.show("ranking", (key, order, number, *buttons.values()), table)
-    page.save((key, order, number), partial(ranking_figure, *shown))
+        actions = dict(offered.get(rank.index, {}))
+        if rank.flags:
+            actions = {"Train without": offer_without(run, rank.index, rank.path, start)} | actions
+        buttons[rank.index] = page.inline_buttons(rank.path, actions)
+    table = partial(ranking_table, run, ranks, chosen, number, buttons)
+    page.show("ranking", (key, order, number, *buttons.values()), lambda: table().html())
+    page.save((key, order, number), lambda: table().figure())

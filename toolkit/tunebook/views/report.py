@@ -6,7 +6,7 @@ that the run trains on. It quotes no message, since one may hold any path, sourc
 
 import hashlib
 from base64 import b64encode
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from tunebook.runs import scores as stored_scores
 from tunebook.runs.reader import RunReader
 from tunebook.views import adapters, checkpoints, scores
 from tunebook.views import ranking as ranking_view
-from tunebook.views.adapters import drift, heat_figure, heat_maps
+from tunebook.views.adapters import drift, heat_maps
 from tunebook.views.batch import batch_view
 from tunebook.views.dashboard import describe
 from tunebook.views.job_views import views_of, words_of
@@ -75,8 +75,8 @@ def page(run: RunReader) -> str:
     return "\n".join([*parts, tag("script", _SCRIPT), "</body></html>\n"])
 
 
-def _sections(run: RunReader) -> dict[str, Callable[[RunReader], Iterator[str]]]:
-    sections = {"Is it learning?": _learning}
+def _sections(run: RunReader) -> dict[str, Callable[[RunReader], Iterable[str]]]:
+    sections: dict[str, Callable[[RunReader], Iterable[str]]] = {"Is it learning?": _learning}
     if run.kind.stills and (run.config.preview_every or run.sample_steps()):
         sections["Which checkpoint do I keep?"] = _checkpoints
     if stored_scores.read(run.folder).by_step:
@@ -94,30 +94,21 @@ def _learning(run: RunReader) -> Iterator[str]:
     is_shown = curves["step"] > run.record.data_since
     is_shown &= ~np.isin(curves["example"], run.record.left_out).any(axis=1)
     if curves["example"].size and is_shown.any():
-        batch = run.batch(int(curves["step"][is_shown][curves["loss"][is_shown].argmax()]))
         yield text("The step with the highest training loss:")
-        yield image(batch_view(run).figure(run, batch, 1), f"The batch of step {batch.step}")
-        yield batch_view(run).table(run, batch, 1)
+        step = int(curves["step"][is_shown][curves["loss"][is_shown].argmax()])
+        yield batch_view(run, step).html()
 
 
 def _checkpoints(run: RunReader) -> Iterator[str]:
-    grid, best, notes = (
-        SampleGrid(run, is_whole=True),
-        checkpoints.favourite(run),
-        views_of(run).report_notes(run),
-    )
+    grid = SampleGrid(run, is_whole=True)
     if not (requests := grid.requests()):
         yield text("No samples yet")
         return
-    hint = "Click a sample to enlarge it; the arrow keys then move through the steps."
-    yield text(f"{checkpoints.headline(run)}. {hint} {notes.hint if notes else ''}")
-    yield grid.html(
-        checkpoints.columns(run, None, None),
-        requests,
-        range(min(len(requests), _MOST_PAGES * checkpoints.PAGE)),
-        lambda step: words("div.tb-text", checkpoints.column_title(run, step, best).strip()),
-        notes,
-    )
+    steps = checkpoints.columns(run, None, None)
+    rows = range(min(len(requests), _MOST_PAGES * checkpoints.PAGE))
+    notes = views_of(run).sample_notes(run, True)
+    yield checkpoints.checkpoints_gallery(run, grid, steps, rows, notes).html()
+    yield text("The arrow keys move an enlarged sample through the steps.")
     yield views_of(run).sample_players(run, run.sample_steps()[-1])
 
 
@@ -135,15 +126,17 @@ def _scores(run: RunReader) -> Iterator[str]:
 def _ranking(run: RunReader) -> Iterator[str]:
     left_out = run.record.left_out
     ranks = [rank for rank in ranking(run) if rank.index not in left_out]
-    yield image(ranking_view.ranking_figure(run, ranks, ranks, 1), "The hardest examples")
+    yield image(ranking_view.ranking_table(run, ranks, ranks, 1).figure(), "The hardest examples")
     if flagged := [rank for rank in ranks[ranking_view.PAGE :] if rank.flags]:
-        yield image(ranking_view.ranking_figure(run, ranks, flagged, 1), "Other flagged examples")
+        yield image(
+            ranking_view.ranking_table(run, ranks, flagged, 1).figure(), "Other flagged examples"
+        )
 
 
 def _adapter(run: RunReader) -> Iterator[str]:
     steps = (found := drift(run)).to_newest
     if steps:
-        heat = heat_figure(heat_maps(steps[min(steps)], alone=len(steps) == 1))
+        heat = heat_maps(steps[min(steps)], alone=len(steps) == 1).figure()
         yield image(heat, "The first checkpoint against the newest, by block and layer")
         layer = adapters.most_changed(found.to_newest[max(steps)])[0].name
         spectrum = adapters.plot_spectrum(run, layer=layer)

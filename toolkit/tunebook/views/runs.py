@@ -17,8 +17,7 @@ from tunebook.runs.metrics import Curve
 from tunebook.runs.reader import RunReader, origin_of
 from tunebook.runs.record import Fork, is_run
 from tunebook.runs.scores import Scores
-from tunebook.training.task import Pixels
-from tunebook.views import chart, comparison, gallery, scores, style
+from tunebook.views import chart, comparison, scores, style
 from tunebook.views.chart import (
     Chart,
     Line,
@@ -39,11 +38,13 @@ from tunebook.views.comparison import (
     line_name,
 )
 from tunebook.views.dashboard import cause, describe
+from tunebook.views.gallery import Media
 from tunebook.views.job_views import Words, words_of
 from tunebook.views.loss import cuts_of, marks_of
 from tunebook.views.markup import tag, words
 from tunebook.views.page import Page
 from tunebook.views.samples import whole_stills
+from tunebook.views.table import THUMBNAIL_SIDE, Row, Table
 
 _TREE_TITLE = "Runs that share a past: each leaves its parent at a dot"
 
@@ -131,7 +132,7 @@ def tree_html(every: list[Lane]) -> str:
     return words("h4", _TREE_TITLE) + tag("div.tb-tree", *rows)
 
 
-_ROW, _SAMPLES = 0.62, 4  # inches; pictures
+_MOST_SAMPLES = 4
 _MOST_VERDICTS = 8
 _MOST_POINTS = 500  # of a smoothed line
 _SAME_METHOD = ("prompts", "seeds", "look", "pictures", "image_model")
@@ -156,40 +157,22 @@ def runs_figure(
     base: int | None = None,
 ) -> Figure:
     """`runs` are by number. A run keeps its number and colour, whichever others are shown."""
-    charts, (headline, rows) = runs_charts(runs, x, log, first, last), _compare(runs)
-    verdict, scored = compare_scores(runs)
-    lanes, (base, pairs) = tree_lanes(runs), comparison.pairs_with(runs, base)
-    said = comparison.verdicts(base, pairs)[:_MOST_VERDICTS]
-    tree_top = 3.6 + _ROW * len(runs)
-    pairs_top = tree_top + (0.9 + 0.25 * len(lanes)) * bool(lanes)
-    top = pairs_top + (2.9 + 0.18 * len(said)) * bool(pairs)  # of the scores
-    figure = style.figure(top + 2.7 * -(-len(scored) // 2) + 0.4 * bool(scored), layout="none")
-    style.heading(figure, style.shorten(headline, 100))
-    width = style.WIDTH / len(charts)
-    for column, each in enumerate(charts):
-        axes = style.placed(figure, 0.78 + width * column, 0.65, width - 0.95, 2)
-        chart.draw(axes, each)
-        axes.tick_params(labelsize=8)
-    if runs:
-        table = style.placed(figure, 0.05, 3.35, 8.9, _ROW * len(runs))
-        style.frameless(table)
-        table.set(xlim=(0, 8.9 / _ROW), ylim=(len(runs) - 0.5, -0.5), autoscale_on=False)
-        for y, row in enumerate(rows):
-            _draw_row(table, y, row)
-    if lanes:
-        draw_tree(style.placed(figure, 0.3, tree_top + 0.3, 4, 0.25 * len(lanes)), lanes)
+    charts, sheet = runs_charts(runs, x, log, first, last), style.Sheet()
+    chart.draw_row(sheet, charts)
+    runs_table(runs, {number: latest_pictures(run) for number, run in runs.items()}).draw(sheet)
+    if lanes := tree_lanes(runs):
+        draw_tree(sheet.axes(0.3, sheet.top + 0.3, 4, 0.25 * len(lanes)), lanes)
+        sheet.top += 0.9 + 0.25 * len(lanes)
+    base, pairs = comparison.pairs_with(runs, base)
     if pairs:
-        axes = style.placed(figure, 0.95, pairs_top + 0.35, 7.8, 1.9)
-        chart.draw(axes, comparison.paired_chart(runs, base, pairs))
-        for at, sentence in enumerate(said):
-            style.note(figure, pairs_top + 2.8 + 0.18 * at, sentence)
+        chart.draw_row(sheet, [comparison.paired_chart(runs, base, pairs)])
+        sheet.paragraph("\n".join(comparison.verdicts(base, pairs)[:_MOST_VERDICTS]))
+    verdict, scored = compare_scores(runs)
     if scored:
-        style.note(figure, top + 0.15, style.wrap(verdict, 125, 2))
-    for at, each in enumerate(scored):
-        chart.draw(
-            style.placed(figure, 0.78 + 4.5 * (at % 2), top + 0.6 + at // 2 * 2.7, 3.5, 1.8), each
-        )
-    return figure
+        sheet.heading(verdict)
+    for start in range(0, len(scored), 2):
+        chart.draw_row(sheet, scored[start : start + 2], height=1.8)
+    return sheet.finish()
 
 
 def runs_charts(
@@ -250,17 +233,15 @@ def _verdict(scored: Mapping[int, Scores], chosen: Mapping[int, int], count: int
     return said + f" {count - len(own)} of the runs are not scored." * (count > len(own))
 
 
-@dataclass(frozen=True)
-class _Row:
-    number: int
-    run: RunReader
-    settings: str  # those that differ
-    facts: str
-    is_best: bool
+def latest_pictures(run: RunReader) -> list[Media]:
+    """Returns the first few of a run's latest samples that are pictures."""
+    contents = (still.content for still in whole_stills(run, None))
+    pictures = [content for content in contents if not isinstance(content, str)]
+    return [Media(picture, THUMBNAIL_SIDE).shrunk() for picture in pictures[:_MOST_SAMPLES]]
 
 
-def _compare(runs: Mapping[int, RunReader]) -> tuple[str, list[_Row]]:
-    """Returns what sets the runs apart in a line, and a row for each."""
+def runs_table(runs: Mapping[int, RunReader], pictures: Mapping[int, Sequence[Media]]) -> Table:
+    """Returns a row for each run, with its `latest_pictures`, under what sets the runs apart."""
     listed = list(runs.values())
     settings = differences(listed)
     # A fixed loss counts the example that a run leaves out, and so is against that run.
@@ -272,13 +253,22 @@ def _compare(runs: Mapping[int, RunReader]) -> tuple[str, list[_Row]]:
     for at, (number, run) in enumerate(runs.items()):
         facts = describe(run.status)
         if score := _score(run):
-            facts += f"\n{'★ ' * (run is winner)}{score[0]} {score[2]:.4g} at step {score[1]:,}"
-        own = ", ".join(f"{key} {values[at]}" for key, values in settings.items())
-        rows.append(_Row(number, run, own, facts, run is winner))
+            star = "★ " if run is winner else ""
+            facts += f"\n{star}{score[0]} {score[2]:.4g} at step {score[1]:,}"
+        rows.append(
+            Row(
+                line_name(number, run),
+                text=", ".join(f"{key} {values[at]}" for key, values in settings.items()),
+                pictures=pictures[number],
+                result=f"{facts}\n{cause(run.status)}".strip(),
+                is_flagged=run is winner,
+                line=line_look(number),
+            )
+        )
     if unlike_step is not None:
         unlike = f"other losses at step {unlike_step:,}, so their code or data differ"
-        return f"These runs have the same settings but {unlike}", rows
-    return _headline(listed, settings), rows
+        return Table(f"These runs have the same settings but {unlike}", rows)
+    return Table(_headline(listed, settings), rows)
 
 
 def _headline(runs: Sequence[RunReader], settings: dict[str, list[str]]) -> str:
@@ -337,45 +327,6 @@ def _winner(runs: Sequence[RunReader]) -> RunReader | None:
     return min(scores, key=scores.__getitem__) if len(scores) > 1 else None
 
 
-def _pictures(run: RunReader) -> list[Pixels]:
-    latest = (each.content for each in whole_stills(run, None))
-    return [each for each in latest if not isinstance(each, str)][:_SAMPLES]
-
-
-def _draw_row(axes: Axes, y: int, row: _Row) -> None:
-    colour, dashes = line_look(row.number)
-    axes.axhline(y - 0.5, color="#DDDDDD", linewidth=0.8)
-    axes.plot([0.1, 0.75], [y, y], linewidth=2.5, color=colour, linestyle=dashes)
-    name = f"{row.number}. {row.settings or row.run.folder.name}"
-    axes.text(0.95, y, style.wrap(name, 44, 3), va="center", **style.literal())
-    ink = style.WARNING if row.is_best else "black"
-    axes.text(6, y, row.facts, va="center", color=ink, **style.literal(8))
-    for x, picture in enumerate(_pictures(row.run)):
-        style.show(axes, picture, 8.9 / _ROW - _SAMPLES + 0.5 + x, y, side=0.92)
-
-
-def thumbnails(run: RunReader) -> str:
-    """Returns a run's latest samples as HTML."""
-    shown = (gallery.picture(each, 256) for each in _pictures(run))
-    return "".join(gallery.enlargeable(each, run.folder.name) for each in shown)
-
-
-def runs_table(runs: Mapping[int, RunReader], samples: Mapping[int, str]) -> str:
-    """Returns the runs as HTML, each with its line's key and its `thumbnails`."""
-    headline, rows = _compare(runs)
-    lines = []
-    for row in rows:
-        name = line_name(row.number, row.run)
-        state = f"{row.facts}\n{cause(row.run.status)}".strip()
-        cells = (
-            tag("td", words("b", name), words("div.tb-text", row.settings)),
-            words("td.tb-text" + ".tb-warning" * row.is_best, state),
-            tag("td.tb-thumbnail", tag("div.tb-strip", samples[row.number])),
-        )
-        lines.append(tag("tr", *cells))
-    return words("h4", headline) + tag("table.tb-table.tb-gallery", *lines)
-
-
 class Comparison:
     """Some runs, and any that join them later in one of the `parents`. Those come last, so that
     a run keeps its number and its colour."""
@@ -412,11 +363,11 @@ def _show_runs(page: Page, every: Sequence[RunReader]) -> None:
     shown = {n: run for n, run in runs.items() if line_name(n, run) not in hidden}
     latest = {n: (run.log.position()[0], *run.sample_steps()[-1:]) for n, run in shown.items()}
     samples = {
-        n: page.cached(f"samples of {n}", latest[n], partial(thumbnails, run))
+        n: page.cached(f"samples of {n}", latest[n], partial(latest_pictures, run))
         for n, run in shown.items()
     }
     states = key[2:], *((n, run.status, run.best_step(), latest[n]) for n, run in shown.items())
-    page.show("runs", states, partial(runs_table, shown, samples))
+    page.show("runs", states, lambda: runs_table(shown, samples).html())
     verdict, scored = compare_scores(runs)
     drawn = to_json(scored)
     if scored:

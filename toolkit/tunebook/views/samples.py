@@ -1,9 +1,9 @@
-"""What does the model make?"""
+"""What does the model make? A run's samples, with a row for each request and a column a step."""
 
 import bisect
-import json
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache, lru_cache
+from dataclasses import replace
+from functools import lru_cache
 
 from matplotlib.figure import Figure
 
@@ -12,13 +12,15 @@ from tunebook.runs import samples
 from tunebook.runs.atomic import stamp
 from tunebook.runs.reader import RunLike, RunReader, as_run
 from tunebook.runs.samples import Still
-from tunebook.views import gallery, style
+from tunebook.training.task import Pixels
 from tunebook.views.chart import spread
+from tunebook.views.gallery import NOT_SAMPLED, Card, Gallery, Heading, Media, Row, picture_html
 from tunebook.views.job_views import SampleNotes, words_of
-from tunebook.views.markup import tag, words
+from tunebook.views.markup import words
 
-_COLUMNS = 8
 Request = tuple[int | None, str]  # a sample's seed and label
+_MOST_ROWS, _MOST_COLUMNS, _MOST_TEXT_COLUMNS = 8, 8, 5
+_SIDE = 384  # pixels in a widget's grid, which asks for the whole picture when one is enlarged
 
 
 def plot_samples(run: RunLike, last_step: int | None = None) -> Figure:
@@ -26,9 +28,27 @@ def plot_samples(run: RunLike, last_step: int | None = None) -> Figure:
     latest."""
     run = as_run(run)
     run.require(run.kind.stills, "samples")
-    figure = style.figure(samples_height(run))
-    draw_samples(figure, run, last_step)
-    return figure
+    return samples_gallery(run, last_step).figure()
+
+
+def samples_gallery(run: RunReader, last_step: int | None = None) -> Gallery:
+    """Returns the latest requests' samples, over the steps that have them."""
+    grid = SampleGrid(run)
+    steps = [step for step in run.sample_steps() if last_step is None or step <= last_step]
+    latest = grid.requests(last_step)[:_MOST_ROWS]
+    if not latest:
+        return Gallery(words_of(run).samples, [], "No samples yet")
+
+    def matches(step: int) -> bool:
+        """A resume may have changed the prompts, and a row should be of one."""
+        return all(a == b for a, b in zip(grid.column(step)[0], latest, strict=False))
+
+    if not matches(steps[0]):
+        steps = steps[bisect.bisect(steps, False, key=matches) :]
+    has_text = any(isinstance(media.content, str) for media in grid.column(steps[-1])[1])
+    spaced = spread(len(steps), _MOST_TEXT_COLUMNS if has_text else _MOST_COLUMNS)
+    chosen = [steps[at] for at in spaced if matches(steps[at])]
+    return grid.gallery(words_of(run).samples, chosen, latest, range(len(latest)))
 
 
 def whole_stills(run: RunReader, step: int | None) -> list[Still]:
@@ -39,153 +59,108 @@ def whole_stills(run: RunReader, step: int | None) -> list[Still]:
         return []
 
 
-def places(own: Sequence[Request], rows: Sequence[Request]) -> dict[int, int]:
-    """Returns where each row's sample is among a step's own. A resume may have changed the prompts,
-    so some may be missing."""
-    found = {}
-    for row, request in enumerate(rows):
-        matching = [at for at, each in enumerate(own) if each == request]
-        for at in matching[rows[:row].count(request) :][:1]:
-            found[row] = at
-    return found
-
-
-def samples_height(run: RunReader) -> float:
-    stills = whole_stills(run, None)
-    return 0.8 + min(len(stills) or 1, _COLUMNS) * (1.5 if _wants_room(stills) else 1)
-
-
-def row_name(still: Still, width: int, lines: int, seed: str = "") -> str:
-    """Returns a sample's label, and under it any seed, after the word `seed`."""
-    number = "" if still.seed is None else f"{seed} {still.seed}".strip()
-    return f"{style.wrap(still.label, width, lines)}\n{number}".strip()
-
-
-def _wants_room(stills: Sequence[Still]) -> bool:
-    return any(each.label or isinstance(each.content, str) for each in stills)
-
-
-def draw_samples(panel: style.Panel, run: RunReader, last_step: int | None = None) -> None:
-    style.heading(panel, words_of(run).samples)
-    steps = [step for step in run.sample_steps() if last_step is None or step <= last_step]
-    if not steps:
-        style.nothing_yet(panel, "No samples yet")
-        return
-    read = cache(lambda step: run.stills(step)[:_COLUMNS])
-    latest = read(steps[-1])
-
-    def matches(step: int) -> bool:
-        """A resume may have changed the prompts, and a row should be of one."""
-        return all(a[:2] == b[:2] for a, b in zip(read(step), latest, strict=False))
-
-    if not matches(steps[0]):
-        steps = steps[bisect.bisect(steps, False, key=matches) :]
-    most = 5 if any(isinstance(each.content, str) for each in latest) else _COLUMNS
-    chosen = list(filter(matches, (steps[index] for index in spread(len(steps), most))))
-    rows = max(len(read(step)) for step in chosen)
-    # One axes for the whole grid: an axes for each picture draws several times slower.
-    axes = panel.subplots()
-    for x, step in enumerate(chosen):
-        for y, still in enumerate(read(step)):
-            style.cell(axes, still.content, x, y)
-    style.frameless(axes)
-    slots = max(len(chosen), 5) if _wants_room(latest) else _COLUMNS
-    axes.set(xlim=(-0.5, slots - 0.5), ylim=(rows - 0.5, -0.5), anchor="W")
-    axes.set_xticks(range(len(chosen)), [f"step {step}" for step in chosen], fontsize=9)
-    axes.set_yticks(range(len(latest)), [row_name(s, 20, 4) for s in latest], **style.literal())
-    if any(each.seed is not None for each in latest):
-        axes.set_ylabel("prompt and seed" if _wants_room(latest) else "seed")
-    axes.tick_params(length=0)
-
-
-_SIDE = 384  # pixels in a widget's grid, which asks for the whole picture when one is enlarged
+def request_name(request: Request) -> str:
+    """Returns words such as "a dog, seed 3"."""
+    seed, label = request
+    return ", ".join(filter(None, [label, "" if seed is None else f"seed {seed}"]))
 
 
 class SampleGrid:
-    """It keeps the columns that it has encoded. With `is_whole`, as for a report, every picture has
-    its own size and every clip plays."""
+    """Makes galleries of a run's samples, and keeps the columns that it has read. With `is_whole`,
+    as for a report, every picture has its full size and every clip plays."""
 
     def __init__(self, run: RunReader, is_whole: bool = False) -> None:
         self._run, self._is_whole = run, is_whole
-        self._column = lru_cache(32)(self._read_column)
-        self._notes = lru_cache(32)(self._read_notes)
+        self._columns = lru_cache(16)(self._read_column)
+        self._notes = lru_cache(48)(_note)
 
     def version(self, step: int) -> Hashable:
         """Returns a value that changes when a step is sampled again."""
         paths = (samples.path_of(self._run.folder, step, end) for end in (".png", ".json"))
         return tuple(map(stamp, paths))
 
+    def column(self, step: int) -> tuple[list[Request], list[Media]]:
+        """Returns a step's requests and their samples, or none if those are not whole."""
+        return self._columns(step, self.version(step))
+
     def has(self, step: int) -> bool:
-        """Whether a step has samples, and they are whole."""
-        return bool(self._column(step, self.version(step))[0])
+        """Returns whether a step has samples, and they are whole."""
+        return bool(self.column(step)[0])
 
     def requests(self, last_step: int | None = None) -> list[Request]:
         """Returns the seeds and labels of the latest whole samples, which name the rows."""
-        steps = (
-            s for s in reversed(self._run.sample_steps()) if last_step is None or s <= last_step
-        )
-        return next(filter(None, (self._column(s, self.version(s))[0] for s in steps)), [])
+        for step in reversed(self._run.sample_steps()):
+            if (last_step is None or step <= last_step) and self.has(step):
+                return self.column(step)[0]
+        return []
 
-    def html(
+    def gallery(
         self,
+        title: str,
         steps: Sequence[int],
         requests: Sequence[Request],
         rows: Sequence[int],
-        heading: Callable[[int], str] = lambda step: words("div", f"step {step:,}"),
+        headings: Sequence[Heading] = (),
         notes: SampleNotes | None = None,
-    ) -> str:
-        """Returns these rows of `requests` at these steps. `heading` gives a column's HTML."""
-        cells = [tag("div.tb-heading", heading(step)) for step in steps]
-        for row in rows:
-            seed, label = requests[row]
-            name = ", ".join(filter(None, [label, "" if seed is None else f"seed {seed}"]))
-            cells.append(words("div.tb-request", name))
-            for step in steps:
-                own, shown = self._column(step, self.version(step))
-                if (at := places(own, requests).get(row)) is None:
-                    cells.append(words("div.tb-missing", "not sampled"))
+    ) -> Gallery:
+        """Returns these rows of `requests` at these steps, which by default head the columns."""
+        hint, annotate = notes or ("", None)
+        cards: dict[int, list[Card]] = {row: [] for row in rows}
+        for step in steps:
+            sampled, column = self.column(step)
+            places = _places(sampled, requests)
+            for row in rows:
+                if row not in places:
+                    cards[row].append(Card([NOT_SAMPLED]))
                     continue
+                media = column[places[row]]
+                inset = self._notes(annotate, media) if annotate else None
                 is_playing = self._is_whole or step == steps[-1]
-                inner = (is_playing and self._clip(step, at)) or shown[at]
-                place = {"data_row": row, "data_step": step}
-                sample = gallery.enlargeable(inner, name or f"sample {row + 1}", **place)
-                note = self._notes(step, self.version(step), notes)[at] if notes else ""
-                cells.append(tag("div", sample, note))
-        every = steps if self._is_whole else self._run.sample_steps()
-        return tag(
-            "div.tb-gallery.tb-grid",
-            *cells,
-            style=f"--columns: {len(steps)}",
-            data_steps=json.dumps(list(every)),
-        )
+                if is_playing and (mp4 := self._mp4(step, places[row])):
+                    media = replace(media, mp4=mp4)
+                label = request_name(requests[row]) or f"sample {row + 1}"
+                cards[row].append(Card([media], label=label, place=(row, step), inset=inset))
+        headings = headings or [Heading(f"step {step:,}") for step in steps]
+        shown = [
+            Row(cards[row], request_name(requests[row]), headings if row == rows[0] else ())
+            for row in rows
+        ]
+        reachable = steps if self._is_whole else self._run.sample_steps()
+        return Gallery(title, shown, hint, steps=reachable)
 
     def enlarged(self, requests: Sequence[Request], row: int, step: int) -> str:
-        """Returns one sample exactly as it was drawn."""
+        """Returns the HTML of one sample, exactly as it was drawn."""
         stills = whole_stills(self._run, step)
-        if (at := places([each[:2] for each in stills], requests).get(row)) is None:
+        if (at := _places([still[:2] for still in stills], requests).get(row)) is None:
             return words("span.tb-text", "This was not sampled at this step.")
-        return self._clip(step, at) or gallery.content(stills[at].content, None, is_exact=True)
+        if isinstance(content := stills[at].content, str):
+            return words("span.tb-text", content or "(empty)")
+        if mp4 := self._mp4(step, at):
+            return Media(content, mp4=mp4).html
+        return picture_html(content, None, is_lossless=True)
 
-    def _clip(self, step: int, at: int) -> str:
+    def _mp4(self, step: int, at: int) -> bytes:
         try:
-            return gallery.clip(
-                samples.path_of(self._run.folder, step, f"_{at + 1}.mp4").read_bytes()
-            )
+            return samples.path_of(self._run.folder, step, f"_{at + 1}.mp4").read_bytes()
         except OSError:
-            return ""
+            return b""
 
-    def _read_column(self, step: int, _: Hashable) -> tuple[list[Request], list[str]]:
+    def _read_column(self, step: int, version: Hashable) -> tuple[list[Request], list[Media]]:
         stills, side = whole_stills(self._run, step), None if self._is_whole else _SIDE
-        return [each[:2] for each in stills], [gallery.content(e.content, side) for e in stills]
+        column = [Media(still.content, side).shrunk() for still in stills]
+        return [still[:2] for still in stills], column
 
-    def _read_notes(self, step: int, _: Hashable, notes: SampleNotes) -> list[str]:
-        pictures = (each.content for each in whole_stills(self._run, step))
-        found = (notes.of(each) for each in pictures if not isinstance(each, str))
-        return [
-            tag(
-                "div.tb-nearest" + ".tb-warning" * note.is_warning,
-                gallery.picture(note.picture, 96),
-                words("span.tb-text", f"{note.name}\n{note.verdict}"),
-            )
-            for note in found
-        ]
+
+def _note(annotate: Callable[[Pixels], Card], sample: Media) -> Card | None:
+    return None if isinstance(sample.content, str) else annotate(sample.content)
+
+
+def _places(sampled: Sequence[Request], rows: Sequence[Request]) -> dict[int, int]:
+    """Returns where each row's sample is among those of a step. A resume may have changed the
+    prompts, so some may be missing."""
+    places = {}
+    for row, request in enumerate(rows):
+        matching = [at for at, other in enumerate(sampled) if other == request]
+        if (repeat := rows[:row].count(request)) < len(matching):
+            places[row] = matching[repeat]
+    return places

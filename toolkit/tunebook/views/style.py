@@ -6,7 +6,7 @@ import re
 import textwrap
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any, Literal, TypeVar
@@ -15,6 +15,7 @@ import matplotlib
 from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
+from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
@@ -29,6 +30,7 @@ WIDTH = 9.0  # inches
 BLUE, VERMILION, GREY = "#0072B2", "#D55E00", "#B0B0B0"
 PALETTE = (BLUE, VERMILION, "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 WARNING = "#B34700"  # vermilion, dark enough for small text
+QUIET = "#555555"
 
 _CJK = re.compile(
     "Noto Sans (CJK|SC|TC|JP|KR)|Source Han Sans|WenQuanYi|Droid Sans Fallback|IPA.*Gothic|"
@@ -63,6 +65,113 @@ def placed(drawn: Figure, left: float, top: float, width: float, height: float) 
     """Adds axes at so many inches from the top left."""
     whole = drawn.get_figheight()
     return drawn.add_axes((left / WIDTH, 1 - (top + height) / whole, width / WIDTH, height / whole))
+
+
+class Sheet:
+    """A figure that is drawn from the top down, in inches, and is as tall as what it holds. `top`
+    is where the next part starts."""
+
+    LEFT, WIDTH = 0.1, WIDTH - 0.2  # of the space between the margins
+
+    def __init__(self) -> None:
+        self.top = 0.0
+        self._figure = figure(1, layout="none")
+        # One axes holds every picture and text: an axes for each draws several times slower.
+        self._canvas = self._figure.add_axes((0, 0, 1, 1), autoscale_on=False)
+        self._canvas.set_axis_off()
+        self._places: dict[Axes, tuple[float, float, float, float]] = {}
+
+    def heading(self, text: str, hint: str = "") -> None:
+        self.top += 0.08
+        title = "\n".join(wrap(line, 98, 2) for line in text.splitlines())
+        self._canvas.text(self.LEFT, self.top, title, va="top", weight="bold", **literal(10.5))
+        self.top += 0.18 * (title.count("\n") + 1) + 0.02
+        self.paragraph(hint)
+        self.top += 0.07
+
+    def paragraph(self, text: str, colour: str = "black") -> None:
+        self.top += self.text(text, self.LEFT, self.top, self.WIDTH, 8, 9, colour)
+
+    def text(
+        self,
+        text: str,
+        left: float,
+        top: float,
+        width: float,
+        most_lines: int,
+        size: float = 8,
+        colour: str = "black",
+        is_centred: bool = False,
+    ) -> float:
+        """Writes a text that is wrapped to this width, and returns the height that it took."""
+        room = letters(width, size)
+        wrapped = (wrap(line, room, most_lines) for line in text.splitlines())
+        if not (lines := "\n".join(wrapped).splitlines()):
+            return 0
+        shown = "\n".join(lines[:most_lines]) + ("…" if len(lines) > most_lines else "")
+        x, side = (left + width / 2, "center") if is_centred else (left, "left")
+        self._canvas.text(x, top + 0.02, shown, va="top", ha=side, color=colour, **literal(size))
+        return min(len(lines), most_lines) * size / 60 + 0.04
+
+    def picture(
+        self, pixels: Pixels, left: float, top: float, most_width: float, most_height: float
+    ) -> tuple[float, float]:
+        """Draws a picture as large as fits, and returns its width and height. Small pictures keep
+        their hard pixels."""
+        scale = min(most_width / pixels.shape[1], most_height / pixels.shape[0])
+        width, height = scale * pixels.shape[1], scale * pixels.shape[0]
+        self._canvas.imshow(
+            pixels,
+            aspect="auto",
+            extent=(left, left + width, top + height, top),
+            interpolation="nearest" if scale * self._figure.dpi >= 1 else None,
+        )
+        return width, height
+
+    def frame(
+        self,
+        left: float,
+        top: float,
+        width: float,
+        height: float,
+        colour: str,
+        is_filled: bool = False,
+    ) -> None:
+        box = Rectangle((left, top), width, height, fill=is_filled, color=colour, linewidth=1.5)
+        self._canvas.add_artist(box)
+
+    def line(
+        self, left: float, width: float, y: float, colour: str, linewidth: float, dashes: str = "-"
+    ) -> None:
+        line = Line2D([left, left + width], [y, y], color=colour, linewidth=linewidth)
+        self._canvas.add_artist(line).set(linestyle=dashes)
+
+    def axes(self, left: float, top: float, width: float, height: float) -> Axes:
+        axes = self._figure.add_axes((0, 0, 1, 1))
+        self._places[axes] = left, top, width, height
+        return axes
+
+    def finish(self) -> Figure:
+        whole = self.top + 0.05
+        self._figure.set_figheight(whole)
+        self._canvas.set(xlim=(0, WIDTH), ylim=(whole, 0))
+        for axes, (left, top, width, height) in self._places.items():
+            bottom = whole - top - height
+            axes.set_position((left / WIDTH, bottom / whole, width / WIDTH, height / whole))
+        return self._figure
+
+
+def stacked(*parts: Callable[[Sheet], None]) -> Figure:
+    """Returns a figure in which these functions have drawn, one under another."""
+    sheet = Sheet()
+    for draw in parts:
+        draw(sheet)
+    return sheet.finish()
+
+
+def letters(inches: float, size: float) -> int:
+    """Returns about how many letters of this size, in points, fit on a line."""
+    return max(int(inches * 132 / size), 4)
 
 
 def png(drawn: Figure) -> bytes:
@@ -129,17 +238,6 @@ def show(axes: Axes, picture: Pixels, x: float, y: float, side: float = 0.96) ->
     axes.imshow(picture, extent=extent, interpolation="nearest" if is_enlarged else None)
 
 
-def cell(axes: Axes, content: Pixels | str, x: float, y: float, letters: int = 24) -> None:
-    """Draws a picture, or a text of so many letters to a line, in the square around (x, y)."""
-    if not isinstance(content, str):
-        show(axes, content, x, y)
-        return
-    axes.set_aspect("equal")
-    axes.add_patch(Rectangle((x - 0.48, y - 0.48), 0.96, 0.96, facecolor="#F3F3F3", linewidth=0))
-    words = wrap(content, letters, round(letters * 0.38)) or "(empty)"
-    axes.text(x - 0.45, y - 0.45, words, va="top", **literal(7.5))
-
-
 def page_count(count: int, size: int) -> int:
     return max(-(-count // size), 1)
 
@@ -158,7 +256,7 @@ def page_words(items: Sequence[object], page: int, size: int) -> str:
 def wrap(text: str, width: int, lines: int) -> str:
     words = " ".join(printable(text[: 4 * width * lines]).split())
     found = textwrap.wrap(words, width)
-    return "\n".join(found[:lines]) + "…" * (len(found) > lines)
+    return "\n".join(found[:lines]) + ("…" if len(found) > lines else "")
 
 
 def shorten(text: str, most: int) -> str:

@@ -1,28 +1,27 @@
 """How a diffusion run is shown."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tunebook.config import Config
 from tunebook.data import edits, looks, similarity
-from tunebook.data.data_file import DataFile
+from tunebook.data.data_file import Size
 from tunebook.data.record import FolderRecord, record_of, trained_on
 from tunebook.data.views import MEASURED_BY, folder_settings
-from tunebook.diffusion.batch import Batch
 from tunebook.diffusion.noise import FIXED_DRAWS
 from tunebook.diffusion.views import clips, dataset, training_pictures
-from tunebook.diffusion.views.batch import (
-    BATCH_PAGE,
-    batch_cards,
-    batch_figure,
-    batch_table,
-    timestep_chart,
-)
+from tunebook.diffusion.views.batch import batch_gallery, timestep_chart
+from tunebook.diffusion.views.picture_index import Source
 from tunebook.runs.reader import RunReader
 from tunebook.training.task import Pixels
-from tunebook.views import style
-from tunebook.views.job_views import BatchView, JobViews, Note, SampleNotes, Setting, Words
+from tunebook.views.gallery import Card, Media
+from tunebook.views.job_views import JobViews, SampleNotes, Setting, Words
+
+if TYPE_CHECKING:
+    from tunebook.views.instrument import Instrument
 
 ODD, APART = "unusual colours", "unlike the rest"
 
@@ -41,10 +40,6 @@ def _words(run: RunReader) -> Words:
         ranked=", corrected for timestep",
         hard="Detail and noise are hard; blur and blank space are easy.",
     )
-
-
-def _batch_players(run: RunReader, batch: Batch, page: int) -> str:
-    return clips.batch_players(run, batch, style.paged(range(len(batch.paths)), page, BATCH_PAGE))
 
 
 def _features(run: RunReader, indices: Sequence[int]) -> dict[int, training_pictures.Features]:
@@ -70,18 +65,21 @@ def _flags(run: RunReader, indices: Sequence[int]) -> dict[int, str]:
     return {list(found)[at]: ODD for at in similarity.colour_outliers(palettes)}
 
 
-def _nearest_pictures(run: RunReader, examples: Sequence[DataFile]) -> SampleNotes | None:
+def _nearest_pictures(run: RunReader, is_for_report: bool) -> SampleNotes | None:
+    examples = trained_on(record_of(run)) if is_for_report else record_of(run).examples
     candidates, is_all = training_pictures.measure_crops(run, examples)
     among = "" if is_all else f" of the {len(candidates):,} compared"
     hint = f"Under a sample: the nearest training picture{among}, and how alike they are."
 
-    def note(sample: Pixels) -> Note:
+    def note(sample: Pixels) -> Card:
         picture, score = training_pictures.nearest(sample, candidates)
-        is_close = score >= similarity.CLOSE
-        verdict = ": a copy" if score >= similarity.SAME else ": close" * is_close
-        return Note(picture.thumbnail, picture.path, f"{max(score, 0):.0%}{verdict}", is_close)
+        card = Card([Media(picture.thumbnail, 96)], picture.path, f"{max(score, 0):.0%}")
+        if score < similarity.CLOSE:
+            return card
+        verdict = "a copy" if score >= similarity.SAME else "close"
+        return replace(card, warning=f"{card.facts}: {verdict}")
 
-    return SampleNotes(hint, note) if candidates else None
+    return (hint, note) if candidates else None
 
 
 def _settings(record: FolderRecord, config: Config) -> dict[str, Setting]:
@@ -89,18 +87,26 @@ def _settings(record: FolderRecord, config: Config) -> dict[str, Setting]:
     return folder_settings(record, config) | {"evaluation_draws": Setting(str(draws), draws)}
 
 
+def _dataset_browser(source: Source, resolution: int | Size) -> "Instrument":
+    from tunebook.diffusion.views.browser import DatasetBrowser  # which loads the widget libraries
+
+    return DatasetBrowser(source, resolution)
+
+
 VIEWS = JobViews(
     words=_words,
-    detail=timestep_chart,
-    batch=BatchView(BATCH_PAGE, batch_figure, batch_table, _batch_players, batch_cards),
-    sample_notes=lambda run: _nearest_pictures(run, record_of(run).examples),
-    report_notes=lambda run: _nearest_pictures(run, trained_on(record_of(run))),
+    loss_detail=timestep_chart,
+    batch=batch_gallery,
+    batch_players=clips.batch_players,
+    batch_page_size=32,
+    sample_notes=_nearest_pictures,
     thumbnails=_thumbnails,
     flags=_flags,
-    offers=edits.offers_in_ranking,
+    buttons=edits.offers_in_ranking,
     settings=_settings,
     measured_by=MEASURED_BY,
     report={"Is the data right?": training_pictures.report_section},
     shows_dataset=lambda source: True,
+    dataset_browser=_dataset_browser,
     figures={"plot_dataset": dataset.plot_pictures, "plot_clip": clips.plot_clip},
 )

@@ -1,13 +1,10 @@
 """Sliders that scale an adapter's blocks, and the samples that come of it."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from itertools import starmap
 from pathlib import Path
 from typing import Any
-
-from matplotlib.figure import Figure
 
 from tunebook.adapters import names
 from tunebook.adapters.adapter import Adapter
@@ -24,7 +21,8 @@ from tunebook.runs.reader import as_run
 from tunebook.runs.record import is_run
 from tunebook.training.task import Pixels
 from tunebook.values import one_or_many
-from tunebook.views import gallery, markup, style
+from tunebook.views import markup
+from tunebook.views.gallery import Card, Gallery, Media, Row
 from tunebook.views.instrument import Instrument
 from tunebook.views.page import Page
 
@@ -71,10 +69,12 @@ class BlockSliders(Instrument):
         page.add(markup.words("p", f"This mix is tb.scale(adapter, {by:g}, {factors})"))
         mixes = {"base model": self._drawn(*how, 0.0), "whole adapter": self._drawn(*how, 1.0)}
         mixes["these sliders"] = self._drawn(*how, by, **factors)
-        key, cards = (by, *factors.items(), how), starmap(gallery.card, mixes.items())
-        width = 200 if len(mixes["base model"]) == 1 else 700
-        page.show("samples", key, partial(gallery.cards, _SAME_NOISE, cards, width))
-        page.save(key, partial(blocks_figure, mixes))
+        cards = [Card(list(map(Media, samples)), name) for name, samples in mixes.items()]
+        width = 220 if len(mixes["base model"]) == 1 else 700
+        gallery = Gallery(_SAME_NOISE, [Row(cards)], card_width=width)
+        key = by, *factors.items(), how
+        page.show("samples", key, gallery.html)
+        page.save(key, gallery.figure)
 
 
 def _short(block: str) -> str:
@@ -118,20 +118,3 @@ def _record_of(source: Source, adapter: Adapter, config: dict[str, Any]) -> Fold
     return FolderRecord(
         Config(model=model, data=Path(), out=Path(), prompt=adapter.trigger), "diffusion"
     )
-
-
-def blocks_figure(groups: Mapping[str, Pixels]) -> Figure:
-    """Draws several adapters' samples of the same seeds: a row each, or one row if each has one."""
-    count = max(map(len, groups.values()))
-    figure = style.figure(3.6 if count == 1 else 0.45 + 1.25 * len(groups))
-    style.heading(figure, _SAME_NOISE)
-    axes = figure.subplots()
-    for at, samples in enumerate(groups.values()):
-        for index, sample in enumerate(samples):
-            style.show(axes, sample, *((at, 0) if count == 1 else (index, at)))
-    style.frameless(axes)
-    across, down = (len(groups), 1) if count == 1 else (count, len(groups))
-    axes.set(xlim=(-0.5, across - 0.5), ylim=(down - 0.5, -0.5), anchor="W")
-    (axes.set_xticks if count == 1 else axes.set_yticks)(range(len(groups)), list(groups))
-    axes.tick_params(length=0)
-    return figure

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from tunebook.data.buckets import usual_sizes, words
@@ -13,10 +14,11 @@ from tunebook.diffusion.entries import Entry
 from tunebook.diffusion.plan import Forecast
 from tunebook.diffusion.views import dataset
 from tunebook.diffusion.views.clips import show_clip
-from tunebook.diffusion.views.picture_index import KINDS, PictureIndex, Show, Source, Tile, tile
+from tunebook.diffusion.views.picture_index import KINDS, PictureIndex, Show, Source, read_tile
 from tunebook.diffusion.views.workshop import MODEL, SEARCH, TRIGGER, Editor, Workshop
 from tunebook.errors import TunebookError
 from tunebook.views import markup, style
+from tunebook.views.gallery import Card
 from tunebook.views.instrument import Instrument
 from tunebook.views.page import Page
 
@@ -24,13 +26,9 @@ _PLAN_IS_OLD = "Files have changed since this plan was made. Run `tb.plan` again
 _QUICK_SURVEY = 2000  # pictures that were read before
 
 
-def dataset_browser(source: Source, resolution: int | Size) -> Instrument:
-    usual_sizes(resolution)  # refuses a bad one
-    return _Browser(source, resolution)
-
-
-class _Browser(Instrument):
+class DatasetBrowser(Instrument):
     def __init__(self, source: Source, resolution: int | Size) -> None:
+        usual_sizes(resolution)  # refuses a bad one
         self._source, self._workshop = source, Workshop(self.wake)
         self._unsaved: dict[str, str] = {}
         self._take(PictureIndex(source))
@@ -106,17 +104,19 @@ class _Browser(Instrument):
             return
         shown = style.paged(chosen, number, dataset.PAGE)
         key = index, index.groups is None, tuple(each.path for each in shown), size
-        tiles = page.cached("tiles", key, lambda: list(map(tile, shown)))
+        tiles = page.cached("tiles", key, lambda: list(map(read_tile, shown)))
         where = style.page_words(chosen, number, dataset.PAGE)
 
-        def card(each: Tile) -> str:
-            entry = each.entry
-            controls = editor and editor.is_writable and entry.file and editor.controls(page, entry)
-            views = index.views(entry, size)
-            return dataset.card(each, views, controls or "", workshop.remarks(entry))
+        def with_controls(card: Card, entry: Entry) -> Card:
+            warning = "; ".join(filter(None, [card.warning, *workshop.remarks(entry)]))
+            if editor and editor.is_writable and entry.file:
+                return replace(card, warning=warning, controls=editor.controls(page, entry))
+            return replace(card, warning=warning)
 
         page.add(dataset.alert(index, tiles))
-        page.add(dataset.dataset_cards(index, tiles, size, list(map(card, tiles))))
+        gallery = dataset.dataset_gallery(index, tiles, size, where, with_controls)
+        buckets = dataset.buckets_table(index, size)
+        page.add(gallery.html(), buckets.html() if buckets else "")
         page.save((key, where), partial(dataset.dataset_figure, index, tiles, size, where))
         show_clip(page, [each.entry for each in tiles])
 

@@ -1,12 +1,9 @@
-"""A grid of samples, labelled, as a figure and as HTML."""
+"""What does it draw? A run's grids of samples, and the viewer that also draws new ones."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-from matplotlib.figure import Figure
+from typing import TYPE_CHECKING, Any
 
 from tunebook.data import samples
 from tunebook.diffusion import grids, sampling
@@ -16,8 +13,9 @@ from tunebook.runs import atomic
 from tunebook.runs.atomic import stamp
 from tunebook.runs.export import refuse_among_data
 from tunebook.runs.reader import RunReader
-from tunebook.views import gallery, style
-from tunebook.views.markup import tag, words
+from tunebook.views import style
+from tunebook.views.gallery import NOT_SAMPLED, Card, Gallery, Heading, Media, Row
+from tunebook.views.markup import words
 from tunebook.views.page import Page
 
 if TYPE_CHECKING:
@@ -25,12 +23,6 @@ if TYPE_CHECKING:
 
 PAGE, _COLUMNS = 6, 8
 _MOST_ROWS = 200  # in one file
-
-
-class Row(NamedTuple):
-    label: str  # what its cells share
-    cells: list[Cell]
-    headings: list[str]  # none where the row above has the same
 
 
 def varying(grid: Grid) -> list[str]:
@@ -49,58 +41,44 @@ def describe(cell: Cell, names: Sequence[str] = Cell._fields) -> str:
     return ", ".join(filter(None, (said[name] for name in names)))
 
 
-def rows(grid: Grid, across: str) -> list[Row]:
-    others = [name for name in Cell._fields if name != across]
-    if grid.request.strengths == (1,):
-        others = [name for name in others if name != "strength"]
+def rows(grid: Grid, across: str) -> list[list[Cell]]:
+    """Returns the cells in rows, along each of which only the axis `across` changes."""
     groups: dict[tuple[object, ...], list[Cell]] = {}
     for cell in grid.cells:
-        groups.setdefault(tuple(getattr(cell, name) for name in others), []).append(cell)
+        shared_values = tuple(getattr(cell, name) for name in _other_axes(grid, across))
+        groups.setdefault(shared_values, []).append(cell)
     return [
-        Row(describe(some[0], others), some, [describe(cell, [across]) for cell in some])
+        cells[start : start + _COLUMNS]
         for cells in groups.values()
-        for some in (cells[start : start + _COLUMNS] for start in range(0, len(cells), _COLUMNS))
+        for start in range(0, len(cells), _COLUMNS)
     ]
 
 
-def _headed(shown: Sequence[Row]) -> list[Row]:
-    is_new = (not at or row.headings != shown[at - 1].headings for at, row in enumerate(shown))
-    return [
-        row if new else row._replace(headings=[]) for row, new in zip(shown, is_new, strict=True)
-    ]
+def _other_axes(grid: Grid, across: str) -> list[str]:
+    """Returns the axes that name a row. A strength that is always 1 goes without saying."""
+    unnamed = (across, "strength") if grid.request.strengths == (1,) else (across,)
+    return [name for name in Cell._fields if name not in unnamed]
 
 
-def _title(across: str) -> str:
-    return f"Samples: along a row, only the {across} changes"
+def grid_gallery(grid: Grid, across: str, shown: Sequence[Sequence[Cell]]) -> Gallery:
+    """Returns some of a grid's `rows`. A row has headings if they differ from those above it."""
+    listed, above = [], None
+    for cells in shown:
+        headings = [Heading(describe(cell, [across])) for cell in cells]
+        cards = [Card([_sample(grid, cell)], label=describe(cell)) for cell in cells]
+        label = describe(cells[0], _other_axes(grid, across))
+        listed.append(Row(cards, label, () if headings == above else headings))
+        above = headings
+    return Gallery(f"Samples: along a row, only the {across} changes", listed)
 
 
-def grid_figure(grid: Grid, across: str, shown: Sequence[Row]) -> Figure:
-    shown, slots = _headed(shown), max(6, *(len(row.cells) for row in shown))
-    inch = 8.8 / slots  # the side of a cell, which is the unit of the axes
-    line, lines = 0.17 / inch, 3 if across == "prompt" else 1
-    height = sum(1 + 1.3 * line + lines * line * bool(row.headings) for row in shown)
-    figure = style.figure(0.45 + inch * height, layout="none")
-    style.heading(figure, _title(across))
-    axes = style.placed(figure, 0.1, 0.35, 8.8, inch * height)
-    style.frameless(axes)
-    axes.set(xlim=(-0.5, slots - 0.5), ylim=(height, 0), autoscale_on=False)
-    y = 0.0
-    for row in shown:
-        y += lines * line * bool(row.headings)
-        for x, heading in enumerate(row.headings):
-            axes.text(
-                x, y, style.wrap(heading, 130 // slots, lines), ha="center", **style.literal()
-            )
-        y += 1.3 * line
-        label = style.shorten(row.label, 130)
-        axes.text(-0.48, y - 0.2 * line, label, color="#555555", **style.literal())
-        for x, cell in enumerate(row.cells):
-            try:
-                style.show(axes, grid.still(cell), x, y + 0.5)
-            except DamagedError:
-                axes.text(x, y + 0.5, "not sampled", ha="center", color="#666666", fontsize=9)
-        y += 1
-    return figure
+def _sample(grid: Grid, cell: Cell) -> Media:
+    try:
+        still = grid.still(cell)
+        mp4 = samples.read_mp4_bytes(grid.path(cell, ".mp4")) if grid.run.config.fps else b""
+    except DamagedError:
+        return NOT_SAMPLED
+    return Media(still, None, mp4)
 
 
 def write_grid(grid: Grid, out: Path) -> Path:
@@ -110,29 +88,8 @@ def write_grid(grid: Grid, out: Path) -> Path:
     if len(every := rows(grid, across)) > _MOST_ROWS:
         raise TunebookError(f"{out}: one picture takes {_MOST_ROWS} rows, not {len(every):,}")
     refuse_among_data(out, grid.run.record)
-    atomic.write(out, style.png(grid_figure(grid, across, every)))
+    atomic.write(out, style.png(grid_gallery(grid, across, every).figure()))
     return out
-
-
-def grid_html(grid: Grid, shown: Sequence[Row]) -> str:
-    count, parts = max(len(row.cells) for row in shown), list[str]()
-    for row in _headed(shown):
-        headings = [tag("div.tb-heading", words("div.tb-text", each)) for each in row.headings]
-        parts += [tag("div.tb-request")] * bool(
-            headings and parts
-        ) + headings  # on a line of theirs
-        parts += [words("div.tb-request", row.label), *(_sample(grid, each) for each in row.cells)]
-    return tag("div.tb-gallery.tb-grid", *parts, style=f"--columns: {count}")
-
-
-def _sample(grid: Grid, cell: Cell) -> str:
-    with suppress(DamagedError):
-        if grid.run.config.fps:
-            inner = gallery.clip(samples.read_mp4_bytes(grid.path(cell, ".mp4")))
-        else:
-            inner = gallery.picture(grid.still(cell), None)
-        return tag("div", gallery.enlargeable(inner, describe(cell)))
-    return words("div.tb-missing", "not sampled")
 
 
 _GRID = "Grid"
@@ -166,10 +123,10 @@ def _show(page: Page, run: RunReader, first: Grid | None) -> None:
         across = page.select("Across", {name: name for name in varying(grid)})
         every, asked = rows(grid, across), grid.request.model_dump_json()
         shown = style.paged(every, page.pager(len(every), PAGE, (asked, across)), PAGE)
-    key = asked, across, *((cell, stamp(grid.path(cell))) for row in shown for cell in row.cells)
-    page.add(words("h4", _title(across)), words("p", "Click a sample to enlarge it."))
-    page.show("samples", key, partial(grid_html, grid, shown))
-    page.save(key, partial(grid_figure, grid, across, shown))
+    key = asked, across, *((cell, stamp(grid.path(cell))) for row in shown for cell in row)
+    gallery = partial(grid_gallery, grid, across, shown)
+    page.show("samples", key, lambda: gallery().html())
+    page.save(key, lambda: gallery().figure())
     _offer_drawing(page, run, grid)
 
 

@@ -174,7 +174,7 @@ def _is_out(entry: Entry) -> bool:
     return entry.mark == EXCLUDED
 
 
-def tile(entry: Entry, side: int = 256) -> Tile:
+def read_tile(entry: Entry, side: int = 256) -> Tile:
     control = None
     if files := entry.control_files:
         own = Entry(entry.path, digest=entry.control or "", file=files[0], inputs=files[-1:])

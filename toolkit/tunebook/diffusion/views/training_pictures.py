@@ -17,8 +17,8 @@ from tunebook.errors import DamagedError, counted
 from tunebook.runs.reader import RunReader
 from tunebook.training.streams import Floats
 from tunebook.training.task import Pixels
-from tunebook.views import gallery
-from tunebook.views.markup import tag, text, words
+from tunebook.views.gallery import Card, Gallery, Media, Row
+from tunebook.views.markup import text
 
 MOST_PICTURES = 1000  # that are decoded to answer one question
 _THUMBNAIL = 128
@@ -114,10 +114,9 @@ def report_section(run: RunReader) -> Iterator[str]:
         if at in twins and not example.frames:  # clips of one scene look alike in any one frame
             facts.append(f"looks like {shown[twins[at][0]][0].path}")
         captions = (f"“{caption}”" for caption in example.captions(record.config) if caption)
-        strip = tag("div.tb-strip", *(gallery.picture(each, 256) for each in pictures))
-        lines = (words("div.tb-text", line) for line in (", ".join(facts), *captions))
-        cards.append(tag("div.tb-card", words("b", example.path), strip, *lines))
+        media = [Media(picture, 256) for picture in pictures]
+        cards.append(Card(media, example.path, ", ".join(facts), "\n".join(captions)))
     title = f"{counted(len(cropped), 'file')}, as the model got them"
-    yield gallery.cards(title, cards, width=160)
+    yield Gallery(title, [Row(cards)], card_width=160, can_enlarge=False).html()
     if len(cropped) > len(shown):
         yield text(f"These are the first {len(shown)}.")

@@ -1,4 +1,5 @@
-"""Charts of loss by token column, which show whether rhythm, pitch or loudness is being learnt."""
+"""How a text-to-MIDI run is shown. Its loss by token column tells whether rhythm, pitch or
+loudness is being learnt."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,14 +11,14 @@ from tunebook.data.edits import offers_in_ranking
 from tunebook.data.record import record_of, trained_on
 from tunebook.data.views import MEASURED_BY, folder_settings
 from tunebook.errors import TunebookError
-from tunebook.midi import songs
+from tunebook.midi.songs import read_baseline
 from tunebook.midi.views import rolls
-from tunebook.midi.views.songs import SongIndex, is_music, plot_songs
+from tunebook.midi.views.songs import SongIndex, dataset_browser, is_music, plot_songs
 from tunebook.midi.vocab import COLUMNS
 from tunebook.runs.reader import RunLike, RunReader, as_run
 from tunebook.views import style
 from tunebook.views.chart import Chart, Line, around, decimate
-from tunebook.views.job_views import BatchView, JobViews, Words
+from tunebook.views.job_views import JobViews, Words
 from tunebook.views.markup import image
 
 _CURVES = {"fixed_loss": ("training", style.BLUE), "held_out_loss": ("held-out", style.VERMILION)}
@@ -28,7 +29,7 @@ def plot_columns(run: RunLike) -> Figure:
     run = as_run(run)
     if run.record.kind != "midi":
         raise TunebookError(f"{run.folder}: is not a text-to-MIDI run, so its loss has no columns")
-    figure, baseline = style.figure(4.3), songs.read_baseline(run.folder)
+    figure, baseline = style.figure(4.3), read_baseline(run.folder)
     style.heading(figure, "Loss by column: under its dashed line, a curve beats counting pairs")
     *panels, key = figure.subplots(2, 4).flat
     for column, axes in enumerate(panels):
@@ -79,7 +80,7 @@ _WORDS = Words(
 
 
 def _baselines(run: RunReader) -> dict[str, float]:
-    by_column = songs.read_baseline(run.folder).get("held_out_loss")
+    by_column = read_baseline(run.folder).get("held_out_loss")
     return {"a bigram on those": sum(by_column)} if by_column else {}
 
 
@@ -95,20 +96,21 @@ def _plot_dataset(source: Any, page: int, show: object, search: str, resolution:
 
 VIEWS = JobViews(
     words=lambda run: replace(_WORDS, base="start") if run.config.start_from else _WORDS,
-    detail=columns_chart,
+    loss_detail=columns_chart,
     baselines=_baselines,
-    batch=BatchView(
-        rolls.BATCH_PAGE, rolls.packed_figure, rolls.packed_table, rolls.packed_players
-    ),
+    batch=rolls.PackedView,
+    batch_players=rolls.packed_players,
+    batch_page_size=8,
     sample_players=rolls.sample_players,
-    offers=offers_in_ranking,
+    buttons=offers_in_ranking,
     settings=folder_settings,
     measured_by=MEASURED_BY,
     report={
-        "What is hard to learn?": lambda run: iter([image(plot_columns(run), "Loss by column")]),
+        "What is hard to learn?": lambda run: [image(plot_columns(run), "Loss by column")],
         "Is the data right?": _report_songs,
     },
     shows_dataset=is_music,
+    dataset_browser=dataset_browser,
     figures={
         "plot_dataset": _plot_dataset,
         "plot_columns": plot_columns,

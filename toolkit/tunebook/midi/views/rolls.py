@@ -1,8 +1,9 @@
-"""Piano rolls, and players to hear them."""
+"""Piano rolls and players to hear them, of a piece and of a step's packed batch."""
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -112,7 +113,6 @@ def sample_players(run: RunReader, step: int) -> str:
     return players(zip(names, map(songs.read_sample, paths), strict=False))
 
 
-BATCH_PAGE = 8
 # By type of token.
 _KINDS = {
     "padding": "#FFFFFF",
@@ -131,8 +131,24 @@ def packing_figure(tokens: Tokens, segments: Any) -> Figure:
     return figure
 
 
-def packed_figure(run: RunReader, batch: PackedBatch, page: int = 1) -> Figure:
-    shown, recipe = style.paged(range(len(batch.paths)), page, BATCH_PAGE), Recipe.of(run.config)
+@dataclass(frozen=True, eq=False)
+class PackedView:
+    """How a step's phrases were packed, and the piano rolls of those that are `shown`."""
+
+    run: RunReader
+    batch: PackedBatch
+    shown: Sequence[int]
+
+    def figure(self) -> Figure:
+        return _packed_figure(self.run, self.batch, self.shown)
+
+    def html(self) -> str:
+        figure = markup.image(self.figure(), f"The batch of step {self.batch.step}")
+        return figure + _phrases_table(self.batch, self.shown)
+
+
+def _packed_figure(run: RunReader, batch: PackedBatch, shown: Sequence[int]) -> Figure:
+    recipe = Recipe.of(run.config)
     top = _height(batch.tokens)
     figure = style.figure(top + 0.3 + 1.85 * math.ceil(len(shown) / 4), layout="none")
     _draw_packing(figure, f"Batch of step {batch.step}", batch.tokens, batch.segments)
@@ -193,7 +209,7 @@ def _draw_packing(figure: Figure, name: str, tokens: Tokens, segments: Any) -> N
     )
 
 
-def packed_table(run: RunReader, batch: PackedBatch, page: int = 1) -> str:
+def _phrases_table(batch: PackedBatch, shown: Sequence[int]) -> str:
     rows = (
         (
             f"{at + 1}. {batch.paths[at]}",
@@ -202,16 +218,13 @@ def packed_table(run: RunReader, batch: PackedBatch, page: int = 1) -> str:
             f"{batch.losses[at]:.3g}",
             batch.captions[at] or "(none)",
         )
-        for at in style.paged(range(len(batch.paths)), page, BATCH_PAGE)
+        for at in shown
     )
     return markup.table(("song", "from beat", "varied by", "loss", "caption"), rows)
 
 
-def packed_players(run: RunReader, batch: PackedBatch, page: int = 1) -> str:
-    vocab, shown = (
-        Recipe.of(run.config).vocab,
-        style.paged(range(len(batch.paths)), page, BATCH_PAGE),
-    )
+def packed_players(run: RunReader, batch: PackedBatch, shown: Sequence[int]) -> str:
+    vocab = Recipe.of(run.config).vocab
     return players(
         (f"{at + 1}. {style.shorten(batch.paths[at], 40)}", _scores(vocab, batch, at)[0])
         for at in shown

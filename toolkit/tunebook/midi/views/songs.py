@@ -1,12 +1,13 @@
-"""Piano rolls of a dataset's songs and of their phrases."""
+"""The songs of a folder or a run with their figures and their browser, and the prompt box."""
 
 import math
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from matplotlib.figure import Figure
 
@@ -18,6 +19,7 @@ from tunebook.data.record import record_of
 from tunebook.errors import TunebookError, printable
 from tunebook.midi import files, songs
 from tunebook.midi.examples import TEMPERATURE, Recipe, Song
+from tunebook.midi.score import Score
 from tunebook.midi.songs import SONGS
 from tunebook.midi.views import rolls
 from tunebook.midi.vocab import in_words
@@ -169,23 +171,15 @@ def dataset_browser(source: RunLike, resolution: object) -> "Instrument":
     return Instrument(f"Song browser of {folder.name}", show, polls=True)
 
 
-def prompt_box(source: RunLike, step: int | None, accompany: Any) -> "Instrument":
-    from tunebook.midi.composer import Composer
-    from tunebook.views.instrument import Instrument
-
-    composer = Composer(source, step)  # here, since no model may load in a widget's thread
-
-    def show(page: Page) -> None:
-        with page.row():
-            text, seed = page.text("Prompt", composer._prompts[0]), page.number("Seed", 0, 0, 2**31)
-            temperature = page.slider("Temperature", TEMPERATURE, 1.5)
-            another = partial(page.values.update, Seed=seed + 1)
-            page.button("Another", another, "The same prompt with the next seed")
-        key = text, seed, temperature
-        compose = partial(composer, text, seed=seed, temperature=temperature, accompany=accompany)
-        score = page.cached("score", key, compose)
-        title, label = f"“{style.shorten(text, 36)}”", f"{style.shorten(text, 60)}, seed {seed}"
-        page.figure("Piano roll", key, partial(rolls.roll_figure, score, title=title))
-        page.show("player", key, partial(rolls.players, [(label, score)]))
-
-    return Instrument(f"Prompt box of {composer._name}", show)
+def show_prompt_box(page: Page, compose: Callable[..., Score], first_prompt: str) -> None:
+    """Builds the prompt box. `compose` takes a prompt, a `seed` and a `temperature`."""
+    with page.row():
+        text, seed = page.text("Prompt", first_prompt), page.number("Seed", 0, 0, 2**31)
+        temperature = page.slider("Temperature", TEMPERATURE, 1.5)
+        another = partial(page.values.update, Seed=seed + 1)
+        page.button("Another", another, "The same prompt with the next seed")
+    key = text, seed, temperature
+    score = page.cached("score", key, partial(compose, text, seed=seed, temperature=temperature))
+    title, label = f"“{style.shorten(text, 36)}”", f"{style.shorten(text, 60)}, seed {seed}"
+    page.figure("Piano roll", key, partial(rolls.roll_figure, score, title=title))
+    page.show("player", key, partial(rolls.players, [(label, score)]))
