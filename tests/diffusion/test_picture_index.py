@@ -54,7 +54,8 @@ def test_what_is_dropped_says_why(photos):
     assert names(index, "no caption") == names(index, (352, 736)) == ["bare.png"]
     assert names(index, "all", " CAPTION 3") == ["3.png"]
     assert index.buckets(512) == {(352, 736): 1, (576, 448): 5}
-    assert "BLOCKS TRAINING: is cut short" in words(tb.views.plot_dataset(photos, show="dropped"))
+    unwrapped = words(tb.views.plot_dataset(photos, show="dropped")).replace("\n", " ")
+    assert "BLOCKS TRAINING: is cut short" in unwrapped
 
 
 def test_a_large_folder_is_read_a_page_at_a_time(tmp_path, monkeypatch):

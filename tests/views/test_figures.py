@@ -91,14 +91,18 @@ def test_the_heat_map_the_spectrum_and_the_drift(trained):
     x, between, y = (update(each, f"{block}.{kind}") for each in (a, middle, b))
     norm = np.linalg.norm
     heat = heat_maps(tb.diff(a, run))
-    cells = [one.values[heat.blocks.index(block), heat.kinds.index(kind)] for one in heat.maps]
+    cells = [
+        one.values[heat.blocks.index(block), heat.layer_types.index(kind)] for one in heat.maps
+    ]
     cosine = (x * y).sum() / norm(x) / norm(y)
     assert cells == pytest.approx([norm(y), norm(x - y), cosine], rel=1e-5)
     assert np.isfinite(heat.maps[0].values).sum() == len(a.alphas)
     figure = V.plot_diff(a, run)
     for image, one in zip(pictures_in(figure), heat.maps, strict=True):
         assert np.array_equal(image.filled(np.nan), one.values, equal_nan=True)
-    assert all("\n".join(names) in words(figure) for names in (heat.blocks, heat.kinds))
+    (labelled,) = (axes for axes in figure.axes if axes.get_ylabel() == "block")
+    assert [label.get_text() for label in labelled.get_yticklabels()] == heat.blocks
+    assert [label.get_text() for label in labelled.get_xticklabels()] == heat.layer_types
 
     lines = spectrum_chart([a, b], f"{block}.{kind}").lines
     for line, matrix, rank in zip(lines, (x, y, y - x), (2, 2, 4), strict=True):

@@ -123,8 +123,8 @@ def adapters(*sources: Any) -> Instrument:
     if not sources:
         raise TunebookError("give a run, or some adapters to compare")
     opened = [_as_run(source) or as_adapter(source) for source in sources]
-    readers = [each for each in opened if isinstance(each, RunReader)]
-    for run in (each for each in readers if not each.kind.has_adapter):
+    readers = [item for item in opened if isinstance(item, RunReader)]
+    for run in (item for item in readers if not item.kind.has_adapter):
         run.adapter().as_lora()  # raises, and says what it is instead
     build = partial(show_diff, sources=opened)
     make = partial(Instrument, "Adapter diff", build, lambda: [run.folder for run in readers])

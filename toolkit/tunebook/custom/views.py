@@ -72,7 +72,7 @@ def _thumbnails(run: RunReader, indices: Sequence[int]) -> dict[int, Pixels | st
             stills = [
                 items.still(items.read(p)) for p in run.batch(int(log["step"][row])).files[slot]
             ]
-            pictures = [each for each in stills if not isinstance(each, str)]
+            pictures = [still for still in stills if not isinstance(still, str)]
             if stills:
                 found[index] = pictures[0] if pictures else " ".join(map(str, stills))
     return found

@@ -1,4 +1,4 @@
-"""What the panels of the jobs that train on a folder have in common."""
+"""What the views of the jobs that train on a folder have in common."""
 
 import os
 from pathlib import Path
@@ -47,13 +47,16 @@ def _content(record: FolderRecord, key: str) -> object:
     if key == "start_from":
         return record.start_fingerprint or record.user_config.start_from
     if key == "masks":
-        return sorted((each.digest, each.mask) for each in record.in_use if each.mask)
+        return sorted((example.digest, example.mask) for example in record.in_use if example.mask)
     if key == "controls":
-        return sorted((each.digest, each.control) for each in record.in_use if each.control)
+        return sorted(
+            (example.digest, example.control) for example in record.in_use if example.control
+        )
     if key not in ("data", "held_out", "class_data"):  # the run has no digest of it
         return os.path.basename(getattr(record.user_config, key) or "")
-    own = [each for each in record.in_use if each.held_out == (key == "held_out")]
-    examples = record.class_in_use if key == "class_data" else own
+    of_this_role = [example for example in record.in_use if example.held_out == (key == "held_out")]
+    examples = record.class_in_use if key == "class_data" else of_this_role
     return sorted(
-        (each.digest, each.caption or each.label or "", each.repeats) for each in examples
+        (example.digest, example.caption or example.label or "", example.repeats)
+        for example in examples
     )

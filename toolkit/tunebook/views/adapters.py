@@ -1,4 +1,5 @@
-"""What changed in the adapter?"""
+"""What changed in the adapter? Heat maps of its layers, a layer's spectrum, its drift over a
+run, and the page that has all three."""
 
 import zipfile
 from collections import Counter
@@ -33,7 +34,7 @@ from tunebook.views.page import Page
 class HeatMap:
     title: str
     quantity: str
-    values: NDArray[np.float64]  # (blocks, kinds), NaN where there is none
+    values: NDArray[np.float64]  # (blocks, layer types), NaN where there is none
     low: float
     high: float
     colours: Colormap
@@ -45,32 +46,34 @@ class HeatMaps:
 
     headline: str
     blocks: list[str]
-    kinds: list[str]
+    layer_types: list[str]
     layers: dict[tuple[int, int], str]  # their names, by row and column
     maps: list[HeatMap]
 
     def figure(self) -> Figure:
-        blocks, kinds = self.blocks, self.kinds
+        blocks, layer_types = self.blocks, self.layer_types
         pitch = min(max(3 / len(blocks), 0.125), 0.3, 40 / len(blocks))
-        figure = style.figure(1.9 + 0.065 * min(max(map(len, kinds)), 24) + pitch * len(blocks))
+        figure = style.figure(
+            1.9 + 0.065 * min(max(map(len, layer_types)), 24) + pitch * len(blocks)
+        )
         style.heading(figure, self.headline)
         grid = figure.subplots(1, len(self.maps), sharey=True, squeeze=False)[0]
-        for axes, each in zip(grid, self.maps, strict=True):
+        for axes, heat in zip(grid, self.maps, strict=True):
             image = axes.imshow(
-                each.values,
-                each.colours.with_extremes(bad="white"),
-                vmin=each.low,
-                vmax=each.high,
+                heat.values,
+                heat.colours.with_extremes(bad="white"),
+                vmin=heat.low,
+                vmax=heat.high,
                 aspect="auto",
                 interpolation="nearest",
             )
             share = 0.12 / (1 + pitch * len(blocks))
             bar = figure.colorbar(image, location="top", fraction=share, pad=0.01)
             bar.ax.tick_params(labelsize=8)
-            bar.ax.set_title(each.title, fontsize=9.5, fontweight="bold")
-            small = style.literal(7.5 if len(kinds) * len(self.maps) < 56 else 5.5)
-            labels = [style.shorten(kind, 24) for kind in kinds]
-            axes.set_xticks(range(len(kinds)), labels, rotation=90, **small)
+            bar.ax.set_title(heat.title, fontsize=9.5, fontweight="bold")
+            small = style.literal(7.5 if len(layer_types) * len(self.maps) < 56 else 5.5)
+            labels = [style.shorten(layer_type, 24) for layer_type in layer_types]
+            axes.set_xticks(range(len(layer_types)), labels, rotation=90, **small)
             axes.set_xlabel("layer (white: none)")
             axes.tick_params(length=0)
             axes.spines[:].set_color(style.GREY)
@@ -82,16 +85,18 @@ class HeatMaps:
     def html(self, control: str | None = None) -> str:
         """Returns the maps as a table. A click on a cell gives `control` its layer's name."""
         gap = tag("td.tb-gap")
-        scales = (tag("th", _scale(each), colspan=len(self.kinds)) for each in self.maps)
-        kinds = "".join(tag("th.tb-kind", words("span", kind)) for kind in self.kinds)
+        scales = (tag("th", _scale(heat), colspan=len(self.layer_types)) for heat in self.maps)
+        footer = "".join(
+            tag("th.tb-kind", words("span", layer_type)) for layer_type in self.layer_types
+        )
         rows = [tag("tr", tag("th"), gap.join(scales))]
-        shades = [_shades(each, each.values) for each in self.maps]
+        shades = [_shades(heat, heat.values) for heat in self.maps]
         for row, block in enumerate(self.blocks):
             groups = [""] * len(self.maps)
-            for column in range(len(self.kinds)):
+            for column in range(len(self.layer_types)):
                 name = self.layers.get((row, column))
-                for at, each in enumerate(self.maps):
-                    if np.isnan(value := each.values[row, column]):
+                for at, heat in enumerate(self.maps):
+                    if np.isnan(value := heat.values[row, column]):
                         groups[at] += tag("td")
                         continue
                     groups[at] += tag(
@@ -99,11 +104,11 @@ class HeatMaps:
                         style=f"background: #{shades[at][row, column].tobytes().hex()}",
                         data_name=control,
                         data_value=name,
-                        data_tip=f"{name}\n{each.quantity} {value:.4g}",
+                        data_tip=f"{name}\n{heat.quantity} {value:.4g}",
                     )
             rows.append(tag("tr", words("th.tb-block", block), gap.join(groups)))
-        rows.append(tag("tr", tag("th"), gap.join([kinds] * len(self.maps))))
-        click = " Click a cell to open it." * bool(control)
+        rows.append(tag("tr", tag("th"), gap.join([footer] * len(self.maps))))
+        click = " Click a cell to open it." if control else ""
         hint = words("p", f"A row is a block, and a column a kind of layer.{click}")
         return words("h4", self.headline) + hint + tag("div.tb-heat", tag("table", *rows))
 
@@ -113,11 +118,11 @@ def heat_maps(difference: Difference, norm: str = "b", alone: bool = False) -> H
         raise TunebookError(f'norm is "a" or "b", not {norm!r}')
     named = {split_parts(layer.name): layer for layer in difference.layers}
     blocks = in_model_order(block for block, _ in named)
-    kinds = in_model_order(kind for _, kind in named)
-    cells = {(blocks.index(b), kinds.index(k)): change for (b, k), change in named.items()}
+    layer_types = in_model_order(layer_type for _, layer_type in named)
+    cells = {(blocks.index(b), layer_types.index(k)): change for (b, k), change in named.items()}
 
     def of(key: str) -> NDArray[np.float64]:
-        values = np.full((len(blocks), len(kinds)), np.nan)
+        values = np.full((len(blocks), len(layer_types)), np.nan)
         for place, change in cells.items():
             if key != "cosine" or (change.norm_a and change.norm_b):
                 values[place] = getattr(change, key)
@@ -133,7 +138,9 @@ def heat_maps(difference: Difference, norm: str = "b", alone: bool = False) -> H
         HeatMap("Cosine: blue agrees", "cosine", of("cosine"), -1, 1, signed),
     ]
     layers = {place: change.name for place, change in cells.items()}
-    return HeatMaps(_headline(difference, alone), blocks, kinds, layers, maps[: 1 if alone else 3])
+    return HeatMaps(
+        _headline(difference, alone), blocks, layer_types, layers, maps[: 1 if alone else 3]
+    )
 
 
 def _headline(difference: Difference, alone: bool) -> str:
@@ -211,7 +218,7 @@ def most_changed(difference: Difference) -> list[Change]:
 
 def plot_spectrum(a: Source, b: Source | None = None, *, layer: str | None = None) -> Figure:
     """Draws a layer's singular values. By default it is the layer that changed most."""
-    adapters = [as_adapter(each) for each in ([a] if b is None else [a, b])]
+    adapters = [as_adapter(source) for source in ([a] if b is None else [a, b])]
     names.refuse_other_models(adapters)
     layer = layer or most_changed(diff(adapters[0], adapters[-1]))[0].name
     figure = style.figure(2.8)
@@ -221,9 +228,9 @@ def plot_spectrum(a: Source, b: Source | None = None, *, layer: str | None = Non
 
 def spectrum_chart(adapters: Sequence[Adapter], layer: str) -> Chart:
     sums: dict[str, tuple[Sequence[Adapter], list[int]]] = {
-        f"{letter}: {style.shorten(each.name, 36)}".rstrip(": "): ([each], [1])
-        for letter, each in zip("AB", adapters, strict=False)
-        if layer in each.layers
+        f"{letter}: {style.shorten(adapter.name, 36)}".rstrip(": "): ([adapter], [1])
+        for letter, adapter in zip("AB", adapters, strict=False)
+        if layer in adapter.layers
     }
     if len(sums) != 1:  # with none, this raises
         sums["B less A"] = adapters, [-1, 1][: len(adapters)]
@@ -244,8 +251,8 @@ def plot_drift(run: RunLike, *, layer: str | None = None) -> Figure:
     if not found.to_newest:
         style.nothing_yet(figure, "No checkpoints yet")
         return figure
-    for axes, each in zip(figure.subplots(1, 3), drift_charts(found, layer), strict=True):
-        chart.draw(axes, each)
+    for axes, curves in zip(figure.subplots(1, 3), drift_charts(found, layer), strict=True):
+        chart.draw(axes, curves)
     return figure
 
 
@@ -256,7 +263,7 @@ def drift_title(found: Drift, layer: str | None) -> str:
 
 def drift_charts(found: Drift, layer: str | None) -> list[Chart]:
     def pick(difference: Difference) -> Change:
-        layers = {each.name: each for each in difference.layers}
+        layers = {change.name: change for change in difference.layers}
         if layer and layer not in layers:
             raise TunebookError(f'there is no layer "{layer}"; {suggest(layer, layers)}')
         return layers[layer] if layer else difference.total
@@ -300,7 +307,7 @@ def show_diff(page: Page, sources: Sequence[Adapter | RunReader]) -> None:
 
     run = _home(second, runs) or _home(first, runs)
     with page.row():
-        names = (each.name for each in most_changed(difference))
+        names = (change.name for change in most_changed(difference))
         layer = page.select("Layer", {printable(name): name for name in names})
         which = layer if run and page.checkbox("drift of this layer") else None
     pair = [a] if alone else [a, b]
@@ -329,7 +336,8 @@ def _options(sources: Sequence[Adapter | RunReader]) -> dict[str, _Choice]:
     options, seen = {}, Counter[str]()
     for label, choice in named:  # a browser tells options apart by their labels
         seen[label] += 1
-        options[printable(label) + f" ({seen[label]})" * (seen[label] > 1)] = choice
+        suffix = f" ({seen[label]})" if seen[label] > 1 else ""
+        options[printable(label) + suffix] = choice
     return options
 
 

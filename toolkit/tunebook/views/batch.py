@@ -90,8 +90,8 @@ def _bars(axes: Axes, title: str, names: Sequence[str], norms: Floats) -> None:
     is_bad = ~np.isfinite(norms)
     order = np.argsort(-np.where(is_bad, np.inf, norms), kind="stable")[:_MOST_BARS]
     bars = axes.barh(range(len(order)), np.where(is_bad, 0, norms)[order], color=style.BLUE)
-    axes.bar_label(bars, ["not finite" * int(is_bad[at]) for at in order], color=style.WARNING)
-    part = f": the largest {len(order)} of {len(norms):,}" * (len(order) < len(norms))
+    axes.bar_label(bars, ["not finite" if is_bad[at] else "" for at in order], color=style.WARNING)
+    part = f": the largest {len(order)} of {len(norms):,}" if len(order) < len(norms) else ""
     style.chart(axes, title + part, "norm of the gradient", "")
     axes.set_yticks(range(len(order)), [names[at] for at in order], **style.literal(8))
     axes.set(ylim=(max(len(order), 4) - 0.5, -0.5), xlim=(0, None))

@@ -1,4 +1,4 @@
-"""Starting a branch from the loss chart or the ranking, and showing what it did."""
+"""The form and the button that start a branch from the loss chart or the ranking."""
 
 import json
 import os
@@ -47,7 +47,7 @@ def _show_form(page: Page, run: RunReader, start: Brancher) -> None:
         for label, key in _FIELDS.items():
             if typed := page.text(label, "", f"{getattr(config, key):g}", is_short=True).strip():
                 changes[key] = _number(typed)
-        schedules = {each: each for each in get_args(Schedule)}
+        schedules = {name: name for name in get_args(Schedule)}
         if (schedule := page.select("Schedule", schedules, config.schedule)) != config.schedule:
             changes["schedule"] = schedule
     with page.row():
@@ -62,9 +62,9 @@ def _show_form(page: Page, run: RunReader, start: Brancher) -> None:
 
 def _number(typed: str) -> object:
     """What is no number goes on as it is, for the config to refuse by name."""
-    for kind in (int, float):
+    for parse in (int, float):
         try:
-            return kind(typed)
+            return parse(typed)
         except ValueError:
             continue
     return typed

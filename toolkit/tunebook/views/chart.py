@@ -1,4 +1,5 @@
-"""A line chart as plain numbers, which matplotlib draws for a figure and a script for a widget."""
+"""A line chart as plain numbers, which matplotlib draws for a figure and a script for a widget,
+and the functions that make a long curve short enough to draw."""
 
 import json
 from collections.abc import Collection, Mapping, Sequence
@@ -52,8 +53,8 @@ def smoothed(
 def decimate(steps: NDArray[Any], values: NDArray[Any]) -> Curve:
     """Keeps the lowest and the highest point of each stretch, which draws the same picture
     sooner."""
-    kept = _extremes(values)
-    return steps[kept], values[kept]
+    indices = _extremes(values)
+    return steps[indices], values[indices]
 
 
 def _extremes(values: NDArray[Any]) -> NDArray[np.int64]:
@@ -201,8 +202,8 @@ def to_json(charts: Sequence[Chart]) -> str:
         return vars(line) | points | {"name": printable(line.name)}
 
     found = [
-        vars(each) | {"lines": [plain(line) for line in each.lines if len(line.x)]}
-        for each in charts
+        vars(chart) | {"lines": [plain(line) for line in chart.lines if len(line.x)]}
+        for chart in charts
     ]
     return json.dumps(found, separators=(",", ":"))
 

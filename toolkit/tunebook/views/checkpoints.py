@@ -1,4 +1,5 @@
-"""Which checkpoint do I keep?"""
+"""Which checkpoint do I keep? Samples by step with the best marked, and the picker that exports
+one."""
 
 import os
 from collections.abc import Callable, Sequence

@@ -1,4 +1,8 @@
-"""What sets some runs apart."""
+"""What sets some runs apart: their settings, and their losses step by step.
+
+Two runs on the same examples and noise are paired. What a loss owes to its batch is then in both,
+and cancels.
+"""
 
 import os
 import re
@@ -50,9 +54,9 @@ def differences(runs: Sequence[RunReader]) -> dict[str, list[str]]:
     """Returns each setting that is not the same in all, in words, run by run."""
     recorded = [run.record for run in runs]
     if len(set(map(type, recorded))) > 1:
-        return {"model": [os.path.basename(each.user_config.model) for each in recorded]}
+        return {"model": [os.path.basename(record.user_config.model) for record in recorded]}
     # A run that is waiting for its turn knows nothing of its model yet, and is like its neighbours.
-    begun = {each.user_config.model: each for each in recorded if each.defaults}
+    begun = {record.user_config.model: record for record in recorded if record.defaults}
     tables = []
     for run, record in zip(runs, recorded, strict=True):
         if not record.defaults and (other := begun.get(record.user_config.model)):
@@ -62,13 +66,13 @@ def differences(runs: Sequence[RunReader]) -> dict[str, list[str]]:
         without = Setting(", ".join(map(str, record.without)) or "nothing", set(record.without))
         steps = ", ".join(f"{step:,}" for step in record.code_changes)
         edits = Setting(f"after step {steps}" if steps else "none", record.code_changes)
-        own = {"without": without, "code changes": edits}
-        tables.append(views_of(run).settings(record, record.config) | own)
+        history = {"without": without, "code changes": edits}
+        tables.append(views_of(run).settings(record, record.config) | history)
     found = {}
     for key in dict.fromkeys(key for table in tables for key in table):
         known = [table[key].identity for table in tables if key in table]
         is_derived = all(_is_derived(record, key) for record in recorded)
-        if any(each != known[0] for each in known) and not is_derived:
+        if any(identity != known[0] for identity in known) and not is_derived:
             settings = [table.get(key, Setting("none", None)) for table in tables]
             found[key] = _told_apart(*map(list, zip(*settings, strict=True)))
     return found
@@ -143,7 +147,7 @@ def pair(a: RunReader, b: RunReader) -> Pair | None:
     ours, theirs = a.log.table(), b.log.table()
     shared = np.intersect1d(ours["step"], theirs["step"], True, return_indices=True)
     since = max(a.record.comparable_since, b.record.comparable_since)
-    steps, *rows = (each[shared[0] > since] for each in shared)
+    steps, *rows = (values[shared[0] > since] for values in shared)
     if not a.kind.batch or a.kind != b.kind or not len(steps):
         return None
     for key in ("example", *a.kind.columns):
@@ -153,9 +157,11 @@ def pair(a: RunReader, b: RunReader) -> Pair | None:
         return None
     gaps = theirs["loss"][rows[1]] - ours["loss"][rows[0]]
     if left_out := a.record.left_out + b.record.left_out:
-        kept = ~np.isin(ours["example"][rows[0]], left_out)  # whose own loss would hide the rest
-        each = theirs["example_loss"][rows[1]] - ours["example_loss"][rows[0]]
-        gaps = (each * kept).sum(axis=1) / kept.sum(axis=1).clip(1)
+        is_counted = ~np.isin(
+            ours["example"][rows[0]], left_out
+        )  # whose own loss would hide the rest
+        example_gaps = theirs["example_loss"][rows[1]] - ours["example_loss"][rows[0]]
+        gaps = (example_gaps * is_counted).sum(axis=1) / is_counted.sum(axis=1).clip(1)
     start = int(next(iter(np.flatnonzero(gaps)), len(gaps)))
     return Pair(steps[start:], gaps[start:], (rows[0][start:], rows[1][start:]))
 
@@ -169,11 +175,11 @@ def margin(deviation: Any, count: Any) -> Any:
 def gap(both: Pair, first: int | None = None) -> Gap:
     """Returns the mean difference from a step on, by default over the later half."""
     start = len(both.steps) // 2 if first is None else int(np.searchsorted(both.steps, first))
-    own, steps = both.differences[start:], both.steps[start:]
-    if len(own) < _FEWEST:
+    gaps, steps = both.differences[start:], both.steps[start:]
+    if len(gaps) < _FEWEST:
         return Gap(0, np.inf, 0, 0)
-    half = float(margin(own.std(ddof=1), len(own)))
-    return Gap(float(own.mean()), half, int(steps[0]), int(steps[-1]))
+    half = float(margin(gaps.std(ddof=1), len(gaps)))
+    return Gap(float(gaps.mean()), half, int(steps[0]), int(steps[-1]))
 
 
 def pairs_with(runs: Mapping[int, RunReader], base: int | None) -> tuple[int, dict[int, Pair]]:
@@ -181,7 +187,7 @@ def pairs_with(runs: Mapping[int, RunReader], base: int | None) -> tuple[int, di
     default the base is the first that has any."""
     for number in runs if base is None else [base]:
         found = ((n, pair(runs[number], run)) for n, run in runs.items() if n != number)
-        if pairs := {n: each for n, each in found if each is not None}:
+        if pairs := {n: both for n, both in found if both is not None}:
             return number, pairs
     return base or 0, {}
 
@@ -193,10 +199,10 @@ def paired_chart(
     first: float | None = None,
     last: float | None = None,
 ) -> Chart:
-    window = max(10, max((len(each.steps) for each in pairs.values()), default=0) // 10)
+    window = max(10, max((len(both.steps) for both in pairs.values()), default=0) // 10)
     lines = []
-    for number, each in pairs.items():
-        x, y, half = _running(each, window, first, last)
+    for number, both in pairs.items():
+        x, y, half = _running(both, window, first, last)
         name, look = line_name(number, runs[number]), line_look(number)
         lines.append(Line(name, x, y, *look, marker="", tag=str(number), spread=half))
     title = f"Paired with run {base}, in means of {window:,} steps: a band clear of zero is real"
@@ -215,27 +221,29 @@ def _running(
     starts = np.maximum(ends - window, 0)
     sums = (np.r_[0, np.cumsum(both.differences**power)] for power in (1, 2))
     count = ends - starts
-    mean, square = ((each[ends] - each[starts]) / count for each in sums)
+    mean, square = ((running[ends] - running[starts]) / count for running in sums)
     deviation = np.sqrt((square - mean**2).clip(0) * count / np.maximum(count - 1, 1))
     return both.steps[ends - 1], mean, margin(deviation, count)
 
 
 def verdicts(base: int, pairs: Mapping[int, Pair]) -> list[str]:
     """Returns a sentence for each run."""
-    said = []
-    for number, each in pairs.items():
-        own, both = gap(each), f"Runs {number} and {base}"
-        size = f"± {own.margin:.2g}, over steps {own.first:,} to {own.last:,}"
-        if not len(each.steps):
-            said.append(f"{both} have the same losses so far.")
-        elif not own.last:
-            said.append(f"{both} have only just parted.")
-        elif own.is_clear:
-            way = "lower" if own.mean < 0 else "higher"
-            said.append(f"Run {number} is {way} than run {base} by {abs(own.mean):.2g} {size}.")
+    sentences = []
+    for number, paired in pairs.items():
+        measured, both = gap(paired), f"Runs {number} and {base}"
+        size = f"± {measured.margin:.2g}, over steps {measured.first:,} to {measured.last:,}"
+        if not len(paired.steps):
+            sentences.append(f"{both} have the same losses so far.")
+        elif not measured.last:
+            sentences.append(f"{both} have only just parted.")
+        elif measured.is_clear:
+            way = "lower" if measured.mean < 0 else "higher"
+            sentences.append(
+                f"Run {number} is {way} than run {base} by {abs(measured.mean):.2g} {size}."
+            )
         else:
-            said.append(f"{both} cannot be told apart: {own.mean:+.2g} {size}.")
-    return said
+            sentences.append(f"{both} cannot be told apart: {measured.mean:+.2g} {size}.")
+    return sentences
 
 
 def paired_figure(runs: Mapping[int, RunReader]) -> Figure:

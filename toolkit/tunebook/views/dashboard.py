@@ -1,4 +1,5 @@
-"""A run at a glance, in words and as one still picture."""
+"""The live view of a run: progress, Stop and Resume, curves, samples and any step's batch. Where
+widgets do not run, one figure stands in for it."""
 
 import bisect
 from collections.abc import Callable

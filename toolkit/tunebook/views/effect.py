@@ -45,7 +45,7 @@ def require_pair(a: RunReader, b: RunReader) -> Pair:
 
 def shifts(a: RunReader, b: RunReader) -> list[Shift]:
     """Compares the later half of the steps since the runs parted. The largest change is first."""
-    rows = [each[len(each) // 2 :] for each in require_pair(a, b).rows]
+    rows = [logged[len(logged) // 2 :] for logged in require_pair(a, b).rows]
     ours, theirs = (r.log.table()["example_loss"][at] for r, at in zip((a, b), rows, strict=True))
     drawn = a.log.table()["example"][rows[0]].astype(int).ravel()
     indices, which, counts = np.unique(drawn, return_inverse=True, return_counts=True)
@@ -63,12 +63,12 @@ def shifts(a: RunReader, b: RunReader) -> list[Shift]:
     out = {index for name in without for index in b.record.indices_of(name)}
     found = zip(indices.tolist(), change.tolist(), margins.tolist(), strict=True)
     every = [Shift(at, names[at], *rest, at in out) for at, *rest in found if at in names]  # type: ignore[call-arg]
-    return sorted(every, key=lambda each: (not each.is_left_out, -abs(each.change)))
+    return sorted(every, key=lambda shift: (not shift.is_left_out, -abs(shift.change)))
 
 
 def headline(a: RunReader, b: RunReader) -> str:
-    said = (f"{key} {own[1]}" for key, own in differences([a, b]).items())
-    return f"{b.folder.name} beside {a.folder.name}: {', '.join(said) or 'the same settings'}"
+    changes = (f"{key} {values[1]}" for key, values in differences([a, b]).items())
+    return f"{b.folder.name} beside {a.folder.name}: {', '.join(changes) or 'the same settings'}"
 
 
 def samples_side_by_side(a: RunReader, b: RunReader) -> Gallery:

@@ -1,7 +1,6 @@
-"""The picture of an instrument that a saved notebook keeps.
+"""The one widget class. It shows the page that a function builds, and keeps it up to date.
 
-A reopened notebook cannot show an output that holds a widget. So the picture is an output of its
-own, which is replaced as the instrument changes, and which the widget hides while it is drawn.
+No other module imports the widget libraries.
 """
 
 import io
@@ -46,6 +45,13 @@ _HIDE_DEAD_WIDGET = (
 
 
 class SavedPicture:
+    """The picture of an instrument that a saved notebook keeps.
+
+    A reopened notebook cannot show an output that holds a widget. So the picture is an output of
+    its own, which is replaced as the instrument changes, and which the widget hides while it is
+    drawn.
+    """
+
     def __init__(self, title: str) -> None:
         self.id, self.version, self.png = uuid.uuid4().hex, 0, b""
         self._title, self._is_displayed = title, False
@@ -91,8 +97,8 @@ class SavedPicture:
     def publish(self, *, update: bool = True) -> None:
         """Without `update`, it adds the note and the picture to the cell that is running."""
         self._is_displayed = True
-        said = words("small", "This is a saved picture. Run the cell to make it live.")
-        note = tag("div.tb-saved", said, data_of=self.id, data_version=self.version)
+        notice = words("small", "This is a saved picture. Run the cell to make it live.")
+        note = tag("div.tb-saved", notice, data_of=self.id, data_version=self.version)
         outputs = {
             "note": {"text/html": tag("style", _HIDE_DEAD_WIDGET) + note, "text/plain": ""},
             "picture": {
@@ -130,7 +136,7 @@ def _png_or_error(drawing: Drawing) -> bytes:
 def _stacked(pictures: Sequence[bytes]) -> bytes:
     if len(pictures) == 1:
         return pictures[0]
-    rows = [np.asarray(Image.open(io.BytesIO(each)).convert("RGB")) for each in pictures]
+    rows = [np.asarray(Image.open(io.BytesIO(picture)).convert("RGB")) for picture in pictures]
     Image.fromarray(np.vstack(rows)).save(file := io.BytesIO(), "PNG")
     return file.getvalue()
 
@@ -299,10 +305,10 @@ class Instrument(anywidget.AnyWidget):
                     action()
                 except Exception as error:
                     failure = explain_failure(error)
-            said = words("div.tb-note", "\n".join(notes)) + words("div.tb-error", failure)
+            outcome = words("div.tb-note", "\n".join(notes)) + words("div.tb-error", failure)
             with self._building:
                 self._forget_replaced_runs()  # now, or it would take this outcome too
-                self._memory.outcomes[label] = said
+                self._memory.outcomes[label] = outcome
                 if failure:
                     folders = self._folders()
                     paths = [*folders, *self._runs.inputs(folders), *self._page.watched]
@@ -420,8 +426,9 @@ opened: dict[tuple[Hashable, tuple[tuple[Path, str], ...]], Any] = {}
 
 
 def shared(name: Hashable, runs: Sequence[RunReader], make: Callable[[], Widget]) -> Widget:
-    """Returns the open instrument of this name for these runs, or a new one. Past the limit, the
-    oldest whose runs are idle are closed."""
+    """Returns the open instrument of this name for these runs, or a new one. Otherwise a cell that
+    is run again would add another that follows the run. Past the limit, the oldest whose runs are
+    idle are closed."""
     # An instrument's buttons depend on the job, and another may have taken the folder over.
     key = name, tuple((run.folder, run.record.kind) for run in runs)
     widget: Widget | None = opened.pop(key, None)

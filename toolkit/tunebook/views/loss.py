@@ -1,4 +1,4 @@
-"""Is it learning?"""
+"""Is it learning? Every curve, over any stretch of a run."""
 
 import numbers
 import re
@@ -35,7 +35,7 @@ def loss_charts(run: RunReader, first: int | None = None, last: int | None = Non
     done = max(run.log.last_step(), 1)
     span = first or 0, last or min(run.config.steps or done, max(2 * done, 10))
     both = fixed_chart(run, first, last), training_chart(run, first, last)
-    return [replace(each, span=span, marks=marks_of(run)) for each in both]
+    return [replace(curves, span=span, marks=marks_of(run)) for curves in both]
 
 
 def marks_of(run: RunReader) -> list[tuple[float, str]]:
@@ -49,10 +49,10 @@ def cuts_of(run: RunReader, steps: NDArray[Any]) -> list[int]:
 
 
 def fixed_chart(run: RunReader, first: int | None, last: int | None) -> Chart:
-    said, lines, changes = words_of(run), [], run.record.changes
+    terms, lines, changes = words_of(run), [], run.record.changes
     for name, key, colour, marker in (
-        (f"training {said.example}s", "fixed_loss", style.BLUE, "o"),
-        (f"held-out {said.example}s", "held_out_loss", style.VERMILION, "s"),
+        (f"training {terms.example}s", "fixed_loss", style.BLUE, "o"),
+        (f"held-out {terms.example}s", "held_out_loss", style.VERMILION, "s"),
     ):
         steps, losses = run.log.curve(key)
         rows = around(steps, first, last)
@@ -63,13 +63,15 @@ def fixed_chart(run: RunReader, first: int | None, last: int | None) -> Chart:
         lines.append(Line(name, *points, colour, marker=marker, readout=readout))
     baselines = views_of(run).baselines(run)
     levels = {f"{name}: {level:.3g}": level for name, level in baselines.items()}
-    return Chart(f"Loss on {said.fixed}: falling means learning", "step", said.loss, lines, levels)
+    return Chart(
+        f"Loss on {terms.fixed}: falling means learning", "step", terms.loss, lines, levels
+    )
 
 
 def training_chart(
     run: RunReader, first: int | None, last: int | None, window: int | None = None, spikes: int = 0
 ) -> Chart:
-    table, said = run.log.table(), words_of(run)
+    table, terms = run.log.table(), words_of(run)
     steps, losses = table["step"], table["loss"]
     rows = between(steps, first, last)
     window = window or window_for(rows.stop - rows.start)
@@ -81,8 +83,8 @@ def training_chart(
         Line("each step", *raw, style.GREY, marker=".", width=0.8, spikes=spikes),
         Line(f"mean of the last {window:,}", *mean, marker=""),
     ]
-    hint = f"a ringed spike is often just {said.spike}" if spikes else said.training
-    return Chart(f"Training loss: {hint}", "step", said.loss, lines)
+    hint = f"a ringed spike is often just {terms.spike}" if spikes else terms.training
+    return Chart(f"Training loss: {hint}", "step", terms.loss, lines)
 
 
 _PREFIX = re.compile("^(val|fixed|held_out)_")  # of a metric that an evaluation measured
@@ -108,8 +110,8 @@ def plot_training(
 def training_figure(charts: Sequence[Chart], hidden: Collection[str] = ()) -> Figure:
     figure, layout = style.figure(7.2), "aa;bc;de" if len(charts) == 5 else "aa;bc;dd"
     panels = figure.subplot_mosaic(layout, height_ratios=[2.5, 2.3, 1.6])
-    for axes, each in zip(panels.values(), charts, strict=True):
-        chart.draw(axes, replace(each, lines=[e for e in each.lines if e.name not in hidden]))
+    for axes, curves in zip(panels.values(), charts, strict=True):
+        chart.draw(axes, replace(curves, lines=[e for e in curves.lines if e.name not in hidden]))
     return figure
 
 
@@ -145,19 +147,19 @@ def _metrics_chart(run: RunReader, first: int | None, last: int | None) -> Chart
     curves, lines = run.log.named(), []
     names = list(dict.fromkeys(_PREFIX.sub("", name) for name in curves))
     for name, colour in zip(names, style.PALETTE, strict=False):
-        for own, dashes in ((name, "-"), (f"val_{name}", "--"), (f"held_out_{name}", "--")):
-            if own in curves:
-                steps, values = curves[own]
+        for metric, dashes in ((name, "-"), (f"val_{name}", "--"), (f"held_out_{name}", "--")):
+            if metric in curves:
+                steps, values = curves[metric]
                 rows = around(steps, first, last)
                 points = decimate(steps[rows], values[rows])
-                if len(steps) >= 60 and f"fixed_{own}" in curves:  # it has a noisy point a step
+                if len(steps) >= 60 and f"fixed_{metric}" in curves:  # it has a noisy point a step
                     window = window_for(rows.stop - rows.start)
-                    points, own = (
+                    points, metric = (
                         smoothed(steps, values, window, rows, cuts_of(run, steps)),
-                        f"{own}, mean of {window:,}",
+                        f"{metric}, mean of {window:,}",
                     )
-                lines.append(Line(own, *points, colour, dashes, marker=".", readout="last"))
-    more = f" (first {len(style.PALETTE)})" * (len(names) > len(style.PALETTE))
+                lines.append(Line(metric, *points, colour, dashes, marker=".", readout="last"))
+    more = f" (first {len(style.PALETTE)})" if len(names) > len(style.PALETTE) else ""
     title = f"Metrics{more}: dashed is held out" if names else "The run has no other metrics"
     return Chart(title, "step", "value", lines)
 

@@ -59,8 +59,8 @@ def words(name: str, content: object, /, **attributes: object) -> str:
     return tag(name, escape(content), **attributes) if content != "" else ""
 
 
-def data_url(kind: str, raw: bytes) -> str:
-    return f"data:{kind};base64,{b64encode(raw).decode()}"
+def data_url(mime_type: str, raw: bytes) -> str:
+    return f"data:{mime_type};base64,{b64encode(raw).decode()}"
 
 
 def text(content: str, colour: str = "inherit") -> str:
@@ -88,13 +88,13 @@ def players(clips: Iterable[tuple[str, bytes]]) -> str:
     return f'<div style="{_ROW}">{figures}</div>' if figures else ""
 
 
-def sounds(pieces: Iterable[tuple[str, bytes, str, bytes]], kind: str, download: str) -> str:
+def sounds(pieces: Iterable[tuple[str, bytes, str, bytes]], subtype: str, download: str) -> str:
     """Each piece is a label, an audio file to play, and the name and bytes of one to download.
-    `kind` and `download` are their MIME subtypes."""
+    `subtype` and `download` are their MIME subtypes."""
     figures = "".join(
         f'<div style="{_PLAYER}">{text(label)}<div style="{_SOUND}">'
         f'<audio controls style="height: 36px; flex: 1; min-width: 0" '
-        f'src="{data_url("audio/" + kind, audio)}"></audio>'
+        f'src="{data_url("audio/" + subtype, audio)}"></audio>'
         f'<a download="{escape(name)}" style="text-decoration: underline" '
         f'href="{data_url("audio/" + download, raw)}">'
         f"Download .{html.escape(name.rpartition('.')[2])}</a></div></div>"

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from tunebook.errors import TunebookError, printable
 from tunebook.views import style
 from tunebook.views.chart import Chart, to_json
-from tunebook.views.markup import escape, image, tag, words
+from tunebook.views.markup import escape, flags, image, tag, words
 
 Value = TypeVar("Value")
 Stretch = tuple[Any, Any]  # the first and the last step, with None for an end of the run
@@ -67,16 +67,16 @@ class Page:
         self.watched += [Path(os.path.expanduser(path)).absolute() for path in paths if path]
 
     @contextmanager
-    def row(self, kind: str = "div.tb-row") -> Iterator[None]:
+    def row(self, element: str = "div.tb-row") -> Iterator[None]:
         """Puts what is added meanwhile side by side, above whatever its buttons have to say."""
         start, earlier = len(self.parts), len(self._buttons)
         try:
             yield
         finally:
-            own = self._buttons[earlier:]
+            buttons = self._buttons[earlier:]
             self._buttons[earlier:] = []  # a row around this one does not say it again
-            said = map(self.outcome, own)
-            self.parts[start:] = [tag(kind, *self.parts[start:]) + "".join(said)]
+            outcomes = map(self.outcome, buttons)
+            self.parts[start:] = [tag(element, *self.parts[start:]) + "".join(outcomes)]
 
     def cached(self, name: str, key: Hashable, make: Callable[[], Value]) -> Value:
         """Returns what `make` gave before under this name, unless the key has changed since."""
@@ -131,7 +131,7 @@ class Page:
             data_control=name,
             data_pick=pick,
             data_shared_legend=has_one_legend,
-            data_hint=hint + " Click a step to see its batch." * bool(pick),
+            data_hint=f"{hint} Click a step to see its batch." if pick else hint,
         )
         self.add(group)
         return first, last
@@ -153,11 +153,11 @@ class Page:
         if is_enabled := is_enabled and label not in self._memory.busy:
             self.actions[label] = action, is_slow
         self._buttons.append(label)
-        kind, said = (
-            "button" + ".tb-primary" * is_primary,
-            label + "…" * (label in self._memory.busy),
+        element = "button" + flags(primary=is_primary)
+        caption = f"{label}…" if label in self._memory.busy else label
+        self.add(
+            words(element, caption, data_name=label, title=tip or None, disabled=not is_enabled)
         )
-        self.add(words(kind, said, data_name=label, title=tip or None, disabled=not is_enabled))
 
     def outcome(self, name: str) -> str:
         """Returns the HTML of what a button or a text area has to say."""
@@ -171,8 +171,8 @@ class Page:
         # A button that has done its work may have given way to its opposite.
         earlier = self._memory.inline.setdefault(of, set())
         earlier.update(names.values())
-        own = map(self.outcome, sorted(earlier))
-        return tag("div.tb-buttons", *shown) + tag("div", *own)
+        outcomes = map(self.outcome, sorted(earlier))
+        return tag("div.tb-buttons", *shown) + tag("div", *outcomes)
 
     def text_area(self, name: str, value: str, placeholder: str) -> str:
         """Returns the HTML of a field whose text goes to `submit`, and is not kept."""
@@ -182,9 +182,13 @@ class Page:
     def tabs(self, label: str, options: Sequence[str]) -> str:
         chosen = str(self.values.get(label, options[0]))
         marks = (
-            {"data_value": each, "aria_pressed": str(each == chosen).lower()} for each in options
+            {"data_value": option, "aria_pressed": str(option == chosen).lower()}
+            for option in options
         )
-        tabs = (words("button", own["data_value"], data_name=label, **own) for own in marks)
+        tabs = (
+            words("button", attributes["data_value"], data_name=label, **attributes)
+            for attributes in marks
+        )
         self.add(tag("span.tb-tabs", *tabs))
         return chosen
 
@@ -197,10 +201,10 @@ class Page:
     def select(self, label: str, options: Mapping[str, Value], default: str = "") -> Value:
         """Without a choice that is still on offer, it is `default`, or else the first."""
         known = (
-            each for each in (self.values.get(label, ""), default, *options) if each in options
+            name for name in (self.values.get(label, ""), default, *options) if name in options
         )
         chosen = next(known)
-        listed = (words("option", each, value=each, selected=each == chosen) for each in options)
+        listed = (words("option", name, value=name, selected=name == chosen) for name in options)
         self._labelled(label, tag("select", *listed, name=label, aria_label=label))
         return options[chosen]
 
@@ -245,7 +249,7 @@ class Page:
         number = round(self._within(label, 1, 1, last))
         field = tag("input", type="number", name=label, value=number, min=1, max=last)
         inner = tag("label", words("span", label), field), words("span", f"of {last:,}")
-        self.add(tag("span.tb-stepper", *inner, _arrows(label, label.lower())) * (last > 1))
+        self.add(tag("span.tb-stepper", *inner, _arrows(label, label.lower())) if last > 1 else "")
         return number
 
     def step(
@@ -257,12 +261,12 @@ class Page:
         first, last, is_following = int(steps[0]), int(steps[-1]), self.values.get(label, "") == ""
         step = int(steps[bisect.bisect(steps, self._within(label, last, first, last)) - 1])
         limits = {"name": label, "value": step, "min": first, "max": last}
-        kind = "input" + ".tb-picked-step" * (not is_following)
+        element = "input" + flags(picked_step=not is_following)
         parts = (
             words("span", label),
             tag("input", type="range", aria_label=f"{label} slider", **limits),
-            tag(kind, type="number", aria_label=label, **limits),
-            _arrows(label, "step") * arrows,
+            tag(element, type="number", aria_label=label, **limits),
+            _arrows(label, "step") if arrows else "",
             words("button", "Follow", data_name=label, data_value="", disabled=is_following),
         )
         self.add(tag("span.tb-stepper.tb-grows", *parts))

@@ -1,4 +1,5 @@
-"""Which example hurts?"""
+"""Which example hurts? What a loss owes to the stage of training, and to any column of the job's,
+such as a timestep, is taken out first."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -48,15 +49,15 @@ def ranking(run: RunReader, first: int | None = None, last: int | None = None) -
     drawn, losses = table["example"][rows].astype(int), table["example_loss"][rows]
     column = table[run.kind.columns[0]][rows] if run.kind.columns else np.zeros(drawn.shape)
     names = name_them(run, np.unique(drawn).tolist())
-    own = np.isin(drawn, list(names))
+    is_ranked = np.isin(drawn, list(names))
     if run.kind.columns:  # there, a loss of zero is of a crop that its mask blanks
-        own &= losses > 0
-    if not own.any():
+        is_ranked &= losses > 0
+    if not is_ranked.any():
         return []
-    steps = np.broadcast_to(table["step"][rows, None], own.shape)[own]
-    indices, which, counts = np.unique(drawn[own], return_inverse=True, return_counts=True)
-    basis = _basis(column[own], steps)
-    effects, errors = _effects(np.log(_positive(losses[own])), basis, which, counts)
+    steps = np.broadcast_to(table["step"][rows, None], is_ranked.shape)[is_ranked]
+    indices, which, counts = np.unique(drawn[is_ranked], return_inverse=True, return_counts=True)
+    basis = _basis(column[is_ranked], steps)
+    effects, errors = _effects(np.log(_positive(losses[is_ranked])), basis, which, counts)
     effects -= np.median(effects)
 
     marked = views_of(run).flags(run, indices.tolist())
@@ -66,9 +67,13 @@ def ranking(run: RunReader, first: int | None = None, last: int | None = None) -
     ranks = []
     for at in np.argsort(-effects, kind="stable"):
         index, effect, error = int(indices[at]), float(effects[at]), float(errors[at])
-        flags = [HARD] * bool(effect - error > hard + _MARGIN)
-        flags += [EASY] * bool(effect + error < easy - _MARGIN)
-        flags += [marked[index]] if index in marked else []
+        flags = []
+        if effect - error > hard + _MARGIN:
+            flags.append(HARD)
+        if effect + error < easy - _MARGIN:
+            flags.append(EASY)
+        if index in marked:
+            flags.append(marked[index])
         ratio, low, high = (math.exp(effect + away * error) for away in (0, -2, 2))
         ranks.append(Rank(names[index], ratio, low, high, int(counts[at]), tuple(flags), index))
     return ranks

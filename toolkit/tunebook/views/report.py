@@ -116,8 +116,11 @@ def _scores(run: RunReader) -> Iterator[str]:
     yield image(scores.plot_scores(run), "The scores by step")
     found = stored_scores.read(run.folder)
     rows = (
-        [f"{step:,}", *(f"{own[name]:.3f} ± {own[name + '_spread']:.3f}" for name in found.names())]
-        for step, own in found.summary().items()
+        [
+            f"{step:,}",
+            *(f"{means[name]:.3f} ± {means[name + '_spread']:.3f}" for name in found.names()),
+        ]
+        for step, means in found.summary().items()
     )
     yield table(["step", *found.names()], rows)
     yield text("\n".join(found.method["prompts"]))

@@ -1,4 +1,5 @@
-"""Which run is better?"""
+"""Which run is better? Their curves overlaid, a table of them, and a tree of those that share a
+past."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
@@ -41,7 +42,7 @@ from tunebook.views.dashboard import cause, describe
 from tunebook.views.gallery import Media
 from tunebook.views.job_views import Words, words_of
 from tunebook.views.loss import cuts_of, marks_of
-from tunebook.views.markup import tag, words
+from tunebook.views.markup import flags, tag, words
 from tunebook.views.page import Page
 from tunebook.views.samples import whole_stills
 from tunebook.views.table import THUMBNAIL_SIDE, Row, Table
@@ -69,8 +70,8 @@ def tree_lanes(runs: Mapping[int, RunReader]) -> list[Lane]:
         lane = roots.setdefault(origin_of(run), Lane(f"{name} (not shown)", 0, 0))
         for fork in forks:
             lane.last = max(lane.last, fork.step)
-            own = Lane(f"{fork.name} (not shown)", fork.step, fork.step, _fork_label(fork))
-            lane = lane.children.setdefault(fork, own)
+            forked = Lane(f"{fork.name} (not shown)", fork.step, fork.step, _fork_label(fork))
+            lane = lane.children.setdefault(fork, forked)
         if lane.colour != style.GREY:  # it began as a run that is there already
             lane = lane.children.setdefault(
                 number, Lane("", lane.first, lane.first, "a copy or a twin")
@@ -80,12 +81,12 @@ def tree_lanes(runs: Mapping[int, RunReader]) -> list[Lane]:
 
     def walk(lane: Lane, ancestors: tuple[tuple[int, Lane], ...]) -> None:
         """A branch from before its parent's own fork hangs from the run that had that step."""
-        shared = (row for row, each in reversed(ancestors) if each.first <= lane.first)
+        shared = (row for row, other in reversed(ancestors) if other.first <= lane.first)
         lane.above = len(found) - next(shared, len(found))
         ancestors = *ancestors, (len(found), lane)
         found.append(lane)
         # The latest first, so that stems seldom cross a lane.
-        for child in sorted(lane.children.values(), key=lambda each: -each.first):
+        for child in sorted(lane.children.values(), key=lambda other: -other.first):
             walk(child, ancestors)
 
     found: list[Lane] = []
@@ -124,7 +125,7 @@ def tree_html(every: list[Lane]) -> str:
     for lane in every:
         place = f"--from: {lane.first / end:.2%}; --to: {lane.last / end:.2%}; "
         line = tag(
-            "div.tb-lane" + ".tb-forked" * bool(lane.above),
+            "div.tb-lane" + flags(forked=lane.above),
             style=f"{place}--above: {lane.above}; --colour: {lane.colour}",
             data_tip=f"steps {lane.first:,} to {lane.last:,}",
         )
@@ -182,7 +183,7 @@ def runs_charts(
     if x not in ("step", "minutes"):
         raise TunebookError(f'x is "step" or "minutes", not {x!r}')
     has_held_out = any(len(run.log.curve("held_out_loss")[0]) for run in runs.values())
-    said = next(map(words_of, runs.values()), Words())
+    terms = next(map(words_of, runs.values()), Words())
     window = window_for(max((run.log.last_step() for run in runs.values()), default=0))
     lines: dict[str, list[Line]] = {k: [] for k in _TITLES if has_held_out or k != "held_out_loss"}
     marks = []
@@ -190,28 +191,32 @@ def runs_charts(
         clock = _clock(run) if x == "minutes" else None
         for step, change in marks_of(run):
             marks.append((float(np.interp(step, *clock)) if clock else step, f"{number}: {change}"))
-        for key, own in lines.items():
+        for key, curves in lines.items():
             points = _curve(run, key, window, clock, first, last)
-            own.append(Line(line_name(number, run), *points, *line_look(number), tag=str(number)))
-    ends = [line.x[-1] for own in lines.values() for line in own if len(line.x)]
+            curves.append(
+                Line(line_name(number, run), *points, *line_look(number), tag=str(number))
+            )
+    ends = [line.x[-1] for curves in lines.values() for line in curves if len(line.x)]
     span = first or 0, float(last or max(ends, default=0)) or 1
     label = "step" if x == "step" else "minutes of training"
     look: dict[str, Any] = {"span": span, "is_log": log, "has_legend": False, "marks": marks}
     return [
-        Chart(_TITLES[key].format(said.fixed.capitalize()), label, said.loss, own, **look)
-        for key, own in lines.items()
+        Chart(_TITLES[key].format(terms.fixed.capitalize()), label, terms.loss, curves, **look)
+        for key, curves in lines.items()
     ]
 
 
 def compare_scores(runs: Mapping[int, RunReader]) -> tuple[str, list[Chart]]:
     """Returns what the runs' scores say in a sentence, and a chart for each score."""
     every = {number: stored_scores.read(run.folder) for number, run in runs.items()}
-    scored = {number: own for number, own in every.items() if own.by_step}
+    scored = {number: stored for number, stored in every.items() if stored.by_step}
     lines = defaultdict(list)
-    for number, own in scored.items():
-        for name in own.names():
+    for number, stored in scored.items():
+        for name in stored.names():
             label = line_name(number, runs[number])
-            lines[name].append(scores.line(own, name, label, *line_look(number), tag=str(number)))
+            lines[name].append(
+                scores.line(stored, name, label, *line_look(number), tag=str(number))
+            )
     chosen = {n: advice.step for n in scored if (advice := scores.recommend(runs[n]))}
     return _verdict(scored, chosen, len(runs)), scores.curves(lines)
 
@@ -221,16 +226,23 @@ def _verdict(scored: Mapping[int, Scores], chosen: Mapping[int, int], count: int
     methods = [scored[number].method for number in chosen]
     if len(methods) < 2:
         return "Only one run has scores." if count > 1 else ""
-    if keys := [k for k in _SAME_METHOD if any(each[k] != methods[0][k] for each in methods)]:
+    if keys := [k for k in _SAME_METHOD if any(method[k] != methods[0][k] for method in methods)]:
         return f"These scores differ in their {', '.join(keys)}, so they do not compare."
-    own = {number: scored[number].by_step[step] for number, step in chosen.items()}
-    original = {number: each for number, each in own.items() if not scores.copies(each)}
+    recommended = {number: scored[number].by_step[step] for number, step in chosen.items()}
+    original = {
+        number: by_seed for number, by_seed in recommended.items() if not scores.copies(by_seed)
+    }
     if not original:
         return "Every run copies its training pictures."
     best = [f"run {n} at step {chosen[n]:,}" for n in scores.leaders(original, "likeness")]
-    said = f"Most like the subject{' without copying' * (len(original) < len(own))}: "
-    said += f"a tie between {', '.join(best[:-1])} and {best[-1]}." if best[1:] else f"{best[0]}."
-    return said + f" {count - len(own)} of the runs are not scored." * (count > len(own))
+    condition = " without copying" if len(original) < len(recommended) else ""
+    sentence = f"Most like the subject{condition}: "
+    sentence += (
+        f"a tie between {', '.join(best[:-1])} and {best[-1]}." if best[1:] else f"{best[0]}."
+    )
+    if unscored := count - len(recommended):
+        sentence += f" {unscored} of the runs are not scored."
+    return sentence
 
 
 def latest_pictures(run: RunReader) -> list[Media]:
@@ -318,8 +330,8 @@ def _score(run: RunReader) -> tuple[str, int, float] | None:
     if (best := run.best_step()) is None:
         return None
     steps, values = run.log.curve("score")
-    kind = "held-out" if best in run.log.curve("held_out_loss")[0] else words_of(run).fixed
-    return kind, best, float(values[np.searchsorted(steps, best)])
+    measure = "held-out" if best in run.log.curve("held_out_loss")[0] else words_of(run).fixed
+    return measure, best, float(values[np.searchsorted(steps, best)])
 
 
 def _winner(runs: Sequence[RunReader]) -> RunReader | None:
@@ -342,7 +354,7 @@ class Comparison:
         inside = (folder for parent in self._parents for folder in parent.glob("*/"))
         if any(folder.resolve() not in known and is_run(folder) for folder in inside):
             present = [run for run in self._runs if is_run(run.folder)]
-            parents = [each for each in self._parents if any(map(is_run, each.glob("*/")))]
+            parents = [parent for parent in self._parents if any(map(is_run, parent.glob("*/")))]
             self._runs += [r for r in find_runs([*present, *parents]) if r.folder not in known]
         _show_runs(page, self._runs)
 
@@ -393,6 +405,6 @@ def _show_pairs(page: Page, runs: Mapping[int, RunReader], key: Hashable) -> int
         )
     chart = partial(comparison.paired_chart, runs, base, pairs)
     page.charts("Paired steps", (key, base), lambda *stretch: [chart(*stretch)])
-    said = comparison.verdicts(base, pairs) or ["No other run has had its examples and noise."]
-    page.add(words("div.tb-text", "\n".join(said)))
+    sentences = comparison.verdicts(base, pairs) or ["No other run has had its examples and noise."]
+    page.add(words("div.tb-text", "\n".join(sentences)))
     return base

@@ -1,4 +1,4 @@
-"""What does the model make? A run's samples, with a row for each request and a column a step."""
+"""What does the model make? A run's samples, in rows by request and columns by step."""
 
 import bisect
 from collections.abc import Callable, Hashable, Sequence

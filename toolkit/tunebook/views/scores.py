@@ -52,7 +52,7 @@ def unscored(run: RunReader) -> str:
 def _choose(saved: Mapping[int, BySeed], base: BySeed | None) -> Recommendation:
     """Returns the checkpoint most like the subject, among those that do not copy. One that ties
     with it, and clearly follows the prompt better, takes its place."""
-    original = {step: own for step, own in saved.items() if not copies(own)}
+    original = {step: by_seed for step, by_seed in saved.items() if not copies(by_seed)}
     if not original:
         step = min(saved, key=lambda step: np.mean(saved[step]["copying"]))
         return Recommendation(
@@ -65,13 +65,14 @@ def _choose(saved: Mapping[int, BySeed], base: BySeed | None) -> Recommendation:
     likeness = {step: float(np.mean(saved[step]["likeness"])) for step in tied}
     step = max(following, key=likeness.__getitem__)
     is_top, others = likeness[step] == max(likeness.values()), [s for s in tied if s != step]
-    how = "most like the subject" if is_top else "about as like the subject as any"
-    reason = f"Step {step:,} is {how} ({likeness[step]:.2f})"
-    if copying := [each for each in saved if each not in original]:
+    degree = "most like the subject" if is_top else "about as like the subject as any"
+    reason = f"Step {step:,} is {degree} ({likeness[step]:.2f})"
+    if copying := [other for other in saved if other not in original]:
         reason += f" without copying, which is seen at {_steps(copying)}"
     if others:
         reason += f"; on likeness it ties with {_steps(others)}"
-        reason += ", and it follows the prompt better" * (following == [step])
+        if following == [step]:
+            reason += ", and it follows the prompt better"
     if base and not is_above(saved[step]["likeness"], base["likeness"]):
         reason += "; but it is not clearly more like the subject than the base model is"
     return Recommendation(step, reason + ".")
@@ -79,10 +80,10 @@ def _choose(saved: Mapping[int, BySeed], base: BySeed | None) -> Recommendation:
 
 def leaders(candidates: Mapping[int, BySeed], name: str) -> list[int]:
     """Returns the one with the highest score, and those that the seeds cannot tell from it."""
-    if any(name not in own for own in candidates.values()):
+    if any(name not in by_seed for by_seed in candidates.values()):
         return list(candidates)
-    top = max((own[name] for own in candidates.values()), key=np.mean)
-    return [key for key, own in candidates.items() if not is_above(top, own[name])]
+    top = max((by_seed[name] for by_seed in candidates.values()), key=np.mean)
+    return [key for key, by_seed in candidates.items() if not is_above(top, by_seed[name])]
 
 
 def _steps(steps: list[int]) -> str:
@@ -94,7 +95,7 @@ def _steps(steps: list[int]) -> str:
 
 def line(scores: Scores, name: str, label: str, *look: str, tag: str = "") -> Line:
     """Returns a score by step, in a band of one standard deviation over the seeds."""
-    values = np.array([own[name] for own in scores.by_step.values()])
+    values = np.array([by_seed[name] for by_seed in scores.by_step.values()])
     steps, spread = np.array(list(scores.by_step)), values.std(axis=1, ddof=1)
     return Line(label, steps, values.mean(axis=1), *look, tag=tag, spread=spread)  # type: ignore[arg-type, misc]
 
@@ -120,7 +121,9 @@ def score_charts(run: RunReader) -> list[Chart]:
     charts = curves({name: [line(scores, name, name.replace("_", " "))] for name in scores.names()})
     if "prompt_match" not in scores.names():
         return charts
-    places = {s: (own["prompt_match"], own["likeness"]) for s, own in scores.summary().items()}
+    places = {
+        s: (means["prompt_match"], means["likeness"]) for s, means in scores.summary().items()
+    }
     tags = _tags(places)
     points = [
         Line(
@@ -132,7 +135,7 @@ def score_charts(run: RunReader) -> list[Chart]:
         )
         for step, (x, y) in places.items()
     ]
-    low, high = min(each.x[0] for each in points), max(each.x[0] for each in points)
+    low, high = min(point.x[0] for point in points), max(point.x[0] for point in points)
     span = low - 0.06 * (high - low) - 1e-4, high + 0.2 * (high - low) + 1e-4
     title = "Each checkpoint: up and to the right is better"
     return [*charts, Chart(title, "prompt match", "likeness", points, span=span, has_legend=False)]
@@ -145,8 +148,10 @@ def _tags(places: Mapping[int, tuple[float, float]]) -> dict[int, str]:
     for step in sorted(places, key=lambda step: -places[step][0]):
         near = (s for s in clusters if (abs(np.subtract(places[s], places[step])) <= reach).all())
         clusters.setdefault(next(near, step), []).append(step)
-    names = {s: [f"{n:,}" if n else "base" for n in sorted(own)] for s, own in clusters.items()}
-    return {step: style.shorten(", ".join(own), 20) for step, own in names.items()}
+    names = {
+        s: [f"{n:,}" if n else "base" for n in sorted(members)] for s, members in clusters.items()
+    }
+    return {step: style.shorten(", ".join(members), 20) for step, members in names.items()}
 
 
 def explanation(run: RunReader) -> str:

@@ -232,7 +232,7 @@ def legend(axes: Axes, **options: Any) -> None:
 
 def show(axes: Axes, picture: Pixels, x: float, y: float, side: float = 0.96) -> None:
     """Draws in the square around (x, y). Small pictures keep their hard pixels."""
-    down, across = (side / 2 * own / max(picture.shape[:2]) for own in picture.shape[:2])
+    down, across = (side / 2 * length / max(picture.shape[:2]) for length in picture.shape[:2])
     extent = (x - across, x + across, y + down, y - down)
     is_enlarged = max(picture.shape[:2]) <= 96 * side / 0.96
     axes.imshow(picture, extent=extent, interpolation="nearest" if is_enlarged else None)

@@ -1,4 +1,5 @@
-"""The thread that keeps a widget up to date, even during a cell that blocks."""
+"""Following the runs and files that an instrument shows: the thread that keeps it up to date, even
+during a cell that blocks, and the checks that tell when what it remembers is no longer true."""
 
 import itertools
 import os
@@ -72,13 +73,13 @@ class Feed:
     def _follow(self) -> None:
         rested = 0.0
         while self._has_work():
-            if asked := self._woken.wait(_POLL_SECONDS):
+            if was_woken := self._woken.wait(_POLL_SECONDS):
                 self._woken.clear()
             if not self._is_open:
                 return
             self._seen = _stamp(self._folders())
             began, work = time.monotonic(), time.thread_time()
-            if asked or began >= rested or not self._is_training():
+            if was_woken or began >= rested or not self._is_training():
                 self._refresh()
                 rested = began + min(_REST * (time.thread_time() - work), _LONGEST_REST_SECONDS)
 
@@ -180,12 +181,12 @@ def stamp_files(paths: Iterable[Path]) -> int:
 def _facts(path: Path) -> Iterator[Hashable]:
     if lock.is_held(path):
         return
-    for each in itertools.chain([str(path)], _within(path)):
+    for entry in itertools.chain([str(path)], _within(path)):
         with suppress(OSError):
-            facts = os.stat(each)
-            yield each, facts.st_size, facts.st_ctime_ns
+            facts = os.stat(entry)
+            yield entry, facts.st_size, facts.st_ctime_ns
     # Whether a missing file can be made depends on the nearest folder that is there.
-    yield next((os.access(each, os.W_OK) for each in path.parents if os.path.exists(each)), None)
+    yield next((os.access(entry, os.W_OK) for entry in path.parents if os.path.exists(entry)), None)
 
 
 def _within(folder: Path) -> Iterator[str]:

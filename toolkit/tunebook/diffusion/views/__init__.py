@@ -45,23 +45,23 @@ def _words(run: RunReader) -> Words:
 def _features(run: RunReader, indices: Sequence[int]) -> dict[int, training_pictures.Features]:
     examples = record_of(run).examples
     files = training_pictures.crop_files(run, [examples[index] for index in indices])
-    found = zip(indices, (training_pictures.measure("", own) for own in files), strict=True)
-    return {index: each for index, each in found if each}
+    found = zip(indices, (training_pictures.measure("", crops) for crops in files), strict=True)
+    return {index: features for index, features in found if features}
 
 
 def _thumbnails(run: RunReader, indices: Sequence[int]) -> dict[int, Pixels]:
-    return {index: each.thumbnail for index, each in _features(run, indices).items()}
+    return {index: features.thumbnail for index, features in _features(run, indices).items()}
 
 
 def _flags(run: RunReader, indices: Sequence[int]) -> dict[int, str]:
     """Flags what does not belong: by the embeddings if the cache has all, and else by colours."""
     record = record_of(run)
-    trained = [each for each in record.in_use if not each.held_out]
+    trained = [example for example in record.in_use if not example.held_out]
     if len(seen := looks.judge(trained).looks) == len(trained):
         outliers = {path for path, look in seen.items() if look.outlier}
         return {at: APART for at in indices if record.examples[at].path in outliers}
     found = _features(run, indices) if len(indices) <= training_pictures.MOST_PICTURES else {}
-    palettes = np.array([each.palette for each in found.values()])
+    palettes = np.array([features.palette for features in found.values()])
     return {list(found)[at]: ODD for at in similarity.colour_outliers(palettes)}
 
 

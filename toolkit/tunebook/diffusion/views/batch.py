@@ -81,7 +81,7 @@ def by_timestep(table: Arrays, rows: slice, batch_size: int | None = None, bins:
     timesteps, losses = _draws(table, rows, batch_size)
     order = np.argsort(timesteps, kind="stable")
     groups = np.array_split(order, min(max(len(order) // 6, 1), bins)) if len(order) else []
-    x, y = (np.array([np.median(each[g]) for g in groups]) for each in (timesteps, losses))
+    x, y = (np.array([np.median(values[g]) for g in groups]) for values in (timesteps, losses))
     return x, y
 
 
@@ -91,15 +91,18 @@ def usual_losses(table: Arrays, step: int, batch_size: int | None = None) -> lis
     nearby = slice(max(row - _NEARBY_STEPS, 0), row + _NEARBY_STEPS)
     timesteps, losses = _draws(table, nearby, batch_size)
     count = min(max(len(losses) // 20, 3), _NEAREST_DRAWS)
-    nearest = (np.argsort(np.abs(timesteps - own))[:count] for own in table["timestep"][row][:1024])
+    nearest = (
+        np.argsort(np.abs(timesteps - timestep))[:count]
+        for timestep in table["timestep"][row][:1024]
+    )
     return [float(np.median(losses[indices])) for indices in nearest]
 
 
 def _draws(table: Arrays, rows: slice, batch_size: int | None) -> Curve:
     """Returns timesteps and losses without class pictures, which come last in a batch."""
     timesteps, losses = (table[key][rows, :batch_size] for key in ("timestep", "example_loss"))
-    own = table["example"][rows, :batch_size] >= 0
-    return timesteps[own], losses[own]
+    is_subject = table["example"][rows, :batch_size] >= 0
+    return timesteps[is_subject], losses[is_subject]
 
 
 def timestep_chart(run: RunReader, first: int | None, last: int | None) -> Chart:

@@ -62,17 +62,24 @@ class BlockSliders(Instrument):
             prompt = "" if self._prompt is None else page.text("Prompt", self._prompt)
         with page.row("div.tb-sliders"):
             factors = {block: page.slider(block, 1, 2, _short(block)) for block in self._blocks}
-        return (seed, prompt), by, {block: own for block, own in factors.items() if own != 1}
+        return (
+            (seed, prompt),
+            by,
+            {block: factor for block, factor in factors.items() if factor != 1},
+        )
 
     def _show(self, page: Page) -> None:
-        how, by, factors = self._controls(page)
+        request, by, factors = self._controls(page)
         page.add(markup.words("p", f"This mix is tb.scale(adapter, {by:g}, {factors})"))
-        mixes = {"base model": self._drawn(*how, 0.0), "whole adapter": self._drawn(*how, 1.0)}
-        mixes["these sliders"] = self._drawn(*how, by, **factors)
+        mixes = {
+            "base model": self._drawn(*request, 0.0),
+            "whole adapter": self._drawn(*request, 1.0),
+        }
+        mixes["these sliders"] = self._drawn(*request, by, **factors)
         cards = [Card(list(map(Media, samples)), name) for name, samples in mixes.items()]
         width = 220 if len(mixes["base model"]) == 1 else 700
         gallery = Gallery(_SAME_NOISE, [Row(cards)], card_width=width)
-        key = by, *factors.items(), how
+        key = by, *factors.items(), request
         page.show("samples", key, gallery.html)
         page.save(key, gallery.figure)
 
@@ -87,12 +94,12 @@ def block_sliders(
     adapter = as_adapter(source).as_lora()
     adapter.refuse_extras("which the sliders cannot use")
     record = for_sampling(_record_of(source, adapter, config), config)
-    own, labels, is_prompted = ask(record, "describe", adapter)
+    layers, labels, is_prompted = ask(record, "describe", adapter)
     if adapter.biases:
         warn(f"{adapter.name}: its changes to biases are kept, but not used in samples")
-    if left := len(adapter.alphas) - len(own):
+    if left := len(adapter.alphas) - len(layers):
         warn(f"{adapter.name}: its {left} text-encoder layers are kept, but not used in samples")
-    blocks = one_or_many(blocks or names.in_model_order(map(names.stage, own)))
+    blocks = one_or_many(blocks or names.in_model_order(map(names.stage, layers)))
     scale(adapter, blocks=dict.fromkeys(blocks, 1))  # refuses a block that it lacks
     seed, prompt = labels[0]
     # A text-to-image model takes seconds for a picture, so it draws one unless asked for more.

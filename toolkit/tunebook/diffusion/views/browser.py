@@ -92,7 +92,7 @@ class DatasetBrowser(Instrument):
         if is_old and not isinstance(self._source, Forecast):
             self._read_again()
             is_old = False
-        page.add(markup.words("div.tb-error", _PLAN_IS_OLD) * is_old)
+        page.add(markup.words("div.tb-error", _PLAN_IS_OLD if is_old else ""))
         index, editor, workshop = self._index, self._editor, self._workshop
         page.watch(index.folder)
         tool = workshop.show_top(page, index, editor) if editor else ""
@@ -103,7 +103,7 @@ class DatasetBrowser(Instrument):
         if chosen is None:
             return
         shown = style.paged(chosen, number, dataset.PAGE)
-        key = index, index.groups is None, tuple(each.path for each in shown), size
+        key = index, index.groups is None, tuple(entry.path for entry in shown), size
         tiles = page.cached("tiles", key, lambda: list(map(read_tile, shown)))
         where = style.page_words(chosen, number, dataset.PAGE)
 
@@ -118,32 +118,35 @@ class DatasetBrowser(Instrument):
         buckets = dataset.buckets_table(index, size)
         page.add(gallery.html(), buckets.html() if buckets else "")
         page.save((key, where), partial(dataset.dataset_figure, index, tiles, size, where))
-        show_clip(page, [each.entry for each in tiles])
+        show_clip(page, [tile.entry for tile in tiles])
 
     def _choose(self, page: Page) -> tuple[Sequence[Entry] | None, int, int | Size]:
         """Adds the controls that say what to list. Returns the files, or None until they are read,
         the page of them, and the size to crop to."""
         index, workshop = self._index, self._workshop
         is_read = index.groups is not None
-        own: dict[str, Callable[[Entry], object]] = {}
+        filters: dict[str, Callable[[Entry], object]] = {}
         if self._editor:
-            own = {"lacking the trigger": workshop.lacks_trigger, "cut off": workshop.lost_words}
+            filters = {
+                "lacking the trigger": workshop.lacks_trigger,
+                "cut off": workshop.lost_words,
+            }
         with page.row():
             size = next(iter(self._sizes.values()))
             size = size if index.is_framed else page.select("Crop to", self._sizes)
             offered = page.cached("choices", (index, is_read, size), partial(_choices, index, size))
-            show = page.select("Show", offered | {kind: kind for kind in own})
-            search, test = page.text(SEARCH, "", "name or caption"), own.get(str(show))
-            asked = "all" if test else show, search, size
-            if is_waiting := index.needs_survey(asked[0]):
+            show = page.select("Show", offered | {name: name for name in filters})
+            search, test = page.text(SEARCH, "", "name or caption"), filters.get(str(show))
+            query = "all" if test else show, search, size
+            if is_waiting := index.needs_survey(query[0]):
                 self._survey()
 
             def select() -> list[str]:
-                return [e.path for e in index.select(*asked) if not test or test(e)]
+                return [e.path for e in index.select(*query) if not test or test(e)]
 
-            key = self._lists, is_read, show, asked, test and workshop.version
+            key = self._lists, is_read, show, query, test and workshop.version
             names = [] if is_waiting else page.cached("chosen", key, select)
-            number = page.pager(len(names), dataset.PAGE, of=(show, asked))
+            number = page.pager(len(names), dataset.PAGE, of=(show, query))
             if index in self._surveyed and not is_read:
                 page.add(markup.words("span", f"Read {index.surveyed:,} of {index.count:,}"))
             elif not is_read:
@@ -155,4 +158,4 @@ class DatasetBrowser(Instrument):
 
 def _choices(index: PictureIndex, size: int | Size) -> dict[str, Show]:
     buckets = {words(bucket, " × "): bucket for bucket in index.buckets(size)}
-    return {kind: kind for kind in KINDS} | buckets
+    return {name: name for name in KINDS} | buckets

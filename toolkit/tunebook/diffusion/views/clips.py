@@ -1,4 +1,5 @@
-"""Film strips and players that show which of a clip's frames the model gets."""
+"""One clip before and after bucketing, as film strips and players that show which of its frames
+the model gets."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -119,7 +120,7 @@ def clip_figure(shown: ClipPreview) -> Figure:
     assert entry.size
     count, tall = _layout(entry.size)
     overview = shown.overview(count)
-    top = 0.95 + tall * bool(overview)
+    top = 0.95 + tall if overview else 0.95
     below = _layout(view.size) if view else (0, 0)
     figure = style.figure(top + (1.65 + below[1] if view else 0.25), layout="none")
     facts = f"{words(entry.size)}, {entry.frames:,} frames in {entry.seconds:.2f} s"

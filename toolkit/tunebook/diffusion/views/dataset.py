@@ -1,4 +1,5 @@
-"""Figures of a dataset's pictures, with their crops, captions and problems."""
+"""A dataset's pictures with their crops, captions and problems, and a map on which those that
+look alike lie near each other."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -151,7 +152,7 @@ def _facts(tile: Tile, views: Sequence[View]) -> str:
 
 
 def alert(index: PictureIndex, tiles: Sequence[Tile]) -> str:
-    entries = index.entries | {each.entry.path: each.entry for each in tiles}
+    entries = index.entries | {tile.entry.path: tile.entry for tile in tiles}
     blocking = [f"{e.path}: {'; '.join(e.problems)}" for e in entries.values() if e.blocks_training]
     heading = "Training cannot start or resume until you mend, exclude or remove:"
     return markup.words("div.tb-error", listed(heading, blocking, 5)) if blocking else ""
@@ -160,10 +161,10 @@ def alert(index: PictureIndex, tiles: Sequence[Tile]) -> str:
 def with_crops(picture: Pixels, views: Sequence[View]) -> Pixels:
     """Returns the picture, faded where no crop reaches."""
     height, width = picture.shape[:2]
-    kept = np.zeros((height, width, 1), bool)
+    is_in_a_crop = np.zeros((height, width, 1), bool)
     for left, top, across, down in {view.box((width, height)) for view in views}:
-        kept[round(top) : round(top + down), round(left) : round(left + across)] = True
-    return np.where(kept, picture, picture // 3 + 170)
+        is_in_a_crop[round(top) : round(top + down), round(left) : round(left + across)] = True
+    return np.where(is_in_a_crop, picture, picture // 3 + 170)
 
 
 def findings_figure(findings: Findings) -> Figure:
@@ -250,7 +251,7 @@ def map_html(files: Mapping[str, DataFile], looks: Mapping[str, Look], control: 
     spots, columns = _spots(files, looks)
     shown = (
         markup.tag(
-            "button.tb-spot" + ".tb-dot" * (spot.picture is None) + ".tb-odd" * bool(spot.flag),
+            "button.tb-spot" + markup.flags(dot=spot.picture is None, odd=spot.flag),
             "" if spot.picture is None else gallery.picture_html(spot.picture, 160),
             "" if spot.picture is None else markup.words("span.tb-badge", spot.flag),
             style=f"--x: {spot.column:.3f}; --y: {spot.row:.3f}",

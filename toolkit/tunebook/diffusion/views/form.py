@@ -1,4 +1,5 @@
-"""The form's fields: how what is typed becomes a config's values, and where it is kept."""
+"""A form for the settings that a DreamBooth run most often needs, which trains what it says and
+keeps what is typed into it."""
 
 import json
 import os
@@ -114,14 +115,14 @@ def as_typed(key: str, value: Any) -> str:
 
 def recall(file: Path, name: str, given: Mapping[str, str]) -> dict[str, str]:
     """Returns what was typed into a form before, but for fields whose code has changed since."""
-    kept = _read_kept(file).get(name, {})
-    return {key: typed for key, (code, typed) in kept.items() if given.get(key) == code}
+    stored = _read_kept(file).get(name, {})
+    return {key: typed for key, (code, typed) in stored.items() if given.get(key) == code}
 
 
 def keep(file: Path, name: str, given: Mapping[str, str], typed: Mapping[str, str]) -> None:
     """Stores what has been typed into these fields, and leaves the others as they are stored."""
     earlier = _read_kept(file)
-    edits = {key: kept for key, kept in earlier.get(name, {}).items() if key not in typed}
+    edits = {key: edit for key, edit in earlier.get(name, {}).items() if key not in typed}
     edits |= {key: (given[key], text) for key, text in typed.items() if text != given[key]}
     if edits != earlier.get(name, {}):
         atomic.write(file, json.dumps(earlier | {name: edits}, indent=1).encode())
@@ -247,8 +248,8 @@ class Form(Instrument):
 
     def _live_runs(self) -> list[Path]:
         """Returns the form's runs that are training, whichever kernel started them."""
-        kept = recall_run(self._kept_as[0], self._initial["out"])
-        return list(filter(lock.is_held, dict.fromkeys([*self._shown_runs, *kept])))
+        stored = recall_run(self._kept_as[0], self._initial["out"])
+        return list(filter(lock.is_held, dict.fromkeys([*self._shown_runs, *stored])))
 
     def _keep_run(self, folder: Path) -> None:
         with suppress(TunebookError):  # a working folder may be read-only, which typing reports
@@ -361,8 +362,8 @@ class Form(Instrument):
         code = _code(reading.values) if config else ""
         page.add(
             words("div.tb-error", faults.get("", "")),
-            words("div.tb-note", _ONLY_NOISE) * model.startswith(STAND_IN),
-            words("div.tb-note", _ONLY_SHAPES) * (model == LITTLE),
+            words("div.tb-note", _ONLY_NOISE if model.startswith(STAND_IN) else ""),
+            words("div.tb-note", _ONLY_SHAPES if model == LITTLE else ""),
             words("pre.tb-code", code),
         )
         page.save(*instrument.text_drawing(code or "The form is not filled in yet"))
@@ -442,7 +443,9 @@ def _field(key: str, text: str, fault: str, out: str) -> str:
         )
     models = tag("datalist", *(tag("option", value=name) for name in MODELS), id="tunebook-models")
     label = tag("label", words("span", field.label), control)
-    return tag("div.tb-field", label, models * (key == "model"), words("span.tb-warning", fault))
+    return tag(
+        "div.tb-field", label, models if key == "model" else "", words("span.tb-warning", fault)
+    )
 
 
 def _code(values: Mapping[str, Any]) -> str:

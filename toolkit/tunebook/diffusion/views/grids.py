@@ -32,13 +32,13 @@ def varying(grid: Grid) -> list[str]:
 
 
 def describe(cell: Cell, names: Sequence[str] = Cell._fields) -> str:
-    said = {
+    labels = {
         "prompt": cell.prompt,
         "step": f"step {cell.step:,}" if cell.step else "base model",
         "seed": f"seed {cell.seed}",
         "strength": f"strength {cell.strength:g}",
     }
-    return ", ".join(filter(None, (said[name] for name in names)))
+    return ", ".join(filter(None, (labels[name] for name in names)))
 
 
 def rows(grid: Grid, across: str) -> list[list[Cell]]:
@@ -111,19 +111,23 @@ def grid_viewer(run: RunReader, first: Grid | None = None) -> "Instrument":
 
 def _show(page: Page, run: RunReader, first: Grid | None) -> None:
     known = grids.stored(run)[::-1]
-    known += [first] if first and first.request not in [each.request for each in known] else []
-    offered = {_name(each, at): each for at, each in enumerate(known, 1)}
+    known += (
+        [first] if first and first.request not in [candidate.request for candidate in known] else []
+    )
+    offered = {_name(candidate, at): candidate for at, candidate in enumerate(known, 1)}
     if not offered:
         page.add(words("p", "No grid has been drawn yet. Fill in these fields, and press Draw."))
         _offer_drawing(page, run, None)
         return
-    opening = (name for name, each in offered.items() if first and each.request == first.request)
+    opening = (
+        name for name, candidate in offered.items() if first and candidate.request == first.request
+    )
     with page.row():
         grid = page.select(_GRID, offered, next(opening, list(offered)[-1]))
         across = page.select("Across", {name: name for name in varying(grid)})
-        every, asked = rows(grid, across), grid.request.model_dump_json()
-        shown = style.paged(every, page.pager(len(every), PAGE, (asked, across)), PAGE)
-    key = asked, across, *((cell, stamp(grid.path(cell))) for row in shown for cell in row)
+        every, request = rows(grid, across), grid.request.model_dump_json()
+        shown = style.paged(every, page.pager(len(every), PAGE, (request, across)), PAGE)
+    key = request, across, *((cell, stamp(grid.path(cell))) for row in shown for cell in row)
     gallery = partial(grid_gallery, grid, across, shown)
     page.show("samples", key, lambda: gallery().html())
     page.save(key, lambda: gallery().figure())
@@ -132,7 +136,7 @@ def _show(page: Page, run: RunReader, first: Grid | None) -> None:
 
 def _name(grid: Grid, number: int) -> str:
     prompts = style.shorten(" | ".join(grid.request.prompts), 45)
-    return f"{number}. {counted(len(grid.cells), 'sample')}" + f": {prompts}" * bool(prompts)
+    return f"{number}. {counted(len(grid.cells), 'sample')}" + (f": {prompts}" if prompts else "")
 
 
 def _offer_drawing(page: Page, run: RunReader, like: Grid | None) -> None:
@@ -157,7 +161,7 @@ def _offer_drawing(page: Page, run: RunReader, like: Grid | None) -> None:
         def draw() -> None:
             settings = sampling.as_settings(like.request.look) if like else {}
             grid = sampling.sample(run, axes, settings, progress=False)
-            known = [each.request for each in reversed(grids.stored(run))]
+            known = [stored.request for stored in reversed(grids.stored(run))]
             page.values[_GRID] = _name(grid, known.index(grid.request) + 1)
 
         tip = "Load the model, and draw every combination. Put | between prompts"
@@ -165,7 +169,7 @@ def _offer_drawing(page: Page, run: RunReader, like: Grid | None) -> None:
 
 
 def _prompts(text: str) -> list[str]:
-    return [each.strip() for each in text.split("|") if each.strip()]
+    return [prompt.strip() for prompt in text.split("|") if prompt.strip()]
 
 
 def _numbers(text: str) -> list[str]:

@@ -32,7 +32,6 @@ KINDS: tuple[str, ...] = ("all", "problems", "dropped", "near-duplicates", "no c
 KINDS += ("model-written", "excluded", "held out")
 READ_AT_ONCE = 100  # a dataset up to this size is surveyed unasked
 MOST_COMPARED = 30_000  # every pair is compared
-RESOLUTION = 512
 _OUTLINE = 64  # the side at which a picture is read for its outline
 _CHANGED = "has changed since it was read"
 Source = str | os.PathLike[str] | Forecast
@@ -100,7 +99,7 @@ class PictureIndex:
                 pairs.append((name, first, 1))
         verdict = looks.judge(_readable(entries))
         copies = {name: look.copy_of for name, look in verdict.looks.items() if look.copy_of}
-        notes = [(each.path, each.message) for each in verdict.problems]
+        notes = [(problem.path, problem.message) for problem in verdict.problems]
         for name, other, score in pairs:
             if digests[name] == digests[other]:
                 notes.append((name, f"is a duplicate of {other}"))
@@ -128,7 +127,7 @@ class PictureIndex:
         trained = (e for e in self.entries.values() if not e.is_dropped and not e.held_out)
         views = (self.views(entry, resolution) for entry in trained)
         firsts = sorted(
-            (each[0] for each in views if each),
+            (crops[0] for crops in views if crops),
             key=lambda v: (v.bucket[:-2], v.size[0] / v.size[1]),
         )
         return dict(Counter(view.bucket for view in firsts))
@@ -152,7 +151,11 @@ class PictureIndex:
             entries = [e for e in entries if (e.held_out if show == "held out" else _is_out(e))]
         elif show != "all":
             sizes = ([view.bucket for view in self.views(e, resolution)] for e in entries)
-            entries = [e for e, own in zip(entries, sizes, strict=True) if tuple(show) in own]
+            entries = [
+                e
+                for e, its_buckets in zip(entries, sizes, strict=True)
+                if tuple(show) in its_buckets
+            ]
         entries.sort(key=lambda entry: not entry.blocks_training)
         wanted = search.strip().casefold()
         return [
@@ -167,7 +170,7 @@ class PictureIndex:
 
 
 def _readable(entries: dict[str, Entry]) -> list[Entry]:
-    return [each for each in entries.values() if each.size and not each.is_dropped]
+    return [entry for entry in entries.values() if entry.size and not entry.is_dropped]
 
 
 def _is_out(entry: Entry) -> bool:
@@ -177,8 +180,10 @@ def _is_out(entry: Entry) -> bool:
 def read_tile(entry: Entry, side: int = 256) -> Tile:
     control = None
     if files := entry.control_files:
-        own = Entry(entry.path, digest=entry.control or "", file=files[0], inputs=files[-1:])
-        control = Tile(*_open(own, side, _read_thumbnail))
+        control_entry = Entry(
+            entry.path, digest=entry.control or "", file=files[0], inputs=files[-1:]
+        )
+        control = Tile(*_open(control_entry, side, _read_thumbnail))
     return Tile(*_open(entry, side, _read_thumbnail), control)
 
 

@@ -82,7 +82,7 @@ def _draw_memory(panel: style.Panel, plan: Forecast) -> None:
     is_near = plan.available < 4 * peak
     if is_near:
         axes.axvline(plan.available / unit, color=style.VERMILION, label="the limit")
-    axes.set_xlim(0, 1.15 * max(peak, plan.available * is_near) / unit)
+    axes.set_xlim(0, 1.15 * max(peak, plan.available if is_near else 0) / unit)
     axes.set_xlabel(f"estimated {name}; one stage runs at a time")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)

@@ -64,7 +64,7 @@ def _measure_file(file: Path) -> tuple[Pixels, Floats, Floats]:
 def measure_crops(run: RunReader, examples: Sequence[DataFile]) -> tuple[list[Features], bool]:
     """Returns crops of the subject's training pictures among these, and whether that is all of
     them. A mirrored crop needs no place of its own."""
-    examples = [each for each in examples if not each.held_out and not each.is_class]
+    examples = [example for example in examples if not example.held_out and not example.is_class]
     crops = [
         (turn, example.path, file)
         for example, files in zip(examples, crop_files(run, examples), strict=True)
@@ -77,10 +77,15 @@ def measure_crops(run: RunReader, examples: Sequence[DataFile]) -> tuple[list[Fe
 
 def nearest(sample: Pixels, candidates: Sequence[Features]) -> tuple[Features, float]:
     """Returns the training picture that is most like a sample, and their likeness."""
-    picture, outlines = Image.fromarray(sample), np.stack([each.outline for each in candidates])
+    picture, outlines = (
+        Image.fromarray(sample),
+        np.stack([candidate.outline for candidate in candidates]),
+    )
     scores = similarity.compare(similarity.outline(picture)[None], outlines)[0]
     # Short of a copy, edges alone pick pictures that no one would call the nearest.
-    colours = np.stack([each.palette for each in candidates]) @ similarity.palette(picture)
+    colours = np.stack([candidate.palette for candidate in candidates]) @ similarity.palette(
+        picture
+    )
     at = int((scores if scores.max() >= similarity.SAME else scores + colours).argmax())
     return candidates[at], float(scores[at])
 
@@ -91,7 +96,11 @@ def report_section(run: RunReader) -> Iterator[str]:
     record = record_of(run)
     examples = trained_on(record)
     # A clip that is too short for every bucket has no crop.
-    cropped = [(e, own) for e, own in zip(examples, crop_files(run, examples), strict=True) if own]
+    cropped = [
+        (e, crop_paths)
+        for e, crop_paths in zip(examples, crop_files(run, examples), strict=True)
+        if crop_paths
+    ]
     if not cropped and run.log.last_step():
         raise DamagedError(f"{run.folder}: its copies of the pictures are missing")
     shown, cards = cropped[:_MOST_IN_A_REPORT], []

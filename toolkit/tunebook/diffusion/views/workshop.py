@@ -1,4 +1,5 @@
-"""The part of the dataset browser that edits one file at a time, and undoes any edit."""
+"""The dataset browser's tools. `Editor` edits one file at a time and undoes any edit, and
+`Workshop` changes words, captions and looks across a whole folder."""
 
 import difflib
 import os
@@ -56,8 +57,8 @@ class Editor:
         finally:
             self._on_edit(keeps_list)
 
-    def edit(self, title: str, own: Sequence[Change], keeps_list: bool = False) -> None:
-        self.do(partial(edits.edit, self.folder, title, own), keeps_list)
+    def edit(self, title: str, changes: Sequence[Change], keeps_list: bool = False) -> None:
+        self.do(partial(edits.edit, self.folder, title, changes), keeps_list)
 
     def show_history(self, page: Page) -> None:
         page.submit = self._submit
@@ -65,10 +66,10 @@ class Editor:
         for label, action, edit in (("Undo", edits.undo, last), ("Redo", edits.redo, undone)):
             press, tip = partial(self.do, partial(action, self.folder)), edit.title if edit else ""
             page.button(label, press, tip, is_enabled=bool(edit) and self.is_writable)
-        said = last and f"Last edit: {style.shorten(last.title, 60)}"
+        last_edit = last and f"Last edit: {style.shorten(last.title, 60)}"
         is_cut = last and not last.is_finished
         page.add(
-            words("span.tb-hint", f"{said or ''}{', which is not finished' if is_cut else ''}")
+            words("span.tb-hint", f"{last_edit or ''}{', which is not finished' if is_cut else ''}")
         )
         page.add(words("div.tb-error", fault))
 
@@ -82,7 +83,7 @@ class Editor:
     def show_unsaved(self, page: Page) -> None:
         """The card that has such a message may be on another page by now."""
         with page.row():
-            page.add(*(words("div.tb-error", each) for each in self._unsaved.values()))
+            page.add(*(words("div.tb-error", message) for message in self._unsaved.values()))
             if self._unsaved:
                 page.button("Dismiss", self._unsaved.clear)
 
@@ -105,21 +106,21 @@ class Editor:
     def _submit(self, field: str, typed: str, seen: str) -> None:
         """Saves what was typed over the caption that was `seen`."""
         listing, shown = self.listing, field.removeprefix(_CAPTION)
-        name = next((each for each in listing.every_file if printable(each) == shown), None)
+        name = next((path for path in listing.every_file if printable(path) == shown), None)
         try:
             if name is None or printable(listing.captions.get(name, "")) != seen.strip():
                 raise TunebookError(
                     f"{shown}: was changed meanwhile by another program, so nothing was saved"
                 )
-            own = history.caption_changes(listing, {name: typed})
-            if own and name not in listing.captions:
+            changes = history.caption_changes(listing, {name: typed})
+            if changes and name not in listing.captions:
                 refuse_hiding(self.folder, [name])
-            self.edit(f"the caption of {name}", own, keeps_list=True)
+            self.edit(f"the caption of {name}", changes, keeps_list=True)
         except TunebookError as error:
             self._unsaved[field] = f"{error}. You typed: {typed}"
             raise TunebookError(self._unsaved[field]) from error
         self._unsaved.pop(field, None)
-        places = {(each.file, each.key) for each in own}
+        places = {(change.file, change.key) for change in changes}
         for other, homes in listing.homes.items():
             if other != name and any(home[:2] in places for home in homes):
                 tell(f"{other} shares this caption, and has changed too")
@@ -177,9 +178,10 @@ class Workshop:
         return max(lost, key=len, default="")
 
     def remarks(self, entry: Entry) -> list[str]:
-        lost = self.lost_words(entry)
-        lacking = ["lacks the trigger"] * self.lacks_trigger(entry)
-        return lacking + [f"the text encoder cuts off “{lost}”"] * bool(lost)
+        remarks = ["lacks the trigger"] if self.lacks_trigger(entry) else []
+        if lost := self.lost_words(entry):
+            remarks.append(f"the text encoder cuts off “{lost}”")
+        return remarks
 
     def _texts(self, entry: Entry) -> list[str]:
         if not entry.caption:
@@ -188,29 +190,31 @@ class Workshop:
         return [with_trigger(entry.caption, self._trigger) if is_added else entry.caption]
 
     def _caption_facts(self, index: PictureIndex, editor: Editor) -> str:
-        entries = [each for each in index.entries.values() if each.caption and not each.is_dropped]
-        texts = {text for each in entries for text in self._texts(each)}
+        entries = [
+            entry for entry in index.entries.values() if entry.caption and not entry.is_dropped
+        ]
+        texts = {text for entry in entries for text in self._texts(entry)}
         unread = [text for text in texts if (self._model, text) not in self._lost]
         if unread and self._model and self._model not in self._faults and not self._reader:
             self._reader = threading.Thread(target=self._read, args=(self._model, unread))
             self._reader.daemon = True
             self._reader.start()
         counts = {
-            "model-written": sum(each.is_model_written for each in entries),
+            "model-written": sum(entry.is_model_written for entry in entries),
             "lacking the trigger": sum(map(self.lacks_trigger, entries)),
-            "cut off": sum(bool(self.lost_words(each)) for each in entries),
+            "cut off": sum(bool(self.lost_words(entry)) for entry in entries),
         }
         links = [
-            words("button.tb-chip", f"{count:,} {kind}", data_name="Show", data_value=kind)
-            for kind, count in counts.items()
+            words("button.tb-chip", f"{count:,} {choice}", data_name="Show", data_value=choice)
+            for choice, count in counts.items()
             if count
         ]
-        busy = words("span.tb-hint", "Counting tokens…") * bool(self._reader)
+        busy = words("span.tb-hint", "Counting tokens…" if self._reader else "")
         locked = f"{index.folder}: is read-only, so it cannot be edited. Allow writing, or copy it"
         return (
             tag("div.tb-row", *links, busy)
             + words("div.tb-error", self._faults.get(self._model, ""))
-            + words("div.tb-note", locked) * (not editor.is_writable)
+            + words("div.tb-note", "" if editor.is_writable else locked)
         )
 
     def _read(self, model: str, texts: list[str]) -> None:
@@ -242,8 +246,10 @@ class Workshop:
             model = page.text("Captioning model", "", "the best for this machine").strip()
             is_again = page.checkbox("Write model-written captions again")
             replaced: captioning.Replaced = "the model's" if is_again else "none"
-            own = instruction if instruction != captioning.INSTRUCTION else ""
-            method = captioning.Method(self._trigger or None, own or None, model or None)
+            custom_instruction = instruction if instruction != captioning.INSTRUCTION else ""
+            method = captioning.Method(
+                self._trigger or None, custom_instruction or None, model or None
+            )
             work = partial(
                 captioning.caption, index.folder, method, replaced, self._track, by_hand=True
             )
@@ -272,10 +278,11 @@ class Workshop:
                 is_primary=True,
                 is_slow=True,
             )
-            said = f"{counted(len(found.looks), 'picture')} looked at, " * bool(found.looks)
-            said += f"{len({each.path for each in found.problems}):,} flagged" * bool(found.looks)
             about = "DINOv2 finds what does not belong, copies and blur"
-            page.add(words("span.tb-hint", ". ".join([said or about, *found.notes])))
+            if found.looks:
+                flagged = len({problem.path for problem in found.problems})
+                about = f"{counted(len(found.looks), 'picture')} looked at, {flagged:,} flagged"
+            page.add(words("span.tb-hint", ". ".join([about, *found.notes])))
         if found.looks:
             key, shown = tuple(found.looks.items()), (index.entries, found.looks)
             page.show("map", key, partial(dataset.map_html, *shown, SEARCH))
@@ -305,49 +312,51 @@ def _show_words(
     page: Page,
     editor: Editor,
     chosen: Sequence[Entry],
-    own_trigger: str,
+    trigger: str,
     applied: dict[tuple[str, ...], dict[str, str]],
 ) -> None:
     """Changes the captions that are listed. A class picture must not gain the subject's words, and
     a file that has no caption would no longer get one from the model. A caption that is still as
     the last Apply left it does not get the same change twice."""
     listing = editor.listing
-    own = {
+    old_captions = {
         e.path: text for e in chosen if (text := listing.captions.get(e.path)) and not e.is_class
     }
-    key = editor, tuple(own)
-    page.show("word counts", key, lambda: _word_counts(list(own.values())))
+    key = editor, tuple(old_captions)
+    page.show("word counts", key, lambda: _word_counts(list(old_captions.values())))
     with page.row():
-        action = page.select("Change", {each: each for each in ACTIONS})
+        action = page.select("Change", {name: name for name in ACTIONS})
         word = page.text("Word", "", "or several").strip()
         other = page.text("With").strip() if action == "Replace" else ""
-        how = action, word, other, own_trigger
+        change = action, word, other, trigger
 
         def plan() -> dict[str, str]:
-            left = own.items() - applied.get(how, {}).items()
-            new = ((name, change_words(old, *how)) for name, old in sorted(left))
-            return {name: text for name, text in new if text != own[name]} if word else {}
+            left = old_captions.items() - applied.get(change, {}).items()
+            new = ((name, change_words(old, *change)) for name, old in sorted(left))
+            return {name: text for name, text in new if text != old_captions[name]} if word else {}
 
-        new = page.cached("changed words", (key, how), plan)
-        title = f"{action.split()[0].lower()} “{word}”" + f" with “{other}”" * bool(other)
+        new = page.cached("changed words", (key, change), plan)
+        title = f"{action.split()[0].lower()} “{word}”" + (f" with “{other}”" if other else "")
         title += f" in {counted(len(new), 'caption')}"
 
         def apply() -> None:
-            kept = history.still_model_written(listing, new)
-            own_changes = history.caption_changes(listing, new) + kept
-            captions = applied.get(how, {}) | {name: clean(text) for name, text in new.items()}
+            marks = history.still_model_written(listing, new)
+            changes = history.caption_changes(listing, new) + marks
+            captions = applied.get(change, {}) | {name: clean(text) for name, text in new.items()}
             applied.clear()
-            applied[how] = captions
-            editor.edit(title, own_changes)
+            applied[change] = captions
+            editor.edit(title, changes)
 
         page.button("Apply", apply, is_enabled=bool(new) and editor.is_writable, is_primary=True)
     rows = [
-        tag("tr", words("td", name), tag("td.tb-text", _difference(own[name], text)))
+        tag("tr", words("td", name), tag("td.tb-text", _difference(old_captions[name], text)))
         for name, text in list(new.items())[:_MOST_PREVIEWED]
     ]
-    said = f"This would change {len(new):,} of the {counted(len(own), 'caption')} listed below"
-    said += ", class pictures apart" * any(each.is_class for each in chosen)
-    page.add((words("p", said) + tag("table.tb-table.tb-preview", *rows)) * bool(word))
+    listed = counted(len(old_captions), "caption")
+    preview = f"This would change {len(new):,} of the {listed} listed below"
+    if any(entry.is_class for entry in chosen):
+        preview += ", class pictures apart"
+    page.add(words("p", preview) + tag("table.tb-table.tb-preview", *rows) if word else "")
 
 
 def _word_counts(captions: Sequence[str]) -> str:
@@ -356,13 +365,15 @@ def _word_counts(captions: Sequence[str]) -> str:
         for word, count in word_counts(captions).most_common(_MOST_WORDS)
     ]
     title = words("h4", "The commonest words, and how many captions have each")
-    return (title + tag("div.tb-chips", *chips)) * bool(chips)
+    return title + tag("div.tb-chips", *chips) if chips else ""
 
 
 def _difference(old: str, new: str) -> str:
-    before, after = (re.findall(r"\w+|\W", each[:2000]) for each in (old, new))
+    before, after = (re.findall(r"\w+|\W", caption[:2000]) for caption in (old, new))
     parts = []
-    for kind, *ends in difflib.SequenceMatcher(None, before, after, False).get_opcodes():
+    for operation, *ends in difflib.SequenceMatcher(None, before, after, False).get_opcodes():
         gone, come = "".join(before[slice(*ends[:2])]), "".join(after[slice(*ends[2:])])
-        parts.append(escape(gone) if kind == "equal" else words("del", gone) + words("ins", come))
+        parts.append(
+            escape(gone) if operation == "equal" else words("del", gone) + words("ins", come)
+        )
     return "".join(parts)

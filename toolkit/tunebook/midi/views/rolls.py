@@ -51,7 +51,7 @@ def roll_figure(score: Score, backing: Score | None = None, title: str = "") -> 
 def draw_roll(axes: Axes, score: Score, backing: Score | None = None, beats: float = 4) -> None:
     """Draws a piano roll that is at least `beats` wide."""
     shown = [score] if backing is None else [backing, score]
-    pitches = np.concatenate([each.pitches for each in shown])
+    pitches = np.concatenate([piece.pitches for piece in shown])
     low, high = (int(pitches.min()), int(pitches.max())) if len(pitches) else (60, 60)
     spare = max(18 - (high - low), 3) / 2
     low, high = int(low - spare), int(high + spare) + 1
@@ -59,9 +59,9 @@ def draw_roll(axes: Axes, score: Score, backing: Score | None = None, beats: flo
     # Drums have a band of their own, a row for each, so that none looks like a pitch.
     band = 0 if not len(keys) else (high - low) / (4 if len(pitches) else 1)
     top = high if len(pitches) or not band else low
-    beats = max(beats, *(each.beats for each in shown))
-    for each in shown:
-        notes = each.notes[np.argsort(each.notes["start"])[:_MOST_NOTES]]
+    beats = max(beats, *(piece.beats for piece in shown))
+    for piece in shown:
+        notes = piece.notes[np.argsort(piece.notes["start"])[:_MOST_NOTES]]
         is_drum, row = notes["instrument"] == DRUMS, band / max(len(keys), 1)
         y = np.where(is_drum, low - band + row * np.searchsorted(keys, notes["pitch"]), 0)
         y, tall = np.where(is_drum, y, notes["pitch"] - 0.5), np.where(is_drum, 0.8 * row, 1)
@@ -69,7 +69,7 @@ def draw_roll(axes: Axes, score: Score, backing: Score | None = None, beats: flo
         wide = np.where(is_drum, 0, 0.92 * notes["duration"]).clip(narrowest)
         parts = np.unique(notes["part"], return_inverse=True)[1] % (len(_COLOURS) - 1)
         colours = _COLOURS[np.where(is_drum, -1, parts)]
-        if each is not score:
+        if piece is not score:
             colours[:, :3] = 0.65
         colours[:, 3] = 0.4 + 0.6 * notes["velocity"] / 127
         boxes = _boxes(notes["start"], y, wide, tall)
@@ -82,7 +82,7 @@ def draw_roll(axes: Axes, score: Score, backing: Score | None = None, beats: flo
         marks[low - band / 2] = "drums"
     axes.set_yticks(list(marks), list(marks.values()), fontsize=8)
     if beats <= 64:
-        axes.xaxis.set_major_locator(MultipleLocator(score.metres[0][1] * (1 + (beats > 32))))
+        axes.xaxis.set_major_locator(MultipleLocator(score.metres[0][1] * (2 if beats > 32 else 1)))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda beat, _: f"{beat:g}"))
     axes.tick_params(labelsize=8)
     axes.set_axisbelow(True)
@@ -198,7 +198,10 @@ def _draw_packing(figure: Figure, name: str, tokens: Tokens, segments: Any) -> N
                 axes.text(
                     places.mean() + 0.7, row[0] + 1, number + 1, ha="center", va="center", size=8
                 )
-    marks = [Patch(facecolor=c, edgecolor="#888888", label=kind) for kind, c in _KINDS.items()]
+    marks = [
+        Patch(facecolor=c, edgecolor="#888888", label=token_type)
+        for token_type, c in _KINDS.items()
+    ]
     axes.legend(
         handles=marks,
         ncols=6,

@@ -43,11 +43,11 @@ class SongIndex:
             self.recipe = Recipe.of(record.config)
             self.listings = [
                 replace(
-                    each,
-                    caption="\n".join(each.captions(record.config)),
-                    file=songs.stored_path(self.folder, each),
+                    example,
+                    caption="\n".join(example.captions(record.config)),
+                    file=songs.stored_path(self.folder, example),
                 )
-                for each in record.in_use
+                for example in record.in_use
             ]
             return
         self.recipe = Recipe.of(Config(model="-", data=self.folder, out=self.folder))
@@ -151,7 +151,9 @@ def dataset_browser(source: RunLike, resolution: object) -> "Instrument":
         version = stamp(folder / NAME) if is_run(folder) else files.version()
         index = page.cached("index", version, partial(SongIndex, folder))
         page.add(markup.words("div.tb-error", "\n".join(index.problems[:20])))
-        named = {printable(e.path) + " (held out)" * e.held_out: e for e in index.listings}
+        named = {
+            printable(e.path) + (" (held out)" if e.held_out else ""): e for e in index.listings
+        }
         if not named:
             return
         with page.row():

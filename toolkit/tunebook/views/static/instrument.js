@@ -1,4 +1,4 @@
-// Shows the HTML of widgets/instrument.py, sends it what the user does, and asks it for news.
+// Shows the HTML of views/instrument.py, sends it what the user does, and asks it for news.
 
 // Milliseconds between questions: while a control awaits its answer, while a run trains, and else.
 const ASK_AFTER = { waiting: 150, live: 1000, idle: 3000 };
