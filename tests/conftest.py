@@ -161,7 +161,7 @@ def pairs(tune, photos, tmp_path):
 @pytest.fixture
 def drawing_here(monkeypatch):
     """Has samples drawn and scored in this process, which saves starting another."""
-    users = ("scoring", "embeddings", "captioning", "widgets.workshop")
+    users = ("scoring", "embeddings", "captioning", "views.workshop")
     for module in ("launch.sampling_process", *(f"diffusion.{each}" for each in users)):
         monkeypatch.setattr(f"tunebook.{module}.call", lambda function, *given: function(*given))
     monkeypatch.setattr("tunebook.launch.sampling_process._sampler", None)

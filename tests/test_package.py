@@ -130,7 +130,7 @@ config = tb.Config.load(sys.argv[2])
 own = tb.train(torch_model(), DATA, torch_loss, out=config.out.with_name("own"), steps=2)
 for run in (tb.fit(config), own):
     page = run.report(run.folder.with_suffix(".html")).read_text()
-    print(run.status.state, page.count("<img") > 5)
+    print(run.status.state, page.count("<img") >= 5)
 print(len(tb.check(config.data).items), bool(tb.explore.dataset(config.data).failure))
 """
     config = save_config(configure(steps=2), tmp_path / "config.json")

@@ -44,7 +44,7 @@ def test_a_report_is_one_page_in_which_text_stays_text(tune, photos, tmp_path):
     page = Page(out)
     assert not page.tags & {"i", "u", "link"}
     assert out.read_text().count("<script") == 1, "only the one that enlarges a sample"
-    assert out.read_text().count('class="tb-sample"') == len(run.sample_steps()) == 3
+    assert out.read_text().count('data-step="') == len(run.sample_steps()) == 3
     assert {source.partition(",")[0] for source in page.sources} == {"data:image/png;base64"}
     assert all(text in page.text for text in (AWKWARD, r"=<i>$\x$.png", r"<u>$\y$", "step 4 of 4"))
     assert str(tmp_path.parent) not in page.text
@@ -52,7 +52,7 @@ def test_a_report_is_one_page_in_which_text_stays_text(tune, photos, tmp_path):
     shutil.rmtree(run.folder / "inputs")
     page = Page(run.report(out))
     assert "missing or damaged" in page.text
-    assert out.read_text().count('class="tb-sample"') == 3
+    assert out.read_text().count('data-step="') == 3
     assert str(tmp_path.parent) not in page.text
     for other, cause in ((photos / "0.txt", "is not a report"), (photos, "is a folder")):
         with pytest.raises(tb.TunebookError, match=cause):

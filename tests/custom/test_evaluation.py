@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy
 
 import tunebook as tb
 from tests.custom.models import assert_equal
-from tunebook.views.ranks import HARD
+from tunebook.views.ranking import HARD
 
 
 def linear(inputs=2, outputs=2):

@@ -15,7 +15,7 @@ from tests.helpers import FRAMEWORKS, python, snapshot, words
 from tunebook import cli
 from tunebook.diffusion import grids
 from tunebook.diffusion.training import DiffusionJob
-from tunebook.diffusion.views import grid as views
+from tunebook.diffusion.views import grids as views
 
 here = pytest.mark.usefixtures("drawing_here")
 
@@ -64,7 +64,7 @@ def test_a_video_model_draws_clips_and_is_scored(film):
     run = tb.fit(film("wan", steps=2, preview_every=2))
     grid = run.sample()
     assert np.array_equal(grid.pixels, run.samples())
-    assert "<video" in views.grid_html(grid, views.rows(grid, "step"))
+    assert "<video" in views.grid_gallery(grid, "step", views.rows(grid, "step")).html()
     assert grid.pixels.shape == (1, 9, 32, 64, 3)
     assert run.sample(frames=5).pixels.shape == (1, 5, 32, 64, 3)
     assert run.sample(resolution=32).pixels.shape == (1, 9, 32, 32, 3)
@@ -111,7 +111,9 @@ def test_samples_follow_their_checkpoints_and_a_damaged_one_is_drawn_again(confi
     with pytest.warns(tb.TunebookWarning, match="going back"):
         tb.resume(run.checkpoints()[4], steps=5)
     assert list(map(grid.has, grid.cells)) == [True, False]
-    assert "not sampled" in words(views.grid_figure(grid, "step", views.rows(grid, "step")))
+    assert "not sampled" in words(
+        views.grid_gallery(grid, "step", views.rows(grid, "step")).figure()
+    )
     assert np.array_equal(grids.stored(tb.Run(run.folder / "_set_aside/1"))[1].pixels[1], late)
     run.prune(1)
     assert np.array_equal(run.sample(steps=2, seeds=0).pixels[0], early)
@@ -138,10 +140,10 @@ def test_the_labels_say_what_varies_and_text_stays_text(tune):
     with pytest.warns(tb.TunebookWarning, match="lose these words"):
         grid = run.sample([prompt, "long " * 50], seeds=range(9), preview_steps=1)
     every = views.rows(grid, "seed")
-    assert [len(row.cells) for row in every] == [8, 1, 8, 1]
-    said = words(views.grid_figure(grid, "seed", every)).splitlines()
+    assert [len(row) for row in every] == [8, 1, 8, 1]
+    said = words(views.grid_gallery(grid, "seed", every).figure()).splitlines()
     assert {f"{prompt}, step 2", "seed 0", "seed 8"} <= set(said)
-    assert "<b>" not in views.grid_html(grid, every)
+    assert "<b>" not in views.grid_gallery(grid, "seed", every).html()
 
 
 @pytest.mark.parametrize(

@@ -85,8 +85,8 @@ def form(**values: Any) -> Any:
 
     Example: `tb.form(data="photos", prompt="a photo of sks dog", rank=16)`
     """
-    from tunebook.diffusion.widgets.form import Form
-    from tunebook.widgets.registry import shared
+    from tunebook.diffusion.views.form import Form
+    from tunebook.views.instrument import shared
 
     make = partial(Form, values, lab.sample_model, start, Run)
     shown = shared(("form", os.getcwd(), repr(values)), [], make)

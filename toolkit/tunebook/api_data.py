@@ -26,8 +26,7 @@ class Report(Findings):
         return found
 
     def _repr_html_(self) -> str:
-        from tunebook.diffusion.views.dataset import findings_figure
-        from tunebook.diffusion.views.dataset_map import map_figure
+        from tunebook.diffusion.views.dataset import findings_figure, map_figure
         from tunebook.views import markup, plot_dataset
 
         lines = [line.strip() for line in repr(self).split("\n")]

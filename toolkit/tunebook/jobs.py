@@ -1,6 +1,6 @@
 """The table of jobs. The engine imports no job: it finds each one's modules here, by name.
 
-A job is a package. Its `kind` module says how a stored run is read, `panels` how it is shown, and
+A job is a package. Its `kind` module says how a stored run is read, `views` how it is shown, and
 `job` what is trained. docs/development.md shows how to add one.
 """
 

@@ -26,9 +26,9 @@ from tunebook.runs.scores import Scores
 from tunebook.runs.tensorboard import TensorboardLog
 
 if TYPE_CHECKING:
-    from tunebook.views.ranks import Rank
+    from tunebook.views.instrument import Instrument
+    from tunebook.views.ranking import Rank
     from tunebook.views.scores import Recommendation
-    from tunebook.widgets.instrument import Instrument
 
 _POLL_SECONDS = 0.2
 Model = TypeVar("Model")
@@ -82,7 +82,7 @@ class Run(RunReader):
                 if timeout is not None and time.monotonic() - began > timeout:
                     raise TimeoutError(f"{self.folder}: still training after {timeout} s")
                 show(now)
-                if instruments := sys.modules.get("tunebook.widgets.instrument"):
+                if instruments := sys.modules.get("tunebook.views.instrument"):
                     instruments.deliver_news()
                 yield
             show(now)
@@ -252,7 +252,7 @@ class Run(RunReader):
     def ranking(self) -> "list[Rank]":
         """Returns the training examples by their loss, hardest first. What a loss owes to the stage
         of training, or to a diffusion timestep, is taken out."""
-        from tunebook.views.ranks import ranking
+        from tunebook.views.ranking import ranking
 
         return ranking(self)
 
@@ -292,9 +292,8 @@ class Run(RunReader):
         return branch(self, step, out, changes, background=True)
 
     def _dashboard(self) -> "Instrument":
-        from tunebook.widgets.dashboard import Dashboard
-        from tunebook.widgets.instrument import Instrument, code_for
-        from tunebook.widgets.registry import shared
+        from tunebook.views.dashboard import Dashboard
+        from tunebook.views.instrument import Instrument, code_for, shared
 
         stop, resume = partial(self.stop, wait=False), self._resume_in_background
         build = Dashboard(self, stop, resume, self._branch_in_background).build

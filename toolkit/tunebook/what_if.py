@@ -25,8 +25,8 @@ _BARE = {"preview_every": 0, "evaluate_every": 0, "checkpoint_every": 0, "keep_c
 
 class Moment(moment.Moment):
     def _repr_html_(self) -> str:
+        from tunebook.views.batch import moment_figure
         from tunebook.views.markup import with_notes
-        from tunebook.views.moment import moment_figure
 
         numbers = self.examples, self.losses, self.example_norms, self.layer_norms
         return with_notes(moment_figure(self.step, *numbers), "The step", [str(self.fault or "")])
@@ -47,8 +47,8 @@ class RateSearch:
         return self.reason
 
     def _repr_html_(self) -> str:
+        from tunebook.views.comparison import paired_figure
         from tunebook.views.markup import with_notes
-        from tunebook.views.paired import paired_figure
 
         figure = paired_figure(dict(enumerate(self.runs, 1)))
         return with_notes(figure, "Each rate's loss, less the best one's", [self.reason])
@@ -107,7 +107,7 @@ def _sharing() -> Callable[[MakeTask], MakeTask]:
 
 
 def _recommend(runs: Mapping[float, RunReader], step: int) -> RateSearch:
-    from tunebook.views.paired import gap, pair
+    from tunebook.views.comparison import gap, pair
 
     whole = {rate: run for rate, run in runs.items() if run.status.state == "finished"}
     if not whole:

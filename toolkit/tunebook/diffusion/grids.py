@@ -69,7 +69,7 @@ class Grid:
 
     def save(self, out: str | os.PathLike[str]) -> Path:
         """Writes the labelled grid as a PNG, and returns `out`."""
-        from tunebook.diffusion.views.grid import write_grid
+        from tunebook.diffusion.views.grids import write_grid
 
         return write_grid(self, Path(os.path.expanduser(out)))
 
@@ -97,7 +97,7 @@ class Grid:
         return printable(f"<Grid of {self.run.folder.name}: {len(self.cells):,} samples>")
 
     def _ipython_display_(self) -> None:
-        from tunebook.diffusion.widgets.grids import grid_viewer
+        from tunebook.diffusion.views.grids import grid_viewer
 
         if in_a_notebook():
             grid_viewer(self.run, self)._ipython_display_()

@@ -145,7 +145,7 @@ class Batch(SimpleNamespace):
     """A batch of tokens and texts. Displaying it shows its rows."""
 
     def _repr_png_(self) -> bytes:
-        from tunebook.midi.views.packed import packing_figure
+        from tunebook.midi.views.rolls import packing_figure
         from tunebook.views.style import png
 
         tokens = next(iter(vars(self).values()))

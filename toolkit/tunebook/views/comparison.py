@@ -150,18 +150,24 @@ def pair(a: RunReader, b: RunReader) -> Pair | None:
     steps, *rows = (values[shared[0] > since] for values in shared)
     if not a.kind.batch or a.kind != b.kind or not len(steps):
         return None
+    # One log may be padded further, for a step that the other lacks.
+    width = min(ours["example"].shape[1], theirs["example"].shape[1])
+    for table, at in zip((ours, theirs), rows, strict=True):
+        if not np.isnan(table["example"][at, width:]).all():
+            return None
     for key in ("example", *a.kind.columns):
-        if not np.array_equal(ours[key][rows[0]], theirs[key][rows[1]]):
+        if not np.array_equal(ours[key][rows[0], :width], theirs[key][rows[1], :width], True):
             return None
     if incomparable([a, b], differences([a, b])):
         return None
     gaps = theirs["loss"][rows[1]] - ours["loss"][rows[0]]
     if left_out := a.record.left_out + b.record.left_out:
-        is_counted = ~np.isin(
-            ours["example"][rows[0]], left_out
-        )  # whose own loss would hide the rest
-        example_gaps = theirs["example_loss"][rows[1]] - ours["example_loss"][rows[0]]
-        gaps = (example_gaps * is_counted).sum(axis=1) / is_counted.sum(axis=1).clip(1)
+        drawn = ours["example"][rows[0], :width]
+        is_counted = ~np.isin(drawn, left_out) & ~np.isnan(drawn)  # their loss would hide the rest
+        example_gaps = (
+            theirs["example_loss"][rows[1], :width] - ours["example_loss"][rows[0], :width]
+        )
+        gaps = np.where(is_counted, example_gaps, 0).sum(axis=1) / is_counted.sum(axis=1).clip(1)
     start = int(next(iter(np.flatnonzero(gaps)), len(gaps)))
     return Pair(steps[start:], gaps[start:], (rows[0][start:], rows[1][start:]))
 

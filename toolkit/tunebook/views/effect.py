@@ -47,7 +47,9 @@ def shifts(a: RunReader, b: RunReader) -> list[Shift]:
     """Compares the later half of the steps since the runs parted. The largest change is first."""
     rows = [logged[len(logged) // 2 :] for logged in require_pair(a, b).rows]
     ours, theirs = (r.log.table()["example_loss"][at] for r, at in zip((a, b), rows, strict=True))
-    drawn = a.log.table()["example"][rows[0]].astype(int).ravel()
+    drawn = a.log.table()["example"][rows[0]]
+    ours, theirs, drawn = (padded[~np.isnan(padded)] for padded in (ours, theirs, drawn))
+    drawn = drawn.astype(int)
     indices, which, counts = np.unique(drawn, return_inverse=True, return_counts=True)
 
     def means(values: np.ndarray) -> np.ndarray:

@@ -43,13 +43,14 @@ def ranking(run: RunReader, first: int | None = None, last: int | None = None) -
     end = run.log.last_step() if last is None else min(last, run.log.last_step())
     cuts = [step + 1 for step in run.record.ranking_cuts if step < end]
     rows = between(table["step"], max([first or 0, *cuts]), last)
-    count = int(table["example"][rows][-1000:].max(initial=0)) + 1
+    count = int(np.nanmax(table["example"][rows][-1000:], initial=0)) + 1
     most = max(_DRAWS, _DRAWS_AN_EXAMPLE * count) // max(table["example"].shape[1], 1) + 1
     rows = slice(max(rows.start, rows.stop - most), rows.stop)
-    drawn, losses = table["example"][rows].astype(int), table["example_loss"][rows]
+    drawn, losses = np.nan_to_num(table["example"][rows]).astype(int), table["example_loss"][rows]
+    is_logged = ~np.isnan(losses)  # a step with fewer examples is padded
     column = table[run.kind.columns[0]][rows] if run.kind.columns else np.zeros(drawn.shape)
-    names = name_them(run, np.unique(drawn).tolist())
-    is_ranked = np.isin(drawn, list(names))
+    names = name_them(run, np.unique(drawn[is_logged]).tolist())
+    is_ranked = np.isin(drawn, list(names)) & is_logged
     if run.kind.columns:  # there, a loss of zero is of a crop that its mask blanks
         is_ranked &= losses > 0
     if not is_ranked.any():

@@ -91,9 +91,9 @@ def usual_losses(table: Arrays, step: int, batch_size: int | None = None) -> lis
     nearby = slice(max(row - _NEARBY_STEPS, 0), row + _NEARBY_STEPS)
     timesteps, losses = _draws(table, nearby, batch_size)
     count = min(max(len(losses) // 20, 3), _NEAREST_DRAWS)
+    drawn = table["timestep"][row][:1024]
     nearest = (
-        np.argsort(np.abs(timesteps - timestep))[:count]
-        for timestep in table["timestep"][row][:1024]
+        np.argsort(np.abs(timesteps - timestep))[:count] for timestep in drawn[~np.isnan(drawn)]
     )
     return [float(np.median(losses[indices])) for indices in nearest]
 
