@@ -13,6 +13,7 @@ from racing import ROOT, afresh, main, resident, spread
 import tunebook as tb
 from tunebook.midi import Composer, DataGenerator, FolderDataset, Midi, Vocab
 from tunebook.midi.songs import read_baseline
+from tunebook.runs.reader import as_run
 
 SONGS = ROOT / "data/freedoom"
 FILES = sorted(SONGS.glob("*.mid"))
@@ -88,7 +89,10 @@ def learning():
         began = time.perf_counter()
         run = tb.fit(tb.Config(model=T5, data=SONGS, out=f"{out}/run"), progress=False)
         print(f"{run.status.step} steps in {time.perf_counter() - began:.0f} s")
-        bigram, ours = read_baseline(run.folder)["held_out_loss"], run.log.parts("held_out_loss")[1]
+        bigram, ours = (
+            read_baseline(run.folder)["held_out_loss"],
+            as_run(run).log.parts("held_out_loss")[1],
+        )
         for name, *losses in zip(Vocab.columns, ours[:, -1], bigram, strict=True):
             print("{}: {:.2f}, bigram {:.2f}".format(name, *losses))
         print(

@@ -14,6 +14,7 @@ from racing import CORGI, DDPM, afresh, interleaved, main, resident, row, spread
 
 import tunebook as tb
 from tunebook.diffusion.training import DiffusionJob
+from tunebook.runs.reader import as_run
 
 ROUNDS = 3
 
@@ -59,7 +60,7 @@ def every_step():
     row("draws", "seconds a step", "an evaluation ÷ a step")
     for draws in (None, 20):
         config = tb.Config(**values, out=f"run {draws}", evaluation_draws=draws)
-        table = (run := tb.fit(config, progress=False)).log.table()
+        table = (as_run(run := tb.fit(config, progress=False))).log.table()
         steps = table["seconds"][2:]  # the first is compiled
         between = np.diff(table["time"])[1:] - steps
         row(run.config.evaluation_draws, spread(steps), spread(between / steps))
@@ -67,7 +68,7 @@ def every_step():
 
 def _train(values):
     """When its first step ended, its seconds a step from then on, and its peak bytes."""
-    times = tb.fit(tb.Config(**values, device="cpu"), progress=False).log.table()["time"]
+    times = as_run(tb.fit(tb.Config(**values, device="cpu"), progress=False)).log.table()["time"]
     return times[0], (times[-1] - times[0]) / (len(times) - 1), resident()
 
 
@@ -135,7 +136,7 @@ def _resumed(steps):
     import tunebook.midi.job  # noqa: F401
 
     began = time.time()
-    return tb.resume("run", steps=steps, progress=False).log.table()["time"][-1] - began
+    return as_run(tb.resume("run", steps=steps, progress=False)).log.table()["time"][-1] - began
 
 
 def many_songs():

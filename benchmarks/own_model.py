@@ -12,6 +12,7 @@ from lighthouse import ANSWERS, NAME, TARGETS
 from racing import interleaved, main, row, spread
 
 import tunebook as tb
+from tunebook.runs.reader import as_run
 
 STEPS, ROUNDS = 13, 7
 
@@ -37,7 +38,7 @@ def language_model():
         options = {"targets": TARGETS, "rank": 8, "steps": STEPS, "batch_size": 4}
         options |= {"evaluate_every": 0, "checkpoint_every": 0, "collate": collate, "show": str}
         runs.append(tb.train(copy.deepcopy(base), data, loss, out=f"run{len(runs)}", **options))
-        return np.diff(runs[-1].log.table()["time"]).mean()
+        return np.diff(as_run(runs[-1]).log.table()["time"]).mean()
 
     def plain():
         config = peft.LoraConfig(r=8, lora_alpha=8, target_modules=TARGETS)
@@ -72,7 +73,7 @@ def tiny_model():
     def ours():
         options = {"steps": 320, "batch_size": 32, "evaluate_every": 0, "checkpoint_every": 0}
         run = tb.train(make(), data, loss, out=f"run{next(names)}", **options)
-        return np.diff(run.log.table()["time"]).mean()
+        return np.diff(as_run(run).log.table()["time"]).mean()
 
     def plain():
         optimizer, times = torch.optim.AdamW((model := make()).parameters()), []

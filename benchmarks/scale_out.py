@@ -15,6 +15,7 @@ import tunebook as tb
 from tunebook.backends.torch.lora import layers
 from tunebook.diffusion import latent
 from tunebook.diffusion.families import flux
+from tunebook.runs.reader import as_run
 from tunebook.training.lora import match_targets
 
 QUIET = {"steps": 16, "evaluate_every": 0, "preview_every": 0, "checkpoint_every": 0}
@@ -31,7 +32,7 @@ def measure(count, **keys):
         ]
         for run in runs:
             run.wait(progress=False)
-        clocks = [run.log.table()["time"] for run in runs]
+        clocks = [as_run(run).log.table()["time"] for run in runs]
         return max(np.median(np.diff(c)) for c in clocks), max(c[0] for c in clocks) - began
 
 

@@ -11,8 +11,9 @@ from racing import CORGI, DDPM, afresh, apart, interleaved, main, row, spread
 
 import tunebook as tb
 from tunebook.backends.memory import keep_freed
+from tunebook.config import choose_job
 from tunebook.data.buckets import base_size
-from tunebook.data.request import FolderRequest
+from tunebook.diffusion.job import new_record
 from tunebook.diffusion.models import model_of
 from tunebook.diffusion.training import assemble
 from tunebook.training.task import untracked
@@ -30,7 +31,7 @@ KLEIN = REAL_WIDTH | {"num_layers": 1, "num_single_layers": 2, "axes_dims_rope":
 def our_step(values, words=None):
     config = tb.Config(data=CORGI, out="unused", prompt="a dog", **values)
     keep_freed()  # as the command and a background run do
-    record = FolderRequest(config).surveyed()
+    record = new_record(choose_job(config)[1])
     job, state = assemble(None, record, model_of(record), None)
     job.prepare(state, ALONE, untracked)
     batch = (

@@ -164,7 +164,7 @@ def drawing_here(monkeypatch):
     users = ("scoring", "embeddings", "captioning", "views.workshop")
     for module in ("launch.sampling_process", *(f"diffusion.{each}" for each in users)):
         monkeypatch.setattr(f"tunebook.{module}.call", lambda function, *given: function(*given))
-    monkeypatch.setattr("tunebook.launch.sampling_process._sampler", None)
+    monkeypatch.setattr("tunebook.launch.sampling_process._loaded", {})
 
 
 @pytest.fixture

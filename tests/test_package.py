@@ -45,8 +45,6 @@ def test_the_docs_list_every_public_name_and_config_key():
     }
     public |= {f"tb.explore.{name}" for name in tb.explore.__all__}
     public |= {f"run.{name}" for name in [*dir(tb.Run), "folder"] if name[0] != "_"}
-    for_the_views = ("record", "kind", "log", "checkpoint", "stills", "require")
-    public -= {f"run.{name}" for name in for_the_views}
     assert set(re.findall(r"`(?:await )?((?:tb(?:\.views|\.explore)?|run)\.\w+)", api)) == public
     page = (ROOT / "docs/keras.md").read_text()
     assert [name for name in keras.__all__ if name not in page] == []

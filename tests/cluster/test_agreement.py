@@ -14,9 +14,8 @@ from ray.train.torch import TorchTrainer
 import tunebook as tb
 from tests.custom.models import DATA, TEXTS, bigram, torch_loss, torch_model, weighted_loss
 from tests.helpers import curve, distance, save_photo
-from tunebook.data.request import FolderRequest
+from tunebook.config import choose_job
 from tunebook.data.samples import sample_pixels
-from tunebook.jobs import JOBS
 from tunebook.launch import ray
 from tunebook.launch.claim import claim
 
@@ -70,8 +69,7 @@ def test_two_workers_train_as_one_does(cluster, configure, tune, film, pairs, re
         "wan": film("wan", "wan", precision="bfloat16", steps=2),
         "experts": film("wan22-i2v", "experts", timestep_power=0.5, steps=6),
     }
-    if "midi" in JOBS:
-        cases["midi"] = rehearse("midi", micro_batch_size=3, learning_rate=1e-3)
+    cases["midi"] = rehearse("midi", micro_batch_size=3, learning_rate=1e-3)
     shared = {
         (name, shard): tb.Config(
             **dict(config) | {"out": tmp_path / f"{name}-{shard}", "workers": 2, "shard": shard}
@@ -82,7 +80,7 @@ def test_two_workers_train_as_one_does(cluster, configure, tune, film, pairs, re
     with ExitStack() as locks:
         orders = {}
         for case, config in shared.items():
-            locks.enter_context(claim(FolderRequest(config)).lock)
+            locks.enter_context(claim(*choose_job(config), None).lock)
             (post := config.out / ".post").mkdir()
             orders[case] = ray.Assignment(config.out, post, post / "cache", "cpu", [])
         TorchTrainer(

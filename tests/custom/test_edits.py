@@ -15,6 +15,7 @@ from tests.custom.models import DATA, FRAMEWORKS, assert_equal, torch_loss, torc
 from tests.helpers import ON_MLX, snapshot, words
 from tunebook.custom import fingerprints, replay
 from tunebook.runs import lock
+from tunebook.runs.reader import as_run
 from tunebook.views.loss import training_chart
 
 CELL = """
@@ -115,7 +116,7 @@ def test_each_edit_of_a_finished_run_is_refused_by_name_and_its_undoing_is_not(c
 )
 def test_an_edit_that_changes_no_result_gets_the_run_back(cell, edit):
     assert_equal(weights(cell()), weights(cell(*edit)))
-    assert cell(*edit, steps=12)["run"].record.changes == {}
+    assert as_run(cell(*edit, steps=12)["run"]).record.changes == {}
 
 
 def test_an_edit_that_a_long_run_cannot_clear_in_time_is_refused(cell, monkeypatch):
@@ -135,7 +136,7 @@ def test_a_run_that_trains_on_is_marked_and_its_earlier_losses_no_longer_count(c
     assert losses[10] < min(losses[15], losses[20])
     assert run.best_step() == min((15, 20), key=losses.get)
     assert 10 not in run.checkpoints()
-    _, mean = training_chart(run, None, None).lines
+    _, mean = training_chart(as_run(run), None, None).lines
     assert mean.y[[9, 10]] == pytest.approx(
         [run.metrics()["loss"][at].mean() for at in (slice(10), 10)]
     )
@@ -155,7 +156,7 @@ def test_an_edit_that_fails_before_a_checkpoint_leaves_no_mark(cell, at_step):
     with pytest.warns(tb.TunebookWarning), pytest.raises(ZeroDivisionError):
         cell(*EDITS["loss.target"], steps=20)
     names = cell(steps=20)
-    assert names["run"].record.changes == {}
+    assert as_run(names["run"]).record.changes == {}
     assert_equal(weights(names), weights(cell(name="straight", steps=20)))
 
 
@@ -215,7 +216,7 @@ def test_other_hardware_and_other_micro_batches_are_not_taken_for_an_edit(train)
     train(torch_model(dropout=0.3), steps=4, **keys)
     with pytest.warns(tb.TunebookWarning, match="rounding will differ"):
         train(torch_model(dropout=0.3), micro_batch_size=2, **keys)
-    assert train(torch_model(dropout=0.3), micro_batch_size=2, **keys).record.changes == {}
+    assert as_run(train(torch_model(dropout=0.3), micro_batch_size=2, **keys)).record.changes == {}
 
     def made():
         return lambda *given: torch_loss(*given)[0] * float(rounding.read_text())
@@ -453,7 +454,7 @@ def test_an_iterator_and_a_start_time_are_not_taken_for_an_edit(train):
 
     train(small(), loss=made())
     train(small(), loss=(loss := made()))
-    assert train(small(), loss=loss, steps=10).record.changes == {}
+    assert as_run(train(small(), loss=loss, steps=10)).record.changes == {}
 
 
 @pytest.mark.parametrize("hold", [torch.tensor, pd.Series, lambda y: pd.DataFrame({"y": y})])

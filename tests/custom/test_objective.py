@@ -10,6 +10,7 @@ from torch.utils.data import default_collate
 import tunebook as tb
 from tests.custom.models import TEXTS, bigram, mlx_model, torch_values, weighted_loss
 from tests.helpers import ON_MLX, distance
+from tunebook.runs.reader import as_run
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*one number for a whole batch")
 KEYS = {"steps": 4, "batch_size": 5, "optimizer": torch.optim.SGD, "learning_rate": 0.5}
@@ -163,7 +164,7 @@ def test_an_evaluation_in_which_nothing_counts_is_no_loss_and_never_the_best(tra
     torch.nn.init.zeros_((model := torch.nn.Linear(1, 1, bias=False)).weight)
     run = train(model, [0.0] * 5, loss, held_out=[1.0], checkpoint_every=1, **KEYS)
     assert run.held_out_loss() == pytest.approx({0: 10, 1: 9.5, 2: 9, 3: 8.5})
-    assert run.checkpoint("best").step == 3
+    assert as_run(run).checkpoint("best").step == 3
 
 
 def test_a_whole_batch_without_a_label_has_no_gradient(train):

@@ -7,6 +7,7 @@ import torch
 from tests.custom.models import INPUTS, assert_equal, mlx_model
 from tests.helpers import ON_MLX, distance
 from tunebook.backends.frameworks import as_array
+from tunebook.runs.reader import as_run
 
 DTYPES = [
     *(("torch", dtype) for dtype in ("bfloat16", "float16")),
@@ -111,6 +112,6 @@ def test_weights_that_share_memory_get_both_updates_and_resume(train):
 
     keys = {"loss": loss, "optimizer": torch.optim.SGD, "learning_rate": 1e-4, "device": "cpu"}
     train(tied(), steps=4, **keys)
-    weights = train(tied(), **keys).checkpoint().state.weights
+    weights = as_run(train(tied(), **keys)).checkpoint().state.weights
     assert 1 - weights["0"] == pytest.approx(np.array([[8e-4, 24e-4, 24e-4]] * 2), rel=1e-3)
     assert np.array_equal(weights["1"], weights["0"].T[1:])

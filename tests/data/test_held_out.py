@@ -10,6 +10,7 @@ from tests.helpers import ROOT, assert_same_bits, save_photos
 from tests.video import ffmpeg, save_clip
 from tunebook.data.check import PICTURES, VIDEO
 from tunebook.data.examples import survey
+from tunebook.runs.reader import as_run
 
 
 def held(examples):
@@ -56,7 +57,7 @@ def test_a_run_measures_them_never_trains_on_them_and_resumes(configure, stopped
     keys = {"held_out_share": 0.4, "repeats": {f"{number}.png": 2 for number in range(5)}}
     run = tb.fit(configure(**keys))
     trained = {path for step in range(1, 7) for path in run.batch(step).paths}
-    assert (len(trained), len(held(run.record.in_use) - trained)) == (3, 2)
+    assert (len(trained), len(held(as_run(run).record.in_use) - trained)) == (3, 2)
     assert list(run.held_out_loss()) == [0, 3, 6]
     assert_same_bits(tb.resume(stopped_at(configure("stopped", **keys), 3)), run)
     assert str(tb.explore.dataset(run).get_state()).count("held out") >= 2
@@ -66,12 +67,12 @@ def test_a_run_measures_them_never_trains_on_them_and_resumes(configure, stopped
 
 def test_added_pictures_move_no_other_and_a_copy_joins_its_original(configure, photos):
     run = tb.fit(configure(held_out_share=0.2, steps=2))
-    (first,) = held(run.record.in_use)
+    (first,) = held(as_run(run).record.in_use)
     for number in range(5):
         ImageOps.mirror(Image.open(photos / f"{number}.png")).save(photos / f"copy_{number}.png")
     save_photos(photos, range(10, 20))
     tb.resume(run, steps=4, accept_changed_data=True)
-    assert {name for name in held(run.record.in_use) if name[:2] != "01"} == {
+    assert {name for name in held(as_run(run).record.in_use) if name[:2] != "01"} == {
         first,
         f"copy_{first}",
     }
@@ -87,4 +88,4 @@ def test_pictures_that_were_once_held_out_train_once_they_join_the_data(configur
     )
     shutil.move(others / "020.png", photos)
     tb.resume(run, steps=3, accept_changed_data=True)
-    assert (len(run.record.in_use), held(run.record.in_use)) == (6, set())
+    assert (len(as_run(run).record.in_use), held(as_run(run).record.in_use)) == (6, set())

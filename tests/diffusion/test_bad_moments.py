@@ -14,6 +14,7 @@ from tunebook.data import samples
 from tunebook.diffusion import sampling
 from tunebook.runs import arrays, atomic
 from tunebook.runs.cache import prune
+from tunebook.runs.reader import as_run
 
 WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
 CLASS_PICTURE = {"class_prompt": "a dog", "class_images": 1, "resolution": (16, 16), "steps": 1}
@@ -72,7 +73,7 @@ def test_auto_is_float16_only_for_models_that_fit_in_it(tune, monkeypatch, famil
     for module in ("backends.torch.device", "backends.torch.learner", "diffusion.latent"):
         monkeypatch.setattr(f"tunebook.{module}.choose_precision", as_on_a_t4)
     run = tb.fit(tune(family, precision="auto", steps=1))
-    assert run.checkpoint().environment["precision"] == precision
+    assert as_run(run).checkpoint().environment["precision"] == precision
     assert run.config.precision == "auto"
 
 

@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from dataclasses import replace
+from functools import partial
 
 import diffusers
 import numpy as np
@@ -16,8 +16,10 @@ import tunebook as tb
 from tests import stock
 from tests.adapters.test_t5_layers import KOHYA, write
 from tests.diffusion.test_single_file_base import VAE, fused, tuned
-from tunebook.data.request import FolderRequest
+from tunebook.data.record import Rules
+from tunebook.diffusion.record import DiffusionRecord
 from tunebook.runs import arrays
+from tunebook.runs.migrate import _rules
 
 DENOISER = "model.diffusion_model."
 WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
@@ -205,9 +207,9 @@ def begun_in_format_8(monkeypatch, stopped_at):
     """Trains the first step of a config as a run that began in that format."""
 
     def train(config):
-        surveyed = FolderRequest.surveyed
+        record = partial(DiffusionRecord, rules=Rules(**_rules(8)))
         with monkeypatch.context() as patch:
-            patch.setattr(FolderRequest, "surveyed", lambda s: replace(surveyed(s), first_format=8))
+            patch.setattr("tunebook.diffusion.job.DiffusionRecord", record)
             return stopped_at(config, 1)
 
     return train

@@ -21,9 +21,8 @@ from tests.helpers import (
 from tests.helpers import snapshot as files_of
 from tunebook.cli import main
 from tunebook.diffusion.families import ddpm
-from tunebook.jobs import JOBS
 
-CASES = ["ddpm", "flux", pytest.param("mlx", marks=ON_MLX), *(["midi"] * ("midi" in JOBS))]
+CASES = ["ddpm", "flux", pytest.param("mlx", marks=ON_MLX), "midi"]
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -7,12 +7,13 @@ import torch
 import tunebook as tb
 from tests.helpers import assert_same_bits, save_photo
 from tunebook.cli import main
-from tunebook.data.request import FolderRequest
+from tunebook.config import choose_job
 from tunebook.diffusion import budget
-from tunebook.diffusion.job import make_task
+from tunebook.diffusion.job import make_task, new_record
 from tunebook.diffusion.models import model_of
 from tunebook.diffusion.training import DiffusionJob, assemble
-from tunebook.launch.local import Context
+from tunebook.runs.job import OpenRun
+from tunebook.runs.reader import as_run
 from tunebook.training.task import untracked
 from tunebook.training.workers import ALONE, Workers
 from tunebook.views.comparison import differences
@@ -147,7 +148,9 @@ def test_workers_all_take_the_most_frugal_choice(flux):
     tb.fit(config)
     frugal = {"chosen": {"micro_batch_size": 1, "checkpointed_blocks": 2}}
     workers = Workers(0, 2, lambda own: [own, frugal if isinstance(own, dict) else own])
-    settings = make_task(Context(config.out, tb.Run(config.out).record, None, workers))[1].config
+    settings = make_task(OpenRun(as_run(tb.Run(config.out)).record, None, None, workers=workers))[
+        1
+    ].config
     assert (settings.slice_size, settings.checkpointed_blocks) == (1, 2)
 
 
@@ -172,7 +175,7 @@ def test_the_estimate_covers_what_torch_allocates_and_little_more(tune, film, fa
         config = make(
             family, str(blocks), checkpointed_blocks=blocks, batch_size=3, device="cpu", **size
         )
-        record = FolderRequest(config).surveyed()
+        record = new_record(choose_job(config)[1])
         job, state = assemble(config.out, record, model_of(record), None)
         job.prepare(state, ALONE, untracked)
         learner, batch = job.learner(state, 0), job.data.load(job.data.plan(1))

@@ -15,7 +15,7 @@ import tunebook as tb
 from tests.helpers import assert_same_bits, python, until
 from tunebook.backends.torch import device, learner
 from tunebook.diffusion import memory
-from tunebook.launch import background
+from tunebook.launch import processes
 from tunebook.launch.progress import progress_bar
 from tunebook.runs import atomic, lock
 
@@ -125,17 +125,17 @@ def test_a_colab_secret_reaches_another_process(monkeypatch):
     """Colab's module answers only in the kernel."""
     monkeypatch.delenv("HF_TOKEN", raising=False)
     monkeypatch.setattr("huggingface_hub.get_token", lambda: "hf_made_up")
-    assert "HF_TOKEN" not in background.python("")[1]
+    assert "HF_TOKEN" not in processes.python("")[1]
     monkeypatch.setitem(sys.modules, "google.colab", SimpleNamespace())
-    assert background.python("")[1]["HF_TOKEN"] == "hf_made_up"
+    assert processes.python("")[1]["HF_TOKEN"] == "hf_made_up"
 
 
 def test_the_background_process_is_a_new_program_and_nobodys_child(tmp_path, monkeypatch):
     """Linux flags a process that was forked and has not started a program, which Metal refuses."""
     code = "import sys, pathlib; stat = pathlib.Path('/proc/self/stat').read_text()\n"
     code += "pathlib.Path(sys.argv[1], 'stat').write_text(stat + '.')"
-    monkeypatch.setattr(background, "python", lambda _: ([sys.executable, "-c", code], os.environ))
-    background.spawn(lock.acquire(tmp_path))
+    monkeypatch.setattr(processes, "python", lambda _: ([sys.executable, "-c", code], os.environ))
+    processes.spawn(lock.acquire(tmp_path), 1)
     until(lambda: (tmp_path / "stat").exists() and (tmp_path / "stat").read_text().endswith("."))
     _, parent, _, _, _, _, flags, *_ = (tmp_path / "stat").read_text().rpartition(")")[2].split()
     assert (int(parent) == os.getpid(), int(flags) & 0x40) == (False, 0)

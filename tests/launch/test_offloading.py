@@ -8,6 +8,7 @@ import torch
 import tunebook as tb
 from tests.helpers import assert_same_bits, distance
 from tunebook.backends.torch.frozen import FrozenLinear
+from tunebook.runs.reader import as_run
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +38,7 @@ def test_the_gradients_are_unchanged(tune, family, changes):
     run = tb.fit(tune(family, steps=2, offloaded_blocks=99, **changes))
     for column in ("example_loss", "grad_norm"):
         assert run.metrics()[column] == pytest.approx(whole.metrics()[column], rel=1e-6)
-    assert distance(*(each.checkpoint().state.optimizer for each in (run, whole))) < 1e-6
+    assert distance(*(as_run(each).checkpoint().state.optimizer for each in (run, whole))) < 1e-6
     assert {layer.stored.device.type for layer in offloaded_layers(run).values()} == {"cpu"}
 
 

@@ -6,10 +6,11 @@ import pytest
 
 import tunebook as tb
 from tests.helpers import until, words
-from tunebook.data.request import FolderRequest
+from tunebook.config import choose_job
 from tunebook.launch.claim import claim
 from tunebook.launch.sweep import _cancel, expand
 from tunebook.runs import status
+from tunebook.runs.reader import as_run
 from tunebook.views.comparison import differences
 
 
@@ -59,7 +60,7 @@ def test_runs_take_turns_and_a_failure_costs_only_its_own(configure):
     with pytest.raises(tb.TunebookError, match=r"1e\+30: step 2: the loss is not finite"):
         wider.wait(progress=False)
     assert repr(wider) == "<Sweep run: 2 of 3 finished>"
-    times = np.concatenate([run.log.table()["time"] for run in wider])
+    times = np.concatenate([as_run(run).log.table()["time"] for run in wider])
     assert (len(times), sorted(times)) == (13, times.tolist())
     alone = tb.fit(configure("alone", warmup_steps=0, learning_rate=1e-3))
     assert wider.runs[2].metrics()["loss"] == pytest.approx(alone.metrics()["loss"], rel=1e-4)
@@ -91,7 +92,7 @@ def test_a_sweep_stops_goes_on_and_survives_a_killed_run(configure):
 
 
 def test_a_waiting_run_that_is_stopped_never_seems_to_wait_again(configure, monkeypatch):
-    own, write, seen = claim(FolderRequest(configure())).lock, status.write, []
+    own, write, seen = claim(*choose_job(configure()), None).lock, status.write, []
     write(own.folder, "starting", status.QUEUED)
     (run := tb.Run(own.folder)).stop(wait=False)
 

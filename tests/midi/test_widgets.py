@@ -12,6 +12,7 @@ from tests.helpers import until, words
 from tests.music import heard, listed
 from tunebook.midi import Composer, DataGenerator, FolderDataset
 from tunebook.midi.views import rolls
+from tunebook.runs.reader import as_run
 
 HOSTILE = '<b>$x^$ & "q"'
 
@@ -77,7 +78,7 @@ def test_the_batch_viewer_and_dashboard_show_and_play_a_midi_run(rehearse, handl
     for plot in ("loss", "training", "columns", "samples", "ranking", "checkpoints", "runs"):
         said = words(getattr(tb.views, f"plot_{plot}")(run))
         assert not re.search("noise|timestep|picture|squared|photo|adapter", said), said
-    steps, parts = run.log.parts("held_out_loss")
+    steps, parts = as_run(run).log.parts("held_out_loss")
     assert dict(zip(steps, parts.sum(0).round(9), strict=True)) == {
         step: round(loss, 9) for step, loss in run.held_out_loss().items()
     }

@@ -8,6 +8,7 @@ import torch
 
 import tunebook as tb
 from tests.helpers import FIXTURES, distance
+from tunebook.runs.reader import as_run
 from tunebook.views.runs import tree_lanes
 
 DATA = [(np.float32([n, n % 3, 1]) / 4, np.float32(n % 2)) for n in range(7)]
@@ -66,7 +67,7 @@ def test_a_stored_run_comes_back_to_the_same_loss_and_not_to_an_edited_one(tmp_p
 
 
 def test_a_stored_branch_still_hangs_from_its_parent():
-    runs = [tb.Run(FIXTURES / "format_8" / name) for name in ("muon", "muon-branch")]
+    runs = [as_run(FIXTURES / "format_8" / name) for name in ("muon", "muon-branch")]
     assert [lane.above for lane in tree_lanes(dict(enumerate(runs, 1)))] == [0, 1]
 
 

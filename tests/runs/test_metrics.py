@@ -9,6 +9,7 @@ from tunebook.diffusion.views.timesteps import usual_losses
 import tunebook as tb
 from tests.helpers import step_line
 from tunebook.runs import metrics
+from tunebook.runs.reader import as_run
 from tunebook.views import effect, paired, ranks
 
 
@@ -131,7 +132,7 @@ def test_the_instruments_count_no_padding(configure):
         assert [row[~np.isnan(row)].tolist() for row in rows] == [line[key] for line in ours]
     seen = Counter(example for line in ours for example in line["example"])
     assert {rank.index: rank.seen for rank in ranks.ranking(long)} == seen
-    usual = usual_losses(long.log.table(), 2)
+    usual = usual_losses(as_run(long).log.table(), 2)
     assert len(usual) == 1
     assert np.isfinite(usual).all()
 

@@ -12,8 +12,8 @@ import tunebook as tb
 from tests.helpers import FIXTURES, random_adapter, save_photo, update, words
 from tests.views.conftest import pictures_in
 from tunebook.data.samples import encode_strip, strip_labels
-from tunebook.jobs import JOBS
 from tunebook.runs import samples
+from tunebook.runs.reader import as_run
 from tunebook.views.adapters import drift, drift_charts, heat_maps, spectrum_chart
 from tunebook.views.comparison import differences
 from tunebook.views.loss import training_charts
@@ -144,19 +144,18 @@ def test_runs_are_overlaid_with_only_what_differs(configure, trained, photos, tm
 
 
 STORED = sorted(FIXTURES.glob("format_*/**/run.json"))
-STORED = [path for path in STORED if "midi" in JOBS or "format_4" not in path.parts]
 
 
 @pytest.mark.parametrize("stored", STORED, ids=lambda p: p.parts[-3])
 def test_a_stored_run_shows_in_every_view_without_its_data(stored, tmp_path):
     run = tb.Run(shutil.copytree(stored.parent, tmp_path / "far/away/run"))
     plots = [*OF_A_RUN, V.plot_diff, V.plot_spectrum]
-    if run.record.kind == "midi":  # a MIDI run has no LoRA to draw
+    if as_run(run).record.job == "midi":  # a MIDI run has no LoRA to draw
         of_lora = V.plot_drift, V.plot_diff, V.plot_spectrum
         plots = [V.plot_columns, *(plot for plot in plots if plot not in of_lora)]
-    if run.record.kind == "keras":
+    if as_run(run).record.job == "keras":
         plots = [V.plot_loss, V.plot_training, V.plot_runs]
-    if run.record.kind == "custom":
+    if as_run(run).record.job == "custom":
         plots.remove(V.plot_dataset)
     if stored.parent.name in ("settings", "compiled-classifier"):  # trained with no previews
         plots.remove(V.plot_checkpoints)

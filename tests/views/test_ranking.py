@@ -9,6 +9,7 @@ from tests.helpers import FIXTURES, PRETRAINED, ROOT, save_photo, save_photos, s
 from tunebook.diffusion.views import ODD
 from tunebook.diffusion.views.batch import by_timestep, usual_losses
 from tunebook.runs import metrics
+from tunebook.runs.reader import as_run
 from tunebook.views.chart import peaks
 from tunebook.views.ranking import EASY, HARD
 
@@ -47,7 +48,7 @@ def logged(trained, ten_photos):
 def test_each_pictures_factor_is_found_whatever_timesteps_it_drew(logged):
     factors = np.array([2, 0.4, 1, 1, 1, 1, 1, 1.1, 0.9, 1])
     run = logged(factors, low_for=1)
-    table = run.log.table()
+    table = as_run(run).log.table()
     plain = [table["example_loss"][table["example"] == index].mean() for index in range(10)]
     assert plain[1] > np.median(plain), "uncorrected, the easiest picture should look hard"
     ranks = {int(rank.path[:3]): rank for rank in run.ranking()}
@@ -67,7 +68,7 @@ def test_equal_pictures_are_not_flagged_however_few_the_steps(logged, steps):
 
 
 def test_loss_by_timestep_and_the_usual_loss_follow_the_law(logged):
-    table = logged(np.ones(10), noise=0).log.table()
+    table = as_run(logged(np.ones(10), noise=0)).log.table()
     timesteps, losses = by_timestep(table, slice(180, 200))
     assert losses == pytest.approx(np.exp(-timesteps / 150) * (1 + 20 / 210), rel=0.1)
     assert usual_losses(table, 100)[:4] == pytest.approx(table["example_loss"][99, :4], rel=0.2)

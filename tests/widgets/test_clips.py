@@ -16,6 +16,7 @@ from tests.views.conftest import contents
 from tunebook.diffusion.views.dataset import findings_figure
 from tunebook.diffusion.views.plan import plan_figure
 from tunebook.launch.sampling_process import fill_samples
+from tunebook.runs.reader import as_run
 from tunebook.views.batch import batch_view
 
 V = tb.views
@@ -127,6 +128,7 @@ def test_every_instrument_opens_a_video_run_with_no_framework(handle, film, foot
 import sys
 sys.modules.update(dict.fromkeys({FRAMEWORKS}))
 import tunebook as tb
+from tunebook.runs.reader import as_run
 run, E = tb.Run(sys.argv[1]), tb.explore
 assert "image/png" in run._repr_mimebundle_()
 for instrument in (E.dataset, E.batch, E.loss, E.ranking, E.checkpoints, E.adapters, E.runs):
@@ -136,7 +138,7 @@ print(*sorted({{run.batch(step).pixels.shape[1] for step in range(1, 5)}}), len(
 """
     assert python(code, run.folder) == "1 9 4\n"
     assert handle(tb.explore.blocks(run, resolution=32, frames=9)).pictures()
-    fill_samples(run, [2])
+    fill_samples(as_run(run), [2])
     assert run.samples(2).shape == run.samples(4).shape == (1, 9, 32, 64, 3)
 
 

@@ -4,7 +4,7 @@ import os
 
 import lazy_loader
 
-from tunebook import errors
+from tunebook import errors, jobs  # noqa: F401 (it registers them)
 
 # cuBLAS repeats its results only with this, and reads it once: before a notebook first uses CUDA.
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

@@ -1,14 +1,27 @@
 from . import explore, views
-from .api import fit, form, plan, precompute, resume, start, sweep
-from .api_adapters import diff, load_adapter, merge, resize, save_adapter, scale
-from .api_data import caption, check, exclude
-from .api_train import train
+from .api import (
+    diff,
+    fit,
+    form,
+    load_adapter,
+    merge,
+    plan,
+    precompute,
+    resize,
+    resume,
+    save_adapter,
+    scale,
+    start,
+    sweep,
+    train,
+)
 from .config import Config
 from .custom.objective import weighted
 from .errors import TunebookError, TunebookWarning
 from .lab import sample_data, sample_model
 from .launch.ray import start_ray
 from .run import Run
+from .workshop import caption, check, exclude
 
 __version__: str
 __all__ = [

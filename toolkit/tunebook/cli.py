@@ -22,6 +22,7 @@ from tunebook import (
 from tunebook.backends.memory import keep_freed
 from tunebook.errors import TunebookError, printed_warnings, show
 from tunebook.run import Run
+from tunebook.runs.reader import as_run
 from tunebook.runs.tensorboard import TensorboardLog
 
 _RESUME_CHANGES = (
@@ -184,7 +185,7 @@ def _branch(args: argparse.Namespace) -> None:
 
 def _report(run: Run) -> None:
     status, losses = run.status, list(run.fixed_loss().values())
-    name = run.kind.fixed_loss
+    name = as_run(run).job.wording.fixed_loss
     change = f"; {name} {losses[0]:.4f} -> {losses[-1]:.4f}" if len(losses) > 1 else ""
     show(f"{run.folder}: {status.state} at step {status.step}{change}")
 
@@ -194,7 +195,7 @@ def _write_report(args: argparse.Namespace) -> None:
 
 
 def _mirror(args: argparse.Namespace) -> None:
-    mirror = TensorboardLog(Run(args.run), args.logdir)
+    mirror = TensorboardLog(as_run(args.run), args.logdir)
     show(mirror.folder)
     mirror.follow()
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from tunebook import api_adapters
+from tunebook import api
 from tunebook.adapters.adapter import Adapter
-from tunebook.api_adapters import diff
+from tunebook.api import diff
 from tunebook.errors import show
 from tunebook.runs.adapter_files import as_adapter
 from tunebook.runs.export import FORMATS, export
@@ -78,12 +78,12 @@ def _export(args: argparse.Namespace) -> None:
 
 
 def _merge(args: argparse.Namespace) -> None:
-    _write(api_adapters.merge(args.sources, args.weights), args)
+    _write(api.merge(args.sources, args.weights), args)
 
 
 def _resize(args: argparse.Namespace) -> None:
     whole = as_adapter(args.sources[0])
-    small, error = api_adapters.resize(whole, args.rank)
+    small, error = api.resize(whole, args.rank)
     _write(small, args)
     shares = {each.name: each.distance / (each.norm_a or 1) for each in diff(whole, small).layers}
     worst = max(shares, key=shares.__getitem__)
@@ -92,7 +92,7 @@ def _resize(args: argparse.Namespace) -> None:
 
 
 def _scale(args: argparse.Namespace) -> None:
-    _write(api_adapters.scale(args.sources[0], args.by, dict(args.blocks)), args)
+    _write(api.scale(args.sources[0], args.by, dict(args.blocks)), args)
 
 
 def _diff(args: argparse.Namespace) -> None:

@@ -4,7 +4,7 @@ import argparse
 import json
 from collections.abc import Callable
 
-from tunebook import api_data
+from tunebook import workshop
 from tunebook.errors import show
 
 
@@ -30,12 +30,12 @@ def add_commands(command: Callable[[str, object, str], argparse.ArgumentParser])
 
 def _check(args: argparse.Namespace) -> int:
     options = {key: getattr(args, key) for key in ("look", "resolution", "image_model")}
-    report = api_data.check(args.folder, **options)
+    report = workshop.check(args.folder, **options)
     show(json.dumps(report.to_dict(), indent=2) if args.json else report)
     return 1 if report.problems else 0
 
 
 def _caption(args: argparse.Namespace) -> None:
     options = {key: getattr(args, key) for key in ("trigger", "instruction", "model", "overwrite")}
-    for name, text in api_data.caption(args.folder, **options).items():
+    for name, text in workshop.caption(args.folder, **options).items():
         show(f"{name}: {text}")

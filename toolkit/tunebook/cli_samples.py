@@ -7,6 +7,7 @@ from typing import Any
 
 from tunebook.errors import show
 from tunebook.run import Run
+from tunebook.runs.reader import as_run
 
 _SETTINGS = (
     *("resolution", "preview_steps", "preview_guidance", "preview_control"),
@@ -65,5 +66,5 @@ def _scores(args: argparse.Namespace) -> None:
         show(f"step {step:>5}  " + "  ".join(said))
     from tunebook.views.scores import recommend
 
-    if chosen := recommend(run):
+    if chosen := recommend(as_run(run)):
         show(chosen.reason)

@@ -12,10 +12,10 @@ from typing import TypeVar
 
 from tunebook import api
 from tunebook.config import Config
-from tunebook.data.record import FolderRecord
 from tunebook.diffusion import models
+from tunebook.diffusion.record import DiffusionRecord
 from tunebook.errors import TunebookError, printed_warnings
-from tunebook.launch.resume import find_origin, place
+from tunebook.resuming import find_origin, place
 from tunebook.run import Run
 
 __all__ = ["DreamBooth", "DreamBoothInitializer", "ZipUtil"]
@@ -37,9 +37,9 @@ class DreamBoothInitializer:
             if checkpoint_path is None:
                 config = Config.load(source)
                 return models.of(config), config, source, None
-            config, checkpoint = find_origin(source, {})
+            config, _, checkpoint = find_origin(source, {})
         known = checkpoint.record if checkpoint else None
-        found = models.of(config, known if isinstance(known, FolderRecord) else None)
+        found = models.of(config, known if isinstance(known, DiffusionRecord) else None)
         return found, config, source, source
 
 

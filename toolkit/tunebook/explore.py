@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 from tunebook.adapters.adapter import Adapter
 from tunebook.errors import TunebookError
-from tunebook.launch.sampling_process import fill_samples
 from tunebook.run import Run
 from tunebook.runs import record as records
 from tunebook.runs.adapter_files import Source, as_adapter
@@ -91,7 +90,7 @@ def loss(run: RunLike) -> Instrument:
 def ranking(run: RunLike) -> Instrument:
     """Which example hurts?"""
     reader = as_run(run)
-    reader.require(reader.kind.names, "record of its examples")
+    reader.require(reader.job.read_batch, "record of its examples")
     build = partial(show_ranking, run=reader, start=Run(reader)._branch_in_background)
     shown = _of_a_run("ranking", "Ranking", reader, build)
     shown.forget()  # a look at the data changes the flags
@@ -101,9 +100,17 @@ def ranking(run: RunLike) -> Instrument:
 def checkpoints(run: RunLike) -> Instrument:
     """Which checkpoint do I keep? Choose one there, by its samples and scores, and export it."""
     reader = as_run(run)
-    sample = None if reader.kind.how_to_resume else partial(fill_samples, reader)
-    score = partial(Run(reader).scores, progress=False) if reader.kind.has_grids else None
-    starts_from_base = reader.kind.has_adapter and not getattr(reader.config, "start_from", None)
+    sample = score = None
+    if reader.job.name == "diffusion":
+        from tunebook.diffusion import sampling
+
+        sample = partial(sampling.fill_samples, reader)
+        score = partial(Run(reader).scores, progress=False)
+    elif reader.job.name == "midi":
+        from tunebook.midi.sampling import fill_samples
+
+        sample = partial(fill_samples, reader)
+    starts_from_base = reader.record.HAS_ADAPTER and not getattr(reader.config, "start_from", None)
     picker = CheckpointPicker(reader, sample, score, starts_from_base)
     return _of_a_run("checkpoints", "Checkpoint picker", reader, picker.build)
 
@@ -124,7 +131,7 @@ def adapters(*sources: Any) -> Instrument:
         raise TunebookError("give a run, or some adapters to compare")
     opened = [_as_run(source) or as_adapter(source) for source in sources]
     readers = [item for item in opened if isinstance(item, RunReader)]
-    for run in (item for item in readers if not item.kind.has_adapter):
+    for run in (item for item in readers if not item.record.HAS_ADAPTER):
         run.adapter().as_lora()  # raises, and says what it is instead
     build = partial(show_diff, sources=opened)
     make = partial(Instrument, "Adapter diff", build, lambda: [run.folder for run in readers])

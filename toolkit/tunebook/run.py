@@ -10,20 +10,21 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
+
 from tunebook import jobs, what_if
-from tunebook.data.request import FolderRequest
-from tunebook.errors import TunebookError, in_a_notebook, printable, warn
-from tunebook.launch import background, moment
+from tunebook.adapters.adapter import Adapter
+from tunebook.errors import TunebookError, in_a_notebook, printable, require, warn
+from tunebook.launch import moment
 from tunebook.launch.branch import branch
-from tunebook.launch.claim import claim
 from tunebook.launch.progress import run_progress
-from tunebook.launch.resume import find_origin
 from tunebook.runs import checkpoints, lock, status
 from tunebook.runs.atomic import writing
 from tunebook.runs.export import export
 from tunebook.runs.reader import RunReader, Step
-from tunebook.runs.scores import Scores
+from tunebook.runs.status import Status
 from tunebook.runs.tensorboard import TensorboardLog
+from tunebook.training.task import Arrays
 
 if TYPE_CHECKING:
     from tunebook.views.instrument import Instrument
@@ -34,8 +35,102 @@ _POLL_SECONDS = 0.2
 Model = TypeVar("Model")
 
 
-class Run(RunReader):
-    """Any run: live, finished, or copied from another machine. Displaying it shows a dashboard."""
+class Run:
+    """Any run: live, finished, or copied from another machine. Displaying it shows a dashboard.
+
+    Every answer comes from the folder as it is at that moment.
+
+    Example: `tb.Run("runs/mine").fixed_loss()`
+    """
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self._reader = RunReader(folder)
+        self.folder = self._reader.folder
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    @property
+    def config(self) -> Any:
+        """The run's settings, with the model's defaults filled in once the model has loaded."""
+        config = self._reader.config
+        if self._reader.job.name not in jobs.FOLDER_JOBS:
+            return config
+        from tunebook.config import as_config
+
+        return as_config(config)
+
+    @property
+    def status(self) -> Status:
+        """The run's `state`, `step`, `steps`, `seconds_left`, `message`, `pid` and `alive`."""
+        return self._reader.status
+
+    def metrics(self) -> Arrays:
+        """Returns arrays with a row a step: `step`, `loss`, `grad_norm`, `learning_rate`, `seconds`
+        and each metric that the loss names, as (steps,); and `example_loss`, and for diffusion
+        `timestep`, as (steps, examples in a batch). A Keras run has only what Keras tells."""
+        table = self._reader.log.table()
+        steps = table["step"].astype(int)
+        found: Arrays = {"step": steps}
+        if self._reader.job.read_batch is None:
+            return found | {key: table[key].copy() for key in ("loss", "learning_rate", "seconds")}
+        for key in ("loss", "grad_norm", "learning_rate", "seconds", "example_loss"):
+            found[key] = table[key].copy()
+        first = self._reader.log.line(int(steps[0])) if len(steps) else None
+        for (
+            key
+        ) in self._reader.record.LOG_COLUMNS:  # whole numbers stay whole, unless a step is padded
+            dtype = type(first[key][0]) if first and not np.isnan(table[key]).any() else float
+            found[key] = np.array(table[key], dtype, order="C")
+        for name, (at, values) in self._reader.log.named().items():
+            if not name.startswith(("fixed_", "held_out_")):
+                found[name] = np.full(len(steps), np.nan)
+                found[name][np.isin(steps, at)] = values[np.isin(at, steps)]
+        return found
+
+    def dataframe(self) -> Any:
+        """Returns a pandas DataFrame by step, with a column for each curve, and NaN where one has
+        no point."""
+        require("pandas", "A DataFrame", "pandas")
+        import pandas as pd
+
+        curves = self._reader.log.numbers()
+        series = {key: pd.Series(y, index=x.astype(int)) for key, (x, y) in curves.items()}
+        return pd.DataFrame(series).sort_index().rename_axis("step")
+
+    def fixed_loss(self) -> dict[int, float]:
+        """Returns the loss on training examples that never change, by step."""
+        return self._reader.fixed_loss()
+
+    def held_out_loss(self) -> dict[int, float]:
+        """Returns the loss on the held-out examples, by step. It is empty if there are none."""
+        return self._reader.held_out_loss()
+
+    def batch(self, step: int) -> Any:
+        """Returns the examples of a step, with their losses. Steps start at 1."""
+        return self._reader.batch(step)
+
+    def sample_steps(self) -> list[int]:
+        """Returns the steps that have previews."""
+        return self._reader.sample_steps()
+
+    def samples(self, step: int | None = None) -> Any:
+        """Returns the samples of a step, by default the latest. Pictures are (n, height, width, 3)
+        and clips (n, frames, height, width, 3). Of `tb.train`, it is a list."""
+        return self._reader.samples(step)
+
+    def checkpoints(self) -> dict[int, Path]:
+        """Returns the checkpoint files by step, oldest first."""
+        return self._reader.checkpoints()
+
+    def best_step(self) -> int | None:
+        """Returns the checkpoint with the lowest held-out loss, or failing that, fixed loss."""
+        return self._reader.best_step()
+
+    def adapter(self, step: Step = None) -> Adapter:
+        """Returns the trained weights of a checkpoint: a step's, the "best", or by default the
+        newest that is whole."""
+        return self._reader.adapter(step)
 
     def __repr__(self) -> str:
         try:
@@ -114,7 +209,9 @@ class Run(RunReader):
                 such as `device`. For a run of `tb.train`, also `model`, `data`, `loss` and its
                 other functions, if this process does not have them.
         """
-        return Run(branch(self, step, out, changes, background=background, progress=progress))
+        return Run(
+            branch(self._reader, step, out, changes, background=background, progress=progress)
+        )
 
     def at(self, step: int, *, progress: bool = True, **given: Any) -> "what_if.Moment":
         """Rebuilds the moment before a step in this process. It has the live `model`, the `batch`
@@ -126,7 +223,7 @@ class Run(RunReader):
 
         Example: `run.at(37).layer_norms`
         """
-        return what_if.Moment(**moment.rebuild(self, step, given, progress))
+        return what_if.Moment(**moment.rebuild(self._reader, step, given, progress))
 
     def find_rate(
         self,
@@ -149,7 +246,7 @@ class Run(RunReader):
             steps: How many each branch takes, which is at least 6.
             **given: As for `branch`.
         """
-        return what_if.find_rate(self, step, out, rates, steps, given, progress, Run)
+        return what_if.find_rate(self._reader, step, out, rates, steps, given, progress, Run)
 
     def export(self, out: str | os.PathLike[str], format: str = "peft", step: Step = None) -> Path:
         """Writes a checkpoint's adapter, by default the newest, into the folder `out`, with a
@@ -171,7 +268,9 @@ class Run(RunReader):
 
         Example: `model = run.load_into(model, "best")`
         """
-        jobs.module("custom", "loading").load_into(model, self, step, accept_changed_weights)
+        from tunebook.custom.loading import load_into
+
+        load_into(model, self._reader, step, accept_changed_weights)
         return model
 
     def sample(
@@ -199,8 +298,10 @@ class Run(RunReader):
                 `preview_steps`, `preview_guidance`, `preview_control`, `quantize`, `model`,
                 `pipeline`, `offloaded_blocks`, `backend`, `device` and `precision`.
         """
+        from tunebook.diffusion.sampling import sample
+
         axes = {"prompts": prompts, "steps": steps, "seeds": seeds, "strengths": strengths}
-        return jobs.module("diffusion", "sampling").sample(self, axes, settings, progress)
+        return sample(self._reader, axes, settings, progress)
 
     def scores(
         self,
@@ -230,11 +331,11 @@ class Run(RunReader):
             progress: Whether to show progress bars.
             **settings: As for `sample`.
         """
+        from tunebook.diffusion.scoring import score
+
         given = {"prompts": prompts, "steps": steps, "seeds": seeds}
         models = {"image_model": image_model, "text_model": text_model}
-        score = jobs.module("diffusion", "scoring").score
-        scores: Scores = score(self, given | models, settings, progress)
-        return scores.summary()
+        return score(self._reader, given | models, settings, progress).summary()
 
     def recommend(self) -> "Recommendation":
         """Returns the `step` that the stored scores speak for, and the `reason` in a sentence.
@@ -243,9 +344,9 @@ class Run(RunReader):
         """
         from tunebook.views.scores import recommend, unscored
 
-        if not (chosen := recommend(self)):
+        if not (chosen := recommend(self._reader)):
             raise TunebookError(f"{self.folder}: has no checkpoint with scores; call run.scores()")
-        if gap := unscored(self):
+        if gap := unscored(self._reader):
             warn(gap)
         return chosen
 
@@ -254,18 +355,18 @@ class Run(RunReader):
         of training, or to a diffusion timestep, is taken out."""
         from tunebook.views.ranking import ranking
 
-        return ranking(self)
+        return ranking(self._reader)
 
     def report(self, out: str | os.PathLike[str]) -> Path:
         """Writes the run as one HTML page that needs nothing else, and returns `out`."""
         from tunebook.views.report import write_report
 
-        return write_report(self, Path(os.path.expanduser(out)))
+        return write_report(self._reader, Path(os.path.expanduser(out)))
 
     def tensorboard(self, logdir: str | os.PathLike[str]) -> Path:
         """Mirrors the curves and samples into a folder within `logdir`, and returns that.
         While the run trains and this process lives, the mirror keeps up."""
-        mirror = TensorboardLog(self, Path(os.path.expanduser(logdir)).absolute())
+        mirror = TensorboardLog(self._reader, Path(os.path.expanduser(logdir)).absolute())
         is_alive = self.status.alive
         mirror.update()
         if is_alive:
@@ -281,25 +382,26 @@ class Run(RunReader):
             # A damaged checkpoint must not take the place of a whole one.
             for step in {*list(saved)[-keep:], self.best_step() or 0} & saved.keys():
                 checkpoints.read(saved[step])
-            scores = self.log.scores(self.record.comparable_since)
+            scores = self._reader.log.scores(self._reader.record.comparable_since)
             return checkpoints.prune(self.folder, keep, scores)
 
     def _resume_in_background(self) -> None:
-        if claimed := claim(FolderRequest(find_origin(self.folder, {})[0], is_resume=True)):
-            background.spawn(claimed.lock)
+        from tunebook.resuming import resume_run
+
+        resume_run(self.folder, {}, background=True)
 
     def _branch_in_background(self, step: int, out: str, changes: Mapping[str, Any]) -> Path:
-        return branch(self, step, out, changes, background=True)
+        return branch(self._reader, step, out, changes, background=True)
 
     def _dashboard(self) -> "Instrument":
         from tunebook.views.dashboard import Dashboard
         from tunebook.views.instrument import Instrument, code_for, shared
 
         stop, resume = partial(self.stop, wait=False), self._resume_in_background
-        build = Dashboard(self, stop, resume, self._branch_in_background).build
+        build = Dashboard(self._reader, stop, resume, self._branch_in_background).build
         title, code = f"Dashboard of {self.folder.name}", code_for("Run", self.folder)
         make = partial(Instrument, title, build, lambda: [self.folder], code=code)
-        return shared("dashboard", [self], make)
+        return shared("dashboard", [self._reader], make)
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, Any]:
         return self._dashboard()._repr_mimebundle_() | {"text/plain": repr(self)}

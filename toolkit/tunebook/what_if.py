@@ -10,8 +10,8 @@ from typing import Any
 from tunebook.errors import TunebookError
 from tunebook.launch import moment
 from tunebook.launch.branch import Trial, alone, branch, whole_step
-from tunebook.launch.local import Context, MakeTask
-from tunebook.runs.reader import RunReader
+from tunebook.runs.job import AnyJob, OpenRun
+from tunebook.runs.reader import RunReader, as_run
 from tunebook.runs.record import Record, is_run
 from tunebook.training.config import revise
 from tunebook.training.task import DivergedError, State, Task
@@ -50,7 +50,7 @@ class RateSearch:
         from tunebook.views.comparison import paired_figure
         from tunebook.views.markup import with_notes
 
-        figure = paired_figure(dict(enumerate(self.runs, 1)))
+        figure = paired_figure(dict(enumerate(map(as_run, self.runs), 1)))
         return with_notes(figure, "Each rate's loss, less the best one's", [self.reason])
 
 
@@ -62,7 +62,7 @@ def find_rate(
     steps: int,
     given: Mapping[str, Any],
     progress: bool,
-    opened: Callable[[Path], RunReader],
+    as_public: Callable[[RunReader], object],
 ) -> RateSearch:
     step = whole_step(run, step, 0, run.log.last_step())
     own = run.record.at(step + 1).config.learning_rate
@@ -75,35 +75,35 @@ def find_rate(
     if is_run(folder := Path(os.path.expanduser(out)).resolve()):
         raise TunebookError(f"{folder}: is a run; give the search an `out` of its own")
 
-    runs, share = dict[float, RunReader](), _sharing()
+    runs, job = dict[float, RunReader](), _sharing_one_model(run.job)
     for rate in tried:
         changes = {**_BARE, **alone(run), **given, "learning_rate": rate}
         sibling = next((each.folder for each in runs.values()), None)
         place = folder / f"learning_rate={rate:g}"
         with suppress(DivergedError):
-            branch(run, step, place, changes, progress=progress, trial=Trial(steps, sibling, share))
-        runs[rate] = opened(place)
-    return _recommend(runs, step)
+            branch(run, step, place, changes, progress=progress, trial=Trial(steps, sibling, job))
+        runs[rate] = RunReader(place)
+    search = _recommend(runs, step)
+    return replace(search, runs=list(map(as_public, search.runs)))
 
 
-def _sharing() -> Callable[[MakeTask], MakeTask]:
+def _sharing_one_model(job: AnyJob) -> AnyJob:
     """Has every task build the same model. A learner gives it the weights that it begins with."""
     built: list[Any] = []
 
-    def share(make_task: MakeTask) -> MakeTask:
-        def make(context: Context) -> tuple[Record, Task, State]:
-            record, task, state = make_task(context)
+    def make_task(run: OpenRun[Record, Any]) -> tuple[Record, Task, State]:
+        assert job.make_task
+        record, task, state = job.make_task(run)
 
-            def build(*how: Any) -> Any:
-                built.extend([] if built else [task.build(*how)])
-                return built[0]
+        def build(state: State, device: Any, dtype: Any) -> Any:
+            if not built:
+                built.append(task.build(state, device, dtype))
+            return built[0]
 
-            # A user's own model is loaded already.
-            return record, replace(task, build=build) if task.is_pure else task, state
+        # A user's own model is loaded already.
+        return record, replace(task, build=build) if task.is_pure else task, state
 
-        return make
-
-    return share
+    return replace(job, make_task=make_task)
 
 
 def _recommend(runs: Mapping[float, RunReader], step: int) -> RateSearch:

@@ -1,248 +1,39 @@
-"""A user's model, data and functions as a Task."""
+"""The job behind `tb.train`. Its inputs are the user's own model, data and functions."""
 
-import itertools
-import linecache
-import os
-import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-import numpy as np
-import safetensors.numpy
+from tunebook.custom.describe import describe
+from tunebook.custom.past import reopen
+from tunebook.custom.record import CustomConfig, CustomRecord, read_batch, read_samples, read_stills
+from tunebook.custom.task import UserCode, make_task
+from tunebook.runs.job import Job, Wording
 
-from tunebook.backends import frameworks
-from tunebook.backends.frameworks import as_array
-from tunebook.custom import items, weights
-from tunebook.custom.blame import blamed, cell_sources
-from tunebook.custom.data import DIGEST, Examples, ShownFiles, stacked, step_digest
-from tunebook.custom.objective import measured, token_counts
-from tunebook.custom.optimizer import make_optimizer
-from tunebook.custom.references import source_of, values_of
-from tunebook.custom.source import Source, note_changing, remember_moves
-from tunebook.errors import TunebookError
-from tunebook.launch.local import Context
-from tunebook.runs import atomic, checkpoints
-from tunebook.runs.record import INPUTS, Record
-from tunebook.training.config import TrainingConfig, revise
-from tunebook.training.lora import in_full
-from tunebook.training.streams import Purpose, seed_of
-from tunebook.training.task import Arrays, Files, Learner, Outcome, State, Task
+if TYPE_CHECKING:
+    from tunebook.views.job_views import JobViews
 
-FIRST_BUFFERS = f"{INPUTS}/first_buffers.safetensors"
-# The steps of a process after which it looks for values that the user's code itself has changed.
-_WATCHED_STEPS = frozenset(4**power for power in range(12))
-_NO_GRADIENT = (
-    "the first step's gradient is zero. Does `loss` use the `model` that it is given, and the "
-    "layers that are trained?"
+
+def _views() -> "JobViews":
+    from tunebook.custom.views import VIEWS
+
+    return VIEWS
+
+
+JOB: Job[CustomConfig, CustomRecord, UserCode] = Job(
+    name="custom",
+    config=CustomConfig,
+    record=CustomRecord,
+    describe=describe,
+    make_task=make_task,
+    wording=Wording(
+        "run of tb.train",
+        whole_model="holds a model's trained weights, not a LoRA adapter; put them into the "
+        "model with `run.load_into(model)`, and save that. Comparing them needs their "
+        "run's folder",
+        how_to_resume="call tb.train again with the same `out` to go on",
+    ),
+    reopen=reopen,
+    read_batch=read_batch,
+    read_samples=read_samples,
+    read_stills=read_stills,
+    views=_views,
 )
-_ONE_NUMBER = (
-    "`loss` gives one number for a whole batch, so this run has no ranking of examples, and the "
-    "batch viewer has no loss for each. For those, give a number for each example, as with "
-    'reduction="none"'
-)
-
-
-@dataclass(frozen=True)
-class CustomJob:
-    """All that `tb.train` was given but its settings. This is what goes to another process."""
-
-    model: Any
-    data: Any
-    loss: Callable[[Any, Any], Any]
-    held_out: Any = None
-    collate: Callable[[list[Any]], Any] | None = None
-    optimizer: Any = None
-    sample: Callable[[Any], Any] | None = None
-    show: Callable[[Any], Any] | None = None
-    # In a branch that has another optimizer, a list with its parent's.
-    earlier_optimizer: list[Any] | None = None
-    sources: dict[str, Any] = field(default_factory=cell_sources)  # for an error's lines
-    # While it trains in this process, a function that notes which values its code has moved.
-    watches: list[Callable[[], None]] = field(default_factory=list)
-
-    def end_watch(self) -> None:
-        """Notes the values as training has left them, before the user can edit one."""
-        while self.watches:
-            self.watches.pop()()
-
-    def source(self, facts: Mapping[str, Any]) -> Source:
-        return source_of(*self._code(facts))
-
-    def values(self, facts: Mapping[str, Any], changing: Collection[str]) -> list[Any]:
-        """Returns what the code reads, and so may change."""
-        return values_of(*self._code(facts), changing)
-
-    def _code(self, facts: Mapping[str, Any]) -> tuple[Any, dict[str, Any], list[Any]]:
-        """Data that gives other examples at each reading has no fingerprint, so it is read here."""
-        functions = {"loss": self.loss, "collate": self.collate, "optimizer": self.optimizer}
-        functions |= {"sample": self.sample, "show": self.show}
-        if facts["data"]["digest"] is None:
-            return self.model, functions | {"data": self.data}, [self.held_out]
-        return self.model, functions, [self.data, self.held_out]
-
-    def make_task(self, context: Context) -> tuple[Record, Task, State]:
-        linecache.cache.update(self.sources)
-        record, folder = context.record, context.record.user_config.out
-        config, warnings = record.config, list(record.facts["warnings"])
-        if config.device == "auto":
-            config = revise(config, {"device": frameworks.of(self.model).device_of(self.model)})
-        losses: Callable[[Any, Any], Any] = partial(self._losses, config, record.facts, warnings)
-        if context.checkpoint:
-            state = context.checkpoint.state
-        else:
-            state = weights.first_state(self.model, config, record.facts)
-            if weights.IN_FULL in record.facts:
-                losses = weights.refusing_bypassed_layers(losses)
-        if not context.checkpoint and context.workers.is_first and not context.is_looking:
-            self._keep_first_values(folder, state)
-
-        def optimizer(step: int, model: Any) -> Any:
-            own, factory = record.at(step), self.optimizer
-            if any(each.ends_optimizer and step <= each.last_step for each in record.phases):
-                if not self.earlier_optimizer:
-                    raise TunebookError(
-                        f"{folder}: has not yet left its parent, whose optimizer it needs until "
-                        "then; call `branch` again"
-                    )
-                (factory,) = self.earlier_optimizer
-            return make_optimizer(factory, model, own.config, own.user_config.learning_rate)[0]
-
-        steps = itertools.count(1)
-
-        def build(state: State, device: Any, dtype: Any) -> Any:
-            model = self._build(record.facts["frozen_norms"], state, device)
-            if not context.is_looking:
-                self.end_watch()
-                self.watches.append(partial(self._note_moves, record, self.source(record.facts)))
-            return model
-
-        def logged(batch: Arrays, outcome: Outcome) -> dict[str, Any]:
-            if (count := next(steps)) == 1 and not context.checkpoint and outcome.grad_norm == 0:
-                warnings.append(_NO_GRADIENT)
-            if count in _WATCHED_STEPS:
-                for watch in self.watches:
-                    watch()
-            line = {"shown": batch["shown"].tolist()} if self.show else {}
-            line |= {DIGEST: step_digest(batch)} if DIGEST in batch else {}
-            return line | ({"is_one_loss": True} if _ONE_NUMBER in warnings else {})
-
-        shown = self.show and ShownFiles(folder, self.show, warnings)
-        known = record.facts["data"]
-        is_sampled = bool(known["digest"]) and known["read"] < known["length"]
-        task = Task(
-            config,
-            Examples(
-                self.data,
-                self.held_out,
-                config,
-                shown,
-                record.facts["evaluates_in_order"],
-                is_sampled,
-            ),
-            build=build,
-            loss=losses,
-            optimizer=partial(optimizer, sys.maxsize),
-            optimizer_at=lambda step: partial(optimizer, step),
-            batch=partial(self._batch, config),
-            sample=self.sample and partial(self._samples, config),
-            log=logged,
-            memory_advice=lambda _: "call tb.train again with a lower micro_batch_size",
-            warnings=warnings,
-            data_version=record.data_version,
-            is_pure=False,
-        )
-        return record, task, state
-
-    def _note_moves(self, record: Record, before: Source) -> None:
-        names = remember_moves(before, self.source(record.facts))
-        with suppress(OSError, TunebookError):  # training has its own report of a full disk
-            note_changing(record.user_config.out, names)
-
-    def _keep_first_values(self, folder: Path, state: State) -> None:
-        """With these, the trained model can be set back to the start."""
-        if whole := {name: state.weights[name] for name in in_full(state.weights, state.alphas)}:
-            atomic.write(folder / checkpoints.FIRST_WEIGHTS, safetensors.numpy.save(whole))
-        if buffers := frameworks.of(self.model).statistics(self.model):
-            first = {name: as_array(each) for name, each in buffers.items()}
-            first = {name: each for name, each in first.items() if each.dtype.kind != "c"}
-            atomic.write(folder / FIRST_BUFFERS, safetensors.numpy.save(first))
-
-    def _build(self, frozen_norms: Sequence[str], state: State, device: Any) -> Any:
-        model, framework = self.model, frameworks.of(self.model)
-        framework.place(model, device)
-        modules = dict(model.named_modules())
-        if state.kind:
-            framework.attach(model, state)
-        model.train()
-        for name in frozen_norms:
-            modules[name].eval()
-        return model
-
-    def _losses(
-        self,
-        config: TrainingConfig,
-        facts: Mapping[str, Any],
-        warnings: list[str],
-        model: Any,
-        part: Mapping[str, Any],
-    ) -> tuple[Any, dict[str, Any]]:
-        framework = frameworks.of(model)
-        numbers, count = [draw.example for draw, _ in part["read"]], len(part["read"])
-        batch = self._collated(config, model, part)
-        if part["read"][0][0].purpose == Purpose.READING:
-            is_one_of_several = config.slice_size < config.batch_size
-        else:
-            is_one_of_several = not facts["evaluates_in_order"]
-        # Counted first, since a loss may take the labels out of its batch.
-        tokens = token_counts(batch, count, facts["token_count"])
-        with blamed("loss", numbers):
-            result = framework.call(self.loss, model, batch, config)
-            found = measured(result, count, framework, tokens if is_one_of_several else None)
-            has_no_tokens = tokens is not None and not tokens.any()
-            if has_no_tokens and np.isnan(as_array(found.losses)).all():  # a mean over nothing
-                found = measured(result, count, framework, tokens)
-        if found.is_one_loss and _ONE_NUMBER not in warnings:
-            warnings.append(_ONE_NUMBER)
-        return found.losses, found.metrics
-
-    def _collated(self, config: TrainingConfig, model: Any, part: Mapping[str, Any]) -> Any:
-        """It also seeds the generators for the pass."""
-        draws, examples = zip(*part["read"], strict=True)
-        frameworks.seed_generators(seed_of(config.seed, Purpose.FORWARD, draws[0].position))
-        stack = partial(stacked, stack=frameworks.of(model).stack)
-        with blamed("collate", [draw.example for draw in draws]):
-            return (self.collate or stack)(list(examples))
-
-    def _batch(self, config: TrainingConfig, model: Any, part: Mapping[str, Any]) -> Any:
-        """Returns the batch as the loss gets it."""
-        batch = self._collated(config, model, part)
-        return frameworks.of(model).call(lambda _, given: given, model, batch, config)
-
-    def _samples(self, config: TrainingConfig, learner: Learner) -> Files:
-        assert self.sample
-        frameworks.seed_generators(seed_of(config.seed, Purpose.SAMPLING, 0))
-        with learner.evaluating() as model, blamed("sample"):
-            return items.sample_files(self.sample(model))
-
-
-def refuse_unusable(job: CustomJob) -> None:
-    frameworks.name_of(job.model)
-    for name in ("data", "held_out")[: 1 + (job.held_out is not None)]:
-        data = getattr(job, name)
-        is_named = isinstance(data, str | bytes | os.PathLike | Mapping) or hasattr(data, "iloc")
-        if is_named or not all(hasattr(data, method) for method in ("__len__", "__getitem__")):
-            hint = "; give its `dataset`" if hasattr(data, "dataset") else ""
-            raise TunebookError(
-                f"`{name}` should be a list or a dataset, whose example i is {name}[i], not a "
-                f"{type(data).__name__}{hint}"
-            )
-        if not len(data):
-            raise TunebookError(f"`{name}` has no examples")
-    for name in ("loss", "collate", "sample", "show"):
-        function = getattr(job, name)
-        if not callable(function) and (function is not None or name == "loss"):
-            raise TunebookError(f"`{name}` should be a function, not a {type(function).__name__}")

@@ -10,15 +10,15 @@ from tunebook.adapters.peft_format import ORIGINAL
 from tunebook.adapters.tensors import read_arrays
 from tunebook.backends import attributes, frameworks
 from tunebook.custom import fingerprints
-from tunebook.custom.job import FIRST_BUFFERS, CustomJob
-from tunebook.custom.weights import CHECKSUMS, checksum
+from tunebook.custom.record import CustomRecord
+from tunebook.custom.task import FIRST_BUFFERS, UserCode, make_task
+from tunebook.custom.weights import checksum
 from tunebook.errors import TunebookError
-from tunebook.launch.local import Context
 from tunebook.launch.phases import PhasedLearner
 from tunebook.runs import checkpoints
 from tunebook.runs.checkpoints import FIRST_WEIGHTS, Checkpoint
+from tunebook.runs.job import OpenRun
 from tunebook.runs.reader import RunReader, Step
-from tunebook.runs.record import Record
 from tunebook.training.config import revise
 from tunebook.training.lora import A, B, fitted, in_full, uncompiled
 from tunebook.training.task import Arrays, Data, State
@@ -27,7 +27,7 @@ from tunebook.training.task import Arrays, Data, State
 def load_into(model: Any, run: RunReader, step: Step, accept_changed_weights: bool = False) -> None:
     """Changes nothing unless the checkpoint fits the model, compiled or not."""
     framework, checkpoint = frameworks.of(model), run.checkpoint(step)
-    if not run.kind.has_adapter:
+    if not run.record.HAS_ADAPTER:
         checkpoint.adapter.as_lora()  # raises, and says how to load it
     saved, name = checkpoint.state, checkpoint.adapter.name
     with without_adapter(model) as keep_off:
@@ -40,8 +40,9 @@ def load_into(model: Any, run: RunReader, step: Step, accept_changed_weights: bo
         alphas = {paths.get(uncompiled(k), k): alpha for k, alpha in saved.alphas.items()}
         whole = {key: weights.pop(key) for key in in_full(weights, alphas)}
         factors = fitted(weights, framework.layers(model), name)
-        digests = renamed(checkpoint.record.facts.get("weights", {}))
-        checksums = renamed(checkpoint.record.facts.get(CHECKSUMS, {}))
+        digests, checksums = {}, {}
+        if isinstance(record := checkpoint.record, CustomRecord):
+            digests, checksums = renamed(record.weights), renamed(record.selection.checksums)
         frozen = {key: buffers[key] for key in buffers.keys() & framework.weight_names(model)}
         for key, weight in (whole | frozen).items():
             if (shape := tuple(own[key].shape) if key in own else "absent") != weight.shape:
@@ -83,8 +84,7 @@ def _name_among(paths: dict[str, str], key: str) -> str:
 
 
 def read_first(path: Path) -> Arrays:
-    """Returns the values that a run began with. What is missing or damaged is made up for by a
-    model that is as it was first made."""
+    """Returns the values that a run began with, or none if the file cannot be read."""
     with suppress(OSError, TunebookError):
         return read_arrays(path)
     return {}
@@ -151,14 +151,15 @@ def borrowed(
 
 
 def learner_at(
-    job: CustomJob, record: Record, point: Checkpoint | None, settings: Mapping[str, Any]
+    code: UserCode, record: CustomRecord, point: Checkpoint | None, settings: Mapping[str, Any]
 ) -> tuple[PhasedLearner, Data]:
     """Returns a learner in this process, for a model that is borrowed. It writes nothing."""
     if record.user_config.workers > 1:  # whose devices this machine may lack
         settings = {**settings, "device": "cpu" if record.user_config.device == "cpu" else "auto"}
     record = replace(record, user_config=revise(record.user_config, {**settings, **_ALONE}))
-    context = Context(record.user_config.out, record, point, is_looking=True)
-    record, task, state = replace(job, show=None).make_task(context)
+    record, task, state = make_task(
+        OpenRun(record, point, replace(code, show=None), read_only=True)
+    )
     return PhasedLearner(record, task, state, point.step if point else 0), task.data
 
 

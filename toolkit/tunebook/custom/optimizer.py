@@ -18,13 +18,17 @@ _UNSET = (None, "constant", 0)  # values of `schedule` and `warmup_steps` that a
 
 def make_optimizer(
     factory: Any, model: Any, config: TrainingConfig, user_rate: float | None
-) -> tuple[Any, list[str]]:
-    """Returns the optimizer, and any warnings. `user_rate` is the `learning_rate` that the user
-    gave, which sets the rate unless the parameter groups have different ones."""
+) -> tuple[Any, dict[str, str]]:
+    """Returns the optimizer, and any warnings. That of a setting with no effect is under its key.
+
+    `user_rate` is the `learning_rate` that the user gave, which sets the rate unless the parameter
+    groups have different ones.
+    """
     framework = frameworks.of(model)
     if factory is None:
-        return framework.named_optimizer(model, config), []
-    optimizer, warnings = _call_factory(factory, model, user_rate or DEFAULT_RATE), []
+        return framework.named_optimizer(model, config), {}
+    optimizer = _call_factory(factory, model, user_rate or DEFAULT_RATE)
+    warnings: dict[str, str] = {}
     if callable(getattr(optimizer, "eval", None)):
         raise TunebookError(
             f"{type(optimizer).__name__} needs its eval() called before its weights are used, as "
@@ -37,14 +41,16 @@ def make_optimizer(
         if user_rate:
             idle.append("learning_rate")
         cause = "has no effect: the optimizer sets its own rate as it goes"
-        warnings += [f"{key} {cause}" for key in idle]
+        warnings |= {key: f"{key} {cause}" for key in idle}
     elif user_rate and user_rate not in rates and len(rates) > 1:
-        warnings.append("learning_rate has no effect: each parameter group has a rate of its own")
+        warnings["learning_rate"] = (
+            "learning_rate has no effect: each parameter group has a rate of its own"
+        )
     elif user_rate and user_rate not in rates:
         framework.set_rate(optimizer, user_rate)
         usual = inspect.signature(type(optimizer)).parameters.get("lr")
         if (replaced := rates.pop()) != getattr(usual, "default", None):
-            warnings.append(
+            warnings["replaced rate"] = (
                 f"learning_rate = {user_rate:g} replaces the optimizer's own {replaced:g}"
             )
     if missing := framework.left_out(optimizer, model):
@@ -53,8 +59,8 @@ def make_optimizer(
                 "the optimizer has none of the weights that are trained. Make it from the "
                 "parameters that its function is given, which include those of LoRA"
             )
-        warnings.append(
-            listed("these weights are not in the optimizer, so stay as they are:", missing)
+        warnings["left out"] = listed(
+            "these weights are not in the optimizer, so stay as they are:", missing
         )
     return optimizer, warnings
 

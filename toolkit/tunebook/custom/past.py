@@ -3,33 +3,39 @@ borrowed: it is set to the run's past, and goes back as it was."""
 
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import fields, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tunebook.backends import frameworks
-from tunebook.custom.job import CustomJob, refuse_unusable
-from tunebook.custom.kind import CustomConfig
+from tunebook.custom.describe import (
+    DEFAULT_OPTIMIZER,
+    Call,
+    as_continuation,
+    read_call,
+    replayed,
+    source_edits,
+    with_token_count,
+)
 from tunebook.custom.loading import borrowed, saved_values, values_at
-from tunebook.custom.request import DEFAULT_OPTIMIZER, CustomRequest
+from tunebook.custom.record import CustomRecord
 from tunebook.custom.source import described
+from tunebook.custom.task import UserCode, refuse_unusable
 from tunebook.errors import TunebookError, listed, warn
-from tunebook.launch.claim import Reopened
-from tunebook.launch.local import MakeTask
 from tunebook.runs import checkpoints
+from tunebook.runs import record as records
 from tunebook.runs.checkpoints import Checkpoint
-from tunebook.runs.reader import RunReader
-from tunebook.runs.record import Record
+from tunebook.runs.identity import DEFINING, Part, differences, texts
+from tunebook.runs.job import OpenRun, Planner
 from tunebook.training.config import optimizer_warnings, revise
 
-_PARTS = [each.name for each in fields(CustomJob)][:8]
+_PARTS = [field.name for field in fields(UserCode)][:8]
 _MOST_REMEMBERED = 8
-_remembered: dict[Path, CustomJob] = {}  # each with only a weak reference to its model
+_remembered: dict[Path, UserCode] = {}  # each with only a weak reference to its model
 
 
-def remember(folder: Path, job: CustomJob) -> None:
+def remember(folder: Path, code: UserCode) -> None:
     """Keeps what a run was given, for as long as the user keeps its model."""
 
     def forget(gone: object) -> None:
@@ -37,80 +43,107 @@ def remember(folder: Path, job: CustomJob) -> None:
             del _remembered[key]
 
     _remembered.pop(folder, None)
-    _remembered[folder] = replace(job, model=weakref.ref(job.model, forget), earlier_optimizer=None)
+    _remembered[folder] = replace(
+        code, model=weakref.ref(code.model, forget), earlier_optimizer=None, warnings=()
+    )
     for old in list(_remembered)[:-_MOST_REMEMBERED]:
         del _remembered[old]
 
 
 @contextmanager
 def reopen(
-    run: RunReader, given: Mapping[str, Any], point: Checkpoint | None
-) -> Iterator[Reopened]:
-    old, known = run.record, _remembered.get(run.folder)
-    known = known and replace(known, model=known.model())
-    if known and known.model is not None:
-        remember(run.folder, known)  # so that its own branches do not crowd it out
+    run: OpenRun[CustomRecord, None], given: Mapping[str, Any], plan: Planner[CustomRecord]
+) -> Iterator[OpenRun[CustomRecord, UserCode]]:
+    old, point, folder = run.record, run.checkpoint, run.record.config.out
+    remembered = _recall(folder)
+    code, settings = _code_and_settings(old, remembered, given)
+    newest = checkpoints.newest(folder)
+    values, has_lora = values_at(folder, point), bool(old.config.targets)
+    with frameworks.generators_kept(), borrowed(code.model, values, has_lora, newest):
+        named = {"optimizer": settings.get("optimizer", old.user_config.optimizer)}
+        call = read_call(revise(old.user_config, named), code, old)
+        found = differences(old, as_continuation(call, old, saved_values(point) if point else ()))
+        if lines := texts(found, Part.MODEL, Part.DATA):
+            raise TunebookError(
+                listed(f"{folder}: was trained with something else", lines)
+                + "\nPass the model as it was first made, and the same data"
+            )
+        is_new_optimizer = bool(texts(found, Part.OPTIMIZER))
+        if is_new_optimizer and "optimizer" not in given:
+            raise TunebookError(f"{folder}: had an `optimizer` of its own; pass that too")
+        record = plan(old, settings, is_new_optimizer)
+        if run.read_only:  # which keeps nothing that `show` gives
+            yield OpenRun(record, point, replace(code, show=None))
+            return
+
+        _refuse_other_code(call, old, None if is_new_optimizer else newest)
+        if record.config.slice_size != old.config.slice_size:
+            record = with_token_count(call, record, point)
+        if is_new_optimizer and record.forks[-1].step > (start := point.step if point else 0):
+            code = replace(code, earlier_optimizer=[_parents_optimizer(old, remembered, start)])
+        if old.config.preview_every and record.config.preview_every and not code.sample:
+            warn("the branch has no samples, since `sample` was not given")
+        record = _with_optimizer(record, old, code, given, is_new_optimizer)
+        try:
+            yield OpenRun(record, point, code)
+        finally:
+            code.end_watch()
+            with suppress(TunebookError):  # the folder may have been refused
+                if not texts(differences(records.read(record.config.out), record), *DEFINING):
+                    remember(record.config.out, code)
+
+
+def _recall(folder: Path) -> UserCode | None:
+    code = _remembered.get(folder)
+    if code is None or (model := code.model()) is None:
+        return None
+    remember(folder, code := replace(code, model=model))  # so that its branches do not crowd it out
+    return code
+
+
+def _code_and_settings(
+    old: CustomRecord, remembered: UserCode | None, given: Mapping[str, Any]
+) -> tuple[UserCode, dict[str, Any]]:
+    """Sorts the user's keyword arguments into objects, and settings of the config."""
     parts = {key: given[key] for key in _PARTS if key in given}
     settings = {key: value for key, value in given.items() if key not in _PARTS}
-    if isinstance(name := parts.get("optimizer"), str):  # which is a setting, and not a function
+    if isinstance(name := parts.get("optimizer"), str):
         settings["optimizer"], parts["optimizer"] = name, None
     elif "optimizer" in parts and old.config.optimizer != "adamw":
         settings["optimizer"] = "adamw"  # as in any run with a function
-    job = _job(run, known, parts)
+    if not remembered and not parts.keys() >= {"model", "data", "loss"}:
+        raise TunebookError(
+            f"{old.config.out}: is a run of tb.train, and this process does not have what it was "
+            "given. In Python, pass `model`, `data` and `loss` again, with any `held_out`, "
+            "`collate`, `optimizer`, `sample` and `show`"
+        )
+    code = replace(remembered, **parts) if remembered else UserCode(**parts)
+    refuse_unusable(code)
     for key in (key for key in ("backend", "shard") if settings.get(key)):
         raise TunebookError(f"{key} does not apply to a run of tb.train")
-
-    newest = checkpoints.newest(run.folder)
-    values, has_lora = values_at(run.folder, point), bool(old.config.targets)
-    with frameworks.generators_kept(), borrowed(job.model, values, has_lora, newest):
-        named = {"optimizer": settings.get("optimizer", old.user_config.optimizer)}
-        request = _request(job, old, named)
-        request.refuse_other_inputs(old, saved_values(point) if point else ())
-        is_new = request.has_other_optimizer(old)
-        is_default = old.facts["optimizer"][0]["class"] in (DEFAULT_OPTIMIZER, old.config.optimizer)
-        if is_new and "optimizer" not in given:
-            raise TunebookError(f"{run.folder}: had an `optimizer` of its own; pass that too")
-
-        def adopt(record: Record) -> tuple[Record, MakeTask]:
-            own = job
-            if (
-                record.user_config.out == run.folder
-            ):  # a look, which keeps nothing that `show` gives
-                return record, replace(job, show=None).make_task
-            _refuse_other_code(request, old, None if is_new else newest)
-            if record.config.slice_size != old.config.slice_size:
-                record = request.checked_to_split(record, point)
-            if is_new and record.forks[-1].step > (point.step if point else 0):
-                if not is_default and not known:
-                    raise TunebookError(
-                        f"{run.folder}: its own optimizer is needed to reach that step. Branch "
-                        f"from step {point.step if point else 0}, or first call tb.train again "
-                        "as it was called for this run"
-                    )
-                own = replace(job, earlier_optimizer=[known and known.optimizer])
-            if old.config.preview_every and record.config.preview_every and not job.sample:
-                warn("the branch has no samples, since `sample` was not given")
-            return _with_optimizer(record, old, job, given, is_new), own.make_task
-
-        accepted = partial(remember, job=job)
-        try:
-            yield Reopened(settings, adopt, is_new, True, frameworks.generators_kept, accepted)
-        finally:
-            job.end_watch()
+    return code, settings
 
 
-def _request(job: CustomJob, record: Record, changes: Mapping[str, Any]) -> CustomRequest:
-    assert isinstance(record.user_config, CustomConfig)
-    return CustomRequest(job, revise(record.user_config, changes), False, [])
+def _parents_optimizer(old: CustomRecord, remembered: UserCode | None, start: int) -> Any:
+    """Returns the `optimizer` that takes a branch from `start` to where it leaves its parent."""
+    if remembered:
+        return remembered.optimizer
+    if (old.optimizer_groups or [{}])[0].get("class") in (DEFAULT_OPTIMIZER, old.config.optimizer):
+        return None
+    raise TunebookError(
+        f"{old.config.out}: its own optimizer is needed to reach that step. Branch from step "
+        f"{start}, or first call tb.train again as it was called for this run"
+    )
 
 
-def _refuse_other_code(request: CustomRequest, old: Record, newest: Checkpoint | None) -> None:
+def _refuse_other_code(call: Call, old: CustomRecord, newest: Checkpoint | None) -> None:
     """Without a checkpoint, or with another optimizer, only the source can tell."""
-    edits = request.edits(old)
     if newest:
-        changes = request.other_code(old, newest, trains_on=True)
+        finding = replayed(call, old, newest)
+        changes = finding.lines() if finding.is_change(trains_on=True) else []
     else:
-        changes = described(name for name in edits or () if not name.startswith("optimizer"))
+        edits = source_edits(call, old) or ()
+        changes = described(name for name in edits if not name.startswith("optimizer"))
     if changes:
         raise TunebookError(
             listed(f"{old.user_config.out}: was trained with other code", changes)
@@ -118,37 +151,27 @@ def _refuse_other_code(request: CustomRequest, old: Record, newest: Checkpoint |
         )
 
 
-def _job(run: RunReader, known: CustomJob | None, parts: dict[str, Any]) -> CustomJob:
-    if not known and not parts.keys() >= {"model", "data", "loss"}:
-        raise TunebookError(
-            f"{run.folder}: is a run of tb.train, and this process does not have what it was "
-            "given. In Python, pass `model`, `data` and `loss` again, with any `held_out`, "
-            "`collate`, `optimizer`, `sample` and `show`"
-        )
-    job = replace(known, **parts) if known else CustomJob(**parts)
-    refuse_unusable(job)
-    return job
-
-
 def _with_optimizer(
-    record: Record, old: Record, job: CustomJob, given: Mapping[str, Any], is_new: bool
-) -> Record:
+    record: CustomRecord, old: CustomRecord, code: UserCode, given: Mapping[str, Any], is_new: bool
+) -> CustomRecord:
     """Returns the record with the optimizer that its settings make, as a resume will find it."""
-    for key in ("weight_decay", "betas") if job.optimizer else ():
+    for key in ("weight_decay", "betas") if code.optimizer else ():
         if key in given and getattr(record.config, key) != getattr(old.config, key):
             raise TunebookError(f"{key} cannot change, since `optimizer` sets its own")
-    request = _request(job, record, {"out": old.user_config.out})
-    own = request.new_record()
-    for said in own.facts["warnings"]:
-        if said.partition(" has no effect")[0] in given:
-            raise TunebookError(f"{said}. Give the branch another `optimizer` instead")
-    facts: dict[str, Any] = record.facts | {k: own.facts[k] for k in ("optimizer", "code")}
-    facts["warnings"] = own.facts["warnings"] if "optimizer" in given else []
+    call = read_call(record.user_config, code, old)
+    for key in call.idle_settings.keys() & given.keys():
+        raise TunebookError(
+            f"{call.idle_settings[key]}. Give the branch another `optimizer` instead"
+        )
+    new = call.record
+    warnings = new.warnings if "optimizer" in given else ()
     if given.keys() & {"optimizer", "betas", "learning_rate"}:
-        facts["warnings"] += optimizer_warnings(record.user_config, record.config.optimizer)
+        warnings += tuple(optimizer_warnings(record.user_config, record.config.optimizer))
+    record = replace(
+        record, optimizer_groups=new.optimizer_groups, code=new.code, warnings=warnings
+    )
     if not is_new:
-        return replace(record, facts=facts)
-    rate, step = own.defaults["learning_rate"], record.forks[-1].step
+        return record
+    rate, step = new.defaults["learning_rate"], record.forks[-1].step
     phases = [replace(p, default_rate=rate) if p.last_step > step else p for p in record.phases]
-    defaults = record.defaults | {"learning_rate": rate}
-    return replace(record, facts=facts, defaults=defaults, phases=tuple(phases))
+    return replace(record, defaults=record.defaults | {"learning_rate": rate}, phases=tuple(phases))

@@ -14,15 +14,15 @@ import numpy as np
 from tunebook.backends import frameworks
 from tunebook.backends.memory import OutOfMemoryError
 from tunebook.custom import fingerprints
-from tunebook.custom.job import CustomJob
 from tunebook.custom.loading import borrowed, is_narrow, learner_at, rounding, values_at
+from tunebook.custom.record import CustomRecord, record_at
 from tunebook.custom.references import kept
-from tunebook.custom.source import Source, described, is_hint, stored_source
+from tunebook.custom.source import Source, described, is_hint
+from tunebook.custom.task import UserCode
 from tunebook.errors import TunebookError
 from tunebook.runs import checkpoints
 from tunebook.runs.checkpoints import Checkpoint
 from tunebook.runs.metrics import CURVES, Line, Log
-from tunebook.runs.record import Record
 from tunebook.runs.writer import INEXACT, SINCE, is_same_environment
 from tunebook.training.loop import evaluate
 from tunebook.training.task import CallbackError, Outcome, mean_metrics
@@ -62,16 +62,20 @@ class Finding:
 
 
 def examine(
-    job: CustomJob, record: Record, newest: Checkpoint, edits: list[str] | None, source: Source
+    code: UserCode,
+    record: CustomRecord,
+    newest: Checkpoint,
+    edits: list[str] | None,
+    source: Source,
 ) -> Finding:
-    """Compares a job with the one that trained a run up to its `newest` checkpoint. The model's
+    """Compares the code with that which trained a run up to its `newest` checkpoint. The model's
     weights, the data and the settings must be the run's. `edits` is None if they are unknown."""
-    before = stored_source(newest.record.facts, record.user_config.out).of_training()
+    before = record_at(newest).source().of_training()
     finding = Finding(edits or [], changing=before.changing)
     only_collects = before.changing <= source.results
     # Then the state is as the run began with it, so the run's first steps must repeat.
     starts_afresh = not (only_collects or before.other_starts(source.of_training()))
-    replay = _Replay(job, record, newest, finding, starts_afresh)
+    replay = _Replay(code, record, newest, finding, starts_afresh)
     is_as_it_was = edits is not None and before.changing.issuperset(edits)
     try:
         replay.run(_SECONDS if is_as_it_was else _SECONDS_AFTER_AN_EDIT, only_collects)
@@ -85,13 +89,13 @@ def examine(
 class _Replay:
     def __init__(
         self,
-        job: CustomJob,
-        record: Record,
+        code: UserCode,
+        record: CustomRecord,
         newest: Checkpoint,
         finding: Finding,
         starts_afresh: bool,
     ) -> None:
-        self._job, self._record, self._newest, self._finding = job, record, newest, finding
+        self._code, self._record, self._newest, self._finding = code, record, newest, finding
         self._folder, self._log = record.user_config.out, Log(record.user_config.out)
         self._saved = checkpoints.listing(self._folder)
         self._allowed, self._starts_afresh = _SAME_MACHINE, starts_afresh
@@ -130,7 +134,7 @@ class _Replay:
         """The run's evaluations moved its state too. They may be slow, and so are repeated only to
         confirm a mismatch."""
         if not self._evaluates:
-            with kept(self._job.values(self._record.facts, self._finding.changing)):
+            with kept(self._code.values(self._record.data, self._finding.changing)):
                 if not self._stretch(start, end, deadline):
                     return ""
         self._evaluates = True
@@ -178,7 +182,7 @@ class _Replay:
             for name, logged in self._logged.items():
                 if step not in logged or name not in numbers:
                     continue
-                if name == "held_out_loss" and self._record.facts["held_out"]["digest"] is None:
+                if name == "held_out_loss" and not (self._record.held_out or {}).get("digest"):
                     continue  # its examples have randomness of their own
                 was, now = logged[step], numbers[name]
                 if not math.isclose(was, now, rel_tol=allowed):
@@ -190,7 +194,7 @@ class _Replay:
         the result, and no step's loss shows them."""
         if step != self._newest.step:
             return ""
-        now = frameworks.of(self._job.model).statistics(self._job.model)
+        now = frameworks.of(self._code.model).statistics(self._code.model)
         for name, was in sorted(self._newest.state.buffers.items()):
             if name in now and tuple(now[name].shape) == was.shape and was.dtype.kind == "f":
                 gap = np.abs(frameworks.as_array(now[name]) - was).sum()
@@ -208,7 +212,7 @@ class _Replay:
 
     def _steps(self, start: int, end: int) -> Generator[_Step, None, None]:
         """Yields each step after `start`, with any evaluations that are repeated."""
-        model, record, then = self._job.model, self._record, self._newest.environment
+        model, record, then = self._code.model, self._record, self._newest.environment
         try:
             point = checkpoints.read(self._saved[start]) if start else None
         except TunebookError:  # it is damaged, or a live run has pruned it
@@ -217,10 +221,10 @@ class _Replay:
         settings = {"micro_batch_size": size, "precision": then["precision"]}
         values = values_at(self._folder, point)
         with borrowed(model, values, bool(record.config.targets), self._newest):
-            if not point and fingerprints.of_weights(model) != record.facts["weights"]:
+            if not point and fingerprints.of_weights(model) != record.weights:
                 return  # the run has not kept all that it began with
             has_narrow_weights = is_narrow(model)
-            learner, data = learner_at(self._job, record, point, settings)
+            learner, data = learner_at(self._code, record, point, settings)
             now = learner.learner.environment()
             if not self._finding.edits and not _has_same_draws(then, now):
                 return

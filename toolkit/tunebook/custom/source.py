@@ -89,9 +89,8 @@ def _holders(name: str) -> list[str]:
     return [name[:at] for at, letter in enumerate(name) if letter == "."]
 
 
-def stored_source(facts: Mapping[str, Any], folder: Path) -> Source:
+def stored_source(code: Mapping[str, Any], folder: Path) -> Source:
     """Returns the source that a run recorded."""
-    code = facts["code"]
     return Source(code["method"], code["digests"], _read_changing(folder).union(code["changing"]))
 
 

@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 
 from tunebook.backends import frameworks
 from tunebook.backends.memory import OutOfMemoryError
-from tunebook.custom.job import CustomJob
 from tunebook.custom.loading import borrowed, is_narrow, learner_at, rounding, saved_values
 from tunebook.custom.objective import TokenCount, Weighted, holds_causal_model, parts_of
+from tunebook.custom.record import CustomRecord
+from tunebook.custom.task import UserCode
 from tunebook.errors import TunebookError
 from tunebook.runs.checkpoints import Checkpoint
-from tunebook.runs.record import Record
 from tunebook.training.streams import Draw, Purpose, training_examples
 from tunebook.training.task import LOSS_WEIGHT, CallbackError, Data, Outcome, Stepper, joined
 
@@ -36,26 +36,26 @@ class _Mismatch(NamedTuple):
 
 
 def token_count_that_splits(
-    job: CustomJob, record: Record, point: Checkpoint | None
+    code: UserCode, record: CustomRecord, point: Checkpoint | None
 ) -> TokenCount | None:
     """Returns the way of counting tokens under which the loss splits, the record's own if that
     will do. Raises if there is none."""
-    own: TokenCount | None = record.facts["token_count"]
+    own: TokenCount | None = record.token_count
     config = record.config
     # Only its loss can tell whether a model around a causal one shifts its labels. That matters to
     # evaluations even if no step is cut. A run keeps the answer that it began with.
-    if own and not point and holds_causal_model(job.model):
+    if own and not point and holds_causal_model(code.model):
         other: TokenCount = "shifted labels" if own == "labels" else "labels"
-        if _gap(job, record, other) < _gap(job, record, own) / 2:
+        if _gap(code, record, other) < _gap(code, record, own) / 2:
             own = other
-    if config.slice_size >= config.batch_size or not (found := _mismatch(job, record, point, own)):
+    if config.slice_size >= config.batch_size or not (found := _mismatch(code, record, point, own)):
         return own
     cure = "make each example's loss independent of the others, and of their padding"
     if found.is_one_loss:
         cure = "give a loss for each example, or for a mean over tokens, tb.weighted(loss, count)"
         rules: list[TokenCount | None] = ["shifted labels", "labels", None]
         for rule in rules:
-            if rule != own and not _mismatch(job, record, point, rule):
+            if rule != own and not _mismatch(code, record, point, rule):
                 return rule
     cause = "micro_batch_size" if config.workers == 1 else "The workers' micro-batches"
     raise TunebookError(
@@ -65,7 +65,7 @@ def token_count_that_splits(
 
 
 def _mismatch(
-    job: CustomJob, record: Record, point: Checkpoint | None, rule: TokenCount | None
+    code: UserCode, record: CustomRecord, point: Checkpoint | None, rule: TokenCount | None
 ) -> _Mismatch | None:
     """Measures in evaluation mode, where dropout and BatchNorm make no difference. An error in the
     loss is left for training to report, with its step. A gradient that cannot be taken, as in a
@@ -77,22 +77,22 @@ def _mismatch(
     def watched(model: Any, batch: Any) -> Any:
         if takes_gradient:
             loss, gradient = frameworks.of(model).with_last_gradient(
-                model, lambda: parts_of(job.loss(model, batch))[0].mean()
+                model, lambda: parts_of(code.loss(model, batch))[0].mean()
             )
             gradients.append(frameworks.as_array(gradient).astype(np.float64).ravel())
             return loss
-        result = job.loss(model, batch)
+        result = code.loss(model, batch)
         losses_given[:] = parts_of(result)[:1]
         return result
 
     config = record.config
-    groups, record = _groups(job, record), _counting(record, rule)
+    groups, record = _groups(code, record), _counting(record, rule)
     size = len(groups[0])
     values = saved_values(point) if point else {}
-    with borrowed(job.model, values, bool(config.targets)):
-        has_narrow_weights, settings = is_narrow(job.model), {"micro_batch_size": size}
+    with borrowed(code.model, values, bool(config.targets)):
+        has_narrow_weights, settings = is_narrow(code.model), {"micro_batch_size": size}
         with suppress(CallbackError, OutOfMemoryError):
-            learner, data = learner_at(replace(job, loss=watched), record, point, settings)
+            learner, data = learner_at(replace(code, loss=watched), record, point, settings)
             learner.evaluate(data.load(_draws(groups[0], 0)))
             if isinstance(losses_given[0], Weighted):  # the user has said how it splits
                 return None
@@ -120,29 +120,29 @@ def _mismatch(
     return None
 
 
-def _gap(job: CustomJob, record: Record, rule: TokenCount) -> float:
+def _gap(code: UserCode, record: CustomRecord, rule: TokenCount) -> float:
     """Returns how far the first model's losses are from the means of their halves, under a rule. An
     untrained model's losses are so alike that a wrong rule may pass for rounding, so only two rules
     side by side show it. It is not a number if the loss cannot be measured."""
-    groups, settings = _groups(job, record), {"micro_batch_size": _LARGER_GROUP}
+    groups, settings = _groups(code, record), {"micro_batch_size": _LARGER_GROUP}
     with (
-        borrowed(job.model, {}, bool(record.config.targets)),
+        borrowed(code.model, {}, bool(record.config.targets)),
         suppress(CallbackError, OutOfMemoryError),
     ):
-        learner, data = learner_at(job, _counting(record, rule), None, settings)
+        learner, data = learner_at(code, _counting(record, rule), None, settings)
         pairs = np.array([_losses(*_outcomes(learner, data, group, 0)) for group in groups])
         return float(np.nansum(np.abs(pairs[:, 0] - pairs[:, 1])))
     return math.nan
 
 
-def _groups(job: CustomJob, record: Record) -> list[list[int]]:
-    config, examples = record.config, [range(len(job.data))]
+def _groups(code: UserCode, record: CustomRecord) -> list[list[int]]:
+    config, examples = record.config, [range(len(code.data))]
     size = _LARGER_GROUP if config.slice_size > 1 and config.batch_size >= _LARGER_GROUP else 2
     return [training_examples(0, n + 1, size, examples) for n in range(_EXAMPLES // size)]
 
 
-def _counting(record: Record, rule: TokenCount | None) -> Record:
-    return replace(record, facts=record.facts | {"token_count": rule, "evaluates_in_order": False})
+def _counting(record: CustomRecord, rule: TokenCount | None) -> CustomRecord:
+    return replace(record, token_count=rule, evaluates_in_order=False)
 
 
 def _outcomes(learner: Stepper, data: Data, group: list[int], redraw: int) -> list[Outcome]:

@@ -7,17 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from tunebook.custom import items
-from tunebook.custom.kind import CustomBatch, sample_paths
-from tunebook.custom.source import stored_source
+from tunebook.custom.record import CustomBatch, CustomRecord, sample_paths
 from tunebook.errors import DamagedError, counted
 from tunebook.runs.reader import RunReader
-from tunebook.runs.record import Record
-from tunebook.training.config import TrainingConfig
 from tunebook.training.task import Pixels
 from tunebook.views import markup, table
 from tunebook.views.batch import batch_title
 from tunebook.views.gallery import Card, Gallery, Media, Row, cut_text
-from tunebook.views.job_views import JobViews, Setting, config_settings
+from tunebook.views.job_views import JobViews, config_settings
 from tunebook.views.table import Axis, Table
 
 _MOST_PLAYERS = 8
@@ -78,26 +75,15 @@ def _thumbnails(run: RunReader, indices: Sequence[int]) -> dict[int, Pixels | st
     return found
 
 
-def _settings(record: Record, config: TrainingConfig) -> dict[str, Setting]:
-    facts, settings = record.facts, config_settings(record, config)
-    settings["model"] = Setting(Path(config.model).name, record.model_fingerprint)
-    source = stored_source(facts, config.out)
-    for name in ("data", "held_out"):
-        words = counted(facts[name]["length"], "example") if facts[name] else "none"
-        # Of a large dataset, two runs may have read different amounts.
-        is_whole = facts[name] and facts[name]["read"] == facts[name]["length"]
-        held = source.part(name).digests  # where it has randomness of its own
-        settings[name] = Setting(words, facts[name] if is_whole else (words, held))
-    groups = [{k: v for k, v in group.items() if k != "lr"} for group in facts["optimizer"]]
-    rates = [group.get("lr") for group in facts["optimizer"][1:]]
-    settings["optimizer"] = Setting(groups[0]["class"], (groups, rates))
-    if not config.targets:
-        settings["trainable"] = Setting("its own", facts["trained"])
-    return settings | {
-        "model code": Setting("its own", source.part("model")),
-        "collate": Setting("a function", source.part("collate")),
-        "loss": Setting("a function", source.part("loss")),
-    }
+def _settings(record: CustomRecord) -> dict[str, str]:
+    settings = config_settings(record) | {"model": Path(record.config.model).name}
+    for name, found in (("data", record.data), ("held_out", record.held_out)):
+        settings[name] = counted(found["length"], "example") if found else "none"
+    if record.optimizer_groups:
+        settings["optimizer"] = record.optimizer_groups[0]["class"]
+    if not record.config.targets:
+        settings["trainable"] = "its own"
+    return settings | {"model code": "its own", "collate": "a function", "loss": "a function"}
 
 
 VIEWS = JobViews(

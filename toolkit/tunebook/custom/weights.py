@@ -2,27 +2,23 @@
 
 import warnings
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from tunebook.backends import frameworks
 from tunebook.backends.frameworks import as_array
-from tunebook.custom.kind import CHANGED_BASE, CustomConfig
+from tunebook.custom.record import CustomConfig, Selection
 from tunebook.errors import TunebookError, counted, suggest
 from tunebook.training.lora import A, B, initial_state, uncompiled
 from tunebook.training.task import State
 
-# Keys of a run's facts. Each lists weights by name, and a run before format 9 has neither.
-IN_FULL, HELD = "trained_in_full", "held_frozen"
-CHECKSUMS = "frozen_checksums"  # of each weight that is not trained, also from format 9
 _CUT_OFF = "None of the inputs have requires_grad"  # how torch's reentrant checkpoint tells of it
 
 
-def choose(model: Any, config: CustomConfig) -> dict[str, Any]:
-    """Returns the facts that name the weights which train in full beside LoRA, and the frozen ones
-    which an export needs because the base model's files lack them or have other values. They
-    also have a checksum of each frozen one."""
+def choose(model: Any, config: CustomConfig) -> Selection:
+    """Returns the weights which train in full beside LoRA, and the frozen ones
+    which an export needs because the base model's files lack them or have other values."""
     framework = frameworks.of(model)
     framework.refuse_peft_layers(model, bool(config.targets))
     new, held = framework.new_weights(model)
@@ -34,7 +30,7 @@ def choose(model: Any, config: CustomConfig) -> dict[str, Any]:
     changed, are_few = framework.changed_weights(model, {*trained, *held})
     held += changed if are_few else []
     sums = {k: checksum(model, v) for k, v in framework.stored(model).items() if k not in trained}
-    return {IN_FULL: in_full, HELD: held, CHANGED_BASE: [] if are_few else changed, CHECKSUMS: sums}
+    return Selection(tuple(in_full), tuple(held), () if are_few else tuple(changed), sums)
 
 
 def checksum(model: Any, tensor: Any) -> str:
@@ -65,21 +61,20 @@ def _named(model: Any, patterns: Sequence[str]) -> list[str]:
     return found
 
 
-def first_state(model: Any, config: CustomConfig, facts: Mapping[str, Any]) -> State:
+def first_state(model: Any, config: CustomConfig, selection: Selection) -> State:
     """Returns the state before step 1, for a model without LoRA layers of ours."""
     framework = frameworks.of(model)
     stored = framework.stored(model)
-    held = {name: as_array(stored[name]) for name in facts.get(HELD, ())}
+    held = {name: as_array(stored[name]) for name in selection.held}
     if not config.targets:
         trainable = framework.trainable(model)
         return State({name: as_array(each) for name, each in trainable.items()}, buffers=held)
-    in_full = {name: as_array(stored[name]) for name in facts.get(IN_FULL, ())}
+    in_full = {name: as_array(stored[name]) for name in selection.in_full}
     layers = framework.layers(model)
     try:
         if not layers:
             raise TunebookError("the model has no inner layer that can take LoRA")
-        # Earlier runs drew a compiled layer's first values by the name that torch.compile gave it.
-        draws_by = uncompiled if IN_FULL in facts else str
+        draws_by = str if selection.seeds_by_compiled_name else uncompiled
         state = initial_state(layers, config, framework.outside_all_linear(model), draws_by)
     except TunebookError as error:
         raise TunebookError(f"{error}. LoRA goes on {framework.LORA_LAYERS}") from None
@@ -92,7 +87,7 @@ def first_state(model: Any, config: CustomConfig, facts: Mapping[str, Any]) -> S
     factors = {layer + end: state.weights[layer + end] for layer in alphas for end in (A, B)}
     # An export merges these layers' updates, for which it needs their weights.
     merged = (f"{layer}.weight" for layer in framework.on_fast_path(model, alphas))
-    for name in merged if IN_FULL in facts else ():
+    for name in merged if selection.holds_merged_weights else ():
         if name in stored and framework.can_train(stored[name]):
             held[name] = as_array(stored[name])
     return replace(state, weights=factors | in_full, alphas=alphas, buffers=held)

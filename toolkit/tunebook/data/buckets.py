@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
-from tunebook.config import Config
+from tunebook.data.config import DatasetConfig
 from tunebook.data.data_file import Bucket, DataFile, Size, Window
 from tunebook.errors import TunebookError, counted
 
@@ -48,13 +48,13 @@ def words(bucket: Sequence[int], times: str = "×", comma: str = ", ") -> str:
     return times.join(map(str, bucket))
 
 
-def at_each_resolution(config: Config) -> list[Config]:
+def at_each_resolution(config: DatasetConfig) -> list[DatasetConfig]:
     """Returns a config for each of `resolutions`, the largest first, or else the config itself."""
     sides = sorted(set(config.resolutions or ()), reverse=True)
     return [config.model_copy(update={"resolution": side}) for side in sides] or [config]
 
 
-def sizes(config: Config, multiple: int, buckets: bool) -> Sequence[Size]:
+def sizes(config: DatasetConfig, multiple: int, buckets: bool) -> Sequence[Size]:
     """Returns the sizes to choose from. Buckets have no more pixels than the square has."""
     if any(side % multiple for side in base_size(config)):
         raise TunebookError(
@@ -98,7 +98,7 @@ def spare(example: DataFile, size: Size) -> tuple[float, float]:
     return example.width * scale - size[0], example.height * scale - size[1]
 
 
-def views(example: DataFile, centres: Sequence[View], config: Config) -> list[View]:
+def views(example: DataFile, centres: Sequence[View], config: DatasetConfig) -> list[View]:
     """Returns every crop and flip for training. They are few and fixed, so each is encoded once."""
     count = min(config.crops, round(max(spare(example, centres[0].size))) + 1)
     places = [round(index / (count - 1), 2) for index in range(count)] if count > 1 else [0.5]
@@ -108,7 +108,7 @@ def views(example: DataFile, centres: Sequence[View], config: Config) -> list[Vi
     ]
 
 
-def base_size(config: Config) -> Size:
+def base_size(config: DatasetConfig) -> Size:
     """Returns the size of every input, where there is only one."""
     if config.buckets:
         return config.buckets[0][2], config.buckets[0][1]
@@ -117,7 +117,7 @@ def base_size(config: Config) -> Size:
     return (side, side) if isinstance(side, int) else side
 
 
-def sample_view(config: Config) -> View:
+def sample_view(config: DatasetConfig) -> View:
     """Returns the size of samples, and if they are clips, their length and rate."""
     bucket = config.preview_bucket or (config.buckets[0] if config.buckets else None)
     size = (bucket[2], bucket[1]) if bucket else base_size(config)
@@ -128,7 +128,7 @@ def sample_view(config: Config) -> View:
 MAX_PIXELS = 1 << 29  # in all the frames of one example
 
 
-def clip_buckets(config: Config, multiple: int, frame_step: int) -> Sequence[Bucket]:
+def clip_buckets(config: DatasetConfig, multiple: int, frame_step: int) -> Sequence[Bucket]:
     """Returns a run's buckets, or raises if one does not suit its VAE."""
     found = config.buckets or [
         (frames, height, width)

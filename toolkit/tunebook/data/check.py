@@ -9,16 +9,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tunebook import jobs
-from tunebook.config import Config
 from tunebook.data import clips, held_out, images
 from tunebook.data.captions import Finder, Home, read_captions
+from tunebook.data.config import DatasetConfig
 from tunebook.data.data_file import DataFile
 from tunebook.data.folders import Problem, finder, listed_problems, plain, scan
 from tunebook.data.layout import Role, dataset_configs, describe, read_layout, unused_beside
 from tunebook.data.marks import EXCLUDED, HELD_OUT, NAME, Marks, read_marks
 from tunebook.errors import counted, printable
 
+_SONG_SUFFIXES = (".mid", ".midi", ".kar", ".rmi", ".smf")
 _UNSUPPORTED = {".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".raf", ".rw2"}
 _UNSUPPORTED |= {".exr", ".jp2", ".jxl", ".psd", ".svg", ".tga"}
 
@@ -103,7 +103,7 @@ class Medium:
     # Yields the file with what reading it tells, and any lesser problems. Raises ValueError.
     read: Callable[[DataFile], Iterable[DataFile | Problem]]
     # Marks the files to hold out, where a config names no folder of them.
-    hold_out: Callable[[Config, list[DataFile]], list[DataFile]] = held_out.hold_out
+    hold_out: Callable[[DatasetConfig, list[DataFile]], list[DataFile]] = held_out.hold_out
 
 
 def _read_picture(item: DataFile) -> Iterator[DataFile]:
@@ -135,11 +135,16 @@ CLIPS = Medium(
     read=_read_clip,
 )
 VIDEO = (PICTURES, CLIPS)  # of two media that take a file, such as a GIF, the later reads it
-
-
-def every_medium() -> list[Medium]:
-    """Returns the media of all the jobs that train on a folder."""
-    return [each for job in [*jobs.offered("job", "FOLDER_JOB")][::-1] for each in job.media]
+# Reading a song is the MIDI job's part. Any check can tell that a folder holds some.
+SONG_FILES = Medium(
+    noun="song",
+    formats="MIDI files (.mid, .midi, .kar, .rmi or .smf)",
+    needs='its MIDI files need a T5 model, such as "google-t5/t5-small"',
+    suffixes=_SONG_SUFFIXES,
+    takes=lambda file: file.name.lower().endswith(_SONG_SUFFIXES),
+    read=lambda item: [item],
+)
+EVERY_MEDIUM = (*VIDEO, SONG_FILES)
 
 
 def check_folder(
@@ -182,7 +187,7 @@ def list_folder(
     chosen = {name: medium for name in files if (medium := _medium_of(files[name], media))}
     if not chosen and not problems:
         found = set(suffixes.values())
-        others = (each for each in every_medium() if each not in media)
+        others = (each for each in EVERY_MEDIUM if all(each.noun != read.noun for read in media))
         hints = [each.needs for each in others if not found.isdisjoint(each.suffixes)]
         cause = "holds no " + " or ".join(each.formats for each in media)
         problems.append(Problem(str(folder), "; ".join([cause, *hints])))

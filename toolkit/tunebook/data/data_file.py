@@ -6,8 +6,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from tunebook.config import Config
 from tunebook.data import words
+from tunebook.data.config import DatasetConfig
 from tunebook.values import Unset
 
 Size = tuple[int, int]  # width, height
@@ -69,12 +69,12 @@ class DataFile:
     def noun(self) -> str:
         return "song" if self.notes else "clip" if self.frames else "picture"
 
-    def text(self, config: Config) -> str:
+    def text(self, config: DatasetConfig) -> str:
         """Returns the file's caption, or else the prompt, or else its folder's label."""
         prompt = config.class_prompt if self.is_class else config.prompt
         return self.caption or prompt or self.label or ""
 
-    def captions(self, config: Config) -> list[str]:
+    def captions(self, config: DatasetConfig) -> list[str]:
         """Returns the texts that the file may be trained with."""
         text = self.text(config)
         lines = text.split("\n") if config.caption_variants else []

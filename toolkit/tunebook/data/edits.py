@@ -13,7 +13,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from tunebook.data import captions, history
-from tunebook.data.check import every_medium, list_folder
+from tunebook.data.check import EVERY_MEDIUM, list_folder
 from tunebook.data.data_file import DataFile
 from tunebook.data.examples import relocate, source
 from tunebook.data.folders import finder, plain, reading
@@ -302,7 +302,7 @@ def offers(folder: Path, file: DataFile, do: Callable[[Action], object]) -> dict
 def exclude(folder: Path, names: Sequence[str], keep_edits: bool) -> None:
     if keep_edits:
         history.upgrade(folder)
-    listing, authors = list_folder(folder, every_medium()), cache(history.authors)
+    listing, authors = list_folder(folder, EVERY_MEDIUM), cache(history.authors)
     own, kept = [], []
     for name in dict.fromkeys(n if n in listing.every_file else plain(n) for n in names):
         if name not in listing.every_file:
@@ -335,7 +335,7 @@ def offers_in_ranking(run: RunReader, indices: Sequence[int]) -> Mapping[int, di
         tell("The folder is marked. This run keeps its data, and a new run obeys the mark.")
 
     record, found = record_of(run), {}
-    config, find = relocate(record), cache(finder)
+    config, find = relocate(record).dataset, cache(finder)
     for index in indices:
         example = record.examples[index]
         folder = source(config, example)

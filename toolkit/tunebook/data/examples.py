@@ -1,14 +1,13 @@
 """A run's examples: listed from its folders, and compared with those it began with."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from tunebook.config import Config
 from tunebook.data import clips, partners
 from tunebook.data.check import (
     PICTURES,
@@ -19,27 +18,27 @@ from tunebook.data.check import (
     describe_marks,
     read_listing,
 )
+from tunebook.data.config import DatasetConfig
 from tunebook.data.data_file import DataFile
 from tunebook.data.folders import Problem, listed_problems, plain, scan
 from tunebook.data.images import read_bytes
 from tunebook.data.layout import Layout, Role, describe, pair_problems, read_layout, unused_beside
-from tunebook.data.marks import EXCLUDED, HELD_OUT
-from tunebook.data.record import FolderRecord
+from tunebook.data.marks import HELD_OUT
+from tunebook.data.record import ConfigT, FolderRecord, FolderRecordT, Rules
 from tunebook.data.subsets import balanced, list_subsets, subsets_in
 from tunebook.errors import TunebookError, suggest, warn
-from tunebook.runs.migrate import is_same_caption
-from tunebook.runs.record import FORMAT
+from tunebook.runs.migrate import is_caption_by_line
 from tunebook.training.config import revise
 
 
-def source(config: Config, example: DataFile) -> Path:
+def source(config: DatasetConfig, example: DataFile) -> Path:
     """Returns the folder that an example's path is relative to."""
     if example.is_class:
         return _scan_root(config, config.class_data)
     return _scan_root(config, config.held_out if example.held_out else None)
 
 
-def _scan_root(config: Config, folder: Path | None) -> Path:
+def _scan_root(config: DatasetConfig, folder: Path | None) -> Path:
     """Returns the folder to scan for `folder`. One inside the data is read as part of it, so one
     metadata file can serve both, unless `examples` or `layout` chooses the data's files."""
     is_whole = not config.examples and not config.layout
@@ -47,7 +46,7 @@ def _scan_root(config: Config, folder: Path | None) -> Path:
     return config.data if is_inside or not folder else folder
 
 
-def _folders(config: Config) -> list[Path]:
+def _folders(config: DatasetConfig) -> list[Path]:
     homes = (_scan_root(config, each) for each in (None, config.held_out, config.class_data))
     return list(dict.fromkeys(homes))
 
@@ -58,7 +57,7 @@ class Survey(NamedTuple):
     excluded: list[str]
 
 
-def file_names(config: Config) -> list[str]:
+def file_names(config: DatasetConfig) -> list[str]:
     """Returns the lower-case names of all the files that a config may train on."""
     names = list(config.examples or ())
     for folder in _folders(config):
@@ -69,7 +68,7 @@ def file_names(config: Config) -> list[str]:
     return [name.lower() for name in names]
 
 
-def survey(config: Config, media: Sequence[Medium], first_format: int = FORMAT) -> Survey:
+def survey(config: DatasetConfig, media: Sequence[Medium], rules: Rules) -> Survey:
     """Reads the examples on disk now. Raises with every problem at once if one blocks training."""
     _refuse_nesting(config)
     examples: list[DataFile] = []
@@ -77,14 +76,12 @@ def survey(config: Config, media: Sequence[Medium], first_format: int = FORMAT) 
     notes: list[str] = []
     excluded: list[str] = []
     noun, is_visual = media[0].noun, PICTURES in media
-    if config.layout and not is_visual:
-        raise TunebookError(f"layout is for pictures and clips, and not for {noun}s; take it out")
     if _has_class_subsets(config) and not config.class_data:
         raise TunebookError("subsets: one has is_class, so give its folder as class_data")
     for folder in _folders(config):
         masks: dict[str, str] = {}
         is_listed = bool(config.examples) and folder == config.data
-        findings, layout = _read_folder(config, folder, media, first_format)
+        findings, layout = _read_folder(config, folder, media, rules)
         faults = [each for each in findings.problems if not layout.leaves_out(each.path)]
         faults += [each for each in layout.problems if not _is_given(config, folder / each.path)]
         problems += _within(folder, faults)
@@ -156,7 +153,7 @@ def survey(config: Config, media: Sequence[Medium], first_format: int = FORMAT) 
             str(source(config, example) / example.path),
             f"is held out, but {trained[content]} is the same {noun} and is trained on; remove "
             "or exclude one of them",
-            blocks_training=first_format >= 9 and example.digest in digests,
+            blocks_training=rules.refuses_held_out_copies and example.digest in digests,
         )
         for example in examples
         if example.held_out and (content := example.content or example.digest) in trained
@@ -170,7 +167,7 @@ def survey(config: Config, media: Sequence[Medium], first_format: int = FORMAT) 
 
 
 def _read_folder(
-    config: Config, folder: Path, media: Sequence[Medium], first_format: int
+    config: DatasetConfig, folder: Path, media: Sequence[Medium], rules: Rules
 ) -> tuple[Findings, Layout]:
     if subsets_in(config, folder):
         listing, layout = list_subsets(config, folder)
@@ -181,10 +178,10 @@ def _read_folder(
         findings = check_listed(folder, config.examples or {}, media)
     else:
         findings = check_folder(folder, media, without=(config.masks, config.controls))
-    return findings, _layout(config, findings, first_format, is_listed or PICTURES not in media)
+    return findings, _layout(config, findings, rules, is_listed or PICTURES not in media)
 
 
-def _has_class_subsets(config: Config) -> bool:
+def _has_class_subsets(config: DatasetConfig) -> bool:
     return any(subset.is_class for subset in config.subsets or ())
 
 
@@ -204,20 +201,20 @@ def _with_marks(examples: Sequence[DataFile]) -> list[DataFile]:
     return [replace(each, held_out=True) if each.mark == HELD_OUT else each for each in examples]
 
 
-def _layout(config: Config, findings: Findings, first_format: int, is_plain: bool) -> Layout:
-    """Returns the folder's layout. Runs begun before format 7 ignore folder names and .mpo."""
-    if first_format > 6 and not is_plain:
+def _layout(config: DatasetConfig, findings: Findings, rules: Rules, is_plain: bool) -> Layout:
+    """Returns the folder's layout."""
+    if rules.reads_folder_names and not is_plain:
         root, named = findings.folder, (config.held_out, config.class_data)
         inside = [each.relative_to(root) for each in named if each and each.is_relative_to(root)]
-        return read_layout(findings.visuals(), inside, findings.excluded, first_format < 9)
+        return read_layout(findings.visuals(), inside, findings.excluded, rules.trains_every_folder)
     unseen = [
-        path for path in findings.visuals() if first_format < 7 and path[-4:].lower() == ".mpo"
+        path for path in findings.visuals() if not rules.reads_mpo and path[-4:].lower() == ".mpo"
     ]
     roles = {item.path: Role() for item in findings.items if item.path not in unseen}
     return Layout(roles, None, unseen, [], [])
 
 
-def _roles(config: Config, examples: Sequence[DataFile]) -> dict[str, Role]:
+def _roles(config: DatasetConfig, examples: Sequence[DataFile]) -> dict[str, Role]:
     """Returns the role of each training file that has a folder label or is a class picture."""
     wanted = _wanted_repeats(config)
     return {
@@ -231,7 +228,7 @@ def _roles(config: Config, examples: Sequence[DataFile]) -> dict[str, Role]:
     }
 
 
-def _refuse_nesting(config: Config) -> None:
+def _refuse_nesting(config: DatasetConfig) -> None:
     names = {"masks": "masks", "controls": "controls", "class_data": "class pictures"}
     if _has_class_subsets(config):
         del names["class_data"]
@@ -251,24 +248,24 @@ def _lies_in(file: Path, folder: Path | None) -> bool:
     return any(folder and place.is_relative_to(folder) for place in places)
 
 
-def _is_given(config: Config, folder: Path) -> bool:
+def _is_given(config: DatasetConfig, folder: Path) -> bool:
     return folder in (config.class_data, config.held_out)
 
 
-def as_known(record: FolderRecord, config: Config, now: list[DataFile]) -> list[DataFile]:
+def as_known(record: FolderRecord, config: DatasetConfig, now: list[DataFile]) -> list[DataFile]:
     """Returns the files on disk as a run that has begun takes them."""
-    if record.first_format < 9:
+    if record.rules.decodes_tables_by_line:
         stored = {each.path: each.caption or "" for each in record.in_use + record.class_in_use}
         now = [
             replace(each, caption=stored[each.path])
-            if each.caption and is_same_caption(stored.get(each.path, ""), each.caption)
+            if each.caption and is_caption_by_line(stored.get(each.path, ""), each.caption)
             else each
             for each in now
         ]
     return _keep_split(record, config, now)
 
 
-def _keep_split(record: FolderRecord, config: Config, now: list[DataFile]) -> list[DataFile]:
+def _keep_split(record: FolderRecord, config: DatasetConfig, now: list[DataFile]) -> list[DataFile]:
     """Returns the examples, with those that the run knows kept in their train or held-out split.
     A new file goes with any known one that has the same content."""
     share = config.held_out_share
@@ -277,7 +274,7 @@ def _keep_split(record: FolderRecord, config: Config, now: list[DataFile]) -> li
         return now
     if not any(each.held_out for each in (*now, *record.in_use)):
         return now
-    marked = set(record.facts.get(HELD_OUT, ()))  # whose mark may be gone by now
+    marked = set(record.marked_held_out)  # whose mark may be gone by now
     every = (*record.examples, *record.in_use)
     known = [each for each in every if not each.is_class and each.path not in marked]
     sides = {key: each.held_out for each in known for key in (each.path, each.digest)}
@@ -302,13 +299,13 @@ def _keep_split(record: FolderRecord, config: Config, now: list[DataFile]) -> li
 def repeated(record: FolderRecord, indices: Sequence[int]) -> list[int]:
     """Returns how often each example is in an epoch. In `repeats`, a file's own entry counts
     before its folder's. Without either, the folder's name decides."""
-    wanted = _wanted_repeats(record.user_config)
+    wanted = _wanted_repeats(record.user_config.dataset)
     # With the examples that the run once had, so that one of them may be taken away.
     # A file that held_out_share chose may be named too, since its user could not know of that.
     named = (
         each for each in record.examples if not (each.held_out and record.user_config.held_out)
     )
-    excluded = map(DataFile, record.facts.get(EXCLUDED, ()))
+    excluded = map(DataFile, record.excluded)
     valid = {name for each in (*named, *excluded) for name in _names(each)}
     if unknown := wanted.keys() - valid:
         name = min(unknown)
@@ -318,7 +315,7 @@ def repeated(record: FolderRecord, indices: Sequence[int]) -> list[int]:
     return [_times(record.examples[index], wanted) for index in indices]
 
 
-def _wanted_repeats(config: Config) -> dict[str, int]:
+def _wanted_repeats(config: DatasetConfig) -> dict[str, int]:
     return {plain(name): times for name, times in (config.repeats or {}).items()}
 
 
@@ -331,7 +328,7 @@ def _times(example: DataFile, wanted: dict[str, int]) -> int:
     return next((wanted[name] for name in _names(example) if name in wanted), example.repeats)
 
 
-def relocate(record: FolderRecord) -> Config:
+def relocate(record: FolderRecord[ConfigT]) -> ConfigT:
     """Returns the run's config, with each folder where the run's pictures really are.
 
     A run that moved alone may find unrelated files in the place where its data used to be
@@ -342,12 +339,14 @@ def relocate(record: FolderRecord) -> Config:
         if key in ("model", "pipeline", "start_from", "preview_control"):
             continue
         other = revise(config, {key: former})
-        if _has_run_files(other, record, key) and not _has_run_files(config, record, key):
+        if _has_run_files(other.dataset, record, key) and not _has_run_files(
+            config.dataset, record, key
+        ):
             config = other
     return config
 
 
-def _has_run_files(config: Config, record: FolderRecord, key: str) -> bool:
+def _has_run_files(config: DatasetConfig, record: FolderRecord, key: str) -> bool:
     active = record.in_use + record.class_in_use
     if noun := partners.PARTNERS.get(key):
         digests = {each.path: getattr(each, noun) for each in active if getattr(each, noun)}
@@ -364,70 +363,18 @@ def _has_run_files(config: Config, record: FolderRecord, key: str) -> bool:
     return False
 
 
-def differences(
-    record: FolderRecord, now: Sequence[DataFile], excluded: Collection[str] = ()
-) -> list[str]:
-    """Returns a line for each file that is not as the run knows it."""
-    old = {(_role_suffix(each), each.path): each for each in record.in_use + record.class_in_use}
-    new = {(_role_suffix(each), each.path): each for each in now}
-    gone, come = (
-        {(each.path, each.digest, each.is_class) for key, each in one.items() if key not in other}
-        for one, other in ((old, new), (new, old))
-    )
-    lines, moved = [], gone & come
-    for key in sorted(old.keys() | new.keys()):
-        name, either = key[1] + key[0], new.get(key) or old[key]
-        if (either.path, either.digest, either.is_class) in moved:
-            side = "is held out now" if either.held_out else "is no longer held out"
-            lines += [f"{either.path}: {side}"] * (key in new)
-        elif key not in old:
-            lines.append(f"{name}: was added")
-        elif key not in new:
-            lines.append(f"{name}: {'was excluded' if either.path in excluded else 'is gone'}")
-        elif old[key].digest != new[key].digest:
-            lines.append(f"{name}: the {old[key].noun} changed")
-        elif old[key].mask != new[key].mask:
-            lines.append(f"{name}: its mask changed")
-        elif old[key].control != new[key].control:
-            lines.append(f"{name}: its control changed")
-        elif old[key].caption != new[key].caption:
-            was, is_now = (f"{example.caption!r:.80}" for example in (old[key], new[key]))
-            lines.append(f"{name}: the caption changed from {was} to {is_now}")
-        elif old[key] != new[key]:
-            lines.append(f"{name}: its repeats or its folder's words changed")
-    return lines
-
-
-def _role_suffix(example: DataFile) -> str:
-    held_out = " (held out)" if example.held_out else ""
-    return f"{held_out} (class picture)" if example.is_class else held_out
-
-
 def adopt(
-    record: FolderRecord, now: Sequence[DataFile], excluded: Sequence[str] = ()
-) -> FolderRecord:
+    record: FolderRecordT, now: Sequence[DataFile], excluded: Sequence[str] = ()
+) -> FolderRecordT:
     """Returns the record with `now` in use. Earlier examples keep their indices in the log."""
     indices = {example: index for index, example in enumerate(record.examples)}
     places = [(indices.setdefault(example, len(indices)), example.is_class) for example in now]
-    measured = dict(zip(now, now, strict=True))  # equal, but with a size where format 1 had none
-    marked = {EXCLUDED: [*excluded], HELD_OUT: [each.path for each in now if each.mark == HELD_OUT]}
+    measured = dict(zip(now, now, strict=True))  # equal, but with a size if the run stored none
     return replace(
         record,
-        facts={key: value for key, value in (record.facts | marked).items() if value != []},
+        excluded=tuple(excluded),
+        marked_held_out=tuple(each.path for each in now if each.mark == HELD_OUT),
         examples=tuple(measured.get(e, e) for e in indices),
         active=tuple(index for index, is_class in places if not is_class),
         class_active=tuple(index for index, is_class in places if is_class),
     )
-
-
-def resumed_config(record: FolderRecord, changes: Mapping[str, Any]) -> Config:
-    """Returns a run's config with these changes. Folders that lay inside the data go with it."""
-    old = relocate(record)
-    length = {"steps": None, "epochs": None} if changes.keys() & {"steps", "epochs"} else {}
-    new = revise(old, length | dict(changes))
-    inside = {
-        key: new.data / path.relative_to(old.data)
-        for key in ("held_out", "class_data", *partners.PARTNERS)
-        if (path := getattr(old, key)) and path.is_relative_to(old.data) and key not in changes
-    }
-    return revise(new, {key: path for key, path in inside.items() if path.is_dir()})

@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image
 
-from tunebook.config import Config
 from tunebook.data import clips, images, similarity
+from tunebook.data.config import DatasetConfig
 from tunebook.data.data_file import DataFile
 from tunebook.errors import TunebookError
 
@@ -16,7 +16,7 @@ _SIDE = 64
 _MOMENTS = (0.1, 0.5, 0.9)  # of a clip's length
 
 
-def hold_out(config: Config, files: list[DataFile]) -> list[DataFile]:
+def hold_out(config: DatasetConfig, files: list[DataFile]) -> list[DataFile]:
     """Holds out about the config's share, and at least one file. Near-duplicates go together. The
     choice goes by content, so names and seeds change nothing."""
     own = [each for each in files if not each.is_class]

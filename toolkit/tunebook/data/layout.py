@@ -109,7 +109,7 @@ def read_layout(
     trains_all: bool = False,
 ) -> Layout:
     """Returns the role of each of a folder's pictures and clips. What is `kept`, such as a folder
-    that the config names, is never left out. With `trains_all`, as in runs begun before format 9,
+    that the config names, is never left out. With `trains_all`,
     folders of 0 repeats, pairs for editing and a doubtful `reg` are trained as the subject."""
     parents = {path: PurePosixPath(path).parent for path in paths}
     folders = sorted({each for own in set(parents.values()) for each in (own, *own.parents)})

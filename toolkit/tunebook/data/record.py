@@ -1,69 +1,84 @@
 """What a run on a folder records besides its settings: its files, and its published model."""
 
 import math
-import posixpath
-import re
 import zlib
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+from typing_extensions import TypeVar
 
 from tunebook.adapters.adapter import Adapter
-from tunebook.config import Config
 from tunebook.data import clips
+from tunebook.data.config import FolderConfig
 from tunebook.data.data_file import DataFile
 from tunebook.data.folders import plain
 from tunebook.data.words import has_trigger, with_trigger
 from tunebook.errors import TunebookError, suggest
+from tunebook.runs.identity import Difference, Part
 from tunebook.runs.reader import RunReader
 from tunebook.runs.record import Record
-from tunebook.training.config import with_defaults
 from tunebook.training.task import State
 
-EPOCH = "epoch"  # the fact that is the number of examples in one
 _MOST_COMPARED = 8  # files, to tell a folder by. Each may be a long clip
+ConfigT = TypeVar("ConfigT", bound=FolderConfig, default=FolderConfig, covariant=True)
 
 
 @dataclass(frozen=True)
-class FolderRecord(Record):
-    user_config: Config
+class Rules:
+    """How a run reads its folder and its model. It keeps the rules that it began with, since
+    others would give other examples or other bits."""
+
+    reads_folder_names: bool = True  # as kohya does, for repeats and class pictures
+    reads_mpo: bool = True
+    trains_every_folder: bool = False  # even one that lies beside kohya's numbered folders
+    decodes_tables_by_line: bool = False  # of captions
+    refuses_held_out_copies: bool = True
+    refuses_unfilled_trigger: bool = True
+    refuses_other_prediction: bool = True  # a `v_prediction` that the scheduler contradicts
+    takes_rank_of_start: bool = True  # into its config, if all its layers are from `start_from`
+    checks_start_file: bool = True  # whenever it goes on
+    names_t5_third_encoder: bool = False  # in the fingerprint of `start_from`
+    guesses_single_file: bool = False  # as the likeliest model, with no encoder but CLIP and T5
+    flattens_control: bool = False  # for a text encoder that sees it, as diffusers does
+
+
+@dataclass(frozen=True)
+class FolderRecord(Record[ConfigT]):
     # Every example that the run has ever had, only ever added to: the log refers to them by index.
     examples: tuple[DataFile, ...] = ()
     active: tuple[int, ...] = ()  # those in use now, in order, without class pictures
     class_active: tuple[int, ...] = ()
-    model_revision: str | None = None
-    model_variants: dict[str, str] = field(default_factory=dict)
+    excluded: tuple[str, ...] = ()  # the files that the folder's marks exclude
+    marked_held_out: tuple[str, ...] = ()
     family: str | None = None
+    model_revision: str | None = None
     start_fingerprint: str | None = None  # of the adapter in `start_from`
-    # What `memory_budget` has `chosen`, and the settings that it was chosen `for`.
-    memory_fit: dict[str, Any] = field(default_factory=dict)
+    rules: Rules = Rules()
 
-    def filled(self, config: Config) -> Config:
-        found: dict[str, Any] = {}
-        if config.resolutions:
-            found["resolution"] = max(config.resolutions)
-        if steps := self.steps_for(config):
-            found["steps"] = steps
-        if self.class_active:  # without class_data, they are those in kohya's `reg`
-            folder = posixpath.commonpath([posixpath.dirname(e.path) for e in self.class_in_use])
-            found["class_data"] = config.data / re.sub(r"/\d+_[^/]*$", "", folder)
-        if self.has_rank_of_its_start:
-            config = config.model_copy(update={"rank": None, "alpha": None})
-        return with_defaults(config, self.defaults, self.chosen | found)
-
-    def steps_for(self, config: Config) -> int | None:
-        """Returns the steps of a config's `epochs`. An epoch keeps the length that it first had."""
-        if not config.epochs or EPOCH not in self.facts:
-            return None
-        batch_size = config.batch_size or self.defaults["batch_size"]
-        return math.ceil(round(float(config.epochs * self.facts[EPOCH] / batch_size), 6))
+    def job_differences(self, now: Self) -> Iterator[Difference]:
+        old, new = self.user_config, now.user_config
+        fingerprints = self.model_fingerprint, now.model_fingerprint
+        if fingerprints[0] != fingerprints[1] if all(fingerprints) else old.model != new.model:
+            text = f"model {new.model} has other weights than the run began with"
+            yield Difference(Part.MODEL, "model", text)
+        starts = self.start_fingerprint, now.start_fingerprint
+        if bool(old.start_from) != bool(new.start_from) or (all(starts) and len(set(starts)) > 1):
+            text = f"start_from {new.start_from} is not the adapter that the run began with"
+            yield Difference(Part.MODEL, "start_from", text)
+        yield from _file_differences(self, now)
 
     def adapter(self, state: State) -> Adapter:
         return Adapter(
-            state.weights, state.alphas, self.user_config.model, self.family, self.trigger
+            state.weights,
+            state.alphas,
+            self.user_config.model,
+            self.family,
+            self.trigger,
+            kind=state.kind,
         )
 
     @property
@@ -78,7 +93,7 @@ class FolderRecord(Record):
 
     def moved_data(self, places: Collection[Path]) -> Path | None:
         """Files that are still in the run's own folders have only been copied."""
-        config = self.config
+        config = self.config.dataset
         recorded = list(filter(None, (config.data, config.held_out, config.class_data)))
         trained = [each for each in self.in_use if not each.held_out]
         held_out = [each for each in self.in_use if each.held_out]
@@ -96,22 +111,14 @@ class FolderRecord(Record):
             )
         return path
 
+    def example_names(self, indices: Sequence[int]) -> dict[int, str]:
+        """Class pictures and files that are no longer in use have none."""
+        return {index: self.examples[index].path for index in set(indices) & set(self.active)}
+
     def indices_of(self, name: int | str) -> list[int]:
         """A class picture in a folder of its own may have the name of one of the subject's."""
         named = [at for at, each in enumerate(self.examples) if each.path == name]
         return [at for at in named if not self.examples[at].is_class] or named
-
-    @property
-    def has_rank_of_its_start(self) -> bool:
-        """Whether all layers are from `start_from`, whose rank and alpha are in `defaults`."""
-        return (
-            bool(self.start_fingerprint) and not self.user_config.targets and self.first_format > 6
-        )
-
-    @property
-    def chosen(self) -> dict[str, Any]:
-        """The config values that `memory_budget` decides."""
-        return self.memory_fit.get("chosen", {}) if self.user_config.memory_budget else {}
 
     @property
     def in_use(self) -> list[DataFile]:
@@ -124,37 +131,85 @@ class FolderRecord(Record):
     @property
     def usual_prompt(self) -> str:
         """The prompt of samples: the config's, or else the commonest caption."""
-        asked = self.user_config
-        if asked.prompt:
-            return with_trigger(asked.prompt, asked.trigger) if asked.trigger else asked.prompt
-        return self._commonest() or asked.trigger or ""
+        config = self.user_config.dataset
+        if config.prompt:
+            return with_trigger(config.prompt, config.trigger) if config.trigger else config.prompt
+        return self._commonest() or config.trigger or ""
 
     @property
     def trigger(self) -> str:
         """The trained words that call up the subject: the config's `trigger`, or its `prompt` or
         the folder's label if a caption has that, or else the commonest caption."""
-        asked, texts = self.user_config, self._trained_texts()
-        if asked.trigger:
-            return asked.trigger
+        config, texts = self.user_config.dataset, self._trained_texts()
+        if config.trigger:
+            return config.trigger
         examples = [each for each in self.in_use if not each.held_out]
         labels = Counter[str | None]()
         for each in examples:
             labels[each.label] += each.repeats
-        uncaptioned = {each.text(asked) for each in examples if not each.caption}
-        for words in (asked.prompt, *(label for label, _ in labels.most_common(1))):
+        uncaptioned = {each.text(config) for each in examples if not each.caption}
+        for words in (config.prompt, *(label for label, _ in labels.most_common(1))):
             if words and (words in uncaptioned or any(has_trigger(t, words) for t in texts)):
                 return words
         return self._commonest()
 
     def _trained_texts(self) -> Counter[str]:
-        counts = Counter[str]()
+        counts, config = Counter[str](), self.user_config.dataset
         for each in self.in_use:
-            if not each.held_out and (text := each.captions(self.user_config)[0]):
+            if not each.held_out and (text := each.captions(config)[0]):
                 counts[text] += each.repeats
         return counts
 
     def _commonest(self) -> str:
         return next((text for text, _ in self._trained_texts().most_common(1)), "")
+
+
+FolderRecordT = TypeVar("FolderRecordT", bound=FolderRecord)
+
+
+def _file_differences(then: FolderRecord, now: FolderRecord) -> Iterator[Difference]:
+    """Yields a difference for each file, under the name of the setting that gives that file."""
+    if (then.in_use, then.class_in_use) == (now.in_use, now.class_in_use):
+        return
+    old, new = (
+        {(_role_suffix(file), file.path): file for file in record.in_use + record.class_in_use}
+        for record in (then, now)
+    )
+    gone, come = (
+        {(file.path, file.digest, file.is_class) for key, file in one.items() if key not in other}
+        for one, other in ((old, new), (new, old))
+    )
+    moved = gone & come
+    for key in sorted(old.keys() | new.keys()):
+        name, file = key[1] + key[0], new.get(key) or old[key]
+        setting = "class_data" if file.is_class else "held_out" if file.held_out else "data"
+        if (file.path, file.digest, file.is_class) in moved:
+            if key not in new:
+                continue
+            name, setting = file.path, "held_out"
+            change = "is held out now" if file.held_out else "is no longer held out"
+        elif key not in old:
+            change = "was added"
+        elif key not in new:
+            change = "was excluded" if file.path in now.excluded else "is gone"
+        elif old[key].digest != file.digest:
+            change = f"the {old[key].noun} changed"
+        elif old[key].mask != file.mask:
+            setting, change = "masks", "its mask changed"
+        elif old[key].control != file.control:
+            setting, change = "controls", "its control changed"
+        elif old[key].caption != file.caption:
+            change = f"the caption changed from {old[key].caption!r:.80} to {file.caption!r:.80}"
+        elif old[key] != file:
+            change = "its repeats or its folder's words changed"
+        else:
+            continue
+        yield Difference(Part.DATA, setting, f"{name}: {change}")
+
+
+def _role_suffix(file: DataFile) -> str:
+    held_out = " (held out)" if file.held_out else ""
+    return f"{held_out} (class picture)" if file.is_class else held_out
 
 
 def _holds(folder: Path, examples: Sequence[DataFile]) -> bool:
@@ -171,12 +226,6 @@ def record_of(run: RunReader) -> FolderRecord:
     """Returns a run's record, or raises if it does not train on a folder."""
     record = run.record
     return run.require(record if isinstance(record, FolderRecord) else None, "folder of examples")
-
-
-def ranked_names(run: RunReader, indices: Sequence[int]) -> dict[int, str]:
-    """Returns the paths of these examples, except class pictures and files no longer in use."""
-    record = record_of(run)
-    return {index: record.examples[index].path for index in set(indices) & set(record.active)}
 
 
 def trained_on(record: FolderRecord) -> list[DataFile]:

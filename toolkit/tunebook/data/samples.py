@@ -117,7 +117,7 @@ def read_strip(path: Path) -> Pixels:
 
 
 def strip_labels(path: Path) -> list[tuple[int, str]]:
-    """Returns each sample's seed and prompt. A run of format 1 stored none."""
+    """Returns each sample's seed and prompt. It is empty if the file has none."""
     try:
         with Image.open(ordinary(path), formats=["PNG"]) as image:
             return [(seed, text) for seed, text in json.loads(image.info.get("labels", "[]"))]

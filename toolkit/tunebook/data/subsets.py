@@ -10,10 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from tunebook.config import Config, Subset
 from tunebook.data import images
 from tunebook.data.captions import MAX_TABLE_BYTES, SIDECARS, Finder, clean
 from tunebook.data.check import Listing
+from tunebook.data.config import DatasetConfig, Subset
 from tunebook.data.folders import Problem, plain, portable, scan
 from tunebook.data.layout import Layout, Role
 from tunebook.data.marks import EXCLUDED, read_marks
@@ -34,7 +34,7 @@ class _Entry(NamedTuple):
     role: Role
 
 
-def subsets_in(config: Config, folder: Path) -> list[Subset]:
+def subsets_in(config: DatasetConfig, folder: Path) -> list[Subset]:
     """Returns the subsets that lie in `data` or `class_data`, which is none without a `layout`."""
     if not config.layout:
         return []
@@ -42,7 +42,7 @@ def subsets_in(config: Config, folder: Path) -> list[Subset]:
     return [s for s in subsets if folder == (config.class_data if s.is_class else config.data)]
 
 
-def list_subsets(config: Config, folder: Path) -> tuple[Listing, Layout]:
+def list_subsets(config: DatasetConfig, folder: Path) -> tuple[Listing, Layout]:
     """Returns what the trainer that `layout` names would train on in `data` or `class_data`."""
     entries: dict[str, _Entry] = {}
     problems: list[Problem] = []
@@ -111,7 +111,7 @@ def _numbered(
 
 
 def _entries(
-    config: Config, root: Path, subset: Subset, problems: list[Problem], notes: list[str]
+    config: DatasetConfig, root: Path, subset: Subset, problems: list[Problem], notes: list[str]
 ) -> Iterator[tuple[str, _Entry]]:
     """Yields one subset's files, by their paths within `root`."""
     folder = root / subset.folder
@@ -153,7 +153,7 @@ def _entries(
 
 
 def _from_sidecars(
-    config: Config, files: Mapping[str, Path], subset: Subset, problems: list[Problem]
+    config: DatasetConfig, files: Mapping[str, Path], subset: Subset, problems: list[Problem]
 ) -> dict[str, str | None]:
     """Returns the files that the trainer takes, each with the text of its caption file or None."""
     if config.layout == "kohya":
@@ -260,7 +260,7 @@ def _from_metadata(
     return texts
 
 
-def _as_trained(config: Config, subset: Subset, text: str) -> str:
+def _as_trained(config: DatasetConfig, subset: Subset, text: str) -> str:
     """Returns a caption with all that its trainer does to it each time, a variant to a line."""
     text = " ".join(filter(None, (subset.caption_prefix, text, subset.caption_suffix)))
     if subset.wildcards:

@@ -1,4 +1,4 @@
-"""A past step's batch, made again from its line in the log and the run's inputs."""
+"""A past step's batch and samples. The batch is made again from the log and the run's inputs."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tunebook.config import Config
 from tunebook.data import samples
-from tunebook.data.record import record_of
-from tunebook.diffusion.inputs import input_name, input_path, latent_path, movie_path, window_of
+from tunebook.diffusion.inputs import input_path, latent_path, movie_path, window_of
 from tunebook.diffusion.noise import clean_and_noise, from_pixels, mix
+from tunebook.diffusion.record import record_of
+from tunebook.errors import DamagedError
 from tunebook.runs import arrays
 from tunebook.runs.metrics import Line
 from tunebook.runs.reader import RunReader
+from tunebook.runs.samples import numbered
 from tunebook.training.streams import Floats, Purpose, positions
 from tunebook.training.task import Pixels
 
@@ -57,15 +58,10 @@ def input_pixels(folder: Path, name: str) -> Pixels:
     return samples.read_strip(input_path(folder, name))
 
 
-def rebuild(run: RunReader, line: Line) -> Batch:
+def read_batch(run: RunReader, line: Line) -> Batch:
     folder, record = run.folder, record_of(run)
-    config: Config = record.config
-    indices = line["example"]
-    names = line.get("input")
-    if names is None:  # format 1 had only the centre square
-        assert isinstance(config.resolution, int)
-        size = config.resolution, config.resolution
-        names = [input_name(record.examples[index].digest, size) for index in indices]
+    config = record.config
+    indices, names = line["example"], line["input"]
     pixels = np.stack([input_pixels(folder, name) for name in names])
     pixels = pixels if config.fps else pixels[:, 0]
 
@@ -99,7 +95,7 @@ def rebuild(run: RunReader, line: Line) -> Batch:
     return Batch(
         step=line["step"],
         paths=[record.examples[i].path if i >= 0 else class_picture_name(i) for i in indices],
-        captions=list(map(caption, indices, line.get("caption", [0] * len(indices)))),
+        captions=list(map(caption, indices, line["caption"])),
         pixels=pixels,
         masks=masks,
         clean=clean,
@@ -110,3 +106,14 @@ def rebuild(run: RunReader, line: Line) -> Batch:
         inputs=names,
         controls=np.stack(controls) if controls else None,
     )
+
+
+def read_samples(run: RunReader, step: int) -> Pixels:
+    """Returns (n, height, width, 3), or for a video model (n, frames, height, width, 3)."""
+    stills = samples.sample_pixels(run, step)
+    if not run.config.fps:
+        return stills
+    clips = numbered(run.folder, step, ".mp4")
+    if len(clips) != len(stills):
+        raise DamagedError(f"{run.folder}: a sample's MP4 of step {step} is missing")
+    return np.stack([samples.read_mp4(path) for path in clips])

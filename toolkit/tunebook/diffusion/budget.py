@@ -5,23 +5,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tunebook.backends.torch.device import choose_device, half_precision, has_own_memory
-from tunebook.config import Config
 from tunebook.data.buckets import View
-from tunebook.data.record import FolderRecord
 from tunebook.diffusion import memory
+from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.family import Family, checkpointed
 from tunebook.diffusion.plan import Need
+from tunebook.diffusion.record import DiffusionRecord
 from tunebook.errors import amount
 from tunebook.training.task import State
 
 _FRAMEWORKS = 10**9  # Python and its libraries, or a GPU's context and workspaces
 _USABLE = 0.9  # an allocator keeps some of what is freed
+_CIRCUMSTANCES = ("quantize", "allow_quantize", "offloaded_blocks", "workers", "shard")
 _CHOICES = ("micro_batch_size", "gradient_checkpointing", "checkpointed_blocks")
 
 
 def fit(
-    record: FolderRecord, family: Family, state: State, views: Sequence[View]
-) -> tuple[FolderRecord, list[str]]:
+    record: DiffusionRecord, family: Family, state: State, views: Sequence[View]
+) -> tuple[DiffusionRecord, list[str]]:
     """Returns the record with its `memory_fit`, and any warnings. A choice stands for as long as
     the config that it was made for does, whatever a later release would estimate."""
     config = replace(record, memory_fit={}).config
@@ -30,14 +31,11 @@ def fit(
     footprint = memory.Footprint.of(family, config, state, views)
     circumstances = {
         "memory_budget": min(budget, whole),
-        **{key: getattr(asked, key) for key in ("quantize", "workers", "shard", *_CHOICES)},
+        **{key: getattr(asked, key) for key in (*_CIRCUMSTANCES, *_CHOICES)},
         "backend": config.backend,
         "precision": memory.precision(config),
         "bucket": list(footprint.bucket),
     }
-    circumstances |= {"allow_quantize": True} if asked.allow_quantize else {}
-    if asked.offloaded_blocks is not None:
-        circumstances["offloaded_blocks"] = asked.offloaded_blocks
     if record.memory_fit.get("for") != circumstances:
         is_free = asked.gradient_checkpointing is None and asked.checkpointed_blocks is None
         chosen = _place_weights(footprint, config, is_free)
@@ -56,7 +54,7 @@ def fit(
     return record, warnings
 
 
-def room(config: Config) -> int:
+def room(config: DiffusionConfig) -> int:
     """Returns the bytes that the run's models and activations may take."""
     whole, budget = memory.available(config)[1], config.memory_budget
     return usable(min(budget, whole)) if budget else whole
@@ -67,7 +65,7 @@ def usable(size: int) -> int:
     return max(int(size * _USABLE) - _FRAMEWORKS, 0)
 
 
-def shortfalls(needs: Mapping[str, Need], record: FolderRecord) -> list[str]:
+def shortfalls(needs: Mapping[str, Need], record: DiffusionRecord) -> list[str]:
     config = record.config
     available = room(config)
     limit = f"{memory.available(config)[0]} has {amount(available)}"
@@ -81,7 +79,7 @@ def shortfalls(needs: Mapping[str, Need], record: FolderRecord) -> list[str]:
     ]
 
 
-def lower_precision(config: Config) -> str | None:
+def lower_precision(config: DiffusionConfig) -> str | None:
     """Returns the 16-bit precision to suggest to a run in float32, if there is one."""
     half = half_precision(choose_device(config.device))
     # Where "auto" is float16, a run has float32 because float16 would not do.
@@ -89,9 +87,9 @@ def lower_precision(config: Config) -> str | None:
     return half if memory.precision(config) == "float32" and not is_chosen else None
 
 
-def _cures(stage: str, record: FolderRecord, has_encoders: bool) -> list[str]:
+def _cures(stage: str, record: DiffusionRecord, has_encoders: bool) -> list[str]:
     """Returns the remedies that apply to this model and are not already in force."""
-    config: Config = record.config
+    config: DiffusionConfig = record.config
     has_budget, is_training = bool(config.memory_budget), stage == "training"
     pinned = [key for key in _CHOICES if getattr(record.user_config, key) is not None]
     half = lower_precision(config)
@@ -112,7 +110,9 @@ def _cures(stage: str, record: FolderRecord, has_encoders: bool) -> list[str]:
     return [cure for cure, applies in cures.items() if applies] or ["more memory"]
 
 
-def _place_weights(footprint: memory.Footprint, config: Config, is_free: bool) -> dict[str, int]:
+def _place_weights(
+    footprint: memory.Footprint, config: DiffusionConfig, is_free: bool
+) -> dict[str, int]:
     """Returns the least change to the frozen weights that leaves room for the leanest step: none,
     then fewer bits where the user allows them, and then the fewest blocks in main memory."""
     options: list[dict[str, int]] = [{}]
@@ -134,7 +134,7 @@ def _place_weights(footprint: memory.Footprint, config: Config, is_free: bool) -
     return next(fitting, options[-1])
 
 
-def _choose(footprint: memory.Footprint, config: Config, is_free: bool) -> dict[str, int]:
+def _choose(footprint: memory.Footprint, config: DiffusionConfig, is_free: bool) -> dict[str, int]:
     """Chooses the fewest checkpointed blocks, since each is computed twice, and then the fewest
     slices. Where nothing fits, it chooses what takes the least."""
     most, available = config.slice_size, room(config)

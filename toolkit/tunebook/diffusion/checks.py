@@ -4,14 +4,15 @@ import math
 from collections.abc import Sequence
 
 from tunebook.adapters.names import SECOND_EXPERT
-from tunebook.config import MIDI_KEYS, Config
-from tunebook.data import captions
+from tunebook.data import captions, notices
 from tunebook.data.buckets import sample_view
+from tunebook.data.config import is_single_file
 from tunebook.data.folders import scan
-from tunebook.data.record import EPOCH, FolderRecord
 from tunebook.data.samples import MAX_STRIP
 from tunebook.data.words import TRIGGER_PLACEHOLDER, fill_placeholder
+from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.family import Encoders, Family, has_controls
+from tunebook.diffusion.record import DiffusionRecord
 from tunebook.errors import TunebookError, listed, require
 from tunebook.training.task import Shapes, State
 
@@ -21,8 +22,10 @@ _NEED_VIDEO = ("frames", "buckets", "fps", "windows", "preview_bucket", "image_t
 _MAX_CLIPS = 2_000_000_000  # pixels, in all the frames of one step's samples
 
 
-def refuse_unsuited(record: FolderRecord, family: Family, encoders: Encoders | None) -> None:
-    config: Config = record.config
+def refuse_unsuited(
+    record: DiffusionRecord, family: Family, encoders: Encoders | None, is_new: bool
+) -> None:
+    config: DiffusionConfig = record.config
     model = record.user_config.model
     if config.backend not in family.denoisers:
         raise TunebookError(f'{model}: backend "mlx" does not train this family; use "torch"')
@@ -40,9 +43,6 @@ def refuse_unsuited(record: FolderRecord, family: Family, encoders: Encoders | N
         if getattr(config, key):
             kind = "a video model" if family.frame_step else "not a video model"
             raise TunebookError(f"{model}: is {kind}, so {key} does not apply")
-    for key in MIDI_KEYS:
-        if getattr(record.user_config, key) is not None:
-            raise TunebookError(f"{model}: is not a T5 model for MIDI, so {key} does not apply")
     if (config.quantize or config.allow_quantize) and config.backend == "torch":
         require("quantize", "quantize on torch", "bitsandbytes")
     if config.resolutions and encoders is None:
@@ -52,26 +52,26 @@ def refuse_unsuited(record: FolderRecord, family: Family, encoders: Encoders | N
         raise TunebookError(f"{model}: is a flow model, so min_snr_gamma does not apply")
     prediction = getattr(family.objective, "prediction", "a flow")
     is_other = config.v_prediction not in (None, prediction == "v_prediction")
-    if is_other and record.first_format >= 9:
+    if is_other and record.rules.refuses_other_prediction:
         raise TunebookError(
             f"{model}: its scheduler's config says that it predicts {prediction}, and v_prediction "
             "applies only to a single file; leave it out, or correct that config"
         )
     _refuse_unsuited_controls(config, family)
-    if encoders and record.first_format >= 9 and (places := _with_placeholder(record)):
+    if encoders and record.rules.refuses_unfilled_trigger and (places := _with_placeholder(record)):
         cure = "take it out" if config.trigger else "take it out, or set `trigger`"
         raise TunebookError(listed(f"these texts have [trigger] unfilled; {cure}:", places))
-    if encoders and EPOCH not in record.facts:  # a run that has begun goes on as it began
+    if encoders and is_new:  # a run that has begun goes on as it began
         _refuse_unread_captions(record)
 
 
-def _with_placeholder(record: FolderRecord) -> list[str]:
+def _with_placeholder(record: DiffusionRecord) -> list[str]:
     """Returns where each text comes from that the model would get with `[trigger]` in it."""
     texts = needed_texts(record)
     return [where for text, where in texts.items() if TRIGGER_PLACEHOLDER.search(text)]
 
 
-def _refuse_unread_captions(record: FolderRecord) -> None:
+def _refuse_unread_captions(record: DiffusionRecord) -> None:
     """Raises if the run would train with no captions, though its folder seems to have some."""
     config, examples = record.config, [each for each in record.in_use if not each.held_out]
     if config.layout or config.examples or not examples or any(e.text(config) for e in examples):
@@ -84,7 +84,7 @@ def _refuse_unread_captions(record: FolderRecord) -> None:
         raise TunebookError(listed(heading, unread))
 
 
-def _refuse_unsuited_controls(config: Config, family: Family) -> None:
+def _refuse_unsuited_controls(config: DiffusionConfig, family: Family) -> None:
     is_video, is_needed = bool(family.frame_step), family.control == "always"
     causes = {
         "is a video model, so controls does not apply": is_video and config.controls,
@@ -104,7 +104,7 @@ def _refuse_unsuited_controls(config: Config, family: Family) -> None:
         raise TunebookError(f"{config.model}: {cause}")
 
 
-def refuse_idle_experts(config: Config, shapes: Shapes, state: State) -> None:
+def refuse_idle_experts(config: DiffusionConfig, shapes: Shapes, state: State) -> None:
     """Raises if a model with two experts would have steps that cannot train."""
     if not any(layer.startswith(SECOND_EXPERT) for layer in shapes):
         return
@@ -121,7 +121,7 @@ def refuse_idle_experts(config: Config, shapes: Shapes, state: State) -> None:
         )
 
 
-def refuse_large_previews(config: Config, family: Family) -> None:
+def refuse_large_previews(config: DiffusionConfig, family: Family) -> None:
     count = config.preview_count * len(config.preview_prompts or [""])
     view = sample_view(config)
     pixels, frames = count * math.prod(view.size), view.window.frames if view.window else 0
@@ -136,7 +136,7 @@ def refuse_large_previews(config: Config, family: Family) -> None:
         raise TunebookError(f"preview_steps can be at most {len(timesteps)} here")
 
 
-def preview_prompts(record: FolderRecord) -> Sequence[str]:
+def preview_prompts(record: DiffusionRecord) -> Sequence[str]:
     prompts, word = (
         record.user_config.preview_prompts or [record.usual_prompt],
         record.user_config.trigger,
@@ -144,9 +144,9 @@ def preview_prompts(record: FolderRecord) -> Sequence[str]:
     return [fill_placeholder(prompt, word) if word else prompt for prompt in prompts]
 
 
-def needed_texts(record: FolderRecord) -> dict[str, str]:
+def needed_texts(record: DiffusionRecord) -> dict[str, str]:
     """Returns every text that the run needs, with where it comes from. "" means no caption."""
-    config: Config = record.config
+    config: DiffusionConfig = record.config
     found = {"": ""}
     for example in record.in_use + record.class_in_use:
         where = example.path if example.caption or not config.prompt else "prompt"
@@ -155,8 +155,8 @@ def needed_texts(record: FolderRecord) -> dict[str, str]:
     return extra | {config.class_prompt or "": "class_prompt"} | found
 
 
-def caption_warnings(record: FolderRecord, encoders: Encoders) -> list[str]:
-    config: Config = record.config
+def caption_warnings(record: DiffusionRecord, encoders: Encoders) -> list[str]:
+    config: DiffusionConfig = record.config
     examples, texts = record.in_use, needed_texts(record)
     lost = encoders.lost_words(texts)
     files = "files" if config.fps else "pictures"
@@ -189,3 +189,47 @@ def caption_warnings(record: FolderRecord, encoders: Encoders) -> list[str]:
         ],
     }
     return [listed(heading, lines) for heading, lines in found.items() if lines]
+
+
+def idle_settings(record: DiffusionRecord, is_guided: bool) -> dict[str, str]:
+    """Returns a warning, by its key, for each setting that another one, or the model, leaves
+    without effect. `is_guided` is whether the model draws with guidance."""
+    given, config = record.user_config, record.config
+    has_prior = given.class_prompt or config.class_data
+    causes = {
+        "guidance": not (is_guided and record.family == "flux")
+        and "only FLUX.1 dev is told a guidance while it trains",
+        "preview_guidance": not is_guided
+        and (given.preview_guidance or 0) > 1
+        and "this model draws without guidance",
+        "class_images": (
+            config.class_data and f"the class pictures are those in {config.class_data}"
+        )
+        or (not given.class_prompt and "there is no class_prompt to draw"),
+        "prior_weight": not has_prior and "there is neither class_prompt nor class_data",
+        "gradient_checkpointing": given.checkpointed_blocks is not None
+        and "checkpointed_blocks takes its place",
+        "epochs": record.steps_for(given) != config.steps and "steps takes its place",
+        **dict.fromkeys(
+            ("keep_tags", "tag_variants"),
+            not (given.shuffle_tags or given.tag_dropout) and "no tags are shuffled or dropped",
+        ),
+        "allow_quantize": (not given.memory_budget and "there is no memory_budget")
+        or (given.quantize and "quantize takes its place"),
+        **dict.fromkeys(
+            ("pipeline", "v_prediction"),
+            not is_single_file(given.model) and "the model is not a single file",
+        ),
+    }
+    return notices.idle_settings(record, causes)
+
+
+def untrained_prompt(record: DiffusionRecord) -> list[str]:
+    """Returns a note if samples are drawn with a `prompt` that is in no caption."""
+    given = record.user_config
+    if not given.prompt or given.trigger or record.trigger == given.prompt:
+        return []
+    return [
+        f'prompt "{given.prompt:.100}" is not trained, since every file has a caption without it. '
+        "`trigger` puts words into each caption"
+    ]

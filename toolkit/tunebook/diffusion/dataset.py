@@ -12,15 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from tunebook.config import Config
 from tunebook.data import buckets, images, samples
 from tunebook.data.buckets import View, sample_view
 from tunebook.data.data_file import DataFile, Size
 from tunebook.data.examples import repeated
 from tunebook.data.partners import loss_weights
-from tunebook.data.record import FolderRecord
 from tunebook.diffusion.batch import DROPPED, class_picture_name
 from tunebook.diffusion.checks import needed_texts, preview_prompts
+from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.family import Encoders, Family, has_controls
 from tunebook.diffusion.inputs import (
     Input,
@@ -31,7 +30,8 @@ from tunebook.diffusion.inputs import (
     input_path,
     own_class_pictures,
 )
-from tunebook.diffusion.noise import FIXED_DRAWS, clean_and_noise, conditions, mix
+from tunebook.diffusion.noise import clean_and_noise, conditions, mix
+from tunebook.diffusion.record import DiffusionRecord
 from tunebook.errors import TunebookError, listed
 from tunebook.runs import cache
 from tunebook.runs.cache import Encoder
@@ -48,8 +48,8 @@ class Framing:
     warnings: list[str]
 
 
-def assign_buckets(record: FolderRecord, family: Family, has_buckets: bool) -> Framing:
-    config: Config = record.config
+def assign_buckets(record: DiffusionRecord, family: Family, has_buckets: bool) -> Framing:
+    config: DiffusionConfig = record.config
     examples = dict(zip(record.active, record.in_use, strict=True))
     every = buckets.at_each_resolution(config)
     if not family.frame_step:
@@ -163,10 +163,14 @@ class PictureDataset:
     """Constructing this dataset touches no files. With no `folder`, it can only fill the cache."""
 
     def __init__(
-        self, folder: Path | None, record: FolderRecord, family: Family, encoders: Encoders | None
+        self,
+        folder: Path | None,
+        record: DiffusionRecord,
+        family: Family,
+        encoders: Encoders | None,
     ) -> None:
         self._examples = record.examples
-        self._config: Config = record.config
+        self._config: DiffusionConfig = record.config
         self._objective = family.objective
         self.originals = Originals(record)
         self.inputs = Inputs(folder, record, encoders.picture if encoders else None)
@@ -227,7 +231,7 @@ class PictureDataset:
 
     def evaluation_batches(self) -> Mapping[str, list[list[Draw]]]:
         curves, groups = {}, {"fixed_loss": self._training, "held_out_loss": self._held_out}
-        count = self._config.evaluation_draws or FIXED_DRAWS
+        count = self._config.evaluation_draws
         for curve, indices in groups.items():
             batches = defaultdict(list)
             for draw in fixed_draws(len(indices), count) if indices else ():
@@ -343,19 +347,16 @@ def _stacked(rows: Sequence[NDArray[Any]]) -> NDArray[Any]:
     return np.stack(rows)
 
 
-PREVIEW_CONTROL = "preview_control"  # in a record, the name of its copy
-
-
-def preview_control_picture(record: FolderRecord, data: PictureDataset) -> Input:
+def preview_control_picture(record: DiffusionRecord, data: PictureDataset) -> Input:
     """Returns the config's `preview_control`, or else the control of an example that has the
     samples' first prompt, a held-out one first."""
     config, size = record.config, sample_view(record.config).size
     file = config.preview_control
-    if file and (file.exists() or PREVIEW_CONTROL not in record.facts):
+    if file and (file.exists() or not record.preview_control):
         name = input_name(digest_of(file), size)
         return Input(name, lambda: images.crop(_decoded(file), size))
     if file or not record.examples:
-        return Input(record.facts[PREVIEW_CONTROL], partial(_kept, record))
+        return Input(record.preview_control or "", partial(_kept, record))
 
     def order(index: int) -> tuple[bool, bool]:
         example = record.examples[index]
@@ -366,7 +367,7 @@ def preview_control_picture(record: FolderRecord, data: PictureDataset) -> Input
     return data.originals.control(record.examples[index], View(size, window=centre.window))
 
 
-def as_control(record: FolderRecord, picture: Input, data: PictureDataset) -> Control:
+def as_control(record: DiffusionRecord, picture: Input, data: PictureDataset) -> Control:
     """Outside training there are no examples, and then nothing is written to the run."""
     view = sample_view(record.config)
 
@@ -391,8 +392,8 @@ def _decoded(file: Path) -> Image.Image:
         raise TunebookError(f"{file}: {error}; preview_control should be one picture") from error
 
 
-def _kept(record: FolderRecord) -> Pixels:
+def _kept(record: DiffusionRecord) -> Pixels:
     picture: Pixels = samples.read_strip(
-        input_path(record.user_config.out, record.facts[PREVIEW_CONTROL])
+        input_path(record.user_config.out, record.preview_control or "")
     )[0]
     return picture

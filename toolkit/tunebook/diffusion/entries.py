@@ -6,7 +6,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from tunebook.config import Config
 from tunebook.data import buckets, clips
 from tunebook.data.buckets import View
 from tunebook.data.check import PICTURES, VIDEO, Listing, list_folder
@@ -16,8 +15,9 @@ from tunebook.data.folders import Problem, finder
 from tunebook.data.layout import read_layout
 from tunebook.data.marks import EXCLUDED, HELD_OUT
 from tunebook.data.partners import pair
-from tunebook.data.record import record_of
+from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.inputs import crop_views, input_name, input_path
+from tunebook.diffusion.record import record_of
 from tunebook.runs.reader import RunReader
 
 _GONE = "was taken out when the data changed"
@@ -118,7 +118,7 @@ def known_entry(example: DataFile, file: Path, views: Sequence[View], cause: str
     )
 
 
-def _too_short(example: DataFile, config: Config) -> str | None:
+def _too_short(example: DataFile, config: DiffusionConfig) -> str | None:
     lengths = [bucket[0] for bucket in config.buckets] if config.buckets else config.frames
     try:
         if example.frames and lengths:

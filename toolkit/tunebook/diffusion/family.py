@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-from tunebook.config import Config
 from tunebook.data.data_file import Size, Window
+from tunebook.diffusion.config import DiffusionConfig
 from tunebook.runs.cache import Encoder
 from tunebook.training.streams import Floats
 from tunebook.training.task import Arrays, State
@@ -53,7 +53,9 @@ class Objective(Protocol):
 class Denoiser:
     """The trained part of a model on one back end, in that framework's modules and tensors."""
 
-    build: Callable[[Config, State, Any, Any], Any]  # given the device and dtype; with its LoRA
+    build: Callable[
+        [DiffusionConfig, State, Any, Any], Any
+    ]  # given the device and dtype; with its LoRA
     predict: Callable[[Any, Mapping[str, Any]], Any]  # (model, batch) -> float32, as `noised`
 
 
@@ -93,20 +95,20 @@ class Family(Protocol):
     def skeleton(self) -> Any:
         """Returns the denoiser as a torch module with shapes and no weights."""
 
-    def encoders(self, config: Config) -> Encoders | None:
+    def encoders(self, config: DiffusionConfig) -> Encoders | None:
         """Returns the encoders, or None for a model that works on pixels and reads no text."""
 
     def sample(
-        self, predict: Predict, requests: Iterable[SampleRequest], config: Config
+        self, predict: Predict, requests: Iterable[SampleRequest], config: DiffusionConfig
     ) -> Iterator[Floats]:
         """Yields (3, height, width) or (3, frames, height, width) in [-1, 1] for each request."""
 
 
-def has_controls(family: Family, config: Config) -> bool:
+def has_controls(family: Family, config: DiffusionConfig) -> bool:
     return family.control == "always" or bool(config.controls or config.image_to_video)
 
 
-def checkpointed(config: Config, blocks: int) -> int:
+def checkpointed(config: DiffusionConfig, blocks: int) -> int:
     """Returns how many of a model's blocks are run again for the gradient. They are its first ones:
     the backward pass reaches those last, when it has freed what the others kept."""
     if config.checkpointed_blocks is None:

@@ -3,17 +3,17 @@
 import os
 from dataclasses import replace
 
-from tunebook.config import Config
-from tunebook.data.notices import untrained_prompt
-from tunebook.data.record import FolderRecord
 from tunebook.diffusion import budget, models, savings
+from tunebook.diffusion.checks import untrained_prompt
+from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.entries import known_entry
-from tunebook.diffusion.plan import Forecast
+from tunebook.diffusion.plan import Plan
+from tunebook.diffusion.record import DiffusionRecord
 from tunebook.diffusion.training import assemble
 
 
-def forecast(record: FolderRecord, notes: list[str]) -> Forecast:
-    """Returns the plan for a run. `notes` are remarks on how its folders were read."""
+def forecast(record: DiffusionRecord) -> Plan:
+    """Returns the plan for a new run."""
     config = record.user_config
     configs = models.of(config, weights=False)
     job, state = assemble(None, record, configs, None)
@@ -39,16 +39,16 @@ def forecast(record: FolderRecord, notes: list[str]) -> Forecast:
     remarks = [
         *configs.remarks,
         *_resolution_remarks(config),
-        *notes,
+        *record.notes,
         *untrained_prompt(job.record),
     ]
     if savings.peak(needs) > room:
         remarks.append(savings.what_would_fit(job, state, configs))
     name, chosen = os.path.basename(config.model), job.record.chosen
-    return Forecast(name, config.data, buckets, needs, room, warnings, planned, chosen, remarks)
+    return Plan(name, config.data, buckets, needs, room, warnings, planned, chosen, remarks)
 
 
-def _resolution_remarks(config: Config) -> list[str]:
+def _resolution_remarks(config: DiffusionConfig) -> list[str]:
     """Returns a remark if `resolution` is a pair, which other trainers read as two sizes."""
     if not isinstance(config.resolution, tuple) or len(set(config.resolution)) == 1:
         return []

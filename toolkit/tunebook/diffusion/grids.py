@@ -13,9 +13,9 @@ from pydantic import AfterValidator, Field
 from tunebook.adapters.edit import MAX_FACTOR
 from tunebook.data import samples
 from tunebook.data.samples import Samples
-from tunebook.diffusion.noise import is_grey
 from tunebook.errors import DamagedError, in_a_notebook, printable
 from tunebook.runs import atomic, cache, scores
+from tunebook.runs.migrate import is_failed_sample
 from tunebook.runs.reader import RunReader
 from tunebook.text import read_file
 from tunebook.training.task import Pixels
@@ -88,7 +88,7 @@ class Grid:
     def has(self, cell: Cell) -> bool:
         """Whether a sample is drawn, and whole."""
         with suppress(DamagedError):
-            if is_grey(self.still(cell)):
+            if is_failed_sample(self.still(cell)):
                 return False
             return not self.run.config.fps or bool(samples.read_mp4_bytes(self.path(cell, ".mp4")))
         return False

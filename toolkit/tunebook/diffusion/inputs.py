@@ -12,7 +12,6 @@ from pathlib import Path
 
 from PIL import Image
 
-from tunebook.config import Config
 from tunebook.data import clips, images, samples
 from tunebook.data.buckets import View, mismatch, nearest
 from tunebook.data.clips import Clip
@@ -20,8 +19,9 @@ from tunebook.data.data_file import DataFile, Size, Window
 from tunebook.data.examples import repeated, source
 from tunebook.data.folders import finder
 from tunebook.data.partners import PARTNERS, pair
-from tunebook.data.record import FolderRecord
+from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.noise import from_pixels
+from tunebook.diffusion.record import DiffusionRecord
 from tunebook.errors import DamagedError, TunebookError
 from tunebook.runs import arrays, atomic, cache
 from tunebook.runs.cache import Encoder
@@ -76,7 +76,7 @@ def movie_path(folder: Path, name: str) -> Path:
     return folder / INPUTS / f"{name}.mp4"
 
 
-def latent_path(folder: Path, name: str, record: FolderRecord) -> Path:
+def latent_path(folder: Path, name: str, record: DiffusionRecord) -> Path:
     # A run that failed before its first step may be taken over by another model.
     return folder / INPUTS / f"{name}.{(record.model_fingerprint or '')[:8]}.safetensors"
 
@@ -93,7 +93,7 @@ class Inputs:
     """The store of a run's inputs. It uses the cache only for a model with a VAE, and with no
     `folder` it fills only the cache."""
 
-    def __init__(self, folder: Path | None, record: FolderRecord, vae: Encoder | None) -> None:
+    def __init__(self, folder: Path | None, record: DiffusionRecord, vae: Encoder | None) -> None:
         self._folder, self._record, self._vae = folder, record, vae
         self.entries: set[Path] = set()  # of the cache, that it has looked for
 
@@ -213,7 +213,7 @@ _CHANGED = "changed while the run was going; put it back and resume"
 
 
 class Originals:
-    def __init__(self, record: FolderRecord) -> None:
+    def __init__(self, record: DiffusionRecord) -> None:
         self._record = record
         self._paired = lru_cache(maxsize=None)(self._pair)
         self._finder = lru_cache(maxsize=None)(finder)
@@ -297,12 +297,12 @@ class ClassPicture:
     input: Input
 
 
-def class_pictures(record: FolderRecord, counts: Mapping[Size, int]) -> list[ClassPicture]:
+def class_pictures(record: DiffusionRecord, counts: Mapping[Size, int]) -> list[ClassPicture]:
     """Returns the class pictures to draw: at least one a bucket, in proportion to its examples.
 
     Their seeds do not depend on the run's, so every run with this class shares them.
     """
-    config: Config = record.config
+    config: DiffusionConfig = record.config
     if not config.class_prompt or config.class_data:
         return []
     drawing = record.defaults["preview_steps"], record.defaults["preview_guidance"]
@@ -318,7 +318,7 @@ def class_pictures(record: FolderRecord, counts: Mapping[Size, int]) -> list[Cla
     return pictures
 
 
-def own_class_pictures(record: FolderRecord, sizes: Sequence[Size]) -> dict[Size, list[int]]:
+def own_class_pictures(record: DiffusionRecord, sizes: Sequence[Size]) -> dict[Size, list[int]]:
     """Returns the user's class pictures for each of the subject's buckets, with their repeats.
     Each goes to the nearest shape. A bucket that gets none borrows the nearest ones."""
     shapes = {i: (record.examples[i].width, record.examples[i].height) for i in record.class_active}

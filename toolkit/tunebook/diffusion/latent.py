@@ -14,9 +14,9 @@ from tunebook.adapters.names import SECOND_EXPERT
 from tunebook.backends import weights
 from tunebook.backends.torch import distributed, frozen
 from tunebook.backends.torch.device import choose_device, choose_precision
-from tunebook.config import Config
 from tunebook.data.data_file import Size, Window
 from tunebook.diffusion import encoders, parts
+from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.family import (
     ControlUse,
     Denoiser,
@@ -167,7 +167,9 @@ class TextToImage:
     def skeleton(self) -> Any:
         return self.source.read(self._joined, partial(parts.skeleton, self.source.folder))
 
-    def build(self, config: Config, state: State, device: torch.device, dtype: torch.dtype) -> Any:
+    def build(
+        self, config: DiffusionConfig, state: State, device: torch.device, dtype: torch.dtype
+    ) -> Any:
         shard, offloaded = distributed.is_sharded(config), list[str]()
         if count := config.offloaded_blocks:
             shapes = {name: tuple(w.shape) for name, w in self.skeleton().named_parameters()}
@@ -190,10 +192,10 @@ class TextToImage:
             model.add_module(SECOND_EXPERT, make(SECOND_EXPERT))
         return model
 
-    def encoders(self, config: Config) -> Encoders:
+    def encoders(self, config: DiffusionConfig) -> Encoders:
         return self.source.read(self._encoders, config)
 
-    def _encoders(self, config: Config) -> Encoders:
+    def _encoders(self, config: DiffusionConfig) -> Encoders:
         source, device, seeing = self.source, choose_device(config.device), self.seeing
         precision = choose_precision(config.precision, device)
         control = None
@@ -217,7 +219,7 @@ class TextToImage:
         )
 
     def sample(
-        self, predict: Predict, requests: Iterable[SampleRequest], config: Config
+        self, predict: Predict, requests: Iterable[SampleRequest], config: DiffusionConfig
     ) -> Iterator[Floats]:
         latents = (self._denoise(predict, request) for request in requests)
         return encoders.decode_latents(self.source, choose_device(config.device), latents)

@@ -19,9 +19,9 @@ from tunebook.backends.torch.device import (
     undisturbed,
 )
 from tunebook.backends.weights import by_block, is_quantized
-from tunebook.config import Config
 from tunebook.data.buckets import View, sample_view
 from tunebook.diffusion import parts
+from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.family import Family, checkpointed, has_controls
 from tunebook.diffusion.latent import TextToImage
 from tunebook.diffusion.plan import Need
@@ -130,7 +130,9 @@ class Footprint:
     previews: Need | None  # beside what is held
 
     @classmethod
-    def of(cls, family: Family, config: Config, state: State, views: Sequence[View]) -> Self:
+    def of(
+        cls, family: Family, config: DiffusionConfig, state: State, views: Sequence[View]
+    ) -> Self:
         """Estimates a run's footprint. `views` holds one input of each bucket."""
         latent = family if isinstance(family, TextToImage) else None
         view = max(views, key=lambda each: math.prod(input_shape(family, each)))
@@ -168,7 +170,7 @@ class Footprint:
         shapes = {name: tuple(weight.shape) for name, weight in self.frozen.items()}
         return [sum(_bytes(k, self.frozen[k], bits) for k in own) for own in by_block(shapes)]
 
-    def held(self, config: Config) -> int:
+    def held(self, config: DiffusionConfig) -> int:
         """Returns the bytes of the frozen weights on the device, the adapter and its optimizer."""
         frozen = sum(_bytes(name, each, config.quantize) for name, each in self.frozen.items())
         if config.shard:  # two blocks are whole: the one at work, and the next
@@ -177,11 +179,11 @@ class Footprint:
             frozen += max(weight.nbytes for weight in self.frozen.values()) - away
         return frozen + self.adapter
 
-    def offloaded(self, config: Config) -> int:
+    def offloaded(self, config: DiffusionConfig) -> int:
         count = config.offloaded_blocks
         return sum(self.blocks(config.quantize)[:count]) if count and has_own_memory(config) else 0
 
-    def needs(self, config: Config) -> dict[str, Need]:
+    def needs(self, config: DiffusionConfig) -> dict[str, Need]:
         """Returns the memory that each stage needs, in the order that they run."""
         held, each = self.held(config), self.working[checkpointed(config, len(self.working) - 1)]
         found = {**self.before, "training": Need(held, config.slice_size * each)}
@@ -190,11 +192,11 @@ class Footprint:
         return found
 
 
-def precision(config: Config) -> str:
+def precision(config: DiffusionConfig) -> str:
     return choose_precision(config.precision, choose_device(config.device))
 
 
-def available(config: Config) -> tuple[str, int]:
+def available(config: DiffusionConfig) -> tuple[str, int]:
     """Returns the device's name and total memory. A Mac's GPU gets only part of the machine's."""
     device = choose_device(config.device)
     if device.type == "cuda" and config.backend == "torch":
@@ -209,7 +211,7 @@ def main_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def _attention_dtype(config: Config, dtype: torch.dtype) -> torch.dtype | None:
+def _attention_dtype(config: DiffusionConfig, dtype: torch.dtype) -> torch.dtype | None:
     """Returns the dtype of the attention matrix, or None where attention is fused (torch on the CPU
     and CUDA). MPS uses float32 when it needs a gradient, and MLX's backward pass keeps it too."""
     if config.backend == "mlx":
@@ -217,7 +219,7 @@ def _attention_dtype(config: Config, dtype: torch.dtype) -> torch.dtype | None:
     return torch.float32 if choose_device(config.device).type == "mps" else None
 
 
-def _overhead(config: Config, dtype: torch.dtype) -> float:
+def _overhead(config: DiffusionConfig, dtype: torch.dtype) -> float:
     """Returns the ratio of the memory that activations take to the bytes that they hold."""
     if choose_device(config.device).type == "cuda" and config.backend == "torch":
         return 1 if dtype == torch.float32 else _AUTOCAST

@@ -13,7 +13,7 @@ from tunebook.backends.mlx.layers import (
     Trainable,
     load_frozen,  # before MLX itself, so that it finds OpenBLAS
 )
-from tunebook.config import Config
+from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.family import Denoiser, checkpointed
 from tunebook.training.task import Shapes, State
 
@@ -34,7 +34,9 @@ def denoiser(
     shards: Sequence[Path],
     sizes: Sizes,
 ) -> Denoiser:
-    def build(config: Config, state: State, device: mx.Device, dtype: mx.Dtype) -> Trainable:
+    def build(
+        config: DiffusionConfig, state: State, device: mx.Device, dtype: mx.Dtype
+    ) -> Trainable:
         every = [*blocks(sizes), *blocks(sizes, "single_")]
         recomputed = every[: checkpointed(config, len(every))]
         model = load_frozen(shards, shapes(sizes), dtype, config.quantize, recomputed)

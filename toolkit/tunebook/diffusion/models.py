@@ -12,9 +12,11 @@ from typing import Any, TypeVar
 from tunebook import hub
 from tunebook.adapters.names import SECOND_EXPERT
 from tunebook.backends import import_bitsandbytes
-from tunebook.config import Config, is_single_file
-from tunebook.data.record import FolderRecord
+from tunebook.data.config import is_single_file
+from tunebook.data.record import Rules
+from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.family import Family
+from tunebook.diffusion.record import DiffusionRecord
 from tunebook.errors import TunebookError, amount, require
 from tunebook.runs import cache
 from tunebook.text import read_file
@@ -62,9 +64,7 @@ class Pretrained:
     module: str
     variants: dict[str, str]  # of each part's weights: "", "bf16" or "fp16"
     remarks: tuple[str, ...] = ()  # how a single file was understood
-    # Whether it is read as before run format 9, for a run that began then and must resume to the
-    # same bits. A file is then taken for the likeliest model, and gives no encoder but CLIP and T5.
-    is_legacy: bool = False
+    rules: Rules = field(default_factory=Rules)  # by which its run reads it
     # The cache's folders for a single file, each with the function that fills it.
     cached_folders: Mapping[Path, Callable[[Path], None]] = field(default_factory=dict, repr=False)
 
@@ -100,7 +100,7 @@ class Pretrained:
         return load(*arguments)
 
 
-def safe_precision(config: Config, module: str) -> str:
+def safe_precision(config: DiffusionConfig, module: str) -> str:
     """Returns the config's precision, or "float32" where "auto" would overflow in this family."""
     from tunebook.backends.torch.device import choose_device, choose_precision
 
@@ -110,37 +110,35 @@ def safe_precision(config: Config, module: str) -> str:
     return "float32" if is_float16 else "auto"
 
 
-def of(config: Config, record: FolderRecord | None = None, **options: Any) -> Pretrained:
+def of(
+    config: DiffusionConfig, record: DiffusionRecord | None = None, **options: Any
+) -> Pretrained:
     """Finds a config's model, which may be a single file, in the form that a run's `record` began
     with. The options are those of `locate`."""
     revision, variants = (record.model_revision, record.model_variants) if record else (None, None)
-    is_legacy = _is_legacy(record)
-    model, own = _published(config, is_legacy)
-    found = replace(locate(model, revision, variants, without=own, **options), is_legacy=is_legacy)
+    rules = record.rules if record else Rules()
+    model, own = _published(config, rules.guesses_single_file)
+    found = replace(locate(model, revision, variants, without=own, **options), rules=rules)
     if not is_single_file(config.model):
         return found
-    file = _single_file(config.model, config.pipeline, is_legacy)
+    file = _single_file(config.model, config.pipeline, rules.guesses_single_file)
     whole: Pretrained = file.completed(found, config.v_prediction, options.get("weights", True))
     return whole
 
 
-def _is_legacy(record: FolderRecord | None) -> bool:
-    return record is not None and record.first_format < 9
-
-
-def _single_file(model: str, pipeline: str | None, is_legacy: bool = False) -> Any:
+def _single_file(model: str, pipeline: str | None, is_guessed: bool = False) -> Any:
     require("torch", "A single-file model", "torch", "diffusers", "transformers")
     import_bitsandbytes()
     module = importlib.import_module("tunebook.diffusion.single_file")
-    return module.read(Path(model), pipeline, is_legacy)
+    return module.read(Path(model), pipeline, is_guessed)
 
 
-def _published(config: Config, is_legacy: bool) -> tuple[str, Collection[str]]:
+def _published(config: DiffusionConfig, is_guessed: bool) -> tuple[str, Collection[str]]:
     """Returns the diffusers pipeline behind a model, and the parts that do not come from it."""
     if not is_single_file(config.model):
         return config.model, ()
-    file = _single_file(config.model, config.pipeline, is_legacy)
-    if not is_legacy:
+    file = _single_file(config.model, config.pipeline, is_guessed)
+    if not is_guessed:
         file.refuse_unsuited(config)
     return file.pipeline, file.parts
 
@@ -187,9 +185,9 @@ def locate(
     return Pretrained(folder, revision, fingerprint, module, found)
 
 
-def lacks_weights(record: FolderRecord) -> bool:
+def lacks_weights(record: DiffusionRecord) -> bool:
     """Returns whether `model_of` would download weights of a text-to-image or video model."""
-    model, own = _published(record.user_config, _is_legacy(record))
+    model, own = _published(record.user_config, record.rules.guesses_single_file)
     if os.path.isabs(model):
         return False
     folder, _, _, parts = _recognise(model, record.model_revision)
@@ -197,7 +195,7 @@ def lacks_weights(record: FolderRecord) -> bool:
     return not all(_on_disk(folder / part, record.model_variants.get(part)) for part in wanted)
 
 
-def is_video(config: Config) -> bool:
+def is_video(config: DiffusionConfig) -> bool:
     """Returns whether the model trains on clips. This downloads no more than its index."""
     if not is_single_file(config.model):
         return _recognise(config.model, None)[2] in _VIDEO
@@ -277,7 +275,7 @@ def _fetch_weights(
     )
 
 
-def model_of(record: FolderRecord, say: Callable[[str], None] = lambda _: None) -> Pretrained:
+def model_of(record: DiffusionRecord, say: Callable[[str], None] = lambda _: None) -> Pretrained:
     """Returns the run's model, and tells `say` how far any download has come."""
     asked = record.user_config
 

@@ -8,8 +8,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from tunebook.config import Config
 from tunebook.data.data_file import Size, Window
+from tunebook.diffusion.config import DiffusionConfig
 from tunebook.training.streams import Floats, Purpose, stream
 from tunebook.training.task import Arrays, Pixels
 
@@ -31,14 +31,8 @@ def to_pixels(values: Floats) -> Pixels:
     return np.asarray(scaled.round(), np.uint8)
 
 
-def is_grey(pixels: Pixels) -> bool:
-    """Returns whether a sample is the flat grey that releases before run format 9 stored for one
-    that was not finite."""
-    return bool((pixels == 128).all())
-
-
 def clean_and_noise(
-    config: Config,
+    config: DiffusionConfig,
     purpose: Purpose,
     position: int,
     mean: Floats,

@@ -14,7 +14,7 @@ from tunebook.adapters.names import SECOND_EXPERT
 from tunebook.backends.memory import OutOfMemoryError, naming_exhaustion
 from tunebook.backends.torch import distributed, lora
 from tunebook.backends.torch.device import undisturbed
-from tunebook.config import Config
+from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.family import checkpointed
 from tunebook.diffusion.models import INDEX, Pretrained
 from tunebook.errors import TunebookError
@@ -108,7 +108,7 @@ def _class(folder: Path, part: str) -> Any:
         ) from error
 
 
-def with_adapter(model: Any, config: Config, state: State, device: torch.device) -> Any:
+def with_adapter(model: Any, config: DiffusionConfig, state: State, device: torch.device) -> Any:
     """Returns the model with its LoRA layers, its checkpointed blocks and its memory layout."""
     lora.attach(model, state)
     _checkpoint_blocks(model, config)
@@ -119,7 +119,7 @@ def with_adapter(model: Any, config: Config, state: State, device: torch.device)
     return model.eval()  # a denoiser trains without its dropout
 
 
-def _checkpoint_blocks(model: Any, config: Config) -> None:
+def _checkpoint_blocks(model: Any, config: DiffusionConfig) -> None:
     places: dict[int, int] = {}  # of each block, in the order that they run
 
     def run(block: torch.nn.Module, *inputs: Any) -> Any:

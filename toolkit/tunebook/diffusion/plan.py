@@ -21,7 +21,9 @@ class Need:
 
 
 @dataclass(frozen=True, repr=False)
-class Forecast:
+class Plan:
+    """A config's `buckets`, `memory` and `warnings`. Displaying it shows them."""
+
     model: str
     folder: Path
     # The training files of each (width, height), or for a video model (frames, height, width).
@@ -49,3 +51,9 @@ class Forecast:
         choice = ", ".join(f"{key} = {value}" for key, value in self.chosen.items())
         fit = [f"To fit memory_budget: {choice}"] if choice else []
         return fit + self.warnings + self.remarks
+
+    def _repr_html_(self) -> str:
+        from tunebook.diffusion.views.plan import plan_figure
+        from tunebook.views.markup import with_notes
+
+        return with_notes(plan_figure(self), "The buckets and the memory needed", self.notes)

@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,28 +12,31 @@ from pydantic import ValidationError
 
 from tunebook.adapters.adapter import Adapter
 from tunebook.adapters.edit import scale
-from tunebook.config import Config
+from tunebook.backends.memory import release
 from tunebook.data import words
 from tunebook.data.buckets import base_size, sample_view
-from tunebook.data.record import FolderRecord, record_of
-from tunebook.data.request import for_sampling
-from tunebook.diffusion import grids
-from tunebook.diffusion.checks import preview_prompts
-from tunebook.diffusion.dataset import PREVIEW_CONTROL as CONTROL
+from tunebook.data.samples import Labels, Samples
+from tunebook.diffusion import grids, models
+from tunebook.diffusion.checks import idle_settings, preview_prompts
+from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.dataset import digest_of
 from tunebook.diffusion.grids import Cell, Grid, Request
-from tunebook.errors import TunebookError, suggest, warn
+from tunebook.diffusion.record import DiffusionRecord, record_of
+from tunebook.diffusion.training import make_job, overlay
+from tunebook.errors import TunebookError, listed, require, suggest, warn
+from tunebook.launch import sampling_process
 from tunebook.launch.progress import progress_bar
 from tunebook.launch.sampling_process import ask
 from tunebook.runs import checkpoints
 from tunebook.runs.reader import RunReader
 from tunebook.training.config import revise
+from tunebook.training.task import Learner, Pixels, State
 from tunebook.values import explain
 
 MOST_CELLS = 4096
-_CONTENT = "control_content"
+CONTROL, _CONTENT = "preview_control", "control_content"
 _AT_A_TIME = 8  # pictures. An interrupt loses no more than these
-# Config keys that change a picture, and those that say only where and how it is computed.
+# DiffusionConfig keys that change a picture, and those that say only where and how it is computed.
 _LOOK = ("resolution", "frames", "preview_bucket", "preview_steps", "preview_guidance", "quantize")
 _MACHINE = ("model", "pipeline", "offloaded_blocks", "backend", "device", "precision")
 
@@ -83,14 +87,14 @@ def sample(
     return grid
 
 
-def diffusion_record(run: RunReader) -> FolderRecord:
-    run.require(run.kind.has_grids, "sample grids or scores")
+def diffusion_record(run: RunReader) -> DiffusionRecord:
+    run.require(isinstance(run.record, DiffusionRecord), "sample grids or scores")
     if not (record := record_of(run)).family:
         raise TunebookError(f"{run.folder}: has no checkpoint yet")
     return record
 
 
-def reads_text(record: FolderRecord) -> bool:
+def reads_text(record: DiffusionRecord) -> bool:
     return record.family != "ddpm"
 
 
@@ -123,13 +127,13 @@ def plan(adapters: Adapters, axes: Mapping[str, Any], settings: Mapping[str, Any
         )
         request = request.model_copy(update={"prompts": tuple(prompts)})
     elif any(map(words.TRIGGER_PLACEHOLDER.search, request.prompts)):
-        if record.first_format >= 9:  # an older run may have trained on it as it stands
+        if record.rules.refuses_unfilled_trigger:  # or else it may have trained on it as it stands
             raise TunebookError(f"{run.folder}: has no `trigger` for [trigger]; write the words")
         warn("[trigger] is read as it stands, since this run has no `trigger`")
     return Grid(run, request)
 
 
-def _look(config: Config, settings: Mapping[str, Any]) -> dict[str, Any]:
+def _look(config: DiffusionConfig, settings: Mapping[str, Any]) -> dict[str, Any]:
     changed = revise(config, {**settings, "buckets": None})
     look = changed.model_dump(mode="json", include=set(_LOOK))
     if config.fps:  # a clip has the previews' shape, but for what is given
@@ -140,11 +144,11 @@ def _look(config: Config, settings: Mapping[str, Any]) -> dict[str, Any]:
     return look
 
 
-def _control(record: FolderRecord, settings: Mapping[str, Any]) -> dict[str, Any]:
+def _control(record: DiffusionRecord, settings: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the part of a look that says which picture the samples start from, by its content."""
     if file := revise(record.user_config, {CONTROL: settings.get(CONTROL)}).preview_control:
         return {CONTROL: str(file), _CONTENT: digest_of(file)}
-    return {_CONTENT: record.facts[CONTROL]} if CONTROL in record.facts else {}
+    return {_CONTENT: record.preview_control} if record.preview_control else {}
 
 
 def as_settings(look: Mapping[str, Any]) -> dict[str, Any]:
@@ -161,7 +165,7 @@ def _listed(name: str, given: Any) -> list[Any]:
     return values
 
 
-def sampler_record(grid: Grid, settings: Mapping[str, Any]) -> FolderRecord:
+def sampler_record(grid: Grid, settings: Mapping[str, Any]) -> DiffusionRecord:
     machine = {key: settings[key] for key in _MACHINE if key in settings}
     return for_sampling(record_of(grid.run), as_settings(grid.request.look) | machine)
 
@@ -182,14 +186,20 @@ def fill(
     adapters.hold(cell.step for cell in missing if cell.strength)
     record = sampler_record(grid, settings)
     with progress_bar(0, len(missing), "Drawing samples", progress, "sample") as show:
-        for message in ask(record, "read", grid.request.prompts):
+        for message in ask(Sampler, record, Sampler.read, grid.request.prompts):
             warn(message)
         done, size = 0, 1 if run.config.fps else _AT_A_TIME
         for (step, strength), same in itertools.groupby(sorted(missing, key=_weights), _weights):
             whole, written = adapters.get(step)
             adapter, cells = scale(whole, strength), list(same)
             for some in (cells[start : start + size] for start in range(0, len(cells), size)):
-                drawn = ask(record, "draw", adapter, [(each.seed, each.prompt) for each in some])
+                drawn = ask(
+                    Sampler,
+                    record,
+                    Sampler.draw,
+                    adapter,
+                    [(each.seed, each.prompt) for each in some],
+                )
                 if _written(run, step) != written and not _was_pruned(run, step):
                     raise TunebookError(f"{run.folder}: went back to before step {step} meanwhile")
                 for cell, pixels in zip(some, drawn.pixels, strict=True):
@@ -213,3 +223,93 @@ def _was_pruned(run: RunReader, step: int) -> bool:
 
 def _weights(cell: Cell) -> tuple[int, float]:
     return (cell.step, cell.strength) if cell.step and cell.strength else (0, 0)
+
+
+def for_sampling(record: DiffusionRecord, changes: Mapping[str, Any]) -> DiffusionRecord:
+    """Returns a run's model and preview settings with no data, for whatever this machine has."""
+    require("torch", "Drawing samples", "torch", "diffusers")
+    no_data = dict.fromkeys(
+        [
+            "examples",
+            "repeats",
+            "masks",
+            "held_out",
+            "class_prompt",
+            "class_data",
+            "preview_control",
+        ]
+    )
+    here = {"backend": None, "device": "auto", "prompt": record.usual_prompt, "optimizer": "adamw"}
+    if changes.keys() & {"resolution", "frames"}:  # which then shape a video model's samples
+        here |= {"buckets": None, "preview_bucket": None, "resolutions": None}
+        record = replace(record, defaults=record.defaults | {"preview_bucket": None})
+    asked = revise(record.user_config, {**no_data, **here, **changes})
+    return replace(record, user_config=asked, examples=(), active=(), class_active=())
+
+
+def fill_samples(run: RunReader, steps: Sequence[int]) -> None:
+    """Stores the previews that training would have drawn at these checkpoints."""
+    record = for_sampling(record_of(run), {})
+    sampling_process.fill_samples(
+        run, steps, lambda adapter: ask(Sampler, record, Sampler.draw, adapter, None).files()
+    )
+
+
+class Sampler:
+    """Draws with any weights outside training, in the process that `launch` keeps for that."""
+
+    def __init__(self, record: DiffusionRecord) -> None:
+        self._pretrained = models.model_of(record)
+        self._job = make_job(record.user_config.out, record, self._pretrained)
+        self._shapes = self._job.shapes()
+        self._loaded: dict[object, Learner] = {}
+
+    def describe(self, adapter: Adapter) -> tuple[list[str], Labels, bool]:
+        """Returns the layers that samples use, the previews' labels, and whether the model reads
+        text. Raises if the adapter is for another model."""
+        job = self._job
+        return (
+            list(self._state(adapter).alphas),
+            job.preview_labels(),
+            job.data.conditioning is not None,
+        )
+
+    def read(self, prompts: Sequence[str]) -> list[str]:
+        """Takes the prompts that are to come, so that the encoder loads once for all of them.
+        Returns any warnings."""
+        job = self._job
+        idle = idle_settings(job.record, job.family.is_guided)
+        warnings = [text for key, text in idle.items() if key == "preview_guidance"]
+        if job.data.conditioning and (encoders := job.family.encoders(job.config)):
+            job.data.conditioning.include(prompts, job.sample_control)
+            if lost := encoders.lost_words(prompts):
+                heading = "some prompts are longer than the encoder takes, and lose these words:"
+                warnings.append(listed(heading, [f"{words:.1000}" for words in lost.values()]))
+        return warnings
+
+    def draw(self, adapter: Adapter, labels: list[tuple[int, str]] | None) -> Samples:
+        """Draws samples. The model stays loaded while layers, ranks and alphas are unchanged."""
+        job, state = self._job, self._state(adapter)
+        labels = labels or job.preview_labels()
+        key = tuple((layer, adapter.rank(layer), alpha) for layer, alpha in state.alphas.items())
+        if texts := job.data.conditioning:
+            texts.include((prompt for _, prompt in labels), job.sample_control)
+        if key not in self._loaded or (texts and not texts.are_encoded()):
+            self._loaded.clear()  # no encoder is in memory beside the denoiser
+            release()
+            if texts:
+                texts.prepare()
+            self._loaded[key] = job.learner(state, 0)
+        self._loaded[key].assign(state.weights)
+        return job.sample(self._loaded[key], labels)
+
+    def reproduce(self, pictures: Sequence[Pixels]) -> Sequence[Pixels]:
+        """Returns the nearest that the model could draw to these: what its VAE makes of them."""
+        from tunebook.diffusion.encoders import round_trip
+
+        if self._job.data.conditioning is None:
+            return pictures
+        return round_trip(self._pretrained, self._job.config.device, pictures)
+
+    def _state(self, adapter: Adapter) -> State:
+        return overlay(State({}), adapter, self._shapes, adapter.name, [])

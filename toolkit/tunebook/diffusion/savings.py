@@ -7,9 +7,9 @@ from typing import Any
 
 from tunebook.backends.torch.device import has_own_memory
 from tunebook.backends.weights import by_block
-from tunebook.data.record import FolderRecord
 from tunebook.diffusion import budget, memory, models
 from tunebook.diffusion.plan import Need
+from tunebook.diffusion.record import DiffusionRecord
 from tunebook.diffusion.training import DiffusionJob, assemble, make_job
 from tunebook.errors import TunebookError, amount
 from tunebook.runs.checkpoints import Checkpoint
@@ -93,7 +93,7 @@ def _as_toml(changes: dict[str, Any]) -> str:
     return ", ".join(f"{key} = {json.dumps(value)}" for key, value in changes.items())
 
 
-def refuse_if_too_large(record: FolderRecord, checkpoint: Checkpoint | None) -> None:
+def refuse_if_too_large(record: DiffusionRecord, checkpoint: Checkpoint | None) -> None:
     """Raises if a run whose weights have yet to be downloaded would not fit on its device. With
     the weights at hand, trying costs little and is surer than the estimate."""
     name = record.user_config.model

@@ -12,11 +12,11 @@ import numpy as np
 from PIL import Image
 
 from tunebook.data import looks, similarity, words
-from tunebook.data.record import FolderRecord, record_of
 from tunebook.data.samples import read_strip
 from tunebook.diffusion import embeddings, sampling
 from tunebook.diffusion.checks import preview_prompts
 from tunebook.diffusion.grids import Grid
+from tunebook.diffusion.record import DiffusionRecord, record_of
 from tunebook.diffusion.views.training_pictures import MOST_PICTURES, crop_files
 from tunebook.errors import (
     DamagedError,
@@ -81,7 +81,11 @@ def score(
     require("torch", "Scoring samples", "torch", "diffusers", "transformers")
     if any(request.prompts) and "prompts" not in given and not last.method:
         tell(listed("The samples are scored on these prompts:", request.prompts))
-    reproduce = partial(ask, sampling.sampler_record(Grid(run, request), settings), "reproduce")
+    drawing = sampling.sampler_record(Grid(run, request), settings)
+
+    def reproduce(pictures: list[Pixels]) -> Sequence[Pixels]:
+        return ask(sampling.Sampler, drawing, sampling.Sampler.reproduce, pictures)
+
     judge = _Judge.of(method, subject, trained, reproduce, progress)
     with collected_notes() as notes:  # each step would repeat them
         for step in tracked(missing, "Scoring checkpoints", progress):
@@ -104,7 +108,7 @@ def _is_whole(adapters: sampling.Adapters, step: int) -> bool:
         return False
 
 
-def _defaults(record: FolderRecord) -> dict[str, Any]:
+def _defaults(record: DiffusionRecord) -> dict[str, Any]:
     if not sampling.reads_text(record):
         return {"prompts": "", "seeds": range(8), "image_model": IMAGE_MODEL, "text_model": ""}
     subject, previews = (

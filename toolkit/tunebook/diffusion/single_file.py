@@ -20,8 +20,8 @@ from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 from tunebook import hub
 from tunebook.adapters.tensors import open_tensors
 from tunebook.backends.weights import is_unused
-from tunebook.config import Config
 from tunebook.diffusion import parts
+from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.models import INDEX, Pretrained
 from tunebook.errors import TunebookError
 from tunebook.runs import atomic, cache
@@ -165,7 +165,7 @@ class SingleFile:
     prefixes: dict[str, str]  # by part, but for the denoiser
     shapes: Tensors  # with no values
     metadata: dict[str, str]
-    is_legacy: bool  # as for a Pretrained
+    is_guessed: bool  # see `Rules.guesses_single_file`
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -175,7 +175,7 @@ class SingleFile:
     def is_video(self) -> bool:
         return _kind(self.shapes).startswith(("wan", "ltx"))
 
-    def refuse_unsuited(self, config: Config) -> None:
+    def refuse_unsuited(self, config: DiffusionConfig) -> None:
         """Raises if the file has an objective that is not trained, or may be another model."""
         for ending, objective in _OTHER_OBJECTIVES.items():
             if self._has(ending):
@@ -240,7 +240,7 @@ class SingleFile:
                 f"{self.path}: one file holds only one of the two experts of {self.pipeline}; give "
                 "that model as `model`"
             )
-        if self._has(_EDIT_2511) and not self.is_legacy:
+        if self._has(_EDIT_2511) and not self.is_guessed:
             denoiser = hub.read_config(rest.folder / "transformer/config.json")
             if not denoiser.get("zero_cond_t"):
                 raise TunebookError(
@@ -270,7 +270,7 @@ class SingleFile:
         if "v_pred" in self.shapes or stated == "v":
             return "v_prediction"
         stated = stated or self.metadata.get("modelspec.predict_key")  # as ComfyUI calls it
-        if not stated or self.is_legacy:
+        if not stated or self.is_guessed:
             return None
         prediction = _PREDICTIONS.get(stated.lower(), stated.lower())
         if prediction not in _PREDICTIONS.values():
@@ -308,12 +308,12 @@ class SingleFile:
             raise TunebookError(f"{unlike}: {error}; {_CURE}") from error
         for name in spare if part in _DENOISERS else ():
             # Outside the blocks, it may be the guidance embedder that tells dev from schnell.
-            if "blocks." in name or (name.endswith(".weight") and not self.is_legacy):
+            if "blocks." in name or (name.endswith(".weight") and not self.is_guessed):
                 raise TunebookError(f"{unlike}: it also has {name}; {_CURE}")
         return converted
 
 
-def read(path: Path, pipeline: str | None, is_legacy: bool = False) -> SingleFile:
+def read(path: Path, pipeline: str | None, is_guessed: bool = False) -> SingleFile:
     """Returns what a file's header tells. `pipeline` is the user's choice, if there is one."""
     shapes, metadata = _header(path)
     if any("lora_" in name or ".lora." in name or "lokr_" in name for name in shapes):
@@ -331,12 +331,14 @@ def read(path: Path, pipeline: str | None, is_legacy: bool = False) -> SingleFil
         if any(name.startswith(start) for name in shapes)
     }
     is_flux = any("single_blocks." in name or "single_transformer_" in name for name in shapes)
-    for found in filter(None, map(_ONLY_ENCODER.match, () if is_legacy else shapes)):
+    for found in filter(None, map(_ONLY_ENCODER.match, () if is_guessed else shapes)):
         # FLUX.1's T5 is its second encoder, and LTX-Video's is its only one.
         if not (is_flux and found[0] in _PREFIXES):
             prefixes = {k: v for k, v in prefixes.items() if v != found[0]}
             prefixes["text_encoder"] = found[0]
-    return SingleFile(path, pipeline or _usual(path, shapes), prefixes, shapes, metadata, is_legacy)
+    return SingleFile(
+        path, pipeline or _usual(path, shapes), prefixes, shapes, metadata, is_guessed
+    )
 
 
 def _header(path: Path) -> tuple[Tensors, dict[str, str]]:

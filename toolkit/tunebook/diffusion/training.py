@@ -13,27 +13,29 @@ from tunebook import backends
 from tunebook.adapters.adapter import Adapter
 from tunebook.adapters.names import TEXT_ENCODER
 from tunebook.backends.memory import release
-from tunebook.config import Config
 from tunebook.data.buckets import View, sample_view
-from tunebook.data.notices import idle_settings
-from tunebook.data.record import EPOCH, FolderRecord
-from tunebook.data.request import adapter_fingerprint
+from tunebook.data.job import adapter_fingerprint
+from tunebook.data.notices import rate_warnings
 from tunebook.data.samples import Samples
 from tunebook.diffusion import dataset, models
 from tunebook.diffusion.checks import (
     caption_warnings,
+    idle_settings,
     preview_prompts,
     refuse_idle_experts,
     refuse_large_previews,
     refuse_unsuited,
 )
+from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.dataset import Control, PictureDataset
 from tunebook.diffusion.family import Denoiser, Family, SampleRequest, checkpointed
 from tunebook.diffusion.inputs import ClassPicture
-from tunebook.diffusion.noise import FIXED_DRAWS, is_grey, squared_error, to_pixels
+from tunebook.diffusion.noise import FIXED_DRAWS, squared_error, to_pixels
+from tunebook.diffusion.record import DiffusionRecord
 from tunebook.errors import TunebookError
 from tunebook.runs.adapter_files import read_any
 from tunebook.runs.checkpoints import Checkpoint
+from tunebook.runs.migrate import is_failed_sample
 from tunebook.training.config import revise
 from tunebook.training.lora import A, B, fitted, initial_state
 from tunebook.training.streams import Floats
@@ -46,15 +48,15 @@ _LOGGED = ("timestep", "signal", "sigma", "input", "mask_input", "control_input"
 
 @dataclass(frozen=True)
 class DiffusionJob:
-    record: FolderRecord
+    record: DiffusionRecord
     family: Family
     data: PictureDataset
     warnings: list[str]
     sample_control: Control | None = None
 
     @property
-    def config(self) -> Config:
-        config: Config = self.record.config
+    def config(self) -> DiffusionConfig:
+        config: DiffusionConfig = self.record.config
         return config
 
     def shapes(self) -> Shapes:
@@ -134,7 +136,7 @@ class DiffusionJob:
     ) -> None:
         inputs, defaults = self.data.inputs, self.record.defaults
         found = ((each, inputs.find(each.input)) for each in pictures)
-        absent = [each for each, pixels in found if pixels is None or is_grey(pixels)]
+        absent = [each for each, pixels in found if pixels is None or is_failed_sample(pixels)]
         if not absent:
             return
         prompt = self.config.class_prompt or ""
@@ -175,11 +177,11 @@ class DiffusionJob:
 
 
 def make_job(
-    folder: Path | None, record: FolderRecord, pretrained: models.Pretrained
+    folder: Path | None, record: DiffusionRecord, pretrained: models.Pretrained
 ) -> DiffusionJob:
     from tunebook.backends.torch.device import has_own_memory
 
-    family = pretrained.read(pretrained.family)
+    family, is_new = pretrained.read(pretrained.family), not record.has_begun
     if (
         precision := models.safe_precision(record.user_config, pretrained.module)
     ) != record.user_config.precision:
@@ -196,28 +198,28 @@ def make_job(
         family=family.name,
     )
     encoders = family.encoders(record.config)
-    refuse_unsuited(record, family, encoders)
+    refuse_unsuited(record, family, encoders, is_new)
     data = PictureDataset(folder, record, family, encoders)
     if family.frame_step and data.buckets and "preview_bucket" not in record.defaults:
         # Samples take the shape that most clips have.
         fullest = max(data.buckets, key=lambda each: (each[0] > 1, len(data.buckets[each]), each))
         record = replace(record, defaults=record.defaults | {"preview_bucket": fullest})
-    if data.buckets:
-        record = replace(record, facts={EPOCH: sum(map(len, data.buckets.values()))} | record.facts)
+    if data.buckets and record.epoch_size is None:
+        record = replace(record, epoch_size=sum(map(len, data.buckets.values())))
     refuse_large_previews(record.config, family)
     control = None
     if data.has_controls and data.conditioning:
         picture = dataset.preview_control_picture(record, data)
-        record = replace(record, facts=record.facts | {dataset.PREVIEW_CONTROL: picture.name})
+        record = replace(record, preview_control=picture.name)
         control = dataset.as_control(record, picture, data)
         data.conditioning.include(["", *preview_prompts(record)], control)
     warnings = _backend_advice(record.config.backend) + data.framing.warnings
-    warnings += idle_settings(record, family.is_guided)
+    warnings += [*idle_settings(record, family.is_guided).values(), *rate_warnings(record)]
     if record.user_config.offloaded_blocks and not has_own_memory(record.config):
         warnings.append("offloaded_blocks saves no memory here: only a CUDA GPU has its own")
     if encoders:
         warnings += caption_warnings(record, encoders)
-    if encoders and encoders.text_sees_control and pretrained.is_legacy:
+    if encoders and encoders.text_sees_control and record.rules.flattens_control:
         warnings.append(
             "This run began when the text encoder saw each control as a line of text, as it does "
             "in diffusers, and goes on so. A new run gives it rows and columns"
@@ -225,16 +227,16 @@ def make_job(
     return DiffusionJob(record, family, data, warnings, control)
 
 
-def _evaluation_draws(record: FolderRecord) -> dict[str, int]:
+def _evaluation_draws(record: DiffusionRecord) -> dict[str, int]:
     """Sizes a new run's evaluation to its cadence. Two draws for each step take about as long as
     those steps do at batch 1."""
     draws = 2 * (record.user_config.evaluate_every or FIXED_DRAWS)
-    return {} if record.defaults else {"evaluation_draws": min(draws, FIXED_DRAWS)}
+    return {"evaluation_draws": min(draws, FIXED_DRAWS)}
 
 
 def assemble(
     folder: Path | None,
-    record: FolderRecord,
+    record: DiffusionRecord,
     pretrained: models.Pretrained,
     checkpoint: Checkpoint | None,
 ) -> tuple[DiffusionJob, State]:
@@ -293,7 +295,7 @@ def overlay(state: State, start: Adapter, shapes: Shapes, path: str, warnings: l
     )
 
 
-def _start_from_warnings(asked: Config, start: Adapter, targeted: State) -> list[str]:
+def _start_from_warnings(asked: DiffusionConfig, start: Adapter, targeted: State) -> list[str]:
     """Returns a warning for each `rank` or `alpha` that the starting adapter's layers override.
     With `targets`, only the layers in `targeted` count."""
     layers = [layer for layer in start.alphas if layer in targeted.alphas or not asked.targets]

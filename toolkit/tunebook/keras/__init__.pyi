@@ -1,5 +1,5 @@
 from .callback import ReportCheckpointCallback
 from .checkpoint import TensorflowCheckpoint
-from .variables import load_weights
+from .job import load_weights
 
 __all__ = ["ReportCheckpointCallback", "TensorflowCheckpoint", "load_weights"]

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 from tunebook.errors import DamagedError, TunebookError, warn
-from tunebook.keras import opening, variables
-from tunebook.launch.claim import rewind
+from tunebook.keras import job, variables
+from tunebook.launch.claim import own_record, rewind
 from tunebook.runs import checkpoints, lock, metrics, status
 from tunebook.runs import record as records
 from tunebook.runs.checkpoints import Checkpoint
@@ -98,7 +98,7 @@ class Recorder:
         self._epochs, self._batches = params.get("epochs") or 1, params.get("steps")
         self._batches = self._batches and int(self._batches)
         self._lock: Lock | None = None
-        self._record: records.Record  # of the worker that has the lock
+        self._record: job.KerasRecord  # of the worker that has the lock
         self._guard = threading.Lock()
         self._is_stopped = self._is_closed = False
         self._is_mean: bool | None = None
@@ -114,7 +114,7 @@ class Recorder:
         self._step, self._epoch = (point.step, int(point.environment["epoch"])) if point else (0, 0)
         self._is_resumed = point is not None
         if point:
-            opening.begin_at(model, self._epochs if self.is_over else self._epoch)
+            job.begin_at(model, self._epochs if self.is_over else self._epoch)
         if point and "begun" in point.environment:
             self._restored = variables.read(model)
         if not self._lock:
@@ -122,7 +122,7 @@ class Recorder:
         self._unwatch = release_when_fit_ends(folder, partial(self._close, "stopped", _INTERRUPTED))
         rewind(folder, self._record, self._step)
         if point and self.is_over:
-            self._record = replace(self._record, facts=point.record.facts)
+            self._record = replace(self._record, settings=_settings_of(point))
             best = checkpoints.best(folder, self._log.curve("score"))
             warn(
                 f"{folder}: has finished, so the model only gets the weights of its last epoch. "
@@ -136,12 +136,9 @@ class Recorder:
         folder, model = self._folder, self._model
         point, complaint = None, ""
         if is_first_worker(model):
-            facts = variables.training_settings(model) | {
-                "epochs": self._epochs,
-                "batches": self._batches,
-            }
             try:
-                self._lock, self._record, point = opening.claim(folder, model, facts, keep)
+                run = job.claim(folder, job.Fit(model, self._epochs, self._batches), keep)
+                self._lock, self._record, point = run.lock, run.record, run.checkpoint
             except TunebookError as error:
                 complaint = str(error)
         elif not can_agree(model):
@@ -152,7 +149,7 @@ class Recorder:
             raise TunebookError(complaint)
         if path:  # on all workers at once, since making the optimizer's variables takes them all
             point = point or checkpoints.read(path)
-            opening.resume(model, point)
+            job.resume(model, point)
         return point, is_over
 
     def _has_ended(self, point: Checkpoint) -> bool:
@@ -161,7 +158,7 @@ class Recorder:
         with suppress(DamagedError):
             is_whole = point.step == records.read(self._folder).user_config.steps
             if is_whole and status.last_written(self._folder)["state"] == "finished":
-                reached = point.record.facts["epochs"]
+                reached = _settings_of(point)["epochs"]
         return bool(self._epochs <= reached)
 
     def metric_names(self) -> set[str]:
@@ -181,7 +178,7 @@ class Recorder:
         if self._is_resumed and epoch != self._epoch:
             raise TunebookError(f"{self._folder}: give fit initial_epoch={self._epoch} to go on")
         if self._is_resumed:
-            opening.begin_at(self._model, None)
+            job.begin_at(self._model, None)
         # Earlier callbacks have just repeated changes that the checkpoint holds already.
         if restored := self._restored:
             self._restored = None
@@ -220,9 +217,9 @@ class Recorder:
             known = ("loss", "val_loss", "lr", "learning_rate")
             self._append(line | {"metrics": {k: v for k, v in numbers.items() if k not in known}})
             metrics.sync(self._folder)
-            if "layers" not in (facts := self._record.facts):
+            if "layers" not in (settings := self._record.settings):
                 self._record = replace(
-                    self._record, facts=facts | variables.layer_settings(self._model)
+                    self._record, settings=settings | variables.layer_settings(self._model)
                 )
             self._record_total_steps(self._epochs - self._epoch - 1, self._step - self._first)
             self._save(state)
@@ -290,13 +287,17 @@ class Recorder:
                 return
             self._is_closed, lock, self._lock = True, self._lock, None
             self._unwatch()
-            opening.begin_at(self._model, None)
+            job.begin_at(self._model, None)
             if lock:
                 with lock:
                     with suppress(TunebookError, OSError):
                         if state:
                             status.end(self._folder, state, message)
                     lock.give_up()
+
+
+def _settings_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    return own_record(job.JOB, checkpoint.record).settings
 
 
 def _checksum(state: State) -> int:

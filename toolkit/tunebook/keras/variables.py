@@ -1,7 +1,6 @@
 """A Keras model's settings and state as plain values, so that a run's checkpoints hold no code."""
 
 import math
-import os
 import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -12,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tunebook.errors import TunebookError, warn
-from tunebook.runs.reader import RunReader
 from tunebook.training.task import Arrays, State
 
 
@@ -149,16 +147,9 @@ def _pairs(model: Any, state: State, source: str) -> list[Any]:
     return pairs
 
 
-def load_weights(model: Any, run: str | os.PathLike[str], step: int | None = None) -> None:
-    """Gives a built model the weights of a run's checkpoint, by default the newest."""
-    reader = RunReader(run)
-    if reader.record.kind != "keras":
-        raise TunebookError(f"{reader.folder}: is not a run of a Keras model")
-    adapter = reader.adapter(step)
-    pairs = _paired(_model_variables(model), adapter.weights, adapter.name, "model")
-    if reader.record.facts.get("vocabulary") != layer_settings(model).get("vocabulary"):
-        raise TunebookError(f"{reader.folder}: has another vocabulary; adapt to the same text")
-    _assign(model, pairs)
+def assign_weights(model: Any, weights: Arrays, name: str) -> None:
+    """Gives a built model the weights of the checkpoint with this name."""
+    _assign(model, _paired(_model_variables(model), weights, name, "model"))
     # These were traced with the old values.
     model.train_function = model.test_function = model.predict_function = None
 

@@ -1,12 +1,11 @@
 """How a Keras run is shown."""
 
-from tunebook.runs.record import Record
-from tunebook.training.config import TrainingConfig
-from tunebook.views.job_views import JobViews, Setting, Words, in_words
+from tunebook.keras.job import KerasRecord
+from tunebook.views.job_views import JobViews, Words, in_words
 
 
-def _settings(record: Record, config: TrainingConfig) -> dict[str, Setting]:
-    return {k: Setting(in_words(v), v) for k, v in record.facts.items() if v is not None}
+def _settings(record: KerasRecord) -> dict[str, str]:
+    return {key: in_words(value) for key, value in record.settings.items() if value is not None}
 
 
 VIEWS = JobViews(words=lambda run: Words(fixed="whole epochs"), settings=_settings)

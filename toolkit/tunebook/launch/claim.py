@@ -4,18 +4,16 @@ Nothing here loads a model, and nothing in the folder changes until every check 
 """
 
 import os
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
 
-from tunebook.errors import DamagedError, TunebookError, listed, require, warn
-from tunebook.launch.identity import refuse_other_kind, refuse_stray, unapplied_settings
+from tunebook.errors import DamagedError, TunebookError, listed, require, tell, warn
 from tunebook.runs import atomic, checkpoints, history, lock, metrics, status
 from tunebook.runs import record as records
 from tunebook.runs.checkpoints import Checkpoint
-from tunebook.runs.lock import Lock
+from tunebook.runs.identity import DEFINING, Difference, Part, differences, texts
+from tunebook.runs.job import AnyJob, ConfigT, InputsT, Job, OpenRun, RecordT, job_named
 from tunebook.runs.record import Record
 from tunebook.training.config import TrainingConfig
 from tunebook.training.schedule import close_segment
@@ -28,115 +26,199 @@ _TORCH_ONLY = {
 }
 
 
-class Request(Protocol):
-    """What a job asks of a run folder: to train this config, on a model and data that it knows."""
-
-    @property
-    def config(self) -> TrainingConfig: ...
-
-    @property
-    def kind(self) -> str: ...
-
-    @property
-    def needs(self) -> tuple[str, ...]:
-        """The modules of the "torch" extra that training imports."""
-
-    def first_record(self) -> Record:
-        """Returns the record of a new run."""
-
-    def next_record(self, earlier: Any, checkpoint: Checkpoint | None) -> Record:
-        """Returns the record with which a run goes on, but for its config. It raises if the
-        settings, the model or the data are those of another run."""
-
-    def unapplied(self, earlier: Any) -> list[str]:
-        """Returns what it would change, besides settings, in a run that is not going to restart."""
-
-
-@dataclass
-class Start:
-    """Where training begins."""
-
-    record: Record
-    checkpoint: Checkpoint | None  # training takes it, so that its arrays can be freed
-
-
-@dataclass(frozen=True)
-class Reopened:
-    """What a job's `reopen` yields, once it has the run's own model and data again."""
-
-    settings: Mapping[str, Any]  # the arguments that are config keys
-    # Takes the record to train, and returns it with the job's own part, and any `make_task` in
-    # the place of the job's. It may refuse a change.
-    adopt: Callable[[Any], tuple[Record, Any]] = lambda record: (record, None)
-    has_new_optimizer: bool = False
-    is_borrowed: bool = False  # whether the model is the user's own, and goes back as it was
-    guard: Callable[[], AbstractContextManager[object]] = nullcontext  # around any pass
-    accepted: Callable[[Path], None] = lambda folder: None  # is told of a branch that is made
-
-
-class Claim(NamedTuple):
-    """A locked run that is ready to train."""
-
-    lock: Lock
-    start: Start
-
-
 def claim(
-    request: Request, checkpoint: Checkpoint | None = None, *, attach: bool = False
-) -> Claim | None:
-    """Claims a run, to train it from `checkpoint`, by default its newest.
+    job: Job[ConfigT, RecordT, InputsT],
+    config: ConfigT,
+    inputs: InputsT,
+    checkpoint: Checkpoint | None = None,
+    *,
+    attach: bool = False,
+    accept_changed_data: bool = False,
+) -> OpenRun[RecordT, InputsT] | None:
+    """Locks the run in the config's `out`, to train it from `checkpoint`, by default its newest.
 
     Returns None if there is nothing to do: the run has all its steps, or with `attach`, it is
-    training.
+    training already.
     """
-    config, folder = request.config, request.config.out
+    folder = config.out
     refuse_unusable(config)
+    # A new run is described before its folder is made, so that a refusal leaves nothing behind.
+    is_new = not (checkpoint or _has_trained(folder) or lock.is_held(folder))
+    record = job.describe(config, inputs, None, None) if is_new else None
     with ExitStack() as cleanup:
         try:
             held = cleanup.enter_context(lock.acquire(folder))
         except lock.BusyError:
             if not attach:
                 raise
-            _attach(request)
+            live = own_record(job, records.read(folder))
+            _attach(job, live, job.describe(config, inputs, live, None), accept_changed_data)
             return None
 
         point = checkpoint or _resume_point(folder)
-        source = checkpoints.home(point.path) if point else folder
-        earlier = trained_record(source, point) if source else point and point.record
-        if source != folder and trained_record(folder, None):
-            raise TunebookError(
-                f"{folder}: already holds a run; resume it, or choose another `out`"
-            )
         step = point.step if point else 0
-        if earlier:
-            refuse_other_kind(earlier, request.kind)
-            record = _with_config(request.next_record(earlier, point), config, step)
-            if record.data_version != earlier.data_version or step < record.data_since:
-                record = replace(record, data_since=step)
-            total = record.config.steps or 0
-            if checkpoint and step > total:
-                raise TunebookError(f"{checkpoint.path}: is already past step {total}")
-            finished = status.last_written(folder)["state"] == "finished"
-            if not checkpoint and (step > total or (step == total and finished)):
-                _warn_of_no_steps(request, earlier, step)
+        if stored := _stored_record(folder, point):
+            earlier = own_record(job, stored)
+            if point:
+                _refuse_stray(point, earlier)
+            wanted = job.describe(config, inputs, earlier, point)
+            record = _continued(job, earlier, wanted, point, bool(checkpoint), accept_changed_data)
+            if record is None:
                 return None
         else:
-            record = request.first_record()
-        require("torch", "Training", *request.needs)
+            record = record or job.describe(config, inputs, None, None)
+            for note in record.notes:
+                tell(note)
+        require("torch", "Training", *config.NEEDS)
         if config.workers > 1:
             require("ray", "Training with several workers", "ray", "pyarrow")
 
         with suppress(FileNotFoundError):  # so that an old crash is not given as a new one's cause
             os.replace(folder / status.OUTPUT, folder / f"{status.OUTPUT}.1")
-        if point and source != folder:
+        if point and checkpoints.home(point.path) != folder:
             _tidy(folder)
             history.go_on_in(point, record, folder)
         else:
-            rewind(folder, earlier or record, step)
+            rewind(folder, stored or record, step)
         records.write(folder, record)
         status.write(folder, "starting", "Loading the model", step)
         cleanup.pop_all()
-        return Claim(held, Start(record, point))
+        return OpenRun(record, point, inputs, held)
+
+
+def own_record(job: Job[ConfigT, RecordT, InputsT], record: Record) -> RecordT:
+    """Returns a stored record for the job to bring up to date. Raises if it is another job's."""
+    if record.job != job.name or not isinstance(record, job.record):
+        title = job_named(record.job).wording.title
+        raise TunebookError(f"{record.user_config.out}: holds a {title}; choose another `out`")
+    return replace(record, warnings=())
+
+
+def _continued(
+    job: AnyJob,
+    earlier: RecordT,
+    wanted: RecordT,
+    point: Checkpoint | None,
+    is_chosen_point: bool,
+    accept_changed_data: bool,
+) -> RecordT | None:
+    """Returns the record with which a run goes on, or None if it has no steps left. Raises if the
+    call that `wanted` describes cannot be this run."""
+    folder, step = wanted.user_config.out, point.step if point else 0
+    record = _with_total(earlier, wanted, step)
+    total = record.config.steps or 0
+    found = differences(earlier, record)
+    _refuse_other_run(earlier, found)
+    if point and is_chosen_point and step > total:
+        raise TunebookError(f"{point.path}: is already past step {total}")
+
+    trains_on = step < total
+    if not (accept_changed_data and (trains_on or is_chosen_point)):
+        # The data must be the checkpoint's, or else what the run has accepted since.
+        since = texts(differences(point.record, record) if point else found, Part.DATA)
+        if since and (lines := texts(found, Part.DATA)):
+            raise _other_data(job, earlier, lines, None if trains_on else step)
+        if since and point:
+            warn(listed(f"{point.path}: going on with data accepted later", since))
+    if record.data_version != earlier.data_version or step < record.data_since:
+        record = replace(record, data_since=step)
+    if step and (lines := texts(found, Part.CODE)):
+        record = _with_other_code(record, lines, step, trains_on)
+
+    is_finished = step == total and status.last_written(folder)["state"] == "finished"
+    if is_chosen_point or not (step > total or is_finished):
+        return record
+    if lines := texts(found, Part.OPTION):
+        heading = f"{folder}: is at step {step}, with no steps left, so these were not applied:"
+        warn(f"{listed(heading, lines)}\nResume with more than {step} steps, or use a new `out`")
+    return None
+
+
+def _attach(job: AnyJob, live: Record, wanted: Record, accept_changed_data: bool) -> None:
+    """Raises unless a call is the run that is training, and warns of what it cannot change."""
+    folder, found = live.user_config.out, differences(live, _with_total(live, wanted, 0))
+    _refuse_other_run(live, found)
+    if (lines := texts(found, Part.DATA)) and not accept_changed_data:
+        raise _other_data(job, live, lines, None)
+    if lines := texts(found, Part.CODE, Part.DATA):
+        heading = f"{folder}: is training with something else"
+        raise TunebookError(f"{listed(heading, lines)}\nStop it, or choose another `out`")
+    if lines := texts(found, Part.OPTION):
+        total = f" to step {live.config.steps}" if live.config.steps else ""
+        warn(listed(f"{folder}: is training{total}; stop it first to make a change to", lines))
+
+
+def _with_total(earlier: RecordT, wanted: RecordT, step: int) -> RecordT:
+    """Returns the record with its total of steps, which stays the run's unless the call gives one.
+    Another total begins a new segment of the schedule, unless the record has planned its own."""
+    total, config = earlier.config.steps, wanted.user_config
+    is_planned = wanted.schedule_segments != earlier.schedule_segments
+    if config.steps in (None, total) or total is None or is_planned:
+        config = config.model_copy(update={"steps": config.steps or total})
+        return replace(wanted, user_config=config)
+    shared = wanted.forks[-1].step if wanted.forks else 0  # a replay keeps its parent's rates
+    segments = close_segment(wanted.schedule_segments, max(step, shared), total)
+    return replace(wanted, schedule_segments=segments)
+
+
+def _with_other_code(record: RecordT, lines: list[str], step: int, trains_on: bool) -> RecordT:
+    """Marks the step after which other code trains. Raises if the old weights would be all that
+    the new code got."""
+    folder = record.user_config.out
+    if not trains_on:
+        raise TunebookError(
+            listed(f"{folder}: has all its {step:,} steps, and other code trained them", lines)
+            + "\nChoose another `out`, or undo the edit. tb.Run(out).load_into(model) gives the "
+            "old weights"
+        )
+    heading = (
+        f"{folder}: goes on from step {step:,} with other code. The charts mark that step, and "
+        "earlier losses no longer count for the best checkpoint, the ranking or a comparison"
+    )
+    warnings = (*record.warnings, listed(heading, lines))
+    return replace(record, code_changes=(*record.code_changes, step), warnings=warnings)
+
+
+def _refuse_other_run(earlier: Record, found: list[Difference]) -> None:
+    if lines := texts(found, *DEFINING):
+        raise TunebookError(
+            listed(f"{earlier.user_config.out}: holds a different run", lines)
+            + "\nThese define a run. Put them back, or train from step 0 in a new `out`"
+        )
+
+
+def _other_data(job: AnyJob, earlier: Record, lines: list[str], last: int | None) -> TunebookError:
+    """`last` is the run's last step, if it has none left."""
+    go_on = "go on" if last is None else f"train past step {last:,}"
+    accept = "accept_changed_data=True"
+    if not job.wording.how_to_resume:
+        accept = f"resume(run, {accept}), or `tunebook resume --accept-changed-data`"
+    return TunebookError(
+        listed(f"{earlier.user_config.out}: was trained on other data", lines)
+        + f"\nPut it back, choose another `out`, or {go_on} with {accept}"
+    )
+
+
+def _refuse_stray(checkpoint: Checkpoint, record: Record) -> None:
+    """Raises if a checkpoint was copied into the run's folder from another run."""
+    found = differences(record, checkpoint.record)
+    lines = texts(found, Part.JOB, Part.SETTING, Part.OPTIMIZER)
+    if other_data := record.data_difference(checkpoint.record):
+        lines.append(other_data)
+    if texts(found, Part.MODEL):
+        lines.append("it was trained on another model")
+    if lines:
+        raise TunebookError(f"{checkpoint.path}: belongs to another run: {lines[0]}; move it away")
+
+
+def _stored_record(folder: Path, point: Checkpoint | None) -> Record | None:
+    """Returns the record of the run that goes on in a folder, which may come from another one."""
+    source = checkpoints.home(point.path) if point else folder
+    if source != folder and _has_trained(folder):
+        raise TunebookError(f"{folder}: already holds a run; resume it, or choose another `out`")
+    if source is None:  # a lone checkpoint
+        return point.record if point else None
+    return trained_record(source, point)
 
 
 def _resume_point(folder: Path) -> Checkpoint | None:
@@ -150,7 +232,7 @@ def _resume_point(folder: Path) -> Checkpoint | None:
     if newest is None or newest.step <= logged:
         return newest
     if record := trained_record(folder, newest):
-        refuse_stray(newest, record)
+        _refuse_stray(newest, record)
     del newest  # two checkpoints may not fit in memory
     return checkpoints.newest(folder, at_most=logged)
 
@@ -168,7 +250,7 @@ def _tidy(folder: Path) -> None:
 
 
 def refuse_unusable(config: TrainingConfig) -> None:
-    """Raises for what is wrong with any job. A request may call this before it reads its data."""
+    """Raises for what is wrong with any job."""
     refuse_foreign(config.out)
     _refuse_unusable_optimizer(config)
     if config.workers == 1:
@@ -198,7 +280,7 @@ def refuse_foreign(folder: Path) -> None:
 def trained_record(folder: Path, point: Checkpoint | None) -> Record | None:
     """Returns the record of a run that has trained. One that failed before step 1 has nothing to
     lose."""
-    if not checkpoints.listing(folder) and not metrics.Log(folder).last_step():
+    if not _has_trained(folder):
         return None
     try:
         return records.read(folder)
@@ -208,34 +290,8 @@ def trained_record(folder: Path, point: Checkpoint | None) -> Record | None:
         return point.record
 
 
-def _attach(request: Request) -> None:
-    folder = request.config.out
-    live = records.read(folder)
-    refuse_other_kind(live, request.kind)
-    request.next_record(live, None)
-    if changes := unapplied_settings(live, request.config) + request.unapplied(live):
-        total = f" to step {live.config.steps}" if live.config.steps else ""
-        warn(listed(f"{folder}: is training{total}; stop it first to make a change to", changes))
-
-
-def _warn_of_no_steps(request: Request, record: Record, step: int) -> None:
-    if changes := unapplied_settings(record, request.config) + request.unapplied(record):
-        folder = request.config.out
-        heading = f"{folder}: is at step {step}, with no steps left, so these were not applied:"
-        cure = f"Resume with more than {step} steps, or use a new `out`"
-        warn(f"{listed(heading, changes)}\n{cure}")
-
-
-def _with_config(record: Record, config: TrainingConfig, step: int) -> Record:
-    """Returns the record under the new config. Another total of steps begins a new segment."""
-    total = record.config.steps
-    if config.steps is None or config.steps == total or total is None:
-        return replace(
-            record, user_config=config.model_copy(update={"steps": config.steps or total})
-        )
-    shared = record.forks[-1].step if record.forks else 0  # a replay keeps its parent's rates
-    segments = close_segment(record.schedule_segments, max(step, shared), total)
-    return replace(record, user_config=config, schedule_segments=segments)
+def _has_trained(folder: Path) -> bool:
+    return bool(checkpoints.listing(folder) or metrics.Log(folder).last_step())
 
 
 def _refuse_unusable_optimizer(config: TrainingConfig) -> None:

@@ -3,26 +3,26 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from tunebook import jobs
+from tunebook.backends.frameworks import generators_kept
 from tunebook.errors import TunebookError, warn
-from tunebook.launch import local, sampling_process
-from tunebook.launch.branch import alone, reopened, whole_step
+from tunebook.launch import sampling_process
+from tunebook.launch.branch import alone, run_before, whole_step
 from tunebook.launch.phases import PhasedLearner, unlike_the_log
 from tunebook.launch.progress import tracked
+from tunebook.launch.train import on_this_device
 from tunebook.runs.reader import RunReader
-from tunebook.training.config import revise
+from tunebook.runs.record import Record
+from tunebook.training.config import Role, revise
 from tunebook.training.lora import A, B
 from tunebook.training.streams import Floats
 from tunebook.training.task import Data, Learner, Probe
-
-_MACHINE = ("model", "backend", "device", "precision", "quantize", "micro_batch_size")
 
 
 @dataclass(frozen=True)
@@ -84,19 +84,25 @@ def rebuild(run: RunReader, step: int, given: Mapping[str, Any], progress: bool)
     """Returns the fields of the Moment. A run that failed has one more step than it logged."""
     step = whole_step(run, step, 1, run.log.last_step() + 1)
     sampling_process.unload()
-    with reopened(run, step - 1, given) as (point, job):
-        same = {"optimizer"} if job.settings.get("optimizer") == run.config.optimizer else set()
-        others = [*job.settings.keys() - _MACHINE - same] + ["optimizer"] * job.has_new_optimizer
+
+    def plan(old: Record, settings: Mapping[str, Any], has_new_optimizer: bool = False) -> Record:
+        others = set(settings) - set(old.config.keys_with(Role.MACHINE))
+        if settings.get("optimizer") == old.config.optimizer:
+            others.remove("optimizer")
+        if has_new_optimizer:
+            others.add("optimizer")
         if others:
             raise TunebookError(
                 f"{min(others)} does not apply to a step that the run has taken; try it in a branch"
             )
-        asked = revise(run.record.user_config, alone(run) | dict(job.settings))
-        record = replace(run.record, user_config=asked)
-        record, make_task = job.adopt(record)
-        make_task = make_task or jobs.module(record.kind, "job").make_task
-        here = local.on_this_device(record, point, None)
-        record, task, state = make_task(local.Context(run.folder, here, point, is_looking=True))
+        return replace(old, user_config=revise(old.user_config, alone(run) | dict(settings)))
+
+    job, stored = run.job, replace(run_before(run, step - 1), read_only=True)
+    with job.reopen(stored, given, plan) as opened:
+        assert job.make_task
+        point = opened.checkpoint
+        here = on_this_device(opened.record, point, None)
+        record, task, state = job.make_task(replace(opened, record=here, read_only=True))
         task.prepare(lambda items, label: tracked(items, label, progress and len(items) > 20))
         start = point.step if point else 0
         stepper = PhasedLearner(record, task, state, start)
@@ -111,12 +117,12 @@ def rebuild(run: RunReader, step: int, given: Mapping[str, Any], progress: bool)
             fault = _fault(probe, names, losses)
         elif step > run.log.last_step() and run.status.state == "failed":
             fault = _fault_in_evaluation(task.data, stepper.learner)
-        if job.is_borrowed:
+        if not task.is_pure:  # the model is the user's own, and goes back as it was
             probe.copy_model()
         _compare(run, step, losses)
         found = {"step": step, "model": probe.model, "batch": probe.batch(), "examples": names}
         found |= {"losses": losses, "layer_norms": _by_layer(norms), "fault": fault}
-        return found | {"_probe": probe, "_guard": job.guard}
+        return found | {"_probe": probe, "_guard": nullcontext if task.is_pure else generators_kept}
 
 
 def _fault(probe: Probe, names: list[str], losses: Floats) -> Fault:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from tunebook import backends
-from tunebook.runs.record import BRANCHABLE, Record
+from tunebook.runs.record import Record
+from tunebook.training.config import Role
 from tunebook.training.task import Arrays, Outcome, State, Task
 
 
@@ -50,7 +51,8 @@ class PhasedLearner:
         self._left_out = own.left_out
         if own is self._record:
             return task
-        config = task.config.model_copy(update={k: getattr(own.config, k) for k in BRANCHABLE})
+        keys = own.config.keys_with(Role.BRANCHABLE)
+        config = task.config.model_copy(update={key: getattr(own.config, key) for key in keys})
         optimizer = task.optimizer_at(step) if task.optimizer_at else task.optimizer
         return replace(task, config=config, optimizer=optimizer)
 

@@ -19,12 +19,12 @@ from typing import Any
 
 from tunebook.backends.memory import keep_freed
 from tunebook.errors import TunebookError, require
-from tunebook.launch import local, signals
-from tunebook.launch.background import unpack
-from tunebook.launch.claim import Start
+from tunebook.launch import processes, signals
+from tunebook.launch.train import work
 from tunebook.runs import atomic, checkpoints, history, lock, metrics, status
 from tunebook.runs import record as records
 from tunebook.runs.checkpoints import Checkpoint
+from tunebook.runs.job import OpenRun, job_named
 from tunebook.training.config import TrainingConfig
 from tunebook.training.workers import Workers
 
@@ -130,10 +130,10 @@ def work_on_ray(given: dict[str, Assignment]) -> None:
             point = checkpoints.newest(folder) if workers.is_first else None
             notes = assignment.notes + _go_back(assignment, point) if workers.is_first else []
             record, path, notes = workers.agree((records.read(folder), point and point.path, notes))
-            start = Start(record, point or (checkpoints.read(path) if path else None))
+            point = point or (checkpoints.read(path) if path else None)
+            run = OpenRun(record, point, processes.unpack(assignment.code), workers=workers)
             del point
-            make_task = unpack(assignment.code)
-            local.work(start, make_task, False, workers, assignment.device, notes)
+            work(job_named(record.job), run, False, assignment.device, notes)
     except Exception as error:
         is_peers = re.search(r"/gloo/|NCCL", str(error)) and isinstance(error, RuntimeError)
         if (
@@ -170,6 +170,11 @@ _START_ATTEMPTS = 10  # of a minute each
 # Ray notices a lost worker by itself. This is only how long one may wait for another's encoding or
 # samples.
 _PATIENCE_SECONDS = 24 * 3600
+
+
+def main() -> None:
+    """Drives the workers of the run that this background process was handed."""
+    processes.take_over(lambda record, packed: drive(record.user_config, packed.pop()))
 
 
 def drive(config: TrainingConfig, code: bytes) -> tuple[int, list[int]]:

@@ -11,7 +11,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tunebook.errors import TunebookError
 from tunebook.runs import atomic, cache
-from tunebook.training.config import TrainingConfig
+from tunebook.training.config import Role, TrainingConfig
 
 _PATIENCE_SECONDS = 300
 
@@ -44,7 +44,7 @@ def places(config: TrainingConfig) -> Places:
 def shared_cache(config: TrainingConfig, nodes: list[dict[str, Any]], marker: Path) -> Path | None:
     """Returns this machine's cache, if the nodes all see it. Raises if one cannot see the files
     that the run trains on, or `marker`, which is in the run's folder."""
-    paths = {key: str(getattr(config, key) or "") for key in config.PATHS}
+    paths = {key: str(getattr(config, key) or "") for key in config.keys_with(Role.PATH)}
     paths = {key: path for key, path in paths.items() if path[:1] == "/" and os.path.exists(path)}
     witness = cache.folder().absolute() / f".{marker.name}"
     atomic.write(witness, b"")

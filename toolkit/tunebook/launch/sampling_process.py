@@ -11,31 +11,33 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from tunebook import jobs
+from tunebook.adapters.adapter import Adapter
 from tunebook.adapters.edit import scale
 from tunebook.backends.memory import keep_freed
 from tunebook.errors import TunebookError, explain_failure
-from tunebook.launch.background import python
+from tunebook.launch.processes import python
 from tunebook.runs import samples
+from tunebook.runs.job import RecordT
 from tunebook.runs.reader import RunReader
 from tunebook.runs.record import Record
+from tunebook.training.task import Files
 
 _IDLE_SECONDS = 600
 Answer = TypeVar("Answer")
+Sampler = TypeVar("Sampler")
+Arguments = ParamSpec("Arguments")
 
 
-def fill_samples(run: RunReader, steps: Sequence[int]) -> None:
+def fill_samples(run: RunReader, steps: Sequence[int], draw: Callable[[Adapter], Files]) -> None:
     """Stores the previews that training would have drawn at these checkpoints, or at step 0."""
-    record = jobs.module(run.record.kind, "job").for_sampling(run.record, {})
     try:
         for step in steps:
-            adapter = run.adapter(step) if step else scale(run.adapter(), 0)
-            drawn = ask(record, "draw", adapter, None)
+            files = draw(run.adapter(step) if step else scale(run.adapter(), 0))
             if run.status.alive:  # and may have gone back to before this step
                 raise TunebookError(f"{run.folder}: is training; sample more once it stops")
-            samples.write(run.folder, step, drawn.files())
+            samples.write(run.folder, step, files)
     finally:
         unload()
 
@@ -92,20 +94,28 @@ class _Process:
 
 _process = _Process()
 call, unload = _process.call, _process.end
-_sampler: Any = None  # in that process
+_loaded: dict[Callable[[Any], object], tuple[Record, object]] = {}  # in that process: one sampler
 
 
-def ask(record: Record, method: str, *arguments: object) -> Any:
-    """Calls a method of the job's `Sampler` for this record, and returns its answer."""
-    return call(_answer, record, method, *arguments)
+def ask(
+    sampler: Callable[[RecordT], Sampler],
+    record: RecordT,
+    method: Callable[Concatenate[Sampler, Arguments], Answer],
+    *arguments: Arguments.args,
+    **_: Arguments.kwargs,
+) -> Answer:
+    """Calls a method of `sampler(record)` in that process, where the sampler then stays loaded."""
+    answer: Answer = call(_answer, sampler, record, method, *arguments)
+    return answer
 
 
-def _answer(record: Record, method: str, *arguments: object) -> Any:
-    global _sampler
-    if _sampler is None or _sampler.record != record:
-        _sampler = None  # so that two models are never in memory
-        _sampler = jobs.module(record.kind, "job").Sampler(record)
-    return getattr(_sampler, method)(*arguments)
+def _answer(
+    sampler: Callable[[Any], object], record: Record, method: Callable[..., Any], *arguments: object
+) -> Any:
+    if sampler not in _loaded or _loaded[sampler][0] != record:
+        _loaded.clear()  # so that two models are never in memory
+        _loaded[sampler] = record, sampler(record)
+    return method(_loaded[sampler][1], *arguments)
 
 
 def main() -> None:

@@ -14,9 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from tunebook.errors import TunebookError
-from tunebook.launch.background import detach, spawn
-from tunebook.launch.claim import Request, claim
+from tunebook.launch.claim import claim
+from tunebook.launch.processes import detach, spawn
 from tunebook.runs import lock, status
+from tunebook.runs import record as records
+from tunebook.runs.job import AnyJob
 from tunebook.runs.lock import Lock
 from tunebook.training.config import AnyConfig, TrainingConfig, revise
 from tunebook.values import MOST_RUNS
@@ -66,14 +68,15 @@ def _digest(text: str) -> str:
 _POLL_SECONDS = 0.2
 
 
-def enqueue(requests: Iterable[Request]) -> None:
+def enqueue(runs: Iterable[tuple[AnyJob, TrainingConfig]]) -> None:
     """Checks and claims every run before any starts; all lie in one folder. Those that are
     finished, training or waiting already are left alone."""
     held: list[Lock] = []
     with ExitStack() as undo:
-        for request in requests:
-            is_new = not request.config.out.exists()
-            if claimed := claim(request, attach=True):
+        for job, config in runs:
+            is_new = not config.out.exists()
+            if claimed := claim(job, config, None, attach=True):
+                assert claimed.lock
                 held.append(own := undo.enter_context(claimed.lock))
                 if is_new:
                     undo.callback(shutil.rmtree, own.folder)
@@ -101,8 +104,11 @@ def main() -> None:
             own = waiting.pop(0)
             with suppress(TunebookError):  # on a full disk, the trainer says so
                 status.write(own.folder, "starting", "Loading the model")
-            with suppress(TunebookError):  # it shows as killed, with its log
-                spawn(own)
+            with suppress(TunebookError), ExitStack() as undo:  # it shows as killed, with its log
+                undo.enter_context(own)
+                workers = records.read(own.folder).user_config.workers
+                undo.pop_all()
+                spawn(own, workers)
         time.sleep(_POLL_SECONDS)
 
 

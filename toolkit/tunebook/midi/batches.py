@@ -12,15 +12,15 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from tunebook.config import Config
 from tunebook.data.examples import source
 from tunebook.data.folders import finder
-from tunebook.data.record import FolderRecord
 from tunebook.data.texts import Texts
 from tunebook.errors import DamagedError
 from tunebook.midi import score, songs
+from tunebook.midi.config import MidiConfig
 from tunebook.midi.examples import NONE, Choice, Recipe, Song
 from tunebook.midi.score import Generated
+from tunebook.midi.songs import MidiRecord
 from tunebook.midi.vocab import NOTE, TEMPO, TYPE, Losses, Tokens, Vocabulary, scored
 from tunebook.runs import atomic
 from tunebook.runs.cache import Encoder, path, remembered
@@ -129,8 +129,8 @@ class MidiDataset:
     """A run's phrases. It holds eight bytes for each, and a few songs. With no `folder`, it can
     only fill the cache."""
 
-    def __init__(self, folder: Path | None, record: FolderRecord, encoder: Encoder) -> None:
-        config: Config = record.config
+    def __init__(self, folder: Path | None, record: MidiRecord, encoder: Encoder) -> None:
+        config: MidiConfig = record.config
         self._folder, self._record, self._config = folder, record, config
         self._recipe, self._finder = Recipe.of(config), cache(finder)
         self._song = lru_cache(_SONGS_IN_MEMORY)(self._read)
@@ -143,7 +143,7 @@ class MidiDataset:
     def prepare(self, track: Track, workers: Workers) -> None:
         """Keeps a copy of every song in the run, and encodes its captions. What the songs hold is
         cached, so a resume parses only those that its steps use."""
-        examples, config = self._record.examples, self._config
+        examples, config = self._record.examples, self._config.dataset
         in_use = sorted(self._record.active, key=lambda index: examples[index].held_out)
         for index in track(in_use, "Keeping songs"):
             self._bytes(index)
@@ -263,7 +263,7 @@ class MidiDataset:
         if self._folder:
             with suppress(DamagedError):
                 return songs.read_stored_bytes(self._folder, example)
-        find = self._finder(source(self._record.user_config, example))
+        find = self._finder(source(self._record.user_config.dataset, example))
         raw = songs.read_again(find(example.path), example)
         if self._folder:
             atomic.write(songs.stored_path(self._folder, example), raw)

@@ -7,13 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tunebook.data.record import FolderRecord
 from tunebook.errors import TunebookError, require, warn
 from tunebook.midi import score
 from tunebook.midi.examples import FRAME, TEMPERATURE, Recipe
 from tunebook.midi.model_files import encoder_of
 from tunebook.midi.music import Midi
 from tunebook.midi.score import Score, notes_of
+from tunebook.midi.songs import MidiRecord
 from tunebook.midi.vocab import Tokens, in_words
 from tunebook.runs import checkpoints
 from tunebook.runs.checkpoints import Checkpoint
@@ -34,7 +34,7 @@ class Composer:
     ) -> None:
         checkpoint = _checkpoint(source, step)
         record = checkpoint.record
-        if not isinstance(record, FolderRecord) or record.kind != "midi":
+        if not isinstance(record, MidiRecord):
             raise TunebookError(f"{os.fspath(source)}: is not a text-to-MIDI run")
         require("torch", "Composing", "torch", "transformers")
         from tunebook.midi import t5

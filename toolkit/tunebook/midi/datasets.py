@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 
 from numpy.random import RandomState
 
-from tunebook.config import Config
 from tunebook.data.data_file import DataFile
 from tunebook.data.examples import survey
 from tunebook.data.folders import finder
+from tunebook.data.record import Rules
 from tunebook.errors import TunebookError
 from tunebook.midi import songs
+from tunebook.midi.config import MidiConfig
 from tunebook.midi.examples import Song
 from tunebook.midi.music import Midi
 from tunebook.midi.score import recaption, shifts, varied
@@ -86,13 +87,13 @@ class FolderDataset(Dataset):
     ) -> None:
         keys = {"data": root, "bars": bars, "held_out_share": held_out_share, "seed": seed}
         # Long enough to cut no phrase: how much fits in a row is the generator's business.
-        base = Config(model="-", data=Path(), out=Path(), sequence_length=4096)
+        base = MidiConfig(model="-", data=Path(), out=Path(), sequence_length=4096)
         self._config = revise(base, {**keys, "caption_variants": True})
         self._find, self._epoch = finder(self._config.data), 0
         self._splits: dict[int, list[_Listed]] = {0: [], 1: []}
         self.losses = Counter[str]()  # what the songs have and their phrases do not
         count = 0
-        for example in survey(self._config, [SONGS]).examples:
+        for example in survey(self._config.dataset, [SONGS], Rules()).examples:
             song = self._read(example)
             self._splits[example.held_out].append(_Listed(example, count, len(song.phrases)))
             count += len(song.phrases)

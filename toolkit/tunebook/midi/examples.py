@@ -3,8 +3,8 @@
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple, Self
 
-from tunebook.config import Config
 from tunebook.errors import TunebookError, suggest
+from tunebook.midi.config import MidiConfig
 from tunebook.midi.score import Score, beside, cut_phrases, facts_of, take_phrase, varied
 from tunebook.midi.vocab import Losses, Tokens, Vocabulary
 
@@ -39,7 +39,7 @@ class Recipe:
     decoder_layers: int
 
     @classmethod
-    def of(cls, config: Config) -> Self:
+    def of(cls, config: MidiConfig) -> Self:
         values = DEFAULTS | config.model_dump(include=set(DEFAULTS), exclude_none=True)
         valid = [each.name for each in fields(Vocabulary)]
         for key in config.vocab or {}:

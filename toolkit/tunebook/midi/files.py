@@ -112,7 +112,6 @@ def join_chunks(tracks: Sequence[bytes], more_offs: Mapping[int, int]) -> bytes:
     return b"".join(parts)
 
 
-SUFFIXES = (".mid", ".midi", ".kar", ".rmi", ".smf")
 MAX_BYTES = 16 << 20
 UNENDED = "notes that never end"
 CHANNELS = 15  # besides that of the drums

@@ -1,92 +1,103 @@
-"""What the engine calls to train a text-to-MIDI model. Importing this loads no ML framework."""
+"""The text-to-MIDI job. Importing this loads no ML framework."""
 
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, Any
 
-from tunebook.adapters.adapter import Adapter
-from tunebook.config import Config
-from tunebook.data.check import Medium
-from tunebook.data.examples import resumed_config
-from tunebook.data.record import FolderRecord
-from tunebook.data.request import (
-    FolderJob,
+from tunebook.data.job import (
+    Resume,
     adapter_fingerprint,
-    for_sampling,
+    as_one_note,
+    describe_folder,
     refuse_unlike_nodes,
-    reopen_folder_run,
+    reopen_folder,
 )
-from tunebook.data.samples import Samples
-from tunebook.errors import TunebookError, warn
-from tunebook.launch.local import Context
-from tunebook.midi import files, model_files
-from tunebook.midi.songs import SONGS
+from tunebook.data.samples import sample_pixels, sample_stills
+from tunebook.errors import warn
+from tunebook.midi import model_files
+from tunebook.midi.config import MidiConfig
+from tunebook.midi.examples import Recipe
+from tunebook.midi.songs import SONGS, MidiRecord, read_batch
 from tunebook.runs.adapter_files import read_any
-from tunebook.runs.record import Record
+from tunebook.runs.checkpoints import Checkpoint
+from tunebook.runs.job import Job, OpenRun, Planner, Wording
 from tunebook.training.task import State, Task, Track
 from tunebook.training.workers import ALONE
 
-__all__ = ["FOLDER_JOB", "Sampler", "for_sampling", "make_task", "reopen", "resumed_config"]
+if TYPE_CHECKING:
+    from tunebook.views.job_views import JobViews
+
+_Run = OpenRun[MidiRecord, Resume | None]
 
 
-def make_task(context: Context) -> tuple[Record, Task, State]:
+def describe(
+    config: MidiConfig,
+    resume: Resume | None,
+    earlier: MidiRecord | None,
+    checkpoint: Checkpoint | None,
+) -> MidiRecord:
+    Recipe.of(config)  # raises for an unknown key of `vocab`
+    record = replace(earlier, user_config=config) if earlier else MidiRecord(config, JOB.name)
+    return as_one_note(describe_folder(record, earlier, resume, [SONGS], _fingerprint))
+
+
+def make_task(run: _Run) -> tuple[MidiRecord, Task, State]:
     from tunebook.midi.training import make_midi_job
 
-    job, checkpoint = make_midi_job(context.folder, context.record), context.checkpoint
-    refuse_unlike_nodes(job.record, job.record.model_fingerprint or "", context.workers)
+    job, checkpoint = make_midi_job(run.record.user_config.out, run.record), run.checkpoint
+    refuse_unlike_nodes(job.record, job.record.model_fingerprint or "", run.workers)
     if checkpoint:
         job.fitted(checkpoint.state.weights, str(checkpoint.path))
-        return job.record, job.task(context.workers), checkpoint.state
+        return job.record, job.task(run.workers), checkpoint.state
     start = read_any(path) if (path := job.config.start_from) else None
     record = replace(job.record, start_fingerprint=adapter_fingerprint(start) if start else None)
-    return record, job.task(context.workers), job.first_state(start, str(path))
+    return record, job.task(run.workers), job.first_state(start, str(path))
 
 
-def _media_for(
-    config: Config, names: Sequence[str], known: FolderRecord | None
-) -> Sequence[Medium]:
-    """Returns the media to read. A hub model is checked only given songs, as it may download."""
-    if known:
-        return [SONGS] if known.kind == "midi" else []
-    is_folder = os.path.isabs(config.model) and os.path.isdir(config.model)
-    may_ask = is_folder or any(name.endswith(files.SUFFIXES) for name in names)
-    return [SONGS] if may_ask and model_files.is_t5(config.model) else []
+@contextmanager
+def _reopen(
+    run: OpenRun[MidiRecord, None], given: Mapping[str, Any], plan: Planner[MidiRecord]
+) -> Iterator[_Run]:
+    yield OpenRun(reopen_folder(run, given, plan, _fingerprint), run.checkpoint, None)
 
 
-def _fingerprint(config: Config, record: FolderRecord) -> str:
-    return model_files.locate(config.model, record.model_revision).fingerprint
+def _fingerprint(record: MidiRecord) -> str:
+    return model_files.locate(record.user_config.model, record.model_revision).fingerprint
 
 
-def _plan(record: FolderRecord, notes: list[str]) -> NoReturn:
-    raise TunebookError(
-        f"{record.user_config.model}: trains on MIDI, which has no buckets to plan; see its "
-        "phrases with tb.explore.dataset(config.data)"
-    )
-
-
-def _precompute(record: FolderRecord, track: Track) -> Iterable[Path]:
+def precompute(config: MidiConfig, track: Track) -> Iterable[Path]:
+    """Fills the cache for a config, and returns its entries there."""
     from tunebook.midi.training import make_midi_job
 
-    job = make_midi_job(None, record)
+    job = make_midi_job(None, describe(config, None, None, None))
     for message in job.warnings + job.prepare(ALONE, track):
         warn(message)
     return job.data.texts.entries.values()
 
 
-FOLDER_JOB = FolderJob("midi", [SONGS], _media_for, _fingerprint, _plan, _precompute)
-reopen = partial(reopen_folder_run, FOLDER_JOB)
+def _views() -> "JobViews":
+    from tunebook.midi.views import VIEWS
+
+    return VIEWS
 
 
-class Sampler:
-    """Draws with any weights outside training, in the process that `launch` keeps for that."""
-
-    def __init__(self, record: FolderRecord) -> None:
-        from tunebook.midi.training import make_midi_job
-
-        self.record, self._job = record, make_midi_job(None, record)
-
-    def draw(self, adapter: Adapter, labels: None) -> Samples:
-        return self._job.draw(adapter.weights)
+JOB: Job[MidiConfig, MidiRecord, Resume | None] = Job(
+    name="midi",
+    config=MidiConfig,
+    record=MidiRecord,
+    describe=describe,
+    make_task=make_task,
+    wording=Wording(
+        "text-to-MIDI run",
+        fixed_loss="fixed-phrase loss",
+        whole_model="is a whole text-to-MIDI model, not a LoRA adapter; share its checkpoint "
+        "file, and play it with tunebook.midi.Composer",
+    ),
+    reopen=_reopen,
+    read_batch=read_batch,
+    read_samples=sample_pixels,
+    read_stills=sample_stills,
+    views=_views,
+)

@@ -12,14 +12,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tunebook.config import Config
-from tunebook.data.check import Medium
+from tunebook.data.check import SONG_FILES
+from tunebook.data.config import FolderConfig
 from tunebook.data.data_file import DataFile
 from tunebook.data.folders import Problem, read_hashed
-from tunebook.data.record import record_of
+from tunebook.data.record import FolderRecord
 from tunebook.errors import DamagedError, TunebookError, counted
 from tunebook.midi import files
-from tunebook.midi.examples import Choice, Recipe, Song
+from tunebook.midi.config import MidiConfig
+from tunebook.midi.examples import DEFAULTS, Choice, Recipe, Song
 from tunebook.midi.score import Score
 from tunebook.midi.vocab import COLUMNS, Tokens
 from tunebook.runs import atomic, cache
@@ -53,10 +54,12 @@ def _digest_of_notes(score: Score) -> str:
     return hashlib.sha256(np.unique(keys).tobytes()).hexdigest()
 
 
-def _hold_out(config: Config, songs: list[DataFile]) -> list[DataFile]:
+def _hold_out(config: FolderConfig, songs: list[DataFile]) -> list[DataFile]:
     """Holds out a share of the songs, and at least one, where there are enough to spare any. It
     goes by their notes, so copies fall on one side, and names and seeds change nothing."""
-    ordered, share = sorted({each.content for each in songs}), Recipe.of(config).held_out_share
+    ordered, share = sorted({each.content for each in songs}), config.held_out_share
+    if share is None:
+        share = DEFAULTS["held_out_share"]
     if not share or len(ordered) < FEWEST_TO_SPLIT:
         return songs
     spared = set(ordered[: min(max(round(share * len(ordered)), 1), len(ordered) - 1)])
@@ -83,15 +86,18 @@ def _read(item: DataFile) -> Iterator[DataFile | Problem]:
     yield replace(item, digest=digest, **facts)
 
 
-SONGS = Medium(
-    noun="song",
-    formats="MIDI files (.mid, .midi, .kar, .rmi or .smf)",
-    needs='its MIDI files need a T5 model, such as "google-t5/t5-small"',
-    suffixes=files.SUFFIXES,
-    takes=lambda file: file.name.lower().endswith(files.SUFFIXES),
-    read=_read,
-    hold_out=_hold_out,
-)
+SONGS = replace(SONG_FILES, read=_read, hold_out=_hold_out)
+
+
+@dataclass(frozen=True)
+class MidiRecord(FolderRecord[MidiConfig]):
+    HAS_ADAPTER = False
+
+
+def record_of(run: RunReader) -> MidiRecord:
+    """Returns a run's record, or raises if it is not a text-to-MIDI run."""
+    record = run.record
+    return run.require(record if isinstance(record, MidiRecord) else None, "folder of songs")
 
 
 _BASELINE = "bigram.json"
@@ -131,11 +137,11 @@ def read_stored_bytes(folder: Path, example: DataFile) -> bytes:
     return raw
 
 
-def song_of(raw: bytes, example: DataFile, config: Config) -> Song:
-    return Song(files.parse(raw), Recipe.of(config), example.captions(config))
+def song_of(raw: bytes, example: DataFile, config: MidiConfig) -> Song:
+    return Song(files.parse(raw), Recipe.of(config), example.captions(config.dataset))
 
 
-def rebuild(run: RunReader, line: Line) -> PackedBatch:
+def read_batch(run: RunReader, line: Line) -> PackedBatch:
     folder, record = run.folder, record_of(run)
 
     @functools.cache

@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from tunebook.adapters.adapter import Adapter
-from tunebook.config import Config
-from tunebook.data.notices import idle_settings
-from tunebook.data.record import FolderRecord
+from tunebook.data.notices import idle_settings, rate_warnings
 from tunebook.data.samples import Samples
 from tunebook.errors import TunebookError, listed
 from tunebook.midi import files, t5
 from tunebook.midi.batches import MidiDataset
+from tunebook.midi.config import MidiConfig
 from tunebook.midi.examples import Recipe
 from tunebook.midi.model import (
     DEFAULTS,
@@ -28,42 +27,25 @@ from tunebook.midi.model import (
 )
 from tunebook.midi.model_files import encoder_of
 from tunebook.midi.score import DRUMS, Score
-from tunebook.midi.songs import FEWEST_TO_SPLIT
+from tunebook.midi.songs import FEWEST_TO_SPLIT, MidiRecord
 from tunebook.midi.vocab import in_words
 from tunebook.training.task import Arrays, Outcome, Pixels, Shapes, State, Task, Track
 from tunebook.training.workers import ALONE, Workers
 
 _LOGGED = ("caption", "phrase", "backing", "semitones", "louder", "row", "offset")
-_NOT_APPLICABLE = (
-    *("masks", "repeats", "resolution", "crops", "flip", "class_prompt", "class_images"),
-    *("prior_weight", "timestep_power", "guidance", "rank", "alpha", "targets", "preview_steps"),
-    *("preview_guidance", "quantize", "gradient_checkpointing", "frames", "buckets", "fps"),
-    *("windows", "memory_budget", "checkpointed_blocks", "class_data", "trigger", "preview_bucket"),
-    *("pipeline", "v_prediction", "epochs", "controls", "resolutions", "image_to_video"),
-    *("shuffle_tags", "tag_dropout", "keep_tags", "tag_variants", "min_snr_gamma", "noise_offset"),
-    *("preview_control", "allow_quantize", "offloaded_blocks"),
-)
-
-
-def _refuse_unsuited(config: Config) -> None:
-    if config.backend == "mlx":
-        raise TunebookError(f'{config.model}: backend "mlx" does not train MIDI; use "torch"')
-    for key in _NOT_APPLICABLE:
-        if getattr(config, key) not in (Config.model_fields[key].default, False):
-            raise TunebookError(f"{config.model}: trains on MIDI, so {key} does not apply")
 
 
 @dataclass(frozen=True)
 class MidiJob:
-    record: FolderRecord
+    record: MidiRecord
     recipe: Recipe
     encoder_folder: Path
     data: MidiDataset
     warnings: list[str]
 
     @property
-    def config(self) -> Config:
-        config: Config = self.record.config
+    def config(self) -> MidiConfig:
+        config: MidiConfig = self.record.config
         return config
 
     def shapes(self) -> Shapes:
@@ -133,8 +115,11 @@ class MidiJob:
         return Samples(rolls, labels, sources=sources)
 
 
-def make_midi_job(folder: Path | None, record: FolderRecord) -> MidiJob:
-    _refuse_unsuited(record.user_config)
+def make_midi_job(folder: Path | None, record: MidiRecord) -> MidiJob:
+    if record.user_config.backend == "mlx":
+        raise TunebookError(
+            f'{record.user_config.model}: backend "mlx" does not train MIDI; use "torch"'
+        )
     pretrained = encoder_of(record)
     if record.user_config.shard:
         raise TunebookError(
@@ -144,13 +129,11 @@ def make_midi_job(folder: Path | None, record: FolderRecord) -> MidiJob:
     is_described = record.user_config.prompt or all(example.caption for example in examples)
     own = [record.usual_prompt] if record.usual_prompt else []
     prompts = {"preview_prompts": own if own and is_described else [*own, *PROMPTS]}
-    # A run that recorded its defaults with no optimizer among them has AdamW.
-    optimizer = {"optimizer": "adamw" if record.defaults else "muon"}
     record = replace(
         record,
         defaults={
             **DEFAULTS,
-            **optimizer,
+            "optimizer": "muon",
             **prompts,
             **record.defaults,
             "backend": "torch",
@@ -160,7 +143,7 @@ def make_midi_job(folder: Path | None, record: FolderRecord) -> MidiJob:
         family="midi",
     )
     recipe = Recipe.of(record.config)
-    warnings = idle_settings(record)
+    warnings = [*idle_settings(record, {}).values(), *rate_warnings(record)]
     if recipe.held_out_share and examples and not any(example.held_out for example in examples):
         warnings.append(
             "no song is held out, so nothing shows when the model learns them by heart. A share "

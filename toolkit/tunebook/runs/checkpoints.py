@@ -13,12 +13,12 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from tunebook import jobs
 from tunebook.adapters.adapter import Adapter
 from tunebook.adapters.tensors import load_arrays
 from tunebook.errors import DamagedError, TunebookError, amount, warn
-from tunebook.runs import atomic
+from tunebook.runs import atomic, migrate
 from tunebook.runs import record as records
+from tunebook.runs.job import job_named, job_names
 from tunebook.runs.metrics import Curve
 from tunebook.runs.record import INPUTS, Record
 from tunebook.training.task import Arrays, State
@@ -127,10 +127,6 @@ def read(path: Path) -> Checkpoint:
             for name in _OPTIONAL
             if (member := f"{name}.safetensors") in archive.namelist()
         }
-    if "peft" in environment:  # its layers round differently
-        environment["the LoRA code"] = "peft's"
-    if "mlx" in environment:  # as does the AdamW that earlier releases had
-        environment.setdefault("the AdamW code", "Tunebook's")
     adapter = parse_adapter(weights, str(path))
     adapter = replace(adapter, name=title(path, step), origin=origin(path), step=step)
     adapter = replace(adapter, sources=(path.absolute(),))
@@ -140,18 +136,18 @@ def read(path: Path) -> Checkpoint:
         record=records.parse(record, home(path) or path.parent, path),
         adapter=adapter.completed(optional.get("buffers", {})),
         state=State(adapter.weights, optimizer, adapter.alphas, kind=adapter.kind, **optional),
-        environment=environment,
+        environment=migrate.upgrade_environment(environment),
     )
 
 
 def parse_adapter(raw: bytes, name: str) -> Adapter:
     """Returns a checkpoint's adapter. A whole model's has its job's words on how to load it."""
-    adapter = Adapter.from_bytes(raw, name, default_family="ddpm")  # format 1 names none
+    adapter = Adapter.from_bytes(raw, name, default_family=migrate.FIRST_FAMILY)
     if adapter.kind:
         return adapter
-    if adapter.family not in jobs.JOBS:
+    if not adapter.family or adapter.family not in job_names():
         raise TunebookError(f"{name}: has no adapter's layers, and is not a known job's model")
-    return replace(adapter, whole_model=jobs.module(adapter.family, "kind").KIND.whole_model)
+    return replace(adapter, whole_model=job_named(adapter.family).wording.whole_model)
 
 
 def _arrays(archive: zipfile.ZipFile, member: str) -> Arrays:

@@ -21,8 +21,9 @@ from tunebook.errors import TunebookError, printable, tell, warn
 from tunebook.runs import atomic, checkpoints
 from tunebook.runs import record as records
 from tunebook.runs.reader import RunReader
-from tunebook.runs.record import Record, is_run
+from tunebook.runs.record import Record
 from tunebook.runs.samples import Still
+from tunebook.training.config import Role
 
 # The settings that name a folder in which any picture is taken for an example, or a part of one.
 _DATA = ("data", "held_out", "class_data", "masks", "controls")
@@ -35,9 +36,9 @@ def refuse_among_data(out: Path, record: Record) -> None:
     places = {Path(os.path.realpath(each)) for each in (out, *Path(os.path.abspath(out)).parents)}
     recorded = [
         folder
-        for key in set(_DATA) & set(record.config.PATHS)
+        for key in set(_DATA) & set(record.config.keys_with(Role.PATH))
         for folder in (getattr(record.config, key), record.former_paths.get(key))
-        if folder and not is_run(Path(folder))  # a Keras run has no data folder, and names its own
+        if folder
     ]
     around = (
         folder
@@ -129,13 +130,13 @@ def _settings(run: RunReader) -> Iterator[str]:
     """Yields the settings that define the run, but for those at their neutral values and those that
     name the user's files."""
     config = run.config
-    keys = {"steps", "precision", "quantize", *config.DEFINING} - {"repeats", *config.PATHS}
+    keys = {"steps", "precision", "quantize", *config.keys_with(Role.DEFINING)} - {"repeats"}
     keys -= {"optimizer", "evaluation_draws"} | (
         set() if run.record.user_config.betas else {"betas"}
     )
     values = config.model_dump(mode="json", include=keys, exclude_defaults=True, exclude_none=True)
     yield from ("", "## Settings", "")
-    groups = run.record.facts.get("optimizer")  # of tb.train
+    groups = run.record.optimizer_groups
     optimizer = groups[0]["class"] if groups else config.optimizer
     for key, value in ({"optimizer": optimizer} | values).items():
         yield f"- {key}: {_code(json.dumps(value, ensure_ascii=False))}"

@@ -1,24 +1,25 @@
 """Reading a run folder, live or finished, with no ML framework."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-import numpy as np
-
 from tunebook.adapters.adapter import Adapter
-from tunebook.errors import TunebookError, require
-from tunebook.runs import cache, checkpoints, samples, status
+from tunebook.errors import TunebookError
+from tunebook.runs import cache, checkpoints, migrate, samples, status
 from tunebook.runs import record as records
 from tunebook.runs.checkpoints import Checkpoint
+from tunebook.runs.job import AnyJob, job_named
 from tunebook.runs.metrics import Log
-from tunebook.runs.record import Record, RunKind, kind_of
+from tunebook.runs.record import Record
 from tunebook.runs.samples import Still
-from tunebook.training.task import Arrays
+from tunebook.training.config import Role
 
 RunLike = str | os.PathLike[str]  # a reader is one
 Step = int | Literal["best"] | None  # of a checkpoint; None is the newest
 Part = TypeVar("Part")
+IS_ONE_LOSS = "is_one_loss"  # in a step's line, if its loss was one number for the whole batch
 
 
 class RunReader:
@@ -44,14 +45,15 @@ class RunReader:
         return parsed[1]
 
     @property
-    def kind(self) -> RunKind:
-        """The kind of the record that was last read."""
+    def job(self) -> AnyJob:
+        """The job of the record that was last read."""
         assert self._parsed
-        return kind_of(self._parsed[1].kind)
+        return job_named(self._parsed[1].job)
 
     @property
     def log(self) -> Log:
-        columns = self.kind.columns  # another job may take over a run that has not trained yet
+        assert self._parsed
+        columns = self._parsed[1].LOG_COLUMNS  # another job may take over a run before step 1
         return self._logs.get(columns) or self._logs.setdefault(columns, Log(self.folder, columns))
 
     @property
@@ -64,37 +66,6 @@ class RunReader:
         steps = self.config.steps
         return status.read(self.folder, self.log, steps)
 
-    def metrics(self) -> Arrays:
-        """Returns arrays with a row a step: `step`, `loss`, `grad_norm`, `learning_rate`, `seconds`
-        and each metric that the loss names, as (steps,); and `example_loss`, and for diffusion
-        `timestep`, as (steps, examples in a batch). A Keras run has only what Keras tells."""
-        table = self.log.table()
-        steps = table["step"].astype(int)
-        found: Arrays = {"step": steps}
-        if self.kind.batch is None:
-            return found | {key: table[key].copy() for key in ("loss", "learning_rate", "seconds")}
-        for key in ("loss", "grad_norm", "learning_rate", "seconds", "example_loss"):
-            found[key] = table[key].copy()
-        first = self.log.line(int(steps[0])) if len(steps) else None
-        for key in self.kind.columns:  # whole numbers stay whole, unless a step is padded with NaN
-            dtype = type(first[key][0]) if first and not np.isnan(table[key]).any() else float
-            found[key] = np.array(table[key], dtype, order="C")
-        for name, (at, values) in self.log.named().items():
-            if not name.startswith(("fixed_", "held_out_")):
-                found[name] = np.full(len(steps), np.nan)
-                found[name][np.isin(steps, at)] = values[np.isin(at, steps)]
-        return found
-
-    def dataframe(self) -> Any:
-        """Returns a pandas DataFrame by step, with a column for each curve, and NaN where one has
-        no point."""
-        require("pandas", "A DataFrame", "pandas")
-        import pandas as pd
-
-        curves = self.log.numbers()
-        series = {key: pd.Series(y, index=x.astype(int)) for key, (x, y) in curves.items()}
-        return pd.DataFrame(series).sort_index().rename_axis("step")
-
     def fixed_loss(self) -> dict[int, float]:
         """Returns the loss on training examples that never change, by step."""
         return self.log.by_step("fixed_loss")
@@ -105,10 +76,21 @@ class RunReader:
 
     def batch(self, step: int) -> Any:
         """Returns the examples of a step, with their losses. Steps start at 1."""
-        rebuild = self.require(self.kind.batch, "record of its batches")
+        rebuild = self.require(self.job.read_batch, "record of its batches")
         if line := self.log.line(step):
-            return rebuild(self, line)
+            return rebuild(self, migrate.upgrade_step(line, records.read_bytes(self.folder)))
         raise self._lacks("batch", step, self.log.table()["step"].astype(int).tolist())
+
+    def example_names(self, indices: Sequence[int]) -> dict[int, str]:
+        """Returns the name of each of these examples that a ranking should have. Raises if the run
+        has no loss for each example."""
+        self.require(self.job.read_batch, "record of its examples")
+        if IS_ONE_LOSS in (self.log.line(self.log.last_step()) or {}):
+            raise TunebookError(
+                f"{self.folder}: its loss gives one number for a whole batch, so its examples "
+                "cannot be ranked; give a number for each example"
+            )
+        return self.record.example_names(indices)
 
     def sample_steps(self) -> list[int]:
         return samples.steps(self.folder)
@@ -116,11 +98,11 @@ class RunReader:
     def samples(self, step: int | None = None) -> Any:
         """Returns the samples of a step, by default the latest. Pictures are (n, height, width, 3)
         and clips (n, frames, height, width, 3). Of `tb.train`, it is a list."""
-        return self.require(self.kind.samples, "samples")(self, self._sampled(step))
+        return self.require(self.job.read_samples, "samples")(self, self._sampled(step))
 
     def stills(self, step: int | None = None) -> list[Still]:
         """Returns a picture or a text for each sample of a step, with its label."""
-        return self.require(self.kind.stills, "samples")(self, self._sampled(step))
+        return list(self.require(self.job.read_stills, "samples")(self, self._sampled(step)))
 
     def checkpoints(self) -> dict[int, Path]:
         """Returns the checkpoint files by step, oldest first."""
@@ -152,9 +134,11 @@ class RunReader:
         raise self._lacks("checkpoint", step, list(saved))
 
     def require(self, part: Part | None, what: str) -> Part:
-        """Returns a part of the run's kind, or raises if that kind has none."""
+        """Returns a member of the run's job, or raises if that job has none."""
         if not part:
-            raise TunebookError(f"{self.folder}: is a {self.kind.title}, which has no {what}")
+            raise TunebookError(
+                f"{self.folder}: is a {self.job.wording.title}, which has no {what}"
+            )
         return part
 
     def _sampled(self, step: int | None) -> int:
@@ -174,8 +158,9 @@ class RunReader:
 
 
 def as_run(source: RunLike) -> RunReader:
-    """Returns the same reader if it is one, since it has read the log already."""
-    return source if isinstance(source, RunReader) else RunReader(source)
+    """Returns the reader that a `tb.Run` holds, since it has read the log already, or a new one."""
+    reader = getattr(source, "_reader", source)
+    return reader if isinstance(reader, RunReader) else RunReader(source)
 
 
 def origin_of(run: RunReader) -> str:
@@ -184,7 +169,8 @@ def origin_of(run: RunReader) -> str:
     if (record := run.record).forks:
         return record.forks[0].origin
     # Only those with a value, so that a setting which a later release adds changes nothing.
-    given = {key: getattr(record.config, key) for key in sorted(record.user_config.DEFINING)}
-    settings = {key: repr(value) for key, value in given.items() if value is not None}
+    values = {key: getattr(record.config, key) for key in record.config.keys_with(Role.DEFINING)}
+    texts = {key: repr(value) for key, value in values.items() if value is not None}
+    settings = {k: text for k, text in sorted((texts | record.origin_settings).items()) if text}
     first = [f"{loss:.3g}" for loss in run.log.table()["loss"][:1]]
-    return cache.digest(record.model_fingerprint, settings, record.facts.get("optimizer"), first)
+    return cache.digest(record.model_fingerprint, settings, record.optimizer_groups, first)

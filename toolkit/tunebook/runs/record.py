@@ -4,35 +4,33 @@ import functools
 import json
 import numbers
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Generic, Self
 
 from pydantic import TypeAdapter
+from typing_extensions import TypeVar
 
-from tunebook import jobs
 from tunebook.adapters.adapter import Adapter
 from tunebook.errors import DamagedError, TunebookError
-from tunebook.runs import atomic
-from tunebook.runs.samples import Still
+from tunebook.runs import atomic, migrate
+from tunebook.runs.identity import Difference
+from tunebook.runs.job import job_named
 from tunebook.text import ordinary
-from tunebook.training.config import TrainingConfig, revise, with_defaults
+from tunebook.training.config import OPTIMIZER_DEFAULTS, Role, TrainingConfig, revise, with_defaults
 from tunebook.training.schedule import Segment, learning_rate
 from tunebook.training.task import State
 
 FORMAT = 9
 NAME = "run.json"
 INPUTS = "inputs"  # the folder in which a job keeps what it needs to show a batch again
+_UNSTORED = {"user_config", "former_paths", "findings", "notes"}  # the first goes under "config"
 _MARK = "tunebook_format"  # the first key, which tells this run.json from any other tool's
 
 
-# The defining settings that a branch may change, since no example and no noise depends on them.
-BRANCHABLE = (
-    *("learning_rate", "schedule", "warmup_steps", "restarts"),
-    *("weight_decay", "max_grad_norm", "optimizer", "betas"),
-)
+ConfigT = TypeVar("ConfigT", bound=TrainingConfig, default=TrainingConfig, covariant=True)
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ class Phase:
     """The settings of the steps that a branch shares with its parent."""
 
     last_step: int
-    asked: dict[str, Any]  # each of BRANCHABLE
+    settings: dict[str, Any]  # the user's value for each one that a branch may change
     default_rate: float
     without: tuple[int | str, ...]
     ends_optimizer: bool  # the next step is the first of another
@@ -60,50 +58,71 @@ class Fork:
 
 
 @dataclass(frozen=True)
-class Record:
-    """What every run records. A job may add fields in a subclass, and they are stored too."""
+class Record(Generic[ConfigT]):
+    """What every run records. A job adds fields in a subclass, and they are stored too."""
 
-    user_config: TrainingConfig
-    kind: str  # its job's name in the table of jobs
-    first_format: int = FORMAT  # that of the release which began it
-    # The job's defaults as they were at the start, so that a later release cannot change a run.
+    # The lists in a step's line that `run.metrics()` gives. The ranking corrects for the first.
+    LOG_COLUMNS: ClassVar[tuple[str, ...]] = ()
+    HAS_ADAPTER: ClassVar[bool] = True  # whether its checkpoints can be compared layer by layer
+
+    user_config: ConfigT  # as the user gave it
+    job: str
+    # The defaults as they were at the start, so that a later release cannot change a run.
     defaults: dict[str, Any] = field(default_factory=dict)
+    optimizer_defaults: dict[str, Any] = field(default_factory=lambda: dict(OPTIMIZER_DEFAULTS))
+    optimizer_groups: list[dict[str, Any]] | None = None  # the settings of a user's own optimizer
+    model_fingerprint: str | None = None
     schedule_segments: tuple[Segment, ...] = ()
+    data_since: int = 0  # the step after which its data last changed
+    code_changes: tuple[int, ...] = ()  # the steps after which a user's code gave other results
+    warnings: tuple[str, ...] = ()  # of the call that last opened it, for the process that trains
+
     forks: tuple[Fork, ...] = ()
     phases: tuple[Phase, ...] = ()  # in order; the config holds after the last
     without: tuple[int | str, ...] = ()  # the examples that have no weight
-    data_since: int = 0  # the step after which its data last changed
-    code_changes: tuple[int, ...] = ()  # the steps after which a user's code gave other results
-    model_fingerprint: str | None = None
-    facts: dict[str, Any] = field(default_factory=dict)  # what else the job must remember
+    # What takes the place of some settings in the digest by which its branches know it.
+    origin_settings: dict[str, str | None] = field(default_factory=dict)
+
+    # The remaining fields are not stored.
     # Where its files were before the run moved, if their relative place exists too.
     former_paths: dict[str, str] = field(default_factory=dict)
+    # From `describe`: how the call differs from the run in ways that no stored field shows.
+    findings: tuple[Difference, ...] = ()
+    notes: tuple[str, ...] = ()  # from `describe`: what to tell the user if the run begins
 
     @cached_property
-    def config(self) -> Any:
-        """The settings with their defaults, as a config of the job's own class."""
-        return self.filled(self.user_config)
+    def config(self) -> ConfigT:
+        """The settings that the run trains with: the user's, and a default for each other one."""
+        return self.resolve()
 
-    def filled(self, config: Any) -> TrainingConfig:
-        """Returns a config with this run's defaults."""
-        own: TrainingConfig = with_defaults(config, self.defaults)
-        return own
+    def resolve(self) -> ConfigT:
+        """Computes `config`. A job whose settings follow from one another extends this."""
+        return with_defaults(self.user_config, self.defaults, None, self.optimizer_defaults)
 
-    def at(self, step: int) -> "Record":
+    @property
+    def has_begun(self) -> bool:
+        """Whether the job has given its defaults, which may need the model."""
+        return bool(self.defaults)
+
+    def at(self, step: int) -> Self:
         """Returns the record with the settings that a step is taken under."""
-        return next((own for last, own in self._by_phase if step <= last), self)
+        return next((record for last, record in self._by_phase if step <= last), self)
 
     @cached_property
-    def _by_phase(self) -> "list[tuple[int, Record]]":
-        def of(phase: Phase) -> Record:
-            asked = revise(self.user_config, phase.asked)
+    def _by_phase(self) -> list[tuple[int, Self]]:
+        def during(phase: Phase) -> Any:
+            config = revise(self.user_config, phase.settings)
             defaults = self.defaults | {"learning_rate": phase.default_rate}
-            return replace(self, user_config=asked, defaults=defaults, without=phase.without)
+            return replace(self, user_config=config, defaults=defaults, without=phase.without)
 
-        return [(phase.last_step, of(phase)) for phase in self.phases]
+        return [(phase.last_step, during(phase)) for phase in self.phases]
 
     def rate(self, step: int) -> float:
         return learning_rate(self.at(step).config, step, self.schedule_segments)
+
+    def job_differences(self, now: Self) -> Iterable[Difference]:
+        """Returns how the job's own fields differ in another record. See `identity.differences`."""
+        return ()
 
     @property
     def data_version(self) -> int:
@@ -144,6 +163,10 @@ class Record:
             raise TunebookError(f"without takes positions in the data, and not {name!r}")
         return int(name)
 
+    def example_names(self, indices: Sequence[int]) -> dict[int, str]:
+        """Returns the name of each of these examples that a ranking should have."""
+        return {index: f"example {index}" for index in indices}
+
     def indices_of(self, name: int | str) -> list[int]:
         """Returns the values of a batch's `example` that an entry of `without` stands for."""
         return [int(name)]
@@ -156,47 +179,21 @@ class Record:
     def adapter(self, state: State) -> Adapter:
         """Returns the trained weights with what is known of their model."""
         return Adapter(
-            state.weights, state.alphas, self.user_config.model, self.kind, kind=state.kind
+            state.weights, state.alphas, self.user_config.model, self.job, kind=state.kind
         )
-
-
-@dataclass(frozen=True)
-class RunKind:
-    """How a job's runs are read, with no ML framework. What is None, such a run does not have."""
-
-    title: str  # such as "Keras run"
-    config: type[TrainingConfig]
-    record: type[Record] = Record
-    # The lists in a step's line that `run.metrics()` gives. The ranking corrects for the first.
-    columns: tuple[str, ...] = ()
-    batch: Callable[[Any, dict[str, Any]], Any] | None = None  # (run, a step's line) -> its batch
-    samples: Callable[[Any, int], Any] | None = None  # (run, step) -> what `run.samples` gives
-    stills: Callable[[Any, int], list[Still]] | None = None  # the same, for a figure
-    # (run, indices) -> the name of each of these examples that the ranking should have
-    names: Callable[[Any, Sequence[int]], dict[int, str]] | None = None
-    fixed_loss: str = "fixed loss"  # what a command calls that curve
-    has_adapter: bool = True  # whether its checkpoints can be compared layer by layer
-    has_grids: bool = False  # whether it can draw any prompt at any checkpoint, and be scored
-    whole_model: str = ""  # what a checkpoint that is no LoRA adapter is, and how to load it
-    how_to_resume: str = ""  # where `tb.resume` cannot do it
-    reopened_by: str = "job"  # the job's module with any `reopen`, for a branch and `run.at`
-
-
-def kind_of(name: str) -> RunKind:
-    kind: RunKind = jobs.module(name, "kind").KIND
-    return kind
 
 
 def dump(record: Record, folder: Path) -> bytes:
     """Returns the JSON of a run in `folder`. Paths are kept relative too, for the day when both
     move."""
     config = record.user_config.model_dump(exclude={"out"})
-    paths = {k: str(config[k]) for k in record.user_config.PATHS if os.path.isabs(config[k] or "")}
+    keys = record.user_config.keys_with(Role.PATH)
+    paths = {key: str(config[key]) for key in keys if os.path.isabs(config[key] or "")}
     content = {
         _MARK: FORMAT,
         "config": config | paths,
         "relative_paths": {key: os.path.relpath(path, folder) for key, path in paths.items()},
-        **_schema(type(record)).dump_python(record, exclude={"user_config", "former_paths"}),
+        **_schema(type(record)).dump_python(record, exclude=_UNSTORED),
     }
     return json.dumps(content, indent=1).encode() + b"\n"
 
@@ -207,8 +204,8 @@ def parse(raw: bytes, folder: Path, name: Path) -> Record:
         content = json.loads(raw)
         if content[_MARK] > FORMAT:
             raise TunebookError(f"{name}: written by a newer Tunebook; upgrade to open it")
-        content = jobs.upgraded(content) if content[_MARK] < FORMAT else content
-        kind, stored = kind_of(content["kind"]), content["config"]
+        content = migrate.upgrade_record(content) if content[_MARK] < FORMAT else content
+        job, stored = job_named(content["job"]), content["config"]
         moved = {
             key: os.path.realpath(folder / relative)
             for key, relative in content["relative_paths"].items()
@@ -216,8 +213,8 @@ def parse(raw: bytes, folder: Path, name: Path) -> Record:
         }
         config = stored | moved | {"out": folder}
         # A hub name stays one, even if the working folder has a folder of that name.
-        asked = kind.config(**config).model_copy(update={"model": config["model"]})
-        record: Record = _schema(kind.record).validate_python(content | {"user_config": asked})
+        user_config = job.config(**config).model_copy(update={"model": config["model"]})
+        record: Record = _schema(job.record).validate_python(content | {"user_config": user_config})
         former = {key: stored[key] for key in moved if stored[key] != moved[key]}
         return replace(record, former_paths=former)
     except (ValueError, KeyError, TypeError, AttributeError) as error:

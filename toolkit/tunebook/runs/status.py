@@ -81,7 +81,7 @@ def read(folder: Path, log: Log, steps: int | None) -> Status:
     written = last_written(folder)
     held = lock.is_held(folder) or held
     state, message = written["state"], written["message"]
-    if held and state not in _ALIVE and lock.was_taken_after(folder / NAME):
+    if held and lock.was_taken_after(folder / NAME):
         state, message = "starting", "Reading the run"  # a resume, which has written nothing yet
     elif held and state not in _ALIVE:
         state = "stopping"  # its end is recorded, but the run is not free until the lock is

@@ -1,5 +1,7 @@
-"""The settings that every run has. A job may add its own in a subclass."""
+"""The settings that every run has. Each job adds its own in a subclass."""
 
+import enum
+import functools
 import math
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -22,78 +24,75 @@ from tunebook.values import (
 )
 
 
-class Target(Table):
-    """Layers that get LoRA, within some blocks, at a rank and alpha of their own."""
+class Role(enum.Enum):
+    """What a setting is to a run. One that is not DEFINING may change at a resume."""
 
-    layers: Texts
-    blocks: Texts | None = None
-    rank: Rank | None = None
-    alpha: AboveZero | None = None
+    DEFINING = "a run with another value is another run"
+    BRANCHABLE = "a branch may change it, since no example and no noise depends on it"
+    SHAPING = "it decides which weights are trained"
+    MACHINE = "it says how a step is computed, so a past step may be computed with another value"
+    PATH = "it may name a file or a folder, which may move"
 
 
-_Target = Annotated[
-    Annotated[str, Tag("<name>")] | Annotated[Target, Tag("<table>")],
-    Discriminator(lambda value: "<table>" if isinstance(value, Mapping | Target) else "<name>"),
-]
+_Value = TypeVar("_Value")
+Defining = Annotated[_Value, Role.DEFINING]
+Branchable = Annotated[_Value, Role.DEFINING, Role.BRANCHABLE]
+Shaping = Annotated[_Value, Role.DEFINING, Role.SHAPING]
+Machine = Annotated[_Value, Role.MACHINE]
 
-_Targets = Annotated[tuple[_Target, ...], BeforeValidator(one_or_many), Field(min_length=1)]
 _Fraction = Annotated[Amount, Field(lt=1)]
+_Optimizer = Literal["adamw", "muon", "adamw8bit", "adafactor", "prodigy"]
 Schedule = Literal["constant", "cosine", "linear"]
 
-# In a job's defaults, the key of a table that has other defaults for some optimizers.
+# Among defaults, the key of a table that has other defaults for some optimizers.
 BY_OPTIMIZER = "by_optimizer"
-# Runs do not record these, so they must stay. Prodigy's rate multiplies the one that it finds.
-_WITH_OPTIMIZER: dict[str, dict[str, Any]] = {
-    "muon": {"betas": (0.8, 0.999)},
-    "prodigy": {"learning_rate": 1},
+# Prodigy's rate multiplies the one that it finds.
+OPTIMIZER_DEFAULTS: Mapping[str, Any] = {
+    "optimizer": "adamw",
+    "betas": (0.9, 0.999),
+    BY_OPTIMIZER: {"muon": {"betas": (0.8, 0.999)}, "prodigy": {"learning_rate": 1}},
 }
 
 
 class TrainingConfig(Table):
     """What the engine reads of a run's settings. None takes the job's default."""
 
-    # A run with another value for one of these is another run. The rest may change at a resume.
-    DEFINING: ClassVar[tuple[str, ...]] = (
-        *("seed", "batch_size", "learning_rate", "schedule", "warmup_steps", "weight_decay"),
-        *("max_grad_norm", "rank", "alpha", "targets"),
-        *("optimizer", "betas", "restarts", "ema_decay"),
-    )
-    SHAPING: ClassVar[tuple[str, ...]] = ("rank", "alpha", "targets")  # what the weights are
-    PATHS: ClassVar[tuple[str, ...]] = ()  # the keys that may name files
+    NEEDS: ClassVar[tuple[str, ...]] = ()  # the modules of the "torch" extra that training imports
 
-    model: str
+    model: Machine[str]
     out: Path
 
     steps: Annotated[Positive, Field(le=9_999_999)] | Unset = None
-    batch_size: Annotated[Positive, Field(le=65_536)] | Unset = None
-    seed: Annotated[Count, Field(lt=2**63)] = 0
-    learning_rate: AboveZero | Unset = None
-    optimizer: Literal["adamw", "muon", "adamw8bit", "adafactor", "prodigy"] | Unset = None
-    betas: tuple[_Fraction, _Fraction] | Unset = None
-    schedule: Schedule | Unset = None
-    restarts: Annotated[Count, Field(le=10_000)] = 0
-    warmup_steps: Count | Unset = None
-    weight_decay: Amount = 0.01
-    max_grad_norm: Amount | Unset = None
-    ema_decay: _Fraction = 0
-
-    rank: Rank | Unset = None
-    alpha: AboveZero | Unset = None
-    targets: _Targets | None = None
+    batch_size: Defining[Annotated[Positive, Field(le=65_536)] | Unset] = None
+    seed: Defining[Annotated[Count, Field(lt=2**63)]] = 0
+    learning_rate: Branchable[AboveZero | Unset] = None
+    schedule: Branchable[Schedule | Unset] = None
+    warmup_steps: Branchable[Count | Unset] = None
+    restarts: Branchable[Annotated[Count, Field(le=10_000)]] = 0
+    weight_decay: Branchable[Amount] = 0.01
+    max_grad_norm: Branchable[Amount | Unset] = None
+    optimizer: Branchable[_Optimizer | Unset] = None
+    betas: Branchable[tuple[_Fraction, _Fraction] | Unset] = None
+    ema_decay: Defining[_Fraction] = 0
 
     checkpoint_every: Count | Unset = None
     keep_checkpoints: Positive | None = None
     evaluate_every: Count | Unset = None
     preview_every: Count | Unset = None
 
-    backend: Literal["torch", "mlx"] | Unset = None
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
-    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    backend: Machine[Literal["torch", "mlx"] | Unset] = None
+    device: Machine[Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]] = "auto"
+    precision: Machine[Literal["auto", "float32", "bfloat16", "float16"]] = "auto"
     deterministic: bool = True
-    micro_batch_size: Positive | None = None
+    micro_batch_size: Machine[Positive | None] = None
     workers: Annotated[Positive, Field(le=4096)] = 1
     shard: bool = False
     ray_address: Annotated[str, Field(pattern=r"^\S+$")] | None = None
+
+    @classmethod
+    def keys_with(cls, role: Role) -> tuple[str, ...]:
+        """Returns the names of the settings that have a role."""
+        return _keys_with(cls, role)
 
     @property
     def examples_per_step(self) -> int:
@@ -113,6 +112,36 @@ class TrainingConfig(Table):
         return ()
 
 
+@functools.cache
+def _keys_with(config_class: type[TrainingConfig], role: Role) -> tuple[str, ...]:
+    return tuple(key for key, field in config_class.model_fields.items() if role in field.metadata)
+
+
+class Target(Table):
+    """Layers that get LoRA, within some blocks, at a rank and alpha of their own."""
+
+    layers: Texts
+    blocks: Texts | None = None
+    rank: Rank | None = None
+    alpha: AboveZero | None = None
+
+
+_Target = Annotated[
+    Annotated[str, Tag("<name>")] | Annotated[Target, Tag("<table>")],
+    Discriminator(lambda value: "<table>" if isinstance(value, Mapping | Target) else "<name>"),
+]
+
+_Targets = Annotated[tuple[_Target, ...], BeforeValidator(one_or_many), Field(min_length=1)]
+
+
+class LoraConfig(TrainingConfig):
+    """The settings of a job that can train LoRA layers."""
+
+    rank: Shaping[Rank | Unset] = None
+    alpha: Shaping[AboveZero | Unset] = None
+    targets: Shaping[_Targets | None] = None
+
+
 AnyConfig = TypeVar("AnyConfig", bound=TrainingConfig)
 
 
@@ -127,31 +156,38 @@ def revise(config: AnyConfig, changes: Mapping[str, Any]) -> AnyConfig:
 
 
 def with_defaults(
-    config: AnyConfig, defaults: Mapping[str, Any], derived: Mapping[str, Any] | None = None
+    config: AnyConfig,
+    defaults: Mapping[str, Any],
+    derived: Mapping[str, Any] | None = None,
+    optimizer_defaults: Mapping[str, Any] = OPTIMIZER_DEFAULTS,
 ) -> AnyConfig:
-    """Returns the config with a job's defaults where the user chose nothing. What is `derived` from
-    the user's other settings comes before any default."""
-    name = config.optimizer or defaults.get("optimizer", "adamw")
-    defaults = {
-        "optimizer": name,
-        "betas": (0.9, 0.999),
-        **{key: value for key, value in defaults.items() if key != BY_OPTIMIZER},
-        **_WITH_OPTIMIZER.get(name, {}),
-        **defaults.get(BY_OPTIMIZER, {}).get(name, {}),
+    """Returns the config with a value for each setting that the user left unset.
+
+    What is `derived` from the user's other settings comes first, then a default for the chosen
+    optimizer, and then a general one. Of each sort, the job's `defaults` come first.
+    """
+    general = {**optimizer_defaults, **defaults}
+    optimizer = config.optimizer or general["optimizer"]
+    values = {
+        **general,
+        **optimizer_defaults[BY_OPTIMIZER].get(optimizer, {}),
+        **defaults.get(BY_OPTIMIZER, {}).get(optimizer, {}),
         **(derived or {}),
     }
+    del values[BY_OPTIMIZER]
     unset = {
         key: value
-        for key, value in defaults.items()
+        for key, value in values.items()
         if getattr(config, key) is None and key not in config.overruled_defaults
     }
-    filled = revise(config, unset)
-    return filled if filled.alpha else revise(filled, {"alpha": filled.rank})
+    if isinstance(config, LoraConfig) and not (config.alpha or unset.get("alpha")):
+        unset["alpha"] = config.rank or unset.get("rank")
+    return revise(config, unset)
 
 
-def optimizer_warnings(asked: TrainingConfig, optimizer: str) -> list[str]:
+def optimizer_warnings(user_config: TrainingConfig, optimizer: str) -> list[str]:
     """Returns a warning for each of the user's settings that does not suit the optimizer."""
-    betas, rate, found = asked.betas, asked.learning_rate, []
+    betas, rate, found = user_config.betas, user_config.learning_rate, []
     if betas and optimizer == "adafactor":
         found.append(f"betas = {betas!r} has no effect: Adafactor has none")
     if betas and optimizer == "muon" and betas[1] != 0.999:

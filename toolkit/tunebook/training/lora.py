@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tunebook.errors import TunebookError, suggest
-from tunebook.training.config import Target, TrainingConfig
+from tunebook.training.config import LoraConfig, Target
 from tunebook.training.streams import Floats, Purpose, position_of, stream
 from tunebook.training.task import Arrays, Shapes, State
 
@@ -68,7 +68,7 @@ def in_full(names: Iterable[str], layers: Collection[str], kind: str | None = LO
 
 def initial_state(
     layers: Shapes,
-    config: TrainingConfig,
+    config: LoraConfig,
     output_layers: Collection[str] = (),
     draws_by: Callable[[str], str] = uncompiled,
     kind: str = LORA,

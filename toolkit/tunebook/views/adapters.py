@@ -179,8 +179,8 @@ def stamps(run: RunReader) -> tuple[tuple[int, Stamp], ...]:
 
 def drift(run: RunReader) -> Drift:
     """Compares up to 16 checkpoints, of which three are in memory at a time."""
-    if not run.kind.has_adapter:
-        raise TunebookError(f"{run.folder}: {run.kind.whole_model}")
+    if not run.record.HAS_ADAPTER:
+        raise TunebookError(f"{run.folder}: {run.job.wording.whole_model}")
     return _drift(stamps(run))
 
 

@@ -54,7 +54,7 @@ def _show_form(page: Page, run: RunReader, start: Brancher) -> None:
         name = "-".join([f"from-{step}", *(f"{key}={value}" for key, value in changes.items())])
         out = page.text("Branch folder", "", _beside(run, name)).strip() or _beside(run, name)
         page.watch(out)
-        if not run.kind.how_to_resume:
+        if not run.job.wording.how_to_resume:
             begin = partial(_start, run, start, step, out, changes)
             page.button("Start the branch", begin, is_primary=True, is_slow=True)
     page.add(words("pre.tb-code", _code(run, step, out, changes)))
@@ -79,7 +79,7 @@ def offer_without(run: RunReader, index: int, path: str, start: Brancher) -> Cal
         step = int(table["step"][(table["example"] == index).any(axis=1)][0]) - 1
         step = step if table["step"][0] == 1 else 0
         out = _beside(run, f"without-{Path(path).stem}")
-        if run.kind.how_to_resume:
+        if run.job.wording.how_to_resume:
             tell(f"Run this: {_code(run, step, out, {'without': [index]})}")
         else:
             _start(run, start, step, out, {"without": [path]})

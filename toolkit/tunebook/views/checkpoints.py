@@ -38,7 +38,7 @@ def plot_checkpoints(
     """Draws four samples a page, before training and at up to five steps, with the best marked.
     With `nearest`, a diffusion run has the most alike training picture under each sample."""
     run = as_run(run)
-    run.require(run.kind.stills, "samples")
+    run.require(run.job.read_stills, "samples")
     grid = SampleGrid(run)
     rows = style.paged(range(len(requests := grid.requests())), page, PAGE)
     notes = views_of(run).sample_notes(run, False) if nearest and rows else None
@@ -152,7 +152,7 @@ class CheckpointPicker:
         score: Callable[[], object] | None,
         starts_from_base: bool,
     ) -> None:
-        run.require(run.kind.stills, "samples")
+        run.require(run.job.read_stills, "samples")
         self._run, self._sample, self._score, self._grid = run, sample, score, SampleGrid(run)
         self._starts_from_base = starts_from_base
 
@@ -192,7 +192,7 @@ class CheckpointPicker:
         page.enlarged = partial(grid.enlarged, requests)
         options = {"first_step": first, "last_step": last, "nearest": bool(notes)}
         page.save(shown, lambda: plot_checkpoints(run, number, **options))
-        if saved and run.kind.has_adapter:
+        if saved and run.record.HAS_ADAPTER:
             self._offer_export(page, saved, chosen)
         if scored.by_step:
             page.add(words("p", scores.explanation(run)))

@@ -4,9 +4,10 @@ Two runs on the same examples and noise are paired. What a loss owes to its batc
 and cancels.
 """
 
+import functools
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,13 +17,15 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from tunebook.errors import TunebookError, printable
+from tunebook.runs import identity
 from tunebook.runs import record as records
+from tunebook.runs.identity import Part
 from tunebook.runs.reader import RunReader, as_run
 from tunebook.runs.record import Record
 from tunebook.values import MOST_RUNS
 from tunebook.views import chart, style
 from tunebook.views.chart import Chart, Line, around, spread
-from tunebook.views.job_views import Setting, views_of
+from tunebook.views.job_views import views_of
 
 Sources = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 _DASHES = ("-", "--", ":", "-.")
@@ -53,41 +56,45 @@ def _by_value(folder: Path) -> list[str | float]:
 def differences(runs: Sequence[RunReader]) -> dict[str, list[str]]:
     """Returns each setting that is not the same in all, in words, run by run."""
     recorded = [run.record for run in runs]
-    if len(set(map(type, recorded))) > 1:
+    if len({record.job for record in recorded}) > 1:
         return {"model": [os.path.basename(record.user_config.model) for record in recorded]}
     # A run that is waiting for its turn knows nothing of its model yet, and is like its neighbours.
-    begun = {record.user_config.model: record for record in recorded if record.defaults}
-    tables = []
-    for run, record in zip(runs, recorded, strict=True):
-        if not record.defaults and (other := begun.get(record.user_config.model)):
-            record = replace(
+    begun = {record.user_config.model: record for record in recorded if record.has_begun}
+    for at, record in enumerate(recorded):
+        if not record.has_begun and (other := begun.get(record.user_config.model)):
+            recorded[at] = replace(
                 record, defaults=other.defaults, model_fingerprint=other.model_fingerprint
             )
-        without = Setting(", ".join(map(str, record.without)) or "nothing", set(record.without))
-        steps = ", ".join(f"{step:,}" for step in record.code_changes)
-        edits = Setting(f"after step {steps}" if steps else "none", record.code_changes)
-        history = {"without": without, "code changes": edits}
-        tables.append(views_of(run).settings(record, record.config) | history)
-    found = {}
-    for key in dict.fromkeys(key for table in tables for key in table):
-        known = [table[key].identity for table in tables if key in table]
-        is_derived = all(_is_derived(record, key) for record in recorded)
-        if any(identity != known[0] for identity in known) and not is_derived:
-            settings = [table.get(key, Setting("none", None)) for table in tables]
-            found[key] = _told_apart(*map(list, zip(*settings, strict=True)))
-    return found
+
+    @functools.cache
+    def differing(a: int, b: int) -> set[str]:
+        found = identity.differences(recorded[a], recorded[b])
+        return {difference.name for difference in found if difference.part != Part.PATH}
+
+    # Neighbours too, in case the first run does not know a setting yet.
+    keys = {key for at in range(1, len(runs)) for a in (0, at - 1) for key in differing(a, at)}
+    tables = [_in_words(run, record) for run, record in zip(runs, recorded, strict=True)]
+    return {
+        key: _told_apart(key, [table.get(key, "none") for table in tables], differing)
+        for key in dict.fromkeys(key for table in tables for key in table)
+        if key in keys
+    }
 
 
-def _is_derived(record: Record, key: str) -> bool:
-    """Whether it only follows from other settings, as alpha does from the rank."""
-    is_unset = getattr(record.user_config, key, False) is None
-    return is_unset and key not in (*record.defaults, *record.facts, *record.user_config.PATHS)
+def _in_words(run: RunReader, record: Record) -> dict[str, str]:
+    steps = ", ".join(f"{step:,}" for step in record.code_changes)
+    return views_of(run).settings(record) | {
+        "without": ", ".join(map(str, record.without)) or "nothing",
+        "code changes": f"after step {steps}" if steps else "none",
+    }
 
 
 def first_unlike_step(runs: Sequence[RunReader]) -> int | None:
     """Returns the first step of runs with the same settings if their losses differ there by more
     than rounding. What no setting shows, such as a file that the loss reads, has then changed."""
-    tables = [table for run in runs if run.kind.batch and len((table := run.log.table())["step"])]
+    tables = [
+        table for run in runs if run.job.read_batch and len((table := run.log.table())["step"])
+    ]
     firsts = {int(table["step"][0]) for table in tables}
     losses = [table["loss"][0] for table in tables]
     if len(firsts) != 1 or np.allclose(losses, losses[0], rtol=1e-3, atol=0):
@@ -100,14 +107,21 @@ def incomparable(runs: Sequence[RunReader], settings: Iterable[str]) -> list[str
     return [key for key in settings if any(key in views_of(run).measured_by for run in runs)]
 
 
-def _told_apart(words: list[str], values: list[object]) -> list[str]:
-    """One folder may have held other files for each run."""
-    told = []
-    for word, value in zip(words, values, strict=True):
-        namesakes = [v for at, v in enumerate(values) if words[at] == word and v not in values[:at]]
-        is_unclear = len(namesakes) > 1 and value in namesakes
-        told.append(f"{word} (version {namesakes.index(value) + 1})" if is_unclear else word)
-    return told
+def _told_apart(key: str, words: list[str], differing: Callable[[int, int], set[str]]) -> list[str]:
+    """Numbers the values that go by the same words, as when one folder held other files for each
+    run. `differing` gives the keys in which two runs differ."""
+    firsts: dict[str, list[int]] = {}  # by its words, the first run that has each value
+    versions = []
+    for at, word in enumerate(words):
+        known = firsts.setdefault(word, [])
+        same = next((first for first in known if key not in differing(first, at)), at)
+        if same == at:
+            known.append(at)
+        versions.append(known.index(same) + 1)
+    return [
+        f"{word} (version {version})" if len(firsts[word]) > 1 else word
+        for word, version in zip(words, versions, strict=True)
+    ]
 
 
 def line_name(number: int, run: RunReader) -> str:
@@ -148,14 +162,14 @@ def pair(a: RunReader, b: RunReader) -> Pair | None:
     shared = np.intersect1d(ours["step"], theirs["step"], True, return_indices=True)
     since = max(a.record.comparable_since, b.record.comparable_since)
     steps, *rows = (values[shared[0] > since] for values in shared)
-    if not a.kind.batch or a.kind != b.kind or not len(steps):
+    if not a.job.read_batch or a.job.name != b.job.name or not len(steps):
         return None
     # One log may be padded further, for a step that the other lacks.
     width = min(ours["example"].shape[1], theirs["example"].shape[1])
     for table, at in zip((ours, theirs), rows, strict=True):
         if not np.isnan(table["example"][at, width:]).all():
             return None
-    for key in ("example", *a.kind.columns):
+    for key in ("example", *a.record.LOG_COLUMNS):
         if not np.array_equal(ours[key][rows[0], :width], theirs[key][rows[1], :width], True):
             return None
     if incomparable([a, b], differences([a, b])):

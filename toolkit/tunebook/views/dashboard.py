@@ -78,17 +78,19 @@ class Dashboard:
                 "Stop", self._stop, "Save as soon as it can, then stop", is_enabled=can_stop
             )
             if self._resume:
-                is_over = status.alive or status.state == "finished" or run.kind.how_to_resume
-                tip = run.kind.how_to_resume.capitalize() or "Go on from the last save"
+                is_over = (
+                    status.alive or status.state == "finished" or run.job.wording.how_to_resume
+                )
+                tip = run.job.wording.how_to_resume.capitalize() or "Go on from the last save"
                 page.button("Resume", self._resume, tip, is_enabled=not is_over)
         has_failed = status.state in ("failed", "killed")
         page.add(words("div.tb-error" if has_failed else "div.tb-text.tb-status", status.message))
 
-        pick = BATCH if run.kind.batch else None
+        pick = BATCH if run.job.read_batch else None
         page.charts("Steps", (position, status.steps), partial(loss_charts, run), pick=pick)
         sampled = self._show_samples(page)
         page.save((position, status.state, status.steps, sampled), partial(summary_figure, run))
-        if run.kind.batch:
+        if run.job.read_batch:
             show_batch(page, run, is_saved=False, start=self._branch)
 
     def _show_samples(self, page: Page) -> object:

@@ -60,7 +60,7 @@ def shifts(a: RunReader, b: RunReader) -> list[Shift]:
     left = (theirs - ours).ravel() - change[which] * np.abs(ours).ravel()
     deviation = np.sqrt(means(left**2) * counts / np.maximum(counts - 1, 1)) / usual
     margins = np.where(counts > 1, margin(deviation, counts), np.inf)
-    names = a.require(a.kind.names, "record of its examples")(a, indices.tolist())
+    names = a.example_names(indices.tolist())
     without = set(a.record.without) ^ set(b.record.without)
     out = {index for name in without for index in b.record.indices_of(name)}
     found = zip(indices.tolist(), change.tolist(), margins.tolist(), strict=True)
@@ -142,10 +142,10 @@ def show_effect(page: Page, a: RunReader, b: RunReader) -> None:
     page.show("losses", (key, number), lambda: shifts_table(a, b, shown).html())
     page.save((key, number), partial(plot_effect, a, b, number))
     step = max(a.checkpoints().keys() & b.checkpoints().keys(), default=0)
-    if step and a.kind.has_adapter:
+    if step and a.record.HAS_ADAPTER:
         saved = tuple(stamp(run.checkpoints()[step]) for run in (a, b))
         heat = page.cached("heat", saved, lambda: heat_maps(diff(a.adapter(step), b.adapter(step))))
         page.show("heat table", saved, heat.html)
         page.save(saved, heat.figure)
-    elif a.kind.has_adapter:
+    elif a.record.HAS_ADAPTER:
         page.add(words("p", "They have no checkpoint of the same step, to compare their weights."))

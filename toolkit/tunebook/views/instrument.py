@@ -430,7 +430,7 @@ def shared(name: Hashable, runs: Sequence[RunReader], make: Callable[[], Widget]
     is run again would add another that follows the run. Past the limit, the oldest whose runs are
     idle are closed."""
     # An instrument's buttons depend on the job, and another may have taken the folder over.
-    key = name, tuple((run.folder, run.record.kind) for run in runs)
+    key = name, tuple((run.folder, run.record.job) for run in runs)
     widget: Widget | None = opened.pop(key, None)
     if widget is None or not widget.comm:
         widget = make()

@@ -4,14 +4,14 @@ import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from matplotlib.figure import Figure
 
-from tunebook import jobs
+from tunebook.runs.job import job_named, job_names
 from tunebook.runs.reader import RunReader, as_run
 from tunebook.runs.record import Record, is_run
-from tunebook.training.config import Target, TrainingConfig
+from tunebook.training.config import Target
 from tunebook.training.task import Pixels
 from tunebook.views.chart import Chart
 from tunebook.views.gallery import Card
@@ -48,13 +48,8 @@ class Words:
     hard: str = "A wrong label is hard; a duplicate is easy."
 
 
-class Setting(NamedTuple):
-    words: str
-    identity: object  # equal in two runs if the setting is the same
-
-
-def config_settings(record: Record, config: TrainingConfig) -> dict[str, Setting]:
-    return {key: Setting(in_words(value), value) for key, value in config if key != "out"}
+def config_settings(record: Record) -> dict[str, str]:
+    return {key: in_words(value) for key, value in record.config if key != "out"}
 
 
 def in_words(value: object) -> str:
@@ -92,7 +87,7 @@ class JobViews:
     flags: Callable[[RunReader, Sequence[int]], Mapping[int, str]] = lambda *_: {}
     buttons: Callable[[RunReader, Sequence[int]], Mapping[int, Buttons]] = lambda *_: {}
 
-    settings: Callable[[Any, Any], dict[str, Setting]] = config_settings  # (record, config)
+    settings: Callable[[Any], dict[str, str]] = config_settings  # of a record, in words
     # With another value for one of these, the same weights would have another fixed loss.
     measured_by: Collection[str] = ("model", "data", "held_out", "loss", "seed")
 
@@ -105,14 +100,14 @@ class JobViews:
 
 
 def views_of(run: RunReader) -> JobViews:
-    views: JobViews = jobs.module(run.record.kind, "views").VIEWS
-    return views
+    return run.job.views() if run.job.views else JobViews()
 
 
 def all_job_views() -> Iterator[JobViews]:
     """Yields every job's views. Those of the first job, which takes any folder, come last."""
-    for name in reversed(jobs.JOBS):
-        yield jobs.module(name, "views").VIEWS
+    for job in map(job_named, reversed(job_names())):
+        if job.views:
+            yield job.views()
 
 
 def words_of(run: RunReader) -> Words:

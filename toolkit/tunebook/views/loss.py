@@ -172,8 +172,8 @@ def show_loss(page: Page, run: RunReader, start: Brancher) -> None:
         window, log = page.select("Smoothing", _WINDOWS), page.checkbox("log scale")
     key = run.log.position(), window, log
     make = partial(training_charts, run, smoothing=window, log=log)
-    pick, hidden = BATCH if run.kind.batch else None, tuple(page.hidden_lines())
+    pick, hidden = BATCH if run.job.read_batch else None, tuple(page.hidden_lines())
     zoom = page.charts("Steps", key, make, look="tb-first-wide", pick=pick)
     page.save((key, zoom, hidden), lambda: training_figure(make(*zoom), hidden))
-    if run.kind.batch:
+    if run.job.read_batch:
         show_batch(page, run, start=start)

@@ -39,7 +39,8 @@ class Rank:
 
 def ranking(run: RunReader, first: int | None = None, last: int | None = None) -> list[Rank]:
     """Returns the examples that these steps trained on, hardest first."""
-    name_them, table = run.require(run.kind.names, "record of its examples"), run.log.table()
+    run.require(run.job.read_batch, "record of its examples")
+    table = run.log.table()
     end = run.log.last_step() if last is None else min(last, run.log.last_step())
     cuts = [step + 1 for step in run.record.ranking_cuts if step < end]
     rows = between(table["step"], max([first or 0, *cuts]), last)
@@ -48,10 +49,12 @@ def ranking(run: RunReader, first: int | None = None, last: int | None = None) -
     rows = slice(max(rows.start, rows.stop - most), rows.stop)
     drawn, losses = np.nan_to_num(table["example"][rows]).astype(int), table["example_loss"][rows]
     is_logged = ~np.isnan(losses)  # a step with fewer examples is padded
-    column = table[run.kind.columns[0]][rows] if run.kind.columns else np.zeros(drawn.shape)
-    names = name_them(run, np.unique(drawn[is_logged]).tolist())
+    column = (
+        table[run.record.LOG_COLUMNS[0]][rows] if run.record.LOG_COLUMNS else np.zeros(drawn.shape)
+    )
+    names = run.example_names(np.unique(drawn[is_logged]).tolist())
     is_ranked = np.isin(drawn, list(names)) & is_logged
-    if run.kind.columns:  # there, a loss of zero is of a crop that its mask blanks
+    if run.record.LOG_COLUMNS:  # there, a loss of zero is of a crop that its mask blanks
         is_ranked &= losses > 0
     if not is_ranked.any():
         return []

@@ -77,13 +77,13 @@ def page(run: RunReader) -> str:
 
 def _sections(run: RunReader) -> dict[str, Callable[[RunReader], Iterable[str]]]:
     sections: dict[str, Callable[[RunReader], Iterable[str]]] = {"Is it learning?": _learning}
-    if run.kind.stills and (run.config.preview_every or run.sample_steps()):
+    if run.job.read_stills and (run.config.preview_every or run.sample_steps()):
         sections["Which checkpoint do I keep?"] = _checkpoints
     if stored_scores.read(run.folder).by_step:
         sections["What do the scores say?"] = _scores
-    if run.kind.names:
+    if run.job.read_batch:
         sections[f"Which {words_of(run).example} hurts?"] = _ranking
-    after = {"What changed in the adapter?": _adapter} if run.kind.has_adapter else {}
+    after = {"What changed in the adapter?": _adapter} if run.record.HAS_ADAPTER else {}
     return {**sections, **views_of(run).report, **after, "Settings": _settings}
 
 
@@ -148,6 +148,6 @@ def _adapter(run: RunReader) -> Iterator[str]:
 
 
 def _settings(run: RunReader) -> Iterator[str]:
-    settings = views_of(run).settings(run.record, run.config).items()
-    shown = ((k, v.words) for k, v in settings if v.words != "none" and k not in _PRIVATE)
+    settings = views_of(run).settings(run.record).items()
+    shown = ((k, v) for k, v in settings if v != "none" and k not in _PRIVATE)
     yield table(("key", "value"), shown)

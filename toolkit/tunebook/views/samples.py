@@ -27,7 +27,7 @@ def plot_samples(run: RunLike, last_step: int | None = None) -> Figure:
     """Draws the same samples at up to eight steps, from the first to `last_step`, by default the
     latest."""
     run = as_run(run)
-    run.require(run.kind.stills, "samples")
+    run.require(run.job.read_stills, "samples")
     return samples_gallery(run, last_step).figure()
 
 

@@ -13,6 +13,7 @@ from tunebook.errors import TunebookError
 from tunebook.runs import lock, metrics
 from tunebook.runs.reader import RunReader
 from tunebook.runs.record import Record, is_run
+from tunebook.training.config import Role
 
 _NAME = "tunebook-feed"
 _POLL_SECONDS = 0.5
@@ -148,7 +149,7 @@ class RunWatch:
     def inputs(self, folders: Sequence[Path]) -> list[Path]:
         """Returns the data, models and other files that the runs in these folders read."""
         configs = [record.user_config for folder in folders if (record := self._record(folder))]
-        named = (getattr(config, key) for config in configs for key in config.PATHS)
+        named = (getattr(config, key) for config in configs for key in config.keys_with(Role.PATH))
         return [Path(path) for path in named if path and os.path.isabs(path)]
 
     def _record(self, folder: Path) -> Record | None:

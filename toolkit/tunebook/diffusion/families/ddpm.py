@@ -12,8 +12,8 @@ from diffusers.utils.torch_utils import randn_tensor
 
 from tunebook import hub
 from tunebook.adapters.tensors import open_tensors
-from tunebook.config import Config
 from tunebook.data.buckets import base_size
+from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.family import ControlUse, Denoiser, Predict, SampleRequest
 from tunebook.diffusion.models import Pretrained
 from tunebook.diffusion.noise import Diffusion
@@ -80,10 +80,12 @@ class Ddpm:
         with torch.device("meta"):
             return UNet2DModel.from_config(self.unet_config)
 
-    def encoders(self, config: Config) -> None:
+    def encoders(self, config: DiffusionConfig) -> None:
         return None
 
-    def build(self, config: Config, state: State, device: torch.device, dtype: torch.dtype) -> Any:
+    def build(
+        self, config: DiffusionConfig, state: State, device: torch.device, dtype: torch.dtype
+    ) -> Any:
         """Loads the UNet with its adapter. These models are small, so they stay in float32."""
         try:
             for file in hub.matches(self.unet_folder, ["diffusion_pytorch_model*.safetensors"]):
@@ -101,7 +103,7 @@ class Ddpm:
         return with_adapter(model.to(device), config, state, device)
 
     def sample(
-        self, predict: Predict, requests: Iterable[SampleRequest], config: Config
+        self, predict: Predict, requests: Iterable[SampleRequest], config: DiffusionConfig
     ) -> Iterator[Floats]:
         """Samples as DDIMPipeline does with eta=1. Fresh noise at each step mends the colours that
         a young adapter gets wrong at the first; with eta=0, many samples are muddy."""

@@ -46,7 +46,7 @@ def load(source: Pretrained) -> TextToImage:
     area = _SEEN_AREA.get(source.index["_class_name"], 0)
     tokens = _TOKENS + area // _PIXELS_A_TOKEN
     shapes = {"text": (tokens, config["joint_attention_dim"]), "text_mask": (tokens,)}
-    if source.is_legacy:
+    if source.rules.flattens_control:
         with_control = TextEncoderSpec(
             partial(_encode_with_control, area), shapes, processor=processor
         )

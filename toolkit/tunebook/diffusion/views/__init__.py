@@ -6,19 +6,18 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tunebook.config import Config
 from tunebook.data import edits, looks, similarity
 from tunebook.data.data_file import Size
-from tunebook.data.record import FolderRecord, record_of, trained_on
+from tunebook.data.record import trained_on
 from tunebook.data.views import MEASURED_BY, folder_settings
-from tunebook.diffusion.noise import FIXED_DRAWS
+from tunebook.diffusion.record import record_of
 from tunebook.diffusion.views import clips, dataset, training_pictures
 from tunebook.diffusion.views.batch import batch_gallery, timestep_chart
 from tunebook.diffusion.views.picture_index import Source
 from tunebook.runs.reader import RunReader
 from tunebook.training.task import Pixels
 from tunebook.views.gallery import Card, Media
-from tunebook.views.job_views import JobViews, SampleNotes, Setting, Words
+from tunebook.views.job_views import JobViews, SampleNotes, Words
 
 if TYPE_CHECKING:
     from tunebook.views.instrument import Instrument
@@ -82,11 +81,6 @@ def _nearest_pictures(run: RunReader, is_for_report: bool) -> SampleNotes | None
     return (hint, note) if candidates else None
 
 
-def _settings(record: FolderRecord, config: Config) -> dict[str, Setting]:
-    draws = config.evaluation_draws or FIXED_DRAWS
-    return folder_settings(record, config) | {"evaluation_draws": Setting(str(draws), draws)}
-
-
 def _dataset_browser(source: Source, resolution: int | Size) -> "Instrument":
     from tunebook.diffusion.views.browser import DatasetBrowser  # which loads the widget libraries
 
@@ -103,7 +97,7 @@ VIEWS = JobViews(
     thumbnails=_thumbnails,
     flags=_flags,
     buttons=edits.offers_in_ranking,
-    settings=_settings,
+    settings=folder_settings,
     measured_by=MEASURED_BY,
     report={"Is the data right?": training_pictures.report_section},
     shows_dataset=lambda source: True,

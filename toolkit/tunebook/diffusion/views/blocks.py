@@ -9,10 +9,10 @@ from typing import Any
 from tunebook.adapters import names
 from tunebook.adapters.adapter import Adapter
 from tunebook.adapters.edit import scale
-from tunebook.config import Config
-from tunebook.data.record import FolderRecord, record_of
-from tunebook.data.request import for_sampling
 from tunebook.data.samples import Samples
+from tunebook.diffusion.config import DiffusionConfig
+from tunebook.diffusion.record import DiffusionRecord, record_of
+from tunebook.diffusion.sampling import Sampler, for_sampling
 from tunebook.errors import TunebookError, warn
 from tunebook.launch.sampling_process import ask
 from tunebook.runs import checkpoints
@@ -94,7 +94,7 @@ def block_sliders(
     adapter = as_adapter(source).as_lora()
     adapter.refuse_extras("which the sliders cannot use")
     record = for_sampling(_record_of(source, adapter, config), config)
-    layers, labels, is_prompted = ask(record, "describe", adapter)
+    layers, labels, is_prompted = ask(Sampler, record, Sampler.describe, adapter)
     if adapter.biases:
         warn(f"{adapter.name}: its changes to biases are kept, but not used in samples")
     if left := len(adapter.alphas) - len(layers):
@@ -107,14 +107,16 @@ def block_sliders(
     count = 1 if is_slow else min(len({seed for seed, _ in labels}), 6)
 
     def draw(mix: Adapter, seed: int, prompt: str) -> Pixels:
-        drawn: Samples = ask(record, "draw", mix, [(seed + at, prompt) for at in range(count)])
+        drawn: Samples = ask(
+            Sampler, record, Sampler.draw, mix, [(seed + at, prompt) for at in range(count)]
+        )
         return drawn.stills
 
     prompt = config.get("prompt") or prompt
     return BlockSliders(adapter, blocks, draw, seed, prompt if is_prompted else None)
 
 
-def _record_of(source: Source, adapter: Adapter, config: dict[str, Any]) -> FolderRecord:
+def _record_of(source: Source, adapter: Adapter, config: dict[str, Any]) -> DiffusionRecord:
     """Returns the record of the adapter's own diffusion run, or one that names only its model."""
     if not isinstance(source, Adapter):
         path = Path(os.path.expanduser(source))
@@ -122,6 +124,6 @@ def _record_of(source: Source, adapter: Adapter, config: dict[str, Any]) -> Fold
             return record_of(as_run(folder))
     if not (model := config.get("model") or adapter.base_model):
         raise TunebookError(f"{adapter.name}: does not name its model; give `model`")
-    return FolderRecord(
-        Config(model=model, data=Path(), out=Path(), prompt=adapter.trigger), "diffusion"
+    return DiffusionRecord(
+        DiffusionConfig(model=model, data=Path(), out=Path(), prompt=adapter.trigger), "diffusion"
     )

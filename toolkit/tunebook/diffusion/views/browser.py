@@ -9,9 +9,9 @@ from tunebook.data.buckets import usual_sizes, words
 from tunebook.data.data_file import Size
 from tunebook.data.examples import relocate
 from tunebook.data.folders import FolderWatch
-from tunebook.data.record import record_of
 from tunebook.diffusion.entries import Entry
-from tunebook.diffusion.plan import Forecast
+from tunebook.diffusion.plan import Plan
+from tunebook.diffusion.record import record_of
 from tunebook.diffusion.views import dataset
 from tunebook.diffusion.views.clips import show_clip
 from tunebook.diffusion.views.picture_index import KINDS, PictureIndex, Show, Source, read_tile
@@ -89,7 +89,7 @@ class DatasetBrowser(Instrument):
 
     def _show(self, page: Page) -> None:
         is_old = self._version_now() != self._data_version
-        if is_old and not isinstance(self._source, Forecast):
+        if is_old and not isinstance(self._source, Plan):
             self._read_again()
             is_old = False
         page.add(markup.words("div.tb-error", _PLAN_IS_OLD if is_old else ""))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from tunebook.data import samples
 from tunebook.diffusion import grids, sampling
 from tunebook.diffusion.grids import Cell, Grid
+from tunebook.diffusion.record import DiffusionRecord
 from tunebook.errors import DamagedError, TunebookError, counted
 from tunebook.runs import atomic
 from tunebook.runs.atomic import stamp
@@ -100,7 +101,7 @@ def grid_viewer(run: RunReader, first: Grid | None = None) -> "Instrument":
     """Returns a viewer that opens on `first`, or else on the run's newest grid."""
     from tunebook.views.instrument import Instrument, code_for, shared
 
-    run.require(run.kind.has_grids, "sample grids or scores")
+    run.require(isinstance(run.record, DiffusionRecord), "sample grids or scores")
     title, code = f"Sample grids of {run.folder.name}", code_for("explore.samples", run.folder)
     build = partial(_show, run=run, first=first)
     name = "grids", first.request.model_dump_json() if first else None

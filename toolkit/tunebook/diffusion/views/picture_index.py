@@ -21,7 +21,7 @@ from tunebook.data.clips import Clip
 from tunebook.data.data_file import Size
 from tunebook.data.marks import EXCLUDED
 from tunebook.diffusion.entries import Entry, of_folder, of_run
-from tunebook.diffusion.plan import Forecast
+from tunebook.diffusion.plan import Plan
 from tunebook.errors import DamagedError, TunebookError, suggest
 from tunebook.runs import record as records
 from tunebook.runs.atomic import Stamp, stamp
@@ -34,7 +34,7 @@ READ_AT_ONCE = 100  # a dataset up to this size is surveyed unasked
 MOST_COMPARED = 30_000  # every pair is compared
 _OUTLINE = 64  # the side at which a picture is read for its outline
 _CHANGED = "has changed since it was read"
-Source = str | os.PathLike[str] | Forecast
+Source = str | os.PathLike[str] | Plan
 Show = str | tuple[int, ...]  # one of KINDS, or a bucket
 
 
@@ -50,7 +50,7 @@ class PictureIndex:
     def __init__(self, source: Source, surveys: bool = True) -> None:
         self.run, self.is_framed = None, True  # its entries say how they are cropped
         self.listing: Listing | None = None  # of a plain folder
-        if isinstance(source, Forecast):
+        if isinstance(source, Plan):
             self.folder, self.entries = source.folder, source.planned
         elif isinstance(source, str | os.PathLike):
             self.folder = Path(os.path.expanduser(source)).resolve()

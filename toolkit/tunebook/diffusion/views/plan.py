@@ -10,7 +10,7 @@ from tunebook.data import clips, images
 from tunebook.data.buckets import words
 from tunebook.data.check import kinds
 from tunebook.diffusion.entries import Entry
-from tunebook.diffusion.plan import Forecast
+from tunebook.diffusion.plan import Plan
 from tunebook.diffusion.views.clips import preview_clip
 from tunebook.errors import TunebookError, amount
 from tunebook.training.task import Pixels
@@ -20,7 +20,7 @@ from tunebook.views.chart import spread
 _MOST_BUCKETS, _COLUMNS = 6, 8
 
 
-def plan_figure(plan: Forecast) -> Figure:
+def plan_figure(plan: Plan) -> Figure:
     heights = [0.45 + min(len(plan.buckets), _MOST_BUCKETS), 1.1 + 0.32 * len(plan.needs)]
     figure = style.figure(sum(heights))
     grid = figure.add_gridspec(2, 1, height_ratios=heights)
@@ -29,7 +29,7 @@ def plan_figure(plan: Forecast) -> Figure:
     return figure
 
 
-def _draw_buckets(panel: style.Panel, plan: Forecast) -> None:
+def _draw_buckets(panel: style.Panel, plan: Plan) -> None:
     fullest = sorted(plan.buckets, key=lambda size: -len(plan.buckets[size]))[:_MOST_BUCKETS]
     total = len(plan.buckets)
     part = f" (fullest {len(fullest)} of {total})" if len(fullest) < total else ""
@@ -65,7 +65,7 @@ def _row(entries: Sequence[Entry]) -> Iterator[Pixels]:
                 return
 
 
-def _draw_memory(panel: style.Panel, plan: Forecast) -> None:
+def _draw_memory(panel: style.Panel, plan: Plan) -> None:
     peak = max(plan.memory.values())
     verdict = "fits" if peak <= plan.available else "does not fit"
     style.heading(

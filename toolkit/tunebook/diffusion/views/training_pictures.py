@@ -11,8 +11,9 @@ from PIL import Image
 
 from tunebook.data import samples, similarity
 from tunebook.data.data_file import DataFile
-from tunebook.data.record import record_of, trained_on
+from tunebook.data.record import trained_on
 from tunebook.diffusion import inputs
+from tunebook.diffusion.record import record_of
 from tunebook.errors import DamagedError, counted
 from tunebook.runs.reader import RunReader
 from tunebook.training.streams import Floats

@@ -8,10 +8,10 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from tunebook.data.edits import offers_in_ranking
-from tunebook.data.record import record_of, trained_on
+from tunebook.data.record import trained_on
 from tunebook.data.views import MEASURED_BY, folder_settings
 from tunebook.errors import TunebookError
-from tunebook.midi.songs import read_baseline
+from tunebook.midi.songs import read_baseline, record_of
 from tunebook.midi.views import rolls
 from tunebook.midi.views.songs import SongIndex, dataset_browser, is_music, plot_songs
 from tunebook.midi.vocab import COLUMNS
@@ -27,7 +27,7 @@ _CURVES = {"fixed_loss": ("training", style.BLUE), "held_out_loss": ("held-out",
 def plot_columns(run: RunLike) -> Figure:
     """Draws a MIDI run's loss for each column of its tokens, against a bigram's."""
     run = as_run(run)
-    if run.record.kind != "midi":
+    if run.record.job != "midi":
         raise TunebookError(f"{run.folder}: is not a text-to-MIDI run, so its loss has no columns")
     figure, baseline = style.figure(4.3), read_baseline(run.folder)
     style.heading(figure, "Loss by column: under its dashed line, a curve beats counting pairs")

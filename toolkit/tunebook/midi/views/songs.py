@@ -11,16 +11,15 @@ from typing import TYPE_CHECKING
 
 from matplotlib.figure import Figure
 
-from tunebook.config import Config
 from tunebook.data.check import VIDEO, kinds, list_folder
 from tunebook.data.data_file import DataFile
 from tunebook.data.folders import FolderWatch, scan
-from tunebook.data.record import record_of
 from tunebook.errors import TunebookError, printable
 from tunebook.midi import files, songs
+from tunebook.midi.config import MidiConfig
 from tunebook.midi.examples import TEMPERATURE, Recipe, Song
 from tunebook.midi.score import Score
-from tunebook.midi.songs import SONGS
+from tunebook.midi.songs import SONGS, record_of
 from tunebook.midi.views import rolls
 from tunebook.midi.vocab import in_words
 from tunebook.runs import record as records
@@ -44,13 +43,13 @@ class SongIndex:
             self.listings = [
                 replace(
                     example,
-                    caption="\n".join(example.captions(record.config)),
+                    caption="\n".join(example.captions(record.config.dataset)),
                     file=songs.stored_path(self.folder, example),
                 )
                 for example in record.in_use
             ]
             return
-        self.recipe = Recipe.of(Config(model="-", data=self.folder, out=self.folder))
+        self.recipe = Recipe.of(MidiConfig(model="-", data=self.folder, out=self.folder))
         found = list_folder(self.folder, [SONGS])
         self.problems = [*map(str, found.problems), *(f"{e}: is excluded" for e in found.excluded)]
         self.listings = [

@@ -1,4 +1,4 @@
-"""Training a claimed run in a process of its own, which outlives this one."""
+"""Handing a claimed run to a process of its own, which outlives this one."""
 
 import importlib
 import io
@@ -7,16 +7,24 @@ import os
 import pickle
 import subprocess
 import sys
+import time
 import types
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from tunebook.errors import TunebookError
+from tunebook.backends.memory import empty_caches, keep_freed
+from tunebook.errors import TunebookError, explain_failure, warn
+from tunebook.launch import signals
+from tunebook.launch.progress import run_progress
+from tunebook.runs import record as records
 from tunebook.runs import status
 from tunebook.runs.atomic import writing
+from tunebook.runs.job import InputsT, OpenRun, RecordT
 from tunebook.runs.lock import Lock
+from tunebook.runs.reader import RunReader
+from tunebook.runs.record import Record
 
 # The first process exits at once, so the trainer is nobody's child: editors that end a kernel's
 # whole process tree miss it, and it leaves no zombie. It starts a new program, because Metal does
@@ -24,12 +32,86 @@ from tunebook.runs.lock import Lock
 _DETACH = "import os, sys; os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ)"
 
 
-def spawn(lock: Lock, code: bytes = b"") -> None:
-    """Hands the run and its lock to a new process. `code` is from `pack`, if the run needs any."""
-    detach("dispatch", [lock], code)
+_POLL_SECONDS = 0.2
+Packed = list[bytes]  # one item, which its reader takes out so that the bytes can be freed
 
 
-def pack(make_task: Any) -> bytes:
+def hand_over(run: OpenRun[RecordT, InputsT], *, wait: bool, progress: bool) -> None:
+    """Has a new process train a claimed run. With `wait`, this one shows the run's progress,
+    warnings and errors, and an interrupt here saves and stops it."""
+    assert run.lock
+    lock, folder, workers = run.lock, run.lock.folder, run.record.config.workers
+    run.checkpoint = None  # the other process reads its own
+    try:
+        packed = b"" if run.inputs is None else pack(run.inputs)
+    except BaseException:
+        with ending(lock):
+            raise
+    if not wait:
+        spawn(lock, workers, packed)
+        return
+    reader, warned = RunReader(folder), set[str]()
+
+    def pass_on(message: str) -> None:
+        if new := [line for line in message.splitlines() if line not in warned]:
+            warned.update(new)
+            warn("\n".join(new))
+
+    with signals.deferred() as received, run_progress(folder.name, progress) as show:
+        spawn(lock, workers, packed)
+        while (now := reader.status).alive:
+            if received and now.state != "stopping":
+                (folder / status.STOP).touch()
+            if now.state == "running":
+                pass_on(now.message)
+            show(now)
+            time.sleep(_POLL_SECONDS)
+        show(now)
+    if now.state in ("failed", "killed"):
+        raise TunebookError(f"{folder}: {now.message.removeprefix(f'{folder}: ')}")
+    pass_on(now.message)
+    signals.obey(received, folder, now.step)
+
+
+def spawn(lock: Lock, workers: int, packed: bytes = b"") -> None:
+    """Starts the process that trains a run, or that drives its workers, and gives it the lock."""
+    detach("ray" if workers > 1 else "train", [lock], packed)
+
+
+def take_over(train: Callable[[Record, Packed], tuple[int, list[int]]]) -> None:
+    """In the process that `spawn` started, calls `train` under the run's lock. That returns the
+    step reached and the signals received."""
+    folder, descriptor = Path(sys.argv[1]), int(sys.argv[2])
+    os.set_inheritable(descriptor, False)
+    packed = [sys.stdin.buffer.read()]
+    keep_freed()
+    try:
+        with ending(Lock(folder, descriptor)):
+            step, received = train(records.read(folder), packed)
+        signals.obey(received, folder, step)
+    except (TunebookError, KeyboardInterrupt) as error:
+        sys.exit(str(error))
+
+
+@contextmanager
+def ending(lock: Lock) -> Iterator[None]:
+    """Records an error or an interrupt as the run's end, and then releases the lock."""
+    with lock:
+        try:
+            yield
+        except KeyboardInterrupt:
+            status.write(lock.folder, "stopped")
+            raise
+        except Exception as error:
+            status.fail(lock.folder, explain_failure(error))
+            raise
+        finally:
+            with suppress(OSError):
+                (lock.folder / status.STOP).unlink()
+            empty_caches()
+
+
+def pack(inputs: object) -> bytes:
     """Returns a user's own functions, model and data, with where their modules are imported from.
     These bytes go through a pipe to a process that we start, and never into a file."""
     import cloudpickle
@@ -46,7 +128,7 @@ def pack(make_task: Any) -> bytes:
     first = [mlx.__name__] if mlx and mlx.BLAS == "OpenBLAS" else []
     pickle.dump(([os.path.abspath(each) for each in sys.path], first), packed := io.BytesIO())
     try:
-        Pickler(packed).dump(make_task)
+        Pickler(packed).dump(inputs)
     except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
         raise TunebookError(
             f"the model, the data or a function cannot be sent to another process ({error}). It "

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -14,16 +14,17 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
-from tunebook.config import Config
+from tunebook.config import Config, choose_job
 from tunebook.data.folders import FolderWatch
-from tunebook.data.record import record_of
-from tunebook.data.request import FolderRequest
+from tunebook.data.record import FolderRecord, record_of
 from tunebook.errors import TunebookError, collected_notes, listed
-from tunebook.launch import identity
+from tunebook.launch.claim import own_record
 from tunebook.runs import atomic, lock
-from tunebook.runs.reader import RunReader
+from tunebook.runs.identity import DEFINING, Difference, Part, differences, texts
+from tunebook.runs.reader import RunReader, as_run
 from tunebook.runs.record import is_run
 from tunebook.text import parse_json, read_text
+from tunebook.training.config import Role
 from tunebook.values import explain
 from tunebook.views import instrument
 from tunebook.views.dashboard import Dashboard
@@ -223,7 +224,7 @@ class Form(Instrument):
                 raise TunebookError(
                     f"{folder}: is still training; press Stop before you start another run"
                 )
-        if is_run(config.out) and (changes := self._other_run(self._open(config.out), config)):
+        if is_run(config.out) and (changes := self._other_run(self._read_run(config.out), config)):
             raise TunebookError(
                 listed(f"{config.out}: holds a different run", changes)
                 + f"\nClear {FIELDS['out'].label}, or type a new one there, and press Train"
@@ -303,7 +304,7 @@ class Form(Instrument):
             update={"out": Path(os.path.realpath(os.path.expanduser(values["out"])))}
         )
         if is_run(config.out):
-            config = _with_steps(self._open(config.out), config)
+            config = _with_steps(self._read_run(config.out), config)
         return _Reading(values, faults, None if faults else config, passed)
 
     def _own_folder(self, usual: str, config: Config) -> tuple[str, Path | None]:
@@ -311,17 +312,20 @@ class Form(Instrument):
         the folder before it."""
         name, number, passed = usual, 1, None
         while is_run(folder := Path(name).resolve()):
-            if not self._other_run(self._open(folder), config):
+            if not self._other_run(self._read_run(folder), config):
                 break
             number += 1
             name, passed = f"{usual}-{number}", folder
         return name, passed
 
+    def _read_run(self, folder: Path) -> RunReader:
+        return as_run(self._open(folder))
+
     def _other_run(self, run: RunReader, config: Config) -> list[str]:
         """Returns why training this config could not go on in a run's folder."""
         status = run.status
-        if not isinstance(run.record.user_config, Config):
-            return [f"it is a {run.kind.title}"]
+        if not isinstance(run.record, FolderRecord):
+            return [f"it is a {run.job.wording.title}"]
         if not status.step and not status.alive:
             return []
         return _other_settings(run, config) or self._other_files(run, config)
@@ -336,8 +340,9 @@ class Form(Instrument):
         if known != key:
             try:
                 with collected_notes():  # Train says them
-                    request = FolderRequest(config.model_copy(update={"out": run.folder}))
-                    changes = request.differences(record)
+                    job, own = choose_job(config.model_copy(update={"out": run.folder}), record)
+                    now = job.describe(own, None, own_record(job, record), None)
+                changes = texts(differences(record, now), Part.MODEL, Part.DATA)
             except TunebookError as error:
                 changes = [str(error)]
             self._compared[run.folder] = key, changes
@@ -349,7 +354,7 @@ class Form(Instrument):
         if config and not config.data.is_dir():
             faults = faults | {"data": f"There is no folder at {config.data}."}
         if config:
-            page.watch(*(getattr(config, key) for key in Config.PATHS))
+            page.watch(*(getattr(config, key) for key in Config.keys_with(Role.PATH)))
         out = str(reading.values.get("out", ""))
         page.add(*(_field(key, page.values[key], faults.get(key, ""), out) for key in FIELDS))
         with page.row():
@@ -371,7 +376,7 @@ class Form(Instrument):
         # A run that is training stays in view, with its Stop button, while the form is changed.
         self._shown_runs = self._live_runs()[:1] or ([config.out] if config else [])
         if reading.passed and config and not is_run(config.out):
-            changes = self._other_run(self._open(reading.passed), config)
+            changes = self._other_run(self._read_run(reading.passed), config)
             heading = f"Train starts {config.out.name}, since {reading.passed.name} is another run:"
             page.add(words("div.tb-note", listed(heading, changes, _MOST_CHANGES)))
         for folder in filter(is_run, self._shown_runs):
@@ -379,7 +384,9 @@ class Form(Instrument):
             if lock.is_held(folder):
                 self._keep_run(folder)  # code may have started it, from the form's config
             if config and (
-                folder != config.out or self._other_run(run, config) or _unapplied(run, config)
+                folder != config.out
+                or self._other_run(as_run(run), config)
+                or _unapplied(as_run(run), config)
             ):
                 page.add(words("div.tb-note", "This run is not what the form says now."))
             page.cached("dashboard", folder, partial(self._dashboard_of, run)).build(page)
@@ -387,7 +394,7 @@ class Form(Instrument):
     def _dashboard_of(self, run: Any) -> Dashboard:
         for label in self._memory.values.keys() - FIELDS.keys():  # the last run's zoom and steps
             del self._memory.values[label]
-        return Dashboard(run, partial(run.stop, wait=False), None)
+        return Dashboard(as_run(run), partial(run.stop, wait=False), None)
 
 
 def _sample_name(values: Mapping[str, Any]) -> str:
@@ -398,29 +405,39 @@ def _sample_name(values: Mapping[str, Any]) -> str:
 
 def _other_settings(run: RunReader, config: Config) -> list[str]:
     """Returns the settings that keep this config from going on in a run's folder."""
-    record, status, config = run.record, run.status, _with_steps(run, config)
-    changes = identity.changed_settings(record, config)
-    for key in Config.PATHS:
-        old, new = getattr(record.user_config, key), getattr(config, key)
+    status, config = run.status, _with_steps(run, config)
+    found = _differences(run, config)
+    changes = texts(found, *DEFINING)
+    for difference in (each for each in found if each.part == Part.PATH):
+        old, new = (getattr(each, difference.name) for each in (run.record.user_config, config))
         has_moved = old and new and os.path.isabs(old) and not os.path.exists(old)
         if old != new and not has_moved:
-            changes.append(f"{key} was {old} and is now {new}")
+            changes.append(difference.text)
     total = config.steps or status.steps or 0
     has_no_steps_left = total < status.step or (total == status.step and not status.alive)
     return changes + (_unapplied(run, config) if has_no_steps_left else [])
 
 
 def _unapplied(run: RunReader, config: Config) -> list[str]:
-    return identity.unapplied_settings(run.record, _with_steps(run, config))
+    return texts(_differences(run, _with_steps(run, config)), Part.OPTION)
+
+
+def _differences(run: RunReader, config: Config) -> list[Difference]:
+    """Returns how a config differs from a run, as far as that shows without reading any file."""
+    record = run.record
+    own = type(record.user_config).model_construct(**dict(config))
+    return differences(record, replace(record, user_config=own))
 
 
 def _with_steps(run: RunReader, config: Config) -> Config:
     """Returns the config with the model's default steps written out, if the run has another total.
     An empty field means that default, where a config with no steps keeps the run's total."""
     record = run.record
-    if config.steps or not isinstance(record.user_config, Config):
+    if config.steps or not isinstance(record, FolderRecord):
         return config
-    steps = record.filled(config).steps
+    steps = replace(
+        record, user_config=type(record.config).model_construct(**dict(config))
+    ).config.steps
     return config if steps == record.config.steps else config.model_copy(update={"steps": steps})
 
 

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from tunebook.data import edits, looks
-from tunebook.data.check import Findings, check_folder, every_medium, with_layout
+from tunebook.data.check import VIDEO, Findings, check_folder, with_layout
 from tunebook.diffusion import captioning, embeddings
 from tunebook.errors import TunebookError
 from tunebook.launch.progress import tracked
+from tunebook.midi.songs import SONGS
 
 _LOOK_KEYS = ("outlier", "blurred", "scaled_up", "copy_of", "likeness")
 
@@ -54,7 +55,7 @@ def check(
     """
     if not look and (resolution is not None or image_model is not None):
         raise TunebookError("resolution and image_model are for a look; add look=True, or --look")
-    findings = with_layout(check_folder(_resolved(folder), every_medium()))
+    findings = with_layout(check_folder(_resolved(folder), (*VIDEO, SONGS)))
     if look:
         model, size = embeddings.name_of(image_model or looks.MODEL), resolution
         track = partial(tracked, shown=progress)

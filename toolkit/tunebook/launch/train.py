@@ -1,99 +1,89 @@
-"""Training a claimed run in this process, alone or as one of its workers."""
+"""Training a claimed run: from its job's task to the loop, in this process or in another."""
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tunebook import jobs
-from tunebook.backends.memory import OutOfMemoryError, empty_caches
-from tunebook.errors import TunebookError, explain_failure, warn
-from tunebook.launch import signals
+from tunebook import backends
+from tunebook.backends.memory import OutOfMemoryError
+from tunebook.errors import TunebookError, warn
+from tunebook.launch import processes, sampling_process, signals
 from tunebook.launch.batch_shards import sharded
-from tunebook.launch.claim import Claim, Start
 from tunebook.launch.phases import PhasedLearner, unlike_the_log
 from tunebook.launch.progress import progress_bar, tracked
-from tunebook.runs import cache, metrics, status
+from tunebook.runs import cache, checkpoints, metrics, status
 from tunebook.runs import record as records
 from tunebook.runs.checkpoints import Checkpoint
-from tunebook.runs.lock import Lock
+from tunebook.runs.job import ConfigT, InputsT, Job, OpenRun, RecordT, job_named
 from tunebook.runs.record import Record
 from tunebook.runs.writer import INEXACT, SINCE, RunWriter, is_same_environment
 from tunebook.training import loop
 from tunebook.training.config import TrainingConfig, revise
-from tunebook.training.task import Data, DivergedError, State, Stepper, Task, Writer
-from tunebook.training.workers import ALONE, Workers
+from tunebook.training.task import Data, DivergedError, Stepper, Task, Writer
 
 
-@dataclass(frozen=True)
-class Context:
-    """What a job is given to make its Task."""
+def launch(
+    job: Job[ConfigT, RecordT, InputsT],
+    run: OpenRun[RecordT, InputsT],
+    *,
+    background: bool = False,
+    progress: bool = True,
+) -> None:
+    """Trains a run that `claim` returned, records how it ended, and releases its lock.
 
-    folder: Path | None  # None where only the cache is filled
-    record: Any  # of the job's own class
-    checkpoint: Checkpoint | None = None
-    workers: Workers = ALONE
-    say: Callable[[str], None] = lambda message: None  # tells the user what it is doing
-    is_looking: bool = False  # at a step of its past, which must not change the run
-
-
-# Returns the record with the job's defaults, the task, and the state that it goes on from.
-MakeTask = Callable[[Context], tuple[Record, Task, State]]
-
-
-def train(claim: Claim, make_task: MakeTask | None = None, *, progress: bool) -> None:
-    """Trains until finished or stopped, records how it ended, and releases the lock. `make_task`
-    is by default that of the run's job."""
-    with ending(claim.lock):
-        step, received = work(claim.start, make_task, progress)
+    Several workers always train in another process, which this one waits for unless `background`
+    is set.
+    """
+    assert run.lock
+    sampling_process.unload()  # training needs the memory
+    if background or run.record.config.workers > 1:
+        processes.hand_over(run, wait=not background, progress=progress)
+        return
+    with processes.ending(run.lock):
+        step, received = work(job, run, progress)
     # The run is saved by now. Ending as a signal asked keeps a script from going on.
-    signals.obey(received, claim.lock.folder, step)
+    signals.obey(received, run.lock.folder, step)
 
 
-@contextmanager
-def ending(lock: Lock) -> Iterator[None]:
-    """Records an error or an interrupt as the run's end, and then releases the lock."""
-    with lock:
-        try:
-            yield
-        except KeyboardInterrupt:
-            status.write(lock.folder, "stopped")
-            raise
-        except Exception as error:
-            status.fail(lock.folder, explain_failure(error))
-            raise
-        finally:
-            with suppress(OSError):
-                (lock.folder / status.STOP).unlink()
-            empty_caches()
+def main() -> None:
+    """Trains the run that this background process was handed."""
+
+    def train(record: Record, packed: processes.Packed) -> tuple[int, list[int]]:
+        run = OpenRun(record, checkpoints.newest(record.config.out), processes.unpack(packed.pop()))
+        return work(job_named(record.job), run, progress=False)
+
+    processes.take_over(train)
 
 
 def work(
-    begin: Start,
-    make_task: MakeTask | None,
+    job: Job[ConfigT, RecordT, InputsT],
+    run: OpenRun[RecordT, InputsT],
     progress: bool,
-    workers: Workers = ALONE,
     device: str | None = None,
     notes: Sequence[str] = (),
 ) -> tuple[int, list[int]]:
     """Does one worker's whole part. Returns the step reached, and the signals received."""
-    folder = begin.record.user_config.out
-    point, begin.checkpoint = begin.checkpoint, None
+    assert job.make_task
+    claimed, workers, folder = run.record, run.workers, run.record.config.out
+    point, run.checkpoint = run.checkpoint, None
     start, before = (point.step, point.environment) if point else (0, {})
     report = _Reporter(folder, start, workers.is_first, progress)
 
-    make_task = make_task or jobs.module(begin.record.kind, "job").make_task
-    here = on_this_device(begin.record, point, device)
-    record, task, state = make_task(Context(folder, here, point, workers, report.starting))
-    record, config = replace(record, user_config=begin.record.user_config), task.config
-    if workers.is_first:
+    here = on_this_device(claimed, point, device)
+    record, task, state = job.make_task(
+        replace(run, record=here, checkpoint=point, report=report.starting)
+    )
+    # What this machine chose is no part of the run, but the model's defaults are.
+    record, config = replace(record, user_config=claimed.user_config), task.config
+    if workers.is_first and record != claimed:
         records.write(folder, record)
     task.inexact.extend(before.get(INEXACT, "").splitlines())
-    report.warn([*task.warnings, *task.inexact])
+    report.warn([*record.warnings, *task.warnings, *task.inexact])
 
     report.starting("Preparing the data")
     cache.sweep()
@@ -104,9 +94,13 @@ def work(
             report.state("stopped")
             return start, []
         report.starting("Loading the model")
-        stepper = PhasedLearner(record, task, state, start)
+        stepper: Stepper
+        if record.forks:  # a branch, whose settings change where it leaves its parent
+            stepper = phased = PhasedLearner(record, task, state, start)
+            learner = phased.learner
+        else:
+            stepper = learner = backends.make_learner(task, state, start)
     del state, point
-    learner = stepper.learner
     environment = learner.environment()
     report.warn([*notes, *_environment_warnings(config, before, environment)])
 
@@ -214,18 +208,18 @@ def _explaining(record: Record) -> Iterator[None]:
         ) from error
 
 
-def on_this_device(record: Record, checkpoint: Checkpoint | None, device: str | None) -> Record:
+def on_this_device(record: RecordT, checkpoint: Checkpoint | None, device: str | None) -> RecordT:
     """Returns the record with a worker's own device. On the device that made a checkpoint,
     precision "auto" goes on meaning what it meant there, whatever a later release would choose."""
-    asked = revise(record.user_config, {"device": device}) if device else record.user_config
-    if checkpoint and asked.precision == checkpoint.record.user_config.precision == "auto":
+    config = revise(record.user_config, {"device": device}) if device else record.user_config
+    if checkpoint and config.precision == checkpoint.record.user_config.precision == "auto":
         then = checkpoint.environment
-        if "mlx" not in (asked.backend, then.get("backend")) and "precision" in then:
+        if "mlx" not in (config.backend, then.get("backend")) and "precision" in then:
             from tunebook.backends.torch.device import choose_device, describe
 
-            if then.get("device") == describe(choose_device(asked.device)):
-                asked = revise(asked, {"precision": then["precision"]})
-    return replace(record, user_config=asked)
+            if then.get("device") == describe(choose_device(config.device)):
+                config = revise(config, {"precision": then["precision"]})
+    return replace(record, user_config=config)
 
 
 def _environment_warnings(

@@ -1,0 +1,401 @@
+"""What a call of `tb.train` would train: fingerprints of its model, data, optimizer and code."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tunebook.backends import frameworks
+from tunebook.backends.frameworks import as_array
+from tunebook.custom import fingerprints, replay, weights
+from tunebook.custom.blame import example_names
+from tunebook.custom.data import DIGEST, Examples, fixed_draw, step_digest
+from tunebook.custom.objective import usual_token_count
+from tunebook.custom.optimizer import (
+    DEFAULT_RATE,
+    describe_optimizer,
+    make_optimizer,
+    refuse_frozen_groups,
+)
+from tunebook.custom.record import CustomConfig, CustomRecord, Selection, record_at
+from tunebook.custom.references import kept
+from tunebook.custom.source import FOR_LOOKING, Source, described, remember_moves, unmoved
+from tunebook.custom.splitting import token_count_that_splits
+from tunebook.custom.task import UserCode
+from tunebook.errors import TunebookError
+from tunebook.launch.progress import tracked
+from tunebook.runs import checkpoints
+from tunebook.runs.checkpoints import Checkpoint
+from tunebook.runs.identity import DEFINING, Difference, Part, differences, texts
+from tunebook.runs.metrics import Log
+from tunebook.training.config import revise, with_defaults
+from tunebook.training.task import Arrays, CallbackError, State
+
+DEFAULT_OPTIMIZER = "the default AdamW"
+_STEPS = 1000
+_UNREPEATABLE = (
+    "`{}` gives another example each time that one is read, from randomness of its own, so a "
+    "resume will not be exact. Draw from the global generators of torch, MLX, NumPy or Python, "
+    "which are seeded for each example"
+)
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call of `tb.train`, as it is before any check has run its functions."""
+
+    code: UserCode
+    record: CustomRecord  # as a new run would have it
+    source: Source
+    unmoved: Source  # without what earlier training in this process did to its values
+    idle_settings: Mapping[str, str]  # a warning, by key, for each that the optimizer overrules
+
+
+def describe(
+    config: CustomConfig,
+    code: UserCode,
+    earlier: CustomRecord | None,
+    checkpoint: Checkpoint | None,
+) -> CustomRecord:
+    """The model must have no LoRA layers of ours."""
+    call = read_call(config, code, earlier)
+    if earlier is None:
+        record = with_token_count(call, call.record, None)
+        return replace(record, code=_code_after_checks(call), notes=_in_full_note(record.selection))
+
+    record = as_continuation(call, earlier)
+    found = differences(earlier, record)
+    if texts(found, *DEFINING):
+        return record
+    step = checkpoint.step if checkpoint else 0
+    _refuse_fewer_steps(earlier, config, step)
+    if not checkpoint:  # it begins again, or it is live and a replay would compete for its memory
+        edits = described(source_edits(call, earlier) or ())
+        findings = [*_findings(Part.CODE, edits), *_new_for_looking(call, earlier)]
+        return replace(record, code_changes=(), findings=tuple(findings))
+
+    # The weights are those of the checkpoint's code, whatever a later call began and left.
+    saved = record_at(checkpoint)
+    record = replace(record, code_changes=saved.code_changes, token_count=saved.token_count)
+    is_same_data = not texts(differences(saved, record), Part.DATA)
+    if step < (config.steps or earlier.config.steps):
+        record = _checked_to_train_on(call, record, earlier, checkpoint, is_same_data)
+    elif is_same_data:
+        record = replace(record, findings=_finished_findings(call, record, earlier, checkpoint))
+    return replace(record, code=_code_after_checks(call, saved.code["changing"]))
+
+
+def read_call(config: CustomConfig, code: UserCode, earlier: CustomRecord | None) -> Call:
+    """Checks the model and the optimizer, and takes the fingerprints. It does not call the loss."""
+    model, framework = code.model, frameworks.of(code.model)
+    every = config.checkpoint_every or max((config.steps or _STEPS) // 10, 1)
+    defaults: dict[str, Any] = {
+        **{"steps": _STEPS, "batch_size": 8, "learning_rate": DEFAULT_RATE, "max_grad_norm": 0},
+        **{"schedule": "constant", "warmup_steps": 0, "rank": 8 if config.targets else None},
+        **{"checkpoint_every": every, "evaluate_every": every},
+        "preview_every": every if code.sample else 0,
+    }
+    filled = with_defaults(config, defaults)
+    digests, layers = fingerprints.of_weights(model), fingerprints.of_layers(model)
+    # A run's choice stands, though a copy of its model no longer shows which weights were new.
+    known = earlier if earlier and _trains_same_layers(earlier, config, digests) else None
+    selection = known.selection if known else weights.choose(model, config)
+    state = weights.first_state(model, filled, selection) if config.targets else State({})
+    peft_options = framework.peft_options(model, state)
+    try:
+        if state.kind:
+            framework.attach(model, state)
+        if not (trained := sorted(framework.trainable(model))):
+            raise TunebookError(
+                "the model has no trainable weights; unfreeze some, or give `targets`"
+            )
+        optimizer, optimizer_warnings = make_optimizer(
+            code.optimizer, model, filled, config.learning_rate
+        )
+        groups = describe_optimizer(optimizer, model)
+        if config.targets and code.optimizer and not (known and known.optimizer_groups == groups):
+            refuse_frozen_groups(optimizer, model)
+    finally:
+        framework.detach(model)
+    defaults["learning_rate"] = groups[0].get("lr") or DEFAULT_RATE
+    if not code.optimizer:
+        groups = [{"class": DEFAULT_OPTIMIZER if filled.optimizer == "adamw" else filled.optimizer}]
+
+    data = _fingerprint(code, config, "data", earlier.data if earlier else None)
+    held_out = None
+    if code.held_out is not None:
+        held_out = _fingerprint(code, config, "held_out", earlier.held_out if earlier else None)
+    unrepeatable = [
+        _UNREPEATABLE.format(name)
+        for name, found in (("data", data), ("held_out", held_out))
+        if found and found["digest"] is None
+    ]
+    source = code.source(data)
+    at_rest = unmoved(source)
+    record = CustomRecord(
+        config,
+        "custom",
+        defaults=defaults,
+        optimizer_groups=groups,
+        model_fingerprint=fingerprints.digest([digests, layers]),
+        warnings=(*code.warnings, *optimizer_warnings.values(), *unrepeatable),
+        weights=digests,
+        layers=layers,
+        trained=fingerprints.digest(trained),
+        frozen_norms=_frozen_norms(model),
+        selection=selection,
+        peft_options=peft_options,
+        data=data,
+        held_out=held_out,
+        code=at_rest.stored(),
+        token_count=usual_token_count(model),
+    )
+    return Call(code, record, source, at_rest, optimizer_warnings)
+
+
+def as_continuation(
+    call: Call, earlier: CustomRecord, restored: Collection[str] | None = None
+) -> CustomRecord:
+    """Returns a run's record with the call's settings, data, optimizer and code. Its findings say
+    if the model is another. The `restored` weights have just come from the run's checkpoint."""
+    new = call.record
+    # A short trial may be extended a hundredfold, so the default intervals follow each call.
+    intervals = {key: value for key, value in new.defaults.items() if key.endswith("_every")}
+    other_model = _other_model(call, earlier, restored)
+    return replace(
+        earlier,
+        user_config=new.user_config,
+        defaults=earlier.defaults | intervals,
+        optimizer_groups=new.optimizer_groups,
+        warnings=new.warnings,
+        trained=earlier.trained if other_model else new.trained,
+        data=new.data,
+        held_out=new.held_out,
+        code=new.code,
+        findings=_findings(Part.MODEL, [other_model] if other_model else []),
+    )
+
+
+def with_token_count(call: Call, record: CustomRecord, point: Checkpoint | None) -> CustomRecord:
+    """Returns the record with a way to count tokens. Raises if the loss does not split."""
+    with _values_kept(call.code, record):
+        return replace(record, token_count=token_count_that_splits(call.code, record, point))
+
+
+def source_edits(call: Call, earlier: CustomRecord) -> list[str] | None:
+    """Returns the names in the source that differ from the run's, or None if none can tell."""
+    if (stored := earlier.source()).method != call.source.method:
+        return None
+    before, now = stored.of_training(), call.unmoved.of_training()
+    # Any call of the model may replace a result. A value that began as nothing is one too.
+    starts = [name for name in before.other_starts(now) if name not in now.results]
+    return before.edits(now) + [name for name in starts if before.within(name)]
+
+
+def replayed(call: Call, record: CustomRecord, newest: Checkpoint) -> replay.Finding:
+    """Takes some of the run's steps again, to see whether the call's code gives their results."""
+    edits = source_edits(call, record_at(newest))
+    with _values_kept(call.code, record):
+        finding = replay.examine(call.code, record, newest, edits, call.source)
+    if finding.changing:  # not all can be put back, such as an iterator
+        remember_moves(call.source, call.code.source(record.data))
+    return finding
+
+
+def _checked_to_train_on(
+    call: Call, record: CustomRecord, earlier: CustomRecord, point: Checkpoint, is_same_data: bool
+) -> CustomRecord:
+    """Returns the record with any change of code among its findings."""
+    as_trained, changes = _with_total_of(earlier, record), []
+    if is_same_data and (finding := replayed(call, as_trained, point)).is_change(trains_on=True):
+        changes = finding.lines()
+    token_count = with_token_count(call, as_trained, point).token_count
+    if token_count != record.token_count:
+        changes.append("the tokens of a micro-batch are counted in another way")
+    return replace(record, token_count=token_count, findings=_findings(Part.CODE, changes))
+
+
+def _finished_findings(
+    call: Call, record: CustomRecord, earlier: CustomRecord, point: Checkpoint
+) -> tuple[Difference, ...]:
+    """The old weights would be the call's whole result, so this looks harder."""
+    if other_examples := _other_examples(call.code, earlier, point.step):
+        return (Difference(Part.DATA, "data", other_examples),)
+    if (precision := earlier.config.precision) != record.config.precision:
+        raise TunebookError(
+            f'{record.config.out}: has all its {point.step:,} steps, with precision "{precision}". '
+            "Choose another `out`, or put that back"
+        )
+    finding = replayed(call, _with_total_of(earlier, record), point)
+    if finding.is_change(trains_on=False):
+        return _findings(Part.CODE, finding.lines())
+    metrics = ["the new metrics of `loss`"] if finding.has_other_metrics else []
+    return *_findings(Part.OPTION, metrics), *_new_for_looking(call, earlier)
+
+
+def _with_total_of(earlier: CustomRecord, record: CustomRecord) -> CustomRecord:
+    return replace(record, user_config=revise(record.user_config, {"steps": earlier.config.steps}))
+
+
+def _findings(part: Part, lines: list[str]) -> tuple[Difference, ...]:
+    return tuple(Difference(part, part.name.lower(), line) for line in lines)
+
+
+def _new_for_looking(call: Call, earlier: CustomRecord) -> Iterator[Difference]:
+    """Yields `sample` and `show`, if the run did not have them as they are."""
+    before = earlier.source()
+    for name in (name for name in FOR_LOOKING if getattr(call.code, name)):
+        is_added = name == "sample" and not earlier.defaults["preview_every"]
+        is_comparable = before.method == call.source.method
+        if is_added or (is_comparable and before.part(name).edits(call.unmoved.part(name))):
+            yield Difference(Part.OPTION, name, f"`{name}`")
+
+
+def _refuse_fewer_steps(earlier: CustomRecord, config: CustomConfig, step: int) -> None:
+    """An earlier total is allowed: Run All repeats a short trial that a later cell extends."""
+    totals = {total for _, total in earlier.schedule_segments}
+    if config.steps and config.steps not in totals and step > config.steps:
+        raise TunebookError(
+            f"{config.out}: has already trained {step:,} steps, which is more than "
+            f"{config.steps:,}. Choose another `out`, or take an earlier checkpoint with "
+            "tb.Run(out).load_into(model, step)"
+        )
+
+
+def _in_full_note(selection: Selection) -> tuple[str, ...]:
+    if not (layers := weights.layers_of(selection.in_full)):
+        return ()
+    more = f" and {len(layers) - 4:,} more" if len(layers) > 4 else ""
+    return (f"Trained in full, beside LoRA: {', '.join(layers[:4])}{more}.",)
+
+
+def _values_kept(code: UserCode, record: CustomRecord) -> AbstractContextManager[None]:
+    return kept(code.values(record.data, record.source().changing))
+
+
+def _code_after_checks(call: Call, changing: Collection[str] = ()) -> dict[str, Any]:
+    """Returns the source to record, with what the checks' own calls of the loss changed."""
+    changed = remember_moves(call.source, call.code.source(call.record.data))
+    return replace(call.unmoved, changing=frozenset([*changing, *changed])).stored()
+
+
+def _frozen_norms(model: Any) -> tuple[str, ...]:
+    """A BatchNorm that was put in evaluation mode by itself is meant to stay frozen."""
+    return tuple(
+        name
+        for name, layer in model.named_modules()
+        if hasattr(layer, "running_mean") and model.training and not layer.training
+    )
+
+
+def _trains_same_layers(
+    earlier: CustomRecord, config: CustomConfig, digests: Mapping[str, str]
+) -> bool:
+    old = earlier.user_config
+    is_same_choice = (bool(old.targets), old.also_train) == (
+        bool(config.targets),
+        config.also_train,
+    )
+    return is_same_choice and earlier.weights.keys() == digests.keys()
+
+
+def _fingerprint(
+    code: UserCode, config: CustomConfig, name: str, earlier: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """Reads as much of a dataset as the `earlier` fingerprint did, so that the two compare."""
+    # With one seed for all, runs on the same augmented data are seen to have the same data.
+    examples = Examples(code.data, code.held_out, revise(config, {"seed": 0}))
+
+    def read(index: int) -> Any:
+        return examples.read(fixed_draw(index if name == "data" else ~index))
+
+    try:
+        return fingerprints.of_data(read, len(getattr(code, name)), earlier)
+    except CallbackError as error:
+        raise TunebookError(f"before step 1: {error}") from error.__cause__
+
+
+def _other_examples(code: UserCode, earlier: CustomRecord, last: int) -> str:
+    """Reads each example that the run trained on, where its fingerprint has only some. Returns
+    which differ, if any do."""
+    if not (known := earlier.data)["digest"] or known["read"] == known["length"]:
+        return ""
+    examples = Examples(code.data, None, earlier.config, is_digested=True)
+    log, unseen = Log(earlier.config.out), set(range(known["length"]))
+    steps = range(earlier.data_since + 1, last + 1)
+    for step in tracked(steps, "Comparing the data", code.progress):
+        line = log.line(step) or {}
+        if DIGEST in line and not unseen.isdisjoint(line["example"]):
+            unseen.difference_update(line["example"])
+            if step_digest(examples.load(examples.plan(step))) != line[DIGEST]:
+                return f"in `data`, one of the {example_names(line['example'])} differs"
+        if not unseen:
+            break
+    return ""
+
+
+def _other_model(call: Call, earlier: CustomRecord, restored: Collection[str] | None) -> str:
+    """Returns why the model is not the run's, if it is not. It may be as the run found it, or as
+    any of its checkpoints has it."""
+    model, old, new = call.code.model, earlier.weights, call.record.weights
+    changed = [name for name in old | new if old.get(name) != new.get(name)]
+    for name in changed:
+        shapes = [digests.get(name, "absent ").rpartition(" ")[0] for digests in (old, new)]
+        if shapes[0] != shapes[1]:
+            return f"this is another model: its {name} was {shapes[0]} and is now {shapes[1]}"
+    if earlier.layers != call.record.layers:
+        return "this is another model: it has other kinds of layers"
+    if earlier.trained != call.record.trained and not call.record.config.targets:
+        return "other weights of the model are trainable"
+    if model.training and earlier.frozen_norms != call.record.frozen_norms:
+        return "other BatchNorm layers of the model are in evaluation mode"
+    if edited := _edited_rows(model, earlier, {*changed, *(restored or ())}):
+        return f"this is another model: its {edited} has other values"
+    if restored is not None:
+        unknown = [name for name in changed if name not in restored]
+        return f"this is another model: its {unknown[0]} has other values" if unknown else ""
+    if changed and not _is_a_checkpoint(model, earlier, {name: new[name] for name in changed}):
+        return (
+            f"this is another model: its {changed[0]} has other values. If only its random "
+            "start differs, seed that, or first call tb.Run(out).load_into(model)"
+        )
+    return ""
+
+
+def _edited_rows(model: Any, earlier: CustomRecord, skipped: Collection[str]) -> str:
+    """Returns a frozen weight that differs only in values which its digest does not read, and
+    that the run did not change so itself, as an embedding's `max_norm` does."""
+    stored = frameworks.of(model).stored(model)
+    for name, was in earlier.selection.checksums.items():
+        if name not in skipped and weights.checksum(model, stored[name]) != was:
+            now = as_array(stored[name])
+            if not any(
+                np.array_equal(saved.get(name, ()), now) for saved in _saved(earlier.config.out)
+            ):
+                return name
+    return ""
+
+
+def _saved(folder: Path) -> Iterator[Arrays]:
+    """Yields the model's values in saved of the run's checkpoints, from the newest back."""
+    for path in reversed(checkpoints.listing(folder).values()):
+        try:
+            state = checkpoints.read(path).state
+        except TunebookError:  # pruned meanwhile, or damaged
+            continue
+        yield state.weights | state.buffers
+
+
+def _is_a_checkpoint(model: Any, earlier: CustomRecord, digests: Mapping[str, str]) -> bool:
+    """Whether one of the run's checkpoints has just these values, in the model's dtypes."""
+    stored = frameworks.of(model).stored(model)
+    for saved in _saved(earlier.config.out):
+        if not digests.keys() <= saved.keys():
+            return False
+        found = (fingerprints.of_tensor(saved[name], stored[name].dtype) for name in digests)
+        if all(map(str.__eq__, found, digests.values())):
+            return True
+    return False

@@ -1,0 +1,259 @@
+"""A user's model, data and functions as a Task."""
+
+import itertools
+import linecache
+import os
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from tunebook.backends import frameworks
+from tunebook.backends.frameworks import as_array
+from tunebook.custom import items, weights
+from tunebook.custom.blame import blamed, cell_sources
+from tunebook.custom.data import DIGEST, Examples, ShownFiles, stacked, step_digest
+from tunebook.custom.objective import measured, token_counts
+from tunebook.custom.optimizer import make_optimizer
+from tunebook.custom.record import CustomRecord
+from tunebook.custom.references import source_of, values_of
+from tunebook.custom.source import Source, note_changing, remember_moves
+from tunebook.errors import TunebookError
+from tunebook.runs import atomic, checkpoints
+from tunebook.runs.job import OpenRun
+from tunebook.runs.reader import IS_ONE_LOSS
+from tunebook.runs.record import INPUTS
+from tunebook.training.config import TrainingConfig, revise
+from tunebook.training.lora import in_full
+from tunebook.training.streams import Purpose, seed_of
+from tunebook.training.task import Arrays, Files, Learner, Outcome, State, Task
+
+FIRST_BUFFERS = f"{INPUTS}/first_buffers.safetensors"
+# The steps of a process after which it looks for values that the user's code itself has changed.
+_WATCHED_STEPS = frozenset(4**power for power in range(12))
+_NO_GRADIENT = (
+    "the first step's gradient is zero. Does `loss` use the `model` that it is given, and the "
+    "layers that are trained?"
+)
+_ONE_NUMBER = (
+    "`loss` gives one number for a whole batch, so this run has no ranking of examples, and the "
+    "batch viewer has no loss for each. For those, give a number for each example, as with "
+    'reduction="none"'
+)
+
+
+@dataclass(frozen=True)
+class UserCode:
+    """All that `tb.train` was given but its settings. This is what goes to another process."""
+
+    model: Any
+    data: Any
+    loss: Callable[[Any, Any], Any]
+    held_out: Any = None
+    collate: Callable[[list[Any]], Any] | None = None
+    optimizer: Any = None
+    sample: Callable[[Any], Any] | None = None
+    show: Callable[[Any], Any] | None = None
+    # In a branch that has another optimizer, a list with its parent's.
+    earlier_optimizer: list[Any] | None = None
+    progress: bool = False  # whether a slow check shows a bar
+    warnings: tuple[str, ...] = ()  # of settings that have no effect with these functions
+    sources: dict[str, Any] = field(default_factory=cell_sources)  # for an error's lines
+    # While it trains in this process, a function that notes which values its code has moved.
+    watches: list[Callable[[], None]] = field(default_factory=list)
+
+    def end_watch(self) -> None:
+        """Notes the values as training has left them, before the user can edit one."""
+        while self.watches:
+            self.watches.pop()()
+
+    def source(self, data_digest: Mapping[str, Any]) -> Source:
+        return source_of(*self._code(data_digest))
+
+    def values(self, data_digest: Mapping[str, Any], changing: Collection[str]) -> list[Any]:
+        """Returns what the code reads, and so may change."""
+        return values_of(*self._code(data_digest), changing)
+
+    def _code(self, data_digest: Mapping[str, Any]) -> tuple[Any, dict[str, Any], list[Any]]:
+        """Data that gives other examples at each reading has no fingerprint, so it is read here."""
+        functions = {"loss": self.loss, "collate": self.collate, "optimizer": self.optimizer}
+        functions |= {"sample": self.sample, "show": self.show}
+        if data_digest["digest"] is None:
+            return self.model, functions | {"data": self.data}, [self.held_out]
+        return self.model, functions, [self.data, self.held_out]
+
+
+def make_task(run: OpenRun[CustomRecord, UserCode]) -> tuple[CustomRecord, Task, State]:
+    code, record, folder = run.inputs, run.record, run.record.config.out
+    linecache.cache.update(code.sources)
+    config, warnings = record.config, list[str]()
+    if config.device == "auto":
+        config = revise(config, {"device": frameworks.of(code.model).device_of(code.model)})
+    loss = _Loss(code, config, record, warnings)
+    losses: Callable[[Any, Any], Any] = loss
+    if run.checkpoint:
+        state = run.checkpoint.state
+    else:
+        state = weights.first_state(code.model, config, record.selection)
+        if record.selection.refuses_bypassed_layers:
+            losses = weights.refusing_bypassed_layers(loss)
+        if run.workers.is_first and not run.read_only:
+            _keep_first_values(code.model, folder, state)
+    is_from_start, is_watched = not run.checkpoint, not run.read_only
+    steps = itertools.count(1)
+
+    def build(state: State, device: Any, dtype: Any) -> Any:
+        model = _build(code.model, record.frozen_norms, state, device)
+        if is_watched:
+            code.end_watch()
+            code.watches.append(partial(_note_moves, code, record, code.source(record.data)))
+        return model
+
+    def log(batch: Arrays, outcome: Outcome) -> dict[str, Any]:
+        if (count := next(steps)) == 1 and is_from_start and outcome.grad_norm == 0:
+            warnings.append(_NO_GRADIENT)
+        if count in _WATCHED_STEPS:
+            for watch in code.watches:
+                watch()
+        line = {"shown": batch["shown"].tolist()} if code.show else {}
+        line |= {DIGEST: step_digest(batch)} if DIGEST in batch else {}
+        return line | ({IS_ONE_LOSS: True} if loss.is_one_number else {})
+
+    shown = code.show and ShownFiles(folder, code.show, warnings)
+    is_sampled = bool(record.data["digest"]) and record.data["read"] < record.data["length"]
+    task = Task(
+        config,
+        Examples(code.data, code.held_out, config, shown, record.evaluates_in_order, is_sampled),
+        build=build,
+        loss=losses,
+        optimizer=partial(_optimizer_at, code, record, sys.maxsize),
+        optimizer_at=lambda step: partial(_optimizer_at, code, record, step),
+        batch=partial(_batch, code, config),
+        sample=code.sample and partial(_samples, code.sample, config),
+        log=log,
+        memory_advice=lambda _: "call tb.train again with a lower micro_batch_size",
+        warnings=warnings,
+        data_version=record.data_version,
+        is_pure=False,
+    )
+    return record, task, state
+
+
+def _optimizer_at(code: UserCode, record: CustomRecord, step: int, model: Any) -> Any:
+    """Makes the optimizer of a step. A branch has its parent's until it leaves that."""
+    then, factory = record.at(step), code.optimizer
+    if any(phase.ends_optimizer and step <= phase.last_step for phase in record.phases):
+        if not code.earlier_optimizer:
+            raise TunebookError(
+                f"{record.config.out}: has not yet left its parent, whose optimizer it needs until "
+                "then; call `branch` again"
+            )
+        (factory,) = code.earlier_optimizer
+    return make_optimizer(factory, model, then.config, then.user_config.learning_rate)[0]
+
+
+def _note_moves(code: UserCode, record: CustomRecord, before: Source) -> None:
+    names = remember_moves(before, code.source(record.data))
+    with suppress(OSError, TunebookError):  # training has its own report of a full disk
+        note_changing(record.user_config.out, names)
+
+
+def _keep_first_values(model: Any, folder: Path, state: State) -> None:
+    """With these, the trained model can be set back to the start."""
+    if whole := {name: state.weights[name] for name in in_full(state.weights, state.alphas)}:
+        atomic.write(folder / checkpoints.FIRST_WEIGHTS, safetensors.numpy.save(whole))
+    if buffers := frameworks.of(model).statistics(model):
+        first = {name: as_array(each) for name, each in buffers.items()}
+        first = {name: each for name, each in first.items() if each.dtype.kind != "c"}
+        atomic.write(folder / FIRST_BUFFERS, safetensors.numpy.save(first))
+
+
+def _build(model: Any, frozen_norms: Sequence[str], state: State, device: Any) -> Any:
+    framework = frameworks.of(model)
+    framework.place(model, device)
+    modules = dict(model.named_modules())
+    if state.kind:
+        framework.attach(model, state)
+    model.train()
+    for name in frozen_norms:
+        modules[name].eval()
+    return model
+
+
+@dataclass
+class _Loss:
+    """The user's loss function, as the loss of a Task."""
+
+    code: UserCode
+    config: TrainingConfig
+    record: CustomRecord
+    warnings: list[str]
+    is_one_number: bool = False  # whether it has given one for a whole batch
+
+    def __call__(self, model: Any, part: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+        config = self.config
+        framework = frameworks.of(model)
+        numbers, count = [draw.example for draw, _ in part["read"]], len(part["read"])
+        batch = _collated(self.code, config, model, part)
+        if part["read"][0][0].purpose == Purpose.READING:
+            is_one_of_several = config.slice_size < config.batch_size
+        else:
+            is_one_of_several = not self.record.evaluates_in_order
+        # Counted first, since a loss may take the labels out of its batch.
+        tokens = token_counts(batch, count, self.record.token_count)
+        with blamed("loss", numbers):
+            result = framework.call(self.code.loss, model, batch, config)
+            found = measured(result, count, framework, tokens if is_one_of_several else None)
+            has_no_tokens = tokens is not None and not tokens.any()
+            if has_no_tokens and np.isnan(as_array(found.losses)).all():  # a mean over nothing
+                found = measured(result, count, framework, tokens)
+        if found.is_one_loss and not self.is_one_number:
+            self.is_one_number = True
+            self.warnings.append(_ONE_NUMBER)
+        return found.losses, found.metrics
+
+
+def _collated(code: UserCode, config: TrainingConfig, model: Any, part: Mapping[str, Any]) -> Any:
+    """It also seeds the generators for the pass."""
+    draws, examples = zip(*part["read"], strict=True)
+    frameworks.seed_generators(seed_of(config.seed, Purpose.FORWARD, draws[0].position))
+    stack = partial(stacked, stack=frameworks.of(model).stack)
+    with blamed("collate", [draw.example for draw in draws]):
+        return (code.collate or stack)(list(examples))
+
+
+def _batch(code: UserCode, config: TrainingConfig, model: Any, part: Mapping[str, Any]) -> Any:
+    """Returns the batch as the loss gets it."""
+    batch = _collated(code, config, model, part)
+    return frameworks.of(model).call(lambda _, given: given, model, batch, config)
+
+
+def _samples(sample: Callable[[Any], Any], config: TrainingConfig, learner: Learner) -> Files:
+    frameworks.seed_generators(seed_of(config.seed, Purpose.SAMPLING, 0))
+    with learner.evaluating() as model, blamed("sample"):
+        return items.sample_files(sample(model))
+
+
+def refuse_unusable(code: UserCode) -> None:
+    frameworks.name_of(code.model)
+    for name in ("data", "held_out")[: 1 + (code.held_out is not None)]:
+        data = getattr(code, name)
+        is_named = isinstance(data, str | bytes | os.PathLike | Mapping) or hasattr(data, "iloc")
+        if is_named or not all(hasattr(data, method) for method in ("__len__", "__getitem__")):
+            hint = "; give its `dataset`" if hasattr(data, "dataset") else ""
+            raise TunebookError(
+                f"`{name}` should be a list or a dataset, whose example i is {name}[i], not a "
+                f"{type(data).__name__}{hint}"
+            )
+        if not len(data):
+            raise TunebookError(f"`{name}` has no examples")
+    for name in ("loss", "collate", "sample", "show"):
+        function = getattr(code, name)
+        if not callable(function) and (function is not None or name == "loss"):
+            raise TunebookError(f"`{name}` should be a function, not a {type(function).__name__}")

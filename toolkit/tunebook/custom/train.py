@@ -1,0 +1,136 @@
+"""`tb.train`: checking a call, and training the user's model in place."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tunebook.backends import frameworks
+from tunebook.custom import past, weights
+from tunebook.custom.job import JOB
+from tunebook.custom.loading import load_into, without_adapter
+from tunebook.custom.record import CustomConfig, CustomRecord
+from tunebook.custom.task import UserCode, refuse_unusable
+from tunebook.errors import TunebookError, tell, warn
+from tunebook.launch.claim import claim
+from tunebook.launch.train import launch
+from tunebook.runs import checkpoints
+from tunebook.runs.job import OpenRun
+from tunebook.runs.reader import RunReader
+from tunebook.training.config import optimizer_warnings, revise
+
+_NOT_SETTINGS = {
+    "backend": "the model's own framework trains it",
+    "shard": "a model of your own is not sharded",
+}
+
+
+def train_user_model(
+    code: UserCode,
+    out: str | os.PathLike[str],
+    settings: Mapping[str, Any],
+    *,
+    background: bool,
+    accept_changed_data: bool,
+) -> Path:
+    """Trains the run in `out`, or goes on with it, and returns its folder."""
+    refuse_unusable(code)
+    model, config = code.model, _config(code.model, out, dict(settings))
+    code = replace(code, warnings=tuple(_idle(code, config, settings)))
+    if config.backend == "torch" and (background or config.workers > 1):
+        _refuse_gradient_hooks(model)
+    with frameworks.generators_kept(), without_adapter(model) as keep_off:
+        run = claim(JOB, config, code, attach=background, accept_changed_data=accept_changed_data)
+        past.remember(config.out, code)
+        if not background and keep_off() and run and not run.checkpoint:
+            tell("The model's earlier LoRA layers were taken off; this run begins without them.")
+        if run and background:
+            launch(JOB, run, background=True)
+        elif run:
+            _train_and_wait(run)
+    if background:
+        return config.out
+    if (not run or config.workers > 1) and checkpoints.listing(config.out):
+        load_into(model, RunReader(config.out), None, accept_changed_weights=True)
+    for warning in weights.idle_layer_warnings(model) if run else ():
+        warn(warning)
+    return config.out
+
+
+def _refuse_gradient_hooks(model: Any) -> None:
+    """torch leaves a weight's hooks out of any copy of it."""
+    for name, weight in model.named_parameters():
+        if weight._backward_hooks or weight._post_accumulate_grad_hooks:
+            raise TunebookError(
+                f"{name} has a hook on its gradient, which torch does not copy to another process. "
+                "Train without `background` and `workers`, or change the gradient in your "
+                "optimizer, with its register_step_pre_hook"
+            )
+
+
+def _train_and_wait(run: OpenRun[CustomRecord, UserCode]) -> None:
+    """After an error, the model is left as the last checkpoint has it, or as it was given, so that
+    the same call can go on with it."""
+    code, config = run.inputs, run.record.config
+    model = code.model
+    is_new_full_run = not run.checkpoint and not config.targets
+    weights_at_risk = frameworks.of(model).trainable(model) if is_new_full_run else ()
+    snapshot = frameworks.ModelSnapshot(model, weights_at_risk)
+    try:
+        launch(JOB, run, progress=code.progress)
+    except BaseException:
+        code.end_watch()
+        snapshot.restore()
+        if checkpoints.listing(config.out):
+            load_into(model, RunReader(config.out), None, accept_changed_weights=True)
+        raise
+    else:
+        code.end_watch()
+        if config.ema_decay and checkpoints.listing(config.out):  # the average is the result
+            load_into(model, RunReader(config.out), None, accept_changed_weights=True)
+    finally:
+        snapshot.restore_modes()
+
+
+def _config(model: Any, out: str | os.PathLike[str], settings: dict[str, Any]) -> CustomConfig:
+    for key in settings.keys() & _NOT_SETTINGS.keys():
+        raise TunebookError(f"{key} does not apply to tb.train: {_NOT_SETTINGS[key]}")
+    if not isinstance(out, str | os.PathLike) or not os.fspath(out).strip():
+        raise TunebookError(f"out should name a folder for the run, not {out!r}")
+    name = str(getattr(model, "name_or_path", "") or type(model).__name__)
+    known = {"model": name, "out": os.path.realpath(os.path.expanduser(out))}
+    base = CustomConfig.model_validate(known | {"precision": "float32"})
+    config = revise(base, settings | {"backend": frameworks.name_of(model)})
+    if not config.targets and (config.rank or config.alpha):
+        raise TunebookError(
+            "rank and alpha are for LoRA; name its layers in `targets`, or leave them out"
+        )
+    if config.also_train and not config.targets:
+        raise TunebookError(
+            "also_train adds to the LoRA layers in `targets`. Name those, or leave it out: then "
+            "whatever is trainable is trained"
+        )
+    if (config.backend, config.precision) == ("mlx", "float16"):
+        raise TunebookError('MLX has no loss scaling for float16; set precision to "bfloat16"')
+    return config
+
+
+def _idle(code: UserCode, config: CustomConfig, settings: Mapping[str, Any]) -> list[str]:
+    """Returns a warning for each setting that was given, and has no effect."""
+    causes = {
+        "weight_decay": code.optimizer is not None and "`optimizer` sets its own",
+        "betas": code.optimizer is not None and "`optimizer` sets its own",
+        "restarts": config.schedule in (None, "constant") and "the schedule is constant",
+        "preview_every": code.sample is None and "there is no `sample` function",
+        "ray_address": config.workers == 1 and "there is one worker",
+    }
+    idle = [
+        f"{key} has no effect: {cause}"
+        for key, cause in causes.items()
+        if cause and settings.get(key)
+    ]
+    idle += optimizer_warnings(config, config.optimizer)
+    if code.sample and config.preview_every == 0:
+        idle.append("`sample` is never called: preview_every is 0")
+    return idle

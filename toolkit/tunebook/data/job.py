@@ -1,0 +1,169 @@
+"""What the jobs that train on a folder share: describing a call, and reopening a run."""
+
+import hashlib
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tunebook.adapters.adapter import Adapter
+from tunebook.data import examples
+from tunebook.data.check import Medium
+from tunebook.data.config import DatasetConfig, FolderConfig
+from tunebook.data.data_file import DataFile
+from tunebook.data.record import FolderRecord, FolderRecordT
+from tunebook.errors import TunebookError, listed, require
+from tunebook.runs import migrate
+from tunebook.runs.adapter_files import read_any
+from tunebook.runs.identity import Difference, Part, differences, texts
+from tunebook.runs.job import OpenRun, Planner
+from tunebook.runs.record import is_run
+from tunebook.training.config import Role
+from tunebook.training.workers import Workers
+from tunebook.values import MAX_CAPTION_BYTES
+
+
+class Resume:
+    """The inputs of `tb.resume`, whose config is the run's own. So `start_from` is not read again,
+    and a path that differs was given as a change."""
+
+
+def describe_folder(
+    record: FolderRecordT,
+    earlier: FolderRecordT | None,
+    resume: Resume | None,
+    media: Sequence[Medium],
+    fingerprint: Callable[[FolderRecordT], str],
+) -> FolderRecordT:
+    """Reads and checks every file, and returns the record with them as its examples.
+
+    `record` has the call's config, and is otherwise new or the `earlier` run's. `fingerprint`
+    computes that of a record's model.
+    """
+    config = record.user_config.dataset
+    files, notes, excluded = examples.survey(config, media, record.rules)
+    if earlier is None:
+        _refuse_long_texts(config)
+        return replace(examples.adopt(record, files, excluded), notes=tuple(notes))
+    files = examples.as_known(earlier, config, files)
+    _refuse_other_batches(earlier, files)
+    findings = [] if _is_same_start(earlier, config, bool(resume)) else [_other_start(config)]
+    if resume:
+        old = examples.relocate(earlier)
+        findings += [
+            Difference(Part.OPTION, key, f"{key} = {getattr(record.user_config, key)}")
+            for key in old.keys_with(Role.PATH)
+            if getattr(record.user_config, key) != getattr(old, key)
+        ]
+    record = _with_model_fingerprint(record, earlier, fingerprint)
+    return replace(examples.adopt(record, files, excluded), findings=tuple(findings))
+
+
+def as_one_note(record: FolderRecordT) -> FolderRecordT:
+    """Returns a new run's record with its notes on the folder under one heading."""
+    if not record.notes:
+        return record
+    heading = f"{record.user_config.data}: is read as follows"
+    return replace(record, notes=(listed(heading, record.notes, len(record.notes)),))
+
+
+def reopen_folder(
+    run: OpenRun[FolderRecordT, None],
+    given: Mapping[str, Any],
+    plan: Planner[FolderRecordT],
+    fingerprint: Callable[[FolderRecordT], str],
+) -> FolderRecordT:
+    """Returns the record of a branch, or of a look at one step. A run has its own copy of each
+    example, so its folder of data is not read, and may have changed."""
+    require("torch", "Training", *FolderConfig.NEEDS)
+    old, folder = run.record, run.record.user_config.out
+    start = None if run.checkpoint else old.user_config.start_from
+    if start and not _began_with(old, read_any(start, old.family)):
+        raise TunebookError(
+            f"{start}: is no longer the adapter that {folder} began with, so only what follows "
+            "its first checkpoint can be computed again"
+        )
+    record = plan(old, given)
+    if texts(differences(old, _with_model_fingerprint(record, old, fingerprint)), Part.MODEL):
+        raise TunebookError(
+            f"{record.user_config.model}: has other weights than {folder} began with"
+        )
+    return record
+
+
+def _with_model_fingerprint(
+    record: FolderRecordT, earlier: FolderRecordT, fingerprint: Callable[[FolderRecordT], str]
+) -> FolderRecordT:
+    """Two models on the hub are compared by name. A folder or a file is compared by its content,
+    since it may have moved or been fetched from the hub."""
+    models = record.user_config.model, earlier.user_config.model
+    if earlier.model_fingerprint and any(map(os.path.isabs, models)):
+        return replace(record, model_fingerprint=fingerprint(record))
+    return record if models[0] == models[1] else replace(record, model_fingerprint=None)
+
+
+def _refuse_other_batches(record: FolderRecord, examples: Sequence[DataFile]) -> None:
+    """Raises if class pictures came or went: they double each batch, and a log has one size."""
+    has = any(example.is_class for example in examples)
+    if not record.user_config.dataset.class_prompt and has != bool(record.class_active):
+        raise TunebookError(
+            f"{record.user_config.out}: began {'without' if has else 'with'} class pictures, "
+            "and must go on so. To change that, train in a new `out`, with this run as "
+            "start_from"
+        )
+
+
+def _is_same_start(record: FolderRecord, config: FolderConfig, is_resume: bool) -> bool:
+    """Returns whether the file in `start_from` may be the adapter that the run began with. It is
+    not needed after the first checkpoint, so it may be gone. A run that was given as the start may
+    have trained on since."""
+    old, path = record.user_config.start_from, config.start_from
+    if path is None or old is None:
+        return True  # the records show if only one has a start
+    if not path.exists():
+        return not old.exists()
+    if path == old and (is_resume or is_run(path) or not record.rules.checks_start_file):
+        return True
+    return record.start_fingerprint is None or _began_with(record, read_any(path, record.family))
+
+
+def _other_start(config: FolderConfig) -> Difference:
+    text = f"start_from {config.start_from} is not the adapter that the run began with"
+    return Difference(Part.MODEL, "start_from", text)
+
+
+def _began_with(record: FolderRecord, adapter: Adapter) -> bool:
+    if adapter_fingerprint(adapter) == record.start_fingerprint:
+        return True
+    if not record.rules.names_t5_third_encoder:
+        return False
+    weights = {migrate.as_third_encoder(name): value for name, value in adapter.weights.items()}
+    alphas = {migrate.as_third_encoder(name): value for name, value in adapter.alphas.items()}
+    return (
+        adapter_fingerprint(replace(adapter, weights=weights, alphas=alphas))
+        == record.start_fingerprint
+    )
+
+
+def _refuse_long_texts(config: DatasetConfig) -> None:
+    """Holds a new run's texts to the caption limit. A stored run is exempt, so it still opens."""
+    texts = {key: getattr(config, key) or "" for key in ("prompt", "trigger", "class_prompt")}
+    texts |= {f"examples: {name}": text for name, text in (config.examples or {}).items()}
+    texts |= {"preview_prompts": max(config.preview_prompts or [""], key=len)}
+    for name, text in texts.items():
+        if len(text.encode(errors="replace")) > MAX_CAPTION_BYTES:
+            raise TunebookError(
+                f"{name}: is longer than the limit of {MAX_CAPTION_BYTES >> 10} KiB"
+            )
+
+
+def adapter_fingerprint(adapter: Adapter) -> str:
+    """Returns a digest of the weights and alphas alone."""
+    return hashlib.sha256(Adapter(adapter.weights, adapter.alphas, "").to_bytes()).hexdigest()
+
+
+def refuse_unlike_nodes(record: FolderRecord, fingerprint: str, workers: Workers) -> None:
+    if len(set(workers.gather(fingerprint))) > 1:
+        raise TunebookError(
+            f"{record.user_config.model}: has other weights on some nodes than on others"
+        )

@@ -1,0 +1,47 @@
+"""The settings of a diffusion run. docs/config.md describes each."""
+
+from collections.abc import Collection
+from typing import Annotated
+
+from pydantic import Field
+
+from tunebook.data.config import DatasetConfig, OptionalModelName, OptionalPath
+from tunebook.training.config import Defining, LoraConfig, Machine
+from tunebook.values import AboveZero, Amount, Bits, Bytes, Count, Positive, Unset
+
+
+class DiffusionConfig(DatasetConfig, LoraConfig):
+    """None takes the default of the model's family."""
+
+    pipeline: OptionalModelName = None
+    v_prediction: Defining[bool | None] = None
+    image_to_video: Defining[bool | None] = None
+
+    epochs: Annotated[AboveZero, Field(le=1_000_000)] | None = None
+
+    timestep_power: Defining[AboveZero | Unset] = None
+    min_snr_gamma: Defining[AboveZero | None] = None
+    noise_offset: Defining[Annotated[Amount, Field(le=1)]] = 0
+    guidance: Defining[Amount] = 1
+
+    preview_steps: Annotated[Positive, Field(le=1000)] | Unset = None
+    preview_guidance: Amount | None = None
+    preview_control: OptionalPath = None
+
+    quantize: Machine[Bits | None] = None
+    allow_quantize: bool = False
+    memory_budget: Bytes | None = None
+    gradient_checkpointing: bool | Unset = None
+    checkpointed_blocks: Count | None = None
+    offloaded_blocks: Count | None = None
+
+    @property
+    def examples_per_step(self) -> int:
+        """Prior preservation doubles the batch."""
+        return self.batch_size * (2 if self.class_prompt or self.class_data else 1)
+
+    @property
+    def overruled_defaults(self) -> Collection[str]:
+        """A starting adapter brings its own layers, and buckets their own lengths and sizes."""
+        overruled = ["targets"] if self.start_from else []
+        return [*overruled, "frames", "resolution"] if self.buckets else overruled

@@ -1,0 +1,64 @@
+"""What a diffusion run records besides its files."""
+
+import math
+import posixpath
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from tunebook.data.record import FolderRecord
+from tunebook.diffusion.config import DiffusionConfig
+from tunebook.runs.identity import Difference, Part
+from tunebook.runs.reader import RunReader
+from tunebook.training.config import with_defaults
+
+
+@dataclass(frozen=True)
+class DiffusionRecord(FolderRecord[DiffusionConfig]):
+    LOG_COLUMNS = ("timestep",)
+
+    model_variants: dict[str, str] = field(default_factory=dict)
+    epoch_size: int | None = None  # the number of examples in one, as it was at first
+    preview_control: str | None = None  # the name of the run's copy of that picture
+    # What `memory_budget` has `chosen`, and the settings that it was chosen `for`.
+    memory_fit: dict[str, Any] = field(default_factory=dict)
+
+    def resolve(self) -> DiffusionConfig:
+        config, derived = self.user_config, dict(self.chosen)
+        if config.resolutions:
+            derived["resolution"] = max(config.resolutions)
+        if steps := self.steps_for(config):
+            derived["steps"] = steps
+        if self.class_active:  # without class_data, they are those in kohya's `reg`
+            folder = posixpath.commonpath([posixpath.dirname(e.path) for e in self.class_in_use])
+            derived["class_data"] = config.data / re.sub(r"/\d+_[^/]*$", "", folder)
+        if self.start_fingerprint and not config.targets and self.rules.takes_rank_of_start:
+            config = config.model_copy(update={"rank": None, "alpha": None})  # `defaults` has them
+        return with_defaults(config, self.defaults, derived, self.optimizer_defaults)
+
+    def job_differences(self, now: Self) -> Iterator[Difference]:
+        yield from super().job_differences(now)
+        old, new = self.user_config.preview_control, now.user_config.preview_control
+        if (old and old.name) != (new and new.name):
+            yield Difference(Part.OPTION, "preview_control", f"preview_control = {new}")
+
+    def steps_for(self, config: DiffusionConfig) -> int | None:
+        """Returns the steps of a config's `epochs`."""
+        if not config.epochs or self.epoch_size is None:
+            return None
+        batch_size = config.batch_size or self.defaults["batch_size"]
+        return math.ceil(round(float(config.epochs * self.epoch_size / batch_size), 6))
+
+    @property
+    def chosen(self) -> dict[str, Any]:
+        """The config values that `memory_budget` decides."""
+        return self.memory_fit.get("chosen", {}) if self.user_config.memory_budget else {}
+
+
+def record_of(run: RunReader) -> DiffusionRecord:
+    """Returns a run's record, or raises if it is not a diffusion run."""
+    record = run.record
+    return run.require(
+        record if isinstance(record, DiffusionRecord) else None, "folder of pictures"
+    )

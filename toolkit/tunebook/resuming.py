@@ -1,0 +1,102 @@
+"""`tb.resume`: going on from a run folder or from one checkpoint file, with no config."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tunebook.config import Config, as_config, choose_job
+from tunebook.data.examples import relocate
+from tunebook.data.job import Resume
+from tunebook.data.partners import PARTNERS
+from tunebook.data.record import FolderRecord
+from tunebook.errors import DamagedError, TunebookError
+from tunebook.launch.claim import claim
+from tunebook.launch.train import launch
+from tunebook.runs import checkpoints
+from tunebook.runs import record as records
+from tunebook.runs.checkpoints import Checkpoint
+from tunebook.runs.job import job_named
+from tunebook.runs.record import Record
+from tunebook.training.config import revise
+
+
+def resume_run(
+    source: str | os.PathLike[str],
+    changes: Mapping[str, Any],
+    *,
+    background: bool,
+    accept_changed_data: bool = False,
+    progress: bool = True,
+) -> Path:
+    """Trains on, and returns the run's folder."""
+    front, record, checkpoint = find_origin(place(source), changes)
+    job, config = choose_job(front, record)
+    run = claim(job, config, Resume(), checkpoint, accept_changed_data=accept_changed_data)
+    del checkpoint  # its weights should not stay in memory for the whole run
+    if run:
+        run.inputs = None  # training needs none
+        launch(job, run, background=background, progress=progress)
+    return config.out
+
+
+def place(source: str | os.PathLike[str]) -> Path:
+    """Returns the absolute path. A file is not resolved, since a link among a run's checkpoints
+    belongs to that run."""
+    path = Path(os.path.expanduser(source))
+    return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+
+
+def find_origin(
+    source: Path, changes: Mapping[str, Any]
+) -> tuple[Config, Record, Checkpoint | None]:
+    """Returns the config to go on with, the run's record, and the checkpoint to go on from. None
+    means the run's newest."""
+    if not source.exists():
+        raise TunebookError(f"{source}: no such run folder or checkpoint")
+    checkpoint = None if source.is_dir() else checkpoints.read(source)
+    folder = source if checkpoint is None else checkpoints.home(source)
+    if folder is None:
+        assert checkpoint is not None
+        lone = {"out": source.with_name(f"{source.stem}_run")}
+        return (
+            _changed_config(checkpoint.record, lone | dict(changes)),
+            checkpoint.record,
+            checkpoint,
+        )
+
+    try:
+        record = records.read(folder)
+    except DamagedError:
+        spare = checkpoint or checkpoints.newest(folder)
+        if spare is None:
+            raise
+        record = spare.record
+    config = _changed_config(record, changes)
+    if checkpoint is None and config.out != folder:
+        checkpoint = checkpoints.newest(folder)
+    reached = max(checkpoints.listing(folder), default=0)
+    if checkpoint is None and "steps" in changes and (config.steps or reached) < reached:
+        raise TunebookError(
+            f"{folder}: is already at step {reached}; `steps` is the new total, so it cannot be "
+            f"{config.steps}"
+        )
+    return config, record, checkpoint
+
+
+def _changed_config(record: Record, changes: Mapping[str, Any]) -> Config:
+    """Returns a run's config with these changes. Folders that lay inside the data go with it."""
+    if not isinstance(record, FolderRecord):
+        wording = job_named(record.job).wording
+        raise TunebookError(
+            f"{record.user_config.out}: is a {wording.title}; {wording.how_to_resume}"
+        )
+    old = as_config(relocate(record))
+    length = {"steps": None, "epochs": None} if changes.keys() & {"steps", "epochs"} else {}
+    new = revise(old, length | dict(changes))
+    inside = {
+        key: new.data / path.relative_to(old.data)
+        for key in ("held_out", "class_data", *PARTNERS)
+        if (path := getattr(old, key)) and path.is_relative_to(old.data) and key not in changes
+    }
+    return revise(new, {key: path for key, path in inside.items() if path.is_dir()})
