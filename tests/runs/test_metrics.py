@@ -4,10 +4,10 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from tunebook.diffusion.views.timesteps import usual_losses
 
 import tunebook as tb
 from tests.helpers import step_line
+from tunebook.diffusion.views.batch import usual_losses
 from tunebook.runs import metrics
 from tunebook.runs.reader import as_run
 from tunebook.views import effect, paired, ranks

@@ -4,11 +4,11 @@ import shutil
 
 import numpy as np
 import pytest
-from tunebook.launch.dispatch import launch
 
 import tunebook as tb
 from tests.custom.models import DATA, torch_loss, torch_model
 from tests.helpers import save_photo, words
+from tunebook.launch.train import launch
 from tunebook.views import comparison
 from tunebook.views.runs import tree_lanes
 

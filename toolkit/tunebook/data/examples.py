@@ -30,6 +30,8 @@ from tunebook.errors import TunebookError, suggest, warn
 from tunebook.runs.migrate import is_caption_by_line
 from tunebook.training.config import revise
 
+_TODAYS_RULES = Rules()
+
 
 def source(config: DatasetConfig, example: DataFile) -> Path:
     """Returns the folder that an example's path is relative to."""
@@ -68,7 +70,7 @@ def file_names(config: DatasetConfig) -> list[str]:
     return [name.lower() for name in names]
 
 
-def survey(config: DatasetConfig, media: Sequence[Medium], rules: Rules) -> Survey:
+def survey(config: DatasetConfig, media: Sequence[Medium], rules: Rules = _TODAYS_RULES) -> Survey:
     """Reads the examples on disk now. Raises with every problem at once if one blocks training."""
     _refuse_nesting(config)
     examples: list[DataFile] = []
