@@ -12,6 +12,7 @@ import tunebook as tb
 from tests.custom.models import DATA, LABELS, Augmented, torch_model, torch_values
 from tests.helpers import FRAMEWORKS, python, words
 from tunebook.custom import data as custom_data
+from tunebook.runs.reader import as_run
 from tunebook.views.comparison import differences
 from tunebook.views.ranking import HARD
 
@@ -109,7 +110,7 @@ def test_the_diff_of_a_full_fine_tune_is_how_far_each_layer_moved(train, tmp_pat
 
 def test_runs_are_compared_by_what_differs(train):
     runs = [train(name="a"), train(name="b", optimizer=torch.optim.SGD, learning_rate=0.1)]
-    assert differences(runs) == {
+    assert differences([*map(as_run, runs)]) == {
         "learning_rate": ["0.001", "0.1"],
         "optimizer": ["the default AdamW", "SGD"],
     }

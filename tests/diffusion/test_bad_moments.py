@@ -122,12 +122,12 @@ def test_samples_are_of_checkpoints_that_are_pruned_as_the_model_loads(
     config = tune("sd15", steps=4, checkpoint_every=1, keep_checkpoints=2, preview_every=1)
     run, ask = stopped_at(config, 2), sampling.ask
 
-    def train_on_then_ask(record, method, *arguments):
-        if method == "read":
+    def train_on_then_ask(sampler, record, method, *arguments):
+        if method is sampler.read:
             tb.resume(run)
             for step in (1, 2):  # whichever was spared as the best
                 run.checkpoints().get(step, run.folder / "none").unlink(missing_ok=True)
-        return ask(record, method, *arguments)
+        return ask(sampler, record, method, *arguments)
 
     monkeypatch.setattr(sampling, "ask", train_on_then_ask)
     grid = run.sample(steps=[1, None])

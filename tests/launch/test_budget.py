@@ -158,7 +158,7 @@ def test_runs_differ_in_their_budget_and_not_in_what_it_chose(flux):
     least = budget_for(flux(), micro_batch_size=1, checkpointed_blocks=0)
     runs = [tb.fit(flux(str(size), memory_budget=size, steps=1)) for size in (least, 3)]
     assert chosen(runs[0]) != chosen(runs[1])
-    assert differences(runs) == {"memory_budget": ["1.1 GB", "3.0 GB"]}
+    assert differences([*map(as_run, runs)]) == {"memory_budget": ["1.1 GB", "3.0 GB"]}
 
 
 def test_a_budget_above_the_machines_memory_is_warned_of(configure):

@@ -10,7 +10,7 @@ from tests.helpers import step_line
 from tunebook.diffusion.views.batch import usual_losses
 from tunebook.runs import metrics
 from tunebook.runs.reader import as_run
-from tunebook.views import effect, paired, ranks
+from tunebook.views import comparison, effect, ranking
 
 
 def lines(log):
@@ -125,19 +125,19 @@ def test_the_instruments_count_no_padding(configure):
     long = tb.fit(configure("long", **quiet))
     short = tb.fit(configure("short", steps=5, learning_rate=0.03, **quiet))
     ours, theirs = shorten_steps(long, sizes), shorten_steps(short, sizes[:5])
-    long, short = tb.Run(long.folder), tb.Run(short.folder)
+    long, short = as_run(long.folder), as_run(short.folder)
 
     for key in ("example_loss", "timestep"):
-        rows = long.metrics()[key]
+        rows = tb.Run(long).metrics()[key]
         assert [row[~np.isnan(row)].tolist() for row in rows] == [line[key] for line in ours]
     seen = Counter(example for line in ours for example in line["example"])
-    assert {rank.index: rank.seen for rank in ranks.ranking(long)} == seen
-    usual = usual_losses(as_run(long).log.table(), 2)
+    assert {rank.index: rank.seen for rank in ranking.ranking(long)} == seen
+    usual = usual_losses(long.log.table(), 2)
     assert len(usual) == 1
     assert np.isfinite(usual).all()
 
     gaps = [b["loss"] - a["loss"] for a, b in zip(ours, theirs, strict=False)]
-    assert paired.pair(long, short).differences.tolist() == gaps[1:]  # the first step is shared
+    assert comparison.pair(long, short).differences.tolist() == gaps[1:]  # the first step is shared
     before, after = Counter(), Counter()
     for totals, later in ((before, ours[3:5]), (after, theirs[3:5])):
         for line in later:

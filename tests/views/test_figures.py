@@ -36,7 +36,7 @@ def points(line):
 
 def test_the_training_curves_zoom(trained):
     run = trained(steps=12)
-    training, fixed, timestep, gradient, rate = training_charts(run, 5, 10, 3, log=False)
+    training, fixed, timestep, gradient, rate = training_charts(as_run(run), 5, 10, 3, log=False)
     numbers = run.metrics()
     for chart, key in ((training, "loss"), (gradient, "grad_norm"), (rate, "learning_rate")):
         assert points(chart.lines[0]) == dict(enumerate(numbers[key][4:10], 5))
@@ -108,7 +108,7 @@ def test_the_heat_map_the_spectrum_and_the_drift(trained):
     for line, matrix, rank in zip(lines, (x, y, y - x), (2, 2, 4), strict=True):
         assert line.y == pytest.approx(np.linalg.svd(matrix)[1][:rank], abs=1e-6)
 
-    size, speed, direction = drift_charts(drift(run), f"{block}.{kind}")
+    size, speed, direction = drift_charts(drift(as_run(run)), f"{block}.{kind}")
     assert points(size.lines[0]) == pytest.approx(
         {2: norm(x), 4: norm(between), 6: norm(y)}, rel=1e-5
     )
@@ -124,13 +124,13 @@ def test_runs_are_overlaid_with_only_what_differs(configure, trained, photos, tm
         trained("all/a"),
         tb.fit(configure("all/b", rank=4, data=moved, weight_decay=0.01)),
     ]
-    assert differences(runs) == {"rank": ["2", "4"]}
+    assert differences([*map(as_run, runs)]) == {"rank": ["2", "4"]}
     figure = V.plot_runs(tmp_path / "all")
     drawn = [dict(line.get_xydata()) for axes in figure.axes for line in axes.lines]
     assert all(run.fixed_loss() in drawn for run in runs)
     best = min(run.fixed_loss()[6] for run in runs)
     assert f"★ fixed noise {best:.4g} at step 6" in words(figure)
-    minutes = runs_charts({1: runs[0]}, "minutes", False, None, None)[0].lines[0].x
+    minutes = runs_charts({1: as_run(runs[0])}, "minutes", False, None, None)[0].lines[0].x
     assert minutes == pytest.approx(
         [runs[0].metrics()["seconds"][:n].sum() / 60 for n in (0, 3, 6)]
     )
@@ -138,7 +138,9 @@ def test_runs_are_overlaid_with_only_what_differs(configure, trained, photos, tm
     assert "★" not in words(V.plot_runs([runs[0], trained("other noise", seed=1)]))
     (photos / "0.txt").write_text("another caption")
     runs[1] = tb.fit(configure("c"))
-    assert differences(runs) == {"data": ["photos (version 1)", "photos (version 2)"]}
+    assert differences([*map(as_run, runs)]) == {
+        "data": ["photos (version 1)", "photos (version 2)"]
+    }
     assert "compare their samples, not their losses" in words(V.plot_runs(runs))
     assert "★" not in words(V.plot_runs(runs))
 

@@ -8,6 +8,7 @@ import tunebook as tb
 from tests.helpers import FIXTURES, python, save_photo, words
 from tests.views.conftest import contents, pictures_in
 from tunebook.diffusion.views.dataset import findings_figure
+from tunebook.runs.reader import as_run
 from tunebook.views.batch import batch_view
 from tunebook.views.chart import decimate, peaks, smoothed
 from tunebook.views.dashboard import duration, summary_figure
@@ -53,7 +54,7 @@ def test_a_ring_marks_a_spike_and_not_the_start_of_a_falling_curve():
 
 def test_samples_span_the_run_in_eight_columns(trained):
     run = trained(steps=14, preview_every=1)
-    gallery, steps = samples_gallery(run), range(0, 15, 2)
+    gallery, steps = samples_gallery(as_run(run)), range(0, 15, 2)
     assert [heading.text for heading in gallery.rows[0].headings] == [f"step {n}" for n in steps]
     assert np.array_equal(contents(gallery), [[run.samples(n)[r]] for r in (0, 1) for n in steps])
     assert len(pictures_in(tb.views.plot_samples(run, last_step=2))) == 3 * 2
@@ -61,7 +62,7 @@ def test_samples_span_the_run_in_eight_columns(trained):
 
 def test_the_batch_shows_each_picture_beside_its_noised_input(trained):
     run = trained()
-    batch, cards = run.batch(1), batch_view(run, 1).cards
+    batch, cards = run.batch(1), batch_view(as_run(run), 1).cards
     assert [card.name for card in cards] == list(batch.paths)
     for index, card in enumerate(cards):
         picture, noised = (media.content for media in card.media)
@@ -93,7 +94,7 @@ def test_names_and_captions_stay_text(configure, tmp_path):
         captions = [text for text in figure.findobj(Text) if AWKWARD in text.get_text()]
         assert {caption.get_parse_math() for caption in captions} == {False}
         assert "<i>$^$.png" in words(figure)  # which draws it, and would fail on the mathematics
-    assert "$^$ run: finished, step 1 of 1" in words(summary_figure(run))
+    assert "$^$ run: finished, step 1 of 1" in words(summary_figure(as_run(run)))
     assert "&lt;script&gt;.txt" in report._repr_html_()
 
 

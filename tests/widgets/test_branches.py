@@ -9,6 +9,7 @@ import tunebook as tb
 from tests.custom.models import DATA, torch_loss, torch_model
 from tests.helpers import save_photo, words
 from tunebook.launch.train import launch
+from tunebook.runs.reader import as_run
 from tunebook.views import comparison
 from tunebook.views.runs import tree_lanes
 
@@ -33,7 +34,12 @@ def test_the_comparison_draws_a_tree_and_the_paired_difference(handle, tmp_path)
         "2. b: from step 10 of a, learning_rate 0.002",
         "3. c: from step 30 of b, without 1",
     ], model
-    assert [lane.above for lane in tree_lanes(dict(enumerate(runs, 1)))] == [0, 1, 2, 1]
+    assert [lane.above for lane in tree_lanes(dict(enumerate(map(as_run, runs), 1)))] == [
+        0,
+        1,
+        2,
+        1,
+    ]
 
     gaps = (fast.metrics()["loss"] - run.metrics()["loss"])[11:]
     (chart,) = panel.charts(1)
@@ -53,7 +59,9 @@ def test_the_comparison_draws_a_tree_and_the_paired_difference(handle, tmp_path)
     assert "No other run has had its examples" in panel.text()
 
     early = fast.branch(4, tmp_path / "f", steps=5)
-    assert [lane.above for lane in tree_lanes({1: run, 2: fast, 3: early})] == [0, 1, 2]
+    assert [
+        lane.above for lane in tree_lanes(dict(enumerate(map(as_run, (run, fast, early)), 1)))
+    ] == [0, 1, 2]
     shutil.rmtree(run)
     assert "a (not shown)" in words(tb.views.plot_runs(runs[1:]))
 

@@ -104,7 +104,9 @@ def test_a_run_shows_its_batches_and_samples_without_its_clips(handle, film, foo
     panel, figure = handle(tb.explore.batch(run, step)), V.plot_batch(run, step)
     assert panel.saves(figure)
     assert "<b>&.mkv, 0.00 to 0.38 s" in words(figure)
-    assert np.array_equal(contents(batch_view(run, step))[1][-2], run.batch(step).pixels[1, -1])
+    assert np.array_equal(
+        contents(batch_view(as_run(run), step))[1][-2], run.batch(step).pixels[1, -1]
+    )
     assert [gap(clip, frames["tall.mkv"][:9]) < 9 for clip, _ in played(panel.html())] == [True] * 2
     assert "<b>&.mkv, 0.00 to 0.38 s" in panel.text(".tb-card > b")
 

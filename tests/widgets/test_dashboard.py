@@ -11,6 +11,7 @@ from tests.helpers import until
 from tests.widgets.conftest import pixels_of
 from tunebook.data.samples import encode_strip, strip_labels
 from tunebook.runs import lock, samples
+from tunebook.runs.reader import as_run
 from tunebook.views import instrument
 from tunebook.views.dashboard import summary_figure
 
@@ -35,7 +36,7 @@ def test_a_finished_run(trained, handle):
     assert dict(zip(fixed["x"], fixed["y"], strict=True)) == pytest.approx(run.fixed_loss())
     assert training["y"] == pytest.approx(run.metrics()["loss"])
     assert all(np.array_equal(samples_at(panel, s), run.samples(s)) for s in (0, 3, 6))
-    assert panel.saves(summary_figure(run))
+    assert panel.saves(summary_figure(as_run(run)))
     assert handle(tb.Run(run)).instrument is panel.instrument
 
 

@@ -10,6 +10,7 @@ from tests.helpers import save_photos, until
 from tests.views.conftest import contents
 from tunebook.diffusion import parts
 from tunebook.diffusion.views.plan import plan_figure
+from tunebook.runs.reader import as_run
 from tunebook.views import instrument
 from tunebook.views.batch import batch_view
 from tunebook.views.samples import samples_gallery
@@ -236,10 +237,10 @@ def test_a_plan_gives_the_buckets_that_training_uses_and_touches_nothing(
 
 def test_samples_are_labelled_by_prompt_and_a_row_never_mixes_two(tune):
     run = tb.fit(tune("sd15", preview_every=2, preview_prompts=["$a$", "b"]))
-    assert [row.label for row in samples_gallery(run).rows] == ["$a$, seed 0", "b, seed 0"]
-    (row,) = samples_gallery(tb.resume(run, steps=8, preview_prompts="c")).rows
+    assert [row.label for row in samples_gallery(as_run(run)).rows] == ["$a$, seed 0", "b, seed 0"]
+    (row,) = samples_gallery(as_run(tb.resume(run, steps=8, preview_prompts="c"))).rows
     assert [heading.text for heading in row.headings] == ["step 6", "step 8"]
-    gallery, batch = batch_view(run, 1), run.batch(1)
+    gallery, batch = batch_view(as_run(run), 1), run.batch(1)
     assert "noised latent" in gallery.title
     pictures, latents = zip(*contents(gallery), strict=True)
     assert np.array_equal(pictures, batch.pixels)

@@ -12,6 +12,7 @@ from tests import stock
 from tests.helpers import ON_MLX, random_adapter, save_photo, save_photos, until, update
 from tunebook.launch import sampling_process
 from tunebook.runs import samples
+from tunebook.runs.reader import as_run
 from tunebook.views.runs import runs_figure
 
 V = tb.views
@@ -240,7 +241,7 @@ def test_the_comparison(handle, trained):
     shutil.rmtree(runs[0].folder)
     until(lambda: panel.text("td b") == "2. 2\n3. 10")
     panel.send(set="Hidden lines", value=["3. 10"])
-    assert panel.saves(runs_figure({2: runs[1]}, "minutes", True))
+    assert panel.saves(runs_figure({2: as_run(runs[1])}, "minutes", True))
     assert [line["name"] for line in panel.charts()[0]["lines"]] == ["2. 2", "3. 10"]
     panel.send(set="Hidden lines", value=["3. 10", "2. 2"])
     assert panel.saves(runs_figure({}, "minutes", True))

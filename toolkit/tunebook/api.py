@@ -25,6 +25,7 @@ from tunebook.runs.record import is_run
 
 if TYPE_CHECKING:
     from tunebook.config import Config
+    from tunebook.config_form import Form
     from tunebook.diffusion.plan import Plan
     from tunebook.sweeps import Sweep
 
@@ -239,7 +240,7 @@ def precompute(config: ConfigLike, *, progress: bool = True) -> Cached:
     return Cached.of(cache.folder(), diffusion.precompute(job_config, track))
 
 
-def form(**values: Any) -> Any:
+def form(**values: Any) -> "Form":
     """Returns a widget for the commonest config keys, which starts from these values. What is typed
     into it is kept in the working folder, so it outlasts the cell and the kernel.
 
@@ -247,11 +248,10 @@ def form(**values: Any) -> Any:
 
     Example: `tb.form(data="photos", prompt="a photo of sks dog", rank=16)`
     """
-    from tunebook import lab
     from tunebook.config_form import Form
     from tunebook.views.instrument import shared
 
-    make = partial(Form, values, lab.sample_model, start, Run)
+    make = partial(Form, values, start)
     shown = shared(("form", os.getcwd(), repr(values)), [], make)
     shown._recall()
     return shown

@@ -14,15 +14,17 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
+from tunebook import lab
 from tunebook.config import Config, choose_job
 from tunebook.data.folders import FolderWatch
 from tunebook.data.record import FolderRecord, record_of
 from tunebook.errors import TunebookError, collected_notes, listed
 from tunebook.launch.claim import own_record
+from tunebook.run import Run
 from tunebook.runs import atomic, lock
 from tunebook.runs.identity import DEFINING, Difference, Part, differences, texts
 from tunebook.runs.reader import RunReader, as_run
-from tunebook.runs.record import is_run
+from tunebook.runs.record import Record, is_run
 from tunebook.text import parse_json, read_text
 from tunebook.training.config import Role
 from tunebook.values import explain
@@ -171,17 +173,10 @@ class _Reading:
 
 
 class Form(Instrument):
-    """`sample_model`, `start` and `open_run` are `tb.sample_model`, `tb.start` and `tb.Run`."""
+    """What `tb.form` returns. `start` is `tb.start`."""
 
-    def __init__(
-        self,
-        values: Mapping[str, Any],
-        sample_model: Callable[[str], Path],
-        start: Callable[[Config], Any],
-        open_run: Callable[[Path], Any],
-    ) -> None:
-        self._sample_model, self._start = sample_model, start
-        self._open = lru_cache(8)(open_run)
+    def __init__(self, values: Mapping[str, Any], start: Callable[[Config], Run]) -> None:
+        self._start, self._open = start, lru_cache(8)(Run)
         self._given = {"model": MODELS[0], **values}
         self._initial = {key: as_typed(key, self._given.get(key)) for key in FIELDS}
         name = " -> ".join(filter(None, (self._initial["data"], self._initial["out"])))
@@ -201,21 +196,21 @@ class Form(Instrument):
         return self._usable()[0]
 
     @property
-    def run(self) -> Any:
+    def run(self) -> Run:
         """The run of what the form says now, on its files as they are now. It raises if that has
         not been started."""
         config, passed = self._usable()
         folder = config.out if is_run(config.out) else passed
         if folder is None:
             raise TunebookError(f"{config.out}: what the form says now is not trained; press Train")
-        run = self._open(folder)
-        changes = self._other_run(run, config) or _unapplied(run, config)
+        reader = self._read_run(folder)
+        changes = self._other_run(reader, config) or _unapplied(reader, config)
         if changes or folder != config.out:
             heading = f"{folder}: was not trained as the form says now; press Train"
             raise TunebookError(listed(heading, changes))
-        return run
+        return self._open(folder)
 
-    def train(self) -> Any:
+    def train(self) -> Run:
         """Checks what the form says now, starts or resumes it in the background, and returns the
         run. The Train button does the same."""
         config = self.config
@@ -239,7 +234,7 @@ class Form(Instrument):
         """Returns the config, judged by the files as they are now, and the run that it follows."""
         with self._building:
             if name := _sample_name(self._typed()[0]):
-                self._sample_model(name)
+                lab.sample_model(name)
             self._compared.clear()
             reading = self._read()
         if reading.config is None:
@@ -340,8 +335,10 @@ class Form(Instrument):
         if known != key:
             try:
                 with collected_notes():  # Train says them
-                    job, own = choose_job(config.model_copy(update={"out": run.folder}), record)
-                    now = job.describe(own, None, own_record(job, record), None)
+                    job, job_config = choose_job(
+                        config.model_copy(update={"out": run.folder}), record
+                    )
+                    now = job.describe(job_config, None, own_record(job, record), None)
                 changes = texts(differences(record, now), Part.MODEL, Part.DATA)
             except TunebookError as error:
                 changes = [str(error)]
@@ -391,7 +388,7 @@ class Form(Instrument):
                 page.add(words("div.tb-note", "This run is not what the form says now."))
             page.cached("dashboard", folder, partial(self._dashboard_of, run)).build(page)
 
-    def _dashboard_of(self, run: Any) -> Dashboard:
+    def _dashboard_of(self, run: Run) -> Dashboard:
         for label in self._memory.values.keys() - FIELDS.keys():  # the last run's zoom and steps
             del self._memory.values[label]
         return Dashboard(as_run(run), partial(run.stop, wait=False), None)
@@ -425,8 +422,11 @@ def _unapplied(run: RunReader, config: Config) -> list[str]:
 def _differences(run: RunReader, config: Config) -> list[Difference]:
     """Returns how a config differs from a run, as far as that shows without reading any file."""
     record = run.record
-    own = type(record.user_config).model_construct(**dict(config))
-    return differences(record, replace(record, user_config=own))
+    return differences(record, _with_config(record, config))
+
+
+def _with_config(record: Record, config: Config) -> Record:
+    return replace(record, user_config=type(record.user_config).model_construct(**dict(config)))
 
 
 def _with_steps(run: RunReader, config: Config) -> Config:
@@ -435,9 +435,7 @@ def _with_steps(run: RunReader, config: Config) -> Config:
     record = run.record
     if config.steps or not isinstance(record, FolderRecord):
         return config
-    steps = replace(
-        record, user_config=type(record.config).model_construct(**dict(config))
-    ).config.steps
+    steps = _with_config(record, config).config.steps
     return config if steps == record.config.steps else config.model_copy(update={"steps": steps})
 
 
