@@ -14,9 +14,16 @@ from racing import CORGI, DDPM, ROOT, afresh, interleaved, main, row, spread, ti
 
 import tunebook as tb
 
-RELEASE, ROUNDS = "adcbeb1", 3
+RELEASE, ROUNDS = "481ec74", 3
 # Not getrusage, whose peak starts at that of the parent.
 PEAK = "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+_OWN_MODEL = """
+import torch
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.GELU(), torch.nn.Linear(256, 1))
+loss = lambda model, batch: (model(batch)[:, 0] - batch.sum(1)).square()
+tb.train(model, torch.randn(4096, 64), loss, out="run", steps=2000, progress=False)
+"""
 
 
 def _race(programs):
@@ -50,29 +57,31 @@ def _fit(**values):
 
 
 def training():
-    """Where a default has changed, both sides get the release's."""
     flux = {"model": afresh(tb.sample_model, "flux-dev"), "data": CORGI, "prompt": "a dog"}
     video = {"model": afresh(tb.sample_model, "ltx-video"), "data": tb.sample_data("bunny")}
     songs = {"model": "google-t5/t5-small", "data": tb.sample_data("freedoom")}
-    adamw = "'optimizer' in tb.Config.model_fields and {'optimizer': 'adamw'} or {}"
     _race(
         {
             "DDPM": _fit(model=DDPM, data=CORGI, steps=15, preview_steps=5),
             "FLUX.1, torch": _fit(**flux, steps=200),
             "FLUX.1, MLX": _fit(**flux, steps=50, backend="mlx"),
             "LTX-Video": _fit(**video, steps=60, resolution=224, frames=[33], preview_steps=4),
-            "MIDI": _fit(**songs, steps=60).replace("Config(", f"Config(**({adamw}), "),
+            "MIDI": _fit(**songs, steps=60),
+            "Your own model": _OWN_MODEL,
         }
     )
 
 
 def looking():
     folder = str(pictures(3000, (640, 480)))
+    stored = str(shutil.copytree(ROOT / "tests/fixtures/format_7", "stored") / Path("run"))
     _race(
         {
             "Importing": "tb.Config, tb.Run",
             "Checking 3,000 pictures": f"tb.check({folder!r})",
             "Their first page": f"tb.views.plot_dataset({folder!r}).savefig('page.png')",
+            "Opening a run": f"tb.Run({stored!r}).metrics()",
+            "Its report": f"tb.Run({stored!r}).report('report.html')",
         }
     )
 

@@ -112,45 +112,58 @@ def test_the_wheel_trains_and_opens_the_lab_outside_the_checkout(configure, tmp_
     assert tb.Run(tmp_path / "run").status.state == "finished"
 
 
+_LIST_MODULES = "print(*(name for name in sys.modules if name.startswith('tunebook.')))"
+
+
 @pytest.mark.slow
-def test_the_other_jobs_work_with_the_midi_job_deleted(configure, tmp_path):
-    copy = tmp_path / "source/tunebook"
-    shutil.copytree(ROOT / "toolkit/tunebook", copy, ignore=shutil.ignore_patterns("midi"))
-    table = (copy / "jobs.py").read_text().splitlines(keepends=True)
-    (copy / "jobs.py").write_text("".join(line for line in table if "midi" not in line))
-    code = """
-import sys
-sys.path.insert(0, sys.argv[1])
-import tunebook as tb
-from tests.custom.models import DATA, torch_loss, torch_model
-assert tb.__file__.startswith(sys.argv[1])
-config = tb.Config.load(sys.argv[2])
-own = tb.train(torch_model(), DATA, torch_loss, out=config.out.with_name("own"), steps=2)
-for run in (tb.fit(config), own):
-    page = run.report(run.folder.with_suffix(".html")).read_text()
-    print(run.status.state, page.count("<img") >= 5)
-print(len(tb.check(config.data).items), bool(tb.explore.dataset(config.data).failure))
+def test_a_model_of_ones_own_loads_nothing_about_pictures_or_songs(tmp_path):
+    code = f"""
+import sys, torch, tunebook as tb
+loss = lambda model, batch: model(batch).square()[:, 0]
+run = tb.train(model := torch.nn.Linear(2, 1), torch.ones(8, 2), loss, out="run", steps=2)
+run.branch(1, "branch", learning_rate=0.1).config, run.metrics(), run.at(1)
+assert not {{"av", "symusic", "matplotlib"}} & sys.modules.keys()
+{_LIST_MODULES}
 """
-    config = save_config(configure(steps=2), tmp_path / "config.json")
-    printed = python(code, copy.parent, config, cwd=ROOT)
-    assert printed.split() == ["finished", "True", "finished", "True", "5", "False"]
+    packages = {name.split(".")[1] for name in python(code, cwd=tmp_path).split()}
+    assert "custom" in packages
+    assert not packages & {"config", "data", "diffusion", "midi", "importers", "hub", "views"}
+
+
+@pytest.mark.slow
+def test_pictures_train_without_the_other_jobs(configure, tmp_path):
+    code = f"import sys, tunebook as tb; tb.fit(sys.argv[1]); {_LIST_MODULES}"
+    modules = python(code, save_config(configure(steps=1), tmp_path / "config.json")).split()
+    others = tuple(f"tunebook.{name}." for name in ("midi", "custom", "keras", "views"))
+    # These give `tb.Config` its keys for songs, and tell whether a folder holds a T5.
+    expected = {"tunebook.midi.config", "tunebook.midi.model_files"}
+    assert {name for name in modules if name.startswith(others)} == expected
 
 
 @pytest.mark.slow
 def test_the_job_in_the_docs_trains_resumes_and_shows(tmp_path):
     copy = shutil.copytree(ROOT / "toolkit/tunebook", tmp_path / "source/tunebook")
-    (copy / "slope").mkdir()
     page = (ROOT / "docs/development.md").read_text()
-    for name, code in re.findall(r"```python\n# (slope/\w+\.py)\n(.*?)```", page, re.DOTALL):
-        (copy / name).write_text(code)
-    table = (copy / "jobs.py").read_text()
-    (copy / "jobs.py").write_text(table.replace("JOBS = {", 'JOBS = {"slope": "tunebook.slope",'))
+    (copy / "slope.py").write_text(re.findall(r"# slope.py\n(.*?)```", page, re.DOTALL)[0])
+    with (copy / "jobs.py").open("a") as jobs:
+        jobs.write("def _slope():\n    from tunebook.slope import JOB\n    return JOB\n")
+        jobs.write("register('slope', _slope)\n")
     code = """
-import pathlib, tunebook as tb
-from tunebook.slope.job import fit_slope
-for steps in (30, 150):
-    fit_slope([[x, 3 * x] for x in range(-2, 3)], pathlib.Path("run"), steps)
-run = tb.Run("run")
+import pathlib, pytest, tunebook as tb
+from tunebook.launch.claim import claim
+from tunebook.launch.train import launch
+from tunebook.slope import JOB
+
+def config(steps):
+    return JOB.config(model="a line", out=pathlib.Path("run").absolute(), steps=steps)
+
+points = [[x, 3 * x] for x in range(-2, 3)]
+launch(JOB, claim(JOB, config(30), points))
+assert claim(JOB, config(30), points) is None
+with pytest.raises(tb.TunebookError, match="was trained on other data\\s+other points"):
+    claim(JOB, config(150), points[1:])
+launch(JOB, claim(JOB, config(150), points), background=True)
+(run := tb.Run("run")).wait()
 assert run._repr_mimebundle_()["image/png"] and "<img" in run.report("run.html").read_text()
 print(run.adapter().weights["weight"].item())
 """

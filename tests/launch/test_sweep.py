@@ -8,9 +8,10 @@ import tunebook as tb
 from tests.helpers import until, words
 from tunebook.config import choose_job
 from tunebook.launch.claim import claim
-from tunebook.launch.sweep import _cancel, expand
+from tunebook.launch.queue import _cancel
 from tunebook.runs import status
 from tunebook.runs.reader import as_run
+from tunebook.sweeps import expand
 from tunebook.views.comparison import differences
 
 

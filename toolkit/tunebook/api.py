@@ -163,8 +163,8 @@ def sweep(config: ConfigLike, **grid: Iterable[Any]) -> "Sweep":
     Example: `tb.sweep(config, learning_rate=[1e-4, 1e-3], rank=[4, 16]).wait()`
     """
     from tunebook.config import choose_job, read_config
-    from tunebook.launch.sweep import enqueue, expand
-    from tunebook.sweeps import Sweep
+    from tunebook.launch.queue import enqueue
+    from tunebook.sweeps import Sweep, expand
 
     base = read_config(config)
     configs = expand(base, grid)

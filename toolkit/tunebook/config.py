@@ -14,7 +14,7 @@ from tunebook.errors import DamagedError, TunebookError, warn
 from tunebook.midi.config import MidiConfig
 from tunebook.runs.job import AnyJob, job_named
 from tunebook.text import parse_json, parse_toml, read_text
-from tunebook.training.config import revise
+from tunebook.training.config import TrainingConfig, revise
 from tunebook.values import explain
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ def as_config(job_config: FolderConfig) -> Config:
 
 def choose_job(
     source: Config | str | os.PathLike[str], stored: "Record | None" = None
-) -> tuple[AnyJob, FolderConfig]:
+) -> tuple[AnyJob, TrainingConfig]:
     """Returns the job that trains a config or a config file, and the config in that job's class.
 
     It raises for a setting that the job does not have. `stored` is the record of the run that is

@@ -1,27 +1,29 @@
 """The jobs that come with Tunebook. docs/development.md shows how to add one."""
 
-from tunebook.runs.job import AnyJob, register
+from typing import Any
+
+from tunebook.runs.job import Job, register
 
 
-def _diffusion() -> AnyJob:
+def _diffusion() -> Job[Any, Any, Any]:
     from tunebook.diffusion.job import JOB
 
     return JOB
 
 
-def _midi() -> AnyJob:
+def _midi() -> Job[Any, Any, Any]:
     from tunebook.midi.job import JOB
 
     return JOB
 
 
-def _keras() -> AnyJob:
+def _keras() -> Job[Any, Any, Any]:
     from tunebook.keras.job import JOB
 
     return JOB
 
 
-def _custom() -> AnyJob:
+def _custom() -> Job[Any, Any, Any]:
     from tunebook.custom.job import JOB
 
     return JOB

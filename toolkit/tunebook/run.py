@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from tunebook import jobs, what_if
+from tunebook import jobs
 from tunebook.adapters.adapter import Adapter
 from tunebook.errors import TunebookError, in_a_notebook, printable, require, warn
-from tunebook.launch import moment
 from tunebook.launch.branch import branch
 from tunebook.launch.progress import run_progress
 from tunebook.runs import checkpoints, lock, status
@@ -25,6 +24,7 @@ from tunebook.runs.reader import RunReader, Step
 from tunebook.runs.status import Status
 from tunebook.runs.tensorboard import TensorboardLog
 from tunebook.training.task import Arrays
+from tunebook.what_if import Moment, RateSearch, find_rate, moment_before
 
 if TYPE_CHECKING:
     from tunebook.views.instrument import Instrument
@@ -213,7 +213,7 @@ class Run:
             branch(self._reader, step, out, changes, background=background, progress=progress)
         )
 
-    def at(self, step: int, *, progress: bool = True, **given: Any) -> "what_if.Moment":
+    def at(self, step: int, *, progress: bool = True, **given: Any) -> Moment:
         """Rebuilds the moment before a step in this process. It has the live `model`, the `batch`
         as tensors, `losses`, `layer_norms` and `example_norms` of the gradient, and `loss()`, which
         runs the pass again. If a number is not finite, `fault` says where that arose.
@@ -223,7 +223,7 @@ class Run:
 
         Example: `run.at(37).layer_norms`
         """
-        return what_if.Moment(**moment.rebuild(self._reader, step, given, progress))
+        return moment_before(self._reader, step, given, progress)
 
     def find_rate(
         self,
@@ -234,7 +234,7 @@ class Run:
         steps: int = 20,
         progress: bool = True,
         **given: Any,
-    ) -> "what_if.RateSearch":
+    ) -> RateSearch:
         """Tries learning rates as short branches from one step, in folders within `out`. Returns
         the `rate` whose losses were lowest, the `reason`, and the `runs`.
 
@@ -246,7 +246,7 @@ class Run:
             steps: How many each branch takes, which is at least 6.
             **given: As for `branch`.
         """
-        return what_if.find_rate(self._reader, step, out, rates, steps, given, progress, Run)
+        return find_rate(self._reader, step, out, rates, steps, given, progress, Run)
 
     def export(self, out: str | os.PathLike[str], format: str = "peft", step: Step = None) -> Path:
         """Writes a checkpoint's adapter, by default the newest, into the folder `out`, with a

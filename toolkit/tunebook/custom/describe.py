@@ -13,6 +13,7 @@ from tunebook.backends.frameworks import as_array
 from tunebook.custom import fingerprints, replay, weights
 from tunebook.custom.blame import example_names
 from tunebook.custom.data import DIGEST, Examples, fixed_draw, step_digest
+from tunebook.custom.fingerprints import FOR_LOOKING, Source, described, remember_moves, unmoved
 from tunebook.custom.objective import usual_token_count
 from tunebook.custom.optimizer import (
     DEFAULT_RATE,
@@ -22,7 +23,6 @@ from tunebook.custom.optimizer import (
 )
 from tunebook.custom.record import CustomConfig, CustomRecord, Selection, record_at
 from tunebook.custom.references import kept
-from tunebook.custom.source import FOR_LOOKING, Source, described, remember_moves, unmoved
 from tunebook.custom.splitting import token_count_that_splits
 from tunebook.custom.task import UserCode
 from tunebook.errors import TunebookError

@@ -1,12 +1,16 @@
-"""Digests that tell whether a model or a dataset is the one that a run began with."""
+"""Digests that tell whether a model, a dataset or a user's code is what a run began with."""
 
 import hashlib
 import itertools
+import json
 import math
 import re
 import time
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +18,9 @@ from PIL import Image
 
 from tunebook.backends import frameworks
 from tunebook.backends.frameworks import as_array
+from tunebook.runs import atomic
+from tunebook.runs.record import INPUTS
+from tunebook.text import ordinary
 
 _VALUES = 4096  # that are read of each tensor. Training changes a tensor throughout.
 _SECONDS, _FEWEST = 2, 16  # for reading a dataset's examples
@@ -108,3 +115,122 @@ def _content(value: Any, depth: int) -> Iterator[Any]:
         yield from _content(vars(value), depth - 1)
     else:
         yield without_addresses(repr(value))
+
+
+# Names the values that the code itself was seen to change, such as a counter or a cache.
+CHANGING = f"{INPUTS}/changing.json"
+FOR_LOOKING = ("sample", "show")
+LAYERS, DATASET = ("model", "layers"), "dataset"
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """Two are equal if neither has an edit that the other lacks."""
+
+    method: str  # digests compare only if it is the same, since each Python has its own bytecode
+    digests: Mapping[str, str]  # by names such as "loss.criterion.label_smoothing"
+    changing: frozenset[str] = frozenset()
+    # The rest are names that are not stored. Code that changes a list, a dict or a layer's plain
+    # tensor keeps its results there: a history, a cache, or what the last call computed.
+    results: frozenset[str] = frozenset()
+    frames: frozenset[str] = frozenset()  # DataFrames, to which a later cell may add a column
+
+    def edits(self, other: "Source") -> list[str]:
+        """Returns the names that differ, but for those within another that does."""
+        names = dict.fromkeys([*self.digests, *other.digests])
+        differing = [name for name in names if self.digests.get(name) != other.digests.get(name)]
+        added = {name for name in other.digests if name not in self.digests}
+        new_columns = {name for name in added if name.rpartition(".")[0] in other.frames}
+        ignored = self.changing | other.changing | new_columns
+        edited = {name for name in differing if ignored.isdisjoint([name, *_holders(name)])}
+        return [name for name in differing if name in edited and edited.isdisjoint(_holders(name))]
+
+    def other_starts(self, other: "Source") -> list[str]:
+        """Returns the changing values that differ, which `edits` leaves out."""
+        names = sorted(self.changing | other.changing)
+        return [name for name in names if self.within(name) != other.within(name)]
+
+    def within(self, name: str) -> dict[str, str]:
+        """Returns the digests of a value and of all that it holds."""
+        return {k: v for k, v in self.digests.items() if f"{k}.".startswith(f"{name}.")}
+
+    def of_training(self) -> "Source":
+        """Returns all but what belongs to `sample` and `show`, which no weight depends on."""
+        digests = {k: v for k, v in self.digests.items() if not _is_for_looking(k)}
+        changing = frozenset(name for name in self.changing if not _is_for_looking(name))
+        return replace(self, digests=digests, changing=changing)
+
+    def part(self, root: str) -> "Source":
+        """Returns what belongs to one argument of `tb.train`."""
+        return replace(self, digests=self.within(root))
+
+    def stored(self) -> dict[str, Any]:
+        return {
+            "method": self.method,
+            "digests": dict(self.digests),
+            "changing": sorted(self.changing),
+        }
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Source) and self.method == other.method and not self.edits(other)
+
+
+def described(edits: Iterable[str]) -> list[str]:
+    return [f"`{name}` is not what it was" for name in edits]
+
+
+def is_hint(name: str) -> bool:
+    """Whether a name is of a layer's settings or a dataset's. Many of those have no part in
+    training, and a later cell or a library's update may change them."""
+    return name.startswith(".".join([*LAYERS, ""])) or name.partition(".")[0] == DATASET
+
+
+def _is_for_looking(name: str) -> bool:
+    return name.partition(".")[0] in FOR_LOOKING
+
+
+def _holders(name: str) -> list[str]:
+    return [name[:at] for at, letter in enumerate(name) if letter == "."]
+
+
+def stored_source(code: Mapping[str, Any], folder: Path) -> Source:
+    """Returns the source that a run recorded."""
+    return Source(code["method"], code["digests"], _read_changing(folder).union(code["changing"]))
+
+
+def note_changing(folder: Path, names: Iterable[str]) -> None:
+    known = _read_changing(folder)
+    if not known.issuperset(names):
+        atomic.write(folder / CHANGING, json.dumps(sorted(known.union(names))).encode())
+
+
+def _read_changing(folder: Path) -> frozenset[str]:
+    with suppress(OSError, ValueError, TypeError):
+        return frozenset(map(str, json.loads(ordinary(folder / CHANGING).read_bytes())))
+    return frozenset()
+
+
+# By a value's name, and by the digest that training left it with: its digests before any training.
+_origins: dict[str, dict[str, dict[str, str]]] = {}
+
+
+def remember_moves(before: Source, after: Source) -> list[str]:
+    """Remembers how calls of the code have changed its source, and returns the values' names."""
+    names, origin = before.edits(after), unmoved(before)
+    for name in names:
+        _origins.setdefault(name, {})[_digest(after, name)] = origin.within(name)
+    return names
+
+
+def unmoved(source: Source) -> Source:
+    """Returns the source with each value that is as training left it put back to what it was."""
+    digests = dict(source.digests)
+    for name, known in _origins.items():
+        if (origin := known.get(_digest(source, name))) is not None:
+            moved = source.within(name)
+            digests = {key: value for key, value in digests.items() if key not in moved} | origin
+    return replace(source, digests=digests)
+
+
+def _digest(source: Source, name: str) -> str:
+    return digest(sorted(source.within(name).items()))

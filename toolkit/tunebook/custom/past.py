@@ -18,9 +18,9 @@ from tunebook.custom.describe import (
     source_edits,
     with_token_count,
 )
+from tunebook.custom.fingerprints import described
 from tunebook.custom.loading import borrowed, saved_values, values_at
 from tunebook.custom.record import CustomRecord
-from tunebook.custom.source import described
 from tunebook.custom.task import UserCode, refuse_unusable
 from tunebook.errors import TunebookError, listed, warn
 from tunebook.runs import checkpoints

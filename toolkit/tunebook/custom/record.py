@@ -14,8 +14,8 @@ from pydantic import AfterValidator
 from tunebook.adapters.adapter import Adapter
 from tunebook.custom import items
 from tunebook.custom.blame import example_names
+from tunebook.custom.fingerprints import Source, stored_source
 from tunebook.custom.objective import TokenCount
-from tunebook.custom.source import Source, stored_source
 from tunebook.errors import DamagedError, TunebookError, counted
 from tunebook.runs import samples
 from tunebook.runs.checkpoints import Checkpoint

@@ -23,8 +23,14 @@ import numpy as np
 
 from tunebook.backends.frameworks import as_array
 from tunebook.custom.blame import is_library
-from tunebook.custom.fingerprints import digest, of_tensor, without_addresses
-from tunebook.custom.source import DATASET, LAYERS, Source
+from tunebook.custom.fingerprints import (
+    DATASET,
+    LAYERS,
+    Source,
+    digest,
+    of_tensor,
+    without_addresses,
+)
 
 _MOST_VALUES = 20_000  # that are read for one function
 # An array may hold labels, one of which is corrected. So it is read whole, up to this many numbers

@@ -14,10 +14,10 @@ import numpy as np
 from tunebook.backends import frameworks
 from tunebook.backends.memory import OutOfMemoryError
 from tunebook.custom import fingerprints
+from tunebook.custom.fingerprints import Source, described, is_hint
 from tunebook.custom.loading import borrowed, is_narrow, learner_at, rounding, values_at
 from tunebook.custom.record import CustomRecord, record_at
 from tunebook.custom.references import kept
-from tunebook.custom.source import Source, described, is_hint
 from tunebook.custom.task import UserCode
 from tunebook.errors import TunebookError
 from tunebook.runs import checkpoints

@@ -19,11 +19,11 @@ from tunebook.backends.frameworks import as_array
 from tunebook.custom import items, weights
 from tunebook.custom.blame import blamed, cell_sources
 from tunebook.custom.data import DIGEST, Examples, ShownFiles, stacked, step_digest
+from tunebook.custom.fingerprints import Source, note_changing, remember_moves
 from tunebook.custom.objective import measured, token_counts
 from tunebook.custom.optimizer import make_optimizer
 from tunebook.custom.record import CustomRecord
 from tunebook.custom.references import source_of, values_of
-from tunebook.custom.source import Source, note_changing, remember_moves
 from tunebook.errors import TunebookError
 from tunebook.runs import atomic, checkpoints
 from tunebook.runs.job import OpenRun

@@ -89,7 +89,7 @@ def branch(
 
     job = trial.job if trial else parent.job
     with job.reopen(run_before(parent, step), given, plan) as run:
-        planned: Record = run.record
+        planned = run.record
         config = planned.user_config
         refuse_unusable(config)
         if trial and trial.sibling and step in checkpoints.listing(trial.sibling):

@@ -13,7 +13,7 @@ from tunebook.runs import atomic, checkpoints, history, lock, metrics, status
 from tunebook.runs import record as records
 from tunebook.runs.checkpoints import Checkpoint
 from tunebook.runs.identity import DEFINING, Difference, Part, differences, texts
-from tunebook.runs.job import AnyJob, ConfigT, InputsT, Job, OpenRun, RecordT, job_named
+from tunebook.runs.job import ConfigT, InputsT, Job, OpenRun, RecordT, job_named
 from tunebook.runs.record import Record
 from tunebook.training.config import TrainingConfig
 from tunebook.training.schedule import close_segment
@@ -95,7 +95,7 @@ def own_record(job: Job[ConfigT, RecordT, InputsT], record: Record) -> RecordT:
 
 
 def _continued(
-    job: AnyJob,
+    job: Job[ConfigT, RecordT, InputsT],
     earlier: RecordT,
     wanted: RecordT,
     point: Checkpoint | None,
@@ -134,7 +134,9 @@ def _continued(
     return None
 
 
-def _attach(job: AnyJob, live: Record, wanted: Record, accept_changed_data: bool) -> None:
+def _attach(
+    job: Job[ConfigT, RecordT, InputsT], live: RecordT, wanted: RecordT, accept_changed_data: bool
+) -> None:
     """Raises unless a call is the run that is training, and warns of what it cannot change."""
     folder, found = live.user_config.out, differences(live, _with_total(live, wanted, 0))
     _refuse_other_run(live, found)
@@ -187,7 +189,9 @@ def _refuse_other_run(earlier: Record, found: list[Difference]) -> None:
         )
 
 
-def _other_data(job: AnyJob, earlier: Record, lines: list[str], last: int | None) -> TunebookError:
+def _other_data(
+    job: Job[ConfigT, RecordT, InputsT], earlier: RecordT, lines: list[str], last: int | None
+) -> TunebookError:
     """`last` is the run's last step, if it has none left."""
     go_on = "go on" if last is None else f"train past step {last:,}"
     accept = "accept_changed_data=True"

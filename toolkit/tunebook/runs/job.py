@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeAlias, TypeVar
 
 from tunebook.errors import TunebookError
 from tunebook.training.workers import ALONE, Workers
@@ -103,13 +103,13 @@ class Job(Generic[ConfigT, RecordT, InputsT]):
     views: Callable[[], JobViews] | None = None
 
 
-# A job that was found by its name. Its members' arguments and results are still checked, but not
-# that the config, the record and the inputs are all of that one job.
-AnyJob = Job[Any, Any, Any]
-_loaders: dict[str, Callable[[], AnyJob]] = {}
+# A job that was found by its name, and which gets only the config and the record that it made.
+AnyJob: TypeAlias = "Job[TrainingConfig, Record, object]"
+_Loader: TypeAlias = Callable[[], Job[Any, Any, Any]]
+_loaders: dict[str, _Loader] = {}
 
 
-def register(name: str, load: Callable[[], AnyJob]) -> None:
+def register(name: str, load: _Loader) -> None:
     """Makes a job known. `load` imports it, which happens only when it is needed."""
     _loaders[name] = load
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tunebook.errors import TunebookError
 from tunebook.training.config import TrainingConfig
-from tunebook.training.streams import Draw, Floats
+from tunebook.training.streams import Draw, Floats, fixed_draws, training_draws
 
 Arrays = dict[str, NDArray[Any]]  # in a batch, each has one row an example
 Pixels = NDArray[np.uint8]
@@ -44,6 +44,33 @@ class Data(Protocol):
 
     def name(self, draw: Draw) -> str:
         """Returns what a message calls the example."""
+
+
+@dataclass(frozen=True)
+class ArrayData:
+    """The simplest Data: arrays in memory, which have a row for each example."""
+
+    config: TrainingConfig
+    arrays: Arrays
+
+    def __len__(self) -> int:
+        return len(next(iter(self.arrays.values())))
+
+    def plan(self, step: int) -> list[Draw]:
+        return training_draws(self.config.seed, step, self.config.batch_size, [range(len(self))])
+
+    def evaluation_batches(self) -> Mapping[str, list[list[Draw]]]:
+        draws, size = fixed_draws(len(self), len(self)), self.config.batch_size
+        return {"fixed_loss": [draws[start : start + size] for start in range(0, len(draws), size)]}
+
+    def load(self, draws: Sequence[Draw], rows: Sequence[int] | None = None) -> Arrays:
+        chosen = draws if rows is None else [draws[row] for row in rows]
+        examples = np.array([draw.example for draw in chosen], int)
+        batch = {name: values[examples] for name, values in self.arrays.items()}
+        return batch | {"example": examples, "weight": np.ones(len(examples), np.float32)}
+
+    def name(self, draw: Draw) -> str:
+        return f"example {draw.example}"
 
 
 @dataclass(frozen=True)
