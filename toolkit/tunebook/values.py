@@ -9,6 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from tunebook.errors import suggest
 
 MAX_CAPTION_BYTES = 64 << 10
+MAX_CONFIG_BYTES = 1 << 20
 MAX_REPEATS = 9999
 MOST_RUNS = 64  # in a sweep, or a comparison
 _MOST_FAULTS = 50  # that are shown

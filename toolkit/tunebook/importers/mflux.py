@@ -10,10 +10,8 @@ from pydantic import ValidationError
 from tunebook.adapters import names
 from tunebook.importers import recipe, train_json, translation
 from tunebook.importers.translation import (
-    CARRIED,
     IDLE,
     OFF,
-    TRANSLATED,
     UNSUPPORTED,
     Translation,
 )
@@ -29,49 +27,25 @@ _LEFT_OUT = {
     recipe.RESUME: "*state_path",
     "the cosine ends at the run's last step": "lr_total_steps",
 }
-# What `train_json` makes of each key of the older form.
-_OLDER = {
-    CARRIED: {
-        **{key: key for key in ("seed", "guidance", "quantize", "backend")},
-        "batch_size": "training_loop.batch_size",
-        "learning_rate": "optimizer.learning_rate",
-        "out": "save.output_path",
-        "data": "examples.path",
-        "checkpoint_every": "save.checkpoint_frequency",
-        "evaluate_every": "instrumentation.plot_frequency",
-        "preview_every": "instrumentation.generate_image_frequency",
-        "preview_prompts": "instrumentation.validation_prompt",
-        "preview_steps": "steps",
-    },
-    TRANSLATED: {
-        "model": "model",
-        "resolution": "width height",
-        "steps": "training_loop.num_epochs",
-        "weight_decay": "optimizer.name",
-        "targets": "lora_layers",
-        "examples": "examples.images",
-    },
-}
 
 
 def translate_older(job: Translation, values: dict[str, Any]) -> None:
     job.theirs = translation.flatten(values)
     try:
-        found = train_json.translate(values, job.file.parent)
+        settings = train_json.settings(values, job.file.parent)
     except ValidationError as error:
         raise ValueError(explain(error)) from None
-    job.values = {key: value for key, value in found.items() if value not in (None, {})}
     job.mark(IDLE, OFF, *job.theirs)
-    for kind, table in _OLDER.items():
-        for ours, starts in table.items():
-            keys = [key for key in job.theirs if key.startswith(tuple(starts.split()))]
-            if ours in job.values:
-                job.put(ours, found[ours], *keys, why="as mflux reads it" * (kind == TRANSLATED))
+    for ours, (value, sources, is_copy) in settings.items():
+        if value not in (None, {}):
+            keys = [key for key in job.theirs if key.startswith(tuple(sources.split()))]
+            job.put(ours, value, *keys, why="" if is_copy else "as mflux reads it")
     recipe.place(
         job, "data", job.path("examples.path", job.file.parent) or job.file.parent, "examples.path"
     )
-    job.values["out"] = job.path("save.output_path", Path.cwd()) or found["out"]
-    if found["model"] == job.get("model") or Path(found["model"]).is_absolute():
+    job.values["out"] = job.path("save.output_path", Path.cwd()) or settings["out"].value
+    model = settings["model"].value
+    if model == job.get("model") or Path(model).is_absolute():
         recipe.model(job, "model")
 
 

@@ -4,7 +4,7 @@ import math
 import os
 from collections import defaultdict
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
@@ -101,8 +101,22 @@ def recognise(values: Any) -> bool:
     return isinstance(values, dict) and bool(values.keys() & {"training_loop", "lora_layers"})
 
 
+class Setting(NamedTuple):
+    """The value of one Config key, and where in the file it comes from."""
+
+    value: Any
+    sources: str = ""  # the starts of the file's dotted keys, divided by spaces
+    is_copy: bool = True  # or else it is worked out from them
+
+
 def translate(values: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Returns Config values. Raises pydantic's ValidationError, which names the file's own keys."""
+    """Returns the Config values of a file in `folder`."""
+    return {key: setting.value for key, setting in settings(values, folder).items()}
+
+
+def settings(values: dict[str, Any], folder: Path) -> dict[str, Setting]:
+    """Returns each Config key's setting. Raises pydantic's ValidationError, which names the file's
+    own keys."""
     file = _File.model_validate(values)
     loop, watch = file.training_loop, file.instrumentation or _Instrumentation()
     model = _MODELS.get(file.model.strip().lower(), file.model)
@@ -113,40 +127,47 @@ def translate(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     prompts: dict[str, list[str]] = defaultdict(list)
     for entry in file.examples.images:
         prompts[os.path.normpath(entry.image)].append(entry.prompt.replace("\n", " "))
-    repeats = {image: len(each) for image, each in prompts.items() if len(each) > 1}
+    captions = {image: "\n".join(texts) for image, texts in prompts.items()}
+    repeats = {image: len(texts) for image, texts in prompts.items() if len(texts) > 1}
+    out = os.path.abspath(os.path.expanduser(file.save.output_path))
+    steps = loop.num_epochs * math.ceil(len(file.examples.images) / loop.batch_size)
+    decay = 0.01 if file.optimizer.name == "AdamW" else 0
+    targets = [
+        {
+            "layers": [MFLUX_LAYERS.get(layer, layer) for layer in blocks.layer_types],
+            "blocks": blocks.block_range.names(stack),
+            "rank": blocks.lora_rank,
+        }
+        for stack, blocks in file.lora_layers
+        if blocks
+    ]
     return {
-        "model": model,
-        "data": file.examples.path or ".",
-        "out": os.path.abspath(os.path.expanduser(file.save.output_path)),
-        "examples": {image: "\n".join(each) for image, each in prompts.items()},
-        "repeats": repeats,
-        "caption_variants": True,
-        "resolution": (file.width, file.height),
-        "steps": loop.num_epochs * math.ceil(len(file.examples.images) / loop.batch_size),
-        "batch_size": loop.batch_size,
-        "seed": file.seed,
-        "learning_rate": file.optimizer.learning_rate,
-        "weight_decay": 0.01 if file.optimizer.name == "AdamW" else 0,
-        "schedule": "constant",
-        "warmup_steps": 0,
-        "max_grad_norm": 0,
-        "guidance": file.guidance,
-        "targets": [
-            {
-                "layers": [MFLUX_LAYERS.get(layer, layer) for layer in blocks.layer_types],
-                "blocks": blocks.block_range.names(stack),
-                "rank": blocks.lora_rank,
-            }
-            for stack, blocks in file.lora_layers
-            if blocks
-        ],
-        "checkpoint_every": file.save.checkpoint_frequency,
-        "evaluate_every": watch.plot_frequency,
-        "preview_every": watch.generate_image_frequency,
-        "preview_prompts": watch.validation_prompt,
-        "preview_count": 1,
-        "preview_steps": file.steps,
-        "preview_guidance": file.guidance,
-        "backend": file.backend,
-        "quantize": file.quantize,
+        "model": Setting(model, "model", is_copy=False),
+        "data": Setting(file.examples.path or ".", "examples.path"),
+        "out": Setting(out, "save.output_path"),
+        "examples": Setting(captions, "examples.images", is_copy=False),
+        "repeats": Setting(repeats),
+        "caption_variants": Setting(True),
+        "resolution": Setting((file.width, file.height), "width height", is_copy=False),
+        "steps": Setting(steps, "training_loop.num_epochs", is_copy=False),
+        "batch_size": Setting(loop.batch_size, "training_loop.batch_size"),
+        "seed": Setting(file.seed, "seed"),
+        "learning_rate": Setting(file.optimizer.learning_rate, "optimizer.learning_rate"),
+        "weight_decay": Setting(decay, "optimizer.name", is_copy=False),
+        "schedule": Setting("constant"),
+        "warmup_steps": Setting(0),
+        "max_grad_norm": Setting(0),
+        "guidance": Setting(file.guidance, "guidance"),
+        "targets": Setting(targets, "lora_layers", is_copy=False),
+        "checkpoint_every": Setting(file.save.checkpoint_frequency, "save.checkpoint_frequency"),
+        "evaluate_every": Setting(watch.plot_frequency, "instrumentation.plot_frequency"),
+        "preview_every": Setting(
+            watch.generate_image_frequency, "instrumentation.generate_image_frequency"
+        ),
+        "preview_prompts": Setting(watch.validation_prompt, "instrumentation.validation_prompt"),
+        "preview_count": Setting(1),
+        "preview_steps": Setting(file.steps, "steps"),
+        "preview_guidance": Setting(file.guidance),
+        "backend": Setting(file.backend, "backend"),
+        "quantize": Setting(file.quantize, "quantize"),
     }

@@ -11,6 +11,7 @@ from typing import Any
 
 from tunebook.errors import warn
 from tunebook.text import parse_json, parse_toml, read_text
+from tunebook.values import MAX_CONFIG_BYTES
 
 KOHYA, KOHYA_GUI, AI_TOOLKIT, MFLUX = "kohya sd-scripts", "kohya_ss", "ai-toolkit", "mflux"
 _KOHYA_KEYS = {"pretrained_model_name_or_path", "train_data_dir", "dataset_config"}
@@ -20,7 +21,6 @@ _GUI_KEYS = {"LoRA_type", "epoch", "max_resolution", "model_list", "additional_p
 _OTHER_KEYS = {"dit", "data_backend_config", "instance_data_dir", "num_train_epochs", "rank"}
 _OTHER_KEYS |= {"checkpointing_steps", "lora_rank"}
 AI_TOOLKIT_TRAINERS = ("sd_trainer", "diffusion_trainer", "ui_trainer")
-_MAX_BYTES = 1 << 20
 _MAX_YAML_BYTES = 64 << 10  # PyYAML takes up to two seconds for this much
 _MOST_KEYS = 10_000
 _LONGEST_KEY = 300
@@ -59,7 +59,7 @@ def is_kohyas_dataset(values: Any) -> bool:
 
 def read_config_text(file: Path) -> str:
     """Returns the text of a config, or of a file that it names. Raises ValueError."""
-    return read_text(file, _MAX_BYTES, lambda doubt: warn(f"{file}: {doubt}"))
+    return read_text(file, MAX_CONFIG_BYTES, lambda doubt: warn(f"{file}: {doubt}"))
 
 
 def parse_config(file: Path) -> Any:
@@ -87,7 +87,7 @@ def _parse_yaml(text: str) -> Any:
         nodes, size = [yaml.compose(text, yaml.SafeLoader)], 0
         while nodes and (node := nodes.pop()) is not None:
             size += len(node.value) * (1 if node.id == "scalar" else 20)
-            if size > 2 * _MAX_BYTES:
+            if size > 2 * MAX_CONFIG_BYTES:
                 raise ValueError("is too large once its aliases are filled in")
             if node.id == "mapping":
                 seen = set()

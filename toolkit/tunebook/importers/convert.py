@@ -1,6 +1,5 @@
-"""The command that turns another trainer's config into ours."""
+"""Writing another trainer's config as a TOML file of ours, with a report."""
 
-import argparse
 import os
 import re
 import textwrap
@@ -12,9 +11,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from tunebook.config import MAX_CONFIG_BYTES, Config
+from tunebook.diffusion.config import DiffusionConfig
 from tunebook.data.subsets import list_subsets
-from tunebook.errors import TunebookError, counted, printable, show
+from tunebook.errors import TunebookError, counted, printable
 from tunebook.importers import ai_toolkit, kohya, mflux, train_json, translation
 from tunebook.importers.translation import (
     CARRIED,
@@ -26,7 +25,7 @@ from tunebook.importers.translation import (
 )
 from tunebook.runs import atomic
 from tunebook.text import parse_toml
-from tunebook.values import explain
+from tunebook.values import MAX_CONFIG_BYTES, explain
 
 _TRANSLATORS: dict[str | None, Callable[[Translation, Any], None]] = {
     translation.KOHYA: kohya.from_toml,
@@ -34,21 +33,16 @@ _TRANSLATORS: dict[str | None, Callable[[Translation, Any], None]] = {
     translation.AI_TOOLKIT: ai_toolkit.translate,
     translation.MFLUX: mflux.translate,
 }
-_KINDS = (CARRIED, TRANSLATED, IDLE, UNSUPPORTED)  # what matters most ends up nearest the prompt
+_FATES = (CARRIED, TRANSLATED, IDLE, UNSUPPORTED)  # what matters most ends up nearest the prompt
 _FIRST = ("model", "data", "out")
 _DATA = ("data", "class_data", "layout", "subsets", "masks", "controls", "caption_variants")
 _NOT_THEIRS = "is not a training config of kohya sd-scripts, kohya_ss, ai-toolkit or mflux"
 _MOST_NOTES = 20
 
 
-def add_commands(command: Callable[[str, object, str], argparse.ArgumentParser]) -> None:
-    added = command("import", _import, "turn a kohya, ai-toolkit or mflux config into Tunebook's")
-    added.add_argument("config", metavar="THEIR_CONFIG", help="a TOML, JSON or YAML file")
-    added.add_argument("out", metavar="OUT.toml")
-
-
-def _import(args: argparse.Namespace) -> None:
-    file, out = (Path(os.path.expanduser(each)) for each in (args.config, args.out))
+def convert(file: Path, out: Path) -> str:
+    """Writes another trainer's config as a TOML file of ours. Returns a report of what became of
+    each of their keys."""
     _refuse_to_overwrite(out)
     try:
         trainer, job = _translate(file)
@@ -57,18 +51,17 @@ def _import(args: argparse.Namespace) -> None:
         body = _as_toml(job, trainer, folder).encode()
         if len(body) > MAX_CONFIG_BYTES - 1024:
             raise ValueError("would give a config that is too large to load")
-        Config.model_validate(parse_toml(body.decode()), context={"folder": folder})
+        DiffusionConfig.model_validate(parse_toml(body.decode()), context={"folder": folder})
     except ValidationError as error:
         raise TunebookError(f"{file}: {explain(error)}") from None
     except (ValueError, OverflowError, OSError) as error:
         raise TunebookError(f"{file}: {error}") from None
     atomic.write(out, _stamp(body) + body)
-    for line in _report(job):
-        show(line)
     counts = Counter(kind for kind, _ in job.outcome().values())
     totals = ", ".join(f"{counts[kind]} {kind}" for kind in (CARRIED, TRANSLATED, UNSUPPORTED))
     keys = counted(counts.total(), "key")
-    show(f"Wrote {out} from {keys} of {trainer}: {totals}, {counts[IDLE]} with no effect")
+    summary = f"Wrote {out} from {keys} of {trainer}: {totals}, {counts[IDLE]} with no effect"
+    return "\n".join([*_report(job), summary])
 
 
 def _stamp(body: bytes) -> bytes:
@@ -107,7 +100,7 @@ def _translate(file: Path) -> tuple[str, Translation]:
 def _count_examples(job: Translation, key: str) -> int | None:
     """Returns the examples in one pass over a folder, and notes what is odd about it."""
     given = {name: job.values[name] for name in _DATA if name in job.values}
-    config = Config.model_validate(given | {"model": "unused", "out": "unused"})
+    config = DiffusionConfig.model_validate(given | {"model": "unused", "out": "unused"})
     if key in job.to_fill or key not in given:
         return None
     listing, layout = list_subsets(config, getattr(config, key))
@@ -124,7 +117,7 @@ def _count_examples(job: Translation, key: str) -> int | None:
 def _drop_refused(job: Translation) -> None:
     """Takes back the values that are beyond Tunebook's limits."""
     try:
-        Config.model_validate(job.values)
+        DiffusionConfig.model_validate(job.values)
     except ValidationError as error:
         for fault in error.errors():
             if fault["loc"] and (key := str(fault["loc"][0])) not in _FIRST and key in job.values:
@@ -139,7 +132,7 @@ def _as_toml(job: Translation, trainer: str, folder: Path) -> str:
 
     document = tomlkit.document()
     document.add(tomlkit.comment(f"From {_on_a_line(job.file.name)}, a config of {trainer}."))
-    for key in sorted(job.values, key=[*_FIRST, *Config.model_fields].index):
+    for key in sorted(job.values, key=[*_FIRST, *DiffusionConfig.model_fields].index):
         value = job.values[key]
         if isinstance(value, Path):
             is_relative = any(
@@ -167,7 +160,7 @@ def _on_a_line(text: str) -> str:
 
 def _report(job: Translation) -> Iterator[str]:
     """Yields their keys by fate, those with the same one together, and then what is left to do."""
-    groups: dict[str, dict[str, list[str]]] = {kind: {} for kind in _KINDS}
+    groups: dict[str, dict[str, list[str]]] = {kind: {} for kind in _FATES}
     for key, (kind, meaning) in job.outcome().items():
         groups[kind].setdefault(meaning, []).append(key)
     sections = {
