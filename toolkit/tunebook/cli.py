@@ -304,7 +304,9 @@ def _cache(older_than: float | None = None, keep: int | None = None, clear: bool
         by_category.setdefault(entry.path.parent.name, []).append(entry.size)
     show(f"{cache.folder()}: {amount(sum(map(sum, by_category.values())))}")
     categories = sorted(by_category.items())
-    _show_table([(f"  {name}", f"{len(sizes):,}", amount(sum(sizes))) for name, sizes in categories])
+    _show_table(
+        [(f"  {name}", f"{len(sizes):,}", amount(sum(sizes))) for name, sizes in categories]
+    )
 
 
 def _show_table(rows: Sequence[Sequence[str]]) -> None:
@@ -322,7 +324,9 @@ def _show_table(rows: Sequence[Sequence[str]]) -> None:
     "list every problem in a folder; exit with 1 if there is one",
     _argument("folder", metavar="FOLDER"),
     _json_flag("print items and problems as JSON"),
-    _argument("--look", action="store_true", help="also find what does not belong, copies and blur"),
+    _argument(
+        "--look", action="store_true", help="also find what does not belong, copies and blur"
+    ),
     _argument("--resolution", type=int, help="that --look compares sizes with; 512"),
     _argument("--image-model", help="for --look, in place of DINOv2"),
 )
@@ -537,9 +541,14 @@ def _blocks_flag(name: str, **options: Any) -> _Argument:
     _format_flag(),
     _argument("--by", type=float, default=1, help="a factor for every layer"),
     _blocks_flag(
-        "--block", type=_block_factor, metavar="BLOCK=FACTOR", help="as in transformer_blocks.0-5=0.5"
+        "--block",
+        type=_block_factor,
+        metavar="BLOCK=FACTOR",
+        help="as in transformer_blocks.0-5=0.5",
     ),
-    _blocks_flag("--mute", type=lambda name: (name, 0), metavar="BLOCK", help="the same as BLOCK=0"),
+    _blocks_flag(
+        "--mute", type=lambda name: (name, 0), metavar="BLOCK", help="the same as BLOCK=0"
+    ),
 )
 def _scale(
     source: Path, out: Path, format: str | None, by: float, blocks: list[tuple[str, float]]

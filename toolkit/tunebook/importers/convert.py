@@ -11,8 +11,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from tunebook.diffusion.config import DiffusionConfig
 from tunebook.data.subsets import list_subsets
+from tunebook.diffusion.config import DiffusionConfig
 from tunebook.errors import TunebookError, counted, printable
 from tunebook.importers import ai_toolkit, kohya, mflux, train_json, translation
 from tunebook.importers.translation import (

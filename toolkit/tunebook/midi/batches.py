@@ -18,12 +18,11 @@ from tunebook.data.texts import Texts
 from tunebook.errors import DamagedError
 from tunebook.midi import score, songs
 from tunebook.midi.config import MidiConfig
-from tunebook.midi.examples import NONE, Choice, Recipe, Song
 from tunebook.midi.score import Generated
-from tunebook.midi.songs import MidiRecord
+from tunebook.midi.songs import NONE, Choice, MidiRecord, Recipe, Song
 from tunebook.midi.vocab import NOTE, TEMPO, TYPE, Losses, Tokens, Vocabulary, scored
 from tunebook.runs import atomic
-from tunebook.runs.cache import Encoder, path, remembered
+from tunebook.runs.cache import Encoder, get_or_compute, path
 from tunebook.training.streams import Draw, Purpose, fixed_draws, stream, training_draws
 from tunebook.training.task import Arrays, Track
 from tunebook.training.workers import Workers
@@ -152,7 +151,7 @@ class MidiDataset:
             for e in map(examples.__getitem__, in_use)
         ]
         key = own, asdict(self._recipe), config.evaluation_draws
-        found = remembered(path("phrases", *key), partial(self._survey, in_use, track))
+        found = get_or_compute(path("phrases", *key), partial(self._survey, in_use, track))
         counts = dict(zip(in_use, found["phrases"], strict=True))
         numbers = np.concatenate([np.arange(count) for count in counts.values()])
         self._phrases = np.stack([np.repeat(in_use, found["phrases"]), numbers], 1, dtype=np.int32)
@@ -161,7 +160,7 @@ class MidiDataset:
         self.texts.include(found["captions"])
         self.texts.prepare(track, workers)
         if self._folder and workers.is_first:
-            losses = remembered(path("bigrams", *key), partial(self._bigram_losses, track))
+            losses = get_or_compute(path("bigrams", *key), partial(self._bigram_losses, track))
             songs.write_baseline(self._folder, losses)
 
     def plan(self, step: int) -> list[Draw]:

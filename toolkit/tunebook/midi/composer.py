@@ -1,24 +1,27 @@
-"""A trained run, ready to turn prompts into music."""
+"""Turning prompts into music with a trained run, and drawing the previews that it lacks."""
 
 import math
 import numbers
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tunebook.adapters.adapter import Adapter
 from tunebook.errors import TunebookError, require, warn
+from tunebook.launch import sampling_process
 from tunebook.midi import score
-from tunebook.midi.examples import FRAME, TEMPERATURE, Recipe
-from tunebook.midi.model_files import encoder_of
 from tunebook.midi.music import Midi
 from tunebook.midi.score import Score, notes_of
-from tunebook.midi.songs import MidiRecord
+from tunebook.midi.songs import FRAME, TEMPERATURE, MidiRecord, Recipe, record_of
+from tunebook.midi.t5 import encoder_of
 from tunebook.midi.vocab import Tokens, in_words
 from tunebook.runs import checkpoints
 from tunebook.runs.checkpoints import Checkpoint
-from tunebook.runs.reader import as_run
+from tunebook.runs.reader import RunReader, as_run
 from tunebook.training.config import revise
+from tunebook.training.task import Files
 
 
 class Composer:
@@ -94,3 +97,27 @@ def _checkpoint(source: str | os.PathLike[str], step: int | None) -> Checkpoint:
         return checkpoint
     run = as_run(source)
     return run.checkpoint(run.best_step() if step is None else step)
+
+
+def fill_samples(run: RunReader, steps: Sequence[int]) -> None:
+    """Stores the previews that training would have drawn at these checkpoints."""
+    require("torch", "Drawing samples", "torch", "diffusers")
+    stored = record_of(run)
+    no_data = {"examples": None, "held_out": None, "prompt": stored.usual_prompt}
+    config = revise(stored.user_config, no_data | {"device": "auto", "optimizer": "adamw"})
+    record = replace(stored, user_config=config, examples=(), active=())
+    sampling_process.fill_samples(
+        run, steps, lambda adapter: sampling_process.ask(Sampler, record, Sampler.draw, adapter)
+    )
+
+
+class Sampler:
+    """Draws with any weights, in the process that `launch` keeps for that."""
+
+    def __init__(self, record: MidiRecord) -> None:
+        from tunebook.midi.training import set_up_training
+
+        self._job = set_up_training(None, record)
+
+    def draw(self, adapter: Adapter) -> Files:
+        return self._job.draw(adapter.weights).files()

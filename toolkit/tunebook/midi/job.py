@@ -16,10 +16,9 @@ from tunebook.data.job import (
 )
 from tunebook.data.samples import sample_pixels, sample_stills
 from tunebook.errors import warn
-from tunebook.midi import model_files
+from tunebook.midi import t5
 from tunebook.midi.config import MidiConfig
-from tunebook.midi.examples import Recipe
-from tunebook.midi.songs import SONGS, MidiRecord, read_batch
+from tunebook.midi.songs import SONGS, MidiRecord, Recipe, read_batch
 from tunebook.runs.adapter_files import read_any
 from tunebook.runs.checkpoints import Checkpoint
 from tunebook.runs.job import Job, OpenRun, Planner, Wording
@@ -44,9 +43,9 @@ def describe(
 
 
 def make_task(run: _Run) -> tuple[MidiRecord, Task, State]:
-    from tunebook.midi.training import make_midi_job
+    from tunebook.midi.training import set_up_training
 
-    job, checkpoint = make_midi_job(run.record.user_config.out, run.record), run.checkpoint
+    job, checkpoint = set_up_training(run.record.user_config.out, run.record), run.checkpoint
     refuse_unlike_nodes(job.record, job.record.model_fingerprint or "", run.workers)
     if checkpoint:
         job.fitted(checkpoint.state.weights, str(checkpoint.path))
@@ -64,14 +63,14 @@ def _reopen(
 
 
 def _fingerprint(record: MidiRecord) -> str:
-    return model_files.locate(record.user_config.model, record.model_revision).fingerprint
+    return t5.locate(record.user_config.model, record.model_revision).fingerprint
 
 
 def precompute(config: MidiConfig, track: Track) -> Iterable[Path]:
     """Fills the cache for a config, and returns its entries there."""
-    from tunebook.midi.training import make_midi_job
+    from tunebook.midi.training import set_up_training
 
-    job = make_midi_job(None, describe(config, None, None, None))
+    job = set_up_training(None, describe(config, None, None, None))
     for message in job.warnings + job.prepare(ALONE, track):
         warn(message)
     return job.data.texts.entries.values()

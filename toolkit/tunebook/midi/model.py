@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tunebook.midi import examples
+from tunebook.midi import songs
 from tunebook.midi import vocab as columns
 from tunebook.midi import vocab as v
-from tunebook.midi.examples import TEMPERATURE, Recipe
 from tunebook.midi.score import DRUMS
+from tunebook.midi.songs import TEMPERATURE, Recipe
 from tunebook.midi.vocab import GAP, PITCH, TEMPO, TYPE, Tokens, Vocabulary, scored
 from tunebook.training.streams import Floats, Purpose, gaussian, position_of, stream
 from tunebook.training.task import Arrays, Shapes
@@ -179,7 +179,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> T
 
 
 DEFAULTS = {
-    **examples.DEFAULTS,
+    **songs.DEFAULTS,
     **{"steps": 300, "batch_size": 32, "learning_rate": 4e-3, "max_grad_norm": 1},
     **{"schedule": "cosine", "warmup_steps": 30, "caption_variants": True},
     **{"checkpoint_every": 100, "evaluate_every": 50, "preview_every": 100, "preview_count": 1},

@@ -1,19 +1,75 @@
-"""A frozen T5 encoder, on its own and not as part of a pipeline."""
+"""The frozen T5 encoder: finding its files, by folder or hub name, and encoding text with it.
+
+Importing this loads no ML framework.
+"""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-import transformers
-
 from tunebook import hub
 from tunebook.backends.memory import release
-from tunebook.backends.torch.device import seeded, undisturbed
+from tunebook.data.record import FolderRecord
 from tunebook.errors import TunebookError
-from tunebook.midi.model_files import T5Files
 from tunebook.runs.cache import Encoder
 from tunebook.training.task import Arrays
+
+_CONFIG, _PIPELINE = "config.json", "model_index.json"
+
+
+@dataclass(frozen=True)
+class T5Files:
+    folder: Path
+    revision: str | None  # the commit, for a model from the hub
+    fingerprint: str
+
+
+def is_t5(model: str) -> bool:
+    """Returns whether the model is a T5. This downloads no more than its config."""
+    return _is_t5(_fetch_config(model, None)[0])
+
+
+def locate(model: str, revision: str | None = None) -> T5Files:
+    folder, revision = _fetch_config(model, revision)
+    if not _is_t5(folder):
+        raise TunebookError(f"{model}: is not a T5 model")
+    tensors = ["model.safetensors", "model-?????-of-?????.safetensors"]
+    needed = [[_CONFIG], ["tokenizer.json", "spiece.model"], tensors]
+    patterns = [name for group in needed for name in group]
+    patterns += ["tokenizer_config.json", "model.safetensors.index.json"]
+    hub.fetch(model, revision, patterns, hub.has_one_of_each(needed))
+    for group in needed:
+        if not hub.matches(folder, group):
+            hint = "; pickled .bin weights are never opened" if group is tensors else ""
+            raise TunebookError(f"{model}: has no {group[0]}{hint}")
+    return T5Files(folder, revision, hub.fingerprint(hub.matches(folder, [_CONFIG, *tensors])))
+
+
+def encoder_of(record: FolderRecord) -> T5Files:
+    """Returns the model that a run began with."""
+    found = locate(record.user_config.model, record.model_revision)
+    if record.model_fingerprint not in (None, found.fingerprint):
+        raise TunebookError(
+            f"{record.user_config.model}: has other weights than the run began with"
+        )
+    return found
+
+
+def _fetch_config(model: str, revision: str | None) -> tuple[Path, str | None]:
+    def is_known(folder: Path) -> bool:
+        return (folder / _PIPELINE).exists() or _is_t5(folder)
+
+    return hub.fetch(model, revision, [_PIPELINE], is_known, extra=[_CONFIG])
+
+
+def _is_t5(folder: Path) -> bool:
+    with suppress(TunebookError):
+        is_pipeline = (folder / _PIPELINE).exists()
+        return not is_pipeline and hub.read_config(folder / _CONFIG).get("model_type") == "t5"
+    return False
+
 
 MOST_TOKENS = 128
 
@@ -23,6 +79,8 @@ def width(folder: Path) -> int:
 
 
 def tokenizer(folder: Path) -> Any:
+    import transformers
+
     try:
         return transformers.AutoTokenizer.from_pretrained(folder)
     except Exception as error:  # the tokenizers library raises plain Exception
@@ -30,6 +88,11 @@ def tokenizer(folder: Path) -> Any:
 
 
 def load(folder: Path) -> Any:
+    import torch
+    import transformers
+
+    from tunebook.backends.torch.device import undisturbed
+
     with undisturbed(), hub.quiet():  # or it lists the decoder's weights, which are not used
         model = hub.load_whole(transformers.T5EncoderModel, folder, dtype=torch.float32)
     return model.eval().requires_grad_(False)
@@ -37,6 +100,11 @@ def load(folder: Path) -> Any:
 
 def untrained(vocabulary: int) -> Any:
     """Returns a small encoder with random weights, the same each time."""
+    import torch
+    import transformers
+
+    from tunebook.backends.torch.device import seeded
+
     sizes = {"d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2}
     with seeded(torch.device("cpu")):
         model = transformers.T5EncoderModel(transformers.T5Config(vocab_size=vocabulary, **sizes))

@@ -14,7 +14,6 @@ from tunebook.errors import TunebookError, listed
 from tunebook.midi import files, t5
 from tunebook.midi.batches import MidiDataset
 from tunebook.midi.config import MidiConfig
-from tunebook.midi.examples import Recipe
 from tunebook.midi.model import (
     DEFAULTS,
     PROMPTS,
@@ -25,9 +24,9 @@ from tunebook.midi.model import (
     skeleton,
     weight_shapes,
 )
-from tunebook.midi.model_files import encoder_of
 from tunebook.midi.score import DRUMS, Score
-from tunebook.midi.songs import FEWEST_TO_SPLIT, MidiRecord
+from tunebook.midi.songs import FEWEST_TO_SPLIT, MidiRecord, Recipe
+from tunebook.midi.t5 import encoder_of
 from tunebook.midi.vocab import in_words
 from tunebook.training.task import Arrays, Outcome, Pixels, Shapes, State, Task, Track
 from tunebook.training.workers import ALONE, Workers
@@ -36,7 +35,7 @@ _LOGGED = ("caption", "phrase", "backing", "semitones", "louder", "row", "offset
 
 
 @dataclass(frozen=True)
-class MidiJob:
+class TrainingSetup:
     record: MidiRecord
     recipe: Recipe
     encoder_folder: Path
@@ -115,7 +114,7 @@ class MidiJob:
         return Samples(rolls, labels, sources=sources)
 
 
-def make_midi_job(folder: Path | None, record: MidiRecord) -> MidiJob:
+def set_up_training(folder: Path | None, record: MidiRecord) -> TrainingSetup:
     if record.user_config.backend == "mlx":
         raise TunebookError(
             f'{record.user_config.model}: backend "mlx" does not train MIDI; use "torch"'
@@ -150,7 +149,7 @@ def make_midi_job(folder: Path | None, record: MidiRecord) -> MidiJob:
             f"needs {FEWEST_TO_SPLIT} songs or more; with fewer, name a `held_out` folder"
         )
     data = MidiDataset(folder, record, t5.encoder(pretrained))
-    return MidiJob(record, recipe, pretrained.folder, data, warnings)
+    return TrainingSetup(record, recipe, pretrained.folder, data, warnings)
 
 
 def _logged(batch: Arrays, outcome: Outcome) -> dict[str, Any]:

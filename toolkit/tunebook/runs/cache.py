@@ -59,24 +59,24 @@ def find(entry: Path) -> Arrays | None:
     return None
 
 
-def keep(entry: Path, content: Any, tables: Arrays | None = None) -> None:
+def put(entry: Path, content: Any, tables: Arrays | None = None) -> None:
     """Stores JSON with any arrays, only to save time later, so a cache that is full is no error."""
     text = np.frombuffer(json.dumps(content).encode(), np.uint8)
     with suppress(TunebookError):
         arrays.write_exactly(entry, {**(tables or {}), _JSON: text}, sync=False)
 
 
-def kept(entry: Path) -> tuple[Any, Arrays] | None:
+def get(entry: Path) -> tuple[Any, Arrays] | None:
     """Returns what `keep` stored, or None if it is missing or damaged."""
     found = find(entry)
     return (json.loads(found.pop(_JSON).tobytes()), found) if found else None
 
 
-def remembered(entry: Path, make: Callable[[], Any]) -> Any:
+def get_or_compute(entry: Path, make: Callable[[], Any]) -> Any:
     """Returns the JSON in an entry, which is made if the cache lacks it."""
-    if found := kept(entry):
+    if found := get(entry):
         return found[0]
-    keep(entry, content := make())
+    put(entry, content := make())
     return content
 
 

@@ -16,10 +16,9 @@ from matplotlib.ticker import FuncFormatter, MultipleLocator
 
 from tunebook.data.views import sample_names
 from tunebook.errors import TunebookError, counted
-from tunebook.midi import files, songs, sound
-from tunebook.midi.examples import NONE, Recipe
+from tunebook.midi import files, music, songs
 from tunebook.midi.score import DRUMS, Score
-from tunebook.midi.songs import PackedBatch
+from tunebook.midi.songs import NONE, PackedBatch, Recipe
 from tunebook.midi.vocab import ACCOMPANIMENT, TYPE, Tokens, Vocabulary
 from tunebook.runs import samples
 from tunebook.runs.reader import RunReader
@@ -98,7 +97,7 @@ def players(scores: Iterable[tuple[str, Score]]) -> str:
     pieces = (
         (
             f"{label} (first {_SECONDS} s)" if score.seconds > _SECONDS else label,
-            sound.mp3(sound.synthesise(score, _SECONDS)),
+            music.mp3(music.synthesise(score, _SECONDS)),
             ("-".join(re.findall(r"\w+", label))[:60] or "music") + ".mid",
             files.dump(score),
         )
