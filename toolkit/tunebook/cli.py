@@ -406,6 +406,7 @@ def _scores(
     folder: str, prompts: list[str] | None = None, as_json: bool = False, **options: Any
 ) -> None:
     from tunebook.run import Run
+    from tunebook.runs.reader import as_run
 
     run = Run(folder)
     by_step = run.scores(prompts or None, **options)
@@ -416,7 +417,9 @@ def _scores(
         names = (name for name in scores if not name.endswith("_spread"))
         cells = (f"{name} {scores[name]:.3f} ± {scores[name + '_spread']:.3f}" for name in names)
         show(f"step {step:>5}  " + "  ".join(cells))
-    if chosen := run.recommend():
+    from tunebook.views.scores import recommend
+
+    if chosen := recommend(as_run(run)):
         show(chosen.reason)
 
 

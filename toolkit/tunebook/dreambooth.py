@@ -24,12 +24,17 @@ _Loaded = TypeVar("_Loaded")
 
 
 class DreamBoothInitializer:
+    """Reads what `DreamBooth.train` needs from a config file or a checkpoint."""
+
     @staticmethod
     def initialize(
         config_path: _Path | None = None, checkpoint_path: _Path | None = None
     ) -> tuple[models.Pretrained, Config, Path, Path | None]:
         """Returns the arguments of `DreamBooth.train`: the model's files, the Config, the file that
-        it came from, and the checkpoint to go on from. Changes no run."""
+        it came from, and the checkpoint to go on from. It changes no run.
+
+        Give `config_path` to start a run, or `checkpoint_path` to go on with one.
+        """
         if (config_path is None) == (checkpoint_path is None):
             raise TunebookError("give either config_path or checkpoint_path")
         source = place(config_path or checkpoint_path or "")
@@ -44,6 +49,11 @@ class DreamBoothInitializer:
 
 
 class DreamBooth:
+    """Trains a run.
+
+    Example: `DreamBooth.train(*DreamBoothInitializer.initialize("train.json"))`
+    """
+
     @staticmethod
     def train(
         flux: models.Pretrained,
@@ -59,6 +69,11 @@ class DreamBooth:
 
 
 class ZipUtil:
+    """Reads one file of a checkpoint.
+
+    Example: `ZipUtil.unzip(checkpoint, "0000100_adapter.safetensors", load_file)`
+    """
+
     @staticmethod
     def unzip(zip_path: _Path, filename: str, loader: Callable[[str], _Loaded]) -> _Loaded:
         """Returns what `loader` makes of a zip member, given as a temporary file of that name."""

@@ -53,7 +53,7 @@ def show(text: object, file: TextIO | None = None) -> None:
 
 
 def in_a_notebook() -> bool:
-    """Whether what is printed goes to a cell."""
+    """Returns whether what is printed goes to a cell."""
     return type(sys.stdout).__module__.startswith("ipykernel")
 
 
@@ -78,10 +78,12 @@ def collected_notes() -> Iterator[list[str]]:
 
 
 def counted(number: int, noun: str) -> str:
+    """Returns a number with its noun, such as "1 step" or "1,200 steps"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def warn(message: str) -> None:
+    """Gives a TunebookWarning, or a note where `collected_notes` takes them."""
     if _NOTES.get() is not None:
         tell(message)
     elif in_a_notebook():  # with no registry, so that a cell that is run again says it again
@@ -117,6 +119,7 @@ def printed_warnings() -> Iterator[None]:
 
 
 def listed(heading: str, lines: Sequence[str], most: int = _MOST_LISTED) -> str:
+    """Returns a heading with up to `most` indented lines, and a count of the rest."""
     more = [f"and {len(lines) - most:,} more"] if len(lines) > most else []
     return "\n  ".join([heading, *lines[:most], *more])
 

@@ -20,7 +20,12 @@ _OFFLINE = (
 
 
 def sample_data(name: str) -> Path:
-    """Returns `data/<name>` in the working folder, and copies the sample there on first use."""
+    """Returns `data/<name>` in the working folder, and copies the sample there on first use.
+
+    `name` is that of a dataset that comes with Tunebook; any other raises with the nearest ones.
+
+    Example: `tb.check(tb.sample_data("corgi"))`
+    """
     samples = _bundled("data")
     names = [path.name for path in _datasets()]
     if name not in names:
@@ -35,8 +40,11 @@ def sample_data(name: str) -> Path:
 def sample_model(name: str) -> Path:
     """Returns a small pipeline in the working folder's `models`, and puts it there on first use.
 
-    "little-flux" is a trained teaching model, which draws "a red circle on a white background".
-    The others, such as "flux-dev", are stand-ins in the real one's layout, with random weights.
+    The `name` "little-flux" is a trained teaching model, which draws "a red circle on a white
+    background". The others, such as "flux-dev", are stand-ins in the real one's layout, with random
+    weights.
+
+    Example: `tb.Config(model=tb.sample_model("little-flux"), data="photos", out="runs/a")`
     """
     if name == _TRAINED:
         if not (target := Path("models", name)).exists():

@@ -57,7 +57,7 @@ def decode_text(raw: bytes, doubt: Callable[[str], object] = lambda _: None) -> 
     readings = charset_normalizer.from_bytes(
         raw, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
     )
-    best = min(readings, key=lambda each: _ENCODINGS.index(each.encoding), default=None)
+    best = min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding), default=None)
     if best is None:
         raise ValueError("is in an unknown text encoding; save it as UTF-8")
     text = str(best)

@@ -1,4 +1,4 @@
-"""The pieces that config files are validated with."""
+"""The types that config files are validated with, and the hints for a key that is unknown."""
 
 import re
 from collections.abc import Mapping
@@ -29,6 +29,7 @@ def _not_a_bool(value: Any) -> Any:
 
 
 def one_or_many(value: Any) -> Any:
+    """Returns a lone text or table as a tuple of one, and anything else as it is."""
     return (value,) if isinstance(value, str | Mapping | BaseModel) else value
 
 
@@ -144,7 +145,7 @@ class Table(BaseModel):
         ours = next(
             (name for name, others in _FOREIGN_KEYS.items() if theirs in others.split()), None
         )
-        unlike = next((said for word, said in _NO_EQUIVALENT.items() if word in theirs), None)
+        unlike = next((advice for word, advice in _NO_EQUIVALENT.items() if word in theirs), None)
         if ours in cls.model_fields:
             return f'here it is "{ours}"'
         if unlike and "steps" in cls.model_fields:

@@ -4,15 +4,17 @@ import math
 import re
 from typing import Any
 
-from tunebook.importers import recipe, translation
+from tunebook.importers import recipe
 from tunebook.importers.recipe import Folder
 from tunebook.importers.translation import (
+    AI_TOOLKIT_TRAINERS,
     IDLE,
     OFF,
     TRANSLATED,
     UNSUPPORTED,
     Translation,
     as_number,
+    flatten,
 )
 
 _FAMILIES = {
@@ -97,306 +99,318 @@ _LEFT_OUT = {
 }
 
 
-def translate(job: Translation, values: dict[str, Any]) -> None:
+def translate(draft: Translation, values: dict[str, Any]) -> None:
+    """Translates the first process of a job file."""
     if "config" not in values:  # one process alone, as ai-toolkit prints it when a run starts
         values = {"config": {"process": [values]}}
     config = values["config"] if isinstance(values["config"], dict) else {}
     processes = config.get("process")
     first, *others = processes if processes and isinstance(processes, list) else [None]
-    if not isinstance(first, dict) or first.get("type") not in translation.AI_TOOLKIT_TRAINERS:
-        kinds = ", ".join(translation.AI_TOOLKIT_TRAINERS)
-        raise ValueError(f"its first process is not one that trains a LoRA: {kinds}")
+    if not isinstance(first, dict) or first.get("type") not in AI_TOOLKIT_TRAINERS:
+        trainers = ", ".join(AI_TOOLKIT_TRAINERS)
+        raise ValueError(f"its first process is not one that trains a LoRA: {trainers}")
     # A process takes what it lacks from the job.
     around = {
         key: value for key, value in (values | config).items() if key not in ("config", "process")
     }
-    job.theirs = translation.flatten(around | first)
-    rest = translation.flatten({f"process[{at}]": each for at, each in enumerate(others, 1)})
-    hidden = translation.flatten(
-        {key: around[key] for key in around.keys() & first.keys()}, "config."
-    )
-    job.theirs |= rest | hidden
-    job.mark(UNSUPPORTED, "only the first process is imported", *rest)
-    job.mark(IDLE, "the process has its own", *hidden)
-    job.mark(IDLE, "says that this is a training job", "job", "type")
-    name = job.text("name")[:200]
-    job.theirs = {
-        k: v.replace("[name]", name) if isinstance(v, str) else v for k, v in job.theirs.items()
+    draft.theirs = flatten(around | first)
+    rest = flatten({f"process[{at}]": process for at, process in enumerate(others, 1)})
+    hidden = flatten({key: around[key] for key in around.keys() & first.keys()}, "config.")
+    draft.theirs |= rest | hidden
+    draft.mark(UNSUPPORTED, "only the first process is imported", *rest)
+    draft.mark(IDLE, "the process has its own", *hidden)
+    draft.mark(IDLE, "says that this is a training job", "job", "type")
+    name = draft.text("name")[:200]
+    draft.theirs = {
+        k: v.replace("[name]", name) if isinstance(v, str) else v for k, v in draft.theirs.items()
     }
 
-    flagged = next((arch for flag, arch in _FLAGS.items() if job.flag(f"model.{flag}")), "sd1")
-    arch = job.text("model.arch", flagged).partition(":")[0]
+    flagged = next((arch for flag, arch in _FLAGS.items() if draft.flag(f"model.{flag}")), "sd1")
+    arch = draft.text("model.arch", flagged).partition(":")[0]
     family = _FAMILIES.get(arch, "other")
-    folders = _data(job, arch, family)
-    job.count_examples(job, "data")
-    recipe.model(job, "model.name_or_path", "" if arch in _FAMILIES else arch)
-    if str(job.values["model"]).startswith("ai-toolkit/"):
-        job.to_fill["model"] = "is ai-toolkit's own copy; Tunebook needs a whole diffusers pipeline"
-    job.mark(IDLE, "the model's own files say this", "model.arch", "train.noise_scheduler")
-    job.mark(IDLE, "the model's own files say this", *(f"model.{flag}" for flag in _FLAGS))
-    job.carry("pipeline", "model.extras_name_or_path", "")
-    if (path := job.path("model.extras_name_or_path")) and path.is_dir():
-        job.values["pipeline"] = path
-    if "pipeline" not in job.values and (pipeline := _PIPELINES.get(job.text("model.arch"))):
-        job.put("pipeline", pipeline)
+    folders = _data(draft, arch, family)
+    draft.count_examples(draft, "data")
+    recipe.model(draft, "model.name_or_path", "" if arch in _FAMILIES else arch)
+    if str(draft.values["model"]).startswith("ai-toolkit/"):
+        draft.to_fill["model"] = (
+            "is ai-toolkit's own copy; Tunebook needs a whole diffusers pipeline"
+        )
+    draft.mark(IDLE, "the model's own files say this", "model.arch", "train.noise_scheduler")
+    draft.mark(IDLE, "the model's own files say this", *(f"model.{flag}" for flag in _FLAGS))
+    draft.carry("pipeline", "model.extras_name_or_path", "")
+    if (path := draft.path("model.extras_name_or_path")) and path.is_dir():
+        draft.values["pipeline"] = path
+    if "pipeline" not in draft.values and (pipeline := _PIPELINES.get(draft.text("model.arch"))):
+        draft.put("pipeline", pipeline)
     if family == "unet":
-        recipe.prediction(job, "model.is_v_pred", arch == "sd2")
-    recipe.out(job, "training_folder", "name")
-    _training(job, family, folders)
-    _network(job, family)
-    recipe.drop_unsuited(job, family)
-    job.sort_rest(_LEFT_OUT)
+        recipe.prediction(draft, "model.is_v_pred", arch == "sd2")
+    recipe.out(draft, "training_folder", "name")
+    _training(draft, family, folders)
+    _network(draft, family)
+    recipe.drop_unsuited(draft, family)
+    draft.sort_rest(_LEFT_OUT)
 
 
-def _data(job: Translation, arch: str, family: str) -> list[Folder]:
+def _data(draft: Translation, arch: str, family: str) -> list[Folder]:
     """Returns the folders that are trained on, without those of class pictures."""
-    starts = dict.fromkeys(m[0] for key in job.theirs if (m := re.match(r"datasets\[\d+\]\.", key)))
+    starts = dict.fromkeys(
+        m[0] for key in draft.theirs if (m := re.match(r"datasets\[\d+\]\.", key))
+    )
     sides: dict[Folder, list[int]] = {}
     classes, folders = list[Folder](), list[Folder]()
     for start in starts or ["datasets[0]."]:
-        given = job.get(key := f"{start}resolution", 512)
-        own = [as_number(each) for each in (given if isinstance(given, list) else [given])]
-        if not own or not all(isinstance(each, int) for each in own):
+        given = draft.get(key := f"{start}resolution", 512)
+        sizes = [as_number(side) for side in (given if isinstance(given, list) else [given])]
+        if not sizes or not all(isinstance(side, int) for side in sizes):
             raise ValueError(f"{key}: should be a side, or a list of sides")
-        path = start + ("dataset_path" if job.get(f"{start}dataset_path") else "folder_path")
-        job.mark(IDLE, OFF, *(start + each for each in ("dataset_path", "folder_path", "is_reg")))
+        path = start + ("dataset_path" if draft.get(f"{start}dataset_path") else "folder_path")
+        draft.mark(IDLE, OFF, *(start + name for name in ("dataset_path", "folder_path", "is_reg")))
         folder = Folder(path, (start,))
-        sides[folder] = [int(each or 0) for each in own]
-        (classes if job.flag(f"{start}is_reg") else folders).append(folder)
+        sides[folder] = [int(side or 0) for side in sizes]
+        (classes if draft.flag(f"{start}is_reg") else folders).append(folder)
     if not folders:
         raise ValueError("datasets: has only class pictures (is_reg), and none to train on")
-    class_keys = [key for key in job.theirs if key.startswith(tuple(f.scopes[0] for f in classes))]
-    job.mark(UNSUPPORTED, "class pictures follow the subject's settings", *class_keys)
+    class_keys = [
+        key for key in draft.theirs if key.startswith(tuple(f.scopes[0] for f in classes))
+    ]
+    draft.mark(UNSUPPORTED, "class pictures follow the subject's settings", *class_keys)
     if family == "wan":
-        job.mark(UNSUPPORTED, "a video model is not trained on class pictures", *class_keys)
+        draft.mark(UNSUPPORTED, "a video model is not trained on class pictures", *class_keys)
         classes = []
     if classes:
-        job.carry("prior_weight", "train.reg_weight", 1)
-    job.sort_rest({"there are no class pictures": "reg_weight"}, IDLE)
-    names = recipe.home(job, "data", folders)
-    names += recipe.home(job, "class_data", classes) if classes else []
+        draft.carry("prior_weight", "train.reg_weight", 1)
+    draft.sort_rest({"there are no class pictures": "reg_weight"}, IDLE)
+    names = recipe.home(draft, "data", folders)
+    names += recipe.home(draft, "class_data", classes) if classes else []
     for folder in folders + classes:
-        if job.text(folder.key).lower().endswith(".json"):
+        if draft.text(folder.key).lower().endswith(".json"):
             raise ValueError(f"{folder.key}: is a JSON list, which is not read; give a folder")
     every = [side for folder in folders for side in sides[folder]]
-    recipe.resolutions(job, every, *(each.scopes[0] + "resolution" for each in folders))
-    recipe.carry_shared(job, folders, _DATA)
-    _captions(job, folders)
+    recipe.resolutions(draft, every, *(folder.scopes[0] + "resolution" for folder in folders))
+    recipe.carry_shared(draft, folders, _DATA)
+    _captions(draft, folders)
     named = zip(folders + classes, names, strict=True)
-    tables = [_subset(job, each, name, len(sides[each])) for each, name in named]
-    if "flip" not in job.values:  # a flipped folder is there twice, once each way
+    tables = [_subset(draft, folder, name, len(sides[folder])) for folder, name in named]
+    if "flip" not in draft.values:  # a flipped folder is there twice, once each way
         for folder, table in zip(folders, tables, strict=False):
-            table["repeats"] *= 2 if job.flag(folder.scopes[0] + "flip_x") else 1
-    recipe.subsets(job, "ai-toolkit", tables, len(set(every)))
-    recipe.partner(job, "masks", folders, "mask_path")
-    if "masks" in job.values:
-        _refuse_other_masks(job, folders)
+            table["repeats"] *= 2 if draft.flag(folder.scopes[0] + "flip_x") else 1
+    recipe.subsets(draft, "ai-toolkit", tables, len(set(every)))
+    recipe.partner(draft, "masks", folders, "mask_path")
+    if "masks" in draft.values:
+        _refuse_other_masks(draft, folders)
     if re.search("kontext|edit|klein", arch):
         several = []
-        for key in (each.scopes[0] + "control_path" for each in folders):
-            if isinstance(given := job.get(key), list):
-                job.theirs[key] = next(iter(given), None)
-                several += [key] * (len(given) > 1)
+        for key in (folder.scopes[0] + "control_path" for folder in folders):
+            if isinstance(given := draft.get(key), list):
+                draft.theirs[key] = next(iter(given), None)
+                if len(given) > 1:
+                    several.append(key)
         name = (
-            "control_path_1" if job.get(folders[0].scopes[0] + "control_path_1") else "control_path"
+            "control_path_1"
+            if draft.get(folders[0].scopes[0] + "control_path_1")
+            else "control_path"
         )
-        recipe.partner(job, "controls", folders, name)
-        job.mark(UNSUPPORTED, "a picture has one control; only the first folder is used", *several)
-        if "controls" not in job.values and "klein" not in arch:
-            recipe.place(job, "controls", None)
+        recipe.partner(draft, "controls", folders, name)
+        draft.mark(
+            UNSUPPORTED, "a picture has one control; only the first folder is used", *several
+        )
+        if "controls" not in draft.values and "klein" not in arch:
+            recipe.place(draft, "controls", None)
     if family == "wan":
-        keys = [each.scopes[0] + "num_frames" for each in folders]
-        lengths = sorted({job.count(key) for key in keys} - {1}) or [1]
-        if not any(job.flag(each.scopes[0] + "auto_frame_count") for each in folders):
-            job.put("frames", lengths, *keys, why="windows of a clip, not the whole clip sped up")
-        if not job.flag(folders[0].scopes[0] + "shrink_video_to_frames", True):
-            job.carry("fps", recipe.shared(job, folders, "fps"), 24)
+        keys = [folder.scopes[0] + "num_frames" for folder in folders]
+        lengths = sorted({draft.count(key) for key in keys} - {1}) or [1]
+        if not any(draft.flag(folder.scopes[0] + "auto_frame_count") for folder in folders):
+            draft.put("frames", lengths, *keys, why="windows of a clip, not the whole clip sped up")
+        if not draft.flag(folders[0].scopes[0] + "shrink_video_to_frames", True):
+            draft.carry("fps", recipe.shared(draft, folders, "fps"), 24)
         if arch == "wan22_5b":
-            job.carry("image_to_video", recipe.shared(job, folders, "do_i2v"), False)
+            draft.carry("image_to_video", recipe.shared(draft, folders, "do_i2v"), False)
     return folders
 
 
-def _refuse_other_masks(job: Translation, folders: list[Folder]) -> None:
+def _refuse_other_masks(draft: Translation, folders: list[Folder]) -> None:
     """Asks for other masks if these would be inverted there, or matched by name alone."""
-    inner = [each for each in recipe.entries(job.path(folders[0].key)) if each.is_dir()]
-    if any(job.flag(each.scopes[0] + "invert_mask") for each in folders):
-        job.to_fill["masks"] = "invert_mask is not supported; give masks whose white is learnt"
-    elif any(each != job.values["masks"] and not each.name.startswith("_") for each in inner):
-        job.to_fill["masks"] = "give one folder, with the same subfolders as the data"
+    inner = [path for path in recipe.entries(draft.path(folders[0].key)) if path.is_dir()]
+    if any(draft.flag(folder.scopes[0] + "invert_mask") for folder in folders):
+        draft.to_fill["masks"] = "invert_mask is not supported; give masks whose white is learnt"
+    elif any(path != draft.values["masks"] and not path.name.startswith("_") for path in inner):
+        draft.to_fill["masks"] = "give one folder, with the same subfolders as the data"
     else:
         return
-    job.values["masks"] = recipe.PLACEHOLDER
+    draft.values["masks"] = recipe.PLACEHOLDER
 
 
-def _subset(job: Translation, folder: Folder, name: str, sides: int) -> dict[str, Any]:
+def _subset(draft: Translation, folder: Folder, name: str, sides: int) -> dict[str, Any]:
     """Returns the table for one of their folders, which is at `name` within ours."""
     start = folder.scopes[0]
-    job.mark(TRANSLATED, "subsets", start + "num_repeats", start + "is_reg")
+    draft.mark(TRANSLATED, "subsets", start + "num_repeats", start + "is_reg")
     table = {
         "folder": name,
-        "is_class": job.flag(start + "is_reg"),
-        "clips": job.count(start + "num_frames") > 1 or job.flag(start + "auto_frame_count"),
-        "repeats": max(job.number(start + "num_repeats", 1), 1) * sides,
+        "is_class": draft.flag(start + "is_reg"),
+        "clips": draft.count(start + "num_frames") > 1 or draft.flag(start + "auto_frame_count"),
+        "repeats": max(draft.number(start + "num_repeats", 1), 1) * sides,
     }
-    if job.flag("train.unload_text_encoder") and not _caches_captions(job):
-        job.mark(TRANSLATED, "no caption is read, as there", "train.unload_text_encoder")
+    if draft.flag("train.unload_text_encoder") and not _caches_captions(draft):
+        draft.mark(TRANSLATED, "no caption is read, as there", "train.unload_text_encoder")
         return table | {"caption_extension": ""}
-    ending = "caption_type" if job.get(start + "caption_type") else "caption_ext"
-    word = job.text(start + "trigger_word", job.text("trigger_word"))
-    if word != job.values.get("trigger", ""):
-        job.mark(TRANSLATED, "subsets", start + "trigger_word")
+    ending = "caption_type" if draft.get(start + "caption_type") else "caption_ext"
+    word = draft.text(start + "trigger_word", draft.text("trigger_word"))
+    if word != draft.values.get("trigger", ""):
+        draft.mark(TRANSLATED, "subsets", start + "trigger_word")
         table["trigger"] = word
     return table | {
-        "caption_extension": recipe.subset_setting(job, folder, ending, ".txt"),
-        "prompt": recipe.subset_setting(job, folder, "default_caption"),
+        "caption_extension": recipe.subset_setting(draft, folder, ending, ".txt"),
+        "prompt": recipe.subset_setting(draft, folder, "default_caption"),
     }
 
 
-def _caches_captions(job: Translation) -> bool:
-    return job.flag("train.cache_text_embeddings") or job.flag("datasets[0].cache_text_embeddings")
-
-
-def _captions(job: Translation, folders: list[Folder]) -> None:
-    """Sets the trigger, and takes back what ai-toolkit does to captions in another way."""
-    keys = [each.scopes[0] + "trigger_word" for each in folders]
-    is_shared = not job.text("trigger_word") and len({job.text(key) for key in keys}) == 1
-    job.mark(IDLE, OFF, "trigger_word", *keys)
-    job.carry(
-        "trigger", recipe.shared(job, folders, "trigger_word") if is_shared else "trigger_word", ""
+def _caches_captions(draft: Translation) -> bool:
+    return draft.flag("train.cache_text_embeddings") or draft.flag(
+        "datasets[0].cache_text_embeddings"
     )
-    if job.text("trigger_word") or (_caches_captions(job) and any(map(job.text, keys))):
+
+
+def _captions(draft: Translation, folders: list[Folder]) -> None:
+    """Sets the trigger, and takes back what ai-toolkit does to captions in another way."""
+    keys = [folder.scopes[0] + "trigger_word" for folder in folders]
+    is_shared = not draft.text("trigger_word") and len({draft.text(key) for key in keys}) == 1
+    draft.mark(IDLE, OFF, "trigger_word", *keys)
+    draft.carry(
+        "trigger",
+        recipe.shared(draft, folders, "trigger_word") if is_shared else "trigger_word",
+        "",
+    )
+    if draft.text("trigger_word") or (_caches_captions(draft) and any(map(draft.text, keys))):
         meaning = "leaves the trigger word there, and would leave nothing here; none is dropped"
-        job.retract("caption_dropout", UNSUPPORTED, meaning)
-    if _caches_captions(job) or job.flag("train.unload_text_encoder"):
+        draft.retract("caption_dropout", UNSUPPORTED, meaning)
+    if _caches_captions(draft) or draft.flag("train.unload_text_encoder"):
         for ours in ("shuffle_tags", "tag_dropout"):
-            job.retract(ours, IDLE, "each caption is encoded once there")
-    if job.values.get("shuffle_tags"):
-        job.retract("keep_tags", UNSUPPORTED, "keeps tags from being dropped there, not shuffled")
-    job.put("caption_variants", False)
+            draft.retract(ours, IDLE, "each caption is encoded once there")
+    if draft.values.get("shuffle_tags"):
+        draft.retract("keep_tags", UNSUPPORTED, "keeps tags from being dropped there, not shuffled")
+    draft.put("caption_variants", False)
 
 
-def _training(job: Translation, family: str, folders: list[Folder]) -> None:
+def _training(draft: Translation, family: str, folders: list[Folder]) -> None:
     for ours, (theirs, default) in _TRAINING.items():
-        job.carry(ours, theirs, default)
-    if job.values.get("v_prediction"):
-        job.retract("min_snr_gamma", UNSUPPORTED, "weighs velocity as if it were noise there")
-    job.mark(IDLE, "Tunebook takes the first GPU by itself", "device")
-    if job.text("device", "cuda") not in ("cuda", "cuda:0"):
-        job.carry("device", "device", "")
+        draft.carry(ours, theirs, default)
+    if draft.values.get("v_prediction"):
+        draft.retract("min_snr_gamma", UNSUPPORTED, "weighs velocity as if it were noise there")
+    draft.mark(IDLE, "Tunebook takes the first GPU by itself", "device")
+    if draft.text("device", "cuda") not in ("cuda", "cuda:0"):
+        draft.carry("device", "device", "")
     if family == "z-image":
-        scale = max(job.number(key := "sample.guidance_scale", 7) - 1, 0)
-        job.put("preview_guidance", scale, key, why="Z-Image's own scale starts at 0")
-    precision = job.text("train.dtype", "fp32").lower()
-    job.put("precision", recipe.PRECISIONS.get(precision, precision), "train.dtype")
-    job.mark(IDLE, OFF, "model.quantize")
-    if job.flag("model.quantize"):
-        kind, _, helper = job.text("model.qtype").partition("|")
-        why = "bitsandbytes' kind" + ", with no accuracy recovery adapter" * bool(helper)
-        job.put(
+        scale = max(draft.number(key := "sample.guidance_scale", 7) - 1, 0)
+        draft.put("preview_guidance", scale, key, why="Z-Image's own scale starts at 0")
+    precision = draft.text("train.dtype", "fp32").lower()
+    draft.put("precision", recipe.PRECISIONS.get(precision, precision), "train.dtype")
+    draft.mark(IDLE, OFF, "model.quantize")
+    if draft.flag("model.quantize"):
+        quantization, _, helper = draft.text("model.qtype").partition("|")
+        why = "bitsandbytes' kind"
+        if helper:
+            why += ", with no accuracy recovery adapter"
+        draft.put(
             "quantize",
-            4 if re.search("[2-4]", kind) else 8,
+            4 if re.search("[2-4]", quantization) else 8,
             "model.quantize",
             "model.qtype",
             why=why,
         )
-    job.sort_rest({OFF: "use_ema ema_decay"}, IDLE)
-    if job.flag("train.ema_config.use_ema"):
+    draft.sort_rest({OFF: "use_ema ema_decay"}, IDLE)
+    if draft.flag("train.ema_config.use_ema"):
         key = "train.ema_config.ema_decay"
-        job.put("ema_decay", job.number(key, 0.999), key, "train.ema_config.use_ema")
+        draft.put("ema_decay", draft.number(key, 0.999), key, "train.ema_config.use_ema")
 
     # With the older of its two keys for accumulation, every slice counts as a step.
-    if not job.get(size := recipe.shared(job, folders, "batch_size")):
+    if not draft.get(size := recipe.shared(draft, folders, "batch_size")):
         size = "train.batch_size"
-    job.mark(IDLE, "the dataset's batch_size takes its place", "train.batch_size")
+    draft.mark(IDLE, "the dataset's batch_size takes its place", "train.batch_size")
     keys = size, "train.gradient_accumulation", "train.gradient_accumulation_steps"
-    slices = 1 if job.number(keys[2]) == -1 else job.count(keys[2])
-    recipe.batch(job, job.count(keys[0]), job.count(keys[1]) * slices, *keys)
-    if job.number(keys[2]) == -1:
-        job.mark(UNSUPPORTED, "a whole epoch is not accumulated; set batch_size", keys[2])
+    slices = 1 if draft.number(keys[2]) == -1 else draft.count(keys[2])
+    recipe.batch(draft, draft.count(keys[0]), draft.count(keys[1]) * slices, *keys)
+    if draft.number(keys[2]) == -1:
+        draft.mark(UNSUPPORTED, "a whole epoch is not accumulated; set batch_size", keys[2])
     counts = {"steps": ("train.steps", 1000), "checkpoint_every": ("save.save_every", 1000)}
     for ours, (key, default) in (counts | {"preview_every": ("sample.sample_every", 100)}).items():
-        why = "only optimizer steps count here" * (slices > 1)
-        job.put(ours, math.ceil(job.number(key, default) / slices), key, why=why)
+        why = "only optimizer steps count here" if slices > 1 else ""
+        draft.put(ours, math.ceil(draft.number(key, default) / slices), key, why=why)
 
-    key = "train.unet_lr" if job.get("train.unet_lr") else "train.lr"
-    job.mark(IDLE, "unet_lr takes its place", "train.lr", "train.unet_lr")
-    job.carry("learning_rate", key, 1e-6)
+    key = "train.unet_lr" if draft.get("train.unet_lr") else "train.lr"
+    draft.mark(IDLE, "unet_lr takes its place", "train.lr", "train.unet_lr")
+    draft.carry("learning_rate", key, 1e-6)
     recipe.optimizer(
-        job, "train.optimizer", job.text("train.optimizer", "adamw"), "train.optimizer_params."
+        draft, "train.optimizer", draft.text("train.optimizer", "adamw"), "train.optimizer_params."
     )
-    job.sort_rest({OFF: "optimizer_params"}, IDLE)
-    if job.text("train.optimizer") == "adafactor":
-        job.put("max_grad_norm", 0, "train.max_grad_norm", why="Adafactor is not clipped there")
-    if job.values["optimizer"] == "prodigy" and job.values.get("learning_rate", 1) < 0.1:
-        job.put("learning_rate", 1, key, why="ai-toolkit too gives Prodigy 1 for so small a rate")
-    schedule = job.text(key := "train.lr_scheduler", "constant")
+    draft.sort_rest({OFF: "optimizer_params"}, IDLE)
+    if draft.text("train.optimizer") == "adafactor":
+        draft.put("max_grad_norm", 0, "train.max_grad_norm", why="Adafactor is not clipped there")
+    if draft.values["optimizer"] == "prodigy" and draft.values.get("learning_rate", 1) < 0.1:
+        draft.put("learning_rate", 1, key, why="ai-toolkit too gives Prodigy 1 for so small a rate")
+    schedule = draft.text(key := "train.lr_scheduler", "constant")
     ours = "cosine" if schedule.startswith("cosine") else "constant"
-    job.put("schedule", ours, key, why="the same curve" * (ours != schedule))
+    draft.put("schedule", ours, key, why="the same curve" if ours != schedule else "")
     if schedule == "constant_with_warmup":
         key = "train.lr_scheduler_params.num_warmup_steps"
-        job.put("warmup_steps", math.ceil(job.number(key, 1000) / slices), key)
+        draft.put("warmup_steps", math.ceil(draft.number(key, 1000) / slices), key)
     elif schedule not in ("constant", "cosine", "cosine_with_restarts"):  # its `linear` rises
-        job.mark(UNSUPPORTED, f"Tunebook has no such curve; the schedule is {ours}", key)
-    if family != "unet" and not job.get("train.timestep_type"):
-        job.notes.append(f"train.timestep_type is not set, so it is sigmoid; {recipe.NOISE}")
+        draft.mark(UNSUPPORTED, f"Tunebook has no such curve; the schedule is {ours}", key)
+    if family != "unet" and not draft.get("train.timestep_type"):
+        draft.notes.append(f"train.timestep_type is not set, so it is sigmoid; {recipe.NOISE}")
 
     keys_of_prompts = [
-        key for key in job.theirs if re.fullmatch(r"sample\.samples\[\d+\]\.prompt", key)
+        key for key in draft.theirs if re.fullmatch(r"sample\.samples\[\d+\]\.prompt", key)
     ]
-    listed = job.get("sample.prompts", [])
-    texts = [job.text(key) for key in keys_of_prompts] or (
+    listed = draft.get("sample.prompts", [])
+    texts = [draft.text(key) for key in keys_of_prompts] or (
         listed if isinstance(listed, list) else [listed]
     )
-    job.mark(IDLE, OFF, "sample.prompts", "train.disable_sampling")
+    draft.mark(IDLE, OFF, "sample.prompts", "train.disable_sampling")
     if texts:
-        name = job.text("name")[:200]
-        texts = [str(each).split(" --")[0].replace("[name]", name) for each in texts]
-        recipe.prompts(job, texts, *keys_of_prompts or ["sample.prompts"])
-    if job.flag("train.disable_sampling") or not texts:
-        job.retract("preview_every", IDLE, "no samples are drawn")
-        job.put(
-            "preview_every", 0, *["train.disable_sampling"] * job.flag("train.disable_sampling")
-        )
-    if "controls" in job.values:
+        name = draft.text("name")[:200]
+        texts = [str(text).split(" --")[0].replace("[name]", name) for text in texts]
+        recipe.prompts(draft, texts, *keys_of_prompts or ["sample.prompts"])
+    if draft.flag("train.disable_sampling") or not texts:
+        draft.retract("preview_every", IDLE, "no samples are drawn")
+        sources = ["train.disable_sampling"] if draft.flag("train.disable_sampling") else []
+        draft.put("preview_every", 0, *sources)
+    if "controls" in draft.values:
         names = "ctrl_img", "ctrl_img_1"
-        if key := next((k for n in names if job.get(k := f"sample.samples[0].{n}")), ""):
-            recipe.optional_place(job, "preview_control", key)
+        if key := next((k for n in names if draft.get(k := f"sample.samples[0].{n}")), ""):
+            recipe.optional_place(draft, "preview_control", key)
 
 
-def _network(job: Translation, family: str) -> None:
-    if not any(key.startswith("network.") for key in job.theirs):
-        job.notes.append(f"this config has no network; {recipe.FULL}")
-        job.retract("learning_rate", UNSUPPORTED, recipe.FULL)
+def _network(draft: Translation, family: str) -> None:
+    if not any(key.startswith("network.") for key in draft.theirs):
+        draft.notes.append(f"this config has no network; {recipe.FULL}")
+        draft.retract("learning_rate", UNSUPPORTED, recipe.FULL)
         return
     ranks, alphas = ("network.rank", "network.linear"), ("network.linear_alpha", "network.alpha")
-    kind = job.text("network.type", "lora").lower()
-    recipe.optional_place(job, "start_from", "network.pretrained_lora_path")
-    if kind not in ("lora", "locon", "dora"):
-        job.mark(UNSUPPORTED, recipe.NOT_LORA, "network.type", *ranks, *alphas)
+    network_type = draft.text("network.type", "lora").lower()
+    recipe.optional_place(draft, "start_from", "network.pretrained_lora_path")
+    if network_type not in ("lora", "locon", "dora"):
+        draft.mark(UNSUPPORTED, recipe.NOT_LORA, "network.type", *ranks, *alphas)
         return
-    job.mark(IDLE, "another key takes its place", *ranks, *alphas)
-    key = ranks[0] if job.get(ranks[0]) else ranks[1]
-    job.put("rank", rank := job.count(key, 4), key)
+    draft.mark(IDLE, "another key takes its place", *ranks, *alphas)
+    key = ranks[0] if draft.get(ranks[0]) else ranks[1]
+    draft.put("rank", rank := draft.count(key, 4), key)
     if family == "unet":
-        key = alphas[1] if job.get(alphas[1]) and not job.get(alphas[0]) else alphas[0]
-        job.put("alpha", job.number(key, 1) or rank, key)
+        key = alphas[1] if draft.get(alphas[1]) and not draft.get(alphas[0]) else alphas[0]
+        draft.put("alpha", draft.number(key, 1) or rank, key)
     else:
-        job.put("alpha", rank, *alphas, why="for this model ai-toolkit always takes the rank")
-        job.sort_rest({"the model has no convolutions to train": "conv conv_alpha"}, IDLE)
-    job.mark(IDLE, "it is a LoRA", "network.type")
+        draft.put("alpha", rank, *alphas, why="for this model ai-toolkit always takes the rank")
+        draft.sort_rest({"the model has no convolutions to train": "conv conv_alpha"}, IDLE)
+    draft.mark(IDLE, "it is a LoRA", "network.type")
     if family != "other":
         keys = ["network.type"]
-        targets = recipe.targets(family, ["layers"] * (family == "z-image"))
-        if family == "unet" and job.number("network.conv"):
+        targets = recipe.targets(family, ["layers"] if family == "z-image" else [])
+        if family == "unet" and draft.number("network.conv"):
             keys += ["network.conv", "network.conv_alpha"]
-            own = job.count(keys[1])
-            targets += recipe.convolutions(own, job.number(keys[2]) or own)
+            conv_rank = draft.count(keys[1])
+            targets += recipe.convolutions(conv_rank, draft.number(keys[2]) or conv_rank)
         why = "the layers that ai-toolkit trains, which are more than attention"
-        job.put(
-            "targets",
-            targets,
-            *keys,
-            why=why + "; q, k and v have a LoRA each" * (family == "flux2"),
-        )
-    if kind == "dora":
-        job.mark(UNSUPPORTED, recipe.NOT_LORA, "network.type")
+        if family == "flux2":
+            why += "; q, k and v have a LoRA each"
+        draft.put("targets", targets, *keys, why=why)
+    if network_type == "dora":
+        draft.mark(UNSUPPORTED, recipe.NOT_LORA, "network.type")

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from tunebook.adapters.names import FAMILIES
-from tunebook.importers import translation
 from tunebook.importers.translation import (
     IDLE,
     OFF,
@@ -21,6 +20,7 @@ from tunebook.importers.translation import (
     Translation,
     as_number,
     is_off,
+    parse_config,
     plain,
 )
 
@@ -56,50 +56,51 @@ _UNET = ["to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2", "proj_
 Settings = Mapping[str, tuple[str, Any]]  # our key: theirs, and their default
 
 
-def model(job: Translation, key: str, refused: str = "") -> None:
+def model(draft: Translation, key: str, refused: str = "") -> None:
     """Sets the model, unless it is of a family that is `refused`."""
-    text, path = job.text(key), job.path(key)
+    text, path = draft.text(key), draft.path(key)
     suffix = path.suffix.lower() if path else ""
     if refused or suffix in (".ckpt", ".gguf", ".pt", ".bin"):
         cause = f"does not train {refused:.60}" if refused else f"does not load {suffix} files"
-        job.put("model", PLACEHOLDER)
-        job.to_fill["model"] = f"Tunebook {cause}; give another model"
-        job.mark(UNSUPPORTED, f"Tunebook {cause}", key)
+        draft.put("model", PLACEHOLDER)
+        draft.to_fill["model"] = f"Tunebook {cause}; give another model"
+        draft.mark(UNSUPPORTED, f"Tunebook {cause}", key)
     elif path and re.fullmatch(r"\w[\w.-]*/[\w.-]+", text) and not _is_local(path):
-        job.relative.discard(path)
-        job.put("model", text, key)
+        draft.relative.discard(path)
+        draft.put("model", text, key)
     else:
-        place(job, "model", path, key)
+        place(draft, "model", path, key)
 
 
 def _is_local(path: Path) -> bool:
     return os.path.exists(path) or path.suffix.lower() in (".safetensors", ".sft")
 
 
-def place(job: Translation, ours: str, path: Path | None, *keys: str) -> None:
+def place(draft: Translation, ours: str, path: Path | None, *keys: str) -> None:
     """Sets a path that must be there for training, and asks for it if it is not."""
-    job.put(ours, path or PLACEHOLDER, *(key for key in keys if key in job.theirs))
+    draft.put(ours, path or PLACEHOLDER, *(key for key in keys if key in draft.theirs))
     if path is None:
-        job.to_fill[ours] = "their config gives no path that can be used on this machine"
-        job.mark(TRANSLATED, f"{ours}, which must be filled in", *keys)
+        draft.to_fill[ours] = "their config gives no path that can be used on this machine"
+        draft.mark(TRANSLATED, f"{ours}, which must be filled in", *keys)
     elif not os.path.exists(path):
-        job.to_fill[ours] = f"{path} was not found"
+        draft.to_fill[ours] = f"{path} was not found"
 
 
-def optional_place(job: Translation, ours: str, key: str) -> None:
-    if is_off(job.get(key)):
-        job.mark(IDLE, OFF, key)
+def optional_place(draft: Translation, ours: str, key: str) -> None:
+    """Sets a path as `place` does, if their config gives one."""
+    if is_off(draft.get(key)):
+        draft.mark(IDLE, OFF, key)
     else:
-        place(job, ours, job.path(key), key)
+        place(draft, ours, draft.path(key), key)
 
 
-def out(job: Translation, folder: str, name: str) -> None:
+def out(draft: Translation, folder: str, name: str) -> None:
     """Sets a folder of the run's own, since theirs holds many runs."""
-    own = re.sub(r"[^\w. -]|^\.+", "_", job.text(name) or job.file.stem)
-    parent = job.path(folder)
+    run_name = re.sub(r"[^\w. -]|^\.+", "_", draft.text(name) or draft.file.stem)
+    parent = draft.path(folder)
     why = "the run has a folder of its own" if parent else "there is no usable folder, so `runs`"
-    given = (key for key in (folder, name) if key in job.theirs)
-    job.put("out", parent / own if parent else f"./runs/{own}", *given, why=why)
+    given = (key for key in (folder, name) if key in draft.theirs)
+    draft.put("out", parent / run_name if parent else f"./runs/{run_name}", *given, why=why)
 
 
 def targets(family: str, stacks: Sequence[str] = ()) -> list[Any]:
@@ -107,7 +108,7 @@ def targets(family: str, stacks: Sequence[str] = ()) -> list[Any]:
     if family == "unet":
         return list(_UNET)
     found: dict[str, list[str]] = {}
-    for layer in (each for own in FAMILIES[family].table.values() for each in own):
+    for layer in (path for paths in FAMILIES[family].table.values() for path in paths):
         stack, _, name = layer.partition(".#.")
         if name and (not stacks or stack in stacks):
             found.setdefault(stack, []).append(name)
@@ -118,63 +119,69 @@ def targets(family: str, stacks: Sequence[str] = ()) -> list[Any]:
 
 def convolutions(rank: float, alpha: float) -> list[Any]:
     """Returns LoCon's further targets, of which only the 3×3 ones have a rank of their own."""
-    own = {"layers": ["conv1", "conv2", "conv"], "rank": rank, "alpha": alpha}
-    return ["time_emb_proj", "conv_shortcut", own]
+    three_by_three = {"layers": ["conv1", "conv2", "conv"], "rank": rank, "alpha": alpha}
+    return ["time_emb_proj", "conv_shortcut", three_by_three]
 
 
-def optimizer(job: Translation, key: str, name: str, arguments: str, scales: bool = False) -> None:
+def optimizer(
+    draft: Translation, key: str, name: str, arguments: str, scales: bool = False
+) -> None:
     """Sets the optimizer, once the learning rate is set. `arguments` starts its own keys, and
     `scales` is their default for Adafactor's scale_parameter."""
     name = name.lower().rpartition(".")[2]
     nearest = "prodigy" if "dadapt" in name else "muon" if "muon" in name else "adamw"
     ours, decay = _OPTIMIZERS.get(name, (nearest, 0.01))
-    job.put("optimizer", ours, key, why="" if ours == name else "the nearest kind")
+    draft.put("optimizer", ours, key, why="" if ours == name else "the nearest kind")
     if name not in _OPTIMIZERS:
         other = "is for a Muon that may scale its steps in another way"
         if ours != name:
-            job.mark(UNSUPPORTED, f"there is no {name:.40}; {ours} takes its place", key)
+            draft.mark(UNSUPPORTED, f"there is no {name:.40}; {ours} takes its place", key)
             other = "is for another optimizer"
-        job.retract("learning_rate", UNSUPPORTED, f"{other}; the default is used")
-        job.sort_rest({other: f"{arguments}*"})
+        draft.retract("learning_rate", UNSUPPORTED, f"{other}; the default is used")
+        draft.sort_rest({other: f"{arguments}*"})
         return
     given = f"{arguments}weight_decay"
-    if job.number(given) and (name == "adam" or not job.flag(f"{arguments}decouple", True)):
-        job.put("weight_decay", 0)
-        job.mark(UNSUPPORTED, "is added to the gradient there, unlike ours; there is none", given)
-    elif given in job.theirs or decay != 0.01:
-        job.put("weight_decay", job.number(given, decay), given)
-    if ours == "adafactor" and job.flag(f"{arguments}scale_parameter", scales):
+    if draft.number(given) and (name == "adam" or not draft.flag(f"{arguments}decouple", True)):
+        draft.put("weight_decay", 0)
+        draft.mark(UNSUPPORTED, "is added to the gradient there, unlike ours; there is none", given)
+    elif given in draft.theirs or decay != 0.01:
+        draft.put("weight_decay", draft.number(given, decay), given)
+    if ours == "adafactor" and draft.flag(f"{arguments}scale_parameter", scales):
         meaning = "scale_parameter multiplies it by each weight's size there; the default is used"
-        job.retract("learning_rate", UNSUPPORTED, meaning)
-    if (betas := job.get(f"{arguments}betas")) and ours != "adafactor":
+        draft.retract("learning_rate", UNSUPPORTED, meaning)
+    if (betas := draft.get(f"{arguments}betas")) and ours != "adafactor":
         parts = betas if isinstance(betas, list) else str(betas).strip("()[] ").split(",")
-        job.put("betas", [as_number(part) for part in parts], f"{arguments}betas")
-    for own, _, value in (each.partition("=") for each in _FIXED.split()):
-        if plain(job.get(arguments + own)) == value:
-            job.mark(IDLE, "Tunebook's optimizer has this value too", arguments + own)
-    others = job.theirs.keys() - job.fates.keys()
+        draft.put("betas", [as_number(part) for part in parts], f"{arguments}betas")
+    for option, _, value in (pair.partition("=") for pair in _FIXED.split()):
+        if plain(draft.get(arguments + option)) == value:
+            draft.mark(IDLE, "Tunebook's optimizer has this value too", arguments + option)
+    others = draft.theirs.keys() - draft.fates.keys()
     meaning = "the optimizer keeps Tunebook's value for this, so its steps will differ"
-    job.mark(UNSUPPORTED, meaning, *(each for each in others if each.startswith(arguments)))
+    draft.mark(
+        UNSUPPORTED, meaning, *(argument for argument in others if argument.startswith(arguments))
+    )
     if ours == "prodigy":
-        job.notes.append("Prodigy always has decouple, use_bias_correction and safeguard_warmup")
+        draft.notes.append("Prodigy always has decouple, use_bias_correction and safeguard_warmup")
 
 
-def batch(job: Translation, size: int, times: int, *keys: str) -> None:
+def batch(draft: Translation, size: int, times: int, *keys: str) -> None:
     """Sets the batch, once the class pictures are known, from `times` slices of `size`."""
     whole, why = size * times, "the whole batch, with accumulation" if times > 1 else ""
-    if "class_data" in job.values and whole % 2 == 0:
+    if "class_data" in draft.values and whole % 2 == 0:
         whole, why = whole // 2, "class pictures are not counted in it here, and double it"
-    elif "class_data" in job.values:
+    elif "class_data" in draft.values:
         why = "as many class pictures are added, so the same steps see twice the pictures"
-    job.put("batch_size", whole, *keys, why=why)
+    draft.put("batch_size", whole, *keys, why=why)
     if times > 1:
-        job.put("micro_batch_size", size)
+        draft.put("micro_batch_size", size)
 
 
-def prompts(job: Translation, texts: Sequence[str], *keys: str, why: str = "") -> None:
-    why = why or "only the first 16 are drawn" * (len(texts) > 16)
-    job.put("preview_prompts", list(texts[:16]), *keys, why=why)
-    job.put("preview_count", 1)
+def prompts(draft: Translation, texts: Sequence[str], *keys: str, why: str = "") -> None:
+    """Sets the prompts of the previews, with one picture for each."""
+    if not why and len(texts) > 16:
+        why = "only the first 16 are drawn"
+    draft.put("preview_prompts", list(texts[:16]), *keys, why=why)
+    draft.put("preview_count", 1)
 
 
 @dataclass(frozen=True)
@@ -184,58 +191,58 @@ class Folder:
     key: str  # of its path
     scopes: tuple[str, ...]  # the starts of the keys that apply to it, the nearest first
 
-    def setting(self, job: Translation, name: str) -> str:
+    def setting(self, draft: Translation, name: str) -> str:
         keys = [scope + name for scope in self.scopes]
-        return next((key for key in keys if job.get(key) is not None), name)
+        return next((key for key in keys if draft.get(key) is not None), name)
 
 
-def shared(job: Translation, folders: Sequence[Folder], name: str) -> str:
+def shared(draft: Translation, folders: Sequence[Folder], name: str) -> str:
     """Returns the key of the first folder's setting, which here counts for all the data."""
-    first, *others = keys = [folder.setting(job, name) for folder in folders]
+    first, *others = keys = [folder.setting(draft, name) for folder in folders]
     every = {scope + name for folder in folders for scope in folder.scopes}
-    job.mark(IDLE, "empty, or another key takes its place", *(every - set(keys)))
+    draft.mark(IDLE, "empty, or another key takes its place", *(every - set(keys)))
     for key in dict.fromkeys(key for key in others if key != first):
-        values = job.get(key), job.get(first)
+        values = draft.get(key), draft.get(first)
         if plain(values[0]) == plain(values[1]) or all(map(is_off, values)):
-            job.twins |= {key: first} if first in job.theirs else {}
-            job.mark(IDLE, OFF, key)
+            draft.twins |= {key: first} if first in draft.theirs else {}
+            draft.mark(IDLE, OFF, key)
         else:
-            job.mark(UNSUPPORTED, "the first folder's value counts for all the data", key)
-            job.notes.append(f"{name} differs among the folders; the first one's counts for all")
+            draft.mark(UNSUPPORTED, "the first folder's value counts for all the data", key)
+            draft.notes.append(f"{name} differs among the folders; the first one's counts for all")
     return first
 
 
-def carry_shared(job: Translation, folders: Sequence[Folder], table: Settings) -> None:
+def carry_shared(draft: Translation, folders: Sequence[Folder], table: Settings) -> None:
     """Copies the settings that count for all the data here, if all their folders agree on them."""
     for ours, (theirs, default) in table.items():
-        keys = [folder.setting(job, theirs) for folder in folders]
-        if len({"" if is_off(job.get(key)) else plain(job.get(key)) for key in keys}) > 1:
-            job.mark(UNSUPPORTED, f"differs among the folders, so {ours} is left off", *keys)
+        keys = [folder.setting(draft, theirs) for folder in folders]
+        if len({"" if is_off(draft.get(key)) else plain(draft.get(key)) for key in keys}) > 1:
+            draft.mark(UNSUPPORTED, f"differs among the folders, so {ours} is left off", *keys)
         else:
-            job.carry(ours, shared(job, folders, theirs), default)
+            draft.carry(ours, shared(draft, folders, theirs), default)
 
 
-def home(job: Translation, ours: str, folders: Sequence[Folder]) -> list[str]:
+def home(draft: Translation, ours: str, folders: Sequence[Folder]) -> list[str]:
     """Sets `data` or `class_data` to the folder above all of theirs, and returns the path of each
     within it."""
-    paths = [job.path(folder.key) for folder in folders]
+    paths = [draft.path(folder.key) for folder in folders]
     found = [str(path) for path in paths if path]
     keys = [folder.key for folder in folders]
     if len(found) == len(folders):
-        place(job, ours, Path(above := os.path.commonpath(found)), *keys)
+        place(draft, ours, Path(above := os.path.commonpath(found)), *keys)
         if missing := [path for path in found if not os.path.exists(path)]:
-            job.to_fill[ours] = f"{missing[0]} was not found"
+            draft.to_fill[ours] = f"{missing[0]} was not found"
         return [os.path.relpath(path, above) for path in found]
-    texts = [posixpath.normpath("/" + job.text(key).replace("\\", "/")) for key in keys]
+    texts = [posixpath.normpath("/" + draft.text(key).replace("\\", "/")) for key in keys]
     texts = ["/" + text.lstrip("/") for text in texts]
     names = [posixpath.relpath(text, posixpath.commonpath(texts)) for text in texts]
-    place(job, ours, None, *keys)
+    place(draft, ours, None, *keys)
     if len(set(names)) > 1:
-        job.to_fill[ours] = f"give the folder that holds {', '.join(dict.fromkeys(names))}"
+        draft.to_fill[ours] = f"give the folder that holds {', '.join(dict.fromkeys(names))}"
     return names
 
 
-def subsets(job: Translation, layout: str, tables: Sequence[dict[str, Any]], sides: int) -> int:
+def subsets(draft: Translation, layout: str, tables: Sequence[dict[str, Any]], sides: int) -> int:
     """Sets the layout and its subsets, from a table for each folder at each of its resolutions.
 
     Here every folder is seen at all the `sides`. Returns how many of their epochs make one of
@@ -246,21 +253,21 @@ def subsets(job: Translation, layout: str, tables: Sequence[dict[str, Any]], sid
         settings = {key: value for key, value in table.items() if value not in (None, False, [])}
         times[json.dumps(settings | {"repeats": 1})] += table["repeats"]
     merged = [json.loads(table) | {"repeats": repeats} for table, repeats in times.items()]
-    own = [table for table in merged if not table.get("is_class")]
-    if is_even := not any(table["repeats"] % sides for table in own):
+    subjects = [table for table in merged if not table.get("is_class")]
+    if is_even := not any(table["repeats"] % sides for table in subjects):
         for table in merged:
             table["repeats"] = max(table["repeats"] // sides, 1)
     else:
-        job.notes.append("every folder is seen at each of `resolutions`, with the share it had")
-    job.put("layout", layout)
-    job.put("subsets", [{k: v for k, v in t.items() if (k, v) != ("repeats", 1)} for t in merged])
+        draft.notes.append("every folder is seen at each of `resolutions`, with the share it had")
+    draft.put("layout", layout)
+    draft.put("subsets", [{k: v for k, v in t.items() if (k, v) != ("repeats", 1)} for t in merged])
     return 1 if is_even else sides
 
 
-def subset_setting(job: Translation, folder: Folder, name: str, default: str = "") -> str | None:
+def subset_setting(draft: Translation, folder: Folder, name: str, default: str = "") -> str | None:
     """Returns a text setting of one folder, which goes into its subset."""
-    job.mark(TRANSLATED, "subsets", key := folder.setting(job, name))
-    return job.text(key, default) or None
+    draft.mark(TRANSLATED, "subsets", key := folder.setting(draft, name))
+    return draft.text(key, default) or None
 
 
 def entries(folder: Path | None) -> list[Path]:
@@ -271,53 +278,52 @@ def entries(folder: Path | None) -> list[Path]:
         return []
 
 
-def partner(job: Translation, ours: str, folders: Sequence[Folder], name: str) -> None:
+def partner(draft: Translation, ours: str, folders: Sequence[Folder], name: str) -> None:
     """Sets the folder of masks or controls, whose files are matched by their names in `data`."""
-    keys = [key for folder in folders if job.get(key := folder.setting(job, name))]
-    if keys and len({job.path(folder.key) for folder in folders}) > 1:
-        place(job, ours, None, *keys)
-        job.to_fill[ours] = "give one folder, with the same subfolders as the data"
+    keys = [key for folder in folders if draft.get(key := folder.setting(draft, name))]
+    if keys and len({draft.path(folder.key) for folder in folders}) > 1:
+        place(draft, ours, None, *keys)
+        draft.to_fill[ours] = "give one folder, with the same subfolders as the data"
     else:
-        optional_place(job, ours, shared(job, folders, name))
+        optional_place(draft, ours, shared(draft, folders, name))
 
 
-def resolutions(job: Translation, sides: Sequence[int], *keys: str) -> None:
+def resolutions(draft: Translation, sides: Sequence[int], *keys: str) -> None:
+    """Sets `resolution`, or `resolutions` if there are several sides."""
     why = "buckets of about that area"
     if len(distinct := sorted(set(sides))) > 1:
-        job.put("resolutions", distinct, *keys, why=f"{why}, and each picture at each size")
+        draft.put("resolutions", distinct, *keys, why=f"{why}, and each picture at each size")
     else:
-        job.put("resolution", distinct[0], *keys, why=why)
+        draft.put("resolution", distinct[0], *keys, why=why)
 
 
-def prediction(job: Translation, key: str, is_sd2: bool) -> None:
+def prediction(draft: Translation, key: str, is_sd2: bool) -> None:
     """Sets what a UNet predicts. The other trainers go by their config alone, never by the file."""
-    job.put("v_prediction", is_velocity := job.flag(key), key)
-    if is_sd2 and "pipeline" not in job.values:
-        job.put("pipeline", "stabilityai/stable-diffusion-2-1" + ("" if is_velocity else "-base"))
+    draft.put("v_prediction", is_velocity := draft.flag(key), key)
+    if is_sd2 and "pipeline" not in draft.values:
+        draft.put("pipeline", "stabilityai/stable-diffusion-2-1" + ("" if is_velocity else "-base"))
     with suppress(ValueError, AttributeError):  # the model is not a folder on this machine
-        scheduler = translation.parse_config(
-            Path(job.values["model"], "scheduler/scheduler_config.json")
-        )
+        scheduler = parse_config(Path(draft.values["model"], "scheduler/scheduler_config.json"))
         if is_velocity != (scheduler.get("prediction_type") == "v_prediction"):
-            job.to_fill["model"] = f"its scheduler's prediction_type contradicts {key}; mend it"
-            job.values["model"] = PLACEHOLDER
+            draft.to_fill["model"] = f"its scheduler's prediction_type contradicts {key}; mend it"
+            draft.values["model"] = PLACEHOLDER
 
 
-def drop_unsuited(job: Translation, family: str | None) -> None:
+def drop_unsuited(draft: Translation, family: str | None) -> None:
     """Takes back the settings that Tunebook would refuse for this model, or call idle."""
-    values = job.values
+    values = draft.values
     if family not in (None, "unet"):
-        job.retract("min_snr_gamma", UNSUPPORTED, "Tunebook has this only for UNet models")
+        draft.retract("min_snr_gamma", UNSUPPORTED, "Tunebook has this only for UNet models")
     model = str(values["model"])
     if model != PLACEHOLDER and not model.lower().endswith((".safetensors", ".sft")):
         meaning = "a folder or a model on the hub has this in its own files"
-        job.retract("pipeline", IDLE, meaning)
+        draft.retract("pipeline", IDLE, meaning)
         if not values.get("v_prediction"):  # or else training checks it against the scheduler
-            job.retract("v_prediction", IDLE, meaning)
+            draft.retract("v_prediction", IDLE, meaning)
     if not (values.get("shuffle_tags") or values.get("tag_dropout")):
-        job.retract("keep_tags", IDLE, "no tags are shuffled or dropped")
+        draft.retract("keep_tags", IDLE, "no tags are shuffled or dropped")
     if "class_data" not in values:
-        job.retract("prior_weight", IDLE, "there are no class pictures")
+        draft.retract("prior_weight", IDLE, "there are no class pictures")
     if values.get("preview_every") == 0:
         for key in ("preview_prompts", "preview_count", "preview_steps", "preview_guidance"):
-            job.retract(key, IDLE, "no samples are drawn")
+            draft.retract(key, IDLE, "no samples are drawn")

@@ -98,6 +98,7 @@ class _File(Table):
 
 
 def recognise(values: Any) -> bool:
+    """Returns whether parsed values look like mflux's train.json."""
     return isinstance(values, dict) and bool(values.keys() & {"training_loop", "lora_layers"})
 
 

@@ -39,7 +39,7 @@ def foreign_trainer(values: Any) -> str | None:
         return MFLUX if values.keys() & {"data", "checkpoint"} and not is_older else None
     if "accelerate_launch" in values:  # the defaults of kohya_ss's own forms, and not a run
         return None
-    keys = set(values).union(*(each for each in values.values() if isinstance(each, dict)))
+    keys = set(values).union(*(section for section in values.values() if isinstance(section, dict)))
     if keys & _OTHER_KEYS or ("datasets" in values and not is_kohyas_dataset(values)):
         return None
     if keys & _KOHYA_KEYS or "LoRA_type" in values:
@@ -54,7 +54,7 @@ def is_kohyas_dataset(values: Any) -> bool:
     datasets = values.get("datasets") if isinstance(values, dict) else None
     if not datasets or not isinstance(datasets, list):
         return False
-    return all(isinstance(each, dict) and "subsets" in each for each in datasets)
+    return all(isinstance(dataset, dict) and "subsets" in dataset for dataset in datasets)
 
 
 def read_config_text(file: Path) -> str:
@@ -96,7 +96,7 @@ def _parse_yaml(text: str) -> Any:
                         line = key.start_mark.line + 1
                         raise ValueError(f'line {line}: "{key.value:.60}" is given twice')
                     seen.add(key.value)
-                nodes += [each for pair in node.value for each in pair]
+                nodes += [child for pair in node.value for child in pair]
             elif node.id == "sequence":
                 nodes += node.value
         try:
@@ -118,11 +118,11 @@ def flatten(values: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
         if isinstance(value, str) and len(value) > _LONGEST_TEXT:
             raise ValueError(f"{key}: is longer than the limit of {_LONGEST_TEXT >> 10} KiB")
         if value and isinstance(value, dict):
-            for name, each in value.items():
-                yield from leaves(f"{key}.{name}", each)
+            for name, child in value.items():
+                yield from leaves(f"{key}.{name}", child)
         elif value and isinstance(value, list) and all(isinstance(v, dict) for v in value):
-            for index, each in enumerate(value):
-                yield from leaves(f"{key}[{index}]", each)
+            for index, child in enumerate(value):
+                yield from leaves(f"{key}[{index}]", child)
         else:
             yield key, value
 
@@ -140,7 +140,10 @@ _ELSEWHERE = re.compile(r"[A-Za-z]:/|\w+://|.*\$\{")  # a Windows drive, an addr
 
 @dataclass
 class Translation:
-    """Its methods raise ValueError, with the key, for a value of the wrong type."""
+    """A draft of our config, with what has become of each key of theirs so far.
+
+    Its methods raise ValueError, with the key, for a value of the wrong type.
+    """
 
     file: Path
     theirs: dict[str, Any]  # by dotted key
@@ -148,7 +151,7 @@ class Translation:
     count_examples: Callable[["Translation", str], int | None]
     values: dict[str, Any] = field(default_factory=dict)  # Config's
     sources: dict[str, list[str]] = field(default_factory=dict)  # their keys behind each of ours
-    fates: dict[str, tuple[str, str]] = field(default_factory=dict)  # a kind, and what it means
+    fates: dict[str, tuple[str, str]] = field(default_factory=dict)  # a fate, and what it means
     twins: dict[str, str] = field(default_factory=dict)  # keys that share another's fate
     notes: list[str] = field(default_factory=list)
     to_fill: dict[str, str] = field(default_factory=dict)
@@ -195,13 +198,14 @@ class Translation:
             return Path(os.path.normpath(text))
         if base is None:
             bases = [self.base or Path.cwd(), Path.cwd(), *self.file.parents[:3]]
-            found = next((each for each in bases if os.path.exists(each / text)), None)
+            found = next((folder for folder in bases if os.path.exists(folder / text)), None)
             base, self.base = found or bases[0], self.base or found
         self.relative.add(path := Path(os.path.realpath(base / text)))
         return path
 
-    def mark(self, kind: str, meaning: str, *keys: str) -> None:
-        self.fates |= {key: (kind, meaning) for key in keys if key in self.theirs}
+    def mark(self, fate: str, meaning: str, *keys: str) -> None:
+        """Records the fate of those of these keys that their config has."""
+        self.fates |= {key: (fate, meaning) for key in keys if key in self.theirs}
 
     def put(self, ours: str, value: Any, *keys: str, why: str = "") -> None:
         """Sets one of our keys from some of theirs. With a `why`, that is a translation; without
@@ -226,13 +230,13 @@ class Translation:
         else:
             self.mark(IDLE, OFF, key)
 
-    def retract(self, ours: str, kind: str, meaning: str) -> None:
+    def retract(self, ours: str, fate: str, meaning: str) -> None:
         """Takes back one of our keys, if it is set."""
         if self.values.pop(ours, None) is not None:
-            self.mark(kind, meaning, *self.sources.pop(ours))
+            self.mark(fate, meaning, *self.sources.pop(ours))
             self.notes = [note for note in self.notes if f" gives {ours} = " not in note]
 
-    def sort_rest(self, table: Mapping[str, str], kind: str = UNSUPPORTED) -> None:
+    def sort_rest(self, table: Mapping[str, str], fate: str = UNSUPPORTED) -> None:
         """Gives a fate to the keys that have none, from a table of meanings and their keys.
 
         A key there is a pattern for the end of theirs. It has no effect if it is off, or, when it
@@ -247,7 +251,7 @@ class Translation:
                         value = self.get(key)
                         is_idle = is_off(value) if not idle else value is None
                         is_idle |= bool(idle) and plain(value) in idle.lower().split("|")
-                        self.mark(*((IDLE, OFF) if is_idle else (kind, meaning)), key)
+                        self.mark(*((IDLE, OFF) if is_idle else (fate, meaning)), key)
 
     def outcome(self) -> dict[str, tuple[str, str]]:
         """Returns the fate of every key of theirs, in their order."""
@@ -255,6 +259,7 @@ class Translation:
 
 
 def as_number(value: Any) -> int | float | None:
+    """Returns a finite number, as an int if it is whole, or None for any other value."""
     try:
         number = float(value)
     except (TypeError, ValueError, OverflowError):
@@ -271,4 +276,5 @@ def plain(value: Any) -> str:
 
 
 def is_off(value: Any) -> bool:
+    """Returns whether a value is empty, zero, false or none, in any spelling."""
     return not value or plain(value) in ("0", "false", "none")

@@ -1,13 +1,14 @@
 from .composer import Composer
-from .datasets import (
+from .generator import (
+    DataGenerator,
     Dataset,
+    Embedder,
     FolderDataset,
     RawExample,
     Transposer,
     TrivialAugmenter,
     VelocityAugmenter,
 )
-from .generator import DataGenerator, Embedder
 from .music import Midi, Vocab, wavtool2midi
 
 __all__ = [

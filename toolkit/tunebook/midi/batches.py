@@ -94,23 +94,29 @@ class Bigram:
 
     def losses(self, sequences: list[Tokens]) -> list[float]:
         """Returns each column's loss, in nats for each token after the accompaniment."""
-        asked = [_pairs(tokens) for tokens in sequences]
-        count = sum(len(each[TYPE]) + 1 for each in asked)
+        evaluated = [_pairs(tokens) for tokens in sequences]
+        count = sum(len(by_column[TYPE]) + 1 for by_column in evaluated)
         return [
-            self._loss(column, [pair for each in asked for pair in each[column]]) / count
+            self._loss(column, [pair for by_column in evaluated for pair in by_column[column]])
+            / count
             for column in range(len(self._sizes))
         ]
 
     def _loss(self, column: int, pairs: list[tuple[int, int]]) -> float:
         counts, size = self._pairs[column], self._sizes[column]
         (before, after), times = np.array(list(counts)).T, np.array(list(counts.values()))
-        seen, kinds = np.bincount(before, times, size), np.bincount(before, minlength=size).clip(1)
+        seen, followers = (
+            np.bincount(before, times, size),
+            np.bincount(before, minlength=size).clip(1),
+        )
         usual = (np.bincount(after, times, size) + 1) / (times.sum() + size)
         again = times[before == after].sum() / (times.sum() + 1)
         old, new = np.array(pairs).T
         fallback = again * (old == new) + (1 - again) * usual[new]
         met = np.array([counts[pair] for pair in pairs])
-        return float(-np.log((met + kinds[old] * fallback) / (seen[old] + kinds[old])).sum())
+        return float(
+            -np.log((met + followers[old] * fallback) / (seen[old] + followers[old])).sum()
+        )
 
 
 def _pairs(tokens: Tokens) -> list[list[tuple[int, int]]]:
@@ -146,11 +152,11 @@ class MidiDataset:
         in_use = sorted(self._record.active, key=lambda index: examples[index].held_out)
         for index in track(in_use, "Keeping songs"):
             self._bytes(index)
-        own = [
+        contents = [
             (e.path, e.digest, e.held_out, e.captions(config))
             for e in map(examples.__getitem__, in_use)
         ]
-        key = own, asdict(self._recipe), config.evaluation_draws
+        key = contents, asdict(self._recipe), config.evaluation_draws
         found = get_or_compute(path("phrases", *key), partial(self._survey, in_use, track))
         counts = dict(zip(in_use, found["phrases"], strict=True))
         numbers = np.concatenate([np.arange(count) for count in counts.values()])
@@ -201,7 +207,7 @@ class MidiDataset:
             "example": indices,
             **dict(zip(Choice._fields, np.array(choices).T, strict=True)),
         }
-        return batch if rows is None else {key: each[list(rows)] for key, each in batch.items()}
+        return batch if rows is None else {key: array[list(rows)] for key, array in batch.items()}
 
     def name(self, draw: Draw) -> str:
         return self._record.examples[int(self._phrases[draw.example, 0])].path
@@ -214,7 +220,7 @@ class MidiDataset:
         return choice, *song.example(choice)
 
     def _choose(self, song: Song, number: int, position: int) -> Choice:
-        recipe, own = self._recipe, song.phrase(number)
+        recipe, phrase = self._recipe, song.phrase(number)
         random = stream(self._config.seed, Purpose.CHOICE, position)
 
         def pick(options: Sequence[int]) -> int:
@@ -223,14 +229,14 @@ class MidiDataset:
         chances = recipe.accompaniment, self._config.caption_dropout
         is_backed, is_dropped = random.random_sample(2) < chances
         backing = pick((is_backed and song.backings(number)) or [NONE])
-        both = [own] if backing == NONE else [own, song.backing(backing)]
+        both = [phrase] if backing == NONE else [phrase, song.backing(backing)]
         shifts = score.shifts(both, recipe.transpose, *recipe.vocab.pitch_range(NOTE))
         louder = range(-recipe.vary_velocity, recipe.vary_velocity + 1)
-        captions = [NONE] if is_dropped else range(len(song.captions(own)))
+        captions = [NONE] if is_dropped else range(len(song.captions(phrase)))
         return Choice(number, backing, pick(shifts), pick(louder), pick(captions))
 
     def _plain(self, numbers: Iterable[int]) -> Iterator[Tokens]:
-        for index, number in (self._phrases[each].tolist() for each in numbers):
+        for index, number in (self._phrases[at].tolist() for at in numbers):
             yield self._recipe.vocab.encode(self._song(index).phrase(number))[0]
 
     def _survey(self, indices: Sequence[int], track: Track) -> dict[str, Any]:

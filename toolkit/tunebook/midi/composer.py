@@ -11,11 +11,10 @@ from typing import Any
 from tunebook.adapters.adapter import Adapter
 from tunebook.errors import TunebookError, require, warn
 from tunebook.launch import sampling_process
-from tunebook.midi import score
+from tunebook.midi import score, t5
 from tunebook.midi.music import Midi
 from tunebook.midi.score import Score, notes_of
 from tunebook.midi.songs import FRAME, TEMPERATURE, MidiRecord, Recipe, record_of
-from tunebook.midi.t5 import encoder_of
 from tunebook.midi.vocab import Tokens, in_words
 from tunebook.runs import checkpoints
 from tunebook.runs.checkpoints import Checkpoint
@@ -25,8 +24,14 @@ from tunebook.training.task import Files
 
 
 class Composer:
-    """A text-to-MIDI model, loaded from a run's `step` (by default its best) or a checkpoint file.
-    It needs the run's T5, whose location `model` can give, but none of its songs."""
+    """A trained text-to-MIDI model. Call it with a prompt.
+
+    `source` is a run or a checkpoint file, and `step` picks a run's checkpoint, by default its
+    best. It needs none of the songs, but does need the run's T5, which `model` locates if it has
+    moved.
+
+    Example: `Composer("runs/songs")("low bass, busy", seed=1).save("bass.mid")`
+    """
 
     def __init__(
         self,
@@ -40,11 +45,10 @@ class Composer:
         if not isinstance(record, MidiRecord):
             raise TunebookError(f"{os.fspath(source)}: is not a text-to-MIDI run")
         require("torch", "Composing", "torch", "transformers")
-        from tunebook.midi import t5
         from tunebook.midi.model import load_decoder
 
-        asked = revise(record.user_config, {"model": model} if model else {})
-        found = encoder_of(replace(record, user_config=asked))
+        user_config = revise(record.user_config, {"model": model} if model else {})
+        found = t5.encoder_of(replace(record, user_config=user_config))
         self._encoder, self._tokenizer = t5.load(found.folder), t5.tokenizer(found.folder)
         self._recipe, self._name = Recipe.of(record.config), checkpoint.adapter.name
         self._decoder = load_decoder(self._recipe, checkpoint.state.weights)
@@ -56,8 +60,12 @@ class Composer:
     def __call__(
         self, prompt: str, *, seed: int = 0, temperature: float = TEMPERATURE, accompany: Any = None
     ) -> Midi:
-        """Returns one phrase. With `accompany`, it takes that music's tempo and includes it."""
-        from tunebook.midi import t5
+        """Returns one phrase for a prompt.
+
+        The same `seed` gives the same phrase, and a lower `temperature` a more predictable one.
+        `accompany` is a Midi or a file to play along with; the result takes its tempo and includes
+        it.
+        """
         from tunebook.midi.model import compose
 
         if not isinstance(prompt, str):
@@ -72,8 +80,8 @@ class Composer:
         text = t5.embed(self._encoder, self._tokenizer, prompt)["text"]
         given = None if backing is None else self._start(backing)
         tokens = compose(self._decoder, self._recipe, text, seed, temperature, given)
-        own = self._recipe.vocab.decode(tokens)
-        return Midi.read(own if backing is None else score.together(backing, own))
+        phrase = self._recipe.vocab.decode(tokens)
+        return Midi.read(phrase if backing is None else score.together(backing, phrase))
 
     def _start(self, backing: Score) -> Tokens:
         tokens, lost = self._recipe.vocab.encode(replace(backing, notes=notes_of(0)), backing)
@@ -82,7 +90,7 @@ class Composer:
                 f"the accompaniment has {len(tokens) - FRAME:,} notes in its first bars, and this "
                 f"run's sequence_length leaves room for {most - FRAME - 1:,}; give one part of it"
             )
-        if unheard := {kind: n for kind, n in lost.items() if kind not in backing.unread}:
+        if unheard := {cause: n for cause, n in lost.items() if cause not in backing.unread}:
             warn(f"the model does not hear these in the accompaniment: {in_words(unheard)}")
         return tokens[:-1]
 
@@ -117,7 +125,7 @@ class Sampler:
     def __init__(self, record: MidiRecord) -> None:
         from tunebook.midi.training import set_up_training
 
-        self._job = set_up_training(None, record)
+        self._setup = set_up_training(None, record)
 
     def draw(self, adapter: Adapter) -> Files:
-        return self._job.draw(adapter.weights).files()
+        return self._setup.draw(adapter.weights).files()

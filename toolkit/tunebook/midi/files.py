@@ -34,8 +34,8 @@ def split_chunks(raw: bytes) -> Chunks:
         raise ValueError("is not a MIDI file" if raw else "is empty")
     if len(raw) < start + 14:
         raise ValueError("is cut short, within its header")
-    size, kind, count, division = struct.unpack_from(">IHHH", raw, start + 4)
-    if kind == 2 and count > 1:
+    size, file_type, count, division = struct.unpack_from(">IHHH", raw, start + 4)
+    if file_type == 2 and count > 1:
         raise ValueError("is type 2, whose tracks are separate pieces; save each as type 0 or 1")
     at, tracks = start + 8 + size, list[bytes]()
     while len(tracks) < count or raw[at : at + 4] == b"MTrk":
@@ -68,16 +68,16 @@ def _tidy(track: bytes) -> bytes:
     with suppress(IndexError):
         while at <= last:
             at = _number(events, at)[1]
-            kind = events[at]
-            if kind == 0xF7 or events[at : at + 3] == _END:
-                events[at : at + 1 + (kind == 0xFF)] = b"\xff\x01"
-                last, whole = (last + 1, whole) if kind == 0xF7 else (last, at + 3)
-                kind = 0xFF
-            if kind >= 0xF0:
-                at = sum(_number(events, at + 1 + (kind == 0xFF)))
+            first_byte = events[at]
+            if first_byte == 0xF7 or events[at : at + 3] == _END:
+                events[at : at + 1 + (first_byte == 0xFF)] = b"\xff\x01"
+                last, whole = (last + 1, whole) if first_byte == 0xF7 else (last, at + 3)
+                first_byte = 0xFF
+            if first_byte >= 0xF0:
+                at = sum(_number(events, at + 1 + (first_byte == 0xFF)))
             else:
-                status = kind if kind & 0x80 else status
-                at += (kind >> 7) + (1 if 0xC0 <= status < 0xE0 else 2)
+                status = first_byte if first_byte & 0x80 else status
+                at += (first_byte >> 7) + (1 if 0xC0 <= status < 0xE0 else 2)
     if events.endswith(_END):
         return bytes(events[:-3] + b"\xff\x01\x00")
     return bytes(events[:whole])  # what follows the last marker is padding
@@ -163,7 +163,7 @@ def _notes(parsed: Any) -> Notes:
     is_added = (joined["time"] >= NEVER) & (joined["pitch"] == 0) & (joined["velocity"] == 1)
     order = np.argsort(number << 32 | joined["time"], kind="stable")
     order = order[~is_added[order]]
-    instruments = np.array([DRUMS if each.is_drum else each.program for each in tracks])
+    instruments = np.array([DRUMS if track.is_drum else track.program for track in tracks])
     return notes_of(
         len(order),
         start=joined["time"][order],
@@ -193,9 +193,11 @@ def _end_all(notes: Notes, beat: float) -> int:
     last = max(ends[~is_open].max(initial=0), starts.max() + beat)
     keys = notes["part"].astype(int) << 7 | notes["pitch"]
     for key in np.unique(keys[is_open]):
-        own = keys == key
-        stops = np.sort(np.concatenate([starts[own], ends[own & ~is_open], [last]]))
-        notes["duration"][own] = stops[np.searchsorted(stops, starts[own], "right")] - starts[own]
+        has_key = keys == key
+        stops = np.sort(np.concatenate([starts[has_key], ends[has_key & ~is_open], [last]]))
+        notes["duration"][has_key] = (
+            stops[np.searchsorted(stops, starts[has_key], "right")] - starts[has_key]
+        )
     return int(is_open.sum())
 
 
@@ -222,7 +224,7 @@ def _score(
         dict(+counts),
     )
     marks = [notes["start"].min(initial=0), score.beats]
-    marks += [beat for each in (score.tempos, score.metres) for beat, _ in each]
+    marks += [beat for timeline in (score.tempos, score.metres) for beat, _ in timeline]
     if min(marks) < 0 or max(marks) > MAX_BEATS:
         raise ValueError(f"is longer than the limit of {MAX_BEATS:,} beats")
     return score
@@ -246,10 +248,10 @@ def dump(score: Score) -> bytes:
         tracks = _tracks(notes, starts + lengths)
     # Drums come last, and a track for nested notes after all the others.
     for key in sorted(np.unique(tracks, axis=0).tolist(), key=lambda k: (k[0] == DRUMS, k[::-1])):
-        own, is_drum = (tracks == key).all(1), key[0] == DRUMS
+        in_track, is_drum = (tracks == key).all(1), key[0] == DRUMS
         track = symusic.Track("", 0 if is_drum else key[0], is_drum)
-        keys, velocities = (notes[name][own].astype(np.int8) for name in ("pitch", "velocity"))
-        track.notes = symusic.Note.from_numpy(starts[own], lengths[own], keys, velocities)
+        keys, velocities = (notes[name][in_track].astype(np.int8) for name in ("pitch", "velocity"))
+        track.notes = symusic.Note.from_numpy(starts[in_track], lengths[in_track], keys, velocities)
         file.tracks.append(track)
     return bytes(file.dumps_midi())
 
@@ -260,7 +262,9 @@ def _tracks(notes: Notes, ends: Any) -> Any:
     latest: dict[tuple[int, ...], list[int]] = {}
     layers = []
     for key, end in zip(notes[["part", "instrument", "pitch"]].tolist(), ends, strict=True):
-        own = latest.setdefault(key, [])
-        layers.append(next((at for at, other in enumerate(own) if other <= end), len(own)))
-        own[layers[-1] : layers[-1] + 1] = [end]
+        layer_ends = latest.setdefault(key, [])
+        layers.append(
+            next((at for at, other in enumerate(layer_ends) if other <= end), len(layer_ends))
+        )
+        layer_ends[layers[-1] : layers[-1] + 1] = [end]
     return np.stack([notes["instrument"], notes["part"], np.array(layers, int)], 1)

@@ -37,7 +37,11 @@ _SHUFFLE_BUFFER = 16  # songs in memory at a time, whose phrases are shuffled to
 
 @dataclass(frozen=True)
 class RawExample:
-    """A piece of music. Each use picks one of its descriptions and one of any accompaniments."""
+    """A piece of music. Each use picks one of its `descs`, and one of any `accomps` to accompany
+    it.
+
+    Example: `RawExample("a", ["low bass"], Midi.read("bass.mid"))`
+    """
 
     id: Any
     descs: Sequence[str]
@@ -64,6 +68,9 @@ class Dataset(ABC):
     def stream_examples(
         self, split: int = 0, ranksize: tuple[int, int] = (0, 1), order: str = "random"
     ) -> Iterator[RawExample]:
+        """Returns one rank's examples of a split. `ranksize` is (rank, world size), and `order` is
+        "random" or "id".
+        """
         if order not in ORDERS:
             raise TunebookError(f'order is "random" or "id", not {order!r}')
         if not 0 <= ranksize[0] < ranksize[1]:
@@ -80,8 +87,13 @@ class _Listed(NamedTuple):
 
 
 class FolderDataset(Dataset):
-    """The phrases that a run would train on and hold out. It checks every file now, and keeps
-    only its name and caption."""
+    """The phrases that a run on the folder `root` would train on and hold out.
+
+    A phrase is up to `bars` long. `held_out_share` of the songs go into split 1, and `seed` decides
+    the random order. Every file is checked at once, and only its name and caption stay in memory.
+
+    Example: `FolderDataset("songs", bars=2).num_examples()`
+    """
 
     def __init__(
         self,
@@ -108,13 +120,18 @@ class FolderDataset(Dataset):
 
     def __repr__(self) -> str:
         counts = self.num_examples()
-        sizes = (f"{counts[k]:,} phrases of {len(own):,} songs" for k, own in self._splits.items())
+        sizes = (
+            f"{counts[k]:,} phrases of {len(listed):,} songs" for k, listed in self._splits.items()
+        )
         return "<{}: {}, and held out, {}>".format(self._config.data.name, *sizes)
 
     def num_examples(self) -> dict[int, int]:
-        return {split: sum(song.phrases for song in own) for split, own in self._splits.items()}
+        return {
+            split: sum(song.phrases for song in listed) for split, listed in self._splits.items()
+        }
 
     def songs(self, split: int = 0) -> list[str]:
+        """Returns the paths of a split's songs, within the folder."""
         return [listed.example.path for listed in self._splits.get(split, ())]
 
     def shuffle(self) -> None:
@@ -132,15 +149,17 @@ class FolderDataset(Dataset):
         (rank, world_size), listed, passed = ranksize, ordered(listed), 0
         for start in range(0, len(listed), _SHUFFLE_BUFFER):
             group = listed[start : start + _SHUFFLE_BUFFER]
-            places = ordered([(each, number) for each in group for number in range(each.phrases)])
-            own = places[(rank - passed) % world_size :: world_size]
+            places = ordered(
+                [(entry, number) for entry in group for number in range(entry.phrases)]
+            )
+            share = places[(rank - passed) % world_size :: world_size]
             passed += len(places)
-            read = {each: self._read(each.example) for each in dict(own)}
-            for each, number in own:
-                song = read[each]
+            read = {entry: self._read(entry.example) for entry in dict(share)}
+            for entry, number in share:
+                song = read[entry]
                 phrase = Midi.read(song.phrase(number))
                 others = [Midi.read(song.backing(other)) for other in song.backings(number)]
-                yield RawExample(each.first_id + number, song.captions(phrase), phrase, others)
+                yield RawExample(entry.first_id + number, song.captions(phrase), phrase, others)
 
     def _read(self, example: DataFile) -> Song:
         return song_of(songs.read_again(self._find(example.path), example), example, self._config)
@@ -148,13 +167,20 @@ class FolderDataset(Dataset):
 
 @dataclass(frozen=True)
 class TrivialAugmenter:
+    """An augmenter that changes nothing."""
+
     def __call__(self, example: RawExample, random: RandomState) -> RawExample:
         return example
 
 
 @dataclass(frozen=True)
 class Transposer:
-    """Moves an example and its accompaniments together, and never out of a range."""
+    """Transposes an example and its accompaniments together, by up to `semitones` either way.
+
+    It takes no note of the example below `lowest_pitch` or above `highest_pitch`.
+
+    Example: `DataGenerator(dataset, augmenter=Transposer(semitones=3))`
+    """
 
     semitones: int = 5
     lowest_pitch: int = 0
@@ -170,16 +196,19 @@ class Transposer:
             )
 
     def __call__(self, example: RawExample, random: RandomState) -> RawExample:
-        own, *others = map(Midi.read, (example.example, *example.accomps))
-        inside = shifts([own], self.semitones, self.lowest_pitch, self.highest_pitch)
-        playable = shifts([own, *others], self.semitones, 0, 127)
+        lead, *others = map(Midi.read, (example.example, *example.accomps))
+        inside = shifts([lead], self.semitones, self.lowest_pitch, self.highest_pitch)
+        playable = shifts([lead, *others], self.semitones, 0, 127)
         start, stop = max(inside.start, playable.start), min(inside.stop, playable.stop)
         return _varied(example, int(random.randint(start, stop)), 0)
 
 
 @dataclass(frozen=True)
 class VelocityAugmenter:
-    """Makes all of an example louder or softer, by up to `amount` of MIDI's 127."""
+    """Makes all of an example louder or softer, by up to `amount` of MIDI's 127.
+
+    Example: `DataGenerator(dataset, augmenter=[Transposer(), VelocityAugmenter(8)])`
+    """
 
     amount: int = 12
 
@@ -193,12 +222,12 @@ class VelocityAugmenter:
 
 def _varied(example: RawExample, semitones: int, louder: int) -> RawExample:
     """Returns the varied example. Generated captions are rewritten, and a user's own are kept."""
-    scores = [Midi.read(each) for each in (example.example, *example.accomps)]
-    own, *others = (varied(score, semitones, louder) for score in scores)
+    scores = [Midi.read(source) for source in (example.example, *example.accomps)]
+    lead, *others = (varied(score, semitones, louder) for score in scores)
     descs = example.descs
     if semitones and not isinstance(descs, str):
-        descs = [recaption(text, own) for text in descs]
-    return replace(example, descs=descs, example=own, accomps=others)
+        descs = [recaption(text, lead) for text in descs]
+    return replace(example, descs=descs, example=lead, accomps=others)
 
 
 class Piece(NamedTuple):
@@ -253,8 +282,15 @@ _END, _FIRST_BYTE = 1, 3  # as in ByT5, where 0 is padding
 
 
 class Embedder:
-    """A frozen T5 encoder and its tokenizer. Without pretrained weights, it downloads nothing and
-    is a small random T5 with a token for each byte."""
+    """A frozen T5 encoder and its tokenizer, from a hub name or a folder, on a `device`.
+
+    With `load_pretrained_weights=False` it downloads nothing, and is a small random T5 with a token
+    for each byte.
+
+    Example:
+        embedder = Embedder()
+        encodings = embedder(**embedder.tokenize(["low bass"]))
+    """
 
     def __init__(
         self,
@@ -292,7 +328,7 @@ class Embedder:
         rows = input_ids.reshape(-1, input_ids.shape[-1]).tolist()
         if self._tokenizer:
             return list(self._tokenizer.batch_decode(rows, skip_special_tokens=True))
-        raws = (bytes(each - _FIRST_BYTE for each in row if each >= _FIRST_BYTE) for row in rows)
+        raws = (bytes(token - _FIRST_BYTE for token in row if token >= _FIRST_BYTE) for row in rows)
         return [_text(raw) for raw in raws]
 
     def __call__(self, input_ids: Any, attention_mask: Any) -> Any:
@@ -331,7 +367,16 @@ class Batch(SimpleNamespace):
 
 @dataclass(eq=False)
 class DataGenerator:
-    """Batches a dataset, reading nothing until `generate` is iterated. See docs/midi.md."""
+    """Batches a dataset as tokens of (`batch_size`, `seq_len`, columns), with their texts.
+
+    With `pack`, a row holds several examples. With `continuous`, what overflows a row goes on in
+    the next batch. `tokenize` turns the texts into ids, and `augmenter` varies each example.
+    Nothing is read until `generate` is iterated. docs/midi.md describes the other arguments.
+
+    Example:
+        for batch in DataGenerator(FolderDataset("songs"), pack=True).generate():
+            print(batch.tokens.shape, batch.texts)
+    """
 
     dataset: Dataset
     vocab: Vocab = field(default_factory=Vocab)
@@ -400,14 +445,14 @@ class DataGenerator:
 
     def _examples(self, order: str, lost: Losses) -> Iterator[Piece]:
         raw = self.dataset.stream_examples(self.split, self.ranksize, order)
-        work = (partial(self._encode, each, self.epoch, at) for at, each in enumerate(raw))
-        for piece, own in _in_order(work, self.workers):
+        work = (partial(self._encode, example, self.epoch, at) for at, example in enumerate(raw))
+        for piece, example_lost in _in_order(work, self.workers):
             if len(piece.tokens) < self.min_seq_len:
                 lost["examples shorter than min_seq_len"] += 1
                 continue
             if len(piece.tokens) > self.seq_len and not self.continuous:
                 lost["examples split over rows, being longer than seq_len"] += 1
-            lost.update(own)
+            lost.update(example_lost)
             yield piece
 
     def _encode(self, raw: RawExample, epoch: int, place: int) -> tuple[Piece, Losses]:
@@ -470,7 +515,7 @@ def _refuse_under(least: int, name: str, value: Any) -> None:
 def _in_order(work: Iterable[Callable[[], Any]], workers: int) -> Iterator[Any]:
     """Yields results in order, computing a few ahead. An error is raised in its turn too."""
     if workers <= 1:
-        yield from (each() for each in work)
+        yield from (call() for call in work)
         return
     pool, waiting = ThreadPoolExecutor(workers, "tunebook-midi"), deque[Future[Any]]()
 

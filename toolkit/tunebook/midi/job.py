@@ -37,22 +37,24 @@ def describe(
     earlier: MidiRecord | None,
     checkpoint: Checkpoint | None,
 ) -> MidiRecord:
+    """Returns the record of the run that a config asks for, with its songs and model."""
     Recipe.of(config)  # raises for an unknown key of `vocab`
     record = replace(earlier, user_config=config) if earlier else MidiRecord(config, JOB.name)
     return as_one_note(describe_folder(record, earlier, resume, [SONGS], _fingerprint))
 
 
 def make_task(run: _Run) -> tuple[MidiRecord, Task, State]:
+    """Returns the completed record, the task to train, and the state to start from."""
     from tunebook.midi.training import set_up_training
 
-    job, checkpoint = set_up_training(run.record.user_config.out, run.record), run.checkpoint
-    refuse_unlike_nodes(job.record, job.record.model_fingerprint or "", run.workers)
+    setup, checkpoint = set_up_training(run.record.user_config.out, run.record), run.checkpoint
+    refuse_unlike_nodes(setup.record, setup.record.model_fingerprint or "", run.workers)
     if checkpoint:
-        job.fitted(checkpoint.state.weights, str(checkpoint.path))
-        return job.record, job.task(run.workers), checkpoint.state
-    start = read_any(path) if (path := job.config.start_from) else None
-    record = replace(job.record, start_fingerprint=adapter_fingerprint(start) if start else None)
-    return record, job.task(run.workers), job.first_state(start, str(path))
+        setup.check_shapes(checkpoint.state.weights, str(checkpoint.path))
+        return setup.record, setup.task(run.workers), checkpoint.state
+    start = read_any(path) if (path := setup.config.start_from) else None
+    record = replace(setup.record, start_fingerprint=adapter_fingerprint(start) if start else None)
+    return record, setup.task(run.workers), setup.first_state(start, str(path))
 
 
 @contextmanager
@@ -70,10 +72,10 @@ def precompute(config: MidiConfig, track: Track) -> Iterable[Path]:
     """Fills the cache for a config, and returns its entries there."""
     from tunebook.midi.training import set_up_training
 
-    job = set_up_training(None, describe(config, None, None, None))
-    for message in job.warnings + job.prepare(ALONE, track):
+    setup = set_up_training(None, describe(config, None, None, None))
+    for message in setup.warnings + setup.prepare(ALONE, track):
         warn(message)
-    return job.data.texts.entries.values()
+    return setup.data.texts.entries.values()
 
 
 def _views() -> "JobViews":

@@ -11,21 +11,33 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tunebook.midi import songs
-from tunebook.midi import vocab as columns
-from tunebook.midi import vocab as v
 from tunebook.midi.score import DRUMS
 from tunebook.midi.songs import TEMPERATURE, Recipe
-from tunebook.midi.vocab import GAP, PITCH, TEMPO, TYPE, Tokens, Vocabulary, scored
+from tunebook.midi.vocab import (
+    BEGIN,
+    DURATION,
+    END,
+    FASTEST,
+    FIRST_DRUM,
+    GAP,
+    INSTRUMENT,
+    NOTE,
+    PITCH,
+    SLOWEST,
+    TEMPO,
+    TEMPO_COLUMN,
+    TYPE,
+    VELOCITY,
+    Tokens,
+    Vocabulary,
+    scored,
+)
 from tunebook.training.streams import Floats, Purpose, gaussian, position_of, stream
 from tunebook.training.task import Arrays, Shapes
 
 HEAD_WIDTH = 32
 # A head sees the columns before its own, so a token's values suit each other.
-ORDER = (
-    *(columns.TYPE, columns.TEMPO_COLUMN, columns.INSTRUMENT, columns.GAP),
-    *(columns.PITCH, columns.DURATION, columns.VELOCITY),
-)
+ORDER = (TYPE, TEMPO_COLUMN, INSTRUMENT, GAP, PITCH, DURATION, VELOCITY)
 _LEAP = 24  # semitones; the widest interval that is known as one
 _BANDS = (1, 6, 8, 12, 2, 1, 16)  # by column
 _BARS = 64
@@ -80,8 +92,8 @@ class Head(nn.Module):
     def __init__(self, width: int, text_width: int, column: int, vocab: Vocabulary) -> None:
         super().__init__()
         self._column, self._size, self._band = column, vocab.sizes[column], _BANDS[column]
-        self._reach = _LEAP * (column == columns.PITCH)
-        self._bar = vocab.beats_per_bar * vocab.ticks_per_beat * (column == columns.GAP)
+        self._reach = _LEAP if column == PITCH else 0
+        self._bar = vocab.beats_per_bar * vocab.ticks_per_beat if column == GAP else 0
         self._parts = [self._size, -(-self._size // self._band), 2 * self._reach + 1, self._bar]
         self.scores = nn.Linear(width, sum(self._parts))
         # Only a phrase's first note needs the text for its instrument and register. Through
@@ -123,7 +135,7 @@ class Decoder(nn.Module):
         pooled = _HINT_SCALE * _norm(text.sum(1))
         return [head.get_submodule("hint")(pooled) for head in self.heads]
 
-    def read(self, text: Tensor) -> list[Pair]:
+    def text_keys_and_values(self, text: Tensor) -> list[Pair]:
         """Returns each block's keys and values for an encoded (rows, positions, width) text."""
         text = _norm(self.text_in(_norm(text)))
         pairs = (_heads(block.get_submodule("text")(text), 2) for block in self.blocks)
@@ -138,7 +150,7 @@ class Decoder(nn.Module):
     ) -> Tensor:
         """Returns the hidden states, (rows, positions, width). `masks` say which tokens, and which
         of the text, each position may see."""
-        leap = (steps.tokens[..., columns.PITCH] - steps.pitch_before).clamp(-_LEAP, _LEAP) + _LEAP
+        leap = (steps.tokens[..., PITCH] - steps.pitch_before).clamp(-_LEAP, _LEAP) + _LEAP
         bar = (steps.onset // self._bar).clamp(max=_BARS - 1)
         more = torch.stack([steps.onset % self._bar, bar, leap], -1)
         features = torch.cat([steps.tokens, more], -1) + more.new_tensor(self._starts)
@@ -151,7 +163,8 @@ class Decoder(nn.Module):
         out: Tensor = self.mix(_norm(x))
         return out
 
-    def told(self, column: int, state: Tensor, values: Tensor) -> Tensor:
+    def conditioned(self, column: int, state: Tensor, values: Tensor) -> Tensor:
+        """Returns the state with one column's values added, for the heads that come after it."""
         out: Tensor = state + self.given(values + self._starts[column])
         return out
 
@@ -178,16 +191,8 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> T
     return seen.transpose(1, 2).flatten(2)
 
 
-DEFAULTS = {
-    **songs.DEFAULTS,
-    **{"steps": 300, "batch_size": 32, "learning_rate": 4e-3, "max_grad_norm": 1},
-    **{"schedule": "cosine", "warmup_steps": 30, "caption_variants": True},
-    **{"checkpoint_every": 100, "evaluate_every": 50, "preview_every": 100, "preview_count": 1},
-}
-PROMPTS = ("low bass", "high synth lead", "mid-range piano", "busy drums")
-
-
 def skeleton(recipe: Recipe, text_width: int) -> Decoder:
+    """Returns a decoder on the meta device, so that it takes no memory."""
     with torch.device("meta"):
         return Decoder(recipe.vocab, text_width, recipe.decoder_width, recipe.decoder_layers)
 
@@ -246,7 +251,7 @@ def phrase_losses(model: Decoder, batch: Mapping[str, Tensor]) -> Tensor:
     own_past = (owner == notes.owner[:, None, None]).tril()
     own_text = (owner == texts.owner[:, None, None]) | (owner == 0)  # padding must see something
     packed = Steps(*map(notes, vars(steps_of(tokens)).values()))
-    states = model(packed, model.read(texts(batch["text"])), (own_past, own_text))
+    states = model(packed, model.text_keys_and_values(texts(batch["text"])), (own_past, own_text))
 
     flat = tokens[notes.example, notes.position]
     (rows,) = (flat[:, TYPE] >= TEMPO).nonzero(as_tuple=True)
@@ -257,12 +262,14 @@ def phrase_losses(model: Decoder, batch: Mapping[str, Tensor]) -> Tensor:
     masks = scored(target[:, TYPE])
     hints = model.hints(batch["text"])
     for column in ORDER:
-        (own,) = masks[column].nonzero(as_tuple=True)
-        hint = hints[column].index_select(0, example[own])
-        logits = model.heads[column](state.index_select(0, own), hint, before[own], onset[own])
-        nats = functional.cross_entropy(logits, target[own, column], reduction="none")
-        found[column] = nats.new_zeros(len(tokens)).index_add(0, example[own], nats)
-        state = model.told(column, state, target[:, column])
+        (predicted,) = masks[column].nonzero(as_tuple=True)
+        hint = hints[column].index_select(0, example[predicted])
+        logits = model.heads[column](
+            state.index_select(0, predicted), hint, before[predicted], onset[predicted]
+        )
+        nats = functional.cross_entropy(logits, target[predicted, column], reduction="none")
+        found[column] = nats.new_zeros(len(tokens)).index_add(0, example[predicted], nats)
+        state = model.conditioned(column, state, target[:, column])
     return torch.div(found, (tokens[..., TYPE] >= TEMPO).sum(1)).T
 
 
@@ -280,14 +287,14 @@ class KeyValueCache:
     """The keys and values of a text and of the tokens so far, so that each is worked on once."""
 
     def __init__(self, model: Decoder, text: Floats) -> None:
-        self._model, self._text = model, model.read(torch.tensor(text)[None])
+        self._model, self._text = model, model.text_keys_and_values(torch.tensor(text)[None])
         self._past: list[list[torch.Tensor]] = [[] for _ in model.blocks]
         self._hints, self._count = model.hints(torch.tensor(text)[None]), 0
 
     def after(self, tokens: Tokens) -> torch.Tensor:
         """Returns the hidden state after these tokens, which must extend the last call's."""
         steps = steps_of(torch.tensor(tokens)[None])
-        new = Steps(*(each[:, self._count :] for each in vars(steps).values()))
+        new = Steps(*(field[:, self._count :] for field in vars(steps).values()))
         earlier = new.position[0, :, None] >= steps.position
         self._count, self._last = len(tokens), (new.tokens[:, -1], new.onset[:, -1])
         state: torch.Tensor = self._model(new, self._text, (earlier, None), self._past)[:, -1]
@@ -309,8 +316,8 @@ def compose(
     """Samples a whole sequence: one instrument, at least one note, and no more bars than a phrase.
     `given` is its start, up to and including its `tempo` token."""
     random, memory = stream(seed, Purpose.NOISE, 0), KeyValueCache(model, text)
-    tokens = np.array([[v.BEGIN, *[0] * (len(ORDER) - 1)]]) if given is None else given
-    while tokens[-1, v.TYPE] != v.END:
+    tokens = np.array([[BEGIN, *[0] * (len(ORDER) - 1)]]) if given is None else given
+    while tokens[-1, TYPE] != END:
         state, token = memory.after(tokens), np.zeros(len(ORDER), np.int64)
         for column in ORDER:
             options = _valid(recipe, tokens, token, column)
@@ -318,17 +325,17 @@ def compose(
                 logits = memory.logits(column, state).numpy()
                 options = options[[_draw(logits[options], temperature, random.random_sample())]]
             token[column] = options[0]
-            state = model.told(column, state, torch.tensor(options))
+            state = model.conditioned(column, state, torch.tensor(options))
         # Holding a late note within the last bar would pile notes up at its end.
-        if token[v.GAP] > _room(recipe, tokens):
-            token[:], token[v.TYPE] = 0, v.END
+        if token[GAP] > _room(recipe, tokens):
+            token[:], token[TYPE] = 0, END
         tokens = np.vstack([tokens, token])
     return tokens
 
 
 def _room(recipe: Recipe, tokens: Tokens) -> int:
     """Returns the ticks from the latest note to the last tick of the phrase."""
-    passed = int(tokens[tokens[:, v.TYPE] == v.NOTE, v.GAP].sum())
+    passed = int(tokens[tokens[:, TYPE] == NOTE, GAP].sum())
     return recipe.beats * recipe.vocab.ticks_per_beat - 1 - passed
 
 
@@ -343,27 +350,27 @@ def _draw(logits: Floats, temperature: float, chance: float) -> int:
 def _valid(recipe: Recipe, tokens: Tokens, token: Tokens, column: int) -> NDArray[Any]:
     """Returns the values that the next token's column may have, given those before it in ORDER."""
     vocab, last = recipe.vocab, tokens[-1]
-    is_first = last[v.TYPE] != v.NOTE
+    is_first = last[TYPE] != NOTE
     longest = min(_room(recipe, tokens), vocab.longest_gap) if is_first else vocab.longest_gap
-    is_drums = (token if column == v.PITCH else last)[v.INSTRUMENT] == DRUMS
-    low, high = (v.FIRST_DRUM, v.FIRST_DRUM + 127) if is_drums else vocab.pitch_range(v.NOTE)
+    is_drums = (token if column == PITCH else last)[INSTRUMENT] == DRUMS
+    low, high = (FIRST_DRUM, FIRST_DRUM + 127) if is_drums else vocab.pitch_range(NOTE)
     # A chord rises, as in every training sequence, so no note is played twice at once.
-    can_stack = is_first or last[v.PITCH] < high
-    if column == v.TYPE:
-        if last[v.TYPE] == v.BEGIN:
-            return np.array([v.TEMPO])
+    can_stack = is_first or last[PITCH] < high
+    if column == TYPE:
+        if last[TYPE] == BEGIN:
+            return np.array([TEMPO])
         if is_first:
-            return np.array([v.NOTE])
+            return np.array([NOTE])
         can_go_on = len(tokens) + 1 < recipe.sequence_length
-        return np.array([v.NOTE, v.END] if can_go_on else [v.END])
-    if not v.scored(token[v.TYPE])[column]:
+        return np.array([NOTE, END] if can_go_on else [END])
+    if not scored(token[TYPE])[column]:
         return np.array([0])
     least, most = {
-        v.TEMPO_COLUMN: (v.SLOWEST, v.FASTEST),
-        v.INSTRUMENT: (0, DRUMS) if is_first else (last[v.INSTRUMENT], last[v.INSTRUMENT]),
-        v.GAP: (int(not can_stack), longest),
-        v.PITCH: (low if is_first or token[v.GAP] else last[v.PITCH] + 1, high),
-        v.DURATION: (vocab.shortest_duration, vocab.longest_duration),
-        v.VELOCITY: (0, vocab.sizes[v.VELOCITY] - 1),
+        TEMPO_COLUMN: (SLOWEST, FASTEST),
+        INSTRUMENT: (0, DRUMS) if is_first else (last[INSTRUMENT], last[INSTRUMENT]),
+        GAP: (int(not can_stack), longest),
+        PITCH: (low if is_first or token[GAP] else last[PITCH] + 1, high),
+        DURATION: (vocab.shortest_duration, vocab.longest_duration),
+        VELOCITY: (0, vocab.sizes[VELOCITY] - 1),
     }[column]
     return np.arange(least, most + 1)

@@ -22,7 +22,10 @@ from tunebook.values import Amount, Count, explain
 
 
 class Midi(Score):
-    """A piece of music. Displaying it shows its piano roll, a player and a link to its file."""
+    """A piece of music. Displaying it shows its piano roll, a player and a link to its file.
+
+    Example: `Midi.read("song.mid").notes["pitch"]`
+    """
 
     @classmethod
     def read(cls, source: Any) -> Self:
@@ -31,8 +34,8 @@ class Midi(Score):
             return cls(**vars(source))
         is_path = isinstance(source, str | os.PathLike)
         if not is_path and not isinstance(source, symusic.Score):
-            kind = type(source).__name__
-            raise TunebookError(f"give a Midi, a file's path or a symusic Score, not a {kind}")
+            type_name = type(source).__name__
+            raise TunebookError(f"give a Midi, a file's path or a symusic Score, not a {type_name}")
         try:
             if is_path:
                 return cls.read(files.parse(songs.read_bytes(Path(source).expanduser())[0]))
@@ -41,6 +44,7 @@ class Midi(Score):
             raise TunebookError(f"{source if is_path else 'the score'}: {error}") from error
 
     def save(self, path: str | os.PathLike[str]) -> Path:
+        """Writes the notes, tempos and bar lengths as a MIDI file, and returns its path."""
         atomic.write(file := Path(path).expanduser(), files.dump(self))
         if self.unread:
             warn(f"{file}: has the notes of its source, but not these: {in_words(self.unread)}")
@@ -76,8 +80,12 @@ _NOTES = TypeAdapter(list[_Note])
 
 
 def wavtool2midi(notes: Sequence[Mapping[str, Any]] | Mapping[str, Any]) -> Midi:
-    """Returns a piano part from a list of notes, or from `{"notes": [...]}`. Each has a `pitch`, a
-    `start` and an `end` in beats, and a `velocity` from 0 to 1."""
+    """Returns a piano part from a list of notes, or from `{"notes": [...]}`.
+
+    Each note has a `pitch`, a `start` and an `end` in beats, and a `velocity` from 0 to 1.
+
+    Example: `wavtool2midi([{"pitch": 60, "start": 0, "end": 1, "velocity": 0.8}])`
+    """
     try:
         valid = _NOTES.validate_python(notes.get("notes") if isinstance(notes, Mapping) else notes)
     except ValidationError as error:
@@ -93,7 +101,13 @@ def wavtool2midi(notes: Sequence[Mapping[str, Any]] | Mapping[str, Any]) -> Midi
 
 
 class Vocab(Vocabulary):
-    """Music as rows of numbers, and back. `midi` is whatever `Midi.read` takes."""
+    """Converts music to tokens, a row for each note, and back.
+
+    The arguments limit the pitches, velocities, durations and gaps, the last two in ticks;
+    docs/midi.md lists them. A method's `midi` is a Midi, a path or a symusic Score.
+
+    Example: `tokens = Vocab(velocity_step=8).midi_to_tensor("song.mid")`
+    """
 
     def midi_to_tensor(self, midi: Any, accompany: Any = None, strict: bool = False) -> Any:
         """Returns (tokens, columns). Anything lost is an error if `strict`, or else a warning."""
@@ -125,6 +139,7 @@ class Vocab(Vocabulary):
 
 
 SAMPLE_RATE = 22_050
+# The synthesiser is a sketch of each instrument, so that a score can be heard anywhere.
 _RELEASE = 0.08  # seconds
 _TABLE = 2048
 # By General MIDI's families of eight: how fast harmonics fall off, the share of even ones, the
@@ -141,7 +156,7 @@ _CYMBALS = {42: 45, 44: 40, 46: 9, 49: 4, 51: 8, 52: 5, 53: 8, 55: 7, 57: 4, 59:
 
 
 def synthesise(score: Score, seconds: float) -> Floats:
-    """Returns up to that many seconds of mono samples, at RATE, within [-1, 1]."""
+    """Returns up to that many seconds of mono samples, at SAMPLE_RATE, within [-1, 1]."""
     notes = score.notes
     starts, ends = score.clock(notes["start"]), score.clock(notes["start"] + notes["duration"])
     mix = np.zeros(round(min(score.seconds + 0.5, seconds) * SAMPLE_RATE), np.float32)

@@ -85,7 +85,9 @@ def changes(beats: NDArray[Any], values: NDArray[Any], first: float) -> Changes:
     order = np.argsort(beats, kind="stable")
     at = {0.0: first} | dict(zip(beats[order].tolist(), values[order].tolist(), strict=True))
     before = [None, *at.values()]
-    return tuple(each for each, old in zip(at.items(), before, strict=False) if each[1] != old)
+    return tuple(
+        change for change, old in zip(at.items(), before, strict=False) if change[1] != old
+    )
 
 
 # `first` and `last` slice the song's notes. `start` and `end` are beats.
@@ -134,8 +136,8 @@ def take_phrase(song: Score, phrase: Any) -> Score:
 
 def beside(song: Score, phrases: Phrases, number: int) -> list[int]:
     """Returns the phrases that other parts play in the same bars."""
-    own, parts = phrases[number], song.notes["part"][phrases["first"]]
-    is_level = (phrases["start"] == own["start"]) & (parts != parts[number])
+    phrase, parts = phrases[number], song.notes["part"][phrases["first"]]
+    is_level = (phrases["start"] == phrase["start"]) & (parts != parts[number])
     return [int(other) for other in np.flatnonzero(is_level)]
 
 
@@ -157,10 +159,10 @@ def varied(score: Score, semitones: int = 0, louder: int = 0) -> Score:
     return replace(score, notes=notes)
 
 
-def together(backing: Score, own: Score) -> Score:
+def together(backing: Score, phrase: Score) -> Score:
     """Merges a phrase with its accompaniment, which sets the tempo and whose parts come last."""
-    notes = np.concatenate([own.notes, backing.notes])
-    notes["part"][len(own.notes) :] += own.notes["part"].max() + 1
+    notes = np.concatenate([phrase.notes, backing.notes])
+    notes["part"][len(phrase.notes) :] += phrase.notes["part"].max() + 1
     return replace(backing, notes=notes, unread={})
 
 

@@ -34,7 +34,7 @@ FRAME = 3  # the tokens that every sequence has: begin, tempo and end
 TEMPERATURE = 0.8  # of sampling; at 1, a model this small wanders off the beat
 NONE = -1  # in the place of an accompaniment's number, or a caption's
 # A run records these at its start, but for held_out_share, which is needed sooner and must stay.
-DEFAULTS: dict[str, Any] = {
+RECIPE_DEFAULTS: dict[str, Any] = {
     "bars": 4,
     "sequence_length": 256,
     "accompaniment": 0.25,
@@ -62,8 +62,13 @@ class Recipe:
 
     @classmethod
     def of(cls, config: MidiConfig) -> Self:
-        values = DEFAULTS | config.model_dump(include=set(DEFAULTS), exclude_none=True)
-        valid = [each.name for each in fields(Vocabulary)]
+        """Returns a config's recipe. A folder is also cut where there is no run to resolve the
+        defaults, as by the dataset browser, so they are applied here too.
+        """
+        values = RECIPE_DEFAULTS | config.model_dump(
+            include=set(RECIPE_DEFAULTS), exclude_none=True
+        )
+        valid = [field.name for field in fields(Vocabulary)]
         for key in config.vocab or {}:
             if key not in valid:
                 raise TunebookError(f'vocab: unknown key "{key}"; {suggest(key, valid)}')
@@ -86,6 +91,8 @@ class Choice(NamedTuple):
 
 
 class Song:
+    """A score cut into phrases, each of which can become a training example."""
+
     def __init__(self, score: Score, recipe: Recipe, captions: list[str]) -> None:
         """Without a caption of the user's, the song's phrases are described from their facts."""
         self.score, self._recipe = score, recipe
@@ -118,21 +125,25 @@ class Song:
         return [n for n in beside(self.score, self.phrases, number) if counts[n] <= room]
 
     def losses(self) -> Losses:
+        """Returns how often the tokens lose each sort of thing that the song has."""
         lost = self._recipe.vocab.encode(self.score)[1]
         lost["rests shortened"] = 0  # a rest between phrases is in neither
         if self._recipe.vocab.longest_gap < self._recipe.beats * self._recipe.vocab.ticks_per_beat:
-            each = (self._recipe.vocab.encode(self.phrase(n))[1] for n in range(len(self.phrases)))
-            lost["rests shortened"] = sum(own["rests shortened"] for own in each)
+            by_phrase = (
+                self._recipe.vocab.encode(self.phrase(n))[1] for n in range(len(self.phrases))
+            )
+            lost["rests shortened"] = sum(counts["rests shortened"] for counts in by_phrase)
         return +lost
 
     def example(self, choice: Choice) -> tuple[Tokens, str]:
-        own, backing, text = self.phrase(choice.phrase), None, ""
+        """Returns the tokens and the caption for one use of a phrase."""
+        phrase, backing, text = self.phrase(choice.phrase), None, ""
         if choice.caption != NONE:
-            text = self.captions(own, choice.semitones)[choice.caption]
+            text = self.captions(phrase, choice.semitones)[choice.caption]
         if choice.backing != NONE:
             backing = varied(self.backing(choice.backing), choice.semitones, choice.louder)
-        own = varied(own, choice.semitones, choice.louder)
-        return self._recipe.vocab.encode(own, backing)[0], text
+        phrase = varied(phrase, choice.semitones, choice.louder)
+        return self._recipe.vocab.encode(phrase, backing)[0], text
 
 
 FEWEST_TO_SPLIT = 5
@@ -144,6 +155,7 @@ def read_bytes(path: Path) -> tuple[bytes, str]:
 
 
 def read_again(path: Path, example: DataFile) -> bytes:
+    """Returns a song's bytes, or raises if they are not those that were first read."""
     try:
         raw, digest = read_bytes(path)
         if digest != example.digest:
@@ -162,13 +174,13 @@ def _digest_of_notes(score: Score) -> str:
 def _hold_out(config: FolderConfig, songs: list[DataFile]) -> list[DataFile]:
     """Holds out a share of the songs, and at least one, where there are enough to spare any. It
     goes by their notes, so copies fall on one side, and names and seeds change nothing."""
-    ordered, share = sorted({each.content for each in songs}), config.held_out_share
+    ordered, share = sorted({song.content for song in songs}), config.held_out_share
     if share is None:
-        share = DEFAULTS["held_out_share"]
+        share = RECIPE_DEFAULTS["held_out_share"]
     if not share or len(ordered) < FEWEST_TO_SPLIT:
         return songs
     spared = set(ordered[: min(max(round(share * len(ordered)), 1), len(ordered) - 1)])
-    return [replace(each, held_out=each.content in spared) for each in songs]
+    return [replace(song, held_out=song.content in spared) for song in songs]
 
 
 def _measure(raw: bytes) -> dict[str, Any]:
@@ -247,6 +259,7 @@ def song_of(raw: bytes, example: DataFile, config: MidiConfig) -> Song:
 
 
 def read_batch(run: RunReader, line: Line) -> PackedBatch:
+    """Rebuilds a step's batch from its line of the log and the run's copies of the songs."""
     folder, record = run.folder, record_of(run)
 
     @functools.cache
@@ -256,13 +269,13 @@ def read_batch(run: RunReader, line: Line) -> PackedBatch:
 
     choices = list(map(Choice, *(line[key] for key in Choice._fields)))
     chosen = list(zip(map(song, line["example"]), choices, strict=True))
-    sequences, texts = zip(*(own.example(choice) for own, choice in chosen), strict=True)
+    sequences, texts = zip(*(source.example(choice) for source, choice in chosen), strict=True)
     places = list(zip(line["row"], line["offset"], sequences, strict=True))
-    shape = max(line["row"]) + 1, max(offset + len(own) for _, offset, own in places)
+    shape = max(line["row"]) + 1, max(offset + len(sequence) for _, offset, sequence in places)
     tokens, segments = np.zeros((*shape, len(COLUMNS)), np.int64), np.full(shape, -1)
-    for number, (row, offset, own) in enumerate(places):
-        span = slice(offset, offset + len(own))
-        tokens[row, span], segments[row, span] = own, number
+    for number, (row, offset, sequence) in enumerate(places):
+        span = slice(offset, offset + len(sequence))
+        tokens[row, span], segments[row, span] = sequence, number
     return PackedBatch(
         step=line["step"],
         paths=[record.examples[index].path for index in line["example"]],
@@ -271,7 +284,7 @@ def read_batch(run: RunReader, line: Line) -> PackedBatch:
         tokens=tokens,
         segments=segments,
         choices=choices,
-        starts=[float(own.phrases[choice.phrase]["start"]) for own, choice in chosen],
+        starts=[float(source.phrases[choice.phrase]["start"]) for source, choice in chosen],
     )
 
 

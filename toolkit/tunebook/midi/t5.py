@@ -32,6 +32,7 @@ def is_t5(model: str) -> bool:
 
 
 def locate(model: str, revision: str | None = None) -> T5Files:
+    """Returns a T5's files, which are downloaded if need be, or raises with what is missing."""
     folder, revision = _fetch_config(model, revision)
     if not _is_t5(folder):
         raise TunebookError(f"{model}: is not a T5 model")
@@ -75,6 +76,7 @@ MOST_TOKENS = 128
 
 
 def width(folder: Path) -> int:
+    """Returns the width of the model's encodings."""
     return int(hub.read_config(folder / "config.json").get("d_model", 512))
 
 
@@ -111,17 +113,21 @@ def untrained(vocabulary: int) -> Any:
     return model.eval().requires_grad_(False)
 
 
-def embed(model: Any, words: Any, text: str) -> Arrays:
+def embed(model: Any, text_tokenizer: Any, text: str) -> Arrays:
     """Returns `text` as (tokens, width). It is encoded alone, so its bits depend on no other."""
-    ids = words(text, truncation=True, max_length=MOST_TOKENS, return_tensors="pt")["input_ids"]
+    ids = text_tokenizer(text, truncation=True, max_length=MOST_TOKENS, return_tensors="pt")[
+        "input_ids"
+    ]
     return {"text": model(ids).last_hidden_state[0].numpy()}
 
 
 def encoder(source: T5Files) -> Encoder:
+    """Returns the T5 as an encoder for the cache. It loads only when there is text to encode."""
+
     def encode(texts: Iterable[str]) -> Iterator[Arrays]:
-        model, words = load(source.folder), tokenizer(source.folder)
+        model, text_tokenizer = load(source.folder), tokenizer(source.folder)
         try:
-            yield from (embed(model, words, text) for text in texts)
+            yield from (embed(model, text_tokenizer, text) for text in texts)
         finally:
             del model
             release()
@@ -129,9 +135,9 @@ def encoder(source: T5Files) -> Encoder:
     return Encoder(repr((source.fingerprint, MOST_TOKENS)), encode)
 
 
-def misread(words: Any, text: str) -> str | None:
+def misread(text_tokenizer: Any, text: str) -> str | None:
     """Returns what the encoder misses of a text, if anything."""
-    ids = words.encode(text, verbose=False)
-    if words.unk_token_id in ids:
+    ids = text_tokenizer.encode(text, verbose=False)
+    if text_tokenizer.unk_token_id in ids:
         return "has letters that this T5 does not know, and reads as all alike"
     return f"is cut after {MOST_TOKENS} tokens" if len(ids) > MOST_TOKENS else None

@@ -15,8 +15,6 @@ from tunebook.midi import files, t5
 from tunebook.midi.batches import MidiDataset
 from tunebook.midi.config import MidiConfig
 from tunebook.midi.model import (
-    DEFAULTS,
-    PROMPTS,
     compose,
     initial_weights,
     load_decoder,
@@ -25,17 +23,35 @@ from tunebook.midi.model import (
     weight_shapes,
 )
 from tunebook.midi.score import DRUMS, Score
-from tunebook.midi.songs import FEWEST_TO_SPLIT, MidiRecord, Recipe
+from tunebook.midi.songs import FEWEST_TO_SPLIT, RECIPE_DEFAULTS, MidiRecord, Recipe
 from tunebook.midi.t5 import encoder_of
 from tunebook.midi.vocab import in_words
 from tunebook.training.task import Arrays, Outcome, Pixels, Shapes, State, Task, Track
 from tunebook.training.workers import ALONE, Workers
 
+_DEFAULTS = {
+    **RECIPE_DEFAULTS,
+    "steps": 300,
+    "batch_size": 32,
+    "learning_rate": 4e-3,
+    "max_grad_norm": 1,
+    "schedule": "cosine",
+    "warmup_steps": 30,
+    "caption_variants": True,
+    "checkpoint_every": 100,
+    "evaluate_every": 50,
+    "preview_every": 100,
+    "preview_count": 1,
+    "optimizer": "muon",
+}
+_PROMPTS = ("low bass", "high synth lead", "mid-range piano", "busy drums")
 _LOGGED = ("caption", "phrase", "backing", "semitones", "louder", "row", "offset")
 
 
 @dataclass(frozen=True)
 class TrainingSetup:
+    """A run's record with its defaults filled in, and the data and encoder that it trains with."""
+
     record: MidiRecord
     recipe: Recipe
     encoder_folder: Path
@@ -51,11 +67,13 @@ class TrainingSetup:
         return weight_shapes(self.recipe, t5.width(self.encoder_folder))
 
     def first_state(self, start: Adapter | None, name: str) -> State:
+        """Returns random first weights, or those of `start`, which an error calls by `name`."""
         if start is None:
             return State(initial_weights(self.config.seed, self.shapes()), {}, {})
-        return State(self.fitted(start.weights, name), {}, {})
+        return State(self.check_shapes(start.weights, name), {}, {})
 
-    def fitted(self, weights: Arrays, name: str) -> Arrays:
+    def check_shapes(self, weights: Arrays, name: str) -> Arrays:
+        """Returns the weights, or raises if they are not of this run's decoder."""
         if {key: weight.shape for key, weight in weights.items()} != self.shapes():
             raise TunebookError(
                 f"{name}: is not a text-to-MIDI decoder with this model, vocab, decoder_width "
@@ -89,18 +107,21 @@ class TrainingSetup:
     def prepare(self, workers: Workers, track: Track) -> list[str]:
         """Fills the cache and the run's inputs, and returns any warnings."""
         self.data.prepare(track, workers)
-        warnings, own = [], self.data.written
+        warnings, written = [], self.data.written
         if self.data.lost:
             warnings.append(f"the tokens leave out or change these: {in_words(self.data.lost)}")
-        tokenizer = t5.tokenizer(self.encoder_folder) if own else None
+        tokenizer = t5.tokenizer(self.encoder_folder) if written else None
         faults = {
-            f"{own[text]}: {fault}": 0 for text in own if (fault := t5.misread(tokenizer, text))
+            f"{written[text]}: {fault}": 0
+            for text in written
+            if (fault := t5.misread(tokenizer, text))
         }
         if faults:
             warnings.append(listed("the model misses some of a caption of these:", list(faults)))
         return warnings
 
     def draw(self, weights: Arrays) -> Samples:
+        """Returns the previews for these weights, as piano rolls with their MIDI files."""
         config, recipe = self.config, self.recipe
         seeds = range(config.seed, config.seed + config.preview_count)
         labels = [(seed, prompt) for prompt in config.preview_prompts or () for seed in seeds]
@@ -115,6 +136,7 @@ class TrainingSetup:
 
 
 def set_up_training(folder: Path | None, record: MidiRecord) -> TrainingSetup:
+    """Finds the T5 and gives the run its defaults. With no `folder`, nothing is stored in a run."""
     if record.user_config.backend == "mlx":
         raise TunebookError(
             f'{record.user_config.model}: backend "mlx" does not train MIDI; use "torch"'
@@ -126,17 +148,11 @@ def set_up_training(folder: Path | None, record: MidiRecord) -> TrainingSetup:
         )
     examples = record.in_use
     is_described = record.user_config.prompt or all(example.caption for example in examples)
-    own = [record.usual_prompt] if record.usual_prompt else []
-    prompts = {"preview_prompts": own if own and is_described else [*own, *PROMPTS]}
+    usual = [record.usual_prompt] if record.usual_prompt else []
+    prompts = {"preview_prompts": usual if usual and is_described else [*usual, *_PROMPTS]}
     record = replace(
         record,
-        defaults={
-            **DEFAULTS,
-            "optimizer": "muon",
-            **prompts,
-            **record.defaults,
-            "backend": "torch",
-        },
+        defaults={**_DEFAULTS, **prompts, **record.defaults, "backend": "torch"},
         model_revision=pretrained.revision or record.model_revision,
         model_fingerprint=pretrained.fingerprint,
         family="midi",

@@ -56,7 +56,7 @@ class Vocabulary:
     end: ClassVar = Type("end", END)
 
     def __post_init__(self) -> None:
-        for name, value in ((each.name, getattr(self, each.name)) for each in fields(self)):
+        for name, value in ((field.name, getattr(self, field.name)) for field in fields(self)):
             least = 0 if "pitch" in name else 1
             most = 127 if "pitch" in name or "velocity" in name else _MOST_TICKS
             if not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
@@ -100,7 +100,7 @@ class Vocabulary:
         self._fill(tokens[first:-1], score.notes, NOTE, lost)
         return tokens, +lost
 
-    def _fill(self, rows: Tokens, notes: Notes, kind: int, lost: Losses) -> None:
+    def _fill(self, rows: Tokens, notes: Notes, token_type: int, lost: Losses) -> None:
         if not len(notes):
             return
 
@@ -109,7 +109,7 @@ class Vocabulary:
             lost[loss] += int(np.count_nonzero(clipped != values))
             return clipped
 
-        folded = self.folded(notes, kind)
+        folded = self.folded(notes, token_type)
         lost[FOLDED] += int(np.count_nonzero(folded != notes["pitch"]))
         pitch = folded + FIRST_DRUM * (notes["instrument"] == DRUMS)
         ticks = np.maximum(np.rint(notes["duration"] * self.ticks_per_beat), 1).astype(np.int64)
@@ -124,24 +124,24 @@ class Vocabulary:
         order = np.lexsort((duration << 8 | level, onset << 16 | pitch << 8 | notes["instrument"]))
         gaps = onset[order]
         gaps[1:] -= onset[order[:-1]]
-        rows[:, TYPE], rows[:, GAP] = kind, clip(gaps, 0, self.longest_gap, "rests shortened")
+        rows[:, TYPE], rows[:, GAP] = token_type, clip(gaps, 0, self.longest_gap, "rests shortened")
         for column, values in enumerate((pitch, duration, level, notes["instrument"]), PITCH):
             rows[:, column] = values[order]
 
-    def folded(self, notes: Notes, kind: int = NOTE) -> NDArray[np.int64]:
+    def folded(self, notes: Notes, token_type: int = NOTE) -> NDArray[np.int64]:
         """Returns the notes' pitches, moved by octaves into range. Drums keep their keys."""
-        (low, high), given = self.pitch_range(kind), notes["pitch"].astype(np.int64)
+        (low, high), given = self.pitch_range(token_type), notes["pitch"].astype(np.int64)
         up, down = ((np.maximum(past, 0) + 11) // 12 for past in (low - given, given - high))
         return np.asarray(given + 12 * (up - down) * (notes["instrument"] != DRUMS))
 
-    def pitch_range(self, kind: int) -> tuple[int, int]:
-        if kind == ACCOMPANIMENT:
+    def pitch_range(self, token_type: int) -> tuple[int, int]:
+        if token_type == ACCOMPANIMENT:
             return self.lowest_accompaniment_pitch, self.highest_accompaniment_pitch
         return self.lowest_pitch, self.highest_pitch
 
-    def decode(self, tokens: Tokens, kind: int = NOTE) -> Score:
+    def decode(self, tokens: Tokens, token_type: int = NOTE) -> Score:
         """Returns the notes of one type, in a part for each instrument."""
-        rows, tempos = (tokens[tokens[:, TYPE] == each] for each in (kind, TEMPO))
+        rows, tempos = (tokens[tokens[:, TYPE] == wanted] for wanted in (token_type, TEMPO))
         notes = notes_of(
             len(rows),
             start=np.cumsum(rows[:, GAP]) / self.ticks_per_beat,
@@ -163,4 +163,4 @@ def scored(types: Any) -> list[Any]:
 
 
 def in_words(lost: Mapping[str, int]) -> str:
-    return "; ".join(f"{kind}: {count:,}" for kind, count in sorted(lost.items()))
+    return "; ".join(f"{cause}: {count:,}" for cause, count in sorted(lost.items()))

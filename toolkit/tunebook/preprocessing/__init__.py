@@ -33,6 +33,9 @@ __all__ = [
 
 
 def find_files(root: str | os.PathLike[str], pattern: str, depth: int = 0) -> list[str]:
-    """Returns the sorted files that match a shell pattern, down to `depth` folders below `root`."""
+    """Returns the sorted files that match a shell pattern, down to `depth` folders below `root`.
+
+    Example: `find_files("clips", "*.mp4", depth=1)`
+    """
     found = (path for level in range(depth + 1) for path in Path(root).glob("*/" * level + pattern))
     return sorted(str(path) for path in found if path.is_file())

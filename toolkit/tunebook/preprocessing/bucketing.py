@@ -27,6 +27,8 @@ from tunebook.values import Buckets, Count, Rate, Side, Table, Windows, explain
 
 @dataclass(frozen=True)
 class Media:
+    """A picture, a clip or a tensor that has been measured, and is decoded when it is read."""
+
     name: str
     size: Size
     scaled: Callable[[Window, Size], Pixels]  # (frames, height, width, 3)
@@ -58,8 +60,10 @@ def open_media(value: Any, name: str) -> Media:
     if value.dtype != torch.uint8 and value.numel() and max(map(abs, value.aminmax())) > 2:
         raise TunebookError(f"{name}: a tensor is uint8, or else has values in [-1, 1]")
     count = len(value) if value.ndim == 4 else 0
-    own = value.shape[-1], value.shape[-2]
-    return Media(name, own, partial(_of_tensor, value if count else value[None]), count, count)
+    tensor_size = value.shape[-1], value.shape[-2]
+    return Media(
+        name, tensor_size, partial(_of_tensor, value if count else value[None]), count, count
+    )
 
 
 def _picture(file: Path, at_least: int | None = None) -> tuple[Image.Image, Size]:
@@ -101,8 +105,16 @@ class _Options(Table):
 def wrap_iterable_dataset_for_preprocessing(
     dataset: Iterable[Sample], dataset_type: str, config: Mapping[str, Any]
 ) -> Listed:
-    """Returns a dataset whose items have `video`, (frames, 3, height, width), or `image`,
-    (3, height, width), in [-1, 1]. An unusable file is left out, with a warning of why."""
+    """Returns a dataset whose items are decoded to the size of their buckets, in [-1, 1].
+
+    With a `dataset_type` of "video", an item's `video` is (frames, 3, height, width). With "image",
+    its `image` is (3, height, width). `config` gives the buckets and the other keys that
+    docs/preprocessing.md lists. An unusable file is left out, with a warning of why.
+
+    Example:
+        config = {"video_resolution_buckets": [[49, 256, 448]], "fps": 24}
+        clips = wrap_iterable_dataset_for_preprocessing(files, "video", config)
+    """
     if dataset_type not in ("video", "image"):
         raise TunebookError(f'dataset_type is "video" or "image", not {dataset_type!r}')
     try:
@@ -142,10 +154,12 @@ class _Bucketed(Listed):
         # A DataLoader's worker has a new copy of this in each epoch, and a new seed.
         worker, self._passes = get_worker_info(), self._passes + 1
         first = (self._passes + (worker.seed if worker else 0)) << 40
-        samples = (each() for each in source.one_pass()) if isinstance(source, Listed) else source
+        samples = (
+            (pending() for pending in source.one_pass()) if isinstance(source, Listed) else source
+        )
         for index, sample in enumerate(samples):
             keys = (self._key, "video", "image")
-            key = next((each for each in keys if sample.get(each) is not None), None)
+            key = next((option for option in keys if sample.get(option) is not None), None)
             if key is None:
                 raise TunebookError(f'item {index} has no "{self._key}"; it has {list(sample)}')
             value = sample[key]

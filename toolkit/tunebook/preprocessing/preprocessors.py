@@ -27,10 +27,10 @@ _Tensors = dict[str, torch.Tensor]
 
 
 def replace_all(
-    folder: Path, rank: int, world_size: int, kind: str, items: Iterable[Any]
+    folder: Path, rank: int, world_size: int, data_type: str, items: Iterable[Any]
 ) -> list[Callable[[], Any]]:
     """Saves items over this rank's earlier files. Rank 0 also deletes those of ranks now gone."""
-    ours = re.compile(rf"\.?{kind}-rank(\d+)-\d+\.safetensors(\.\d+\.partial)?")
+    ours = re.compile(rf"\.?{data_type}-rank(\d+)-\d+\.safetensors(\.\d+\.partial)?")
     with atomic.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         for path in folder.iterdir():
@@ -38,7 +38,7 @@ def replace_all(
             if owner == rank or (rank == 0 and owner >= world_size):
                 path.unlink(missing_ok=True)
     return [
-        _save(folder / f"{kind}-rank{rank}-{index:06d}.safetensors", item)
+        _save(folder / f"{data_type}-rank{rank}-{index:06d}.safetensors", item)
         for index, item in enumerate(items)
     ]
 
@@ -67,10 +67,10 @@ def _load(path: Path, written: tuple[int, int]) -> Any:
 
 
 def _outline(value: Any, tensors: _Tensors, where: str) -> list[Any]:
-    """Returns a value as [kind, *content] for JSON, and moves its tensors into `tensors`."""
+    """Returns a value as [tag, *content] for JSON, and moves its tensors into `tensors`."""
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
-        kind = "array" if isinstance(value, np.ndarray) else "number"
-        return [kind, _outline(torch.from_numpy(np.array(value, order="C")), tensors, where)]
+        tag = "array" if isinstance(value, np.ndarray) else "number"
+        return [tag, _outline(torch.from_numpy(np.array(value, order="C")), tensors, where)]
     if isinstance(value, torch.Tensor):
         name = str(len(tensors))
         tensors[name] = value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
@@ -81,12 +81,12 @@ def _outline(value: Any, tensors: _Tensors, where: str) -> list[Any]:
         return ["path", os.fspath(value)]
     if isinstance(value, Mapping):
         pairs = (
-            [_outline(each, tensors, f"{where}[{key!r}]") for each in (key, own)]
-            for key, own in value.items()
+            [_outline(part, tensors, f"{where}[{key!r}]") for part in (key, member)]
+            for key, member in value.items()
         )
         return ["dict", *pairs]
     if isinstance(value, list | tuple):
-        parts = (_outline(own, tensors, f"{where}[{at}]") for at, own in enumerate(value))
+        parts = (_outline(member, tensors, f"{where}[{at}]") for at, member in enumerate(value))
         return ["list" if isinstance(value, list) else "tuple", *parts]
     raise TunebookError(
         f"{where} is a {type(value).__name__}, which only pickle could store; return tensors, "
@@ -95,17 +95,17 @@ def _outline(value: Any, tensors: _Tensors, where: str) -> list[Any]:
 
 
 def _restore(outline: list[Any], tensors: _Tensors) -> Any:
-    kind, *parts = outline
-    if kind == "tensor":
+    tag, *parts = outline
+    if tag == "tensor":
         return tensors[parts[0]].to(parts[1])
-    if kind in ("plain", "path"):
-        return Path(parts[0]) if kind == "path" else parts[0]
-    if kind == "dict":
-        return {_restore(key, tensors): _restore(own, tensors) for key, own in parts}
+    if tag in ("plain", "path"):
+        return Path(parts[0]) if tag == "path" else parts[0]
+    if tag == "dict":
+        return {_restore(key, tensors): _restore(member, tensors) for key, member in parts}
     values = [_restore(part, tensors) for part in parts]
-    if kind in ("array", "number"):
-        return values[0].numpy() if kind == "array" else values[0].numpy()[()]
-    return values if kind == "list" else tuple(values)
+    if tag in ("array", "number"):
+        return values[0].numpy() if tag == "array" else values[0].numpy()[()]
+    return values if tag == "list" else tuple(values)
 
 
 PRECOMPUTED_DATA_DIR = "tunebook-precomputed-data"
@@ -115,11 +115,11 @@ _Load = Callable[[], Any]
 
 @dataclass
 class _Round:
-    """The samples that one call took, kept so that each other kind is made from the same."""
+    """The samples that one call took, kept so that each other data type is made from the same."""
 
     source: object
     samples: list[Pending]
-    behind: set[str]  # the kinds that were never made from the round before
+    behind: set[str]  # the data types that were never made from the round before
     is_cached: bool = False
     served: set[str] = field(default_factory=set)
 
@@ -196,7 +196,7 @@ class _Preprocessor:
     consume_once = partialmethod(_process, True)
 
     def _next_round(self, data_type: str, source: Iterator[Sample]) -> _Round:
-        """Returns the round that another kind began from this iterator, or else a new one."""
+        """Returns the round that another data type began from this iterator, or else a new one."""
         if not isinstance(source, Iterator):
             raise _UsageError("data_iterator should be an iterator; give iter(dataset)")
         last = self._round if self._round and self._round.source is source else None
@@ -208,8 +208,8 @@ class _Preprocessor:
         if last and data_type not in last.served:
             return last
         found: list[Pending] = []
-        while len(found) < self._count and (each := streams.take(source, *self._share)):
-            found.append(each)
+        while len(found) < self._count and (pending := streams.take(source, *self._share)):
+            found.append(pending)
         self._round = _Round(source, found, self._functions.keys() - last.served if last else set())
         return self._round
 
@@ -222,7 +222,7 @@ def _call(function: Callable[..., Any], extras: Mapping[str, Any], sample: Sampl
     """Calls a processor with the arguments that it takes, and drops any models that it returns."""
     given = {**sample, **extras}
     wanted = inspect.signature(getattr(function, "forward", function)).parameters
-    if all(each.kind != each.VAR_KEYWORD for each in wanted.values()):
+    if all(parameter.kind != parameter.VAR_KEYWORD for parameter in wanted.values()):
         given = {name: value for name, value in given.items() if name in wanted}
     with torch.no_grad():
         item = function(**given)
@@ -239,7 +239,7 @@ class PrecomputedDistributedDataPreprocessor(_Preprocessor):
     """A preprocessor that keeps its items on disk. `initialize_preprocessor` makes it."""
 
 
-def _in_memory(kind: str, items: Iterable[Any]) -> list[_Load]:
+def _in_memory(data_type: str, items: Iterable[Any]) -> list[_Load]:
     return [partial(copy.deepcopy, item) for item in items]  # a loop may change what it is given
 
 
@@ -253,7 +253,16 @@ def initialize_preprocessor(
     *,
     already_sharded: bool = False,
 ) -> InMemoryDistributedDataPreprocessor | PrecomputedDistributedDataPreprocessor:
-    """Returns a preprocessor that takes this rank's share of the data, unless `already_sharded`."""
+    """Returns a preprocessor that encodes `num_items` items at a time, ahead of training.
+
+    `processor_fn` maps each data type, such as "latent", to the function that encodes it. The
+    results stay in memory, or with `enable_precomputation` in `save_dir`. It takes only the share
+    of `rank` among `world_size`, unless the data is `already_sharded`.
+
+    Example:
+        preprocessor = initialize_preprocessor(0, 1, 64, {"latent": encode_video})
+        latents = preprocessor.consume("latent", {"vae": vae}, iter(clips))
+    """
     if not 0 <= rank < world_size or num_items < 1:
         raise _UsageError(
             f"rank {rank} of {world_size} with {num_items} items: a rank is from 0 to "
@@ -264,10 +273,10 @@ def initialize_preprocessor(
         return InMemoryDistributedDataPreprocessor(share, num_items, processor_fn, _in_memory)
     if save_dir is None:
         raise _UsageError("enable_precomputation needs a save_dir")
-    for kind in processor_fn:
-        if not re.fullmatch(r"[\w-]+", kind):
+    for data_type in processor_fn:
+        if not re.fullmatch(r"[\w-]+", data_type):
             raise _UsageError(
-                f"{kind!r} names files, so it should be only letters, digits, - and _"
+                f"{data_type!r} names files, so it should be only letters, digits, - and _"
             )
     folder = Path(os.path.expanduser(save_dir), PRECOMPUTED_DATA_DIR).absolute()
     on_disk = partial(replace_all, folder, rank, world_size)

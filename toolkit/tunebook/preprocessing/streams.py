@@ -18,6 +18,8 @@ Pending = Callable[[], Sample]  # gives a new dict each time
 
 
 class Listed(IterableDataset[Sample]):
+    """A dataset that can name its items without decoding them."""
+
     infinite = False
     is_split = False  # among a DataLoader's workers, by what it reads from
 
@@ -58,8 +60,8 @@ def take(source: Iterator[Sample], rank: int, world_size: int) -> Pending | None
     """Returns this rank's next item from an iterator of which every rank has its own copy."""
     if isinstance(source, Stream):
         return source.take(rank, world_size)
-    own = [item for place, item in enumerate(islice(source, world_size)) if place == rank]
-    return partial(dict, own[0]) if own else None
+    taken = [item for place, item in enumerate(islice(source, world_size)) if place == rank]
+    return partial(dict, taken[0]) if taken else None
 
 
 class _Folder(Listed):
@@ -89,12 +91,22 @@ class _Folder(Listed):
 
 
 class VideoCaptionFilePairDataset(_Folder):
-    """A folder's clips and pictures, by name: `video` is the file, and `caption` its caption."""
+    """The clips and pictures in the folder `root`, in order of name. If `infinite`, it repeats.
+
+    Each item has `video`, which is the file, and its `caption`.
+
+    Example: `next(iter(VideoCaptionFilePairDataset("clips")))["caption"]`
+    """
 
     key = "video"
 
 
 class ImageCaptionFilePairDataset(_Folder):
-    """A folder's pictures, by name: `image` is the file, and `caption` its caption."""
+    """The pictures in the folder `root`, in order of name. If `infinite`, it repeats.
+
+    Each item has `image`, which is the file, and its `caption`.
+
+    Example: `next(iter(ImageCaptionFilePairDataset("photos")))["caption"]`
+    """
 
     key = "image"

@@ -27,11 +27,13 @@ Source = Adapter | str | os.PathLike[str]
 
 
 def as_adapter(source: Source, whole: bool = True) -> Adapter:
-    """Unless it is wanted `whole`, another tool's file is read a layer at a time, as it is used."""
+    """Returns the adapter that a user gave, itself or by path. Unless it is wanted `whole`, another
+    tool's file is read a layer at a time, as it is used.
+    """
     if isinstance(source, str | os.PathLike):
         return read_any(Path(os.path.expanduser(source)), whole=whole).as_update()
     if not isinstance(source, Adapter):
-        hint = "; resize gives an adapter and its error" * isinstance(source, tuple)
+        hint = "; resize gives an adapter and its error" if isinstance(source, tuple) else ""
         raise TunebookError(
             f"give an adapter, a run or a path, not a {type(source).__name__}{hint}"
         )
@@ -55,18 +57,18 @@ def _experts(folder: Path) -> list[Path]:
     adapters = [*folder.glob("[!.]*.safetensors"), *folder.glob(f"*_noise/{peft_format.WEIGHTS}")]
     words = {path: re.split(r"[^a-z]+", str(path.relative_to(folder)).lower()) for path in adapters}
     found = [
-        [path for path, own in words.items() if {level, f"{level}noise"} & {*own}]
+        [path for path, parts in words.items() if {level, f"{level}noise"} & {*parts}]
         for level in ("high", "low")
     ]
     is_pair = len(adapters) == 2 and list(map(len, found)) == [1, 1] and found[0] != found[1]
-    return [own[0] for own in found] if is_pair else []
+    return [paths[0] for paths in found] if is_pair else []
 
 
 def read_any(path: Path, family: str | None = None, whole: bool = True) -> Adapter:
     """Reads the adapter of a run, a checkpoint, another tool's file, or a folder with one such
     file or with one for each expert. `family` is that of the model that it is to be put on."""
     if pair := _experts(path):
-        high, low = (read_any(each, "wan", whole) for each in pair)
+        high, low = (read_any(file, "wan", whole) for file in pair)
         return replace(names.join_parts(high, low), name=path.absolute().name)
     path = _locate(path)
     if path.is_dir():

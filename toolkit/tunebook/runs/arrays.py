@@ -17,6 +17,7 @@ _CHECKSUM = "checksum"
 
 
 def write(path: Path, arrays: Arrays) -> None:
+    """Stores arrays as float32, or as bfloat16 where that loses nothing."""
     stored = {}
     for name, array in arrays.items():
         bits = np.ascontiguousarray(array, np.float32).view(np.uint32)
@@ -28,12 +29,13 @@ def write(path: Path, arrays: Arrays) -> None:
 
 
 def write_exactly(path: Path, arrays: Arrays, sync: bool = True) -> None:
-    """Keeps each array's dtype, but for uint16, which `read` takes for bfloat16."""
-    stored = {name: np.ascontiguousarray(each) for name, each in arrays.items()}
+    """Stores each array in its own dtype. Avoid uint16, which `read` takes for bfloat16."""
+    stored = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
     atomic.write(path, safetensors.numpy.save({**stored, _CHECKSUM: _checksum(stored)}), sync)
 
 
 def read(path: Path) -> Arrays:
+    """Returns a file's arrays, or raises DamagedError."""
     try:
         stored = read_arrays(path)
         if not np.array_equal(stored.pop(_CHECKSUM), _checksum(stored)):
@@ -42,7 +44,7 @@ def read(path: Path) -> Arrays:
         cause = str(error).removeprefix(f"{path}: ")
         raise DamagedError(f"{path}: missing or damaged ({cause})") from error
     return {
-        name: _widen(each) if each.dtype == np.uint16 else each for name, each in stored.items()
+        name: _widen(array) if array.dtype == np.uint16 else array for name, array in stored.items()
     }
 
 

@@ -26,6 +26,7 @@ _ATTEMPTS = 5  # to make an entry, in a cache that is being cleared meanwhile
 
 
 def folder() -> Path:
+    """Returns the cache's folder, which TUNEBOOK_CACHE may name."""
     shared = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return Path(os.path.expanduser(os.environ.get("TUNEBOOK_CACHE") or f"{shared}/tunebook"))
 
@@ -36,12 +37,13 @@ def sweep() -> None:
 
 
 def digest(*key: object) -> str:
+    """Returns 32 hex digits that stand for a key of JSON values."""
     return hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
 
 
-def path(kind: str, *key: object, suffix: str = ".safetensors") -> Path:
-    """Returns the place of an entry, in a folder for its kind."""
-    return folder() / kind / (digest(_VERSION, *key) + suffix)
+def path(category: str, *key: object, suffix: str = ".safetensors") -> Path:
+    """Returns the place of an entry, in a folder for its category, such as "songs"."""
+    return folder() / category / (digest(_VERSION, *key) + suffix)
 
 
 @dataclass(frozen=True)
@@ -67,13 +69,13 @@ def put(entry: Path, content: Any, tables: Arrays | None = None) -> None:
 
 
 def get(entry: Path) -> tuple[Any, Arrays] | None:
-    """Returns what `keep` stored, or None if it is missing or damaged."""
+    """Returns what `put` stored, or None if it is missing or damaged."""
     found = find(entry)
     return (json.loads(found.pop(_JSON).tobytes()), found) if found else None
 
 
 def get_or_compute(entry: Path, make: Callable[[], Any]) -> Any:
-    """Returns the JSON in an entry, which is made if the cache lacks it."""
+    """Returns the JSON in an entry. If the cache lacks it, `make` computes it and it is stored."""
     if found := get(entry):
         return found[0]
     put(entry, content := make())
@@ -147,21 +149,22 @@ def measure(path: Path) -> Entry:
 def entries() -> list[Entry]:
     """Returns the cache's entries, the last used first."""
     paths = (path for path in folder().glob("*/*") if _OURS.fullmatch(path.name))
-    return sorted(map(measure, paths), key=lambda each: each.used, reverse=True)
+    return sorted(map(measure, paths), key=lambda entry: entry.used, reverse=True)
 
 
-def prune(days: float | None, keep: int | None) -> list[Entry]:
-    """Deletes the entries that are unused for so many days, and those past the first `keep` bytes.
-    Returns them."""
+def prune(days: float | None, max_bytes: int | None) -> list[Entry]:
+    """Deletes the entries that are unused for so many days, and those past the `max_bytes` that
+    were used last. Returns the deleted entries.
+    """
     sweep()
-    gone, kept = [], 0
-    for each in entries():
-        kept += each.size
-        is_old = days is not None and (not days or time.time() - each.used > days * 86_400)
-        if is_old or (keep is not None and kept > keep):
-            with atomic.writing(each.path):
-                _delete(each.path)
-            gone.append(each)
+    gone, total = [], 0
+    for entry in entries():
+        total += entry.size
+        is_old = days is not None and (not days or time.time() - entry.used > days * 86_400)
+        if is_old or (max_bytes is not None and total > max_bytes):
+            with atomic.writing(entry.path):
+                _delete(entry.path)
+            gone.append(entry)
     return gone
 
 

@@ -33,7 +33,7 @@ def refuse_among_data(out: Path, record: Record) -> None:
     """Raises if `out` is in one of a run's data folders, where the next run would train on its
     samples."""
     # A link within the data is followed by training, as is one that leads into it.
-    places = {Path(os.path.realpath(each)) for each in (out, *Path(os.path.abspath(out)).parents)}
+    places = {Path(os.path.realpath(path)) for path in (out, *Path(os.path.abspath(out)).parents)}
     recorded = [
         folder
         for key in set(_DATA) & set(record.config.keys_with(Role.PATH))
@@ -46,7 +46,7 @@ def refuse_among_data(out: Path, record: Record) -> None:
         if any(place.is_relative_to(os.path.realpath(folder)) for place in places)
     )
     # A folder that was renamed or moved is known by its files.
-    every = sorted({each for place in places for each in (place, *place.parents)})
+    every = sorted({path for place in places for path in (place, *place.parents)})
     if folder := next(around, None) or record.moved_data(every):
         raise TunebookError(
             f"{out}: is among the training data in {folder}, where the next run would train on "
@@ -68,7 +68,7 @@ def write_card(adapter: Adapter, path: Path, readers: str) -> None:
         tell(f"{path}: is not a card that Tunebook wrote, so it stays, and the export has none")
         return
     run, (step, stills) = _run_of(adapter), _samples(adapter)
-    pictures = [each.content for each in stills if isinstance(each.content, np.ndarray)]
+    pictures = [still.content for still in stills if isinstance(still.content, np.ndarray)]
     is_free = not picture.exists() or _link(picture).encode() in earlier
     lines = [*_header(adapter, readers), *(_settings(run) if run else ())]
     if pictures and is_free:
@@ -76,8 +76,10 @@ def write_card(adapter: Adapter, path: Path, readers: str) -> None:
     elif is_free:
         picture.unlink(missing_ok=True)
     if stills and (is_free or not pictures):
-        lines += ["", f"## Samples at step {step:,}", "", *[_link(picture), ""] * bool(pictures)]
-        lines += (f"{number}. {_caption(each)}" for number, each in enumerate(stills, 1))
+        lines += ["", f"## Samples at step {step:,}", ""]
+        if pictures:
+            lines += [_link(picture), ""]
+        lines += (f"{number}. {_caption(still)}" for number, still in enumerate(stills, 1))
     atomic.write(path, printable("\n".join([*lines, ""])).encode())
 
 
@@ -105,7 +107,9 @@ def _samples(adapter: Adapter) -> tuple[int, list[Still]]:
     run, step = _run_of(adapter), adapter.step or 0
     if run and adapter.name == checkpoints.title(adapter.sources[0], step):
         with suppress(TunebookError):
-            if shown := max((each for each in run.sample_steps() if each <= step), default=0):
+            if shown := max(
+                (sampled for sampled in run.sample_steps() if sampled <= step), default=0
+            ):
                 return shown, run.stills(shown)[:_MOST_SAMPLES]
     return 0, []
 
@@ -131,9 +135,9 @@ def _settings(run: RunReader) -> Iterator[str]:
     name the user's files."""
     config = run.config
     keys = {"steps", "precision", "quantize", *config.keys_with(Role.DEFINING)} - {"repeats"}
-    keys -= {"optimizer", "evaluation_draws"} | (
-        set() if run.record.user_config.betas else {"betas"}
-    )
+    keys -= {"optimizer", "evaluation_draws"}
+    if not run.record.user_config.betas:
+        keys.discard("betas")
     values = config.model_dump(mode="json", include=keys, exclude_defaults=True, exclude_none=True)
     yield from ("", "## Settings", "")
     groups = run.record.optimizer_groups
@@ -145,13 +149,15 @@ def _settings(run: RunReader) -> Iterator[str]:
 def _caption(still: Still) -> str:
     texts = [still.label, still.content if isinstance(still.content, str) else ""]
     words = [_code(f"{text:.500}") for text in texts if text]
-    return ", ".join(words + [f"seed {still.seed}"] * (still.seed is not None))
+    if still.seed is not None:
+        words.append(f"seed {still.seed}")
+    return ", ".join(words)
 
 
 def _code(text: str) -> str:
     """Returns a user's text as a code span, in which no Markdown or HTML is read."""
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    gap = " " * ("`" in text)
+    gap = " " if "`" in text else ""
     return f"{fence}{gap}{' '.join(text.split())}{gap}{fence}"
 
 
@@ -160,8 +166,8 @@ def _link(picture: Path) -> str:
 
 
 def _strip(pictures: list[Any]) -> bytes:
-    images = [Image.fromarray(each) for each in pictures]
-    width, height = (max(each.size[axis] for each in images) for axis in (0, 1))
+    images = [Image.fromarray(pixels) for pixels in pictures]
+    width, height = (max(image.size[axis] for image in images) for axis in (0, 1))
     strip = Image.new("RGB", (width * len(images), height), "white")
     for at, image in enumerate(images):
         strip.paste(image, (at * width, 0))
@@ -212,8 +218,8 @@ def export(adapter: Adapter, out: Path, format: str | None, *, may_replace: bool
         format = "peft" if is_pefts and not is_known and _file(out, "-") != out else "diffusers"
     if experts := names.experts(adapter):
         adapter.refuse_extras("which cannot be divided among its experts")
-    each = experts or {"": adapter}
-    exports = [_in_format(own, out, format, expert) for expert, own in each.items()]
+    parts = experts or {"": adapter}
+    exports = [_in_format(part, out, format, expert) for expert, part in parts.items()]
     _write(adapter, exports, out, format == "peft", may_replace)
     if not is_known and (format != "peft" or (adapter.keys and not is_pefts)):
         odd = (layer for layer in adapter.alphas if not names.namings_with([layer]))
@@ -284,7 +290,7 @@ def _write(
             raise TunebookError(f"{marked}: is where this adapter came from; choose another name")
     is_one_file = not is_folder and _file(out, "-") == out
     place = out.with_suffix(".md") if is_one_file else out / "README.md"
-    taken = [path for each in exports for path in each.files if path.exists()]
+    taken = [path for planned in exports for path in planned.files if path.exists()]
     if is_card(place):
         taken.append(place)
     if taken and not may_replace:

@@ -42,7 +42,9 @@ def _cut(folder: Path, step: int) -> None:
 
 
 def _outran_its_checkpoints(folder: Path, record: Record, step: int) -> bool:
-    """Whether checkpoints were deleted. A kill alone leaves only a few steps, soon made again."""
+    """Returns whether checkpoints were deleted. A kill alone leaves only a few steps, which are
+    soon made again.
+    """
     beyond = metrics.Log(folder).last_step() - step
     state, every = status.last_written(folder)["state"], record.config.checkpoint_every
     if state == "finished" or (state == "stopped" and every == 0):  # it saved its last step

@@ -43,6 +43,7 @@ class Lock(AbstractContextManager["Lock"]):
 
 
 def acquire(folder: Path) -> Lock:
+    """Takes a run's lock, or raises BusyError if another process holds it."""
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(folder / NAME, os.O_RDWR | os.O_CREAT, 0o666)
@@ -64,6 +65,7 @@ def acquire(folder: Path) -> Lock:
 
 
 def acquire_as_worker(folder: Path) -> Lock:
+    """Takes the second lock, which the Ray worker that writes the run holds."""
     with writing(folder):
         descriptor = os.open(folder / _WORKER, os.O_RDWR | os.O_CREAT, 0o666)
         fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -89,16 +91,16 @@ def is_held(folder: Path, name: str = NAME) -> bool:
 
 
 def was_taken_after(file: Path) -> bool:
-    """Whether a run's lock was taken since one of its files was last written."""
+    """Returns whether a run's lock was taken since one of its files was last written."""
     try:
         return file.with_name(NAME).stat().st_mtime_ns > file.stat().st_mtime_ns
     except OSError:
         return True
 
 
-def _try(descriptor: int, kind: int) -> bool:
+def _try(descriptor: int, mode: int) -> bool:
     try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True

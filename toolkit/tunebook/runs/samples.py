@@ -49,6 +49,7 @@ def exist(folder: Path, step: int) -> bool:
 
 def steps(folder: Path) -> list[int]:
     # A dashboard asks at every refresh, and a glob of 20,000 files takes five times as long.
+    """Returns the steps that have samples, in order."""
     try:
         names = "/".join(["", *os.listdir(folder / FOLDER), ""])
     except OSError:
@@ -66,6 +67,8 @@ def write(folder: Path, step: int, files: Files) -> None:
 
 def remove(folder: Path, which: range) -> None:
     """Deletes the samples of these steps."""
-    for path in (path for step, own in by_step(folder).items() if step in which for path in own):
+    for path in (
+        path for step, paths in by_step(folder).items() if step in which for path in paths
+    ):
         with atomic.writing(path):
             path.unlink(missing_ok=True)

@@ -50,15 +50,16 @@ class Scores:
     def summary(self) -> dict[int, dict[str, float]]:
         """Returns each score's mean over the seeds, and their standard deviation."""
         return {
-            step: {name: float(np.mean(values)) for name, values in own.items()}
-            | {f"{name}_spread": float(np.std(values, ddof=1)) for name, values in own.items()}
-            for step, own in self.by_step.items()
+            step: {name: float(np.mean(values)) for name, values in by_seed.items()}
+            | {f"{name}_spread": float(np.std(values, ddof=1)) for name, values in by_seed.items()}
+            for step, by_seed in self.by_step.items()
         }
 
 
 def is_above(some: list[float], others: list[float]) -> bool:
-    """Whether the same seeds score higher, by more than chance explains: the 95% interval of the
-    mean difference lies above zero."""
+    """Returns whether the same seeds score higher by more than chance explains: the 95% interval of
+    the mean difference lies above zero.
+    """
     differences = np.subtract(some, others)
     free = len(differences) - 1
     factor = _FEW_SEEDS[free - 1] if free <= 3 else 1.96 + 2.37 / free + 3.5 / free**2
@@ -80,6 +81,7 @@ def read(folder: Path, method: dict[str, Any] | None = None) -> Scores:
 
 
 def write(folder: Path, method: Mapping[str, Any], step: int, scores: BySeed) -> None:
+    """Stores a step's scores, and makes their method the one that is shown."""
     atomic.write(grid_path(folder, step, method, ".json"), json.dumps(scores).encode())
     choose(folder, method)
 

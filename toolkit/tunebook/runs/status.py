@@ -26,6 +26,8 @@ _ALIVE = ("starting", "running", "stopping")
 
 @dataclass(frozen=True)
 class Status:
+    """A run's state and progress at one moment."""
+
     state: RunState
     step: int  # the last step recorded
     steps: int | None  # None until the job has given its default
@@ -76,6 +78,7 @@ def last_written(folder: Path) -> dict[str, Any]:
 
 def read(folder: Path, log: Log, steps: int | None) -> Status:
     # The lock is tried before and after, since a writer may start or end while we read.
+    """Returns a run's status. `steps` is its planned length."""
     held = lock.is_held(folder)
     was_asked = (folder / STOP).exists()  # a writer removes it after recording its end
     written = last_written(folder)

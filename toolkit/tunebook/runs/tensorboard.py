@@ -30,7 +30,8 @@ class TensorboardLog:
         if (logdir / run.folder.name).resolve() == run.folder:
             raise TunebookError(f"{logdir}: holds the run itself; choose a folder such as `logs`")
         # Two sweeps have runs of the same name.
-        names = (run.folder.name + f" ({number})" * (number > 1) for number in itertools.count(1))
+        numbered = (f"{run.folder.name} ({number})" for number in itertools.count(2))
+        names = itertools.chain([run.folder.name], numbered)
         self.folder = next(
             logdir / name
             for name in names
