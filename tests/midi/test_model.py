@@ -8,7 +8,6 @@ import torch
 from tests.midi.scores import random_midi
 from tunebook.midi import Vocab, batches
 from tunebook.midi.batches import Bigram
-from tunebook.midi.examples import Recipe
 from tunebook.midi.model import (
     ORDER,
     KeyValueCache,
@@ -18,6 +17,7 @@ from tunebook.midi.model import (
     phrase_losses,
     weight_shapes,
 )
+from tunebook.midi.songs import Recipe
 
 VOCAB = Vocab(60, 71, 0, 127, 20, 60, 20, 2, 9, 4, 16, 4, 4)
 RECIPE = Recipe(VOCAB, 2, 24, 0, 0, 0, 0, 64, 2)
@@ -92,7 +92,7 @@ def test_the_cache_gives_token_by_token_the_loss_that_training_measures():
             for column in ORDER:
                 if column in asked[int(token[0])]:
                     nats[column] -= memory.logits(column, state).log_softmax(0)[token[column]]
-                state = decoder.told(column, state, token[column, None])
+                state = decoder.conditioned(column, state, token[column, None])
         torch.testing.assert_close(nats / (len(tokens) - first), expected, rtol=1e-4, atol=1e-5)
 
 

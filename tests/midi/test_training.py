@@ -10,8 +10,7 @@ from tests.music import heard, listed, midi_bytes, save_song
 from tunebook import midi
 from tunebook.cli import main
 from tunebook.midi import Composer, Embedder, FolderDataset, Midi, Vocab, files, model
-from tunebook.midi.examples import Recipe
-from tunebook.midi.songs import read_baseline
+from tunebook.midi.songs import Recipe, read_baseline
 
 
 @pytest.mark.parametrize(

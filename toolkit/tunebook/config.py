@@ -15,12 +15,11 @@ from tunebook.midi.config import MidiConfig
 from tunebook.runs.job import AnyJob, job_named
 from tunebook.text import parse_json, parse_toml, read_text
 from tunebook.training.config import TrainingConfig, revise
-from tunebook.values import explain
+from tunebook.values import MAX_CONFIG_BYTES, explain
 
 if TYPE_CHECKING:
     from tunebook.runs.record import Record
 
-MAX_CONFIG_BYTES = 1 << 20
 _MOST_LIST_ITEMS = 20_000
 
 
@@ -35,23 +34,16 @@ class Config(MidiConfig, DiffusionConfig):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Reads a TOML or JSON file, or mflux's train.json. Paths are relative to the file."""
-        from tunebook.importers import train_json
-        from tunebook.importers.translation import foreign_trainer
-
         file = Path(os.path.expanduser(path))
         try:
             text = read_text(file, MAX_CONFIG_BYTES, lambda doubt: warn(f"{file}: {doubt}"))
             is_json = file.suffix.lower() == ".json" or text.lstrip().startswith("{")
             is_yaml = file.suffix.lower() in (".yaml", ".yml") and not is_json
             values = {} if is_yaml else parse_json(text) if is_json else parse_toml(text)
-            if trainer := "another trainer" if is_yaml else foreign_trainer(values):
-                raise ValueError(
-                    f"looks like a config of {trainer}; convert it with `tunebook import "
-                    f"{shlex.quote(file.name)} OUT.toml`"
-                )
-            _refuse_outsized(values)
-            if train_json.recognise(values):
-                values = train_json.translate(values, file.parent)
+            if isinstance(values, dict) and "out" in values:  # no other trainer has this key
+                _refuse_outsized(values)
+            else:
+                values = _translate_or_refuse(values, file, is_yaml)
             return cls.model_validate(values, context={"folder": file.parent})
         except ValidationError as error:
             raise TunebookError(f"{file}: {explain(error)}") from None
@@ -105,9 +97,23 @@ def _is_for_midi(config: Config, stored: "Record | None") -> bool:
     suffixes = tuple(SONG_FILES.suffixes)
     if not is_folder and not any(name.endswith(suffixes) for name in file_names(config)):
         return False
-    from tunebook.midi.model_files import is_t5
+    from tunebook.midi.t5 import is_t5
 
     return is_t5(config.model)
+
+
+def _translate_or_refuse(values: Any, file: Path, is_yaml: bool) -> Any:
+    """Translates mflux's train.json, and raises ValueError for any other trainer's config."""
+    from tunebook.importers import train_json
+    from tunebook.importers.translation import foreign_trainer
+
+    if trainer := "another trainer" if is_yaml else foreign_trainer(values):
+        raise ValueError(
+            f"looks like a config of {trainer}; convert it with `tunebook import "
+            f"{shlex.quote(file.name)} OUT.toml`"
+        )
+    _refuse_outsized(values)
+    return train_json.translate(values, file.parent) if train_json.recognise(values) else values
 
 
 def _refuse_outsized(values: Any) -> None:

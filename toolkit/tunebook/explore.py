@@ -107,7 +107,7 @@ def checkpoints(run: RunLike) -> Instrument:
         sample = partial(sampling.fill_samples, reader)
         score = partial(Run(reader).scores, progress=False)
     elif reader.job.name == "midi":
-        from tunebook.midi.sampling import fill_samples
+        from tunebook.midi.composer import fill_samples
 
         sample = partial(fill_samples, reader)
     starts_from_base = reader.record.HAS_ADAPTER and not getattr(reader.config, "start_from", None)

@@ -289,11 +289,11 @@ class Log:
         columns = {
             str(at): each.columns() for at, each in enumerate([self._steps, *tables.values()])
         }
-        cache.keep(self._entry, content, columns)
+        cache.put(self._entry, content, columns)
         self._cached = self._offset
 
     def _recall(self, file: BinaryIO) -> None:
-        if not (found := cache.kept(self._entry)):
+        if not (found := cache.get(self._entry)):
             return
         (offset, checksum, tail, keys, flags), columns = found
         if _checksum(file, offset) == checksum:  # since then, any part may have been repaired

@@ -17,9 +17,8 @@ from tunebook.data.folders import FolderWatch, scan
 from tunebook.errors import TunebookError, printable
 from tunebook.midi import files, songs
 from tunebook.midi.config import MidiConfig
-from tunebook.midi.examples import TEMPERATURE, Recipe, Song
 from tunebook.midi.score import Score
-from tunebook.midi.songs import SONGS, record_of
+from tunebook.midi.songs import SONGS, TEMPERATURE, Recipe, Song, record_of
 from tunebook.midi.views import rolls
 from tunebook.midi.vocab import in_words
 from tunebook.runs import record as records
