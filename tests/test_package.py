@@ -136,7 +136,7 @@ def test_pictures_train_without_the_other_jobs(configure, tmp_path):
     modules = python(code, save_config(configure(steps=1), tmp_path / "config.json")).split()
     others = tuple(f"tunebook.{name}." for name in ("midi", "custom", "keras", "views"))
     # These give `tb.Config` its keys for songs, and tell whether a folder holds a T5.
-    expected = {"tunebook.midi.config", "tunebook.midi.model_files"}
+    expected = {"tunebook.midi.config", "tunebook.midi.t5"}
     assert {name for name in modules if name.startswith(others)} == expected
 
 
