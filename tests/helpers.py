@@ -117,6 +117,23 @@ def until(condition, seconds=120):
     return value
 
 
+@contextmanager
+def at_most_calls(limit):
+    """Fails if the block calls more functions than this. Unlike a time, that holds anywhere."""
+    calls = 0
+
+    def count(_frame, event, _argument):
+        nonlocal calls
+        calls += event in ("call", "c_call")
+
+    sys.setprofile(count)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+    assert calls <= limit
+
+
 def logged_steps(folder):
     log = Path(folder, "metrics.jsonl")
     return log.read_bytes().count(b'"grad_norm"') if log.exists() else 0
@@ -130,16 +147,21 @@ def python(code, *arguments, **options):
     return done.stdout
 
 
-def nbval(source, folder, times=1, shorter=None, check="pass"):
-    """Runs a notebook from top to bottom, so many times in one kernel. `shorter` has pieces of
-    its code that set the length of a run, and what to put in their place. `check` is run as a
-    last cell, to look at the notebook's variables."""
+def shortened(source, shorter):
+    """Returns a notebook's text. `shorter` has pieces of its code that set the length of a run,
+    and what to put in their place."""
     text = source.read_text()
-    for piece, other in (shorter or {}).items():
+    for piece, other in shorter.items():
         old, new = (json.dumps(each)[1:-1] for each in (piece, other))
         assert old in text, piece
         text = text.replace(old, new)
-    notebook = json.loads(text)
+    return text
+
+
+def nbval(source, folder, times=1, shorter=None, check="pass"):
+    """Runs a notebook from top to bottom, so many times in one kernel, `shortened` by `shorter`.
+    `check` is run as a last cell, to look at the notebook's variables."""
+    notebook = json.loads(shortened(source, shorter or {}))
     cells = enumerate([*notebook["cells"] * times, new_code_cell(check)])
     notebook["cells"] = [cell | {"id": str(number)} for number, cell in cells]
     (copy := Path(folder, f"checked_{source.name}")).write_text(json.dumps(notebook))

@@ -1,12 +1,11 @@
 """A wrong config or caption file is refused quickly, and never waited for."""
 
 import os
-import time
 
 import pytest
 
 import tunebook as tb
-from tests.helpers import save_photo
+from tests.helpers import at_most_calls, save_photo
 from tunebook.cli import main
 
 START = 'model = "m"\ndata = "d"\nout = "o"\n'
@@ -22,13 +21,13 @@ HOSTILE = {
 
 @pytest.mark.parametrize("name", HOSTILE)
 def test_a_config_that_would_take_long_to_parse_is_refused_quickly(tmp_path, capsys, name):
-    (text, cause), start = HOSTILE[name], time.process_time()
+    text, cause = HOSTILE[name]
     (file := tmp_path / name).write_text(text)
-    with pytest.raises(tb.TunebookError, match=f"{name}: .*{cause}"):
+    with at_most_calls(100_000), pytest.raises(tb.TunebookError, match=f"{name}: .*{cause}"):
         tb.Config.load(file)
-    assert main(["import", str(file), str(tmp_path / "out.toml")]) == 1
+    with at_most_calls(100_000):
+        assert main(["import", str(file), str(tmp_path / "out.toml")]) == 1
     assert cause in capsys.readouterr().err
-    assert time.process_time() - start < 3
 
 
 @pytest.mark.parametrize(

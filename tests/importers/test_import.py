@@ -2,13 +2,12 @@
 
 import json
 import re
-import time
 
 import pytest
 import tomlkit
 
 import tunebook as tb
-from tests.helpers import save_photo
+from tests.helpers import at_most_calls, save_photo
 from tunebook.cli import main
 from tunebook.importers.translation import foreign_trainer
 
@@ -387,9 +386,8 @@ def test_bad_input_names_the_file_and_the_cause(refused, tmp_path, name, content
 
 def test_an_alias_bomb_is_refused_quickly(refused):
     lines = [f"k{n}: &k{n} {{<<: [{', '.join([f'*k{n - 1}'] * 9)}]}}" for n in range(1, 30)]
-    start = time.process_time()
-    assert "aliases" in refused("\n".join(["k0: &k0 {a: b}", *lines]), "a.yaml")
-    assert time.process_time() - start < 3
+    with at_most_calls(2_000_000):
+        assert "aliases" in refused("\n".join(["k0: &k0 {a: b}", *lines]), "a.yaml")
 
 
 def test_a_config_is_told_by_its_keys():

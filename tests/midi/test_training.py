@@ -89,6 +89,7 @@ def test_a_batch_is_the_songs_own_notes_varied_and_truly_described(rehearse, son
     )
     notes, shifts, backed = {path.name: heard(path) for path in songs.iterdir()}, set(), 0
     shutil.rmtree(songs)  # the run has its own copies
+    every_word = set()
     for batch in map(run.batch, range(1, 7)):
         for number, (path, choice) in enumerate(zip(batch.paths, batch.choices, strict=True)):
             own, other = (
@@ -104,7 +105,9 @@ def test_a_batch_is_the_songs_own_notes_varied_and_truly_described(rehearse, son
             assert "low" not in said or own.pitches.mean() < 48
             assert "high" not in said or own.pitches.mean() >= 67
             assert ("drums" in said) == (not len(own.pitches))
+            every_word |= said
             shifts, backed = shifts | {choice.semitones}, backed + bool(len(other.notes))
+    assert {"low", "high", "drums"} <= every_word
     assert (len(shifts) > 10, 10 < backed < 32) == (True, True)
 
 
