@@ -1,9 +1,16 @@
 import functools
 import gc
+import io
+import json
 import os
+import shutil
 import signal
+import subprocess
+import sys
 from contextlib import suppress
+from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
@@ -12,9 +19,9 @@ from tests.helpers import TUNEBOOK, save_photo, save_pipeline, serving
 from tests.music import save_song, save_t5
 from tests.video import save_clip
 from tunebook.backends import import_bitsandbytes
-from tunebook.data.samples import Samples
+from tunebook.data import samples
+from tunebook.launch import sampling_process
 from tunebook.runs import lock, status
-from tunebook.runs.writer import RunWriter
 
 import_bitsandbytes()  # before any test imports diffusers
 
@@ -23,9 +30,19 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the tests' runs train, such as cuda")
 
 
+def pytest_configure():
+    """tests/site must not freeze objects in this process, where tests check that some are freed."""
+    gc.callbacks.clear()
+
+
 def pytest_collection_modifyitems(items):
-    """The notebooks take minutes each. Left to the end, they would leave all cores but one idle."""
-    items.sort(key=lambda item: item.path.name not in ("test_browser.py", "test_notebooks.py"))
+    """Long tests go first. Left to the end, they would leave all cores but one idle."""
+
+    def place(item):
+        is_notebook = item.path.name in ("test_browser.py", "test_notebooks.py")
+        return not is_notebook, not item.get_closest_marker("slow")
+
+    items.sort(key=place)
 
 
 @pytest.fixture(autouse=True)
@@ -34,6 +51,13 @@ def short_collections():
     take longer than a small model trains, so the collector sees only what the test makes."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def no_wait_for_the_disk(monkeypatch):
+    """Only a power cut could tell `fsync` from this, and it takes a seventh of a small run's time.
+    The processes that a test starts call the real one."""
+    monkeypatch.setattr(os, "fsync", os.fstat)
 
 
 @pytest.fixture(autouse=True)
@@ -50,13 +74,16 @@ def model(tmp_path_factory):
     return save_pipeline(tmp_path_factory.mktemp("model"))
 
 
-@pytest.fixture
-def photos(tmp_path):
-    folder = tmp_path / "photos"
+def save_captioned_photos(folder):
     for index in range(5):
         save_photo(folder / f"{index}.png", index)
         (folder / f"{index}.txt").write_text(f"caption {index}")
     return folder
+
+
+@pytest.fixture
+def photos(tmp_path):
+    return save_captioned_photos(tmp_path / "photos")
 
 
 @pytest.fixture
@@ -81,6 +108,15 @@ def configure(model, photos, tmp_path, pytestconfig):
             (held.parent / status.STOP).touch()
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
+
+
+@pytest.fixture
+def straight(configure, tmp_path, tmp_path_factory):
+    """A copy of the run that `configure()` gives with no interruption, which is trained once."""
+    shared = tmp_path_factory.getbasetemp() / "straight"
+    if not shared.exists():
+        tb.fit(configure(out=shared / "run", data=save_captioned_photos(shared / "photos")))
+    return tb.Run(shutil.copytree(shared / "run", tmp_path / "straight"))
 
 
 @pytest.fixture(scope="session")
@@ -136,17 +172,21 @@ def film(tune, footage):
 
 
 @pytest.fixture
-def drawn(monkeypatch):
-    """Each step's samples, before they are compressed."""
-    found, pending, files, save = {}, [], Samples.files, RunWriter.save_samples
+def drawn(monkeypatch, tmp_path):
+    """Each step's sample clips in the run called "run", before they were compressed."""
+    originals, encode = {}, samples.encode_mp4
 
-    def spy(self, step, content):
-        found[step] = pending.pop()
-        save(self, step, content)
+    def remember(pixels, fps):
+        originals[content := encode(pixels, fps)] = pixels
+        return content
 
-    monkeypatch.setattr(Samples, "files", lambda self: pending.append(self.pixels) or files(self))
-    monkeypatch.setattr(RunWriter, "save_samples", spy)
-    return found
+    class ByStep:
+        def __getitem__(self, step):
+            files = sorted(tmp_path.glob(f"run/samples/{step:07}_*.mp4"))
+            return np.stack([originals[file.read_bytes()] for file in files])
+
+    monkeypatch.setattr(samples, "encode_mp4", remember)
+    return ByStep()
 
 
 @pytest.fixture
@@ -161,23 +201,39 @@ def pairs(tune, photos, tmp_path):
 @pytest.fixture
 def drawing_here(monkeypatch):
     """Has samples drawn and scored in this process, which saves starting another."""
-    users = ("scoring", "embeddings", "captioning", "views.workshop")
-    for module in ("launch.sampling_process", *(f"diffusion.{each}" for each in users)):
-        monkeypatch.setattr(f"tunebook.{module}.call", lambda function, *given: function(*given))
-    monkeypatch.setattr("tunebook.launch.sampling_process._loaded", {})
+
+    def call_here(function, *arguments):
+        return function(*arguments)
+
+    def replace(old, new):
+        for name, module in list(sys.modules.items()):
+            if name.startswith("tunebook.") and vars(module).get("call") is old:
+                module.call = new
+
+    monkeypatch.setattr(sampling_process, "_loaded", {})
+    replace(call := sampling_process.call, call_here)
+    yield
+    replace(call_here, call)
 
 
 @pytest.fixture
 def at_step(monkeypatch):
-    """Schedules an action for the moment when a step has been logged, once."""
-    actions = {}
-    log_step = RunWriter.log_step
+    """Schedules an action, once, for the moment when a step's line reaches a metrics.jsonl."""
+    actions, open_path = {}, Path.open
 
-    def spy(self, step, *rest):
-        log_step(self, step, *rest)
-        actions.pop(step, lambda: None)()
+    class WatchedLog(io.FileIO):
+        def write(self, raw):
+            written = super().write(raw)
+            if "grad_norm" in (line := json.loads(raw)):
+                actions.pop(line["step"], lambda: None)()
+            return written
 
-    monkeypatch.setattr(RunWriter, "log_step", spy)
+    def open_watched(path, mode="r", *arguments, **options):
+        if actions and (path.name, mode) == ("metrics.jsonl", "ab"):
+            return WatchedLog(path, mode)
+        return open_path(path, mode, *arguments, **options)
+
+    monkeypatch.setattr(Path, "open", open_watched)
     return actions.__setitem__
 
 
@@ -231,6 +287,24 @@ def untraced(monkeypatch):
     monkeypatch.delenv("TORCHDYNAMO_DISABLE", raising=False)
     with torch.compiler.set_stance("force_eager"):
         yield
+
+
+@pytest.fixture(scope="session")
+def mkl_override(tmp_path_factory):
+    """A library that makes MKL choose its kernels by a CPU's instructions, and not by its maker."""
+    library = tmp_path_factory.mktemp("mkl") / "any_maker.so"
+    source = "int mkl_serv_intel_cpu() { return 1; } int mkl_serv_intel_cpu_true() { return 1; }"
+    command = ["g++", "-shared", "-fPIC", "-x", "c", "-", "-o", library]
+    subprocess.run(command, input=source, text=True, check=True)
+    return library
+
+
+@pytest.fixture
+def fast_matmul(request, monkeypatch):
+    """On an AMD CPU, torch multiplies matrices twice as fast in the processes that a test starts.
+    They then round differently from this one, so this is not for a test that compares bits."""
+    if sys.platform == "linux":
+        monkeypatch.setenv("LD_PRELOAD", str(request.getfixturevalue("mkl_override")), prepend=":")
 
 
 @pytest.fixture

@@ -63,4 +63,4 @@ def shown_by_ffmpeg(path, size, first="null", scale=""):
 def gap(ours, theirs):
     """The mean difference in the frame that differs most, in levels out of 255."""
     assert ours.shape == theirs.shape
-    return np.abs(ours.astype(int) - theirs).mean(axis=(-1, -2, -3)).max()
+    return (np.maximum(ours, theirs) - np.minimum(ours, theirs)).mean(axis=(-1, -2, -3)).max()

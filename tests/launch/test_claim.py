@@ -104,8 +104,8 @@ def test_a_missing_framework_names_the_extra(configure, monkeypatch):
         tb.start(configure())
 
 
-def test_a_resume_waits_for_the_worker_of_a_driver_that_died(configure, stopped_at):
-    run, straight = stopped_at(configure(), 2), tb.fit(configure("straight"))
+def test_a_resume_waits_for_the_worker_of_a_driver_that_died(configure, stopped_at, straight):
+    run = stopped_at(configure(), 2)
     (post := run.folder / lock.JOB_FOLDERS / "job").mkdir(parents=True)
     held = lock.acquire_as_worker(run.folder)
 

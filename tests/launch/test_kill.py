@@ -106,7 +106,7 @@ def test_a_kill_at_each_rename_while_going_back_loses_no_checkpoint(configure, m
 
 
 @pytest.mark.slow
-def test_a_write_that_the_system_refuses_halfway(configure, stopped_at):
+def test_a_write_that_the_system_refuses_halfway(configure, stopped_at, straight):
     run = stopped_at(configure(), 2)
     saved = members(run.checkpoints()[2])
     limit = run.checkpoints()[2].stat().st_size // 2
@@ -121,4 +121,4 @@ def test_a_write_that_the_system_refuses_halfway(configure, stopped_at):
     assert "0000004_checkpoint.zip: cannot be written" in refused.stderr
     assert "Traceback" not in refused.stderr
     assert members(run.checkpoints()[2]) == saved
-    assert_same_bits(tb.resume(run), tb.fit(configure("straight")))
+    assert_same_bits(tb.resume(run), straight)

@@ -10,11 +10,6 @@ from tunebook.diffusion.families.ddpm import Ddpm
 from tunebook.runs import checkpoints
 
 
-@pytest.fixture
-def straight(configure):
-    return tb.fit(configure("straight"))
-
-
 @pytest.mark.parametrize(
     "changes",
     [{}, {"batch_size": 7, "micro_batch_size": 3, "schedule": "cosine"}],
@@ -34,8 +29,8 @@ def test_an_extended_run_equals_one_that_was_long_from_the_start(configure, stra
     assert_same_bits(tb.fit(configure("by_config")), straight)
 
 
-def test_a_run_that_has_its_steps_is_left_as_it_is(configure, straight):
-    before = snapshot(straight)
+def test_a_run_that_has_its_steps_is_left_as_it_is(configure):
+    before = snapshot(straight := tb.fit(configure("straight")))
     tb.fit(configure("straight"))
     with pytest.warns(tb.TunebookWarning, match="steps = 4"):
         tb.start(configure("straight", steps=4))

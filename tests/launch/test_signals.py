@@ -20,7 +20,9 @@ ENDLESS = {"steps": 100_000, "checkpoint_every": 0, "preview_every": 0, "evaluat
     ("number", "ending"),
     [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)],
 )
-def test_a_signal_saves_the_step_then_ends_the_program(configure, at_step, number, ending):
+def test_a_signal_saves_the_step_then_ends_the_program(
+    configure, straight, at_step, number, ending
+):
     handler = signal.getsignal(number)
     at_step(3, lambda: os.kill(os.getpid(), number))
     with pytest.raises(ending):
@@ -28,16 +30,16 @@ def test_a_signal_saves_the_step_then_ends_the_program(configure, at_step, numbe
     run = tb.Run(config.out)
     assert (run.status.state, max(run.checkpoints())) == ("stopped", 3)
     assert signal.getsignal(number) is handler
-    assert_same_bits(tb.resume(run), tb.fit(configure("straight")))
+    assert_same_bits(tb.resume(run), straight)
 
 
-def test_a_second_ctrl_c_stops_at_once_and_harms_nothing(configure, at_step):
+def test_a_second_ctrl_c_stops_at_once_and_harms_nothing(configure, straight, at_step):
     at_step(3, lambda: [signal.raise_signal(signal.SIGINT) for _ in range(2)])
     with pytest.raises(KeyboardInterrupt):
         tb.fit(config := configure())
     run = tb.Run(config.out)
     assert (run.status.state, max(run.checkpoints())) == ("stopped", 2)
-    assert_same_bits(tb.resume(run), tb.fit(configure("straight")))
+    assert_same_bits(tb.resume(run), straight)
 
 
 def test_ctrl_c_saves_even_if_it_also_ended_the_reader_of_our_output(
