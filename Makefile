@@ -12,9 +12,10 @@ unexport PYTHONDONTWRITEBYTECODE
 TESTING := OMP_NUM_THREADS=1 TORCHDYNAMO_DISABLE=1 PYTHONPATH="$(CURDIR)/tests/site"
 # glibc would give each step's memory back to the system, and fault it in again.
 TESTING += MALLOC_TRIM_THRESHOLD_=1073741824 MALLOC_MMAP_THRESHOLD_=33554432
-PYTEST := $(TESTING) "$(BIN)/pytest" -n auto --maxprocesses=4 --dist=loadgroup
+PROCESSES := auto
+PYTEST = $(TESTING) "$(BIN)/pytest" -n $(PROCESSES) --maxprocesses=4 --dist=loadgroup --durations=20
 
-.PHONY: setup demo lab test quick cluster newest lint gpu notebooks bench
+.PHONY: setup demo lab test models suite cluster-beside quick cluster newest lint gpu notebooks bench
 
 setup: $(READY)
 
@@ -35,10 +36,19 @@ lab: .venv/.lab
 	"$(BIN)/tunebook" lab notebooks
 
 # Everything. Needs Chromium, ffmpeg, OpenBLAS and g++, and downloads six models once.
-test: lint
+# The parts run side by side, so that one computes while another waits for a browser or for Ray.
+test: $(READY)
+	$(MAKE) --jobs=3 lint suite cluster-beside
+
+models: $(READY)
 	"$(BIN)/python" tools/fetch_model.py
+
+suite: models
 	$(PYTEST)
-	$(MAKE) cluster
+
+# One process is enough beside the suite. Its output comes whole, when it ends.
+cluster-beside: models
+	output=$$($(MAKE) cluster PROCESSES=0 2>&1); status=$$?; echo "$$output"; exit $$status
 
 # The tests that start Ray or load TensorFlow, where they can reach nothing outside.
 cluster: $(READY)

@@ -40,7 +40,9 @@ def _offline():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One process starts the two nodes, and runs all the tests that need them."""
+    """One process starts the two nodes, and runs all the tests that need them. They come last,
+    since idle nodes would slow the other tests."""
+    items.sort(key=lambda item: "cluster" in item.fixturenames)
     for item in items:
         if "cluster" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("cluster"))
