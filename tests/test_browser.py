@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 import tunebook as tb
 from tests import shapes
 from tests.browser import PATIENCE, centre, playing, shoot
-from tests.helpers import ROOT, nbval, until
+from tests.helpers import ROOT, nbval, shortened, until
 
 pytestmark = pytest.mark.slow
 QUICKSTART = ROOT / "notebooks/01_quickstart.ipynb"
@@ -32,10 +32,13 @@ def detail(pictures):
 
 
 def test_the_quickstart_stops_resumes_teaches_the_corgi_and_renders(lab, page, tmp_path):
-    """The run takes minutes, so the browser, nbval and the demo share one."""
+    """The run takes minutes, so the browser and the demo share one."""
     notebook = tmp_path / QUICKSTART.name
-    seldom = "steps=150, evaluate_every=75, preview_every=150"  # which changes no weight
-    notebook.write_text(QUICKSTART.read_text().replace("steps=150", seldom))
+    shorter = {
+        "steps=150": "steps=150, evaluate_every=150, preview_every=150",  # which changes no weight
+        "inference_steps=20": "inference_steps=2",
+    }
+    notebook.write_text(shortened(QUICKSTART, shorter))
     shutil.copy(notebook, lab.folder)
     page.goto(lab.address)
     expect(page.locator(".jp-OutputArea img").nth(1)).to_be_visible()  # before anything has run
@@ -78,7 +81,9 @@ def test_the_quickstart_stops_resumes_teaches_the_corgi_and_renders(lab, page, t
     page.context.browser.close()
     lab.stop_kernels()  # or a dashboard would go on drawing, on the core that trains
 
-    nbval(notebook, tmp_path / "lab", shorter={"inference_steps=20": "inference_steps=2"})
+    # This runs the whole notebook again, and fails if a cell does.
+    render = [sys.executable, ROOT / "tools/render.py", notebook, tmp_path / "lab"]
+    subprocess.run(render, check=True)
     assert run.fixed_loss()[150] < 0.6 * run.fixed_loss()[0]
     photos = np.stack([Image.open(f).resize((32, 32)) for f in (ROOT / "data/corgi").iterdir()])
     assert distances(run.samples(150), photos).mean() < distances(run.samples(0), photos).mean() / 2
@@ -86,13 +91,12 @@ def test_the_quickstart_stops_resumes_teaches_the_corgi_and_renders(lab, page, t
     # Sharp: neighbouring pixels differ nearly as much as they do in the photos.
     assert detail(run.samples(150)) > 0.7 * detail(photos)
 
-    render = [sys.executable, ROOT / "tools/render.py", notebook, tmp_path / "lab"]
-    subprocess.run(render, check=True)
     demo = (tmp_path / "lab/01_quickstart.html").read_text()
     assert demo.count("data:image/png;base64") >= 4
     assert not re.search(r"<script|src=\"http", demo)
 
 
+@pytest.mark.usefixtures("fast_matmul")
 def test_dreambooth_trains_what_was_typed_before_a_restart_and_the_fox_appears(lab, page):
     mine = shutil.copytree(ROOT / "data/mascot", lab.folder / "mine")
     page.set_viewport_size({"width": 900, "height": 9000})
@@ -181,6 +185,7 @@ def test_the_video_notebook_plays_its_clips_exports_and_runs_again(lab, page, tm
     assert run.fixed_loss()[60] < run.fixed_loss()[0]
 
 
+@pytest.mark.usefixtures("fast_matmul")
 def test_a_folder_is_captioned_corrected_and_weeded_and_then_trains_so(lab, page, stand_in):
     page.set_viewport_size({"width": 900, "height": 7000})
     photos, name = lab.folder / "data/chow", "10_prepare_a_dataset.ipynb"

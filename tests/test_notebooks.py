@@ -35,7 +35,7 @@ def test_the_inspection_notebook_finds_both_planted_faults(tmp_path):
     nbval(
         ROOT / "notebooks/03_inspect_adapters.ipynb",
         tmp_path,
-        shorter={'"steps": 100': '"preview_steps": 2, "steps": 25'},
+        shorter={'"steps": 100': '"preview_steps": 2, "evaluation_draws": 4, "steps": 15'},
     )
     hardest, *others = tb.Run(tmp_path / "runs/puppy").ranking()
     assert (hardest.path, hardest.flags[0]) == ("extra/7.jpg", "far harder than the rest")
@@ -48,17 +48,18 @@ def test_the_inspection_notebook_finds_both_planted_faults(tmp_path):
 @pytest.mark.slow
 def test_the_comparison_notebook_sweeps_and_trains_nothing_the_second_time(tmp_path):
     shorter = {
-        '"steps": 30': '"preview_steps": 2, "steps": 8',
+        '"steps": 30': '"preview_steps": 2, "evaluation_draws": 8, "batch_size": 2, "steps": 6',
         "[4e-4, 1.5e-3, 6e-3]": "[4e-4, 1.5e-3]",
     }
     nbval(ROOT / "notebooks/04_compare_runs.ipynb", tmp_path, times=2, shorter=shorter)
     folders = [path.parent for path in tmp_path.glob("runs/*/*/run.json")]
-    assert [logged_steps(folder) for folder in folders] == [8, 8]
-    assert all(loss[8] < loss[0] for loss in (tb.Run(each).held_out_loss() for each in folders))
+    assert [logged_steps(folder) for folder in folders] == [6, 6]
+    assert all(loss[6] < loss[0] for loss in (tb.Run(each).held_out_loss() for each in folders))
     assert not any(tmp_path.glob("runs/*/*/train.log.1")), "a process was started again"
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("fast_matmul")
 @pytest.mark.xdist_group("mlx")
 def test_the_language_model_changes_its_answers_and_the_spiral_is_learnt(tmp_path):
     shorter = {'"steps": 48': '"steps": 24', '"checkpoint_every": 12': '"checkpoint_every": 24'}

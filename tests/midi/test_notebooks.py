@@ -6,6 +6,7 @@ from tunebook.midi.songs import read_baseline
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("fast_matmul")
 def test_the_midi_notebook_beats_a_bigram_on_held_out_songs_and_runs_again(tmp_path):
     nbval(ROOT / "notebooks/06_text_to_midi.ipynb", tmp_path, times=2, check="assert gap >= 12")
     run = tb.Run(tmp_path / "runs/freedoom")
