@@ -70,7 +70,7 @@ def cluster(tmp_path_factory):
     subprocess.run([*hiding(private), "true"], check=True)
     address = tb.start_ray(1)
     command = [*hiding(private), sys.executable, "-c", JOIN, address]
-    environment = os.environ | {"PYTHONPATH": str(hooks)}
+    environment = os.environ | {"PYTHONPATH": f"{hooks}:{os.environ['PYTHONPATH']}"}
     try:
         with subprocess.Popen(command, stdin=subprocess.PIPE, env=environment):
             until(lambda: ray.cluster_resources().get("CPU") == 2)
