@@ -32,7 +32,7 @@ def detail(pictures):
 
 
 def test_the_quickstart_stops_resumes_teaches_the_corgi_and_renders(lab, page, tmp_path):
-    """The run takes minutes, so the browser and the demo share one."""
+    """The run takes minutes, so the browser, nbval and the demo share one."""
     notebook = tmp_path / QUICKSTART.name
     shorter = {
         "steps=150": "steps=150, evaluate_every=150, preview_every=150",  # which changes no weight
@@ -81,7 +81,7 @@ def test_the_quickstart_stops_resumes_teaches_the_corgi_and_renders(lab, page, t
     page.context.browser.close()
     lab.stop_kernels()  # or a dashboard would go on drawing, on the core that trains
 
-    # This runs the whole notebook again, and fails if a cell does.
+    nbval(notebook, tmp_path / "lab")
     render = [sys.executable, ROOT / "tools/render.py", notebook, tmp_path / "lab"]
     subprocess.run(render, check=True)
     assert run.fixed_loss()[150] < 0.6 * run.fixed_loss()[0]
