@@ -26,18 +26,20 @@ def fit(
     """Returns the record with its `memory_fit`, and any warnings. A choice stands for as long as
     the config that it was made for does, whatever a later release would estimate."""
     config = replace(record, memory_fit={}).config
-    asked, (device, whole) = record.user_config, memory.available(config)
+    user_config, (device, whole) = record.user_config, memory.available(config)
     budget = config.memory_budget or 0
     footprint = memory.Footprint.of(family, config, state, views)
     circumstances = {
         "memory_budget": min(budget, whole),
-        **{key: getattr(asked, key) for key in (*_CIRCUMSTANCES, *_CHOICES)},
+        **{key: getattr(user_config, key) for key in (*_CIRCUMSTANCES, *_CHOICES)},
         "backend": config.backend,
         "precision": memory.precision(config),
         "bucket": list(footprint.bucket),
     }
     if record.memory_fit.get("for") != circumstances:
-        is_free = asked.gradient_checkpointing is None and asked.checkpointed_blocks is None
+        is_free = (
+            user_config.gradient_checkpointing is None and user_config.checkpointed_blocks is None
+        )
         chosen = _place_weights(footprint, config, is_free)
         chosen |= _choose(footprint, config.model_copy(update=chosen), is_free)
         record = replace(record, memory_fit={"for": circumstances, "chosen": chosen})

@@ -17,18 +17,19 @@ from tunebook.data.buckets import View, sample_view
 from tunebook.data.data_file import DataFile, Size
 from tunebook.data.examples import repeated
 from tunebook.data.partners import loss_weights
-from tunebook.diffusion.batch import DROPPED, class_picture_name
 from tunebook.diffusion.checks import needed_texts, preview_prompts
 from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.family import Encoders, Family, has_controls
 from tunebook.diffusion.inputs import (
+    DROPPED,
     Input,
     Inputs,
     Originals,
+    class_picture_name,
     class_pictures,
     input_name,
     input_path,
-    own_class_pictures,
+    user_class_pictures,
 )
 from tunebook.diffusion.noise import clean_and_noise, conditions, mix
 from tunebook.diffusion.record import DiffusionRecord
@@ -189,7 +190,7 @@ class PictureDataset:
 
         counts = {self.centre(bucket).size: len(own) for bucket, own in self.buckets.items()}
         self.class_pictures = class_pictures(record, counts)
-        self._own_class = own_class_pictures(record, list(counts))
+        self._own_class = user_class_pictures(record, list(counts))
         self._class_examples = defaultdict(list, self._own_class)
         for number, picture in enumerate(self.class_pictures):
             self._class_examples[picture.size].append(~number)

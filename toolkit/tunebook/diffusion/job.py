@@ -17,9 +17,9 @@ from tunebook.data.job import (
 )
 from tunebook.data.samples import sample_stills
 from tunebook.diffusion import models
-from tunebook.diffusion.batch import read_batch, read_samples
 from tunebook.diffusion.checks import untrained_prompt
 from tunebook.diffusion.config import DiffusionConfig
+from tunebook.diffusion.inputs import read_batch, read_samples
 from tunebook.diffusion.record import DiffusionRecord
 from tunebook.diffusion.training import assemble
 from tunebook.errors import TunebookError, listed, warn

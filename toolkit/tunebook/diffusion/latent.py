@@ -1,21 +1,37 @@
-"""What text-to-image and text-to-video families share. Each one's file fills in a TextToImage."""
+"""Latent diffusion: the text encoders, the VAE, and the `TextToImage` that each family fills in.
 
+Text encoders are run by the stock pipeline's own `encode_prompt`. The VAE always works in float32,
+since SDXL's overflows in less, and a video VAE works in tiles.
+"""
+
+import bisect
 import inspect
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import diffusers
 import numpy as np
 import torch
 
+from tunebook import hub
 from tunebook.adapters.names import SECOND_EXPERT
 from tunebook.backends import weights
+from tunebook.backends.memory import advising, empty_caches, release
 from tunebook.backends.torch import distributed, frozen
-from tunebook.backends.torch.device import choose_device, choose_precision
+from tunebook.backends.torch.device import (
+    choose_device,
+    choose_precision,
+    half_precision,
+    repeatable,
+    seeded,
+)
 from tunebook.data.data_file import Size, Window
-from tunebook.diffusion import encoders, parts
+from tunebook.diffusion import parts
 from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.family import (
     ControlUse,
@@ -25,13 +41,198 @@ from tunebook.diffusion.family import (
     Predict,
     SampleRequest,
 )
-from tunebook.diffusion.models import Pretrained
-from tunebook.diffusion.noise import conditions
+from tunebook.diffusion.models import INDEX, Pretrained
+from tunebook.diffusion.noise import conditions, from_pixels, to_pixels
 from tunebook.diffusion.parts import with_adapter
 from tunebook.errors import TunebookError
 from tunebook.runs.cache import Encoder
 from tunebook.training.streams import Floats
 from tunebook.training.task import Arrays, Pixels, Shapes, State
+
+
+@dataclass(frozen=True)
+class TextEncoderSpec:
+    """How a family reads a caption."""
+
+    encode: Callable[[Any, Any], Mapping[str, torch.Tensor]]  # (pipeline, text) -> a batch of one
+    shapes: Shapes  # of what that gives, for the longest text; `text` is (tokens, width)
+    tokenizer: str = "tokenizer"  # the one that reads furthest
+    wrap: Callable[[Any, str], str] = lambda tokenizer, text: text  # in a chat template, say
+    pipeline: str | None = None  # the class that reads it, if that is not the model's own
+    # For an encoder that reads a whole text with its control: `encode` then takes the pair.
+    processor: Callable[[Path], Any] | None = None
+    version: int = 1  # raised when the same weights and text come to give another encoding
+
+
+def text_encoder_identity(source: Pretrained, spec: TextEncoderSpec, precision: str) -> str:
+    folder = source.folder
+    used = parts.names(folder, "text_encoder") + parts.names(folder, "tokenizer")
+    prints = [parts.fingerprint(source, part) for part in sorted(used)]
+    if spec.processor:  # whose pipelines each have a template of their own
+        prints += [parts.fingerprint(source, "processor"), source.index["_class_name"]]
+    if spec.version > 1:
+        prints.append(f"version {spec.version}")
+    return repr((prints, _prompt_options(folder), spec.shapes, precision))
+
+
+def encode_texts(
+    source: Pretrained,
+    spec: TextEncoderSpec,
+    device: torch.device,
+    dtype: torch.dtype,
+    texts: Iterable[Any],
+) -> Iterator[Arrays]:
+    """Encodes texts one at a time, so that an encoding's bits do not depend on the other texts."""
+    cure = "close what else uses that memory, or use a model with a smaller encoder"
+    if dtype == torch.float32 and half_precision(device) == "bfloat16":
+        cure = 'resume with precision = "bfloat16"'
+    with advising(device, "text encoder", cure):
+        pipeline = source.read(_text_pipeline, source, spec, device, dtype)
+    try:
+        for text in texts:
+            with torch.no_grad(), repeatable(device), advising(device, "text encoder", cure):
+                encoded = spec.encode(pipeline, text)
+            yield {name: value[0].float().cpu().numpy() for name, value in encoded.items()}
+    finally:
+        del pipeline
+        release()
+
+
+def lost_words(folder: Path, spec: TextEncoderSpec, texts: Iterable[str]) -> dict[str, str]:
+    """Returns the end of each overlong text, from the start of the first word that is cut."""
+    if spec.processor:
+        return {}
+    tokenizer = parts.tokenizer(folder, spec.tokenizer)
+    room: int = spec.shapes["text"][0] - tokenizer.num_special_tokens_to_add()
+    ending = spec.wrap(tokenizer, "\0").partition("\0")[2]
+
+    def fits(words: str) -> bool:
+        wrapped = spec.wrap(tokenizer, words).removesuffix(ending)
+        return len(tokenizer.encode(wrapped, add_special_tokens=False, verbose=False)) <= room
+
+    def rest(text: str) -> str:
+        # Not every script has spaces.
+        ends = [word.end() for word in re.finditer(r"\S{1,30}", text)]
+        kept = bisect.bisect(ends, False, key=lambda end: not fits(text[:end]))
+        return text[ends[kept - 1] if kept else 0 :].strip()
+
+    return {text: lost for text in texts if not fits(text) and (lost := rest(text))}
+
+
+def _prompt_options(folder: Path) -> dict[str, Any]:
+    """Returns the pipeline's own settings, such as SDXL's force_zeros_for_empty_prompt."""
+    index = hub.read_config(folder / INDEX)
+    return {key: value for key, value in index.items() if isinstance(value, bool)}
+
+
+def _text_pipeline(
+    source: Pretrained, spec: TextEncoderSpec, device: torch.device, dtype: torch.dtype
+) -> Any:
+    """Returns the stock pipeline with only its tokenizers and text encoders loaded."""
+    folder = source.folder
+    with hub.quiet():
+        kind = getattr(diffusers, spec.pipeline or source.index["_class_name"])
+    accepted = inspect.signature(kind).parameters
+    given: dict[str, Any] = {name: None for name, p in accepted.items() if p.default is p.empty}
+    given |= _prompt_options(folder) | {"requires_safety_checker": False, "add_watermarker": False}
+    given |= {name: parts.tokenizer(folder, name) for name in parts.names(folder, "tokenizer")}
+    for name in parts.names(folder, "text_encoder"):
+        given[name] = parts.load(source, name, device, dtype)
+    if spec.processor:
+        given["processor"] = spec.processor(folder / "processor")
+    return kind(**{name: value for name, value in given.items() if name in accepted})
+
+
+_SMALLER = "start a new run with a lower resolution"
+_NO_PREVIEWS = f"resume with preview_every = 0, or {_SMALLER}"
+
+
+def encode_pixels(
+    source: Pretrained, device: torch.device, pictures: Iterable[Pixels]
+) -> Iterator[Arrays]:
+    vae = _load_vae(source, device)
+    device = vae.device
+    try:
+        for pixels in pictures:
+            with torch.no_grad(), repeatable(device), advising(device, "VAE", _SMALLER):
+                values = from_pixels(pixels[None])
+                is_still = _is_video_vae(vae) and pixels.ndim == 3
+                picture = torch.from_numpy(values[:, :, None] if is_still else values).to(device)
+                posterior = vae.encode(picture).latent_dist
+            centre, spread = _statistics(vae, posterior.mean)
+            mean, log_variance = (posterior.mean - centre) / spread, posterior.logvar
+            found = {"mean": mean, "log_variance": log_variance - 2 * spread.log()}
+            yield {name: _to_numpy(each[0], source) for name, each in found.items()}
+    finally:
+        del vae
+        release()
+
+
+def decode_latents(
+    source: Pretrained, device: torch.device, latents: Iterable[torch.Tensor]
+) -> Iterator[Floats]:
+    """Decodes (1, channels, ...) latents to (3, ...) pictures or clips."""
+    vae = _load_vae(source, device)
+    device = vae.device
+    try:
+        for latent in (latent.to(device) for latent in latents):
+            empty_caches()  # the denoiser's spare buffers
+            latent = latent[:, :, None] if _is_video_vae(vae) and latent.ndim == 4 else latent
+            centre, spread = _statistics(vae, latent)
+            # Later LTX-Video decoders take a timestep, and some add noise of their own.
+            timestep = [latent.new_zeros(1)] if vae.config.get("timestep_conditioning") else []
+            adds_noise = any(vae.config.get("decoder_inject_noise", ()))
+            rng = seeded(device) if adds_noise else nullcontext()
+            with torch.no_grad(), repeatable(device), advising(device, "VAE", _NO_PREVIEWS), rng:
+                picture = vae.decode(latent * spread + centre, *timestep).sample
+            yield _to_numpy(picture[0], source)
+    finally:
+        del vae
+        release()
+
+
+def round_trip(source: Pretrained, device: str, pictures: Iterable[Pixels]) -> list[Pixels]:
+    """Encodes and decodes pictures of (height, width, 3)."""
+    where = choose_device(device)
+    latents = [
+        torch.from_numpy(each["mean"][None]) for each in encode_pixels(source, where, pictures)
+    ]
+    decoded = (to_pixels(each[None])[0] for each in decode_latents(source, where, latents))
+    return [each.reshape(each.shape[-3:]) for each in decoded]  # a video VAE gives one frame
+
+
+def _load_vae(source: Pretrained, device: torch.device) -> Any:
+    vae = parts.load(source, "vae", device, torch.float32)
+    if source.is_video:
+        vae.enable_tiling()
+    return vae
+
+
+def _to_numpy(values: torch.Tensor, source: Pretrained) -> Floats:
+    """Returns them with no axis of frames for a picture model, which may have a video VAE."""
+    return (values if source.is_video or values.ndim == 3 else values[:, 0]).cpu().numpy()
+
+
+def _is_video_vae(vae: Any) -> bool:
+    return hasattr(vae, "tile_sample_stride_height")
+
+
+def _statistics(vae: Any, latent: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the shift and the divisor that normalise the VAE's raw latent."""
+    if _is_video_vae(vae):
+        # By channel. Wan has them in its config, and LTX-Video among its weights.
+        held = vae.config if "latents_mean" in vae.config else dict(vae.named_buffers())
+        centre, spread = (torch.as_tensor(held[f"latents_{k}"]).to(latent) for k in ("mean", "std"))
+        scale = vae.config.get("scaling_factor", 1)
+        return centre.view(-1, 1, 1, 1), spread.view(-1, 1, 1, 1) / scale
+    if not hasattr(vae, "bn"):
+        shift, scale = vae.config.shift_factor or 0, vae.config.scaling_factor
+        return latent.new_tensor(shift), latent.new_tensor(1 / scale)
+    # FLUX.2 has a statistic for each channel at each place in a 2×2 patch.
+    patches = latent.shape[2] // 2, latent.shape[3] // 2
+    spread = (vae.bn.running_var + vae.config.batch_norm_eps).sqrt()
+    return vae.bn.running_mean.view(-1, 2, 2).tile(patches), spread.view(-1, 2, 2).tile(patches)
+
 
 # The usual starting point for DreamBooth LoRA. None of these was tuned on real weights.
 DEFAULTS = {
@@ -96,11 +297,11 @@ def text_lengths(batch: Mapping[str, torch.Tensor]) -> list[int]:
     return on_host(batch["text_mask"].count_nonzero(1), batch["text"].shape[1])
 
 
-_Firsts = Iterable[tuple[Pixels, int]]  # each control, and the frames of the clip that it starts
+_Controls = Iterable[tuple[Pixels, int]]  # each control, and the frames of the clip that it starts
 
 
-def as_latents(source: Pretrained, device: torch.device, controls: _Firsts) -> Iterator[Arrays]:
-    for encoded in encoders.encode_pixels(source, device, (pixels for pixels, _ in controls)):
+def as_latents(source: Pretrained, device: torch.device, controls: _Controls) -> Iterator[Arrays]:
+    for encoded in encode_pixels(source, device, (pixels for pixels, _ in controls)):
         yield {"control": encoded["mean"]}
 
 
@@ -109,7 +310,7 @@ class ControlEncoder:
     """How a family is given a control."""
 
     use: ControlUse
-    encode: Callable[[Pretrained, torch.device, _Firsts], Iterator[Arrays]] = as_latents
+    encode: Callable[[Pretrained, torch.device, _Controls], Iterator[Arrays]] = as_latents
     shapes: Callable[[tuple[int, ...]], Shapes] = lambda latent: {"control": latent}
     parts: tuple[str, ...] = ("vae",)  # that `encode` reads
 
@@ -123,22 +324,22 @@ class TextToImage:
     latents: Latents
     patch: int  # latents to a token's side
     objective: Objective
-    reading: encoders.TextEncoderSpec
+    text_encoder: TextEncoderSpec
     predict: Callable[[Any, Mapping[str, torch.Tensor]], torch.Tensor]
     # (steps, a latent's shape, generator) -> a scheduler that is ready to step, and the first noise
-    begin: Callable[[int, tuple[int, ...], torch.Generator], tuple[Any, torch.Tensor]]
+    init_sampler: Callable[[int, tuple[int, ...], torch.Generator], tuple[Any, torch.Tensor]]
     # (the prediction, a second pass with no prompt, guidance) -> what is followed
     guide: Callable[[torch.Tensor, Callable[[], torch.Tensor], float], torch.Tensor] | None
-    seeing: ControlEncoder = ControlEncoder("never")
+    control_encoder: ControlEncoder = ControlEncoder("never")
     mlx: Callable[[], Denoiser] | None = None
-    finish: Callable[[Any], None] = lambda model: None  # makes what no weights file holds
+    init_buffers: Callable[[Any], None] = lambda model: None  # makes what no weights file holds
     has_experts: bool = False  # then a second denoiser is the first one's SECOND_EXPERT
     # (a sample's last latent, what it was conditioned on) -> the latent to decode
-    settle: Callable[[torch.Tensor, Arrays], torch.Tensor] = lambda latent, _: latent
+    postprocess_latent: Callable[[torch.Tensor, Arrays], torch.Tensor] = lambda latent, _: latent
 
     @property
     def control(self) -> ControlUse:
-        return self.seeing.use
+        return self.control_encoder.use
 
     @property
     def is_guided(self) -> bool:
@@ -179,7 +380,7 @@ class TextToImage:
             start = f"{part}." * (part != self.denoiser)
             own = {name.removeprefix(start) for name in offloaded if name.startswith(start)}
             empty, files = parts.skeleton(self.source.folder, part), self.source.weights(part)
-            self.finish(
+            self.init_buffers(
                 model := frozen.load(empty, files, device, dtype, config.quantize, shard, own)
             )
             return model
@@ -196,33 +397,35 @@ class TextToImage:
         return self.source.read(self._encoders, config)
 
     def _encoders(self, config: DiffusionConfig) -> Encoders:
-        source, device, seeing = self.source, choose_device(config.device), self.seeing
+        source, device, control_encoder = (
+            self.source,
+            choose_device(config.device),
+            self.control_encoder,
+        )
         precision = choose_precision(config.precision, device)
         control = None
-        if seeing.use != "never":
-            prints = [parts.fingerprint(source, part) for part in seeing.parts]
-            identity = repr((prints, seeing.shapes((1, 1, 1, 1))))
-            control = Encoder(identity, partial(seeing.encode, source, device))
+        if control_encoder.use != "never":
+            prints = [parts.fingerprint(source, part) for part in control_encoder.parts]
+            identity = repr((prints, control_encoder.shapes((1, 1, 1, 1))))
+            control = Encoder(identity, partial(control_encoder.encode, source, device))
         return Encoders(
             text=Encoder(
-                encoders.text_encoder_identity(source, self.reading, precision),
-                partial(
-                    encoders.encode_texts, source, self.reading, device, getattr(torch, precision)
-                ),
+                text_encoder_identity(source, self.text_encoder, precision),
+                partial(encode_texts, source, self.text_encoder, device, getattr(torch, precision)),
             ),
             picture=Encoder(
-                parts.fingerprint(source, "vae"), partial(encoders.encode_pixels, source, device)
+                parts.fingerprint(source, "vae"), partial(encode_pixels, source, device)
             ),
-            lost_words=partial(source.read, encoders.lost_words, source.folder, self.reading),
+            lost_words=partial(source.read, lost_words, source.folder, self.text_encoder),
             control=control,
-            text_sees_control=bool(self.reading.processor),
+            text_sees_control=bool(self.text_encoder.processor),
         )
 
     def sample(
         self, predict: Predict, requests: Iterable[SampleRequest], config: DiffusionConfig
     ) -> Iterator[Floats]:
         latents = (self._denoise(predict, request) for request in requests)
-        return encoders.decode_latents(self.source, choose_device(config.device), latents)
+        return decode_latents(self.source, choose_device(config.device), latents)
 
     def _denoise(self, predict: Predict, request: SampleRequest) -> torch.Tensor:
         """Denoises as the stock pipeline does with a seeded CPU generator, on either back end."""
@@ -235,7 +438,7 @@ class TextToImage:
 
         generator = torch.Generator().manual_seed(request.seed)
         shape = (1, *self.latents.shape(request.size, request.window))
-        scheduler, latent = self.source.read(self.begin, request.steps, shape, generator)
+        scheduler, latent = self.source.read(self.init_sampler, request.steps, shape, generator)
         is_random = "generator" in inspect.signature(scheduler.step).parameters
         scale = getattr(scheduler, "scale_model_input", lambda latent, _: latent)
         for timestep in scheduler.timesteps:
@@ -246,4 +449,4 @@ class TextToImage:
                 prediction = self.guide(prediction, plain, guidance)
             rng = {"generator": generator} if is_random else {}
             latent = scheduler.step(prediction, timestep, latent, **rng).prev_sample
-        return self.settle(latent, request.text)
+        return self.postprocess_latent(latent, request.text)

@@ -45,8 +45,8 @@ def working_bytes(
     shapes: dict[str, tuple[int, ...]] = {"timestep": (), "guidance": (), "fps": ()}
     shapes |= {"geometry": (6,), "noised": input_shape(family, view)}
     if isinstance(family, TextToImage):
-        shapes |= family.reading.shapes
-        shapes |= family.seeing.shapes(shapes["noised"]) if has_control else {}
+        shapes |= family.text_encoder.shapes
+        shapes |= family.control_encoder.shapes(shapes["noised"]) if has_control else {}
     batch = {k: torch.empty(1, *s, dtype=model.dtype, device="meta") for k, s in shapes.items()}
     weights = {weight.untyped_storage() for weight in model.parameters()}
     outside: _Storages = set()

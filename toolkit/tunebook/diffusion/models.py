@@ -206,14 +206,14 @@ def is_video(config: DiffusionConfig) -> bool:
 
 def lost_words(model: str, texts: list[str]) -> dict[str, str]:
     """Returns the ends that the model's text encoder cuts off these texts. It needs no weights."""
-    from tunebook.diffusion import encoders
+    from tunebook.diffusion import latent
 
     # The models that one file could be have one tokenizer.
     published = _single_file(model, None).pipeline if is_single_file(model) else model
     found = locate(published, None, weights=False)
-    if not (reading := getattr(found.family(), "reading", None)):
+    if not (spec := getattr(found.family(), "text_encoder", None)):
         raise TunebookError(f"{model}: reads no captions")
-    return encoders.lost_words(found.folder, reading, texts)
+    return latent.lost_words(found.folder, spec, texts)
 
 
 def _recognise(model: str, revision: str | None) -> tuple[Path, str | None, str, tuple[str, ...]]:
@@ -277,17 +277,19 @@ def _fetch_weights(
 
 def model_of(record: DiffusionRecord, say: Callable[[str], None] = lambda _: None) -> Pretrained:
     """Returns the run's model, and tells `say` how far any download has come."""
-    asked = record.user_config
+    user_config = record.user_config
 
     def report(part: str, done: int, total: int) -> None:
-        say(f"Downloading the {part} of {asked.model}: {amount(done)} of {amount(total)}")
+        say(f"Downloading the {part} of {user_config.model}: {amount(done)} of {amount(total)}")
 
     def precision(module: str) -> str:
         from tunebook.backends.torch.device import choose_device, choose_precision
 
-        return choose_precision(safe_precision(asked, module), choose_device(asked.device))
+        return choose_precision(
+            safe_precision(user_config, module), choose_device(user_config.device)
+        )
 
-    pretrained = of(asked, record, precision=precision, report=report)
+    pretrained = of(user_config, record, precision=precision, report=report)
     if record.model_fingerprint not in (None, pretrained.fingerprint):
-        raise TunebookError(f"{asked.model}: has other weights than the run began with")
+        raise TunebookError(f"{user_config.model}: has other weights than the run began with")
     return pretrained

@@ -22,7 +22,7 @@ from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.dataset import digest_of
 from tunebook.diffusion.grids import Cell, Grid, Request
 from tunebook.diffusion.record import DiffusionRecord, record_of
-from tunebook.diffusion.training import make_job, overlay
+from tunebook.diffusion.training import make_setup, overlay
 from tunebook.errors import TunebookError, listed, require, suggest, warn
 from tunebook.launch import sampling_process
 from tunebook.launch.progress import progress_bar
@@ -243,8 +243,8 @@ def for_sampling(record: DiffusionRecord, changes: Mapping[str, Any]) -> Diffusi
     if changes.keys() & {"resolution", "frames"}:  # which then shape a video model's samples
         here |= {"buckets": None, "preview_bucket": None, "resolutions": None}
         record = replace(record, defaults=record.defaults | {"preview_bucket": None})
-    asked = revise(record.user_config, {**no_data, **here, **changes})
-    return replace(record, user_config=asked, examples=(), active=(), class_active=())
+    user_config = revise(record.user_config, {**no_data, **here, **changes})
+    return replace(record, user_config=user_config, examples=(), active=(), class_active=())
 
 
 def fill_samples(run: RunReader, steps: Sequence[int]) -> None:
@@ -260,7 +260,7 @@ class Sampler:
 
     def __init__(self, record: DiffusionRecord) -> None:
         self._pretrained = models.model_of(record)
-        self._job = make_job(record.user_config.out, record, self._pretrained)
+        self._job = make_setup(record.user_config.out, record, self._pretrained)
         self._shapes = self._job.shapes()
         self._loaded: dict[object, Learner] = {}
 
@@ -305,7 +305,7 @@ class Sampler:
 
     def reproduce(self, pictures: Sequence[Pixels]) -> Sequence[Pixels]:
         """Returns the nearest that the model could draw to these: what its VAE makes of them."""
-        from tunebook.diffusion.encoders import round_trip
+        from tunebook.diffusion.latent import round_trip
 
         if self._job.data.conditioning is None:
             return pictures

@@ -10,7 +10,7 @@ from tunebook.backends.weights import by_block
 from tunebook.diffusion import budget, memory, models
 from tunebook.diffusion.plan import Need
 from tunebook.diffusion.record import DiffusionRecord
-from tunebook.diffusion.training import DiffusionJob, assemble, make_job
+from tunebook.diffusion.training import DiffusionSetup, assemble, make_setup
 from tunebook.errors import TunebookError, amount
 from tunebook.runs.checkpoints import Checkpoint
 from tunebook.training.config import revise
@@ -19,7 +19,7 @@ from tunebook.training.task import State
 _OF_THE_WEIGHTS = ("precision", "quantize", "offloaded_blocks")
 
 
-def savings(job: DiffusionJob) -> Iterator[tuple[str, Any]]:
+def savings(job: DiffusionSetup) -> Iterator[tuple[str, Any]]:
     """Yields config keys and values that are not in force, those that cost the least first."""
     config = job.config
     if config.slice_size > 1:
@@ -45,7 +45,7 @@ def savings(job: DiffusionJob) -> Iterator[tuple[str, Any]]:
         yield from (("resolution", each) for each in smaller if each >= 256)
 
 
-def next_to_try(job: DiffusionJob, while_loading: bool) -> str:
+def next_to_try(job: DiffusionSetup, while_loading: bool) -> str:
     """Returns the advice for a run that has run out of memory."""
     for key, value in savings(job):
         if key == "resolution":
@@ -55,7 +55,7 @@ def next_to_try(job: DiffusionJob, while_loading: bool) -> str:
     return "use a device with more memory, a smaller model, or smaller pictures or clips"
 
 
-def needs(job: DiffusionJob, state: State) -> dict[str, Need]:
+def needs(job: DiffusionSetup, state: State) -> dict[str, Need]:
     """Returns the memory that each stage of the job takes."""
     config = job.config
     return memory.Footprint.of(job.family, config, state, job.bucket_views()).needs(config)
@@ -66,7 +66,7 @@ def peak(stages: dict[str, Need]) -> int:
     return max(need.total for stage, need in stages.items() if stage != "encoding captions")
 
 
-def what_would_fit(job: DiffusionJob, state: State, pretrained: models.Pretrained) -> str:
+def what_would_fit(job: DiffusionSetup, state: State, pretrained: models.Pretrained) -> str:
     """Returns a sentence with the first savings that together leave the device a reserve."""
     whole = memory.available(job.config)[1]
     room = budget.usable(min(whole, job.config.memory_budget or whole))
@@ -78,7 +78,7 @@ def what_would_fit(job: DiffusionJob, state: State, pretrained: models.Pretraine
             job.record, user_config=revise(job.record.user_config, changes), defaults=defaults
         )
         try:
-            stages = needs(make_job(None, record, pretrained), state)
+            stages = needs(make_setup(None, record, pretrained), state)
         except TunebookError:  # such as quantize, where its extra is not installed
             del changes[key]
             continue

@@ -49,21 +49,21 @@ def score(
     `text_model`. One that is None is as at the last scoring, or else the default."""
     record, last = sampling.diffusion_record(run), stored.read(run.folder)
     given = {key: value for key, value in given.items() if value is not None}
-    asked, is_changed = _defaults(record) | last.method | given, bool(given or settings)
+    choices, is_changed = _defaults(record) | last.method | given, bool(given or settings)
     settings = {**sampling.as_settings(last.method.get("look", {})), **settings}
     steps = given["steps"] if "steps" in given else [0, *(run.checkpoints() or [None])]
-    axes = {"prompts": asked["prompts"], "seeds": asked["seeds"], "steps": steps}
+    axes = {"prompts": choices["prompts"], "seeds": choices["seeds"], "steps": steps}
     adapters = sampling.Adapters(run)
     request = sampling.plan(adapters, axes, settings).request
     if len(request.seeds) < 2:
         raise TunebookError("scores need at least two seeds, to tell a difference from chance")
-    if asked["text_model"] and not sampling.reads_text(record):
+    if choices["text_model"] and not sampling.reads_text(record):
         raise TunebookError(f"{run.config.model}: reads no text; leave out text_model")
 
     held_out, trained = _pictures(run, True), _pictures(run, False)
     subject = list(held_out) or _centres(trained)
     method = request.model_dump(mode="json", include={"prompts", "seeds", "look"})
-    method |= {key: embeddings.name_of(asked[key]) for key in ("image_model", "text_model")}
+    method |= {key: embeddings.name_of(choices[key]) for key in ("image_model", "text_model")}
     for key, files in (("pictures", subject), ("training_pictures", list(trained))):
         method[key] = cache.digest([file.name for file in files])
     known = stored.read(run.folder, method)

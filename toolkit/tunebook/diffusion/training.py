@@ -47,7 +47,7 @@ _LOGGED = ("timestep", "signal", "sigma", "input", "mask_input", "control_input"
 
 
 @dataclass(frozen=True)
-class DiffusionJob:
+class DiffusionSetup:
     record: DiffusionRecord
     family: Family
     data: PictureDataset
@@ -176,9 +176,9 @@ class DiffusionJob:
         return values
 
 
-def make_job(
+def make_setup(
     folder: Path | None, record: DiffusionRecord, pretrained: models.Pretrained
-) -> DiffusionJob:
+) -> DiffusionSetup:
     from tunebook.backends.torch.device import has_own_memory
 
     family, is_new = pretrained.read(pretrained.family), not record.has_begun
@@ -224,7 +224,7 @@ def make_job(
             "This run began when the text encoder saw each control as a line of text, as it does "
             "in diffusers, and goes on so. A new run gives it rows and columns"
         )
-    return DiffusionJob(record, family, data, warnings, control)
+    return DiffusionSetup(record, family, data, warnings, control)
 
 
 def _evaluation_draws(record: DiffusionRecord) -> dict[str, int]:
@@ -239,9 +239,9 @@ def assemble(
     record: DiffusionRecord,
     pretrained: models.Pretrained,
     checkpoint: Checkpoint | None,
-) -> tuple[DiffusionJob, State]:
+) -> tuple[DiffusionSetup, State]:
     """Returns the job, and the state that it goes on from. It writes nothing."""
-    job = make_job(folder, record, pretrained)
+    job = make_setup(folder, record, pretrained)
     shapes = job.shapes()
     if checkpoint:
         weights = fitted(checkpoint.state.weights, shapes, str(checkpoint.path))
@@ -295,25 +295,31 @@ def overlay(state: State, start: Adapter, shapes: Shapes, path: str, warnings: l
     )
 
 
-def _start_from_warnings(asked: DiffusionConfig, start: Adapter, targeted: State) -> list[str]:
+def _start_from_warnings(
+    user_config: DiffusionConfig, start: Adapter, targeted: State
+) -> list[str]:
     """Returns a warning for each `rank` or `alpha` that the starting adapter's layers override.
     With `targets`, only the layers in `targeted` count."""
-    layers = [layer for layer in start.alphas if layer in targeted.alphas or not asked.targets]
+    layers = [
+        layer for layer in start.alphas if layer in targeted.alphas or not user_config.targets
+    ]
     own: dict[str, set[float]] = {
         "rank": {start.rank(layer) for layer in layers},
         "alpha": {start.alphas[layer] for layer in layers},
     }
     cures = {"rank": "tb.resize lowers an adapter's rank", "alpha": "tb.scale changes its strength"}
-    tables = [target for target in asked.targets or () if not isinstance(target, str)]
+    tables = [target for target in user_config.targets or () if not isinstance(target, str)]
     given: dict[str, set[float]] = {
-        "rank": {len(targeted.weights[layer + A]) for layer in layers if asked.targets},
-        "alpha": {targeted.alphas[layer] for layer in layers if asked.targets},
+        "rank": {len(targeted.weights[layer + A]) for layer in layers if user_config.targets},
+        "alpha": {targeted.alphas[layer] for layer in layers if user_config.targets},
     }
-    scope = "applies only to the layers that targets adds" if asked.targets else "has no effect"
+    scope = (
+        "applies only to the layers that targets adds" if user_config.targets else "has no effect"
+    )
     return [
-        f"{key} = {value:g} {scope}: the layers of {asked.start_from} keep their own {key} of "
+        f"{key} = {value:g} {scope}: the layers of {user_config.start_from} keep their own {key} of "
         f"{', '.join(f'{each:g}' for each in sorted(values)[:5])}; {cures[key]}"
         for key, values in own.items()
-        for value in dict.fromkeys(getattr(each, key) for each in (asked, *tables))
-        if value and values - {value} and (value in given[key] or not asked.targets)
+        for value in dict.fromkeys(getattr(each, key) for each in (user_config, *tables))
+        if value and values - {value} and (value in given[key] or not user_config.targets)
     ]

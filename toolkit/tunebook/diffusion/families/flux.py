@@ -10,9 +10,14 @@ import torch
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from tunebook.diffusion import parts
-from tunebook.diffusion.encoders import TextEncoderSpec
 from tunebook.diffusion.family import Denoiser
-from tunebook.diffusion.latent import DEFAULTS, ControlEncoder, TextToImage, latents_of
+from tunebook.diffusion.latent import (
+    DEFAULTS,
+    ControlEncoder,
+    TextEncoderSpec,
+    TextToImage,
+    latents_of,
+)
 from tunebook.diffusion.models import Pretrained
 from tunebook.diffusion.noise import Flow
 
@@ -61,16 +66,18 @@ def load(source: Pretrained) -> TextToImage:
         latents=latents,
         patch=2,
         objective=flow,
-        reading=TextEncoderSpec(partial(_encode, tokens=tokens), shapes, tokenizer="tokenizer_2"),
+        text_encoder=TextEncoderSpec(
+            partial(_encode, tokens=tokens), shapes, tokenizer="tokenizer_2"
+        ),
         predict=_predict,
-        begin=partial(begin, folder, flow),
+        init_sampler=partial(init_sampler, folder, flow),
         guide=None,
-        seeing=ControlEncoder("always" if edits else "never"),
+        control_encoder=ControlEncoder("always" if edits else "never"),
         mlx=on_mlx,
     )
 
 
-def begin(
+def init_sampler(
     folder: Path, flow: Flow, steps: int, shape: tuple[int, ...], generator: Any
 ) -> tuple[Any, torch.Tensor]:
     shift = flow.log_shift(shape[2] * shape[3] // 4)

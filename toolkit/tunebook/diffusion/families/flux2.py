@@ -9,12 +9,12 @@ from torch.nn.functional import pixel_shuffle
 
 from tunebook import hub
 from tunebook.diffusion import parts
-from tunebook.diffusion.encoders import TextEncoderSpec
 from tunebook.diffusion.families import flux
 from tunebook.diffusion.family import Denoiser
 from tunebook.diffusion.latent import (
     DEFAULTS,
     ControlEncoder,
+    TextEncoderSpec,
     TextToImage,
     classifier_free,
     latents_of,
@@ -40,7 +40,9 @@ def load(source: Pretrained) -> TextToImage:
 
         return flux2_mlx.denoiser(source.weights("transformer"), config)
 
-    def begin(steps: int, shape: tuple[int, ...], generator: Any) -> tuple[Any, torch.Tensor]:
+    def init_sampler(
+        steps: int, shape: tuple[int, ...], generator: Any
+    ) -> tuple[Any, torch.Tensor]:
         _, channels, height, width = shape
         shift = compute_empirical_mu(height * width // 4, steps)
         patches = torch.randn((1, channels * 4, height // 2, width // 2), generator=generator)
@@ -61,13 +63,13 @@ def load(source: Pretrained) -> TextToImage:
         latents=latents,
         patch=2,
         objective=Flow(parts.config(folder, "scheduler")),
-        reading=TextEncoderSpec(
+        text_encoder=TextEncoderSpec(
             _encode, {"text": (512, config["joint_attention_dim"])}, wrap=as_chat
         ),
         predict=_predict,
-        begin=begin,
+        init_sampler=init_sampler,
         guide=None if is_distilled else classifier_free,
-        seeing=ControlEncoder("optional"),
+        control_encoder=ControlEncoder("optional"),
         mlx=on_mlx,
     )
 

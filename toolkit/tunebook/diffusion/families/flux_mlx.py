@@ -3,8 +3,9 @@
 import math
 from functools import partial
 
-from tunebook.diffusion import mlx_layers as layers  # before MLX itself, so that it finds OpenBLAS
-from tunebook.diffusion.mlx_layers import PICTURE, TEXT, Sizes, blocks
+# These come before MLX itself, so that it finds OpenBLAS.
+from tunebook.diffusion.families import mlx_layers as layers
+from tunebook.diffusion.families.mlx_layers import PICTURE, TEXT, Sizes, blocks
 
 # isort: split
 import mlx.core as mx

@@ -8,9 +8,14 @@ from typing import Any
 import torch
 
 from tunebook.diffusion import parts
-from tunebook.diffusion.encoders import TextEncoderSpec
 from tunebook.diffusion.families import flux
-from tunebook.diffusion.latent import VIDEO_DEFAULTS, Latents, TextToImage, classifier_free
+from tunebook.diffusion.latent import (
+    VIDEO_DEFAULTS,
+    Latents,
+    TextEncoderSpec,
+    TextToImage,
+    classifier_free,
+)
 from tunebook.diffusion.models import Pretrained
 from tunebook.diffusion.noise import Flow
 from tunebook.errors import TunebookError
@@ -30,7 +35,9 @@ def load(source: Pretrained) -> TextToImage:
     flow = Flow(parts.config(folder, "scheduler"), patch=1)
     shapes = {"text": (_TOKENS, config["caption_channels"]), "text_mask": (_TOKENS,)}
 
-    def begin(steps: int, shape: tuple[int, ...], generator: Any) -> tuple[Any, torch.Tensor]:
+    def init_sampler(
+        steps: int, shape: tuple[int, ...], generator: Any
+    ) -> tuple[Any, torch.Tensor]:
         scheduler = flux.scheduler(folder, steps, flow.log_shift(math.prod(shape[2:])))
         return scheduler, torch.randn(shape, generator=generator)
 
@@ -48,9 +55,9 @@ def load(source: Pretrained) -> TextToImage:
         latents=latents,
         patch=1,
         objective=flow,
-        reading=TextEncoderSpec(_encode, shapes),
+        text_encoder=TextEncoderSpec(_encode, shapes),
         predict=partial(_predict, latents),
-        begin=begin,
+        init_sampler=init_sampler,
         guide=classifier_free,
     )
 

@@ -12,12 +12,12 @@ from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from tunebook import hub
 from tunebook.diffusion import parts
-from tunebook.diffusion.encoders import TextEncoderSpec
 from tunebook.diffusion.families import flux
 from tunebook.diffusion.latent import (
     DEFAULTS,
     ControlEncoder,
     Latents,
+    TextEncoderSpec,
     TextToImage,
     classifier_free,
     text_lengths,
@@ -69,12 +69,12 @@ def load(source: Pretrained) -> TextToImage:
         latents=latents,
         patch=2,
         objective=flow,
-        reading=with_control if area else TextEncoderSpec(_encode, shapes),
+        text_encoder=with_control if area else TextEncoderSpec(_encode, shapes),
         predict=_predict,
-        begin=partial(flux.begin, folder, flow),
+        init_sampler=partial(flux.init_sampler, folder, flow),
         guide=_guide,
-        seeing=ControlEncoder("always" if area else "never"),
-        finish=_make_positions,
+        control_encoder=ControlEncoder("always" if area else "never"),
+        init_buffers=_make_positions,
     )
 
 

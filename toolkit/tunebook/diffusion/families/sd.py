@@ -10,8 +10,13 @@ import torch
 from diffusers import DDPMScheduler
 
 from tunebook.diffusion import parts
-from tunebook.diffusion.encoders import TextEncoderSpec
-from tunebook.diffusion.latent import DEFAULTS, TextToImage, classifier_free, latents_of
+from tunebook.diffusion.latent import (
+    DEFAULTS,
+    TextEncoderSpec,
+    TextToImage,
+    classifier_free,
+    latents_of,
+)
 from tunebook.diffusion.models import Pretrained
 from tunebook.diffusion.noise import Diffusion
 from tunebook.errors import TunebookError
@@ -39,10 +44,10 @@ def load(source: Pretrained) -> TextToImage:
         latents=latents,
         patch=1,
         objective=Diffusion.of(DDPMScheduler.from_config(scheduler.config)),
-        reading=TextEncoderSpec(_encode, {"text": (tokens, unet["cross_attention_dim"])}),
+        text_encoder=TextEncoderSpec(_encode, {"text": (tokens, unet["cross_attention_dim"])}),
         predict=_predict,
         # The stock pipeline corrects these two in the configs of old models.
-        begin=partial(begin, folder, {"steps_offset": 1, "clip_sample": False}),
+        init_sampler=partial(init_sampler, folder, {"steps_offset": 1, "clip_sample": False}),
         guide=classifier_free,
     )
 
@@ -55,7 +60,7 @@ def _predict(unet: Any, batch: Mapping[str, torch.Tensor]) -> Any:
     return unet(batch["noised"], batch["timestep"], batch["text"]).sample.float()
 
 
-def begin(
+def init_sampler(
     folder: Path,
     corrections: Mapping[str, Any],
     steps: int,

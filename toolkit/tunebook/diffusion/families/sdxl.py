@@ -8,9 +8,8 @@ from typing import Any
 import torch
 
 from tunebook.diffusion import parts
-from tunebook.diffusion.encoders import TextEncoderSpec
 from tunebook.diffusion.families import sd
-from tunebook.diffusion.latent import TextToImage
+from tunebook.diffusion.latent import TextEncoderSpec, TextToImage
 from tunebook.diffusion.models import Pretrained
 
 
@@ -22,9 +21,9 @@ def load(source: Pretrained) -> TextToImage:
         base,
         name="sdxl",
         defaults={**base.defaults, "gradient_checkpointing": True, "preview_guidance": 5},
-        reading=TextEncoderSpec(_encode, {**base.reading.shapes, "pooled": (pooled,)}),
+        text_encoder=TextEncoderSpec(_encode, {**base.text_encoder.shapes, "pooled": (pooled,)}),
         predict=_predict,
-        begin=partial(sd.begin, folder, {}),
+        init_sampler=partial(sd.init_sampler, folder, {}),
     )
 
 

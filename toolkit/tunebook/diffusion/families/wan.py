@@ -14,14 +14,15 @@ from PIL import Image
 
 from tunebook.adapters.names import SECOND_EXPERT
 from tunebook.backends.torch.device import repeatable
-from tunebook.diffusion import encoders, parts
-from tunebook.diffusion.encoders import TextEncoderSpec
+from tunebook.diffusion import parts
 from tunebook.diffusion.latent import (
     VIDEO_DEFAULTS,
     ControlEncoder,
     Latents,
+    TextEncoderSpec,
     TextToImage,
     classifier_free,
+    encode_pixels,
     on_host,
 )
 from tunebook.diffusion.models import Pretrained
@@ -42,10 +43,12 @@ def load(source: Pretrained) -> TextToImage:
     # About the area of 704 × 1280, or of 480 × 832.
     side = (60 if is_5b else 80) * scale
     latents = Latents(coder["z_dim"], scale, side, coder["scale_factor_temporal"])
-    seeing = _seeing(source, config, latents, is_5b)
+    control_encoder = _control_encoder(source, config, latents, is_5b)
     boundary = index.get("boundary_ratio")
 
-    def begin(steps: int, shape: tuple[int, ...], generator: Any) -> tuple[Any, torch.Tensor]:
+    def init_sampler(
+        steps: int, shape: tuple[int, ...], generator: Any
+    ) -> tuple[Any, torch.Tensor]:
         scheduler = parts.scheduler(folder)
         scheduler.set_timesteps(steps)
         scheduler.set_begin_index(0)
@@ -66,20 +69,20 @@ def load(source: Pretrained) -> TextToImage:
         patch=patch,
         objective=Flow(parts.config(folder, "scheduler"), patch**2),
         # The pipeline for a first frame reads text in the same way, but cannot do without ftfy.
-        reading=TextEncoderSpec(
+        text_encoder=TextEncoderSpec(
             _encode, {"text": (_TOKENS, config["text_dim"])}, pipeline="WanPipeline"
         ),
         predict=_predict if boundary is None else partial(_by_expert, 1000 * boundary),
-        begin=begin,
+        init_sampler=init_sampler,
         guide=classifier_free,
-        seeing=seeing,
-        finish=_make_positions,
+        control_encoder=control_encoder,
+        init_buffers=_make_positions,
         has_experts=boundary is not None,
-        settle=_with_first_frame if is_5b else lambda latent, _: latent,
+        postprocess_latent=_with_first_frame if is_5b else lambda latent, _: latent,
     )
 
 
-def _seeing(
+def _control_encoder(
     source: Pretrained, config: Mapping[str, Any], latents: Latents, is_5b: bool
 ) -> ControlEncoder:
     starts_from_one = "ImageToVideo" in source.index["_class_name"]
@@ -121,7 +124,7 @@ def _as_channels(
     if has_image_encoder:
         encoder = parts.load(source, "image_encoder", device, torch.float32)
         processor = source.read(parts.image_processor, source.folder / "image_processor")
-    for encoded in encoders.encode_pixels(source, device, clips()):
+    for encoded in encode_pixels(source, device, clips()):
         mask = np.zeros((frame_step, *encoded["mean"].shape[1:]), np.float32)
         mask[:, 0] = 1
         found = {"control": np.concatenate([mask, encoded["mean"]])}

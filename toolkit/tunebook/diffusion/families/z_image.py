@@ -7,9 +7,14 @@ from typing import Any
 import torch
 
 from tunebook.diffusion import parts
-from tunebook.diffusion.encoders import TextEncoderSpec
 from tunebook.diffusion.families import flux, flux2
-from tunebook.diffusion.latent import DEFAULTS, TextToImage, latents_of, text_lengths
+from tunebook.diffusion.latent import (
+    DEFAULTS,
+    TextEncoderSpec,
+    TextToImage,
+    latents_of,
+    text_lengths,
+)
 from tunebook.diffusion.models import Pretrained
 from tunebook.diffusion.noise import Flow
 
@@ -37,9 +42,9 @@ def load(source: Pretrained) -> TextToImage:
         latents=latents,
         patch=2,
         objective=flow,
-        reading=TextEncoderSpec(_encode, shapes, wrap=partial(flux2.as_chat, thinks=True)),
+        text_encoder=TextEncoderSpec(_encode, shapes, wrap=partial(flux2.as_chat, thinks=True)),
         predict=_predict,
-        begin=partial(flux.begin, folder, flow),
+        init_sampler=partial(flux.init_sampler, folder, flow),
         guide=_guide,
     )
 

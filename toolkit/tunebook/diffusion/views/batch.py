@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tunebook.diffusion import inputs
-from tunebook.diffusion.batch import Batch
+from tunebook.diffusion.inputs import Batch
 from tunebook.diffusion.noise import to_pixels
 from tunebook.runs.metrics import Curve
 from tunebook.runs.reader import RunReader
