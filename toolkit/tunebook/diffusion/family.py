@@ -1,17 +1,58 @@
-"""What a family of diffusion models gives the job."""
+"""The interface of a family of diffusion models: it takes a `Pretrained`, and gives a `Family`."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from pathlib import Path
+from typing import Any, Literal, Protocol, TypeVar
 
+from tunebook import hub
 from tunebook.data.data_file import Size, Window
+from tunebook.data.record import Rules
 from tunebook.diffusion.config import DiffusionConfig
+from tunebook.runs import cache
 from tunebook.runs.cache import Encoder
 from tunebook.training.streams import Floats
 from tunebook.training.task import Arrays, State
 
+INDEX = "model_index.json"
 Predict = Callable[[Arrays], Floats]
 ControlUse = Literal["never", "optional", "always"]
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """A model whose files are on this machine."""
+
+    folder: Path
+    revision: str | None  # the commit, for a model from the hub
+    fingerprint: str
+    module: str  # the name of its family's module in `families`
+    variants: dict[str, str]  # of each part's weights: "", "bf16" or "fp16"
+    is_video: bool = False
+    remarks: tuple[str, ...] = ()  # how a single file was understood
+    rules: Rules = field(default_factory=Rules)  # by which its run reads it
+    # The cache's folders for a single file, each with the function that fills it.
+    cached_folders: Mapping[Path, Callable[[Path], None]] = field(default_factory=dict, repr=False)
+
+    @property
+    def index(self) -> dict[str, Any]:
+        return hub.read_config(self.folder / INDEX)
+
+    def weights(self, part: str) -> list[Path]:
+        return hub.weight_files(self.folder / part, self.variants.get(part, ""))
+
+    def read(self, load: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Calls a function that reads the model's files. If the cache was cleared of them, before
+        or meanwhile, they are made again."""
+        cache.fill_folders(self.cached_folders)
+        try:
+            return load(*arguments)
+        except Exception:  # each library has its own for a missing file
+            if all(map(Path.exists, self.cached_folders)):
+                raise
+        cache.fill_folders(self.cached_folders)
+        return load(*arguments)
 
 
 @dataclass(frozen=True)
@@ -24,7 +65,7 @@ class SampleRequest:
     guidance: float | None = None
     window: Window | None = None
     text: Arrays = field(default_factory=dict)  # the encoded prompt, with any control
-    blank: Arrays = field(default_factory=dict)  # and the encoding of no prompt
+    blank: Arrays = field(default_factory=dict)  # the encoding of the empty prompt
 
 
 @dataclass(frozen=True)
@@ -53,9 +94,8 @@ class Objective(Protocol):
 class Denoiser:
     """The trained part of a model on one back end, in that framework's modules and tensors."""
 
-    build: Callable[
-        [DiffusionConfig, State, Any, Any], Any
-    ]  # given the device and dtype; with its LoRA
+    # (config, adapter, device, dtype) -> the model, with its LoRA layers
+    build: Callable[[DiffusionConfig, State, Any, Any], Any]
     predict: Callable[[Any, Mapping[str, Any]], Any]  # (model, batch) -> float32, as `noised`
 
 

@@ -34,14 +34,15 @@ from tunebook.data.data_file import Size, Window
 from tunebook.diffusion import parts
 from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.family import (
+    INDEX,
     ControlUse,
     Denoiser,
     Encoders,
     Objective,
     Predict,
+    Pretrained,
     SampleRequest,
 )
-from tunebook.diffusion.models import INDEX, Pretrained
 from tunebook.diffusion.noise import conditions, from_pixels, to_pixels
 from tunebook.diffusion.parts import with_adapter
 from tunebook.errors import TunebookError

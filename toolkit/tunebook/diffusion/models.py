@@ -4,10 +4,10 @@ import importlib
 import json
 import os
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from tunebook import hub
 from tunebook.adapters.names import SECOND_EXPERT
@@ -15,13 +15,14 @@ from tunebook.backends import import_bitsandbytes
 from tunebook.data.config import is_single_file
 from tunebook.data.record import Rules
 from tunebook.diffusion.config import DiffusionConfig
-from tunebook.diffusion.family import Family
+from tunebook.diffusion.family import INDEX, Family, Pretrained
 from tunebook.diffusion.record import DiffusionRecord
 from tunebook.errors import TunebookError, amount, require
-from tunebook.runs import cache
 from tunebook.text import read_file
 
-INDEX = "model_index.json"
+if TYPE_CHECKING:
+    from tunebook.diffusion.single_file import SingleFile
+
 _MAX_INDEX_BYTES = 1 << 20
 # Early repositories keep these at the top; save_pretrained gives each part a folder.
 _UNET = ("config.json", "diffusion_pytorch_model*.safetensors*")
@@ -51,53 +52,16 @@ _FAMILIES = {
 _VIDEO = ("ltx", "wan")
 _OPTIONAL = ("image_encoder",)  # a model has these only if its index names a class
 _OVERFLOW_FLOAT16 = ("qwen_image", "z_image")  # their activations pass its limit of 65,504
-_Result = TypeVar("_Result")
 
 
-@dataclass(frozen=True)
-class Pretrained:
-    """A model whose files are on this machine."""
-
-    folder: Path
-    revision: str | None  # the commit, for a model from the hub
-    fingerprint: str
-    module: str
-    variants: dict[str, str]  # of each part's weights: "", "bf16" or "fp16"
-    remarks: tuple[str, ...] = ()  # how a single file was understood
-    rules: Rules = field(default_factory=Rules)  # by which its run reads it
-    # The cache's folders for a single file, each with the function that fills it.
-    cached_folders: Mapping[Path, Callable[[Path], None]] = field(default_factory=dict, repr=False)
-
-    @property
-    def index(self) -> dict[str, Any]:
-        return hub.read_config(self.folder / INDEX)
-
-    @property
-    def is_video(self) -> bool:
-        return self.module in _VIDEO
-
-    def family(self) -> Family:
-        if self.module != "ddpm":
-            require("torch", "A text-to-image model", "transformers")
-        import_bitsandbytes()
-        module = importlib.import_module(f"tunebook.diffusion.families.{self.module}")
-        family: Family = module.load(self)
-        return family
-
-    def weights(self, part: str) -> list[Path]:
-        return hub.weight_files(self.folder / part, self.variants.get(part, ""))
-
-    def read(self, load: Callable[..., _Result], *arguments: Any) -> _Result:
-        """Calls a function that reads the model's files. If the cache was cleared of them, before
-        or meanwhile, they are made again."""
-        cache.fill_folders(self.cached_folders)
-        try:
-            return load(*arguments)
-        except Exception:  # each library has its own for a missing file
-            if all(map(Path.exists, self.cached_folders)):
-                raise
-        cache.fill_folders(self.cached_folders)
-        return load(*arguments)
+def load_family(pretrained: Pretrained) -> Family:
+    """Imports the module of a model's family, and returns what its `load` makes of the model."""
+    if pretrained.module != "ddpm":
+        require("torch", "A text-to-image model", "transformers")
+    import_bitsandbytes()
+    module = importlib.import_module(f"tunebook.diffusion.families.{pretrained.module}")
+    family: Family = pretrained.read(module.load, pretrained)
+    return family
 
 
 def safe_precision(config: DiffusionConfig, module: str) -> str:
@@ -117,20 +81,20 @@ def of(
     with. The options are those of `locate`."""
     revision, variants = (record.model_revision, record.model_variants) if record else (None, None)
     rules = record.rules if record else Rules()
-    model, own = _published(config, rules.guesses_single_file)
-    found = replace(locate(model, revision, variants, without=own, **options), rules=rules)
+    model, in_file = _published(config, rules.guesses_single_file)
+    found = replace(locate(model, revision, variants, without=in_file, **options), rules=rules)
     if not is_single_file(config.model):
         return found
     file = _single_file(config.model, config.pipeline, rules.guesses_single_file)
-    whole: Pretrained = file.completed(found, config.v_prediction, options.get("weights", True))
-    return whole
+    return file.completed(found, config.v_prediction, options.get("weights", True))
 
 
-def _single_file(model: str, pipeline: str | None, is_guessed: bool = False) -> Any:
+def _single_file(model: str, pipeline: str | None, is_guessed: bool = False) -> "SingleFile":
     require("torch", "A single-file model", "torch", "diffusers", "transformers")
     import_bitsandbytes()
-    module = importlib.import_module("tunebook.diffusion.single_file")
-    return module.read(Path(model), pipeline, is_guessed)
+    from tunebook.diffusion import single_file
+
+    return single_file.read(Path(model), pipeline, is_guessed)
 
 
 def _published(config: DiffusionConfig, is_guessed: bool) -> tuple[str, Collection[str]]:
@@ -182,16 +146,16 @@ def locate(
         )
         essential += hub.weight_patterns(part, found[part])
     fingerprint = hub.fingerprint(hub.matches(folder, essential))
-    return Pretrained(folder, revision, fingerprint, module, found)
+    return Pretrained(folder, revision, fingerprint, module, found, is_video=module in _VIDEO)
 
 
 def lacks_weights(record: DiffusionRecord) -> bool:
     """Returns whether `model_of` would download weights of a text-to-image or video model."""
-    model, own = _published(record.user_config, record.rules.guesses_single_file)
+    model, in_file = _published(record.user_config, record.rules.guesses_single_file)
     if os.path.isabs(model):
         return False
     folder, _, _, parts = _recognise(model, record.model_revision)
-    wanted = (part for part in parts if part not in own)
+    wanted = (part for part in parts if part not in in_file)
     return not all(_on_disk(folder / part, record.model_variants.get(part)) for part in wanted)
 
 
@@ -201,7 +165,7 @@ def is_video(config: DiffusionConfig) -> bool:
         return _recognise(config.model, None)[2] in _VIDEO
     if config.pipeline:
         return _recognise(config.pipeline, None)[2] in _VIDEO
-    return bool(_single_file(config.model, None).is_video)
+    return _single_file(config.model, None).is_video
 
 
 def lost_words(model: str, texts: list[str]) -> dict[str, str]:
@@ -211,7 +175,7 @@ def lost_words(model: str, texts: list[str]) -> dict[str, str]:
     # The models that one file could be have one tokenizer.
     published = _single_file(model, None).pipeline if is_single_file(model) else model
     found = locate(published, None, weights=False)
-    if not (spec := getattr(found.family(), "text_encoder", None)):
+    if not (spec := getattr(load_family(found), "text_encoder", None)):
         raise TunebookError(f"{model}: reads no captions")
     return latent.lost_words(found.folder, spec, texts)
 
@@ -227,8 +191,8 @@ def _recognise(model: str, revision: str | None) -> tuple[Path, str | None, str,
             "A T5 model needs a folder of MIDI files"
         ) from None
     if not module:
-        kinds = ", ".join(_FAMILIES)
-        raise TunebookError(f"{model}: is a {index['_class_name']}; Tunebook trains {kinds}")
+        known = ", ".join(_FAMILIES)
+        raise TunebookError(f"{model}: is a {index['_class_name']}; Tunebook trains {known}")
     if index.get("boundary_ratio") is not None:
         parts = (*parts, SECOND_EXPERT)
     return folder, revision, module, tuple(p for p in parts if p not in _OPTIONAL or _has(index, p))
@@ -275,12 +239,16 @@ def _fetch_weights(
     )
 
 
-def model_of(record: DiffusionRecord, say: Callable[[str], None] = lambda _: None) -> Pretrained:
-    """Returns the run's model, and tells `say` how far any download has come."""
+def model_of(
+    record: DiffusionRecord, show_progress: Callable[[str], None] = lambda _: None
+) -> Pretrained:
+    """Returns the run's model, and passes the progress of any download to `show_progress`."""
     user_config = record.user_config
 
     def report(part: str, done: int, total: int) -> None:
-        say(f"Downloading the {part} of {user_config.model}: {amount(done)} of {amount(total)}")
+        show_progress(
+            f"Downloading the {part} of {user_config.model}: {amount(done)} of {amount(total)}"
+        )
 
     def precision(module: str) -> str:
         from tunebook.backends.torch.device import choose_device, choose_precision

@@ -15,8 +15,7 @@ from tunebook.backends.memory import OutOfMemoryError, naming_exhaustion
 from tunebook.backends.torch import distributed, lora
 from tunebook.backends.torch.device import undisturbed
 from tunebook.diffusion.config import DiffusionConfig
-from tunebook.diffusion.family import checkpointed
-from tunebook.diffusion.models import INDEX, Pretrained
+from tunebook.diffusion.family import INDEX, Pretrained, checkpointed
 from tunebook.errors import TunebookError
 from tunebook.training.task import State
 

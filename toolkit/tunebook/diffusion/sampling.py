@@ -1,4 +1,4 @@
-"""`run.sample`: drawing the cells of a grid that the run does not have yet."""
+"""Sampling outside training: the grids that a run keeps, and drawing the cells that they lack."""
 
 import itertools
 import math
@@ -6,32 +6,34 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
 
-from pydantic import ValidationError
+from pydantic import AfterValidator, Field, ValidationError
 
 from tunebook.adapters.adapter import Adapter
-from tunebook.adapters.edit import scale
+from tunebook.adapters.edit import MAX_FACTOR, scale
 from tunebook.backends.memory import release
 from tunebook.data import words
 from tunebook.data.buckets import base_size, sample_view
-from tunebook.data.samples import Labels, Samples
-from tunebook.diffusion import grids, models
+from tunebook.data.samples import Labels, Samples, read_mp4_bytes, read_strip
+from tunebook.diffusion import models
 from tunebook.diffusion.checks import idle_settings, preview_prompts
 from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.dataset import digest_of
-from tunebook.diffusion.grids import Cell, Grid, Request
 from tunebook.diffusion.record import DiffusionRecord, record_of
 from tunebook.diffusion.training import make_setup, overlay
-from tunebook.errors import TunebookError, listed, require, suggest, warn
+from tunebook.errors import DamagedError, TunebookError, listed, require, suggest, warn
 from tunebook.launch import sampling_process
 from tunebook.launch.progress import progress_bar
 from tunebook.launch.sampling_process import ask
-from tunebook.runs import checkpoints
+from tunebook.runs import atomic, cache, checkpoints, scores
+from tunebook.runs.migrate import is_failed_sample
 from tunebook.runs.reader import RunReader
+from tunebook.text import read_file
 from tunebook.training.config import revise
 from tunebook.training.task import Learner, Pixels, State
-from tunebook.values import explain
+from tunebook.values import MAX_CAPTION_BYTES, Count, Table, explain
 
 MOST_CELLS = 4096
 CONTROL, _CONTENT = "preview_control", "control_content"
@@ -39,6 +41,87 @@ _AT_A_TIME = 8  # pictures. An interrupt loses no more than these
 # DiffusionConfig keys that change a picture, and those that say only where and how it is computed.
 _LOOK = ("resolution", "frames", "preview_bucket", "preview_steps", "preview_guidance", "quantize")
 _MACHINE = ("model", "pipeline", "offloaded_blocks", "backend", "device", "precision")
+_MAX_REQUEST_BYTES = 16 << 20
+_Axis = Field(min_length=1), AfterValidator(lambda values: tuple(dict.fromkeys(values)))
+_Strength = Annotated[float, Field(ge=-MAX_FACTOR, le=MAX_FACTOR)]
+
+
+class Cell(NamedTuple):
+    prompt: str
+    step: int  # 0 is the base model
+    seed: int
+    strength: float
+
+
+class GridRequest(Table):
+    """The axes of a grid, which has a cell for every combination of their values."""
+
+    prompts: Annotated[tuple[Annotated[str, Field(max_length=MAX_CAPTION_BYTES)], ...], *_Axis]
+    steps: Annotated[tuple[Count, ...], *_Axis]
+    seeds: Annotated[tuple[Annotated[Count, Field(lt=2**63)], ...], *_Axis]
+    strengths: Annotated[tuple[_Strength, ...], *_Axis]
+    look: dict[str, Any]  # the config keys that change a picture, such as `preview_steps`
+
+    @property
+    def axes(self) -> dict[str, tuple[Any, ...]]:
+        values = self.prompts, self.steps, self.seeds, self.strengths
+        return dict(zip(Cell._fields, values, strict=True))
+
+    @property
+    def cells(self) -> list[Cell]:
+        return [Cell(*values) for values in itertools.product(*self.axes.values())]
+
+
+def cell_path(run: RunReader, request: GridRequest, cell: Cell, suffix: str = ".png") -> Path:
+    """Returns a sample's file. Every cell of the base model, at step 0 or at strength 0, shares
+    one for its prompt and seed."""
+    step, strength = _step_and_strength(cell)
+    key = cell.prompt, cell.seed, float(strength), request.look
+    return scores.grid_path(run.folder, step, key, suffix)
+
+
+def read_still(run: RunReader, request: GridRequest, cell: Cell) -> Pixels:
+    """Returns a cell's picture, or its clip's middle frame, as (height, width, 3)."""
+    picture: Pixels = read_strip(cell_path(run, request, cell))[0]
+    return picture
+
+
+def is_drawn(run: RunReader, request: GridRequest, cell: Cell) -> bool:
+    """Returns whether the run has a cell's sample, undamaged."""
+    with suppress(DamagedError):
+        if is_failed_sample(read_still(run, request, cell)):
+            return False
+        return not run.config.fps or bool(read_mp4_bytes(cell_path(run, request, cell, ".mp4")))
+    return False
+
+
+def _store(run: RunReader, request: GridRequest, cell: Cell, pixels: Pixels) -> None:
+    files = Samples(pixels[None], [(cell.seed, cell.prompt)], run.config.fps).files()
+    for ending, content in files.items():
+        atomic.write(cell_path(run, request, cell, ending[-4:]), content)
+
+
+def _remember(run: RunReader, request: GridRequest) -> None:
+    """Lists a grid in its run, as the newest."""
+    history = _request_history(run)
+    if not history or history[-1] != request:
+        text = request.model_dump_json(indent=1)
+        name = f"grid_{len(history) + 1:07d}_{cache.digest(text)[:8]}.json"
+        atomic.write(run.folder / scores.GRIDS_FOLDER / name, text.encode())
+
+
+def stored_requests(run: RunReader) -> list[GridRequest]:
+    """Returns the grids that were asked of a run, each once, the newest first."""
+    history = reversed(_request_history(run))
+    return list({request.model_dump_json(): request for request in history}.values())
+
+
+def _request_history(run: RunReader) -> list[GridRequest]:
+    requests = []
+    for path in sorted((run.folder / scores.GRIDS_FOLDER).glob("grid_*.json")):
+        with suppress(ValueError):  # its samples remain, and asking again lists it again
+            requests.append(GridRequest.model_validate_json(read_file(path, _MAX_REQUEST_BYTES)))
+    return requests
 
 
 class Adapters:
@@ -75,16 +158,17 @@ class Adapters:
                 self.get(step)
 
 
-def sample(
+def draw_grid(
     run: RunReader, axes: Mapping[str, Any], settings: Mapping[str, Any], progress: bool
-) -> Grid:
+) -> GridRequest:
+    """Draws the cells of a grid that the run lacks, and lists the grid in the run."""
     adapters = Adapters(run)
-    grid = plan(adapters, axes, settings)
-    fill(grid, adapters, settings, progress, partial(grids.remember, grid))
+    request = make_request(adapters, axes, settings)
+    fill(request, adapters, settings, progress, partial(_remember, run, request))
     with suppress(TunebookError):  # a folder that cannot be written can still be read
-        if grid not in grids.stored(run):
-            grids.remember(grid)
-    return grid
+        if request not in stored_requests(run):
+            _remember(run, request)
+    return request
 
 
 def diffusion_record(run: RunReader) -> DiffusionRecord:
@@ -98,7 +182,9 @@ def reads_text(record: DiffusionRecord) -> bool:
     return record.family != "ddpm"
 
 
-def plan(adapters: Adapters, axes: Mapping[str, Any], settings: Mapping[str, Any]) -> Grid:
+def make_request(
+    adapters: Adapters, axes: Mapping[str, Any], settings: Mapping[str, Any]
+) -> GridRequest:
     """Returns the grid of these `prompts`, `steps`, `seeds` and `strengths`. One that is None is as
     in the run's previews, at its newest checkpoint. This needs no framework."""
     run = adapters.run
@@ -111,10 +197,10 @@ def plan(adapters: Adapters, axes: Mapping[str, Any], settings: Mapping[str, Any
         "seeds": range(config.seed, config.seed + config.preview_count),
         "strengths": [1],
     }
-    given = {key: _listed(key, value) for key, value in axes.items() if value is not None}
-    steps = [adapters.step(each) for each in given.get("steps", [None])]
+    given = {key: _axis_values(key, value) for key, value in axes.items() if value is not None}
+    steps = [adapters.step(step) for step in given.get("steps", [None])]
     try:
-        request = Request.model_validate(usual | given | {"steps": steps, "look": look})
+        request = GridRequest.model_validate(usual | given | {"steps": steps, "look": look})
     except ValidationError as error:
         raise TunebookError(explain(error)) from None
     if any(request.prompts) and not reads_text(record):
@@ -123,14 +209,14 @@ def plan(adapters: Adapters, axes: Mapping[str, Any], settings: Mapping[str, Any
         raise TunebookError(f"{count:,} samples are more than a grid's limit of {MOST_CELLS:,}")
     if config.trigger:
         prompts = dict.fromkeys(
-            words.fill_placeholder(each, config.trigger) for each in request.prompts
+            words.fill_placeholder(prompt, config.trigger) for prompt in request.prompts
         )
         request = request.model_copy(update={"prompts": tuple(prompts)})
     elif any(map(words.TRIGGER_PLACEHOLDER.search, request.prompts)):
         if record.rules.refuses_unfilled_trigger:  # or else it may have trained on it as it stands
             raise TunebookError(f"{run.folder}: has no `trigger` for [trigger]; write the words")
         warn("[trigger] is read as it stands, since this run has no `trigger`")
-    return Grid(run, request)
+    return request
 
 
 def _look(config: DiffusionConfig, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -157,7 +243,7 @@ def as_settings(look: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in given.items() if value is not None or key == "quantize"}
 
 
-def _listed(name: str, given: Any) -> list[Any]:
+def _axis_values(name: str, given: Any) -> list[Any]:
     is_one = isinstance(given, str) or not isinstance(given, Iterable)
     values = list(itertools.islice([given] if is_one else given, MOST_CELLS + 1))
     if len(values) > MOST_CELLS:
@@ -165,31 +251,35 @@ def _listed(name: str, given: Any) -> list[Any]:
     return values
 
 
-def sampler_record(grid: Grid, settings: Mapping[str, Any]) -> DiffusionRecord:
+def sampler_record(
+    run: RunReader, request: GridRequest, settings: Mapping[str, Any]
+) -> DiffusionRecord:
     machine = {key: settings[key] for key in _MACHINE if key in settings}
-    return for_sampling(record_of(grid.run), as_settings(grid.request.look) | machine)
+    return for_sampling(record_of(run), as_settings(request.look) | machine)
 
 
 def fill(
-    grid: Grid,
+    request: GridRequest,
     adapters: Adapters,
     settings: Mapping[str, Any],
     progress: bool,
-    begun: Callable[[], object] = int,
+    on_first_samples: Callable[[], object] = lambda: None,
 ) -> None:
-    """Draws and stores what the grid lacks. If that is nothing, no model loads. `begun` is called
-    once the first samples are stored."""
-    run = grid.run
-    missing = list({grid.path(cell): cell for cell in grid.cells if not grid.has(cell)}.values())
+    """Draws and stores what the grid lacks. If that is nothing, no model loads. `on_first_samples`
+    is called once some are stored."""
+    run = adapters.run
+    absent = (cell for cell in request.cells if not is_drawn(run, request, cell))
+    missing = list({cell_path(run, request, cell): cell for cell in absent}.values())
     if not missing:
         return
     adapters.hold(cell.step for cell in missing if cell.strength)
-    record = sampler_record(grid, settings)
+    record = sampler_record(run, request, settings)
     with progress_bar(0, len(missing), "Drawing samples", progress, "sample") as show:
-        for message in ask(Sampler, record, Sampler.read, grid.request.prompts):
+        for message in ask(Sampler, record, Sampler.read, request.prompts):
             warn(message)
+        missing.sort(key=_step_and_strength)
         done, size = 0, 1 if run.config.fps else _AT_A_TIME
-        for (step, strength), same in itertools.groupby(sorted(missing, key=_weights), _weights):
+        for (step, strength), same in itertools.groupby(missing, _step_and_strength):
             whole, written = adapters.get(step)
             adapter, cells = scale(whole, strength), list(same)
             for some in (cells[start : start + size] for start in range(0, len(cells), size)):
@@ -198,14 +288,14 @@ def fill(
                     record,
                     Sampler.draw,
                     adapter,
-                    [(each.seed, each.prompt) for each in some],
+                    [(cell.seed, cell.prompt) for cell in some],
                 )
                 if _written(run, step) != written and not _was_pruned(run, step):
                     raise TunebookError(f"{run.folder}: went back to before step {step} meanwhile")
                 for cell, pixels in zip(some, drawn.pixels, strict=True):
-                    grids.store(grid, cell, pixels)
+                    _store(run, request, cell, pixels)
                 if not done:
-                    begun()
+                    on_first_samples()
                 show(done := done + len(some), "")
 
 
@@ -221,7 +311,8 @@ def _was_pruned(run: RunReader, step: int) -> bool:
     return step not in saved and max(saved, default=0) > step
 
 
-def _weights(cell: Cell) -> tuple[int, float]:
+def _step_and_strength(cell: Cell) -> tuple[int, float]:
+    """Returns what decides a cell's weights, which is (0, 0) for the base model."""
     return (cell.step, cell.strength) if cell.step and cell.strength else (0, 0)
 
 
@@ -260,28 +351,28 @@ class Sampler:
 
     def __init__(self, record: DiffusionRecord) -> None:
         self._pretrained = models.model_of(record)
-        self._job = make_setup(record.user_config.out, record, self._pretrained)
-        self._shapes = self._job.shapes()
+        self._setup = make_setup(record.user_config.out, record, self._pretrained)
+        self._shapes = self._setup.shapes()
         self._loaded: dict[object, Learner] = {}
 
     def describe(self, adapter: Adapter) -> tuple[list[str], Labels, bool]:
         """Returns the layers that samples use, the previews' labels, and whether the model reads
         text. Raises if the adapter is for another model."""
-        job = self._job
+        setup = self._setup
         return (
             list(self._state(adapter).alphas),
-            job.preview_labels(),
-            job.data.conditioning is not None,
+            setup.preview_labels(),
+            setup.data.conditioning is not None,
         )
 
     def read(self, prompts: Sequence[str]) -> list[str]:
         """Takes the prompts that are to come, so that the encoder loads once for all of them.
         Returns any warnings."""
-        job = self._job
-        idle = idle_settings(job.record, job.family.is_guided)
+        setup = self._setup
+        idle = idle_settings(setup.record, setup.family.is_guided)
         warnings = [text for key, text in idle.items() if key == "preview_guidance"]
-        if job.data.conditioning and (encoders := job.family.encoders(job.config)):
-            job.data.conditioning.include(prompts, job.sample_control)
+        if setup.data.conditioning and (encoders := setup.family.encoders(setup.config)):
+            setup.data.conditioning.include(prompts, setup.sample_control)
             if lost := encoders.lost_words(prompts):
                 heading = "some prompts are longer than the encoder takes, and lose these words:"
                 warnings.append(listed(heading, [f"{words:.1000}" for words in lost.values()]))
@@ -289,27 +380,27 @@ class Sampler:
 
     def draw(self, adapter: Adapter, labels: list[tuple[int, str]] | None) -> Samples:
         """Draws samples. The model stays loaded while layers, ranks and alphas are unchanged."""
-        job, state = self._job, self._state(adapter)
-        labels = labels or job.preview_labels()
+        setup, state = self._setup, self._state(adapter)
+        labels = labels or setup.preview_labels()
         key = tuple((layer, adapter.rank(layer), alpha) for layer, alpha in state.alphas.items())
-        if texts := job.data.conditioning:
-            texts.include((prompt for _, prompt in labels), job.sample_control)
+        if texts := setup.data.conditioning:
+            texts.include((prompt for _, prompt in labels), setup.sample_control)
         if key not in self._loaded or (texts and not texts.are_encoded()):
             self._loaded.clear()  # no encoder is in memory beside the denoiser
             release()
             if texts:
                 texts.prepare()
-            self._loaded[key] = job.learner(state, 0)
+            self._loaded[key] = setup.learner(state, 0)
         self._loaded[key].assign(state.weights)
-        return job.sample(self._loaded[key], labels)
+        return setup.sample(self._loaded[key], labels)
 
     def reproduce(self, pictures: Sequence[Pixels]) -> Sequence[Pixels]:
         """Returns the nearest that the model could draw to these: what its VAE makes of them."""
         from tunebook.diffusion.latent import round_trip
 
-        if self._job.data.conditioning is None:
+        if self._setup.data.conditioning is None:
             return pictures
-        return round_trip(self._pretrained, self._job.config.device, pictures)
+        return round_trip(self._pretrained, self._setup.config.device, pictures)
 
     def _state(self, adapter: Adapter) -> State:
         return overlay(State({}), adapter, self._shapes, adapter.name, [])

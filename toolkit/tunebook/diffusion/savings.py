@@ -7,7 +7,7 @@ from typing import Any
 
 from tunebook.backends.torch.device import has_own_memory
 from tunebook.backends.weights import by_block
-from tunebook.diffusion import budget, memory, models
+from tunebook.diffusion import budget, family, memory, models
 from tunebook.diffusion.plan import Need
 from tunebook.diffusion.record import DiffusionRecord
 from tunebook.diffusion.training import DiffusionSetup, assemble, make_setup
@@ -66,7 +66,7 @@ def peak(stages: dict[str, Need]) -> int:
     return max(need.total for stage, need in stages.items() if stage != "encoding captions")
 
 
-def what_would_fit(job: DiffusionSetup, state: State, pretrained: models.Pretrained) -> str:
+def what_would_fit(job: DiffusionSetup, state: State, pretrained: family.Pretrained) -> str:
     """Returns a sentence with the first savings that together leave the device a reserve."""
     whole = memory.available(job.config)[1]
     room = budget.usable(min(whole, job.config.memory_budget or whole))

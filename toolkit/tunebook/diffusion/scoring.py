@@ -15,7 +15,6 @@ from tunebook.data import looks, similarity, words
 from tunebook.data.samples import read_strip
 from tunebook.diffusion import embeddings, sampling
 from tunebook.diffusion.checks import preview_prompts
-from tunebook.diffusion.grids import Grid
 from tunebook.diffusion.record import DiffusionRecord, record_of
 from tunebook.diffusion.views.training_pictures import MOST_PICTURES, crop_files
 from tunebook.errors import (
@@ -54,7 +53,7 @@ def score(
     steps = given["steps"] if "steps" in given else [0, *(run.checkpoints() or [None])]
     axes = {"prompts": choices["prompts"], "seeds": choices["seeds"], "steps": steps}
     adapters = sampling.Adapters(run)
-    request = sampling.plan(adapters, axes, settings).request
+    request = sampling.make_request(adapters, axes, settings)
     if len(request.seeds) < 2:
         raise TunebookError("scores need at least two seeds, to tell a difference from chance")
     if choices["text_model"] and not sampling.reads_text(record):
@@ -81,7 +80,7 @@ def score(
     require("torch", "Scoring samples", "torch", "diffusers", "transformers")
     if any(request.prompts) and "prompts" not in given and not last.method:
         tell(listed("The samples are scored on these prompts:", request.prompts))
-    drawing = sampling.sampler_record(Grid(run, request), settings)
+    drawing = sampling.sampler_record(run, request, settings)
 
     def reproduce(pictures: list[Pixels]) -> Sequence[Pixels]:
         return ask(sampling.Sampler, drawing, sampling.Sampler.reproduce, pictures)
@@ -89,10 +88,10 @@ def score(
     judge = _Judge.of(method, subject, trained, reproduce, progress)
     with collected_notes() as notes:  # each step would repeat them
         for step in tracked(missing, "Scoring checkpoints", progress):
-            grid = Grid(run, request.model_copy(update={"steps": (step,)}))
+            grid = request.model_copy(update={"steps": (step,)})
             if "steps" in given or not step or _is_whole(adapters, step):
                 sampling.fill(grid, adapters, settings, progress=False)
-                pictures = [partial(grid.still, cell) for cell in grid.cells]
+                pictures = [partial(sampling.read_still, run, grid, cell) for cell in grid.cells]
                 stored.write(run.folder, method, step, judge.scores(pictures))
     for note in dict.fromkeys(notes):
         warn(note)
@@ -169,13 +168,17 @@ class _Judge:
         prompts = np.zeros((len(method["prompts"]), 0), np.float32)
         if text_model:
             prompts = call(embeddings.of_texts, text_model, method["prompts"])
-        own = _embed(image_model, [partial(_read, file) for file in trained], progress, reproduce)
+        reproduced = _embed(
+            image_model, [partial(_read, file) for file in trained], progress, reproduce
+        )
         centres = _centres(trained)
-        apart = _usual_distance(own[[file in centres for file in trained]], map(_read, centres))
+        apart = _usual_distance(
+            reproduced[[file in centres for file in trained]], map(_read, centres)
+        )
         if apart is None:
             tell("There is no copying score, which needs two training pictures that differ.")
         real = _embed(image_model, [partial(_read, file) for file in subject], progress)
-        return cls(image_model, text_model, prompts, real, own, apart)
+        return cls(image_model, text_model, prompts, real, reproduced, apart)
 
     def scores(self, pictures: Sequence[Callable[[], Pixels]]) -> BySeed:
         """Takes a picture for each prompt and seed, and averages over the prompts."""

@@ -22,7 +22,7 @@ from tunebook.adapters.tensors import open_tensors
 from tunebook.backends.weights import is_unused
 from tunebook.diffusion import parts
 from tunebook.diffusion.config import DiffusionConfig
-from tunebook.diffusion.models import INDEX, Pretrained
+from tunebook.diffusion.family import INDEX, Pretrained
 from tunebook.errors import TunebookError
 from tunebook.runs import atomic, cache
 

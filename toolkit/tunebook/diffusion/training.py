@@ -28,7 +28,7 @@ from tunebook.diffusion.checks import (
 )
 from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.dataset import Control, PictureDataset
-from tunebook.diffusion.family import Denoiser, Family, SampleRequest, checkpointed
+from tunebook.diffusion.family import Denoiser, Family, Pretrained, SampleRequest, checkpointed
 from tunebook.diffusion.inputs import ClassPicture
 from tunebook.diffusion.noise import FIXED_DRAWS, squared_error, to_pixels
 from tunebook.diffusion.record import DiffusionRecord
@@ -177,11 +177,11 @@ class DiffusionSetup:
 
 
 def make_setup(
-    folder: Path | None, record: DiffusionRecord, pretrained: models.Pretrained
+    folder: Path | None, record: DiffusionRecord, pretrained: Pretrained
 ) -> DiffusionSetup:
     from tunebook.backends.torch.device import has_own_memory
 
-    family, is_new = pretrained.read(pretrained.family), not record.has_begun
+    family, is_new = models.load_family(pretrained), not record.has_begun
     if (
         precision := models.safe_precision(record.user_config, pretrained.module)
     ) != record.user_config.precision:
@@ -237,7 +237,7 @@ def _evaluation_draws(record: DiffusionRecord) -> dict[str, int]:
 def assemble(
     folder: Path | None,
     record: DiffusionRecord,
-    pretrained: models.Pretrained,
+    pretrained: Pretrained,
     checkpoint: Checkpoint | None,
 ) -> tuple[DiffusionSetup, State]:
     """Returns the job, and the state that it goes on from. It writes nothing."""

@@ -14,8 +14,7 @@ from tunebook import hub
 from tunebook.adapters.tensors import open_tensors
 from tunebook.data.buckets import base_size
 from tunebook.diffusion.config import DiffusionConfig
-from tunebook.diffusion.family import ControlUse, Denoiser, Predict, SampleRequest
-from tunebook.diffusion.models import Pretrained
+from tunebook.diffusion.family import ControlUse, Denoiser, Predict, Pretrained, SampleRequest
 from tunebook.diffusion.noise import Diffusion
 from tunebook.diffusion.parts import with_adapter
 from tunebook.errors import TunebookError

@@ -10,7 +10,7 @@ import torch
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from tunebook.diffusion import parts
-from tunebook.diffusion.family import Denoiser
+from tunebook.diffusion.family import Denoiser, Pretrained
 from tunebook.diffusion.latent import (
     DEFAULTS,
     ControlEncoder,
@@ -18,7 +18,6 @@ from tunebook.diffusion.latent import (
     TextToImage,
     latents_of,
 )
-from tunebook.diffusion.models import Pretrained
 from tunebook.diffusion.noise import Flow
 
 ATTENTION = [

@@ -10,7 +10,7 @@ from torch.nn.functional import pixel_shuffle
 from tunebook import hub
 from tunebook.diffusion import parts
 from tunebook.diffusion.families import flux
-from tunebook.diffusion.family import Denoiser
+from tunebook.diffusion.family import Denoiser, Pretrained
 from tunebook.diffusion.latent import (
     DEFAULTS,
     ControlEncoder,
@@ -19,7 +19,6 @@ from tunebook.diffusion.latent import (
     classifier_free,
     latents_of,
 )
-from tunebook.diffusion.models import Pretrained
 from tunebook.diffusion.noise import Flow
 from tunebook.errors import TunebookError
 

@@ -9,6 +9,7 @@ import torch
 
 from tunebook.diffusion import parts
 from tunebook.diffusion.families import flux
+from tunebook.diffusion.family import Pretrained
 from tunebook.diffusion.latent import (
     VIDEO_DEFAULTS,
     Latents,
@@ -16,7 +17,6 @@ from tunebook.diffusion.latent import (
     TextToImage,
     classifier_free,
 )
-from tunebook.diffusion.models import Pretrained
 from tunebook.diffusion.noise import Flow
 from tunebook.errors import TunebookError
 

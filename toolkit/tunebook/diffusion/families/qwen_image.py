@@ -13,6 +13,7 @@ from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 from tunebook import hub
 from tunebook.diffusion import parts
 from tunebook.diffusion.families import flux
+from tunebook.diffusion.family import Pretrained
 from tunebook.diffusion.latent import (
     DEFAULTS,
     ControlEncoder,
@@ -22,7 +23,6 @@ from tunebook.diffusion.latent import (
     classifier_free,
     text_lengths,
 )
-from tunebook.diffusion.models import Pretrained
 from tunebook.diffusion.noise import Flow
 from tunebook.errors import TunebookError
 from tunebook.training.task import Pixels

@@ -10,6 +10,7 @@ import torch
 from diffusers import DDPMScheduler
 
 from tunebook.diffusion import parts
+from tunebook.diffusion.family import Pretrained
 from tunebook.diffusion.latent import (
     DEFAULTS,
     TextEncoderSpec,
@@ -17,7 +18,6 @@ from tunebook.diffusion.latent import (
     classifier_free,
     latents_of,
 )
-from tunebook.diffusion.models import Pretrained
 from tunebook.diffusion.noise import Diffusion
 from tunebook.errors import TunebookError
 

@@ -9,8 +9,8 @@ import torch
 
 from tunebook.diffusion import parts
 from tunebook.diffusion.families import sd
+from tunebook.diffusion.family import Pretrained
 from tunebook.diffusion.latent import TextEncoderSpec, TextToImage
-from tunebook.diffusion.models import Pretrained
 
 
 def load(source: Pretrained) -> TextToImage:

@@ -12,7 +12,7 @@ import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
 from tunebook.backends.torch.device import undisturbed
-from tunebook.diffusion.models import INDEX
+from tunebook.diffusion.family import INDEX
 from tunebook.hub import quiet, read_config
 
 _WIDTH = 32

@@ -15,6 +15,7 @@ from PIL import Image
 from tunebook.adapters.names import SECOND_EXPERT
 from tunebook.backends.torch.device import repeatable
 from tunebook.diffusion import parts
+from tunebook.diffusion.family import Pretrained
 from tunebook.diffusion.latent import (
     VIDEO_DEFAULTS,
     ControlEncoder,
@@ -25,7 +26,6 @@ from tunebook.diffusion.latent import (
     encode_pixels,
     on_host,
 )
-from tunebook.diffusion.models import Pretrained
 from tunebook.diffusion.noise import Flow
 from tunebook.errors import TunebookError
 from tunebook.training.task import Arrays, Pixels, Shapes

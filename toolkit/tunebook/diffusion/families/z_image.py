@@ -8,6 +8,7 @@ import torch
 
 from tunebook.diffusion import parts
 from tunebook.diffusion.families import flux, flux2
+from tunebook.diffusion.family import Pretrained
 from tunebook.diffusion.latent import (
     DEFAULTS,
     TextEncoderSpec,
@@ -15,7 +16,6 @@ from tunebook.diffusion.latent import (
     latents_of,
     text_lengths,
 )
-from tunebook.diffusion.models import Pretrained
 from tunebook.diffusion.noise import Flow
 
 _TOKENS = 512

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunebook.data import samples
-from tunebook.diffusion import grids, sampling
-from tunebook.diffusion.grids import Cell, Grid
+from tunebook.diffusion import sampling
 from tunebook.diffusion.record import DiffusionRecord
+from tunebook.diffusion.sampling import Cell, GridRequest
 from tunebook.errors import DamagedError, TunebookError, counted
 from tunebook.runs import atomic
 from tunebook.runs.atomic import stamp
@@ -26,10 +26,10 @@ PAGE, _COLUMNS = 6, 8
 _MOST_ROWS = 200  # in one file
 
 
-def varying(grid: Grid) -> list[str]:
+def varying(grid: GridRequest) -> list[str]:
     """Returns the axes that have several values, the best for columns first."""
     order = ("step", "strength", "seed", "prompt")
-    return [name for name in order if len(grid.request.axes[name]) > 1] or ["step"]
+    return [name for name in order if len(grid.axes[name]) > 1] or ["step"]
 
 
 def describe(cell: Cell, names: Sequence[str] = Cell._fields) -> str:
@@ -42,7 +42,7 @@ def describe(cell: Cell, names: Sequence[str] = Cell._fields) -> str:
     return ", ".join(filter(None, (labels[name] for name in names)))
 
 
-def rows(grid: Grid, across: str) -> list[list[Cell]]:
+def rows(grid: GridRequest, across: str) -> list[list[Cell]]:
     """Returns the cells in rows, along each of which only the axis `across` changes."""
     groups: dict[tuple[object, ...], list[Cell]] = {}
     for cell in grid.cells:
@@ -55,41 +55,47 @@ def rows(grid: Grid, across: str) -> list[list[Cell]]:
     ]
 
 
-def _other_axes(grid: Grid, across: str) -> list[str]:
+def _other_axes(grid: GridRequest, across: str) -> list[str]:
     """Returns the axes that name a row. A strength that is always 1 goes without saying."""
-    unnamed = (across, "strength") if grid.request.strengths == (1,) else (across,)
+    unnamed = (across, "strength") if grid.strengths == (1,) else (across,)
     return [name for name in Cell._fields if name not in unnamed]
 
 
-def grid_gallery(grid: Grid, across: str, shown: Sequence[Sequence[Cell]]) -> Gallery:
+def grid_gallery(
+    run: RunReader, grid: GridRequest, across: str, shown: Sequence[Sequence[Cell]]
+) -> Gallery:
     """Returns some of a grid's `rows`. A row has headings if they differ from those above it."""
     listed, above = [], None
     for cells in shown:
         headings = [Heading(describe(cell, [across])) for cell in cells]
-        cards = [Card([_sample(grid, cell)], label=describe(cell)) for cell in cells]
+        cards = [Card([_sample(run, grid, cell)], label=describe(cell)) for cell in cells]
         label = describe(cells[0], _other_axes(grid, across))
         listed.append(Row(cards, label, () if headings == above else headings))
         above = headings
     return Gallery(f"Samples: along a row, only the {across} changes", listed)
 
 
-def _sample(grid: Grid, cell: Cell) -> Media:
+def _sample(run: RunReader, grid: GridRequest, cell: Cell) -> Media:
     try:
-        still = grid.still(cell)
-        mp4 = samples.read_mp4_bytes(grid.path(cell, ".mp4")) if grid.run.config.fps else b""
+        still = sampling.read_still(run, grid, cell)
+        mp4 = (
+            samples.read_mp4_bytes(sampling.cell_path(run, grid, cell, ".mp4"))
+            if run.config.fps
+            else b""
+        )
     except DamagedError:
         return NOT_SAMPLED
     return Media(still, None, mp4)
 
 
-def write_grid(grid: Grid, out: Path) -> Path:
+def write_grid(run: RunReader, grid: GridRequest, out: Path) -> Path:
     across = varying(grid)[0]
     if out.suffix.lower() != ".png":
         raise TunebookError(f"{out}: a grid is written as a PNG; end the name with .png")
     if len(every := rows(grid, across)) > _MOST_ROWS:
         raise TunebookError(f"{out}: one picture takes {_MOST_ROWS} rows, not {len(every):,}")
-    refuse_among_data(out, grid.run.record)
-    atomic.write(out, style.png(grid_gallery(grid, across, every).figure()))
+    refuse_among_data(out, run.record)
+    atomic.write(out, style.png(grid_gallery(run, grid, across, every).figure()))
     return out
 
 
@@ -97,55 +103,56 @@ _GRID = "Grid"
 _FIELDS = ("Prompts", "Steps", "Seeds", "Strengths")
 
 
-def grid_viewer(run: RunReader, first: Grid | None = None) -> "Instrument":
+def grid_viewer(run: RunReader, first: GridRequest | None = None) -> "Instrument":
     """Returns a viewer that opens on `first`, or else on the run's newest grid."""
     from tunebook.views.instrument import Instrument, code_for, shared
 
     run.require(isinstance(run.record, DiffusionRecord), "sample grids or scores")
     title, code = f"Sample grids of {run.folder.name}", code_for("explore.samples", run.folder)
     build = partial(_show, run=run, first=first)
-    name = "grids", first.request.model_dump_json() if first else None
+    name = "grids", first.model_dump_json() if first else None
     viewer = shared(name, [run], lambda: Instrument(title, build, lambda: [run.folder], code=code))
     viewer.set_value(_GRID, "")
     return viewer
 
 
-def _show(page: Page, run: RunReader, first: Grid | None) -> None:
-    known = grids.stored(run)[::-1]
-    known += (
-        [first] if first and first.request not in [candidate.request for candidate in known] else []
-    )
+def _show(page: Page, run: RunReader, first: GridRequest | None) -> None:
+    known = sampling.stored_requests(run)[::-1]
+    if first and first not in known:
+        known.append(first)
     offered = {_name(candidate, at): candidate for at, candidate in enumerate(known, 1)}
     if not offered:
         page.add(words("p", "No grid has been drawn yet. Fill in these fields, and press Draw."))
         _offer_drawing(page, run, None)
         return
-    opening = (
-        name for name, candidate in offered.items() if first and candidate.request == first.request
-    )
+    opening = (name for name, candidate in offered.items() if candidate == first)
     with page.row():
         grid = page.select(_GRID, offered, next(opening, list(offered)[-1]))
         across = page.select("Across", {name: name for name in varying(grid)})
-        every, request = rows(grid, across), grid.request.model_dump_json()
+        every, request = rows(grid, across), grid.model_dump_json()
         shown = style.paged(every, page.pager(len(every), PAGE, (request, across)), PAGE)
-    key = request, across, *((cell, stamp(grid.path(cell))) for row in shown for cell in row)
-    gallery = partial(grid_gallery, grid, across, shown)
+    key = (
+        request,
+        across,
+        *((cell, stamp(sampling.cell_path(run, grid, cell))) for row in shown for cell in row),
+    )
+    gallery = partial(grid_gallery, run, grid, across, shown)
     page.show("samples", key, lambda: gallery().html())
     page.save(key, lambda: gallery().figure())
     _offer_drawing(page, run, grid)
 
 
-def _name(grid: Grid, number: int) -> str:
-    prompts = style.shorten(" | ".join(grid.request.prompts), 45)
+def _name(grid: GridRequest, number: int) -> str:
+    prompts = style.shorten(" | ".join(grid.prompts), 45)
     return f"{number}. {counted(len(grid.cells), 'sample')}" + (f": {prompts}" if prompts else "")
 
 
-def _offer_drawing(page: Page, run: RunReader, like: Grid | None) -> None:
+def _offer_drawing(page: Page, run: RunReader, like: GridRequest | None) -> None:
     """Adds fields for another grid. One that is left empty is as in the grid that is shown."""
     if not run.checkpoints():
         return
     reads_text = sampling.reads_text(sampling.diffusion_record(run))
-    usual = dict(zip(_FIELDS, like.request.axes.values(), strict=True)) if like else {}
+    usual = dict(zip(_FIELDS, like.axes.values(), strict=True)) if like else {}
     axes: dict[str, Any] = {}
 
     def field(label: str, mark: str, split: Callable[[str], list[str]]) -> None:
@@ -160,10 +167,10 @@ def _offer_drawing(page: Page, run: RunReader, like: Grid | None) -> None:
             field(label, ", ", _numbers)
 
         def draw() -> None:
-            settings = sampling.as_settings(like.request.look) if like else {}
-            grid = sampling.sample(run, axes, settings, progress=False)
-            known = [stored.request for stored in reversed(grids.stored(run))]
-            page.values[_GRID] = _name(grid, known.index(grid.request) + 1)
+            settings = sampling.as_settings(like.look) if like else {}
+            grid = sampling.draw_grid(run, axes, settings, progress=False)
+            known = sampling.stored_requests(run)[::-1]
+            page.values[_GRID] = _name(grid, known.index(grid) + 1)
 
         tip = "Load the model, and draw every combination. Put | between prompts"
         page.button("Draw", draw, tip, is_primary=True, is_slow=True)
