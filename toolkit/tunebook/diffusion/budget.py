@@ -1,152 +1,300 @@
-"""Fitting a run to its memory_budget, before any weights load."""
+"""The memory adviser: the ways to take less memory, and which of them a run needs.
 
+`Adviser.savings` lists them in order. What `memory_budget` chooses, the advice in a warning, the
+settings that would fit, and the next one to try after running out all come from that list. The
+numbers come from `memory.Footprint`.
+"""
+
+import json
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
 
 from tunebook.backends.torch.device import choose_device, half_precision, has_own_memory
+from tunebook.backends.weights import by_block
 from tunebook.data.buckets import View
 from tunebook.diffusion import memory
 from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.family import Family, checkpointed
-from tunebook.diffusion.plan import Need
+from tunebook.diffusion.latent import TextToImage
+from tunebook.diffusion.memory import CAPTIONS, CLIPS, PICTURES, PREVIEWS, TRAINING, Need
 from tunebook.diffusion.record import DiffusionRecord
-from tunebook.errors import amount
+from tunebook.errors import TunebookError, amount
 from tunebook.training.task import State
 
 _FRAMEWORKS = 10**9  # Python and its libraries, or a GPU's context and workspaces
 _USABLE = 0.9  # an allocator keeps some of what is freed
+_LOADING = "loading"  # the stage in which the denoiser's weights come to the device
+# The user's settings that a budget's choice depends on.
 _CIRCUMSTANCES = ("quantize", "allow_quantize", "offloaded_blocks", "workers", "shard")
 _CHOICES = ("micro_batch_size", "gradient_checkpointing", "checkpointed_blocks")
+_CHECKPOINTING = ("gradient_checkpointing", "checkpointed_blocks")  # one choice, in two spellings
+
+Needs = Mapping[str, Need]  # by stage
 
 
-def fit(
-    record: DiffusionRecord, family: Family, state: State, views: Sequence[View]
-) -> tuple[DiffusionRecord, list[str]]:
-    """Returns the record with its `memory_fit`, and any warnings. A choice stands for as long as
-    the config that it was made for does, whatever a later release would estimate."""
-    config = replace(record, memory_fit={}).config
-    user_config, (device, whole) = record.user_config, memory.available(config)
-    budget = config.memory_budget or 0
-    footprint = memory.Footprint.of(family, config, state, views)
-    circumstances = {
-        "memory_budget": min(budget, whole),
-        **{key: getattr(user_config, key) for key in (*_CIRCUMSTANCES, *_CHOICES)},
-        "backend": config.backend,
-        "precision": memory.precision(config),
-        "bucket": list(footprint.bucket),
-    }
-    if record.memory_fit.get("for") != circumstances:
-        is_free = (
-            user_config.gradient_checkpointing is None and user_config.checkpointed_blocks is None
-        )
-        chosen = _place_weights(footprint, config, is_free)
-        chosen |= _choose(footprint, config.model_copy(update=chosen), is_free)
-        record = replace(record, memory_fit={"for": circumstances, "chosen": chosen})
-    warnings = shortfalls(footprint.needs(record.config), record)
-    if (away := footprint.offloaded(record.config)) > usable(memory.main_memory()):
-        warnings.append(
-            f"the offloaded blocks take {amount(away)} of this machine's "
-            f"{amount(memory.main_memory())}"
-            + "; quantize = 4 makes them smaller"
-            * (record.config.quantize != 4)
-        )
-    if budget > whole:
-        warnings.append(f"memory_budget is {amount(budget)}, and {device} has {amount(whole)}")
-    return record, warnings
+@dataclass(frozen=True)
+class Saving:
+    """One setting that can take less memory."""
+
+    key: str
+    values: Sequence[Any]  # that take less than the config's does, the mildest first
+    stages: Collection[str]  # whose need it lowers
+    is_gradual: bool = False  # then only a budget uses the values before the last
+    budget_may_choose: bool = False
+
+    @property
+    def advised(self) -> Sequence[Any]:
+        return self.values[-1:] if self.is_gradual else self.values
+
+
+@dataclass(frozen=True)
+class Adviser:
+    """Answers how a run can take less memory. It loads no weights."""
+
+    record: DiffusionRecord
+    family: Family
+    views: Sequence[View]  # one input of each bucket
+    adapter: State
+
+    def savings(self, config: DiffusionConfig) -> list[Saving]:
+        """Returns the ways to take less memory than `config`, those that cost the least first."""
+        # A model that works on pixels is small, and always stays whole and in float32.
+        is_latent = isinstance(self.family, TextToImage)
+        weights = (_LOADING, TRAINING, PREVIEWS) if is_latent else ()
+        gradual = partial(Saving, is_gradual=True, budget_may_choose=True)
+        return [
+            gradual("micro_batch_size", _smaller_slices(config), [TRAINING]),
+            gradual(*self._more_checkpointing(config), [TRAINING]),
+            Saving("preview_every", [0] if config.preview_every else [], [PREVIEWS]),
+            Saving("precision", _lower_precisions(config), [*weights, CAPTIONS]),
+            Saving(
+                "quantize", _fewer_bits(config), weights, budget_may_choose=config.allow_quantize
+            ),
+            gradual("offloaded_blocks", self._more_offloading(config), weights),
+            Saving(
+                "resolution",
+                _lower_resolutions(config) if is_latent else [],
+                [PICTURES, CLIPS, TRAINING, PREVIEWS],
+            ),
+        ]
+
+    def _more_checkpointing(self, config: DiffusionConfig) -> tuple[str, Sequence[int]]:
+        if config.checkpointed_blocks is None:
+            return "gradient_checkpointing", [] if config.gradient_checkpointing else [True]
+        blocks = self._footprint.block_count
+        return "checkpointed_blocks", range(config.checkpointed_blocks + 1, blocks + 1)
+
+    def _more_offloading(self, config: DiffusionConfig) -> Sequence[int]:
+        if config.shard or not has_own_memory(config):
+            return []
+        shapes = {name: tuple(w.shape) for name, w in self.family.skeleton().named_parameters()}
+        return range((config.offloaded_blocks or 0) + 1, len(by_block(shapes)) + 1)
+
+    def _user_keys(self, key: str) -> list[str]:
+        """Returns the keys by which the user has set a saving, and so kept a budget from it."""
+        keys = _CHECKPOINTING if key in _CHECKPOINTING else (key,)
+        return [key for key in keys if getattr(self.record.user_config, key) is not None]
+
+    @cached_property
+    def _footprint(self) -> memory.Footprint:
+        return memory.Footprint.of(self.family, self.record.config, self.adapter, self.views)
+
+    def needs(self) -> dict[str, Need]:
+        """Returns the memory that each stage of the run takes."""
+        return self._footprint.needs(self.record.config)
+
+    def fit_budget(self) -> dict[str, Any]:
+        """Returns the run's `memory_fit`. A choice stands for as long as the config that it was
+        made for does, whatever a later release would estimate."""
+        config, user_config = self.record.config_before_budget, self.record.user_config
+        circumstances = {
+            "memory_budget": min(config.memory_budget or 0, memory.available(config)[1]),
+            **{key: getattr(user_config, key) for key in (*_CIRCUMSTANCES, *_CHOICES)},
+            "backend": config.backend,
+            "precision": memory.precision(config),
+            "bucket": list(self._footprint.bucket),
+        }
+        if self.record.memory_fit.get("for") == circumstances:
+            return self.record.memory_fit
+        return {"for": circumstances, "chosen": self._choose(config)}
+
+    def _choose(self, config: DiffusionConfig) -> dict[str, int]:
+        """Returns the cheapest settings that fit the budget, or else those that take the least."""
+        footprint = self._footprint
+        if not self._user_keys("checkpointed_blocks"):  # the budget overrules the family's default
+            config = config.model_copy(update={"checkpointed_blocks": 0})
+        options = {
+            saving.key: saving.values
+            for saving in self.savings(config)
+            if saving.budget_may_choose and not self._user_keys(saving.key)
+        }
+        sizes = [config.slice_size, *options.pop("micro_batch_size", ())]
+        counts = [
+            checkpointed(config, footprint.block_count),
+            *options.pop("checkpointed_blocks", ()),
+        ]
+        # The bytes of a step: with the fewest checkpointed blocks first, since each is computed
+        # twice, and then with the fewest slices.
+        steps = {(size, n): size * footprint.working[n] for n in counts for size in sizes}
+
+        # The other savings shrink the frozen weights, each on top of those before it.
+        placements: list[dict[str, int]] = [{}]
+        for key, values in options.items():
+            placements += [placements[-1] | {key: value} for value in values]
+        available = room(config)
+        spare = [available - footprint.held(config.model_copy(update=p)) for p in placements]
+        # Previews that nothing would make room for get a warning, and do not slow the training.
+        previews = footprint.previews.total if footprint.previews else 0
+        needed = max(min(steps.values()), previews if previews <= max(spare) else 0)
+        first_fit = next((index for index, left in enumerate(spare) if needed <= left), -1)
+
+        size, count = min(steps, key=lambda step: max(steps[step], spare[first_fit]))
+        return placements[first_fit] | {"micro_batch_size": size, "checkpointed_blocks": count}
+
+    def budget_warnings(self, config: DiffusionConfig) -> list[str]:
+        """Returns a warning for each way in which the config that a budget chose does not fit."""
+        warnings = self.shortfalls(config)
+        offloaded, main_memory = self._footprint.offloaded(config), memory.main_memory()
+        if offloaded > _usable(main_memory):
+            cure = "" if config.quantize == 4 else "; quantize = 4 makes them smaller"
+            warnings.append(
+                f"the offloaded blocks take {amount(offloaded)} of this machine's "
+                f"{amount(main_memory)}{cure}"
+            )
+        budget, (device, whole) = config.memory_budget or 0, memory.available(config)
+        if budget > whole:
+            warnings.append(f"memory_budget is {amount(budget)}, and {device} has {amount(whole)}")
+        return warnings
+
+    def shortfalls(self, config: DiffusionConfig) -> list[str]:
+        """Returns a warning, with advice, for each stage that needs more than there is room for."""
+        available = room(config)
+        limit = f"{memory.available(config)[0]} has {amount(available)}"
+        if budget := config.memory_budget:
+            limit = (
+                f"a memory_budget of {amount(budget)} leaves {amount(available)} after its reserve"
+            )
+        return [
+            f"{stage} needs about {amount(need.total)}, and {limit}; try "
+            + ", or ".join(self._cures(config, stage))
+            for stage, need in self._footprint.needs(config).items()
+            if need.total > available
+        ]
+
+    def _cures(self, config: DiffusionConfig, stage: str) -> list[str]:
+        """Returns, in words, the savings that would lower a stage's need."""
+        cures = []
+        for saving in self.savings(config):
+            if stage not in saving.stages:
+                continue
+            user_keys = self._user_keys(saving.key)
+            if saving.key == "resolution":  # any will do, so it needs no value
+                cures.append("a lower resolution")
+            elif not saving.values:
+                continue
+            elif saving.budget_may_choose and not user_keys:
+                if not config.memory_budget:  # with one, it is already as low as helps
+                    cures.append("memory_budget")
+            elif saving.budget_may_choose and config.memory_budget:
+                cures.append(f"leaving out {' and '.join(user_keys)}")
+            else:
+                cures.append(_as_toml({saving.key: saving.values[-1]}))
+        return list(dict.fromkeys(cures)) or ["more memory"]
+
+    def next_to_try(self, while_loading: bool) -> str:
+        """Returns the advice for a run that has run out of memory."""
+        stage = _LOADING if while_loading else TRAINING
+        for saving in self.savings(self.record.config):
+            if stage in saving.stages and saving.values:
+                action = "start a new run" if saving.key == "resolution" else "resume"
+                return f"{action} with {_as_toml({saving.key: saving.advised[0]})}"
+        return "use a device with more memory, a smaller model, or smaller pictures or clips"
+
+    def what_would_fit(self, estimate: Callable[[Mapping[str, Any]], Needs]) -> str:
+        """Returns a sentence with the first savings that together leave the device a reserve.
+        `estimate` gives the needs of the run with some settings changed."""
+        config = self.record.config
+        whole = memory.available(config)[1]
+        available = _usable(min(whole, config.memory_budget or whole))
+        untried = [(saving, value) for saving in self.savings(config) for value in saving.advised]
+        changes: dict[str, Any] = {}
+        needs: Needs = self.needs()
+        while too_large := [s for s in _on_device(needs) if needs[s].total > available]:
+            # Training comes first, since what shrinks it may make room for the other stages too.
+            stage = TRAINING if TRAINING in too_large else too_large[0]
+            helpful = [(saving, value) for saving, value in untried if stage in saving.stages]
+            if not helpful:
+                if changes:
+                    return f"It would not fit even with {_as_toml(changes)}"
+                return "Nothing would fit"
+            saving, value = helpful[0]
+            untried.remove(helpful[0])
+            try:
+                needs = estimate(changes | {saving.key: value})
+            except TunebookError:  # such as quantize, where its extra is not installed
+                continue
+            changes[saving.key] = value
+        return f"It would fit with {_as_toml(changes)}"
+
+
+def _smaller_slices(config: DiffusionConfig) -> list[int]:
+    """Returns the sizes that cut a slice into two even parts, three, and so on."""
+    whole = config.slice_size
+    return sorted({math.ceil(whole / count) for count in range(2, whole + 1)}, reverse=True)
+
+
+def _lower_precisions(config: DiffusionConfig) -> list[str]:
+    half = half_precision(choose_device(config.device))
+    # Where "auto" is float16, a run has float32 because float16 would not do.
+    would_overflow = half == "float16" and config.precision == "float32"
+    return [half] if half and memory.precision(config) == "float32" and not would_overflow else []
+
+
+def _fewer_bits(config: DiffusionConfig) -> list[int]:
+    return [] if config.shard else [bits for bits in (8, 4) if bits < (config.quantize or 16)]
+
+
+def _lower_resolutions(config: DiffusionConfig) -> list[int]:
+    if not isinstance(config.resolution, int):
+        return []
+    sides = (config.resolution * quarters // 4 // 64 * 64 for quarters in (3, 2))
+    return [side for side in sides if side >= 256]
+
+
+def most_frugal(fits: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    """Returns the `memory_fit` that takes the least, of those that a run's workers have made."""
+
+    def appetite(fit: dict[str, Any]) -> tuple[int, ...]:
+        chosen = fit["chosen"]
+        weights = chosen.get("quantize", 16), -chosen.get("offloaded_blocks", 0)
+        return *weights, chosen["micro_batch_size"], -chosen["checkpointed_blocks"]
+
+    return min(fits, key=appetite)
 
 
 def room(config: DiffusionConfig) -> int:
     """Returns the bytes that the run's models and activations may take."""
     whole, budget = memory.available(config)[1], config.memory_budget
-    return usable(min(budget, whole)) if budget else whole
+    return _usable(min(budget, whole)) if budget else whole
 
 
-def usable(size: int) -> int:
+def peak(needs: Needs) -> int:
+    """Returns the largest need of a stage that must run on the device."""
+    return max(needs[stage].total for stage in _on_device(needs))
+
+
+def _on_device(needs: Needs) -> list[str]:
+    """Returns the stages but that of the text encoders, which on CUDA fall back to the CPU."""
+    return [stage for stage in needs if stage != CAPTIONS]
+
+
+def _usable(size: int) -> int:
     """Returns what is left of so many bytes after the reserve."""
     return max(int(size * _USABLE) - _FRAMEWORKS, 0)
 
 
-def shortfalls(needs: Mapping[str, Need], record: DiffusionRecord) -> list[str]:
-    config = record.config
-    available = room(config)
-    limit = f"{memory.available(config)[0]} has {amount(available)}"
-    if budget := config.memory_budget:
-        limit = f"a memory_budget of {amount(budget)} leaves {amount(available)} after its reserve"
-    return [
-        f"{stage} needs about {amount(need.total)}, and {limit}; try "
-        + ", or ".join(_cures(stage, record, has_encoders=len(needs) > 1))
-        for stage, need in needs.items()
-        if need.total > available
-    ]
-
-
-def lower_precision(config: DiffusionConfig) -> str | None:
-    """Returns the 16-bit precision to suggest to a run in float32, if there is one."""
-    half = half_precision(choose_device(config.device))
-    # Where "auto" is float16, a run has float32 because float16 would not do.
-    is_chosen = half == "float16" and config.precision == "float32"
-    return half if memory.precision(config) == "float32" and not is_chosen else None
-
-
-def _cures(stage: str, record: DiffusionRecord, has_encoders: bool) -> list[str]:
-    """Returns the remedies that apply to this model and are not already in force."""
-    config: DiffusionConfig = record.config
-    has_budget, is_training = bool(config.memory_budget), stage == "training"
-    pinned = [key for key in _CHOICES if getattr(record.user_config, key) is not None]
-    half = lower_precision(config)
-    cures = {
-        f"leaving out {' and '.join(pinned)}": is_training and has_budget and bool(pinned),
-        "memory_budget": is_training and not has_budget,
-        "leaving out offloaded_blocks": has_budget
-        and "encoding" not in stage
-        and record.user_config.offloaded_blocks is not None
-        and has_own_memory(config),
-        "quantize = 4": has_encoders and config.quantize != 4 and "encoding" not in stage,
-        f'precision "{half}"': has_encoders
-        and half is not None
-        and stage in ("encoding captions", "training"),
-        "preview_every = 0": stage == "previews" and config.preview_every > 0,
-        "a lower resolution": stage != "encoding captions",
-    }
-    return [cure for cure, applies in cures.items() if applies] or ["more memory"]
-
-
-def _place_weights(
-    footprint: memory.Footprint, config: DiffusionConfig, is_free: bool
-) -> dict[str, int]:
-    """Returns the least change to the frozen weights that leaves room for the leanest step: none,
-    then fewer bits where the user allows them, and then the fewest blocks in main memory."""
-    options: list[dict[str, int]] = [{}]
-    if config.shard:
-        return {}
-    if config.allow_quantize and not config.quantize:
-        options += [{"quantize": 8}, {"quantize": 4}]
-    if config.offloaded_blocks is None and has_own_memory(config):
-        counts = range(1, len(footprint.blocks(None)) + 1)
-        options += [options[-1] | {"offloaded_blocks": count} for count in counts]
-    blocks = len(footprint.working) - 1
-    each = min(footprint.working) if is_free else footprint.working[checkpointed(config, blocks)]
-    step = each * (config.slice_size if config.micro_batch_size else 1)
-    spare = [room(config) - footprint.held(config.model_copy(update=own)) for own in options]
-    # Previews that nothing would make room for get a warning, and do not slow the training.
-    previews = footprint.previews.total if footprint.previews else 0
-    needed = max(step, previews if previews <= max(spare) else 0)
-    fitting = (own for own, left in zip(options, spare, strict=True) if needed <= left)
-    return next(fitting, options[-1])
-
-
-def _choose(footprint: memory.Footprint, config: DiffusionConfig, is_free: bool) -> dict[str, int]:
-    """Chooses the fewest checkpointed blocks, since each is computed twice, and then the fewest
-    slices. Where nothing fits, it chooses what takes the least."""
-    most, available = config.slice_size, room(config)
-    sizes = sorted({math.ceil(most / count) for count in range(1, most + 1)}, reverse=True)
-    blocks = len(footprint.working) - 1
-    options = [
-        (size, count)
-        for count in (range(blocks + 1) if is_free else [checkpointed(config, blocks)])
-        for size in ([most] if config.micro_batch_size else sizes)
-    ]
-    spare = available - footprint.held(config)
-    size, count = min(options, key=lambda each: max(each[0] * footprint.working[each[1]], spare))
-    return {"micro_batch_size": size, "checkpointed_blocks": count}
+def _as_toml(changes: Mapping[str, Any]) -> str:
+    return ", ".join(f"{key} = {json.dumps(value)}" for key, value in changes.items())

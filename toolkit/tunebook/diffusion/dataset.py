@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from tunebook.data import buckets, images, samples
-from tunebook.data.buckets import View, sample_view
+from tunebook.data.buckets import View
 from tunebook.data.data_file import DataFile, Size
 from tunebook.data.examples import repeated
 from tunebook.data.partners import loss_weights
@@ -348,10 +348,10 @@ def _stacked(rows: Sequence[NDArray[Any]]) -> NDArray[Any]:
     return np.stack(rows)
 
 
-def preview_control_picture(record: DiffusionRecord, data: PictureDataset) -> Input:
+def preview_control_picture(record: DiffusionRecord, data: PictureDataset, size: Size) -> Input:
     """Returns the config's `preview_control`, or else the control of an example that has the
     samples' first prompt, a held-out one first."""
-    config, size = record.config, sample_view(record.config).size
+    config = record.config
     file = config.preview_control
     if file and (file.exists() or not record.preview_control):
         name = input_name(digest_of(file), size)
@@ -368,9 +368,11 @@ def preview_control_picture(record: DiffusionRecord, data: PictureDataset) -> In
     return data.originals.control(record.examples[index], View(size, window=centre.window))
 
 
-def as_control(record: DiffusionRecord, picture: Input, data: PictureDataset) -> Control:
-    """Outside training there are no examples, and then nothing is written to the run."""
-    view = sample_view(record.config)
+def as_control(
+    record: DiffusionRecord, picture: Input, data: PictureDataset, view: View
+) -> Control:
+    """Returns a picture as the control of samples that are shaped as `view`. Outside training
+    there are no examples, and then nothing is written to the run."""
 
     def pixels() -> Pixels:
         whole = data.inputs.pixels(picture) if record.examples else picture.make()

@@ -22,7 +22,7 @@ from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.inputs import read_batch, read_samples
 from tunebook.diffusion.record import DiffusionRecord
 from tunebook.diffusion.training import assemble
-from tunebook.errors import TunebookError, listed, warn
+from tunebook.errors import TunebookError, amount, listed, require, warn
 from tunebook.runs.checkpoints import Checkpoint
 from tunebook.runs.identity import Part, differences, texts
 from tunebook.runs.job import Job, OpenRun, Planner, Wording
@@ -31,6 +31,7 @@ from tunebook.training.task import State, Task, Track
 from tunebook.training.workers import ALONE
 
 if TYPE_CHECKING:
+    from tunebook.diffusion.plan import Plan
     from tunebook.views.job_views import JobViews
 
 _Run = OpenRun[DiffusionRecord, Resume | None]
@@ -62,22 +63,28 @@ def new_record(config: DiffusionConfig) -> DiffusionRecord:
 def make_task(run: _Run) -> tuple[DiffusionRecord, Task, State]:
     record, workers = run.record, run.workers
     if models.lacks_weights(record):
-        from tunebook.diffusion.savings import refuse_if_too_large
-
-        refuse_if_too_large(record, run.checkpoint)
+        _refuse_if_too_large(record, run.checkpoint)
     pretrained = models.model_of(record, run.report)
     refuse_unlike_nodes(record, pretrained.fingerprint, workers)
-    job, state = assemble(record.user_config.out, record, pretrained, run.checkpoint)
-    if record.user_config.memory_budget:  # devices may differ, and workers must cut a batch alike
-        fit = min(workers.gather(job.record.memory_fit), key=_memory_needed)
-        job = replace(job, record=replace(job.record, memory_fit=fit))
-    return job.record, job.task(state, workers), state
+    setup, state = assemble(record.user_config.out, record, pretrained, run.checkpoint, workers)
+    return setup.record, setup.task(state, workers), state
 
 
-def _memory_needed(fit: dict[str, Any]) -> tuple[int, ...]:
-    chosen = fit["chosen"]
-    held = chosen.get("quantize", 16), -chosen.get("offloaded_blocks", 0)
-    return *held, chosen["micro_batch_size"], -chosen["checkpointed_blocks"]
+def _refuse_if_too_large(record: DiffusionRecord, checkpoint: Checkpoint | None) -> None:
+    """Raises if a run whose weights have yet to be downloaded would not fit on its device. With
+    the weights at hand, trying costs little and is surer than the estimate."""
+    from tunebook.diffusion import budget, memory
+
+    pretrained = models.of(record.user_config, record, weights=False)
+    setup, state = assemble(None, record, pretrained, checkpoint)
+    adviser = setup.adviser(state)
+    needed, (device, whole) = budget.peak(adviser.needs()), memory.available(setup.config)
+    if needed > whole:
+        raise TunebookError(
+            f"{record.user_config.model}: this run needs about {amount(needed)}, and {device} has "
+            f"{amount(whole)}, so no weights were downloaded. {setup.what_would_fit(adviser)}. To "
+            "try it as it is, download them first with tb.precompute or `tunebook precompute`"
+        )
 
 
 @contextmanager
@@ -117,17 +124,32 @@ def _fingerprint(record: DiffusionRecord) -> str:
     return models.of(record.user_config, record).fingerprint
 
 
+def plan(config: DiffusionConfig) -> "Plan":
+    """Returns what a new run of a config would do with its data, and the memory that it needs."""
+    from tunebook.diffusion.plan import make_plan
+
+    record = new_record(config)
+    require("torch", "Reading a model", "torch", "diffusers", "transformers")
+    return make_plan(record, _plan_html)
+
+
+def _plan_html(plan: "Plan") -> str:
+    from tunebook.diffusion.views import plan_html
+
+    return plan_html(plan)
+
+
 def precompute(config: DiffusionConfig, track: Track) -> Iterable[Path]:
     """Fills the cache for a config, and returns its entries there."""
     record = new_record(config)
-    job, state = assemble(None, record, models.model_of(record), None)
-    for message in job.warnings:
+    setup, state = assemble(None, record, models.model_of(record), None)
+    for message in setup.warnings:
         warn(message)
-    if job.data.conditioning is None:
+    if setup.data.conditioning is None:
         return []
-    for message in job.prepare(state, ALONE, track):
+    for message in setup.prepare(state, ALONE, track):
         warn(message)
-    return {*job.data.conditioning.entries, *job.data.inputs.entries}
+    return {*setup.data.conditioning.entries, *setup.data.inputs.entries}
 
 
 def _views() -> "JobViews":

@@ -24,11 +24,25 @@ from tunebook.diffusion import parts
 from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.family import Family, checkpointed, has_controls
 from tunebook.diffusion.latent import TextToImage
-from tunebook.diffusion.plan import Need
 from tunebook.text import ordinary
 from tunebook.training.task import State
 
+# The stages of a run, as a plan names them.
+CAPTIONS, PICTURES, CLIPS = "encoding captions", "encoding pictures", "encoding clips"
+TRAINING, PREVIEWS = "training", "previews"
 _Storages = set[torch.UntypedStorage]
+
+
+@dataclass(frozen=True)
+class Need:
+    """The memory that one stage of a run needs, in bytes."""
+
+    weights: int
+    working: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.working
 
 
 def input_shape(family: Family, view: View) -> tuple[int, ...]:
@@ -135,44 +149,50 @@ class Footprint:
     ) -> Self:
         """Estimates a run's footprint. `views` holds one input of each bucket."""
         latent = family if isinstance(family, TextToImage) else None
-        view = max(views, key=lambda each: math.prod(input_shape(family, each)))
+        view = max(views, key=lambda view: math.prod(input_shape(family, view)))
         dtype = getattr(torch, precision(config)) if latent else torch.float32
         with undisturbed():
             model = _cast(family.skeleton(), dtype)
         # Weights, gradients and two moments, in float32. Prodigy has two more of them.
-        copies = 4 + 2 * (config.optimizer == "prodigy") + bool(config.ema_decay)
+        copies = 6 if config.optimizer == "prodigy" else 4
+        if config.ema_decay:
+            copies += 1
         adapter = copies * sum(weight.nbytes for weight in state.weights.values())
         largest = max((_weights(block) for _, block in distributed.blocks(model)), default=0)
         held = dict(model.named_parameters()), adapter, largest
         lora.attach(model, state)
-        how = _attention_dtype(config, dtype), has_controls(family, config)
-        working = working_bytes(family, _cast(model, dtype), view, *how)
+        matrix, has_control = _attention_dtype(config, dtype), has_controls(family, config)
+        working = working_bytes(family, _cast(model, dtype), view, matrix, has_control)
         working = [int(_overhead(config, dtype) * size) for size in working]
         if latent is None:
             return cls(view.bucket, {}, *held, working, None)
 
         folder, previews = latent.source.folder, None
         texts = (parts.skeleton(folder, name) for name in parts.names(folder, "text_encoder"))
-        pixels = "clips" if view.window else "pictures"
-        raw = max(views, key=lambda each: math.prod(each.bucket))
+        raw = max(views, key=lambda view: math.prod(view.bucket))
         vae = partial(_vae, folder, ordinary(folder / "vae/config.json").read_bytes())
         before = {
-            "encoding captions": Need(sum(_weights(_cast(each, dtype)) for each in texts), 0),
-            f"encoding {pixels}": vae(raw, decoding=False),
+            CAPTIONS: Need(sum(_weights(_cast(encoder, dtype)) for encoder in texts), 0),
+            CLIPS if view.window else PICTURES: vae(raw, decoding=False),
         }
         if config.preview_every or (config.class_prompt and not config.class_data):
             preview = sample_view(config)
             previews = vae(View(preview.size, window=preview.window), decoding=True)
         return cls(view.bucket, before, *held, working, previews)
 
-    def blocks(self, bits: int | None) -> list[int]:
+    @property
+    def block_count(self) -> int:
+        """The number of blocks that can be checkpointed."""
+        return len(self.working) - 1
+
+    def _block_bytes(self, bits: int | None) -> list[int]:
         """Returns the bytes that each block would keep in main memory, in their order."""
         shapes = {name: tuple(weight.shape) for name, weight in self.frozen.items()}
-        return [sum(_bytes(k, self.frozen[k], bits) for k in own) for own in by_block(shapes)]
+        return [sum(_bytes(k, self.frozen[k], bits) for k in block) for block in by_block(shapes)]
 
     def held(self, config: DiffusionConfig) -> int:
         """Returns the bytes of the frozen weights on the device, the adapter and its optimizer."""
-        frozen = sum(_bytes(name, each, config.quantize) for name, each in self.frozen.items())
+        frozen = sum(_bytes(name, w, config.quantize) for name, w in self.frozen.items())
         if config.shard:  # two blocks are whole: the one at work, and the next
             frozen = min(frozen, frozen // config.workers + 2 * self.largest_block)
         elif away := self.offloaded(config):  # one layer at a time comes to the device
@@ -181,14 +201,18 @@ class Footprint:
 
     def offloaded(self, config: DiffusionConfig) -> int:
         count = config.offloaded_blocks
-        return sum(self.blocks(config.quantize)[:count]) if count and has_own_memory(config) else 0
+        return (
+            sum(self._block_bytes(config.quantize)[:count])
+            if count and has_own_memory(config)
+            else 0
+        )
 
     def needs(self, config: DiffusionConfig) -> dict[str, Need]:
         """Returns the memory that each stage needs, in the order that they run."""
-        held, each = self.held(config), self.working[checkpointed(config, len(self.working) - 1)]
-        found = {**self.before, "training": Need(held, config.slice_size * each)}
+        held, per_example = self.held(config), self.working[checkpointed(config, self.block_count)]
+        found = {**self.before, TRAINING: Need(held, config.slice_size * per_example)}
         if self.previews:
-            found["previews"] = Need(held + self.previews.weights, self.previews.working)
+            found[PREVIEWS] = Need(held + self.previews.weights, self.previews.working)
         return found
 
 
@@ -247,8 +271,8 @@ def _vae(folder: Path, _config: bytes, view: View, decoding: bool) -> Need:
     if not decoding:
         return Need(_weights(vae), _largest(vae, lambda: _encode(vae, view)))
     code = _encode(vae, view)
-    given = [code, *[code.new_zeros(1)] * vae.config.get("timestep_conditioning", 0)]
-    return Need(_weights(vae), _largest(vae, lambda: vae.decode(*given)))
+    timestep = [code.new_zeros(1)] if vae.config.get("timestep_conditioning") else []
+    return Need(_weights(vae), _largest(vae, lambda: vae.decode(code, *timestep)))
 
 
 def _encode(vae: Any, view: View) -> Any:

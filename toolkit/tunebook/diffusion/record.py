@@ -25,7 +25,15 @@ class DiffusionRecord(FolderRecord[DiffusionConfig]):
     memory_fit: dict[str, Any] = field(default_factory=dict)
 
     def resolve(self) -> DiffusionConfig:
-        config, derived = self.user_config, dict(self.chosen)
+        return self._resolve(self.chosen)
+
+    @property
+    def config_before_budget(self) -> DiffusionConfig:
+        """The config without the values that `memory_budget` has chosen."""
+        return self._resolve({})
+
+    def _resolve(self, chosen: dict[str, Any]) -> DiffusionConfig:
+        config, derived = self.user_config, dict(chosen)
         if config.resolutions:
             derived["resolution"] = max(config.resolutions)
         if steps := self.steps_for(config):

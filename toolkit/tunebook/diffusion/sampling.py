@@ -350,8 +350,9 @@ class Sampler:
     """Draws with any weights outside training, in the process that `launch` keeps for that."""
 
     def __init__(self, record: DiffusionRecord) -> None:
-        self._pretrained = models.model_of(record)
-        self._setup = make_setup(record.user_config.out, record, self._pretrained)
+        pretrained = models.model_of(record)
+        family = models.load_family(pretrained)
+        self._setup = make_setup(record.user_config.out, record, pretrained, family)
         self._shapes = self._setup.shapes()
         self._loaded: dict[object, Learner] = {}
 
@@ -400,7 +401,7 @@ class Sampler:
 
         if self._setup.data.conditioning is None:
             return pictures
-        return round_trip(self._pretrained, self._setup.config.device, pictures)
+        return round_trip(self._setup.pretrained, self._setup.config.device, pictures)
 
     def _state(self, adapter: Adapter) -> State:
         return overlay(State({}), adapter, self._shapes, adapter.name, [])

@@ -1,11 +1,15 @@
-"""A run's model, data and first adapter, put together and checked before any weights load."""
+"""A run's model, data and first adapter, put together and checked before any weights load.
+
+`assemble` makes the `DiffusionSetup`, whose `task` is what the training loop runs.
+"""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,7 +17,7 @@ from tunebook import backends
 from tunebook.adapters.adapter import Adapter
 from tunebook.adapters.names import TEXT_ENCODER
 from tunebook.backends.memory import release
-from tunebook.data.buckets import View, sample_view
+from tunebook.data.buckets import sample_view
 from tunebook.data.job import adapter_fingerprint
 from tunebook.data.notices import rate_warnings
 from tunebook.data.samples import Samples
@@ -28,7 +32,14 @@ from tunebook.diffusion.checks import (
 )
 from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.dataset import Control, PictureDataset
-from tunebook.diffusion.family import Denoiser, Family, Pretrained, SampleRequest, checkpointed
+from tunebook.diffusion.family import (
+    Denoiser,
+    Encoders,
+    Family,
+    Pretrained,
+    SampleRequest,
+    checkpointed,
+)
 from tunebook.diffusion.inputs import ClassPicture
 from tunebook.diffusion.noise import FIXED_DRAWS, squared_error, to_pixels
 from tunebook.diffusion.record import DiffusionRecord
@@ -43,12 +54,18 @@ from tunebook.training.task import Arrays, Learner, Pixels, Shapes, State, Task,
 from tunebook.training.workers import ALONE, Workers
 from tunebook.values import MAX_RANK
 
+if TYPE_CHECKING:
+    from tunebook.diffusion.budget import Adviser, Needs
+
 _LOGGED = ("timestep", "signal", "sigma", "input", "mask_input", "control_input", "caption")
 
 
 @dataclass(frozen=True)
 class DiffusionSetup:
+    """A run's model and data, which can be made into a training task or draw samples."""
+
     record: DiffusionRecord
+    pretrained: Pretrained
     family: Family
     data: PictureDataset
     warnings: list[str]
@@ -56,16 +73,12 @@ class DiffusionSetup:
 
     @property
     def config(self) -> DiffusionConfig:
-        config: DiffusionConfig = self.record.config
-        return config
+        return self.record.config
 
     def shapes(self) -> Shapes:
         from tunebook.backends.torch.lora import layers
 
         return layers(self.family.skeleton())
-
-    def bucket_views(self) -> list[View]:
-        return [self.data.centre(bucket) for bucket in self.data.buckets]
 
     def learner(self, state: State, step: int) -> Learner:
         return backends.make_learner(self.task(state), state, step)
@@ -81,7 +94,7 @@ class DiffusionSetup:
             sample=lambda learner: self.sample(learner).files(),
             prepare=partial(self.prepare, class_state, workers),
             log=lambda batch, _: {key: batch[key].tolist() for key in _LOGGED if key in batch},
-            memory_advice=self._memory_advice,
+            memory_advice=lambda while_loading: self.adviser(State({})).next_to_try(while_loading),
             warnings=self.warnings,
             environment=self._environment(),
             data_version=self.record.data_version,
@@ -101,10 +114,24 @@ class DiffusionSetup:
         keys = ("quantize", "gradient_checkpointing", "checkpointed_blocks")
         return {key: str(getattr(self.config, key)) for key in keys}
 
-    def _memory_advice(self, while_loading: bool) -> str:
-        from tunebook.diffusion.savings import next_to_try
+    def adviser(self, adapter: State) -> "Adviser":
+        from tunebook.diffusion.budget import Adviser  # which most runs never need
 
-        return next_to_try(self, while_loading)
+        views = [self.data.centre(bucket) for bucket in self.data.buckets]
+        return Adviser(self.record, self.family, views, adapter)
+
+    def what_would_fit(self, adviser: "Adviser") -> str:
+        """Returns a sentence with settings under which this run would fit its device."""
+
+        def estimate(changes: Mapping[str, Any]) -> "Needs":
+            # Another resolution gives other buckets, and so another shape of samples.
+            defaults = {k: v for k, v in self.record.defaults.items() if k != "preview_bucket"}
+            user_config = revise(self.record.user_config, changes)
+            record = replace(self.record, user_config=user_config, defaults=defaults)
+            setup = make_setup(None, record, self.pretrained, self.family)
+            return setup.adviser(adviser.adapter).needs()
+
+        return adviser.what_would_fit(estimate)
 
     def prepare(self, state: State, workers: Workers, track: Track) -> list[str]:
         """Fills the cache and the run's inputs, and returns any warnings. No encoder is in memory
@@ -113,9 +140,9 @@ class DiffusionSetup:
             self.sample_control.pixels()  # which leaves a copy in the run
         if self.data.conditioning:
             self.data.conditioning.prepare(track, workers)
-        every = self.data.class_pictures
-        with workers.share(every) as own:  # a sharded model takes all workers to draw each one
-            self._draw_class_pictures(every if self.config.shard else own, state, track)
+        pictures = self.data.class_pictures
+        with workers.share(pictures) as share:  # a sharded model takes all workers to draw each one
+            self._draw_class_pictures(pictures if self.config.shard else share, state, track)
         return self.data.prepare(track, workers)
 
     def preview_labels(self) -> list[tuple[int, str]]:
@@ -127,36 +154,40 @@ class DiffusionSetup:
         """Draws a sample for each seed and prompt, by default those of the previews."""
         config, labels = self.config, labels or self.preview_labels()
         view = sample_view(config)
-        how = view.size, config.preview_steps, config.preview_guidance, view.window
-        requests = (self._prompted(SampleRequest(seed, *how), prompt) for seed, prompt in labels)
+        template = SampleRequest(
+            0, view.size, config.preview_steps, config.preview_guidance, view.window
+        )
+        requests = (self._prompted(replace(template, seed=seed), prompt) for seed, prompt in labels)
         return Samples(np.stack(list(self._draw(learner, requests))), labels, config.fps)
 
     def _draw_class_pictures(
         self, pictures: Sequence[ClassPicture], state: State, track: Track
     ) -> None:
         inputs, defaults = self.data.inputs, self.record.defaults
-        found = ((each, inputs.find(each.input)) for each in pictures)
-        absent = [each for each, pixels in found if pixels is None or is_failed_sample(pixels)]
+        found = ((picture, inputs.find(picture.input)) for picture in pictures)
+        absent = [
+            picture for picture, pixels in found if pixels is None or is_failed_sample(pixels)
+        ]
         if not absent:
             return
         prompt = self.config.class_prompt or ""
-        how = defaults["preview_steps"], defaults["preview_guidance"]
+        steps, guidance = defaults["preview_steps"], defaults["preview_guidance"]
         requests = (
-            self._prompted(SampleRequest(each.seed, each.size, *how), prompt)
-            for each in track(absent, "Drawing class pictures")
+            self._prompted(SampleRequest(picture.seed, picture.size, steps, guidance), prompt)
+            for picture in track(absent, "Drawing class pictures")
         )
         nothing = {name: np.zeros_like(weight) for name, weight in state.weights.items()}
         drawn = self._draw(
             self.learner(State(nothing, {}, state.alphas, kind=state.kind), 0), requests
         )
-        for pixels, each in zip(drawn, absent, strict=True):
-            inputs.put(each.input, pixels)
+        for pixels, picture in zip(drawn, absent, strict=True):
+            inputs.put(picture.input, pixels)
         release()
 
     def _prompted(self, request: SampleRequest, prompt: str) -> SampleRequest:
-        if not (known := self.data.conditioning):
+        if not (conditioning := self.data.conditioning):
             return request
-        text, blank = (known.read(each, self.sample_control) for each in (prompt, ""))
+        text, blank = (conditioning.read(words, self.sample_control) for words in (prompt, ""))
         return replace(request, text=text, blank=blank)
 
     def _draw(self, learner: Learner, requests: Iterator[SampleRequest]) -> Iterator[Pixels]:
@@ -176,43 +207,135 @@ class DiffusionSetup:
         return values
 
 
-def make_setup(
-    folder: Path | None, record: DiffusionRecord, pretrained: Pretrained
-) -> DiffusionSetup:
-    from tunebook.backends.torch.device import has_own_memory
+def assemble(
+    folder: Path | None,
+    record: DiffusionRecord,
+    pretrained: Pretrained,
+    checkpoint: Checkpoint | None,
+    workers: Workers = ALONE,
+) -> tuple[DiffusionSetup, State]:
+    """Returns a run's setup, and the adapter that it goes on from. It writes nothing."""
+    family, user_config = models.load_family(pretrained), record.user_config
+    start = None
+    if user_config.start_from and not checkpoint:
+        start = read_any(user_config.start_from, family.name).as_lora()
+        start.refuse_extras("which `start_from` cannot use")
+    setup = make_setup(folder, record, pretrained, family, start)
 
-    family, is_new = models.load_family(pretrained), not record.has_begun
-    if (
-        precision := models.safe_precision(record.user_config, pretrained.module)
-    ) != record.user_config.precision:
-        record = replace(record, user_config=revise(record.user_config, {"precision": precision}))
-    # Unlike the other defaults, the back end is each machine's own.
-    needs_torch = record.user_config.workers > 1 or record.config.optimizer not in backends.ON_BOTH
-    here = {"backend": "torch" if needs_torch else backends.default(family.denoisers)}
-    record = replace(
-        record,
-        defaults={**family.defaults, **_evaluation_draws(record), **record.defaults, **here},
-        model_revision=pretrained.revision or record.model_revision,
-        model_fingerprint=pretrained.fingerprint,
-        model_variants=pretrained.variants,
-        family=family.name,
-    )
+    shapes = setup.shapes()
+    if checkpoint:
+        weights = fitted(checkpoint.state.weights, shapes, str(checkpoint.path))
+        state = replace(checkpoint.state, weights=weights)
+    else:
+        state = initial_state(shapes, setup.config)
+    if start is not None:
+        setup.warnings.extend(_start_from_warnings(user_config, start, state))
+        state = overlay(state, start, shapes, str(user_config.start_from), setup.warnings)
+    refuse_idle_experts(setup.config, shapes, state)
+
+    if user_config.memory_budget:
+        setup = _fitted_to_budget(setup, state, workers)
+    return setup, state
+
+
+def make_setup(
+    folder: Path | None,
+    record: DiffusionRecord,
+    pretrained: Pretrained,
+    family: Family,
+    start: Adapter | None = None,
+) -> DiffusionSetup:
+    """Checks a run's model against its data. The setup's record has what the run learns of both.
+    `start` is the adapter in `start_from`, for a run that begins with it."""
+    is_new = not record.has_begun
+    record = _with_model(record, pretrained, family, start)
     encoders = family.encoders(record.config)
     refuse_unsuited(record, family, encoders, is_new)
     data = PictureDataset(folder, record, family, encoders)
-    if family.frame_step and data.buckets and "preview_bucket" not in record.defaults:
-        # Samples take the shape that most clips have.
-        fullest = max(data.buckets, key=lambda each: (each[0] > 1, len(data.buckets[each]), each))
-        record = replace(record, defaults=record.defaults | {"preview_bucket": fullest})
-    if data.buckets and record.epoch_size is None:
-        record = replace(record, epoch_size=sum(map(len, data.buckets.values())))
-    refuse_large_previews(record.config, family)
-    control = None
-    if data.has_controls and data.conditioning:
-        picture = dataset.preview_control_picture(record, data)
-        record = replace(record, preview_control=picture.name)
-        control = dataset.as_control(record, picture, data)
+    record, control = _with_data(record, family, data)
+    if data.conditioning and control:
         data.conditioning.include(["", *preview_prompts(record)], control)
+    warnings = _warnings(record, family, encoders, data)
+    return DiffusionSetup(record, pretrained, family, data, warnings, control)
+
+
+def _with_model(
+    record: DiffusionRecord, pretrained: Pretrained, family: Family, start: Adapter | None
+) -> DiffusionRecord:
+    """Returns the record with which model and starting adapter it has, and their defaults."""
+    user_config = record.user_config
+    precision = models.safe_precision(user_config, pretrained.module)
+    if precision != user_config.precision:
+        user_config = revise(user_config, {"precision": precision})
+    # Two draws for each step between evaluations take about as long as those steps do at batch 1.
+    draws = min(2 * (user_config.evaluate_every or FIXED_DRAWS), FIXED_DRAWS)
+    # A run keeps the defaults that it began with, but the back end is each machine's own.
+    defaults = {**family.defaults, "evaluation_draws": draws, **record.defaults}
+    needs_torch = user_config.workers > 1 or record.config.optimizer not in backends.ON_BOTH
+    defaults["backend"] = "torch" if needs_torch else backends.default(family.denoisers)
+    if start is not None and not user_config.targets:  # so that its config tells what it trains
+        defaults |= _commonest_rank_and_alpha(start)
+    return replace(
+        record,
+        user_config=user_config,
+        defaults=defaults,
+        family=family.name,
+        model_revision=pretrained.revision or record.model_revision,
+        model_fingerprint=pretrained.fingerprint,
+        model_variants=pretrained.variants,
+        start_fingerprint=record.start_fingerprint if start is None else adapter_fingerprint(start),
+    )
+
+
+def _commonest_rank_and_alpha(adapter: Adapter) -> dict[str, float]:
+    """Returns them as config values, or nothing if no config could have them."""
+    sizes = Counter((adapter.rank(layer), alpha) for layer, alpha in adapter.alphas.items())
+    for (rank, alpha), _ in sizes.most_common(1):
+        if rank <= MAX_RANK and alpha > 0:
+            return {"rank": rank, "alpha": alpha}
+    return {}
+
+
+def _with_data(
+    record: DiffusionRecord, family: Family, data: PictureDataset
+) -> tuple[DiffusionRecord, Control | None]:
+    """Returns the record with what follows from its buckets, and the samples' control if any."""
+    config, defaults, epoch_size = record.config, dict(record.defaults), record.epoch_size
+    counts = {bucket: len(indices) for bucket, indices in data.buckets.items()}
+    if counts and epoch_size is None:
+        epoch_size = sum(counts.values())
+    if counts and family.frame_step and "preview_bucket" not in defaults:
+        # Samples take the shape that most clips have.
+        fullest = max(counts, key=lambda bucket: (bucket[0] > 1, counts[bucket], bucket))
+        defaults["preview_bucket"] = fullest
+        config = revise(config, {"preview_bucket": config.preview_bucket or fullest})
+    refuse_large_previews(config, family)
+
+    control, control_name = None, record.preview_control
+    if data.has_controls and data.conditioning:
+        view = sample_view(config)
+        picture = dataset.preview_control_picture(record, data, view.size)
+        control, control_name = dataset.as_control(record, picture, data, view), picture.name
+    record = replace(record, defaults=defaults, epoch_size=epoch_size, preview_control=control_name)
+    return record, control
+
+
+def _fitted_to_budget(setup: DiffusionSetup, state: State, workers: Workers) -> DiffusionSetup:
+    """Returns the setup with the settings that its `memory_budget` chooses."""
+    from tunebook.diffusion.budget import most_frugal
+
+    adviser = setup.adviser(state)
+    # Devices may differ, and workers must cut a batch alike.
+    record = replace(setup.record, memory_fit=most_frugal(workers.gather(adviser.fit_budget())))
+    warnings = setup.warnings + adviser.budget_warnings(record.config)
+    return replace(setup, record=record, warnings=warnings)
+
+
+def _warnings(
+    record: DiffusionRecord, family: Family, encoders: Encoders | None, data: PictureDataset
+) -> list[str]:
+    from tunebook.backends.torch.device import has_own_memory
+
     warnings = _backend_advice(record.config.backend) + data.framing.warnings
     warnings += [*idle_settings(record, family.is_guided).values(), *rate_warnings(record)]
     if record.user_config.offloaded_blocks and not has_own_memory(record.config):
@@ -224,49 +347,7 @@ def make_setup(
             "This run began when the text encoder saw each control as a line of text, as it does "
             "in diffusers, and goes on so. A new run gives it rows and columns"
         )
-    return DiffusionSetup(record, family, data, warnings, control)
-
-
-def _evaluation_draws(record: DiffusionRecord) -> dict[str, int]:
-    """Sizes a new run's evaluation to its cadence. Two draws for each step take about as long as
-    those steps do at batch 1."""
-    draws = 2 * (record.user_config.evaluate_every or FIXED_DRAWS)
-    return {"evaluation_draws": min(draws, FIXED_DRAWS)}
-
-
-def assemble(
-    folder: Path | None,
-    record: DiffusionRecord,
-    pretrained: Pretrained,
-    checkpoint: Checkpoint | None,
-) -> tuple[DiffusionSetup, State]:
-    """Returns the job, and the state that it goes on from. It writes nothing."""
-    job = make_setup(folder, record, pretrained)
-    shapes = job.shapes()
-    if checkpoint:
-        weights = fitted(checkpoint.state.weights, shapes, str(checkpoint.path))
-        state = replace(checkpoint.state, weights=weights)
-    else:
-        state = initial_state(shapes, job.config)
-    if not checkpoint and (path := record.user_config.start_from):
-        adapter = read_any(path, job.family.name).as_lora()
-        adapter.refuse_extras("which `start_from` cannot use")
-        job.warnings.extend(_start_from_warnings(record.user_config, adapter, state))
-        state = overlay(state, adapter, shapes, str(path), job.warnings)
-        known = replace(job.record, start_fingerprint=adapter_fingerprint(adapter))
-        if not record.user_config.targets:  # so that the run's config tells what it trains
-            sizes = Counter((adapter.rank(k), alpha) for k, alpha in adapter.alphas.items())
-            rank, alpha = sizes.most_common(1)[0][0]
-            if rank <= MAX_RANK and alpha > 0:
-                known = replace(known, defaults=known.defaults | {"rank": rank, "alpha": alpha})
-        job = replace(job, record=known)
-    refuse_idle_experts(job.config, shapes, state)
-    if record.user_config.memory_budget:
-        from tunebook.diffusion import budget
-
-        record, warnings = budget.fit(job.record, job.family, state, job.bucket_views())
-        job = replace(job, record=record, warnings=job.warnings + warnings)
-    return job, state
+    return warnings
 
 
 def _backend_advice(name: str) -> list[str]:
@@ -295,31 +376,25 @@ def overlay(state: State, start: Adapter, shapes: Shapes, path: str, warnings: l
     )
 
 
-def _start_from_warnings(
-    user_config: DiffusionConfig, start: Adapter, targeted: State
-) -> list[str]:
-    """Returns a warning for each `rank` or `alpha` that the starting adapter's layers override.
-    With `targets`, only the layers in `targeted` count."""
-    layers = [
-        layer for layer in start.alphas if layer in targeted.alphas or not user_config.targets
-    ]
-    own: dict[str, set[float]] = {
+def _start_from_warnings(config: DiffusionConfig, start: Adapter, targeted: State) -> list[str]:
+    """Returns a warning for each `rank` or `alpha` of the user's `config` that the starting
+    adapter's layers override. With `targets`, only the layers in `targeted` count."""
+    layers = [layer for layer in start.alphas if layer in targeted.alphas or not config.targets]
+    in_start: dict[str, set[float]] = {
         "rank": {start.rank(layer) for layer in layers},
         "alpha": {start.alphas[layer] for layer in layers},
     }
-    cures = {"rank": "tb.resize lowers an adapter's rank", "alpha": "tb.scale changes its strength"}
-    tables = [target for target in user_config.targets or () if not isinstance(target, str)]
-    given: dict[str, set[float]] = {
-        "rank": {len(targeted.weights[layer + A]) for layer in layers if user_config.targets},
-        "alpha": {targeted.alphas[layer] for layer in layers if user_config.targets},
+    in_targets: dict[str, set[float]] = {
+        "rank": {len(targeted.weights[layer + A]) for layer in layers if config.targets},
+        "alpha": {targeted.alphas[layer] for layer in layers if config.targets},
     }
-    scope = (
-        "applies only to the layers that targets adds" if user_config.targets else "has no effect"
-    )
+    cures = {"rank": "tb.resize lowers an adapter's rank", "alpha": "tb.scale changes its strength"}
+    tables = [target for target in config.targets or () if not isinstance(target, str)]
+    scope = "applies only to the layers that targets adds" if config.targets else "has no effect"
     return [
-        f"{key} = {value:g} {scope}: the layers of {user_config.start_from} keep their own {key} of "
-        f"{', '.join(f'{each:g}' for each in sorted(values)[:5])}; {cures[key]}"
-        for key, values in own.items()
-        for value in dict.fromkeys(getattr(each, key) for each in (user_config, *tables))
-        if value and values - {value} and (value in given[key] or not user_config.targets)
+        f"{key} = {value:g} {scope}: the layers of {config.start_from} keep their own {key} of "
+        f"{', '.join(f'{kept:g}' for kept in sorted(values)[:5])}; {cures[key]}"
+        for key, values in in_start.items()
+        for value in dict.fromkeys(getattr(table, key) for table in (config, *tables))
+        if value and values - {value} and (value in in_targets[key] or not config.targets)
     ]

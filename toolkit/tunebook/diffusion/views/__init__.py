@@ -14,6 +14,7 @@ from tunebook.diffusion.record import record_of
 from tunebook.diffusion.views import clips, dataset, training_pictures
 from tunebook.diffusion.views.batch import batch_gallery, timestep_chart
 from tunebook.diffusion.views.picture_index import Source
+from tunebook.diffusion.views.plan import plan_html
 from tunebook.runs.reader import RunReader
 from tunebook.training.task import Pixels
 from tunebook.views.gallery import Card, Media
@@ -21,6 +22,8 @@ from tunebook.views.job_views import JobViews, SampleNotes, Words
 
 if TYPE_CHECKING:
     from tunebook.views.instrument import Instrument
+
+__all__ = ["VIEWS", "plan_html"]
 
 ODD, APART = "unusual colours", "unlike the rest"
 

@@ -16,8 +16,13 @@ from tunebook.errors import TunebookError, amount
 from tunebook.training.task import Pixels
 from tunebook.views import style
 from tunebook.views.chart import spread
+from tunebook.views.markup import with_notes
 
 _MOST_BUCKETS, _COLUMNS = 6, 8
+
+
+def plan_html(plan: Plan) -> str:
+    return with_notes(plan_figure(plan), "The buckets and the memory needed", plan.notes)
 
 
 def plan_figure(plan: Plan) -> Figure:
