@@ -87,7 +87,7 @@ def _reporting(report: Callable[[int, int], None]) -> Any:
     from huggingface_hub.utils.tqdm import tqdm
 
     # There is a bar for the bytes received and one for those written. Either may be ahead.
-    done, said = Counter[int](), -math.inf
+    done, reported_at = Counter[int](), -math.inf
 
     class Bar(tqdm):
         def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -95,11 +95,11 @@ def _reporting(report: Callable[[int, int], None]) -> Any:
             super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]
 
         def update(self, n: int = 1) -> Any:
-            nonlocal said
+            nonlocal reported_at
             if self._counts_bytes:
                 done[id(self)] += n
-                if self.total and time.monotonic() - said > 1:
-                    said = time.monotonic()
+                if self.total and time.monotonic() - reported_at > 1:
+                    reported_at = time.monotonic()
                     report(min(max(done.values()), self.total), self.total)
             return super().update(n)
 
@@ -124,7 +124,7 @@ def quiet() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def load_whole(kind: Any, folder: Path, **options: Any) -> Any:
+def load_whole(model_class: Any, folder: Path, **options: Any) -> Any:
     """Loads a model from safetensors with its library's loader. Raises if a weight is missing."""
     try:
         for file in weight_files(folder, options.get("variant") or ""):
@@ -133,7 +133,7 @@ def load_whole(kind: Any, folder: Path, **options: Any) -> Any:
         raise TunebookError(f"{folder}: its weights are not whole ({error})") from error
     try:
         with naming_exhaustion("this machine"):
-            model, loading = kind.from_pretrained(
+            model, loading = model_class.from_pretrained(
                 folder, use_safetensors=True, output_loading_info=True, **options
             )
         if loading["missing_keys"]:  # which the loader fills with random numbers

@@ -117,15 +117,15 @@ class _Saver:
         self._places, self._due = set[object](), 0.0
 
     def add(self, file: DataFile, text: str) -> None:
-        own = history.caption_changes(self._listing, {file.path: text})
-        if self._places & (places := {(each.file, each.key) for each in own}):
+        changes = history.caption_changes(self._listing, {file.path: text})
+        if self._places & (places := {(change.file, change.key) for change in changes}):
             return  # it shares its caption with a file of the same name
         self._places |= places
         earlier = self._listing.marks.model_written.get(file.path)
         signed = marks.signature(text, *vars(self._method).values())
         # The mark comes first, or after a kill the caption would pass for a person's.
         mark = history.mark_change(file.file, "model_written", earlier, signed)
-        self._waiting.append((file.path, text, [mark, *own]))
+        self._waiting.append((file.path, text, [mark, *changes]))
         if time.monotonic() >= self._due:
             self.save()
 
@@ -134,10 +134,10 @@ class _Saver:
         while groups:
             some = groups.pop()
             try:
-                self._apply([change for *_, own in some for change in own])
+                self._apply([change for *_, changes in some for change in changes])
                 self.saved |= {name: text for name, text, _ in some}
             except edits.ChangedError as error:
-                groups += [[each] for each in some[::-1]] if some[1:] else []
+                groups += [[entry] for entry in some[::-1]] if some[1:] else []
                 if not some[1:]:
                     warn(str(error))
         took = time.monotonic() - began

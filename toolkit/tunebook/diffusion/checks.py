@@ -41,8 +41,8 @@ def refuse_unsuited(
         )
     for key in ("class_prompt",) if family.frame_step else _NEED_VIDEO:
         if getattr(config, key):
-            kind = "a video model" if family.frame_step else "not a video model"
-            raise TunebookError(f"{model}: is {kind}, so {key} does not apply")
+            medium = "a video model" if family.frame_step else "not a video model"
+            raise TunebookError(f"{model}: is {medium}, so {key} does not apply")
     if (config.quantize or config.allow_quantize) and config.backend == "torch":
         require("quantize", "quantize on torch", "bitsandbytes")
     if config.resolutions and encoders is None:
@@ -73,10 +73,10 @@ def _with_placeholder(record: DiffusionRecord) -> list[str]:
 
 def _refuse_unread_captions(record: DiffusionRecord) -> None:
     """Raises if the run would train with no captions, though its folder seems to have some."""
-    config, examples = record.config, [each for each in record.in_use if not each.held_out]
+    config, examples = record.config, [file for file in record.in_use if not file.held_out]
     if config.layout or config.examples or not examples or any(e.text(config) for e in examples):
         return
-    if unread := captions.unread(scan(config.data)[0], [each.path for each in record.in_use]):
+    if unread := captions.unread(scan(config.data)[0], [file.path for file in record.in_use]):
         heading = (
             f"{config.data}: no file has a caption, and these gave none. Put each caption beside "
             "its file, or in a metadata.csv with `file_name` and `text`; or else set `prompt`:"
@@ -131,7 +131,7 @@ def refuse_large_previews(config: DiffusionConfig, family: Family) -> None:
                 f"{count} samples at a time are more than the limit of {limit // 10**6} "
                 "megapixels; lower preview_count, or give fewer preview_prompts"
             )
-    timesteps = getattr(family.objective, "kept", None)
+    timesteps = getattr(family.objective, "alphas_cumprod", None)
     if timesteps is not None and config.preview_steps > len(timesteps):
         raise TunebookError(f"preview_steps can be at most {len(timesteps)} here")
 
@@ -160,6 +160,8 @@ def caption_warnings(record: DiffusionRecord, encoders: Encoders) -> list[str]:
     examples, texts = record.in_use, needed_texts(record)
     lost = encoders.lost_words(texts)
     files = "files" if config.fps else "pictures"
+    has_tags = (example.text(config).count(",") >= max(config.keep_tags, 1) for example in examples)
+    lacks_tags = (config.shuffle_tags or config.tag_dropout) and examples and not any(has_tags)
     found = {
         f"these {files} have no caption; add captions, or set `prompt`:": [
             example.path for example in examples if example.captions(config) == [""]
@@ -176,15 +178,10 @@ def caption_warnings(record: DiffusionRecord, encoders: Encoders) -> list[str]:
             if config.caption_variants is None and "\n" in (example.caption or "")
         ],
         "no caption has tags to shuffle or drop, which commas divide, in:": [str(config.data)]
-        * bool(
-            (config.shuffle_tags or config.tag_dropout)
-            and examples
-            and not any(
-                each.text(config).count(",") >= max(config.keep_tags, 1) for each in examples
-            )
-        ),
+        if lacks_tags
+        else [],
         "these texts are longer than the encoder takes, and lose their last words:": [
-            f"{texts[text]}: {words:.1000}{'…' * (len(words) > 1000)}"
+            f"{texts[text]}: {words:.1000}{'…' if len(words) > 1000 else ''}"
             for text, words in lost.items()
         ],
     }

@@ -43,41 +43,50 @@ from tunebook.training.workers import ALONE, Workers
 
 @dataclass(frozen=True)
 class Framing:
+    """The buckets that a run's examples go into."""
+
     # By example: the centre crop of each window at each resolution, the largest first.
     centres: dict[int, list[View]]
-    left_out: dict[int, str]  # the others, and why
+    left_out: dict[int, str]  # why each other example is in no bucket
     warnings: list[str]
 
 
 def assign_buckets(record: DiffusionRecord, family: Family, has_buckets: bool) -> Framing:
     config: DiffusionConfig = record.config
     examples = dict(zip(record.active, record.in_use, strict=True))
-    every = buckets.at_each_resolution(config)
+    configs = buckets.at_each_resolution(config)
     if not family.frame_step:
         buckets.sizes(config, family.multiple, has_buckets)  # of samples
-        levels = [buckets.sizes(each, family.multiple, has_buckets) for each in every]
+        levels = [buckets.sizes(sized, family.multiple, has_buckets) for sized in configs]
         nearest = {
-            index: [View(buckets.nearest((each.width, each.height), sizes)) for sizes in levels]
-            for index, each in examples.items()
+            index: [
+                View(buckets.nearest((example.width, example.height), sizes)) for sizes in levels
+            ]
+            for index, example in examples.items()
         }
         return Framing(nearest, {}, [])
 
-    choices = [buckets.clip_buckets(each, family.multiple, family.frame_step) for each in every]
+    choices = [buckets.clip_buckets(sized, family.multiple, family.frame_step) for sized in configs]
     centres, left_out, retimed = {}, {}, []
-    for index, each in examples.items():
-        clip, how = ((each.width, each.height), each.frames, each.seconds), config.windows or 1
+    for index, example in examples.items():
+        clip, windows = (
+            ((example.width, example.height), example.frames, example.seconds),
+            config.windows or 1,
+        )
         try:
-            own = [
-                v for among in choices for v in buckets.centred_views(*clip, among, config.fps, how)
+            views = [
+                v
+                for among in choices
+                for v in buckets.centred_views(*clip, among, config.fps, windows)
             ]
-            if has_controls(family, config) and own[0].bucket[0] == 1:
+            if has_controls(family, config) and views[0].bucket[0] == 1:
                 raise ValueError("is one frame, and image-to-video learns what follows the first")
         except ValueError as error:
             left_out[index] = str(error)
             continue
-        centres[index] = own
-        if (window := own[0].window) and window.fps != config.fps:
-            retimed.append(f"{each.path}: {window.frames} frames at {window.fps:g} fps")
+        centres[index] = views
+        if (window := views[0].window) and window.fps != config.fps:
+            retimed.append(f"{example.path}: {window.frames} frames at {window.fps:g} fps")
 
     short = [f"{examples[index].path}: {cause}" for index, cause in left_out.items()]
     if short and all(examples[index].held_out for index in centres):
@@ -85,7 +94,7 @@ def assign_buckets(record: DiffusionRecord, family: Family, has_buckets: bool) -
             listed(f"{record.user_config.data}: no clip is long enough to train on", short)
             + "\nGive `frames` or `buckets` a shorter length, or raise `fps`"
         )
-    held_out = {index: each.path for index, each in examples.items() if each.held_out}
+    held_out = {index: example.path for index, example in examples.items() if example.held_out}
     found = {
         "there is no held-out loss, since every held-out clip is too short:": (
             list(held_out.values()) if held_out.keys() <= left_out.keys() else []
@@ -110,6 +119,8 @@ class Control:
 
 
 class Conditioning:
+    """The encodings of a run's texts and controls, which are kept in the cache."""
+
     def __init__(self, encoders: Encoders) -> None:
         self._encoders = encoders
         # The place of each in the cache, with its encoder and a function that gives its input.
@@ -123,11 +134,13 @@ class Conditioning:
         return all(map(cache.find, self.entries))
 
     def prepare(self, track: Track = untracked, workers: Workers = ALONE) -> None:
-        for kind, label in _LABELS.items():
-            with workers.share([at for at in self.entries if at.parent.name == kind]) as own:
-                if own:
-                    encoder, _ = self.entries[own[0]]
-                    cache.fill({at: self.entries[at][1] for at in own}, encoder, track, label)
+        for entry_type, label in _LABELS.items():
+            with workers.share(
+                [at for at in self.entries if at.parent.name == entry_type]
+            ) as share:
+                if share:
+                    encoder, _ = self.entries[share[0]]
+                    cache.fill({at: self.entries[at][1] for at in share}, encoder, track, label)
 
     def read(self, text: str, control: Control | None = None) -> Arrays:
         found: Arrays = {}
@@ -188,10 +201,12 @@ class PictureDataset:
             for bucket in dict.fromkeys(view.bucket for view in self._centres[index]):
                 self.buckets[bucket] += [index] * count
 
-        counts = {self.centre(bucket).size: len(own) for bucket, own in self.buckets.items()}
+        counts = {
+            self.centre(bucket).size: len(indices) for bucket, indices in self.buckets.items()
+        }
         self.class_pictures = class_pictures(record, counts)
-        self._own_class = user_class_pictures(record, list(counts))
-        self._class_examples = defaultdict(list, self._own_class)
+        self._user_class = user_class_pictures(record, list(counts))
+        self._class_examples = defaultdict(list, self._user_class)
         for number, picture in enumerate(self.class_pictures):
             self._class_examples[picture.size].append(~number)
 
@@ -200,24 +215,30 @@ class PictureDataset:
         elif self.conditioning:
             for index, view in self._all_views():
                 example = self._examples[index]
-                texts = example.captions(self._config) + [""] * bool(self._config.caption_dropout)
+                texts = example.captions(self._config)
+                if self._config.caption_dropout:
+                    texts = [*texts, ""]
                 self.conditioning.include(texts, self._control(example, view))
 
     def prepare(self, track: Track, workers: Workers) -> list[str]:
         """Decodes and encodes every view that the run folder lacks, and returns any warnings. Class
         pictures must already be drawn."""
         shown = [(self._examples[index], view) for index, view in self._all_views()]
-        images = [self.originals.picture(*each) for each in shown]
-        masks = [(each[0].path, mask) for each in shown if (mask := self.originals.mask(*each))]
-        controls = [self.originals.control(*each) for each in shown if self.has_controls]
-        images += [each.input for each in self.class_pictures]
-        images = list({each.name: each for each in images}.values())
+        images = [self.originals.picture(example, view) for example, view in shown]
+        masks = [
+            (example.path, mask)
+            for example, view in shown
+            if (mask := self.originals.mask(example, view))
+        ]
+        controls = [self.originals.control(*pair) for pair in shown if self.has_controls]
+        images += [picture.input for picture in self.class_pictures]
+        images = list({image.name: image for image in images}.values())
         with (
-            workers.share([each for each in images if not each.fps]) as own_pictures,
-            workers.share([each for each in images if each.fps]) as own_clips,
-            workers.share([*(mask for _, mask in masks), *controls]) as own_partners,
+            workers.share([image for image in images if not image.fps]) as my_pictures,
+            workers.share([image for image in images if image.fps]) as my_clips,
+            workers.share([*(mask for _, mask in masks), *controls]) as my_partners,
         ):
-            self.inputs.prepare([*own_pictures, *own_clips], own_partners, track)
+            self.inputs.prepare([*my_pictures, *my_clips], my_partners, track)
         self.originals.forget()
         blank = [*dict.fromkeys(path for path, mask in masks if not self.inputs.pixels(mask).any())]
         heading = "a crop of each of these leaves out all that its mask keeps, and teaches nothing:"
@@ -267,7 +288,9 @@ class PictureDataset:
         if example.held_out or index not in self._centres:
             return []
         by_size = groupby(self._centres[index], lambda view: view.size)
-        return [v for _, own in by_size for v in buckets.views(example, list(own), self._config)]
+        return [
+            v for _, centres in by_size for v in buckets.views(example, list(centres), self._config)
+        ]
 
     def centre(self, bucket: tuple[int, ...]) -> View:
         """Returns one of a bucket's inputs."""
@@ -289,7 +312,7 @@ class PictureDataset:
             fixed = centres[:1] if index in evaluated else []
             for view in dict.fromkeys(self.views(index) + fixed):
                 yield index, view
-        for size, indices in self._own_class.items():
+        for size, indices in self._user_class.items():
             yield from ((index, View(size)) for index in dict.fromkeys(indices))
 
     def _choose(self, draw: Draw, size: Size) -> tuple[View, int]:
@@ -299,7 +322,7 @@ class PictureDataset:
             return self._centres[draw.example][0], 0
         config = self._config
         view, caption, drop = stream(config.seed, Purpose.CHOICE, draw.position).random_sample(3)
-        views = [each for each in self.views(draw.example) if each.size == size]
+        views = [option for option in self.views(draw.example) if option.size == size]
         captions = self._examples[draw.example].captions(config)
         if self._examples[draw.example].is_class:
             return View(size), int(caption * len(captions))

@@ -51,7 +51,7 @@ def of_pictures(folder: Path, pictures: Sequence[Pixels]) -> Floats:
     import torch
 
     model, processor = _load(folder)
-    given = processor([Image.fromarray(each) for each in pictures], return_tensors="pt")
+    given = processor([Image.fromarray(picture) for picture in pictures], return_tensors="pt")
     with torch.no_grad():
         return _unit(getattr(model, "get_image_features", model)(**given))
 
@@ -94,12 +94,12 @@ _AT_A_TIME = 8
 
 def look(findings: Findings, model: str, resolution: int | Size, track: Track) -> Findings:
     usual_sizes(resolution)  # refuses a bad one
-    files = [each for each in findings.items if each.size]
+    files = [file for file in findings.items if file.size]
     if findings.items and not files:
         raise TunebookError(f"{findings.folder}: has no picture or clip to look at")
     embed_files(files, model, track)
     verdict = looks.judge(files, _identity(model), track)
-    gains = {each.path: looks.enlargement(each, resolution) for each in files}
+    gains = {file.path: looks.enlargement(file, resolution) for file in files}
     at = f"resolution {resolution if isinstance(resolution, int) else words(resolution)}"
     problems = findings.problems + verdict.problems
     problems += [
@@ -108,10 +108,10 @@ def look(findings: Findings, model: str, resolution: int | Size, track: Track) -
         if gain
     ]
     items = [
-        looks.Looked(**vars(each), **vars(own), scaled_up=bool(gains[each.path]))
-        if (own := verdict.looks.get(each.path))
-        else each
-        for each in findings.items
+        looks.Looked(**vars(file), **vars(file_look), scaled_up=bool(gains[file.path]))
+        if (file_look := verdict.looks.get(file.path))
+        else file
+        for file in findings.items
     ]
     problems.sort(key=lambda problem: problem.path)
     return replace(findings, items=items, problems=problems, notes=findings.notes + verdict.notes)
@@ -128,7 +128,7 @@ def embed_files(files: Sequence[DataFile], model: str, track: Track) -> None:
             for picture, vector in zip(some, vectors, strict=True):
                 yield {"vector": vector, **looks.measure(picture)}
 
-    readers = (partial(similarity.poster, each, looks.SIDE) for each in files)
+    readers = (partial(similarity.poster, file, looks.SIDE) for file in files)
     inputs = dict(zip(looks.entries(files, _identity(model)), readers, strict=True))
     cache.sweep()
     for _ in cache.attempts(cache.folder()):

@@ -68,9 +68,9 @@ def crop_views(folder: Path) -> dict[str, list[Crop]]:
             found[name[1]].append((size, place, bool(name[5]), window_of(path.stem)))
     return {
         digest: sorted(
-            own, key=lambda crop: (crop[2], abs(crop[1] - 0.5), (crop[3] and crop[3].first) or 0)
+            crops, key=lambda crop: (crop[2], abs(crop[1] - 0.5), (crop[3] and crop[3].first) or 0)
         )
-        for digest, own in found.items()
+        for digest, crops in found.items()
     }
 
 
@@ -108,47 +108,49 @@ class Inputs:
         """Makes every input that the run lacks, so it no longer needs the originals or cache.
         `partners` are masks and controls, which get no latent here."""
         absent = [e for e in (*images, *partners) if not e.fps and not self._picture(e).exists()]
-        for each in track(absent, "Reading pictures"):
-            self.pixels(each)
+        for image in track(absent, "Reading pictures"):
+            self.pixels(image)
         absent = list(images)
         if self._folder:
-            absent = [each for each in images if not all(map(Path.exists, self._run_files(each)))]
-        self._encode([each for each in absent if not each.fps], track, "Encoding pictures")
-        self._encode([each for each in absent if each.fps], track, "Encoding clips")
+            absent = [
+                image for image in images if not all(map(Path.exists, self._run_files(image)))
+            ]
+        self._encode([image for image in absent if not image.fps], track, "Encoding pictures")
+        self._encode([image for image in absent if image.fps], track, "Encoding clips")
 
-    def find(self, each: Input) -> Pixels | None:
+    def find(self, image: Input) -> Pixels | None:
         """Returns a picture as (height, width, 3), if it has been made."""
         with suppress(DamagedError):
-            return samples.read_strip(self._picture(each))[0]  # type: ignore[no-any-return]
+            return samples.read_strip(self._picture(image))[0]  # type: ignore[no-any-return]
         with suppress(DamagedError, FileNotFoundError):  # the cache may be emptied meanwhile
             if self._vae:
-                pixels: Pixels = samples.read_strip(self._cached_picture(each))[0]
-                atomic.copy(self._cached_picture(each), self._picture(each))
+                pixels: Pixels = samples.read_strip(self._cached_picture(image))[0]
+                atomic.copy(self._cached_picture(image), self._picture(image))
                 return pixels
         return None
 
-    def put(self, each: Input, pixels: Pixels) -> None:
+    def put(self, image: Input, pixels: Pixels) -> None:
         if self._folder:
-            with atomic.writing(latent := self._run_files(each)[0]):
+            with atomic.writing(latent := self._run_files(image)[0]):
                 latent.unlink(missing_ok=True)
-        atomic.write(self._picture(each), samples.encode_strip(pixels[None]))
+        atomic.write(self._picture(image), samples.encode_strip(pixels[None]))
         if self._vae and self._folder:
-            atomic.copy(self._picture(each), self._cached_picture(each))
+            atomic.copy(self._picture(image), self._cached_picture(image))
 
-    def pixels(self, each: Input) -> Pixels:
-        pixels = self.find(each)
+    def pixels(self, image: Input) -> Pixels:
+        pixels = self.find(image)
         if pixels is None:
-            self.put(each, pixels := each.make())
+            self.put(image, pixels := image.make())
         return pixels
 
-    def source(self, each: Input) -> Arrays:
+    def source(self, image: Input) -> Arrays:
         """Returns what is noised: `mean`, and for a latent `log_variance`, each (channels, ...)."""
         if self._vae is None:
-            return {"mean": from_pixels(self.pixels(each)[None])[0]}
-        if found := cache.find(self._run_files(each)[0]):
+            return {"mean": from_pixels(self.pixels(image)[None])[0]}
+        if found := cache.find(self._run_files(image)[0]):
             return found
-        self._encode([each], untracked, "")
-        return arrays.read(self._run_files(each)[0])
+        self._encode([image], untracked, "")
+        return arrays.read(self._run_files(image)[0])
 
     def _encode(self, images: Sequence[Input], track: Track, label: str) -> None:
         if self._vae is None:
@@ -156,63 +158,65 @@ class Inputs:
         tries = cache.attempts(cache.folder() / "latents")
         while images:
             next(tries)
-            found = [(each, self._cached(each, self._vae)) for each in images]
-            inputs = {own[0]: partial(self._frames, each, *own[1:]) for each, own in found}
+            found = [(image, self._cached(image, self._vae)) for image in images]
+            inputs = {
+                entries[0]: partial(self._frames, image, *entries[1:]) for image, entries in found
+            }
             cache.fill(inputs, self._vae, track, label)
-            images = [each for each, own in found if not self._take(each, own)]
+            images = [image for image, entries in found if not self._take(image, entries)]
 
-    def _take(self, each: Input, entries: Sequence[Path]) -> bool:
+    def _take(self, image: Input, entries: Sequence[Path]) -> bool:
         """Copies an input's entries into the run. Returns False if the cache has lost any."""
         if not self._folder:
             return all(map(Path.exists, entries))
         try:
-            for entry, own in zip(entries, self._run_files(each), strict=True):
-                atomic.copy(entry, own)
+            for entry, run_file in zip(entries, self._run_files(image), strict=True):
+                atomic.copy(entry, run_file)
         except FileNotFoundError:
             return False
         return True
 
-    def _frames(self, each: Input, *copies: Path) -> Pixels:
+    def _frames(self, image: Input, *copies: Path) -> Pixels:
         """Returns what the VAE reads. For a clip, it also writes the copies for viewing."""
-        if not each.fps:
-            return self.pixels(each)
-        pixels, (movie, middle) = each.make(), copies
-        atomic.write(movie, samples.encode_mp4(pixels, each.fps))
+        if not image.fps:
+            return self.pixels(image)
+        pixels, (movie, middle) = image.make(), copies
+        atomic.write(movie, samples.encode_mp4(pixels, image.fps))
         atomic.write(middle, samples.encode_strip(pixels[None, len(pixels) // 2]))
         return pixels
 
-    def _cached(self, each: Input, vae: Encoder) -> list[Path]:
+    def _cached(self, image: Input, vae: Encoder) -> list[Path]:
         """Returns the cache's counterparts of `_run_files`."""
-        if each.fps:
-            movie = cache.path("clips", each.name, suffix=".mp4")
-            middle = self._cached_picture(each)
-            entries = [cache.path("latents", each.name, vae.identity), movie, middle]
+        if image.fps:
+            movie = cache.path("clips", image.name, suffix=".mp4")
+            middle = self._cached_picture(image)
+            entries = [cache.path("latents", image.name, vae.identity), movie, middle]
             try:
                 samples.read_mp4_bytes(movie), samples.read_strip(middle)
             except DamagedError:
                 entries[0].unlink(missing_ok=True)  # so that all three are made again
         else:
             # Keyed by the pixels, which stand for both the file's bytes and the preprocessing.
-            pixels = self.pixels(each)
+            pixels = self.pixels(image)
             digest = hashlib.sha256(pixels.tobytes()).hexdigest()
             entries = [cache.path("latents", digest, pixels.shape, vae.identity)]
         self.entries.update(entries)
         return entries
 
-    def _run_files(self, each: Input) -> list[Path]:
+    def _run_files(self, image: Input) -> list[Path]:
         """Returns the run's latent, and for a clip, its compressed copy and its middle frame."""
         assert self._folder
-        latent = latent_path(self._folder, each.name, self._record)
-        copies = [movie_path(self._folder, each.name), self._picture(each)]
-        return [latent, *copies] if each.fps else [latent]
+        latent = latent_path(self._folder, image.name, self._record)
+        copies = [movie_path(self._folder, image.name), self._picture(image)]
+        return [latent, *copies] if image.fps else [latent]
 
-    def _picture(self, each: Input) -> Path:
+    def _picture(self, image: Input) -> Path:
         if self._folder:
-            return input_path(self._folder, each.name)
-        return self._cached_picture(each)
+            return input_path(self._folder, image.name)
+        return self._cached_picture(image)
 
-    def _cached_picture(self, each: Input) -> Path:
-        self.entries.add(entry := cache.path("pictures", each.name, each.maker, suffix=".png"))
+    def _cached_picture(self, image: Input) -> Path:
+        self.entries.add(entry := cache.path("pictures", image.name, image.maker, suffix=".png"))
         return entry
 
 
@@ -280,7 +284,7 @@ class Originals:
         return clips.probe(self.file(example))
 
     def _pair(self, key: str) -> dict[str, Path]:
-        paths = {each.path: None for each in self._record.in_use + self._record.class_in_use}
+        paths = {example.path: None for example in self._record.in_use + self._record.class_in_use}
         return pair(getattr(self._record.user_config, key), list(paths), PARTNERS[key])[0]
 
     def _crop(self, example: DataFile, view: View, key: str) -> Pixels:
@@ -332,9 +336,9 @@ def user_class_pictures(record: DiffusionRecord, sizes: Sequence[Size]) -> dict[
     homes = {index: nearest(shape, sizes) for index, shape in shapes.items()}
     found = {}
     for size in sizes if shapes else ():
-        own = [index for index in shapes if homes[index] == size]
+        at_home = [index for index in shapes if homes[index] == size]
         ranked = sorted(shapes, key=lambda index: mismatch(shapes[index], size))
-        chosen = own or ranked[: max(len(shapes) // len(sizes), 1)]
+        chosen = at_home or ranked[: max(len(shapes) // len(sizes), 1)]
         times = zip(chosen, repeated(record, chosen), strict=True)
         found[size] = [index for index, count in times for _ in range(count)]
     return found

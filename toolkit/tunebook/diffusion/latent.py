@@ -53,7 +53,7 @@ from tunebook.training.task import Arrays, Pixels, Shapes, State
 
 @dataclass(frozen=True)
 class TextEncoderSpec:
-    """How a family reads a caption."""
+    """How a family encodes a caption."""
 
     encode: Callable[[Any, Any], Mapping[str, torch.Tensor]]  # (pipeline, text) -> a batch of one
     shapes: Shapes  # of what that gives, for the longest text; `text` is (tokens, width)
@@ -132,8 +132,8 @@ def _text_pipeline(
     """Returns the stock pipeline with only its tokenizers and text encoders loaded."""
     folder = source.folder
     with hub.quiet():
-        kind = getattr(diffusers, spec.pipeline or source.index["_class_name"])
-    accepted = inspect.signature(kind).parameters
+        pipeline_class = getattr(diffusers, spec.pipeline or source.index["_class_name"])
+    accepted = inspect.signature(pipeline_class).parameters
     given: dict[str, Any] = {name: None for name, p in accepted.items() if p.default is p.empty}
     given |= _prompt_options(folder) | {"requires_safety_checker": False, "add_watermarker": False}
     given |= {name: parts.tokenizer(folder, name) for name in parts.names(folder, "tokenizer")}
@@ -141,7 +141,7 @@ def _text_pipeline(
         given[name] = parts.load(source, name, device, dtype)
     if spec.processor:
         given["processor"] = spec.processor(folder / "processor")
-    return kind(**{name: value for name, value in given.items() if name in accepted})
+    return pipeline_class(**{name: value for name, value in given.items() if name in accepted})
 
 
 _SMALLER = "start a new run with a lower resolution"
@@ -163,7 +163,7 @@ def encode_pixels(
             centre, spread = _statistics(vae, posterior.mean)
             mean, log_variance = (posterior.mean - centre) / spread, posterior.logvar
             found = {"mean": mean, "log_variance": log_variance - 2 * spread.log()}
-            yield {name: _to_numpy(each[0], source) for name, each in found.items()}
+            yield {name: _to_numpy(moment[0], source) for name, moment in found.items()}
     finally:
         del vae
         release()
@@ -196,10 +196,13 @@ def round_trip(source: Pretrained, device: str, pictures: Iterable[Pixels]) -> l
     """Encodes and decodes pictures of (height, width, 3)."""
     where = choose_device(device)
     latents = [
-        torch.from_numpy(each["mean"][None]) for each in encode_pixels(source, where, pictures)
+        torch.from_numpy(encoded["mean"][None])
+        for encoded in encode_pixels(source, where, pictures)
     ]
-    decoded = (to_pixels(each[None])[0] for each in decode_latents(source, where, latents))
-    return [each.reshape(each.shape[-3:]) for each in decoded]  # a video VAE gives one frame
+    decoded = (to_pixels(picture[None])[0] for picture in decode_latents(source, where, latents))
+    return [
+        picture.reshape(picture.shape[-3:]) for picture in decoded
+    ]  # a video VAE gives one frame
 
 
 def _load_vae(source: Pretrained, device: torch.device) -> Any:
@@ -210,7 +213,7 @@ def _load_vae(source: Pretrained, device: torch.device) -> Any:
 
 
 def _to_numpy(values: torch.Tensor, source: Pretrained) -> Floats:
-    """Returns them with no axis of frames for a picture model, which may have a video VAE."""
+    """Returns the values with no axis of frames for a picture model, which may have a video VAE."""
     return (values if source.is_video or values.ndim == 3 else values[:, 0]).cpu().numpy()
 
 
@@ -261,6 +264,8 @@ VIDEO_DEFAULTS = DEFAULTS | {
 
 @dataclass(frozen=True)
 class Latents:
+    """How a VAE maps pixels to latents."""
+
     channels: int
     scale: int  # pixels to a latent's side
     resolution: int  # that the VAE was made for
@@ -308,7 +313,7 @@ def as_latents(source: Pretrained, device: torch.device, controls: _Controls) ->
 
 @dataclass(frozen=True)
 class ControlEncoder:
-    """How a family is given a control."""
+    """How a family encodes a control: an edit's input, or a clip's first frame."""
 
     use: ControlUse
     encode: Callable[[Pretrained, torch.device, _Controls], Iterator[Arrays]] = as_latents
@@ -318,6 +323,8 @@ class ControlEncoder:
 
 @dataclass(frozen=True)
 class TextToImage:
+    """The `Family` of a latent diffusion model that draws pictures or clips from text."""
+
     name: str
     source: Pretrained
     denoiser: str  # the part that gets the adapter
@@ -375,15 +382,16 @@ class TextToImage:
         shard, offloaded = distributed.is_sharded(config), list[str]()
         if count := config.offloaded_blocks:
             shapes = {name: tuple(w.shape) for name, w in self.skeleton().named_parameters()}
-            offloaded = [name for own in weights.by_block(shapes)[:count] for name in own]
+            offloaded = [name for block in weights.by_block(shapes)[:count] for name in block]
 
         def loaded(part: str) -> Any:
-            start = f"{part}." * (part != self.denoiser)
-            own = {name.removeprefix(start) for name in offloaded if name.startswith(start)}
+            start = "" if part == self.denoiser else f"{part}."
+            part_offloaded = {
+                name.removeprefix(start) for name in offloaded if name.startswith(start)
+            }
             empty, files = parts.skeleton(self.source.folder, part), self.source.weights(part)
-            self.init_buffers(
-                model := frozen.load(empty, files, device, dtype, config.quantize, shard, own)
-            )
+            model = frozen.load(empty, files, device, dtype, config.quantize, shard, part_offloaded)
+            self.init_buffers(model)
             return model
 
         return with_adapter(self._joined(loaded), config, state, device)

@@ -78,7 +78,7 @@ def squared_error(prediction: Any, batch: Mapping[str, Any]) -> Any:
 class Diffusion:
     """The DDPM objective, with noise levels uniform over a scheduler's timesteps."""
 
-    kept: Floats  # the share of the signal's power that is left at each timestep
+    alphas_cumprod: Floats  # the share of the signal's power that is left at each timestep
     prediction: str  # "epsilon", "v_prediction" or "sample"
 
     @classmethod
@@ -86,9 +86,9 @@ class Diffusion:
         return cls(scheduler.alphas_cumprod.numpy(), scheduler.config.prediction_type)
 
     def noise_levels(self, levels: Sequence[float], shape: tuple[int, ...]) -> Arrays:
-        count = len(self.kept)
+        count = len(self.alphas_cumprod)
         timesteps = np.minimum(np.multiply(levels, count).astype(np.int64), count - 1)
-        kept = self.kept[timesteps]
+        kept = self.alphas_cumprod[timesteps]
         return {"timestep": timesteps, "signal": np.sqrt(kept), "sigma": np.sqrt(1 - kept)}
 
     def target(self, clean: Floats, noise: Floats, levels: Arrays) -> Floats:
@@ -99,8 +99,8 @@ class Diffusion:
     def min_snr_weights(self, levels: Arrays, gamma: float) -> Floats:
         """Hang et al., 2023. A timestep with no signal has a weight of 1 on noise."""
         snr = np.maximum(np.square(levels["signal"] / levels["sigma"]), 1e-12)
-        own = {"epsilon": snr, "v_prediction": snr + 1, "sample": 1}[self.prediction]
-        return np.asarray(np.minimum(snr, gamma) / own, np.float32)
+        implied_weight = {"epsilon": snr, "v_prediction": snr + 1, "sample": 1}[self.prediction]
+        return np.asarray(np.minimum(snr, gamma) / implied_weight, np.float32)
 
 
 @dataclass(frozen=True, eq=False)

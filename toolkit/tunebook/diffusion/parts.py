@@ -40,15 +40,15 @@ def scheduler(folder: Path, **changes: Any) -> Any:
 
 
 def skeleton(folder: Path, part: str) -> Any:
-    kind, saved = _class(folder, part), hub.read_config(folder / part / "config.json")
+    model_class, saved = _class(folder, part), hub.read_config(folder / part / "config.json")
     if saved.get("quantization_config"):
         raise TunebookError(
             f"{folder / part}: is already quantised; give the original model, and set `quantize`"
         )
     with torch.device("meta"):
-        if issubclass(kind, diffusers.ModelMixin):
-            return kind.from_config(saved)
-        return kind(kind.config_class.from_dict(saved))
+        if issubclass(model_class, diffusers.ModelMixin):
+            return model_class.from_config(saved)
+        return model_class(model_class.config_class.from_dict(saved))
 
 
 def load(source: Pretrained, part: str, device: torch.device, dtype: torch.dtype) -> Any:
@@ -68,12 +68,12 @@ def load(source: Pretrained, part: str, device: torch.device, dtype: torch.dtype
 
 
 def tokenizer(folder: Path, part: str) -> Any:
-    kind = _class(folder, part)
+    tokenizer_class = _class(folder, part)
     try:
-        wanted = kind.vocab_files_names.values()
+        wanted = tokenizer_class.vocab_files_names.values()
         if wanted and not any((folder / part / name).exists() for name in wanted):
             raise ValueError("it has no vocabulary")  # transformers would make an empty one
-        return kind.from_pretrained(folder / part)
+        return tokenizer_class.from_pretrained(folder / part)
     except Exception as error:  # the tokenizers library raises plain Exception
         raise TunebookError(f"{folder / part}: cannot be read ({error})") from error
 

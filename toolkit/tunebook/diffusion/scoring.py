@@ -114,7 +114,7 @@ def _defaults(record: DiffusionRecord) -> dict[str, Any]:
         record.trigger,
         record.user_config.preview_prompts and preview_prompts(record),
     )
-    prompts = [each for each in previews or () if words.has_trigger(each, subject)]
+    prompts = [prompt for prompt in previews or () if words.has_trigger(prompt, subject)]
     prompts = prompts or [record.usual_prompt, *(f"{subject} {at}".strip() for at in _PLACES)]
     models = {"image_model": IMAGE_MODEL, "text_model": TEXT_MODEL}
     return {"prompts": prompts, "seeds": range(4), **models}
@@ -123,7 +123,7 @@ def _defaults(record: DiffusionRecord) -> dict[str, Any]:
 def _pictures(run: RunReader, held_out: bool) -> dict[Path, int]:
     """Returns the run's own copies of its pictures as the model got them, and which example each
     is of. Of a clip, it has middle frames."""
-    examples = [each for each in record_of(run).in_use if each.held_out == held_out]
+    examples = [example for example in record_of(run).in_use if example.held_out == held_out]
     crops = sorted(
         (turn, example.digest, file, at)
         for at, (example, files) in enumerate(zip(examples, crop_files(run, examples), strict=True))
@@ -200,7 +200,7 @@ class _Judge:
 def _usual_distance(vectors: Floats, pictures: Iterable[Pixels]) -> float | None:
     """Returns the median cosine distance from a picture to the nearest that is no copy of it."""
     distances = 1 - vectors @ vectors.T
-    outlines = np.stack([similarity.outline(Image.fromarray(each)) for each in pictures])
+    outlines = np.stack([similarity.outline(Image.fromarray(picture)) for picture in pictures])
     for at, copies in enumerate(similarity.near_duplicates(outlines)):
         distances[at, [at, *copies]] = np.inf
     nearest = distances.min(axis=1)

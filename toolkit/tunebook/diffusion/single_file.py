@@ -54,7 +54,7 @@ def convert(model: Any, weights: Tensors) -> tuple[Tensors, list[str]]:
             weights = _renamed(model, weights)
         except (KeyError, IndexError, RuntimeError) as error:
             raise ValueError(repr(error)) from error
-    found = {_unwrapped(name): each for name, each in weights.items()}
+    found = {_unwrapped(name): tensor for name, tensor in weights.items()}
     converted = {}
     for name, weight in model.state_dict().items():
         stored = found.pop(_unwrapped(name), None)
@@ -72,7 +72,7 @@ def convert(model: Any, weights: Tensors) -> tuple[Tensors, list[str]]:
 def with_flux_scales(weights: Tensors) -> Tensors:
     """Returns the weights with FLUX's norms ending in `.scale`. ComfyUI saves `.weight`."""
     norm = re.compile(r"(\.norm\.(query|key)_norm)\.weight$")
-    return {norm.sub(r"\1.scale", name): each for name, each in weights.items()}
+    return {norm.sub(r"\1.scale", name): tensor for name, tensor in weights.items()}
 
 
 def _unwrapped(name: str) -> str:
@@ -82,21 +82,21 @@ def _unwrapped(name: str) -> str:
 def _renamed(model: Any, weights: Tensors) -> Tensors:
     model_class = type(model).__name__
     if "positional_embedding" in weights:
-        prefixed = {f"clip.{name}": each for name, each in weights.items()}
+        prefixed = {f"clip.{name}": tensor for name, tensor in weights.items()}
         return dict(converters.convert_open_clip_checkpoint(model, prefixed, "clip."))
     if model_class in ("AutoencoderKLWan", "AutoencoderKLQwenImage"):
-        renamed = {_wan22_vae_name(name): each for name, each in weights.items()}
+        renamed = {_wan22_vae_name(name): tensor for name, tensor in weights.items()}
         return dict(converters.convert_wan_vae_to_diffusers(renamed))
     if model_class == "AutoencoderKLFlux2":
         # It is FLUX.1's with a batch norm, and with each `quant_conv` inside its coder.
         inside = re.compile(r"^(en|de)coder\.(?=(post_)?quant_conv\.)")
-        moved = {inside.sub("", name): each for name, each in weights.items()}
-        norm = {name: each for name, each in weights.items() if name.startswith("bn.")}
+        moved = {inside.sub("", name): tensor for name, tensor in weights.items()}
+        norm = {name: tensor for name, tensor in weights.items() if name.startswith("bn.")}
         return dict(converters.convert_ldm_vae_checkpoint(moved, model.config)) | norm
     if model_class not in SINGLE_FILE_LOADABLE_CLASSES:
         return weights
     prefix = _CONVERTER_PREFIXES.get(model_class, "")
-    prefixed = {prefix + name: each for name, each in with_flux_scales(weights).items()}
+    prefixed = {prefix + name: tensor for name, tensor in with_flux_scales(weights).items()}
     rename = SINGLE_FILE_LOADABLE_CLASSES[model_class]["checkpoint_mapping_fn"]
     return dict(rename(checkpoint=prefixed, config=model.config))
 
@@ -173,7 +173,7 @@ class SingleFile:
 
     @property
     def is_video(self) -> bool:
-        return _kind(self.shapes).startswith(("wan", "ltx"))
+        return _model_type(self.shapes).startswith(("wan", "ltx"))
 
     def refuse_unsuited(self, config: DiffusionConfig) -> None:
         """Raises if the file has an objective that is not trained, or may be another model."""
@@ -185,12 +185,12 @@ class SingleFile:
                 )
         if config.pipeline:
             return
-        kind = _kind(self.shapes)
-        choices = _AMBIGUOUS.get(kind)
+        model_type = _model_type(self.shapes)
+        choices = _AMBIGUOUS.get(model_type)
         # An editor that is given no picture trains just as the model that it was tuned from.
         if config.controls or self._has(_EDIT_2511):
-            choices = choices or _EDITORS.get(kind)
-        if kind == "ltx-video" and "vae" not in self.prefixes:
+            choices = choices or _EDITORS.get(model_type)
+        if model_type == "ltx-video" and "vae" not in self.prefixes:
             choices = "any release of LTX-Video, each of which has its own VAE"
         if choices:
             raise TunebookError(f"{self.path}: could be {choices}; {_CURE}")
@@ -198,11 +198,11 @@ class SingleFile:
     def completed(self, rest: Pretrained, v_prediction: bool | None, weights: bool) -> Pretrained:
         """Returns the whole model, given the `rest` of it. Without `weights`, only configs."""
         self._refuse_other_pipeline(rest)
-        own = [part for part in self.parts if part in parts.names(rest.folder)]
+        in_file = [part for part in self.parts if part in parts.names(rest.folder)]
         digest = hub.fingerprint([self.path])
         folders = {path.name: path for path in rest.folder.iterdir() if path.is_dir()}
         converted = {}
-        for part in own if weights else ():
+        for part in in_file if weights else ():
             part_config = hub.read_config(rest.folder / part / "config.json")
             converted[part] = cache.path("models", digest, part, part_config, suffix="")
         folders |= converted
@@ -215,8 +215,10 @@ class SingleFile:
             for part, place in converted.items()
         }
         makers[folder] = partial(_link, folders, index, scheduler)
-        remarks = [f"{self.path.name} gives the {', '.join(own)}; the rest is {self.pipeline}'s"]
-        if "unet" in own:
+        remarks = [
+            f"{self.path.name} gives the {', '.join(in_file)}; the rest is {self.pipeline}'s"
+        ]
+        if "unet" in in_file:
             remarks.append(f"Its prediction type is {scheduler.get('prediction_type', 'epsilon')}")
         cache.sweep()  # a killed conversion may have left gigabytes
         cache.fill_folders(makers)
@@ -224,7 +226,7 @@ class SingleFile:
             rest,
             folder=folder,
             fingerprint=cache.digest(digest, rest.fingerprint),
-            variants=rest.variants | dict.fromkeys(own, ""),
+            variants=rest.variants | dict.fromkeys(in_file, ""),
             remarks=(*remarks,),
             cached_folders=makers,
         )
@@ -297,13 +299,17 @@ class SingleFile:
 
     def _weights(self, model: Any, part: str) -> Tensors:
         """Returns a part's weights under diffusers' names, if they are just those of the model."""
-        every = safetensors.torch.load_file(self.path)
+        all_weights = safetensors.torch.load_file(self.path)
         prefix, others = self.prefixes.get(part, DENOISER_PREFIX), (*_PREFIXES, "text_encoders.")
-        own = {k.removeprefix(prefix): v for k, v in every.items() if k.startswith(prefix)}
-        own = own or {k: v for k, v in every.items() if not k.startswith(others)}
+        part_weights = {
+            k.removeprefix(prefix): v for k, v in all_weights.items() if k.startswith(prefix)
+        }
+        part_weights = part_weights or {
+            k: v for k, v in all_weights.items() if not k.startswith(others)
+        }
         unlike = f"{self.path}: its {part} is not like that of {self.pipeline}"
         try:
-            converted, spare = convert(model, own)
+            converted, spare = convert(model, part_weights)
         except ValueError as error:
             raise TunebookError(f"{unlike}: {error}; {_CURE}") from error
         for name in spare if part in _DENOISERS else ():
@@ -360,16 +366,16 @@ def _header(path: Path) -> tuple[Tensors, dict[str, str]]:
     }, file.notes
 
 
-def _kind(shapes: Tensors) -> str:
+def _model_type(shapes: Tensors) -> str:
     """Returns diffusers' name for the kind of model that has these weights, or "" for none."""
     if any(name.endswith("transformer_blocks.0.img_mod.1.weight") for name in shapes):
         return "qwen-image"
     try:
-        kind = str(converters.infer_diffusers_model_type(with_flux_scales(shapes)))
+        model_type = str(converters.infer_diffusers_model_type(with_flux_scales(shapes)))
     except (KeyError, IndexError, ValueError, UnboundLocalError):  # it has part of some model
         return ""
-    if kind != "v1":  # which is diffusers' last guess
-        return kind
+    if model_type != "v1":  # which is diffusers' last guess
+        return model_type
     if f"{DENOISER_PREFIX}label_emb.0.0.weight" in shapes:  # with no text encoder to tell it by
         return "xl_base"
     return "v1" if f"{DENOISER_PREFIX}input_blocks.0.0.weight" in shapes else ""
@@ -377,13 +383,13 @@ def _kind(shapes: Tensors) -> str:
 
 def _usual(path: Path, shapes: Tensors) -> str:
     """Returns the published model of the file's family."""
-    kind = _kind(shapes)
-    if kind == "qwen-image":
+    model_type = _model_type(shapes)
+    if model_type == "qwen-image":
         return "Qwen/Qwen-Image"
-    if kind in _KINDS:
-        published = converters.DIFFUSERS_DEFAULT_PIPELINE_PATHS[kind]
+    if model_type in _KINDS:
+        published = converters.DIFFUSERS_DEFAULT_PIPELINE_PATHS[model_type]
         return str(published["pretrained_model_name_or_path"])
-    what = f'looks like "{kind}"' if kind else "has the names of no model that we know"
+    what = f'looks like "{model_type}"' if model_type else "has the names of no model that we know"
     raise TunebookError(
         f"{path}: {what}. If it was tuned from one that Tunebook trains, such as a FLUX.2 klein, "
         "give that one's hub name or folder as `pipeline`"
@@ -411,11 +417,11 @@ def _shards(weights: Tensors) -> Iterator[Tensors]:
 def _save(shard: Mapping[str, torch.Tensor], path: Path) -> None:
     """Saves copies, since some weights are parts of one. bfloat16 holds every 8-bit float exactly,
     and both back ends read it."""
-    own = {
-        name: each.to(torch.bfloat16 if each.element_size() == 1 else each.dtype, copy=True)
-        for name, each in shard.items()
+    tensors = {
+        name: tensor.to(torch.bfloat16 if tensor.element_size() == 1 else tensor.dtype, copy=True)
+        for name, tensor in shard.items()
     }
     try:
-        safetensors.torch.save_file({k: v.contiguous() for k, v in own.items()}, path)
+        safetensors.torch.save_file({k: v.contiguous() for k, v in tensors.items()}, path)
     except safetensors.SafetensorError as error:
         raise OSError(str(error)) from error

@@ -38,8 +38,8 @@ def load(source: Pretrained) -> TextToImage:
     latents = latents_of(folder, config["in_channels"], patch=2)
     is_dev = config["guidance_embeds"]
     edits = "Kontext" in source.index["_class_name"]
-    own = source.index.get("_tunebook", {})  # as little-flux has
-    tokens = own.get("max_sequence_length", 512 if is_dev else 256)  # as each was trained
+    overrides = source.index.get("_tunebook", {})  # as little-flux has
+    tokens = overrides.get("max_sequence_length", 512 if is_dev else 256)  # as each was trained
     shapes = {
         "text": (tokens, config["joint_attention_dim"]),
         "pooled": (config["pooled_projection_dim"],),
@@ -61,7 +61,7 @@ def load(source: Pretrained) -> TextToImage:
             "preview_steps": 20 if is_dev else 4,
             "preview_guidance": 2.5 if edits else 3.5 if is_dev else 0,
         }
-        | own.get("defaults", {}),
+        | overrides.get("defaults", {}),
         latents=latents,
         patch=2,
         objective=flow,
@@ -96,7 +96,7 @@ def on_patches(
     """Calls the model on 2×2 patches as tokens, those of any control last. Returns its output for
     the noised ones, unpatched."""
     patches = [pixel_unshuffle(batch[name], 2) for name in ("noised", "control") if name in batch]
-    tokens = [each.flatten(2).transpose(1, 2) for each in patches]
+    tokens = [grid.flatten(2).transpose(1, 2) for grid in patches]
     answer = model(torch.cat(tokens, 1) if tokens[1:] else tokens[0]).sample[
         :, : tokens[0].shape[1]
     ]

@@ -52,9 +52,11 @@ def predict(model: Model, batch: Tensors, config: Sizes) -> mx.array:
     rope = layers.rotations(batch, config["axes_dims_rope"], config["rope_theta"], control_time=10)
 
     # All blocks of a kind share their modulation.
-    own = [model.linear(f"double_stream_modulation_{s}.linear", condition) for s in ("txt", "img")]
+    modulations = [
+        model.linear(f"double_stream_modulation_{s}.linear", condition) for s in ("txt", "img")
+    ]
     for name in blocks(config):
-        text, picture = model.block(partial(_double, rope=rope), name, text, picture, *own)
+        text, picture = model.block(partial(_double, rope=rope), name, text, picture, *modulations)
     both = mx.concatenate([text, picture], axis=1)
     modulation = model.linear("single_stream_modulation.linear", condition)
     for name in blocks(config, "single_"):
@@ -66,9 +68,14 @@ denoiser = partial(layers.denoiser, shapes, predict)
 
 
 def _double(
-    model: Model, block: str, text: mx.array, picture: mx.array, *own: mx.array, rope: Tensors
+    model: Model,
+    block: str,
+    text: mx.array,
+    picture: mx.array,
+    *modulations: mx.array,
+    rope: Tensors,
 ) -> list[mx.array]:
-    return layers.double_block(model, block, (text, picture), own, rope, _feed_forward)
+    return layers.double_block(model, block, (text, picture), modulations, rope, _feed_forward)
 
 
 def _feed_forward(model: Model, name: str, x: mx.array) -> mx.array:

@@ -27,8 +27,8 @@ def shapes(config: Sizes) -> Shapes:
     embedded = {"timestep": layers.TIME_WIDTH, "text": config["pooled_projection_dim"]}
     if config["guidance_embeds"]:
         embedded["guidance"] = layers.TIME_WIDTH
-    for kind, size in embedded.items():
-        name = f"time_text_embed.{kind}_embedder"
+    for embedder, size in embedded.items():
+        name = f"time_text_embed.{embedder}_embedder"
         linear |= {f"{name}.linear_1": (width, size), f"{name}.linear_2": (width, width)}
     norms = []
     for block in blocks(config):
@@ -56,8 +56,8 @@ def predict(model: Model, batch: Tensors, config: Sizes) -> mx.array:
     picture = model.linear("x_embedder", layers.tokens(batch))
     text = model.linear("context_embedder", batch["text"])
 
-    def embed(kind: str, x: mx.array) -> mx.array:
-        return layers.embed(model, f"time_text_embed.{kind}_embedder", x)
+    def embed(embedder: str, x: mx.array) -> mx.array:
+        return layers.embed(model, f"time_text_embed.{embedder}_embedder", x)
 
     embedded = embed("timestep", layers.sinusoids(batch["timestep"]))
     if config["guidance_embeds"]:
@@ -79,8 +79,10 @@ denoiser = partial(layers.denoiser, shapes, predict)
 def _double(
     model: Model, block: str, text: mx.array, picture: mx.array, condition: mx.array, rope: Tensors
 ) -> list[mx.array]:
-    own = [model.linear(f"{block}.norm1{end}.linear", condition) for end in ("_context", "")]
-    return layers.double_block(model, block, (text, picture), own, rope, _feed_forward)
+    modulations = [
+        model.linear(f"{block}.norm1{end}.linear", condition) for end in ("_context", "")
+    ]
+    return layers.double_block(model, block, (text, picture), modulations, rope, _feed_forward)
 
 
 def _feed_forward(model: Model, name: str, x: mx.array) -> mx.array:

@@ -37,16 +37,16 @@ def denoiser(
     def build(
         config: DiffusionConfig, state: State, device: mx.Device, dtype: mx.Dtype
     ) -> Trainable:
-        every = [*blocks(sizes), *blocks(sizes, "single_")]
-        recomputed = every[: checkpointed(config, len(every))]
+        all_blocks = [*blocks(sizes), *blocks(sizes, "single_")]
+        recomputed = all_blocks[: checkpointed(config, len(all_blocks))]
         model = load_frozen(shards, shapes(sizes), dtype, config.quantize, recomputed)
         return Trainable(model, state)
 
     return Denoiser(build, lambda model, batch: predict(model.current(), dict(batch), sizes))
 
 
-def blocks(sizes: Sizes, kind: str = "") -> list[str]:
-    return [f"{kind}transformer_blocks.{index}" for index in range(sizes[f"num_{kind}layers"])]
+def blocks(sizes: Sizes, prefix: str = "") -> list[str]:
+    return [f"{prefix}transformer_blocks.{index}" for index in range(sizes[f"num_{prefix}layers"])]
 
 
 def tokens(batch: Tensors) -> mx.array:
@@ -60,9 +60,9 @@ def tokens(batch: Tensors) -> mx.array:
 def velocity(model: Model, both: mx.array, condition: mx.array, batch: Tensors) -> mx.array:
     """Returns the last layer's output for the noised tokens, in float32, shaped as `noised`."""
     count, channels, height, width = batch["noised"].shape
-    own = both[:, batch["text"].shape[1] :][:, : height * width // 4]
+    picture_tokens = both[:, batch["text"].shape[1] :][:, : height * width // 4]
     scale, shift = model.linear("norm_out.linear", condition).split(2, axis=-1)
-    answer = model.linear("proj_out", modulate(own, shift, scale)).astype(mx.float32)
+    answer = model.linear("proj_out", modulate(picture_tokens, shift, scale)).astype(mx.float32)
     patches = answer.reshape(count, height // 2, width // 2, channels, 2, 2)
     return patches.transpose(0, 3, 1, 4, 2, 5).reshape(count, channels, height, width)
 
@@ -89,12 +89,12 @@ def double_block(
     feed_forward: Callable[[Model, str, mx.array], mx.array],
 ) -> list[mx.array]:
     """Runs text and picture, in that order, with separate weights and joint attention."""
-    controls, own = [each.split(6, axis=-1) for each in modulations], []
+    controls, per_stream = [modulation.split(6, axis=-1) for modulation in modulations], []
     for x, names, (shift, scale, *_) in zip(streams, (TEXT, PICTURE), controls, strict=True):
         normed = modulate(x, shift, scale)
         projected = [model.linear(f"{block}.attn.{name}", normed) for name in names[:3]]
-        own.append(heads(model, block, names, projected))
-    joined = [mx.concatenate(list(pair), axis=2) for pair in zip(*own, strict=True)]
+        per_stream.append(heads(model, block, names, projected))
+    joined = [mx.concatenate(list(pair), axis=2) for pair in zip(*per_stream, strict=True)]
     attended = attend(joined, rope).split((streams[0].shape[1],), axis=1)
     results, layers = [], (("ff_context", "to_add_out"), ("ff", "to_out.0"))
     for x, (mlp, out), seen, control in zip(streams, layers, attended, controls, strict=True):
@@ -111,7 +111,7 @@ def heads(
 ) -> list[mx.array]:
     """Returns q, k and v, normed, and each as (n, heads, tokens, head width)."""
     norms = [model.frozen[f"{block}.attn.{name}.weight"] for name in names[3:]]
-    q, k, v = (each.reshape(*each.shape[:2], -1, norms[0].size) for each in projected)
+    q, k, v = (values.reshape(*values.shape[:2], -1, norms[0].size) for values in projected)
     q, k = mx.fast.rms_norm(q, norms[0], _EPSILON), mx.fast.rms_norm(k, norms[1], _EPSILON)
     return [part.swapaxes(1, 2) for part in (q, k, v)]
 

@@ -123,7 +123,7 @@ def _encode_on_a_grid(
 
 def _predict(transformer: Any, batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
     count, _, height, width = batch["noised"].shape
-    grids = [(1, height // 2, width // 2)] * (1 + ("control" in batch))
+    grids = [(1, height // 2, width // 2)] * (2 if "control" in batch else 1)
     lengths = text_lengths(batch)
     longest = max(lengths)
 
@@ -148,10 +148,11 @@ def _guide(
     """Its pipeline gives each guided token the length that it had with the prompt."""
     if guidance <= 1:
         return prompted
-    own, guided = (
-        pixel_unshuffle(each, 2) for each in (prompted, classifier_free(prompted, plain, guidance))
+    unguided, guided = (
+        pixel_unshuffle(prediction, 2)
+        for prediction in (prompted, classifier_free(prompted, plain, guidance))
     )
-    return pixel_shuffle(guided * (own.norm(dim=1) / guided.norm(dim=1)), 2)
+    return pixel_shuffle(guided * (unguided.norm(dim=1) / guided.norm(dim=1)), 2)
 
 
 def _make_positions(transformer: Any) -> None:

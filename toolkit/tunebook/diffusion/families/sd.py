@@ -67,7 +67,7 @@ def init_sampler(
     shape: tuple[int, ...],
     generator: torch.Generator,
 ) -> tuple[Any, torch.Tensor]:
-    own = parts.config(folder, "scheduler")
-    scheduler = parts.scheduler(folder, **{k: v for k, v in corrections.items() if k in own})
+    saved = parts.config(folder, "scheduler")
+    scheduler = parts.scheduler(folder, **{k: v for k, v in corrections.items() if k in saved})
     scheduler.set_timesteps(steps)
     return scheduler, torch.randn(shape, generator=generator) * scheduler.init_noise_sigma

@@ -63,7 +63,7 @@ def save(name: str, folder: Path) -> None:
     )
 
 
-def _clip(kind: Any = None) -> tuple[Any, Any]:
+def _clip(model_class: Any = None) -> tuple[Any, Any]:
     """Returns a tokenizer with a token for each byte, and its encoder."""
     words = [*_BYTES, *(f"{byte}</w>" for byte in _BYTES), "<|startoftext|>", "<|endoftext|>"]
     vocabulary = {word: number for number, word in enumerate(words)}
@@ -72,7 +72,7 @@ def _clip(kind: Any = None) -> tuple[Any, Any]:
     config = transformers.CLIPTextConfig(
         vocab_size=len(words), num_hidden_layers=2, projection_dim=_WIDTH, **_TEXT, **ends
     )
-    return tokenizer, (kind or transformers.CLIPTextModel)(config)
+    return tokenizer, (model_class or transformers.CLIPTextModel)(config)
 
 
 def _sd() -> Any:
@@ -108,24 +108,24 @@ def _sdxl() -> Any:
     )
 
 
-def _t5(kind: Any = None) -> tuple[Any, Any]:
+def _t5(model_class: Any = None) -> tuple[Any, Any]:
     """Returns a tokenizer with a token for each letter, and its encoder."""
     letters = [(chr(code), -1.0) for code in (0x2581, *range(33, 127))]
     vocabulary = [("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), *letters]
-    kind = kind or transformers.T5EncoderModel
-    config = kind.config_class(
+    model_class = model_class or transformers.T5EncoderModel
+    config = model_class.config_class(
         vocab_size=len(vocabulary), d_model=_WIDTH, d_kv=16, d_ff=_WIDTH, num_layers=1, num_heads=2
     )
     tokenizer = transformers.T5Tokenizer(vocab=vocabulary, extra_ids=0, model_max_length=512)
-    return tokenizer, kind(config)
+    return tokenizer, model_class(config)
 
 
-def _flux(is_dev: bool, kind: str = "FluxPipeline") -> Any:
+def _flux(is_dev: bool, pipeline_name: str = "FluxPipeline") -> Any:
     tokenizer, encoder = _clip()
     shift = {"use_dynamic_shifting": True, "shift": 3.0} if is_dev else {}
     vae = diffusers.AutoencoderKL(**_VAE, scaling_factor=0.3611, shift_factor=0.1159)
     tokenizer_2, encoder_2 = _t5()
-    return getattr(diffusers, kind)(
+    return getattr(diffusers, pipeline_name)(
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(**shift),
         vae=vae,
         text_encoder=encoder,
@@ -193,7 +193,7 @@ def _z_image() -> Any:
 
 def _qwen_image(edits: bool) -> Any:
     marks = ("vision_start", "vision_end", "image", "video")
-    words = [f"<|{mark}{'_pad' * ('vision' not in mark)}|>" for mark in marks]
+    words = [f"<|{mark}|>" if "vision" in mark else f"<|{mark}_pad|>" for mark in marks]
     tokenizer = _qwen_tokenizer(*words)
     rope = {"rope_type": "default", "mrope_section": [2, 3, 3], "rope_theta": 1e6}
     text = {**_TEXT, "num_hidden_layers": 2, "num_key_value_heads": 2, "rope_parameters": rope}
@@ -278,13 +278,15 @@ def _wan(experts: int = 1, starts_from_a_frame: bool = False, is_5b: bool = Fals
             "transformer_2": diffusers.WanTransformer3DModel(**sizes),
             "boundary_ratio": 0.875,
         }
-    kind = diffusers.WanImageToVideoPipeline if starts_from_a_frame else diffusers.WanPipeline
-    return kind(tokenizer, encoder, vae, scheduler, **given)
+    pipeline_class = (
+        diffusers.WanImageToVideoPipeline if starts_from_a_frame else diffusers.WanPipeline
+    )
+    return pipeline_class(tokenizer, encoder, vae, scheduler, **given)
 
 
 BUILDERS: dict[str, Callable[[], Any]] = {
     "flux-dev": partial(_flux, is_dev=True),
-    "flux-kontext": partial(_flux, is_dev=True, kind="FluxKontextPipeline"),
+    "flux-kontext": partial(_flux, is_dev=True, pipeline_name="FluxKontextPipeline"),
     "flux-schnell": partial(_flux, is_dev=False),
     "flux2-klein": _klein,
     "ltx-video": _ltx,

@@ -172,7 +172,8 @@ def _by_expert(boundary: float, transformer: Any, batch: _Batch) -> torch.Tensor
         for timestep in on_host(batch["timestep"], boundary)
     )
     rows = (
-        {name: each[at, None] for name, each in batch.items()} for at in range(len(batch["text"]))
+        {name: values[at, None] for name, values in batch.items()}
+        for at in range(len(batch["text"]))
     )
     return torch.cat([_predict(*pair) for pair in zip(experts, rows, strict=True)])
 

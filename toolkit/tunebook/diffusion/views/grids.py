@@ -92,10 +92,10 @@ def write_grid(run: RunReader, grid: GridRequest, out: Path) -> Path:
     across = varying(grid)[0]
     if out.suffix.lower() != ".png":
         raise TunebookError(f"{out}: a grid is written as a PNG; end the name with .png")
-    if len(every := rows(grid, across)) > _MOST_ROWS:
-        raise TunebookError(f"{out}: one picture takes {_MOST_ROWS} rows, not {len(every):,}")
+    if len(all_rows := rows(grid, across)) > _MOST_ROWS:
+        raise TunebookError(f"{out}: one picture takes {_MOST_ROWS} rows, not {len(all_rows):,}")
     refuse_among_data(out, run.record)
-    atomic.write(out, style.png(grid_gallery(run, grid, across, every).figure()))
+    atomic.write(out, style.png(grid_gallery(run, grid, across, all_rows).figure()))
     return out
 
 
@@ -129,8 +129,8 @@ def _show(page: Page, run: RunReader, first: GridRequest | None) -> None:
     with page.row():
         grid = page.select(_GRID, offered, next(opening, list(offered)[-1]))
         across = page.select("Across", {name: name for name in varying(grid)})
-        every, request = rows(grid, across), grid.model_dump_json()
-        shown = style.paged(every, page.pager(len(every), PAGE, (request, across)), PAGE)
+        all_rows, request = rows(grid, across), grid.model_dump_json()
+        shown = style.paged(all_rows, page.pager(len(all_rows), PAGE, (request, across)), PAGE)
     key = (
         request,
         across,
