@@ -13,7 +13,7 @@ from props import HEADS, VAE, enlarge, pictures
 from racing import CORGI, DDPM, afresh, interleaved, main, resident, row, spread
 
 import tunebook as tb
-from tunebook.diffusion.training import DiffusionJob
+from tunebook.diffusion.training import DiffusionSetup
 from tunebook.runs.reader import as_run
 
 ROUNDS = 3
@@ -33,7 +33,7 @@ def monitoring():
 
         setattr(owner, name, timed)
 
-    for place in ((TorchLearner, "step"), (TorchLearner, "evaluate"), (DiffusionJob, "sample")):
+    for place in ((TorchLearner, "step"), (TorchLearner, "evaluate"), (DiffusionSetup, "sample")):
         watch(*place)
     tb.fit(tb.Config(model=DDPM, data=CORGI, out="run", device="cpu"), progress=False)
     names, began, ended = map(np.array, zip(*calls, strict=True))

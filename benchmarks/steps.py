@@ -43,7 +43,7 @@ def our_step(values, words=None):
 
 
 def _flux_batch(job, words):
-    count, reading = job.config.batch_size, job.family.reading.shapes
+    count, reading = job.config.batch_size, job.family.text_encoder.shapes
     latent = job.family.latents.shape(base_size(job.config), None)
     shapes = {"noised": latent, "target": latent, **reading}
     shapes |= {"text": (words, reading["text"][1]), "timestep": (), "guidance": (), "weight": ()}

@@ -15,7 +15,7 @@ from tests.custom.models import DATA, mlx_loss, mlx_model
 from tests.helpers import ON_MLX, assert_same_bits, distance, python, save_config
 from tunebook.backends.mlx.learner import MlxLearner
 from tunebook.backends.torch.lora import layers
-from tunebook.diffusion import encoders, models, parts
+from tunebook.diffusion import latent, models, parts
 from tunebook.diffusion.training import assemble
 from tunebook.runs import checkpoints, record
 from tunebook.training.config import revise
@@ -144,11 +144,11 @@ def test_bfloat16_is_near_float32_and_keeps_a_float32_state(tune):
 def test_mlx_holds_no_spare_buffers_while_torch_decodes_or_after_the_run(tune, monkeypatch):
     import mlx.core as mx
 
-    spare, statistics = [], encoders._statistics
+    spare, statistics = [], latent._statistics
     config = tune("flux-schnell", backend="mlx", preview_every=2)
     tb.fit(tune("flux-schnell", "fills the cache"))
     monkeypatch.setattr(
-        encoders, "_statistics", lambda *a: spare.append(mx.get_cache_memory()) or statistics(*a)
+        latent, "_statistics", lambda *a: spare.append(mx.get_cache_memory()) or statistics(*a)
     )
     tb.fit(config)
     assert spare == [0, 0, 0]

@@ -13,9 +13,10 @@ import tunebook as tb
 from tests import stock
 from tests.helpers import FRAMEWORKS, python, snapshot, words
 from tunebook import cli
-from tunebook.diffusion import grids
-from tunebook.diffusion.training import DiffusionJob
+from tunebook.diffusion import grids, sampling
+from tunebook.diffusion.training import DiffusionSetup
 from tunebook.diffusion.views import grids as views
+from tunebook.runs.reader import as_run
 
 here = pytest.mark.usefixtures("drawing_here")
 
@@ -29,8 +30,8 @@ def test_every_cell_is_the_stock_pipelines_picture_and_the_model_loads_once(
     tune, tmp_path, monkeypatch
 ):
     run = tb.fit(tune("flux-dev", trigger="sks", learning_rate=0.1, evaluate_every=4))
-    loads, learner = [], DiffusionJob.learner
-    monkeypatch.setattr(DiffusionJob, "learner", lambda *a: loads.append(1) or learner(*a))
+    loads, learner = [], DiffusionSetup.learner
+    monkeypatch.setattr(DiffusionSetup, "learner", lambda *a: loads.append(1) or learner(*a))
     axes = {"steps": [0, 2, "best"], "seeds": np.arange(7, 9), "strengths": [1, 0.5]}
     grid = run.sample(["a [trigger] dog", "a cat"], **axes, preview_steps=3)
     assert (grid.pixels.shape, len(loads)) == ((24, 32, 32, 3), 1)
@@ -64,7 +65,12 @@ def test_a_video_model_draws_clips_and_is_scored(film):
     run = tb.fit(film("wan", steps=2, preview_every=2))
     grid = run.sample()
     assert np.array_equal(grid.pixels, run.samples())
-    assert "<video" in views.grid_gallery(grid, "step", views.rows(grid, "step")).html()
+    assert (
+        "<video"
+        in views.grid_gallery(
+            grid.run, grid.request, "step", views.rows(grid.request, "step")
+        ).html()
+    )
     assert grid.pixels.shape == (1, 9, 32, 64, 3)
     assert run.sample(frames=5).pixels.shape == (1, 5, 32, 64, 3)
     assert run.sample(resolution=32).pixels.shape == (1, 9, 32, 32, 3)
@@ -110,25 +116,28 @@ def test_samples_follow_their_checkpoints_and_a_damaged_one_is_drawn_again(confi
 
     with pytest.warns(tb.TunebookWarning, match="going back"):
         tb.resume(run.checkpoints()[4], steps=5)
-    assert list(map(grid.has, grid.cells)) == [True, False]
+    assert [sampling.is_drawn(grid.run, grid.request, cell) for cell in grid.cells] == [True, False]
     assert "not sampled" in words(
-        views.grid_gallery(grid, "step", views.rows(grid, "step")).figure()
+        views.grid_gallery(
+            grid.run, grid.request, "step", views.rows(grid.request, "step")
+        ).figure()
     )
-    assert np.array_equal(grids.stored(tb.Run(run.folder / "_set_aside/1"))[1].pixels[1], late)
+    aside = as_run(run.folder / "_set_aside/1")
+    assert np.array_equal(grids.Grid(aside, sampling.stored_requests(aside)[1]).pixels[1], late)
     run.prune(1)
     assert np.array_equal(run.sample(steps=2, seeds=0).pixels[0], early)
 
 
 @here
 def test_a_sample_is_not_kept_if_its_run_went_back_while_it_was_drawn(configure, monkeypatch):
-    run, sample = tb.fit(configure(preview_every=0)), DiffusionJob.sample
+    run, sample = tb.fit(configure(preview_every=0)), DiffusionSetup.sample
 
     def go_back(*arguments):
         with pytest.warns(tb.TunebookWarning, match="going back"):
             tb.resume(run.checkpoints()[4])
         return sample(*arguments)
 
-    monkeypatch.setattr(DiffusionJob, "sample", go_back)
+    monkeypatch.setattr(DiffusionSetup, "sample", go_back)
     with pytest.raises(tb.TunebookError, match="went back to before step 6"):
         run.sample()
     assert not (run.folder / "grids").exists()
@@ -139,11 +148,11 @@ def test_the_labels_say_what_varies_and_text_stays_text(tune):
     run, prompt = tb.fit(tune("sd15", steps=2)), r"<b>$5 or $\frac$</b>"
     with pytest.warns(tb.TunebookWarning, match="lose these words"):
         grid = run.sample([prompt, "long " * 50], seeds=range(9), preview_steps=1)
-    every = views.rows(grid, "seed")
+    every = views.rows(grid.request, "seed")
     assert [len(row) for row in every] == [8, 1, 8, 1]
-    said = words(views.grid_gallery(grid, "seed", every).figure()).splitlines()
+    said = words(views.grid_gallery(grid.run, grid.request, "seed", every).figure()).splitlines()
     assert {f"{prompt}, step 2", "seed 0", "seed 8"} <= set(said)
-    assert "<b>" not in views.grid_gallery(grid, "seed", every).html()
+    assert "<b>" not in views.grid_gallery(grid.run, grid.request, "seed", every).html()
 
 
 @pytest.mark.parametrize(

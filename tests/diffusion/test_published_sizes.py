@@ -56,7 +56,7 @@ PUBLISHED = {
 @pytest.fixture
 def no_advice(monkeypatch):
     """Looking for settings that would fit this machine takes several times as long as the plan."""
-    monkeypatch.setattr("tunebook.diffusion.savings.what_would_fit", lambda *_: "")
+    monkeypatch.setattr("tunebook.diffusion.budget.Adviser.what_would_fit", lambda *_: "")
 
 
 @pytest.fixture
@@ -80,7 +80,7 @@ def published(stand_in, tmp_path):
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_every_default_target_exists_and_every_layer_keeps_its_name_through_kohya(published, name):
     *_, weights, targeted = PUBLISHED[name]
-    family = models.locate(str(published(name)), None, weights=False).family()
+    family = models.load_family(models.locate(str(published(name)), None, weights=False))
     skeleton = family.skeleton()
     assert all(weight.is_meta for weight in skeleton.parameters())
     assert sum(weight.numel() for weight in skeleton.parameters()) == weights
@@ -146,7 +146,7 @@ def test_the_real_video_models_fit_the_code(
     for part in (experts := list(folder.glob("transformer*"))):
         (part / "config.json").write_text(json.dumps(config))
     (folder / "vae/config.json").write_text("{}")
-    family = models.locate(str(folder), None, weights=False).family()
+    family = models.load_family(models.locate(str(folder), None, weights=False))
     skeleton = family.skeleton()
     assert sum(weight.numel() for weight in skeleton.parameters()) == pytest.approx(
         weights, rel=3e-3

@@ -119,7 +119,7 @@ def test_an_sdxl_file_trains_as_what_diffusers_loads_from_it(tune, sdxl, stand_i
 def test_v_prediction_is_the_files_or_the_users(tune, sdxl, more, notes, asked, is_velocity):
     config = tune("sdxl", v_prediction=asked, **sdxl(more, notes))
     kind = "v_prediction" if is_velocity else "epsilon"
-    assert models.of(config, weights=False).family().objective.prediction == kind
+    assert models.load_family(models.of(config, weights=False)).objective.prediction == kind
     assert f"Its prediction type is {kind}" in tb.plan(config).notes
 
 

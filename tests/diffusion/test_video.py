@@ -198,7 +198,7 @@ def test_noise_is_logit_normal_under_the_schedulers_shift(stand_in, family):
     options = {"use_dynamic_shifting": True} if family == "ltx-video" else {"shift": 3.0}
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler(**options)
     scheduler.set_timesteps(sigmas=plain.tolist(), mu=calculate_shift(2688, 1024, 4096, 0.95, 2.05))
-    objective = models.locate(str(stand_in(family)), None).family().objective
+    objective = models.load_family(models.locate(str(stand_in(family)), None)).objective
     ours = objective.noise_levels(levels, (8, 7, 16, 24))
     assert ours["timestep"] == pytest.approx(scheduler.timesteps.tolist(), rel=1e-5)
 

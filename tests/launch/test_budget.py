@@ -11,7 +11,7 @@ from tunebook.config import choose_job
 from tunebook.diffusion import budget
 from tunebook.diffusion.job import make_task, new_record
 from tunebook.diffusion.models import model_of
-from tunebook.diffusion.training import DiffusionJob, assemble
+from tunebook.diffusion.training import DiffusionSetup, assemble
 from tunebook.runs.job import OpenRun
 from tunebook.runs.reader import as_run
 from tunebook.training.task import untracked
@@ -107,7 +107,7 @@ def test_another_budget_chooses_again_and_none_goes_back_to_the_defaults(flux):
 
 def test_a_run_that_cannot_fit_is_warned_of_before_any_weights_load(flux, monkeypatch):
     for name in ("prepare", "learner"):
-        monkeypatch.setattr(DiffusionJob, name, lambda *_: pytest.fail("loaded"))
+        monkeypatch.setattr(DiffusionSetup, name, lambda *_: pytest.fail("loaded"))
     with pytest.raises(tb.TunebookWarning, match=r"needs about .* a memory_budget of 900 MB"):
         tb.fit(flux(memory_budget="900MB"))
 
@@ -123,7 +123,7 @@ def test_it_then_trains_in_the_least_memory_and_keeps_the_warning(flux):
 @pytest.mark.parametrize(
     ("asked", "advice"),
     [
-        ({}, 'quantize = 4, or precision "bfloat16", or a lower resolution'),
+        ({}, 'precision = "bfloat16", or quantize = 4, or a lower resolution'),
         ({"quantize": 4, "precision": "bfloat16"}, "a lower resolution"),
         ({"quantize": 4, "micro_batch_size": 5}, "leaving out micro_batch_size, or precision"),
     ],

@@ -12,16 +12,16 @@ from tests.helpers import TUNEBOOK, assert_same_bits, save_config, save_photo, s
 from tests.video import save_clip
 from tunebook import cli
 from tunebook.data import clips
-from tunebook.diffusion import encoders, parts
+from tunebook.diffusion import latent, parts
 
 
 @pytest.fixture
 def work(monkeypatch):
     """The parts that were loaded, and a "read" or an "encode" for each window or picture."""
-    done, load, read, to_floats = [], parts.load, clips.read_frames, encoders.from_pixels
+    done, load, read, to_floats = [], parts.load, clips.read_frames, latent.from_pixels
     monkeypatch.setattr(parts, "load", lambda *a: done.append(a[1]) or load(*a))
     monkeypatch.setattr(clips, "read_frames", lambda *a: done.append("read") or read(*a))
-    monkeypatch.setattr(encoders, "from_pixels", lambda *a: done.append("encode") or to_floats(*a))
+    monkeypatch.setattr(latent, "from_pixels", lambda *a: done.append("encode") or to_floats(*a))
     return done
 
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 import tunebook as tb
 from tests.helpers import assert_same_bits, save_photo
 from tunebook.backends.torch import frozen
-from tunebook.diffusion import encoders, parts
+from tunebook.diffusion import latent, parts
 from tunebook.errors import DamagedError
 from tunebook.runs import arrays
 
@@ -31,7 +31,7 @@ def encoded(monkeypatch):
         return spy
 
     for name in ("encode_texts", "encode_pixels"):
-        monkeypatch.setattr(encoders, name, counting(getattr(encoders, name)))
+        monkeypatch.setattr(latent, name, counting(getattr(latent, name)))
 
     def since():
         texts = sorted(item for item in inputs if isinstance(item, str))

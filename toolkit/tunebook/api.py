@@ -181,8 +181,8 @@ def plan(config: ConfigLike) -> "Plan":
     Example: `tb.plan(config).memory`
     """
     from tunebook.config import choose_job
+    from tunebook.diffusion import job as diffusion
     from tunebook.diffusion.config import DiffusionConfig
-    from tunebook.diffusion.job import new_record
 
     _, job_config = choose_job(config)
     if not isinstance(job_config, DiffusionConfig):
@@ -190,11 +190,7 @@ def plan(config: ConfigLike) -> "Plan":
             f"{job_config.model}: trains on MIDI, which has no buckets to plan; see its phrases "
             "with tb.explore.dataset(config.data)"
         )
-    record = new_record(job_config)
-    require("torch", "Reading a model", "torch", "diffusers", "transformers")
-    from tunebook.diffusion.forecast import forecast
-
-    return forecast(record)
+    return diffusion.plan(job_config)
 
 
 @dataclass(frozen=True, repr=False)

@@ -13,6 +13,7 @@ from typing import TypeVar
 from tunebook import api
 from tunebook.config import Config
 from tunebook.diffusion import models
+from tunebook.diffusion.family import Pretrained
 from tunebook.diffusion.record import DiffusionRecord
 from tunebook.errors import TunebookError, printed_warnings
 from tunebook.resuming import find_origin, place
@@ -29,7 +30,7 @@ class DreamBoothInitializer:
     @staticmethod
     def initialize(
         config_path: _Path | None = None, checkpoint_path: _Path | None = None
-    ) -> tuple[models.Pretrained, Config, Path, Path | None]:
+    ) -> tuple[Pretrained, Config, Path, Path | None]:
         """Returns the arguments of `DreamBooth.train`: the model's files, the Config, the file that
         it came from, and the checkpoint to go on from. It changes no run.
 
@@ -56,7 +57,7 @@ class DreamBooth:
 
     @staticmethod
     def train(
-        flux: models.Pretrained,
+        flux: Pretrained,
         runtime_config: Config,
         training_spec: Path,
         training_state: Path | None,

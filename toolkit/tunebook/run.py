@@ -298,7 +298,7 @@ class Run:
                 `preview_steps`, `preview_guidance`, `preview_control`, `quantize`, `model`,
                 `pipeline`, `offloaded_blocks`, `backend`, `device` and `precision`.
         """
-        from tunebook.diffusion.sampling import sample
+        from tunebook.diffusion.grids import sample
 
         axes = {"prompts": prompts, "steps": steps, "seeds": seeds, "strengths": strengths}
         return sample(self._reader, axes, settings, progress)

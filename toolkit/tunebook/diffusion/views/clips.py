@@ -15,8 +15,8 @@ from tunebook.data.buckets import View, words
 from tunebook.data.clips import Clip
 from tunebook.data.data_file import Window
 from tunebook.diffusion import inputs
-from tunebook.diffusion.batch import Batch
 from tunebook.diffusion.entries import Entry
+from tunebook.diffusion.inputs import Batch
 from tunebook.diffusion.views.dataset import with_crops
 from tunebook.diffusion.views.picture_index import PictureIndex, Source, open_clip
 from tunebook.errors import TunebookError, printable, suggest
