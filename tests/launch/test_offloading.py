@@ -89,3 +89,10 @@ def test_a_run_keeps_to_that_choice_through_a_resume(tune, stopped_at):
     chosen = json.loads((run.folder / "run.json").read_text())["memory_fit"]["chosen"]
     assert chosen.items() > how.items()
     assert_same_bits(tb.fit(config), tb.fit(tune("flux-schnell", "straight", **chosen)))
+
+
+def test_a_budget_never_offloads_a_model_that_stays_whole(configure):
+    assert set(tb.plan(configure(memory_budget="1 GB")).chosen) == {
+        "micro_batch_size",
+        "checkpointed_blocks",
+    }

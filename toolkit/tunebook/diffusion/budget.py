@@ -129,7 +129,7 @@ class Adviser:
         options = {
             saving.key: saving.values
             for saving in self.savings(config)
-            if saving.budget_may_choose and not self._user_keys(saving.key)
+            if saving.budget_may_choose and saving.stages and not self._user_keys(saving.key)
         }
         sizes = [config.slice_size, *options.pop("micro_batch_size", ())]
         counts = [
