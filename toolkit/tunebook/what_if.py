@@ -167,7 +167,7 @@ def _by_layer(norms: Mapping[str, float]) -> dict[str, float]:
     for name, norm in norms.items():
         is_lora = name.endswith((A, B))
         layers[name[: -len(A)] if is_lora else name.rpartition(".")[0] or name].append(norm)
-    return {name: math.hypot(*own) for name, own in layers.items()}
+    return {name: math.hypot(*norms) for name, norms in layers.items()}
 
 
 def _compare(run: RunReader, step: int, losses: Floats) -> None:
@@ -214,8 +214,8 @@ def find_rate(
     as_public: Callable[[RunReader], object],
 ) -> RateSearch:
     step = whole_step(run, step, 0, run.log.last_step())
-    own = run.record.at(step + 1).config.learning_rate
-    wanted = [float(f"{own * each:.3g}") for each in _FACTORS] if rates is None else rates
+    usual = run.record.at(step + 1).config.learning_rate
+    wanted = [float(f"{usual * factor:.3g}") for factor in _FACTORS] if rates is None else rates
     tried = sorted({revise(run.config, {"learning_rate": each}).learning_rate for each in wanted})
     if not 2 <= len(tried) <= MOST_RUNS or not isinstance(steps, int) or steps < _FEWEST_STEPS:
         raise TunebookError(f"give 2 to {MOST_RUNS} rates, and at least {_FEWEST_STEPS} steps")
@@ -269,15 +269,23 @@ def _recommend(runs: Mapping[float, RunReader], step: int) -> RateSearch:
         return float(table["loss"][(table["step"] >= first) & (table["step"] <= last)].mean())
 
     best = min(whole, key=loss)
-    said = [f"{best:g} has the lowest loss over steps {first:,} to {last:,}."]
+    sentences = [f"{best:g} has the lowest loss over steps {first:,} to {last:,}."]
     pairs = {rate: pair(whole[best], run) for rate, run in whole.items() if rate != best}
     gaps = {rate: gap(each, first) for rate, each in pairs.items() if each}
     if ties := [f"{rate:g}" for rate in pairs if rate not in gaps or not gaps[rate].is_clear]:
-        said.append(f"It is not clearly better than {' or '.join(ties)}; more steps would tell.")
+        sentences.append(
+            f"It is not clearly better than {' or '.join(ties)}; more steps would tell."
+        )
     if broken := [f"{rate:g}" for rate in runs if rate not in whole]:
-        said.append(f"{' and '.join(broken)} diverged or did not finish.")
+        sentences.append(f"{' and '.join(broken)} diverged or did not finish.")
     if best in (min(runs), max(runs)):
-        said.append(f"It is the {'lowest' if best == min(runs) else 'highest'} that was tried.")
+        sentences.append(
+            f"It is the {'lowest' if best == min(runs) else 'highest'} that was tried."
+        )
     if (share := whole[best].record.rate(first) / best) < 0.25:
-        said.append(f"The schedule is at {share:.0%} of its peak there, which favours high rates.")
-    return RateSearch(best, " ".join(said), [runs[best], *(runs[r] for r in runs if r != best)])
+        sentences.append(
+            f"The schedule is at {share:.0%} of its peak there, which favours high rates."
+        )
+    return RateSearch(
+        best, " ".join(sentences), [runs[best], *(runs[r] for r in runs if r != best)]
+    )

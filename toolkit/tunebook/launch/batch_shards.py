@@ -66,7 +66,8 @@ class _ShardedData:
         size = self.config.slice_size
         rows = self.workers.rows(len(draws), size)
         passes = -(-len(draws) // (size * self.workers.size)) if self.config.shard else 1
-        share = self.data.load(draws, rows + [0] * (-(-len(rows) // size) < passes))
+        spare = [0] if -(-len(rows) // size) < passes else []
+        share = self.data.load(draws, rows + spare)
         share["weight"][len(rows) :] = 0
         logged = {k: v for k, v in share.items() if v.ndim == 1 and v.dtype != object}
         batch = _Batch(_whole(self.workers, rows, logged))

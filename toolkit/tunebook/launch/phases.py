@@ -47,12 +47,12 @@ class PhasedLearner:
 
     def _enter(self, step: int) -> Task:
         """Returns the task as it is at a step."""
-        own, task = self._record.at(step), self._task
-        self._left_out = own.left_out
-        if own is self._record:
+        then, task = self._record.at(step), self._task
+        self._left_out = then.left_out
+        if then is self._record:
             return task
-        keys = own.config.keys_with(Role.BRANCHABLE)
-        config = task.config.model_copy(update={key: getattr(own.config, key) for key in keys})
+        keys = then.config.keys_with(Role.BRANCHABLE)
+        config = task.config.model_copy(update={key: getattr(then.config, key) for key in keys})
         optimizer = task.optimizer_at(step) if task.optimizer_at else task.optimizer
         return replace(task, config=config, optimizer=optimizer)
 

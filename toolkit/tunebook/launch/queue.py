@@ -29,11 +29,11 @@ def enqueue(runs: Iterable[tuple[AnyJob, TrainingConfig]]) -> None:
             is_new = not config.out.exists()
             if claimed := claim(job, config, None, attach=True):
                 assert claimed.lock
-                held.append(own := undo.enter_context(claimed.lock))
+                held.append(run_lock := undo.enter_context(claimed.lock))
                 if is_new:
-                    undo.callback(shutil.rmtree, own.folder)
-                undo.callback(status.write, own.folder, "stopped")
-                status.write(own.folder, "starting", status.QUEUED)
+                    undo.callback(shutil.rmtree, run_lock.folder)
+                undo.callback(status.write, run_lock.folder, "stopped")
+                status.write(run_lock.folder, "starting", status.QUEUED)
         undo.pop_all()
     if held:
         detach("queue", held)
@@ -46,21 +46,21 @@ def main() -> None:
     first, and neither ever waits for a run that is waiting, so they cannot wait for each other.
     """
     waiting = [Lock(Path(f), int(d)) for f, d in zip(sys.argv[1::2], sys.argv[2::2], strict=True)]
-    for own in waiting:
-        os.set_inheritable(own.descriptor, False)
+    for run_lock in waiting:
+        os.set_inheritable(run_lock.descriptor, False)
     home, turn = waiting[0].folder.parent, None
-    while waiting := [own for own in waiting if not _cancel(own)]:
+    while waiting := [run_lock for run_lock in waiting if not _cancel(run_lock)]:
         with suppress(lock.BusyError):
             turn = turn or lock.acquire(home)
         if turn and not any(map(_is_training, home.glob("*/"))):
-            own = waiting.pop(0)
+            run_lock = waiting.pop(0)
             with suppress(TunebookError):  # on a full disk, the trainer says so
-                status.write(own.folder, "starting", "Loading the model")
+                status.write(run_lock.folder, "starting", "Loading the model")
             with suppress(TunebookError), ExitStack() as undo:  # it shows as killed, with its log
-                undo.enter_context(own)
-                workers = records.read(own.folder).user_config.workers
+                undo.enter_context(run_lock)
+                workers = records.read(run_lock.folder).user_config.workers
                 undo.pop_all()
-                spawn(own, workers)
+                spawn(run_lock, workers)
         time.sleep(_POLL_SECONDS)
 
 
@@ -68,11 +68,11 @@ def _is_training(folder: Path) -> bool:
     return lock.is_held(folder) and status.last_written(folder)["message"] != status.QUEUED
 
 
-def _cancel(own: Lock) -> bool:
+def _cancel(run_lock: Lock) -> bool:
     """Lets go of a run that was stopped or deleted, and returns whether it was."""
-    if own.folder.exists() and not (own.folder / status.STOP).exists():
+    if run_lock.folder.exists() and not (run_lock.folder / status.STOP).exists():
         return False
-    with own, suppress(TunebookError, OSError):
-        if own.folder.exists():
-            status.end(own.folder, "stopped")
+    with run_lock, suppress(TunebookError, OSError):
+        if run_lock.folder.exists():
+            status.end(run_lock.folder, "stopped")
     return True

@@ -62,7 +62,7 @@ def _start(cpus: int | None) -> None:
     interface = "lo0" if sys.platform == "darwin" else "lo"
     # The same Tunebook as here, even where it was found through a change to sys.path.
     ours = str(Path(__file__).parents[2])
-    path = [os.environ.get("PYTHONPATH"), ours * (ours not in site.getsitepackages())]
+    path = [os.environ.get("PYTHONPATH"), None if ours in site.getsitepackages() else ours]
     for_workers = {
         "HOME": str(Path.home()),
         "PYTHONPATH": os.pathsep.join(filter(None, path)),
@@ -260,7 +260,7 @@ def _fit(config: TrainingConfig, address: str | None, job_folder: Path, code: by
     shared = ray_nodes.shared_cache(config, found.nodes, job_folder)
     note = f"The nodes do not share this machine's cache, so the run has its own, in {_OWN_CACHE}."
     cache, notes = (shared, []) if shared else (folder / _OWN_CACHE, [note])
-    short = f"{wanted}, and the cluster has {found.count}" * (found.count < config.workers)
+    short = f"{wanted}, and the cluster has {found.count}" if found.count < config.workers else ""
     waiting = f"Waiting for nodes: {short}" if short else f"Starting {config.workers} workers"
     status.write(folder, "starting", waiting)
 
