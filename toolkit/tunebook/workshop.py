@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tunebook.data import edits, looks
-from tunebook.data.check import VIDEO, Findings, check_folder, with_layout
+from tunebook.data.scan import VIDEO, Findings, check_folder, with_layout
 from tunebook.diffusion import captioning, embeddings
 from tunebook.errors import TunebookError
 from tunebook.launch.progress import tracked

@@ -13,13 +13,12 @@ from functools import cache, partial
 from pathlib import Path
 
 from tunebook.data import captions, history
-from tunebook.data.check import EVERY_MEDIUM, list_folder
 from tunebook.data.data_file import DataFile
 from tunebook.data.examples import relocate, source
-from tunebook.data.folders import finder, plain, reading
+from tunebook.data.folders import EXCLUDED, HELD_OUT, finder, plain, read_marks, reading
 from tunebook.data.history import DONE, UNDONE, UNFINISHED, Change, Link, opened
-from tunebook.data.marks import EXCLUDED, HELD_OUT, read_marks
 from tunebook.data.record import record_of
+from tunebook.data.scan import EVERY_MEDIUM, list_folder
 from tunebook.errors import TunebookError, counted, listed, suggest, tell, warn
 from tunebook.runs import atomic
 from tunebook.runs.reader import RunReader

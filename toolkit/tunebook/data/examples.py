@@ -1,6 +1,9 @@
-"""A run's examples: listed from its folders, and compared with those it began with."""
+"""A run's examples: the files that its config takes from its folders, with their masks and
+controls."""
 
 import os
+import posixpath
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -8,8 +11,18 @@ from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from tunebook.data import clips, partners
-from tunebook.data.check import (
+import numpy as np
+
+from tunebook.data import clips, images
+from tunebook.data.buckets import mismatch
+from tunebook.data.captions import Finder
+from tunebook.data.config import DatasetConfig
+from tunebook.data.data_file import DataFile
+from tunebook.data.folders import HELD_OUT, Problem, list_files, listed_problems, plain
+from tunebook.data.images import read_bytes
+from tunebook.data.layout import Layout, Role, describe, pair_problems, read_layout, unused_beside
+from tunebook.data.record import ConfigT, FolderRecord, FolderRecordT, Rules
+from tunebook.data.scan import (
     PICTURES,
     Findings,
     Medium,
@@ -18,17 +31,12 @@ from tunebook.data.check import (
     describe_marks,
     read_listing,
 )
-from tunebook.data.config import DatasetConfig
-from tunebook.data.data_file import DataFile
-from tunebook.data.folders import Problem, listed_problems, plain, scan
-from tunebook.data.images import read_bytes
-from tunebook.data.layout import Layout, Role, describe, pair_problems, read_layout, unused_beside
-from tunebook.data.marks import HELD_OUT
-from tunebook.data.record import ConfigT, FolderRecord, FolderRecordT, Rules
 from tunebook.data.subsets import balanced, list_subsets, subsets_in
 from tunebook.errors import TunebookError, suggest, warn
 from tunebook.runs.migrate import is_caption_by_line
 from tunebook.training.config import revise
+from tunebook.training.streams import Floats
+from tunebook.training.task import Pixels
 
 _TODAYS_RULES = Rules()
 
@@ -66,7 +74,7 @@ def file_names(config: DatasetConfig) -> list[str]:
         if subsets_in(config, folder):
             names += list_subsets(config, folder)[0].every_file
         else:
-            names += scan(folder)[0]
+            names += list_files(folder)[0]
     return [name.lower() for name in names]
 
 
@@ -93,7 +101,7 @@ def survey(config: DatasetConfig, media: Sequence[Medium], rules: Rules = _TODAY
         notes += describe_marks(findings)
         excluded += findings.excluded
         if config.masks and folder == config.data and is_visual:
-            masks, faults = partners.check(config.masks, findings.items, findings.excluded, "mask")
+            masks, faults = _check_partners(config.masks, findings.items, findings.excluded, "mask")
             # With a list of examples, the other pictures' masks are not strays.
             problems += _within(
                 config.masks, [p for p in faults if p.blocks_training or not is_listed]
@@ -125,7 +133,7 @@ def survey(config: DatasetConfig, media: Sequence[Medium], rules: Rules = _TODAY
         if config.class_prompt or any(example.is_class for example in examples):
             raise TunebookError("class pictures have no controls; train on pairs without them")
         unread = [os.path.relpath(p.path, config.data) for p in problems if p.blocks_training]
-        examples, faults = partners.with_controls(config.controls, examples, excluded + unread)
+        examples, faults = _with_controls(config.controls, examples, excluded + unread)
         faults = [each for each in faults if each.blocks_training or not config.examples]
         problems += _within(config.controls, faults)
     if any(problem.blocks_training for problem in problems):
@@ -350,10 +358,10 @@ def relocate(record: FolderRecord[ConfigT]) -> ConfigT:
 
 def _has_run_files(config: DatasetConfig, record: FolderRecord, key: str) -> bool:
     active = record.in_use + record.class_in_use
-    if noun := partners.PARTNERS.get(key):
+    if noun := PARTNERS.get(key):
         digests = {each.path: getattr(each, noun) for each in active if getattr(each, noun)}
         with suppress(ValueError):
-            files = partners.pair(getattr(config, key), list(digests), noun)[0]
+            files = find_partners(getattr(config, key), list(digests), noun)[0]
             return any(read_bytes(file)[1] == digests[path] for path, file in files.items())
         return False
     sides = key == "held_out", key == "class_data"
@@ -380,3 +388,88 @@ def adopt(
         active=tuple(index for index, is_class in places if not is_class),
         class_active=tuple(index for index, is_class in places if is_class),
     )
+
+
+PARTNERS = {"masks": "mask", "controls": "control"}  # a config key: its field of a DataFile
+_MOST_MISMATCH = {"mask": 0.02, "control": 0.05}  # of aspect ratios. Editors round their sizes
+
+
+def find_partners(
+    folder: Path, pictures: Sequence[str], noun: str
+) -> tuple[dict[str, Path], list[Problem]]:
+    """Returns each picture's partner (at the same path, with any suffix) and any problems."""
+    files, problems = list_files(folder)
+    find = Finder(pictures)
+    found: dict[str, Path] = {}
+    stems = {
+        name: stem
+        for name, (stem, suffix) in zip(files, map(posixpath.splitext, files), strict=True)
+        if suffix.lower() in images.SUFFIXES
+    }
+    # In mflux's pairs, 01_in.png is the control of 01_out.png, which lies beside it.
+    inputs = {name: stem for name, stem in stems.items() if stem.endswith("_in")}
+    results = {n: find(s.removesuffix("in") + "out") for n, s in inputs.items() if not find(s)}
+    edited = {picture for owners in results.values() for picture in owners}
+    for name, stem in stems.items():
+        if name in edited or (edited and stem.startswith("preview") and not results.get(name)):
+            continue
+        file = files[name]
+        owners = results.get(name) or ([name] if name in find(name) else find(stem))
+        if not owners:
+            problems.append(Problem(name, f"is a {noun} with no picture of that name", False))
+        for picture in owners:
+            if found.setdefault(picture, file) != file:
+                problems.append(Problem(name, f"is a second {noun} for {picture}; remove one"))
+    if not found and not any(problem.blocks_training for problem in problems):
+        problems.append(Problem(str(folder), f"holds no {noun} that is named as a picture is"))
+    return found, problems
+
+
+def _check_partners(
+    folder: Path, items: Sequence[DataFile], excluded: Sequence[str], noun: str
+) -> tuple[dict[str, str], list[Problem]]:
+    """Returns the SHA-256 of each picture's partner, and any problems with them."""
+    files, problems = find_partners(folder, [*(item.path for item in items), *excluded], noun)
+    digests = {}
+    for item in items:
+        if item.path not in files:
+            continue
+        try:
+            if files[item.path] == item.file:
+                raise ValueError(f"has no {noun} but itself; add one named NAME_in for NAME_out")
+            raw, digests[item.path] = images.read_bytes(files[item.path])
+            with images.strict():
+                image, (width, height) = images.decode(raw, mask=noun == "mask")
+            if mismatch((item.width, item.height), (width, height)) > _MOST_MISMATCH[noun]:
+                raise ValueError(
+                    f"is {width} × {height} and its picture is {item.width} × {item.height}; "
+                    "they should have the same shape"
+                )
+            if noun == "mask" and not image.getbbox():
+                raise ValueError("is all black, so its picture would teach nothing")
+        except ValueError as error:
+            problems.append(Problem(str(files[item.path]), str(error)))
+    return digests, problems
+
+
+def _with_controls(
+    folder: Path, examples: Sequence[DataFile], excluded: Sequence[str]
+) -> tuple[list[DataFile], list[Problem]]:
+    """Returns the examples with their controls. Each needs one of its own, a held-out one too."""
+    digests, problems = _check_partners(folder, examples, excluded, "control")
+    counts = Counter(each.path for each in examples)
+    for name, count in counts.items() if digests else ():
+        if name not in digests:
+            cause = f"has no control for {name}; add one of that name, or exclude the picture"
+            problems.append(Problem(str(folder), cause))
+        elif count > 1:
+            cause = f"has one control for two pictures called {name}; rename one pair"
+            problems.append(Problem(str(folder), cause))
+    return [replace(each, control=digests.get(each.path)) for each in examples], problems
+
+
+def loss_weights(mask: Pixels, shape: tuple[int, ...]) -> Floats:
+    """Returns weights of (1, *shape) with mean 1, so masked and unmasked losses are comparable."""
+    height, width = shape[-2:]
+    blocks = mask[..., 0].reshape(height, len(mask) // height, width, -1).mean(axis=(1, 3))
+    return np.broadcast_to(np.asarray(blocks / (blocks.mean() or 1), np.float32), (1, *shape))

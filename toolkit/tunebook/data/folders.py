@@ -1,13 +1,16 @@
-"""Which files of a folder are data, the names that they go by, and noticing that they change."""
+"""Which files of a folder are data, the names that they go by, the marks that a user has put on
+them, and noticing that they change."""
 
 import hashlib
+import json
 import os
 import posixpath
+import re
 import time
 import unicodedata
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from io import BufferedReader
 from pathlib import Path
@@ -15,6 +18,8 @@ from pathlib import Path
 from tunebook.errors import listed, printable
 from tunebook.runs import record
 from tunebook.runs.atomic import stamp
+from tunebook.runs.cache import digest
+from tunebook.text import parse_json, read_file
 
 MAX_FILES = 200_000
 _MOST_PROBLEMS = 200  # that are shown
@@ -51,7 +56,7 @@ def plain(name: str) -> str:
 
 def finder(folder: Path) -> Callable[[str], Path]:
     """Returns a function from a portable name to its file, however this system spells it."""
-    listing = cache(lambda: scan(folder)[0])
+    listing = cache(lambda: list_files(folder)[0])
 
     def find(name: str) -> Path:
         path = folder / name
@@ -84,7 +89,7 @@ def read_hashed(path: Path, limit: int) -> tuple[bytes, str]:
     return raw, hashlib.sha256(raw).hexdigest()
 
 
-def scan(
+def list_files(
     folder: Path,
     without: Collection[Path | None] = (),
     *,
@@ -139,7 +144,7 @@ class FolderWatch:
     def version(self) -> int:
         """Returns a number that changes when a file is added, removed or saved again."""
         if (began := time.monotonic()) >= self._next_look:
-            self._version = hash(tuple(map(stamp, scan(self._folder)[0].values())))
+            self._version = hash(tuple(map(stamp, list_files(self._folder)[0].values())))
             took = time.monotonic() - began
             self._next_look = began + _REST * took if took > 0.02 else 0
         return self._version
@@ -147,3 +152,106 @@ class FolderWatch:
     def forget(self) -> None:
         """Has the next `version` look at the folder, however soon that is."""
         self._next_look = 0
+
+
+MARKS_FILE = "tunebook-marks.json"
+_MAX_MARKS_BYTES = 32 << 20
+_MAX_VALUES = 1_000_000  # a folder has at most 200,000 files, and a file two marks
+_LONG_TEXT = re.compile(rb'"[^"]{4096}')
+_MOST_STRAYS = 20
+EXCLUDED, HELD_OUT = "excluded", "held_out"
+_MARKS_FIELDS = {EXCLUDED: list, HELD_OUT: list, "model_written": dict}
+_MARKS_FORM = '{"excluded": ["07.jpg"], "held_out": ["03.jpg"]}'
+
+
+@dataclass(frozen=True)
+class Marks:
+    use: dict[str, str] = field(default_factory=dict)  # EXCLUDED or HELD_OUT, by name
+    model_written: dict[str, str] = field(default_factory=dict)  # a `signature`, by name
+
+    def is_model_written(self, name: str, caption: str | None) -> bool:
+        """A caption that was edited since, in any program, is a person's."""
+        return bool(caption) and self.model_written.get(name, "").startswith(signature(caption))
+
+
+def signature(caption: str | None, *method: object) -> str:
+    """Returns a digest of a caption, and then of the way that it was made, if that is given."""
+    return digest(caption)[:8] + digest(method)[:8] * bool(method)
+
+
+def resigned(earlier: str, caption: str) -> str:
+    """Returns the signature of another caption that was made in the same way."""
+    own = signature(caption)
+    return own + earlier[len(own) :]
+
+
+def parse_marks(raw: bytes) -> Marks:
+    """Returns the marks in a file's content. Raises ValueError with the cause."""
+    if sum(map(raw.count, b",[{")) > _MAX_VALUES:  # each takes 30 times its size once parsed
+        raise ValueError(
+            f"has more than the limit of {_MAX_VALUES:,} values; write it as {_MARKS_FORM}"
+        )
+    if _LONG_TEXT.search(raw):
+        raise ValueError(f"has a text too long to be a file's name; write it as {_MARKS_FORM}")
+    try:
+        text = raw.decode(json.detect_encoding(raw))
+        stored = parse_json(text) if text.strip() else {}
+    except UnicodeDecodeError:
+        raise ValueError("is not Unicode; save it as UTF-8") from None
+    except ValueError as error:
+        raise ValueError(f"is not JSON ({error!s:.200}); write it as {_MARKS_FORM}") from None
+    if not isinstance(stored, dict):
+        raise ValueError(f"is not a JSON object; write it as {_MARKS_FORM}")
+    for key, value in stored.items():
+        is_known = type(value) is _MARKS_FIELDS.get(key)
+        texts = value.values() if isinstance(value, dict) else value
+        if not is_known or not all(isinstance(each, str) for each in texts):
+            raise ValueError(f"cannot be read at {key:.80}; write it as {_MARKS_FORM}")
+    names = ((name, mark) for mark in (HELD_OUT, EXCLUDED) for name in stored.get(mark, ()))
+    return Marks({portable(name): mark for name, mark in names}, stored.get("model_written", {}))
+
+
+def format_marks(marks: Marks) -> str:
+    """Returns the file's content, which is nothing if there are no marks."""
+    names = {k: sorted(n for n in marks.use if marks.use[n] == k) for k in (EXCLUDED, HELD_OUT)}
+    stored = names | {"model_written": dict(sorted(marks.model_written.items()))}
+    return json.dumps(stored, indent=2, ensure_ascii=False) + "\n" if any(stored.values()) else ""
+
+
+def read_marks(files: Mapping[str, Path]) -> tuple[Marks, list[Problem]]:
+    """Returns the marks in the folders of these files, by the names that the files have here."""
+    found, problems = Marks(), []
+    for place, folder in {posixpath.dirname(n): file.parent for n, file in files.items()}.items():
+        if not os.path.lexists(folder / MARKS_FILE):
+            continue
+        try:
+            own = parse_marks(raw := read_file(folder / MARKS_FILE, _MAX_MARKS_BYTES))
+            if not raw.strip(b"\0\t\n\r \xef\xbb\xbf\xfe\xff"):  # but for a byte-order mark
+                problems.append(
+                    Problem(posixpath.join(place, MARKS_FILE), "is empty; remove it", False)
+                )
+        except ValueError as error:
+            problems.append(Problem(posixpath.join(place, MARKS_FILE), str(error)))
+            continue
+        beside, strays = set(os.listdir(folder)), []
+        for name, mark in own.use.items():
+            path = posixpath.join(place, name)
+            if "/" not in name and (path in files or name in beside):
+                found.use[path] = mark
+            else:
+                strays.append(name)
+        shown = [f"{name!r:.200}, which is no file" for name in strays[:_MOST_STRAYS]]
+        if len(strays) > _MOST_STRAYS:
+            shown.append(f"{len(strays) - _MOST_STRAYS:,} more that are no files")
+        problems += [
+            Problem(
+                posixpath.join(place, MARKS_FILE),
+                f"names {each} beside it; mend or remove that",
+                False,
+            )
+            for each in shown
+        ]
+        found.model_written.update(
+            (posixpath.join(place, name), each) for name, each in own.model_written.items()
+        )
+    return found, problems

@@ -16,7 +16,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tunebook.data import marks
 from tunebook.data.captions import (
     MAX_TABLE_BYTES,
     SIDECARS,
@@ -27,8 +26,18 @@ from tunebook.data.captions import (
     parse_lists,
     parse_rows,
 )
-from tunebook.data.check import Listing
-from tunebook.data.folders import MAX_FILES, portable, reading
+from tunebook.data.folders import (
+    EXCLUDED,
+    HELD_OUT,
+    MARKS_FILE,
+    MAX_FILES,
+    format_marks,
+    parse_marks,
+    portable,
+    reading,
+    resigned,
+)
+from tunebook.data.scan import Listing
 from tunebook.errors import TunebookError
 from tunebook.runs import atomic, cache
 from tunebook.text import decode_text, read_file, read_text
@@ -74,7 +83,7 @@ def still_model_written(listing: Listing, captions: Mapping[str, str]) -> list[C
             listing.every_file[name],
             "model_written",
             signed[name],
-            marks.resigned(signed[name], clean(text)),
+            resigned(signed[name], clean(text)),
         )
         for name, text in captions.items()
         if listing.marks.is_model_written(name, listing.captions.get(name))
@@ -83,7 +92,7 @@ def still_model_written(listing: Listing, captions: Mapping[str, str]) -> list[C
 
 def mark_change(file: Path, field: str, before: str | None, after: str | None) -> Change:
     """Returns a change to a data file's entry in one field of `Marks`."""
-    return Change(file.with_name(marks.NAME), f"{field}/{portable(file.name)}", before, after)
+    return Change(file.with_name(MARKS_FILE), f"{field}/{portable(file.name)}", before, after)
 
 
 def refuse_foreign(name: str, key: str, values: Sequence[str | None]) -> None:
@@ -91,8 +100,8 @@ def refuse_foreign(name: str, key: str, values: Sequence[str | None]) -> None:
     *folders, file = name.lower().split("/")
     if "\0" in name or any(not part or part.startswith(".") for part in (*folders, file)):
         raise ValueError("names a file outside the folder")
-    if file == marks.NAME:
-        is_use = key.startswith("use/") and {*values} <= {None, marks.EXCLUDED, marks.HELD_OUT}
+    if file == MARKS_FILE:
+        is_use = key.startswith("use/") and {*values} <= {None, EXCLUDED, HELD_OUT}
         is_ours = is_use or key.startswith("model_written/")
     elif key:
         is_ours = file in (*TABLE_NAMES, "prompt.txt", "prompts.txt")
@@ -130,7 +139,7 @@ class Sidecar:
 
 class MarksFile:
     def __init__(self, raw: bytes | None) -> None:
-        self._marks = marks.parse(raw or b"")
+        self._marks = parse_marks(raw or b"")
 
     def matching(self, key: str, value: str | None) -> list[str | None]:
         field, name = key.split("/", 1)
@@ -142,7 +151,7 @@ class MarksFile:
             entries = vars(self._marks)[field]
             entries.pop(name, None)
             entries |= {} if change.after is None else {name: change.after}
-        return marks.to_text(self._marks).encode() or None
+        return format_marks(self._marks).encode() or None
 
 
 class Table:
@@ -191,7 +200,7 @@ class Table:
 
 def opened(change: Change, raw: bytes | None) -> Sidecar | MarksFile | Table:
     """Returns the file of a change, given its content. Raises ValueError with the cause."""
-    if change.file.name.lower() == marks.NAME:
+    if change.file.name.lower() == MARKS_FILE:
         return MarksFile(raw)
     if change.key:
         return Table(change.file, raw)

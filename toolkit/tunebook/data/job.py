@@ -1,4 +1,5 @@
-"""What the jobs that train on a folder share: describing a call, and reopening a run."""
+"""What the jobs that train on a folder share: describing a call, reopening a run, and warning of
+settings that take no effect."""
 
 import hashlib
 import os
@@ -8,17 +9,17 @@ from typing import Any
 
 from tunebook.adapters.adapter import Adapter
 from tunebook.data import examples
-from tunebook.data.check import Medium
 from tunebook.data.config import DatasetConfig, FolderConfig
 from tunebook.data.data_file import DataFile
 from tunebook.data.record import FolderRecord, FolderRecordT
+from tunebook.data.scan import Medium
 from tunebook.errors import TunebookError, listed, require
 from tunebook.runs import migrate
 from tunebook.runs.adapter_files import read_any
 from tunebook.runs.identity import Difference, Part, differences, texts
 from tunebook.runs.job import OpenRun, Planner
 from tunebook.runs.record import is_run
-from tunebook.training.config import Role
+from tunebook.training.config import Role, optimizer_warnings
 from tunebook.training.workers import Workers
 from tunebook.values import MAX_CAPTION_BYTES
 
@@ -167,3 +168,39 @@ def refuse_unlike_nodes(record: FolderRecord, fingerprint: str, workers: Workers
         raise TunebookError(
             f"{record.user_config.model}: has other weights on some nodes than on others"
         )
+
+
+def idle_settings(record: FolderRecord, job_causes: Mapping[str, object]) -> dict[str, str]:
+    """Returns a warning, by its key, for each setting that another one leaves without effect.
+
+    `job_causes` says the same of the job's own settings: why each has no effect, or else a false
+    value.
+    """
+    given, config = record.user_config, record.config
+    has_own_draws = given.evaluation_draws != record.defaults.get("evaluation_draws")
+    is_evaluated = config.evaluate_every or config.keep_checkpoints
+    causes = {
+        **job_causes,
+        "preview_prompts": given.preview_every == 0 and "preview_every is 0",
+        "held_out_share": given.held_out and "held_out names the files that are held out",
+        "evaluation_draws": has_own_draws and not is_evaluated and "evaluate_every is 0",
+        "restarts": config.schedule == "constant" and "the schedule is constant",
+        **dict.fromkeys(("shard", "ray_address"), given.workers == 1 and "there is one worker"),
+    }
+    return {
+        key: f"{key} = {value!r} has no effect: {cause}"
+        for key, cause in causes.items()
+        if cause and (value := getattr(given, key)) != type(given).model_fields[key].default
+    }
+
+
+def rate_warnings(record: FolderRecord) -> list[str]:
+    """Returns a warning for each of the user's settings that does not suit the optimizer."""
+    given = record.user_config
+    found = optimizer_warnings(given, record.config.optimizer)
+    if (rate := given.learning_rate) and given.optimizer != "prodigy" and 0.5 <= rate <= 2:
+        found.append(
+            f"learning_rate = {rate:g} is taken as the optimizer's own rate, where "
+            f'{record.defaults["learning_rate"]:g} is usual. A rate near 1 is for "prodigy"'
+        )
+    return found

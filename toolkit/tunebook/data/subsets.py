@@ -12,11 +12,10 @@ from typing import NamedTuple
 
 from tunebook.data import images
 from tunebook.data.captions import MAX_TABLE_BYTES, SIDECARS, Finder, clean
-from tunebook.data.check import Listing
 from tunebook.data.config import DatasetConfig, Subset
-from tunebook.data.folders import Problem, plain, portable, scan
+from tunebook.data.folders import EXCLUDED, Problem, list_files, plain, portable, read_marks
 from tunebook.data.layout import Layout, Role
-from tunebook.data.marks import EXCLUDED, read_marks
+from tunebook.data.scan import Listing
 from tunebook.errors import counted
 from tunebook.text import parse_json, read_text
 from tunebook.values import MAX_CAPTION_BYTES, MAX_REPEATS
@@ -115,7 +114,7 @@ def _entries(
 ) -> Iterator[tuple[str, _Entry]]:
     """Yields one subset's files, by their paths within `root`."""
     folder = root / subset.folder
-    files, faults = scan(
+    files, faults = list_files(
         folder,
         [each for each in (config.masks, config.controls) if each != folder],
         recursive=config.layout == "ai-toolkit" or bool(subset.metadata_file),

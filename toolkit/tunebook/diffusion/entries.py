@@ -8,13 +8,11 @@ from typing import Any
 
 from tunebook.data import buckets, clips
 from tunebook.data.buckets import View
-from tunebook.data.check import PICTURES, VIDEO, Listing, list_folder
 from tunebook.data.data_file import DataFile, Window
-from tunebook.data.examples import relocate, source
-from tunebook.data.folders import Problem, finder
+from tunebook.data.examples import find_partners, relocate, source
+from tunebook.data.folders import EXCLUDED, HELD_OUT, Problem, finder
 from tunebook.data.layout import read_layout
-from tunebook.data.marks import EXCLUDED, HELD_OUT
-from tunebook.data.partners import pair
+from tunebook.data.scan import PICTURES, VIDEO, Listing, list_folder
 from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.inputs import crop_views, input_name, input_path
 from tunebook.diffusion.record import record_of
@@ -52,7 +50,7 @@ def of_run(run: RunReader) -> dict[str, Entry]:
     record, made = record_of(run), crop_views(run.folder)
     config, active = relocate(record), {*record.active, *record.class_active}
     find, paths = cache(finder), list({each.path: None for each in record.examples})
-    controls = pair(config.controls, paths, "control")[0] if config.controls else {}
+    controls = find_partners(config.controls, paths, "control")[0] if config.controls else {}
     entries = {}
     # Those in use come last, and take the place of an earlier version of themselves.
     for index in sorted(range(len(record.examples)), key=active.__contains__):

@@ -10,10 +10,10 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from tunebook.data.buckets import View, words
-from tunebook.data.check import Findings, kinds
 from tunebook.data.data_file import DataFile, Size
+from tunebook.data.folders import EXCLUDED
 from tunebook.data.looks import Look
-from tunebook.data.marks import EXCLUDED
+from tunebook.data.scan import Findings, file_counts
 from tunebook.diffusion.entries import Entry
 from tunebook.diffusion.views.picture_index import (
     MOST_COMPARED,
@@ -55,7 +55,7 @@ def summary(index: PictureIndex) -> str:
     more = " so far; pictures are read a page at a time" if index.groups is None else ""
     if index.groups is not None and index.count > MOST_COMPARED:
         more = f"; look-alikes are of the first {MOST_COMPARED:,}"
-    return f"{kinds(index.count - moving, moving)}, {facts}{more}"
+    return f"{file_counts(index.count - moving, moving)}, {facts}{more}"
 
 
 def dataset_figure(

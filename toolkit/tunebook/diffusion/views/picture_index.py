@@ -16,10 +16,10 @@ from PIL import Image
 
 from tunebook.data import buckets, clips, images, looks, samples, similarity
 from tunebook.data.buckets import View
-from tunebook.data.check import VIDEO, Listing, list_folder
 from tunebook.data.clips import Clip
 from tunebook.data.data_file import Size
-from tunebook.data.marks import EXCLUDED
+from tunebook.data.folders import EXCLUDED
+from tunebook.data.scan import VIDEO, Listing, list_folder
 from tunebook.diffusion.entries import Entry, of_folder, of_run
 from tunebook.diffusion.plan import Plan
 from tunebook.errors import DamagedError, TunebookError, suggest

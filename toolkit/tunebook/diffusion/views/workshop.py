@@ -12,8 +12,8 @@ from typing import Any
 
 from tunebook.data import edits, history, looks
 from tunebook.data.captions import clean, refuse_hiding
-from tunebook.data.check import Listing
 from tunebook.data.history import Change
+from tunebook.data.scan import Listing
 from tunebook.data.words import (
     ACTIONS,
     change_words,

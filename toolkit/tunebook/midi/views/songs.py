@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 
 from matplotlib.figure import Figure
 
-from tunebook.data.check import VIDEO, kinds, list_folder
 from tunebook.data.data_file import DataFile
-from tunebook.data.folders import FolderWatch, scan
+from tunebook.data.folders import FolderWatch, list_files
+from tunebook.data.scan import VIDEO, file_counts, list_folder
 from tunebook.errors import TunebookError, printable
 from tunebook.midi import files, songs
 from tunebook.midi.config import MidiConfig
@@ -89,7 +89,7 @@ def is_music(source: object) -> bool:
     if not isinstance(source, str | os.PathLike):
         return False
     folder = Path(os.path.expanduser(source)).resolve()
-    count = sum(map(SONGS.takes, scan(folder)[0].values()))
+    count = sum(map(SONGS.takes, list_files(folder)[0].values()))
     return bool(count) and count > len(list_folder(folder, VIDEO).every_file)
 
 
@@ -100,7 +100,7 @@ def plot_songs(index: SongIndex, page: int = 1, show: object = "all", search: st
     chosen = index.select(show, search)
     shown, where = style.paged(chosen, page, PAGE), style.page_words(chosen, page, PAGE)
     figure = style.figure(0.75 + 1.95 * max(math.ceil(len(shown) / 3), 0.3), layout="none")
-    count = kinds(0, 0, len(index.listings))
+    count = file_counts(0, 0, len(index.listings))
     style.heading(figure, f"{style.shorten(index.folder.name, 40)}: {count}")
     style.subheading(figure, f"{where}. Each is pitch by beat, with a colour for each part.")
     if not shown:

@@ -9,13 +9,23 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tunebook.data import clips, held_out, images
+from tunebook.data import clips, images, similarity
 from tunebook.data.captions import Finder, Home, read_captions
 from tunebook.data.config import DatasetConfig
 from tunebook.data.data_file import DataFile
-from tunebook.data.folders import Problem, finder, listed_problems, plain, scan
+from tunebook.data.folders import (
+    EXCLUDED,
+    HELD_OUT,
+    MARKS_FILE,
+    Marks,
+    Problem,
+    finder,
+    list_files,
+    listed_problems,
+    plain,
+    read_marks,
+)
 from tunebook.data.layout import Role, dataset_configs, describe, read_layout, unused_beside
-from tunebook.data.marks import EXCLUDED, HELD_OUT, NAME, Marks, read_marks
 from tunebook.errors import counted, printable
 
 _SONG_SUFFIXES = (".mid", ".midi", ".kar", ".rmi", ".smf")
@@ -35,7 +45,7 @@ class Findings:
         captioned = sum(item.caption is not None for item in self.items)
         moving = sum(item.frames is not None for item in self.items)
         played = sum(item.notes is not None for item in self.items)
-        counts = kinds(len(self.items) - moving - played, moving, played)
+        counts = file_counts(len(self.items) - moving - played, moving, played)
         counts += f", {captioned} with a caption"
         summary = f"{self.folder.name}: {counts}, {counted(len(self.problems), 'problem')}"
         return listed_problems(printable("\n  ".join([summary, *self.notes])), self.problems)
@@ -84,7 +94,7 @@ def with_layout(findings: Findings) -> Findings:
 def describe_marks(findings: Findings) -> list[str]:
     held_out = [item.path for item in findings.items if item.held_out]
     return [
-        f"{NAME}: {verb} {', '.join(names[:5])}"
+        f"{MARKS_FILE}: {verb} {', '.join(names[:5])}"
         + f" and {len(names) - 5:,} more" * (len(names) > 5)
         for verb, names in (("excludes", findings.excluded), ("holds out", held_out))
         if names
@@ -103,7 +113,7 @@ class Medium:
     # Yields the file with what reading it tells, and any lesser problems. Raises ValueError.
     read: Callable[[DataFile], Iterable[DataFile | Problem]]
     # Marks the files to hold out, where a config names no folder of them.
-    hold_out: Callable[[DatasetConfig, list[DataFile]], list[DataFile]] = held_out.hold_out
+    hold_out: Callable[[DatasetConfig, list[DataFile]], list[DataFile]] = similarity.hold_out
 
 
 def _read_picture(item: DataFile) -> Iterator[DataFile]:
@@ -182,7 +192,7 @@ class Listing:
 def list_folder(
     folder: Path, media: Sequence[Medium], without: Collection[Path | None] = ()
 ) -> Listing:
-    files, problems = scan(folder, without)
+    files, problems = list_files(folder, without)
     suffixes = {name: posixpath.splitext(name)[1].lower() for name in files}
     chosen = {name: medium for name in files if (medium := _medium_of(files[name], media))}
     if not chosen and not problems:
@@ -248,7 +258,7 @@ def read_listing(
     return Findings(folder, items, problems, excluded=listing.excluded)
 
 
-def kinds(pictures: int, moving: int, played: int = 0) -> str:
+def file_counts(pictures: int, moving: int, played: int = 0) -> str:
     """Returns words such as "3 clips and 1 picture"."""
     counts = {"MIDI file": played, "clip": moving, "picture": pictures}
     return " and ".join(counted(n, noun) for noun, n in counts.items() if n) or "0 pictures"
