@@ -22,6 +22,7 @@ from PIL import Image
 
 from tunebook.data.data_file import Size, Window
 from tunebook.data.folders import reading
+from tunebook.text import ordinary
 from tunebook.training.streams import Floats
 from tunebook.training.task import Pixels
 
@@ -299,8 +300,8 @@ def is_clip(file: Path) -> bool:
         with suppress(ValueError), reading(file, MAX_BYTES) as source:
             head = source.read(400)
             return b"GG" in (head[0:189:188], head[4:197:192])  # each packet starts with a G
-    if file.suffix.lower() == ".gif" and file.is_file():
-        with suppress(Exception), Image.open(file, formats=["GIF"]) as image:
+    if file.suffix.lower() == ".gif":
+        with suppress(Exception), Image.open(ordinary(file), formats=["GIF"]) as image:
             return bool(getattr(image, "is_animated", False))
     return file.suffix.lower() in SUFFIXES
 
@@ -439,9 +440,8 @@ def read_frames(clip: Clip, numbers: Sequence[int], size: Size) -> Pixels:
 
 def poster(clip: Clip, side: int) -> Pixels:
     """Returns an early frame, past any fade-in, as (height, width, 3) no larger than `side`."""
-    picture: Pixels = read_frames(clip, [min(clip.frames // 2, 15)], size_within(clip.size, side))[
-        0
-    ]
+    number = min(clip.frames // 2, 15)
+    picture: Pixels = read_frames(clip, [number], size_within(clip.size, side))[0]
     return picture
 
 

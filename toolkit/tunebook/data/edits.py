@@ -18,7 +18,7 @@ from tunebook.data.examples import relocate, source
 from tunebook.data.folders import EXCLUDED, HELD_OUT, finder, plain, read_marks, reading
 from tunebook.data.history import DONE, UNDONE, UNFINISHED, Change, Link, opened
 from tunebook.data.record import record_of
-from tunebook.data.scan import EVERY_MEDIUM, list_folder
+from tunebook.data.scan import EVERY_MEDIUM, scan
 from tunebook.errors import TunebookError, counted, listed, suggest, tell, warn
 from tunebook.runs import atomic
 from tunebook.runs.reader import RunReader
@@ -301,15 +301,15 @@ def offers(folder: Path, file: DataFile, do: Callable[[Action], object]) -> dict
 def exclude(folder: Path, names: Sequence[str], keep_edits: bool) -> None:
     if keep_edits:
         history.upgrade(folder)
-    listing, authors = list_folder(folder, EVERY_MEDIUM), cache(history.authors)
+    dataset, authors = scan(folder, EVERY_MEDIUM), cache(history.authors)
     own, kept = [], []
-    for name in dict.fromkeys(n if n in listing.every_file else plain(n) for n in names):
-        if name not in listing.every_file:
-            known = suggest(name, listing.every_file)
+    for name in dict.fromkeys(n if n in dataset.files else plain(n) for n in names):
+        if name not in dataset.files:
+            known = suggest(name, dataset.files)
             raise TunebookError(f'{folder}: has no picture, clip or song "{name}"; {known}')
-        if (mark := listing.marks.use.get(name)) == EXCLUDED:
+        if (mark := dataset.marks.use.get(name)) == EXCLUDED:
             continue
-        change = history.mark_change(listing.every_file[name], "use", mark, EXCLUDED)
+        change = history.mark_change(dataset.files[name].file, "use", mark, EXCLUDED)
         entry = history.entry(change.file, change.key)
         if keep_edits and (mark or entry in authors(change.file.parent)):
             kept.append(name)

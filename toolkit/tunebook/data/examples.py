@@ -4,7 +4,7 @@ controls."""
 import os
 import posixpath
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -20,25 +20,18 @@ from tunebook.data.config import DatasetConfig
 from tunebook.data.data_file import DataFile
 from tunebook.data.folders import HELD_OUT, Problem, list_files, listed_problems, plain
 from tunebook.data.images import read_bytes
-from tunebook.data.layout import Layout, Role, describe, pair_problems, read_layout, unused_beside
-from tunebook.data.record import ConfigT, FolderRecord, FolderRecordT, Rules
-from tunebook.data.scan import (
-    PICTURES,
-    Findings,
-    Medium,
-    check_folder,
-    check_listed,
-    describe_marks,
-    read_listing,
-)
+from tunebook.data.layout import Layout, describe, unused_beside
+from tunebook.data.record import ConfigT, FolderRecord, Rules
+from tunebook.data.scan import PICTURES, Dataset, Medium, decode, scan, scan_listed, scan_subsets
 from tunebook.data.subsets import balanced, list_subsets, subsets_in
 from tunebook.errors import TunebookError, suggest, warn
-from tunebook.runs.migrate import is_caption_by_line
 from tunebook.training.config import revise
 from tunebook.training.streams import Floats
 from tunebook.training.task import Pixels
 
 _TODAYS_RULES = Rules()
+PARTNERS = {"masks": "mask", "controls": "control"}  # a config key: its field of a DataFile
+_MOST_MISMATCH = {"mask": 0.02, "control": 0.05}  # of aspect ratios. Editors round their sizes
 
 
 def source(config: DatasetConfig, example: DataFile) -> Path:
@@ -62,6 +55,8 @@ def _folders(config: DatasetConfig) -> list[Path]:
 
 
 class Survey(NamedTuple):
+    """What a config takes from all of its folders."""
+
     examples: list[DataFile]
     notes: list[str]  # what was understood of the folders, as the config then leaves it
     excluded: list[str]
@@ -72,7 +67,7 @@ def file_names(config: DatasetConfig) -> list[str]:
     names = list(config.examples or ())
     for folder in _folders(config):
         if subsets_in(config, folder):
-            names += list_subsets(config, folder)[0].every_file
+            names += list_subsets(config, folder)[0]
         else:
             names += list_files(folder)[0]
     return [name.lower() for name in names]
@@ -80,67 +75,112 @@ def file_names(config: DatasetConfig) -> list[str]:
 
 def survey(config: DatasetConfig, media: Sequence[Medium], rules: Rules = _TODAYS_RULES) -> Survey:
     """Reads the examples on disk now. Raises with every problem at once if one blocks training."""
-    _refuse_nesting(config)
+    _refuse_misplaced_folders(config)
     examples: list[DataFile] = []
     problems: list[Problem] = []
     notes: list[str] = []
     excluded: list[str] = []
-    noun, is_visual = media[0].noun, PICTURES in media
-    if _has_class_subsets(config) and not config.class_data:
-        raise TunebookError("subsets: one has is_class, so give its folder as class_data")
     for folder in _folders(config):
-        masks: dict[str, str] = {}
-        is_listed = bool(config.examples) and folder == config.data
-        findings, layout = _read_folder(config, folder, media, rules)
-        faults = [each for each in findings.problems if not layout.leaves_out(each.path)]
-        faults += [each for each in layout.problems if not _is_given(config, folder / each.path)]
-        problems += _within(folder, faults)
-        notes += layout.notes
-        if not config.class_data and not config.layout:
-            notes += unused_beside(folder, layout)
-        notes += describe_marks(findings)
-        excluded += findings.excluded
-        if config.masks and folder == config.data and is_visual:
-            masks, faults = _check_partners(config.masks, findings.items, findings.excluded, "mask")
-            # With a list of examples, the other pictures' masks are not strays.
-            problems += _within(
-                config.masks, [p for p in faults if p.blocks_training or not is_listed]
-            )
-        is_replaced = False
-        for item in (item for item in findings.items if item.path in layout.roles):
-            role, held_out = layout.roles[item.path], _lies_in(item.file, config.held_out)
-            is_given = _lies_in(item.file, config.class_data)
-            if _has_class_subsets(config):  # whose folder may hold the subject's too
-                is_given = role.is_class
-            if role.is_class and config.class_data and not is_given and not held_out:
-                is_replaced = True
-                continue
-            is_class = (is_given or role.is_class) and not held_out
-            is_apart = _scan_root(config, config.held_out) != folder
-            if item.held_out and not held_out and (is_class or is_apart):
-                cause = "it is a class picture" if is_class else "held_out names another folder"
-                unused = f"is marked as held out, but {cause}; it is neither trained nor measured"
-                problems.append(Problem(str(folder / item.path), unused, False))
-                continue
-            example = replace(item, held_out=held_out or item.held_out, mask=masks.get(item.path))
-            example = replace(example, repeats=role.repeats, label=role.label, is_class=is_class)
-            if folder == source(config, example):
-                examples.append(example)
-        if is_replaced:
-            unused = "is left out, since class_data takes its place"
-            problems.append(Problem(str(folder / str(layout.class_folder)), unused, False))
-    if config.controls and is_visual and examples:
-        if config.class_prompt or any(example.is_class for example in examples):
-            raise TunebookError("class pictures have no controls; train on pairs without them")
-        unread = [os.path.relpath(p.path, config.data) for p in problems if p.blocks_training]
-        examples, faults = _with_controls(config.controls, examples, excluded + unread)
-        faults = [each for each in faults if each.blocks_training or not config.examples]
-        problems += _within(config.controls, faults)
+        dataset = decode(_scan(config, folder, media, rules))
+        files, folder_problems = _folder_examples(config, dataset)
+        examples += files
+        problems += folder_problems
+        notes += _folder_notes(config, dataset)
+        excluded += dataset.excluded
+    if config.controls and PICTURES in media and examples:
+        blocked = [os.path.relpath(p.path, config.data) for p in problems if p.blocks_training]
+        examples, control_problems = _with_controls(config, examples, excluded + blocked)
+        problems += control_problems
+    _refuse_blocking(problems)
+    _refuse_empty_folders(config, media, examples, excluded, problems)
+
+    if not config.held_out:
+        examples = with_marked_held_out(media[0].hold_out(config, examples))
+    if config.layout == "kohya" and _has_class_subsets(config):
+        examples = _as_many_as_subjects(examples, notes)
+    _refuse_nothing_trained(config, examples, media[0].noun)
+    leaks = _held_out_copies(config, examples, media[0].noun, rules)
+    _refuse_blocking(leaks)
+    if problems or leaks:
+        warn(listed_problems("training goes on despite these problems:", problems + leaks))
+    # With a `layout`, two folders may give one file, and it is counted once.
+    trained = {file.path: file for file in _as_trained(config, examples)}
+    return Survey(examples, describe(trained.values(), notes), excluded)
+
+
+def _scan(config: DatasetConfig, folder: Path, media: Sequence[Medium], rules: Rules) -> Dataset:
+    """Scans one of a config's folders in the way that the config and the run's rules say."""
+    if subsets_in(config, folder):
+        return scan_subsets(folder, media, config)
+    if config.examples and folder == config.data:
+        dataset = scan_listed(folder, media, config.examples)
+    else:
+        dataset = scan(folder, media, without=(config.masks, config.controls))
+    if rules.reads_folder_names and PICTURES in media and not dataset.fixed_layout:
+        named = filter(None, (config.held_out, config.class_data))
+        kept = [path.relative_to(folder) for path in named if path.is_relative_to(folder)]
+        return replace(dataset, kept_folders=kept, trains_every_folder=rules.trains_every_folder)
+    unread = [] if rules.reads_mpo else [p for p in dataset.files if p.lower().endswith(".mpo")]
+    return replace(dataset, fixed_layout=Layout(dict.fromkeys(unread), left_out=unread))
+
+
+def _folder_examples(
+    config: DatasetConfig, dataset: Dataset
+) -> tuple[list[DataFile], list[Problem]]:
+    """Returns the examples that a config takes from one folder, and that folder's problems."""
+    folder, layout = dataset.folder, dataset.layout
+    named = config.class_data, config.held_out  # which the user has said the meaning of
+    of_layout = [problem for problem in layout.problems if folder / problem.path not in named]
+    masks, mask_problems = _masks(config, dataset)
+    problems = _within(folder, dataset.trainable_problems + of_layout) + mask_problems
+
+    examples, is_class_folder_replaced = [], False
+    has_class_subsets = _has_class_subsets(config)  # whose folder may hold the subject's too
+    is_held_out_elsewhere = _scan_root(config, config.held_out) != folder
+    for file in dataset.trainable:
+        in_held_out = _lies_in(file.file, config.held_out)
+        in_class_data = (
+            file.is_class if has_class_subsets else _lies_in(file.file, config.class_data)
+        )
+        is_class = (in_class_data or file.is_class) and not in_held_out
+        if is_class and config.class_data and not in_class_data:
+            is_class_folder_replaced = True
+        elif file.held_out and not in_held_out and (is_class or is_held_out_elsewhere):
+            cause = "it is a class picture" if is_class else "held_out names another folder"
+            unused = f"is marked as held out, but {cause}; it is neither trained nor measured"
+            problems.append(Problem(str(folder / file.path), unused, False))
+        else:
+            held_out, mask = in_held_out or file.held_out, masks.get(file.path)
+            examples.append(replace(file, held_out=held_out, mask=mask, is_class=is_class))
+    if is_class_folder_replaced:
+        unused = "is left out, since class_data takes its place"
+        problems.append(Problem(str(folder / str(layout.class_folder)), unused, False))
+    return [example for example in examples if source(config, example) == folder], problems
+
+
+def _folder_notes(config: DatasetConfig, dataset: Dataset) -> list[str]:
+    notes = list(dataset.layout.notes)
+    if not config.class_data and not config.layout:
+        notes += unused_beside(dataset.folder, dataset.layout)
+    return notes + dataset.describe_marks()
+
+
+def _refuse_blocking(problems: Sequence[Problem]) -> None:
     if any(problem.blocks_training for problem in problems):
         raise TunebookError(listed_problems("the data has problems:", problems))
+
+
+def _refuse_empty_folders(
+    config: DatasetConfig,
+    media: Sequence[Medium],
+    examples: Sequence[DataFile],
+    excluded: Sequence[str],
+    problems: Sequence[Problem],
+) -> None:
+    noun = media[0].noun
     if excluded and not examples:
         raise TunebookError(f"{config.data}: every {noun} is excluded; none is left to train on")
-    if not examples and not is_visual:
+    if not examples and PICTURES not in media:
         raise TunebookError(listed_problems(f"{config.data}: has nothing to train on", problems))
     if config.held_out and not any(example.held_out for example in examples):
         raise TunebookError(f"{config.held_out}: held_out should be a folder with {noun}s in it")
@@ -148,47 +188,32 @@ def survey(config: DatasetConfig, media: Sequence[Medium], rules: Rules = _TODAY
         raise TunebookError(
             f"{config.class_data}: class_data should be a folder with {noun}s in it"
         )
-    if not config.held_out:
-        examples = _with_marks(media[0].hold_out(config, examples))
-    if config.layout == "kohya" and _has_class_subsets(config):
-        examples = _as_many_as_subjects(examples, notes)
-    trained = {each.content or each.digest: each.path for each in examples if not each.held_out}
+
+
+def _refuse_nothing_trained(config: DatasetConfig, examples: Sequence[DataFile], noun: str) -> None:
     if all(example.held_out or example.is_class for example in examples):
         aside = "held out or a class picture" if any(e.is_class for e in examples) else "held out"
         raise TunebookError(f"{config.data}: every {noun} is {aside}; none is left to train on")
-    # A copy would make memorising look like learning. A look-alike may be another picture.
-    digests = {each.digest for each in examples if not each.held_out}
-    leaks = [
+
+
+def _held_out_copies(
+    config: DatasetConfig, examples: Sequence[DataFile], noun: str, rules: Rules
+) -> list[Problem]:
+    """Returns a problem for each held-out file that is also trained on, which would make memorising
+    look like learning. A near-duplicate only warns, since it may be another picture."""
+    trained = [example for example in examples if not example.held_out]
+    paths = {example.content or example.digest: example.path for example in trained}
+    digests = {example.digest for example in trained}
+    return [
         Problem(
             str(source(config, example) / example.path),
-            f"is held out, but {trained[content]} is the same {noun} and is trained on; remove "
+            f"is held out, but {paths[content]} is the same {noun} and is trained on; remove "
             "or exclude one of them",
             blocks_training=rules.refuses_held_out_copies and example.digest in digests,
         )
         for example in examples
-        if example.held_out and (content := example.content or example.digest) in trained
+        if example.held_out and (content := example.content or example.digest) in paths
     ]
-    if any(problem.blocks_training for problem in leaks):
-        raise TunebookError(listed_problems("the data has problems:", leaks))
-    problems += leaks
-    if problems:
-        warn(listed_problems("training goes on despite these problems:", problems))
-    return Survey(examples, describe(_roles(config, examples), notes), excluded)
-
-
-def _read_folder(
-    config: DatasetConfig, folder: Path, media: Sequence[Medium], rules: Rules
-) -> tuple[Findings, Layout]:
-    if subsets_in(config, folder):
-        listing, layout = list_subsets(config, folder)
-        # The other trainer takes each file as a picture of its own, so these only warn.
-        paired = [replace(each, blocks_training=False) for each in pair_problems(listing.files)]
-        return read_listing(folder, listing, media), replace(layout, problems=paired)
-    if is_listed := bool(config.examples) and folder == config.data:
-        findings = check_listed(folder, config.examples or {}, media)
-    else:
-        findings = check_folder(folder, media, without=(config.masks, config.controls))
-    return findings, _layout(config, findings, rules, is_listed or PICTURES not in media)
 
 
 def _has_class_subsets(config: DatasetConfig) -> bool:
@@ -206,39 +231,27 @@ def _as_many_as_subjects(examples: list[DataFile], notes: list[str]) -> list[Dat
     return others + [replace(e, repeats=n) for e, n in zip(classes, repeats, strict=True) if n]
 
 
-def _with_marks(examples: Sequence[DataFile]) -> list[DataFile]:
-    """A file that is marked as held out is so, whichever side a share would put it on."""
-    return [replace(each, held_out=True) if each.mark == HELD_OUT else each for each in examples]
+def with_marked_held_out(examples: Sequence[DataFile]) -> list[DataFile]:
+    """Holds out each file that is marked so, whichever side a share has put it on."""
+    return [replace(file, held_out=True) if file.mark == HELD_OUT else file for file in examples]
 
 
-def _layout(config: DatasetConfig, findings: Findings, rules: Rules, is_plain: bool) -> Layout:
-    """Returns the folder's layout."""
-    if rules.reads_folder_names and not is_plain:
-        root, named = findings.folder, (config.held_out, config.class_data)
-        inside = [each.relative_to(root) for each in named if each and each.is_relative_to(root)]
-        return read_layout(findings.visuals(), inside, findings.excluded, rules.trains_every_folder)
-    unseen = [
-        path for path in findings.visuals() if not rules.reads_mpo and path[-4:].lower() == ".mpo"
-    ]
-    roles = {item.path: Role() for item in findings.items if item.path not in unseen}
-    return Layout(roles, None, unseen, [], [])
-
-
-def _roles(config: DatasetConfig, examples: Sequence[DataFile]) -> dict[str, Role]:
-    """Returns the role of each training file that has a folder label or is a class picture."""
+def _as_trained(config: DatasetConfig, examples: Sequence[DataFile]) -> Iterator[DataFile]:
+    """Yields each training file that has a folder's label or is a class picture, by its path from
+    `data`, and with the role that the config's `repeats` and prompts leave it."""
     wanted = _wanted_repeats(config)
-    return {
-        os.path.relpath(source(config, each) / each.path, config.data): Role(
-            _times(each, wanted),
-            None if (config.class_prompt if each.is_class else config.prompt) else each.label,
-            each.is_class,
-        )
-        for each in examples
-        if not each.held_out and (each.label or each.is_class)
-    }
+    for file in examples:
+        if not file.held_out and (file.label or file.is_class):
+            prompt = config.class_prompt if file.is_class else config.prompt
+            yield DataFile(
+                os.path.relpath(source(config, file) / file.path, config.data),
+                repeats=_times(file, wanted),
+                label=None if prompt else file.label,
+                is_class=file.is_class,
+            )
 
 
-def _refuse_nesting(config: DatasetConfig) -> None:
+def _refuse_misplaced_folders(config: DatasetConfig) -> None:
     names = {"masks": "masks", "controls": "controls", "class_data": "class pictures"}
     if _has_class_subsets(config):
         del names["class_data"]
@@ -247,6 +260,8 @@ def _refuse_nesting(config: DatasetConfig) -> None:
     for key, name in names.items():
         if (folder := getattr(config, key)) and config.data.is_relative_to(folder):
             raise TunebookError(f"{folder}: holds the data too; give {name} a folder of their own")
+    if _has_class_subsets(config) and not config.class_data:
+        raise TunebookError("subsets: one has is_class, so give its folder as class_data")
 
 
 def _within(folder: Path, problems: Sequence[Problem]) -> list[Problem]:
@@ -254,56 +269,10 @@ def _within(folder: Path, problems: Sequence[Problem]) -> list[Problem]:
 
 
 def _lies_in(file: Path, folder: Path | None) -> bool:
-    places = file, file.parent.resolve()  # a link may lead into it
-    return any(folder and place.is_relative_to(folder) for place in places)
-
-
-def _is_given(config: DatasetConfig, folder: Path) -> bool:
-    return folder in (config.class_data, config.held_out)
-
-
-def as_known(record: FolderRecord, config: DatasetConfig, now: list[DataFile]) -> list[DataFile]:
-    """Returns the files on disk as a run that has begun takes them."""
-    if record.rules.decodes_tables_by_line:
-        stored = {each.path: each.caption or "" for each in record.in_use + record.class_in_use}
-        now = [
-            replace(each, caption=stored[each.path])
-            if each.caption and is_caption_by_line(stored.get(each.path, ""), each.caption)
-            else each
-            for each in now
-        ]
-    return _keep_split(record, config, now)
-
-
-def _keep_split(record: FolderRecord, config: DatasetConfig, now: list[DataFile]) -> list[DataFile]:
-    """Returns the examples, with those that the run knows kept in their train or held-out split.
-    A new file goes with any known one that has the same content."""
-    share = config.held_out_share
-    is_by_share = share or (share is None and any(each.notes for each in now))  # as songs are
-    if config.held_out or record.user_config.held_out or not is_by_share:
-        return now
-    if not any(each.held_out for each in (*now, *record.in_use)):
-        return now
-    marked = set(record.marked_held_out)  # whose mark may be gone by now
-    every = (*record.examples, *record.in_use)
-    known = [each for each in every if not each.is_class and each.path not in marked]
-    sides = {key: each.held_out for each in known for key in (each.path, each.digest)}
-    own = [(each, sides.get(each.digest, sides.get(each.path))) for each in now]
-    copies = {each.content: side for each, side in own if each.content and side is not None}
-    kept = [
-        each
-        if each.is_class
-        else replace(
-            each, held_out=copies.get(each.content, each.held_out) if side is None else side
-        )
-        for each, side in own
-    ]
-    kept = _with_marks(kept)
-    if all(example.held_out for example in kept):
-        raise TunebookError(
-            f"{config.data}: every {now[0].noun} is held out; none is left to train on"
-        )
-    return kept
+    """Returns whether a file is in a folder, if only through a link that leads into it."""
+    if folder is None:
+        return False
+    return file.is_relative_to(folder) or file.parent.resolve().is_relative_to(folder)
 
 
 def repeated(record: FolderRecord, indices: Sequence[int]) -> list[int]:
@@ -373,31 +342,12 @@ def _has_run_files(config: DatasetConfig, record: FolderRecord, key: str) -> boo
     return False
 
 
-def adopt(
-    record: FolderRecordT, now: Sequence[DataFile], excluded: Sequence[str] = ()
-) -> FolderRecordT:
-    """Returns the record with `now` in use. Earlier examples keep their indices in the log."""
-    indices = {example: index for index, example in enumerate(record.examples)}
-    places = [(indices.setdefault(example, len(indices)), example.is_class) for example in now]
-    measured = dict(zip(now, now, strict=True))  # equal, but with a size if the run stored none
-    return replace(
-        record,
-        excluded=tuple(excluded),
-        marked_held_out=tuple(each.path for each in now if each.mark == HELD_OUT),
-        examples=tuple(measured.get(e, e) for e in indices),
-        active=tuple(index for index, is_class in places if not is_class),
-        class_active=tuple(index for index, is_class in places if is_class),
-    )
-
-
-PARTNERS = {"masks": "mask", "controls": "control"}  # a config key: its field of a DataFile
-_MOST_MISMATCH = {"mask": 0.02, "control": 0.05}  # of aspect ratios. Editors round their sizes
-
-
 def find_partners(
     folder: Path, pictures: Sequence[str], noun: str
 ) -> tuple[dict[str, Path], list[Problem]]:
-    """Returns each picture's partner (at the same path, with any suffix) and any problems."""
+    """Returns each picture's partner, and any problems. A partner is a mask, which says where the
+    loss counts, or a control, which an editing model starts from. It has the picture's path within
+    `folder`, with any suffix."""
     files, problems = list_files(folder)
     find = Finder(pictures)
     found: dict[str, Path] = {}
@@ -452,12 +402,25 @@ def _check_partners(
     return digests, problems
 
 
+def _masks(config: DatasetConfig, dataset: Dataset) -> tuple[dict[str, str], list[Problem]]:
+    """Returns the SHA-256 of the mask of each picture that has one, and any problems with them."""
+    if not config.masks or dataset.folder != config.data or PICTURES not in dataset.media:
+        return {}, []
+    pictures = list(dataset.included.values())
+    digests, problems = _check_partners(config.masks, pictures, dataset.excluded, "mask")
+    return digests, _partner_problems(config, config.masks, problems)
+
+
 def _with_controls(
-    folder: Path, examples: Sequence[DataFile], excluded: Sequence[str]
+    config: DatasetConfig, examples: Sequence[DataFile], unused: Sequence[str]
 ) -> tuple[list[DataFile], list[Problem]]:
     """Returns the examples with their controls. Each needs one of its own, a held-out one too."""
-    digests, problems = _check_partners(folder, examples, excluded, "control")
-    counts = Counter(each.path for each in examples)
+    folder = config.controls
+    assert folder
+    if config.class_prompt or any(example.is_class for example in examples):
+        raise TunebookError("class pictures have no controls; train on pairs without them")
+    digests, problems = _check_partners(folder, examples, unused, "control")
+    counts = Counter(example.path for example in examples)
     for name, count in counts.items() if digests else ():
         if name not in digests:
             cause = f"has no control for {name}; add one of that name, or exclude the picture"
@@ -465,7 +428,16 @@ def _with_controls(
         elif count > 1:
             cause = f"has one control for two pictures called {name}; rename one pair"
             problems.append(Problem(str(folder), cause))
-    return [replace(each, control=digests.get(each.path)) for each in examples], problems
+    paired = [replace(example, control=digests.get(example.path)) for example in examples]
+    return paired, _partner_problems(config, folder, problems)
+
+
+def _partner_problems(
+    config: DatasetConfig, folder: Path, problems: Sequence[Problem]
+) -> list[Problem]:
+    """Returns the problems to report. Where `examples` lists the pictures, the masks and controls
+    of the others are no strays."""
+    return _within(folder, [p for p in problems if p.blocks_training or not config.examples])
 
 
 def loss_weights(mask: Pixels, shape: tuple[int, ...]) -> Floats:

@@ -19,7 +19,7 @@ from tunebook.errors import listed, printable
 from tunebook.runs import record
 from tunebook.runs.atomic import stamp
 from tunebook.runs.cache import digest
-from tunebook.text import parse_json, read_file
+from tunebook.text import decode_text, parse_json, read_file
 
 MAX_FILES = 200_000
 _MOST_PROBLEMS = 200  # that are shown
@@ -50,7 +50,7 @@ def portable(name: str) -> str:
 
 
 def plain(name: str) -> str:
-    """Returns a path that a user typed, as `scan` would name it."""
+    """Returns a path that a user typed, as `list_files` would name it."""
     return posixpath.normpath(portable(name).replace("\\", "/"))
 
 
@@ -138,6 +138,8 @@ _REST = 20  # times as long as the last look took, since a folder may hold 100,0
 
 
 class FolderWatch:
+    """Notices changes to a folder's files, by polling."""
+
     def __init__(self, folder: Path) -> None:
         self._folder, self._next_look, self._version = folder, 0.0, 0
 
@@ -166,17 +168,21 @@ _MARKS_FORM = '{"excluded": ["07.jpg"], "held_out": ["03.jpg"]}'
 
 @dataclass(frozen=True)
 class Marks:
+    """What a user has decided about their files: which are excluded, which are held out, and which
+    captions a model wrote. Each folder keeps the marks of its own files, so they hold whichever
+    folder above it is given as the data."""
+
     use: dict[str, str] = field(default_factory=dict)  # EXCLUDED or HELD_OUT, by name
     model_written: dict[str, str] = field(default_factory=dict)  # a `signature`, by name
 
     def is_model_written(self, name: str, caption: str | None) -> bool:
-        """A caption that was edited since, in any program, is a person's."""
+        """Returns whether a model wrote this caption. One that was edited since is a person's."""
         return bool(caption) and self.model_written.get(name, "").startswith(signature(caption))
 
 
 def signature(caption: str | None, *method: object) -> str:
     """Returns a digest of a caption, and then of the way that it was made, if that is given."""
-    return digest(caption)[:8] + digest(method)[:8] * bool(method)
+    return digest(caption)[:8] + (digest(method)[:8] if method else "")
 
 
 def resigned(earlier: str, caption: str) -> str:
@@ -193,11 +199,12 @@ def parse_marks(raw: bytes) -> Marks:
         )
     if _LONG_TEXT.search(raw):
         raise ValueError(f"has a text too long to be a file's name; write it as {_MARKS_FORM}")
+    doubts: list[str] = []
+    text = decode_text(raw, doubts.append)
+    if doubts:  # a misread name would leave its file unmarked
+        raise ValueError("is not Unicode; save it as UTF-8")
     try:
-        text = raw.decode(json.detect_encoding(raw))
         stored = parse_json(text) if text.strip() else {}
-    except UnicodeDecodeError:
-        raise ValueError("is not Unicode; save it as UTF-8") from None
     except ValueError as error:
         raise ValueError(f"is not JSON ({error!s:.200}); write it as {_MARKS_FORM}") from None
     if not isinstance(stored, dict):
@@ -240,18 +247,18 @@ def read_marks(files: Mapping[str, Path]) -> tuple[Marks, list[Problem]]:
                 found.use[path] = mark
             else:
                 strays.append(name)
-        shown = [f"{name!r:.200}, which is no file" for name in strays[:_MOST_STRAYS]]
-        if len(strays) > _MOST_STRAYS:
-            shown.append(f"{len(strays) - _MOST_STRAYS:,} more that are no files")
-        problems += [
-            Problem(
-                posixpath.join(place, MARKS_FILE),
-                f"names {each} beside it; mend or remove that",
-                False,
-            )
-            for each in shown
-        ]
+        problems += _stray_marks(posixpath.join(place, MARKS_FILE), strays)
         found.model_written.update(
             (posixpath.join(place, name), each) for name, each in own.model_written.items()
         )
     return found, problems
+
+
+def _stray_marks(marks_file: str, names: Sequence[str]) -> list[Problem]:
+    shown = [f"{name!r:.200}, which is no file" for name in names[:_MOST_STRAYS]]
+    if len(names) > _MOST_STRAYS:
+        shown.append(f"{len(names) - _MOST_STRAYS:,} more that are no files")
+    return [
+        Problem(marks_file, f"names {stray} beside it; mend or remove that", False)
+        for stray in shown
+    ]

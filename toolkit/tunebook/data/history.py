@@ -37,7 +37,7 @@ from tunebook.data.folders import (
     reading,
     resigned,
 )
-from tunebook.data.scan import Listing
+from tunebook.data.scan import Dataset
 from tunebook.errors import TunebookError
 from tunebook.runs import atomic, cache
 from tunebook.text import decode_text, read_file, read_text
@@ -55,38 +55,38 @@ class Change:
         return replace(self, before=self.after, after=self.before)
 
 
-def caption_changes(listing: Listing, captions: Mapping[str, str]) -> list[Change]:
+def caption_changes(dataset: Dataset, captions: Mapping[str, str]) -> list[Change]:
     """Returns the changes that give these files these captions, wherever each caption lives. A file
     that has no place for one gets a sidecar."""
-    files, found = listing.every_file, {}
+    found = {}
     for name, typed in captions.items():
-        old, new, homes = listing.captions.get(name, ""), clean(typed), listing.homes.get(name, [])
+        old, new, homes = dataset.captions.get(name, ""), clean(typed), dataset.homes.get(name, [])
         if new == old:
             continue
         _refuse_unreadable(name, new)
         homes = [home for home in homes if home.caption == old][: None if old else 1]
         if not homes:
-            is_alone = listing.find(posixpath.splitext(name)[0]) == [name]
-            stem = files[name].stem if is_alone else files[name].name
-            homes = [Home(files[name].with_name(f"{stem}.txt"), "", "")]
+            is_alone = dataset.find(posixpath.splitext(name)[0]) == [name]
+            file = dataset.files[name].file
+            homes = [Home(file.with_name(f"{file.stem if is_alone else file.name}.txt"), "", "")]
         for home in homes:
             after = new if home.key else f"{new}\n" if new else None
             found[home] = [Change(home.file, home.key, old, after)] * homes.count(home)
     return [change for own in found.values() for change in own]
 
 
-def still_model_written(listing: Listing, captions: Mapping[str, str]) -> list[Change]:
+def still_model_written(dataset: Dataset, captions: Mapping[str, str]) -> list[Change]:
     """Returns the changes that keep the marks of captions that are changed without being read."""
-    signed = listing.marks.model_written
+    signed = dataset.marks.model_written
     return [
         mark_change(
-            listing.every_file[name],
+            dataset.files[name].file,
             "model_written",
             signed[name],
             resigned(signed[name], clean(text)),
         )
         for name, text in captions.items()
-        if listing.marks.is_model_written(name, listing.captions.get(name))
+        if dataset.marks.is_model_written(name, dataset.captions.get(name))
     ]
 
 
@@ -269,8 +269,10 @@ def links_in(folder: Path) -> list[Link]:
 
 def links_under(folder: Path) -> list[Link]:
     """Returns the links of a folder and its subfolders, but for those made on another machine."""
-    links = upgrade(folder)
+    links = []
+    # A log that is moved out leaves links only in its own folder and below, which are yet to come.
     for place in _edited_folders(folder):
+        links += _move_logs_out(place)
         links += [link for link in links_in(place) if os.path.exists(link.log)]
     return links
 
@@ -420,13 +422,15 @@ def authors_text(found: dict[str, str]) -> bytes:
     return "".join(f"{name} {author}\n" for name, author in found.items()).encode()
 
 
-def upgrade(folder: Path) -> list[Link]:
-    """Moves the logs that Tunebook once kept within a dataset to the state folder. Returns a link
-    to each that cannot be read, so that it is refused when its turn to be undone comes."""
-    return [link for place in _edited_folders(folder) for link in _move_logs_out(place)]
+def upgrade(folder: Path) -> None:
+    """Moves the logs that older releases kept within a dataset to the state folder."""
+    for place in _edited_folders(folder):
+        _move_logs_out(place)
 
 
 def _move_logs_out(folder: Path) -> list[Link]:
+    """Moves one folder's logs. Returns a link to each that cannot be read, so that it is refused
+    when its turn to be undone comes."""
     done = sorted((folder / FOLDER).glob("[0-9]" * 8 + ".jsonl"))
     undone = sorted((folder / FOLDER).glob("[0-9]" * 8 + ".undone"), reverse=True)
     links, time = [], 0

@@ -11,6 +11,7 @@ from tunebook.adapters.adapter import Adapter
 from tunebook.data import examples
 from tunebook.data.config import DatasetConfig, FolderConfig
 from tunebook.data.data_file import DataFile
+from tunebook.data.folders import HELD_OUT
 from tunebook.data.record import FolderRecord, FolderRecordT
 from tunebook.data.scan import Medium
 from tunebook.errors import TunebookError, listed, require
@@ -45,8 +46,8 @@ def describe_folder(
     files, notes, excluded = examples.survey(config, media, record.rules)
     if earlier is None:
         _refuse_long_texts(config)
-        return replace(examples.adopt(record, files, excluded), notes=tuple(notes))
-    files = examples.as_known(earlier, config, files)
+        return replace(_adopt(record, files, excluded), notes=tuple(notes))
+    files = _as_known(earlier, config, files)
     _refuse_other_batches(earlier, files)
     findings = [] if _is_same_start(earlier, config, bool(resume)) else [_other_start(config)]
     if resume:
@@ -57,7 +58,64 @@ def describe_folder(
             if getattr(record.user_config, key) != getattr(old, key)
         ]
     record = _with_model_fingerprint(record, earlier, fingerprint)
-    return replace(examples.adopt(record, files, excluded), findings=tuple(findings))
+    return replace(_adopt(record, files, excluded), findings=tuple(findings))
+
+
+def _adopt(
+    record: FolderRecordT, now: Sequence[DataFile], excluded: Sequence[str] = ()
+) -> FolderRecordT:
+    """Returns the record with `now` in use. Earlier examples keep their indices in the log."""
+    indices = {example: index for index, example in enumerate(record.examples)}
+    places = [(indices.setdefault(example, len(indices)), example.is_class) for example in now]
+    measured = dict(zip(now, now, strict=True))  # equal, but with a size if the run stored none
+    return replace(
+        record,
+        excluded=tuple(excluded),
+        marked_held_out=tuple(file.path for file in now if file.mark == HELD_OUT),
+        examples=tuple(measured.get(e, e) for e in indices),
+        active=tuple(index for index, is_class in places if not is_class),
+        class_active=tuple(index for index, is_class in places if is_class),
+    )
+
+
+def _as_known(record: FolderRecord, config: DatasetConfig, now: list[DataFile]) -> list[DataFile]:
+    """Returns the files on disk as a run that has begun takes them."""
+    if record.rules.decodes_tables_by_line:
+        stored = {file.path: file.caption or "" for file in record.in_use + record.class_in_use}
+        now = [
+            replace(file, caption=stored[file.path])
+            if file.caption and migrate.is_caption_by_line(stored.get(file.path, ""), file.caption)
+            else file
+            for file in now
+        ]
+    return _keep_split(record, config, now)
+
+
+def _keep_split(record: FolderRecord, config: DatasetConfig, now: list[DataFile]) -> list[DataFile]:
+    """Returns the examples, with those that the run knows kept in their train or held-out split.
+    A new file goes with any known one that has the same content."""
+    share = config.held_out_share
+    is_by_share = share or (share is None and any(file.notes for file in now))  # as songs are
+    if config.held_out or record.user_config.held_out or not is_by_share:
+        return now
+    if not any(file.held_out for file in (*now, *record.in_use)):
+        return now
+    marked = set(record.marked_held_out)  # whose mark may be gone by now
+    every = (*record.examples, *record.in_use)
+    known = [file for file in every if not file.is_class and file.path not in marked]
+    was_held_out = {key: file.held_out for file in known for key in (file.path, file.digest)}
+    sides = [(file, was_held_out.get(file.digest, was_held_out.get(file.path))) for file in now]
+    copies = {file.content: side for file, side in sides if file.content and side is not None}
+    kept = []
+    for file, side in sides:
+        held_out = copies.get(file.content, file.held_out) if side is None else side
+        kept.append(file if file.is_class else replace(file, held_out=held_out))
+    kept = examples.with_marked_held_out(kept)
+    if all(file.held_out for file in kept):
+        raise TunebookError(
+            f"{config.data}: every {now[0].noun} is held out; none is left to train on"
+        )
+    return kept
 
 
 def as_one_note(record: FolderRecordT) -> FolderRecordT:

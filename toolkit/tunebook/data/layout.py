@@ -4,11 +4,13 @@ seen ten times, for example."""
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePath, PurePosixPath
+from typing import NamedTuple
 
+from tunebook.data.data_file import DataFile
 from tunebook.data.folders import Problem
 from tunebook.errors import counted
 from tunebook.text import read_text
@@ -80,150 +82,195 @@ _MAYBE_CLASS = re.compile(r"(?<![a-z])(regs?|regulari[sz]ation|class)(?![a-z])",
 _OUTPUTS = re.compile(r"model|logs?|output", re.I)  # which kohya writes beside `img`, with samples
 _MOST_NOTES = 20
 
-_Folders = dict[PurePosixPath, tuple[int, str]]  # the repeats and the label of each
+_Numbered = dict[PurePosixPath, tuple[int, str]]  # the repeats and the label of each folder
 
 
-@dataclass(frozen=True)
-class Role:
+class _Role(NamedTuple):
     repeats: int = 1
     label: str | None = None  # the caption of a picture that has none
     is_class: bool = False
 
 
+_PLAIN = _Role()
+
+
 @dataclass(frozen=True)
 class Layout:
-    roles: dict[str, Role]  # by path, without the files that are left out
-    class_folder: str | None
-    left_out: list[str]  # folders
-    notes: list[str]  # what was understood, besides the roles
-    problems: list[Problem]
+    """What the names of a dataset's folders say. The default says nothing of any file."""
+
+    roles: Mapping[str, _Role | None] = field(default_factory=dict)  # None leaves a file out
+    class_folder: str | None = None
+    left_out: Sequence[str] = ()  # the paths in which problems do not matter
+    notes: Sequence[str] = ()  # what was understood, besides the roles
+    problems: Sequence[Problem] = ()
+
+    def apply(self, file: DataFile) -> DataFile | None:
+        """Returns a file with the role that its folder gives it, or None if it is left out."""
+        role = self.roles.get(file.path, _PLAIN)
+        if role is None:
+            return None
+        return file if role == _PLAIN else replace(file, **role._asdict())
 
     def leaves_out(self, path: str) -> bool:
-        return any(PurePosixPath(path).is_relative_to(folder) for folder in self.left_out)
+        return _is_within(PurePosixPath(path), self.left_out)
 
 
 def read_layout(
-    paths: Collection[str],
-    kept: Collection[Path] = (),
-    excluded: Collection[str] = (),
-    trains_all: bool = False,
+    paths: Collection[str], kept: Collection[Path], excluded: Collection[str], trains_all: bool
 ) -> Layout:
-    """Returns the role of each of a folder's pictures and clips. What is `kept`, such as a folder
-    that the config names, is never left out. With `trains_all`,
-    folders of 0 repeats, pairs for editing and a doubtful `reg` are trained as the subject."""
-    parents = {path: PurePosixPath(path).parent for path in paths}
-    folders = sorted({each for own in set(parents.values()) for each in (own, *own.parents)})
-    classes = _outermost([each for each in folders if _CLASS.fullmatch(each.name)])
-    if all(any(own.is_relative_to(each) for each in classes) for own in set(parents.values())):
-        classes = []  # they are all that there is
-    numbered, ordinal = _numbered(folders, is_kohyas=bool(classes))
-    homes = {own: _numbered_ancestor(own, numbered) for own in folders}
-    reg = classes[0] if numbered and len(classes) == 1 else None
-    in_class = {own for own in folders if reg and own.is_relative_to(reg)}
-    subjects = numbered.keys() - in_class
-    around = {each for subject in subjects for each in subject.parents}
-    outputs = [
-        each
-        for each in folders
-        if _OUTPUTS.fullmatch(each.name) and each.parent in around and each not in around
-        if not any(folder.is_relative_to(each) for folder in kept)
-    ]
+    """Returns the role of each of a folder's pictures and clips.
 
-    unrepeated = [
-        each
-        for each in folders
-        if each.name.startswith("0_") or (each in numbered and not numbered[each][0])
-        if not trains_all and not any(folder.is_relative_to(each) for folder in kept)
-    ]
+    What is `kept`, such as a folder that the config names, is never left out. With `trains_all`,
+    folders of 0 repeats, pairs for editing and a doubtful `reg` are trained as the subject.
+    """
+    # pathlib is slow, so its work is done once for all the files of a folder.
+    parents = {path: posixpath.dirname(path) for path in paths}
+    folders = {parent: PurePosixPath(parent) for parent in set(parents.values())}
+    tree = _Tree(folders.values(), kept, trains_all)
+    folder_roles = {parent: tree.role(folder) for parent, folder in folders.items()}
+    roles = {path: folder_roles[parent] for path, parent in parents.items()}
 
-    roles, loose = {}, []
-    for path, own in parents.items():
-        if any(own.is_relative_to(each) for each in unrepeated):
-            continue
-        if home := homes[own]:
-            roles[path] = Role(max(numbered[home][0], 1), numbered[home][1], own in in_class)
-        elif not any(own.is_relative_to(each) for each in outputs):
-            roles[path] = Role(is_class=own in in_class)
-            if subjects and own not in in_class:
-                loose.append(path)
-
-    notes = [f"{each}: the numbers of its folders are taken for an order" for each in ordinal]
-    notes += [f"{folder}: holds kohya's own output, and is left out" for folder in outputs]
-    notes += [
-        f"{each}: has 0 repeats, and is left out; rename it to train on it" for each in unrepeated
-    ]
-    if loose:
+    notes = tree.notes()
+    if tree.subjects and (loose := [path for path, role in roles.items() if role == _PLAIN]):
         others = f" and {len(loose) - 1:,} more" if len(loose) > 1 else ""
         notes.append(f"{loose[0]}{others}: outside the numbered folders")
-    alike = [each for each in around if _MAYBE_CLASS.search(each.name)]
-    alike = [each for each in alike if not all(own.is_relative_to(each) for own in subjects)]
-    advice = "would be trained as the subject; give it as class_data, or else rename it"
-    doubtful = _outermost(sorted({*classes, *alike} - in_class))
-    # A folder that is called `reg` surely holds class pictures, and one such as `class_a` may not.
-    certain = [each for each in classes if not any(f.is_relative_to(each) for f in kept)]
-    problems = [Problem(str(each), advice, each in certain and not trains_all) for each in doubtful]
-    trained = roles.keys() - set(excluded)
-    paired = pair_problems(
-        sorted(p for p in trained if not any(map(parents[p].is_relative_to, kept)))
-    )
-    problems += [replace(each, blocks_training=not trains_all) for each in paired]
-    if unrepeated and not roles:
-        problems.append(Problem(str(unrepeated[0]), "has 0 repeats, so nothing is left; rename it"))
-    left_out = [str(each) for each in (*outputs, *unrepeated)]
-    return Layout(roles, str(reg) if reg else None, left_out, notes, problems)
+
+    problems = tree.doubtful_folders()
+    named = {parent for parent, folder in folders.items() if _is_within(folder, kept)}
+    trained = {path for path, role in roles.items() if role and parents[path] not in named}
+    pairs = pair_problems(sorted(trained.difference(excluded)))
+    problems += [replace(problem, blocks_training=not trains_all) for problem in pairs]
+    if tree.unrepeated and not any(roles.values()):
+        cause = "has 0 repeats, so nothing is left; rename it"
+        problems.append(Problem(str(tree.unrepeated[0]), cause))
+    left_out = [str(folder) for folder in (*tree.outputs, *tree.unrepeated)]
+    return Layout(roles, str(tree.reg) if tree.reg else None, left_out, notes, problems)
 
 
-def describe(roles: Mapping[str, Role], notes: list[str]) -> list[str]:
+class _Tree:
+    """A dataset's folders, sorted by what their names mean. `parents` are those that hold files."""
+
+    def __init__(
+        self, parents: Collection[PurePosixPath], kept: Collection[Path], trains_all: bool
+    ) -> None:
+        self._kept, self._trains_all = kept, trains_all
+        folders = sorted({folder for parent in parents for folder in (parent, *parent.parents)})
+        self._classes = _outermost([folder for folder in folders if _CLASS.fullmatch(folder.name)])
+        if all(_is_within(parent, self._classes) for parent in parents):
+            self._classes = []  # they are all that there is
+        self._numbered, self._ordinal = _numbered(folders, is_kohyas=bool(self._classes))
+        self.reg = self._classes[0] if self._numbered and len(self._classes) == 1 else None
+        self._in_reg = {f for f in folders if self.reg and f.is_relative_to(self.reg)}
+        self.subjects = self._numbered.keys() - self._in_reg
+        self._above = {folder for subject in self.subjects for folder in subject.parents}
+        self.outputs = [f for f in folders if self._is_output(f) and not self._is_kept(f)]
+        self.unrepeated = [f for f in folders if self._has_no_repeats(f) and not self._is_kept(f)]
+
+    def role(self, folder: PurePosixPath) -> _Role | None:
+        """Returns the role of a folder's files, or None if they are left out."""
+        if _is_within(folder, self.unrepeated):
+            return None
+        for ancestor in (folder, *folder.parents):
+            if ancestor in self._numbered:
+                repeats, label = self._numbered[ancestor]
+                return _Role(max(repeats, 1), label, folder in self._in_reg)
+        return None if _is_within(folder, self.outputs) else _Role(is_class=folder in self._in_reg)
+
+    def notes(self) -> list[str]:
+        groups = (
+            (self._ordinal, "the numbers of its folders are taken for an order"),
+            (self.outputs, "holds kohya's own output, and is left out"),
+            (self.unrepeated, "has 0 repeats, and is left out; rename it to train on it"),
+        )
+        return [f"{folder}: {note}" for folders, note in groups for folder in folders]
+
+    def doubtful_folders(self) -> list[Problem]:
+        """Returns a problem for each folder that seems to hold class pictures, and is not read so.
+        One that is called `reg` surely does, and one such as `class_a` may not."""
+        alike = [
+            folder
+            for folder in self._above
+            if _MAYBE_CLASS.search(folder.name)
+            if not all(subject.is_relative_to(folder) for subject in self.subjects)
+        ]
+        certain = [folder for folder in self._classes if not self._is_kept(folder)]
+        advice = "would be trained as the subject; give it as class_data, or else rename it"
+        return [
+            Problem(str(folder), advice, folder in certain and not self._trains_all)
+            for folder in _outermost(sorted({*self._classes, *alike} - self._in_reg))
+        ]
+
+    def _is_kept(self, folder: PurePosixPath) -> bool:
+        return any(kept.is_relative_to(folder) for kept in self._kept)
+
+    def _is_output(self, folder: PurePosixPath) -> bool:
+        is_beside_subjects = folder.parent in self._above and folder not in self._above
+        return is_beside_subjects and bool(_OUTPUTS.fullmatch(folder.name))
+
+    def _has_no_repeats(self, folder: PurePosixPath) -> bool:
+        is_zero = folder in self._numbered and not self._numbered[folder][0]
+        return (is_zero or folder.name.startswith("0_")) and not self._trains_all
+
+
+def describe(files: Iterable[DataFile], notes: Sequence[str]) -> list[str]:
     """Returns a line for each folder whose files have a role, and then the notes."""
     groups = Counter(
-        (PurePosixPath(path).parent, role) for path, role in roles.items() if role != Role()
+        (posixpath.dirname(file.path) or ".", _Role(file.repeats, file.label, file.is_class))
+        for file in files
     )
-    lines = [f"{folder}: {_in_words(role, count)}" for (folder, role), count in groups.items()]
+    lines = [
+        f"{folder}: {_in_words(role, count)}"
+        for (folder, role), count in groups.items()
+        if role != _PLAIN
+    ]
     more = [f"and {len(lines) - _MOST_NOTES:,} more folders"] if len(lines) > _MOST_NOTES else []
-    return lines[:_MOST_NOTES] + more + notes[:_MOST_NOTES]
+    return [*lines[:_MOST_NOTES], *more, *notes[:_MOST_NOTES]]
 
 
 def unused_beside(folder: Path, layout: Layout) -> list[str]:
     """Returns a note if the folder is kohya's `img`, and its class pictures lie beside it."""
     with suppress(OSError):
-        if not layout.class_folder and any(role.label for role in layout.roles.values()):
-            names = (each.name for each in sorted(folder.parent.iterdir()) if each != folder)
+        if not layout.class_folder and any(role and role.label for role in layout.roles.values()):
+            names = (other.name for other in sorted(folder.parent.iterdir()) if other != folder)
             unused = "is not used unless it is given as class_data"
             return [f"../{name}: {unused}" for name in names if _CLASS.fullmatch(name)]
     return []
 
 
+def _is_within(path: PurePosixPath, folders: Iterable[PurePath | str]) -> bool:
+    return any(path.is_relative_to(folder) for folder in folders)
+
+
 def _outermost(folders: list[PurePosixPath]) -> list[PurePosixPath]:
     found = set(folders)
-    return [each for each in folders if found.isdisjoint(each.parents)]
+    return [folder for folder in folders if found.isdisjoint(folder.parents)]
 
 
-def _numbered_ancestor(folder: PurePosixPath, numbered: _Folders) -> PurePosixPath | None:
-    return next((each for each in (folder, *folder.parents) if each in numbered), None)
-
-
-def _numbered(folders: list[PurePosixPath], is_kohyas: bool) -> tuple[_Folders, list[str]]:
+def _numbered(
+    folders: list[PurePosixPath], is_kohyas: bool
+) -> tuple[_Numbered, list[PurePosixPath]]:
     """Returns kohya's folders, and the parents of those that are only kept in order by their
     numbers, as in `1_front`, `2_side`, `3_back`, or `0_cat`, `1_dog`, or `01_intro`."""
-    siblings: dict[PurePosixPath, _Folders] = defaultdict(dict)
+    by_parent: dict[PurePosixPath, _Numbered] = defaultdict(dict)
     for folder in folders:
         if found := _NUMBERED.fullmatch(folder.name):
-            siblings[folder.parent][folder] = int(found[1]), found[2].strip()
-    numbered: _Folders = {}
+            by_parent[folder.parent][folder] = int(found[1]), found[2].strip()
+    numbered: _Numbered = {}
     ordinal = []
-    for parent, own in siblings.items():
-        numbers, labels = sorted(n for n, _ in own.values()), {label for _, label in own.values()}
+    for parent, siblings in by_parent.items():
+        numbers = sorted(number for number, _ in siblings.values())
+        labels = {label for _, label in siblings.values()}
         counts_up = numbers == list(range(numbers[0], numbers[0] + len(numbers)))
         is_order = counts_up and numbers[0] <= 1 and len(numbers) >= 2 + numbers[0]
-        is_order |= any(re.match(r"0\d", folder.name) for folder in own)
-        if is_order and not is_kohyas and len(labels) == len(own):
-            ordinal.append(str(parent))
+        is_order |= any(re.match(r"0\d", folder.name) for folder in siblings)
+        if is_order and not is_kohyas and len(labels) == len(siblings):
+            ordinal.append(parent)
         else:
-            numbered |= own
+            numbered |= siblings
     return numbered, ordinal
 
 
-def _in_words(role: Role, count: int) -> str:
+def _in_words(role: _Role, count: int) -> str:
     parts = [counted(count, "class picture" if role.is_class else "file")]
     if role.label or role.repeats > 1:
         parts.append(counted(role.repeats, "repeat"))

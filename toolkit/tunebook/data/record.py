@@ -216,9 +216,8 @@ def _holds(folder: Path, examples: Sequence[DataFile]) -> bool:
     """Whether a folder has at least half of some of these files, by name and content."""
     some, found = examples[:: math.ceil(len(examples) / _MOST_COMPARED)], 0
     for example in some:
-        with suppress(OSError, ValueError):
-            if (folder / example.path).is_file():
-                found += clips.digest(folder / example.path) == example.digest
+        with suppress(ValueError):
+            found += clips.digest(folder / example.path) == example.digest
     return 2 * found >= len(some)
 
 

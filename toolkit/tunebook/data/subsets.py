@@ -8,14 +8,12 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 from tunebook.data import images
 from tunebook.data.captions import MAX_TABLE_BYTES, SIDECARS, Finder, clean
 from tunebook.data.config import DatasetConfig, Subset
-from tunebook.data.folders import EXCLUDED, Problem, list_files, plain, portable, read_marks
-from tunebook.data.layout import Layout, Role
-from tunebook.data.scan import Listing
+from tunebook.data.data_file import DataFile
+from tunebook.data.folders import Problem, list_files, plain, portable
 from tunebook.errors import counted
 from tunebook.text import parse_json, read_text
 from tunebook.values import MAX_CAPTION_BYTES, MAX_REPEATS
@@ -27,12 +25,6 @@ _WILDCARD = re.compile(r"(\{\{|\}\}|\{[^{}]+\})")
 _MOST_VARIANTS = 256  # of a caption with wildcards; each is encoded
 
 
-class _Entry(NamedTuple):
-    file: Path
-    caption: str | None
-    role: Role
-
-
 def subsets_in(config: DatasetConfig, folder: Path) -> list[Subset]:
     """Returns the subsets that lie in `data` or `class_data`, which is none without a `layout`."""
     if not config.layout:
@@ -41,32 +33,30 @@ def subsets_in(config: DatasetConfig, folder: Path) -> list[Subset]:
     return [s for s in subsets if folder == (config.class_data if s.is_class else config.data)]
 
 
-def list_subsets(config: DatasetConfig, folder: Path) -> tuple[Listing, Layout]:
-    """Returns what the trainer that `layout` names would train on in `data` or `class_data`."""
-    entries: dict[str, _Entry] = {}
+def list_subsets(
+    config: DatasetConfig, folder: Path
+) -> tuple[dict[str, DataFile], list[Problem], list[str]]:
+    """Returns the files that the trainer of `layout` takes from `data` or `class_data`, by path,
+    with their problems and notes on what it skips. A file in two subsets has their repeats."""
+    files: dict[str, DataFile] = {}
     problems: list[Problem] = []
     notes: list[str] = []
     for given in subsets_in(config, folder):
         for subset in _numbered(folder, given, problems, notes) if given.numbered else [given]:
-            for name, entry in _entries(config, folder, subset, problems, notes):
-                if earlier := entries.get(name):
-                    role = replace(entry.role, repeats=earlier.role.repeats)
-                    if entry._replace(role=role) != earlier:
+            for file in _subset_files(config, folder, subset, problems, notes):
+                if earlier := files.get(file.path):
+                    if (
+                        replace(file, repeats=earlier.repeats) != earlier
+                        or file.file != earlier.file
+                    ):
                         cause = "is in two subsets that read it differently; keep one of them"
-                        problems.append(Problem(name, cause))
-                    role = replace(role, repeats=role.repeats + entry.role.repeats)
-                    entry = entry._replace(role=role)
-                entries[name] = entry
-    if not entries and not any(problem.blocks_training for problem in problems):
+                        problems.append(Problem(file.path, cause))
+                    file = replace(file, repeats=file.repeats + earlier.repeats)
+                files[file.path] = file
+    if not files and not any(problem.blocks_training for problem in problems):
         cause = f"holds nothing that {config.layout} trains on"
         problems.append(Problem(str(folder), "; ".join([cause, *notes[:3]])))
-    files = {name: entry.file for name, entry in entries.items()}
-    marks, mark_problems = read_marks(files)
-    problems = [each for each in problems if marks.use.get(each.path) != EXCLUDED] + mark_problems
-    captions = {name: entry.caption for name, entry in entries.items() if entry.caption}
-    roles = {name: entries[name].role for name in files}
-    listing = Listing(files, captions, {}, marks, problems)
-    return listing, Layout(roles, None, [], notes, [])
+    return files, problems, notes
 
 
 def balanced(repeats: list[int], subjects: int) -> list[int]:
@@ -109,9 +99,9 @@ def _numbered(
             notes.append(f"{path}: has no repeats in its name, and is left out")
 
 
-def _entries(
+def _subset_files(
     config: DatasetConfig, root: Path, subset: Subset, problems: list[Problem], notes: list[str]
-) -> Iterator[tuple[str, _Entry]]:
+) -> Iterator[DataFile]:
     """Yields one subset's files, by their paths within `root`."""
     folder = root / subset.folder
     files, faults = list_files(
@@ -143,10 +133,13 @@ def _entries(
         except ValueError as error:
             faults.append(Problem(name, str(error)))
             continue
-        role = Role(subset.repeats, label, subset.is_class)
-        yield (
+        yield DataFile(
             within(name),
-            _Entry(files[name], caption if text or caption != prompt else None, role),
+            (caption or None) if text or caption != prompt else None,
+            repeats=subset.repeats,
+            label=label,
+            is_class=subset.is_class,
+            file=files[name],
         )
     problems += [replace(each, path=within(each.path)) for each in faults]
 

@@ -14,7 +14,7 @@ from tunebook.diffusion.plan import Plan
 from tunebook.diffusion.record import record_of
 from tunebook.diffusion.views import dataset
 from tunebook.diffusion.views.clips import show_clip
-from tunebook.diffusion.views.picture_index import KINDS, PictureIndex, Show, Source, read_tile
+from tunebook.diffusion.views.picture_index import FILTERS, PictureIndex, Show, Source, read_tile
 from tunebook.diffusion.views.workshop import MODEL, SEARCH, TRIGGER, Editor, Workshop
 from tunebook.errors import TunebookError
 from tunebook.views import markup, style
@@ -58,8 +58,8 @@ class DatasetBrowser(Instrument):
     def _take(self, index: PictureIndex) -> None:
         self._index, run = index, index.run
         self._files = FolderWatch(relocate(record_of(run)).data if run else index.folder)
-        self._editor = index.listing and Editor(
-            index, index.listing, self._read_again, self._unsaved
+        self._editor = index.dataset and Editor(
+            index, index.dataset, self._read_again, self._unsaved
         )
 
     def _version_now(self) -> Hashable:
@@ -158,4 +158,4 @@ class DatasetBrowser(Instrument):
 
 def _choices(index: PictureIndex, size: int | Size) -> dict[str, Show]:
     buckets = {words(bucket, " × "): bucket for bucket in index.buckets(size)}
-    return {name: name for name in KINDS} | buckets
+    return {name: name for name in FILTERS} | buckets

@@ -13,7 +13,7 @@ from tunebook.data.buckets import View, words
 from tunebook.data.data_file import DataFile, Size
 from tunebook.data.folders import EXCLUDED
 from tunebook.data.looks import Look
-from tunebook.data.scan import Findings, file_counts
+from tunebook.data.scan import file_counts
 from tunebook.diffusion.entries import Entry
 from tunebook.diffusion.views.picture_index import (
     MOST_COMPARED,
@@ -167,9 +167,9 @@ def with_crops(picture: Pixels, views: Sequence[View]) -> Pixels:
     return np.where(is_in_a_crop, picture, picture // 3 + 170)
 
 
-def findings_figure(findings: Findings) -> Figure:
+def check_figure(files: Sequence[DataFile], title: str) -> Figure:
     """Draws the first pictures of a checked folder, as they will be read."""
-    items, cards = [item for item in findings.items if not item.notes][:_MOST_CHECKED], []
+    items, cards = [item for item in files if not item.notes][:_MOST_CHECKED], []
     for item in items:
         facts = f"{item.width} × {item.height}"
         if item.frames:
@@ -179,8 +179,8 @@ def findings_figure(findings: Findings) -> Figure:
             read_tile(Entry(item.path, file=item.file, is_clip=bool(item.frames))), ()
         )
         cards.append(Card([picture], item.path, facts, item.caption or ""))
-    part = f" (first {len(items)} shown)" if len(items) < len(findings.items) else ""
-    title = repr(findings).partition("\n")[0] + part
+    if len(items) < len(files):
+        title += f" (first {len(items)} shown)"
     return Gallery(title, [Row(cards)], card_width=140).figure()
 
 

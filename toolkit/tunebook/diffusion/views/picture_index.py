@@ -19,7 +19,7 @@ from tunebook.data.buckets import View
 from tunebook.data.clips import Clip
 from tunebook.data.data_file import Size
 from tunebook.data.folders import EXCLUDED
-from tunebook.data.scan import VIDEO, Listing, list_folder
+from tunebook.data.scan import VIDEO, Dataset, scan
 from tunebook.diffusion.entries import Entry, of_folder, of_run
 from tunebook.diffusion.plan import Plan
 from tunebook.errors import DamagedError, TunebookError, suggest
@@ -28,14 +28,14 @@ from tunebook.runs.atomic import Stamp, stamp
 from tunebook.runs.reader import as_run
 from tunebook.training.task import Pixels
 
-KINDS: tuple[str, ...] = ("all", "problems", "dropped", "near-duplicates", "no caption")
-KINDS += ("model-written", "excluded", "held out")
+FILTERS: tuple[str, ...] = ("all", "problems", "dropped", "near-duplicates", "no caption")
+FILTERS += ("model-written", "excluded", "held out")
 READ_AT_ONCE = 100  # a dataset up to this size is surveyed unasked
 MOST_COMPARED = 30_000  # every pair is compared
 _OUTLINE = 64  # the side at which a picture is read for its outline
 _CHANGED = "has changed since it was read"
 Source = str | os.PathLike[str] | Plan
-Show = str | tuple[int, ...]  # one of KINDS, or a bucket
+Show = str | tuple[int, ...]  # one of FILTERS, or a bucket
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +49,7 @@ class Tile:
 class PictureIndex:
     def __init__(self, source: Source, surveys: bool = True) -> None:
         self.run, self.is_framed = None, True  # its entries say how they are cropped
-        self.listing: Listing | None = None  # of a plain folder
+        self.dataset: Dataset | None = None  # of a plain folder
         if isinstance(source, Plan):
             self.folder, self.entries = source.folder, source.planned
         elif isinstance(source, str | os.PathLike):
@@ -61,8 +61,8 @@ class PictureIndex:
             if self.run:
                 self.entries = of_run(self.run)
             else:
-                self.listing = list_folder(self.folder, VIDEO)
-                self.entries = of_folder(self.listing)
+                self.dataset = scan(self.folder, VIDEO)
+                self.entries = of_folder(self.dataset)
         else:
             raise TunebookError(
                 "give a folder of pictures, such as `config.data`, or a run, or `tb.plan(config)`"
@@ -133,9 +133,9 @@ class PictureIndex:
         return dict(Counter(view.bucket for view in firsts))
 
     def select(self, show: Show, search: str, resolution: int | Size) -> list[Entry]:
-        """Returns the entries of one of KINDS or one bucket with `search` in name or caption."""
-        if not isinstance(show, tuple | list) and show not in KINDS:
-            raise TunebookError(f'cannot show "{show}"; {suggest(str(show), KINDS)}')
+        """Returns the entries of one of FILTERS or one bucket with `search` in name or caption."""
+        if not isinstance(show, tuple | list) and show not in FILTERS:
+            raise TunebookError(f'cannot show "{show}"; {suggest(str(show), FILTERS)}')
         if self.needs_survey(show):
             self.survey()
         groups, entries = self.groups or {}, list(self.entries.values())
@@ -165,7 +165,7 @@ class PictureIndex:
         ]
 
     def needs_survey(self, show: Show) -> bool:
-        is_known = show in ("all", *KINDS[4:]) or (self.is_framed and not isinstance(show, str))
+        is_known = show in ("all", *FILTERS[4:]) or (self.is_framed and not isinstance(show, str))
         return self.groups is None and not is_known
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from tunebook.data import edits, history, looks
 from tunebook.data.captions import clean, refuse_hiding
 from tunebook.data.history import Change
-from tunebook.data.scan import Listing
+from tunebook.data.scan import Dataset
 from tunebook.data.words import (
     ACTIONS,
     change_words,
@@ -24,7 +24,7 @@ from tunebook.data.words import (
 )
 from tunebook.diffusion import captioning, embeddings, models
 from tunebook.diffusion.entries import Entry
-from tunebook.diffusion.views import dataset
+from tunebook.diffusion.views.dataset import map_figure, map_html
 from tunebook.diffusion.views.picture_index import PictureIndex
 from tunebook.errors import TunebookError, counted, printable, require, tell
 from tunebook.launch.sampling_process import call
@@ -43,11 +43,11 @@ class Editor:
     def __init__(
         self,
         index: PictureIndex,
-        listing: Listing,
+        dataset: Dataset,
         on_edit: Callable[[bool], None],
         unsaved: dict[str, str],
     ) -> None:
-        self.folder, self.listing, self._on_edit = index.folder, listing, on_edit
+        self.folder, self.dataset, self._on_edit = index.folder, dataset, on_edit
         self.is_writable = os.access(self.folder, os.W_OK)
         self._unsaved = unsaved
 
@@ -90,7 +90,7 @@ class Editor:
     def controls(self, page: Page, entry: Entry) -> str:
         """Returns the HTML under a picture. Its shape never varies, so that a field keeps its
         place, and what is being typed there, when the page changes."""
-        name, caption = entry.path, self.listing.captions.get(entry.path, "")
+        name, caption = entry.path, self.dataset.captions.get(entry.path, "")
         field = _CAPTION + printable(name)
         offers = edits.offers(self.folder, entry, partial(self.do, keeps_list=True))
         if entry.is_model_written:
@@ -99,21 +99,21 @@ class Editor:
         return area + page.inline_buttons(name, offers) + tag("div", page.outcome(field))
 
     def _accept(self, entry: Entry) -> None:
-        signed = self.listing.marks.model_written[entry.path]
+        signed = self.dataset.marks.model_written[entry.path]
         change = history.mark_change(entry.file, "model_written", signed, None)
         self.edit(f"accept the caption of {entry.path}", [change], keeps_list=True)
 
     def _submit(self, field: str, typed: str, seen: str) -> None:
         """Saves what was typed over the caption that was `seen`."""
-        listing, shown = self.listing, field.removeprefix(_CAPTION)
-        name = next((path for path in listing.every_file if printable(path) == shown), None)
+        dataset, shown = self.dataset, field.removeprefix(_CAPTION)
+        name = next((path for path in dataset.files if printable(path) == shown), None)
         try:
-            if name is None or printable(listing.captions.get(name, "")) != seen.strip():
+            if name is None or printable(dataset.captions.get(name, "")) != seen.strip():
                 raise TunebookError(
                     f"{shown}: was changed meanwhile by another program, so nothing was saved"
                 )
-            changes = history.caption_changes(listing, {name: typed})
-            if changes and name not in listing.captions:
+            changes = history.caption_changes(dataset, {name: typed})
+            if changes and name not in dataset.captions:
                 refuse_hiding(self.folder, [name])
             self.edit(f"the caption of {name}", changes, keeps_list=True)
         except TunebookError as error:
@@ -121,7 +121,7 @@ class Editor:
             raise TunebookError(self._unsaved[field]) from error
         self._unsaved.pop(field, None)
         places = {(change.file, change.key) for change in changes}
-        for other, homes in listing.homes.items():
+        for other, homes in dataset.homes.items():
             if other != name and any(home[:2] in places for home in homes):
                 tell(f"{other} shares this caption, and has changed too")
 
@@ -285,8 +285,8 @@ class Workshop:
             page.add(words("span.tb-hint", ". ".join([about, *found.notes])))
         if found.looks:
             key, shown = tuple(found.looks.items()), (index.entries, found.looks)
-            page.show("map", key, partial(dataset.map_html, *shown, SEARCH))
-            page.save(key, partial(dataset.map_figure, *shown))
+            page.show("map", key, partial(map_html, *shown, SEARCH))
+            page.save(key, partial(map_figure, *shown))
 
     def _run(self, editor: Editor, work: Callable[[], object]) -> None:
         self._progress, self._is_stopping = "Starting…", False
@@ -318,9 +318,9 @@ def _show_words(
     """Changes the captions that are listed. A class picture must not gain the subject's words, and
     a file that has no caption would no longer get one from the model. A caption that is still as
     the last Apply left it does not get the same change twice."""
-    listing = editor.listing
+    dataset = editor.dataset
     old_captions = {
-        e.path: text for e in chosen if (text := listing.captions.get(e.path)) and not e.is_class
+        e.path: text for e in chosen if (text := dataset.captions.get(e.path)) and not e.is_class
     }
     key = editor, tuple(old_captions)
     page.show("word counts", key, lambda: _word_counts(list(old_captions.values())))
@@ -340,8 +340,8 @@ def _show_words(
         title += f" in {counted(len(new), 'caption')}"
 
         def apply() -> None:
-            marks = history.still_model_written(listing, new)
-            changes = history.caption_changes(listing, new) + marks
+            marks = history.still_model_written(dataset, new)
+            changes = history.caption_changes(dataset, new) + marks
             captions = applied.get(change, {}) | {name: clean(text) for name, text in new.items()}
             applied.clear()
             applied[change] = captions

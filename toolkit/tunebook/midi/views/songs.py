@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from tunebook.data.data_file import DataFile
 from tunebook.data.folders import FolderWatch, list_files
-from tunebook.data.scan import VIDEO, file_counts, list_folder
+from tunebook.data.scan import VIDEO, file_counts, scan
 from tunebook.errors import TunebookError, printable
 from tunebook.midi import files, songs
 from tunebook.midi.config import MidiConfig
@@ -33,13 +33,15 @@ if TYPE_CHECKING:
 
 
 class SongIndex:
+    """The songs of a folder or of a run. Each is parsed only when it is asked for."""
+
     def __init__(self, source: str | os.PathLike[str]) -> None:
         self.folder = Path(os.path.expanduser(source)).resolve()
         self.problems: list[str] = []
         if records.is_run(self.folder):
             record = record_of(as_run(source))
             self.recipe = Recipe.of(record.config)
-            self.listings = [
+            self.examples = [
                 replace(
                     example,
                     caption="\n".join(example.captions(record.config.dataset)),
@@ -49,38 +51,36 @@ class SongIndex:
             ]
             return
         self.recipe = Recipe.of(MidiConfig(model="-", data=self.folder, out=self.folder))
-        found = list_folder(self.folder, [SONGS])
-        self.problems = [*map(str, found.problems), *(f"{e}: is excluded" for e in found.excluded)]
-        self.listings = [
-            DataFile(name, found.captions.get(name), file=file, held_out=name in found.marks.use)
-            for name, file in found.files.items()
-        ]
+        dataset = scan(self.folder, [SONGS])
+        excluded = [f"{path}: is excluded" for path in dataset.excluded]
+        self.problems = [*map(str, dataset.problems), *excluded]
+        self.examples = list(dataset.included.values())
 
-    def read(self, listing: DataFile) -> Song:
+    def read(self, example: DataFile) -> Song:
         try:
-            score = files.parse(songs.read_bytes(listing.file)[0])
+            score = files.parse(songs.read_bytes(example.file)[0])
             if not len(score.notes):
                 raise ValueError("has no notes")
         except ValueError as error:
-            raise TunebookError(f"{listing.path}: {error}") from error
-        return Song(score, self.recipe, list(map(str.strip, (listing.caption or "").split("\n"))))
+            raise TunebookError(f"{example.path}: {error}") from error
+        return Song(score, self.recipe, list(map(str.strip, (example.caption or "").split("\n"))))
 
     def select(self, show: object, search: str) -> list[DataFile]:
         tests = {
             "all": lambda _: True,
             "problems": self._is_faulty,
             "dropped": self._is_faulty,
-            "no caption": lambda listing: not listing.caption,
+            "no caption": lambda example: not example.caption,
         }
         if not isinstance(show, str) or show not in tests:
             raise TunebookError(f"for songs, show is one of {', '.join(tests)}; not {show!r}")
         wanted = search.casefold()
-        named = (e for e in self.listings if wanted in f"{e.path}\n{e.caption or ''}".casefold())
+        named = (e for e in self.examples if wanted in f"{e.path}\n{e.caption or ''}".casefold())
         return list(filter(tests[show], named))
 
-    def _is_faulty(self, listing: DataFile) -> bool:
+    def _is_faulty(self, example: DataFile) -> bool:
         with suppress(TunebookError):
-            return files.UNENDED in self.read(listing).score.unread
+            return files.UNENDED in self.read(example).score.unread
         return True
 
 
@@ -90,7 +90,7 @@ def is_music(source: object) -> bool:
         return False
     folder = Path(os.path.expanduser(source)).resolve()
     count = sum(map(SONGS.takes, list_files(folder)[0].values()))
-    return bool(count) and count > len(list_folder(folder, VIDEO).every_file)
+    return bool(count) and count > len(scan(folder, VIDEO).files)
 
 
 PAGE = 9
@@ -100,16 +100,16 @@ def plot_songs(index: SongIndex, page: int = 1, show: object = "all", search: st
     chosen = index.select(show, search)
     shown, where = style.paged(chosen, page, PAGE), style.page_words(chosen, page, PAGE)
     figure = style.figure(0.75 + 1.95 * max(math.ceil(len(shown) / 3), 0.3), layout="none")
-    count = file_counts(0, 0, len(index.listings))
+    count = file_counts(0, 0, len(index.examples))
     style.heading(figure, f"{style.shorten(index.folder.name, 40)}: {count}")
     style.subheading(figure, f"{where}. Each is pitch by beat, with a colour for each part.")
     if not shown:
         style.nothing_yet(figure, "Nothing matches")
-    for at, listing in enumerate(shown):
+    for at, example in enumerate(shown):
         axes = style.placed(figure, 0.55 + 2.95 * (at % 3), 1.05 + 1.95 * (at // 3), 2.35, 1.25)
-        name = style.shorten(listing.path, 26) + (" (held out)" if listing.held_out else "")
+        name = style.shorten(example.path, 26) + (" (held out)" if example.held_out else "")
         try:
-            song = index.read(listing)
+            song = index.read(example)
         except TunebookError as error:
             style.frameless(axes)
             words = style.wrap(str(error), 36, 6)
@@ -150,16 +150,16 @@ def dataset_browser(source: RunLike, resolution: object) -> "Instrument":
         index = page.cached("index", version, partial(SongIndex, folder))
         page.add(markup.words("div.tb-error", "\n".join(index.problems[:20])))
         named = {
-            printable(e.path) + (" (held out)" if e.held_out else ""): e for e in index.listings
+            printable(e.path) + (" (held out)" if e.held_out else ""): e for e in index.examples
         }
         if not named:
             return
         with page.row():
-            listing = page.select("Song", named)
-            song = page.cached("song", (index, listing), partial(index.read, listing))
-            number = page.pager(len(song.phrases), 1, of=listing.path, label="Phrase") - 1
-        phrase, key = song.phrase(number), (index, listing, number)
-        page.figure("Piano rolls", key, partial(phrase_figure, listing.path, song, number))
+            example = page.select("Song", named)
+            song = page.cached("song", (index, example), partial(index.read, example))
+            number = page.pager(len(song.phrases), 1, of=example.path, label="Phrase") - 1
+        phrase, key = song.phrase(number), (index, example, number)
+        page.figure("Piano rolls", key, partial(phrase_figure, example.path, song, number))
         page.show("player", key, partial(rolls.players, [(f"phrase {number + 1}", phrase)]))
         lines = {
             "captions": "\n".join(song.captions(phrase)),
