@@ -32,12 +32,12 @@ class View:
         across, down = spare(example, self.size)
         return round(across * self.place), round(down * self.place)
 
-    def box(self, own: Size) -> tuple[float, float, float, float]:
-        """Returns the crop's left, top, width and height in the unmirrored picture sized `own`."""
-        scale = min(own[0] / self.size[0], own[1] / self.size[1])
+    def box(self, original: Size) -> tuple[float, float, float, float]:
+        """Returns the crop's left, top, width and height in the unmirrored `original` size."""
+        scale = min(original[0] / self.size[0], original[1] / self.size[1])
         width, height = self.size[0] * scale, self.size[1] * scale
         across = 1 - self.place if self.flip else self.place
-        return (own[0] - width) * across, (own[1] - height) * self.place, width, height
+        return (original[0] - width) * across, (original[1] - height) * self.place, width, height
 
 
 def words(bucket: Sequence[int], times: str = "×", comma: str = ", ") -> str:
@@ -82,14 +82,14 @@ def usual_sizes(resolution: int | Size) -> Sequence[Size]:
     return _buckets(resolution, 16) if isinstance(resolution, int) else [(sides[0], sides[-1])]
 
 
-def nearest(own: Size, choices: Sequence[Size]) -> Size:
-    """Returns the choice whose shape crops the least from a picture of size `own`."""
-    return min(choices, key=lambda size: mismatch(own, size))
+def nearest(original: Size, choices: Sequence[Size]) -> Size:
+    """Returns the choice whose shape crops the least from a picture of size `original`."""
+    return min(choices, key=lambda size: mismatch(original, size))
 
 
-def mismatch(own: Size, size: Size) -> float:
+def mismatch(original: Size, size: Size) -> float:
     """Returns the distance between two aspect ratios, which is 0 if they are equal."""
-    return abs(math.log(size[0] * own[1] / size[1] / own[0]))
+    return abs(math.log(size[0] * original[1] / size[1] / original[0]))
 
 
 def spare(example: DataFile, size: Size) -> tuple[float, float]:
@@ -179,12 +179,14 @@ def spread_windows(
     frames: int, seconds: float, lengths: Collection[int], fps: float | None, most: int
 ) -> list[Window]:
     """Returns up to `most` windows that do not overlap, from the clip's start to its end."""
-    own = max(round(frames / seconds, 3), 0.001)
-    rate, moments = (fps, max(round(seconds * fps), 1)) if fps else (own, frames)
-    moving = [each for each in lengths if each > 1] or lengths  # a short clip is not made a still
-    length = max((each for each in moving if each <= moments), default=0)
+    native_fps = max(round(frames / seconds, 3), 0.001)
+    rate, moments = (fps, max(round(seconds * fps), 1)) if fps else (native_fps, frames)
+    moving = [
+        option for option in lengths if option > 1
+    ] or lengths  # a short clip is not made a still
+    length = max((option for option in moving if option <= moments), default=0)
     if not length and frames in lengths:
-        return [Window(0, frames, own)]  # it was cut to fit, so it is used as it is
+        return [Window(0, frames, native_fps)]  # it was cut to fit, so it is used as it is
     if not length:
         has = f"{frames:,} frame{'s' if frames > 1 else ''} in {seconds:.2f} s"
         if moments != frames:

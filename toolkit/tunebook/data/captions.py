@@ -36,6 +36,8 @@ class NoCaptionsError(ValueError):
 
 @dataclass(frozen=True)
 class Row:
+    """One file's caption in a table, or else the `fault` that keeps its line from being read."""
+
     line: int
     file: str = ""
     caption: str = ""
@@ -51,6 +53,7 @@ def read_rows(path: Path, doubt: Callable[[Path, str], object]) -> list[Row]:
 
 
 def parse_rows(text: str, suffix: str) -> list[Row]:
+    """Returns the rows of a CSV, TSV or JSONL table. Raises ValueError with the cause."""
     if not text.strip():
         raise ValueError("is empty; fill or remove it")
     return list(_json_rows(text) if suffix.lower() == ".jsonl" else _table_rows(text))
@@ -68,14 +71,15 @@ def read_lists(files: Path, captions: Path, doubt: Callable[[Path, str], object]
 
 
 def parse_lists(files: str, captions: str, captions_name: str) -> list[Row]:
+    """Pairs the lines of a videos.txt and of its prompts. Raises ValueError with the cause."""
     lines = [list(enumerate(map(str.strip, t.rstrip().split("\n")))) for t in (files, captions)]
     if len(lines[0]) != len(lines[1]) or not all(line for _, line in lines[0]):
         # Blank lines may only space things out. Where both lists line up, one means no caption.
-        spaced = [[(at, line) for at, line in each if line] for each in lines]
+        spaced = [[(at, line) for at, line in column if line] for column in lines]
         lines = spaced if len(spaced[0]) == len(spaced[1]) else lines
     pairs = [(name, at, text) for (_, name), (at, text) in zip(*lines, strict=False)]
     if len(lines[0]) != len(lines[1]) or any(text and not name for name, _, text in pairs):
-        counts = [sum(bool(line) for _, line in each) for each in lines]
+        counts = [sum(bool(line) for _, line in column) for column in lines]
         raise ValueError(
             f"names {counts[0]:,} files and {captions_name} has {counts[1]:,} captions, so they "
             "cannot be paired; give each file one line in both"
@@ -169,12 +173,12 @@ def _table_rows(text: str) -> Iterator[Row]:
             yield Row(number, fault=fault)
         else:
             cells += [""] * (width - len(cells))
-            own = slice(number - 1, start + reader.line_num)
+            span = slice(number - 1, start + reader.line_num)
             rewrite = partial(_table_line, cells, caption_at, delimiter)
             caption = cells[caption_at]
             if _FORMULA.match(caption):
                 caption = caption.removeprefix("'")
-            yield Row(number, cells[file_at].strip(), caption, "", own, rewrite)
+            yield Row(number, cells[file_at].strip(), caption, "", span, rewrite)
 
 
 def _table_line(cells: list[str], at: int, delimiter: str, caption: str) -> str:
@@ -222,6 +226,7 @@ _Found = tuple[str, Home, str]  # a picture, its caption, and that place in word
 
 
 def clean(text: str) -> str:
+    """Returns a caption as it is compared and trained: stripped, and with \\n line ends."""
     return text.replace("\r\n", "\n").encode(errors="replace").decode().strip()
 
 
@@ -261,9 +266,11 @@ def read_captions(
 
     def is_unused(sidecar: str) -> bool:
         owners = find(posixpath.splitext(sidecar)[0]) if sidecar.lower().endswith(SIDECARS) else []
-        return bool(owners) and all(each in excluded for each in owners)
+        return bool(owners) and all(owner in excluded for owner in owners)
 
-    problems = [each for each in found if isinstance(each, Problem) and not is_unused(each.path)]
+    problems = [
+        entry for entry in found if isinstance(entry, Problem) and not is_unused(entry.path)
+    ]
     problems += [
         Problem(name, "is not read; put captions in metadata.csv or metadata.jsonl", False)
         for name in files
@@ -286,7 +293,7 @@ def read_captions(
 def unread(files: Collection[str], pictures: Collection[str]) -> list[str]:
     """Returns the files that seem meant as captions, in a folder where no picture got one: tables,
     and sidecars that have a picture's name in another folder."""
-    places = {posixpath.splitext(each)[0].lower() for each in pictures}
+    places = {posixpath.splitext(picture)[0].lower() for picture in pictures}
     names = set(map(posixpath.basename, places))
 
     def is_meant(path: str) -> bool:
@@ -305,10 +312,10 @@ def refuse_hiding(folder: Path, pictures: Collection[str]) -> None:
     folder = Path(os.path.abspath(folder))
     for parent in folder.parents if pictures else ():
         within = portable(folder.relative_to(parent).as_posix())
-        find = Finder([f"{within}/{each}" for each in pictures])
+        find = Finder([f"{within}/{picture}" for picture in pictures])
         for table, texts in _tables_in(parent):
             found = _table(table.name, table, find, texts)
-            if any(not isinstance(each, Problem) and each[1].caption for each in found):
+            if any(not isinstance(entry, Problem) and entry[1].caption for entry in found):
                 raise TunebookError(
                     f"{texts or table}: has captions for files in {folder.name}, which sidecars "
                     f"would hide; work on {parent} instead"

@@ -159,18 +159,18 @@ _WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own decoders dr
 @contextmanager
 def opened(file: Path) -> Iterator[tuple[Any, Any]]:
     """Yields a file's container and default video stream. Raises ValueError with the cause."""
-    kinds = av.stream.Disposition
+    flags = av.stream.Disposition
     try:
         with reading(file, MAX_BYTES) as source:
             if not source.peek(1):
                 raise ValueError("is empty; replace or remove it")
             with av.open(source, container_options=_OPTIONS, **_LENIENT) as container:
                 streams = [
-                    s for s in container.streams.video if not s.disposition & kinds.attached_pic
+                    s for s in container.streams.video if not s.disposition & flags.attached_pic
                 ]
                 if not streams:
                     raise ValueError("has no video stream; remove it")
-                stream = max(streams, key=lambda each: bool(each.disposition & kinds.default))
+                stream = max(streams, key=lambda video: bool(video.disposition & flags.default))
                 if not stream.codec_context:
                     raise ValueError("is in a codec that is not read; export it as H.264")
                 yield container, stream
@@ -247,8 +247,8 @@ def scaled_rgb(frame: Any, size: Size, scaler: VideoReformatter) -> Pixels:
         options["src_colorspace"] = "ITU709"  # players take it for HD, and FFmpeg does not
     is_wide = frame.color_trc in (_PQ, _HLG) or frame.color_primaries in _TO_BT709
     has_alpha = frame.format.has_palette or any(c.is_alpha for c in frame.format.components)
-    kind = "rgb48le" if is_wide else "rgba" if has_alpha else "rgb24"
-    pixels: NDArray[Any] = scaler.reformat(frame, *size, kind, **options).to_ndarray()
+    pixel_format = "rgb48le" if is_wide else "rgba" if has_alpha else "rgb24"
+    pixels: NDArray[Any] = scaler.reformat(frame, *size, pixel_format, **options).to_ndarray()
     if is_wide:
         return _tone_mapped(pixels, frame.color_trc, frame.color_primaries)
     if has_alpha:  # on white, as pictures are
@@ -343,7 +343,7 @@ def probe(file: Path) -> Clip:
 def _timeline(file: Path, container: Any, stream: Any) -> tuple[Clip, float]:
     """Returns the clip's timestamps and its length in seconds."""
     stamps, count, last, is_torn = array("q"), 0, (-(2**63), 0), False
-    for packet in (each for each in packets(container, stream) if not each.is_discard):
+    for packet in (packet for packet in packets(container, stream) if not packet.is_discard):
         count, is_torn = count + 1, packet.is_corrupt
         if count > MAX_FRAMES:
             raise ValueError(f"has more than the limit of {MAX_FRAMES:,} frames; cut it up")
@@ -445,16 +445,16 @@ def poster(clip: Clip, side: int) -> Pixels:
     return picture
 
 
-def size_within(own: Size, side: int) -> Size:
-    """Returns `own` shrunk to fit `side`, never enlarged, with the even sides that H.264 needs."""
-    scale = min(side / max(own), 1) / 2
-    return 2 * max(round(own[0] * scale), 1), 2 * max(round(own[1] * scale), 1)
+def size_within(original: Size, side: int) -> Size:
+    """Returns a size shrunk to fit `side`, never enlarged, with the even sides that H.264 needs."""
+    scale = min(side / max(original), 1) / 2
+    return 2 * max(round(original[0] * scale), 1), 2 * max(round(original[1] * scale), 1)
 
 
-def size_covering(own: Size, size: Size) -> Size:
-    """Returns the smallest size with the shape of `own` from which `size` can be cut."""
-    scale = max(size[0] / own[0], size[1] / own[1])
-    return max(round(own[0] * scale), size[0]), max(round(own[1] * scale), size[1])
+def size_covering(original: Size, size: Size) -> Size:
+    """Returns the smallest size with the shape of `original` from which `size` can be cut."""
+    scale = max(size[0] / original[0], size[1] / original[1])
+    return max(round(original[0] * scale), size[0]), max(round(original[1] * scale), size[1])
 
 
 def crop_frames(pixels: Pixels, size: Size, place: float = 0.5, flip: bool = False) -> Pixels:

@@ -1,6 +1,7 @@
 """The one description of a picture, a clip or a song in a user's folder."""
 
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
@@ -43,7 +44,7 @@ class DataFile:
     digest: str = ""  # SHA-256 of the file
     held_out: bool = False
     mask: str | None = None  # SHA-256 of its mask's file
-    control: str | None = None  # and of its control's
+    control: str | None = None  # SHA-256 of its control's file
     # What its folder says of it.
     repeats: int = 1
     label: str | None = None
@@ -54,11 +55,11 @@ class DataFile:
     frames: int | Unset = field(default=None, compare=False)
     seconds: float | Unset = field(default=None, compare=False)
     notes: int | None = field(default=None, compare=False)  # of a song, drums included
-    # A run does not store these: where it is on this machine, and a digest that its near-duplicates
-    # share, which keeps them on one side of a held-out split.
+    # A run does not store the rest. `file` is where it is on this machine. `content` is a digest
+    # that its near-duplicates share, which keeps them on one side of a held-out split. `mark` is
+    # "excluded" or "held_out", if its folder's marks say so.
     file: Annotated[Path | Unset, Field(exclude=True)] = field(default=None, compare=False)
     content: Annotated[str, Field(exclude=True)] = field(default="", compare=False)
-    # Nor how its folder's marks say to use it.
     mark: Annotated[str | None, Field(exclude=True)] = field(default=None, compare=False)
 
     @property
@@ -80,16 +81,17 @@ class DataFile:
         lines = text.split("\n") if config.caption_variants else []
         texts = [line.strip() for line in lines if line.strip()] or [text]
         if (config.shuffle_tags or config.tag_dropout) and not self.is_class:
-            how = config.shuffle_tags, config.tag_dropout, config.keep_tags, config.tag_variants
-            texts = [each for text in texts for each in words.tag_variants(text, config.seed, *how)]
+            tags = config.shuffle_tags, config.tag_dropout, config.keep_tags, config.tag_variants
+            variants = (words.tag_variants(text, config.seed, *tags) for text in texts)
+            texts = list(chain.from_iterable(variants))
         if not config.trigger:
             return texts
         if self.is_class:  # which shows what the trigger does not mean
             return [
-                " ".join(words.fill_placeholder(each, "").split()).strip(" ,") for each in texts
+                " ".join(words.fill_placeholder(text, "").split()).strip(" ,") for text in texts
             ]
         if config.layout == "ai-toolkit":  # to which "asks" has the trigger "sks"
             return [
-                each if config.trigger in each else f"{config.trigger} {each}" for each in texts
+                text if config.trigger in text else f"{config.trigger} {text}" for text in texts
             ]
-        return [words.with_trigger(each, config.trigger) for each in texts]
+        return [words.with_trigger(text, config.trigger) for text in texts]

@@ -32,6 +32,8 @@ class ChangedError(TunebookError):
 
 @dataclass(frozen=True)
 class Edit:
+    """What one Undo takes back, with a link for each folder whose files it changed."""
+
     title: str
     links: Sequence[Link]
 
@@ -67,15 +69,15 @@ def editing(
         places = {change.file.parent for change in changes}
         refuse_read_only(*places)
         with history.locked(places):
-            plans = [_plan(own) for own in _by_file(changes)]
+            plans = [_plan(file_changes) for file_changes in _by_file(changes)]
             if not began:
                 began = _next_time(places)
                 history.begin_log(log, title)
                 cleanup.enter_context(_holding(log, title))
             new = [Link(place, began, log, UNFINISHED) for place in places - links.keys()]
-            firsts = [_Plan(each.file, None, history.place_of(each.folder, folder)) for each in new]
+            firsts = [_Plan(link.file, None, history.place_of(link.folder, folder)) for link in new]
             with _staged([*firsts, *plans, *_authorship(plans, by_hand)]) as commit:
-                history.append(log, folder, [each for plan in plans for each in plan.changes])
+                history.append(log, folder, [change for plan in plans for change in plan.changes])
                 known = _mark([links[place] for place in places & links.keys()], UNFINISHED)
                 commit()
             links.update({link.folder: link for link in _mark(new + known, DONE)})
@@ -89,6 +91,7 @@ def editing(
 
 
 def edit(folder: Path, title: str, changes: Sequence[Change], by_hand: bool = True) -> None:
+    """Makes these changes as one edit, or none of them if one cannot be made."""
     with editing(folder, title, by_hand) as apply:
         apply(changes)
 
@@ -110,6 +113,7 @@ def redo(folder: Path) -> None:
 
 
 def refuse_read_only(*places: Path) -> None:
+    """Raises if any of these files or folders exists and cannot be written."""
     for place in places:
         if os.path.exists(place) and not os.access(place, os.W_OK):
             raise TunebookError(
@@ -126,8 +130,8 @@ def _newest(links: Sequence[Link], not_yet: str) -> Edit | None:
     last = max(links, key=lambda link: link.time)
     if last.log.parent.name == history.FOLDER:
         history.check(last.log)  # it was left in the dataset for a fault, which this raises
-    own = [link for link in links if (link.time, link.log) == (last.time, last.log)]
-    return Edit(history.title(last.log), own)
+    last_links = [link for link in links if (link.time, link.log) == (last.time, last.log)]
+    return Edit(history.title(last.log), last_links)
 
 
 def _replay(edit: Edit, state: str) -> None:
@@ -139,8 +143,8 @@ def _replay(edit: Edit, state: str) -> None:
             raise ChangedError(f"{edit.title}: was just undone or redone in another kernel")
         changes = history.changes_of(edit.links)
         if state == UNDONE:
-            changes = [each.reversed() for each in reversed(changes)]
-        plans = [_plan(own, left) for own in _by_file(changes)]
+            changes = [change.reversed() for change in reversed(changes)]
+        plans = [_plan(file_changes, left) for file_changes in _by_file(changes)]
         with _staged([*plans, *_authorship(plans, by_hand=True)]) as commit:
             links = _mark(edit.links, UNFINISHED, _next_time(places))
             commit()
@@ -187,8 +191,8 @@ def _authorship(plans: Sequence[_Plan], by_hand: bool) -> list[_Plan]:
         entry = history.entry(change.file, change.key)
         entries[change.file.parent][entry] = "hand" if by_hand else "code"
     planned = []
-    for folder, own in entries.items():
-        file, new = history.authors_file(folder), history.authors(folder) | own
+    for folder, authors in entries.items():
+        file, new = history.authors_file(folder), history.authors(folder) | authors
         planned.append(_Plan(file, _content(file), history.authors_text(new)))
     return planned
 
@@ -299,10 +303,11 @@ def offers(folder: Path, file: DataFile, do: Callable[[Action], object]) -> dict
 
 
 def exclude(folder: Path, names: Sequence[str], keep_edits: bool) -> None:
+    """Marks files as excluded. With `keep_edits`, one that was marked or unmarked stays so."""
     if keep_edits:
         history.upgrade(folder)
     dataset, authors = scan(folder, EVERY_MEDIUM), cache(history.authors)
-    own, kept = [], []
+    changes, kept = [], []
     for name in dict.fromkeys(n if n in dataset.files else plain(n) for n in names):
         if name not in dataset.files:
             known = suggest(name, dataset.files)
@@ -314,9 +319,9 @@ def exclude(folder: Path, names: Sequence[str], keep_edits: bool) -> None:
         if keep_edits and (mark or entry in authors(change.file.parent)):
             kept.append(name)
         else:
-            own.append(change)
-    if own:
-        edit(folder, f"exclude {counted(len(own), 'file')}", own, by_hand=False)
+            changes.append(change)
+    if changes:
+        edit(folder, f"exclude {counted(len(changes), 'file')}", changes, by_hand=False)
     if kept:
         tell(listed(f"{folder}: these stay as you chose, and are not excluded:", kept))
 

@@ -50,7 +50,7 @@ def _scan_root(config: DatasetConfig, folder: Path | None) -> Path:
 
 
 def _folders(config: DatasetConfig) -> list[Path]:
-    homes = (_scan_root(config, each) for each in (None, config.held_out, config.class_data))
+    homes = (_scan_root(config, folder) for folder in (None, config.held_out, config.class_data))
     return list(dict.fromkeys(homes))
 
 
@@ -222,10 +222,10 @@ def _has_class_subsets(config: DatasetConfig) -> bool:
 
 def _as_many_as_subjects(examples: list[DataFile], notes: list[str]) -> list[DataFile]:
     """Returns the examples with only the class pictures that kohya takes, at its repeats."""
-    others = [each for each in examples if not each.is_class]
-    classes = [each for each in examples if each.is_class]
-    subjects = sum(each.repeats for each in others if not each.held_out)
-    repeats = balanced([each.repeats for each in classes], subjects)
+    others = [example for example in examples if not example.is_class]
+    classes = [example for example in examples if example.is_class]
+    subjects = sum(example.repeats for example in others if not example.held_out)
+    repeats = balanced([example.repeats for example in classes], subjects)
     if unused := repeats.count(0):
         notes.append(f"the last {unused:,} of the class pictures are left out, as kohya has enough")
     return others + [replace(e, repeats=n) for e, n in zip(classes, repeats, strict=True) if n]
@@ -282,10 +282,12 @@ def repeated(record: FolderRecord, indices: Sequence[int]) -> list[int]:
     # With the examples that the run once had, so that one of them may be taken away.
     # A file that held_out_share chose may be named too, since its user could not know of that.
     named = (
-        each for each in record.examples if not (each.held_out and record.user_config.held_out)
+        example
+        for example in record.examples
+        if not (example.held_out and record.user_config.held_out)
     )
     excluded = map(DataFile, record.excluded)
-    valid = {name for each in (*named, *excluded) for name in _names(each)}
+    valid = {name for example in (*named, *excluded) for name in _names(example)}
     if unknown := wanted.keys() - valid:
         name = min(unknown)
         raise TunebookError(
@@ -328,7 +330,9 @@ def relocate(record: FolderRecord[ConfigT]) -> ConfigT:
 def _has_run_files(config: DatasetConfig, record: FolderRecord, key: str) -> bool:
     active = record.in_use + record.class_in_use
     if noun := PARTNERS.get(key):
-        digests = {each.path: getattr(each, noun) for each in active if getattr(each, noun)}
+        digests = {
+            example.path: getattr(example, noun) for example in active if getattr(example, noun)
+        }
         with suppress(ValueError):
             files = find_partners(getattr(config, key), list(digests), noun)[0]
             return any(read_bytes(file)[1] == digests[path] for path, file in files.items())

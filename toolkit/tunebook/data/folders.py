@@ -121,8 +121,8 @@ def list_files(
         folders[:] = sorted(filter(_wanted, folders)) if recursive else []
         place = Path(parent)  # pathlib is slow, so its work is done once for all the files here
         start = "".join(f"{part}/" for part in place.relative_to(folder).parts)
-        for own in filter(_wanted, sorted(names)):
-            name, path = portable(start + own), place / own
+        for file_name in filter(_wanted, sorted(names)):
+            name, path = portable(start + file_name), place / file_name
             if files.setdefault(name, path) is not path:
                 problems.append(Problem(name, "two files have this name; rename one"))
         if len(files) + len(seen) > MAX_FILES:
@@ -187,8 +187,8 @@ def signature(caption: str | None, *method: object) -> str:
 
 def resigned(earlier: str, caption: str) -> str:
     """Returns the signature of another caption that was made in the same way."""
-    own = signature(caption)
-    return own + earlier[len(own) :]
+    of_caption = signature(caption)
+    return of_caption + earlier[len(of_caption) :]
 
 
 def parse_marks(raw: bytes) -> Marks:
@@ -212,7 +212,7 @@ def parse_marks(raw: bytes) -> Marks:
     for key, value in stored.items():
         is_known = type(value) is _MARKS_FIELDS.get(key)
         texts = value.values() if isinstance(value, dict) else value
-        if not is_known or not all(isinstance(each, str) for each in texts):
+        if not is_known or not all(isinstance(text, str) for text in texts):
             raise ValueError(f"cannot be read at {key:.80}; write it as {_MARKS_FORM}")
     names = ((name, mark) for mark in (HELD_OUT, EXCLUDED) for name in stored.get(mark, ()))
     return Marks({portable(name): mark for name, mark in names}, stored.get("model_written", {}))
@@ -232,7 +232,7 @@ def read_marks(files: Mapping[str, Path]) -> tuple[Marks, list[Problem]]:
         if not os.path.lexists(folder / MARKS_FILE):
             continue
         try:
-            own = parse_marks(raw := read_file(folder / MARKS_FILE, _MAX_MARKS_BYTES))
+            marks = parse_marks(raw := read_file(folder / MARKS_FILE, _MAX_MARKS_BYTES))
             if not raw.strip(b"\0\t\n\r \xef\xbb\xbf\xfe\xff"):  # but for a byte-order mark
                 problems.append(
                     Problem(posixpath.join(place, MARKS_FILE), "is empty; remove it", False)
@@ -241,7 +241,7 @@ def read_marks(files: Mapping[str, Path]) -> tuple[Marks, list[Problem]]:
             problems.append(Problem(posixpath.join(place, MARKS_FILE), str(error)))
             continue
         beside, strays = set(os.listdir(folder)), []
-        for name, mark in own.use.items():
+        for name, mark in marks.use.items():
             path = posixpath.join(place, name)
             if "/" not in name and (path in files or name in beside):
                 found.use[path] = mark
@@ -249,7 +249,7 @@ def read_marks(files: Mapping[str, Path]) -> tuple[Marks, list[Problem]]:
                 strays.append(name)
         problems += _stray_marks(posixpath.join(place, MARKS_FILE), strays)
         found.model_written.update(
-            (posixpath.join(place, name), each) for name, each in own.model_written.items()
+            (posixpath.join(place, name), signed) for name, signed in marks.model_written.items()
         )
     return found, problems
 

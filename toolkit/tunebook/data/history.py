@@ -46,6 +46,8 @@ from tunebook.values import MAX_CAPTION_BYTES
 
 @dataclass(frozen=True)
 class Change:
+    """A change to one caption or one mark."""
+
     file: Path
     key: str  # nothing in a sidecar, a row's file name in a table, or "use/07.jpg" in the marks
     before: str | None  # None where there is no such file or entry
@@ -72,7 +74,7 @@ def caption_changes(dataset: Dataset, captions: Mapping[str, str]) -> list[Chang
         for home in homes:
             after = new if home.key else f"{new}\n" if new else None
             found[home] = [Change(home.file, home.key, old, after)] * homes.count(home)
-    return [change for own in found.values() for change in own]
+    return [change for changes in found.values() for change in changes]
 
 
 def still_model_written(dataset: Dataset, captions: Mapping[str, str]) -> list[Change]:
@@ -122,14 +124,14 @@ def _refuse_unreadable(name: str, caption: str) -> None:
 
 
 class Sidecar:
-    """Its value has every byte of the file, so that an undo restores its encoding too."""
+    """A file with one caption. Its value has every byte, so an undo restores its encoding too."""
 
     def __init__(self, raw: bytes | None) -> None:
         self._value = None if raw is None else raw.decode(errors="surrogateescape")
 
     def matching(self, key: str, value: str | None) -> list[str | None]:
         """Returns what is stored under this key and means the same as `value`."""
-        texts = (decode_text(_encoded(each or "")) for each in (self._value, value))
+        texts = (decode_text(_encoded(text or "")) for text in (self._value, value))
         return [self._value] if len(set(map(clean, texts))) == 1 else []
 
     def rewritten(self, changes: Sequence[Change]) -> bytes | None:
@@ -138,6 +140,8 @@ class Sidecar:
 
 
 class MarksFile:
+    """A folder's marks, with the methods of `Sidecar`."""
+
     def __init__(self, raw: bytes | None) -> None:
         self._marks = parse_marks(raw or b"")
 
@@ -193,7 +197,7 @@ class Table:
     def _read(self, raw: bytes) -> list[Row]:
         if self._file.name.lower() in TABLE_NAMES:
             return parse_rows(decode_text(raw), self._file.suffix)
-        lists = (each for each in self._file.parent.iterdir() if each.name.lower() == "videos.txt")
+        lists = (file for file in self._file.parent.iterdir() if file.name.lower() == "videos.txt")
         names = read_text(next(lists, self._file.with_name("videos.txt")), MAX_TABLE_BYTES)
         return parse_lists(names, decode_text(raw), self._file.name)
 
@@ -264,7 +268,7 @@ def locked(folders: Iterable[Path]) -> Iterator[None]:
 def links_in(folder: Path) -> list[Link]:
     """Returns the links of this folder's own files."""
     found = (_LINK.fullmatch(file.name) for file in (folder / FOLDER).glob("*-*"))
-    return [Link(folder, int(each[1]), log_path(each[2]), each[3]) for each in found if each]
+    return [Link(folder, int(match[1]), log_path(match[2]), match[3]) for match in found if match]
 
 
 def links_under(folder: Path) -> list[Link]:

@@ -112,7 +112,7 @@ def _open_unterminated_jpeg(raw: bytes) -> Image.Image:
     if raw.endswith(bytes(64)):  # as a download that stopped leaves them
         raise OSError("it ends in zeros")
     ends = (raw + filler * 256 + _END for filler in (b"", b"\x55"))
-    if len({hash(Image.open(io.BytesIO(each), formats=["JPEG"]).tobytes()) for each in ends}) > 1:
+    if len({hash(Image.open(io.BytesIO(ended), formats=["JPEG"]).tobytes()) for ended in ends}) > 1:
         raise OSError("its last rows are missing")
     return Image.open(io.BytesIO(raw + _END), formats=["JPEG"])
 

@@ -153,8 +153,8 @@ def reopen_folder(
 def _with_model_fingerprint(
     record: FolderRecordT, earlier: FolderRecordT, fingerprint: Callable[[FolderRecordT], str]
 ) -> FolderRecordT:
-    """Two models on the hub are compared by name. A folder or a file is compared by its content,
-    since it may have moved or been fetched from the hub."""
+    """Returns the record with the fingerprint that its model is compared by. Two models on the hub
+    go by name. A folder or a file goes by content, since it may have moved or been fetched."""
     models = record.user_config.model, earlier.user_config.model
     if earlier.model_fingerprint and any(map(os.path.isabs, models)):
         return replace(record, model_fingerprint=fingerprint(record))
@@ -235,13 +235,13 @@ def idle_settings(record: FolderRecord, job_causes: Mapping[str, object]) -> dic
     value.
     """
     given, config = record.user_config, record.config
-    has_own_draws = given.evaluation_draws != record.defaults.get("evaluation_draws")
+    has_chosen_draws = given.evaluation_draws != record.defaults.get("evaluation_draws")
     is_evaluated = config.evaluate_every or config.keep_checkpoints
     causes = {
         **job_causes,
         "preview_prompts": given.preview_every == 0 and "preview_every is 0",
         "held_out_share": given.held_out and "held_out names the files that are held out",
-        "evaluation_draws": has_own_draws and not is_evaluated and "evaluate_every is 0",
+        "evaluation_draws": has_chosen_draws and not is_evaluated and "evaluate_every is 0",
         "restarts": config.schedule == "constant" and "the schedule is constant",
         **dict.fromkeys(("shard", "ray_address"), given.workers == 1 and "there is one worker"),
     }

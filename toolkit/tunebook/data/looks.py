@@ -27,6 +27,8 @@ _FEWEST, _NEIGHBOURS, _ROWS_AT_A_TIME = 4, 4, 256
 
 @dataclass(frozen=True)
 class Look:
+    """What a look at a folder finds of one picture."""
+
     likeness: float = 0  # the mean cosine to its two nearest neighbours that are no copies of it
     outlier: bool = False
     blurred: bool = False
@@ -36,10 +38,14 @@ class Look:
 
 @dataclass(frozen=True)
 class Looked(Look, DataFile):
+    """An item of `tb.check(folder, look=True)`."""
+
     scaled_up: bool = False
 
 
 class Verdict(NamedTuple):
+    """What a look finds of a whole folder."""
+
     looks: dict[str, Look]  # by path
     problems: list[Problem]
     notes: list[str]
@@ -56,7 +62,7 @@ class _Picture(NamedTuple):
 def entries(files: Sequence[DataFile], identity: str = MODEL) -> list[Path]:
     """Returns the places in the cache of what a model makes of these files. Its `identity` is its
     name on the hub, or the fingerprint of its folder."""
-    return [cache.path("looks", each.digest, bool(each.frames), identity) for each in files]
+    return [cache.path("looks", file.digest, bool(file.frames), identity) for file in files]
 
 
 def measure(picture: Image.Image) -> Arrays:
@@ -75,9 +81,9 @@ def _sharpness(grey: Image.Image) -> float:
     tiles = []
     for axis, radius in ((1, (2, 0)), (0, (0, 2))):
         both = grey, grey.filter(ImageFilter.GaussianBlur(radius))
-        squares = (np.diff(np.asarray(each, np.float32), axis=axis) ** 2 for each in both)
-        own, soft = (Image.fromarray(e).resize((4, 4), Image.Resampling.BOX) for e in squares)
-        tiles.append(np.sqrt(np.asarray(own) / (np.asarray(soft) + 2)))
+        squares = (np.diff(np.asarray(picture, np.float32), axis=axis) ** 2 for picture in both)
+        sharp, soft = (Image.fromarray(e).resize((4, 4), Image.Resampling.BOX) for e in squares)
+        tiles.append(np.sqrt(np.asarray(sharp) / (np.asarray(soft) + 2)))
     return float(np.minimum(*tiles).max())
 
 
@@ -93,19 +99,19 @@ def enlargement(file: DataFile, resolution: int | Size) -> float | None:
 def judge(files: Sequence[DataFile], identity: str = MODEL, track: Track = untracked) -> Verdict:
     """Judges those of these files that have been embedded."""
     pictures = tuple(
-        _Picture(each.path, entry, each.width * each.height, each.is_class, bool(each.frames))
-        for each, entry in zip(files, entries(files, identity), strict=True)
+        _Picture(file.path, entry, file.width * file.height, file.is_class, bool(file.frames))
+        for file, entry in zip(files, entries(files, identity), strict=True)
         if entry.exists()
     )
     if pictures in _last:
         return _last[pictures]
-    measured = ((each, cache.find(each.entry)) for each in pictures)
-    whole = [(each, found["vector"], found["sharpness"][0]) for each, found in measured if found]
+    measured = ((file, cache.find(file.entry)) for file in pictures)
+    whole = [(file, found["vector"], found["sharpness"][0]) for file, found in measured if found]
     if not whole:
         return Verdict({}, [], [])
-    own, vectors, sharpness = zip(*whole, strict=True)
-    verdict = _verdict(own, np.stack(vectors), np.array(sharpness), track)
-    if len(own) == len(pictures):
+    embedded, vectors, sharpness = zip(*whole, strict=True)
+    verdict = _verdict(embedded, np.stack(vectors), np.array(sharpness), track)
+    if len(embedded) == len(pictures):
         _last.clear()
         _last[pictures] = verdict
     return verdict
@@ -117,7 +123,7 @@ _last: dict[tuple[_Picture, ...], Verdict] = {}  # a browser asks again after ev
 def _verdict(
     pictures: Sequence[_Picture], vectors: Floats, sharpness: Floats, track: Track
 ) -> Verdict:
-    is_class = np.array([each.is_class for each in pictures])
+    is_class = np.array([picture.is_class for picture in pictures])
     near, cosines = nearest(vectors, is_class)
     originals = _originals(pictures, near, cosines, track)
     family = np.arange(len(pictures))
@@ -133,25 +139,29 @@ def _verdict(
         notes.append("The pictures share no subject, as in a style, so none is out of place")
     else:
         is_apart = (scores < APART * usual) & ~is_class
-    is_soft = (sharpness < _BLURRED) & [not each.is_clip for each in pictures]
+    is_soft = (sharpness < _BLURRED) & [not picture.is_clip for picture in pictures]
     if is_soft.mean() > 0.5:
         notes.append("Most of the pictures are soft, so none is flagged as blurred")
         is_soft[:] = False
 
     looks, problems = {}, []
-    for at, (each, place) in enumerate(zip(pictures, _map(vectors).tolist(), strict=True)):
+    for at, (picture, place) in enumerate(zip(pictures, _map(vectors).tolist(), strict=True)):
         look = Look(float(scores[at]), bool(is_apart[at]), bool(is_soft[at]), None, tuple(place))
-        alike = f"{max(look.likeness, 0):.0%} alike, where {usual:.0%} is usual"
-        apart = f"does not look like the rest ({alike})"
-        causes = [apart] * look.outlier + ["is blurred"] * look.blurred
+        causes = []
+        if look.outlier:
+            alike = f"{max(look.likeness, 0):.0%} alike, where {usual:.0%} is usual"
+            causes.append(f"does not look like the rest ({alike})")
+        if look.blurred:
+            causes.append("is blurred")
         if at in originals:
             original, match = pictures[originals[at][0]], originals[at][1]
             look = replace(look, copy_of=original.path)
-            kind = "cropped " * (match.share < 0.9) + "mirrored " * match.is_mirrored
-            # The check names exact duplicates with no look.
-            causes += [f"is a {kind}copy of {original.path}"] * (original.entry != each.entry)
-        looks[each.path] = look
-        problems += [Problem(each.path, cause, blocks_training=False) for cause in causes]
+            if original.entry != picture.entry:  # the check names exact duplicates with no look
+                cropped = "cropped " if match.share < 0.9 else ""
+                mirrored = "mirrored " if match.is_mirrored else ""
+                causes.append(f"is a {cropped}{mirrored}copy of {original.path}")
+        looks[picture.path] = look
+        problems += [Problem(picture.path, cause, blocks_training=False) for cause in causes]
     return Verdict(looks, problems, notes)
 
 
@@ -193,10 +203,10 @@ def _originals(
         return -pictures[at].area, len(pictures[at].path), pictures[at].path
 
     wanted = {}
-    for at, each in enumerate(pictures):
+    for at, picture in enumerate(pictures):
         close = near[at, :_NEIGHBOURS][cosines[at, :_NEIGHBOURS] > 0.5].tolist()
         # Clips of one scene look alike in any one frame.
-        if others := [other for other in close if not (each.is_clip or pictures[other].is_clip)]:
+        if others := [other for other in close if not (picture.is_clip or pictures[other].is_clip)]:
             key = (pictures[one].entry.name for one in (at, *others))
             wanted[at] = others, cache.path("copies", *key)
     absent = [at for at, (_, entry) in wanted.items() if cache.find(entry) is None]

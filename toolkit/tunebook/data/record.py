@@ -92,11 +92,12 @@ class FolderRecord(Record[ConfigT]):
         return None
 
     def moved_data(self, places: Collection[Path]) -> Path | None:
-        """Files that are still in the run's own folders have only been copied."""
+        """Returns the place that the run's files have moved to, if it is one of these. Files that
+        are still in the run's own folders have only been copied."""
         config = self.config.dataset
         recorded = list(filter(None, (config.data, config.held_out, config.class_data)))
-        trained = [each for each in self.in_use if not each.held_out]
-        held_out = [each for each in self.in_use if each.held_out]
+        trained = [file for file in self.in_use if not file.held_out]
+        held_out = [file for file in self.in_use if file.held_out]
         for group in filter(None, (trained, held_out, self.class_in_use)):
             found = next((place for place in places if _holds(place, group)), None)
             if found and not any(_holds(folder, group) for folder in recorded):
@@ -104,7 +105,7 @@ class FolderRecord(Record[ConfigT]):
         return None
 
     def example_called(self, name: Any) -> str:
-        trained = [each.path for each in self.in_use + self.class_in_use if not each.held_out]
+        trained = [file.path for file in self.in_use + self.class_in_use if not file.held_out]
         if (path := plain(str(name))) not in trained:
             raise TunebookError(
                 f'{self.user_config.out}: has not trained on "{name}"; {suggest(path, trained)}'
@@ -112,12 +113,12 @@ class FolderRecord(Record[ConfigT]):
         return path
 
     def example_names(self, indices: Sequence[int]) -> dict[int, str]:
-        """Class pictures and files that are no longer in use have none."""
+        """Returns each example's path, but for class pictures and files no longer in use."""
         return {index: self.examples[index].path for index in set(indices) & set(self.active)}
 
     def indices_of(self, name: int | str) -> list[int]:
-        """A class picture in a folder of its own may have the name of one of the subject's."""
-        named = [at for at, each in enumerate(self.examples) if each.path == name]
+        """Returns the examples with this path. A class picture counts only if no other has it."""
+        named = [at for at, file in enumerate(self.examples) if file.path == name]
         return [at for at in named if not self.examples[at].is_class] or named
 
     @property
@@ -143,11 +144,11 @@ class FolderRecord(Record[ConfigT]):
         config, texts = self.user_config.dataset, self._trained_texts()
         if config.trigger:
             return config.trigger
-        examples = [each for each in self.in_use if not each.held_out]
+        examples = [file for file in self.in_use if not file.held_out]
         labels = Counter[str | None]()
-        for each in examples:
-            labels[each.label] += each.repeats
-        uncaptioned = {each.text(config) for each in examples if not each.caption}
+        for file in examples:
+            labels[file.label] += file.repeats
+        uncaptioned = {file.text(config) for file in examples if not file.caption}
         for words in (config.prompt, *(label for label, _ in labels.most_common(1))):
             if words and (words in uncaptioned or any(has_trigger(t, words) for t in texts)):
                 return words
@@ -155,9 +156,9 @@ class FolderRecord(Record[ConfigT]):
 
     def _trained_texts(self) -> Counter[str]:
         counts, config = Counter[str](), self.user_config.dataset
-        for each in self.in_use:
-            if not each.held_out and (text := each.captions(config)[0]):
-                counts[text] += each.repeats
+        for file in self.in_use:
+            if not file.held_out and (text := file.captions(config)[0]):
+                counts[text] += file.repeats
         return counts
 
     def _commonest(self) -> str:
@@ -213,7 +214,7 @@ def _role_suffix(file: DataFile) -> str:
 
 
 def _holds(folder: Path, examples: Sequence[DataFile]) -> bool:
-    """Whether a folder has at least half of some of these files, by name and content."""
+    """Returns whether a folder has at least half of some of these files, by name and content."""
     some, found = examples[:: math.ceil(len(examples) / _MOST_COMPARED)], 0
     for example in some:
         with suppress(ValueError):

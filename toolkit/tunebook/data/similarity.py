@@ -126,7 +126,7 @@ class Match(NamedTuple):
 def find_part(part: Image.Image, whole: Image.Image) -> Match:
     """Returns the place in `whole` that is most like `part`. Both are grey."""
     sides = part, ImageOps.mirror(part)
-    coarse = np.stack([_unit_edges(each, _COARSE) for each in sides], axis=1)
+    coarse = np.stack([_unit_edges(side, _COARSE) for side in sides], axis=1)
     largest = min(whole.width / part.width, whole.height / part.height)
     found = (_best_place(coarse, whole, np.multiply(part.size, largest * s)) for s in _SCALES)
     score, is_mirrored, box = max(found)
@@ -153,8 +153,8 @@ def _refined(template: Floats, whole: Image.Image, box: _Box) -> tuple[float, _B
 
     def scored(sides: Floats) -> tuple[float, _Box]:
         left, top, right, bottom = np.clip(sides, 0, whole.size * 2).tolist()
-        own = left, top, max(right, left), max(bottom, top)
-        return float(_unit_edges(whole, _FINE, own) @ template), own
+        clipped = left, top, max(right, left), max(bottom, top)
+        return float(_unit_edges(whole, _FINE, clipped) @ template), clipped
 
     best = scored(np.array(box))
     steps = np.tile(np.subtract(box[2:], box[:2]) / _COARSE, 2) * np.eye(4)
@@ -184,42 +184,42 @@ _MOMENTS = (0.1, 0.5, 0.9)  # of a clip's length
 def hold_out(config: DatasetConfig, files: list[DataFile]) -> list[DataFile]:
     """Holds out about the config's share, and at least one file. Near-duplicates go together. The
     choice goes by content, so names and seeds change nothing."""
-    own = [each for each in files if not each.is_class]
-    if not config.held_out_share or not own:
+    subjects = [file for file in files if not file.is_class]
+    if not config.held_out_share or not subjects:
         return files
-    groups = _near_duplicate_groups(own)
+    groups = _near_duplicate_groups(subjects)
     if len(groups) < 2:
         raise TunebookError(
-            f"{config.data}: held_out_share needs two {own[0].noun}s that are not near-duplicates "
-            "of each other; add some, or leave it out"
+            f"{config.data}: held_out_share needs two {subjects[0].noun}s that are not "
+            "near-duplicates of each other; add some, or leave it out"
         )
-    wanted, held = max(round(config.held_out_share * len(own)), 1), list[str]()
+    wanted, held = max(round(config.held_out_share * len(subjects)), 1), list[str]()
     for name, members in sorted(groups.items()):
         if len(members) <= wanted and len(held) < len(groups) - 1:
             held.append(name)
             wanted -= len(members)
     held = held or [min(sorted(groups), key=lambda name: len(groups[name]))]
-    group_of = {each: name for name, members in groups.items() for each in members}
+    group_of = {file: name for name, members in groups.items() for file in members}
     return [
-        replace(each, content=group_of[each], held_out=group_of[each] in held)
-        if each in group_of
-        else each
-        for each in files
+        replace(file, content=group_of[file], held_out=group_of[file] in held)
+        if file in group_of
+        else file
+        for file in files
     ]
 
 
 def _near_duplicate_groups(files: Sequence[DataFile]) -> dict[str, list[DataFile]]:
     """Returns the files that a chain of near-duplicates joins, by the least of their digests."""
-    views = [(at, view) for at, each in enumerate(files) for view in _outlines(each)]
+    views = [(at, view) for at, file in enumerate(files) for view in _outlines(file)]
     owners, outlines = np.array([at for at, _ in views]), np.stack([view for _, view in views])
     labels = np.arange(len(files))
     for at, alike in enumerate(near_duplicates(outlines)):
         if len(joined := np.unique(labels[owners[[at, *alike]]])) > 1:
             labels[np.isin(labels, joined)] = joined[0]
     groups = defaultdict(list)
-    for label, each in zip(labels, files, strict=True):
-        groups[label].append(each)
-    return {min(each.digest for each in members): members for members in groups.values()}
+    for label, file in zip(labels, files, strict=True):
+        groups[label].append(file)
+    return {min(file.digest for file in members): members for members in groups.values()}
 
 
 def _outlines(file: DataFile) -> list[np.ndarray]:
@@ -233,5 +233,5 @@ def _outlines(file: DataFile) -> list[np.ndarray]:
     except ValueError as error:
         raise TunebookError(f"{file.file}: {error}") from error
     # Any two clips may fade to black.
-    detailed = [each for each in shown if each.std(axis=(0, 1)).max() > 2] or shown[1:2]
-    return [outline(Image.fromarray(each)) for each in detailed]
+    detailed = [frame for frame in shown if frame.std(axis=(0, 1)).max() > 2] or shown[1:2]
+    return [outline(Image.fromarray(frame)) for frame in detailed]

@@ -93,8 +93,12 @@ def _numbered(
             cause = f"has more than the limit of {MAX_REPEATS:,} repeats; rename it"
             problems.append(Problem(path, cause))
         elif repeats:
-            own = {"folder": path, "repeats": repeats * subset.repeats, "prompt": portable(words)}
-            yield subset.model_copy(update=own)
+            from_name = {
+                "folder": path,
+                "repeats": repeats * subset.repeats,
+                "prompt": portable(words),
+            }
+            yield subset.model_copy(update=from_name)
         elif not name.startswith("."):
             notes.append(f"{path}: has no repeats in its name, and is left out")
 
@@ -106,7 +110,7 @@ def _subset_files(
     folder = root / subset.folder
     files, faults = list_files(
         folder,
-        [each for each in (config.masks, config.controls) if each != folder],
+        [other for other in (config.masks, config.controls) if other != folder],
         recursive=config.layout == "ai-toolkit" or bool(subset.metadata_file),
         follow_links=config.layout != "ai-toolkit",
     )
@@ -141,7 +145,7 @@ def _subset_files(
             is_class=subset.is_class,
             file=files[name],
         )
-    problems += [replace(each, path=within(each.path)) for each in faults]
+    problems += [replace(fault, path=within(fault.path)) for fault in faults]
 
 
 def _from_sidecars(
@@ -164,7 +168,7 @@ def _from_sidecars(
         if sidecars and config.layout == "kohya" and stem.count("_") >= 4:
             # Its tool for cropping faces adds four numbers to a picture's name.
             sidecars.append(stem.rsplit("_", 4)[0] + subset.caption_extension)
-        sidecar = next((each for each in sidecars if each in files), None)
+        sidecar = next((sidecar for sidecar in sidecars if sidecar in files), None)
         texts[name] = _read(sidecar, files[sidecar], problems) if sidecar else None
         if not sidecar and config.layout == "mflux":
             problems.append(Problem(name, f"has no caption, which mflux needs; add {stem}.txt"))
@@ -246,7 +250,7 @@ def _from_metadata(
         elif subset.wildcards:
             lines = _without_blank_lines(caption, subset).split("\n")
             tags = tags.replace("\n", ",")
-            texts[pictures[0]] = "\n".join(",".join(filter(None, (each, tags))) for each in lines)
+            texts[pictures[0]] = "\n".join(",".join(filter(None, (line, tags))) for line in lines)
         else:
             texts[pictures[0]] = ",".join(filter(None, (caption, tags)))
     return texts
@@ -277,9 +281,11 @@ def _variants(text: str) -> Iterator[str]:
     if sum(counts) > _MOST_VARIANTS:
         raise ValueError(f"has more than {_MOST_VARIANTS} versions of its caption; use fewer {{|}}")
     # A line is as likely as any other, however many versions it has.
-    each = math.lcm(*counts) if math.lcm(*counts) <= _MOST_VARIANTS else max(counts)
+    per_line = math.lcm(*counts) if math.lcm(*counts) <= _MOST_VARIANTS else max(counts)
     for line in lines:
-        yield from map("".join, itertools.islice(itertools.cycle(itertools.product(*line)), each))
+        yield from map(
+            "".join, itertools.islice(itertools.cycle(itertools.product(*line)), per_line)
+        )
 
 
 def _choices(part: str) -> list[str]:

@@ -51,9 +51,7 @@ _PART = r"[^\W\u0e00-\U0010ffff]"  # of a word, in the scripts that put spaces b
 _FILLERS = {"a", "an", "and", "are", "at", "in", "is", "it", "its", "of", "on", "the", "to", "with"}
 
 
-def change_words(
-    caption: str, action: str, word: str, other: str = "", own_trigger: str = ""
-) -> str:
+def change_words(caption: str, action: str, word: str, other: str = "", trigger: str = "") -> str:
     """Returns a caption after one of ACTIONS. Whole words are removed or replaced, in any letter
     case. A word is not added to a line that has it, or has `[trigger]` for it. Nor is it replaced
     within its replacement, so "dog" to "big dog" never gives "big big dog"."""
@@ -63,7 +61,7 @@ def change_words(
 
     def change(line: str) -> str:
         if action.startswith("Add"):
-            is_meant = word == own_trigger and TRIGGER_PLACEHOLDER.search(line)
+            is_meant = word == trigger and TRIGGER_PLACEHOLDER.search(line)
             has_it = is_meant or found.search(line)
             return line if has_it else _added(line, word, is_first=action == ACTIONS[0])
         return found.sub(lambda _: other, line) if other else _removed(line, found)
@@ -81,11 +79,11 @@ def _added(line: str, word: str, is_first: bool) -> str:
     body = line.rstrip(" ,.")
     if is_first or not body:
         return f"{word}, {line}" if body else word
-    return f"{body}, {word}" + "." * line.rstrip().endswith(".")
+    return f"{body}, {word}." if line.rstrip().endswith(".") else f"{body}, {word}"
 
 
 def _removed(line: str, found: re.Pattern[str]) -> str:
-    """Takes with the word the comma or the space that it leaves over."""
+    """Returns the line without the word, and without the comma or space that it leaves over."""
     kept, *rest = found.split(line)
     for after in rest:
         ending, starting = kept.rstrip(), after.lstrip()
@@ -94,11 +92,14 @@ def _removed(line: str, found: re.Pattern[str]) -> str:
         elif not starting or starting[0] in ",.;:!?":
             kept = ending.rstrip(",") + starting
         else:
-            kept = ending + " " * (ending != kept or starting != after) + starting
+            had_space = ending != kept or starting != after
+            kept = f"{ending} {starting}" if had_space else ending + starting
     return kept
 
 
 def word_counts(captions: Iterable[str]) -> Counter[str]:
     """Counts the captions that have each word, less the commonest words of English."""
-    words = (re.findall(r"\w+(?:['’-]\w+)*", each.casefold()) for each in captions)
-    return Counter(w for own in words for w in dict.fromkeys(own) if w not in _FILLERS)
+    words = (re.findall(r"\w+(?:['’-]\w+)*", caption.casefold()) for caption in captions)
+    return Counter(
+        w for caption_words in words for w in dict.fromkeys(caption_words) if w not in _FILLERS
+    )

@@ -32,6 +32,8 @@ _MOST_SECONDS, _MOST_FPS = 10, 30  # of the original, in a player
 
 @dataclass(frozen=True, eq=False)
 class ClipPreview:
+    """A clip with its windows, of which one is chosen."""
+
     entry: Entry
     clip: Clip | None  # None where a run has outlived its originals
     views: list[View]  # the most central crop of each window, in order
@@ -82,6 +84,7 @@ class ClipPreview:
 
 
 def central(entry: Entry) -> list[View]:
+    """Returns the most central, unflipped crop of each of a clip's windows, in order."""
     views = sorted(entry.views, key=lambda view: (view.flip, abs(view.place - 0.5)), reverse=True)
     by_window = {view.window: view for view in views if view.window}
     return [by_window[window] for window in sorted(by_window)]

@@ -40,6 +40,8 @@ Show = str | tuple[int, ...]  # one of FILTERS, or a bucket
 
 @dataclass(frozen=True, eq=False)
 class Tile:
+    """An entry with its thumbnail, of (height, width, 3)."""
+
     entry: Entry  # with all that reading it has told
     picture: Pixels | None
     is_original: bool  # or else a run's crop of it
@@ -47,6 +49,8 @@ class Tile:
 
 
 class PictureIndex:
+    """The entries of a folder, a plan or a run, by path. `survey` decodes them all."""
+
     def __init__(self, source: Source, surveys: bool = True) -> None:
         self.run, self.is_framed = None, True  # its entries say how they are cropped
         self.dataset: Dataset | None = None  # of a plain folder

@@ -81,7 +81,7 @@ class Editor:
             return None, None, str(error)
 
     def show_unsaved(self, page: Page) -> None:
-        """The card that has such a message may be on another page by now."""
+        """Adds the captions that could not be saved, since their cards may be on another page."""
         with page.row():
             page.add(*(words("div.tb-error", message) for message in self._unsaved.values()))
             if self._unsaved:
@@ -136,7 +136,7 @@ class _Stopped(Exception):
 
 
 class Workshop:
-    """It outlasts the browser's pages, since its work goes on in threads."""
+    """The tools for a whole folder. They outlast the browser's pages, and work in threads."""
 
     def __init__(self, wake: Callable[[], None]) -> None:
         self._wake, self._progress, self._is_stopping = wake, "", False
@@ -148,7 +148,7 @@ class Workshop:
 
     @property
     def version(self) -> object:
-        """Changes when `lacks_trigger` or `lost_words` may give another answer."""
+        """A key that changes when `lacks_trigger` or `lost_words` may give another answer."""
         return self._trigger, self._model, len(self._lost)
 
     def show_top(self, page: Page, index: PictureIndex, editor: Editor) -> str:
