@@ -20,7 +20,7 @@ import pytest
 import tunebook as tb
 from tests.helpers import save_photos, snapshot
 from tunebook.data import edits, history, words
-from tunebook.data.check import VIDEO, list_folder
+from tunebook.data.scan import VIDEO, scan
 
 TABLE = (
     "My pictures\r\nfile_name;rating;text;note\r\n"
@@ -52,7 +52,7 @@ def captions(folder):
 
 
 def plan(folder, new):
-    return history.caption_changes(list_folder(folder, VIDEO), new)
+    return history.caption_changes(scan(folder, VIDEO), new)
 
 
 def edit(folder, new):

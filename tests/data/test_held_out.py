@@ -8,8 +8,8 @@ from PIL import Image, ImageOps
 import tunebook as tb
 from tests.helpers import ROOT, assert_same_bits, save_photos
 from tests.video import ffmpeg, save_clip
-from tunebook.data.check import PICTURES, VIDEO
 from tunebook.data.examples import survey
+from tunebook.data.scan import PICTURES, VIDEO
 from tunebook.runs.reader import as_run
 
 

@@ -7,12 +7,12 @@ import pytest
 
 import tunebook as tb
 from tests.helpers import assert_same_bits, save_photo, snapshot
-from tunebook.data.marks import NAME
+from tunebook.data.folders import MARKS_FILE
 from tunebook.preprocessing import ImageCaptionFilePairDataset
 
 
 def mark(folder, **names):
-    (folder / NAME).write_text(json.dumps(names))
+    (folder / MARKS_FILE).write_text(json.dumps(names))
 
 
 def trained(run):
@@ -44,7 +44,7 @@ def test_marks_hold_from_any_folder_above_and_touch_no_picture(photos):
     before = snapshot(photos)
     tb.exclude(photos, ["sub\\e\u0301.png", "0.png"])
     assert snapshot(photos).items() >= before.items()
-    assert '"é.png"' in (photos / "sub" / NAME).read_text()
+    assert '"é.png"' in (photos / "sub" / MARKS_FILE).read_text()
     assert tb.check(photos / "sub").excluded == ["é.png"]
     assert tb.check(photos.parent).excluded == ["photos/0.png", "photos/sub/é.png"]
     save_photo(photos / "caf\udce9.png", 3)
@@ -129,7 +129,7 @@ def test_listed_examples_and_masks_obey_marks_too(configure, photos, tmp_path):
     ],
 )
 def test_a_fault_in_the_marks_is_named(photos, text, cause, blocks):
-    (photos / NAME).write_text(text, "utf-16")
+    (photos / MARKS_FILE).write_text(text, "utf-16")
     (problem,) = tb.check(photos).problems
-    assert (problem.path, problem.blocks_training) == (NAME, blocks)
+    assert (problem.path, problem.blocks_training) == (MARKS_FILE, blocks)
     assert problem.message.startswith(cause)

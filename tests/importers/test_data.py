@@ -10,8 +10,8 @@ import tomlkit
 import tunebook as tb
 from tests.helpers import assert_same_bits, save_photo
 from tunebook.cli import main
-from tunebook.data.check import PICTURES
 from tunebook.data.examples import survey
+from tunebook.data.scan import PICTURES
 
 pytestmark = pytest.mark.filterwarnings("ignore::tunebook.TunebookWarning")
 

@@ -7,7 +7,7 @@ from matplotlib.text import Text
 import tunebook as tb
 from tests.helpers import FIXTURES, python, save_photo, words
 from tests.views.conftest import contents, pictures_in
-from tunebook.diffusion.views.dataset import findings_figure
+from tunebook.diffusion.views.dataset import check_figure
 from tunebook.runs.reader import as_run
 from tunebook.views.batch import batch_view
 from tunebook.views.chart import decimate, peaks, smoothed
@@ -90,7 +90,10 @@ def test_names_and_captions_stay_text(configure, tmp_path):
     run = tb.fit(configure("$^$ run", data=folder, steps=1))
     (folder / "<script>.txt").write_text("orphan")
     report = tb.check(folder)
-    for figure in (tb.views.plot_batch(run, 1), findings_figure(report)):
+    for figure in (
+        tb.views.plot_batch(run, 1),
+        check_figure(report.items, repr(report).split("\n")[0]),
+    ):
         captions = [text for text in figure.findobj(Text) if AWKWARD in text.get_text()]
         assert {caption.get_parse_math() for caption in captions} == {False}
         assert "<i>$^$.png" in words(figure)  # which draws it, and would fail on the mathematics

@@ -13,7 +13,7 @@ import tunebook as tb
 from tests.helpers import FRAMEWORKS, python, save_photo, until, words
 from tests.video import gap, save_clip
 from tests.views.conftest import contents
-from tunebook.diffusion.views.dataset import findings_figure
+from tunebook.diffusion.views.dataset import check_figure
 from tunebook.diffusion.views.plan import plan_figure
 from tunebook.launch.sampling_process import fill_samples
 from tunebook.runs.reader import as_run
@@ -85,7 +85,7 @@ def test_a_folder_lists_broken_clips_and_exact_copies_only(handle, footage):
     assert panel["Clip"] == "long.mkv"
     assert "6 clips, 3 with a caption, 2 with a problem, 1 dropped" in words(V.plot_dataset(folder))
     assert panel.says("is a duplicate of wide.mkv")
-    assert "20 frames, 0.8 s" in words(findings_figure(tb.check(folder)))
+    assert "20 frames, 0.8 s" in words(check_figure(tb.check(folder).items, folder.name))
     panel["Clip"] = "cut.mkv"
     assert panel.says("cut.mkv: is cut short")
 

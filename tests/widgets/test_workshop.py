@@ -9,7 +9,7 @@ import pytest
 
 import tunebook as tb
 from tests.helpers import FIXTURES, ROOT, python, save_photo, snapshot, until
-from tunebook.data.marks import NAME, signature
+from tunebook.data.folders import MARKS_FILE, signature
 
 
 def captions(folder):
@@ -70,7 +70,9 @@ def test_words_are_counted_previewed_changed_and_undone(handle, photos):
     save_photo(photos / "5_dog/a.png", 7), save_photo(photos / "reg/1_dog/b.png", 8)
     save_photo(photos / "uncaptioned.png", 9)
     (photos / "5_dog/a.txt").write_text("dog"), (photos / "reg/1_dog/b.txt").write_text("dog")
-    (photos / NAME).write_text(json.dumps({"model_written": {"1.png": signature("caption 1")}}))
+    (photos / MARKS_FILE).write_text(
+        json.dumps({"model_written": {"1.png": signature("caption 1")}})
+    )
     before, panel = captions(photos), handle(tb.explore.dataset(photos, trigger="sks"))
     assert panel.text(".tb-chip") == "1 model-written\n5 lacking the trigger"
     panel.send(set="Tool", value="Change words")
@@ -95,7 +97,7 @@ def test_words_are_counted_previewed_changed_and_undone(handle, photos):
 
 def test_a_click_excludes_or_holds_out_here_and_in_the_ranking(handle, photos, configure):
     def marks():
-        stored = json.loads((photos / NAME).read_text())
+        stored = json.loads((photos / MARKS_FILE).read_text())
         return stored["excluded"], stored["held_out"]
 
     ranking, before = handle(tb.explore.ranking(tb.fit(configure()))), snapshot(photos)
@@ -112,7 +114,7 @@ def test_a_click_excludes_or_holds_out_here_and_in_the_ranking(handle, photos, c
     assert listed(panel) == ["5.png"]
     for _ in range(4):
         panel.press("Undo")
-    assert not (photos / NAME).exists()
+    assert not (photos / MARKS_FILE).exists()
     assert snapshot(photos).items() >= before.items()
 
 
@@ -194,7 +196,7 @@ def test_a_wrong_history_is_refused_in_a_line_with_little_memory(handle, photos)
         "does not begin": "",
         "outside the folder": title + row + '["../notes.txt", "", "theirs", null]\n',
         "'run.sh' in a place": title + row + '["run.sh", "", "theirs", null]\n',
-        "no caption or mark": title + row + f'["{NAME}", "other/0.png", "x", null]\n',
+        "no caption or mark": title + row + f'["{MARKS_FILE}", "other/0.png", "x", null]\n',
         "not an ordinary file": None,
     }
     log = photos / ".tunebook-edits/00000002.jsonl"

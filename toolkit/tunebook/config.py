@@ -84,8 +84,8 @@ def choose_job(
 def _is_for_midi(config: Config, stored: "Record | None") -> bool:
     """Returns whether the model is a T5. Asking the hub may download, so a run that knows its
     model answers first, and a name on the hub is looked up only if there are songs to train on."""
-    from tunebook.data.check import SONG_FILES
     from tunebook.data.examples import file_names
+    from tunebook.data.scan import SONG_FILES
     from tunebook.runs import record as records
 
     if stored is None and records.is_run(config.out):

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from tunebook.config import Config, as_config, choose_job
-from tunebook.data.examples import relocate
+from tunebook.data.examples import PARTNERS, relocate
 from tunebook.data.job import Resume
-from tunebook.data.partners import PARTNERS
 from tunebook.data.record import FolderRecord
 from tunebook.errors import DamagedError, TunebookError
 from tunebook.launch.claim import claim

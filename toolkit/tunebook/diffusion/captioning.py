@@ -12,14 +12,13 @@ from typing import Any, Literal
 from PIL import Image
 
 from tunebook import hub
-from tunebook.data import edits, history, marks, similarity
+from tunebook.data import edits, folders, history, similarity
 from tunebook.data import words as triggers
 from tunebook.data.captions import clean, refuse_hiding
-from tunebook.data.check import VIDEO, Listing, list_folder, read_listing
 from tunebook.data.data_file import DataFile
 from tunebook.data.folders import listed_problems
 from tunebook.data.history import Change
-from tunebook.data.layout import read_layout
+from tunebook.data.scan import VIDEO, Dataset, decode, scan
 from tunebook.diffusion.embeddings import name_of
 from tunebook.errors import TunebookError, counted, require, tell, warn
 from tunebook.launch.sampling_process import call, unload
@@ -63,11 +62,11 @@ def caption(
 ) -> dict[str, str]:
     """Captions the files that have no caption, and returns the new ones. `by_hand` says that a
     button asks for this, and not code, which may be run again at any time."""
-    listing = list_folder(folder, VIDEO)
+    listing = scan(folder, VIDEO)
     if any(problem.blocks_training for problem in listing.problems):  # captions may be among them
         raise TunebookError(listed_problems("mend these before captioning:", listing.problems))
-    roles = read_layout(listing.every_file).roles
-    names = [name for name in listing.files if name in roles]
+    roles = listing.with_roles
+    names = [name for name in listing.included if name in roles]
     wanted = {name for name in names if _is_wanted(listing, name, method, replaced)}
     if not by_hand and replaced != "all":
         history.upgrade(folder)
@@ -81,7 +80,7 @@ def caption(
     refuse_hiding(folder, wanted - listing.captions.keys())
     require("torch", "Captioning", "torch", "transformers")
     edits.refuse_read_only(folder)
-    findings = read_listing(folder, listing, VIDEO, wanted)
+    findings = decode(listing, wanted)
     if findings.problems:
         warn(listed_problems("captioning goes on despite these problems:", findings.problems))
 
@@ -90,7 +89,7 @@ def caption(
         cleanup.callback(unload)  # training needs the memory
         apply = cleanup.enter_context(edits.editing(folder, history.MODEL_CAPTIONS, by_hand))
         cleanup.callback((saver := _Saver(listing, method, apply)).save)
-        for file in track(findings.items, "Captioning"):
+        for file in track(list(findings.included.values()), "Captioning"):
             # A kohya folder's name stood in for the caption, and must not be lost.
             role = roles[file.path]
             trigger = (None if role.is_class else method.trigger) or role.label
@@ -109,7 +108,7 @@ class _Saver:
     """Saves each caption at once, unless a large metadata file makes saving slow."""
 
     def __init__(
-        self, listing: Listing, method: Method, apply: Callable[[Sequence[Change]], None]
+        self, listing: Dataset, method: Method, apply: Callable[[Sequence[Change]], None]
     ) -> None:
         self._listing, self._method, self._apply = listing, method, apply
         self.saved: dict[str, str] = {}
@@ -122,7 +121,7 @@ class _Saver:
             return  # it shares its caption with a file of the same name
         self._places |= places
         earlier = self._listing.marks.model_written.get(file.path)
-        signed = marks.signature(text, *vars(self._method).values())
+        signed = folders.signature(text, *vars(self._method).values())
         # The mark comes first, or after a kill the caption would pass for a person's.
         mark = history.mark_change(file.file, "model_written", earlier, signed)
         self._waiting.append((file.path, text, [mark, *changes]))
@@ -144,20 +143,20 @@ class _Saver:
         self._due = began + _REST * took if took > 0.2 else 0
 
 
-def _is_wanted(listing: Listing, name: str, method: Method, replaced: Replaced) -> bool:
+def _is_wanted(listing: Dataset, name: str, method: Method, replaced: Replaced) -> bool:
     if not (text := listing.captions.get(name)):
         return True
     if replaced == "none" or not listing.marks.is_model_written(name, text):
         return replaced == "all"
-    return listing.marks.model_written[name] != marks.signature(text, *vars(method).values())
+    return listing.marks.model_written[name] != folders.signature(text, *vars(method).values())
 
 
-def _edited(listing: Listing, names: set[str], with_removed: bool) -> set[str]:
+def _edited(listing: Dataset, names: set[str], with_removed: bool) -> set[str]:
     """Returns those of these files whose caption was last changed by hand, and `with_removed`,
     those that once had one."""
     authors, found = cache(history.authors), set()
     for name in names:
-        file = listing.every_file[name]
+        file = listing.files[name].file
         places = [(home.file, home.key) for home in listing.homes.get(name, [])]
         places += [(file.with_name(f"{stem}.txt"), "") for stem in (file.stem, file.name)]
         known = {authors(home.parent).get(history.entry(home, key)) for home, key in places}

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 
 from tunebook.adapters.names import SECOND_EXPERT
-from tunebook.data import captions, notices
+from tunebook.data import captions, job
 from tunebook.data.buckets import sample_view
 from tunebook.data.config import is_single_file
-from tunebook.data.folders import scan
+from tunebook.data.folders import list_files
 from tunebook.data.samples import MAX_STRIP
 from tunebook.data.words import TRIGGER_PLACEHOLDER, fill_placeholder
 from tunebook.diffusion.config import DiffusionConfig
@@ -76,7 +76,7 @@ def _refuse_unread_captions(record: DiffusionRecord) -> None:
     config, examples = record.config, [file for file in record.in_use if not file.held_out]
     if config.layout or config.examples or not examples or any(e.text(config) for e in examples):
         return
-    if unread := captions.unread(scan(config.data)[0], [file.path for file in record.in_use]):
+    if unread := captions.unread(list_files(config.data)[0], [file.path for file in record.in_use]):
         heading = (
             f"{config.data}: no file has a caption, and these gave none. Put each caption beside "
             "its file, or in a metadata.csv with `file_name` and `text`; or else set `prompt`:"
@@ -218,7 +218,7 @@ def idle_settings(record: DiffusionRecord, is_guided: bool) -> dict[str, str]:
             not is_single_file(given.model) and "the model is not a single file",
         ),
     }
-    return notices.idle_settings(record, causes)
+    return job.idle_settings(record, causes)
 
 
 def untrained_prompt(record: DiffusionRecord) -> list[str]:

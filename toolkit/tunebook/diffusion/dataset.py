@@ -15,8 +15,7 @@ from PIL import Image
 from tunebook.data import buckets, images, samples
 from tunebook.data.buckets import View
 from tunebook.data.data_file import DataFile, Size
-from tunebook.data.examples import repeated
-from tunebook.data.partners import loss_weights
+from tunebook.data.examples import loss_weights, repeated
 from tunebook.diffusion.checks import needed_texts, preview_prompts
 from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.family import Encoders, Family, has_controls

@@ -3,7 +3,6 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
@@ -14,10 +13,7 @@ from PIL import Image
 
 from tunebook import hub
 from tunebook.data import looks, similarity
-from tunebook.data.buckets import usual_sizes, words
-from tunebook.data.check import Findings
-from tunebook.data.data_file import DataFile, Size
-from tunebook.data.folders import Problem
+from tunebook.data.data_file import DataFile
 from tunebook.errors import TunebookError, require
 from tunebook.launch.sampling_process import call
 from tunebook.runs import cache
@@ -92,29 +88,10 @@ def _unit(output: Any) -> Floats:
 _AT_A_TIME = 8
 
 
-def look(findings: Findings, model: str, resolution: int | Size, track: Track) -> Findings:
-    usual_sizes(resolution)  # refuses a bad one
-    files = [file for file in findings.items if file.size]
-    if findings.items and not files:
-        raise TunebookError(f"{findings.folder}: has no picture or clip to look at")
+def judge(files: Sequence[DataFile], model: str, track: Track) -> looks.Verdict:
+    """Embeds these files, and returns what their embeddings say of them."""
     embed_files(files, model, track)
-    verdict = looks.judge(files, _identity(model), track)
-    gains = {file.path: looks.enlargement(file, resolution) for file in files}
-    at = f"resolution {resolution if isinstance(resolution, int) else words(resolution)}"
-    problems = findings.problems + verdict.problems
-    problems += [
-        Problem(path, f"would be scaled up {gain:.1f} times at {at}", blocks_training=False)
-        for path, gain in gains.items()
-        if gain
-    ]
-    items = [
-        looks.Looked(**vars(file), **vars(file_look), scaled_up=bool(gains[file.path]))
-        if (file_look := verdict.looks.get(file.path))
-        else file
-        for file in findings.items
-    ]
-    problems.sort(key=lambda problem: problem.path)
-    return replace(findings, items=items, problems=problems, notes=findings.notes + verdict.notes)
+    return looks.judge(files, _identity(model), track)
 
 
 def embed_files(files: Sequence[DataFile], model: str, track: Track) -> None:

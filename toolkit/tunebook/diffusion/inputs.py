@@ -19,9 +19,8 @@ from tunebook.data import clips, images, samples
 from tunebook.data.buckets import View, mismatch, nearest
 from tunebook.data.clips import Clip
 from tunebook.data.data_file import DataFile, Size, Window
-from tunebook.data.examples import repeated, source
+from tunebook.data.examples import PARTNERS, find_partners, repeated, source
 from tunebook.data.folders import finder
-from tunebook.data.partners import PARTNERS, pair
 from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.noise import clean_and_noise, from_pixels, mix
 from tunebook.diffusion.record import DiffusionRecord, record_of
@@ -285,7 +284,7 @@ class Originals:
 
     def _pair(self, key: str) -> dict[str, Path]:
         paths = {example.path: None for example in self._record.in_use + self._record.class_in_use}
-        return pair(getattr(self._record.user_config, key), list(paths), PARTNERS[key])[0]
+        return find_partners(getattr(self._record.user_config, key), list(paths), PARTNERS[key])[0]
 
     def _crop(self, example: DataFile, view: View, key: str) -> Pixels:
         return images.crop(self._open(example, key), view.size, view.place, view.flip)

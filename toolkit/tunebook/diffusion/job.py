@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunebook.data import examples
-from tunebook.data.check import EVERY_MEDIUM, PICTURES, VIDEO, Medium
 from tunebook.data.job import (
     Resume,
     as_one_note,
@@ -16,6 +15,7 @@ from tunebook.data.job import (
     reopen_folder,
 )
 from tunebook.data.samples import sample_stills
+from tunebook.data.scan import EVERY_MEDIUM, PICTURES, VIDEO, Medium
 from tunebook.diffusion import models
 from tunebook.diffusion.checks import untrained_prompt
 from tunebook.diffusion.config import DiffusionConfig

@@ -18,8 +18,7 @@ from tunebook.adapters.adapter import Adapter
 from tunebook.adapters.names import TEXT_ENCODER
 from tunebook.backends.memory import release
 from tunebook.data.buckets import sample_view
-from tunebook.data.job import adapter_fingerprint
-from tunebook.data.notices import rate_warnings
+from tunebook.data.job import adapter_fingerprint, rate_warnings
 from tunebook.data.samples import Samples
 from tunebook.diffusion import dataset, models
 from tunebook.diffusion.checks import (

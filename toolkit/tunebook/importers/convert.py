@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from tunebook.data.subsets import list_subsets
+from tunebook.data.scan import VIDEO, scan_subsets
 from tunebook.diffusion.config import DiffusionConfig
 from tunebook.errors import TunebookError, counted, printable
 from tunebook.importers import ai_toolkit, kohya, mflux, train_json
@@ -109,15 +109,14 @@ def _count_examples(draft: Translation, key: str) -> int | None:
     config = DiffusionConfig.model_validate(given | {"model": "unused", "out": "unused"})
     if key in draft.to_fill or key not in given:
         return None
-    listing, layout = list_subsets(config, getattr(config, key))
-    draft.notes += layout.notes[:_MOST_NOTES]
+    listing = scan_subsets(getattr(config, key), VIDEO, config)
+    draft.notes += listing.layout.notes[:_MOST_NOTES]
     draft.notes += [str(problem) for problem in listing.problems[:_MOST_NOTES]]
-    if listing.files and any(problem.blocks_training for problem in listing.problems):
+    if listing.included and any(problem.blocks_training for problem in listing.problems):
         draft.to_fill[key] = "has problems that block training, which the notes list"
-    elif not listing.files and key == "data":
+    elif not listing.included and key == "data":
         draft.to_fill[key] = f"holds nothing that {config.layout} trains on"
-    roles = (layout.roles[name] for name in listing.files)
-    return sum(role.repeats for role in roles if role.is_class == (key == "class_data"))
+    return sum(file.repeats for file in listing.trainable if file.is_class == (key == "class_data"))
 
 
 def _drop_refused(draft: Translation) -> None:

@@ -1,11 +1,12 @@
 """Songs as batches: which phrases a step gets, how each is varied, and where it is packed."""
 
 import bisect
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,18 +15,39 @@ from numpy.typing import NDArray
 
 from tunebook.data.examples import source
 from tunebook.data.folders import finder
-from tunebook.data.texts import Texts
 from tunebook.errors import DamagedError
 from tunebook.midi import score, songs
 from tunebook.midi.config import MidiConfig
 from tunebook.midi.score import Generated
 from tunebook.midi.songs import NONE, Choice, MidiRecord, Recipe, Song
 from tunebook.midi.vocab import NOTE, TEMPO, TYPE, Losses, Tokens, Vocabulary, scored
-from tunebook.runs import atomic
-from tunebook.runs.cache import Encoder, get_or_compute, path
+from tunebook.runs import atomic, cache
+from tunebook.runs.cache import Encoder
 from tunebook.training.streams import Draw, Purpose, fixed_draws, stream, training_draws
-from tunebook.training.task import Arrays, Track
-from tunebook.training.workers import Workers
+from tunebook.training.task import Arrays, Track, untracked
+from tunebook.training.workers import ALONE, Workers
+
+
+class Texts:
+    def __init__(self, encoder: Encoder, texts: Iterable[str]) -> None:
+        self._encoder = encoder
+        self.entries: dict[str, Path] = {}  # the place of each in the cache
+        self.include(texts)
+
+    def include(self, texts: Iterable[str]) -> None:
+        self.entries |= {text: cache.path("texts", text, self._encoder.identity) for text in texts}
+
+    def are_encoded(self) -> bool:
+        return all(map(cache.find, self.entries.values()))
+
+    def prepare(self, track: Track = untracked, workers: Workers = ALONE) -> None:
+        with workers.share(list(self.entries)) as own:
+            inputs = {self.entries[text]: partial(str, text) for text in own}
+            cache.fill(inputs, self._encoder, track, "Encoding captions")
+
+    def __getitem__(self, text: str) -> Arrays:
+        return cache.read(self.entries[text], self.prepare)  # it may be emptied under the run
+
 
 Item = TypeVar("Item")
 
@@ -137,7 +159,7 @@ class MidiDataset:
     def __init__(self, folder: Path | None, record: MidiRecord, encoder: Encoder) -> None:
         config: MidiConfig = record.config
         self._folder, self._record, self._config = folder, record, config
-        self._recipe, self._finder = Recipe.of(config), cache(finder)
+        self._recipe, self._finder = Recipe.of(config), functools.cache(finder)
         self._song = lru_cache(_SONGS_IN_MEMORY)(self._read)
         self._phrases = np.zeros((0, 2), np.int32)  # song and number; the held-out ones come last
         self._trained = 0
@@ -157,7 +179,7 @@ class MidiDataset:
             for e in map(examples.__getitem__, in_use)
         ]
         key = contents, asdict(self._recipe), config.evaluation_draws
-        found = get_or_compute(path("phrases", *key), partial(self._survey, in_use, track))
+        found = cache.get_or_compute(cache.path("phrases", *key), partial(self._survey, in_use, track))
         counts = dict(zip(in_use, found["phrases"], strict=True))
         numbers = np.concatenate([np.arange(count) for count in counts.values()])
         self._phrases = np.stack([np.repeat(in_use, found["phrases"]), numbers], 1, dtype=np.int32)
@@ -166,7 +188,7 @@ class MidiDataset:
         self.texts.include(found["captions"])
         self.texts.prepare(track, workers)
         if self._folder and workers.is_first:
-            losses = get_or_compute(path("bigrams", *key), partial(self._bigram_losses, track))
+            losses = cache.get_or_compute(cache.path("bigrams", *key), partial(self._bigram_losses, track))
             songs.write_baseline(self._folder, losses)
 
     def plan(self, step: int) -> list[Draw]:
@@ -189,7 +211,7 @@ class MidiDataset:
         length; the `row` and `offset` to pack each at; `weight`; and what the log keeps."""
         indices = self._phrases[[draw.example for draw in draws], 0]
         choices, sequences, captions = zip(*map(self._example, draws), strict=True)
-        texts = list(map(cache(lambda text: self.texts[text]["text"]), captions))
+        texts = list(map(functools.cache(lambda text: self.texts[text]["text"]), captions))
         lengths, size = [len(tokens) for tokens in sequences], self._config.slice_size
         places: list[tuple[int, int]] = []
         for start in range(0, len(draws), size):  # what is in memory at once is packed together

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tunebook.data.check import SONG_FILES
 from tunebook.data.config import FolderConfig
 from tunebook.data.data_file import DataFile
 from tunebook.data.folders import Problem, read_hashed
 from tunebook.data.record import FolderRecord
+from tunebook.data.scan import SONG_FILES
 from tunebook.errors import DamagedError, TunebookError, counted, suggest
 from tunebook.midi import files
 from tunebook.midi.config import MidiConfig

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tunebook.adapters.adapter import Adapter
-from tunebook.data.notices import idle_settings, rate_warnings
+from tunebook.data.job import idle_settings, rate_warnings
 from tunebook.data.samples import Samples
 from tunebook.errors import TunebookError, listed
 from tunebook.midi import files, t5

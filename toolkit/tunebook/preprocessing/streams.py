@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from torch.utils.data import IterableDataset, get_worker_info
 
 from tunebook.data import layout
-from tunebook.data.check import PICTURES, VIDEO, list_folder
+from tunebook.data.scan import PICTURES, VIDEO, scan
 from tunebook.errors import TunebookError, listed, warn
 
 Sample = dict[str, Any]
@@ -71,9 +71,9 @@ class _Folder(Listed):
         self.infinite = infinite
         folder = Path(os.path.expanduser(root)).resolve()
         media = VIDEO if self.key == "video" else [PICTURES]
-        found = list_folder(folder, media)
+        found = scan(folder, media)
         # A held-out file is no more for training than an excluded one.
-        self._files = {n: file for n, file in found.files.items() if n not in found.marks.use}
+        self._files = {name: file.file for name, file in found.files.items() if not file.mark}
         self._captions, problems = (
             found.captions,
             found.problems + layout.pair_problems(self._files),

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from tunebook.data import clips, images
 from tunebook.data.buckets import words
-from tunebook.data.check import kinds
+from tunebook.data.scan import file_counts
 from tunebook.diffusion.entries import Entry
 from tunebook.diffusion.plan import Plan
 from tunebook.diffusion.views.clips import preview_clip
@@ -52,7 +52,7 @@ def _draw_buckets(panel: style.Panel, plan: Plan) -> None:
     for bucket in fullest:
         moving = sum(entries[path].is_clip for path in plan.buckets[bucket])
         size = words(bucket, " × ", "\n")
-        labels.append(f"{size}\n{kinds(len(plan.buckets[bucket]) - moving, moving)}")
+        labels.append(f"{size}\n{file_counts(len(plan.buckets[bucket]) - moving, moving)}")
     axes.set_yticks(range(len(fullest)), labels, fontsize=9)
     axes.tick_params(length=0)
 

@@ -86,7 +86,7 @@ def _baselines(run: RunReader) -> dict[str, float]:
 
 def _report_songs(run: RunReader) -> Iterator[str]:
     index, trained = SongIndex(run), {example.path for example in trained_on(record_of(run))}
-    index.listings = [e for e in index.listings if e.path in trained and not e.held_out]
+    index.examples = [e for e in index.examples if e.path in trained and not e.held_out]
     yield image(plot_songs(index), "The songs")
 
 
