@@ -35,7 +35,7 @@ demo: .venv/.demo
 lab: .venv/.lab
 	"$(BIN)/tunebook" lab notebooks
 
-# Everything. Needs Chromium, ffmpeg, OpenBLAS and g++, and downloads six models once.
+# Everything. Needs Chromium, ffmpeg, OpenBLAS and g++, and downloads seven models once.
 # The parts run side by side, so that one computes while another waits for a browser or for Ray.
 test: $(READY)
 	$(MAKE) --jobs=3 lint suite cluster-beside

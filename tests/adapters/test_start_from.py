@@ -160,3 +160,11 @@ def test_a_file_that_is_not_an_adapter_is_named(tmp_path, name, cause):
         (tmp_path / name).write_bytes(b"not an adapter")
     with pytest.raises(tb.TunebookError, match=cause):
         read_any(tmp_path / name)
+
+
+def test_a_new_rank_is_refused_though_the_start_would_overrule_it(configure, straight):
+    keys = {"start_from": straight.folder, "rank": None, "steps": 1}
+    tb.fit(configure(**keys))
+    assert tb.fit(configure(**keys | {"rank": 2})).status.step == 1
+    with pytest.raises(tb.TunebookError, match="rank was 2 and is now 16"):
+        tb.fit(configure(**keys | {"rank": 16}))

@@ -23,6 +23,7 @@ from tests.custom.models import (
     torch_values,
 )
 from tests.helpers import ON_MLX, ROOT, curve, snapshot, until
+from tunebook.custom import fingerprints
 
 KILLED = """
 import multiprocessing, os, signal, sys
@@ -273,3 +274,50 @@ def test_whatever_training_changes_in_a_model_is_resumed(train, options):
     assert run.metrics()["grad_norm"].all()
     assert torch.equal(run.load_into(Unusual()).average.cpu(), whole.average.cpu())
     assert whole.average.all()
+
+
+def accept_and_fail(data, out):
+    """Has a run accept other data, and end before it saves a checkpoint of that."""
+
+    def fail(model):
+        raise RuntimeError("as it begins")
+
+    keys = {"steps": 20, "sample": fail, "preview_every": 1, "accept_changed_data": True}
+    with pytest.raises(tb.TunebookError, match="as it begins"):
+        tb.train(torch_model(), data, torch_loss, out=out, **keys)
+
+
+def test_data_that_was_accepted_and_never_trained_does_not_get_the_old_weights(tmp_path):
+    tb.train(torch_model(), DATA, torch_loss, out=tmp_path, steps=10)
+    accept_and_fail(DATA[1:], tmp_path)
+    with pytest.raises(tb.TunebookError, match="was trained on other data"):
+        tb.train(torch_model(), DATA[1:], torch_loss, out=tmp_path, steps=10)
+    with pytest.warns(tb.TunebookWarning, match="going on with data accepted later"):
+        run = tb.train(torch_model(), DATA[1:], torch_loss, out=tmp_path, steps=20)
+    assert run.status.step == 20
+
+
+def test_a_third_dataset_is_refused_however_much_of_each_was_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(fingerprints, "_SECONDS", 0)  # as for data that is slow to read
+    monkeypatch.setattr(fingerprints, "_FEWEST", 3)
+    tb.train(torch_model(), DATA, torch_loss, out=tmp_path, steps=10)
+    accept_and_fail(DATA[1:], tmp_path)
+    monkeypatch.setattr(fingerprints, "_FEWEST", 4)
+    with pytest.raises(tb.TunebookError, match="was trained on other data"):
+        tb.train(torch_model(), DATA[::-1], torch_loss, out=tmp_path, steps=20)
+    assert tb.train(torch_model(), DATA, torch_loss, out=tmp_path, steps=20).status.step == 20
+
+
+def test_a_setting_that_an_update_adds_to_the_optimizer_changes_nothing(tmp_path, monkeypatch):
+    def optimizer(parameters):
+        return torch.optim.SGD(parameters, lr=0.1)
+
+    keys = {"out": tmp_path / "run", "optimizer": optimizer, "checkpoint_every": 2}
+    run = tb.train(model := torch_model(), DATA, torch_loss, steps=4, **keys)
+    run.branch(2, tmp_path / "branch", max_grad_norm=1)
+    add = torch.optim.SGD.add_param_group
+    monkeypatch.setattr(
+        torch.optim.SGD, "add_param_group", lambda self, group: add(self, group | {"new": False})
+    )
+    run = tb.train(model, DATA, torch_loss, steps=6, **keys)
+    assert run.branch(2, tmp_path / "branch", max_grad_norm=1, steps=6).status.step == 6

@@ -42,7 +42,7 @@ def fit(config: ConfigLike, *, progress: bool = True) -> Run:
     from tunebook.config import choose_job
 
     job, job_config = choose_job(config)
-    if run := claim(job, job_config, None):
+    if run := claim(job, job_config, inputs=None):
         launch(job, run, progress=progress)
     return Run(job_config.out)
 
@@ -55,7 +55,7 @@ def start(config: ConfigLike) -> Run:
     from tunebook.config import choose_job
 
     job, job_config = choose_job(config)
-    if run := claim(job, job_config, None, attach=True):
+    if run := claim(job, job_config, inputs=None, attach=True):
         launch(job, run, background=True)
     return Run(job_config.out)
 

@@ -12,9 +12,9 @@ from tunebook.data.config import FolderConfig
 from tunebook.diffusion.config import DiffusionConfig
 from tunebook.errors import DamagedError, TunebookError, warn
 from tunebook.midi.config import MidiConfig
-from tunebook.runs.job import AnyJob, job_named
+from tunebook.runs.job import Job
 from tunebook.text import parse_json, parse_toml, read_text
-from tunebook.training.config import TrainingConfig, revise
+from tunebook.training.config import revise
 from tunebook.values import MAX_CONFIG_BYTES, explain
 
 if TYPE_CHECKING:
@@ -63,17 +63,22 @@ def as_config(job_config: FolderConfig) -> Config:
 
 def choose_job(
     source: Config | str | os.PathLike[str], stored: "Record | None" = None
-) -> tuple[AnyJob, TrainingConfig]:
+) -> tuple[Job[Any, Any, Any], FolderConfig]:
     """Returns the job that trains a config or a config file, and the config in that job's class.
 
     It raises for a setting that the job does not have. `stored` is the record of the run that is
     to go on, if that is not the one in the config's `out`.
     """
     config = read_config(source)
+    job: Job[Any, Any, Any]
     if _is_for_midi(config, stored):
-        job, cause = job_named("midi"), "trains on MIDI"
+        from tunebook.midi import job as midi
+
+        job, cause = midi.JOB, "trains on MIDI"
     else:
-        job, cause = job_named("diffusion"), "is not a T5 model for MIDI"
+        from tunebook.diffusion import job as diffusion
+
+        job, cause = diffusion.JOB, "is not a T5 model for MIDI"
     for key, field in Config.model_fields.items():
         value = getattr(config, key)
         if key not in job.config.model_fields and value != field.default and value is not False:

@@ -339,7 +339,7 @@ class Form(Instrument):
                         config.model_copy(update={"out": run.folder}), record
                     )
                     now = job.describe(job_config, None, own_record(job, record), None)
-                changes = texts(differences(record, now), Part.MODEL, Part.DATA)
+                changes = texts(differences(record, now), *DEFINING, Part.DATA)
             except TunebookError as error:
                 changes = [str(error)]
             self._compared[run.folder] = key, changes

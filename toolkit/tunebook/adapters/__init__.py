@@ -1,1 +1,1 @@
-"""LoRA adapters and their file formats. NumPy only."""
+"""LoRA adapters and their file formats. No ML framework."""

@@ -1,6 +1,6 @@
 """What a call of `tb.train` would train: fingerprints of its model, data, optimizer and code."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -29,7 +29,14 @@ from tunebook.errors import TunebookError
 from tunebook.launch.progress import tracked
 from tunebook.runs import checkpoints
 from tunebook.runs.checkpoints import Checkpoint
-from tunebook.runs.identity import DEFINING, Difference, Part, differences, texts
+from tunebook.runs.identity import (
+    DEFINING,
+    Difference,
+    Part,
+    differences,
+    optimizer_differences,
+    texts,
+)
 from tunebook.runs.metrics import Log
 from tunebook.training.config import revise, with_defaults
 from tunebook.training.task import Arrays, CallbackError, State
@@ -61,7 +68,7 @@ def describe(
     checkpoint: Checkpoint | None,
 ) -> CustomRecord:
     """The model must have no LoRA layers of ours."""
-    call = read_call(config, code, earlier)
+    call = read_call(config, code, earlier, record_at(checkpoint) if checkpoint else None)
     if earlier is None:
         record = with_token_count(call, call.record, None)
         return replace(record, code=_code_after_checks(call), notes=_in_full_note(record.selection))
@@ -88,8 +95,16 @@ def describe(
     return replace(record, code=_code_after_checks(call, saved.code["changing"]))
 
 
-def read_call(config: CustomConfig, code: UserCode, earlier: CustomRecord | None) -> Call:
-    """Checks the model and the optimizer, and takes the fingerprints. It does not call the loss."""
+def read_call(
+    config: CustomConfig,
+    code: UserCode,
+    earlier: CustomRecord | None,
+    saved: CustomRecord | None = None,
+) -> Call:
+    """Checks the model and the optimizer, and takes the fingerprints. It does not call the loss.
+
+    `earlier` is the record of any run that it must compare with, and `saved` its checkpoint's.
+    """
     model, framework = code.model, frameworks.of(code.model)
     every = config.checkpoint_every or max((config.steps or _STEPS) // 10, 1)
     defaults: dict[str, Any] = {
@@ -116,7 +131,7 @@ def read_call(config: CustomConfig, code: UserCode, earlier: CustomRecord | None
             code.optimizer, model, filled, config.learning_rate
         )
         groups = describe_optimizer(optimizer, model)
-        if config.targets and code.optimizer and not (known and known.optimizer_groups == groups):
+        if config.targets and code.optimizer and not (known and _has_optimizer(known, groups)):
             refuse_frozen_groups(optimizer, model)
     finally:
         framework.detach(model)
@@ -124,10 +139,11 @@ def read_call(config: CustomConfig, code: UserCode, earlier: CustomRecord | None
     if not code.optimizer:
         groups = [{"class": DEFAULT_OPTIMIZER if filled.optimizer == "adamw" else filled.optimizer}]
 
-    data = _fingerprint(code, config, "data", earlier.data if earlier else None)
+    stored = [record for record in (saved, earlier) if record]
+    data = _fingerprint(code, config, "data", [record.data for record in stored])
     held_out = None
     if code.held_out is not None:
-        held_out = _fingerprint(code, config, "held_out", earlier.held_out if earlier else None)
+        held_out = _fingerprint(code, config, "held_out", [record.held_out for record in stored])
     unrepeatable = [
         _UNREPEATABLE.format(name)
         for name, found in (("data", data), ("held_out", held_out))
@@ -169,7 +185,10 @@ def as_continuation(
         earlier,
         user_config=new.user_config,
         defaults=earlier.defaults | intervals,
-        optimizer_groups=new.optimizer_groups,
+        # The run's branches know it by the groups that it began with.
+        optimizer_groups=(
+            earlier if _has_optimizer(earlier, new.optimizer_groups) else new
+        ).optimizer_groups,
         warnings=new.warnings,
         trained=earlier.trained if other_model else new.trained,
         data=new.data,
@@ -291,6 +310,10 @@ def _frozen_norms(model: Any) -> tuple[str, ...]:
     )
 
 
+def _has_optimizer(record: CustomRecord, groups: list[dict[str, Any]] | None) -> bool:
+    return not any(optimizer_differences(record.optimizer_groups or [], groups or []))
+
+
 def _trains_same_layers(
     earlier: CustomRecord, config: CustomConfig, digests: Mapping[str, str]
 ) -> bool:
@@ -303,9 +326,11 @@ def _trains_same_layers(
 
 
 def _fingerprint(
-    code: UserCode, config: CustomConfig, name: str, earlier: Mapping[str, Any] | None
+    code: UserCode, config: CustomConfig, name: str, stored: Sequence[Mapping[str, Any] | None]
 ) -> dict[str, Any]:
-    """Reads as much of a dataset as the `earlier` fingerprint did, so that the two compare."""
+    """Reads as much of a dataset as the first `stored` fingerprint of its length, to compare."""
+    length = len(getattr(code, name))
+    earlier = next((found for found in stored if found and found["length"] == length), None)
     # With one seed for all, runs on the same augmented data are seen to have the same data.
     examples = Examples(code.data, code.held_out, revise(config, {"seed": 0}))
 
@@ -313,7 +338,7 @@ def _fingerprint(
         return examples.read(fixed_draw(index if name == "data" else ~index))
 
     try:
-        return fingerprints.of_data(read, len(getattr(code, name)), earlier)
+        return fingerprints.of_data(read, length, earlier)
     except CallbackError as error:
         raise TunebookError(f"before step 1: {error}") from error.__cause__
 

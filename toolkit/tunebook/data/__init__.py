@@ -1,1 +1,1 @@
-"""Folders of pictures, clips and captions: finding, decoding, checking and bucketing them."""
+"""What the jobs on a folder share: its files, captions and edits, and their config and record."""

@@ -7,9 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
-
-from typing_extensions import TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from tunebook.adapters.adapter import Adapter
 from tunebook.data import clips
@@ -24,7 +22,14 @@ from tunebook.runs.record import Record
 from tunebook.training.task import State
 
 _MOST_COMPARED = 8  # files, to tell a folder by. Each may be a long clip
-ConfigT = TypeVar("ConfigT", bound=FolderConfig, default=FolderConfig, covariant=True)
+if TYPE_CHECKING:  # pydantic before 2.11 takes no default beside a bound
+    import typing_extensions
+
+    ConfigT = typing_extensions.TypeVar(
+        "ConfigT", bound=FolderConfig, default=FolderConfig, covariant=True
+    )
+else:
+    ConfigT = TypeVar("ConfigT", bound=FolderConfig)
 
 
 @dataclass(frozen=True)

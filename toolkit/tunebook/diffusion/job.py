@@ -24,7 +24,7 @@ from tunebook.diffusion.record import DiffusionRecord
 from tunebook.diffusion.training import assemble
 from tunebook.errors import TunebookError, amount, listed, require, warn
 from tunebook.runs.checkpoints import Checkpoint
-from tunebook.runs.identity import Part, differences, texts
+from tunebook.runs.identity import Difference, Part, differences, texts
 from tunebook.runs.job import Job, OpenRun, Planner, Wording
 from tunebook.training.config import revise
 from tunebook.training.task import State, Task, Track
@@ -50,7 +50,16 @@ def describe(
     if not config.steps and (steps := earlier.steps_for(config)):
         config = revise(config, {"steps": steps})
     record = replace(earlier, user_config=config)
-    return describe_folder(record, earlier, resume, _media(config, earlier), _fingerprint)
+    record = describe_folder(record, earlier, resume, _media(config, earlier), _fingerprint)
+    return replace(record, findings=(*record.findings, *_overruled_changes(earlier, record)))
+
+
+def _overruled_changes(earlier: DiffusionRecord, record: DiffusionRecord) -> Iterator[Difference]:
+    """Yields a new `rank` or `alpha` that the config lacks, since `start_from` overrules it."""
+    for key in ("rank", "alpha"):
+        given, actual = getattr(record.user_config, key), getattr(record.config, key)
+        if given not in (None, actual, getattr(earlier.user_config, key)):
+            yield Difference(Part.SETTING, key, f"{key} was {actual!r} and is now {given!r}")
 
 
 def new_record(config: DiffusionConfig) -> DiffusionRecord:

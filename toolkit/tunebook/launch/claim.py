@@ -113,13 +113,16 @@ def _continued(
         raise TunebookError(f"{point.path}: is already past step {total}")
 
     trains_on = step < total
-    if not (accept_changed_data and (trains_on or is_chosen_point)):
+    takes_new_data = trains_on or is_chosen_point
+    if not (accept_changed_data and takes_new_data):
         # The data must be the checkpoint's, or else what the run has accepted since.
-        since = texts(differences(point.record, record) if point else found, Part.DATA)
-        if since and (lines := texts(found, Part.DATA)):
-            raise _other_data(job, earlier, lines, None if trains_on else step)
-        if since and point:
-            warn(listed(f"{point.path}: going on with data accepted later", since))
+        saved = point.record if point else earlier
+        unaccepted, untrained = (texts(differences(r, record), Part.DATA) for r in (earlier, saved))
+        is_unlike_saved = untrained or record.data_version != saved.data_version
+        if (unaccepted and is_unlike_saved) or (untrained and not takes_new_data):
+            raise _other_data(job, earlier, unaccepted or untrained, None if trains_on else step)
+        if untrained and point:
+            warn(listed(f"{point.path}: going on with data accepted later", untrained))
     if record.data_version != earlier.data_version or step < record.data_since:
         record = replace(record, data_since=step)
     if step and (lines := texts(found, Part.CODE)):

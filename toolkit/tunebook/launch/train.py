@@ -123,9 +123,10 @@ def work(
             # A user's data draws on the same generators as their model, and workers load in unison.
             loads_ahead=task.is_pure and workers.size == 1,
         )
-        step = next(steps)  # the bar's clock starts after step 0's samples
+        # This only evaluates and samples where the run stands, before the bar's clock starts.
+        step = next(steps)
         with progress_bar(step, config.steps, folder.name, progress) as show:
-            for step in steps:
+            for step in steps:  # each turn takes one
                 show(step, writer.latest)
                 if workers.is_first:
                     task.warnings.extend(_replay_warnings(record, step))

@@ -179,7 +179,9 @@ class MidiDataset:
             for e in map(examples.__getitem__, in_use)
         ]
         key = contents, asdict(self._recipe), config.evaluation_draws
-        found = cache.get_or_compute(cache.path("phrases", *key), partial(self._survey, in_use, track))
+        found = cache.get_or_compute(
+            cache.path("phrases", *key), partial(self._survey, in_use, track)
+        )
         counts = dict(zip(in_use, found["phrases"], strict=True))
         numbers = np.concatenate([np.arange(count) for count in counts.values()])
         self._phrases = np.stack([np.repeat(in_use, found["phrases"]), numbers], 1, dtype=np.int32)
@@ -188,7 +190,9 @@ class MidiDataset:
         self.texts.include(found["captions"])
         self.texts.prepare(track, workers)
         if self._folder and workers.is_first:
-            losses = cache.get_or_compute(cache.path("bigrams", *key), partial(self._bigram_losses, track))
+            losses = cache.get_or_compute(
+                cache.path("bigrams", *key), partial(self._bigram_losses, track)
+            )
             songs.write_baseline(self._folder, losses)
 
     def plan(self, step: int) -> list[Draw]:

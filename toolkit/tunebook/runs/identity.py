@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pydantic_core import to_jsonable_python
 
@@ -54,7 +54,7 @@ def differences(then: "Record", now: "Record") -> list[Difference]:
     return [
         *now.findings,
         *then.job_differences(now),
-        *_optimizer_differences(then, now),
+        *optimizer_differences(then.optimizer_groups or [], now.optimizer_groups or []),
         *_setting_differences(then, now),
         *_past_differences(then, now),
     ]
@@ -92,9 +92,11 @@ def _comparable(config: TrainingConfig, key: str) -> object:
     return None if value is False else value  # a switch that is unset is off
 
 
-def _optimizer_differences(then: "Record", now: "Record") -> Iterator[Difference]:
-    """A setting that only one side has is left out, since a library's update may add one."""
-    old, new = then.optimizer_groups or [], now.optimizer_groups or []
+def optimizer_differences(
+    old: list[dict[str, Any]], new: list[dict[str, Any]]
+) -> Iterator[Difference]:
+    """Compares parameter groups. A setting that only one side has is left out, since a library's
+    update may add one."""
     if len(old) != len(new):
         text = f"the optimizer had {counted(len(old), 'parameter group')}, and has {len(new)}"
         yield Difference(Part.OPTIMIZER, "optimizer", text)

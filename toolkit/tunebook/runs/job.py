@@ -1,4 +1,4 @@
-"""Job, which is all that the engine knows of one kind of training, and the registry of jobs."""
+"""Job, by which the engine calls one kind of training, and the registry that `jobs.py` fills."""
 
 from __future__ import annotations
 

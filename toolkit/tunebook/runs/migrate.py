@@ -1,4 +1,4 @@
-"""What earlier releases stored, in today's form. No other code knows how old a run is.
+"""What earlier releases stored, in today's form. No other code asks for a run's format.
 
 Where a run must go on behaving as its release made it, its record gets a field that says how. The
 values here are those releases' own, and never change.

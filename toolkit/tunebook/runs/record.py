@@ -8,10 +8,9 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 from pydantic import TypeAdapter
-from typing_extensions import TypeVar
 
 from tunebook.adapters.adapter import Adapter
 from tunebook.errors import DamagedError, TunebookError
@@ -30,7 +29,14 @@ _UNSTORED = {"user_config", "former_paths", "findings", "notes"}  # the first go
 _MARK = "tunebook_format"  # the first key, which tells this run.json from any other tool's
 
 
-ConfigT = TypeVar("ConfigT", bound=TrainingConfig, default=TrainingConfig, covariant=True)
+if TYPE_CHECKING:  # pydantic before 2.11 takes no default beside a bound
+    import typing_extensions
+
+    ConfigT = typing_extensions.TypeVar(
+        "ConfigT", bound=TrainingConfig, default=TrainingConfig, covariant=True
+    )
+else:
+    ConfigT = TypeVar("ConfigT", bound=TrainingConfig)
 
 
 @dataclass(frozen=True)

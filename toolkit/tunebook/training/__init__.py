@@ -1,1 +1,1 @@
-"""The loop, and what it needs: a Task, example order, random streams and schedules. NumPy only."""
+"""The loop, and what it needs: a Task, example order and schedules. It loads no ML framework."""
