@@ -111,3 +111,7 @@ def test_it_is_refused_where_it_would_not_give_the_base(make):
     framework.attach(model, replace(state, weights=weights))
     with pytest.raises(tb.TunebookError, match="bias trains in full"), framework.adapter_off(model):
         pass
+    layer = dict(model.named_modules())[last]
+    layer.freeze() if make is mlx_model else layer.requires_grad_(False)  # which undoes nothing
+    with pytest.raises(tb.TunebookError, match="bias trains in full"), framework.adapter_off(model):
+        pass

@@ -87,3 +87,16 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, name, content, cause):
     with pytest.raises(tb.TunebookError, match=cause) as raised:
         tb.Config.load(tmp_path / name)
     assert str(raised.value).startswith(str(tmp_path / name))
+
+
+def test_a_switch_of_another_job_is_told_of_even_when_it_is_off(rehearse):
+    with (
+        pytest.warns(tb.TunebookWarning, match="gradient_checkpointing = False has no effect"),
+        pytest.raises(tb.TunebookError, match="no buckets to plan"),
+    ):
+        tb.plan(rehearse(gradient_checkpointing=False))
+
+
+def test_only_a_config_or_its_file_can_be_fitted():
+    with pytest.raises(tb.TunebookError, match="or a config file, not a dict"):
+        tb.fit({"model": "m"})

@@ -53,7 +53,11 @@ class Config(MidiConfig, DiffusionConfig):
 
 def read_config(source: Config | str | os.PathLike[str]) -> Config:
     """A Config is validated again, since pydantic's `model_copy(update=...)` checks nothing."""
-    return revise(source, {}) if isinstance(source, Config) else Config.load(source)
+    if isinstance(source, Config):
+        return revise(source, {})
+    if not isinstance(source, str | os.PathLike):
+        raise TunebookError(f"give a tb.Config or a config file, not a {type(source).__name__}")
+    return Config.load(source)
 
 
 def as_config(job_config: FolderConfig) -> Config:
@@ -80,9 +84,11 @@ def choose_job(
 
         job, cause = diffusion.JOB, "is not a T5 model for MIDI"
     for key, field in Config.model_fields.items():
-        value = getattr(config, key)
-        if key not in job.config.model_fields and value != field.default and value is not False:
+        if key in job.config.model_fields or (value := getattr(config, key)) == field.default:
+            continue
+        if value is not False:
             raise TunebookError(f"{config.model}: {cause}, so {key} does not apply")
+        warn(f"{key} = False has no effect: {config.model} {cause}")
     return job, job.config.model_construct(**dict(config))
 
 

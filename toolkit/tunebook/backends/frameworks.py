@@ -90,8 +90,9 @@ class Framework(Protocol):
 
     def adapter_off(self, model: Model) -> AbstractContextManager[None]:
         """Within this, the model computes what its frozen base does, and nothing that trains gets
-        a gradient. It is refused unless the adapter's weights are all that train. Buffers such as
-        BatchNorm's statistics stay as training has left them."""
+        a gradient. It is refused unless the adapter's weights are all that have trained. Buffers
+        such as BatchNorm's statistics stay as training has left them. Do not copy or save the model
+        meanwhile."""
 
     # Models of transformers and peft
 

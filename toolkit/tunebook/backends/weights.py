@@ -64,5 +64,5 @@ def refuse_weights_beside_adapter(trainable: Collection[str], layers: Collection
     if others := in_full(trainable, layers):
         raise TunebookError(
             f"{others[0]} trains in full beside the adapter, so switching that off would not give "
-            "the base model. Freeze it, or use a second copy of the model"
+            "the base model. Use a second copy of the model"
         )

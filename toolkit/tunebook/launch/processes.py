@@ -1,22 +1,25 @@
-"""Handing a claimed run to a process of its own, which outlives this one."""
+"""The process that trains: how it ends, at an error or a signal, and handing a claimed run to a new
+one, which outlives this one."""
 
 import importlib
 import io
 import marshal
 import os
 import pickle
+import signal
 import subprocess
 import sys
+import threading
 import time
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from tunebook.backends.memory import empty_caches, keep_freed
 from tunebook.errors import TunebookError, explain_failure, warn
-from tunebook.launch import signals
 from tunebook.launch.progress import run_progress
 from tunebook.runs import record as records
 from tunebook.runs import status
@@ -25,6 +28,42 @@ from tunebook.runs.job import InputsT, OpenRun, RecordT
 from tunebook.runs.lock import Lock
 from tunebook.runs.reader import RunReader
 from tunebook.runs.record import Record
+
+
+@contextmanager
+def deferring_signals() -> Iterator[list[int]]:
+    """Yields a list that collects stop signals, for the loop to act on between steps.
+
+    A second Ctrl-C interrupts at once. That is safe too; it only loses the unsaved steps.
+    """
+    received: list[int] = []
+    if threading.current_thread() is not threading.main_thread():
+        yield received  # Python gives signals to the main thread alone
+        return
+
+    def note(number: int, _: FrameType | None) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # nohup means "keep going"
+        numbers.append(signal.SIGHUP)
+    previous = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def obey_signals(received: list[int], folder: Path, step: int) -> None:
+    """Once all is saved, ends as the signals asked, if there were any."""
+    if signal.SIGINT in received:
+        raise KeyboardInterrupt(f"{folder}: saved and stopped at step {step}; resume to go on")
+    if received:
+        raise SystemExit(128 + received[0])
+
 
 # The first process exits at once, so the trainer is nobody's child: editors that end a kernel's
 # whole process tree miss it, and it leaves no zombie. It starts a new program, because Metal does
@@ -57,7 +96,7 @@ def hand_over(run: OpenRun[RecordT, InputsT], *, wait: bool, progress: bool) -> 
             warned.update(new)
             warn("\n".join(new))
 
-    with signals.deferred() as received, run_progress(folder.name, progress) as show:
+    with deferring_signals() as received, run_progress(folder.name, progress) as show:
         spawn(lock, workers, packed)
         while (now := reader.status).alive:
             if received and now.state != "stopping":
@@ -70,7 +109,7 @@ def hand_over(run: OpenRun[RecordT, InputsT], *, wait: bool, progress: bool) -> 
     if now.state in ("failed", "killed"):
         raise TunebookError(f"{folder}: {now.message.removeprefix(f'{folder}: ')}")
     pass_on(now.message)
-    signals.obey(received, folder, now.step)
+    obey_signals(received, folder, now.step)
 
 
 def spawn(lock: Lock, workers: int, packed: bytes = b"") -> None:
@@ -88,7 +127,7 @@ def take_over(train: Callable[[Record, Packed], tuple[int, list[int]]]) -> None:
     try:
         with ending(Lock(folder, descriptor)):
             step, received = train(records.read(folder), packed)
-        signals.obey(received, folder, step)
+        obey_signals(received, folder, step)
     except (TunebookError, KeyboardInterrupt) as error:
         sys.exit(str(error))
 

@@ -19,7 +19,7 @@ from typing import Any
 
 from tunebook.backends.memory import keep_freed
 from tunebook.errors import TunebookError, require
-from tunebook.launch import processes, signals
+from tunebook.launch import processes
 from tunebook.launch.train import work
 from tunebook.runs import atomic, checkpoints, history, lock, metrics, status
 from tunebook.runs import record as records
@@ -194,7 +194,7 @@ def drive(config: TrainingConfig, code: bytes) -> tuple[int, list[int]]:
     )
     import ray
 
-    with signals.deferred() as received:
+    with processes.deferring_signals() as received:
         try:
             _supervise(
                 folder, job_folder, lambda: _fit(config, address, job_folder, code), received

@@ -12,7 +12,7 @@ from typing import Any
 from tunebook import backends
 from tunebook.backends.memory import OutOfMemoryError
 from tunebook.errors import TunebookError, warn
-from tunebook.launch import processes, sampling_process, signals
+from tunebook.launch import processes, sampling_process
 from tunebook.launch.batch_shards import sharded
 from tunebook.launch.phases import PhasedLearner, unlike_the_log
 from tunebook.launch.progress import progress_bar, tracked
@@ -47,7 +47,7 @@ def launch(
     with processes.ending(run.lock):
         step, received = work(job, run, progress)
     # The run is saved by now. Ending as a signal asked keeps a script from going on.
-    signals.obey(received, run.lock.folder, step)
+    processes.obey_signals(received, run.lock.folder, step)
 
 
 def main() -> None:
@@ -109,7 +109,11 @@ def work(
     parts: tuple[Data, Stepper, Writer] = task.data, stepper, writer
     if workers.size > 1:
         parts = sharded(*parts, workers, config)
-    with signals.deferred() as received, _advising(task, while_loading=False), _explaining(record):
+    with (
+        processes.deferring_signals() as received,
+        _advising(task, while_loading=False),
+        _explaining(record),
+    ):
         workers.gather(None)
         report.state("running")
         steps = loop.train(

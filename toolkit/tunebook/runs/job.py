@@ -60,7 +60,8 @@ class Wording:
 
     title: str  # such as "Keras run"
     fixed_loss: str = "fixed loss"
-    whole_model: str = ""  # what a checkpoint that is no LoRA adapter is, and how to load it
+    # What a checkpoint that is no LoRA adapter is, and how to load it.
+    whole_model: str = "holds a model's trained weights, not a LoRA adapter"
     how_to_resume: str = ""  # where `tb.resume` cannot do it
 
 

@@ -1,6 +1,7 @@
 """`frameworks.Framework` for an MLX model. That interface says what each function does."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import mlx.core as mx
@@ -24,7 +25,6 @@ from tunebook.training.task import State
 
 # The parts of the interface that other modules define.
 layers = lora_layers
-adapter_off = switched_off
 load = tensors.load
 
 Tensor = mx.array
@@ -113,6 +113,12 @@ def attach(model: nn.Module, state: State) -> None:
     vars(model)[_UNDO] = before
     _unfreeze(model, names)
     load(model, {name: state.weights[name] for name in names})
+
+
+def adapter_off(model: nn.Module) -> AbstractContextManager[None]:
+    # A weight that was trained in full stays changed, though it may have been frozen since.
+    _, first_values = vars(model).get(_UNDO, ((), {}))
+    return switched_off(model, first_values)
 
 
 def adapted(model: nn.Module) -> dict[str, _Watched]:

@@ -71,13 +71,13 @@ def detach_lora(model: nn.Module) -> None:
 
 
 @contextmanager
-def switched_off(model: nn.Module) -> Iterator[None]:
+def switched_off(model: nn.Module, trained_in_full: Collection[str] = ()) -> Iterator[None]:
     """Gives a model with LoRA layers, or a `Trainable`, factors of zero for a while. A function
     that MLX has compiled would not see a flag change, but it does take the weights as inputs."""
     trained = model.trainable_parameters()
     names = tensors.flat(trained)
     adapted = [name.removesuffix(A) for name in names if name.endswith(A)]
-    weights.refuse_weights_beside_adapter(names, adapted)
+    weights.refuse_weights_beside_adapter([*trained_in_full, *names], adapted)
     model.update(tree_map(lambda factor: mx.zeros(factor.shape, factor.dtype), trained))
     try:
         yield

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,6 @@ from tunebook.training.task import State
 
 # The parts of the interface that other modules define.
 layers = lora.layers
-adapter_off = lora.switched_off
 trainable = lora.trainable
 load = tensors.load
 new_weights = huggingface.new_weights
@@ -145,6 +145,14 @@ def attach(model: nn.Module, state: State) -> None:
     for weight in weights.values():
         weight.requires_grad_(True)
     load(model, {name: state.weights[name] for name in weights})
+
+
+def adapter_off(model: nn.Module) -> AbstractContextManager[None]:
+    # A weight that was trained in full stays changed, though it may have been frozen since.
+    undo = vars(lora.unwrapped(model)).get(_UNDO)
+    changed = {id(weight) for weight, _ in undo.first_values} if undo else set()
+    trained = ((name, weight) for name, weight in model.named_parameters() if id(weight) in changed)
+    return lora.switched_off(model, lora.named(model, trained))
 
 
 def adapted(model: nn.Module) -> dict[str, Mergeable]:

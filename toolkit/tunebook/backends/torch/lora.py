@@ -134,11 +134,11 @@ def detach(model: nn.Module) -> None:
 
 
 @contextmanager
-def switched_off(model: nn.Module) -> Iterator[None]:
+def switched_off(model: nn.Module, trained_in_full: Iterable[str] = ()) -> Iterator[None]:
     """Has each LoRA layer give its base's output. No pass is recorded meanwhile, so gradient
     checkpointing has none to repeat once the layers are on again."""
     adapted = {name: layer for name, layer in model.named_modules() if isinstance(layer, Adapted)}
-    refuse_weights_beside_adapter(trainable(model), adapted)
+    refuse_weights_beside_adapter([*trained_in_full, *trainable(model)], adapted)
     switched = [layer for layer in adapted.values() if not layer.is_off]
     for layer in switched:
         layer.is_off = True
