@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import tunebook as tb
+from tests.custom.models import DATA, torch_loss, torch_model
 from tests.helpers import (
     FIXTURES,
     ON_MLX,
@@ -113,3 +114,34 @@ def test_a_run_of_the_first_format_can_be_entered_and_branched(tmp_path):
     assert run.at(2).losses == pytest.approx(run.batch(2).losses, rel=1e-4)
     again = run.branch(1, tmp_path / "b").metrics()["loss"]
     assert again[: run.status.step] == pytest.approx(run.metrics()["loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize("edit", ["caption", "loss"])
+def test_a_branch_of_a_parent_that_was_trained_anew_is_another_run(configure, tmp_path, edit):
+    def train(is_edited):
+        if edit == "caption":  # which a DDPM does not read, so that its losses stay the same
+            (tmp_path / "photos/4.txt").write_text("edited" if is_edited else "first")
+            return tb.fit(configure(steps=2))
+
+        def loss(model, batch):  # the same at step 1, from which the next steps go elsewhere
+            losses = torch_loss(model, batch)[0]
+            return 2 * losses.detach() - losses if is_edited else losses
+
+        kept.append(model := torch_model())
+        return tb.train(model, DATA, loss, out=tmp_path / "run", steps=4, learning_rate=0.05)
+
+    kept, keys = [], {"out": tmp_path / "branch", "learning_rate": 0.1}
+    train(False).branch(1, **keys)
+    shutil.rmtree(tmp_path / "run")
+    assert train(False).branch(1, **keys).status.state == "finished"
+    shutil.rmtree(tmp_path / "run")
+    with pytest.raises(tb.TunebookError, match="holds another run"):
+        train(True).branch(1, **keys)
+
+
+def test_a_branch_keeps_its_settings_when_its_parent_gets_others(configure, tmp_path):
+    parent = tb.fit(configure(steps=4))
+    parent.branch(4, tmp_path / "branch", steps=6)
+    tb.resume(parent, steps=5, checkpoint_every=1, preview_count=1)
+    branch = parent.branch(4, tmp_path / "branch", steps=8)
+    assert (list(branch.checkpoints()), branch.config.preview_count) == ([4, 6, 8], 2)

@@ -9,6 +9,7 @@ from typing import Any
 
 from tunebook.errors import TunebookError, listed
 from tunebook.launch.claim import claim, refuse_unusable, trained_record
+from tunebook.launch.phases import unlike_the_log
 from tunebook.launch.train import launch
 from tunebook.runs import atomic, checkpoints, history, lock
 from tunebook.runs.checkpoints import Checkpoint
@@ -106,6 +107,10 @@ def branch(
             _refuse_another(earlier, planned)
             if trial:  # a longer one goes on along its parent's schedule
                 return replace(planned, forks=earlier.forks)
+            # It keeps its own settings, whatever its parent was given since, but follows a move.
+            keys = {"steps", "model", *config.keys_with(Role.PATH), *given}
+            updates = {key: value for key, value in config if key in keys}
+            config = earlier.user_config.model_copy(update=updates)
             return replace(earlier, user_config=config, warnings=planned.warnings)
 
         if not trial and not changes.get("steps"):  # its parent may have been extended since
@@ -235,6 +240,15 @@ def _seed(record: Record, source: Path, point: Checkpoint | None) -> None:
             checkpoints.write(folder, point.step, record, point.state, point.environment)
 
 
-def _refuse_another(earlier: Record, record: Record) -> None:
-    if texts(differences(earlier, record), *DEFINING):
-        raise TunebookError(f"{record.user_config.out}: holds another run; choose a new `out`")
+def _refuse_another(earlier: Record, planned: Record) -> None:
+    """Raises unless a stored run is this branch. Its parent may have been trained anew since."""
+    found, fork = differences(earlier, planned), planned.forks[-1]
+    is_another = bool(texts(found, *DEFINING))
+    if not is_another:
+        # Other data is its own affair if it accepted that after leaving its parent.
+        has_other_data = texts(found, Part.DATA) and earlier.data_since <= fork.step
+        then, now = earlier.forks[-1].check, fork.check
+        has_other_losses = then and now and then[0] == now[0] and unlike_the_log(now[1], then[1])
+        is_another = bool(has_other_data or has_other_losses)
+    if is_another:
+        raise TunebookError(f"{planned.user_config.out}: holds another run; choose a new `out`")
