@@ -57,7 +57,7 @@ def test_runs_take_turns_and_a_failure_costs_only_its_own(configure):
     sweep = tb.sweep(configure(warmup_steps=0), learning_rate=[1e30, 1e-2])
     assert "queued" in words(tb.views.plot_runs(sweep))
     wider = tb.sweep(configure(warmup_steps=0), learning_rate=[1e30, 1e-2, 1e-3])
-    assert list(differences(wider.runs)) == ["learning_rate"]
+    assert list(differences([*map(as_run, wider)])) == ["learning_rate"]
     with pytest.raises(tb.TunebookError, match=r"1e\+30: step 2: the loss is not finite"):
         wider.wait(progress=False)
     assert repr(wider) == "<Sweep run: 2 of 3 finished>"

@@ -13,9 +13,9 @@ import tunebook as tb
 from tests.helpers import FRAMEWORKS, python, save_photo, until, words
 from tests.video import gap, save_clip
 from tests.views.conftest import contents
+from tunebook.diffusion.sampling import fill_samples
 from tunebook.diffusion.views.dataset import check_figure
 from tunebook.diffusion.views.plan import plan_figure
-from tunebook.launch.sampling_process import fill_samples
 from tunebook.runs.reader import as_run
 from tunebook.views.batch import batch_view
 

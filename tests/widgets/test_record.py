@@ -12,6 +12,7 @@ import tunebook as tb
 from tests.browser import shoot
 from tests.helpers import random_adapter, until
 from tests.widgets.conftest import decoded
+from tunebook.runs.reader import as_run
 from tunebook.views.dashboard import summary_figure
 from tunebook.views.style import png
 
@@ -44,7 +45,7 @@ def test_a_dashboard_owns_up_to_a_restart_and_is_saved_as_it_ends(lab, page, con
     expect(status).to_be_visible()
     cell.get_by_role("button", name="Stop").click()
     expect(status).to_contain_text("stopped")
-    expected = decoded(png(summary_figure(run)))
+    expected = decoded(png(summary_figure(as_run(run))))
     until(lambda: np.array_equal(saved_pixels(lab.save("look.ipynb").cells[0]), expected), 60)
     page_of_it = HTMLExporter().from_notebook_node(saved := lab.save("look.ipynb"))[0]
     assert saved.cells[0].outputs[-1].data["image/png"].strip() in page_of_it

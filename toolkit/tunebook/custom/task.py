@@ -186,7 +186,7 @@ def _build(model: Any, frozen_norms: Sequence[str], state: State, device: Any) -
     return model
 
 
-@dataclass
+@dataclass(eq=False)  # so that MLX can keep what it traces by it
 class _Loss:
     """The user's loss function, as the loss of a Task."""
 
