@@ -51,8 +51,9 @@ cluster-beside: models
 	output=$$($(MAKE) cluster PROCESSES=0 2>&1); status=$$?; echo "$$output"; exit $$status
 
 # The tests that start Ray or load TensorFlow, where they can reach nothing outside.
+# Ray lowers its workers' priority, which would starve them beside the suite.
 cluster: $(READY)
-	tools/offline env $(PYTEST) tests/cluster
+	tools/offline env RAY_worker_niceness=0 $(PYTEST) tests/cluster
 
 # The tests that need no browser or download, and little waiting.
 quick: $(READY)

@@ -8,6 +8,7 @@ import pytest
 
 import tunebook as tb
 from tests.helpers import ROOT, logged_steps, nbval
+from tunebook.runs.reader import as_run
 from tunebook.views.effect import shifts
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -84,5 +85,5 @@ def test_the_what_if_notebook_rescues_a_run_and_shows_what_the_cat_did(tmp_path)
     nbval(ROOT / "notebooks/11_what_if.ipynb", tmp_path, shorter=shorter, check=check)
     rescued, no_cat = (tb.Run(tmp_path / "runs" / name) for name in ("rescued", "no-cat"))
     assert rescued.status.state == no_cat.status.state == "finished"
-    cat = shifts(rescued, no_cat)[0]
+    cat = shifts(as_run(rescued), as_run(no_cat))[0]
     assert (cat.name, cat.is_left_out, cat.change > 0) == ("cat.jpg", True, True)

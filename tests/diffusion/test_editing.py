@@ -9,6 +9,7 @@ from PIL import Image
 import tunebook as tb
 from tests import stock
 from tests.helpers import assert_same_bits, edit_json, save_photo, words
+from tunebook.runs.reader import as_run
 from tunebook.views.comparison import differences
 
 each_editor = pytest.mark.parametrize("family", ["flux-kontext", "flux2-klein", "qwen-image-edit"])
@@ -88,7 +89,8 @@ def test_runs_with_other_controls_are_told_apart_and_not_ranked(pairs, tmp_path)
     runs = [tb.fit(pairs("flux-kontext", "a", steps=1, evaluate_every=1))]
     save_photo(tmp_path / "before/0.bmp", 7, size=Image.open(tmp_path / "before/0.bmp").size)
     runs.append(tb.fit(pairs("flux-kontext", "b", steps=1, evaluate_every=1)))
-    assert differences(runs) == {"controls": ["before (version 1)", "before (version 2)"]}
+    changed = differences([as_run(run) for run in runs])
+    assert changed == {"controls": ["before (version 1)", "before (version 2)"]}
     assert "compare their samples, not their losses" in words(tb.views.plot_runs(runs))
 
 
