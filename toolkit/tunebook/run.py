@@ -77,9 +77,8 @@ class Run:
         for key in ("loss", "grad_norm", "learning_rate", "seconds", "example_loss"):
             found[key] = table[key].copy()
         first = self._reader.log.line(int(steps[0])) if len(steps) else None
-        for (
-            key
-        ) in self._reader.record.LOG_COLUMNS:  # whole numbers stay whole, unless a step is padded
+        for key in self._reader.record.LOG_COLUMNS:
+            # Whole numbers stay whole, unless a step is padded.
             dtype = type(first[key][0]) if first and not np.isnan(table[key]).any() else float
             found[key] = np.array(table[key], dtype, order="C")
         for name, (at, values) in self._reader.log.named().items():

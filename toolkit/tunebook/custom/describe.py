@@ -405,7 +405,7 @@ def _edited_rows(model: Any, earlier: CustomRecord, skipped: Collection[str]) ->
 
 
 def _saved(folder: Path) -> Iterator[Arrays]:
-    """Yields the model's values in saved of the run's checkpoints, from the newest back."""
+    """Yields the model's values in each of the run's checkpoints, from the newest back."""
     for path in reversed(checkpoints.listing(folder).values()):
         try:
             state = checkpoints.read(path).state

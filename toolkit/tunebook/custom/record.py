@@ -81,9 +81,8 @@ class CustomRecord(Record[CustomConfig]):
         yield from _data_differences("held_out", self.held_out, now.held_out)
         old, new = self.source(), now.source()
         for root in ("model", "collate", "loss", "data"):
-            if old.part(root).digests != new.part(root).digests and old.part(root) != new.part(
-                root
-            ):
+            before, after = old.part(root), new.part(root)
+            if before.digests != after.digests and before != after:
                 name = "model code" if root == "model" else root
                 yield Difference(Part.SOURCE, name, f"`{root}` is not what it was")
 

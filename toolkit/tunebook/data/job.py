@@ -12,7 +12,7 @@ from tunebook.data import examples
 from tunebook.data.config import DatasetConfig, FolderConfig
 from tunebook.data.data_file import DataFile
 from tunebook.data.folders import HELD_OUT
-from tunebook.data.record import FolderRecord, FolderRecordT
+from tunebook.data.record import FolderRecord, FolderRecordT, other_start
 from tunebook.data.scan import Medium
 from tunebook.errors import TunebookError, listed, require
 from tunebook.runs import migrate
@@ -49,7 +49,7 @@ def describe_folder(
         return replace(_adopt(record, files, excluded), notes=tuple(notes))
     files = _as_known(earlier, config, files)
     _refuse_other_batches(earlier, files)
-    findings = [] if _is_same_start(earlier, config, bool(resume)) else [_other_start(config)]
+    findings = [] if _is_same_start(earlier, config, bool(resume)) else [other_start(config)]
     if resume:
         old = examples.relocate(earlier)
         findings += [
@@ -62,7 +62,7 @@ def describe_folder(
 
 
 def _adopt(
-    record: FolderRecordT, now: Sequence[DataFile], excluded: Sequence[str] = ()
+    record: FolderRecordT, now: Sequence[DataFile], excluded: Sequence[str]
 ) -> FolderRecordT:
     """Returns the record with `now` in use. Earlier examples keep their indices in the log."""
     indices = {example: index for index, example in enumerate(record.examples)}
@@ -184,11 +184,6 @@ def _is_same_start(record: FolderRecord, config: FolderConfig, is_resume: bool) 
     if path == old and (is_resume or is_run(path) or not record.rules.checks_start_file):
         return True
     return record.start_fingerprint is None or _began_with(record, read_any(path, record.family))
-
-
-def _other_start(config: FolderConfig) -> Difference:
-    text = f"start_from {config.start_from} is not the adapter that the run began with"
-    return Difference(Part.MODEL, "start_from", text)
 
 
 def _began_with(record: FolderRecord, adapter: Adapter) -> bool:

@@ -72,8 +72,7 @@ class FolderRecord(Record[ConfigT]):
             yield Difference(Part.MODEL, "model", text)
         starts = self.start_fingerprint, now.start_fingerprint
         if bool(old.start_from) != bool(new.start_from) or (all(starts) and len(set(starts)) > 1):
-            text = f"start_from {new.start_from} is not the adapter that the run began with"
-            yield Difference(Part.MODEL, "start_from", text)
+            yield other_start(new)
         yield from _file_differences(self, now)
 
     def adapter(self, state: State) -> Adapter:
@@ -171,6 +170,11 @@ class FolderRecord(Record[ConfigT]):
 
 
 FolderRecordT = TypeVar("FolderRecordT", bound=FolderRecord)
+
+
+def other_start(config: FolderConfig) -> Difference:
+    text = f"start_from {config.start_from} is not the adapter that the run began with"
+    return Difference(Part.MODEL, "start_from", text)
 
 
 def _file_differences(then: FolderRecord, now: FolderRecord) -> Iterator[Difference]:

@@ -38,7 +38,7 @@ from tunebook.values import MAX_CAPTION_BYTES, Count, Table, explain
 MOST_CELLS = 4096
 CONTROL, _CONTENT = "preview_control", "control_content"
 _AT_A_TIME = 8  # pictures. An interrupt loses no more than these
-# DiffusionConfig keys that change a picture, and those that say only where and how it is computed.
+# Config keys that change a picture, and those that say only where and how it is computed.
 _LOOK = ("resolution", "frames", "preview_bucket", "preview_steps", "preview_guidance", "quantize")
 _MACHINE = ("model", "pipeline", "offloaded_blocks", "backend", "device", "precision")
 _MAX_REQUEST_BYTES = 16 << 20

@@ -117,7 +117,8 @@ def _continued(
     if not (accept_changed_data and takes_new_data):
         # The data must be the checkpoint's, or else what the run has accepted since.
         saved = point.record if point else earlier
-        unaccepted, untrained = (texts(differences(r, record), Part.DATA) for r in (earlier, saved))
+        unaccepted = texts(found, Part.DATA)
+        untrained = texts(differences(saved, record), Part.DATA)
         is_unlike_saved = untrained or record.data_version != saved.data_version
         if (unaccepted and is_unlike_saved) or (untrained and not takes_new_data):
             raise _other_data(job, earlier, unaccepted or untrained, None if trains_on else step)

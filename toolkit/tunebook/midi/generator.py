@@ -19,7 +19,6 @@ from numpy.random import RandomState
 from tunebook.data.data_file import DataFile
 from tunebook.data.examples import survey
 from tunebook.data.folders import finder
-from tunebook.data.record import Rules
 from tunebook.errors import TunebookError, require, warn
 from tunebook.midi import songs, t5
 from tunebook.midi.batches import pack, padded
@@ -111,7 +110,7 @@ class FolderDataset(Dataset):
         self._splits: dict[int, list[_Listed]] = {0: [], 1: []}
         self.losses = Counter[str]()  # what the songs have and their phrases do not
         count = 0
-        for example in survey(self._config.dataset, [SONGS], Rules()).examples:
+        for example in survey(self._config.dataset, [SONGS]).examples:
             song = self._read(example)
             self._splits[example.held_out].append(_Listed(example, count, len(song.phrases)))
             count += len(song.phrases)

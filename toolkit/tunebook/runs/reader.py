@@ -78,7 +78,8 @@ class RunReader:
         """Returns the examples of a step, with their losses. Steps start at 1."""
         rebuild = self.require(self.job.read_batch, "record of its batches")
         if line := self.log.line(step):
-            return rebuild(self, migrate.upgrade_step(line, records.read_bytes(self.folder)))
+            assert self._parsed
+            return rebuild(self, migrate.upgrade_step(line, self._parsed[0]))
         raise self._lacks("batch", step, self.log.table()["step"].astype(int).tolist())
 
     def example_names(self, indices: Sequence[int]) -> dict[int, str]:

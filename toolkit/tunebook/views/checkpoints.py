@@ -132,7 +132,7 @@ def _column_title(run: RunReader, step: int, best: int | None) -> str:
 
 
 _CHOSEN = "Checkpoint"
-_QUESTION = "Question"  # its value is the export that waits for an answer, and what is options
+_QUESTION = "Question"  # its value is the export that waits for an answer, and what is asked
 
 
 class _Export(NamedTuple):
