@@ -8,7 +8,7 @@ import numpy as np
 from racing import CORGI, DDPM
 
 import tunebook as tb
-from tunebook.views.comparison import Pair, gap
+from tunebook.views.paired import Pair, gap
 
 RATES, SEEDS, STEPS = (1e-3, 1.5e-3), range(3), 100
 

@@ -13,8 +13,8 @@ from tests.custom.models import DATA, LABELS, Augmented, torch_model, torch_valu
 from tests.helpers import FRAMEWORKS, python, words
 from tunebook.custom import data as custom_data
 from tunebook.runs.reader import as_run
-from tunebook.views.comparison import differences
 from tunebook.views.ranking import HARD
+from tunebook.views.settings import differences
 
 TEXT = "<b>$x$</b> & more"
 PICTURE = np.random.default_rng(0).integers(0, 256, (5, 7, 3), np.uint8)

@@ -10,7 +10,7 @@ import tunebook as tb
 from tests import stock
 from tests.helpers import assert_same_bits, edit_json, save_photo, words
 from tunebook.runs.reader import as_run
-from tunebook.views.comparison import differences
+from tunebook.views.settings import differences
 
 each_editor = pytest.mark.parametrize("family", ["flux-kontext", "flux2-klein", "qwen-image-edit"])
 

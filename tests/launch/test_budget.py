@@ -16,7 +16,7 @@ from tunebook.runs.job import OpenRun
 from tunebook.runs.reader import as_run
 from tunebook.training.task import untracked
 from tunebook.training.workers import ALONE, Workers
-from tunebook.views.comparison import differences
+from tunebook.views.settings import differences
 
 
 def budget_for(config, **how):

@@ -12,7 +12,7 @@ from tunebook.launch.queue import _cancel
 from tunebook.runs import status
 from tunebook.runs.reader import as_run
 from tunebook.sweeps import expand
-from tunebook.views.comparison import differences
+from tunebook.views.settings import differences
 
 
 def test_each_combination_gets_a_folder_that_is_named_for_it(configure):

@@ -9,7 +9,7 @@ import torch
 import tunebook as tb
 from tests.helpers import FIXTURES, distance
 from tunebook.runs.reader import as_run
-from tunebook.views.runs import tree_lanes
+from tunebook.views.tree import tree_lanes
 
 DATA = [(np.float32([n, n % 3, 1]) / 4, np.float32(n % 2)) for n in range(7)]
 INDICES = [0, 3, 4]  # of step 4

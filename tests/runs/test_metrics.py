@@ -10,7 +10,7 @@ from tests.helpers import step_line
 from tunebook.diffusion.views.batch import usual_losses
 from tunebook.runs import metrics
 from tunebook.runs.reader import as_run
-from tunebook.views import comparison, effect, ranking
+from tunebook.views import effect, paired, ranking
 
 
 def lines(log):
@@ -137,7 +137,7 @@ def test_the_instruments_count_no_padding(configure):
     assert np.isfinite(usual).all()
 
     gaps = [b["loss"] - a["loss"] for a, b in zip(ours, theirs, strict=False)]
-    assert comparison.pair(long, short).differences.tolist() == gaps[1:]  # the first step is shared
+    assert paired.pair(long, short).differences.tolist() == gaps[1:]  # the first step is shared
     before, after = Counter(), Counter()
     for totals, later in ((before, ours[3:5]), (after, theirs[3:5])):
         for line in later:

@@ -15,9 +15,9 @@ from tunebook.data.samples import encode_strip, strip_labels
 from tunebook.runs import samples
 from tunebook.runs.reader import as_run
 from tunebook.views.adapters import drift, drift_charts, heat_maps, spectrum_chart
-from tunebook.views.comparison import differences
 from tunebook.views.loss import training_charts
 from tunebook.views.runs import runs_charts
+from tunebook.views.settings import differences
 
 V = tb.views
 OF_A_RUN = (

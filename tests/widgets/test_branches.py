@@ -10,8 +10,8 @@ from tests.custom.models import DATA, torch_loss, torch_model
 from tests.helpers import save_photo, words
 from tunebook.launch.train import launch
 from tunebook.runs.reader import as_run
-from tunebook.views import comparison
-from tunebook.views.runs import tree_lanes
+from tunebook.views import paired
+from tunebook.views.tree import tree_lanes
 
 KEYS = {"steps": 40, "batch_size": 8, "learning_rate": 1e-3, "progress": False}
 
@@ -69,9 +69,7 @@ def test_the_comparison_draws_a_tree_and_the_paired_difference(handle, tmp_path)
 def test_the_interval_of_noise_alone_has_zero_in_it_nineteen_times_in_twenty():
     for count in (6, 40):
         noise, steps = np.random.default_rng(0).normal(size=(4000, count)), np.arange(count)
-        clear = [
-            comparison.gap(comparison.Pair(steps, each, (steps, steps))).is_clear for each in noise
-        ]
+        clear = [paired.gap(paired.Pair(steps, each, (steps, steps))).is_clear for each in noise]
         assert np.mean(clear) == pytest.approx(0.05, abs=0.012)
 
 

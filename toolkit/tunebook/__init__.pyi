@@ -1,5 +1,6 @@
 from . import explore, views
 from .api import (
+    compare,
     diff,
     fit,
     form,
@@ -31,6 +32,7 @@ __all__ = [
     "TunebookWarning",
     "caption",
     "check",
+    "compare",
     "diff",
     "exclude",
     "explore",

@@ -13,38 +13,36 @@ from tunebook.adapters import diff as comparing
 from tunebook.adapters import edit
 from tunebook.adapters.adapter import Adapter
 from tunebook.errors import TunebookError, amount, require
-from tunebook.launch import sampling_process
 from tunebook.launch.claim import claim
+from tunebook.launch.finding import find_or_begin
 from tunebook.launch.progress import tracked
 from tunebook.launch.train import launch
 from tunebook.run import Run
 from tunebook.runs import cache
 from tunebook.runs.adapter_files import Source, as_adapter
 from tunebook.runs.export import export
-from tunebook.runs.record import is_run
+from tunebook.training.config import revise
 
 if TYPE_CHECKING:
+    from tunebook.comparing import Comparison
     from tunebook.config import Config
     from tunebook.config_form import Form
     from tunebook.diffusion.plan import Plan
     from tunebook.sweeps import Sweep
+    from tunebook.views.run_set import Sources
 
 ConfigLike: TypeAlias = "Config | str | os.PathLike[str]"
 
 
 def fit(config: ConfigLike, *, progress: bool = True) -> Run:
     """Trains here, from a Config or a config file. It goes on if `out` holds this run unfinished.
+    Without `out`, the same config finds its run in `runs/`, and any change starts the next.
 
     Ctrl-C or Jupyter's interrupt saves, then raises KeyboardInterrupt. `progress` shows a bar.
 
     Example: `run = tb.fit(tb.Config(model="google/ddpm-cifar10-32", data="photos", out="runs/a"))`
     """
-    from tunebook.config import choose_job
-
-    job, job_config = choose_job(config)
-    if run := claim(job, job_config, inputs=None):
-        launch(job, run, progress=progress)
-    return Run(job_config.out)
+    return _train_config(config, background=False, progress=progress)
 
 
 def start(config: ConfigLike) -> Run:
@@ -52,12 +50,21 @@ def start(config: ConfigLike) -> Run:
 
     Example: `tb.start(config).wait()`
     """
-    from tunebook.config import choose_job
+    return _train_config(config, background=True)
 
-    job, job_config = choose_job(config)
-    if run := claim(job, job_config, inputs=None, attach=True):
-        launch(job, run, background=True)
-    return Run(job_config.out)
+
+def _train_config(source: ConfigLike, *, background: bool, progress: bool = True) -> Run:
+    from tunebook.config import choose_job, read_config
+
+    given = read_config(source)
+    job, config = choose_job(given)
+    if given.out is None:
+        folder, run = find_or_begin(job, config, None, attach=background)
+    else:
+        folder, run = config.out, claim(job, config, inputs=None, attach=background)
+    if run:
+        launch(job, run, background=background, progress=progress)
+    return Run(folder)
 
 
 def resume(
@@ -86,8 +93,9 @@ def train(
     data: Any,
     loss: Callable[[Any, Any], Any],
     *,
-    out: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
     steps: int | None = None,
+    epochs: float | None = None,
     batch_size: int | None = None,
     learning_rate: float | None = None,
     targets: Any = None,
@@ -97,21 +105,27 @@ def train(
     optimizer: Any = None,
     sample: Callable[[Any], Any] | None = None,
     show: Callable[[Any], Any] | None = None,
+    evaluate: Callable[[Any], Mapping[str, Any]] | None = None,
+    maximize: str | None = None,
+    minimize: str | None = None,
+    patience: int | None = None,
+    notes: str | None = None,
+    params: Mapping[str, Any] | None = None,
     background: bool = False,
     accept_changed_data: bool = False,
     progress: bool = True,
     **settings: Any,
 ) -> Run:
-    """Trains your own model, and returns the `Run`. Called again, it attaches to the run in `out`,
-    or goes on from its last checkpoint, to the same bits as if it had never stopped. If the code
-    was edited meanwhile, it refuses a run that has finished, and marks the step if it trains on.
+    """Trains your own model, and returns the `Run`. Called again, it attaches to its run, or goes
+    on from its last checkpoint, to the same bits as if it had never stopped. After any edit, it
+    starts the next run in `runs/` and says what changed.
 
     Example:
         def loss(model, batch):
             inputs, labels = batch
             return cross_entropy(model(inputs), labels, reduction="none")
 
-        run = tb.train(model, data, loss, out="runs/mine", steps=200)
+        run = tb.train(model, data, loss, steps=200)
 
     Args:
         model: A `torch.nn.Module` or an `mlx.nn.Module`. It is trained in place, except with
@@ -119,8 +133,10 @@ def train(
         data: Anything with a length and an index, such as a list or a dataset.
         loss: `loss(model, batch)` gives a number for each example, or those numbers and a dict of
             metrics, which become curves. For a mean over tokens, see `tb.weighted`.
-        out: The run's folder.
+        out: A folder of your own choice. If the code is edited, a run there that has finished is
+            refused, and one that trains on has the step marked.
         steps: The total of optimizer steps. The default is 1,000, and a higher one extends a run.
+        epochs: The same total, in passes over the data.
         batch_size: Examples in a step. The default is 8.
         learning_rate: The default is the optimizer's own, or else 0.001.
         targets: The ends of the names of layers that get LoRA, such as `["q_proj", "v_proj"]`, at
@@ -133,7 +149,13 @@ def train(
             default is "adamw".
         sample: `sample(model)` gives text, a picture, a sound as `(waveform, sample_rate)`, or a
             list or a dict of those, for the dashboard.
-        show: `show(example)` gives the same, for the batch viewer and the ranking.
+        show: `show(example)` gives the same, for the batch viewer, the ranking and the mistakes.
+        evaluate: `evaluate(model)` gives a dict of further numbers at each evaluation, such as F1.
+        maximize: The metric that decides the best checkpoint, such as "held_out_accuracy".
+        minimize: The same, where lower is better. The default is the held-out loss.
+        patience: Ends the run once that metric has not improved in so many evaluations.
+        notes: Your words about the run. Changing them trains nothing.
+        params: Values of your own that define the run, each of which gets a column in `tb.compare`.
         background: Whether to train in a process that outlives this one, and return at once.
         accept_changed_data: Whether to go on though the data is not what the run began with.
         progress: Whether to show a progress bar.
@@ -148,31 +170,75 @@ def train(
     if isinstance(optimizer, str):
         optimizer, settings = None, settings | {"optimizer": optimizer}
     code = UserCode(
-        model, data, loss, held_out, collate, optimizer, sample, show, progress=progress
+        model, data, loss, held_out, collate, optimizer, sample, show, evaluate, progress=progress
     )
     settings |= {"steps": steps, "batch_size": batch_size, "learning_rate": learning_rate}
-    settings |= {"targets": targets, "also_train": also_train or None}
+    settings |= {"targets": targets, "also_train": also_train or None, "epochs": epochs}
+    settings |= {"maximize": maximize, "minimize": minimize, "patience": patience}
+    settings |= {"notes": notes, "params": params}
     options = {"background": background, "accept_changed_data": accept_changed_data}
     return Run(train_user_model(code, out, settings, **options))
 
 
-def sweep(config: ConfigLike, **grid: Iterable[Any]) -> "Sweep":
-    """Queues a run for every combination of these values, in folders within `config.out`. They
-    train one at a time, in another process. Called again, it goes on with those that are left.
+def sweep(
+    config: "ConfigLike | Callable[..., object]",
+    *,
+    out: str | os.PathLike[str] | None = None,
+    race: bool = False,
+    **grid: Iterable[Any],
+) -> "Sweep":
+    """Trains a run for every combination of these values, one at a time and in another process,
+    and returns at once. Called again, it goes on with those that are left.
 
-    Example: `tb.sweep(config, learning_rate=[1e-4, 1e-3], rank=[4, 16]).wait()`
+    Example:
+        def experiment(out, learning_rate, seed=0):
+            model = make_model()
+            return tb.train(model, data, loss, out=out, learning_rate=learning_rate, seed=seed)
+
+        tb.sweep(experiment, out="runs/rates", race=True, learning_rate=[1e-4, 1e-3, 1e-2]).wait()
+
+    Args:
+        config: A config, whose keys the values replace; or a function, which gets a run's folder
+            and the values by name, and trains a run there.
+        out: The folder for the runs' folders. The default is the config's, or else one in `runs/`.
+        race: Whether to pause each run after a ninth and a third of its steps, and go on only with
+            those that lead.
+        **grid: A list of values for each name.
     """
-    from tunebook.config import choose_job, read_config
-    from tunebook.launch.queue import enqueue
-    from tunebook.sweeps import Sweep, expand
+    from tunebook.config import read_config
+    from tunebook.sweeps import sweep_config, sweep_function
 
-    base = read_config(config)
-    configs = expand(base, grid)
-    if is_run(base.out):
-        raise TunebookError(f"{base.out}: is a run; give the sweep an `out` of its own")
-    sampling_process.unload()  # training needs the memory
-    enqueue(map(choose_job, configs))
-    return Sweep(base.out, [Run(trial.out) for trial in configs])
+    if not isinstance(race, bool) or not isinstance(out, str | os.PathLike | None) or out == "":
+        raise TunebookError("race is True or False and out is a folder, so neither can be swept")
+    if callable(config):
+        return sweep_function(config, out, race, grid)
+    return sweep_config(revise(read_config(config), {"out": out} if out else {}), race, grid)
+
+
+def compare(
+    runs: "Sources",
+    metric: str | None = None,
+    *,
+    over: str | None = "seed",
+    higher_is_better: bool | None = None,
+) -> "Comparison":
+    """Says which setting leads, by how much, and whether that is more than noise. The result has
+    `best`, `is_clear`, `verdict`, `runs` and `dataframe()`, and displays as a table that sorts.
+
+    Example: `tb.compare("runs", metric="held_out_accuracy").best`
+
+    Args:
+        runs: A list of runs, a sweep, or a folder, whose later runs then join in.
+        metric: What to rank by. The default is what the runs themselves are judged by.
+        over: The setting whose values are repeats, such as "seed" or a "fold" in `params`.
+        higher_is_better: Needed only if neither the runs nor the metric's name say.
+    """
+    from tunebook.comparing import Comparison
+    from tunebook.views.run_set import Question
+
+    if not isinstance(metric, str | None) or not isinstance(over, str | None):
+        raise TunebookError("metric and over are names; give the runs as one list, as in [a, b]")
+    return Comparison(runs, Question(metric, over, higher_is_better))
 
 
 def plan(config: ConfigLike) -> "Plan":

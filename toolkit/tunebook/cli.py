@@ -464,22 +464,46 @@ def _export(source: Path, out: Path, format: str, step: Any = None) -> None:
 
 @_command(
     "diff",
-    "compare two adapters' updates, layer by layer",
+    "compare two runs' settings and code, and two adapters' updates layer by layer",
     _argument("a", metavar="A", type=_path, help=_ANY_ADAPTER),
     _argument("b", metavar="B", type=_path, help=_ANY_ADAPTER),
     _json_flag("print the layers as JSON"),
 )
 def _diff(a: Path, b: Path, as_json: bool = False) -> None:
     from tunebook.api import diff
+    from tunebook.runs.record import is_run
 
-    difference = diff(a, b)
+    changes = _changes(a, b) if is_run(a) and is_run(b) else {}
+    for line in () if as_json else (line for lines in changes.values() for line in lines):
+        show(line)
+    try:
+        difference = diff(a, b)
+    except TunebookError as error:
+        if not any(changes.values()):
+            raise
+        cause = f"Their weights are not compared: {error}"
+        show(json.dumps(changes | {"error": cause}, indent=2) if as_json else cause)
+        return
     if as_json:
-        show(json.dumps(difference.to_dict(), indent=2))
+        show(json.dumps(difference.to_dict() | changes, indent=2))
         return
     show(f"{'norm A':>10}{'norm B':>10}{'distance':>10}{'cosine':>8}  layer")
     for row in (*difference.layers, difference.total):
         cosine = f"{row.cosine:.3f}" if row.norm_a and row.norm_b else "-"
         show(f"{row.norm_a:10.4g}{row.norm_b:10.4g}{row.distance:10.4g}{cosine:>8}  {row.name}")
+
+
+def _changes(a: Path, b: Path) -> dict[str, list[str]]:
+    """Returns lines that say what made two runs differ."""
+    from tunebook.runs.provenance import code_diff, other_differences
+    from tunebook.runs.reader import RunReader
+    from tunebook.views.settings import differences
+
+    runs = [RunReader(a), RunReader(b)]
+    old, new = (run.record.provenance for run in runs)
+    settings = [f"{key}: {was} -> {now}" for key, (was, now) in differences(runs).items()]
+    code = list(code_diff(old.code, new.code))
+    return {"settings": [*settings, *other_differences(old, new)], "code": code}
 
 
 @_command(
@@ -570,11 +594,12 @@ def _scale(
     "write a run as one HTML page that needs nothing else",
     _RUN,
     _argument("out", metavar="OUT.html"),
+    _argument("--code", action="store_true", help="include the source that trained it"),
 )
-def _report(folder: str, out: str) -> None:
+def _report(folder: str, out: str, code: bool = False) -> None:
     from tunebook.run import Run
 
-    show(Run(folder).report(out))
+    show(Run(folder).report(out, code=code))
 
 
 @_command(

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import ValidationError
 
-from tunebook.data.config import FolderConfig
+from tunebook.data.config import FolderConfig, OptionalFolder
 from tunebook.diffusion.config import DiffusionConfig
 from tunebook.errors import DamagedError, TunebookError, warn
+from tunebook.launch.finding import usual_folder
 from tunebook.midi.config import MidiConfig
 from tunebook.runs.job import Job
 from tunebook.text import parse_json, parse_toml, read_text
@@ -28,8 +29,12 @@ class Config(MidiConfig, DiffusionConfig):
 
     Paths become absolute at once, so a later change of working folder does not move the run.
 
+    Without `out`, the same config finds its run in `runs/`, and any change starts the next.
+
     Example: `tb.Config(model="google/ddpm-cifar10-32", data="photos", out="runs/mine")`
     """
+
+    out: OptionalFolder = None
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -40,7 +45,9 @@ class Config(MidiConfig, DiffusionConfig):
             is_json = file.suffix.lower() == ".json" or text.lstrip().startswith("{")
             is_yaml = file.suffix.lower() in (".yaml", ".yml") and not is_json
             values = {} if is_yaml else parse_json(text) if is_json else parse_toml(text)
-            if isinstance(values, dict) and "out" in values:  # no other trainer has this key
+            # No other trainer has `out`, nor only our keys with these two among them.
+            keys = values.keys() if isinstance(values, dict) else set[str]()
+            if "out" in keys or {"model", "data"} <= keys <= cls.model_fields.keys():
                 _refuse_outsized(values)
             else:
                 values = _translate_or_refuse(values, file, is_yaml)
@@ -71,9 +78,11 @@ def choose_job(
     """Returns the job that trains a config or a config file, and the config in that job's class.
 
     It raises for a setting that the job does not have. `stored` is the record of the run that is
-    to go on, if that is not the one in the config's `out`.
+    to go on, if that is not the one in the config's `out`. Without `out`, it gets the usual one.
     """
     config = read_config(source)
+    if config.out is None:
+        config = config.model_copy(update={"out": usual_folder(config.data, config.model)})
     job: Job[Any, Any, Any]
     if _is_for_midi(config, stored):
         from tunebook.midi import job as midi

@@ -19,6 +19,7 @@ from tunebook.config import Config, choose_job
 from tunebook.data.folders import FolderWatch
 from tunebook.data.record import FolderRecord, record_of
 from tunebook.errors import TunebookError, collected_notes, listed
+from tunebook.launch import finding
 from tunebook.launch.claim import own_record
 from tunebook.run import Run
 from tunebook.runs import atomic, lock
@@ -151,6 +152,7 @@ def _read_kept(file: Path) -> dict[str, dict[str, tuple[str, str]]]:
         ) from None
 
 
+_FOLDERS = ("data", "class_data", "held_out", "masks", "controls")  # which go by their content
 _MOST_CHANGES = 5  # that the page lists
 _ONLY_NOISE = (
     "This model is a small stand-in with random weights: it shows every step in a minute, and "
@@ -283,8 +285,7 @@ class Form(Instrument):
 
     def _read(self) -> _Reading:
         values, faults = self._typed()
-        names = (Path(os.path.abspath(str(values.get(key, "")))).name for key in ("data", "model"))
-        usual = f"runs/{'-'.join(names)}"
+        usual = finding.usual_folder(*(str(values.get(key, "")) for key in ("data", "model")))
         model = {"model": Path("models", values["model"])} if _sample_name(values) else {}
         try:
             config = Config(**{"out": usual, **values, **model})
@@ -302,16 +303,16 @@ class Form(Instrument):
             config = _with_steps(self._read_run(config.out), config)
         return _Reading(values, faults, None if faults else config, passed)
 
-    def _own_folder(self, usual: str, config: Config) -> tuple[str, Path | None]:
-        """Returns the first of `usual`, `usual-2` and so on that is free or holds this run, and
-        the folder before it."""
-        name, number, passed = usual, 1, None
-        while is_run(folder := Path(name).resolve()):
-            if not self._other_run(self._read_run(folder), config):
-                break
-            number += 1
-            name, passed = f"{usual}-{number}", folder
-        return name, passed
+    def _own_folder(self, usual: Path, config: Config) -> tuple[str, Path | None]:
+        """Returns the folder that holds this run, or else the next, and the run before that."""
+        passed = None
+        for folder in filter(is_run, finding.numbered(usual).values()):
+            if not finding.is_taken(folder):
+                continue
+            if not self._other_run(self._read_run(folder.resolve()), config):
+                return finding.short_name(folder), passed
+            passed = folder.resolve()
+        return finding.short_name(finding.next_folder(usual)), passed
 
     def _read_run(self, folder: Path) -> RunReader:
         return as_run(self._open(folder))
@@ -328,7 +329,7 @@ class Form(Instrument):
     def _other_files(self, run: RunReader, config: Config) -> list[str]:
         """Returns how the files differ from a run's. They are read again only after a change."""
         record = record_of(run)
-        places = (config.data, config.class_data, config.held_out, config.masks, config.controls)
+        places = [getattr(config, key) for key in _FOLDERS]
         versions = [(place, self._watch(place).version()) for place in places if place]
         key = versions, config.model, record.in_use, record.class_in_use
         known, changes = self._compared.get(run.folder, (None, []))
@@ -408,7 +409,7 @@ def _other_settings(run: RunReader, config: Config) -> list[str]:
     for difference in (each for each in found if each.part == Part.PATH):
         old, new = (getattr(each, difference.name) for each in (run.record.user_config, config))
         has_moved = old and new and os.path.isabs(old) and not os.path.exists(old)
-        if old != new and not has_moved:
+        if old != new and not has_moved and difference.name not in _FOLDERS:
             changes.append(difference.text)
     total = config.steps or status.steps or 0
     has_no_steps_left = total < status.step or (total == status.step and not status.alive)

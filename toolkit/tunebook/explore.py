@@ -15,14 +15,15 @@ from tunebook.runs.reader import RunLike, RunReader, as_run
 from tunebook.views.adapters import show_diff
 from tunebook.views.batch import BATCH, require_batches, show_batch
 from tunebook.views.checkpoints import CheckpointPicker
-from tunebook.views.comparison import Sources, find_runs
 from tunebook.views.effect import show_effect
 from tunebook.views.instrument import Instrument, code_for, shared
 from tunebook.views.job_views import dataset_views
 from tunebook.views.loss import show_loss
+from tunebook.views.mistakes import require_examples, show_mistakes
 from tunebook.views.page import Page
 from tunebook.views.ranking import show_ranking
-from tunebook.views.runs import Comparison
+from tunebook.views.run_set import Question, RunSet, Sources
+from tunebook.views.runs import show_runs
 
 if TYPE_CHECKING:
     from tunebook.diffusion.views.blocks import BlockSliders
@@ -35,6 +36,7 @@ __all__ = [
     "dataset",
     "effect",
     "loss",
+    "mistakes",
     "prompt",
     "ranking",
     "runs",
@@ -141,15 +143,25 @@ def adapters(*sources: Any) -> Instrument:
 def runs(runs: Sources) -> Instrument:
     """Which run is better? Takes a list of runs, a sweep, or the folder that holds them. A run
     that is added to that sweep or folder later joins the comparison."""
-    if isinstance(runs, str | os.PathLike):
-        sources = [runs]
-    else:
-        sources = [runs.folder] if hasattr(runs, "folder") else list(runs)  # a sweep has one
-    found = find_runs(sources)
-    folders = tuple(Path(os.path.expanduser(source)).resolve() for source in sources)
-    comparison = Comparison(found, [folder for folder in folders if not records.is_run(folder)])
-    make = partial(Instrument, "Comparison of runs", comparison.build, comparison.folders)
-    return shared(("runs", folders), [], make)
+    return comparison_of(RunSet(runs), Question())
+
+
+def comparison_of(every: RunSet, question: Question) -> Instrument:
+    """Returns the widget of `runs` and of `tb.compare`."""
+    build = partial(show_runs, every=every, question=question)
+    make = partial(Instrument, "Comparison of runs", build, every.folders)
+    return shared(("runs", every.sources, question), [], make)
+
+
+def mistakes(run: RunLike, other: RunLike | None = None) -> Instrument:
+    """What does it get wrong? Lists the held-out examples with the highest loss, as `show` gave
+    them. With `other`, it lists those that each run gets right and the other wrong."""
+    readers = [as_run(source) for source in (run, other) if source is not None]
+    for reader in readers:
+        require_examples(reader)
+    title = f"Mistakes of {' and '.join(reader.folder.name for reader in readers)}"
+    build, folders = partial(show_mistakes, runs=readers), [reader.folder for reader in readers]
+    return shared("mistakes", readers, partial(Instrument, title, build, lambda: folders))
 
 
 def effect(run: RunLike, branch: RunLike) -> Instrument:

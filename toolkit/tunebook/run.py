@@ -17,9 +17,10 @@ from tunebook.adapters.adapter import Adapter
 from tunebook.errors import TunebookError, in_a_notebook, printable, require, warn
 from tunebook.launch.branch import branch
 from tunebook.launch.progress import run_progress
-from tunebook.runs import checkpoints, lock, status
+from tunebook.runs import checkpoints, judging, lock, status
 from tunebook.runs.atomic import writing
 from tunebook.runs.export import export
+from tunebook.runs.provenance import Provenance
 from tunebook.runs.reader import RunReader, Step
 from tunebook.runs.status import Status
 from tunebook.runs.tensorboard import TensorboardLog
@@ -28,6 +29,7 @@ from tunebook.what_if import Moment, RateSearch, find_rate, moment_before
 
 if TYPE_CHECKING:
     from tunebook.views.instrument import Instrument
+    from tunebook.views.mistakes import Mistake
     from tunebook.views.ranking import Rank
     from tunebook.views.scores import Recommendation
 
@@ -64,6 +66,26 @@ class Run:
     def status(self) -> Status:
         """The run's `state`, `step`, `steps`, `seconds_left`, `message`, `pid` and `alive`."""
         return self._reader.status
+
+    @property
+    def code(self) -> dict[str, str]:
+        """The text of the model, the loss, your helpers that they call and the plain values that
+        they read, by name. What looked like a secret was never stored."""
+        return self._reader.record.provenance.code
+
+    @property
+    def provenance(self) -> Provenance:
+        """What else made the run: the git `commit`, whether it `has_uncommitted_changes`, the
+        versions of `libraries`, and any earlier run whose weights it `starts_from`."""
+        return self._reader.record.provenance
+
+    @property
+    def notes(self) -> str | None:
+        return self._reader.record.user_config.notes
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return dict(self._reader.record.user_config.params or {})
 
     def metrics(self) -> Arrays:
         """Returns arrays with a row a step: `step`, `loss`, `grad_norm`, `learning_rate`, `seconds`
@@ -123,7 +145,8 @@ class Run:
         return self._reader.checkpoints()
 
     def best_step(self) -> int | None:
-        """Returns the checkpoint with the lowest held-out loss, or failing that, fixed loss."""
+        """Returns the checkpoint that is best by `maximize` or `minimize`. By default that is the
+        one with the lowest held-out loss, or failing that, fixed loss."""
         return self._reader.best_step()
 
     def adapter(self, step: Step = None) -> Adapter:
@@ -176,8 +199,7 @@ class Run:
                 if timeout is not None and time.monotonic() - began > timeout:
                     raise TimeoutError(f"{self.folder}: still training after {timeout} s")
                 show(now)
-                if instruments := sys.modules.get("tunebook.views.instrument"):
-                    instruments.deliver_news()
+                deliver_news()
                 yield
             show(now)
         if now.state in ("failed", "killed"):
@@ -356,11 +378,19 @@ class Run:
 
         return ranking(self._reader)
 
-    def report(self, out: str | os.PathLike[str]) -> Path:
-        """Writes the run as one HTML page that needs nothing else, and returns `out`."""
+    def mistakes(self, step: Step = "best") -> "list[Mistake]":
+        """Returns the held-out examples of a run of `tb.train`, with the highest loss first. Each
+        has its `index` into `held_out`, its `loss` and its `metrics`."""
+        from tunebook.views.mistakes import mistakes
+
+        return mistakes(self._reader, step)
+
+    def report(self, out: str | os.PathLike[str], *, code: bool = False) -> Path:
+        """Writes the run as one HTML page that needs nothing else, and returns `out`. It has your
+        source only with `code`."""
         from tunebook.views.report import write_report
 
-        return write_report(self._reader, Path(os.path.expanduser(out)))
+        return write_report(self._reader, Path(os.path.expanduser(out)), code)
 
     def tensorboard(self, logdir: str | os.PathLike[str]) -> Path:
         """Mirrors the curves and samples into a folder within `logdir`, and returns that.
@@ -381,7 +411,7 @@ class Run:
             # A damaged checkpoint must not take the place of a whole one.
             for step in {*list(saved)[-keep:], self.best_step() or 0} & saved.keys():
                 checkpoints.read(saved[step])
-            scores = self._reader.log.scores(self._reader.record.comparable_since)
+            scores = judging.scores(self._reader.record, self._reader.log)
             return checkpoints.prune(self.folder, keep, scores)
 
     def _resume_in_background(self) -> None:
@@ -410,3 +440,9 @@ class Run:
             self._dashboard()._ipython_display_()
         else:
             print(self)
+
+
+def deliver_news() -> None:
+    """Keeps any instruments up to date while a cell waits. A script has none, and imports none."""
+    if instruments := sys.modules.get("tunebook.views.instrument"):
+        instruments.deliver_news()

@@ -1,54 +1,97 @@
-"""Sweep: a grid of runs that train one after another."""
+"""Sweep: a grid of runs that train one after another, from a config or from a function."""
 
+import asyncio
 import hashlib
+import inspect
 import itertools
+import linecache
 import math
+import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tunebook.errors import TunebookError, in_a_notebook, listed
-from tunebook.run import Run
+import numpy as np
+
+from tunebook.config import Config, choose_job
+from tunebook.custom.blame import cell_sources
+from tunebook.custom.fingerprints import digest
+from tunebook.custom.references import digest_of_function
+from tunebook.custom.source_text import definition
+from tunebook.errors import TunebookError, in_a_notebook, listed, warn
+from tunebook.launch import finding, processes, sampling_process
+from tunebook.launch.claim import claim
+from tunebook.launch.progress import progress_bar
+from tunebook.launch.queue import enqueue
+from tunebook.launch.train import launch
+from tunebook.redaction import redact, redact_value
+from tunebook.run import Run, deliver_news
+from tunebook.runs import lock, status, trial
+from tunebook.runs.atomic import writing
+from tunebook.runs.record import is_run
+from tunebook.runs.trial import Plan
+from tunebook.sweep_process import Experiment
 from tunebook.training.config import AnyConfig, TrainingConfig, revise
-from tunebook.values import MOST_RUNS
+from tunebook.values import MOST_QUEUED, MOST_RUNS, Table, as_json
+
+_POLL_SECONDS = 0.2
 
 
-@dataclass(frozen=True, repr=False)
 class Sweep:
     """A sweep's runs. It displays as their comparison, and can go wherever runs are expected."""
 
-    folder: Path
-    runs: list[Run]
+    def __init__(self, folder: Path, names: Iterable[str]) -> None:
+        self.folder, self._names, self._opened = folder, list(names), dict[str, Run]()
+
+    @property
+    def runs(self) -> list[Run]:
+        """In the order of the grid. A function's run is among them once its turn has come."""
+        begun = [name for name in self._names if is_run(self.folder / name)]
+        self._opened = {name: self._opened.get(name) or Run(self.folder / name) for name in begun}
+        return list(self._opened.values())
 
     def __iter__(self) -> Iterator[Run]:
         return iter(self.runs)
 
     def __repr__(self) -> str:
-        states = [run.status.state for run in self.runs]
-        return f"<Sweep {self.folder.name}: {states.count('finished')} of {len(states)} finished>"
+        finished = sum(run.status.state == "finished" for run in self.runs)
+        return f"<Sweep {self.folder.name}: {finished} of {len(self._names)} finished>"
 
     def stop(self) -> None:
         """Takes the waiting runs off the queue. The one that is training saves and stops."""
+        if self._is_driven():
+            with writing(self.folder / status.STOP):
+                (self.folder / status.STOP).touch()
         for run in reversed(self.runs):
             run.stop(wait=False)
         for run in self.runs:
             run.stop()
+        while self._is_driven():
+            time.sleep(_POLL_SECONDS)
 
     def wait(self, *, progress: bool = True) -> None:
         """Blocks until every run has ended, then raises with the causes if any failed."""
+        try:
+            for _ in self._watch(progress):
+                time.sleep(_POLL_SECONDS)
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt("the sweep goes on; sweep.stop() saves and stops it") from None
         for run in self.runs:
             with suppress(TunebookError):
-                run.wait(progress=progress)
+                run.wait(progress=progress and run.status.alive)
         self._raise_failures()
 
     async def wait_async(self, *, progress: bool = True) -> None:
         """Waits as `wait` does, while a notebook's widgets keep working."""
+        for _ in self._watch(progress):
+            await asyncio.sleep(_POLL_SECONDS)
         for run in self.runs:
             with suppress(TunebookError):
-                await run.wait_async(progress=progress)
+                await run.wait_async(progress=progress and run.status.alive)
         self._raise_failures()
 
     def scores(self, *prompts: Any, **options: Any) -> dict[str, dict[int, dict[str, float]]]:
@@ -57,11 +100,33 @@ class Sweep:
         trained = (run for run in self.runs if run.checkpoints())
         return {run.folder.name: run.scores(*prompts, **options) for run in trained}
 
+    def _is_driven(self) -> bool:
+        """Whether a process is calling the sweep's function."""
+        return lock.is_held(self.folder) and (self.folder / trial.PLAN).exists()
+
+    def _watch(self, progress: bool) -> Iterator[None]:
+        """Yields for as long as the function is being called."""
+        with progress_bar(0, None, self.folder.name, progress and self._is_driven()) as show:
+            while self._is_driven():
+                if now := trial.current(self.folder):
+                    show(0, now.name + (f", to {now.share:.0%}" if now.share < 1 else ""))
+                deliver_news()
+                yield
+
     def _raise_failures(self) -> None:
-        ends = ((run.folder, run.status) for run in self.runs)
-        causes = [f"{at}: {end.message}" for at, end in ends if end.state in ("failed", "killed")]
+        plan, ends = trial.read_plan(self.folder), {run.folder: run.status for run in self.runs}
+        causes = {at: end.message for at, end in ends.items() if end.state in ("failed", "killed")}
+        causes |= {self.folder / name: cause for name, cause in plan.failures.items()}
+        if plan.state == "running" and not lock.is_held(self.folder):
+            raise TunebookError(
+                f"{self.folder}: the sweep's process was killed, or failed as {status.OUTPUT} "
+                "there says. Call tb.sweep again to go on"
+            )
+        if plan.note:
+            warn(plan.note)
         if causes:
-            raise TunebookError(listed("these runs failed:", causes))
+            lines = [f"{at}: {cause.removeprefix(f'{at}: ')}" for at, cause in causes.items()]
+            raise TunebookError(listed("these runs failed:", lines))
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, Any]:
         from tunebook import explore
@@ -77,30 +142,147 @@ class Sweep:
             print(self)
 
 
+def sweep_config(config: Config, race: bool, grid: Mapping[str, Any]) -> Sweep:
+    if config.out is None:
+        folder = finding.usual_folder(config.data, config.model, "sweep")
+        config = config.model_copy(update={"out": folder})
+    configs = expand(config, grid)
+    _refuse_a_run(config.out)
+    jobs = [choose_job(each_config) for each_config in configs]
+    sampling_process.unload()  # training needs the memory
+    if race:
+        if any(raced.evaluate_every == 0 for raced in configs):
+            raise TunebookError("a race goes by evaluations, so evaluate_every cannot be 0")
+        arguments = {c.out.name: {key: getattr(c, key) for key in grid} for c in configs}
+        experiment = Experiment(partial(_fit, config), arguments, {})
+        return _start(config.out, experiment, digest(config.model_dump(mode="json")), race)
+    if len(configs) > MOST_QUEUED:
+        raise TunebookError(
+            f"this grid has more than the limit of {MOST_QUEUED} runs in a queue; race it, or "
+            "sweep a function that calls tb.fit"
+        )
+    if lock.is_held(config.out) and (config.out / trial.PLAN).exists():
+        raise _still_running(config.out)
+    enqueue(jobs)
+    (config.out / trial.PLAN).unlink(missing_ok=True)  # of a race that this one takes to its end
+    return Sweep(config.out, (queued.out.name for queued in configs))
+
+
+def _fit(base: Config, out: Path, **values: Any) -> None:
+    job, config = choose_job(revise(base, {**values, "out": out}))
+    if run := claim(job, config, None):
+        launch(job, run, progress=False)
+
+
+def sweep_function(
+    function: Callable[..., object],
+    out: str | os.PathLike[str] | None,
+    race: bool,
+    grid: Mapping[str, Any],
+) -> Sweep:
+    name = getattr(function, "__name__", "sweep")
+    arguments = {_name_of(values): values for values in _combinations(grid)}
+    try:
+        inspect.signature(function).bind("out", **next(iter(arguments.values())))
+    except TypeError as error:
+        raise TunebookError(
+            f"{name} should take the run's folder, and then {', '.join(grid)} by name: {error}"
+        ) from None
+    code = digest_of_function(function)
+    if out is None:
+        usual = finding.usual_folder(name.strip("<>"))
+        same = (f for f in finding.numbered(usual).values() if trial.read_plan(f).function == code)
+        out = next(same, None) or finding.next_folder(usual)
+    folder = Path(os.path.realpath(os.path.expanduser(out)))
+    _refuse_a_run(folder)
+    sampling_process.unload()
+    return _start(folder, Experiment(function, arguments, _sources(function)), code, race)
+
+
+def _sources(function: object) -> dict[str, Any]:
+    """Returns the text of the notebook's cells, and of the function's file as it is now, which may
+    be edited long before the sweep ends."""
+    sources, code = cell_sources(), getattr(function, "__code__", None)
+    if code and definition(code) and (entry := linecache.cache.get(code.co_filename)):
+        sources[code.co_filename] = entry[0], None, *entry[2:]
+    return sources
+
+
+def _start(folder: Path, experiment: Experiment, code: str, race: bool) -> Sweep:
+    """Hands the trials to a process of their own, unless one has just these already."""
+    trials = {
+        name: {key: _stored(key, value) for key, value in values.items()}
+        for name, values in experiment.arguments.items()
+    }
+    plan, packed = Plan(trials, race, code), processes.pack(experiment)
+    with ExitStack() as cleanup:
+        try:
+            held = cleanup.enter_context(lock.acquire(folder))
+        except lock.BusyError:
+            live = trial.read_plan(folder)
+            if (live.trials, live.race, live.function) != (trials, race, code):
+                raise _still_running(folder) from None
+            return Sweep(folder, trials)
+        (folder / status.STOP).unlink(missing_ok=True)
+        trial.write_plan(folder, plan)
+        cleanup.pop_all()
+    processes.detach("tunebook.sweep_process", [held], packed)
+    return Sweep(folder, trials)
+
+
+def _still_running(folder: Path) -> TunebookError:
+    return TunebookError(
+        f"{folder}: a sweep of other code or other values is still running there. Wait for it, "
+        "stop it with its stop(), or choose another `out`"
+    )
+
+
+def _refuse_a_run(folder: Path) -> None:
+    if is_run(folder):
+        raise TunebookError(f"{folder}: is a run; give the sweep an `out` of its own")
+
+
+def _stored(key: str, value: Any) -> Any:
+    """Returns an argument as a comparison shows it. A function or a class goes by its name."""
+    with suppress(ValueError):
+        return redact_value(key, as_json(value))
+    name = getattr(value, "__name__", "<lambda>")
+    return _word(value) if name == "<lambda>" else name
+
+
 def expand(config: AnyConfig, grid: Mapping[str, Any]) -> list[AnyConfig]:
-    """Returns the configs. Each has a folder in `config.out` that is named for its values, so a
-    wider grid finds the runs of a narrower one."""
-    if not grid or "out" in grid:
-        raise TunebookError("give lists of values for keys other than `out`, as in rank=[4, 16]")
+    """Returns the configs, each with a folder in `config.out`."""
+    configs = {}
+    for values in _combinations(grid):
+        changed = revise(config, values)
+        name = _name_of({key: getattr(changed, key) for key in values})
+        configs[name] = revise(changed, {"out": config.out / name})
+    return list(configs.values())
+
+
+def _combinations(grid: Mapping[str, Any]) -> list[dict[str, Any]]:
+    if not grid:
+        raise TunebookError("give lists of values to try, as in rank=[4, 16]")
     lists = {}
     for key, values in grid.items():
         is_list = isinstance(values, Iterable) and not isinstance(
             values, str | Mapping | TrainingConfig
         )
-        lists[key] = list(itertools.islice(values, MOST_RUNS + 1)) if is_list else []
+        given = itertools.islice(values, MOST_RUNS + 1) if is_list else ()
+        # NumPy's numbers, as from logspace, become Python's.
+        lists[key] = [v.tolist() if isinstance(v, np.generic | np.ndarray) else v for v in given]
         if not lists[key]:
             raise TunebookError(f"{key}: give a list of values to try, not {values!r}")
     if math.prod(map(len, lists.values())) > MOST_RUNS:
-        raise TunebookError(f"this grid has more than the limit of {MOST_RUNS} runs")
-    configs = {}
-    for values in itertools.product(*lists.values()):
-        # NumPy's numbers, as from logspace, become Python's.
-        plain = (value.tolist() if hasattr(value, "tolist") else value for value in values)
-        changed = revise(config, dict(zip(lists, plain, strict=True)))
-        name = ",".join(f"{key}={_word(getattr(changed, key))}" for key in sorted(lists))
-        name = name if len(name) <= 200 else f"{name[:190]}-{_digest(name)}"
-        configs[name] = revise(changed, {"out": config.out / name})
-    return list(configs.values())
+        raise TunebookError(f"this grid has more than the limit of {MOST_RUNS:,} runs")
+    return [dict(zip(lists, row, strict=True)) for row in itertools.product(*lists.values())]
+
+
+def _name_of(values: Mapping[str, Any]) -> str:
+    """Returns a run's folder, which is named for its values, so that a wider grid finds the runs of
+    a narrower one."""
+    name = ",".join(f"{key}={_word(values[key])}" for key in sorted(values))
+    return name if len(name) <= 200 else f"{name[:190]}-{_digest(name)}"
 
 
 def _word(value: object) -> str:
@@ -110,8 +292,18 @@ def _word(value: object) -> str:
         isinstance(value, str) and re.fullmatch(r"(?!none$)[a-z0-9][a-z0-9_.-]{0,23}", value)
     ):
         return text or str(value)
-    words = re.findall(r"[a-z0-9]+", str(value).rpartition("/")[2].lower())
-    return f"{'-'.join(words)[:16]}-{_digest(str(value))}"
+    whole = str(value)
+    if not _is_plain(value):
+        whole = digest_of_function(value)  # its text would leave most of it out, or vary
+        text = getattr(value, "__name__", type(value).__name__)
+    words = re.findall(r"[a-z0-9]+", (text or redact(whole)).rpartition("/")[2].lower())
+    return f"{'-'.join(words)[:16]}-{_digest(whole)}"
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str | int | float | os.PathLike | Table | None)
 
 
 def _digest(text: str) -> str:

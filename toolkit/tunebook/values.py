@@ -1,5 +1,7 @@
 """The types that config files are validated with, and the hints for a key that is unknown."""
 
+import json
+import os
 import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
@@ -7,11 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from tunebook.errors import suggest
+from tunebook.redaction import redact_value
 
 MAX_CAPTION_BYTES = 64 << 10
 MAX_CONFIG_BYTES = 1 << 20
 MAX_REPEATS = 9999
-MOST_RUNS = 64  # in a sweep, or a comparison
+MOST_RUNS = 1000  # in a sweep, or a comparison
+MOST_QUEUED = 64  # runs that wait for their turn, each with its lock
 _MOST_FAULTS = 50  # that are shown
 
 # The None of a setting that a job gives a default. Training sees only the filled config, so a type
@@ -48,6 +52,30 @@ def _in_bytes(value: Any) -> int:
     return int(number * (1024 if found["binary"] else 1000) ** ("MGT".index(unit) + 2))
 
 
+def as_json(value: Any) -> Any:
+    """Returns a user's value as it is once stored. Raises ValueError for one that cannot be."""
+
+    def plain(other: Any) -> Any:
+        if isinstance(other, os.PathLike):
+            return os.fspath(other)
+        if hasattr(other, "tolist"):  # NumPy's or torch's
+            return other.tolist()
+        if isinstance(other, Mapping):
+            return dict(other)
+        raise ValueError(f"a {type(other).__name__} is not a number, a text, or a list of those")
+
+    try:
+        return json.loads(json.dumps(value, default=plain, allow_nan=False))
+    except TypeError as error:  # a key that is not a text or a number
+        raise ValueError(str(error)) from None
+
+
+def _params(value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        return value
+    return redact_value("", dict(sorted(as_json(value).items()))) or None
+
+
 _SIZE = re.compile(r"(?P<number>\d{1,16}(\.\d+)?) *((?P<unit>[MGT])(?P<binary>i)?B?)?", re.I)
 _Number = BeforeValidator(_not_a_bool)
 Count = Annotated[int, Field(ge=0), _Number]
@@ -68,6 +96,7 @@ Buckets = Annotated[
 Bytes = Annotated[int, Field(ge=10**6, le=10**15), BeforeValidator(_in_bytes)]
 Bits = Annotated[Literal[4, 8], BeforeValidator(lambda v: int(v) if v in ("4", "8") else v)]
 Texts = Annotated[tuple[str, ...], BeforeValidator(one_or_many), Field(min_length=1)]
+Params = Annotated[dict[str, Any] | None, BeforeValidator(_params)]
 
 # What kohya, ai-toolkit, diffusers' scripts, peft, SimpleTuner and others call a key.
 _FOREIGN_KEYS = {
@@ -108,6 +137,8 @@ _FOREIGN_KEYS = {
     "start_from": "network_weights init_lora pretrained_lora_path",
     "checkpoint_every": "save_every save_every_n_steps checkpointing_steps save_steps",
     "keep_checkpoints": "checkpoints_total_limit max_step_saves_to_keep save_total_limit",
+    "maximize": "metric_for_best_model monitor greater_is_better",
+    "patience": "early_stopping_patience early_stopping",
     "evaluate_every": "eval_steps eval_every",
     "preview_every": "sample_every sample_every_n_steps validation_steps",
     "preview_prompts": "sample_prompts validation_prompt validation_prompts prompts",

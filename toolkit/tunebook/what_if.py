@@ -26,7 +26,7 @@ from tunebook.training.config import Role, revise
 from tunebook.training.lora import A, B
 from tunebook.training.streams import Floats
 from tunebook.training.task import Data, DivergedError, Learner, Probe, State, Task
-from tunebook.values import MOST_RUNS
+from tunebook.values import MOST_QUEUED
 
 
 @dataclass(frozen=True)
@@ -179,6 +179,7 @@ _FACTORS = (0.1, 0.3, 1, 3, 10)
 _FEWEST_STEPS = 6
 # A trial needs only its losses.
 _BARE = {"preview_every": 0, "evaluate_every": 0, "checkpoint_every": 0, "keep_checkpoints": None}
+_BARE |= {"maximize": None, "minimize": None, "patience": None}
 
 
 @dataclass(frozen=True, repr=False)
@@ -196,8 +197,8 @@ class RateSearch:
         return self.reason
 
     def _repr_html_(self) -> str:
-        from tunebook.views.comparison import paired_figure
         from tunebook.views.markup import with_notes
+        from tunebook.views.paired import paired_figure
 
         figure = paired_figure(dict(enumerate(map(as_run, self.runs), 1)))
         return with_notes(figure, "Each rate's loss, less the best one's", [self.reason])
@@ -217,8 +218,8 @@ def find_rate(
     usual = run.record.at(step + 1).config.learning_rate
     wanted = [float(f"{usual * factor:.3g}") for factor in _FACTORS] if rates is None else rates
     tried = sorted({revise(run.config, {"learning_rate": each}).learning_rate for each in wanted})
-    if not 2 <= len(tried) <= MOST_RUNS or not isinstance(steps, int) or steps < _FEWEST_STEPS:
-        raise TunebookError(f"give 2 to {MOST_RUNS} rates, and at least {_FEWEST_STEPS} steps")
+    if not 2 <= len(tried) <= MOST_QUEUED or not isinstance(steps, int) or steps < _FEWEST_STEPS:
+        raise TunebookError(f"give 2 to {MOST_QUEUED} rates, and at least {_FEWEST_STEPS} steps")
     if "learning_rate" in given:
         raise TunebookError("give the learning rates to try as `rates`")
     if is_run(folder := Path(os.path.expanduser(out)).resolve()):
@@ -256,7 +257,7 @@ def _sharing_one_model(job: AnyJob) -> AnyJob:
 
 
 def _recommend(runs: Mapping[float, RunReader], step: int) -> RateSearch:
-    from tunebook.views.comparison import gap, pair
+    from tunebook.views.paired import gap, pair
 
     whole = {rate: run for rate, run in runs.items() if run.status.state == "finished"}
     if not whole:

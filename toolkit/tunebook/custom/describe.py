@@ -10,7 +10,7 @@ import numpy as np
 
 from tunebook.backends import frameworks
 from tunebook.backends.frameworks import as_array
-from tunebook.custom import fingerprints, replay, weights
+from tunebook.custom import ancestry, fingerprints, replay, weights
 from tunebook.custom.blame import example_names
 from tunebook.custom.data import DIGEST, Examples, fixed_draw, step_digest
 from tunebook.custom.fingerprints import FOR_LOOKING, Source, described, remember_moves, unmoved
@@ -27,7 +27,7 @@ from tunebook.custom.splitting import token_count_that_splits
 from tunebook.custom.task import UserCode
 from tunebook.errors import TunebookError
 from tunebook.launch.progress import tracked
-from tunebook.runs import checkpoints
+from tunebook.runs import checkpoints, judging, trial
 from tunebook.runs.checkpoints import Checkpoint
 from tunebook.runs.identity import (
     DEFINING,
@@ -38,11 +38,12 @@ from tunebook.runs.identity import (
     texts,
 )
 from tunebook.runs.metrics import Log
+from tunebook.runs.record import Record
 from tunebook.training.config import revise, with_defaults
 from tunebook.training.task import Arrays, CallbackError, State
 
 DEFAULT_OPTIMIZER = "the default AdamW"
-_STEPS = 1000
+_STEPS, BATCH_SIZE = 1000, 8
 _UNREPEATABLE = (
     "`{}` gives another example each time that one is read, from randomness of its own, so a "
     "resume will not be exact. Draw from the global generators of torch, MLX, NumPy or Python, "
@@ -71,7 +72,10 @@ def describe(
     call = read_call(config, code, earlier, record_at(checkpoint) if checkpoint else None)
     if earlier is None:
         record = with_token_count(call, call.record, None)
-        return replace(record, code=_code_after_checks(call), notes=_in_full_note(record.selection))
+        record = replace(
+            record, code=_code_after_checks(call), notes=_in_full_note(record.selection)
+        )
+        return with_ancestor(code.model, record, ())
 
     record = as_continuation(call, earlier)
     found = differences(earlier, record)
@@ -88,11 +92,25 @@ def describe(
     saved = record_at(checkpoint)
     record = replace(record, code_changes=saved.code_changes, token_count=saved.token_count)
     is_same_data = not texts(differences(saved, record), Part.DATA)
-    if step < (config.steps or earlier.config.steps):
+    if (found_trial := trial.of_run(config.out)) and found_trial.is_checked and is_same_data:
+        return replace(record, code=saved.code)  # which spares a race the replay at each resume
+    if step < (judging.last_step(_with_known_total(earlier, record), Log(config.out), step) or 0):
         record = _checked_to_train_on(call, record, earlier, checkpoint, is_same_data)
     elif is_same_data:
         record = replace(record, findings=_finished_findings(call, record, earlier, checkpoint))
     return replace(record, code=_code_after_checks(call, saved.code["changing"]))
+
+
+def with_ancestor(model: Any, new: CustomRecord, others: Sequence[Record]) -> CustomRecord:
+    """Returns a new run's record, which says so if an earlier run trained the model's weights."""
+    if new.provenance.starts_from or not (start := ancestry.starts_from(model, new, others)):
+        return new
+    note = (
+        f"This run begins from weights that an earlier one trained: {start}. To begin afresh, make "
+        "the model again."
+    )
+    made_by = replace(new.provenance, starts_from=start)
+    return replace(new, provenance=made_by, notes=(*new.notes, note))
 
 
 def read_call(
@@ -108,9 +126,9 @@ def read_call(
     model, framework = code.model, frameworks.of(code.model)
     every = config.checkpoint_every or max((config.steps or _STEPS) // 10, 1)
     defaults: dict[str, Any] = {
-        **{"steps": _STEPS, "batch_size": 8, "learning_rate": DEFAULT_RATE, "max_grad_norm": 0},
+        **{"steps": _STEPS, "batch_size": BATCH_SIZE, "learning_rate": DEFAULT_RATE},
         **{"schedule": "constant", "warmup_steps": 0, "rank": 8 if config.targets else None},
-        **{"checkpoint_every": every, "evaluate_every": every},
+        **{"checkpoint_every": every, "evaluate_every": every, "max_grad_norm": 0},
         "preview_every": every if code.sample else 0,
     }
     filled = with_defaults(config, defaults)
@@ -168,6 +186,7 @@ def read_call(
         held_out=held_out,
         code=at_rest.stored(),
         token_count=usual_token_count(model),
+        provenance=code.provenance(data),
     )
     return Call(code, record, source, at_rest, optimizer_warnings)
 
@@ -194,6 +213,9 @@ def as_continuation(
         data=new.data,
         held_out=new.held_out,
         code=new.code,
+        provenance=replace(
+            earlier.provenance, source=new.provenance.source, values=new.provenance.values
+        ),
         findings=_findings(Part.MODEL, [other_model] if other_model else []),
     )
 
@@ -234,6 +256,11 @@ def _checked_to_train_on(
     token_count = with_token_count(call, as_trained, point).token_count
     if token_count != record.token_count:
         changes.append("the tokens of a micro-batch are counted in another way")
+    before = record_at(point).source()
+    if before.within("evaluate") and before.method == call.source.method:
+        # Its curves go on under the same names, and may decide which checkpoint is best.
+        edits = before.part("evaluate").edits(call.unmoved.part("evaluate"))
+        changes += described(edits) if call.code.evaluate else []
     return replace(record, token_count=token_count, findings=_findings(Part.CODE, changes))
 
 
@@ -255,6 +282,11 @@ def _finished_findings(
     return *_findings(Part.OPTION, metrics), *_new_for_looking(call, earlier)
 
 
+def _with_known_total(earlier: CustomRecord, record: CustomRecord) -> CustomRecord:
+    """A call that gives no `steps` leaves the run's."""
+    return record if record.user_config.steps else _with_total_of(earlier, record)
+
+
 def _with_total_of(earlier: CustomRecord, record: CustomRecord) -> CustomRecord:
     return replace(record, user_config=revise(record.user_config, {"steps": earlier.config.steps}))
 
@@ -264,7 +296,7 @@ def _findings(part: Part, lines: list[str]) -> tuple[Difference, ...]:
 
 
 def _new_for_looking(call: Call, earlier: CustomRecord) -> Iterator[Difference]:
-    """Yields `sample` and `show`, if the run did not have them as they are."""
+    """Yields `sample`, `show` and `evaluate`, if the run did not have them as they are."""
     before = earlier.source()
     for name in (name for name in FOR_LOOKING if getattr(call.code, name)):
         is_added = name == "sample" and not earlier.defaults["preview_every"]
@@ -382,7 +414,7 @@ def _other_model(call: Call, earlier: CustomRecord, restored: Collection[str] | 
     if restored is not None:
         unknown = [name for name in changed if name not in restored]
         return f"this is another model: its {unknown[0]} has other values" if unknown else ""
-    if changed and not _is_a_checkpoint(model, earlier, {name: new[name] for name in changed}):
+    if changed and not ancestry.trained_step(model, earlier, new):
         return (
             f"this is another model: its {changed[0]} has other values. If only its random "
             "start differs, seed that, or first call tb.Run(out).load_into(model)"
@@ -408,19 +440,6 @@ def _saved(folder: Path) -> Iterator[Arrays]:
     """Yields the model's values in each of the run's checkpoints, from the newest back."""
     for path in reversed(checkpoints.listing(folder).values()):
         try:
-            state = checkpoints.read(path).state
+            yield ancestry.saved_arrays(path)
         except TunebookError:  # pruned meanwhile, or damaged
             continue
-        yield state.weights | state.buffers
-
-
-def _is_a_checkpoint(model: Any, earlier: CustomRecord, digests: Mapping[str, str]) -> bool:
-    """Whether one of the run's checkpoints has just these values, in the model's dtypes."""
-    stored = frameworks.of(model).stored(model)
-    for saved in _saved(earlier.config.out):
-        if not digests.keys() <= saved.keys():
-            return False
-        found = (fingerprints.of_tensor(saved[name], stored[name].dtype) for name in digests)
-        if all(map(str.__eq__, found, digests.values())):
-            return True
-    return False

@@ -119,7 +119,7 @@ def _content(value: Any, depth: int) -> Iterator[Any]:
 
 # Names the values that the code itself was seen to change, such as a counter or a cache.
 CHANGING = f"{INPUTS}/changing.json"
-FOR_LOOKING = ("sample", "show")
+FOR_LOOKING = ("sample", "show", "evaluate")
 LAYERS, DATASET = ("model", "layers"), "dataset"
 
 
@@ -155,7 +155,7 @@ class Source:
         return {k: v for k, v in self.digests.items() if f"{k}.".startswith(f"{name}.")}
 
     def of_training(self) -> "Source":
-        """Returns all but what belongs to `sample` and `show`, which no weight depends on."""
+        """Returns all but what belongs to the functions that only look, and change no weight."""
         digests = {k: v for k, v in self.digests.items() if not _is_for_looking(k)}
         changing = frozenset(name for name in self.changing if not _is_for_looking(name))
         return replace(self, digests=digests, changing=changing)
@@ -163,6 +163,11 @@ class Source:
     def part(self, root: str) -> "Source":
         """Returns what belongs to one argument of `tb.train`."""
         return replace(self, digests=self.within(root))
+
+    def signature(self) -> tuple[tuple[str, str], ...]:
+        """Returns a value that two sources have alike if neither has an edit."""
+        steady = (k for k in self.digests if self.changing.isdisjoint([k, *_holders(k)]))
+        return tuple((name, self.digests[name]) for name in sorted(steady))
 
     def stored(self) -> dict[str, Any]:
         return {

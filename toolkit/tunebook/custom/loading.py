@@ -9,7 +9,7 @@ from typing import Any
 from tunebook.adapters.peft_format import ORIGINAL
 from tunebook.adapters.tensors import read_arrays
 from tunebook.backends import attributes, frameworks
-from tunebook.custom import fingerprints
+from tunebook.custom import ancestry, fingerprints
 from tunebook.custom.record import CustomRecord
 from tunebook.custom.task import FIRST_BUFFERS, UserCode, make_task
 from tunebook.custom.weights import checksum
@@ -73,6 +73,7 @@ def load_into(model: Any, run: RunReader, step: Step, accept_changed_weights: bo
     if saved.kind:
         framework.attach(model, State(factors | whole, alphas=alphas, kind=saved.kind))
     framework.load(model, whole | buffers | renamed(saved.attributes))
+    ancestry.recent.append(run.folder)
 
 
 def _name_among(paths: dict[str, str], key: str) -> str:

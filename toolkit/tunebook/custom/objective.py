@@ -110,6 +110,26 @@ def _refuse_unusable(
             "its result has no gradient. It must be computed from the `model` that it is given, "
             "with no detach(), item() or no_grad() on the way"
         )
+    _refuse_reserved(metrics)
+
+
+def evaluated(result: Any) -> dict[str, float]:
+    """Checks what `evaluate` gave."""
+    if not isinstance(result, Mapping):
+        raise TunebookError(
+            f'it gave a {type(result).__name__}. Give a dict of numbers, such as {{"f1": 0.9}}'
+        )
+    _refuse_reserved(result)
+    numbers = {}
+    for name, value in result.items():
+        array = as_array(value)
+        if array.size != 1 or array.dtype.kind not in "biuf":
+            raise TunebookError(f"it gave {name} as {value!r:.60}. Give one number for each name")
+        numbers[name] = value if type(value) is float else float(array.item())
+    return numbers
+
+
+def _refuse_reserved(metrics: Mapping[str, Any]) -> None:
     for name in metrics:
         if (
             not isinstance(name, str)

@@ -30,7 +30,7 @@ from tunebook.runs.identity import DEFINING, Part, differences, texts
 from tunebook.runs.job import OpenRun, Planner
 from tunebook.training.config import optimizer_warnings, revise
 
-_PARTS = [field.name for field in fields(UserCode)][:8]
+_PARTS = [field.name for field in fields(UserCode)][:9]
 _MOST_REMEMBERED = 8
 _remembered: dict[Path, UserCode] = {}  # each with only a weak reference to its model
 
@@ -48,6 +48,11 @@ def remember(folder: Path, code: UserCode) -> None:
     )
     for old in list(_remembered)[:-_MOST_REMEMBERED]:
         del _remembered[old]
+
+
+def forget_all() -> None:
+    """Lets go of every run's data and functions, which may hold its model."""
+    _remembered.clear()
 
 
 @contextmanager
@@ -83,6 +88,8 @@ def reopen(
             code = replace(code, earlier_optimizer=[_parents_optimizer(old, remembered, start)])
         if old.config.preview_every and record.config.preview_every and not code.sample:
             warn("the branch has no samples, since `sample` was not given")
+        if old.source().within("evaluate") and not code.evaluate:
+            warn("the branch has none of the metrics of `evaluate`, since that was not given")
         record = _with_optimizer(record, old, code, given, is_new_optimizer)
         try:
             yield OpenRun(record, point, code)
@@ -115,12 +122,16 @@ def _code_and_settings(
         raise TunebookError(
             f"{old.config.out}: is a run of tb.train, and this process does not have what it was "
             "given. In Python, pass `model`, `data` and `loss` again, with any `held_out`, "
-            "`collate`, `optimizer`, `sample` and `show`"
+            "`collate`, `optimizer`, `evaluate`, `sample` and `show`"
         )
     code = replace(remembered, **parts) if remembered else UserCode(**parts)
     refuse_unusable(code)
     for key in (key for key in ("backend", "shard") if settings.get(key)):
         raise TunebookError(f"{key} does not apply to a run of tb.train")
+    if settings.get("epochs"):
+        raise TunebookError("give a branch its total as `steps`, and not as epochs")
+    if settings.get("steps") and old.config.epochs:
+        settings["epochs"] = None
     return code, settings
 
 
@@ -167,9 +178,9 @@ def _with_optimizer(
     warnings = new.warnings if "optimizer" in given else ()
     if given.keys() & {"optimizer", "betas", "learning_rate"}:
         warnings += tuple(optimizer_warnings(record.user_config, record.config.optimizer))
-    record = replace(
-        record, optimizer_groups=new.optimizer_groups, code=new.code, warnings=warnings
-    )
+    made_by = replace(old.provenance, source=new.provenance.source, values=new.provenance.values)
+    record = replace(record, optimizer_groups=new.optimizer_groups, warnings=warnings)
+    record = replace(record, code=new.code, provenance=made_by)
     if not is_new:
         return record
     rate, step = new.defaults["learning_rate"], record.forks[-1].step

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import AfterValidator
+from pydantic import AfterValidator, Field
 
 from tunebook.adapters.adapter import Adapter
 from tunebook.custom import items
 from tunebook.custom.blame import example_names
-from tunebook.custom.fingerprints import Source, stored_source
+from tunebook.custom.fingerprints import Source, is_hint, stored_source
 from tunebook.custom.objective import TokenCount
 from tunebook.errors import DamagedError, TunebookError, counted
 from tunebook.runs import samples
@@ -28,7 +28,7 @@ from tunebook.text import ordinary
 from tunebook.training.config import LoraConfig, Shaping
 from tunebook.training.streams import Floats
 from tunebook.training.task import State
-from tunebook.values import Texts
+from tunebook.values import AboveZero, Texts
 
 _CHANGED = " with changed weights (give that model to PeftModel.from_pretrained)"
 # Buffers that a model does not save because it computes them again, as rotary embeddings do.
@@ -40,6 +40,7 @@ class CustomConfig(LoraConfig):
     """The settings of `tb.train`."""
 
     also_train: Shaping[_Names | None] = None
+    epochs: Annotated[AboveZero, Field(le=1_000_000)] | None = None  # from which `steps` follows
 
 
 @dataclass(frozen=True)
@@ -80,11 +81,39 @@ class CustomRecord(Record[CustomConfig]):
         yield from _data_differences("data", self.data, now.data)
         yield from _data_differences("held_out", self.held_out, now.held_out)
         old, new = self.source(), now.source()
-        for root in ("model", "collate", "loss", "data"):
+        for root in ("model", "collate", "loss", "data", "evaluate"):
             before, after = old.part(root), new.part(root)
             if before.digests != after.digests and before != after:
                 name = "model code" if root == "model" else root
                 yield Difference(Part.SOURCE, name, f"`{root}` is not what it was")
+
+    def evident_changes(self, fresh: Self, inputs: Any) -> Iterator[Difference]:
+        """An edit that only a replay can judge is left to `describe`."""
+        from tunebook.custom.ancestry import trained_step
+
+        yield from super().evident_changes(fresh, inputs)
+        old, new = self.source(), fresh.source()
+        if old.method == new.method:
+            for name in (name for name in old.edits(new) if not is_hint(name)):
+                yield Difference(Part.SOURCE, name, _edit_in_words(name, self, fresh))
+        if self.layers != fresh.layers or self.weights.keys() != fresh.weights.keys():
+            yield Difference(Part.MODEL, "model", "the model has other layers")
+        elif self.weights != fresh.weights and not trained_step(inputs.model, self, fresh.weights):
+            name = next(name for name, was in self.weights.items() if fresh.weights[name] != was)
+            shapes = (record.weights[name].rpartition(" ")[0] for record in (self, fresh))
+            if len(set(shapes)) > 1:
+                yield Difference(Part.MODEL, "model", f"the model's {name} has another shape")
+            else:
+                advice = "if they are random, seed them before you make the model"
+                text = f"the model's {name} starts from other values ({advice})"
+                yield Difference(Part.MODEL, "model", text)
+
+    @property
+    def steady_values(self) -> dict[str, Any]:
+        """Only those that training reads count, and not those of `sample` and `show`."""
+        names = (name.split(".") for name, _ in self.source().of_training().signature())
+        endings = {".".join(parts[at:]) for parts in names for at in range(len(parts))}
+        return {name: value for name, value in self.provenance.values.items() if name in endings}
 
     @property
     def data_version(self) -> int:
@@ -130,6 +159,14 @@ class CustomRecord(Record[CustomConfig]):
             if not saved.get(name, "").startswith(f"{value.shape} ")
             and (name in saved or not _RECOMPUTED.search(name))
         ]
+
+
+def _edit_in_words(name: str, then: Record, now: Record) -> str:
+    old, new = then.provenance.values, now.provenance.values
+    for key in (key for key in old if f".{name}".endswith(f".{key}")):
+        if new.get(key, old[key]) != old[key]:
+            return f"{key} was {old[key]!r:.60} and is now {new[key]!r:.60}"
+    return f"`{name}` is not what it was"
 
 
 def record_at(checkpoint: Checkpoint) -> CustomRecord:

@@ -17,7 +17,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from operator import itemgetter
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,6 +31,8 @@ from tunebook.custom.fingerprints import (
     of_tensor,
     without_addresses,
 )
+from tunebook.custom.source_text import meaning, nested
+from tunebook.redaction import is_secret_name
 
 _MOST_VALUES = 20_000  # that are read for one function
 # An array may hold labels, one of which is corrected. So it is read whole, up to this many numbers
@@ -47,7 +49,25 @@ _UNUSED_METHODS = ("__init__", "__post_init__", "__repr__", "__eq__", "__hash__"
 _UNPACKING = ("GET_ITER", "DICT_MERGE", "DICT_UPDATE")
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
-_Name = tuple[str, ...]
+Name = tuple[str, ...]
+
+
+class Found(NamedTuple):
+    """What one function, or the model, refers to."""
+
+    objects: list[tuple[Name, Any]]
+    values: list[tuple[Name, Any]]  # numbers, texts, lists and arrays, and the names of classes
+
+
+def found_in(model: Any, functions: Mapping[str, Any], datasets: Sequence[Any]) -> list[Found]:
+    return [walk.found() for walk in _walks(model, functions, datasets, makes_digests=False)]
+
+
+def digest_of_function(function: Any) -> str:
+    """Returns a digest of a function and of all that it refers to."""
+    walk = _Walk((), makes_digests=True)
+    walk.visit(("function",), function)
+    return digest(sorted(walk.digests().items()))
 
 
 def source_of(model: Any, functions: Mapping[str, Any], datasets: Sequence[Any]) -> Source:
@@ -116,35 +136,59 @@ class _Walk:
     def __init__(
         self, skipped: Iterable[Any], makes_digests: bool, reads_examples: bool = True
     ) -> None:
-        self.objects: list[tuple[_Name, Any]] = []
+        self.objects: list[tuple[Name, Any]] = []
         self._makes_digests, self._reads_examples = makes_digests, reads_examples
-        self._models: set[_Name] = set()
+        self._models: set[Name] = set()
         self._unread_numbers = _MOST_IN_ARRAYS
         self._seen = {id(each): each for each in skipped}
-        self._found: list[tuple[_Name, Any]] = []
+        self._found: list[tuple[Name, Any]] = []
+        self._plain: list[tuple[Name, Any]] = []
         self._words: set[str] = set()  # the names and strings in the user's code
         self._read_whole: set[str] = set()  # the names that it loops over, or unpacks
-        self._tables: dict[_Name, list[str]] = {}  # the keys of each dict or object of settings
-        self._collapsed: set[_Name] = set()  # which get one digest for all that they hold
+        self._tables: dict[Name, list[str]] = {}  # the keys of each dict or object of settings
+        self._collapsed: set[Name] = set()  # which get one digest for all that they hold
 
-    def add(self, name: _Name, content: Any) -> None:
+    def add(self, name: Name, content: Any) -> None:
         self._found.append((name, content))
 
-    def add_computed(self, name: _Name, compute: Callable[[], Any]) -> None:
+    def add_computed(self, name: Name, compute: Callable[[], Any]) -> None:
         """Adds content that takes time to compute, which a walk that only lists objects spares."""
         self.add(name, compute() if self._makes_digests else None)
 
-    def digests(self) -> dict[str, str]:
+    def _unread(self) -> set[Name]:
         """Of a table whose keys the code spells out, only those count. So the learning rate in a
         dict of settings does not make two runs' losses differ."""
-        unread = {
+        return {
             (*name, key)
             for name, keys in self._tables.items()
             if not self._words.isdisjoint(keys) and name[-1] not in self._read_whole
             for key in keys
             if key not in self._words
         }
-        grouped = defaultdict(list)
+
+    def found(self) -> Found:
+        unread = self._unread()
+
+        def is_read(name: Name) -> bool:
+            return unread.isdisjoint(name[:end] for end in range(1, len(name) + 1))
+
+        def stands_alone(name: Name) -> bool:
+            return self._collapsed.isdisjoint(name[:end] for end in range(1, len(name)))
+
+        objects = [(name, value) for name, value in self.objects if is_read(name)]
+        values = list(self._plain)
+        for name, value in objects:
+            if isinstance(value, list | tuple | os.PathLike) or hasattr(type(value), "__dlpack__"):
+                values.append((name, value))
+            elif isinstance(value, type) and name[-1] == "class":
+                values.append((name, value.__name__))
+            elif inspect.isroutine(value) and (called := getattr(value, "__name__", "")):
+                is_renamed = called not in (name[-1], "<lambda>") and len(name) > 1
+                values += [(name, called)] if is_renamed else []
+        return Found(objects, [(k, v) for k, v in values if stands_alone(k) and is_read(k)])
+
+    def digests(self) -> dict[str, str]:
+        unread, grouped = self._unread(), defaultdict(list)
         for name, content in self._found:
             starts = [name[:end] for end in range(1, len(name) + 1)]
             if unread.isdisjoint(starts):
@@ -176,13 +220,16 @@ class _Walk:
                 # Such a buffer is computed as the model is made, and machines round differently.
                 self.add_computed((*name, key), partial(of_tensor, getattr(layer, key), "bfloat16"))
 
-    def visit(self, name: _Name, value: Any) -> None:
+    def visit(self, name: Name, value: Any) -> None:
         if value is None or len(self._found) > _MOST_VALUES or len(name) > _DEEPEST_VALUE:
             return
         if isinstance(value, float) and _CLOCK[0] < value < _CLOCK[1] and not value.is_integer():
             self.add(name, "a time")
         elif isinstance(value, str | bytes | int | float | complex | enum.Enum):
-            self.add(name, repr(value))
+            # The digest of a password could be guessed.
+            is_secret = isinstance(value, str) and is_secret_name(name[-1])
+            self.add(name, "a secret" if is_secret else repr(value))
+            self._plain.append((name, str(value) if isinstance(value, enum.Enum) else value))
         elif id(value) not in self._seen:
             self._seen[id(value)] = value
             try:
@@ -192,7 +239,7 @@ class _Walk:
             except Exception:  # such as a sparse tensor, or a proxy that is not connected
                 self.add(name, type(value).__name__)
 
-    def _visit_object(self, name: _Name, value: Any) -> None:
+    def _visit_object(self, name: Name, value: Any) -> None:
         if isinstance(value, type):
             self.add(name, value.__qualname__)
             for owner in filter(is_user_defined, value.__mro__):
@@ -219,6 +266,8 @@ class _Walk:
             self._visit_all(name, dict(zip(range(_MOST_VALUES), value, strict=False)))
         elif isinstance(value, set | frozenset):
             self.add_computed(name, partial(digest, value))
+        elif isinstance(value, dict) and "PATH" in value and value["PATH"] == os.getenv("PATH"):
+            self.add(name, "a copy of the environment")
         elif isinstance(value, dict) and not callable(value):
             self.add(name, len(value))
             self._visit_table(name, value)
@@ -234,11 +283,10 @@ class _Walk:
         else:
             self._visit_instance(name, value)
 
-    def _visit_function(self, name: _Name, function: FunctionType) -> None:
-        codes = list(_nested(function.__code__))
+    def _visit_function(self, name: Name, function: FunctionType) -> None:
+        codes = list(nested(function.__code__))
         constants = [[e for e in code.co_consts if not inspect.iscode(e)] for code in codes]
-        bytecode = [(code.co_code, code.co_names) for code in codes]
-        self.add_computed(name, partial(digest, [bytecode, constants]))
+        self.add_computed(name, lambda: digest(meaning(function.__code__)))
         names = [each for code in codes for each in code.co_names]
         self._words.update(names, (c for group in constants for c in group if isinstance(c, str)))
         self._read_whole.update(_read_whole(codes))
@@ -250,7 +298,7 @@ class _Walk:
         used |= {each.name: each.default for each in parameters if each.default is not each.empty}
         self._visit_all(name, used)
 
-    def _array_digest(self, name: _Name, array: Any) -> object:
+    def _array_digest(self, name: Name, array: Any) -> object:
         has_objects = isinstance(array, np.ndarray) and array.dtype.kind not in "biufc"
         cost = math.prod(array.shape) * (_cost_of_object(array) if has_objects else 1)
         is_weight = array.ndim > 1 and self._is_in_a_model(name)
@@ -262,10 +310,10 @@ class _Walk:
             return digest(array.ravel()[:: cost * 4 // _MOST_IN_ARRAY + 1])
         return of_tensor(array)
 
-    def _is_in_a_model(self, name: _Name) -> bool:
+    def _is_in_a_model(self, name: Name) -> bool:
         return not self._models.isdisjoint(name[:end] for end in range(len(name)))
 
-    def _visit_instance(self, name: _Name, value: Any) -> None:
+    def _visit_instance(self, name: Name, value: Any) -> None:
         self.visit((*name, "class"), type(value))
         if not hasattr(value, "__dict__"):
             self.add(name, without_addresses(repr(value)))
@@ -286,14 +334,14 @@ class _Walk:
         else:
             self._visit_all(name, {k: v for k, v in _public(value).items() if _is_setting(v)})
 
-    def _visit_table(self, name: _Name, table: Mapping[Any, Any]) -> None:
+    def _visit_table(self, name: Name, table: Mapping[Any, Any]) -> None:
         if len(table) > _MOST_KEYS:
             self._collapsed.add(name)
         elif all(isinstance(key, str) for key in table):
             self._tables[name] = list(table)
         self._visit_all(name, table)
 
-    def _visit_all(self, name: _Name, parts: Mapping[Any, Any]) -> None:
+    def _visit_all(self, name: Name, parts: Mapping[Any, Any]) -> None:
         for key, value in list(parts.items())[:_MOST_VALUES]:
             self.visit((*name, without_addresses(str(key))[:40]), value)
 
@@ -304,12 +352,6 @@ def _cost_of_object(array: np.ndarray) -> int:
     if isinstance(first, list | tuple | dict):
         return _NUMBERS_PER_OBJECT * (1 + len(first))
     return _NUMBERS_PER_OBJECT + (len(first) // 4 if isinstance(first, str | bytes) else 0)
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in filter(inspect.iscode, code.co_consts):
-        yield from _nested(constant)
 
 
 def _read_whole(codes: Iterable[CodeType]) -> Iterator[str]:
@@ -323,7 +365,7 @@ def _read_whole(codes: Iterable[CodeType]) -> Iterator[str]:
 
 def assigned_globals(function: FunctionType) -> list[str]:
     """Returns the names that a function declares `global`, and gives a value."""
-    return _globals(_nested(function.__code__), function.__globals__, "STORE_GLOBAL")
+    return _globals(nested(function.__code__), function.__globals__, "STORE_GLOBAL")
 
 
 def _globals(
@@ -374,6 +416,11 @@ def _is_plain(value: Any) -> bool:
 def _may_hold_examples(value: Any) -> bool:
     is_long = isinstance(value, list | tuple | dict | set) and len(value) > _MOST_TRANSFORMS
     return is_long or hasattr(type(value), "__array__") or hasattr(type(value), "__dlpack__")
+
+
+def is_generator(value: Any) -> bool:
+    is_numpys = isinstance(value, np.random.Generator | np.random.RandomState)
+    return is_numpys or type(value) is random.Random or hasattr(type(value), "initial_seed")
 
 
 def is_user_defined(owner: type | ModuleType) -> bool:

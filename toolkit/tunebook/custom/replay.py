@@ -236,7 +236,7 @@ class _Replay:
                 due.discard(self._since)  # that evaluation is from before the change
 
             def evaluated(step: int) -> _Evaluations:
-                return {step: evaluate(step, data, learner)} if step in due else {}
+                return {step: evaluate(step, data, learner, size).numbers} if step in due else {}
 
             evaluations = evaluated(start)
             for step in range(start + 1, end + 1):

@@ -16,17 +16,19 @@ import safetensors.numpy
 
 from tunebook.backends import frameworks
 from tunebook.backends.frameworks import as_array
-from tunebook.custom import items, weights
+from tunebook.custom import held_out, items, weights
 from tunebook.custom.blame import blamed, cell_sources
 from tunebook.custom.data import DIGEST, Examples, ShownFiles, stacked, step_digest
 from tunebook.custom.fingerprints import Source, note_changing, remember_moves
-from tunebook.custom.objective import measured, token_counts
+from tunebook.custom.listing import provenance_of
+from tunebook.custom.objective import evaluated, measured, token_counts
 from tunebook.custom.optimizer import make_optimizer
 from tunebook.custom.record import CustomRecord
-from tunebook.custom.references import source_of, values_of
+from tunebook.custom.references import found_in, is_generator, source_of, values_of
 from tunebook.errors import TunebookError
 from tunebook.runs import atomic, checkpoints
 from tunebook.runs.job import OpenRun
+from tunebook.runs.provenance import Provenance
 from tunebook.runs.reader import IS_ONE_LOSS
 from tunebook.runs.record import INPUTS
 from tunebook.training.config import TrainingConfig, revise
@@ -60,6 +62,7 @@ class UserCode:
     optimizer: Any = None
     sample: Callable[[Any], Any] | None = None
     show: Callable[[Any], Any] | None = None
+    evaluate: Callable[[Any], Any] | None = None
     # In a branch that has another optimizer, a list with its parent's.
     earlier_optimizer: list[Any] | None = None
     progress: bool = False  # whether a slow check shows a bar
@@ -76,6 +79,9 @@ class UserCode:
     def source(self, data_digest: Mapping[str, Any]) -> Source:
         return source_of(*self._code(data_digest))
 
+    def provenance(self, data_digest: Mapping[str, Any]) -> Provenance:
+        return provenance_of(self.model, found_in(*self._code(data_digest)))
+
     def values(self, data_digest: Mapping[str, Any], changing: Collection[str]) -> list[Any]:
         """Returns what the code reads, and so may change."""
         return values_of(*self._code(data_digest), changing)
@@ -83,7 +89,7 @@ class UserCode:
     def _code(self, data_digest: Mapping[str, Any]) -> tuple[Any, dict[str, Any], list[Any]]:
         """Data that gives other examples at each reading has no fingerprint, so it is read here."""
         functions = {"loss": self.loss, "collate": self.collate, "optimizer": self.optimizer}
-        functions |= {"sample": self.sample, "show": self.show}
+        functions |= {"sample": self.sample, "show": self.show, "evaluate": self.evaluate}
         if data_digest["digest"] is None:
             return self.model, functions | {"data": self.data}, [self.held_out]
         return self.model, functions, [self.data, self.held_out]
@@ -127,15 +133,19 @@ def make_task(run: OpenRun[CustomRecord, UserCode]) -> tuple[CustomRecord, Task,
 
     shown = code.show and ShownFiles(folder, code.show, warnings)
     is_sampled = bool(record.data["digest"]) and record.data["read"] < record.data["length"]
+    data = Examples(code.data, code.held_out, config, shown, record.evaluates_in_order, is_sampled)
     task = Task(
         config,
-        Examples(code.data, code.held_out, config, shown, record.evaluates_in_order, is_sampled),
+        data,
         build=build,
         loss=losses,
         optimizer=partial(_optimizer_at, code, record, sys.maxsize),
         optimizer_at=lambda step: partial(_optimizer_at, code, record, step),
         batch=partial(_batch, code, config),
         sample=code.sample and partial(_samples, code.sample, config),
+        evaluate=code.evaluate and partial(_evaluation, code.evaluate, config),
+        keep_held_out=held_out.keeper(record, data, shown, warnings) if record.held_out else None,
+        unsaved_state=partial(_unsaved_state, code, record),
         log=log,
         memory_advice=lambda _: "call tb.train again with a lower micro_batch_size",
         warnings=warnings,
@@ -240,6 +250,26 @@ def _samples(sample: Callable[[Any], Any], config: TrainingConfig, learner: Lear
         return items.sample_files(sample(model))
 
 
+def _evaluation(
+    evaluate: Callable[[Any], Any], config: TrainingConfig, learner: Learner
+) -> dict[str, float]:
+    frameworks.seed_generators(seed_of(config.seed, Purpose.SAMPLING, 1))
+    with learner.evaluating() as model, blamed("evaluate"):
+        return evaluated(evaluate(model))
+
+
+def _unsaved_state(code: UserCode, record: CustomRecord) -> str:
+    """A list or a dict that the code fills is taken for its history or its cache."""
+    for watch in code.watches:
+        watch()
+    changing = record.source().of_training().changing
+    if names := changing - code.source(record.data).results:
+        return f"the value of `{min(names)}`"
+    if record.data["digest"] is None or any(map(is_generator, code.values(record.data, ()))):
+        return "the state of a random generator that the code has made itself"
+    return ""
+
+
 def refuse_unusable(code: UserCode) -> None:
     frameworks.name_of(code.model)
     for name in ("data", "held_out")[: 1 + (code.held_out is not None)]:
@@ -253,7 +283,7 @@ def refuse_unusable(code: UserCode) -> None:
             )
         if not len(data):
             raise TunebookError(f"`{name}` has no examples")
-    for name in ("loss", "collate", "sample", "show"):
+    for name in ("loss", "collate", "sample", "show", "evaluate"):
         function = getattr(code, name)
         if not callable(function) and (function is not None or name == "loss"):
             raise TunebookError(f"`{name}` should be a function, not a {type(function).__name__}")

@@ -1,19 +1,23 @@
 """`tb.train`: checking a call, and training the user's model in place."""
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tunebook.backends import frameworks
-from tunebook.custom import past, weights
+from tunebook.custom import ancestry, past, weights
+from tunebook.custom.describe import BATCH_SIZE, with_ancestor
 from tunebook.custom.job import JOB
 from tunebook.custom.loading import load_into, without_adapter
 from tunebook.custom.record import CustomConfig, CustomRecord
 from tunebook.custom.task import UserCode, refuse_unusable
 from tunebook.errors import TunebookError, tell, warn
 from tunebook.launch.claim import claim
+from tunebook.launch.finding import find_or_begin, usual_folder
 from tunebook.launch.train import launch
 from tunebook.runs import checkpoints
 from tunebook.runs.job import OpenRun
@@ -28,34 +32,43 @@ _NOT_SETTINGS = {
 
 def train_user_model(
     code: UserCode,
-    out: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None,
     settings: Mapping[str, Any],
     *,
     background: bool,
     accept_changed_data: bool,
 ) -> Path:
-    """Trains the run in `out`, or goes on with it, and returns its folder."""
+    """Trains the run in `out`, or goes on with it, and returns its folder. Without `out`, that is
+    the one which the same call made before, or else a new one."""
     refuse_unusable(code)
-    model, config = code.model, _config(code.model, out, dict(settings))
+    if accept_changed_data and out is None:
+        raise TunebookError("accept_changed_data needs `out`, the run that is to take the new data")
+    model, config = code.model, _config(code, out, dict(settings))
     code = replace(code, warnings=tuple(_idle(code, config, settings)))
     if config.backend == "torch" and (background or config.workers > 1):
         _refuse_gradient_hooks(model)
     with frameworks.generators_kept(), without_adapter(model) as keep_off:
-        run = claim(JOB, config, code, attach=background, accept_changed_data=accept_changed_data)
-        past.remember(config.out, code)
+        if out is None:
+            complete = partial(with_ancestor, model)
+            folder, run = find_or_begin(JOB, config, code, attach=background, complete=complete)
+        else:
+            options = {"attach": background, "accept_changed_data": accept_changed_data}
+            folder, run = config.out, claim(JOB, config, code, None, **options)
+        past.remember(folder, code)
         if not background and keep_off() and run and not run.checkpoint:
             tell("The model's earlier LoRA layers were taken off; this run begins without them.")
         if run and background:
             launch(JOB, run, background=True)
         elif run:
+            ancestry.recent.append(folder)
             _train_and_wait(run)
     if background:
-        return config.out
-    if (not run or config.workers > 1) and checkpoints.listing(config.out):
-        load_into(model, RunReader(config.out), None, accept_changed_weights=True)
+        return folder
+    if (not run or config.workers > 1) and checkpoints.listing(folder):
+        load_into(model, RunReader(folder), None, accept_changed_weights=True)
     for warning in weights.idle_layer_warnings(model) if run else ():
         warn(warning)
-    return config.out
+    return folder
 
 
 def _refuse_gradient_hooks(model: Any) -> None:
@@ -93,15 +106,24 @@ def _train_and_wait(run: OpenRun[CustomRecord, UserCode]) -> None:
         snapshot.restore_modes()
 
 
-def _config(model: Any, out: str | os.PathLike[str], settings: dict[str, Any]) -> CustomConfig:
+def _config(
+    code: UserCode, out: str | os.PathLike[str] | None, settings: dict[str, Any]
+) -> CustomConfig:
+    model = code.model
+    name = str(getattr(model, "name_or_path", "") or type(model).__name__)
+    out = usual_folder(name) if out is None else out
     for key in settings.keys() & _NOT_SETTINGS.keys():
         raise TunebookError(f"{key} does not apply to tb.train: {_NOT_SETTINGS[key]}")
     if not isinstance(out, str | os.PathLike) or not os.fspath(out).strip():
         raise TunebookError(f"out should name a folder for the run, not {out!r}")
-    name = str(getattr(model, "name_or_path", "") or type(model).__name__)
     known = {"model": name, "out": os.path.realpath(os.path.expanduser(out))}
     base = CustomConfig.model_validate(known | {"precision": "float32"})
     config = revise(base, settings | {"backend": frameworks.name_of(model)})
+    if config.epochs and config.steps:
+        raise TunebookError("steps and epochs both say how long to train; give one")
+    if config.epochs:
+        steps = config.epochs * len(code.data) / (config.batch_size or BATCH_SIZE)
+        config = revise(config, {"steps": math.ceil(round(steps, 6))})
     if not config.targets and (config.rank or config.alpha):
         raise TunebookError(
             "rank and alpha are for LoRA; name its layers in `targets`, or leave them out"
@@ -133,4 +155,6 @@ def _idle(code: UserCode, config: CustomConfig, settings: Mapping[str, Any]) -> 
     idle += optimizer_warnings(config, config.optimizer)
     if code.sample and config.preview_every == 0:
         idle.append("`sample` is never called: preview_every is 0")
+    if code.evaluate and config.evaluate_every == 0 and not config.keep_checkpoints:
+        idle.append("`evaluate` is never called: evaluate_every is 0")
     return idle

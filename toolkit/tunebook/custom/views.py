@@ -1,23 +1,30 @@
 """How a run of `tb.train` is shown."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from tunebook.custom import items
+from tunebook.custom.held_out import shown_files
 from tunebook.custom.record import CustomBatch, CustomRecord, sample_paths
 from tunebook.errors import DamagedError, counted
+from tunebook.runs.metrics import CURVES
 from tunebook.runs.reader import RunReader
+from tunebook.runs.record import INPUTS
 from tunebook.training.task import Pixels
 from tunebook.views import markup, table
 from tunebook.views.batch import batch_title
 from tunebook.views.gallery import Card, Gallery, Media, Row, cut_text
-from tunebook.views.job_views import JobViews, config_settings
+from tunebook.views.job_views import INITIAL_WEIGHTS, JobViews, config_settings
 from tunebook.views.table import Axis, Table
 
 _MOST_PLAYERS = 8
+# What a comparison calls each part of the code, and its root in a Source.
+_CODE = {"model code": "model", "collate": "collate", "loss": "loss", "evaluate": "evaluate"}
 
 
 def _batch(run: RunReader, batch: CustomBatch, shown: Sequence[int]) -> Gallery | Table:
@@ -83,7 +90,63 @@ def _settings(record: CustomRecord) -> dict[str, str]:
         settings["optimizer"] = record.optimizer_groups[0]["class"]
     if not record.config.targets:
         settings["trainable"] = "its own"
-    return settings | {"model code": "its own", "collate": "a function", "loss": "a function"}
+    settings["starts from"] = record.provenance.starts_from or "none"
+    # These have no words, only the versions that a comparison gives them.
+    return settings | dict.fromkeys([INITIAL_WEIGHTS, *_CODE], "")
+
+
+def _signatures(
+    records: Sequence[CustomRecord], seeds: Sequence[Hashable]
+) -> dict[str, Sequence[Hashable]]:
+    sources = [record.source() for record in records]
+    changing = frozenset[str]().union(*(source.changing for source in sources))
+    sources = [replace(source, changing=changing) for source in sources]
+    found: dict[str, Sequence[Hashable]] = {
+        key: [(s.method, s.part(root).signature()) if s.within(root) else None for s in sources]
+        for key, root in _CODE.items()
+    }
+    # A weight is part of the model if several seeds begin with it, and otherwise a random start.
+    seeds_of = defaultdict[tuple[str, str], set[Hashable]](set)
+    for record, seed in zip(records, seeds, strict=True):
+        for weight in record.weights.items():
+            seeds_of[weight].add(seed)
+    names = {record.model_fingerprint: Path(record.config.model).name for record in records}
+    found["model"] = [
+        (
+            *(names[record.model_fingerprint], record.layers),
+            *(
+                d if len(seeds_of[k, d]) > 1 else d.rpartition(" ")[0]
+                for k, d in record.weights.items()
+            ),
+        )
+        for record in records
+    ]
+    found[INITIAL_WEIGHTS] = [record.model_fingerprint for record in records]
+    if len(set(found[INITIAL_WEIGHTS])) == len(set(zip(found["model"], seeds, strict=True))):
+        found[INITIAL_WEIGHTS] = [None] * len(records)  # the model and the seed say it all
+    return found | {"starts from": [record.provenance.starts_from for record in records]}
+
+
+def _measured_by(metric: str) -> tuple[str, ...]:
+    """The model is not among these: two models can be compared on one dataset and one loss. Nor is
+    the loss for another metric, so that two losses can be compared by their accuracy."""
+    if metric == "loss":  # of a step
+        return "data", "held_out", "collate", "loss"
+    if not metric.startswith(("fixed_", "held_out_")):
+        return "held_out", "evaluate"
+    examples = "data" if metric.startswith("fixed_") else "held_out"
+    return (examples, "collate", "loss") if metric in CURVES else (examples,)
+
+
+def _held_out_examples(run: RunReader, indices: Sequence[int]) -> dict[int, list[Pixels | str]]:
+    record, found = run.record, {}
+    assert isinstance(record, CustomRecord)
+    files = shown_files(record)
+    for index in indices:
+        with suppress(DamagedError):
+            paths = (run.folder / INPUTS / Path(name).name for name in files.get(index, "").split())
+            found[index] = [items.still(items.read(path)) for path in paths]
+    return found
 
 
 VIEWS = JobViews(
@@ -92,6 +155,7 @@ VIEWS = JobViews(
     sample_players=_sample_players,
     thumbnails=_thumbnails,
     settings=_settings,
-    # The model is not among these: two models can be compared on one dataset and one loss.
-    measured_by=("data", "held_out", "collate", "loss"),
+    signatures=_signatures,
+    measured_by=_measured_by,
+    held_out_examples=_held_out_examples,
 )

@@ -59,6 +59,7 @@ def is_single_file(model: str) -> bool:
 
 RequiredPath = Annotated[Path, BeforeValidator(_absolute), Role.PATH]
 OptionalPath = Annotated[Path | None, BeforeValidator(_absolute), Role.PATH]
+OptionalFolder = Annotated[Path | Unset, BeforeValidator(_absolute)]
 ModelName = Annotated[str, BeforeValidator(_absolute_or_hub_name), Role.PATH]
 OptionalModelName = Annotated[str | None, BeforeValidator(_absolute_or_hub_name), Role.PATH]
 # With a discriminator, a bad value gets one message and not one for each form.

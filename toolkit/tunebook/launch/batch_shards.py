@@ -13,6 +13,7 @@ from tunebook.training.streams import Draw
 from tunebook.training.task import (
     Arrays,
     Data,
+    Evaluation,
     Files,
     Outcome,
     State,
@@ -116,9 +117,9 @@ class _FirstWriter:
         if self.workers.is_first:
             self.writer.log_step(step, batch, outcome, seconds)
 
-    def log_evaluation(self, step: int, numbers: Mapping[str, Any]) -> None:
+    def log_evaluation(self, step: int, evaluation: Evaluation) -> None:
         if self.workers.is_first:
-            self.writer.log_evaluation(step, numbers)
+            self.writer.log_evaluation(step, evaluation)
 
     def has_samples(self, step: int) -> bool:
         known = not self.workers.is_first or self.writer.has_samples(step)

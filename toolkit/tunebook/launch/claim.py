@@ -4,26 +4,50 @@ Nothing here loads a model, and nothing in the folder changes until every check 
 """
 
 import os
+import time
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from tunebook.errors import DamagedError, TunebookError, listed, require, tell, warn
-from tunebook.runs import atomic, checkpoints, history, lock, metrics, status
+from tunebook.runs import (
+    atomic,
+    checkpoints,
+    history,
+    judging,
+    lock,
+    metrics,
+    provenance,
+    status,
+    trial,
+)
 from tunebook.runs import record as records
 from tunebook.runs.checkpoints import Checkpoint
-from tunebook.runs.identity import DEFINING, Difference, Part, differences, texts
+from tunebook.runs.identity import CHANGES, DEFINING, Difference, Part, differences, texts
 from tunebook.runs.job import ConfigT, InputsT, Job, OpenRun, RecordT, job_named
 from tunebook.runs.record import Record
-from tunebook.training.config import TrainingConfig
+from tunebook.training.config import Role, TrainingConfig
 from tunebook.training.schedule import close_segment
 
+_LOADING_SECONDS = 120
 # The optimizers that a config may name and that MLX lacks, with the extra and module of each.
 _TORCH_ONLY = {
     "adamw8bit": ("quantize", "bitsandbytes"),
     "adafactor": ("torch", "transformers"),
     "prodigy": ("torch", "prodigyopt"),
 }
+
+
+class OtherRunError(TunebookError):
+    """A folder holds a run that this very call did not make."""
+
+    def __init__(self, folder: Path, changes: list[Difference]) -> None:
+        lines = texts(changes, *CHANGES)
+        super().__init__(listed(f"{folder}: holds a different run", lines) + _NEW_OUT)
+        self.changes = changes
+
+
+_NEW_OUT = "\nUndo the change, or choose another `out`"
 
 
 def claim(
@@ -34,25 +58,30 @@ def claim(
     *,
     attach: bool = False,
     accept_changed_data: bool = False,
+    must_be_same: bool = False,
 ) -> OpenRun[RecordT, InputsT] | None:
     """Locks the run in the config's `out`, to train it from `checkpoint`, by default its newest.
 
     Returns None if there is nothing to do: the run has all its steps, or with `attach`, it is
-    training already.
+    training already. With `must_be_same`, even a change that a run could go on with raises
+    OtherRunError.
     """
     folder = config.out
     refuse_unusable(config)
     # A new run is described before its folder is made, so that a refusal leaves nothing behind.
-    is_new = not (checkpoint or _has_trained(folder) or lock.is_held(folder))
+    is_new = not (checkpoint or has_trained(folder) or lock.is_held(folder))
     record = job.describe(config, inputs, None, None) if is_new else None
     with ExitStack() as cleanup:
         try:
             held = cleanup.enter_context(lock.acquire(folder))
         except lock.BusyError:
+            if not (attach or must_be_same):
+                raise
+            live = own_record(job, _live_record(folder, config))
+            wanted = _described(job, config, inputs, live, None, must_be_same)
             if not attach:
                 raise
-            live = own_record(job, records.read(folder))
-            _attach(job, live, job.describe(config, inputs, live, None), accept_changed_data)
+            _attach(job, live, wanted, accept_changed_data)
             return None
 
         point = checkpoint or _resume_point(folder)
@@ -61,12 +90,18 @@ def claim(
             earlier = own_record(job, stored)
             if point:
                 _refuse_stray(point, earlier)
-            wanted = job.describe(config, inputs, earlier, point)
+            wanted = _described(job, config, inputs, earlier, point, must_be_same)
             record = _continued(job, earlier, wanted, point, bool(checkpoint), accept_changed_data)
             if record is None:
+                if (notes := wanted.user_config.notes) != stored.user_config.notes:
+                    noted = stored.user_config.model_copy(update={"notes": notes})
+                    records.write(folder, replace(stored, user_config=noted))
                 return None
         else:
             record = record or job.describe(config, inputs, None, None)
+            values = found.values if (found := trial.of_run(folder)) else {}
+            made_by = provenance.with_surroundings(replace(record.provenance, trial=values))
+            record = replace(record, provenance=made_by)
             for note in record.notes:
                 tell(note)
         require("torch", "Training", *config.NEEDS)
@@ -84,6 +119,42 @@ def claim(
         status.write(folder, "starting", "Loading the model", step)
         cleanup.pop_all()
         return OpenRun(record, point, inputs, held)
+
+
+def _live_record(folder: Path, config: TrainingConfig) -> Record:
+    """Until a run has loaded its model, it knows neither its defaults nor that model's fingerprint.
+    If those may decide whether a config is the same, this waits for them."""
+    deadline = time.monotonic() + _LOADING_SECONDS
+    while True:
+        record = records.read(folder)
+        given = record.user_config
+        unset = (key for key in config.keys_with(Role.DEFINING) if getattr(given, key, 0) is None)
+        is_open = given.model != config.model or any(getattr(config, key) for key in unset)
+        is_loading = (
+            lock.is_held(folder) and status.last_written(folder)["message"] != status.QUEUED
+        )
+        if record.has_begun or not (is_open and is_loading) or time.monotonic() > deadline:
+            return record
+        time.sleep(0.2)
+
+
+def _described(
+    job: Job[ConfigT, RecordT, InputsT],
+    config: ConfigT,
+    inputs: InputsT,
+    earlier: RecordT,
+    point: Checkpoint | None,
+    must_be_same: bool,
+) -> RecordT:
+    """Returns a run's record as a call would have it. One that gives no notes leaves the run's."""
+    if config.notes is None:
+        config = config.model_copy(update={"notes": earlier.user_config.notes})
+    wanted = job.describe(config, inputs, earlier, point)
+    # A sweep's runs are compared with each other, so none may go on with other code.
+    parts = CHANGES if must_be_same else (Part.CODE,) if trial.of_run(config.out) else ()
+    if parts and (changes := [c for c in differences(earlier, wanted) if c.part in parts]):
+        raise OtherRunError(config.out, changes)
+    return wanted
 
 
 def own_record(job: Job[ConfigT, RecordT, InputsT], record: Record) -> RecordT:
@@ -106,7 +177,7 @@ def _continued(
     call that `wanted` describes cannot be this run."""
     folder, step = wanted.user_config.out, point.step if point else 0
     record = _with_total(earlier, wanted, step)
-    total = record.config.steps or 0
+    total = judging.last_step(record, metrics.Log(folder), step) or 0
     found = differences(earlier, record)
     _refuse_other_run(earlier, found)
     if point and is_chosen_point and step > total:
@@ -128,13 +199,18 @@ def _continued(
         record = replace(record, data_since=step)
     if step and (lines := texts(found, Part.CODE)):
         record = _with_other_code(record, lines, step, trains_on)
+        made_by = provenance.after_edit(earlier.provenance, record.provenance, step)
+        record = replace(record, provenance=made_by)
+    elif step:
+        record = replace(record, provenance=earlier.provenance)
 
     is_finished = step == total and status.last_written(folder)["state"] == "finished"
     if is_chosen_point or not (step > total or is_finished):
         return record
     if lines := texts(found, Part.OPTION):
         heading = f"{folder}: is at step {step}, with no steps left, so these were not applied:"
-        warn(f"{listed(heading, lines)}\nResume with more than {step} steps, or use a new `out`")
+        more = "more patience" if total < (record.config.steps or 0) else f"more than {step} steps"
+        warn(f"{listed(heading, lines)}\nResume with {more}, or use a new `out`")
     return None
 
 
@@ -149,7 +225,7 @@ def _attach(
     if lines := texts(found, Part.CODE, Part.DATA):
         heading = f"{folder}: is training with something else"
         raise TunebookError(f"{listed(heading, lines)}\nStop it, or choose another `out`")
-    if lines := texts(found, Part.OPTION):
+    if lines := texts(found, Part.OPTION, Part.NOTES):
         total = f" to step {live.config.steps}" if live.config.steps else ""
         warn(listed(f"{folder}: is training{total}; stop it first to make a change to", lines))
 
@@ -222,7 +298,7 @@ def _refuse_stray(checkpoint: Checkpoint, record: Record) -> None:
 def _stored_record(folder: Path, point: Checkpoint | None) -> Record | None:
     """Returns the record of the run that goes on in a folder, which may come from another one."""
     source = checkpoints.home(point.path) if point else folder
-    if source != folder and _has_trained(folder):
+    if source != folder and has_trained(folder):
         raise TunebookError(f"{folder}: already holds a run; resume it, or choose another `out`")
     if source is None:  # a lone checkpoint
         return point.record if point else None
@@ -260,6 +336,10 @@ def _tidy(folder: Path) -> None:
 def refuse_unusable(config: TrainingConfig) -> None:
     """Raises for what is wrong with any job."""
     refuse_foreign(config.out)
+    refuse_unusable_settings(config)
+
+
+def refuse_unusable_settings(config: TrainingConfig) -> None:
     _refuse_unusable_optimizer(config)
     if config.workers == 1:
         return
@@ -288,7 +368,7 @@ def refuse_foreign(folder: Path) -> None:
 def trained_record(folder: Path, point: Checkpoint | None) -> Record | None:
     """Returns the record of a run that has trained. One that failed before step 1 has nothing to
     lose."""
-    if not _has_trained(folder):
+    if not has_trained(folder):
         return None
     try:
         return records.read(folder)
@@ -298,7 +378,7 @@ def trained_record(folder: Path, point: Checkpoint | None) -> Record | None:
         return point.record
 
 
-def _has_trained(folder: Path) -> bool:
+def has_trained(folder: Path) -> bool:
     return bool(checkpoints.listing(folder) or metrics.Log(folder).last_step())
 
 

@@ -114,7 +114,7 @@ def hand_over(run: OpenRun[RecordT, InputsT], *, wait: bool, progress: bool) -> 
 
 def spawn(lock: Lock, workers: int, packed: bytes = b"") -> None:
     """Starts the process that trains a run, or that drives its workers, and gives it the lock."""
-    detach("ray" if workers > 1 else "train", [lock], packed)
+    detach(f"tunebook.launch.{'ray' if workers > 1 else 'train'}", [lock], packed)
 
 
 def take_over(train: Callable[[Record, Packed], tuple[int, list[int]]]) -> None:
@@ -193,7 +193,7 @@ def detach(module: str, locks: Sequence[Lock], given: bytes = b"") -> None:
     reads `given` as its input. What it prints goes to the first run's log."""
     folder = locks[0].folder
     pairs = [str(part) for lock in locks for part in (lock.folder, lock.descriptor)]
-    command, environment = python(f"from tunebook.launch.{module} import main; main()")
+    command, environment = python(f"from {module} import main; main()")
     with ExitStack() as cleanup, writing(folder / status.OUTPUT):
         for lock in locks:
             cleanup.enter_context(lock)

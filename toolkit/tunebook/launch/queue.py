@@ -36,7 +36,7 @@ def enqueue(runs: Iterable[tuple[AnyJob, TrainingConfig]]) -> None:
                 status.write(run_lock.folder, "starting", status.QUEUED)
         undo.pop_all()
     if held:
-        detach("queue", held)
+        detach(__name__, held)
 
 
 def main() -> None:

@@ -1,8 +1,9 @@
 """Training a claimed run: from its job's task to the loop, in this process or in another."""
 
+import functools
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,12 +12,12 @@ from typing import Any
 
 from tunebook import backends
 from tunebook.backends.memory import OutOfMemoryError
-from tunebook.errors import TunebookError, warn
+from tunebook.errors import TunebookError, counted, tell, warn
 from tunebook.launch import processes, sampling_process
 from tunebook.launch.batch_shards import sharded
 from tunebook.launch.phases import PhasedLearner, unlike_the_log
 from tunebook.launch.progress import progress_bar, tracked
-from tunebook.runs import cache, checkpoints, metrics, status
+from tunebook.runs import cache, checkpoints, judging, metrics, status, trial
 from tunebook.runs import record as records
 from tunebook.runs.checkpoints import Checkpoint
 from tunebook.runs.job import ConfigT, InputsT, Job, OpenRun, RecordT, job_named
@@ -24,7 +25,7 @@ from tunebook.runs.record import Record
 from tunebook.runs.writer import INEXACT, SINCE, RunWriter, is_same_environment
 from tunebook.training import loop
 from tunebook.training.config import TrainingConfig, revise
-from tunebook.training.task import Data, DivergedError, Stepper, Task, Writer
+from tunebook.training.task import Data, DivergedError, Evaluation, Stepper, Task, Writer
 
 
 def launch(
@@ -40,14 +41,17 @@ def launch(
     is set.
     """
     assert run.lock
+    folder = run.lock.folder
     sampling_process.unload()  # training needs the memory
     if background or run.record.config.workers > 1:
         processes.hand_over(run, wait=not background, progress=progress)
-        return
-    with processes.ending(run.lock):
-        step, received = work(job, run, progress)
-    # The run is saved by now. Ending as a signal asked keeps a script from going on.
-    processes.obey_signals(received, run.lock.folder, step)
+    else:
+        with processes.ending(run.lock):
+            step, received = work(job, run, progress)
+        # The run is saved by now. Ending as a signal asked keeps a script from going on.
+        processes.obey_signals(received, folder, step)
+    if trial.of_run(folder) and status.last_written(folder)["state"] == "stopped":
+        raise trial.Paused
 
 
 def main() -> None:
@@ -109,12 +113,30 @@ def work(
     parts: tuple[Data, Stepper, Writer] = task.data, stepper, writer
     if workers.size > 1:
         parts = sharded(*parts, workers, config)
+    more = task.evaluate and partial(task.evaluate, learner)
+    is_judged = bool(config.metric or config.patience)
+    is_paused = _pause(task, folder)
+
+    def evaluate(step: int) -> Evaluation:
+        return loop.evaluate(step, parts[0], parts[1], config.slice_size, more)
+
+    def is_best(step: int) -> bool:
+        return is_judged and workers.agree(
+            judging.best_evaluation(record, writer.log, step) == step
+        )
+
+    def should_stop(step: int) -> bool:
+        is_asked = bool(received) or (folder / status.STOP).exists() or is_paused(step)
+        return workers.agree(is_asked or judging.is_out_of_patience(record, writer.log, step))
+
     with (
         processes.deferring_signals() as received,
         _advising(task, while_loading=False),
         _explaining(record),
     ):
         workers.gather(None)
+        if start and config.metric and not workers.agree(judging.metric_of(record, writer.log)):
+            judging.refuse_unknown_metric(config, evaluate(start).names)  # before any pruning
         report.state("running")
         steps = loop.train(
             config,
@@ -123,7 +145,14 @@ def work(
             rate=record.rate,
             must_save=[phase.last_step for phase in record.phases],
             sample=task.sample and partial(task.sample, learner),
-            should_stop=lambda: workers.agree(bool(received) or (folder / status.STOP).exists()),
+            evaluate=evaluate,
+            evaluates_checkpoints=bool(
+                config.keep_checkpoints
+                or is_judged
+                or (task.keep_held_out and config.evaluate_every)
+            ),
+            is_best=is_best,
+            should_stop=should_stop,
             # A user's data draws on the same generators as their model, and workers load in unison.
             loads_ahead=task.is_pure and workers.size == 1,
         )
@@ -138,9 +167,41 @@ def work(
                     report.state("running")
         if workers.is_first:
             writer.prune()  # in case a kill came between the last save and its pruning
-        report.state("finished" if step == config.steps else "stopped")
+        report.warn(task.warnings)
+        if step < config.steps and judging.is_out_of_patience(record, writer.log, step):
+            report.state("finished", reason := _why_it_ended(record, writer.log, step))
+            if workers.is_first:
+                tell(f"{folder.name}: {reason}")
+        else:
+            report.state("finished" if step == config.steps else "stopped")
     workers.gather(None)
     return step, received
+
+
+def _why_it_ended(record: Record, log: metrics.Log, step: int) -> str:
+    metric = judging.metric_of(record, log) or record.config.metric
+    best = judging.best_evaluation(record, log, step)
+    return (
+        f"Ended early at step {step:,}, since {metric} had not improved in "
+        f"{counted(record.config.patience or 0, 'evaluation')}."
+    ) + (f" Its best was at step {best:,}." if best else "")
+
+
+def _pause(task: Task, folder: Path) -> Callable[[int], bool]:
+    """Returns a function that says whether a race wants the run to pause at a step."""
+    found = trial.of_run(folder)
+    pause = trial.pause_step(task.config, found.share if found else 1)
+    unsaved_state = functools.cache(task.unsaved_state)
+
+    def is_paused(step: int) -> bool:
+        if step >= pause and (state := unsaved_state()):
+            warning = f"The race does not pause this run, since a resume would lose {state}."
+            if warning not in task.warnings:
+                task.warnings.append(warning)
+            return False
+        return step >= pause
+
+    return is_paused
 
 
 def _replay_warnings(record: Record, step: int) -> Iterator[str]:

@@ -5,7 +5,7 @@ import math
 import os
 import re
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,6 +21,7 @@ from tunebook.runs import record as records
 from tunebook.runs.job import job_named, job_names
 from tunebook.runs.metrics import Curve
 from tunebook.runs.record import INPUTS, Record
+from tunebook.training.streams import Floats
 from tunebook.training.task import Arrays, State
 
 FORMAT = 1
@@ -32,6 +33,7 @@ _OPTIONAL = ("buffers", "unaveraged", "attributes")
 FIRST_WEIGHTS = f"{INPUTS}/first_weights.safetensors"
 # Weights hardly compress, though another trainer may deflate the zeros of a first step.
 _MOST_INFLATION, _SMALL = 20, 64 << 20
+_GLANCE_BYTES = 1 << 14
 _NAME = re.compile(r"(\d{7})_checkpoint\.zip")
 
 
@@ -138,6 +140,22 @@ def read(path: Path) -> Checkpoint:
         state=State(adapter.weights, optimizer, adapter.alphas, kind=adapter.kind, **optional),
         environment=migrate.upgrade_environment(environment),
     )
+
+
+def glance(path: Path, names: Collection[str]) -> tuple[str, Floats] | None:
+    """Returns the name and the first values of one of these trained weights, if the checkpoint has
+    any in float32. It reads little else, and so checks nothing."""
+    with opened(path) as archive:
+        member = next(name for name in archive.namelist() if name.endswith("_adapter.safetensors"))
+        with archive.open(member) as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            wide = [name for name in names if header.get(name, {}).get("dtype") == "F32"]
+            if not wide:
+                return None
+            name = min(wide, key=lambda name: header[name]["data_offsets"])
+            start, end = header[name]["data_offsets"]
+            file.seek(start, os.SEEK_CUR)
+            return name, np.frombuffer(file.read(min(end - start, _GLANCE_BYTES)), "<f4")
 
 
 def parse_adapter(raw: bytes, name: str) -> Adapter:

@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from tunebook.runs import atomic, checkpoints, metrics, samples, scores, status
+from tunebook.runs import atomic, checkpoints, held_out, metrics, samples, scores, status
 from tunebook.runs import record as records
 from tunebook.runs.checkpoints import Checkpoint
 from tunebook.runs.record import INPUTS, Record
@@ -37,6 +37,7 @@ def rewind(folder: Path, record: Record, step: int) -> Path | None:
 def _cut(folder: Path, step: int) -> None:
     last = step or -1  # step 0 has no checkpoint, so it is measured afresh
     metrics.truncate(folder, last)
+    held_out.remove(folder, after=last)
     samples.remove(folder, later := range(last + 1, sys.maxsize))
     scores.remove_grids(folder, later)
 
@@ -67,7 +68,7 @@ def inherit(source: Path | None, step: int, record: Record, folder: Path) -> Non
 
 
 def _copy_all_but_checkpoints(source: Path, target: Path) -> None:
-    for name in (INPUTS, samples.FOLDER, scores.GRIDS_FOLDER):
+    for name in (INPUTS, held_out.FOLDER, samples.FOLDER, scores.GRIDS_FOLDER):
         for path in (source / name).glob("[!.]*.*"):
             copy = target / name / path.name
             if copy.exists() and copy.samefile(path):

@@ -29,12 +29,14 @@ class Part(enum.Enum):
     CODE = "what a user's code computes"
     # These change nothing that has been trained.
     OPTION = "anything that may change at a resume, such as the total of steps"
+    NOTES = "the user's words about the run"
     PATH = "where some files are"
     DEFAULT = "a value that the user did not choose"
     SOURCE = "the text of a user's code, which may compute the same"
 
 
 DEFINING = (Part.JOB, Part.SETTING, Part.MODEL, Part.OPTIMIZER, Part.BRANCH)
+CHANGES = (*DEFINING, Part.DATA, Part.CODE, Part.OPTION)  # with any of these, it is another call
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,9 @@ def _setting_differences(then: "Record", now: "Record") -> Iterator[Difference]:
         if key == "out" or _comparable(old, key) == _comparable(new, key):
             continue
         change = f"{key} was {getattr(old, key)!r} and is now {value!r}"
-        if key in paths or key == "model":  # the job compares what is there
+        if key == "notes":
+            yield Difference(Part.NOTES, key, f"notes = {value}")
+        elif key in paths or key == "model":  # the job compares what is there
             yield Difference(Part.PATH, key, f"{key} was {getattr(old, key)} and is now {value}")
         elif getattr(then.user_config, key) == getattr(now.user_config, key):
             # Without a default, it only follows from other settings, as alpha does from the rank.

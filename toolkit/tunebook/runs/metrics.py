@@ -162,7 +162,7 @@ class Log:
         self._path = folder / NAME
         self._lists = ("example", "example_loss", *columns)
         self._entry = cache.path(
-            "logs", os.path.abspath(self._path), self._lists, "crc32", "padded"
+            "logs", os.path.abspath(self._path), self._lists, "crc32", "padded", "evaluated"
         )
         self._guard = threading.Lock()
         self._cuts = self._offset = 0
@@ -176,6 +176,7 @@ class Log:
         self._curves = {name: _Rows(2) for name in (*CURVES, "score")}
         self._parts = {name: _Rows(1) for name in CURVES}
         self._named: dict[str, _Rows] = {}
+        self._evaluated: list[str] = []  # those of the named curves that evaluations measure
         self._scored_data: int | None = None
         self._scores_held_out = False
         self._has_gradients = True
@@ -215,8 +216,8 @@ class Log:
         return None
 
     def curve(self, name: str) -> Curve:
-        """Returns one of CURVES, or "score", which decides the best checkpoint. That is the
-        held-out loss if there is any, or else the fixed loss, since the data last changed."""
+        """Returns one of CURVES, or "score", which by default decides the best checkpoint. It
+        is the held-out loss if there is any, or else the fixed loss, since the data changed."""
         with self._guard:
             self._catch_up()
             steps, values = self._curves[name].columns()
@@ -239,6 +240,14 @@ class Log:
         with self._guard:
             self._catch_up()
             return {name: (*rows.columns(),) for name, rows in self._named.items()}
+
+    def evaluations(self) -> dict[str, Curve]:
+        """Returns every curve that evaluations have measured, by name."""
+        with self._guard:
+            self._catch_up()
+            every = {name: self._curves[name] for name in CURVES}
+            every |= {name: self._named[name] for name in self._evaluated}
+            return {name: (*rows.columns(),) for name, rows in every.items() if rows.count}
 
     def by_step(self, name: str) -> dict[int, float]:
         steps, values = self.curve(name)
@@ -284,7 +293,7 @@ class Log:
             for k, group in self._groups().items()
             for name, rows in group.items()
         }
-        flags = self._scored_data, self._scores_held_out, self._has_gradients
+        flags = self._scored_data, self._scores_held_out, self._has_gradients, self._evaluated
         content = [self._offset, self._checksum, self._tail.hex(), list(tables), flags]
         columns = {
             str(at): each.columns() for at, each in enumerate([self._steps, *tables.values()])
@@ -299,7 +308,7 @@ class Log:
         if _checksum(file, offset) == checksum:  # since then, any part may have been repaired
             self._checksum = checksum
             self._offset, self._cached, self._tail = offset, offset, bytes.fromhex(tail)
-            self._scored_data, self._scores_held_out, self._has_gradients = flags
+            self._scored_data, self._scores_held_out, self._has_gradients, self._evaluated = flags
             self._steps = _Steps.of(columns["0"])
             for at, (group, _, name) in enumerate((key.partition("/") for key in keys), 1):
                 self._groups()[group][name] = _Rows.of(columns[str(at)])
@@ -325,6 +334,8 @@ class Log:
             self._score(line)
         for name, value in dict(line.get("metrics", {})).items():
             self._named.setdefault(name, _Rows(2)).add([line["step"], value])
+            if "loss" not in line and name not in self._evaluated:
+                self._evaluated.append(name)
 
     def _score(self, line: Line) -> None:
         is_held_out = "held_out_loss" in line  # which some evaluations may lack

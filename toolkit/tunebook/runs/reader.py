@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 
 from tunebook.adapters.adapter import Adapter
 from tunebook.errors import TunebookError
-from tunebook.runs import cache, checkpoints, migrate, samples, status
+from tunebook.runs import cache, checkpoints, judging, migrate, samples, status
 from tunebook.runs import record as records
 from tunebook.runs.checkpoints import Checkpoint
 from tunebook.runs.job import AnyJob, job_named
@@ -63,8 +63,9 @@ class RunReader:
 
     @property
     def status(self) -> status.Status:
-        steps = self.config.steps
-        return status.read(self.folder, self.log, steps)
+        record, log = self.record, self.log
+        last = judging.last_step(record, log, log.last_step())
+        return status.read(self.folder, log, record.config.steps, last)
 
     def fixed_loss(self) -> dict[int, float]:
         """Returns the loss on training examples that never change, by step."""
@@ -110,8 +111,8 @@ class RunReader:
         return checkpoints.listing(self.folder)
 
     def best_step(self) -> int | None:
-        """Returns the checkpoint with the lowest held-out loss, or failing that, fixed loss."""
-        return checkpoints.best(self.folder, self.log.scores(self.record.comparable_since))
+        """Returns the checkpoint that is best by the metric which the run is judged by."""
+        return checkpoints.best(self.folder, judging.scores(self.record, self.log))
 
     def adapter(self, step: Step = None) -> Adapter:
         """Returns the trained weights of a checkpoint: a step's, the "best", or by default the

@@ -15,8 +15,9 @@ from pydantic import TypeAdapter
 from tunebook.adapters.adapter import Adapter
 from tunebook.errors import DamagedError, TunebookError
 from tunebook.runs import atomic, migrate
-from tunebook.runs.identity import Difference
+from tunebook.runs.identity import Difference, Part
 from tunebook.runs.job import job_named
+from tunebook.runs.provenance import Provenance
 from tunebook.text import ordinary
 from tunebook.training.config import OPTIMIZER_DEFAULTS, Role, TrainingConfig, revise, with_defaults
 from tunebook.training.schedule import Segment, learning_rate
@@ -82,6 +83,7 @@ class Record(Generic[ConfigT]):
     data_since: int = 0  # the step after which its data last changed
     code_changes: tuple[int, ...] = ()  # the steps after which a user's code gave other results
     warnings: tuple[str, ...] = ()  # of the call that last opened it, for the process that trains
+    provenance: Provenance = field(default_factory=Provenance)
 
     forks: tuple[Fork, ...] = ()
     phases: tuple[Phase, ...] = ()  # in order; the config holds after the last
@@ -129,6 +131,16 @@ class Record(Generic[ConfigT]):
     def job_differences(self, now: Self) -> Iterable[Difference]:
         """Returns how the job's own fields differ in another record. See `identity.differences`."""
         return ()
+
+    def evident_changes(self, fresh: Self, inputs: Any) -> Iterable[Difference]:
+        """Returns the ways, besides its settings, in which a call is certainly not this run.
+        `fresh` is the record that it would have as a new one. `describe` finds the rest."""
+        return (change for change in self.job_differences(fresh) if change.part == Part.DATA)
+
+    @property
+    def steady_values(self) -> dict[str, Any]:
+        """The plain values that the user's code reads, but for those that it changes itself."""
+        return self.provenance.values
 
     @property
     def data_version(self) -> int:

@@ -76,9 +76,10 @@ def last_written(folder: Path) -> dict[str, Any]:
     return written
 
 
-def read(folder: Path, log: Log, steps: int | None) -> Status:
+def read(folder: Path, log: Log, steps: int | None, last: int | None) -> Status:
+    """Returns a run's status. `steps` is its planned length, and `last` the step at which it ends,
+    which is earlier if its patience has run out."""
     # The lock is tried before and after, since a writer may start or end while we read.
-    """Returns a run's status. `steps` is its planned length."""
     held = lock.is_held(folder)
     was_asked = (folder / STOP).exists()  # a writer removes it after recording its end
     written = last_written(folder)
@@ -92,7 +93,7 @@ def read(folder: Path, log: Log, steps: int | None) -> Status:
         state = "stopping"
     elif not held and state in _ALIVE:
         state, message = "killed", _exit_message(folder)
-    elif state == "finished" and steps not in checkpoints.listing(folder):
+    elif state == "finished" and last not in checkpoints.listing(folder):
         state = "stopped"
 
     step = log.last_step()

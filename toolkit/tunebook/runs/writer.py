@@ -3,11 +3,10 @@
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from tunebook.runs import checkpoints, metrics, samples
+from tunebook.runs import checkpoints, held_out, judging, metrics, samples
 from tunebook.runs.record import Record
-from tunebook.training.task import Arrays, Files, Outcome, State, Task, mean_metrics
+from tunebook.training.task import Arrays, Evaluation, Files, Outcome, State, Task, mean_metrics
 
 # Besides the learner's own keys, a checkpoint's environment may say why the run does not repeat to
 # the bit, and after which step the environment last changed.
@@ -26,7 +25,7 @@ class RunWriter:
     ) -> None:
         self._folder, self._record, self._task = folder, record, task
         self._environment = environment
-        self._log = metrics.Log(folder)
+        self.log = metrics.Log(folder)
         self.latest = ""  # the last evaluation in words, for a progress bar
 
     def log_step(self, step: int, batch: Arrays, outcome: Outcome, seconds: float) -> None:
@@ -45,10 +44,18 @@ class RunWriter:
             line["metrics"] = named
         metrics.append(self._folder, line)
 
-    def log_evaluation(self, step: int, numbers: Mapping[str, Any]) -> None:
+    def log_evaluation(self, step: int, evaluation: Evaluation) -> None:
+        config, numbers = self._record.user_config, evaluation.numbers
+        judging.refuse_unknown_metric(config, evaluation.names)
+        if evaluation.held_out and step:
+            held_out.write(self._folder, step, evaluation.held_out)
+            if self._task.keep_held_out:
+                self._task.keep_held_out(evaluation.held_out)
         line = {"step": step, **numbers, "data": self._task.data_version, "time": time.time()}
         metrics.append(self._folder, line)
-        self.latest = ", ".join(f"{k}={numbers[k]:.4f}" for k in metrics.CURVES if k in numbers)
+        values = numbers | numbers.get("metrics", {})
+        shown = dict.fromkeys([*metrics.CURVES, judging.find_metric(config.metric or "", values)])
+        self.latest = ", ".join(f"{k}={values[k]:.4f}" for k in shown if k in values)
 
     def has_samples(self, step: int) -> bool:
         return samples.exist(self._folder, step)
@@ -66,4 +73,4 @@ class RunWriter:
 
     def prune(self) -> None:
         if keep := self._record.user_config.keep_checkpoints:
-            checkpoints.prune(self._folder, keep, self._log.scores(self._record.comparable_since))
+            checkpoints.prune(self._folder, keep, judging.scores(self._record, self.log))

@@ -5,15 +5,25 @@ import functools
 import math
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, ValidationError
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    Tag,
+    ValidationError,
+    model_validator,
+)
 
 from tunebook.errors import TunebookError
+from tunebook.redaction import redact
 from tunebook.values import (
     AboveZero,
     Amount,
     Count,
+    Params,
     Positive,
     Rank,
     Table,
@@ -42,6 +52,7 @@ Machine = Annotated[_Value, Role.MACHINE]
 
 _Fraction = Annotated[Amount, Field(lt=1)]
 _Optimizer = Literal["adamw", "muon", "adamw8bit", "adafactor", "prodigy"]
+_Metric = Annotated[str, Field(min_length=1)]
 Schedule = Literal["constant", "cosine", "linear"]
 
 # Among defaults, the key of a table that has other defaults for some optimizers.
@@ -75,6 +86,12 @@ class TrainingConfig(Table):
     betas: Branchable[tuple[_Fraction, _Fraction] | Unset] = None
     ema_decay: Defining[_Fraction] = 0
 
+    maximize: _Metric | None = None
+    minimize: _Metric | None = None
+    patience: Positive | None = None
+    notes: Annotated[str, Field(max_length=10_000), AfterValidator(redact)] | None = None
+    params: Defining[Params] = None
+
     checkpoint_every: Count | Unset = None
     keep_checkpoints: Positive | None = None
     evaluate_every: Count | Unset = None
@@ -88,6 +105,19 @@ class TrainingConfig(Table):
     workers: Annotated[Positive, Field(le=4096)] = 1
     shard: bool = False
     ray_address: Annotated[str, Field(pattern=r"^\S+$")] | None = None
+
+    @model_validator(mode="after")
+    def _can_be_judged(self) -> Self:
+        if self.maximize and self.minimize:
+            raise ValueError("maximize and minimize both choose the best checkpoint; give one")
+        if self.evaluate_every == 0 and (self.metric or self.patience):
+            raise ValueError("maximize, minimize and patience need evaluate_every above 0")
+        return self
+
+    @property
+    def metric(self) -> str | None:
+        """The metric that the user chose to judge by."""
+        return self.maximize or self.minimize
 
     @classmethod
     def keys_with(cls, role: Role) -> tuple[str, ...]:

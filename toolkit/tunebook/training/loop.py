@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
@@ -15,11 +15,15 @@ from tunebook.training.config import TrainingConfig
 from tunebook.training.streams import Draw
 from tunebook.training.task import (
     AHEAD,
+    WEIGHT_OF,
     Arrays,
     CallbackError,
     Data,
     DivergedError,
+    Evaluation,
     Files,
+    HeldOut,
+    Outcome,
     Stepper,
     Writer,
     joined,
@@ -37,12 +41,16 @@ def train(
     rate: Callable[[int], float],
     must_save: Collection[int],
     sample: Callable[[], Files] | None,
-    should_stop: Callable[[], bool],
+    evaluate: Callable[[int], Evaluation],
+    evaluates_checkpoints: bool,
+    is_best: Callable[[int], bool],
+    should_stop: Callable[[int], bool],
     loads_ahead: bool = False,
 ) -> Iterator[int]:
     """Trains on from the state after step `start`, and yields each step once it is recorded.
 
     It ends at the last step, or when asked to stop. Either way, the step reached is saved.
+    So is each step whose evaluation `is_best`.
     With `loads_ahead`, another thread builds the next batch during each step, and at no other time.
     """
 
@@ -90,17 +98,18 @@ def train(
     step = saved = start
     try:
         if start == 0 and config.evaluate_every:
-            writer.log_evaluation(0, evaluate(0, data, learner))
+            writer.log_evaluation(0, evaluate(0))
         preview(start)
         yield start
 
-        while step < config.steps and not should_stop():
+        while step < config.steps and not should_stop(step):
             step += 1
             take_step(step)
-            # Pruning keeps the best checkpoint, so each one needs a score, written before it is.
             checkpoint = due(step, config.checkpoint_every) or step == config.steps
-            if due(step, config.evaluate_every) or (checkpoint and config.keep_checkpoints):
-                writer.log_evaluation(step, evaluate(step, data, learner))
+            # Pruning keeps the best checkpoint, so its score is written before it is.
+            if due(step, config.evaluate_every) or (checkpoint and evaluates_checkpoints):
+                writer.log_evaluation(step, evaluate(step))
+                checkpoint = checkpoint or is_best(step)
             if checkpoint or step in must_save:
                 save(step)
                 saved = step
@@ -123,10 +132,18 @@ def _meanwhile(load: Callable[[int], None], step: int) -> Iterator[None]:
         thread.join()
 
 
-def evaluate(step: int, data: Data, learner: Stepper) -> dict[str, Any]:
-    """Returns each curve's loss, the parts of that loss if it has any, and the named metrics. A
-    set in which nothing counts leaves a gap in its curve, where a 0 would pass for the best."""
+def evaluate(
+    step: int,
+    data: Data,
+    learner: Stepper,
+    slice_size: int,
+    more: Callable[[], Mapping[str, float]] | None = None,
+) -> Evaluation:
+    """Measures each curve's loss, the parts of that loss if it has any, the named metrics and any
+    `more`. A set in which nothing counts leaves a gap in its curve, where a 0 would pass for the
+    best."""
     numbers: dict[str, Any] = {}
+    metrics, names, held_out = dict[str, float](), set[str](), None
     for curve, batches in data.evaluation_batches().items():
         outcomes = []
         for draws in batches:
@@ -137,15 +154,34 @@ def evaluate(step: int, data: Data, learner: Stepper) -> dict[str, Any]:
             if bad:
                 raise _diverged(step, f"the evaluation loss ({curve})", data, bad)
             outcomes.append(replace(outcome, losses=weighted))
-        whole = joined(outcomes)
+        whole, prefix = joined(outcomes), curve.removesuffix("loss")
         if whole.has_weight:
             mean = whole.mean_loss()
             numbers[curve] = float(mean.sum())
             if mean.ndim:
                 numbers[f"{curve}_parts"] = mean.tolist()
-        if metrics := mean_metrics(whole, prefix=curve.removesuffix("loss")):
-            numbers.setdefault("metrics", {}).update(metrics)
-    return numbers
+        metrics |= mean_metrics(whole, prefix)
+        names |= {curve, *(prefix + k for k in whole.metrics if not k.startswith(WEIGHT_OF))}
+        if curve == "held_out_loss":
+            held_out = _by_example(batches, whole, slice_size)
+    for name, value in (more() if more else {}).items():
+        if f"fixed_{name}" in names:
+            raise CallbackError(f"`evaluate` and `loss` both give {name!r}; rename one of them")
+        names.add(name)
+        if math.isfinite(value):
+            metrics[name] = value
+    if metrics:
+        numbers["metrics"] = metrics
+    return Evaluation(numbers, frozenset(names), held_out)
+
+
+def _by_example(batches: list[list[Draw]], whole: Outcome, slice_size: int) -> HeldOut:
+    """A metric that only some passes gave has no row for each example, and is left out."""
+    examples = np.array([draw.example for draws in batches for draw in draws])
+    passes = np.cumsum([row % slice_size == 0 for draws in batches for row in range(len(draws))])
+    measured = {name: rows for name, rows in whole.metrics.items() if len(rows) == len(examples)}
+    losses = whole.losses.reshape(len(examples), -1).sum(axis=1)
+    return HeldOut(examples, passes, {"loss": losses, **measured})
 
 
 def _diverged(step: int, what: str, data: Data, draws: Sequence[Draw]) -> TunebookError:

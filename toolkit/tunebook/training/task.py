@@ -104,6 +104,12 @@ class Task:
     # (model, a slice of a batch) -> what `run.at` gives as the batch
     batch: Callable[[Any, Mapping[str, Any]], Any] = lambda model, part: part
     sample: Callable[["Learner"], Files] | None = None
+    # Returns further numbers for each evaluation, such as F1.
+    evaluate: Callable[["Learner"], Mapping[str, float]] | None = None
+    # Keeps what a view needs to show held-out examples. With it, each checkpoint is evaluated.
+    keep_held_out: Callable[["HeldOut"], None] | None = None
+    # Returns what training has changed that no checkpoint holds, so that a sweep must not pause it.
+    unsaved_state: Callable[[], str] = lambda: ""
     # Does the slow work that comes before the model loads, and returns any warnings.
     prepare: Callable[[Track], list[str]] = lambda track: []
     # Returns what the log needs, besides `example`, to show a step's batch again.
@@ -175,6 +181,22 @@ class Outcome:
         return np.asarray(_mean(self.losses, self.metrics.get(LOSS_WEIGHT), otherwise=0))
 
 
+@dataclass(frozen=True, eq=False)
+class HeldOut:
+    """What an evaluation measured of the held-out set. Each array has a row for each draw."""
+
+    examples: NDArray[Any]
+    passes: NDArray[Any]  # the same number for the rows that went through the model together
+    measured: Arrays  # "loss" and each metric, with their weights
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    numbers: dict[str, Any]  # for the log
+    names: frozenset[str]  # of its curves, even those that have a gap here
+    held_out: HeldOut | None
+
+
 class Stepper(Protocol):
     """The part of a Learner that the loop uses."""
 
@@ -236,7 +258,7 @@ class Writer(Protocol):
 
     def log_step(self, step: int, batch: Arrays, outcome: Outcome, seconds: float) -> None: ...
 
-    def log_evaluation(self, step: int, numbers: Mapping[str, Any]) -> None: ...
+    def log_evaluation(self, step: int, evaluation: Evaluation) -> None: ...
 
     def has_samples(self, step: int) -> bool: ...
 

@@ -12,6 +12,7 @@ from tunebook.views.checkpoints import plot_checkpoints
 from tunebook.views.effect import plot_effect
 from tunebook.views.job_views import all_job_views, plot_dataset
 from tunebook.views.loss import plot_loss, plot_training
+from tunebook.views.mistakes import plot_mistakes
 from tunebook.views.ranking import plot_ranking
 from tunebook.views.runs import plot_runs
 from tunebook.views.samples import plot_samples
@@ -27,6 +28,7 @@ __all__ = [
     "plot_drift",
     "plot_effect",
     "plot_loss",
+    "plot_mistakes",
     "plot_ranking",
     "plot_roll",
     "plot_runs",

@@ -13,12 +13,13 @@ from tunebook.runs.atomic import stamp
 from tunebook.runs.reader import RunLike, RunReader, as_run
 from tunebook.views import gallery, style, table
 from tunebook.views.adapters import heat_maps
-from tunebook.views.comparison import Pair, differences, margin, pair
 from tunebook.views.gallery import Card, Gallery, Heading, Media
 from tunebook.views.job_views import views_of, words_of
 from tunebook.views.markup import words
 from tunebook.views.page import Page
+from tunebook.views.paired import Pair, margin, pair
 from tunebook.views.samples import request_name, whole_stills
+from tunebook.views.settings import differences
 from tunebook.views.table import Axis, Table, thumbnail_of
 
 PAGE, _MOST_SAMPLES = 12, 6

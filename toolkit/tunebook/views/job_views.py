@@ -1,7 +1,7 @@
 """What a job adds to the views that every run has."""
 
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -19,6 +19,8 @@ from tunebook.views.gallery import Card
 if TYPE_CHECKING:
     from tunebook.views.instrument import Instrument
 
+INITIAL_WEIGHTS = "initial weights"  # a key of `settings`, which is noise as the seed is
+Signatures = Mapping[str, Sequence[Hashable]]
 Buttons = Mapping[str, Callable[[], object]]  # their actions, by label
 # A sentence that explains the notes, and a function that gives the note under a sample.
 SampleNotes = tuple[str, Callable[[Pixels], Card]]
@@ -58,7 +60,7 @@ def in_words(value: object) -> str:
         return f"({'; '.join(f'{k} {in_words(v)}' for k, v in value if v is not None)})"
     if isinstance(value, dict):
         return ", ".join(f"{k}: {v}" for k, v in value.items())
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         return ", ".join(map(in_words, value))
     return "none" if value is None else f"{value:.10g}" if isinstance(value, float) else str(value)
 
@@ -88,8 +90,15 @@ class JobViews:
     buttons: Callable[[RunReader, Sequence[int]], Mapping[int, Buttons]] = lambda *_: {}
 
     settings: Callable[[Any], dict[str, str]] = config_settings  # of a record, in words
-    # With another value for one of these, the same weights would have another fixed loss.
-    measured_by: Collection[str] = ("model", "data", "held_out", "loss", "seed")
+    # (records, their seeds) -> for some of those keys, a value for each run that equal ones share
+    signatures: Callable[[Any, Sequence[Hashable]], Signatures] = lambda *_: {}
+    # (a metric) -> the settings with which the same weights would have another value of it
+    measured_by: Callable[[str], Collection[str]] = lambda metric: ("model", "data", "loss", "seed")
+
+    # (run, indices into the held-out set) -> each example's pictures and texts, for the mistakes
+    held_out_examples: (
+        Callable[[RunReader, Sequence[int]], Mapping[int, Sequence[Pixels | str]]] | None
+    ) = None
 
     shows_dataset: Callable[[object], bool] = lambda source: False  # of a source that is no run
     dataset_browser: "Callable[[Any, Any], Instrument] | None" = None  # (source, resolution)

@@ -29,7 +29,7 @@ from tunebook.views.samples import SampleGrid
 
 _MOST_PAGES = 4
 # These settings name a host, or files and folders that need not have been trained on.
-_PRIVATE = ("ray_address", "examples", "repeats")
+_PRIVATE = ("ray_address", "examples", "repeats", "starts from")
 _START = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="generator" content="Tunebook">"""
 _SCRIPT = static("viewer.js") + "enlargeOnClick(document.body);\n"
@@ -46,25 +46,25 @@ h2 { margin-top: 2em }
 """
 
 
-def write_report(run: RunReader, out: Path) -> Path:
+def write_report(run: RunReader, out: Path, has_code: bool = False) -> Path:
     """It replaces an earlier report, but no other file."""
     if out.is_dir():
         raise TunebookError(f"{out}: is a folder; name the page, as in {out / 'report.html'}")
     with suppress(OSError), out.open("rb") as file:
         if file.read(len(_START)) not in (b"", _START.encode()):
             raise TunebookError(f"{out}: is not a report that Tunebook wrote; choose another name")
-    atomic.write(out, page(run).encode())
+    atomic.write(out, page(run, has_code).encode())
     return out
 
 
-def page(run: RunReader) -> str:
+def page(run: RunReader, has_code: bool = False) -> str:
     status, name = run.status, printable(run.folder.name)
     parts = [_START, _HEAD, tag("style", static("page.css"), _STYLE), words("title", name)]
     parts.append('</head><body class="tunebook">')
     parts += [f"<h1>{text(name)}</h1>", text(describe(status))]
     if status.state in ("failed", "killed"):
         parts.append(text("The cause is left out of this page. The run's dashboard shows it.", RED))
-    for title, section in _sections(run).items():
+    for title, section in (_sections(run) | ({"Code": _code} if has_code else {})).items():
         parts.append(f"<h2>{title}</h2>")
         try:
             for part in section(run):
@@ -149,5 +149,9 @@ def _adapter(run: RunReader) -> Iterator[str]:
 
 def _settings(run: RunReader) -> Iterator[str]:
     settings = views_of(run).settings(run.record).items()
-    shown = ((k, v) for k, v in settings if v != "none" and k not in _PRIVATE)
+    shown = ((k, v) for k, v in settings if v not in ("", "none") and k not in _PRIVATE)
     yield table(("key", "value"), shown)
+
+
+def _code(run: RunReader) -> Iterator[str]:
+    yield words("pre.tb-code", "\n\n".join(run.record.provenance.code.values()) or "It has none.")

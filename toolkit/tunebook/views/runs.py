@@ -1,24 +1,21 @@
-"""Which run is better? Their curves overlaid, a table of them, and a tree of those that share a
-past."""
+"""Which run is better? The verdict, a table of the runs, their curves, and what changed."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from tunebook.errors import TunebookError
+from tunebook.runs import judging
 from tunebook.runs import scores as stored_scores
-from tunebook.runs.metrics import Curve
-from tunebook.runs.reader import RunReader, origin_of
-from tunebook.runs.record import Fork, is_run
+from tunebook.runs.metrics import CURVES, Curve
+from tunebook.runs.reader import RunReader
 from tunebook.runs.scores import Scores
-from tunebook.views import chart, comparison, scores, style
+from tunebook.views import chart, code, paired, runs_table, scores, style
 from tunebook.views.chart import (
     Chart,
     Line,
@@ -29,110 +26,19 @@ from tunebook.views.chart import (
     to_json,
     window_for,
 )
-from tunebook.views.comparison import (
-    Sources,
-    differences,
-    find_runs,
-    first_unlike_step,
-    incomparable,
-    line_look,
-    line_name,
-)
-from tunebook.views.dashboard import cause, describe
 from tunebook.views.gallery import Media
 from tunebook.views.job_views import Words, words_of
 from tunebook.views.loss import cuts_of, marks_of
-from tunebook.views.markup import flags, tag, words
+from tunebook.views.markup import words
 from tunebook.views.page import Page
+from tunebook.views.paired import line_look, line_name
+from tunebook.views.run_set import Look, Question, RunSet, Sources
 from tunebook.views.samples import whole_stills
-from tunebook.views.table import THUMBNAIL_SIDE, Row, Table
+from tunebook.views.standings import Standings, metric_names
+from tunebook.views.table import THUMBNAIL_SIDE
+from tunebook.views.tree import draw_tree, tree_html, tree_lanes
 
-_TREE_TITLE = "Runs that share a past: each leaves its parent at a dot"
-
-
-@dataclass
-class Lane:
-    name: str
-    first: int
-    last: int
-    change: str = ""
-    colour: str = style.GREY  # which stays for a parent that is not among the runs
-    children: "dict[object, Lane]" = field(default_factory=dict)
-    above: int = 0  # how many lanes up its parent is
-
-
-def tree_lanes(runs: Mapping[int, RunReader]) -> list[Lane]:
-    """Returns the runs that have kin, each after its parent."""
-    roots: dict[object, Lane] = {}
-    for number, run in runs.items():
-        forks = run.record.forks
-        name = forks[0].parent if forks else ""
-        lane = roots.setdefault(origin_of(run), Lane(f"{name} (not shown)", 0, 0))
-        for fork in forks:
-            lane.last = max(lane.last, fork.step)
-            forked = Lane(f"{fork.name} (not shown)", fork.step, fork.step, _fork_label(fork))
-            lane = lane.children.setdefault(fork, forked)
-        if lane.colour != style.GREY:  # it began as a run that is there already
-            lane = lane.children.setdefault(
-                number, Lane("", lane.first, lane.first, "a copy or a twin")
-            )
-        lane.name, lane.colour = line_name(number, run), line_look(number)[0]
-        lane.last = max(lane.last, run.log.last_step())
-
-    def walk(lane: Lane, ancestors: tuple[tuple[int, Lane], ...]) -> None:
-        """A branch from before its parent's own fork hangs from the run that had that step."""
-        shared = (row for row, other in reversed(ancestors) if other.first <= lane.first)
-        lane.above = len(found) - next(shared, len(found))
-        ancestors = *ancestors, (len(found), lane)
-        found.append(lane)
-        # The latest first, so that stems seldom cross a lane.
-        for child in sorted(lane.children.values(), key=lambda other: -other.first):
-            walk(child, ancestors)
-
-    found: list[Lane] = []
-    has_forks = {origin_of(run) for run in runs.values() if run.record.forks}
-    for root in (root for key, root in roots.items() if key in has_forks):
-        walk(root, ())
-    return found
-
-
-def _lane_label(lane: Lane) -> str:
-    return f"{lane.name}: {lane.change}" if lane.change else lane.name
-
-
-def _fork_label(fork: Fork) -> str:
-    return f"from step {fork.step:,} of {fork.parent}, {fork.change or 'the same settings'}"
-
-
-def draw_tree(axes: Axes, every: list[Lane]) -> None:
-    end = max(max(lane.last for lane in every), 1)
-    for y, lane in enumerate(every):
-        steps, heights = [lane.first, lane.first, lane.last], [y - lane.above, y, y]
-        axes.plot(steps, heights, color=lane.colour, linewidth=2.5)
-        if lane.above:
-            axes.plot(lane.first, y - lane.above, "o", color=lane.colour, zorder=3)
-        axes.text(
-            1.03 * end, y, style.shorten(_lane_label(lane), 72), va="center", **style.literal(8)
-        )
-    style.chart(axes, _TREE_TITLE, "step", "")
-    axes.set(xlim=(-0.02 * end, 1.02 * end), ylim=(len(every) - 0.5, -0.5), yticks=[])
-
-
-def tree_html(every: list[Lane]) -> str:
-    if not every:
-        return ""
-    end, rows = max(max(lane.last for lane in every), 1), []
-    for lane in every:
-        place = f"--from: {lane.first / end:.2%}; --to: {lane.last / end:.2%}; "
-        line = tag(
-            "div.tb-lane" + flags(forked=lane.above),
-            style=f"{place}--above: {lane.above}; --colour: {lane.colour}",
-            data_tip=f"steps {lane.first:,} to {lane.last:,}",
-        )
-        rows += [line, words("div", _lane_label(lane), title=_lane_label(lane))]
-    return words("h4", _TREE_TITLE) + tag("div.tb-tree", *rows)
-
-
+PAGE = 28  # runs, which is as many as colours and dashes tell apart
 _MOST_SAMPLES = 4
 _MOST_VERDICTS = 8
 _MOST_POINTS = 500  # of a smoothed line
@@ -144,30 +50,46 @@ _TITLES = {
 }
 
 
-def plot_runs(runs: Sources, *, x: str = "step", log: bool = False) -> Figure:
-    """Draws runs overlaid by "step" or by "minutes" of training, with the settings that differ."""
-    return runs_figure(dict(enumerate(find_runs(runs), 1)), x, log)
+@dataclass(frozen=True)
+class Shown:
+    """What the controls have chosen."""
+
+    places: Sequence[int]  # of the runs that are shown, in order
+    x: str = "step"
+    is_log: bool = False
+    zoom: tuple[float | None, float | None] = (None, None)
+    base: int | None = None  # the number of the run that the others are paired with
+    code_pair: tuple[int, int] | None = None
 
 
-def runs_figure(
-    runs: Mapping[int, RunReader],
-    x: str,
-    log: bool,
-    first: float | None = None,
-    last: float | None = None,
-    base: int | None = None,
+def plot_runs(
+    runs: Sources, *, x: str = "step", log: bool = False, metric: str | None = None
 ) -> Figure:
-    """`runs` are by number. A run keeps its number and colour, whichever others are shown."""
-    charts, sheet = runs_charts(runs, x, log, first, last), style.Sheet()
-    chart.draw_row(sheet, charts)
-    runs_table(runs, {number: latest_pictures(run) for number, run in runs.items()}).draw(sheet)
+    """Draws the leading 28 runs overlaid by "step" or by "minutes" of training, with the settings
+    that differ and the verdict of `tb.compare`."""
+    every, question = RunSet(runs), Question(metric)
+    found = every.standings(look := every.look(), question)
+    return runs_figure(look, found, question, Shown(found.order()[:PAGE], x, log))
+
+
+def runs_figure(look: Look, found: Standings, question: Question, shown: Shown) -> Figure:
+    runs, sheet = _numbered(look, shown.places), style.Sheet()
+    sheet.top += sheet.text(" ".join(found.sentences), sheet.LEFT, sheet.top, sheet.WIDTH, 12, 10)
+    sheet.top += 0.1
+    if by_setting := runs_table.settings_table(found, question.over):
+        by_setting.draw(sheet)
+    chart.draw_row(sheet, runs_charts(runs, shown.x, shown.is_log, *shown.zoom, found))
+    pictures = {at: latest_pictures(look.progress[at].run) for at in shown.places}
+    runs_table.table_for_figure(look, found, pictures).draw(sheet)
+    if shown.code_pair:
+        code.draw_changes(sheet, look.runs, shown.code_pair)
     if lanes := tree_lanes(runs):
         draw_tree(sheet.axes(0.3, sheet.top + 0.3, 4, 0.25 * len(lanes)), lanes)
         sheet.top += 0.9 + 0.25 * len(lanes)
-    base, pairs = comparison.pairs_with(runs, base)
+    base, pairs = _pairs(runs, found, shown.base)
     if pairs:
-        chart.draw_row(sheet, [comparison.paired_chart(runs, base, pairs)])
-        sheet.paragraph("\n".join(comparison.verdicts(base, pairs)[:_MOST_VERDICTS]))
+        chart.draw_row(sheet, [paired.paired_chart(runs, base, pairs)])
+        sheet.paragraph("\n".join(paired.verdicts(base, pairs)[:_MOST_VERDICTS]))
     verdict, scored = compare_scores(runs)
     if scored:
         sheet.heading(verdict)
@@ -176,16 +98,44 @@ def runs_figure(
     return sheet.finish()
 
 
+def _numbered(look: Look, places: Sequence[int]) -> dict[int, RunReader]:
+    return {look.numbers[at]: look.progress[at].run for at in sorted(places)}
+
+
+def _pairs(
+    runs: Mapping[int, RunReader], found: Standings, base: int | None
+) -> tuple[int, dict[int, paired.Pair]]:
+    """Over several seeds the verdict is the better answer, so single runs are not set against each
+    other, but for branches."""
+    has_seeds = any(len(group.values) > 1 for group in found.groups)
+    if has_seeds and not any(run.record.forks for run in runs.values()):
+        return 0, {}
+    return paired.pairs_with(runs, base)
+
+
 def runs_charts(
-    runs: Mapping[int, RunReader], x: str, log: bool, first: float | None, last: float | None
+    runs: Mapping[int, RunReader],
+    x: str,
+    log: bool,
+    first: float | None,
+    last: float | None,
+    found: Standings | None = None,
 ) -> list[Chart]:
-    """Returns the charts of a stretch of steps or of minutes."""
+    """Returns the charts of a stretch of steps or of minutes. The metric that the runs are ranked
+    by takes the place of the fixed loss, unless it is a loss itself."""
     if x not in ("step", "minutes"):
         raise TunebookError(f'x is "step" or "minutes", not {x!r}')
     has_held_out = any(len(run.log.curve("held_out_loss")[0]) for run in runs.values())
     terms = next(map(words_of, runs.values()), Words())
     window = window_for(max((run.log.last_step() for run in runs.values()), default=0))
-    lines: dict[str, list[Line]] = {k: [] for k in _TITLES if has_held_out or k != "held_out_loss"}
+    titles = {k: title.format(terms.fixed.capitalize()) for k, title in _TITLES.items()}
+    if not has_held_out:
+        del titles["held_out_loss"]
+    if found and found.metric not in CURVES:
+        way = {True: ": higher is better", False: ": lower is better", None: ""}
+        del titles["fixed_loss"]
+        titles = {found.metric: f"{found.metric}{way[found.is_higher_better]}", **titles}
+    lines: dict[str, list[Line]] = {key: [] for key in titles}
     marks = []
     for number, run in runs.items():
         clock = _clock(run) if x == "minutes" else None
@@ -201,7 +151,7 @@ def runs_charts(
     label = "step" if x == "step" else "minutes of training"
     look: dict[str, Any] = {"span": span, "is_log": log, "has_legend": False, "marks": marks}
     return [
-        Chart(_TITLES[key].format(terms.fixed.capitalize()), label, terms.loss, curves, **look)
+        Chart(titles[key], label, terms.loss if key in _TITLES else key, curves, **look)
         for key, curves in lines.items()
     ]
 
@@ -252,52 +202,6 @@ def latest_pictures(run: RunReader) -> list[Media]:
     return [Media(picture, THUMBNAIL_SIDE).shrunk() for picture in pictures[:_MOST_SAMPLES]]
 
 
-def runs_table(runs: Mapping[int, RunReader], pictures: Mapping[int, Sequence[Media]]) -> Table:
-    """Returns a row for each run, with its `latest_pictures`, under what sets the runs apart."""
-    listed = list(runs.values())
-    settings = differences(listed)
-    # A fixed loss counts the example that a run leaves out, and so is against that run.
-    is_unfair = "without" in settings and not all(run.held_out_loss() for run in listed)
-    unlike_step = None if settings else first_unlike_step(listed)
-    is_other_code = unlike_step is not None or "code changes" in settings
-    can_compare = not (is_unfair or is_other_code or incomparable(listed, settings))
-    winner, rows = _winner(listed) if can_compare else None, []
-    for at, (number, run) in enumerate(runs.items()):
-        facts = describe(run.status)
-        if score := _score(run):
-            star = "★ " if run is winner else ""
-            facts += f"\n{star}{score[0]} {score[2]:.4g} at step {score[1]:,}"
-        rows.append(
-            Row(
-                line_name(number, run),
-                text=", ".join(f"{key} {values[at]}" for key, values in settings.items()),
-                pictures=pictures[number],
-                result=f"{facts}\n{cause(run.status)}".strip(),
-                is_flagged=run is winner,
-                line=line_look(number),
-            )
-        )
-    if unlike_step is not None:
-        unlike = f"other losses at step {unlike_step:,}, so their code or data differ"
-        return Table(f"These runs have the same settings but {unlike}", rows)
-    return Table(_headline(listed, settings), rows)
-
-
-def _headline(runs: Sequence[RunReader], settings: dict[str, list[str]]) -> str:
-    if "loss" in settings:
-        return "These runs have different losses, which do not compare"
-    if "code changes" in settings:
-        return "These runs differ in when their code changed, so their losses do not compare"
-    if keys := incomparable(runs, settings):
-        return f"These runs differ in {', '.join(keys)}, so compare their samples, not their losses"
-    if settings:
-        named = ("what they leave out" if key == "without" else key for key in settings)
-        return f"These runs differ only in {', '.join(named)}"
-    return ("Choose runs to compare", "One run", "These runs have the same settings")[
-        min(len(runs), 2)
-    ]
-
-
 def _curve(
     run: RunReader,
     key: str,
@@ -307,7 +211,8 @@ def _curve(
     last: float | None,
 ) -> Curve:
     table = run.log.table()
-    steps, values = (table["step"], table["loss"]) if key == "loss" else run.log.curve(key)
+    curves = run.log.evaluations() | {"loss": (table["step"], table["loss"])}
+    steps, values = curves.get(judging.find_metric(key, curves) or "", np.empty((2, 0)))
     along = steps if clock is None else np.interp(steps, *clock)
     rows = around(along, first, last)
     if key != "loss":
@@ -325,86 +230,88 @@ def _clock(run: RunReader) -> Curve:
     return np.r_[0, table["step"]], np.r_[0, np.cumsum(table["seconds"]) / 60]
 
 
-def _score(run: RunReader) -> tuple[str, int, float] | None:
-    """Returns what its best checkpoint is judged by, that one's step, and its loss."""
-    if (best := run.best_step()) is None:
-        return None
-    steps, values = run.log.curve("score")
-    measure = "held-out" if best in run.log.curve("held_out_loss")[0] else words_of(run).fixed
-    return measure, best, float(values[np.searchsorted(steps, best)])
-
-
-def _winner(runs: Sequence[RunReader]) -> RunReader | None:
-    scores = {run: score[2] for run in runs if (score := _score(run))}
-    return min(scores, key=scores.__getitem__) if len(scores) > 1 else None
-
-
-class Comparison:
-    """Some runs, and any that join them later in one of the `parents`. Those come last, so that
-    a run keeps its number and its colour."""
-
-    def __init__(self, runs: Sequence[RunReader], parents: Sequence[Path]) -> None:
-        self._runs, self._parents = list(runs), parents
-
-    def folders(self) -> list[Path]:
-        return [*self._parents, *(run.folder for run in self._runs)]
-
-    def build(self, page: Page) -> None:
-        known = {run.folder for run in self._runs}
-        inside = (folder for parent in self._parents for folder in parent.glob("*/"))
-        if any(folder.resolve() not in known and is_run(folder) for folder in inside):
-            present = [run for run in self._runs if is_run(run.folder)]
-            parents = [parent for parent in self._parents if any(map(is_run, parent.glob("*/")))]
-            self._runs += [r for r in find_runs([*present, *parents]) if r.folder not in known]
-        _show_runs(page, self._runs)
-
-
-def _show_runs(page: Page, every: Sequence[RunReader]) -> None:
-    # Deleting a run is one way to drop it.
-    runs = {number: run for number, run in enumerate(every, 1) if is_run(run.folder)}
+def show_runs(page: Page, every: RunSet, question: Question) -> None:
+    look = every.look()
+    found = _show_verdict(page, every, look, question)
+    key = look.key, found.metric, found.is_higher_better
+    columns = page.cached("columns", key, partial(runs_table.columns_of, look, found))
+    sort = str(page.values.get(runs_table.SORT, ""))
+    order = runs_table.in_order(look, found, columns, sort)
     with page.row():
         along = page.select("Along", {"step": "step", "minutes": "minutes"})
         log = page.checkbox("log scale")
-    key = along, log, *((number, run.log.position()) for number, run in runs.items())
-    make = partial(runs_charts, runs, along, log)
+        places = style.paged(order, page.pager(len(order), PAGE, of=sort), PAGE)
+    runs = _numbered(look, places)
+    curves = along, log, *key[1:], *((number, run.log.position()) for number, run in runs.items())
+    make = partial(runs_charts, runs, along, log, found=found)
     zoom = page.charts(
-        f"Range of {along}", key, make, look="tb-tall.tb-narrow", has_one_legend=True
+        f"Range of {along}", curves, make, look="tb-tall.tb-narrow", has_one_legend=True
     )
 
     hidden = page.hidden_lines()
-    shown = {n: run for n, run in runs.items() if line_name(n, run) not in hidden}
+    places = [
+        at for at in places if line_name(look.numbers[at], look.progress[at].run) not in hidden
+    ]
+    shown = _numbered(look, places)
     latest = {n: (run.log.position()[0], *run.sample_steps()[-1:]) for n, run in shown.items()}
     samples = {
-        n: page.cached(f"samples of {n}", latest[n], partial(latest_pictures, run))
-        for n, run in shown.items()
+        at: page.cached(f"samples of {n}", latest[n], partial(latest_pictures, shown[n]))
+        for at in places
+        if (n := look.numbers[at])
     }
-    states = key[2:], *((n, run.status, run.best_step(), latest[n]) for n, run in shown.items())
-    page.show("runs", states, lambda: runs_table(shown, samples).html())
+    states = key, sort, *latest.items()
+    page.show("runs", states, partial(runs_table.table_html, look, found, columns, samples, sort))
+    code_pair = code.show_changes(page, look.runs, look.key)
     verdict, scored = compare_scores(runs)
     drawn = to_json(scored)
     if scored:
         page.add(words("h4", verdict))
         page.charts("Scored steps", drawn, lambda *_: scored)
     page.show("tree", states, lambda: tree_html(tree_lanes(shown)))
-    base = _show_pairs(page, shown, (key, *shown))
-    figure = partial(runs_figure, shown, along, log, *zoom, base)
-    page.save((key, states, zoom, drawn, base), figure)
+    base = _show_pairs(page, shown, found, (curves, *shown))
+    chosen = Shown(places, along, log, zoom, base, code_pair)
+    figure = partial(runs_figure, look, found, question, chosen)
+    page.save((curves, states, zoom, drawn, base, code_pair), figure)
 
 
-def _show_pairs(page: Page, runs: Mapping[int, RunReader], key: Hashable) -> int | None:
+def _show_verdict(page: Page, every: RunSet, look: Look, question: Question) -> Standings:
+    def standings(name: str, asked: Question) -> Standings:
+        return page.cached(name, (look.key, asked), partial(every.standings, look, asked))
+
+    found = standings("usual", question)
+    with page.row():
+        names = metric_names(look.progress) or [found.metric]
+        metric = page.select("Metric", {name: name for name in names}, found.metric)
+        if metric != found.metric:
+            found = standings(
+                "chosen", question := replace(question, metric=metric, is_higher_better=None)
+            )
+        if found.is_higher_better is None:
+            ways = {"not said": None, "higher": True, "lower": False}
+            way = page.select(f"A better {metric} is", ways)
+            found = standings("directed", replace(question, is_higher_better=way))
+    by_setting = runs_table.settings_table(found, question.over)
+    page.add(
+        words("div.tb-text.tb-verdict", " ".join(found.sentences)),
+        by_setting.html() if by_setting else "",
+    )
+    return found
+
+
+def _show_pairs(
+    page: Page, runs: Mapping[int, RunReader], found: Standings, key: Hashable
+) -> int | None:
     """Returns the number of the run that the others are paired with."""
-    usual, pairs = page.cached("pairs", key, lambda: comparison.pairs_with(runs, None))
+    usual, pairs = page.cached("pairs", key, lambda: _pairs(runs, found, None))
     if not pairs:
         return None
     with page.row():
         names = {line_name(number, run): number for number, run in runs.items()}
         base = page.select("Paired with", names, line_name(usual, runs[usual]))
     if base != usual:
-        pairs = page.cached(
-            "other pairs", (key, base), lambda: comparison.pairs_with(runs, base)[1]
-        )
-    chart = partial(comparison.paired_chart, runs, base, pairs)
+        pairs = page.cached("other pairs", (key, base), lambda: paired.pairs_with(runs, base)[1])
+    chart = partial(paired.paired_chart, runs, base, pairs)
     page.charts("Paired steps", (key, base), lambda *stretch: [chart(*stretch)])
-    sentences = comparison.verdicts(base, pairs) or ["No other run has had its examples and noise."]
+    sentences = paired.verdicts(base, pairs) or ["No other run has had its examples and noise."]
     page.add(words("div.tb-text", "\n".join(sentences)))
     return base

@@ -45,6 +45,7 @@ warnings.filterwarnings("ignore", r"Glyph \d+ .*missing from font", module=r"tun
 logging.getLogger("matplotlib.font_manager").addFilter(
     lambda said: not _CJK.search(said.getMessage())
 )
+_CODE_COLUMNS = 120
 
 
 class Picture(Figure):
@@ -91,6 +92,14 @@ class Sheet:
 
     def paragraph(self, text: str, colour: str = "black") -> None:
         self.top += self.text(text, self.LEFT, self.top, self.WIDTH, 8, 9, colour)
+
+    def code(self, line: str, colour: str) -> None:
+        """Writes one line with its indentation."""
+        shown = printable(line.expandtabs(4))
+        shown = shown if len(shown) <= _CODE_COLUMNS else f"{shown[: _CODE_COLUMNS - 1]}…"
+        look: dict[str, Any] = literal(8) | {"family": "monospace"}
+        self._canvas.text(self.LEFT, self.top, shown, va="top", color=colour, **look)
+        self.top += 0.15
 
     def text(
         self,

@@ -104,7 +104,7 @@ VIEWS = JobViews(
     sample_players=rolls.sample_players,
     buttons=offers_in_ranking,
     settings=folder_settings,
-    measured_by=MEASURED_BY,
+    measured_by=lambda metric: MEASURED_BY,
     report={
         "What is hard to learn?": lambda run: [image(plot_columns(run), "Loss by column")],
         "Is the data right?": _report_songs,

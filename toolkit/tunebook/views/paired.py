@@ -1,127 +1,24 @@
-"""What sets some runs apart: their settings, and their losses step by step.
+"""Two runs' training losses, step by step.
 
 Two runs on the same examples and noise are paired. What a loss owes to its batch is then in both,
 and cancels.
 """
 
-import functools
-import os
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from tunebook.errors import TunebookError, printable
-from tunebook.runs import identity
-from tunebook.runs import record as records
-from tunebook.runs.identity import Part
-from tunebook.runs.reader import RunReader, as_run
-from tunebook.runs.record import Record
-from tunebook.values import MOST_RUNS
+from tunebook.errors import printable
+from tunebook.runs.reader import RunReader
+from tunebook.runs.significance import t_quantile
 from tunebook.views import chart, style
 from tunebook.views.chart import Chart, Line, around, spread
-from tunebook.views.job_views import views_of
+from tunebook.views.settings import CODE_CHANGES, differences, incomparable
 
-Sources = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 _DASHES = ("-", "--", ":", "-.")
-
-
-def find_runs(sources: Sources) -> list[RunReader]:
-    """Returns the runs. A folder that is not one stands for the runs in it."""
-    found: dict[Path, RunReader] = {}
-    for source in [sources] if isinstance(sources, str | os.PathLike) else sources:
-        folder = Path(os.path.expanduser(source))
-        inside = [] if records.is_run(folder) else filter(records.is_run, folder.glob("*/"))
-        paths = sorted(inside, key=_by_value)
-        for run in map(as_run, paths) if paths else [as_run(source)]:
-            found.setdefault(run.folder, run)
-            if len(found) > MOST_RUNS:
-                raise TunebookError(f"{source}: at most {MOST_RUNS} runs are compared at a time")
-    if not found:
-        raise TunebookError("there are no runs to compare")
-    return list(found.values())
-
-
-def _by_value(folder: Path) -> list[str | float]:
-    """Sorts rank=4 before rank=16, and 5e-05 before 0.001."""
-    parts = re.split(r"([0-9]+(?:\.[0-9]+)?(?:e[-+][0-9]+)?)", folder.name)
-    return [float(part) if at % 2 else part for at, part in enumerate(parts)]
-
-
-def differences(runs: Sequence[RunReader]) -> dict[str, list[str]]:
-    """Returns each setting that is not the same in all, in words, run by run."""
-    recorded = [run.record for run in runs]
-    if len({record.job for record in recorded}) > 1:
-        return {"model": [os.path.basename(record.user_config.model) for record in recorded]}
-    # A run that is waiting for its turn knows nothing of its model yet, and is like its neighbours.
-    begun = {record.user_config.model: record for record in recorded if record.has_begun}
-    for at, record in enumerate(recorded):
-        if not record.has_begun and (other := begun.get(record.user_config.model)):
-            recorded[at] = replace(
-                record, defaults=other.defaults, model_fingerprint=other.model_fingerprint
-            )
-
-    @functools.cache
-    def differing(a: int, b: int) -> set[str]:
-        found = identity.differences(recorded[a], recorded[b])
-        return {difference.name for difference in found if difference.part != Part.PATH}
-
-    # Neighbours too, in case the first run does not know a setting yet.
-    keys = {key for at in range(1, len(runs)) for a in (0, at - 1) for key in differing(a, at)}
-    tables = [_in_words(run, record) for run, record in zip(runs, recorded, strict=True)]
-    return {
-        key: _told_apart(key, [table.get(key, "none") for table in tables], differing)
-        for key in dict.fromkeys(key for table in tables for key in table)
-        if key in keys
-    }
-
-
-def _in_words(run: RunReader, record: Record) -> dict[str, str]:
-    steps = ", ".join(f"{step:,}" for step in record.code_changes)
-    return views_of(run).settings(record) | {
-        "without": ", ".join(map(str, record.without)) or "nothing",
-        "code changes": f"after step {steps}" if steps else "none",
-    }
-
-
-def first_unlike_step(runs: Sequence[RunReader]) -> int | None:
-    """Returns the first step of runs with the same settings if their losses differ there by more
-    than rounding. What no setting shows, such as a file that the loss reads, has then changed."""
-    tables = [
-        table for run in runs if run.job.read_batch and len((table := run.log.table())["step"])
-    ]
-    firsts = {int(table["step"][0]) for table in tables}
-    losses = [table["loss"][0] for table in tables]
-    if len(firsts) != 1 or np.allclose(losses, losses[0], rtol=1e-3, atol=0):
-        return None
-    return firsts.pop()
-
-
-def incomparable(runs: Sequence[RunReader], settings: Iterable[str]) -> list[str]:
-    """Returns those of these settings that change what a loss measures."""
-    return [key for key in settings if any(key in views_of(run).measured_by for run in runs)]
-
-
-def _told_apart(key: str, words: list[str], differing: Callable[[int, int], set[str]]) -> list[str]:
-    """Numbers the values that go by the same words, as when one folder held other files for each
-    run. `differing` gives the keys in which two runs differ."""
-    firsts: dict[str, list[int]] = {}  # by its words, the first run that has each value
-    versions = []
-    for at, word in enumerate(words):
-        known = firsts.setdefault(word, [])
-        same = next((first for first in known if key not in differing(first, at)), at)
-        if same == at:
-            known.append(at)
-        versions.append(known.index(same) + 1)
-    return [
-        f"{word} (version {version})" if len(firsts[word]) > 1 else word
-        for word, version in zip(words, versions, strict=True)
-    ]
 
 
 def line_name(number: int, run: RunReader) -> str:
@@ -172,7 +69,7 @@ def pair(a: RunReader, b: RunReader) -> Pair | None:
     for key in ("example", *a.record.LOG_COLUMNS):
         if not np.array_equal(ours[key][rows[0], :width], theirs[key][rows[1], :width], True):
             return None
-    if incomparable([a, b], differences([a, b])):
+    if set(incomparable([a, b], differences([a, b]))) - {CODE_CHANGES}:  # which `since` is after
         return None
     gaps = theirs["loss"][rows[1]] - ours["loss"][rows[0]]
     if left_out := a.record.left_out + b.record.left_out:
@@ -187,9 +84,10 @@ def pair(a: RunReader, b: RunReader) -> Pair | None:
 
 
 def margin(deviation: Any, count: Any) -> Any:
-    """Returns half of a 95% interval of a mean, by a series for Student's t."""
-    free = np.maximum(count - 1, 1)
-    return (1.96 + 2.37 / free + 2.82 / free**2 + 4 / free**3) * deviation / np.sqrt(count)
+    """Returns half of a 95% interval of a mean, by Student's t."""
+    counts, places = np.unique(count, return_inverse=True)
+    quantiles = np.array([t_quantile(0.025, int(size) - 1) for size in counts])
+    return quantiles[places].reshape(np.shape(count)) * deviation / np.sqrt(count)
 
 
 def gap(both: Pair, first: int | None = None) -> Gap:
@@ -225,7 +123,7 @@ def paired_chart(
         x, y, half = _running(both, window, first, last)
         name, look = line_name(number, runs[number]), line_look(number)
         lines.append(Line(name, x, y, *look, marker="", tag=str(number), spread=half))
-    title = f"Paired with run {base}, in means of {window:,} steps: a band clear of zero is real"
+    title = f"Paired with run {base}, in means of {window:,} steps: below zero fits better"
     label = f"loss less run {base}'s"
     span = (first, last) if first is not None and last is not None else None
     return Chart(title, "step", label, lines, {"no difference": 0}, span, has_legend=False)

@@ -1,0 +1,284 @@
+"""What sets some runs apart: a column for each thing that differs, and which of those make another
+setting, or another measurement."""
+
+import functools
+import os
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import Any
+
+import numpy as np
+
+from tunebook.runs import identity
+from tunebook.runs.identity import Part
+from tunebook.runs.reader import RunReader
+from tunebook.runs.record import Record
+from tunebook.views.job_views import INITIAL_WEIGHTS, in_words, views_of
+
+CODE_CHANGES, UNSEEN = "code changes", "unrecorded input"
+# These change no weight, so runs that differ in them are repeats of one setting.
+_BOOKKEEPING = (
+    *("checkpoint_every", "keep_checkpoints", "evaluate_every", "ray_address", "device", "notes"),
+    *("maximize", "minimize", "preview_every", "preview_prompts", "preview_count", "preview_steps"),
+    *("preview_guidance", "preview_control", "preview_bucket", "evaluate"),
+)
+_CODE = ("loss", "collate", "model code", "evaluate")
+_EXAMPLES = ("data", "held_out")
+
+
+def differences(
+    runs: Sequence[RunReader], seeds: Sequence[Hashable] | None = None
+) -> dict[str, list[str]]:
+    """Returns each setting that is not the same in all, in words, run by run."""
+    recorded = [run.record for run in runs]
+    if len({record.job for record in recorded}) > 1:
+        titles = (run.job.wording.title for run in runs)
+        models = [os.path.basename(record.user_config.model) for record in recorded]
+        return {"kind": list(titles), "model": models}
+    if not runs:
+        return {}
+    # A run that is waiting for its turn knows nothing of its model yet, and is like its neighbours.
+    begun = {record.user_config.model: record for record in recorded if record.has_begun}
+    for at, record in enumerate(recorded):
+        if not record.has_begun and (other := begun.get(record.user_config.model)):
+            recorded[at] = replace(
+                record, defaults=other.defaults, model_fingerprint=other.model_fingerprint
+            )
+
+    @functools.cache
+    def differing(a: int, b: int) -> set[str]:
+        found = identity.differences(recorded[a], recorded[b])
+        return {change.name for change in found if change.part not in (Part.PATH, Part.NOTES)}
+
+    # Neighbours too, in case the first run does not know a setting yet.
+    keys = {key for at in range(1, len(runs)) for a in (0, at - 1) for key in differing(a, at)}
+    seeds = seeds or [record.user_config.seed for record in recorded]
+    signatures = views_of(runs[0]).signatures(recorded, seeds)
+    keys = keys - signatures.keys() | {k for k, own in signatures.items() if len(set(own)) > 1}
+    tables = [_in_words(run, record) for run, record in zip(runs, recorded, strict=True)]
+    found = {}
+    for key in (key for key in dict.fromkeys(k for table in tables for k in table) if key in keys):
+        words = [table.get(key, "none") for table in tables]
+        found[key] = _numbered(words, signatures.get(key) or _likes(key, words, differing))
+    return found
+
+
+def _in_words(run: RunReader, record: Record) -> dict[str, str]:
+    steps = ", ".join(f"{step:,}" for step in record.code_changes)
+    fork = record.forks[-1] if record.forks else None
+    return views_of(run).settings(record) | {
+        "without": ", ".join(map(str, record.without)) or "nothing",
+        CODE_CHANGES: f"after step {steps}" if steps else "none",
+        "parent": f"step {fork.step:,} of {fork.parent}" if fork else "none",
+    }
+
+
+def _likes(key: str, words: list[str], differing: Callable[[int, int], set[str]]) -> list[int]:
+    """Returns, for each run, the first that has the same value. `differing` gives the keys in which
+    two runs differ."""
+    firsts, likes = defaultdict[str, list[int]](list), []
+    for at, word in enumerate(words):
+        same = next((first for first in firsts[word] if key not in differing(first, at)), at)
+        if same == at:
+            firsts[word].append(at)
+        likes.append(same)
+    return likes
+
+
+def _numbered(words: Sequence[str], signatures: Sequence[Hashable]) -> list[str]:
+    """Numbers the values that go by the same words, as when one folder held other files for each
+    run."""
+    versions = defaultdict[str, dict[Hashable, int]](dict)
+    for word, signature in zip(words, signatures, strict=True):
+        versions[word].setdefault(signature, len(versions[word]) + 1)
+    return [
+        word if len(versions[word]) == 1 else _version(word, versions[word][signature])
+        for word, signature in zip(words, signatures, strict=True)
+    ]
+
+
+def _version(word: str, number: int) -> str:
+    return f"{word} (version {number})" if word else f"version {number}"
+
+
+def incomparable(runs: Sequence[RunReader], keys: Iterable[str], metric: str = "loss") -> list[str]:
+    """Returns those of these settings that change what a metric measures."""
+    changing = {"kind"}
+    for run in {run.job.name: run for run in runs}.values():
+        changing.update(views_of(run).measured_by(metric))
+    if metric.endswith("loss"):
+        changing |= {CODE_CHANGES, UNSEEN}
+    if metric.startswith("fixed_"):  # which counts the example that a run leaves out
+        changing.add("without")
+    return [key for key in keys if key in changing]
+
+
+class Origin(Enum):
+    """Where a column's name comes from."""
+
+    SWEEP = "an argument of a sweep's function"
+    PARAMS = "a key of `params`"
+    VALUE = "a plain value that the user's code reads"
+    RUN = "a setting, or a part of the run such as its loss"
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    origin: Origin
+    values: list[Any]  # by run
+    words: list[str]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Of some runs. Each list has an entry for each."""
+
+    columns: list[Column]  # all that differs
+    seeds: list[Hashable]  # which tell apart the repeats of a setting
+    defining: list[Column]  # runs that agree in these are repeats of one setting
+    naming: list[Column]  # those that are enough to say which setting a run has
+
+    def key(self, at: int, names: Iterable[str] | None = None) -> tuple[str, ...]:
+        """Returns a run's words in the defining columns, or in those with these names."""
+        if names is None:
+            return tuple(column.words[at] for column in self.defining)
+        return tuple(
+            c.words[at] for c in self.columns if c.origin == Origin.RUN and c.name in names
+        )
+
+    def label(self, at: int) -> str:
+        return ", ".join(f"{column.name} {column.words[at]}" for column in self.naming)
+
+
+def settings_of(runs: Sequence[RunReader], over: str | None) -> Settings:
+    """`over` names the setting, such as the seed, whose values are repeats of one another."""
+    records = [run.record for run in runs]
+    seeds: list[Hashable] = [in_words(value_of(record, over)) for record in records]
+    own = _own_columns(records)
+    taken = {column.name for column in own if column.origin == Origin.SWEEP}
+    columns = [
+        Column(key, Origin.RUN, list(map(_plain, records, [key] * len(runs), words)), words)
+        for key, words in differences(runs, seeds).items()
+        if key != "params" and not _is_default_interval(key, records)
+    ]
+    # A sweep's argument that is passed on as the setting of its name is that setting.
+    passed_on = {c.name for c in columns for o in own if (o.name, o.words) == (c.name, c.words)}
+    own = [column for column in own if column.name not in passed_on]
+    columns = [*(_unlike(column, columns) for column in own), *columns]
+    columns += _unseen(runs, columns)
+
+    is_same_text = all(r.provenance.source == records[0].provenance.source for r in records)
+
+    def is_repeated(column: Column) -> bool:
+        """A seed may also split the data, or be one of the values that the code reads."""
+        if column.name in (over, INITIAL_WEIGHTS, *_BOOKKEEPING) and column.name not in taken - {
+            over
+        }:
+            return True
+        follows = column.origin == Origin.VALUE or column.name in ("seed", *_EXAMPLES)
+        follows |= column.name in _CODE and is_same_text
+        return follows and _decide([seeds], column.words) and _decide([column.words], seeds)
+
+    defining = [column for column in columns if not is_repeated(column)]
+    if not defining and len(set(seeds)) == 1:
+        defining = [column for column in columns if column.name == INITIAL_WEIGHTS]
+    return Settings(columns, seeds, defining, _naming(defining, taken, is_same_text))
+
+
+def value_of(record: Record, name: str | None) -> Any:
+    """Returns a run's value for a name that its user gave, or None if it has none."""
+    for values in (record.provenance.trial, record.user_config.params or {}):
+        if name in values:
+            return values[name]
+    return getattr(record.config, name or "", record.provenance.values.get(name or ""))
+
+
+def _own_columns(records: Sequence[Record]) -> list[Column]:
+    """Returns those that go by the user's own names. A sweep's argument may also be in `params`, or
+    be read by the loss, and then has one column."""
+    columns: list[Column] = []
+    for origin, tables in (
+        (Origin.SWEEP, [record.provenance.trial for record in records]),
+        (Origin.PARAMS, [record.user_config.params or {} for record in records]),
+        (Origin.VALUE, [record.steady_values for record in records]),
+    ):
+        if origin == Origin.SWEEP and not all(tables):
+            # Beside a run from outside the sweep, only what that run has under the name compares.
+            names = {name for table in tables for name in table}
+            tables = [{name: value_of(record, name) for name in names} for record in records]
+        for name in dict.fromkeys(name for table in tables for name in table):
+            values = [table.get(name) for table in tables]
+            column = Column(name, origin, values, list(map(in_words, values)))
+            # A value that only some read is part of an edit, which the code's version shows.
+            known = [w for w, table in zip(column.words, tables, strict=True) if name in table]
+            varies = len(set(known if origin == Origin.VALUE else column.words)) > 1
+            if varies and not any((c.name, c.words) == (name, column.words) for c in columns):
+                columns.append(_unlike(column, columns))
+    return columns
+
+
+def _unlike(column: Column, others: Sequence[Column]) -> Column:
+    """Returns the column under a name that no other has."""
+    if all(other.name != column.name for other in others):
+        return column
+    return replace(column, name=f"{column.origin.name.lower()}.{column.name}")
+
+
+def _plain(record: Record, key: str, word: str) -> Any:
+    """Returns a setting as the user would write it, if its words stand for nothing more."""
+    value = getattr(record, "settings", {}).get(key, getattr(record.config, key, word))
+    is_plain = isinstance(value, str | int | float | tuple | None) and in_words(value) == word
+    return value if is_plain else word
+
+
+def _is_default_interval(key: str, records: Sequence[Record]) -> bool:
+    """Such a default only follows the number of steps."""
+    return key.endswith("_every") and all(getattr(r.user_config, key) is None for r in records)
+
+
+def _unseen(runs: Sequence[RunReader], columns: Sequence[Column]) -> list[Column]:
+    """Returns a column for what no record shows, such as a file that the loss reads. That has
+    changed if runs which are alike in all else differ at their first step by more than rounding."""
+    firsts, versions = defaultdict[Hashable, list[float]](list), []
+    for at, run in enumerate(runs):
+        table, version = run.log.table(), 0
+        if run.job.read_batch and len(table["step"]):
+            known = firsts[table["step"][0], *(column.words[at] for column in columns)]
+            is_near = np.isclose(known, table["loss"][0], rtol=1e-3, atol=0)
+            version = int(np.argmax([*is_near, True]))
+            known[version : version + 1] = known[version : version + 1] or [table["loss"][0]]
+        versions.append(version)
+    words = _numbered([""] * len(runs), versions)
+    return [Column(UNSEEN, Origin.RUN, list(words), words)] if any(versions) else []
+
+
+def _decide(columns: Sequence[Sequence[Hashable]], other: Sequence[Hashable]) -> bool:
+    """Whether runs that agree in all these columns also agree in the other."""
+    rows = list(zip(*columns, strict=True))
+    return bool(rows) and len(set(rows)) == len(set(zip(rows, other, strict=True)))
+
+
+def _naming(defining: Sequence[Column], swept: set[str], is_same_text: bool) -> list[Column]:
+    """Leaves out what only follows from values that the user named, as the version of the loss does
+    from a number that it reads."""
+
+    def words_of(*origins: Origin) -> list[list[str]]:
+        return [c.words for c in defining if c.origin in origins or c.name in swept]
+
+    def follows(column: Column) -> bool:
+        if column.origin == Origin.SWEEP or column.name in swept:
+            return False
+        if _decide(words_of(Origin.SWEEP), column.words):
+            return True
+        is_part = column.origin == Origin.RUN and column.name in (*_CODE, *_EXAMPLES, "model")
+        if (is_part or column.origin == Origin.VALUE) and _decide(
+            words_of(Origin.PARAMS), column.words
+        ):
+            return True
+        is_code = is_part and column.name in _CODE and is_same_text
+        return is_code and _decide(words_of(Origin.PARAMS, Origin.VALUE), column.words)
+
+    return [column for column in defining if not follows(column)]

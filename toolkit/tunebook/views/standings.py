@@ -1,0 +1,360 @@
+"""Which setting leads by a metric, by how much, and whether that is more than noise."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from tunebook.errors import TunebookError, counted, suggest
+from tunebook.runs import held_out, judging
+from tunebook.runs.metrics import Curve
+from tunebook.runs.reader import RunReader
+from tunebook.runs.significance import FEWEST_SEEDS, Lead, Result, Results, Verdict, judge
+from tunebook.runs.status import Status
+from tunebook.views.settings import Origin, Settings, incomparable
+
+_MOST_NAMED = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Progress:
+    """What a run had measured at one moment."""
+
+    run: RunReader
+    status: Status
+    curves: dict[str, Curve]  # since its code or its data last changed
+    saved: list[int]  # the steps of its checkpoints
+    metric: str | None  # that it is judged by
+    _results: dict[tuple[str, int], Result] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, run: RunReader) -> "Progress":
+        status, record = run.status, run.record
+        since, every = record.comparable_since, run.log.evaluations().items()
+        curves = {name: (x[x > since], y[x > since]) for name, (x, y) in every}
+        return cls(run, status, curves, list(run.checkpoints()), judging.metric_of(record, run.log))
+
+    def curve(self, metric: str) -> Curve:
+        steps, values = self.curves.get(judging.find_metric(metric, self.curves) or "", ([], []))
+        return np.asarray(steps), np.asarray(values)
+
+    def best_step(self, metric: str, is_higher_better: bool) -> int | None:
+        """Returns the checkpoint that is best by a metric, or before there is one, the step."""
+        steps, values = self.curve(metric)
+        if (is_saved := np.isin(steps, self.saved)).any():
+            steps, values = steps[is_saved], values[is_saved]
+        if not len(steps):
+            return None
+        return int(steps[values.argmax() if is_higher_better else values.argmin()])
+
+    def metrics_at(self, step: int | None) -> dict[str, float]:
+        at_step = ((name, values[steps == step]) for name, (steps, values) in self.curves.items())
+        return {name: float(values[0]) for name, values in at_step if len(values)}
+
+    def result(self, metric: str, step: int) -> Result:
+        name = judging.find_metric(metric, self.curves) or metric
+        if (name, step) not in self._results:
+            terms = held_out.terms(self.run.folder, step, name)
+            self._results[name, step] = Result(self.metrics_at(step)[name], terms)
+        return self._results[name, step]
+
+
+@dataclass(frozen=True)
+class Group:
+    """The runs of one setting that are ranked."""
+
+    members: list[int]  # their places among all the runs
+    label: str
+    results: Results
+
+    @property
+    def values(self) -> list[float]:
+        return [result.value for result in self.results.values()]
+
+    @property
+    def mean(self) -> float:
+        return float(np.mean(self.values))
+
+
+@dataclass(frozen=True)
+class Standings:
+    """Each list of runs is in the order in which they were given."""
+
+    progress: Sequence[Progress]
+    settings: Settings
+    metric: str
+    is_higher_better: bool | None  # None if nothing says, and then no run is ranked
+    steps: list[int | None]  # at which each run's metrics are read
+    sentences: Sequence[str] = ()
+    shared_step: int = 0  # at which runs that have not finished are ranked, if they are
+    groups: Sequence[Group] = ()  # the leader first. There are none if the runs do not compete
+    tied: Sequence[Group] = ()  # those that are level with it, or had the seeds and are not behind
+    is_clear: bool = False
+
+    @property
+    def is_tie(self) -> bool:
+        return bool(self.tied)
+
+    @property
+    def best(self) -> dict[str, Any] | None:
+        if not self.groups:
+            return None
+        return {c.name: c.values[self.groups[0].members[0]] for c in self.settings.naming}
+
+    def order(self) -> list[int]:
+        """Returns the runs' places: the leader's first, and those that are not ranked last."""
+        sign = -1 if self.is_higher_better else 1
+
+        def score(at: int) -> float:
+            return sign * self.progress[at].result(self.metric, self.steps[at] or 0).value
+
+        ranked = [at for group in self.groups for at in sorted(group.members, key=score)]
+        return list(dict.fromkeys([*ranked, *range(len(self.progress))]))
+
+
+def metric_names(progress: Sequence[Progress]) -> list[str]:
+    """Returns every metric that a run has, with those on the training examples last."""
+    names = dict.fromkeys(name for run in progress for name in run.curves)
+    return sorted(names, key=lambda name: (name.startswith("fixed_"), name.endswith("_loss")))
+
+
+def usual_metric(progress: Sequence[Progress], settings: Settings) -> str:
+    """Returns the metric that most of the runs are judged by. If they do not compare in that, it
+    is a held-out one in which they do, such as accuracy."""
+    chosen = [run.metric for run in progress if run.metric and run.run.record.user_config.metric]
+    votes = Counter(chosen or [run.metric for run in progress if run.metric])
+    usual = next((name for name, _ in votes.most_common(1)), "held_out_loss")
+    if not _unlike(progress, settings, usual):
+        return usual
+    return next(_comparable_metrics(progress, settings), usual)
+
+
+def _comparable_metrics(progress: Sequence[Progress], settings: Settings) -> Iterator[str]:
+    for name in metric_names(progress):
+        is_usable = not name.startswith("fixed_") and direction(progress, name) is not None
+        if is_usable and not _unlike(progress, settings, name):
+            yield name
+
+
+def known_metric(progress: Sequence[Progress], name: str) -> str:
+    """Returns what the runs call a metric. Raises if they have some, and not this."""
+    known = metric_names(progress)
+    if not (found := judging.find_metric(name, known)) and known:
+        raise TunebookError(f'no run has a metric called "{name}"; {suggest(name, known)}')
+    return found or name
+
+
+def direction(progress: Sequence[Progress], metric: str) -> bool | None:
+    """Returns whether higher is better, if the runs or the metric's name say."""
+    configs = (run.run.record.user_config for run in progress if run.metric == metric)
+    said = {bool(config.maximize) for config in configs if config.metric}
+    return said.pop() if len(said) == 1 else judging.is_higher_better(metric)
+
+
+def _unlike(progress: Sequence[Progress], settings: Settings, metric: str) -> list[str]:
+    """Returns the settings by which the runs measure this metric in other ways. What only follows
+    the seed, such as the fixed noise, is as much noise as the seed is."""
+    names = [column.name for column in settings.defining if column.origin == Origin.RUN]
+    names += [c.name for c in settings.columns if c.name in ("evaluate", "evaluation_draws")]
+    return incomparable([run.run for run in progress], dict.fromkeys(names), metric)
+
+
+def rivals(progress: Sequence[Progress], settings: Settings, metric: str) -> list[list[int]]:
+    """Returns the places of the runs, in lists of those that measure the metric alike."""
+    unlike, alike = _unlike(progress, settings, metric), defaultdict[Hashable, list[int]](list)
+    for at in range(len(progress)):
+        alike[settings.key(at, unlike)].append(at)
+    return list(alike.values())
+
+
+def grouped(settings: Settings, results: dict[int, Result]) -> list[Group]:
+    """Puts the runs with these places into settings. Two with one seed count as one, since they may
+    be copies."""
+    members = defaultdict[Hashable, list[int]](list)
+    for at in results:
+        members[settings.key(at)].append(at)
+    groups = []
+    for places in members.values():
+        by_seed = defaultdict[Hashable, list[Result]](list)
+        for at in places:
+            by_seed[settings.seeds[at]].append(results[at])
+        means = {
+            seed: replace(twins[0], value=float(np.mean([twin.value for twin in twins])))
+            for seed, twins in by_seed.items()
+        }
+        groups.append(Group(places, settings.label(places[0]), means))
+    return groups
+
+
+def standings(
+    progress: Sequence[Progress],
+    settings: Settings,
+    metric: str,
+    is_higher_better: bool | None,
+    over: str | None = "seed",
+) -> Standings:
+    """Ranks the runs that have finished, each at its best checkpoint. Until one has, it
+    ranks all at the last step that all have been evaluated at."""
+    if is_higher_better is None:
+        last = [int(max(run.curve(metric)[0], default=0)) or None for run in progress]
+        sentence = f"No run says whether a higher {metric} is better, so none is ranked."
+        return Standings(progress, settings, metric, None, last, [sentence])
+    steps = [run.best_step(metric, is_higher_better) for run in progress]
+    found = Standings(progress, settings, metric, is_higher_better, steps)
+    measured = [at for at, step in enumerate(steps) if step is not None]
+    if not measured:
+        return replace(found, sentences=[f"No run has measured {metric} yet."])
+    ranked = {at: steps[at] or 0 for at in measured if progress[at].status.state == "finished"}
+    sound = [at for at in measured if progress[at].status.state != "failed"]
+    shared = 0 if ranked else _last_shared_step([progress[at] for at in sound], metric)
+    if shared:
+        ranked = dict.fromkeys(sound, shared)
+        steps = [ranked.get(at, step) for at, step in enumerate(steps)]
+        found = replace(found, steps=steps, shared_step=shared)
+    results = {at: progress[at].result(metric, step) for at, step in ranked.items()}
+    unranked = _unranked(progress, ranked, metric)
+    heats = [[at for at in heat if at in ranked] for heat in rivals(progress, settings, metric)]
+    contests = [grouped(settings, {at: results[at] for at in heat}) for heat in heats if heat]
+    if not contests:
+        return replace(found, sentences=unranked)
+
+    failed = {settings.key(at) for at, run in enumerate(progress) if run.status.state == "failed"}
+    words = _Words(metric, over or "seed", shared)
+    if len(contests) > 1:
+        sentences = [_why_not(progress, settings, metric)]
+        for groups in [groups for groups in contests if len(groups) > 1][:_MOST_NAMED]:
+            verdict = judge([group.results for group in groups], is_higher_better)
+            has_failed = settings.key(groups[verdict.order[0]].members[0]) in failed
+            said = " ".join(words.of(groups, verdict, has_failed))
+            sentences.append(f"Among {counted(len(groups), 'setting')} that compare: {said}")
+        return replace(found, sentences=[*sentences, *unranked])
+
+    (groups,) = contests
+    verdict = judge([group.results for group in groups], is_higher_better)
+    has_failed = settings.key(groups[verdict.order[0]].members[0]) in failed
+    return replace(
+        found,
+        groups=[groups[at] for at in verdict.order],
+        tied=[groups[at] for at in _tied(groups, verdict)],
+        is_clear=verdict.is_clear and not (shared or has_failed),
+        sentences=[*words.of(groups, verdict, has_failed), *unranked],
+    )
+
+
+def _level(groups: Sequence[Group], verdict: Verdict) -> list[int]:
+    """Returns the settings after the leader that have just its mean."""
+    leader, *others = verdict.order
+    return [at for at in others if math.isclose(groups[at].mean, groups[leader].mean)]
+
+
+def _tied(groups: Sequence[Group], verdict: Verdict) -> list[int]:
+    within_noise = [at for at in verdict.contenders if verdict.leads[at].seeds >= FEWEST_SEEDS]
+    return list(dict.fromkeys([*_level(groups, verdict), *within_noise]))
+
+
+def _last_shared_step(progress: Sequence[Progress], metric: str) -> int:
+    steps = [set(run.curve(metric)[0].tolist()) for run in progress]
+    return int(max(set.intersection(*steps), default=0)) if steps else 0
+
+
+def _why_not(progress: Sequence[Progress], settings: Settings, metric: str) -> str:
+    keys = " and ".join(_unlike(progress, settings, metric))
+    sentence = f"These runs differ in {keys}, so their {metric} measures different things."
+    if other := next(_comparable_metrics(progress, settings), None):
+        return f"{sentence} Compare them by {other}."
+    return f"{sentence} Compare their samples, or a metric that they measure alike."
+
+
+def _unranked(progress: Sequence[Progress], ranked: Collection[int], metric: str) -> list[str]:
+    causes = Counter[str]()
+    for run in (run for at, run in enumerate(progress) if at not in ranked):
+        if run.status.state in ("failed", "finished"):
+            causes["failed" if run.status.state == "failed" else f"without {metric}"] += 1
+        else:
+            causes["still to finish" if run.status.alive else "stopped"] += 1
+    if not causes:
+        return []
+    counts = (f"{counted(count, 'run')} {cause}" for cause, count in causes.items())
+    sentence = f"Not ranked: {', '.join(counts)}."
+    if causes["stopped"]:
+        sentence += " Nothing is known of a stopped run at a length that it did not reach."
+    return [sentence]
+
+
+@dataclass(frozen=True)
+class _Words:
+    """Says a verdict in sentences."""
+
+    metric: str
+    seed: str  # what a repeat is called
+    so_far: int  # the step at which unfinished runs are compared, or 0
+
+    def of(self, groups: Sequence[Group], verdict: Verdict, has_failed: bool) -> Iterator[str]:
+        leader = groups[verdict.order[0]]
+        if self.so_far:
+            yield f"No run has finished, so all are compared at step {self.so_far:,}."
+        if len(groups) == 1:
+            yield f"{leader.label or 'This setting'} has {self._value(leader)}."
+            yield "There is no other setting to rank it against."
+            return
+        second, lead = groups[verdict.order[1]], verdict.leads[verdict.order[1]]
+        if level := _level(groups, verdict):
+            equals = [leader, *(groups[at] for at in level)]
+            yield f"A tie: {_named(equals)} each have {self.metric} {leader.mean:.4g}."
+            return
+        is_clear = verdict.is_clear and not (has_failed or self.so_far)
+        yield f"{leader.label} {'is best' if is_clear else 'leads'}, with {self._value(leader)}."
+        gap = f"Next is {second.label}, {abs(leader.mean - second.mean):.2g} behind"
+        if not np.isclose(lead.size, abs(leader.mean - second.mean)):
+            gap += f" ({lead.size:.2g} on the {self.seed}s that both have)"
+        if lead.seeds < FEWEST_SEEDS:
+            yield f"{gap}."
+            yield self._too_few(lead)
+        else:
+            yield f"{gap}, where noise could give {lead.margin():.2g}."
+            yield from self._judged(groups, verdict, lead)
+        if has_failed:
+            yield "But one of its runs failed, so it is no clear winner."
+
+    def _value(self, group: Group) -> str:
+        text, values = f"{self.metric} {group.mean:.4g}", group.values
+        if len(values) == 1:
+            return text
+        ends = f"{min(values):.4g} to {max(values):.4g}"
+        return f"{text}, the mean of {counted(len(values), self.seed)} from {ends}"
+
+    def _too_few(self, lead: Lead) -> str:
+        sentence = (
+            f"With {counted(lead.seeds, self.seed)}, that may be the setting or the {self.seed}: "
+            f"train each with at least {FEWEST_SEEDS} to tell."
+        )
+        if lead.seeds == 1 and lead.examples and lead.size <= lead.margin():
+            sentence += f" Other held-out examples alone could give {lead.margin():.2g}."
+        return sentence
+
+    def _judged(self, groups: Sequence[Group], verdict: Verdict, lead: Lead) -> Iterator[str]:
+        tied = _tied(groups, verdict)
+        untried = [groups[at] for at in verdict.contenders if at not in tied]
+        if verdict.is_clear:
+            many = f", even for the best of {len(groups):,} settings" if len(groups) > 2 else ""
+            yield f"That is more than noise{many}."
+        elif tied:
+            named = _named([groups[at] for at in (verdict.order[0], *tied)])
+            yield f"No clear winner: it is a tie between {named}."
+        if untried:
+            yield f"{_named(untried)} had too few {self.seed}s to be ruled out."
+        if lead.is_paired:
+            examples = f" and {counted(lead.examples, 'held-out example')}" if lead.examples else ""
+            yield f"The runs are paired on {counted(lead.seeds, self.seed)}{examples}."
+        else:
+            yield f"They share too few {self.seed}s to be paired, which makes the noise larger."
+
+
+def _named(groups: Sequence[Group]) -> str:
+    labels = [f"({group.label})" if "," in group.label else group.label for group in groups]
+    if len(labels) > _MOST_NAMED + 1:
+        labels[_MOST_NAMED:] = [f"{len(labels) - _MOST_NAMED:,} more"]
+    return " and ".join(filter(None, [", ".join(labels[:-1]), labels[-1]]))
