@@ -171,9 +171,9 @@ def test_a_comparison_never_calls_edited_runs_the_same(cell):
     assert "differ only in learning_rate" in headline('"rate": 0.01', '"rate": 0.02')
     assert "differ only in model code" in headline(*EDITS["model.Net.forward"])
     said = headline(*EDITS["loss.criterion.class"])
-    assert ("different losses" in said, "★" in said) == (True, False)
+    assert ("different losses" in said, "leads" in said) == (True, False)
     cell.file.write_text("2")
-    assert "other losses at step 1" in headline()
+    assert "other first losses" in headline()
 
 
 def test_a_branch_is_refused_after_an_edit(cell, tmp_path):

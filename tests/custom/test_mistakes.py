@@ -71,7 +71,7 @@ def giving(change):
         ({"rank": 4}, "rank and alpha are for LoRA"),
         ({"targets": "5"}, 'LoRA target "5" matches no layer'),
         ({"lr": 0.1}, 'unknown key "lr"; here it is "learning_rate"'),
-        ({"epochs": 3}, 'a run is counted in "steps"'),
+        ({"epochs": 3}, "steps and epochs both"),
         ({"steps": 0}, "steps: Input should be greater"),
         ({"shard": True}, "shard does not apply"),
     ],

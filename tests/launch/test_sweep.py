@@ -34,7 +34,8 @@ def test_each_combination_gets_a_folder_that_is_named_for_it(configure):
         ({"prompt": "abc"}, "prompt: give a list"),
         ({"rnak": [4]}, "nearest valid names are rank"),
         ({"rank": [4, -1]}, "rank"),
-        ({"seed": range(10**12)}, "limit of 64 runs"),
+        ({"seed": range(10**12)}, "limit of 1,000 runs"),
+        ({"seed": range(65)}, "limit of 64 runs in a queue"),
     ],
 )
 def test_a_bad_grid_is_refused_before_anything_is_written(configure, grid, cause):

@@ -129,20 +129,22 @@ def test_runs_are_overlaid_with_only_what_differs(configure, trained, photos, tm
     drawn = [dict(line.get_xydata()) for axes in figure.axes for line in axes.lines]
     assert all(run.fixed_loss() in drawn for run in runs)
     best = min(run.fixed_loss()[6] for run in runs)
-    assert f"★ fixed noise {best:.4g} at step 6" in words(figure)
+    assert f"rank=4 leads, with fixed_loss {best:.4g}" in words(figure)
     minutes = runs_charts({1: as_run(runs[0])}, "minutes", False, None, None)[0].lines[0].x
     assert minutes == pytest.approx(
         [runs[0].metrics()["seconds"][:n].sum() / 60 for n in (0, 3, 6)]
     )
 
-    assert "★" not in words(V.plot_runs([runs[0], trained("other noise", seed=1)]))
+    assert "leads" not in words(V.plot_runs([runs[0], trained("other noise", seed=1)]))
     (photos / "0.txt").write_text("another caption")
     runs[1] = tb.fit(configure("c"))
     assert differences([*map(as_run, runs)]) == {
         "data": ["photos (version 1)", "photos (version 2)"]
     }
-    assert "compare their samples, not their losses" in words(V.plot_runs(runs))
-    assert "★" not in words(V.plot_runs(runs))
+    assert "differ in data, so their fixed_loss measures different things" in words(
+        V.plot_runs(runs)
+    )
+    assert "leads" not in words(V.plot_runs(runs))
 
 
 STORED = sorted(FIXTURES.glob("format_*/**/run.json"))

@@ -239,13 +239,16 @@ def test_the_comparison(handle, trained):
     panel["Along"], panel["log scale"] = "minutes", True
     assert panel.saves(V.plot_runs(runs, x="minutes", log=True))
     shutil.rmtree(runs[0].folder)
-    until(lambda: panel.text("td b") == "2. 2\n3. 10")
+    until(lambda: set(panel.text("td b").splitlines()) == {"2. 2", "3. 10"})
+    for order, names in (("rank", "2. 2\n3. 10"), ("-rank", "3. 10\n2. 2")):
+        panel.send(set="Sort by", value=order)
+        assert panel.text("td b") == names
     panel.send(set="Hidden lines", value=["3. 10"])
-    assert panel.saves(runs_figure({2: as_run(runs[1])}, "minutes", True))
+    assert panel.text("td b") == "2. 2"
     assert [line["name"] for line in panel.charts()[0]["lines"]] == ["2. 2", "3. 10"]
     panel.send(set="Hidden lines", value=["3. 10", "2. 2"])
-    assert panel.saves(runs_figure({}, "minutes", True))
-    assert not panel.unused()
+    assert not panel.find("td b, .tb-error")
+    assert panel.unused() == {"Sort by", "Metric"}
 
 
 def drawn(panel):

@@ -98,10 +98,10 @@ def test_open_widgets_stay_live_and_true(lab, page, configure, photos):
     outlives_a_stall(lab, board)
 
     lab.run(runs)
-    starred = runs.locator("tr", has_text="★")
-    expect(starred).to_contain_text("rank=8")
+    leading = runs.locator("tr.tb-leading")
+    expect(leading).to_contain_text("rank=8")
     copy_with_best_loss(run, lab.folder / "sweep/rank=2", 0.001)
-    expect(starred).to_contain_text("3. rank=2")
+    expect(leading).to_contain_text("3. rank=2")
     shoot(runs, "joined")
 
     lab.run(picker)
@@ -171,7 +171,7 @@ def test_a_displayed_sweep_takes_in_the_runs_of_a_wider_one(configure, handle, t
     run, folder = tb.fit(configure(**CHEAP)), tmp_path / "sweep"
     folder.mkdir()
     runs = [copy_with_best_loss(run, folder / f"rank={n}", n / 1000) for n in (4, 8)]
-    panel = handle(tb.explore.runs(Sweep(folder, runs)))
+    panel = handle(tb.explore.runs(Sweep(folder, [run.folder.name for run in runs])))
     copy_with_best_loss(run, folder / "rank=2", 0.002)
     assert panel.says("3. rank=2")
-    assert [row.b.text for row in panel.find("tr") if "★" in row.text] == ["3. rank=2"]
+    assert [row.b.text for row in panel.find("tr.tb-leading")] == ["3. rank=2"]

@@ -13,6 +13,7 @@ from tunebook.views.standings import Progress, grouped, rivals
 
 SHARES = (1 / 9, 1 / 3, 1)  # of its steps, that a run has trained after each round
 _KEPT_ONE_IN = 3
+_BY_CHANCE = 0.02  # how often a run that is as good as the leader may seem to be ruled out
 
 
 def survivors(
@@ -30,7 +31,7 @@ def survivors(
         at: lead(best, settings[at]) if is_higher_better else lead(settings[at], best)
         for at in order[count:]
     }
-    in_reach = [at for at, found in leads.items() if not found.size > found.margin()]
+    in_reach = [at for at, found in leads.items() if not found.size > found.margin(_BY_CHANCE)]
     middle = order[len(order) // 2]
     # A metric of the whole set, from one seed, shows no noise, and so can rule nothing out.
     is_too_early = middle in in_reach and (

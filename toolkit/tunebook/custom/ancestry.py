@@ -27,7 +27,7 @@ def starts_from(model: Any, new: CustomRecord, others: Iterable[Record]) -> str 
     one trained them."""
     candidates = {record.user_config.out: record for record in (*_recent_records(), *others)}
     for folder, record in candidates.items():
-        if isinstance(record, CustomRecord) and folder != new.user_config.out:
+        if isinstance(record, CustomRecord):
             if record.model_fingerprint == new.model_fingerprint and record.provenance.starts_from:
                 return record.provenance.starts_from
             if step := trained_step(model, record, new.weights):

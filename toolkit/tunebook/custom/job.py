@@ -29,7 +29,7 @@ JOB: Job[CustomConfig, CustomRecord, UserCode] = Job(
         whole_model="holds a model's trained weights, not a LoRA adapter; put them into the "
         "model with `run.load_into(model)`, and save that. Comparing them needs their "
         "run's folder",
-        how_to_resume="make the same call of tb.train again to go on",
+        how_to_resume="call tb.train again in the same way to go on",
     ),
     reopen=reopen,
     read_batch=read_batch,

@@ -91,11 +91,16 @@ class CustomRecord(Record[CustomConfig]):
         """An edit that only a replay can judge is left to `describe`."""
         from tunebook.custom.ancestry import trained_step
 
-        yield from super().evident_changes(fresh, inputs)
+        found = self.job_differences(fresh)
+        yield from (c for c in found if c.part == Part.DATA or c.name == "trainable")
         old, new = self.source(), fresh.source()
         if old.method == new.method:
-            for name in (name for name in old.edits(new) if not is_hint(name)):
-                yield Difference(Part.SOURCE, name, _edit_in_words(name, self, fresh))
+            edits = [name for name in old.edits(new) if not is_hint(name)]
+            # An edit of a function hides one of the values that it reads.
+            within = [name for edit in edits for name in old.within(edit) if name != edit]
+            for name in (*edits, *within):
+                if (text := _value_change(name, self, fresh)) or name in edits:
+                    yield Difference(Part.SOURCE, name, text or f"`{name}` is not what it was")
         if self.layers != fresh.layers or self.weights.keys() != fresh.weights.keys():
             yield Difference(Part.MODEL, "model", "the model has other layers")
         elif self.weights != fresh.weights and not trained_step(inputs.model, self, fresh.weights):
@@ -161,12 +166,13 @@ class CustomRecord(Record[CustomConfig]):
         ]
 
 
-def _edit_in_words(name: str, then: Record, now: Record) -> str:
+def _value_change(name: str, then: Record, now: Record) -> str:
+    """Returns how a plain value with this name in the source has changed, if it is one."""
     old, new = then.provenance.values, now.provenance.values
     for key in (key for key in old if f".{name}".endswith(f".{key}")):
         if new.get(key, old[key]) != old[key]:
             return f"{key} was {old[key]!r:.60} and is now {new[key]!r:.60}"
-    return f"`{name}` is not what it was"
+    return ""
 
 
 def record_at(checkpoint: Checkpoint) -> CustomRecord:

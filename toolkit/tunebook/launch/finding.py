@@ -11,10 +11,11 @@ from pathlib import Path
 
 from tunebook.errors import TunebookError, tell
 from tunebook.launch.claim import OtherRunError, claim, has_trained, refuse_unusable_settings
-from tunebook.runs import atomic, lock, status
+from tunebook.runs import atomic, lock
 from tunebook.runs import record as records
 from tunebook.runs.identity import CHANGES, Difference, Part, differences
 from tunebook.runs.job import ConfigT, InputsT, Job, OpenRun, RecordT
+from tunebook.runs.metrics import Log
 from tunebook.runs.record import Record
 
 HOME = "runs"  # in the working folder
@@ -150,8 +151,11 @@ def _what_changed(
         return ""
 
     def distance(run: Record) -> tuple[bool, int]:
-        names = {change.name for change in changes[run.user_config.out]}
-        return run.user_config.model != fresh.user_config.model, len(names)
+        """An edit hides those within what was edited, so the code is counted by its entries."""
+        found, old, new = changes[run.user_config.out], run.provenance.code, fresh.provenance.code
+        names = {change.name for change in found if change.part != Part.SOURCE}
+        edits = sum(old.get(name) != new.get(name) for name in old | new)
+        return run.user_config.model != fresh.user_config.model, max(len(names) + edits, 1)
 
     nearest = min(others, key=distance)
     found, folder = changes[nearest.user_config.out], nearest.user_config.out
@@ -161,9 +165,8 @@ def _what_changed(
         lines = [f"the model was {Path(nearest.user_config.model).name}"]
     more = f"; and {len(lines) - _MOST_CHANGES} more" if len(lines) > _MOST_CHANGES else ""
     line = f" Against {folder.name}, {'; '.join(lines[:_MOST_CHANGES])}{more}."
-    is_unfinished = status.last_written(folder)["state"] != "finished"
-    can_go_on = is_unfinished or any(change.name in ("steps", "epochs") for change in found)
-    if can_go_on and all(change.part == Part.OPTION for change in found):
+    has_steps_left = (fresh.config.steps or nearest.config.steps or 0) > Log(folder).last_step()
+    if has_steps_left and all(change.part == Part.OPTION for change in found):
         line += f' To go on with that one instead, give out="{short_name(folder)}".'
     return line
 

@@ -15,7 +15,7 @@ from tunebook.runs.held_out import Terms
 
 # How often equal settings may get a clear winner. A test from a few seeds is only approximate, so
 # this leaves room under the 5% that is promised.
-ERROR_RATE = 0.04
+ERROR_RATE = 0.03
 # Fine-tuning often works on one seed and fails on the next. With two seeds each, one of two equal
 # settings then gets both good ones and the other both bad ones, one time in eight.
 FEWEST_SEEDS = 3

@@ -104,8 +104,9 @@ def _rows(runs: Sequence[RunReader], results: Mapping[int, tuple[str, float]]) -
     return rows
 
 
-def _in_words(mistake: Mistake) -> str:
-    return ", ".join(f"{k} {v:.3g}" for k, v in {"loss": mistake.loss, **mistake.metrics}.items())
+def _in_words(mistake: Mistake, has_loss: bool = True) -> str:
+    numbers = ({"loss": mistake.loss} if has_loss else {}) | mistake.metrics
+    return ", ".join(f"{name} {value:.3g}" for name, value in numbers.items())
 
 
 def _hint(rows: Sequence[Row]) -> str:
@@ -136,7 +137,8 @@ class Advantage:
     def table(self, page: int) -> Table:
         results = {}
         for ours, theirs in self.examples[(page - 1) * _PAGE_OF_TWO :][:_PAGE_OF_TWO]:
-            lines = f"better: {_in_words(ours)}", f"worse: {_in_words(theirs)}"
+            sides = zip(("this run", "the other"), (ours, theirs), strict=True)
+            lines = (f"{side}: {_in_words(found, self.compares_losses)}" for side, found in sides)
             results[ours.index] = "\n".join(lines), theirs.loss - ours.loss
         rows = _rows(self.runs, results)
         axis = Axis("how much lower its loss is") if self.compares_losses else None

@@ -41,6 +41,7 @@ from tunebook.views.tree import draw_tree, tree_html, tree_lanes
 PAGE = 28  # runs, which is as many as colours and dashes tell apart
 _MOST_SAMPLES = 4
 _MOST_VERDICTS = 8
+_ON_BATCHES = "In training loss, with this one seed. The ± and the band are how the batches vary:"
 _MOST_POINTS = 500  # of a smoothed line
 _SAME_METHOD = ("prompts", "seeds", "look", "pictures", "image_model")
 _TITLES = {
@@ -89,7 +90,7 @@ def runs_figure(look: Look, found: Standings, question: Question, shown: Shown) 
     base, pairs = _pairs(runs, found, shown.base)
     if pairs:
         chart.draw_row(sheet, [paired.paired_chart(runs, base, pairs)])
-        sheet.paragraph("\n".join(paired.verdicts(base, pairs)[:_MOST_VERDICTS]))
+        sheet.paragraph("\n".join([_ON_BATCHES, *paired.verdicts(base, pairs)[:_MOST_VERDICTS]]))
     verdict, scored = compare_scores(runs)
     if scored:
         sheet.heading(verdict)
@@ -134,7 +135,7 @@ def runs_charts(
     if found and found.metric not in CURVES:
         way = {True: ": higher is better", False: ": lower is better", None: ""}
         del titles["fixed_loss"]
-        titles = {found.metric: f"{found.metric}{way[found.is_higher_better]}", **titles}
+        titles = {found.metric: f"Metric{way[found.is_higher_better]}", **titles}
     lines: dict[str, list[Line]] = {key: [] for key in titles}
     marks = []
     for number, run in runs.items():
@@ -313,5 +314,5 @@ def _show_pairs(
     chart = partial(paired.paired_chart, runs, base, pairs)
     page.charts("Paired steps", (key, base), lambda *stretch: [chart(*stretch)])
     sentences = paired.verdicts(base, pairs) or ["No other run has had its examples and noise."]
-    page.add(words("div.tb-text", "\n".join(sentences)))
+    page.add(words("div.tb-text", "\n".join([_ON_BATCHES, *sentences])))
     return base

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tunebook.runs.status import Status
 from tunebook.views import style
 from tunebook.views.dashboard import cause, describe
 from tunebook.views.gallery import Media
@@ -36,9 +37,7 @@ def columns_of(look: Look, found: Standings) -> dict[str, Cells]:
         values = [at_step.get(name) for at_step in measured]
         results[name] = Cells(values, ["" if v is None else f"{v:.4g}" for v in values])
     results[STEP] = Cells(found.steps, [f"{step:,}" if step else "" for step in found.steps])
-    states = [f"{describe(run.status)}\n{cause(run.status)}".strip() for run in progress]
-    ends = [run.status.state == "finished" for run in progress]
-    states = ["finished" if is_end else state for is_end, state in zip(ends, states, strict=True)]
+    states = [_state(run.status) for run in progress]
     results[STATE] = Cells([run.status.state for run in progress], states)
     notes = [run.run.record.user_config.notes for run in progress]
     if any(notes):
@@ -49,6 +48,12 @@ def columns_of(look: Look, found: Standings) -> dict[str, Cells]:
         name = f"{column.origin.name.lower()}.{column.name}" if is_taken else column.name
         settings[name] = Cells(column.values, column.words)
     return settings | results
+
+
+def _state(status: Status) -> str:
+    if status.state == "finished" and status.step == status.steps:
+        return "finished"
+    return f"{describe(status)}\n{cause(status)}".strip()
 
 
 def in_order(look: Look, found: Standings, columns: Mapping[str, Cells], sort: str) -> list[int]:
@@ -76,7 +81,9 @@ def headline(found: Standings) -> str:
     if CODE_CHANGES in names:
         return "These runs differ in when their code changed, so their losses do not compare"
     if names == [UNSEEN]:
-        return "These runs have the same settings but other losses, so their code or data differ"
+        return (
+            "These runs have the same settings but other first losses, so their code or data differ"
+        )
     if names:
         return f"These runs differ only in {', '.join(names)}"
     return ("There are no runs yet", "One run", "These runs have the same settings")[
@@ -139,7 +146,7 @@ def table_for_figure(
             Row(
                 line_name(look.numbers[at], run.run),
                 note=_standing(found, at),
-                text=", ".join(f"{c.name} {c.words[at]}" for c in found.settings.columns),
+                text=", ".join(f"{c.name}={c.words[at]}" for c in found.settings.columns),
                 pictures=shown,
                 result="\n".join([describe(run.status), *facts, cause(run.status)]).strip(),
                 line=line_look(look.numbers[at]),

@@ -138,6 +138,7 @@ class Settings:
 
     columns: list[Column]  # all that differs
     seeds: list[Hashable]  # which tell apart the repeats of a setting
+    parts: list[str]  # the runs' own columns that differ in more than the seed explains
     defining: list[Column]  # runs that agree in these are repeats of one setting
     naming: list[Column]  # those that are enough to say which setting a run has
 
@@ -150,7 +151,7 @@ class Settings:
         )
 
     def label(self, at: int) -> str:
-        return ", ".join(f"{column.name} {column.words[at]}" for column in self.naming)
+        return ", ".join(f"{column.name}={column.words[at]}" for column in self.naming)
 
 
 def settings_of(runs: Sequence[RunReader], over: str | None) -> Settings:
@@ -172,20 +173,20 @@ def settings_of(runs: Sequence[RunReader], over: str | None) -> Settings:
 
     is_same_text = all(r.provenance.source == records[0].provenance.source for r in records)
 
-    def is_repeated(column: Column) -> bool:
+    def follows_seed(column: Column) -> bool:
         """A seed may also split the data, or be one of the values that the code reads."""
-        if column.name in (over, INITIAL_WEIGHTS, *_BOOKKEEPING) and column.name not in taken - {
-            over
-        }:
-            return True
-        follows = column.origin == Origin.VALUE or column.name in ("seed", *_EXAMPLES)
-        follows |= column.name in _CODE and is_same_text
-        return follows and _decide([seeds], column.words) and _decide([column.words], seeds)
+        may = column.origin == Origin.VALUE or column.name in ("seed", *_EXAMPLES)
+        may |= column.name in _CODE and is_same_text
+        is_one_to_one = _decide([seeds], column.words) and _decide([column.words], seeds)
+        return column.name == over or (may and is_one_to_one)
 
-    defining = [column for column in columns if not is_repeated(column)]
+    steady = [column for column in columns if not follows_seed(column)]
+    idle = {INITIAL_WEIGHTS, *_BOOKKEEPING} - taken
+    defining = [column for column in steady if column.name not in idle]
     if not defining and len(set(seeds)) == 1:
         defining = [column for column in columns if column.name == INITIAL_WEIGHTS]
-    return Settings(columns, seeds, defining, _naming(defining, taken, is_same_text))
+    parts = [column.name for column in steady if column.origin == Origin.RUN]
+    return Settings(columns, seeds, parts, defining, _naming(defining, taken, is_same_text))
 
 
 def value_of(record: Record, name: str | None) -> Any:

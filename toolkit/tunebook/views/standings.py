@@ -157,9 +157,7 @@ def direction(progress: Sequence[Progress], metric: str) -> bool | None:
 def _unlike(progress: Sequence[Progress], settings: Settings, metric: str) -> list[str]:
     """Returns the settings by which the runs measure this metric in other ways. What only follows
     the seed, such as the fixed noise, is as much noise as the seed is."""
-    names = [column.name for column in settings.defining if column.origin == Origin.RUN]
-    names += [c.name for c in settings.columns if c.name in ("evaluate", "evaluation_draws")]
-    return incomparable([run.run for run in progress], dict.fromkeys(names), metric)
+    return incomparable([run.run for run in progress], settings.parts, metric)
 
 
 def rivals(progress: Sequence[Progress], settings: Settings, metric: str) -> list[list[int]]:
@@ -297,7 +295,7 @@ class _Words:
         if self.so_far:
             yield f"No run has finished, so all are compared at step {self.so_far:,}."
         if len(groups) == 1:
-            yield f"{leader.label or 'This setting'} has {self._value(leader)}."
+            yield f"{_named([leader]) or 'This setting'} has {self._value(leader)}."
             yield "There is no other setting to rank it against."
             return
         second, lead = groups[verdict.order[1]], verdict.leads[verdict.order[1]]
@@ -306,8 +304,8 @@ class _Words:
             yield f"A tie: {_named(equals)} each have {self.metric} {leader.mean:.4g}."
             return
         is_clear = verdict.is_clear and not (has_failed or self.so_far)
-        yield f"{leader.label} {'is best' if is_clear else 'leads'}, with {self._value(leader)}."
-        gap = f"Next is {second.label}, {abs(leader.mean - second.mean):.2g} behind"
+        yield f"{_named([leader])} {'is best' if is_clear else 'leads'}, with {self._value(leader)}."
+        gap = f"Next is {_named([second])}, {abs(leader.mean - second.mean):.2g} behind"
         if not np.isclose(lead.size, abs(leader.mean - second.mean)):
             gap += f" ({lead.size:.2g} on the {self.seed}s that both have)"
         if lead.seeds < FEWEST_SEEDS:
@@ -354,7 +352,7 @@ class _Words:
 
 
 def _named(groups: Sequence[Group]) -> str:
-    labels = [f"({group.label})" if "," in group.label else group.label for group in groups]
+    labels = [f"({group.label})" if ", " in group.label else group.label for group in groups]
     if len(labels) > _MOST_NAMED + 1:
         labels[_MOST_NAMED:] = [f"{len(labels) - _MOST_NAMED:,} more"]
     return " and ".join(filter(None, [", ".join(labels[:-1]), labels[-1]]))
