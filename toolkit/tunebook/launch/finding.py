@@ -153,9 +153,9 @@ def _what_changed(
     def distance(run: Record) -> tuple[bool, int]:
         """An edit hides those within what was edited, so the code is counted by its entries."""
         found, old, new = changes[run.user_config.out], run.provenance.code, fresh.provenance.code
-        names = {change.name for change in found if change.part != Part.SOURCE}
+        names = {change.name for change in found if change.part not in (Part.SOURCE, Part.CODE)}
         edits = sum(old.get(name) != new.get(name) for name in old | new)
-        return run.user_config.model != fresh.user_config.model, max(len(names) + edits, 1)
+        return run.user_config.model != fresh.user_config.model, len(names) + edits
 
     nearest = min(others, key=distance)
     found, folder = changes[nearest.user_config.out], nearest.user_config.out

@@ -34,6 +34,7 @@ from tunebook.views.page import Page
 from tunebook.views.paired import line_look, line_name
 from tunebook.views.run_set import Look, Question, RunSet, Sources
 from tunebook.views.samples import whole_stills
+from tunebook.views.settings import incomparable
 from tunebook.views.standings import Standings, metric_names
 from tunebook.views.table import THUMBNAIL_SIDE
 from tunebook.views.tree import draw_tree, tree_html, tree_lanes
@@ -132,6 +133,12 @@ def runs_charts(
     titles = {k: title.format(terms.fixed.capitalize()) for k, title in _TITLES.items()}
     if not has_held_out:
         del titles["held_out_loss"]
+    if (
+        found
+        and has_held_out
+        and incomparable(list(runs.values()), found.settings.parts, "held_out_loss")
+    ):
+        titles["held_out_loss"] = "Held-out: not measured alike"
     if found and found.metric not in CURVES:
         way = {True: ": higher is better", False: ": lower is better", None: ""}
         del titles["fixed_loss"]
