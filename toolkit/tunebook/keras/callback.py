@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 
 from tunebook.errors import TunebookError, require, suggest
+from tunebook.keras.judging import STORED_NAMES
 from tunebook.keras.recorder import Recorder, is_first_worker, ray_context
+from tunebook.training.config import TrainingConfig, revise
 
 _STAGES = ("epoch", "train", "test", "predict", "train_batch", "test_batch", "predict_batch")
 EVENTS = tuple(f"{stage}_{end}" for stage in _STAGES for end in ("begin", "end"))
@@ -20,7 +22,23 @@ Logs = Mapping[str, Any] | None
 
 class ReportCheckpointCallback:
     """Reports metrics and checkpoints to Ray Train at the events named. With `out`, it also keeps
-    a Tunebook run there, and needs no Ray; `fit` then goes on from that run's last epoch."""
+    a Tunebook run there, and needs no Ray; `fit` then goes on from that run's last epoch.
+
+    Example:
+        callback = ReportCheckpointCallback(out="runs/mine", maximize="val_accuracy", patience=3)
+        model.fit(x, y, validation_split=0.1, epochs=50, callbacks=[callback])
+
+    Args:
+        checkpoint_on, report_metrics_on: The events at which Ray gets a checkpoint, and metrics.
+        metrics: Those to report to Ray: a name, a list, or {name to report: Keras's name}.
+        out: The run's folder. All that follow need it.
+        keep_checkpoints: How many of the newest checkpoints to keep, besides the best.
+        maximize, minimize: Keras's name for the metric that decides the best checkpoint. The
+            default is the lowest "val_loss", or without validation, the lowest "loss".
+        patience: Ends `fit` once this many epochs have measured that metric and not improved it.
+        notes: Your own words about the run, which a later call may change.
+        params: Values that define the run, such as {"seed": 1}, for `tb.compare` to show.
+    """
 
     def __init__(
         self,
@@ -30,6 +48,11 @@ class ReportCheckpointCallback:
         *,
         out: str | os.PathLike[str] | None = None,
         keep_checkpoints: int | None = None,
+        maximize: str | None = None,
+        minimize: str | None = None,
+        patience: int | None = None,
+        notes: str | None = None,
+        params: Mapping[str, Any] | None = None,
     ) -> None:
         self._checkpoint_on = _events("checkpoint_on", checkpoint_on)
         self._report_on = _events("report_metrics_on", report_metrics_on) | self._checkpoint_on
@@ -45,7 +68,16 @@ class ReportCheckpointCallback:
         if keep_checkpoints is not None and (out is None or keep_checkpoints < 1):
             raise TunebookError("keep_checkpoints is a number from 1 up, and needs `out`")
         self._out = None if out is None else Path(os.path.expanduser(out)).resolve()
-        self._keep = keep_checkpoints
+        settings: dict[str, Any] = {"maximize": maximize, "minimize": minimize}
+        # To a run, a bare "loss" would mean the held-out one.
+        settings |= {key: STORED_NAMES["loss"] for key, name in settings.items() if name == "loss"}
+        settings |= {"patience": patience, "notes": notes, "params": params}
+        settings |= {"keep_checkpoints": keep_checkpoints}
+        self._config: TrainingConfig | None = None
+        if self._out:
+            self._config = revise(TrainingConfig(model="keras", out=self._out), settings)
+        elif given := [key for key, value in settings.items() if value is not None]:
+            raise TunebookError(f"{', '.join(given)}: only a run has this; give `out`, its folder")
         self._recorder: Recorder | None = None
         self._unseen = set((self._metrics or {}).values())
         self.model: Any = None
@@ -58,8 +90,8 @@ class ReportCheckpointCallback:
         self.params = params
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        if self._out:
-            self._recorder = Recorder(self._out, self.model, self.params, self._keep)
+        if self._config:
+            self._recorder = Recorder(self._config, self.model, self.params)
             self._unseen -= self._recorder.metric_names()
         self._report("train_begin", logs)
 

@@ -11,19 +11,20 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from tunebook.errors import DamagedError, TunebookError, warn
-from tunebook.keras import job, variables
+from tunebook.errors import DamagedError, TunebookError, counted, tell, warn
+from tunebook.keras import claim, job, variables
+from tunebook.keras.judging import STORED_NAMES, is_out_of_patience, metric_name, unknown_metric
 from tunebook.launch.claim import own_record, rewind
-from tunebook.runs import checkpoints, lock, metrics, status
+from tunebook.runs import checkpoints, judging, lock, metrics, status, trial
 from tunebook.runs import record as records
 from tunebook.runs.checkpoints import Checkpoint
 from tunebook.runs.lock import Lock
-from tunebook.training.config import revise
-from tunebook.training.task import State
+from tunebook.training.config import TrainingConfig, revise
+from tunebook.training.task import Arrays, State
 
 
 def ray_context() -> Any:
@@ -93,10 +94,12 @@ _INTERRUPTED = "An error or an interrupt ended fit. Call it again to go on."
 class Recorder:
     """The writer of a Keras run. Every worker has one, and only the first worker's writes."""
 
-    def __init__(self, folder: Path, model: Any, params: Mapping[str, Any], keep: int | None):
+    def __init__(self, config: TrainingConfig, model: Any, params: Mapping[str, Any]):
+        folder = config.out
         self._folder, self._model, self._log = folder, model, metrics.Log(folder)
         self._epochs, self._batches = params.get("epochs") or 1, params.get("steps")
         self._batches = self._batches and int(self._batches)
+        self._validates = job.has_validation_data(model)
         self._lock: Lock | None = None
         self._record: job.KerasRecord  # of the worker that has the lock
         self._guard = threading.Lock()
@@ -106,8 +109,10 @@ class Recorder:
         self._saved: State | None = None  # at the end of the last epoch
         self._checksums: set[int] = set()  # of the weights that this call has saved
         self._restored: State | None = None  # to be set again as the first epoch begins
+        self._unaveraged: Arrays | None = None  # to be set again as a `fit` that is skipped ends
+        self._ending = ""  # why the run ended early
         try:
-            point, self.is_over = self._open(keep)
+            start, point, self.is_over = self._open(config)
         except BaseException:
             self._close(None)
             raise
@@ -115,51 +120,98 @@ class Recorder:
         self._is_resumed = point is not None
         if point:
             job.begin_at(model, self._epochs if self.is_over else self._epoch)
-        if point and "begun" in point.environment:
-            self._restored = variables.read(model)
-        if not self._lock:
+        if not (self._lock and start):
             return
-        self._unwatch = release_when_fit_ends(folder, partial(self._close, "stopped", _INTERRUPTED))
-        rewind(folder, self._record, self._step)
-        if point and self.is_over:
-            self._record = replace(self._record, settings=_settings_of(point))
-            best = checkpoints.best(folder, self._log.curve("score"))
-            warn(
-                f"{folder}: has finished, so the model only gets the weights of its last epoch. "
-                f"Raise epochs to go on, or take the best with load_weights(model, run, {best})"
-            )
-        self._record_total_steps(0 if self.is_over else self._epochs - self._epoch)
-        status.write(folder, "running", first_step=self._step)
+        state: status.RunState | None = None if self.is_over else "stopped"
+        self._unwatch = release_when_fit_ends(folder, partial(self._close, state, _INTERRUPTED))
+        if start.is_past:
+            self._write_notes()
+        elif self.is_over:
+            self._finish_again()
+        else:
+            rewind(folder, self._record, self._step)
+            self._record_total_steps(self._epochs - self._epoch)
+            status.write(folder, "running", first_step=self._step)
+        if start.note:
+            tell(start.note)
+        for warning in start.warnings:
+            warn(warning)
 
-    def _open(self, keep: int | None) -> tuple[Checkpoint | None, bool]:
-        """Restores every worker's model. Returns the checkpoint, and whether the run has ended."""
-        folder, model = self._folder, self._model
-        point, complaint = None, ""
+    def _open(self, config: TrainingConfig) -> tuple[claim.Start | None, Checkpoint | None, bool]:
+        """Restores every worker's model. Returns the start if this worker has worked it out, the
+        checkpoint, and whether there is nothing to train."""
+        model, start, complaint = self._model, None, ""
+        config = config.model_copy(update={"model": model.name})
+        fit = job.Fit(model, self._epochs, self._batches, self._validates)
+        if config.patience and not can_agree(model):
+            raise TunebookError(
+                "patience cannot stop several workers at the same epoch unless Ray started them; "
+                "use Keras's EarlyStopping"
+            )
         if is_first_worker(model):
             try:
-                run = job.claim(folder, job.Fit(model, self._epochs, self._batches), keep)
-                self._lock, self._record, point = run.lock, run.record, run.checkpoint
+                self._lock, start = claim.claim(config, fit)
+                self._record = start.record
             except TunebookError as error:
                 complaint = str(error)
         elif not can_agree(model):
-            point = checkpoints.newest(folder)
-        is_over = point is not None and self._has_ended(point)
-        complaint, path, is_over = agree_among_workers((complaint, point and point.path, is_over))
+            start = claim.find_start(config, fit)
+        point = start.checkpoint if start else None
+        plan = start and (
+            point and point.path,
+            start.phase,
+            start.restores_optimizer,
+            start.is_over,
+        )
+        complaint, plan = agree_among_workers((complaint, plan))
         if complaint:
             raise TunebookError(complaint)
+        path, phase, restores_optimizer, is_over = plan
         if path:  # on all workers at once, since making the optimizer's variables takes them all
             point = point or checkpoints.read(path)
-            job.resume(model, point)
-        return point, is_over
+            self._restore(point, restores_optimizer, is_over)
+        claim.last_fits[model] = self._folder, phase
+        return start, point, is_over
 
-    def _has_ended(self, point: Checkpoint) -> bool:
-        """Returns whether the run has done its epochs, or another callback stopped it early."""
-        reached = int(point.environment["epoch"])
+    def _restore(self, point: Checkpoint, with_optimizer: bool, is_over: bool) -> None:
+        model = self._model
+        is_next_phase = not (with_optimizer or is_over)
+        held = variables.read(model) if is_next_phase and model in claim.last_fits else None
+        job.resume(model, point, with_optimizer)
+        if held and self._lock and _checksum(held) != _checksum(point.state):
+            warn(
+                f"{self._folder}: the model's weights have changed since its last epoch, as by "
+                "restore_best_weights, use_ema or load_weights, and the new phase begins from that "
+                "epoch's. To begin from the changed ones, choose a new `out`"
+            )
+        if with_optimizer and "begun" in point.environment:
+            self._restored = variables.read(model)
+        if is_over and not with_optimizer:
+            variables.mark_as_used(model)
+            self._unaveraged = point.state.weights  # `use_ema` would put in an average of nothing
+        is_old = "trainable" not in own_record(job.JOB, point.record).settings
+        if is_over and is_old and variables.trainable_settings(model):
+            # An earlier release did not save which layers were trained, and a next phase must know.
+            state = variables.read(model)
+            if self._lock:
+                checkpoints.write(self._folder, point.step, self._record, state, point.environment)
+
+    def _write_notes(self) -> None:
+        """Changes nothing else in a run that has gone beyond this call."""
         with suppress(DamagedError):
-            is_whole = point.step == records.read(self._folder).user_config.steps
-            if is_whole and status.last_written(self._folder)["state"] == "finished":
-                reached = _settings_of(point)["epochs"]
-        return bool(self._epochs <= reached)
+            stored, notes = records.read(self._folder), self._record.user_config.notes
+            if stored.user_config.notes != notes:
+                config = revise(stored.user_config, {"notes": notes})
+                records.write(self._folder, replace(stored, user_config=config))
+
+    def _finish_again(self) -> None:
+        """Does what a kill may have left undone at a run's end. It never shows as running, or a
+        kill now would lose that another callback had ended it."""
+        rewind(self._folder, self._record, self._step)
+        if status.last_written(self._folder)["state"] != "finished":
+            self._prune()
+            status.write(self._folder, "finished", self._why_it_ends_early())
+        self._record_total_steps(0)
 
     def metric_names(self) -> set[str]:
         """Returns Keras's names for the metrics that the run has had."""
@@ -171,8 +223,8 @@ class Recorder:
         return {key: float(values[-1]) for key, (steps, values) in curves if self._step in steps}
 
     def _curves(self) -> dict[str, metrics.Curve]:
-        ours = {"loss": "fixed_loss", "val_loss": "held_out_loss"}
-        return {name: self._log.curve(key) for name, key in ours.items()} | self._log.named()
+        losses = {name: self._log.curve(key) for name, key in STORED_NAMES.items()}
+        return losses | self._log.named()
 
     def epoch_begin(self, epoch: int) -> None:
         if self._is_resumed and epoch != self._epoch:
@@ -210,6 +262,7 @@ class Recorder:
 
     def epoch_end(self, logs: Mapping[str, Any]) -> None:
         self._saved = state = variables.read(self._model)
+        complaint = ending = ""
         if self._lock and self._step > self._first:
             numbers = {k: v for k, v in logs.items() if isinstance(v, float) and math.isfinite(v)}
             line: dict[str, Any] = {"fixed_loss": self._finite(logs)}
@@ -218,16 +271,49 @@ class Recorder:
             self._append(line | {"metrics": {k: v for k, v in numbers.items() if k not in known}})
             metrics.sync(self._folder)
             if "layers" not in (settings := self._record.settings):
-                self._record = replace(
-                    self._record, settings=settings | variables.layer_settings(self._model)
-                )
+                # A model that was not built at the start has its layers by now.
+                settings = variables.trainable_settings(self._model) | settings
+                settings |= variables.layer_settings(self._model)
+                self._record = replace(self._record, settings=settings)
             self._record_total_steps(self._epochs - self._epoch - 1, self._step - self._first)
             self._save(state)
-            if keep := self._record.user_config.keep_checkpoints:
-                checkpoints.prune(self._folder, keep, self._log.curve("score"))
+            self._prune()
+            if "val_loss" in logs or not self._awaits_validation():
+                complaint = unknown_metric(self._record, self._log, logs)
+            ending = self._why_it_ends_early()
         is_asked = (self._folder / status.STOP).exists() and self._epoch + 1 < self._epochs
-        if can_agree(self._model) and agree_among_workers(is_asked):
-            self._model.stop_training = self._is_stopped = True
+        if can_agree(self._model):
+            complaint, ending, is_asked = agree_among_workers((complaint, ending, is_asked))
+            if ending or is_asked:
+                self._model.stop_training = True
+                self._ending, self._is_stopped = ending, not ending
+        if complaint:
+            self._fail(complaint)
+
+    def _awaits_validation(self) -> bool:
+        """Whether the chosen metric may yet come, with an epoch that is validated."""
+        metric = self._record.user_config.metric or ""
+        return self._validates and metric.startswith(("val_", "held_out_"))
+
+    def _prune(self) -> None:
+        """Until the metric has been measured, it may be misspelt, and any checkpoint the best."""
+        keep = self._record.user_config.keep_checkpoints
+        if keep and judging.metric_of(self._record, self._log):
+            checkpoints.prune(self._folder, keep, judging.scores(self._record, self._log))
+
+    def _why_it_ends_early(self) -> str:
+        """Returns "" unless patience has run out with epochs left."""
+        record, log, step = self._record, self._log, self._step
+        if step >= (record.user_config.steps or math.inf) or not is_out_of_patience(
+            record, log, step, since=record.phase_start, validates=self._validates
+        ):
+            return ""
+        best = judging.best_evaluation(record, log, step)
+        return (
+            f"Ended early at step {step:,}, since {metric_name(record, log)} had not improved in "
+            f"{counted(record.user_config.patience or 0, 'evaluation')}. Its best was at step "
+            f"{best:,}."
+        )
 
     def _save(self, state: State, has_begun: bool = False) -> None:
         self._checksums.add(_checksum(state))
@@ -251,10 +337,21 @@ class Recorder:
             self._save(state, has_begun)
 
     def train_end(self) -> None:
+        if self.is_over:
+            if self._unaveraged:
+                variables.restore_weights(self._model, self._unaveraged, str(self._folder))
+            self._close(None)
+            return
         self._save_changes(has_begun=False)
         if self._lock and not self._is_stopped:
+            if self._step and (complaint := unknown_metric(self._record, self._log)):
+                self._fail(complaint)
             self._record_total_steps(0)
-        self._close("stopped" if self._is_stopped else "finished")
+            if self._ending:
+                tell(f"{self._folder.name}: {self._ending}")
+        self._close("stopped" if self._is_stopped else "finished", self._ending)
+        if self._is_stopped and trial.of_run(self._folder):
+            raise trial.Paused
 
     def _finite(self, logs: Mapping[str, Any]) -> float:
         if "loss" not in logs:
@@ -263,6 +360,9 @@ class Recorder:
             cause = f"step {self._step + 1}: the loss is not finite. Earlier checkpoints are intact"
         else:
             return float(logs["loss"])
+        self._fail(cause)
+
+    def _fail(self, cause: str) -> NoReturn:
         self._close("failed", cause)
         raise TunebookError(f"{self._folder}: {cause}")
 
@@ -296,11 +396,7 @@ class Recorder:
                     lock.give_up()
 
 
-def _settings_of(checkpoint: Checkpoint) -> dict[str, Any]:
-    return own_record(job.JOB, checkpoint.record).settings
-
-
 def _checksum(state: State) -> int:
     """It leaves out the state of dropout's generators, which no callback puts back."""
-    weights = (each for each in state.weights.values() if each.dtype.kind == "f")
+    weights = (each for _, each in sorted(state.weights.items()) if each.dtype.kind == "f")
     return hash(tuple(zlib.crc32(each.tobytes()) for each in weights))

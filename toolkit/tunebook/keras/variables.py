@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tunebook.errors import TunebookError, warn
+from tunebook.errors import TunebookError, counted, warn
 from tunebook.training.task import Arrays, State
 
 
@@ -18,11 +18,48 @@ def training_settings(model: Any) -> dict[str, Any]:
     optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
     config = optimizer.get_config() if optimizer else {}
     found = {key: _plain(value) for key, value in config.items() if key != "name"}
-    loss: Any = getattr(model, "loss", None)
-    with suppress(AttributeError, NotImplementedError):  # a name or a function has no config
-        numbers = {k: v for k, v in loss.get_config().items() if isinstance(v, int | float)}
-        found |= {f"loss.{key}": _plain(value) for key, value in numbers.items()}
+    loss = getattr(model, "loss", None)
+    found |= _loss_settings(loss, "loss")
+    compiled = getattr(model, "_compile_loss", None) or getattr(model, "compiled_loss", None)
+    weights = getattr(compiled, "_user_loss_weights", None)
+    if weights is not None:
+        found["loss.weights"] = _numbers_in_words(weights)
     return {"optimizer": type(optimizer).__name__, "loss": _name(loss)} | found
+
+
+def _loss_settings(loss: Any, prefix: str) -> dict[str, Any]:
+    """Returns a loss's settings, or those of each output's loss."""
+    found: dict[str, Any] = {}
+    if isinstance(loss, Mapping | list | tuple):
+        for key, part in loss.items() if isinstance(loss, Mapping) else enumerate(loss):
+            found |= _loss_settings(part, f"{prefix}.{key}")
+    with suppress(AttributeError, NotImplementedError):  # a name or a function has no config
+        for key, value in loss.get_config().items():
+            if isinstance(value, int | float) or (key == "reduction" and value != "auto"):
+                found[f"{prefix}.{key}"] = _plain(value)
+            elif isinstance(value, list | tuple):  # such as a weight for each class
+                found[f"{prefix}.{key}"] = _numbers_in_words(value)
+    return found
+
+
+def _numbers_in_words(value: Any) -> str:
+    """Leaves out variables, which a callback may change as the model trains."""
+    if isinstance(value, Mapping | list | tuple):
+        parts = value.values() if isinstance(value, Mapping) else value
+        return f"[{', '.join(map(_numbers_in_words, parts))}]"
+    return f"{value:.6g}" if isinstance(value, int | float | np.number) else type(value).__name__
+
+
+def trainable_settings(model: Any) -> dict[str, str]:
+    """Returns which variables are trained. That is not known of a model that is not built, nor of
+    one with optimizers of its own, whose `train_step` may freeze layers in turn."""
+    if not model.built or _other_optimizers(model):
+        return {}
+    if all(layer.trainable or not layer.weights for layer in model._flatten_layers()):
+        return {"trainable": "all"}
+    trained = set(map(id, model.trainable_variables))
+    places = [at for at, each in enumerate(_model_variables(model)) if id(each) in trained]
+    return {"trainable": f"{counted(len(places), 'variable')} ({_checksum(places)})"}
 
 
 def layer_settings(model: Any) -> dict[str, Any]:
@@ -36,6 +73,7 @@ def layer_settings(model: Any) -> dict[str, Any]:
     words = [list(map(str, e.get_vocabulary())) for e in layers if hasattr(e, "get_vocabulary")]
     found = {"layers": f"{len(kinds)} ({_checksum(kinds)})"}
     found |= {"layer_settings": _checksum([*filter(None, map(_rates, layers))])}
+    found |= {"regularizers": _regularizers(layers)}
     found |= {"vocabulary": _checksum(words)} if words else {}
     return found | ({"parameters": model.count_params()} if model.built else {})
 
@@ -52,6 +90,19 @@ def _rates(layer: Any) -> list[Any]:
         elif key.endswith("_regularizer") and value is not None:
             found.append((key, [float(getattr(value, name, 0)) for name in ("l1", "l2")]))
     return found
+
+
+def _regularizers(layers: Sequence[Any]) -> str:
+    """Returns the penalties that Keras adds to the loss, such as "l2 0.01"."""
+    found = {
+        f"{name} {factor:.6g}"
+        for layer in layers
+        for key, factors in _rates(layer)
+        if key.endswith("_regularizer")
+        for name, factor in zip(("l1", "l2"), factors, strict=True)
+        if factor
+    }
+    return ", ".join(sorted(found)) or "none"
 
 
 def _checksum(value: object) -> str:
@@ -74,6 +125,8 @@ def _name(loss: Any) -> str:
 
 
 _TRAINS = "trains"  # in the state of an optimizer other than `model.optimizer`: see `_trained_by`
+# After the number in the name of a tf-keras weight that is in the order of `_model_variables`.
+_BY_LAYER = "|"
 
 
 def is_legacy(model: Any) -> bool:
@@ -106,7 +159,8 @@ def read(model: Any) -> State:
     for name, optimizer in _other_optimizers(model).items():
         own = _arrays(_optimizer_variables(optimizer)) | {_TRAINS: _trained_by(optimizer, model)}
         arrays |= {f"{name}:{key}": array for key, array in own.items()}
-    return State(_arrays(_model_variables(model)), arrays, {})
+    separator = _BY_LAYER if is_legacy(model) else " "
+    return State(_arrays(_model_variables(model), separator), arrays, {})
 
 
 def restore(model: Any, state: State, source: str) -> None:
@@ -125,7 +179,7 @@ def restore(model: Any, state: State, source: str) -> None:
 
 def _pairs(model: Any, state: State, source: str) -> list[Any]:
     """Returns each variable with its value in the state. It builds the optimizers that need it."""
-    weights = _model_variables(model)
+    weights = _in_saved_order(model, state.weights)
     pairs = _paired(weights, state.weights, source, "model")
     main = {key: array for key, array in state.optimizer.items() if key[0].isdigit()}
     saved = [(model.optimizer, main, model.trainable_variables)]
@@ -137,19 +191,35 @@ def _pairs(model: Any, state: State, source: str) -> list[Any]:
             saved.append((optimizer, own, trained))
     for optimizer, arrays, trained in saved:
         if optimizer and len(_optimizer_variables(optimizer)) < len(arrays):
-            with _scope(model):
-                if hasattr(optimizer, "_create_all_weights"):  # tf-keras's older optimizers
-                    optimizer._create_all_weights(trained)
-                elif not getattr(optimizer, "built", getattr(optimizer, "_built", False)):
-                    getattr(optimizer, "_optimizer", optimizer).build(trained)
+            _build(optimizer, trained, model)
         owner = "optimizer, or set of trainable layers"
         pairs += _paired(_optimizer_variables(optimizer), arrays, source, owner)
     return pairs
 
 
+def _build(optimizer: Any, trained: list[Any], model: Any) -> None:
+    with _scope(model):
+        if hasattr(optimizer, "_create_all_weights"):  # tf-keras's older optimizers
+            optimizer._create_all_weights(trained)
+        elif not getattr(optimizer, "built", getattr(optimizer, "_built", False)):
+            getattr(optimizer, "_optimizer", optimizer).build(trained)
+
+
+def mark_as_used(model: Any) -> None:
+    """Leaves the optimizer of a `fit` that is skipped built and used, as training would have."""
+    if model.optimizer and not steps_taken(model):
+        _build(model.optimizer, model.trainable_variables, model)
+        getattr(model.optimizer, "_iterations", model.optimizer.iterations).assign(1)
+
+
+def restore_weights(model: Any, weights: Arrays, source: str) -> None:
+    """Loads weights during `fit`, whichever layers were trainable when they were saved."""
+    _assign(model, _paired(_in_saved_order(model, weights), weights, source, "model"))
+
+
 def assign_weights(model: Any, weights: Arrays, name: str) -> None:
     """Gives a built model the weights of the checkpoint with this name."""
-    _assign(model, _paired(_model_variables(model), weights, name, "model"))
+    restore_weights(model, weights, name)
     # These were traced with the old values.
     model.train_function = model.test_function = model.predict_function = None
 
@@ -160,7 +230,23 @@ def assign(model: Any, state: State) -> None:
 
 
 def _model_variables(model: Any) -> list[Any]:
-    """Returns the model's variables: in Keras 3 dropout's generators too, but no vocabulary."""
+    """Returns the model's variables: in Keras 3 dropout's generators too, but no vocabulary. Their
+    order does not depend on what is frozen, as that of tf-keras's `model.variables` does."""
+    found = [each for each in model.variables if hasattr(each, "assign")]
+    if not is_legacy(model):
+        return found
+    places: dict[int, int] = {}
+    for layer in model._flatten_layers():
+        for variable in (*layer._trainable_weights, *layer._non_trainable_weights):
+            places.setdefault(id(variable), len(places))
+    return sorted(found, key=lambda variable: places.get(id(variable), len(places)))
+
+
+def _in_saved_order(model: Any, weights: Arrays) -> list[Any]:
+    """Returns the model's variables in the order of these weights, which Keras 3 and earlier
+    releases saved in that of `model.variables`."""
+    if all(name[6:7] == _BY_LAYER for name in weights):
+        return _model_variables(model)
     return [each for each in model.variables if hasattr(each, "assign")]
 
 
@@ -198,12 +284,12 @@ def _optimizer_variables(optimizer: Any) -> list[Any]:
     return found
 
 
-def _arrays(variables: Sequence[Any]) -> Arrays:
+def _arrays(variables: Sequence[Any], separator: str = " ") -> Arrays:
     """Returns the values under numbered names, since Keras renames a layer each time it is made."""
     arrays = {}
     for at, variable in enumerate(variables):
         array = np.array(variable.numpy(), order="C")
-        name = f"{at:06d} {getattr(variable, 'path', variable.name)}"
+        name = f"{at:06d}{separator}{getattr(variable, 'path', variable.name)}"
         arrays[name] = array if array.dtype.isbuiltin == 1 else array.astype(np.float32)
     return arrays
 
