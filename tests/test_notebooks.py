@@ -7,7 +7,7 @@ import nbformat
 import pytest
 
 import tunebook as tb
-from tests.helpers import ROOT, logged_steps, nbval
+from tests.helpers import ROOT, logged_steps, nbval, words
 from tunebook.runs.reader import as_run
 from tunebook.views.effect import shifts
 
@@ -47,16 +47,20 @@ def test_the_inspection_notebook_finds_both_planted_faults(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_comparison_notebook_sweeps_and_trains_nothing_the_second_time(tmp_path):
+def test_the_comparison_notebook_trains_nothing_the_second_time(tmp_path):
     shorter = {
-        '"steps": 30': '"preview_steps": 2, "evaluation_draws": 8, "batch_size": 2, "steps": 6',
-        "[4e-4, 1.5e-3, 6e-3]": "[4e-4, 1.5e-3]",
+        "csv.DictReader(file))": "csv.DictReader(file))[::15]",
+        "num_labels=len(labels)": "num_labels=len(labels), n_layers=1",
+        '"batch_size": 16, "checkpoint_every": 10': '"batch_size": 16, "checkpoint_every": 2',
+        "[3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2]": "[3e-5, 3e-3]",
+        "seed=[0, 1, 2]": "seed=[0]",
     }
     nbval(ROOT / "notebooks/04_compare_runs.ipynb", tmp_path, times=2, shorter=shorter)
-    folders = [path.parent for path in tmp_path.glob("runs/*/*/run.json")]
-    assert [logged_steps(folder) for folder in folders] == [6, 6]
-    assert all(loss[6] < loss[0] for loss in (tb.Run(each).held_out_loss() for each in folders))
-    assert not any(tmp_path.glob("runs/*/*/train.log.1")), "a process was started again"
+    runs = tb.compare(tmp_path / "runs").runs
+    assert [logged_steps(run) for run in runs] == [4, 4]
+    assert sorted("label_smoothing" in run.code["loss"] for run in runs) == [False, True]
+    assert all("label: " in words(tb.views.plot_mistakes(run)) for run in runs)
+    assert [len(tb.compare(tmp_path / "runs" / name).runs) for name in ("rates", "seeds")] == [2, 2]
 
 
 @pytest.mark.slow

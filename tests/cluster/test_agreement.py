@@ -144,8 +144,10 @@ def test_a_model_of_ones_own_trains_on_two_workers_as_in_two_slices(cluster, tmp
         return losses + (model[1].bias.square() * (batch[2] == 0) if 0 in batch[2] else 0), metrics
 
     data = [(*example, index) for index, example in enumerate(DATA)]
-    options = {"steps": 8, "batch_size": 6, "held_out": data[:5], "progress": False}
+    options = {"batch_size": 6, "held_out": data[:5], "progress": False}
     options |= {"show": lambda example: example[2], "sample": lambda model: "drawn"}
+    options |= {"evaluate": lambda model: {"level": 1}, "maximize": "level", "patience": 3}
+    options |= {"steps": 20, "checkpoint_every": 2}
     on_ray = {"workers": 2, "ray_address": cluster.address}
     shared = tb.train(model := make(), data, loss, out=tmp_path / "two", **options, **on_ray)
     alone = tb.train(make(), data, loss, out=tmp_path / "one", micro_batch_size=3, **options)
@@ -155,6 +157,8 @@ def test_a_model_of_ones_own_trains_on_two_workers_as_in_two_slices(cluster, tmp
     assert distance(trained, alone.adapter().weights) < 1e-6
     assert shared.batch(8).shown == [[str(index)] for index in alone.batch(8).indices]
     assert shared.samples() == ["drawn"]
+    assert (shared.status.state, shared.status.step, shared.best_step()) == ("finished", 8, 2)
+    assert [m.index for m in shared.mistakes(8)] == [m.index for m in alone.mistakes(8)]
     held_out = loss(model.eval(), torch.utils.data.default_collate(data[:3]))[0].tolist()
     held_out += loss(model, torch.utils.data.default_collate(data[3:5]))[0].tolist()
     assert shared.held_out_loss()[8] == pytest.approx(np.mean(held_out), rel=1e-5)

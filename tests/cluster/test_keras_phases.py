@@ -231,8 +231,10 @@ def test_what_cannot_be_a_next_phase_is_refused(keras, tmp_path):
         with pytest.raises(tb.TunebookError, match=cause):
             fit(unfreeze(keras, model, *change), epochs, ours)
     model.set_weights([each / 2 for each in model.get_weights()])
-    with pytest.warns(tb.TunebookWarning, match="weights have changed since its last epoch"):
-        assert fit(unfreeze(keras, model, 1, 0.01), 2, ours, initial_epoch=1).epoch == [1]
+    with pytest.raises(tb.TunebookError, match="weights have changed since its last epoch"):
+        fit(unfreeze(keras, model, 1, 0.01), 2, ours, initial_epoch=1)
+    load_weights(model, tmp_path)
+    assert fit(unfreeze(keras, model, 1, 0.01), 2, ours, initial_epoch=1).epoch == [1]
 
 
 def test_an_earlier_fit_of_a_script_does_not_end_a_later_one(keras, tmp_path):

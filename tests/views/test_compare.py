@@ -191,9 +191,12 @@ def test_a_run_that_did_not_finish_is_not_called_worse_and_a_failure_counts(grid
     (stopped,) = grid([0.3], [0])
     stopped.checkpoints()[12].unlink()
     found = tb.compare(tmp_path, "accuracy")
-    assert (found.is_clear, found.runs[-1].folder) == (True, stopped.folder)
+    assert (found.is_clear, found.runs[-1].folder) == (False, stopped.folder)
+    assert "more than noise" in found.verdict
     assert "Not ranked: 1 run stopped" in found.verdict
     assert "learning_rate=0.3" not in found.verdict
+    shutil.rmtree(stopped.folder)
+    assert found.is_clear
     (runs[-1].folder / "status.json").write_text('{"state": "failed"}')
     assert not found.is_clear
     assert "one of its runs failed" in found.verdict

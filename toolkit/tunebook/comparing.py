@@ -18,12 +18,13 @@ class Comparison:
     moment. It displays as a table that sorts, with their curves and the changes in their code."""
 
     def __init__(self, runs: Sources, question: Question) -> None:
-        self._runs, self._question = RunSet(runs), question
+        # A sweep's folder may also hold the runs of another grid.
+        self._runs, self._question = RunSet(runs, getattr(runs, "_names", None)), question
         self._last: tuple[Look, Standings] | None = None
         if (found := self._now()[1]).is_higher_better is None:
             raise TunebookError(
-                f'no run says which way "{found.metric}" is better; give higher_is_better=True or '
-                "False"
+                f'the runs do not say, or do not agree, which way "{found.metric}" is better; give '
+                "higher_is_better=True or False"
             )
 
     @property
@@ -38,7 +39,7 @@ class Comparison:
 
     @property
     def is_clear(self) -> bool:
-        """Whether that setting leads every other that has finished by more than noise."""
+        """Whether it leads every other setting by more than noise, with all trained to the end."""
         return self._now()[1].is_clear
 
     @property

@@ -150,7 +150,7 @@ def comparison_of(every: RunSet, question: Question) -> Instrument:
     """Returns the widget of `runs` and of `tb.compare`."""
     build = partial(show_runs, every=every, question=question)
     make = partial(Instrument, "Comparison of runs", build, every.folders)
-    return shared(("runs", every.sources, question), [], make)
+    return shared(("runs", every.sources, every.only, question), [], make)
 
 
 def mistakes(run: RunLike, other: RunLike | None = None) -> Instrument:

@@ -51,7 +51,9 @@ def going_on(runs: Sequence[RunReader], share: float) -> list[RunReader]:
     for metric, is_higher_better in set(goals):
         for heat in rivals(progress, settings, metric) if metric else ():
             places = [at for at in heat if goals[at] == (metric, is_higher_better)]
-            groups = grouped(settings, {at: found for at in places if (found := results[at])})
+            groups = grouped(
+                progress, settings, {at: found for at in places if (found := results[at])}
+            )
             contest = [group.results for group in groups]
             best = survivors(contest, is_higher_better, share == SHARES[0]) if groups else []
             kept.update(at for place in best for at in groups[place].members)

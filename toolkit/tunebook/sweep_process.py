@@ -66,9 +66,11 @@ def _train_plan(folder: Path, worker: "_Worker") -> None:
 
     plan = trial.read_plan(folder)
     names, finished, shares = list(plan.trials), set[str](), race.SHARES if plan.race else (1,)
+    is_new = not any(_has_finished(folder / name) for name in names)
     for share in shares:
         for name in [name for name in names if name not in finished]:
-            failure = worker.train(Trial(name, plan.trials[name], share, share != shares[0]))
+            wanted = Trial(name, plan.trials[name], plan.function, share, share != shares[0])
+            failure = worker.train(wanted)
             if failure:
                 plan = replace(plan, failures=plan.failures | {name: redact(failure)})
                 trial.write_plan(folder, plan)
@@ -79,14 +81,15 @@ def _train_plan(folder: Path, worker: "_Worker") -> None:
         if share < 1 and names:
             kept = race.going_on([RunReader(folder / name) for name in names], share)
             names = [run.folder.name for run in kept]
-    if plan.race and len(finished) == len(plan.trials) > 2:
+    if plan.race and is_new and len(finished) == len(plan.trials) > 2:
         plan = replace(plan, note=_NONE_STOPPED)
     trial.write_plan(folder, replace(plan, state="finished"))
 
 
 _NONE_STOPPED = (
-    "The race stopped no run. It can stop only a run of tb.train or tb.fit that is evaluated "
-    "before its end, and that is behind another setting in a metric which both measure alike."
+    "The race stopped no run. To be stopped, a run of tb.train or tb.fit must be evaluated before "
+    "its end, have no counter or random generator of its own, and be behind another setting in a "
+    "metric that both measure alike."
 )
 
 
@@ -148,8 +151,8 @@ class _Worker:
     def close(self) -> None:
         if self._running:
             (process, connection), self._running = self._running, None
-            process.communicate()  # the end of its input has it save and exit
             connection.close()
+            process.communicate()  # the end of its input has it save and exit
 
 
 def serve() -> None:
@@ -190,6 +193,10 @@ def _call(packed: bytes, out: Path) -> str:
         Run(out).wait(progress=False)  # it may train in the background
     except trial.Paused:
         pass
+    except SystemExit as ending:
+        if ending.code in (128 + signal.SIGTERM, 128 + signal.SIGHUP):  # training has saved
+            raise
+        return f"the function called sys.exit({ending.code!r})"
     except Exception as error:
         return explain_failure(error)
     return ""

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import inspect
 import itertools
+import json
 import linecache
 import math
 import os
@@ -15,12 +16,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from tunebook.config import Config, choose_job
 from tunebook.custom.blame import cell_sources
-from tunebook.custom.fingerprints import digest
-from tunebook.custom.references import digest_of_function
+from tunebook.custom.fingerprints import digest, without_addresses
+from tunebook.custom.references import digest_of_function, is_user_defined
 from tunebook.custom.source_text import definition
 from tunebook.errors import TunebookError, in_a_notebook, listed, warn
 from tunebook.launch import finding, processes, sampling_process
@@ -30,15 +32,18 @@ from tunebook.launch.queue import enqueue
 from tunebook.launch.train import launch
 from tunebook.redaction import redact, redact_value
 from tunebook.run import Run, deliver_news
-from tunebook.runs import lock, status, trial
+from tunebook.runs import atomic, lock, status, trial
+from tunebook.runs import record as records
 from tunebook.runs.atomic import writing
 from tunebook.runs.record import is_run
 from tunebook.runs.trial import Plan
 from tunebook.sweep_process import Experiment
+from tunebook.text import read_file
 from tunebook.training.config import AnyConfig, TrainingConfig, revise
 from tunebook.values import MOST_QUEUED, MOST_RUNS, Table, as_json
 
 _POLL_SECONDS = 0.2
+_MADE_BY = ".made_by"  # in a sweep's folder: a digest of its function or its config
 
 
 class Sweep:
@@ -143,8 +148,9 @@ class Sweep:
 
 
 def sweep_config(config: Config, race: bool, grid: Mapping[str, Any]) -> Sweep:
+    code = digest(config.model_dump(mode="json", exclude={"out", "notes", *grid}))
     if config.out is None:
-        folder = finding.usual_folder(config.data, config.model, "sweep")
+        folder = _own_folder(finding.usual_folder(config.data, config.model, "sweep"), code)
         config = config.model_copy(update={"out": folder})
     configs = expand(config, grid)
     _refuse_a_run(config.out)
@@ -155,7 +161,7 @@ def sweep_config(config: Config, race: bool, grid: Mapping[str, Any]) -> Sweep:
             raise TunebookError("a race goes by evaluations, so evaluate_every cannot be 0")
         arguments = {c.out.name: {key: getattr(c, key) for key in grid} for c in configs}
         experiment = Experiment(partial(_fit, config), arguments, {})
-        return _start(config.out, experiment, digest(config.model_dump(mode="json")), race)
+        return _start(config.out, experiment, code, race, {})
     if len(configs) > MOST_QUEUED:
         raise TunebookError(
             f"this grid has more than the limit of {MOST_QUEUED} runs in a queue; race it, or "
@@ -164,6 +170,7 @@ def sweep_config(config: Config, race: bool, grid: Mapping[str, Any]) -> Sweep:
     if lock.is_held(config.out) and (config.out / trial.PLAN).exists():
         raise _still_running(config.out)
     enqueue(jobs)
+    atomic.write(config.out / _MADE_BY, code.encode())
     (config.out / trial.PLAN).unlink(missing_ok=True)  # of a race that this one takes to its end
     return Sweep(config.out, (queued.out.name for queued in configs))
 
@@ -181,22 +188,59 @@ def sweep_function(
     grid: Mapping[str, Any],
 ) -> Sweep:
     name = getattr(function, "__name__", "sweep")
-    arguments = {_name_of(values): values for values in _combinations(grid)}
+    combinations, signature = _combinations(grid), inspect.signature(function)
     try:
-        inspect.signature(function).bind("out", **next(iter(arguments.values())))
+        signature.bind("out", **combinations[0])
     except TypeError as error:
         raise TunebookError(
             f"{name} should take the run's folder, and then {', '.join(grid)} by name: {error}"
         ) from None
     code = digest_of_function(function)
     if out is None:
-        usual = finding.usual_folder(name.strip("<>"))
-        same = (f for f in finding.numbered(usual).values() if trial.read_plan(f).function == code)
-        out = next(same, None) or finding.next_folder(usual)
+        out = _own_folder(finding.usual_folder(name.strip("<>")), code)
     folder = Path(os.path.realpath(os.path.expanduser(out)))
     _refuse_a_run(folder)
+    parameters = list(signature.parameters.values())[1:]
+    defaults = {
+        p.name: p.default for p in parameters if _is_plain(p.default) and p.name not in grid
+    }
+    arguments, trained = dict[str, dict[str, Any]](), _trained_trials(folder)
+    for values in combinations:
+        # A run that took an argument's default is found again when that value joins the grid.
+        found = _is_plain(values) and trained.get(_key(_stored(values | defaults)))
+        name = found or _name_of(values)
+        first = arguments.setdefault(name, values)
+        if first is not values and without_addresses(repr(first)) != without_addresses(
+            repr(values)
+        ):
+            raise TunebookError(
+                f"two of these values would share the folder {name}; sweep names for them, and "
+                "look each up in the function"
+            )
     sampling_process.unload()
-    return _start(folder, Experiment(function, arguments, _sources(function)), code, race)
+    return _start(folder, Experiment(function, arguments, _sources(function)), code, race, defaults)
+
+
+def _own_folder(usual: Path, code: str) -> Path:
+    """Returns the folder of the sweep that had this digest, or else the next."""
+    for marker in sorted(usual.parent.glob(f"*/{_MADE_BY}")):
+        with suppress(ValueError):
+            if read_file(marker, len(code)) == code.encode():
+                return marker.parent
+    return finding.next_folder(usual)
+
+
+def _trained_trials(folder: Path) -> dict[str, str]:
+    """Returns the names of a sweep's runs, by the `_key` of their arguments."""
+    found = {}
+    for run in filter(is_run, folder.glob("*/")):
+        with suppress(TunebookError):
+            found[_key(records.read(run).provenance.trial)] = run.name
+    return found
+
+
+def _key(values: Mapping[str, Any]) -> str:
+    return json.dumps(values, sort_keys=True)
 
 
 def _sources(function: object) -> dict[str, Any]:
@@ -208,13 +252,14 @@ def _sources(function: object) -> dict[str, Any]:
     return sources
 
 
-def _start(folder: Path, experiment: Experiment, code: str, race: bool) -> Sweep:
+def _start(
+    folder: Path, experiment: Experiment, code: str, race: bool, defaults: Mapping[str, Any]
+) -> Sweep:
     """Hands the trials to a process of their own, unless one has just these already."""
     trials = {
-        name: {key: _stored(key, value) for key, value in values.items()}
-        for name, values in experiment.arguments.items()
+        name: _stored({**values, **defaults}) for name, values in experiment.arguments.items()
     }
-    plan, packed = Plan(trials, race, code), processes.pack(experiment)
+    plan, packed = Plan(trials, race, code), _packed(experiment)
     with ExitStack() as cleanup:
         try:
             held = cleanup.enter_context(lock.acquire(folder))
@@ -225,9 +270,22 @@ def _start(folder: Path, experiment: Experiment, code: str, race: bool) -> Sweep
             return Sweep(folder, trials)
         (folder / status.STOP).unlink(missing_ok=True)
         trial.write_plan(folder, plan)
+        atomic.write(folder / _MADE_BY, code.encode())
         cleanup.pop_all()
     processes.detach("tunebook.sweep_process", [held], packed)
     return Sweep(folder, trials)
+
+
+def _packed(experiment: Experiment) -> bytes:
+    """A function from the user's own module is copied as one from a cell is. Importing it would
+    miss what has been set there since, and let one trial meet what another left."""
+    function = getattr(experiment.function, "func", experiment.function)  # of a partial
+    module = inspect.getmodule(function)
+    with ExitStack() as undo:
+        if module and module.__name__ != "__main__" and is_user_defined(module):
+            cloudpickle.register_pickle_by_value(module)
+            undo.callback(cloudpickle.unregister_pickle_by_value, module)
+        return processes.pack(experiment)
 
 
 def _still_running(folder: Path) -> TunebookError:
@@ -242,12 +300,16 @@ def _refuse_a_run(folder: Path) -> None:
         raise TunebookError(f"{folder}: is a run; give the sweep an `out` of its own")
 
 
-def _stored(key: str, value: Any) -> Any:
-    """Returns an argument as a comparison shows it. A function or a class goes by its name."""
-    with suppress(ValueError):
-        return redact_value(key, as_json(value))
-    name = getattr(value, "__name__", "<lambda>")
-    return _word(value) if name == "<lambda>" else name
+def _stored(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns arguments as a comparison shows them. A function or a class goes by its name."""
+    stored = {}
+    for key, value in values.items():
+        try:
+            stored[key] = redact_value(key, as_json(value))
+        except ValueError:
+            name = getattr(value, "__name__", "<lambda>")
+            stored[key] = _word(value) if name == "<lambda>" else name
+    return stored
 
 
 def expand(config: AnyConfig, grid: Mapping[str, Any]) -> list[AnyConfig]:
@@ -281,7 +343,12 @@ def _combinations(grid: Mapping[str, Any]) -> list[dict[str, Any]]:
 def _name_of(values: Mapping[str, Any]) -> str:
     """Returns a run's folder, which is named for its values, so that a wider grid finds the runs of
     a narrower one."""
-    name = ",".join(f"{key}={_word(values[key])}" for key in sorted(values))
+    safe = {
+        key: redact_value(key, value)
+        for key, value in values.items()
+        if isinstance(value, str | int)
+    }
+    name = ",".join(f"{key}={_word(safe.get(key, values[key]))}" for key in sorted(values))
     return name if len(name) <= 200 else f"{name[:190]}-{_digest(name)}"
 
 

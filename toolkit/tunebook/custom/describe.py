@@ -279,7 +279,15 @@ def _finished_findings(
     if finding.is_change(trains_on=False):
         return _findings(Part.CODE, finding.lines())
     metrics = ["the new metrics of `loss`"] if finding.has_other_metrics else []
-    return *_findings(Part.OPTION, metrics), *_new_for_looking(call, earlier)
+    found = *_findings(Part.OPTION, metrics), *_new_for_looking(call, earlier)
+    if found or not call.code.evaluate:
+        return found
+    own_state = earlier.source().changing - call.source.results
+    if any(name.startswith("evaluate") for name in own_state):  # which its numbers may depend on
+        return ()
+    with _values_kept(call.code, record):
+        other = replay.other_evaluation(call.code, _with_total_of(earlier, record), point)
+    return _findings(Part.OPTION, [other] if other else [])
 
 
 def _with_known_total(earlier: CustomRecord, record: CustomRecord) -> CustomRecord:

@@ -73,7 +73,12 @@ def of_data(
         if len(digests) >= wanted > 0 or (is_late and not wanted):
             break
         digests.append(digest(read(index)))
-    return {"length": count, "read": len(digests), "digest": digest(digests)}
+    found = {"length": count, "read": len(digests), "digest": digest(digests)}
+    if wanted and earlier and "prefixes" not in earlier:
+        return found
+    # By these it compares with another run, which had the time for more or for fewer.
+    ends = (_FEWEST << doublings for doublings in range((len(digests) // _FEWEST).bit_length()))
+    return found | {"prefixes": [digest(digests[:end]) for end in ends]}
 
 
 def without_addresses(text: str) -> str:

@@ -13,7 +13,7 @@ from tunebook.custom.blame import is_library
 from tunebook.custom.fingerprints import LAYERS, without_addresses
 from tunebook.custom.references import Found, Name, is_user_defined
 from tunebook.custom.source_text import definition
-from tunebook.redaction import HIDDEN, redact, redact_value
+from tunebook.redaction import HIDDEN, is_password, redact, redact_source, redact_value
 from tunebook.runs.provenance import Provenance
 from tunebook.values import as_json
 
@@ -29,7 +29,7 @@ def provenance_of(model: Any, walks: Iterable[Found]) -> Provenance:
         functions = {name for name, value in found.objects if isinstance(value, FunctionType)}
         for name, value in found.objects:
             if entry := _text_of(name, value):
-                _add(source, entry[0], name, redact(entry[1][:_MOST_CHARACTERS]))
+                _add(source, entry[0], name, redact_source(entry[1][:_MOST_CHARACTERS]))
             libraries |= _version_of(value)
         for name, value in found.values:
             if name[: len(LAYERS)] != LAYERS:  # which the model's `repr` has
@@ -37,7 +37,7 @@ def provenance_of(model: Any, walks: Iterable[Found]) -> Provenance:
                 start = max((n for n in range(len(name)) if name[:n] in functions), default=0)
                 with suppress(ValueError):
                     _add(values, ".".join(name[start:]), name, _plain(name[start:], value))
-    _add(source, "model", LAYERS, redact(without_addresses(repr(model))[:_MOST_CHARACTERS]))
+    _add(source, "model", LAYERS, redact_source(without_addresses(repr(model))[:_MOST_CHARACTERS]))
     return Provenance(source, values, libraries=libraries)
 
 
@@ -76,7 +76,9 @@ def _plain(name: Name, value: Any) -> Any:
         raise ValueError("it is data")
     if isinstance(value, list | tuple) and not all(_is_small(item) for item in value):
         raise ValueError("it is data")
-    plain = redact_value(".".join(name), _without_environment(as_json(value)))
+    plain = redact_value(
+        next(filter(is_password, name), name[-1]), _without_environment(as_json(value))
+    )
     text = plain if isinstance(plain, str) else repr(plain)
     return plain if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}…"
 

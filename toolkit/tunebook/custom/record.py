@@ -108,10 +108,14 @@ class CustomRecord(Record[CustomConfig]):
             shapes = (record.weights[name].rpartition(" ")[0] for record in (self, fresh))
             if len(set(shapes)) > 1:
                 yield Difference(Part.MODEL, "model", f"the model's {name} has another shape")
-            else:
+            elif self.config.seed == fresh.config.seed:  # another seed says it all
                 advice = "if they are random, seed them before you make the model"
                 text = f"the model's {name} starts from other values ({advice})"
                 yield Difference(Part.MODEL, "model", text)
+
+    @property
+    def held_out_ratio(self) -> float:
+        return float(self.held_out["length"] / self.data["length"]) if self.held_out else 0
 
     @property
     def steady_values(self) -> dict[str, Any]:
@@ -184,12 +188,16 @@ def record_at(checkpoint: Checkpoint) -> CustomRecord:
 def _data_differences(
     name: str, old: dict[str, Any] | None, new: dict[str, Any] | None
 ) -> Iterator[Difference]:
-    """Digests compare only if as many examples were read, which `describe` sees to."""
+    """A call's data is read as far as its run's was. Two runs may have read more or less."""
     old, new = (found or {"length": 0, "read": 0} for found in (old, new))
+    if old["read"] == new["read"] or not (old["read"] and new["read"]):
+        is_other = (old["read"], old.get("digest")) != (new["read"], new.get("digest"))
+    else:
+        is_other = any(map(str.__ne__, old.get("prefixes", ()), new.get("prefixes", ())))
     if old["length"] != new["length"]:
         text = f"`{name}` had {counted(old['length'], 'example')}, and has {new['length']:,}"
         yield Difference(Part.DATA, name, text)
-    elif old != new and (old["read"] == new["read"] or not (old["read"] and new["read"])):
+    elif is_other:
         text = f"`{name}` has as many examples as before, but some of them differ"
         yield Difference(Part.DATA, name, text)
 

@@ -32,7 +32,7 @@ from tunebook.custom.fingerprints import (
     without_addresses,
 )
 from tunebook.custom.source_text import meaning, nested
-from tunebook.redaction import is_secret_name
+from tunebook.redaction import is_password
 
 _MOST_VALUES = 20_000  # that are read for one function
 # An array may hold labels, one of which is corrected. So it is read whole, up to this many numbers
@@ -44,7 +44,15 @@ _MOST_TRANSFORMS = 16  # a longer list in a dataset is taken for its examples
 _DEEPEST_NAME, _DEEPEST_VALUE = 4, 24
 _TORCH_PARTS = ("_parameters", "_buffers", "_modules")
 # What these do shows in an object's attributes, or has no part in training.
-_UNUSED_METHODS = ("__init__", "__post_init__", "__repr__", "__eq__", "__hash__", "__replace__")
+_UNUSED_METHODS: tuple[str, ...] = (
+    "__init__",
+    "__post_init__",
+    "__repr__",
+    "__eq__",
+    "__hash__",
+    "__replace__",
+)
+_UNUSED_METHODS += ("__annotate__", "__annotate_func__")  # of Python 3.14, which hold line numbers
 
 _UNPACKING = ("GET_ITER", "DICT_MERGE", "DICT_UPDATE")
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -143,6 +151,8 @@ class _Walk:
         self._seen = {id(each): each for each in skipped}
         self._found: list[tuple[Name, Any]] = []
         self._plain: list[tuple[Name, Any]] = []
+        # Long lists have a limit of their own, or the code that comes after one would not be read.
+        self._is_in_bulk, self._counts = False, [0, 0]
         self._words: set[str] = set()  # the names and strings in the user's code
         self._read_whole: set[str] = set()  # the names that it loops over, or unpacks
         self._tables: dict[Name, list[str]] = {}  # the keys of each dict or object of settings
@@ -150,6 +160,7 @@ class _Walk:
 
     def add(self, name: Name, content: Any) -> None:
         self._found.append((name, content))
+        self._counts[self._is_in_bulk] += 1
 
     def add_computed(self, name: Name, compute: Callable[[], Any]) -> None:
         """Adds content that takes time to compute, which a walk that only lists objects spares."""
@@ -221,13 +232,14 @@ class _Walk:
                 self.add_computed((*name, key), partial(of_tensor, getattr(layer, key), "bfloat16"))
 
     def visit(self, name: Name, value: Any) -> None:
-        if value is None or len(self._found) > _MOST_VALUES or len(name) > _DEEPEST_VALUE:
+        is_spent = self._counts[self._is_in_bulk] > _MOST_VALUES
+        if value is None or is_spent or len(name) > _DEEPEST_VALUE:
             return
         if isinstance(value, float) and _CLOCK[0] < value < _CLOCK[1] and not value.is_integer():
             self.add(name, "a time")
         elif isinstance(value, str | bytes | int | float | complex | enum.Enum):
             # The digest of a password could be guessed.
-            is_secret = isinstance(value, str) and is_secret_name(name[-1])
+            is_secret = isinstance(value, str) and is_password(name[-1])
             self.add(name, "a secret" if is_secret else repr(value))
             self._plain.append((name, str(value) if isinstance(value, enum.Enum) else value))
         elif id(value) not in self._seen:
@@ -342,8 +354,11 @@ class _Walk:
         self._visit_all(name, table)
 
     def _visit_all(self, name: Name, parts: Mapping[Any, Any]) -> None:
+        outside = self._is_in_bulk
+        self._is_in_bulk |= name in self._collapsed and len(parts) > _MOST_KEYS
         for key, value in list(parts.items())[:_MOST_VALUES]:
             self.visit((*name, without_addresses(str(key))[:40]), value)
+        self._is_in_bulk = outside
 
 
 def _cost_of_object(array: np.ndarray) -> int:
@@ -397,9 +412,8 @@ def _is_setting(value: Any) -> bool:
     bookkeeping, and another object may lead anywhere, as a logger's manager does."""
     if callable(value) or hasattr(value, "__dlpack__"):
         return True
-    is_dataset = hasattr(type(value), "__getitem__") and is_user_defined(
-        type(value)
-    )  # as in a Subset
+    is_torchs = type(value).__module__.startswith("torch.utils.data.")  # within a DataLoader
+    is_dataset = hasattr(type(value), "__getitem__") and (is_torchs or is_user_defined(type(value)))
     return is_dataset or not (
         _is_path(value) or isinstance(value, dict) or hasattr(value, "__dict__")
     )

@@ -7,6 +7,7 @@ import time
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from tunebook.custom.fingerprints import Source, described, is_hint
 from tunebook.custom.loading import borrowed, is_narrow, learner_at, rounding, values_at
 from tunebook.custom.record import CustomRecord, record_at
 from tunebook.custom.references import kept
-from tunebook.custom.task import UserCode
+from tunebook.custom.task import UserCode, user_evaluation
 from tunebook.errors import TunebookError
 from tunebook.runs import checkpoints
 from tunebook.runs.checkpoints import Checkpoint
@@ -84,6 +85,26 @@ def examine(
     except (OutOfMemoryError, TunebookError):
         finding.is_whole = False  # this machine cannot take the steps as they were taken
     return finding
+
+
+def other_evaluation(code: UserCode, record: CustomRecord, newest: Checkpoint) -> str:
+    """Returns how `evaluate` now differs from the log on the `newest` checkpoint, if it does. That
+    shows a file which it reads to have changed. A number that varies by itself shows nothing."""
+    folder, then = record.user_config.out, newest.environment
+    curves = Log(folder).evaluations().items()
+    logged = {name: y[x == newest.step] for name, (x, y) in curves}
+    if not code.evaluate or record.user_config.workers > 1:
+        return ""
+    with borrowed(code.model, values_at(folder, newest), bool(record.config.targets), newest):
+        learner = learner_at(code, record, newest, {})[0].learner
+        if INEXACT in then or not is_same_environment(then, learner.environment()):
+            return ""
+        measure = partial(user_evaluation, code.evaluate, record.config, learner)
+        for name, now in measure().items():
+            for was in logged.get(name, ()):
+                if not math.isclose(was, now, rel_tol=_SAME_MACHINE) and measure().get(name) == now:
+                    return f"`evaluate` gave {was:.6g} as the last {name}, and now gives {now:.6g}"
+    return ""
 
 
 class _Replay:

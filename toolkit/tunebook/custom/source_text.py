@@ -10,10 +10,13 @@ import linecache
 import textwrap
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from types import CodeType
 from typing import Any
+
+from tunebook.custom.blame import cell_sources
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
@@ -26,8 +29,8 @@ class Definition:
 
 
 def definition(code: CodeType) -> Definition | None:
-    """Returns None if the text is not at hand, as for `exec`, or if its file has been edited since
-    it was imported, and so no longer says what runs."""
+    """Returns None if the text is not at hand, as for `exec`, or if the function has been edited in
+    its file since that was imported."""
     return _definition(id(code), code)
 
 
@@ -37,9 +40,11 @@ def _definition(_: int, code: CodeType) -> Definition | None:
     text = "".join(linecache.getlines(code.co_filename))
     entry: tuple[Any, ...] = linecache.cache.get(code.co_filename, ())
     is_cell = len(entry) == 4 and entry[1] is None  # which has no file to be edited
+    if not is_cell:
+        texts = _timed_cells() if code.co_filename.startswith("<timed ") else [text]
+        twins = ((text, twin) for text in texts if (twin := _twin_in(text, code)))
+        text, code = next(twins, ("", code))
     try:
-        if not is_cell and code not in _compiled(text, code.co_flags & _LAZY_ANNOTATIONS):
-            return None
         functions = _functions(text).get(code.co_firstlineno, [])
     except (SyntaxError, ValueError):
         return None
@@ -51,6 +56,28 @@ def _definition(_: int, code: CodeType) -> Definition | None:
 
 
 _LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
+
+
+def _timed_cells() -> Iterator[str]:
+    """Yields the text of each cell under %%time, the latest first. IPython keeps that only as the
+    argument of a call."""
+    for _, _, lines, _ in reversed(cell_sources().values()):
+        if lines and lines[0].startswith("get_ipython().run_cell_magic('time',"):
+            with suppress(SyntaxError, ValueError):
+                *_, body = ast.literal_eval(lines[0].partition("run_cell_magic")[2])
+                yield body.lstrip("\n")
+
+
+def _twin_in(text: str, code: CodeType) -> CodeType | None:
+    """Returns the function in a text that does just what this one does, on whichever lines."""
+    with suppress(SyntaxError, ValueError):
+        compiled = _compiled(text, code.co_flags & _LAZY_ANNOTATIONS)
+        if code in compiled:
+            return code
+        named = [other for other in compiled if other.co_qualname == code.co_qualname]
+        twins = [other for other in named if _bytecode(other) == _bytecode(code)]
+        return twins[0] if len(twins) == 1 else None
+    return None
 
 
 @lru_cache(maxsize=16)
@@ -108,6 +135,10 @@ def meaning(code: CodeType) -> object:
     """Returns what a function says: its syntax, or without its text, its instructions."""
     if found := definition(code):
         return found.syntax
+    return _bytecode(code)
+
+
+def _bytecode(code: CodeType) -> list[list[tuple[str, object]]]:
     return [_instructions(inner) for inner in nested(code)]
 
 

@@ -143,7 +143,7 @@ def make_task(run: OpenRun[CustomRecord, UserCode]) -> tuple[CustomRecord, Task,
         optimizer_at=lambda step: partial(_optimizer_at, code, record, step),
         batch=partial(_batch, code, config),
         sample=code.sample and partial(_samples, code.sample, config),
-        evaluate=code.evaluate and partial(_evaluation, code.evaluate, config),
+        evaluate=code.evaluate and partial(user_evaluation, code.evaluate, config),
         keep_held_out=held_out.keeper(record, data, shown, warnings) if record.held_out else None,
         unsaved_state=partial(_unsaved_state, code, record),
         log=log,
@@ -250,7 +250,7 @@ def _samples(sample: Callable[[Any], Any], config: TrainingConfig, learner: Lear
         return items.sample_files(sample(model))
 
 
-def _evaluation(
+def user_evaluation(
     evaluate: Callable[[Any], Any], config: TrainingConfig, learner: Learner
 ) -> dict[str, float]:
     frameworks.seed_generators(seed_of(config.seed, Purpose.SAMPLING, 1))

@@ -92,7 +92,8 @@ def _settings(record: CustomRecord) -> dict[str, str]:
         settings["trainable"] = "its own"
     settings["starts from"] = record.provenance.starts_from or "none"
     # These have no words, only the versions that a comparison gives them.
-    return settings | dict.fromkeys([INITIAL_WEIGHTS, *_CODE], "")
+    unknown = "" if record.code["method"].startswith("Python") else "not recorded"
+    return settings | {INITIAL_WEIGHTS: "", **dict.fromkeys(_CODE, unknown)}
 
 
 def _signatures(
@@ -101,6 +102,14 @@ def _signatures(
     sources = [record.source() for record in records]
     changing = frozenset[str]().union(*(source.changing for source in sources))
     sources = [replace(source, changing=changing) for source in sources]
+    # A branch has its parent's code, though a later release or Python makes other digests of it.
+    places = {record.config.out.name: at for at, record in enumerate(records)}
+    for at, record in enumerate(records):
+        parent = places.get(record.forks[-1].parent, at) if record.forks else at
+        is_kin = records[parent].model_fingerprint == record.model_fingerprint
+        is_unedited = not (record.code_changes or records[parent].code_changes)
+        if is_kin and is_unedited and sources[parent].method != sources[at].method:
+            sources[at] = sources[parent]
     found: dict[str, Sequence[Hashable]] = {
         key: [(s.method, s.part(root).signature()) if s.within(root) else None for s in sources]
         for key, root in _CODE.items()
@@ -121,9 +130,12 @@ def _signatures(
         )
         for record in records
     ]
-    found[INITIAL_WEIGHTS] = [record.model_fingerprint for record in records]
-    if len(set(found[INITIAL_WEIGHTS])) == len(set(zip(found["model"], seeds, strict=True))):
-        found[INITIAL_WEIGHTS] = [None] * len(records)  # the model and the seed say it all
+    # Only where the model and the seed do not say it all.
+    starts, versions = defaultdict[Hashable, dict[str | None, int]](dict), []
+    for record, model, seed in zip(records, found["model"], seeds, strict=True):
+        known = starts[model, seed]
+        versions.append(known.setdefault(record.model_fingerprint, len(known)))
+    found[INITIAL_WEIGHTS] = versions
     return found | {"starts from": [record.provenance.starts_from for record in records]}
 
 

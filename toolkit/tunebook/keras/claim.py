@@ -81,8 +81,8 @@ def find_start(config: TrainingConfig, fit: Fit) -> Start:
 def _provenance(folder: Path) -> provenance.Provenance:
     loaded: list[str] = [name for name in ("tensorflow", "tf_keras") if name in sys.modules]
     versions = {name: str(getattr(sys.modules[name], "__version__", "")) for name in loaded}
-    values = found.values if (found := trial.of_run(folder)) else {}
-    return provenance.with_surroundings(provenance.Provenance(libraries=versions, trial=values))
+    made_by = trial.noted(provenance.Provenance(libraries=versions), folder)
+    return provenance.with_surroundings(made_by)
 
 
 def _stored(folder: Path, point: Checkpoint) -> tuple[KerasRecord, bool]:

@@ -177,13 +177,14 @@ class Recorder:
         model = self._model
         is_next_phase = not (with_optimizer or is_over)
         held = variables.read(model) if is_next_phase and model in claim.last_fits else None
-        job.resume(model, point, with_optimizer)
-        if held and self._lock and _checksum(held) != _checksum(point.state):
-            warn(
+        if held and _checksum(held) != _checksum(point.state):
+            raise TunebookError(
                 f"{self._folder}: the model's weights have changed since its last epoch, as by "
-                "restore_best_weights, use_ema or load_weights, and the new phase begins from that "
-                "epoch's. To begin from the changed ones, choose a new `out`"
+                "restore_best_weights, use_ema or load_weights, and a new phase goes on from that "
+                "epoch's. To begin from the changed ones, choose a new `out`; or first call "
+                "load_weights(model, out)"
             )
+        job.resume(model, point, with_optimizer)
         if with_optimizer and "begun" in point.environment:
             self._restored = variables.read(model)
         if is_over and not with_optimizer:

@@ -178,7 +178,7 @@ def _planned(
         phases=tuple(phases),
         without=_joined(old.without, names),
         forks=(*old.forks, fork),
-        provenance=replace(old.provenance, trial={}),  # whose values a branch may have changed
+        provenance=replace(old.provenance, trial={}, sweep=""),  # a branch may change its values
     )
 
 

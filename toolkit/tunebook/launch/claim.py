@@ -99,8 +99,7 @@ def claim(
                 return None
         else:
             record = record or job.describe(config, inputs, None, None)
-            values = found.values if (found := trial.of_run(folder)) else {}
-            made_by = provenance.with_surroundings(replace(record.provenance, trial=values))
+            made_by = provenance.with_surroundings(trial.noted(record.provenance, folder))
             record = replace(record, provenance=made_by)
             for note in record.notes:
                 tell(note)
@@ -210,7 +209,10 @@ def _continued(
     if lines := texts(found, Part.OPTION):
         heading = f"{folder}: is at step {step}, with no steps left, so these were not applied:"
         more = "more patience" if total < (record.config.steps or 0) else f"more than {step} steps"
-        warn(f"{listed(heading, lines)}\nResume with {more}, or use a new `out`")
+        message = f"{listed(heading, lines)}\nResume with {more}, or use a new `out`"
+        if trial.of_run(folder):  # where nobody would see a warning
+            raise TunebookError(message)
+        warn(message)
     return None
 
 

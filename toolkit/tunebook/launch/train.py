@@ -12,7 +12,7 @@ from typing import Any
 
 from tunebook import backends
 from tunebook.backends.memory import OutOfMemoryError
-from tunebook.errors import TunebookError, counted, tell, warn
+from tunebook.errors import TunebookError, tell, warn
 from tunebook.launch import processes, sampling_process
 from tunebook.launch.batch_shards import sharded
 from tunebook.launch.phases import PhasedLearner, unlike_the_log
@@ -181,10 +181,8 @@ def work(
 def _why_it_ended(record: Record, log: metrics.Log, step: int) -> str:
     metric = judging.metric_of(record, log) or record.config.metric
     best = judging.best_evaluation(record, log, step)
-    return (
-        f"Ended early at step {step:,}, since {metric} had not improved in "
-        f"{counted(record.config.patience or 0, 'evaluation')}."
-    ) + (f" Its best was at step {best:,}." if best else "")
+    cause = f"had not improved since step {best:,}" if best else "had never been a finite number"
+    return f"Ended early at step {step:,}: {metric} {cause}."
 
 
 def _pause(task: Task, folder: Path) -> Callable[[int], bool]:

@@ -26,6 +26,7 @@ class Provenance:
     libraries: dict[str, str] = field(default_factory=dict)  # their versions, and Python's
     starts_from: str | None = None  # the run and the step whose trained weights this one began with
     trial: dict[str, Any] = field(default_factory=dict)  # the arguments that a sweep gave
+    sweep: str = ""  # a digest of that sweep's function
 
     @property
     def code(self) -> dict[str, str]:

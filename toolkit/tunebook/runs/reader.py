@@ -125,8 +125,8 @@ class RunReader:
                 raise TunebookError(f'step is a number or "best", not {step!r}')
             if (step := self.best_step()) is None:
                 raise TunebookError(
-                    f"{self.folder}: has no best checkpoint, since none has been evaluated; give "
-                    "a step, or leave it out for the newest"
+                    f"{self.folder}: has no best checkpoint, since none has been evaluated with a "
+                    "finite score; give a step, or leave it out for the newest"
                 )
         saved = self.checkpoints()
         if step in saved:

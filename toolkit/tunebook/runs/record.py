@@ -138,6 +138,11 @@ class Record(Generic[ConfigT]):
         return (change for change in self.job_differences(fresh) if change.part == Part.DATA)
 
     @property
+    def held_out_ratio(self) -> float:
+        """The number of held-out examples for each that trains, if the job knows it."""
+        return 0
+
+    @property
     def steady_values(self) -> dict[str, Any]:
         """The plain values that the user's code reads, but for those that it changes itself."""
         return self.provenance.values

@@ -28,6 +28,8 @@ class Result:
 
     value: float
     terms: Terms | None = None
+    # If each seed splits the data anew, the number of held-out examples for each that trains.
+    resplit: float = 0
 
 
 Results = Mapping[Hashable, Result]  # of one setting, by seed
@@ -56,18 +58,18 @@ def lead(ours: Results, theirs: Results) -> Lead:
     sides = [[side[seed] for seed in (shared if is_paired else side)] for side in (ours, theirs)]
     a, b = (np.array([result.value for result in side]) for side in sides)
     samples = [a - b] if is_paired else [a, b]
-    parts = [(s.var(ddof=1) / len(s), len(s) - 1) for s in samples if len(s) > 1]
-
-    examples = 0
-    if (shares := _shares([*sides[0], *sides[1]])) is not None:
-        mine, others = shares[: len(a)], shares[len(a) :]
-        count, examples = shares.shape[1], len(sides[0][0].terms.values)  # type: ignore[union-attr]
-        variance = (mine.mean(0) - others.mean(0)).var(ddof=1) * count
-        # What differs from seed to seed within an example is in the seeds' variance already.
-        for table in [mine - others] if is_paired else [mine, others]:
-            if len(table) > 1:
-                variance -= table.var(0, ddof=1).sum() / len(table) * count / (count - 1)
-        parts.append((max(variance, 0), count - 1))
+    # Splits of one dataset overlap, so more of them tell less than new data would (Nadeau and
+    # Bengio, "Inference for the generalization error", 2003).
+    resplit, examples = max(result.resplit for side in sides for result in side), 0
+    parts = [(s.var(ddof=1) * (1 / len(s) + resplit), len(s) - 1) for s in samples if len(s) > 1]
+    if not resplit and all(result.terms for side in sides for result in side):
+        mine, others = ([result.terms for result in side if result.terms] for side in sides)
+        if (shares := _shares([*mine, *others])) is not None:
+            parts.append(_noise_of_examples([shares[: len(a)], shares[len(a) :]], is_paired))
+            examples = len(mine[0].values)
+        else:
+            apart = (shares for shares in map(_shares, (mine, others)) if shares is not None)
+            parts += [_noise_of_examples([shares], False) for shares in apart]
 
     total = sum(variance for variance, _ in parts) if parts else np.inf
     spread = sum(variance**2 / freedom for variance, freedom in parts)
@@ -76,24 +78,34 @@ def lead(ours: Results, theirs: Results) -> Lead:
     return Lead(size, float(total), float(freedom), seeds, is_paired, examples)
 
 
-def _shares(results: Sequence[Result]) -> _Floats | None:
+def _noise_of_examples(sides: Sequence[_Floats], is_paired: bool) -> tuple[float, int]:
+    """Returns the variance that the choice of examples gives one side's mean, or the difference
+    between two, and its degrees of freedom."""
+    count, means = sides[0].shape[1], [side.mean(0) for side in sides]
+    variance = (means[0] - sum(means[1:])).var(ddof=1) * count
+    # What differs from seed to seed within an example is in the seeds' variance already.
+    for table in [sides[0] - sides[1]] if is_paired else sides:
+        if len(table) > 1:
+            variance -= table.var(0, ddof=1).sum() / len(table) * count / (count - 1)
+    return max(float(variance), 0), count - 1
+
+
+def _shares(every: Sequence[Terms]) -> _Floats | None:
     """Returns (runs, examples): how far each example pulls its run's weighted mean. A metric that
     is one number for each pass has a column for each pass. None means that the runs lack the same
-    examples."""
-    every = [result.terms for result in results if result.terms and result.terms.weights.any()]
-    if len(every) < len(results):
-        return None
-    first = every[0]
-    if not all(np.array_equal(terms.examples, first.examples) for terms in every):
-        return None
-    units = np.arange(len(first.values))
-    if all(terms.is_by_pass for terms in every):
-        units = np.unique(first.passes, return_inverse=True)[1]
-    rows = []
+    examples, or the same passes."""
+    is_by_pass, rows, layouts = all(terms.is_by_pass for terms in every), [], set()
     for terms in every:
-        weights = terms.weights / terms.weights.sum()
-        rows.append(np.bincount(units, weights * (terms.values - weights @ terms.values)))
-    return np.array(rows, np.float64) if units.max() > 0 else None
+        order = np.argsort(terms.examples, kind="stable")  # each batch size has its own
+        units = np.arange(len(order))
+        if is_by_pass:
+            units = np.unique(terms.passes[order], return_inverse=True)[1]
+        layouts.add((terms.examples[order].tobytes(), units.tobytes()))
+        if len(layouts) > 1 or not terms.weights.any() or not units.any():
+            return None
+        weights, values = terms.weights[order] / terms.weights.sum(), terms.values[order]
+        rows.append(np.bincount(units, weights * (values - weights @ values)))
+    return np.array(rows, np.float64)
 
 
 @dataclass(frozen=True)

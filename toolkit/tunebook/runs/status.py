@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tunebook.errors import TunebookError
+from tunebook.redaction import redact
 from tunebook.runs import atomic, checkpoints, lock
 from tunebook.runs.metrics import Log
 from tunebook.text import ordinary, read_file
@@ -47,6 +48,7 @@ def write(folder: Path, state: RunState, message: str = "", first_step: int = 0)
 def fail(folder: Path, message: str) -> None:
     """Records why the run failed, and never raises. A full disk has no room for a new file, so
     the message then goes over the old one, into the block that it has already."""
+    message = redact(message)  # it may quote the user's code
     try:
         write(folder, "failed", message)
     except TunebookError:

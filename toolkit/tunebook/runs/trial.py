@@ -3,13 +3,14 @@ training. As a file, that reaches the trainer through any code of the user's, in
 
 import json
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import TypeAdapter
 
 from tunebook.runs import atomic, lock
+from tunebook.runs.provenance import Provenance
 from tunebook.text import ordinary
 from tunebook.training.config import TrainingConfig
 
@@ -24,6 +25,7 @@ class Paused(BaseException):
 class Trial:
     name: str  # of the run's folder
     values: dict[str, Any]  # the function's arguments, as JSON
+    function: str  # a digest of its code
     share: float = 1  # of its steps, after which the run pauses
     is_checked: bool = False  # whether this very code trained the run so far
 
@@ -74,3 +76,9 @@ def read_plan(sweep: Path) -> Plan:
     with suppress(OSError, ValueError):
         return TypeAdapter(Plan).validate_json(ordinary(sweep / PLAN).read_bytes())
     return Plan(state="finished")
+
+
+def noted(provenance: Provenance, folder: Path) -> Provenance:
+    """Returns a new run's provenance with the arguments of the trial that it is, if it is one."""
+    trial = of_run(folder)
+    return replace(provenance, trial=trial.values, sweep=trial.function) if trial else provenance

@@ -52,7 +52,7 @@ def measured_steps(run: RunReader) -> list[int]:
 def chosen_step(run: RunReader, step: Step) -> int:
     steps = measured_steps(run)
     if not steps:
-        raise TunebookError(f"{run.folder}: has no results for its held-out examples yet")
+        raise TunebookError(f"{run.folder}: has kept no result for each held-out example, so far")
     if step == "best":
         return best if (best := run.best_step()) in steps else steps[-1]
     if step is not None and step not in steps:

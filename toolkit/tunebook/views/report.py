@@ -149,7 +149,9 @@ def _adapter(run: RunReader) -> Iterator[str]:
 
 def _settings(run: RunReader) -> Iterator[str]:
     settings = views_of(run).settings(run.record).items()
-    shown = ((k, v) for k, v in settings if v not in ("", "none") and k not in _PRIVATE)
+    shown = (
+        (k, v) for k, v in settings if v not in ("", "none", "not recorded") and k not in _PRIVATE
+    )
     yield table(("key", "value"), shown)
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 import threading
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -47,7 +47,9 @@ class Look:
 class RunSet:
     """Reads again only the runs that have changed. Threads may share one."""
 
-    def __init__(self, sources: Sources) -> None:
+    def __init__(self, sources: Sources, only: Collection[str] | None = None) -> None:
+        """`only` names the runs that are wanted from a folder."""
+        self.only = None if only is None else frozenset(only)
         if isinstance(sources, str | os.PathLike):
             sources = [sources]
         elif isinstance(folder := getattr(sources, "folder", None), Path):  # a sweep
@@ -61,7 +63,7 @@ class RunSet:
         self._settings: tuple[Hashable, Settings] | None = None
         self._guard = threading.RLock()
         for folder, source in given:
-            if not records.is_run(folder) and _holds_runs(folder):
+            if not records.is_run(folder) and any(map(_is_sweep, [folder, *folder.glob("*/")])):
                 self._parents.append(folder)
                 self._take_in(folder)
             else:
@@ -79,7 +81,7 @@ class RunSet:
 
     def look(self) -> Look:
         with self._guard:
-            for parent in self._parents:
+            for parent in self._parents:  # which grows by the sweeps within one
                 self._take_in(parent)
             # Deleting a run is one way to drop it.
             found = {n: self._read(run) for n, run in enumerate(self._runs.values(), 1)}
@@ -123,8 +125,14 @@ class RunSet:
         return faults
 
     def _take_in(self, parent: Path) -> None:
-        new = (path for path in parent.glob("*/") if path not in self._runs)
-        for folder in sorted(filter(records.is_run, new), key=_by_value):
+        new = [path for path in parent.glob("[!.]*/") if path not in self._runs]
+        if self.only is not None:
+            new = [path for path in new if path.name in self.only]
+        for folder in sorted(new, key=_by_value):
+            if not records.is_run(folder):
+                if parent in self.sources and folder not in self._parents and _is_sweep(folder):
+                    self._parents.append(folder)
+                continue
             try:
                 self._add(RunReader(folder))
                 self._unreadable.pop(folder, None)
@@ -146,8 +154,8 @@ class RunSet:
         return self._progress[folder]
 
 
-def _holds_runs(folder: Path) -> bool:
-    """A sweep's folder has none until its first trial has begun."""
+def _is_sweep(folder: Path) -> bool:
+    """Whether a folder holds runs, or will once its first trial has begun."""
     return (folder / trial.PLAN).exists() or any(map(records.is_run, folder.glob("*/")))
 
 

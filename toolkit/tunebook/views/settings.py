@@ -3,7 +3,7 @@ setting, or another measurement."""
 
 import functools
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -25,6 +25,7 @@ _BOOKKEEPING = (
     *("preview_guidance", "preview_control", "preview_bucket", "evaluate"),
 )
 _CODE = ("loss", "collate", "model code", "evaluate")
+_OURS = ("held_out_", "fixed_")  # how each metric begins that is not from `evaluate`
 _EXAMPLES = ("data", "held_out")
 
 
@@ -33,10 +34,9 @@ def differences(
 ) -> dict[str, list[str]]:
     """Returns each setting that is not the same in all, in words, run by run."""
     recorded = [run.record for run in runs]
+    seeds = seeds or [record.user_config.seed for record in recorded]
     if len({record.job for record in recorded}) > 1:
-        titles = (run.job.wording.title for run in runs)
-        models = [os.path.basename(record.user_config.model) for record in recorded]
-        return {"kind": list(titles), "model": models}
+        return _across_jobs(runs, seeds)
     if not runs:
         return {}
     # A run that is waiting for its turn knows nothing of its model yet, and is like its neighbours.
@@ -54,7 +54,6 @@ def differences(
 
     # Neighbours too, in case the first run does not know a setting yet.
     keys = {key for at in range(1, len(runs)) for a in (0, at - 1) for key in differing(a, at)}
-    seeds = seeds or [record.user_config.seed for record in recorded]
     signatures = views_of(runs[0]).signatures(recorded, seeds)
     keys = keys - signatures.keys() | {k for k, own in signatures.items() if len(set(own)) > 1}
     tables = [_in_words(run, record) for run, record in zip(runs, recorded, strict=True)]
@@ -62,6 +61,21 @@ def differences(
     for key in (key for key in dict.fromkeys(k for table in tables for k in table) if key in keys):
         words = [table.get(key, "none") for table in tables]
         found[key] = _numbered(words, signatures.get(key) or _likes(key, words, differing))
+    return found
+
+
+def _across_jobs(runs: Sequence[RunReader], seeds: Sequence[Hashable]) -> dict[str, list[str]]:
+    """Returns each run's kind and model, and what sets it apart from the others of its kind."""
+    found = {
+        "kind": [run.job.wording.title for run in runs],
+        "model": [os.path.basename(run.record.user_config.model) for run in runs],
+    }
+    for kind in dict.fromkeys(found["kind"]):
+        places = [at for at, title in enumerate(found["kind"]) if title == kind]
+        alike = differences([runs[at] for at in places], [seeds[at] for at in places])
+        for key, words in alike.items():
+            for at, word in zip(places, words, strict=True):
+                found.setdefault(key, ["none"] * len(runs))[at] = word
     return found
 
 
@@ -109,7 +123,9 @@ def incomparable(runs: Sequence[RunReader], keys: Iterable[str], metric: str = "
     for run in {run.job.name: run for run in runs}.values():
         changing.update(views_of(run).measured_by(metric))
     if metric.endswith("loss"):
-        changing |= {CODE_CHANGES, UNSEEN}
+        changing.add(CODE_CHANGES)
+    if metric.endswith("loss") or not metric.startswith(_OURS):
+        changing.add(UNSEEN)
     if metric.startswith("fixed_"):  # which counts the example that a run leaves out
         changing.add("without")
     return [key for key in keys if key in changing]
@@ -138,6 +154,7 @@ class Settings:
 
     columns: list[Column]  # all that differs
     seeds: list[Hashable]  # which tell apart the repeats of a setting
+    is_resplit: bool  # whether each seed holds out other examples
     parts: list[str]  # the runs' own columns that differ in more than the seed explains
     defining: list[Column]  # runs that agree in these are repeats of one setting
     naming: list[Column]  # those that are enough to say which setting a run has
@@ -173,20 +190,63 @@ def settings_of(runs: Sequence[RunReader], over: str | None) -> Settings:
 
     is_same_text = all(r.provenance.source == records[0].provenance.source for r in records)
 
-    def follows_seed(column: Column) -> bool:
-        """A seed may also split the data, or be one of the values that the code reads."""
-        may = column.origin == Origin.VALUE or column.name in ("seed", *_EXAMPLES)
-        may |= column.name in _CODE and is_same_text
-        is_one_to_one = _decide([seeds], column.words) and _decide([column.words], seeds)
-        return column.name == over or (may and is_one_to_one)
-
-    steady = [column for column in columns if not follows_seed(column)]
+    by_seed = _following_seed(columns, seeds, is_same_text) | {over}
+    steady = [column for column in columns if column.name not in by_seed]
     idle = {INITIAL_WEIGHTS, *_BOOKKEEPING} - taken
+    is_one_sweep = len({record.provenance.sweep for record in records}) == 1
     defining = [column for column in steady if column.name not in idle]
-    if not defining and len(set(seeds)) == 1:
-        defining = [column for column in columns if column.name == INITIAL_WEIGHTS]
+    if is_one_sweep and taken:  # all else follows from its function's arguments
+        defining = [c for c in defining if c.origin == Origin.SWEEP or c.name in taken]
+    defining = [column for column in defining if not _is_drawn_by_seed(column, defining, seeds)]
+    # Runs that are alike in all else, even in their seed, were meant to begin from other weights.
+    for start in (column for column in columns if column.name == INITIAL_WEIGHTS):
+        if not _decide([seeds, *(column.words for column in defining)], start.words):
+            defining.append(start)
     parts = [column.name for column in steady if column.origin == Origin.RUN]
-    return Settings(columns, seeds, parts, defining, _naming(defining, taken, is_same_text))
+    # A function that was edited between two calls may differ in anything.
+    naming = defining if taken else _naming(defining, is_same_text)
+    is_resplit = "held_out" in by_seed - {over}
+    return Settings(columns, seeds, is_resplit, parts, defining, naming)
+
+
+def _is_drawn_by_seed(column: Column, others: Sequence[Column], seeds: Sequence[Hashable]) -> bool:
+    """Whether each seed draws its own examples within each setting, as for a share of the data."""
+    named = [other.words for other in others if other.name not in _EXAMPLES]
+    return (
+        column.name in _EXAMPLES
+        and len(set(seeds)) > 1
+        and _decide(named, _counts(column))
+        and _decide([seeds, *named], column.words)
+        and _decide([column.words, *named], seeds)
+        and min(Counter(zip(*named, strict=True)).values()) > 1
+    )
+
+
+def _counts(examples: Column) -> list[str]:
+    return [word.partition(" (version")[0] for word in examples.words]
+
+
+def _following_seed(
+    columns: Sequence[Column], seeds: Sequence[Hashable], is_same_text: bool
+) -> set[str | None]:
+    """Returns the columns that only follow the seed, which may split the data, or be a value that
+    the code reads. Unless each seed has been used twice, any edit would seem to follow it."""
+    is_shown = min(Counter(seeds).values(), default=0) > 1
+    mapped = [c for c in columns if _decide([seeds], c.words) and _decide([c.words], seeds)]
+    found: set[str | None] = set()
+    for column in mapped:
+        if column.origin == Origin.VALUE:
+            follows = is_shown or column.words == seeds
+        elif column.name in _EXAMPLES:
+            follows = is_shown or len(set(_counts(column))) == 1
+        else:
+            follows = column.name == "seed"
+        if follows:
+            found.add(column.name)
+    values = [column.name for column in columns if column.origin == Origin.VALUE]
+    if is_same_text and (is_shown or (values and found.issuperset(values))):
+        found.update(column.name for column in mapped if column.name in _CODE)
+    return found
 
 
 def value_of(record: Record, name: str | None) -> Any:
@@ -206,9 +266,8 @@ def _own_columns(records: Sequence[Record]) -> list[Column]:
         (Origin.PARAMS, [record.user_config.params or {} for record in records]),
         (Origin.VALUE, [record.steady_values for record in records]),
     ):
-        if origin == Origin.SWEEP and not all(tables):
-            # Beside a run from outside the sweep, only what that run has under the name compares.
-            names = {name for table in tables for name in table}
+        if origin == Origin.SWEEP:  # a run from outside it may have a setting of the same name
+            names = dict.fromkeys(name for table in tables for name in table)
             tables = [{name: value_of(record, name) for name in names} for record in records]
         for name in dict.fromkeys(name for table in tables for name in table):
             values = [table.get(name) for table in tables]
@@ -241,16 +300,20 @@ def _is_default_interval(key: str, records: Sequence[Record]) -> bool:
 
 
 def _unseen(runs: Sequence[RunReader], columns: Sequence[Column]) -> list[Column]:
-    """Returns a column for what no record shows, such as a file that the loss reads. That has
-    changed if runs which are alike in all else differ at their first step by more than rounding."""
-    firsts, versions = defaultdict[Hashable, list[float]](list), []
+    """Returns a column for what no record shows, such as a file that the code reads. That has
+    changed if runs which are alike in all else differ at their start by more than rounding."""
+    beginnings, versions = defaultdict[Hashable, list[list[float]]](list), []
     for at, run in enumerate(runs):
         table, version = run.log.table(), 0
         if run.job.read_batch and len(table["step"]):
-            known = firsts[table["step"][0], *(column.words[at] for column in columns)]
-            is_near = np.isclose(known, table["loss"][0], rtol=1e-3, atol=0)
-            version = int(np.argmax([*is_near, True]))
-            known[version : version + 1] = known[version : version + 1] or [table["loss"][0]]
+            evaluated = run.log.evaluations().items()
+            own = {k: y[0] for k, (x, y) in evaluated if x[0] == 0 and not k.startswith(_OURS)}
+            known = beginnings[table["step"][0], *own, *(column.words[at] for column in columns)]
+            numbers = [table["loss"][0], *own.values()]
+            is_near = [np.allclose(other, numbers, rtol=1e-3, atol=0) for other in known]
+            version = [*is_near, True].index(True)
+            if version == len(known):
+                known.append(numbers)
         versions.append(version)
     words = _numbered([""] * len(runs), versions)
     return [Column(UNSEEN, Origin.RUN, list(words), words)] if any(versions) else []
@@ -262,24 +325,17 @@ def _decide(columns: Sequence[Sequence[Hashable]], other: Sequence[Hashable]) ->
     return bool(rows) and len(set(rows)) == len(set(zip(rows, other, strict=True)))
 
 
-def _naming(defining: Sequence[Column], swept: set[str], is_same_text: bool) -> list[Column]:
+def _naming(defining: Sequence[Column], is_same_text: bool) -> list[Column]:
     """Leaves out what only follows from values that the user named, as the version of the loss does
     from a number that it reads."""
-
-    def words_of(*origins: Origin) -> list[list[str]]:
-        return [c.words for c in defining if c.origin in origins or c.name in swept]
+    params = [column.words for column in defining if column.origin == Origin.PARAMS]
+    values = [column.words for column in defining if column.origin == Origin.VALUE]
 
     def follows(column: Column) -> bool:
-        if column.origin == Origin.SWEEP or column.name in swept:
-            return False
-        if _decide(words_of(Origin.SWEEP), column.words):
-            return True
         is_part = column.origin == Origin.RUN and column.name in (*_CODE, *_EXAMPLES, "model")
-        if (is_part or column.origin == Origin.VALUE) and _decide(
-            words_of(Origin.PARAMS), column.words
-        ):
+        if (is_part or column.origin == Origin.VALUE) and _decide(params, column.words):
             return True
         is_code = is_part and column.name in _CODE and is_same_text
-        return is_code and _decide(words_of(Origin.PARAMS, Origin.VALUE), column.words)
+        return is_code and _decide([*params, *values], column.words)
 
     return [column for column in defining if not follows(column)]

@@ -14,7 +14,8 @@ from tunebook.runs.metrics import Curve
 from tunebook.runs.reader import RunReader
 from tunebook.runs.significance import FEWEST_SEEDS, Lead, Result, Results, Verdict, judge
 from tunebook.runs.status import Status
-from tunebook.views.settings import Origin, Settings, incomparable
+from tunebook.views.job_views import INITIAL_WEIGHTS
+from tunebook.views.settings import Settings, incomparable
 
 _MOST_NAMED = 4
 
@@ -118,7 +119,12 @@ class Standings:
 def metric_names(progress: Sequence[Progress]) -> list[str]:
     """Returns every metric that a run has, with those on the training examples last."""
     names = dict.fromkeys(name for run in progress for name in run.curves)
-    return sorted(names, key=lambda name: (name.startswith("fixed_"), name.endswith("_loss")))
+    return sorted(names, key=lambda name: (_is_on_training(name, names), name.endswith("_loss")))
+
+
+def _is_on_training(name: str, names: Collection[str]) -> bool:
+    """Keras gives those no prefix, and marks the others."""
+    return name.startswith("fixed_") or f"val_{name}" in names
 
 
 def usual_metric(progress: Sequence[Progress], settings: Settings) -> str:
@@ -133,8 +139,8 @@ def usual_metric(progress: Sequence[Progress], settings: Settings) -> str:
 
 
 def _comparable_metrics(progress: Sequence[Progress], settings: Settings) -> Iterator[str]:
-    for name in metric_names(progress):
-        is_usable = not name.startswith("fixed_") and direction(progress, name) is not None
+    for name in (names := metric_names(progress)):
+        is_usable = not _is_on_training(name, names) and direction(progress, name) is not None
         if is_usable and not _unlike(progress, settings, name):
             yield name
 
@@ -168,7 +174,9 @@ def rivals(progress: Sequence[Progress], settings: Settings, metric: str) -> lis
     return list(alike.values())
 
 
-def grouped(settings: Settings, results: dict[int, Result]) -> list[Group]:
+def grouped(
+    progress: Sequence[Progress], settings: Settings, results: dict[int, Result]
+) -> list[Group]:
     """Puts the runs with these places into settings. Two with one seed count as one, since they may
     be copies."""
     members = defaultdict[Hashable, list[int]](list)
@@ -179,11 +187,15 @@ def grouped(settings: Settings, results: dict[int, Result]) -> list[Group]:
         by_seed = defaultdict[Hashable, list[Result]](list)
         for at in places:
             by_seed[settings.seeds[at]].append(results[at])
+        resplit = progress[places[0]].run.record.held_out_ratio if settings.is_resplit else 0
         means = {
-            seed: replace(twins[0], value=float(np.mean([twin.value for twin in twins])))
+            seed: Result(float(np.mean([twin.value for twin in twins])), twins[0].terms, resplit)
             for seed, twins in by_seed.items()
         }
-        groups.append(Group(places, settings.label(places[0]), means))
+        label = settings.label(places[0])
+        if len(settings.naming) > _MOST_NAMED:  # the table has them all
+            label = f"the setting of {progress[places[0]].run.folder.name}"
+        groups.append(Group(places, label, means))
     return groups
 
 
@@ -198,7 +210,7 @@ def standings(
     ranks all at the last step that all have been evaluated at."""
     if is_higher_better is None:
         last = [int(max(run.curve(metric)[0], default=0)) or None for run in progress]
-        sentence = f"No run says whether a higher {metric} is better, so none is ranked."
+        sentence = f"The runs do not say, or do not agree, which way {metric} is better."
         return Standings(progress, settings, metric, None, last, [sentence])
     steps = [run.best_step(metric, is_higher_better) for run in progress]
     found = Standings(progress, settings, metric, is_higher_better, steps)
@@ -215,31 +227,54 @@ def standings(
     results = {at: progress[at].result(metric, step) for at, step in ranked.items()}
     unranked = _unranked(progress, ranked, metric)
     heats = [[at for at in heat if at in ranked] for heat in rivals(progress, settings, metric)]
-    contests = [grouped(settings, {at: results[at] for at in heat}) for heat in heats if heat]
+    contests = [
+        grouped(progress, settings, {at: results[at] for at in heat}) for heat in heats if heat
+    ]
     if not contests:
         return replace(found, sentences=unranked)
 
     failed = {settings.key(at) for at, run in enumerate(progress) if run.status.state == "failed"}
+    untried = set(map(settings.key, range(len(progress)))) - failed - set(map(settings.key, ranked))
     words = _Words(metric, over or "seed", shared)
+
+    def decide(groups: Sequence[Group]) -> tuple[Verdict, str]:
+        """Returns the verdict, and any reason why its leader is no clear winner all the same."""
+        verdict = judge([group.results for group in groups], is_higher_better)
+        if settings.key(groups[verdict.order[0]].members[0]) in failed:
+            return verdict, "one of its runs failed"
+        if untried or shared:
+            return verdict, "not every setting has been trained to its end"
+        return verdict, ""
+
     if len(contests) > 1:
         sentences = [_why_not(progress, settings, metric)]
         for groups in [groups for groups in contests if len(groups) > 1][:_MOST_NAMED]:
-            verdict = judge([group.results for group in groups], is_higher_better)
-            has_failed = settings.key(groups[verdict.order[0]].members[0]) in failed
-            said = " ".join(words.of(groups, verdict, has_failed))
+            said = " ".join(words.of(groups, *decide(groups)))
             sentences.append(f"Among {counted(len(groups), 'setting')} that compare: {said}")
         return replace(found, sentences=[*sentences, *unranked])
 
     (groups,) = contests
-    verdict = judge([group.results for group in groups], is_higher_better)
-    has_failed = settings.key(groups[verdict.order[0]].members[0]) in failed
+    verdict, doubt = decide(groups)
+    leaders = [groups[at] for at in verdict.order]
     return replace(
         found,
-        groups=[groups[at] for at in verdict.order],
+        groups=leaders,
         tied=[groups[at] for at in _tied(groups, verdict)],
-        is_clear=verdict.is_clear and not (shared or has_failed),
-        sentences=[*words.of(groups, verdict, has_failed), *unranked],
+        is_clear=verdict.is_clear and not doubt,
+        sentences=[
+            *words.of(groups, verdict, doubt),
+            *_other_starts(settings, leaders[:2]),
+            *unranked,
+        ],
     )
+
+
+def _other_starts(settings: Settings, leaders: Sequence[Group]) -> Iterator[str]:
+    """Weights that were left unseeded look just like those that were meant to differ."""
+    is_named = any(column.name == INITIAL_WEIGHTS for column in settings.defining)
+    starts = {settings.key(at, [INITIAL_WEIGHTS]) for group in leaders for at in group.members}
+    if len(leaders) > 1 and len(starts) > 1 and not is_named:
+        yield "The two also differ in their initial weights, even with one seed."
 
 
 def _level(groups: Sequence[Group], verdict: Verdict) -> list[int]:
@@ -290,7 +325,7 @@ class _Words:
     seed: str  # what a repeat is called
     so_far: int  # the step at which unfinished runs are compared, or 0
 
-    def of(self, groups: Sequence[Group], verdict: Verdict, has_failed: bool) -> Iterator[str]:
+    def of(self, groups: Sequence[Group], verdict: Verdict, doubt: str) -> Iterator[str]:
         leader = groups[verdict.order[0]]
         if self.so_far:
             yield f"No run has finished, so all are compared at step {self.so_far:,}."
@@ -303,8 +338,9 @@ class _Words:
             equals = [leader, *(groups[at] for at in level)]
             yield f"A tie: {_named(equals)} each have {self.metric} {leader.mean:.4g}."
             return
-        is_clear = verdict.is_clear and not (has_failed or self.so_far)
-        yield f"{_named([leader])} {'is best' if is_clear else 'leads'}, with {self._value(leader)}."
+        is_clear = verdict.is_clear and not doubt
+        standing = "is best" if is_clear else "leads"
+        yield f"{_named([leader])} {standing}, with {self._value(leader)}."
         gap = f"Next is {_named([second])}, {abs(leader.mean - second.mean):.2g} behind"
         if not np.isclose(lead.size, abs(leader.mean - second.mean)):
             gap += f" ({lead.size:.2g} on the {self.seed}s that both have)"
@@ -314,8 +350,8 @@ class _Words:
         else:
             yield f"{gap}, where noise could give {lead.margin():.2g}."
             yield from self._judged(groups, verdict, lead)
-        if has_failed:
-            yield "But one of its runs failed, so it is no clear winner."
+        if doubt and verdict.is_clear:
+            yield f"But {doubt}, so it is no clear winner."
 
     def _value(self, group: Group) -> str:
         text, values = f"{self.metric} {group.mean:.4g}", group.values
@@ -327,7 +363,7 @@ class _Words:
     def _too_few(self, lead: Lead) -> str:
         sentence = (
             f"With {counted(lead.seeds, self.seed)}, that may be the setting or the {self.seed}: "
-            f"train each with at least {FEWEST_SEEDS} to tell."
+            f"train each with at least {FEWEST_SEEDS} values of `{self.seed}` to tell."
         )
         if lead.seeds == 1 and lead.examples and lead.size <= lead.margin():
             sentence += f" Other held-out examples alone could give {lead.margin():.2g}."
