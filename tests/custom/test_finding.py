@@ -62,7 +62,11 @@ run = tb.train(
 # What is replaced, by what, and what the line should then say.
 EDITS = {
     "the loss's formula": ('* settings["scale"]', '/ settings["scale"] / 2', "`loss` is not"),
-    "a criterion's class": ("SmoothL1Loss(reduction=\"none\", beta=1.0)", "L1Loss(reduction=\"none\")", "criterion.class was 'SmoothL1Loss' and is now 'L1Loss'"),
+    "a criterion's class": (
+        'SmoothL1Loss(reduction="none", beta=1.0)',
+        'L1Loss(reduction="none")',
+        "criterion.class was 'SmoothL1Loss' and is now 'L1Loss'",
+    ),
     "a criterion's setting": ("beta=1.0", "beta=0.5", "criterion.beta was 1.0 and is now 0.5"),
     "a dict's entry": ('"scale": 1.0', '"scale": 1.001', "settings.scale was 1.0 and is now 1.001"),
     "a tensor that the loss reads": ("[1.0, 1.0, 1.0]", "[1.0, 2.0, 1.0]", "WEIGHT was"),
@@ -74,14 +78,26 @@ EDITS = {
     "a layer's setting": ("Dropout(0.1)", "Dropout(0.2)", "`model.layers` is not"),
     "the model's width": ("model = Net()", "model = Net(16)", "inner.weight has another shape"),
     "the initial weights": ("manual_seed(1)", "manual_seed(2)", "starts from other values"),
-    "a frozen layer": ("model = Net()", "model = Net(); model.inner.requires_grad_(False)", "trainable"),
+    "a frozen layer": (
+        "model = Net()",
+        "model = Net(); model.inner.requires_grad_(False)",
+        "trainable",
+    ),
     "collate": ("* 1.0\n", "* 2.0\n", "`collate` is not"),
-    "one example": ("torch.manual_seed(1)", "examples[17] += 1; torch.manual_seed(1)", "`data` has as many"),
+    "one example": (
+        "torch.manual_seed(1)",
+        "examples[17] += 1; torch.manual_seed(1)",
+        "`data` has as many",
+    ),
     "fewer examples": ("examples[:32]", "examples[:30]", "`data` had 32 examples, and has 30"),
     "the held-out set": ("examples[32:]", "examples[33:]", "`held_out` had 8"),
     "the learning rate": ("rate=0.01", "rate=0.02", "was 0.01 and is now 0.02"),
     "the batch size": ("size=4", "size=2", "batch_size was 4 and is now 2"),
-    "more steps": ("steps=6", "steps=9", "steps was 6 and is now 9. To go on with that one instead"),
+    "more steps": (
+        "steps=6",
+        "steps=9",
+        "steps was 6 and is now 9. To go on with that one instead",
+    ),
     "fewer steps": ("steps=6", "steps=3", "and is now 3."),
     "the seed": ("steps=6", "steps=6, seed=1", "seed was 0 and is now 1"),
     "the optimizer's setting": ("momentum=0.9", "momentum=0.8", "momentum was 0.9 and is now 0.8"),
@@ -89,7 +105,7 @@ EDITS = {
     "the precision": ("steps=6", "steps=6, precision='bfloat16'", "precision was 'float32'"),
     "evaluate": (".bias.item()", ".bias.abs().item()", "`evaluate` is not"),
     "params": ('"weak"', '"strong"', "params was {'augment': 'weak'}"),
-}  # fmt: skip
+}
 _CELLS = itertools.count()
 
 
@@ -161,6 +177,30 @@ def test_new_notes_train_nothing_and_a_call_without_any_keeps_them():
     first = run_cell(CELL)["run"]
     noted = run_cell(CELL.replace("steps=6", "steps=6, notes='the baseline'"))["run"]
     assert (noted.folder, run_cell(CELL)["run"].notes) == (first.folder, "the baseline")
+
+
+def test_what_evaluate_reads_from_a_file_or_a_loader_is_part_of_the_call(folder):
+    def evaluate(model):
+        return {"score": float((folder / "factor.txt").read_text()) + next(iter(loader))[0].sum()}
+
+    names = []
+    for text, label in (("1", 0), ("1", 0), ("2", 0), ("2", 5), ("1", 0)):
+        (folder / "factor.txt").write_text(text)
+        loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.tensor([label])))
+        names.append(train(evaluate=evaluate, maximize="score").folder.name[-1])
+    assert names == ["l", "l", "2", "3", "l"]
+    assert tb.compare("runs").best is None
+
+
+def test_code_that_is_named_after_a_long_list_is_still_read():
+    def loss_of(factor):
+        def loss(model, batch):
+            return torch_loss(model, batch)[0] * (factor if a_table[0][0] > 99 else 1)
+
+        return loss
+
+    a_table = [[row, row, row] for row in range(9000)]
+    assert train(loss=loss_of(1)).folder != train(loss=loss_of(2)).folder
 
 
 def test_a_mistake_before_the_first_step_leaves_no_run_behind(folder):

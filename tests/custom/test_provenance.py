@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import subprocess
 import sys
 import zipfile
@@ -11,10 +12,11 @@ import pytest
 import torch
 
 import tunebook as tb
-from tests.custom.models import DATA, torch_loss, torch_model
+from tests.custom.models import DATA, torch_model
 from tests.custom.test_finding import CELL, folder, run_cell  # noqa: F401
+from tests.helpers import python
 from tunebook.cli import main
-from tunebook.redaction import redact
+from tunebook.redaction import redact, redact_source, redact_value
 
 
 def test_a_run_has_the_source_and_the_values_that_its_code_reads():
@@ -113,7 +115,8 @@ def loss(model, batch, db_password={password!r}):
     return torch_loss(model, batch)
 
 run = tb.train(
-    torch_model(), DATA, loss, steps=2, notes="with {hub}", params={{"secret": {password!r}, "k": A}}
+    torch_model(), DATA, loss, steps=2, notes="with {hub}",
+    params={{"secret": {password!r}, "k": A}},
 )
 """
 
@@ -142,4 +145,59 @@ def test_no_secret_reaches_any_file_of_the_run(monkeypatch):
     ],
 )
 def test_ordinary_code_is_stored_as_it_is(text):
-    assert redact(text) == text
+    assert redact_source(text) == text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'password: str | None = "%s"',
+        'PGPASSWORD = """%s"""',
+        'DB_PASS = (\n    "%s"\n)',
+        'secret = os.getenv("SECRET") or "%s"',
+        'settings.get("password", "%s")',
+        'get(address, auth=("me", "%s"))',
+        '"https://example.invalid/a?api_key=%s&b=1"',
+        '"https://%s@example.invalid"',
+        '"--hub_token %s"',
+        "# password: %s",
+    ],
+)
+def test_a_secret_is_known_by_its_name(text):
+    assert "made-up7x" not in redact_source(text % "made-up7x") + redact(text % "made-up7x")
+
+
+def test_a_setting_is_not_taken_for_a_secret(monkeypatch):
+    monkeypatch.setenv("PWD", "/home/somebody/project")
+    settings = {"token_pooling": "mean", "text_key": "sentence", "eos_token": "<|endoftext|>"}
+    settings |= {"table": "/home/somebody/project/a.csv", "start": "gpt2/bs32lr3e4wd0ep10/best"}
+    assert redact_value("", settings) == settings
+    assert redact_value("", {"a": {"password": 55667788}}) == {"a": {"password": "<hidden>"}}
+
+
+def test_a_failure_does_not_store_the_secret_in_its_line():
+    failing = CELL.replace("factor = float(", f"factor = {SECRETS['hub']!r} / float(")
+    with pytest.raises(tb.TunebookError, match="TypeError"):
+        run_cell(failing)
+    assert "factor = '<hidden" in tb.Run("runs/Net").status.message
+
+
+def test_a_timed_cell_and_a_module_that_ipython_reloads_have_their_text(folder):  # noqa: F811
+    helper = "import torch\n\ndef twice(x):\n    return torch.mul(x, 2)\n"
+    cell = CELL.replace("x.sum(1) ** power", "twice(x.sum(1))")
+    script = f"""
+import os, pathlib, IPython
+shell, file = IPython.InteractiveShell(), pathlib.Path("my_helper.py")
+file.write_text({helper!r})
+shell.run_cell("%load_ext autoreload\\n%autoreload 2\\nfrom my_helper import twice")
+def run(magic=""):
+    shell.run_cell(magic + {cell!r}).raise_error()
+    return shell.user_ns["run"]
+first, timed = run(), run("%%time")
+file.write_text({helper.replace("x, 2", "x, 30")!r})
+os.utime(file, (4e9, 4e9))
+edited = run()
+print(first.folder == timed.folder, edited.folder.name, edited.code["twice"].split()[-1])
+"""
+    said = python(script, env=os.environ | {"IPYTHONDIR": str(folder / "ipython")})
+    assert said.splitlines()[-1] == "True Net-2 30)"

@@ -1,8 +1,10 @@
 """Sweeping a function, and racing."""
 
+import importlib
 import os
 import signal
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ import torch
 
 import tunebook as tb
 from tests.custom.models import DATA, torch_loss, torch_model
-from tests.helpers import assert_same_bits, until
+from tests.helpers import assert_same_bits, snapshot, until
 from tests.views.test_compare import experiment
 from tunebook.race import survivors
 from tunebook.runs import lock
@@ -38,7 +40,47 @@ def test_a_round_keeps_a_third_and_one_that_is_not_ruled_out():
 def test_a_function_that_cannot_take_the_grid_is_refused_at_once(tmp_path):
     with pytest.raises(tb.TunebookError, match="unexpected keyword argument 'rate'"):
         tb.sweep(lambda out, learning_rate=1: None, out=tmp_path / "sweep", rate=[1])
+    with pytest.raises(tb.TunebookError, match="would share the folder count=1"):
+        tb.sweep(lambda out, count: None, out=tmp_path / "sweep", count=[1, 1.0])
     assert not (tmp_path / "sweep").exists()
+
+
+PROJECT = """
+import signal, sys, torch, tunebook as tb
+from tests.custom.models import DATA, torch_loss, torch_model
+
+MODEL, STEPS, SIGN = torch_model(), 4, 1
+
+def trial(out, rate, seed=0, password=""):
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    if not rate:
+        sys.exit("no rate")
+    given = {"steps": STEPS, "learning_rate": rate, "seed": seed, "maximize": "score"}
+    tb.train(MODEL, DATA, torch_loss, out=out, evaluate=lambda _: {"score": SIGN * rate}, **given)
+"""
+
+
+@pytest.mark.slow
+def test_a_sweep_of_a_module_is_widened_narrowed_and_edited(tmp_path, monkeypatch):
+    (tmp_path / "project.py").write_text(PROJECT)
+    monkeypatch.syspath_prepend(tmp_path)
+    project, out = importlib.import_module("project"), tmp_path / "sweep"
+    project.STEPS = 2
+    with pytest.raises(tb.TunebookError, match=r"sys.exit\('no rate'\)"):
+        tb.sweep(project.trial, out=out, rate=[0, 0.1, 0.2], password=["made-up"]).wait()
+    assert b"made-up" not in b"".join([*snapshot(out).values(), *map(bytes, out.iterdir())])
+    runs = tb.compare(out).runs
+    assert {(run.status.step, run.provenance.starts_from) for run in runs} == {(2, None)}
+
+    wider = tb.sweep(project.trial, out=out, rate=[0.1], seed=[0, 1], password=["made-up"])
+    wider.wait(progress=False)
+    assert wider.runs[0].folder in [run.folder for run in runs]
+    assert (tb.compare(wider).best, len(tb.compare(out).runs)) == ({}, 3)
+
+    project.SIGN = -1
+    with pytest.raises(tb.TunebookError, match=r"(?s)not applied.*`evaluate`"):
+        tb.sweep(project.trial, out=out, rate=[0.1], password=["made-up"]).wait(progress=False)
+    del sys.modules["project"]
 
 
 @pytest.mark.slow
@@ -110,7 +152,7 @@ def test_a_sweep_survives_a_killed_trial_a_stop_and_its_own_death(tmp_path):
     for pid in processes_of(sweep.folder):
         os.kill(pid, signal.SIGKILL)
     until(lambda: not lock.is_held(sweep.folder))
-    with pytest.raises(tb.TunebookError, match="Call tb.sweep again"):
+    with pytest.raises(tb.TunebookError, match=r"Call tb\.sweep again"):
         sweep.wait(progress=False)
     start().stop()
     assert (len(sweep.runs), processes_of(sweep.folder)) == (1, [])

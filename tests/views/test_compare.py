@@ -1,5 +1,6 @@
 """`tb.compare`: which setting leads, and whether that is more than noise."""
 
+import itertools
 import shutil
 
 import mpmath
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 import tunebook as tb
+from tunebook.custom import fingerprints
 from tunebook.runs.held_out import Terms
 from tunebook.runs.significance import ERROR_RATE, Result, judge, lead, t_quantile
 
@@ -182,7 +184,7 @@ def test_folds_are_repeats_though_each_has_its_own_examples(tmp_path):
     assert (found.best, found.is_clear) == ({"learning_rate": 0.2}, True)
     assert "paired on 4 folds" in found.verdict
     assert tb.compare(tmp_path).best is None
-    with pytest.raises(tb.TunebookError, match='no run has a setting called "flod"; .* fold'):
+    with pytest.raises(tb.TunebookError, match=r'no run has a setting called "flod"; .* fold'):
         tb.compare(tmp_path, over="flod")
 
 
@@ -218,3 +220,58 @@ def test_a_damaged_run_costs_only_its_own_row(grid, tmp_path):
     (last.folder / "run.json").write_text('{"tunebook_format": 9, ')
     found = tb.compare(tmp_path)
     assert (len(found.runs), f"Left out: {last.folder}" in found.verdict) == (2, True)
+
+
+def test_an_edit_that_came_with_a_new_seed_is_no_repeat(grid):
+    runs = [grid([0.1], [seed], smoothing=seed / 4)[0] for seed in range(3)]
+    assert tb.compare(runs, "held_out_loss").best is None
+    runs = [grid([0.1], [seed], "n", data=EXAMPLES[: 9 + 30 * seed])[0] for seed in range(2)]
+    assert list(tb.compare(runs).best) == ["data"]
+
+
+def test_examples_that_each_seed_draws_do_not_split_a_setting(tmp_path):
+    for size, seed in itertools.product((4, 40), range(3)):
+        data = EXAMPLES[seed : seed + size]
+        experiment(tmp_path / f"{size}-{seed}", 0.1, seed, data=data, params={"size": size})
+    found = tb.compare(tmp_path)
+    assert (list(found.best), "paired on 3 seeds" in found.verdict) == (["size"], True)
+
+
+def test_other_initial_weights_with_the_same_seed_are_not_averaged(grid, tmp_path, monkeypatch):
+    grid([1e-4, 0.01], [0])
+    monkeypatch.setattr(torch, "manual_seed", lambda seed: torch.default_generator.manual_seed(7))
+    other = grid([1e-4], [0], "other")[0]
+    found = tb.compare(tmp_path)
+    assert set(found.best) == {"learning_rate", "initial weights"}
+    assert f"{found.dataframe()['held_out_loss'].min():.4g}" in found.verdict
+    assert "initial weights" in tb.compare([other, tmp_path / "0.01-0"]).verdict
+
+
+def test_examples_are_paired_whatever_the_batch_size(grid):
+    runs = grid([0.1], range(3)) + grid([0.1], range(3), "small", batch_size=7)
+    assert "paired on 3 seeds and 100 held-out examples" in tb.compare(runs).verdict
+
+
+def test_many_splits_of_one_dataset_are_not_taken_for_new_data():
+    chance, claims = np.random.default_rng(3), []
+    for _ in range(300):
+        luck = chance.normal(size=(2, 100))  # of two equal settings, on each example there is
+        splits = [chance.permutation(100)[:20] for _ in range(15)]
+        settings = [
+            {seed: Result(own[split].mean(), resplit=20 / 80) for seed, split in enumerate(splits)}
+            for own in luck
+        ]
+        claims.append(judge(settings, True).is_clear)
+    assert np.mean(claims) <= 0.05
+
+
+def test_slow_data_is_told_apart_however_much_of_it_each_run_read(grid, monkeypatch):
+    runs = grid([0.1], [0])
+    monkeypatch.setattr(fingerprints, "_SECONDS", 0)
+    assert tb.compare(runs + grid([0.2], [0])).best
+    assert tb.compare(runs + grid([0.3], [0], held_out=EXAMPLES[:100])).best is None
+
+
+def test_a_folder_stands_for_the_sweeps_in_it_too(grid, tmp_path):
+    grid([0.1], [0]), grid([0.2, 0.3], [0], "sweep/")
+    assert len(tb.compare(tmp_path).runs) == 3

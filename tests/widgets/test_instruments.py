@@ -12,8 +12,6 @@ from tests import stock
 from tests.helpers import ON_MLX, random_adapter, save_photo, save_photos, until, update
 from tunebook.launch import sampling_process
 from tunebook.runs import samples
-from tunebook.runs.reader import as_run
-from tunebook.views.runs import runs_figure
 
 V = tb.views
 

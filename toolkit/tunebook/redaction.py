@@ -37,7 +37,7 @@ def is_password(name: str) -> bool:
 
 def redact(text: str) -> str:
     """Returns a value, some words or an error without anything that looks like a secret."""
-    return redact_source(_IN_WORDS.sub(_after_its_name, text))
+    return _IN_WORDS.sub(_after_its_name, redact_source(text))
 
 
 def redact_source(code: str) -> str:
@@ -86,7 +86,10 @@ def _name_before(literal: re.Match[str]) -> str:
     """Returns the variable, the argument or the key that a text in some code is given to."""
     before = literal.string[max(literal.start() - _REACH, 0) : literal.start()]
     statement = re.split(r"(?<!\()\n|;", before)[-1]
-    return str(["", *_ASSIGNED.findall(statement)][-1])
+    # After a comma it is a default, as in get("password", "..."), or only the next in a list.
+    given = _ASSIGNED.finditer(statement)
+    names = [found[1] for found in given if is_password(found[1]) or found[0][-1] != ","]
+    return names[-1] if names else ""
 
 
 def _after_its_name(found: re.Match[str]) -> str:

@@ -74,7 +74,7 @@ def _twin_in(text: str, code: CodeType) -> CodeType | None:
         compiled = _compiled(text, code.co_flags & _LAZY_ANNOTATIONS)
         if code in compiled:
             return code
-        named = [other for other in compiled if other.co_qualname == code.co_qualname]
+        named = [other for other in compiled if other.co_name == code.co_name]
         twins = [other for other in named if _bytecode(other) == _bytecode(code)]
         return twins[0] if len(twins) == 1 else None
     return None
@@ -143,9 +143,10 @@ def _bytecode(code: CodeType) -> list[list[tuple[str, object]]]:
 
 
 def _instructions(code: CodeType) -> list[tuple[str, object]]:
-    """A line break may add an instruction that does nothing, and so move each jump's target."""
+    """A line break may add an instruction that does nothing, and so move each jump's target. And a
+    module's function is called in another way if its import was compiled along with the call."""
     every = list(dis.get_instructions(code))
-    steps = [step for step in every if step.opname not in ("NOP", "EXTENDED_ARG")]
+    steps = [step for step in every if step.opname not in ("NOP", "EXTENDED_ARG", "PUSH_NULL")]
 
     def argument(step: dis.Instruction) -> object:
         if step.opcode in dis.hasjrel:
@@ -154,7 +155,7 @@ def _instructions(code: CodeType) -> list[tuple[str, object]]:
             return None if inspect.iscode(step.argval) else [type(step.argval), step.argval]
         return step.argval if step.opcode in dis.hasname else step.arg
 
-    return [(step.opname, argument(step)) for step in steps]
+    return [(step.opname.replace("METHOD", "ATTR"), argument(step)) for step in steps]
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:
