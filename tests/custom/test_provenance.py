@@ -14,7 +14,7 @@ import torch
 import tunebook as tb
 from tests.custom.models import DATA, torch_model
 from tests.custom.test_finding import CELL, folder, run_cell  # noqa: F401
-from tests.helpers import python
+from tests.helpers import python, words
 from tunebook.cli import main
 from tunebook.redaction import redact, redact_source, redact_value
 
@@ -59,6 +59,8 @@ def test_diff_shows_the_changed_line_and_only_an_asked_report_has_source(capsys)
         "\n-    return x.sum(1) ** power\n+    return x.mean(1) ** power\n"
         in capsys.readouterr().out
     )
+    drawn = words(tb.views.plot_runs([first, second]))
+    assert "+    return x.mean(1) ** power" in drawn
     main(["diff", str(first.folder), str(second.folder), "--json"])
     assert "@@ target" in json.loads(capsys.readouterr().out)["code"]
 

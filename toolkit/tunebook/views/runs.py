@@ -71,7 +71,12 @@ def plot_runs(
     that differ and the verdict of `tb.compare`."""
     every, question = RunSet(runs), Question(metric)
     found = every.standings(look := every.look(), question)
-    return runs_figure(look, found, question, Shown(found.order()[:PAGE], x, log))
+    return runs_figure(
+        look,
+        found,
+        question,
+        Shown(found.order()[:PAGE], x, log, code_pair=code.usual_pair(look.runs)),
+    )
 
 
 def runs_figure(look: Look, found: Standings, question: Question, shown: Shown) -> Figure:
@@ -110,9 +115,11 @@ def _pairs(
     """Over several seeds the verdict is the better answer, so single runs are not set against each
     other, but for branches."""
     has_seeds = any(len(group.values) > 1 for group in found.groups)
-    if has_seeds and not any(run.record.forks for run in runs.values()):
-        return 0, {}
-    return paired.pairs_with(runs, base)
+    if any(run.record.forks for run in runs.values()):
+        return paired.pairs_with(runs, base)
+    # The longest first, since a pair has only the steps that both have.
+    by_length = dict(sorted(runs.items(), key=lambda entry: -entry[1].log.last_step()))
+    return (0, {}) if has_seeds else paired.pairs_with(by_length, base)
 
 
 def runs_charts(

@@ -94,7 +94,7 @@ def headline(found: Standings) -> str:
 def _standing(found: Standings, at: int) -> str:
     """Returns a word for a run whose setting leads, or may be as good as the one that does."""
     if len(found.groups) > 1 and at in found.groups[0].members:
-        return "best" if found.is_clear else "tied" if found.is_tie else "leads"
+        return "best setting" if found.is_clear else "tied" if found.is_tie else "leads"
     return "tied" if any(at in group.members for group in found.tied) else ""
 
 

@@ -331,7 +331,7 @@ class _Words:
             yield f"No run has finished, so all are compared at step {self.so_far:,}."
         if len(groups) == 1:
             yield f"{_named([leader]) or 'This setting'} has {self._value(leader)}."
-            yield "There is no other setting to rank it against."
+            yield "No other setting has finished." if doubt else "There is no other setting."
             return
         second, lead = groups[verdict.order[1]], verdict.leads[verdict.order[1]]
         if level := _level(groups, verdict):

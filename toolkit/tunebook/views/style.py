@@ -97,7 +97,8 @@ class Sheet:
         """Writes one line with its indentation."""
         shown = printable(line.expandtabs(4))
         shown = shown if len(shown) <= _CODE_COLUMNS else f"{shown[: _CODE_COLUMNS - 1]}…"
-        look: dict[str, Any] = literal(8) | {"family": "monospace"}
+        look = literal(8)
+        look["fontfamily"] = ["DejaVu Sans Mono", *look["fontfamily"]]
         self._canvas.text(self.LEFT, self.top, shown, va="top", color=colour, **look)
         self.top += 0.15
 
