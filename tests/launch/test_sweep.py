@@ -11,7 +11,7 @@ from tunebook.launch.claim import claim
 from tunebook.launch.queue import _cancel
 from tunebook.runs import status
 from tunebook.runs.reader import as_run
-from tunebook.sweeps import expand
+from tunebook.sweep_grid import expand
 from tunebook.views.settings import differences
 
 

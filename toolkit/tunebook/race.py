@@ -8,7 +8,7 @@ import numpy as np
 from tunebook.runs import judging, trial
 from tunebook.runs.reader import RunReader
 from tunebook.runs.significance import Result, Results, lead
-from tunebook.views.settings import settings_of
+from tunebook.views.grouping import settings_of
 from tunebook.views.standings import Progress, grouped, rivals
 
 SHARES = (1 / 9, 1 / 3, 1)  # of its steps, that a run has trained after each round

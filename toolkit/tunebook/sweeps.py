@@ -1,14 +1,10 @@
 """Sweep: a grid of runs that train one after another, from a config or from a function."""
 
 import asyncio
-import hashlib
 import inspect
-import itertools
 import json
 import linecache
-import math
 import os
-import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
@@ -17,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
-import numpy as np
 
 from tunebook.config import Config, choose_job
 from tunebook.custom.blame import cell_sources
@@ -30,17 +25,17 @@ from tunebook.launch.claim import claim
 from tunebook.launch.progress import progress_bar
 from tunebook.launch.queue import enqueue
 from tunebook.launch.train import launch
-from tunebook.redaction import redact, redact_value
 from tunebook.run import Run, deliver_news
 from tunebook.runs import atomic, lock, status, trial
 from tunebook.runs import record as records
 from tunebook.runs.atomic import writing
 from tunebook.runs.record import is_run
 from tunebook.runs.trial import Plan
+from tunebook.sweep_grid import as_stored, combinations_of, expand, folder_name, is_plain
 from tunebook.sweep_process import Experiment
 from tunebook.text import read_file
-from tunebook.training.config import AnyConfig, TrainingConfig, revise
-from tunebook.values import MOST_QUEUED, MOST_RUNS, Table, as_json
+from tunebook.training.config import revise
+from tunebook.values import MOST_QUEUED
 
 _POLL_SECONDS = 0.2
 _MADE_BY = ".made_by"  # in a sweep's folder: a digest of its function or its config
@@ -188,7 +183,7 @@ def sweep_function(
     grid: Mapping[str, Any],
 ) -> Sweep:
     name = getattr(function, "__name__", "sweep")
-    combinations, signature = _combinations(grid), inspect.signature(function)
+    combinations, signature = combinations_of(grid), inspect.signature(function)
     try:
         signature.bind("out", **combinations[0])
     except TypeError as error:
@@ -201,14 +196,12 @@ def sweep_function(
     folder = Path(os.path.realpath(os.path.expanduser(out)))
     _refuse_a_run(folder)
     parameters = list(signature.parameters.values())[1:]
-    defaults = {
-        p.name: p.default for p in parameters if _is_plain(p.default) and p.name not in grid
-    }
+    defaults = {p.name: p.default for p in parameters if is_plain(p.default) and p.name not in grid}
     arguments, trained = dict[str, dict[str, Any]](), _trained_trials(folder)
     for values in combinations:
         # A run that took an argument's default is found again when that value joins the grid.
-        found = _is_plain(values) and trained.get(_key(_stored(values | defaults)))
-        name = found or _name_of(values)
+        found = is_plain(values) and trained.get(_key(as_stored(values | defaults)))
+        name = found or folder_name(values)
         first = arguments.setdefault(name, values)
         if first is not values and without_addresses(repr(first)) != without_addresses(
             repr(values)
@@ -257,7 +250,7 @@ def _start(
 ) -> Sweep:
     """Hands the trials to a process of their own, unless one has just these already."""
     trials = {
-        name: _stored({**values, **defaults}) for name, values in experiment.arguments.items()
+        name: as_stored({**values, **defaults}) for name, values in experiment.arguments.items()
     }
     plan, packed = Plan(trials, race, code), _packed(experiment)
     with ExitStack() as cleanup:
@@ -298,80 +291,3 @@ def _still_running(folder: Path) -> TunebookError:
 def _refuse_a_run(folder: Path) -> None:
     if is_run(folder):
         raise TunebookError(f"{folder}: is a run; give the sweep an `out` of its own")
-
-
-def _stored(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns arguments as a comparison shows them. A function or a class goes by its name."""
-    stored = {}
-    for key, value in values.items():
-        try:
-            stored[key] = redact_value(key, as_json(value))
-        except ValueError:
-            name = getattr(value, "__name__", "<lambda>")
-            stored[key] = _word(value) if name == "<lambda>" else name
-    return stored
-
-
-def expand(config: AnyConfig, grid: Mapping[str, Any]) -> list[AnyConfig]:
-    """Returns the configs, each with a folder in `config.out`."""
-    configs = {}
-    for values in _combinations(grid):
-        changed = revise(config, values)
-        name = _name_of({key: getattr(changed, key) for key in values})
-        configs[name] = revise(changed, {"out": config.out / name})
-    return list(configs.values())
-
-
-def _combinations(grid: Mapping[str, Any]) -> list[dict[str, Any]]:
-    if not grid:
-        raise TunebookError("give lists of values to try, as in rank=[4, 16]")
-    lists = {}
-    for key, values in grid.items():
-        is_list = isinstance(values, Iterable) and not isinstance(
-            values, str | Mapping | TrainingConfig
-        )
-        given = itertools.islice(values, MOST_RUNS + 1) if is_list else ()
-        # NumPy's numbers, as from logspace, become Python's.
-        lists[key] = [v.tolist() if isinstance(v, np.generic | np.ndarray) else v for v in given]
-        if not lists[key]:
-            raise TunebookError(f"{key}: give a list of values to try, not {values!r}")
-    if math.prod(map(len, lists.values())) > MOST_RUNS:
-        raise TunebookError(f"this grid has more than the limit of {MOST_RUNS:,} runs")
-    return [dict(zip(lists, row, strict=True)) for row in itertools.product(*lists.values())]
-
-
-def _name_of(values: Mapping[str, Any]) -> str:
-    """Returns a run's folder, which is named for its values, so that a wider grid finds the runs of
-    a narrower one."""
-    safe = {
-        key: redact_value(key, value)
-        for key, value in values.items()
-        if isinstance(value, str | int)
-    }
-    name = ",".join(f"{key}={_word(safe.get(key, values[key]))}" for key in sorted(values))
-    return name if len(name) <= 200 else f"{name[:190]}-{_digest(name)}"
-
-
-def _word(value: object) -> str:
-    """Returns a word that is safe in a file name, and differs for two values even without case."""
-    text = repr(value).removesuffix(".0").lower() if isinstance(value, int | float | None) else ""
-    if text or (
-        isinstance(value, str) and re.fullmatch(r"(?!none$)[a-z0-9][a-z0-9_.-]{0,23}", value)
-    ):
-        return text or str(value)
-    whole = str(value)
-    if not _is_plain(value):
-        whole = digest_of_function(value)  # its text would leave most of it out, or vary
-        text = getattr(value, "__name__", type(value).__name__)
-    words = re.findall(r"[a-z0-9]+", (text or redact(whole)).rpartition("/")[2].lower())
-    return f"{'-'.join(words)[:16]}-{_digest(whole)}"
-
-
-def _is_plain(value: object) -> bool:
-    if isinstance(value, list | tuple | dict):
-        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, str | int | float | os.PathLike | Table | None)
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:6]

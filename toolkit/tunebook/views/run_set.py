@@ -14,7 +14,7 @@ from tunebook.runs.atomic import stamp
 from tunebook.runs.reader import RunReader, as_run
 from tunebook.values import MOST_RUNS
 from tunebook.views import standings
-from tunebook.views.settings import Settings, settings_of, value_of
+from tunebook.views.grouping import Settings, settings_of, value_of
 from tunebook.views.standings import Progress, Standings
 
 Sources = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]

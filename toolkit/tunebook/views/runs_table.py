@@ -8,10 +8,11 @@ from tunebook.runs.status import Status
 from tunebook.views import style
 from tunebook.views.dashboard import cause, describe
 from tunebook.views.gallery import Media
+from tunebook.views.grouping import Origin
 from tunebook.views.markup import flags, tag, words
 from tunebook.views.paired import line_look, line_name
 from tunebook.views.run_set import Look
-from tunebook.views.settings import CODE_CHANGES, UNSEEN, Origin, incomparable
+from tunebook.views.settings import CODE_CHANGES, UNSEEN, incomparable
 from tunebook.views.standings import Standings, metric_names
 from tunebook.views.table import Axis, Row, Table
 

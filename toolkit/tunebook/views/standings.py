@@ -1,6 +1,5 @@
 """Which setting leads by a metric, by how much, and whether that is more than noise."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,12 +11,12 @@ from tunebook.errors import TunebookError, counted, suggest
 from tunebook.runs import held_out, judging
 from tunebook.runs.metrics import Curve
 from tunebook.runs.reader import RunReader
-from tunebook.runs.significance import FEWEST_SEEDS, Lead, Result, Results, Verdict, judge
+from tunebook.runs.significance import Result, Verdict, judge
 from tunebook.runs.status import Status
+from tunebook.views.grouping import Settings
 from tunebook.views.job_views import INITIAL_WEIGHTS
-from tunebook.views.settings import Settings, incomparable
-
-_MOST_NAMED = 4
+from tunebook.views.settings import incomparable
+from tunebook.views.verdict import MOST_NAMED, Group, Sentences, tied_with_leader
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,23 +60,6 @@ class Progress:
             terms = held_out.terms(self.run.folder, step, name)
             self._results[name, step] = Result(self.metrics_at(step)[name], terms)
         return self._results[name, step]
-
-
-@dataclass(frozen=True)
-class Group:
-    """The runs of one setting that are ranked."""
-
-    members: list[int]  # their places among all the runs
-    label: str
-    results: Results
-
-    @property
-    def values(self) -> list[float]:
-        return [result.value for result in self.results.values()]
-
-    @property
-    def mean(self) -> float:
-        return float(np.mean(self.values))
 
 
 @dataclass(frozen=True)
@@ -193,7 +175,7 @@ def grouped(
             for seed, twins in by_seed.items()
         }
         label = settings.label(places[0])
-        if len(settings.naming) > _MOST_NAMED:  # the table has them all
+        if len(settings.naming) > MOST_NAMED:  # the table has them all
             label = f"the setting of {progress[places[0]].run.folder.name}"
         groups.append(Group(places, label, means))
     return groups
@@ -235,7 +217,7 @@ def standings(
 
     failed = {settings.key(at) for at, run in enumerate(progress) if run.status.state == "failed"}
     untried = set(map(settings.key, range(len(progress)))) - failed - set(map(settings.key, ranked))
-    words = _Words(metric, over or "seed", shared)
+    words = Sentences(metric, over or "seed", shared)
 
     def decide(groups: Sequence[Group]) -> tuple[Verdict, str]:
         """Returns the verdict, and any reason why its leader is no clear winner all the same."""
@@ -248,7 +230,7 @@ def standings(
 
     if len(contests) > 1:
         sentences = [_why_not(progress, settings, metric)]
-        for groups in [groups for groups in contests if len(groups) > 1][:_MOST_NAMED]:
+        for groups in [groups for groups in contests if len(groups) > 1][:MOST_NAMED]:
             said = " ".join(words.of(groups, *decide(groups)))
             sentences.append(f"Among {counted(len(groups), 'setting')} that compare: {said}")
         return replace(found, sentences=[*sentences, *unranked])
@@ -259,7 +241,7 @@ def standings(
     return replace(
         found,
         groups=leaders,
-        tied=[groups[at] for at in _tied(groups, verdict)],
+        tied=[groups[at] for at in tied_with_leader(groups, verdict)],
         is_clear=verdict.is_clear and not doubt,
         sentences=[
             *words.of(groups, verdict, doubt),
@@ -275,17 +257,6 @@ def _other_starts(settings: Settings, leaders: Sequence[Group]) -> Iterator[str]
     starts = {settings.key(at, [INITIAL_WEIGHTS]) for group in leaders for at in group.members}
     if len(leaders) > 1 and len(starts) > 1 and not is_named:
         yield "The two also differ in their initial weights, even with one seed."
-
-
-def _level(groups: Sequence[Group], verdict: Verdict) -> list[int]:
-    """Returns the settings after the leader that have just its mean."""
-    leader, *others = verdict.order
-    return [at for at in others if math.isclose(groups[at].mean, groups[leader].mean)]
-
-
-def _tied(groups: Sequence[Group], verdict: Verdict) -> list[int]:
-    within_noise = [at for at in verdict.contenders if verdict.leads[at].seeds >= FEWEST_SEEDS]
-    return list(dict.fromkeys([*_level(groups, verdict), *within_noise]))
 
 
 def _last_shared_step(progress: Sequence[Progress], metric: str) -> int:
@@ -315,80 +286,3 @@ def _unranked(progress: Sequence[Progress], ranked: Collection[int], metric: str
     if causes["stopped"]:
         sentence += " Nothing is known of a stopped run at a length that it did not reach."
     return [sentence]
-
-
-@dataclass(frozen=True)
-class _Words:
-    """Says a verdict in sentences."""
-
-    metric: str
-    seed: str  # what a repeat is called
-    so_far: int  # the step at which unfinished runs are compared, or 0
-
-    def of(self, groups: Sequence[Group], verdict: Verdict, doubt: str) -> Iterator[str]:
-        leader = groups[verdict.order[0]]
-        if self.so_far:
-            yield f"No run has finished, so all are compared at step {self.so_far:,}."
-        if len(groups) == 1:
-            yield f"{_named([leader]) or 'This setting'} has {self._value(leader)}."
-            yield "No other setting has finished." if doubt else "There is no other setting."
-            return
-        second, lead = groups[verdict.order[1]], verdict.leads[verdict.order[1]]
-        if level := _level(groups, verdict):
-            equals = [leader, *(groups[at] for at in level)]
-            yield f"A tie: {_named(equals)} each have {self.metric} {leader.mean:.4g}."
-            return
-        is_clear = verdict.is_clear and not doubt
-        standing = "is best" if is_clear else "leads"
-        yield f"{_named([leader])} {standing}, with {self._value(leader)}."
-        gap = f"Next is {_named([second])}, {abs(leader.mean - second.mean):.2g} behind"
-        if not np.isclose(lead.size, abs(leader.mean - second.mean)):
-            gap += f" ({lead.size:.2g} on the {self.seed}s that both have)"
-        if lead.seeds < FEWEST_SEEDS:
-            yield f"{gap}."
-            yield self._too_few(lead)
-        else:
-            yield f"{gap}, where noise could give {lead.margin():.2g}."
-            yield from self._judged(groups, verdict, lead)
-        if doubt and verdict.is_clear:
-            yield f"But {doubt}, so it is no clear winner."
-
-    def _value(self, group: Group) -> str:
-        text, values = f"{self.metric} {group.mean:.4g}", group.values
-        if len(values) == 1:
-            return text
-        ends = f"{min(values):.4g} to {max(values):.4g}"
-        return f"{text}, the mean of {counted(len(values), self.seed)} from {ends}"
-
-    def _too_few(self, lead: Lead) -> str:
-        sentence = (
-            f"With {counted(lead.seeds, self.seed)}, that may be the setting or the {self.seed}: "
-            f"train each with at least {FEWEST_SEEDS} values of `{self.seed}` to tell."
-        )
-        if lead.seeds == 1 and lead.examples and lead.size <= lead.margin():
-            sentence += f" Other held-out examples alone could give {lead.margin():.2g}."
-        return sentence
-
-    def _judged(self, groups: Sequence[Group], verdict: Verdict, lead: Lead) -> Iterator[str]:
-        tied = _tied(groups, verdict)
-        untried = [groups[at] for at in verdict.contenders if at not in tied]
-        if verdict.is_clear:
-            many = f", even for the best of {len(groups):,} settings" if len(groups) > 2 else ""
-            yield f"That is more than noise{many}."
-        elif tied:
-            named = _named([groups[at] for at in (verdict.order[0], *tied)])
-            yield f"No clear winner: it is a tie between {named}."
-        if untried:
-            yield f"{_named(untried)} had too few {self.seed}s to be ruled out."
-        if lead.is_paired:
-            examples = f" and {counted(lead.examples, 'held-out example')}" if lead.examples else ""
-            yield f"The runs are paired on {counted(lead.seeds, self.seed)}{examples}."
-        else:
-            yield f"They share too few {self.seed}s to be paired, which makes the noise larger."
-
-
-def _named(groups: Sequence[Group]) -> str:
-    labels = [f"({group.label})" if ", " in group.label else group.label for group in groups]
-    if len(labels) > _MOST_NAMED + 1:
-        labels[_MOST_NAMED:] = [f"{len(labels) - _MOST_NAMED:,} more"]
-    return " and ".join(filter(None, [", ".join(labels[:-1]), labels[-1]]))
