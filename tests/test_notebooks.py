@@ -56,7 +56,7 @@ def test_the_comparison_notebook_trains_nothing_the_second_time(tmp_path):
         "seed=[0, 1, 2]": "seed=[0]",
     }
     nbval(ROOT / "notebooks/04_compare_runs.ipynb", tmp_path, times=2, shorter=shorter)
-    runs = tb.compare(tmp_path / "runs").runs
+    runs = [tb.Run(folder) for folder in tmp_path.glob("runs/distilbert*")]
     assert [logged_steps(run) for run in runs] == [4, 4]
     assert sorted("label_smoothing" in run.code["loss"] for run in runs) == [False, True]
     assert all("label: " in words(tb.views.plot_mistakes(run)) for run in runs)

@@ -93,7 +93,9 @@ def _settings(record: CustomRecord) -> dict[str, str]:
     settings["starts from"] = record.provenance.starts_from or "none"
     # These have no words, only the versions that a comparison gives them.
     unknown = "" if record.code["method"].startswith("Python") else "not recorded"
-    return settings | {INITIAL_WEIGHTS: "", **dict.fromkeys(_CODE, unknown)}
+    roots = {name.partition(".")[0] for name in record.code["digests"]}
+    code = {key: unknown or ("" if root in roots else "none") for key, root in _CODE.items()}
+    return settings | {INITIAL_WEIGHTS: "", **code}
 
 
 def _signatures(

@@ -48,7 +48,8 @@ def columns_of(look: Look, found: Standings) -> dict[str, Cells]:
         is_taken = column.name in (RUN, *results)
         name = f"{column.origin.name.lower()}.{column.name}" if is_taken else column.name
         settings[name] = Cells(column.values, column.words)
-    return settings | results
+    # A wide table scrolls, and these must stay in view.
+    return settings | {k: results[k] for k in (found.metric, STEP, STATE) if k in results} | results
 
 
 def _state(status: Status) -> str:
