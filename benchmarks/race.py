@@ -21,8 +21,8 @@ import numpy as np
 # Other imports are within functions, so that each timed command pays only for what it uses.
 
 DATA = Path(__file__).resolve().parents[1] / "data"
-# Both models get this grid, which was fixed before any sweep ran.
-GRID = {"learning_rate": [1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2], "rank": [2, 8, 32]}
+# Both models get this grid. The race's rule was fixed before either had trained on it.
+GRID = {"learning_rate": [7e-5, 2e-4, 7e-4, 2e-3, 7e-3, 2e-2], "rank": [4, 16, 64]}
 SETTINGS = list(itertools.product(*GRID.values()))
 EVALUATIONS, RUNGS = 9, (1, 3)  # a rung is a number of evaluations
 QUIET = {"checkpoint_every": 0, "preview_every": 0}
@@ -303,24 +303,42 @@ def shortfall(curves, picked):
 
 def replay_rounds(curves, choose):
     """Returns the setting that wins, and how many evaluations all reached. At each rung,
-    `choose(results, is_first_round)` gives the places of those that go on."""
+    `choose(field, results, is_first_round)` gives the places of those that go on."""
     field, spent = list(curves), 0
     for before, rung in itertools.pairwise((0, *RUNGS)):
         spent += len(field) * (rung - before)
         results = [{0: curves[setting][rung - 1]} for setting in field]
-        field = [field[at] for at in sorted(choose(results, rung == RUNGS[0]))]
+        field = [field[at] for at in sorted(choose(field, results, rung == RUNGS[0]))]
     spent += len(field) * (EVALUATIONS - RUNGS[-1])
     return max(field, key=lambda setting: curves[setting][-1].value), spent
+
+
+@cache
+def first_losses(folder):
+    """Returns each setting's held-out loss at the first rung, by which a race may decide there."""
+    from tunebook.runs import held_out
+    from tunebook.runs.significance import Result
+
+    found = {}
+    for setting, run in read_runs(folder).items():
+        step, loss = list(run.held_out_loss().items())[RUNGS[0]]
+        found[setting] = {0: Result(loss, held_out.terms(run.folder, step, "held_out_loss"))}
+    return found
 
 
 def replay_race(curves):
     from tunebook.race import survivors
 
-    return replay_rounds(curves, lambda results, is_first: survivors(results, True, is_first))
+    losses = first_losses(Path("grid").resolve())
+
+    def choose(field, results, is_first_round):
+        return survivors(results, True, is_first_round, [losses[setting] for setting in field])
+
+    return replay_rounds(curves, choose)
 
 
 def replay_halving(curves):
-    def best_third(results, _):
+    def best_third(_, results, __):
         order = sorted(range(len(results)), key=lambda at: -results[at][0].value)
         return order[: max(len(order) // 3, 1)]
 

@@ -34,6 +34,8 @@ def test_a_round_keeps_a_third_and_one_that_is_not_ruled_out():
     close = field(1, 1.01, 1.02, 1.03, 1.04, 9, noise=1)
     assert survivors(close, False, is_first_round=True) == [0, 1, 2, 3, 4]
     assert survivors(close, False, is_first_round=False) == [0, 1, 2]
+    assert survivors(close, False, True, losses=field(1, 5, 6, 2, 4, 3)) == [0, 3, 4]
+    assert survivors(field(1, 2, 3, 4), False, True, losses=field(4, 3, 2, 1)) == [0]
     assert survivors(field(1, 2, 3), True, False) == [2]
 
 

@@ -5,39 +5,54 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tunebook.runs import judging, trial
+from tunebook.runs import trial
 from tunebook.runs.reader import RunReader
-from tunebook.runs.significance import Result, Results, lead
+from tunebook.runs.significance import Lead, Result, Results, lead
 from tunebook.views.grouping import settings_of
 from tunebook.views.standings import Progress, grouped, rivals
 
 SHARES = (1 / 9, 1 / 3, 1)  # of its steps, that a run has trained after each round
 _KEPT_ONE_IN = 3
+_LOSS = "held_out_loss"
 _BY_CHANCE = 0.02  # how often a run that is as good as the leader may seem to be ruled out
 
 
 def survivors(
-    settings: Sequence[Results], is_higher_better: bool, is_first_round: bool
+    settings: Sequence[Results],
+    is_higher_better: bool,
+    is_first_round: bool,
+    losses: Sequence[Results] | None = None,
 ) -> list[int]:
     """Returns the places of the best third. An early leader can mislead, so the next in line goes
     on too, unless the leader is ahead of it by more than noise on the same examples.
 
     If the first round has not even ruled out the middle of the field, it is too early for the order
-    to mean much, and all go on that are not ruled out."""
-    means = [np.mean([result.value for result in setting.values()]) for setting in settings]
-    order = sorted(range(len(settings)), key=means.__getitem__, reverse=is_higher_better)
-    count, best = max(len(order) // _KEPT_ONE_IN, 1), settings[order[0]]
-    leads = {
-        at: lead(best, settings[at]) if is_higher_better else lead(settings[at], best)
-        for at in order[count:]
-    }
-    in_reach = [at for at, found in leads.items() if not found.size > found.margin(_BY_CHANCE)]
-    middle = order[len(order) // 2]
+    to mean much, and all go on that are not ruled out. The held-out `losses` move well before an
+    accuracy does, so they may rule out their own worst third."""
+    order, leads = _ranked(settings, is_higher_better)
+    count, middle = max(len(order) // _KEPT_ONE_IN, 1), order[len(order) // 2]
+    in_reach = [at for at in order[count:] if not _is_ruled_out(leads[at])]
     # A metric of the whole set, from one seed, shows no noise, and so can rule nothing out.
     is_too_early = middle in in_reach and (
         math.isfinite(leads[middle].variance) or not leads[middle].size
     )
-    return order[:count] + (in_reach if is_first_round and is_too_early else in_reach[:1])
+    if not (is_first_round and is_too_early):
+        return order[:count] + in_reach[:1]
+    by_loss, behind = _ranked(losses, False) if losses else ([], [])
+    worst = {at for at in by_loss[-count:] if at != order[0] and _is_ruled_out(behind[at])}
+    return [at for at in order[:count] + in_reach if at not in worst]
+
+
+def _ranked(settings: Sequence[Results], is_higher_better: bool) -> tuple[list[int], list[Lead]]:
+    """Returns the places from the best down, and by place, how far the best is ahead."""
+    means = [np.mean([result.value for result in setting.values()]) for setting in settings]
+    order = sorted(range(len(settings)), key=means.__getitem__, reverse=is_higher_better)
+    best = settings[order[0]]
+    return order, [lead(best, own) if is_higher_better else lead(own, best) for own in settings]
+
+
+def _is_ruled_out(behind: Lead) -> bool:
+    return behind.size > behind.margin(_BY_CHANCE)
 
 
 def going_on(runs: Sequence[RunReader], share: float) -> list[RunReader]:
@@ -46,22 +61,35 @@ def going_on(runs: Sequence[RunReader], share: float) -> list[RunReader]:
     together, and a run loses only to one that measures the same thing."""
     progress, settings = list(map(Progress.of, runs)), settings_of(runs, "seed")
     goals = [(run.metric, bool(run.run.record.user_config.maximize)) for run in progress]
-    results = [_result(run, share) for run in progress]
+    results = [_so_far(run, *goal, share) for run, goal in zip(progress, goals, strict=True)]
+    alike_in_loss = list(map(set, rivals(progress, settings, _LOSS)))
+
+    def losses_of(places: list[int]) -> list[Results] | None:
+        found = {at: loss for at in places if (loss := _so_far(progress[at], _LOSS, False, share))}
+        if not any(alike.issuperset(places) for alike in alike_in_loss) or len(found) < len(places):
+            return None
+        return [group.results for group in grouped(progress, settings, found)]
+
     kept = {at for at, result in enumerate(results) if result is None}
     for metric, is_higher_better in set(goals):
         for heat in rivals(progress, settings, metric) if metric else ():
             places = [at for at in heat if goals[at] == (metric, is_higher_better)]
-            groups = grouped(
-                progress, settings, {at: found for at in places if (found := results[at])}
-            )
-            contest = [group.results for group in groups]
-            best = survivors(contest, is_higher_better, share == SHARES[0]) if groups else []
-            kept.update(at for place in best for at in groups[place].members)
+            field = {at: result for at in places if (result := results[at])}
+            if groups := grouped(progress, settings, field):
+                contest, losses = [group.results for group in groups], losses_of(list(field))
+                best = survivors(contest, is_higher_better, share == SHARES[0], losses)
+                kept.update(at for place in best for at in groups[place].members)
     return [runs[at] for at in sorted(kept)]
 
 
-def _result(run: Progress, share: float) -> Result | None:
-    """Returns a run's best so far, since a finished one is judged by its best too."""
-    record = run.run.record
-    step = judging.best_evaluation(record, run.run.log, trial.pause_step(record.config, share))
-    return run.result(run.metric, step) if run.metric and step else None
+def _so_far(
+    run: Progress, metric: str | None, is_higher_better: bool, share: float
+) -> Result | None:
+    """Returns a run's best up to its pause, since a finished one is judged by its best too."""
+    steps, values = run.curve(metric or "")
+    reached = values[steps <= trial.pause_step(run.run.config, share)]
+    if not metric or not len(reached):
+        return None
+    return run.result(
+        metric, int(steps[reached.argmax() if is_higher_better else reached.argmin()])
+    )

@@ -125,6 +125,9 @@ def read_call(
     """
     model, framework = code.model, frameworks.of(code.model)
     every = config.checkpoint_every or max((config.steps or _STEPS) // 10, 1)
+    evaluated = config.evaluate_every if code.held_out is not None else 0
+    if evaluated and not config.checkpoint_every and evaluated <= 2 * every:
+        every = max(round(every / evaluated), 1) * evaluated  # to spare each an evaluation
     defaults: dict[str, Any] = {
         **{"steps": _STEPS, "batch_size": BATCH_SIZE, "learning_rate": DEFAULT_RATE},
         **{"schedule": "constant", "warmup_steps": 0, "rank": 8 if config.targets else None},
