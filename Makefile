@@ -97,7 +97,7 @@ notebooks: $(READY)
 bench: $(READY)
 	"$(BIN)/pip" install --quiet --constraint constraints.txt --editable ".[bench]"
 	"$(BIN)/pip" install --quiet --no-deps --upgrade --target build/peers mflux==0.24.0 piexif toml
-	for name in time_to_result optimizers release steps overhead own_model memory instruments video midi scores look paired race; do \
+	for name in time_to_result optimizers release steps overhead own_model memory instruments video midi scores look paired compare race; do \
 	  PYTHONPATH="$(CURDIR)/build/peers" "$(BIN)/python" benchmarks/$$name.py || exit; \
 	done
 	tools/offline "$(BIN)/python" benchmarks/scale_out.py

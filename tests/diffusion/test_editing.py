@@ -91,7 +91,7 @@ def test_runs_with_other_controls_are_told_apart_and_not_ranked(pairs, tmp_path)
     runs.append(tb.fit(pairs("flux-kontext", "b", steps=1, evaluate_every=1)))
     changed = differences([as_run(run) for run in runs])
     assert changed == {"controls": ["before (version 1)", "before (version 2)"]}
-    assert "compare their samples, not their losses" in words(tb.views.plot_runs(runs))
+    assert "differ in controls, so their fixed_loss measures" in words(tb.views.plot_runs(runs))
 
 
 def test_a_changed_control_is_changed_data(pairs, tmp_path):

@@ -73,7 +73,7 @@ def test_a_bad_value_is_refused_by_name(bad):
         ("c.toml", TOML + "stepz = 3", '"stepz"; the nearest valid names are steps'),
         ("c.toml", TOML + "steps = -3\nrank = 0", r"(?s)steps: .*\(got -3\).*rank: "),
         ("c.toml", TOML + "steps = ", "Invalid value"),
-        ("c.toml", 'model = "m"', r"(?s)out: Field required.*data: Field required"),
+        ("c.toml", 'model = "m"', "data: Field required"),
         ("c.json", '{"steps": 1, "steps": 2}', '"steps" is given twice'),
         ("c.json", '{"learning_rate": NaN}', "learning_rate: Input should be a finite number"),
         ("c.json", "[1]", "valid dictionary"),

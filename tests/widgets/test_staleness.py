@@ -1,5 +1,6 @@
 """A widget that stays open while its page stalls, and while its runs and files change under it."""
 
+import json
 import shutil
 
 import pytest
@@ -7,7 +8,7 @@ from playwright.sync_api import expect
 
 import tunebook as tb
 from tests.browser import centre, drag, shoot
-from tests.helpers import snapshot
+from tests.helpers import edit_json, snapshot
 from tests.widgets.test_instruments import recorded_step
 from tunebook.sweeps import Sweep
 
@@ -34,6 +35,8 @@ def copy_with_best_loss(run, folder, loss):
     copy = shutil.copytree(run.folder, run.folder.with_name(".copy"))
     lines = (copy / "metrics.jsonl").read_text()
     (copy / "metrics.jsonl").write_text(lines.replace(repr(run.fixed_loss()[4]), repr(loss)))
+    config = json.loads((copy / "run.json").read_text())["config"]
+    edit_json(copy / "run.json", config=config | {"params": {"name": folder.name}})
     return tb.Run(copy.rename(folder))
 
 

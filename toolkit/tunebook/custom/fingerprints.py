@@ -77,7 +77,7 @@ def of_data(
     if wanted and earlier and "prefixes" not in earlier:
         return found
     # By these it compares with another run, which had the time for more or for fewer.
-    ends = (_FEWEST << doublings for doublings in range((len(digests) // _FEWEST).bit_length()))
+    ends = (1 << power for power in range(len(digests).bit_length()))
     return found | {"prefixes": [digest(digests[:end]) for end in ends]}
 
 

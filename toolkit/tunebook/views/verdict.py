@@ -78,8 +78,10 @@ class Sentences:
 
     def _value(self, group: Group) -> str:
         text, values = f"{self.metric} {group.mean:.4g}", group.values
-        if len(values) == 1:
+        if len(group.members) == 1:
             return text
+        if len(values) == 1:
+            return f"{text}, the mean of {len(group.members):,} runs with one {self.seed}"
         ends = f"{min(values):.4g} to {max(values):.4g}"
         return f"{text}, the mean of {counted(len(values), self.seed)} from {ends}"
 
