@@ -149,7 +149,8 @@ def test_a_model_of_ones_own_trains_on_two_workers_as_in_two_slices(cluster, tmp
     options |= {"evaluate": lambda model: {"level": 1}, "maximize": "level", "patience": 3}
     options |= {"steps": 20, "checkpoint_every": 2}
     on_ray = {"workers": 2, "ray_address": cluster.address}
-    shared = tb.train(model := make(), data, loss, out=tmp_path / "two", **options, **on_ray)
+    with pytest.warns(tb.TunebookWarning, match="Ended early at step 8"):
+        shared = tb.train(model := make(), data, loss, out=tmp_path / "two", **options, **on_ray)
     alone = tb.train(make(), data, loss, out=tmp_path / "one", micro_batch_size=3, **options)
     for key in ("example_loss", "accuracy", "grad_norm"):
         assert shared.metrics()[key] == pytest.approx(alone.metrics()[key], rel=1e-5)

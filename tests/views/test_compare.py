@@ -275,3 +275,8 @@ def test_slow_data_is_told_apart_however_much_of_it_each_run_read(grid, monkeypa
 def test_a_folder_stands_for_the_sweeps_in_it_too(grid, tmp_path):
     grid([0.1], [0]), grid([0.2, 0.3], [0], "sweep/")
     assert len(tb.compare(tmp_path).runs) == 3
+
+
+def test_a_difference_of_rounding_is_a_tie(grid):
+    found = tb.compare(grid([0.01, 0.01 + 1e-10], range(3)))
+    assert (found.verdict.startswith("A tie"), found.is_clear) == (True, False)

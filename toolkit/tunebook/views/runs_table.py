@@ -12,7 +12,7 @@ from tunebook.views.grouping import Origin
 from tunebook.views.markup import flags, tag, words
 from tunebook.views.paired import line_look, line_name
 from tunebook.views.run_set import Look
-from tunebook.views.settings import CODE_CHANGES, UNSEEN, incomparable
+from tunebook.views.settings import CODE_CHANGES, UNSEEN, incomparable, spoken
 from tunebook.views.standings import Standings, metric_names
 from tunebook.views.table import Axis, Row, Table
 
@@ -77,7 +77,7 @@ def in_order(look: Look, found: Standings, columns: Mapping[str, Cells], sort: s
 
 def headline(found: Standings) -> str:
     runs, columns = [run.run for run in found.progress], found.settings.columns
-    names = ["what they leave out" if c.name == "without" else c.name for c in columns]
+    names = [spoken(column.name) for column in columns]
     if "loss" in incomparable(runs, (c.name for c in columns if c.origin == Origin.RUN)):
         return "These runs have different losses, which do not compare"
     if CODE_CHANGES in names:

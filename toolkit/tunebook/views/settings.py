@@ -104,6 +104,11 @@ def _version(word: str, number: int) -> str:
     return f"{word} (version {number})" if word else f"version {number}"
 
 
+def spoken(key: str) -> str:
+    """Returns what a sentence calls a setting."""
+    return "what they leave out" if key == "without" else key
+
+
 def incomparable(runs: Sequence[RunReader], keys: Iterable[str], metric: str = "loss") -> list[str]:
     """Returns those of these settings that change what a metric measures."""
     changing = {"kind"}

@@ -15,7 +15,7 @@ from tunebook.runs.significance import Result, Verdict, judge
 from tunebook.runs.status import Status
 from tunebook.views.grouping import Settings
 from tunebook.views.job_views import INITIAL_WEIGHTS
-from tunebook.views.settings import incomparable
+from tunebook.views.settings import incomparable, spoken
 from tunebook.views.verdict import MOST_NAMED, Group, Sentences, tied_with_leader
 
 
@@ -237,12 +237,12 @@ def standings(
 
     (groups,) = contests
     verdict, doubt = decide(groups)
-    leaders = [groups[at] for at in verdict.order]
+    leaders, tied = [groups[at] for at in verdict.order], tied_with_leader(groups, verdict)
     return replace(
         found,
         groups=leaders,
-        tied=[groups[at] for at in tied_with_leader(groups, verdict)],
-        is_clear=verdict.is_clear and not doubt,
+        tied=[groups[at] for at in tied],
+        is_clear=verdict.is_clear and not (doubt or tied),
         sentences=[
             *words.of(groups, verdict, doubt),
             *_other_starts(settings, leaders[:2]),
@@ -265,7 +265,7 @@ def _last_shared_step(progress: Sequence[Progress], metric: str) -> int:
 
 
 def _why_not(progress: Sequence[Progress], settings: Settings, metric: str) -> str:
-    keys = " and ".join(_unlike(progress, settings, metric))
+    keys = " and ".join(map(spoken, _unlike(progress, settings, metric)))
     sentence = f"These runs differ in {keys}, so their {metric} measures different things."
     if other := next(_comparable_metrics(progress, settings), None):
         return f"{sentence} Compare them by {other}."

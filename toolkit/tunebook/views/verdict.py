@@ -10,6 +10,7 @@ from tunebook.errors import counted
 from tunebook.runs.significance import FEWEST_SEEDS, Lead, Results, Verdict
 
 MOST_NAMED = 4
+_ROUNDING = 1e-6  # of float32, as a share
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,10 @@ class Group:
 
 
 def _level(groups: Sequence[Group], verdict: Verdict) -> list[int]:
-    """Returns the settings after the leader that have just its mean."""
+    """Returns the settings after the leader that have its mean, but for rounding."""
     leader, *others = verdict.order
-    return [at for at in others if math.isclose(groups[at].mean, groups[leader].mean)]
+    mean = groups[leader].mean
+    return [at for at in others if math.isclose(groups[at].mean, mean, rel_tol=_ROUNDING)]
 
 
 def tied_with_leader(groups: Sequence[Group], verdict: Verdict) -> list[int]:
