@@ -3,11 +3,9 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from tunebook.runs import trial
 from tunebook.runs.reader import RunReader
-from tunebook.runs.significance import Lead, Result, Results, lead
+from tunebook.runs.significance import Lead, Result, Results, rank
 from tunebook.views.grouping import settings_of
 from tunebook.views.standings import Progress, grouped, rivals
 
@@ -29,7 +27,7 @@ def survivors(
     If the first round has not even ruled out the middle of the field, it is too early for the order
     to mean much, and all go on that are not ruled out. The held-out `losses` move well before an
     accuracy does, so they may rule out their own worst third."""
-    order, leads = _ranked(settings, is_higher_better)
+    order, leads = rank(settings, is_higher_better)
     count, middle = max(len(order) // _KEPT_ONE_IN, 1), order[len(order) // 2]
     in_reach = [at for at in order[count:] if not _is_ruled_out(leads[at])]
     # A metric of the whole set, from one seed, shows no noise, and so can rule nothing out.
@@ -38,17 +36,9 @@ def survivors(
     )
     if not (is_first_round and is_too_early):
         return order[:count] + in_reach[:1]
-    by_loss, behind = _ranked(losses, False) if losses else ([], [])
+    by_loss, behind = rank(losses, False) if losses else ([], [])
     worst = {at for at in by_loss[-count:] if at != order[0] and _is_ruled_out(behind[at])}
     return [at for at in order[:count] + in_reach if at not in worst]
-
-
-def _ranked(settings: Sequence[Results], is_higher_better: bool) -> tuple[list[int], list[Lead]]:
-    """Returns the places from the best down, and by place, how far the best is ahead."""
-    means = [np.mean([result.value for result in setting.values()]) for setting in settings]
-    order = sorted(range(len(settings)), key=means.__getitem__, reverse=is_higher_better)
-    best = settings[order[0]]
-    return order, [lead(best, own) if is_higher_better else lead(own, best) for own in settings]
 
 
 def _is_ruled_out(behind: Lead) -> bool:

@@ -52,9 +52,10 @@ def redact_source(code: str) -> str:
         return _IN_WORDS.sub(_after_its_name, literal[0])
 
     for name, value in os.environ.items():
-        is_there = len(value) >= _SHORTEST_SECRET and value in code
+        if len(value) < _SHORTEST_SECRET or value not in code:
+            continue
         is_named = is_password(name) or _MAYBE_SECRET.search(name)
-        if is_there and is_named and not value.startswith("/"):  # as PWD's does
+        if is_named and not value.startswith("/"):  # as PWD's does
             code = code.replace(value, HIDDEN)
     code = _KNOWN_TOKEN.sub(_mark, _IN_A_URL.sub(HIDDEN, _LITERAL.sub(redacted, code)))
     return _LONG_WORD.sub(lambda found: _mark(found) if _is_random(found[0]) else found[0], code)

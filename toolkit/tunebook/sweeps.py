@@ -63,14 +63,14 @@ class Sweep:
 
     def stop(self) -> None:
         """Takes the waiting runs off the queue. The one that is training saves and stops."""
-        if self._is_driven():
+        if trial.is_running(self.folder):
             with writing(self.folder / status.STOP):
                 (self.folder / status.STOP).touch()
         for run in reversed(self.runs):
             run.stop(wait=False)
         for run in self.runs:
             run.stop()
-        while self._is_driven():
+        while trial.is_running(self.folder):
             time.sleep(_POLL_SECONDS)
 
     def wait(self, *, progress: bool = True) -> None:
@@ -100,14 +100,12 @@ class Sweep:
         trained = (run for run in self.runs if run.checkpoints())
         return {run.folder.name: run.scores(*prompts, **options) for run in trained}
 
-    def _is_driven(self) -> bool:
-        """Whether a process is calling the sweep's function."""
-        return lock.is_held(self.folder) and (self.folder / trial.PLAN).exists()
-
     def _watch(self, progress: bool) -> Iterator[None]:
         """Yields for as long as the function is being called."""
-        with progress_bar(0, None, self.folder.name, progress and self._is_driven()) as show:
-            while self._is_driven():
+        with progress_bar(
+            0, None, self.folder.name, progress and trial.is_running(self.folder)
+        ) as show:
+            while trial.is_running(self.folder):
                 if now := trial.current(self.folder):
                     show(0, now.name + (f", to {now.share:.0%}" if now.share < 1 else ""))
                 deliver_news()
@@ -162,7 +160,7 @@ def sweep_config(config: Config, race: bool, grid: Mapping[str, Any]) -> Sweep:
             f"this grid has more than the limit of {MOST_QUEUED} runs in a queue; race it, or "
             "sweep a function that calls tb.fit"
         )
-    if lock.is_held(config.out) and (config.out / trial.PLAN).exists():
+    if trial.is_running(config.out):
         raise _still_running(config.out)
     enqueue(jobs)
     atomic.write(config.out / _MADE_BY, code.encode())

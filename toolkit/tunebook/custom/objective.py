@@ -125,7 +125,7 @@ def evaluated(result: Any) -> dict[str, float]:
         array = as_array(value)
         if array.size != 1 or array.dtype.kind not in "biuf":
             raise TunebookError(f"it gave {name} as {value!r:.60}. Give one number for each name")
-        numbers[name] = value if type(value) is float else float(array.item())
+        numbers[name] = float(array.item())
     return numbers
 
 

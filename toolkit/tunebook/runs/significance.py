@@ -118,6 +118,14 @@ class Verdict:
     contenders: list[int]  # the others that may be as good
 
 
+def rank(settings: Sequence[Results], is_higher_better: bool) -> tuple[list[int], list[Lead]]:
+    """Returns the places from the best down, and by place, how far the best is ahead."""
+    means = [np.mean([result.value for result in setting.values()]) for setting in settings]
+    order = sorted(range(len(settings)), key=means.__getitem__, reverse=is_higher_better)
+    best = settings[order[0]]
+    return order, [lead(best, own) if is_higher_better else lead(own, best) for own in settings]
+
+
 def judge(settings: Sequence[Results], is_higher_better: bool) -> Verdict:
     """The leader is clear if a two-sided test puts it ahead of every other setting. That allows
     for having picked it from any number (Hung and Fithian, "Rank verification for exponential
@@ -125,11 +133,8 @@ def judge(settings: Sequence[Results], is_higher_better: bool) -> Verdict:
 
     To beat only some proves less, so a setting stays a contender unless it is beaten at a level
     that is divided among all the rivals."""
-    means = [np.mean([result.value for result in setting.values()]) for setting in settings]
-    order = sorted(range(len(settings)), key=means.__getitem__, reverse=is_higher_better)
-    best, leads = settings[order[0]], {}
-    for at in order[1:]:
-        leads[at] = lead(best, settings[at]) if is_higher_better else lead(settings[at], best)
+    order, behind = rank(settings, is_higher_better)
+    leads = {at: behind[at] for at in order[1:]}
 
     def survivors(tail: float) -> list[int]:
         return [

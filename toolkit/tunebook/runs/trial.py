@@ -42,11 +42,16 @@ def write(sweep: Path, trial: Trial) -> None:
     atomic.write(sweep / NAME, json.dumps(asdict(trial)).encode(), sync=False)
 
 
+def is_running(sweep: Path) -> bool:
+    """Whether a process is calling a sweep's function. A queue has the lock too, but no plan."""
+    return lock.is_held(sweep) and (sweep / PLAN).exists()
+
+
 def current(sweep: Path) -> Trial | None:
     """Returns the trial that a sweep is training now, if it is training one."""
     with suppress(OSError, ValueError, TypeError):
         trial = Trial(**json.loads(ordinary(sweep / NAME).read_bytes()))
-        return trial if lock.is_held(sweep) and (sweep / PLAN).exists() else None
+        return trial if is_running(sweep) else None
     return None
 
 
