@@ -169,6 +169,11 @@ def test_a_secret_is_known_by_its_name(text):
     assert "made-up7x" not in redact_source(text % "made-up7x") + redact(text % "made-up7x")
 
 
+def test_a_password_in_capitals_is_hidden_and_a_variables_name_is_not():
+    code = 'password = os.getenv("DB_PASSWORD") or "HUNTER"'
+    assert redact_source(code) == 'password = os.getenv("DB_PASSWORD") or "<hidden>"'
+
+
 def test_a_setting_is_not_taken_for_a_secret(monkeypatch):
     monkeypatch.setenv("PWD", "/home/somebody/project")
     settings = {"token_pooling": "mean", "text_key": "sentence", "eos_token": "<|endoftext|>"}

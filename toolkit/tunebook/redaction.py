@@ -18,6 +18,7 @@ _LITERAL = re.compile(r'''"""[^"]*"""|\'\'\'[^']*\'\'\'|"[^"\n]*"|'[^'\n]*'|#.*'
 _ASSIGNED = re.compile(
     r"""(?<!\w)(\w+)(?:["']\]?\s*(?:[:,]|=(?!=))|(?::[\w\s|.\[\]]{1,40}?)?\s*=(?!=))"""
 )
+_LOOKUPS = ("getenv(", "environ[", "environ.get(")  # before a variable's name, which is no secret
 _REACH = 160  # characters, from a name to a text that it is given
 _IN_WORDS = re.compile(r"""(?<![\w-])(--[\w-]{1,60} |[\w-]{1,60}(?:=|: ))([^\s&;,"'<]+)""")
 _IN_A_URL = re.compile(r"(?<=://)(?!git@)[^/\s@<]{1,300}(?=@)")
@@ -46,7 +47,8 @@ def redact_source(code: str) -> str:
     def redacted(literal: re.Match[str]) -> str:
         quote = literal[0][:3] if literal[0][:3] in ('"""', "'''") else literal[0][0]
         value = literal[0][len(quote) : -len(quote)]
-        is_a_name = code.startswith(":", literal.end()) or re.fullmatch(r"[A-Z_]+", value)
+        is_looked_up = code.endswith(_LOOKUPS, 0, literal.start())
+        is_a_name = is_looked_up or code.startswith(":", literal.end())
         if quote != "#" and not is_a_name and (hidden := _hidden(_name_before(literal), value)):
             return quote + hidden + quote
         return _IN_WORDS.sub(_after_its_name, literal[0])
