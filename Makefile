@@ -8,7 +8,7 @@ export PATH := $(BIN):$(PATH)
 # pip compiles nothing, so Python must keep the bytecode of what is imported.
 unexport PYTHONDONTWRITEBYTECODE
 # A test of a small model cannot use two cores, so each core gets tests of its own.
-# Nothing here uses torch.compile, whose import costs each process two seconds.
+# The import of torch.compile costs each process two seconds, so its own tests turn it on.
 TESTING := OMP_NUM_THREADS=1 TORCHDYNAMO_DISABLE=1 PYTHONPATH="$(CURDIR)/tests/site"
 # glibc would give each step's memory back to the system, and fault it in again.
 TESTING += MALLOC_TRIM_THRESHOLD_=1073741824 MALLOC_MMAP_THRESHOLD_=33554432
@@ -75,14 +75,16 @@ lint: $(READY)
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
 
+# Ten minutes at most: six and a half for figures, the most valuable first, and three for tests.
 # TF32 is off for the tests, which compare with diffusers on the CPU.
 gpu: $(READY)
-	NVIDIA_TF32_OVERRIDE=0 $(PYTEST) --device cuda -m "not slow" tests/launch/test_resume.py \
-	  tests/backends/test_torch.py tests/backends/test_frozen.py tests/backends/test_float16.py \
-	  tests/diffusion/test_families.py tests/diffusion/test_video.py tests/midi/test_training.py \
-	  tests/custom/test_resume.py tests/diffusion/test_editing.py tests/diffusion/test_wan.py \
-	  tests/launch/test_offloading.py tests/training/test_settings.py tests/backends/test_kernels.py
-	"$(BIN)/python" benchmarks/gpu.py sdxl flux-dev qwen-image ltx-video wan
+	"$(BIN)/python" benchmarks/gpu.py --minutes 6.5 flux-dev sdxl wan qwen-image ltx-video
+	NVIDIA_TF32_OVERRIDE=0 timeout 180 env $(PYTEST) --maxprocesses=12 --device cuda -m "not slow" \
+	  tests/launch/test_resume.py tests/launch/test_offloading.py tests/launch/test_free_memory.py \
+	  tests/custom/test_resume.py tests/custom/test_loaders.py tests/backends/test_torch.py \
+	  tests/backends/test_frozen.py tests/backends/test_float16.py tests/backends/test_kernels.py \
+	  tests/diffusion/test_families.py tests/diffusion/test_video.py tests/diffusion/test_wan.py \
+	  tests/diffusion/test_editing.py tests/midi/test_training.py tests/training/test_settings.py
 
 # Train afresh, and store the pictures in the committed notebooks.
 notebooks: $(READY)
@@ -97,7 +99,7 @@ notebooks: $(READY)
 bench: $(READY)
 	"$(BIN)/pip" install --quiet --constraint constraints.txt --editable ".[bench]"
 	"$(BIN)/pip" install --quiet --no-deps --upgrade --target build/peers mflux==0.24.0 piexif toml
-	for name in time_to_result optimizers release steps overhead own_model memory instruments video midi scores look paired compare race; do \
+	for name in time_to_result chat optimizers release steps overhead own_model memory instruments video midi scores look paired compare race everything; do \
 	  PYTHONPATH="$(CURDIR)/build/peers" "$(BIN)/python" benchmarks/$$name.py || exit; \
 	done
 	tools/offline "$(BIN)/python" benchmarks/scale_out.py

@@ -1,24 +1,29 @@
-"""Step time, memory and exact resume on a CUDA GPU, at published sizes with random weights.
+"""Step time, memory and exact resume on a CUDA GPU, at published sizes with random weights, beside
+diffusers and peft both plain and compiled. The most valuable figures come first, and it stops when
+its minutes are up. With no GPU it takes the small stand-ins, which shows only that it runs.
 
 The text encoders are the stand-ins', so only the layers that take text are narrower than the real
 ones. Each model needs its size in free disk, up to 41 GB.
 """
 
 import argparse
+import multiprocessing
 import os
+import shutil
 import statistics
 import tempfile
 import time
+from contextlib import chdir
 from pathlib import Path
 
-import numpy as np
 import torch
 from props import HEADS, VAE, enlarge
-from racing import afresh
+from racing import row
 
 import tunebook as tb
 
-STEPS = 8
+ON_GPU = torch.cuda.is_available()
+STEPS, WARM = 8, 2  # the first steps of a process are not timed
 FLUX = {"in_channels": 64, "num_layers": 19, "num_single_layers": 38, "num_attention_heads": 24}
 FLUX |= HEADS
 SDXL = {
@@ -46,99 +51,148 @@ MODELS = {
     "ltx-video": ({"transformer": LTX, "vae": LTX_VAE}, {"buckets": [49, 512, 768], **CLIPS}),
     "wan": ({"transformer": WAN, "vae": WAN_VAE}, {"buckets": [49, 480, 832], **CLIPS}),
 }
-CASES = {
-    "default": {"preview_every": STEPS},
+OURS = {
+    "default": {},
+    "compile": {"compile": True},
+    "every block checkpointed": {"gradient_checkpointing": True},
     "not deterministic": {"deterministic": False},
+    "in 12 GB": {"memory_budget": 12 * 10**9},
+    "in 12 GB, quantised": {"memory_budget": 12 * 10**9, "allow_quantize": True},
     "float16": {"precision": "float16"},
-    "4 bits": {"quantize": 4},
-    "on a small card": {"preview_every": STEPS},
-    "on a small card, quantised": {"preview_every": STEPS, "allow_quantize": True},
 }
-SMALL_CARDS = {"flux-dev": 12 * 10**9, "qwen-image": 24 * 10**9}
+# The peer's take the inputs of "default", and `resume` its run. The plain one checkpoints every
+# block, as diffusers' guides to these models do.
+PEERS = {"peft": (True, False), "peft, no checkpointing": (False, False)}
+PEERS |= {"peft, compiled, no checkpointing": (False, True)}
+FIRST = ("default", "peft", "compile", "peft, compiled, no checkpointing", "resume")
+CASES = dict.fromkeys(MODELS, FIRST)
+CASES["flux-dev"] = tuple(dict.fromkeys([*FIRST, "in 12 GB", *PEERS, *OURS]))
 
 
-def bare_step(config, part, call):
-    """Seconds and peak bytes of plain diffusers and peft on the arguments of one of our calls,
-    with torch's default kernels and no data, log or saving."""
-    import diffusers.training_utils
+def peak():
+    return torch.cuda.max_memory_allocated() if ON_GPU else 0
+
+
+def denoiser_class(model, part):
+    import diffusers
+
+    return getattr(diffusers, diffusers.UNet2DModel.load_config(Path(model, part))["_class_name"])
+
+
+def ours(name, model, case):
+    """Seconds a step, peak bytes, and a remark."""
+    parts, values = MODELS[name]
+    if not ON_GPU:
+        values = values | ({"buckets": [9, 64, 64]} if "buckets" in values else {"resolution": 64})
+    looks = {"preview_every": 0, "evaluate_every": 0, "checkpoint_every": 0, "backend": "torch"}
+    values = {"data": "corgi", "prompt": "a subject", **looks, **values, **OURS[case]}
+    if ON_GPU and (
+        budget := values.get("memory_budget")
+    ):  # torch then refuses more, as a card would
+        torch.cuda.set_per_process_memory_fraction(budget / torch.cuda.mem_get_info()[1])
+    values["data"] = tb.sample_data(values["data"])
+    config = tb.Config(model=model, out=f"{name} {case}", steps=STEPS, **values)
+    planned, calls = tb.plan(config).memory["training"], []
+
+    forward = (kind := denoiser_class(model, next(iter(parts)))).forward
+
+    def keeping_inputs(self, *arguments, **options):
+        calls[:] = [(arguments, options)]
+        return forward(self, *arguments, **options)
+
+    kind.forward = keeping_inputs
+    run = tb.fit(config, progress=False)
+    if case == "default":
+        torch.save([calls[0], run.config.rank, list(run.config.targets)], f"{name}.pt")
+    seconds = statistics.median(run.metrics()["seconds"][WARM:])
+    return seconds, peak(), f"{planned / 1e9:.1f} GB planned"
+
+
+def resume(name):
+    """Whether half the steps, a new start and the other half give the default run's bytes."""
+    straight = tb.Run(f"{name} default")
+    half = straight.branch(0, out=f"{name} resumed", steps=STEPS // 2, progress=False)
+    resumed = tb.resume(half, steps=STEPS, progress=False)
+    is_exact = resumed.adapter().to_bytes() == straight.adapter().to_bytes()
+    return 0, peak(), "exact" if is_exact else "DIFFERS"
+
+
+def peer(name, model, case):
+    """diffusers and peft on the inputs of one of our steps, with torch's default kernels and no
+    data, log or saving."""
+    from diffusers.training_utils import cast_training_params
     from peft import LoraConfig
 
-    kind = diffusers.UNet2DModel.load_config(Path(config.model, part))["_class_name"]
-    model = getattr(diffusers, kind).from_pretrained(
-        config.model, subfolder=part, dtype=torch.bfloat16, device_map="cuda"
+    (arguments, options), rank, targets = torch.load(f"{name}.pt")
+    (is_checkpointed, is_compiled), part = PEERS[case], next(iter(MODELS[name][0]))
+    device, dtype = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
+    denoiser = denoiser_class(model, part).from_pretrained(
+        model, subfolder=part, dtype=dtype, device_map=device
     )
-    model.requires_grad_(False).enable_gradient_checkpointing()
-    model.add_adapter(LoraConfig(r=config.rank, target_modules=list(config.targets)))
-    diffusers.training_utils.cast_training_params(model)
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
-    optimizer, seconds = torch.optim.AdamW(weights, config.learning_rate), []
-    torch.cuda.reset_peak_memory_stats()
+    denoiser.requires_grad_(False).add_adapter(LoraConfig(r=rank, target_modules=targets))
+    cast_training_params(denoiser)
+    if is_checkpointed:
+        denoiser.enable_gradient_checkpointing()
+    if is_compiled:
+        denoiser.compile_repeated_blocks()
+    weights = [weight for weight in denoiser.parameters() if weight.requires_grad]
+    optimizer, seconds = torch.optim.AdamW(weights, 1e-4), []
     for _ in range(STEPS):
         began = time.perf_counter()
-        with torch.autocast("cuda", torch.bfloat16):
-            model(*call[0], **call[1]).sample.float().square().mean().backward()
+        with torch.autocast(device, torch.bfloat16, enabled=ON_GPU):
+            loss = denoiser(*arguments, **options).sample.float().square().mean()
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(weights, 1)
         optimizer.step()
         optimizer.zero_grad()
-        torch.cuda.synchronize()
+        loss.item()
         seconds.append(time.perf_counter() - began)
-    return statistics.median(seconds), torch.cuda.max_memory_allocated()
+    return statistics.median(seconds[WARM:]), peak(), ""
 
 
 def measure(name, model, case):
-    """One row of the table, and the bare loop's time and memory after the default case."""
-    import diffusers
+    if case == "resume":
+        return resume(name)
+    return (ours if case in OURS else peer)(name, model, case)
 
-    parts, values = MODELS[name]
-    looks = {"preview_every": 0, "preview_count": 1, "preview_steps": 2, "evaluate_every": 0}
-    values = {"data": "corgi", "prompt": "a subject", **looks, **values, **CASES[case]}
-    if "small card" in case:  # torch then refuses to take more, as such a card would
-        values["memory_budget"] = SMALL_CARDS[name]
-        whole = torch.cuda.get_device_properties().total_memory
-        torch.cuda.set_per_process_memory_fraction(min(SMALL_CARDS[name] / whole, 1.0))
-    values["data"] = tb.sample_data(values["data"])
-    config = tb.Config(model=model, out=f"{name} {case}", steps=STEPS, checkpoint_every=6, **values)
-    denoiser = next(iter(parts))
-    kind = getattr(diffusers, diffusers.UNet2DModel.load_config(model / denoiser)["_class_name"])
-    calls, forward = [], kind.forward
 
-    def spy(self, *arguments, **options):
-        if torch.is_grad_enabled():
-            calls[:] = [(arguments, options)]
-        return forward(self, *arguments, **options)
+def by(deadline, function, *arguments):
+    """Its result from a new process, which is ended at the deadline."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply_async(function, arguments).get(max(deadline - time.monotonic(), 0))
 
-    kind.forward = spy
-    run = tb.fit(config, progress=False)
-    kind.forward, peak = forward, torch.cuda.max_memory_allocated()
-    again = tb.resume(run.checkpoints()[6], out=f"{run.folder} again", progress=False)
-    is_exact = again.adapter().to_bytes() == run.adapter().to_bytes()
-    if config.preview_every:
-        is_exact &= np.array_equal(again.samples(), run.samples())
-    step = statistics.median(run.metrics()["seconds"])
-    bare = bare_step(run.config, denoiser, calls[0]) if case == "default" else None
-    return step, peak, max(tb.plan(config).memory.values()), is_exact, bare
+
+def table(name, deadline):
+    model, first = by(deadline, enlarge, name, MODELS[name][0] if ON_GPU else {}), 0
+    for case in CASES[name]:
+        try:
+            seconds, most, remark = by(deadline, measure, name, model, case)
+        except (RuntimeError, OSError, tb.TunebookError) as error:  # such as running out of memory
+            row(name, case, "", "", "", f"FAILED: {error!s:.200}")
+            continue
+        first = seconds if case == "default" else first
+        times = [f"{seconds:.3f}", f"{seconds / first:.2f}"] if seconds and first else ["", ""]
+        row(name, case, *times, f"{most / 1e9:.1f}", remark)
+    shutil.rmtree(model)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", choices=MODELS)
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    print("| model | case | step | ÷ bare loop | peak | ÷ bare loop | ÷ plan | resume |")
-    for name in parser.parse_args().models:
-        with tempfile.TemporaryDirectory() as folder:
-            os.chdir(folder)
-            os.environ |= {"TUNEBOOK_CACHE": f"{folder}/cache", "TQDM_DISABLE": "1"}
-            os.environ["PYTHONWARNINGS"] = "ignore"
-            model = afresh(enlarge, name, MODELS[name][0])
-            for case in (each for each in CASES if name in SMALL_CARDS or "card" not in each):
-                step, peak, planned, is_exact, own = afresh(measure, name, model, case)
-                if own:
-                    bare_seconds, bare_peak = own
-                speed = f"{step:.2f} s | {step / bare_seconds:.2f}"
-                room = f"{peak / 1e9:.1f} GB | {peak / bare_peak:.2f} | {peak / planned:.2f}"
-                resume = "exact" if is_exact else "DIFFERS"
-                print(f"| {name} | {case} | {speed} | {room} | {resume} |", flush=True)
-            os.chdir("/")
+    parser.add_argument("--minutes", type=float, default=60)
+    given = parser.parse_args()
+    deadline = time.monotonic() + 60 * given.minutes
+    print(f"{torch.cuda.get_device_name() if ON_GPU else 'No GPU'}, torch {torch.__version__}")
+    row("model", "case", "seconds a step", "÷ the default's", "peak GB", "")
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        os.environ |= {"TUNEBOOK_CACHE": f"{folder}/cache", "TQDM_DISABLE": "1"}
+        os.environ["PYTHONWARNINGS"] = "ignore"
+        for name in given.models:
+            try:
+                table(name, deadline)
+            except multiprocessing.TimeoutError:
+                print(f"The time ran out within {name}; --minutes gives more.")
+                return
 
 
 if __name__ == "__main__":

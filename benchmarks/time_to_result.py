@@ -1,5 +1,6 @@
-"""Shorter runs with Muon and with a tuned AdamW, beside 150 steps of plain diffusers and peft. Each
-is a whole command, and ours include their monitoring. Stock peft scores them afterwards."""
+"""The DDPM with every default, beside diffusers and peft both plain and with our best AdamW recipe,
+in each precision. Each is a whole command, and only ours has previews, evaluations and checkpoints.
+Stock peft scores them afterwards, in float32. bfloat16 needs a CPU that has it."""
 
 import json
 import shutil
@@ -15,13 +16,7 @@ import tunebook as tb
 
 SUBJECTS = CORGI, ROOT / "tests/fixtures/berry_bowl", ROOT / "tests/fixtures/grown_corgi"
 DRAWS = 100
-MUON = {"optimizer": "muon", "steps": 55}
-ADAMW = {"learning_rate": 8e-3, "betas": (0.8, 0.95), "schedule": "linear", "warmup_steps": 3}
-RECIPES = {
-    "muon": MUON,
-    "muon, unmonitored": MUON | {"evaluate_every": 0, "preview_every": 0, "checkpoint_every": 0},
-    "adamw": ADAMW | {"steps": 70},
-}
+PRECISIONS = ("float32", "bfloat16")
 
 
 def score(adapter):
@@ -46,27 +41,28 @@ def score(adapter):
     return losses
 
 
-def plain(seed):
-    seconds, _ = timed(ROOT / "benchmarks/plain_loop.py", "photos", "plain", seed)
-    return seconds, *score("plain"), np.nan
+def plain(options, precision, seed):
+    out = " ".join(["plain", precision, *options])
+    seconds, _ = timed(ROOT / "benchmarks/plain_loop.py", "photos", out, seed, precision, *options)
+    return seconds, *score(out), np.nan
 
 
-def ours(name, seed):
-    config = {"model": DDPM, "data": "photos", "out": name, "seed": seed, "device": "cpu"}
-    Path("config.json").write_text(json.dumps(config | RECIPES[name]))
+def ours(precision, seed):
+    """Also the likeness of its samples, which are drawn in float32 for either precision."""
+    config = {"model": DDPM, "data": "photos", "out": precision, "seed": seed, "device": "cpu"}
+    Path("config.json").write_text(json.dumps(config | {"precision": precision}))
     seconds, _ = timed("-m", "tunebook", "train", "config.json")
-    if not (run := tb.Run(name)).sample_steps():  # monitoring changes no weight
-        return seconds, np.nan, np.nan, np.nan
-    likeness = run.scores(steps=run.status.step, progress=False)[run.status.step]["likeness"]
-    return seconds, *score(run.export(f"{name} adapter")), likeness
+    last = (run := tb.Run(precision)).status.step
+    scores = run.scores(steps=last, seeds=range(16), precision="float32", progress=False)
+    return seconds, *score(run.export(f"{precision} adapter")), scores[last]["likeness"]
 
 
 def race():
     """Each subject has a seed of its own, and its last photo held out."""
     snapshot_download(DDPM, allow_patterns=["*.json", "*.safetensors"])
-    ways = {"baseline": plain} | {name: partial(ours, name) for name in RECIPES}
-    results = {name: [] for name in ways}
-    row("subject", "seed", "way", "seconds", "fixed-noise loss", "held-out loss", "likeness")
+    makers = {"peft": partial(plain, []), "peft, tuned": partial(plain, ["--tuned"]), "ours": ours}
+    results = {(name, precision): [] for precision in PRECISIONS for name in makers}
+    row("subject", "way", "precision", "seconds", "fixed-noise loss", "held-out loss", "likeness")
     for seed, subject in enumerate(SUBJECTS, 3):
         *trained, last = sorted(subject.glob("*.jpg"))
         for name, files in {"photos": trained, "held out": [last]}.items():
@@ -74,13 +70,14 @@ def race():
             for file in files:
                 shutil.copy(file, folder)
         with chdir(subject.name):
-            for name in list(ways)[:: (-1) ** seed]:
-                results[name].append(ways[name](seed))
-                row(subject.name, seed, name, *(f"{each:.4g}" for each in results[name][-1]))
-    row("way", "times sooner", "fixed-noise loss ÷ the baseline's", "held-out loss ÷ its")
-    for name in RECIPES:
-        seconds, fixed, held_out, _ = np.divide(results[name], results["baseline"]).T
-        row(name, spread(1 / seconds), spread(fixed), spread(held_out))
+            for name, precision in list(results)[:: (-1) ** seed]:
+                results[name, precision].append(result := makers[name](precision, seed))
+                row(subject.name, name, precision, *(f"{each:.4g}" for each in result))
+    row("ours in", "against", "in", "times sooner", "fixed-noise loss ÷ its", "held-out loss ÷ its")
+    pairs = [(each, peer, each) for each in PRECISIONS for peer in ("peft", "peft, tuned")]
+    for own, *other in [*pairs, ("bfloat16", "peft", "float32"), ("bfloat16", "ours", "float32")]:
+        seconds, fixed, held_out, _ = np.divide(results["ours", own], results[tuple(other)]).T
+        row(own, *other, spread(1 / seconds), spread(fixed), spread(held_out))
 
 
 if __name__ == "__main__":

@@ -95,7 +95,7 @@ def configure(model, photos, tmp_path, pytestconfig):
             **{"model": model, "data": photos, "out": tmp_path / name},
             **{"steps": 6, "batch_size": 3, "rank": 2, "warmup_steps": 2},
             **{"device": pytestconfig.getoption("device"), "precision": "float32"},
-            **{"schedule": "constant", "max_grad_norm": 1},
+            **{"schedule": "constant", "max_grad_norm": 1, "optimizer": "adamw"},
             **{"checkpoint_every": 2, "evaluate_every": 3, "preview_every": 3},
             **{"preview_count": 2, "preview_steps": 2},
         }

@@ -51,8 +51,8 @@ def test_fewer_bits_stray_further_from_the_full_model(tune, backend):
 def test_a_quantised_layer_is_its_unpacked_weight_and_keeps_only_the_packed_one(bits):
     torch.manual_seed(0)
     plain, x = torch.nn.Linear(128, 96).requires_grad_(False), torch.randn(5, 128).requires_grad_()
-    layer = frozen.FrozenLinear(plain.weight.data, plain.bias, bits, is_offloaded=False)
-    assert layer.stored.nbytes + layer.weight.nbytes == 128 * 96 * bits / 8
+    layer = frozen.FrozenLinear(plain.weight.data, plain.bias, bits)
+    assert layer.stored().nbytes + layer.weight.nbytes == 128 * 96 * bits / 8
     if bits == 4:
         rounded = functional.dequantize_nf4(*functional.quantize_nf4(plain.weight, blocksize=64))
     else:

@@ -160,7 +160,7 @@ def test_workers_cut_their_own_shares_of_a_step_of_any_size(tmp_path, monkeypatc
             return everyones
 
         data, learner, _ = sharded(Rows(), learners[rank], None, Workers(rank, 2, gather), config)
-        return learner.step(data.load(range(6)), 1)
+        return learner.begin_step(data.load(range(6)), 1)
 
     with ThreadPoolExecutor(2) as pool:
         outcomes = list(pool.map(work, range(2)))

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import safetensors.numpy
+import torch
 
 import tunebook as tb
 from tests.custom.models import DATA, mlx_loss, mlx_model
@@ -50,7 +51,11 @@ def test_the_output_and_every_layers_gradient_agree_with_torch(
         job, state = assemble(run.folder, known, models.locate(run.config.model, None), saved)
         learner = job.learner(State(state.weights, {}, state.alphas, kind=state.kind), 0)
         assert learner.environment()["backend"] == backend
-        output = learner.apply(job._denoiser.predict, batch := job.data.load(job.data.plan(3)))
+        batch = job.data.load(job.data.plan(3))
+        given = {k: v for k, v in batch.items() if v.dtype.kind in "if"}
+        if backend == "torch":
+            given = {name: torch.tensor(rows) for name, rows in given.items()}
+        output = np.asarray(learner.apply(job._denoiser.predict, given))
         learner.step(batch, 0)
         found[backend] = output, learner.state().optimizer
 

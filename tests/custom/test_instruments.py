@@ -11,7 +11,7 @@ from PIL import Image
 import tunebook as tb
 from tests.custom.models import DATA, LABELS, Augmented, torch_model, torch_values
 from tests.helpers import FRAMEWORKS, python, words
-from tunebook.custom import data as custom_data
+from tunebook.custom import shown as shown_files
 from tunebook.runs.reader import as_run
 from tunebook.views.ranking import HARD
 from tunebook.views.settings import differences
@@ -60,7 +60,7 @@ def test_a_batch_shows_the_augmented_examples_that_the_model_got(train):
 def test_what_is_shown_is_kept_once_and_within_a_limit(train, monkeypatch):
     run = train(show=lambda example: f"label {example[1]}")
     assert len(list(run.folder.glob("inputs/shown_*"))) == 3
-    monkeypatch.setattr(custom_data, "MAX_SHOWN_BYTES", 100)
+    monkeypatch.setattr(shown_files, "MAX_SHOWN_BYTES", 100)
     with pytest.warns(tb.TunebookWarning, match="reached its limit"):
         run = train(None, Augmented(), name="full", show=lambda example: f"{example[0][0]:.6f}")
     assert (all(run.batch(1).shown), any(run.batch(8).shown)) == (True, False)

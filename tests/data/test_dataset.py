@@ -65,6 +65,7 @@ def test_sdxl_is_told_where_each_crop_is(tune, tmp_path, monkeypatch):
     told, predict = [], sdxl._predict
     monkeypatch.setattr(sdxl, "_predict", lambda m, b: told.extend(b["geometry"]) or predict(m, b))
     run = tb.fit(tune("sdxl", data=tmp_path / "one", prompt="x", resolution=(32, 32), crops=3))
+    told = [row for row in told if not row.is_meta]  # those are for the estimate of memory
     lefts = [int(pixels[0, 0, 0]) for pixels in seen(run, "pixels")]
     assert set(lefts) == {0, 32, 64}
     assert [row.tolist() for row in told] == [[32, 96, 0, left, 32, 32] for left in lefts]

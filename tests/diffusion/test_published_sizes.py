@@ -155,7 +155,11 @@ def test_the_real_video_models_fit_the_code(
         experts
     )
     data = {"data": BUNNY.parent, "examples": {BUNNY.name: "a rabbit"}, "out": tmp_path / "run"}
-    plan = tb.plan(tb.Config(model=folder, **data, device="cpu"))
+    plan = tb.plan(
+        tb.Config(
+            model=folder, **data, device="cpu", precision="float32", gradient_checkpointing=True
+        )
+    )
     (view, *_) = plan.planned[BUNNY.name].views
     assert family.latents.shape(view.size, view.window) == latent
     need = plan.needs["training"]

@@ -81,7 +81,7 @@ def test_a_text_encoder_with_no_room_is_named(tune, monkeypatch, call):
 
 
 def test_the_settings_that_a_plan_names_do_fit(tune, monkeypatch):
-    config = tune("flux-schnell", batch_size=64, resolution=512)
+    config = tune("flux-schnell", batch_size=64, resolution=512, gradient_checkpointing=True)
     size = tb.plan(config).memory["training"] - 1
     monkeypatch.setattr(memory, "available", lambda _: ("a small card", size))
     advice = tb.plan(config).notes[-1]
@@ -90,7 +90,9 @@ def test_the_settings_that_a_plan_names_do_fit(tune, monkeypatch):
 
 
 def test_a_macs_plan_counts_attentions_matrix_and_only_its_gpus_memory(film, monkeypatch):
-    config = film("wan", buckets=[(9, 512, 512)], batch_size=1, device="auto")
+    config = film(
+        "wan", buckets=[(9, 512, 512)], batch_size=1, device="auto", gradient_checkpointing=True
+    )
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     fused = tb.plan(config).memory["training"]
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)

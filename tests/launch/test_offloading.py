@@ -1,14 +1,16 @@
 """Frozen blocks that stay in main memory. With no GPU, a CPU stands in for both memories."""
 
 import json
+from collections import Counter
+from contextlib import contextmanager
 
 import pytest
 import torch
 
 import tunebook as tb
-from tests.helpers import assert_same_bits, distance
+from tests.helpers import assert_same_bits, curve, members
 from tunebook.backends.torch.frozen import FrozenLinear
-from tunebook.runs.reader import as_run
+from tunebook.backends.torch.offloading import Offloader
 
 
 @pytest.fixture(autouse=True)
@@ -36,10 +38,9 @@ def offloaded_layers(run):
 def test_the_gradients_are_unchanged(tune, family, changes):
     whole = tb.fit(tune(family, "whole", steps=2, **changes))
     run = tb.fit(tune(family, steps=2, offloaded_blocks=99, **changes))
-    for column in ("example_loss", "grad_norm"):
-        assert run.metrics()[column] == pytest.approx(whole.metrics()[column], rel=1e-6)
-    assert distance(*(as_run(each).checkpoint().state.optimizer for each in (run, whole))) < 1e-6
-    assert {layer.stored.device.type for layer in offloaded_layers(run).values()} == {"cpu"}
+    assert members(run.checkpoints()[2]) == members(whole.checkpoints()[2])
+    assert curve(run) == curve(whole)
+    assert all(layer.offloader for layer in offloaded_layers(run).values())
 
 
 def test_only_so_many_blocks_are_offloaded_and_the_count_runs_on_into_a_second_expert(film):
@@ -49,10 +50,82 @@ def test_only_so_many_blocks_are_offloaded_and_the_count_runs_on_into_a_second_e
 
 
 def test_no_offloaded_weight_is_kept_for_the_backward_pass():
-    layer = FrozenLinear(torch.ones(64, 32), None, None, is_offloaded=True)
+    layer = FrozenLinear(torch.ones(64, 32), None, None)
+    layer.offload(Offloader(torch.device("cpu")), "blocks.0.weight")
     with torch.autograd.graph.saved_tensors_hooks(lambda _: pytest.fail("kept"), lambda _: None):
         y = layer(x := torch.ones(2, 32, requires_grad=True))
     assert torch.autograd.grad(y.sum(), x)[0].tolist() == [[64] * 32] * 2
+
+
+@pytest.mark.parametrize("checkpointed", [True, False])
+def test_each_block_is_copied_at_most_twice_a_step_and_while_another_works(
+    tune, monkeypatch, checkpointed
+):
+    copy, enter, copies = Offloader._copy, Offloader._enter, []
+
+    def copying(self, block):
+        copies.append((block, self._last_two[1]))
+        return copy(self, block)
+
+    def entering(self, block):
+        enter(self, block)
+        assert len(self._fetched) <= 2
+
+    monkeypatch.setattr(Offloader, "_copy", copying)
+    monkeypatch.setattr(Offloader, "_enter", entering)
+    how = {"offloaded_blocks": 99, "gradient_checkpointing": checkpointed, "backend": "torch"}
+    how |= {"evaluate_every": 0, "preview_every": 0}
+    tb.fit(tune("flux-dev", "two", steps=2, **how))
+    in_two_steps = len(copies)
+    tb.fit(tune("flux-dev", steps=3, **how))
+    third = copies[2 * in_two_steps :]
+    assert max(Counter(block for block, _ in third).values()) <= 2
+    assert all(block != at_work for block, at_work in third)
+
+
+class Stream:
+    """Stands for CUDA's. A copy takes place only when its event is waited for, so a weight that is
+    used too soon has wrong values."""
+
+    def __init__(self):
+        self.queued = []
+
+    def wait_stream(self, _):
+        self.queued = []
+
+    def record_event(self):
+        return self.queued
+
+    def wait_event(self, event):
+        for target, source in event:
+            target[:] = source
+
+
+def test_on_cuda_weights_share_pinned_memory_and_are_used_only_once_they_have_come(monkeypatch):
+    side, pieces = Stream(), []
+
+    @contextmanager
+    def on_stream(stream):
+        with monkeypatch.context() as patch:
+            queue = lambda target, source, **_: stream.queued.append((target.zero_(), source))  # noqa: E731
+            patch.setattr(torch.Tensor, "copy_", queue)
+            yield
+
+    def pinned(count):
+        pieces.append(count)
+        return torch.empty(count, dtype=torch.uint8)
+
+    monkeypatch.setattr(torch.cuda, "stream", on_stream)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: Stream())
+    monkeypatch.setattr("tunebook.backends.torch.offloading.pinned_bytes", pinned)
+    offloader = Offloader(torch.device("cpu"))
+    offloader._stream = side
+    weights = [torch.randn(96, 96).bfloat16() for _ in range(28)]
+    fetchers = [offloader.keep(f"{at // 4}", weight) for at, weight in enumerate(weights)]
+    for at in [*range(28), *reversed(range(28))] * 3:
+        assert torch.equal(fetchers[at](), weights[at])
+    assert all(count.bit_count() == 1 for count in pieces)
+    assert sum(pieces) < 1.1 * sum(weight.nbytes for weight in weights)
 
 
 def budget_for(config, **how):
@@ -65,7 +138,7 @@ def budget_for(config, **how):
     ("allowed", "room_for"),
     [
         (False, {}),
-        (False, {"offloaded_blocks": 2}),
+        (False, {"offloaded_blocks": 3}),
         (True, {}),
         (True, {"quantize": 8}),
         (True, {"quantize": 4}),

@@ -1,11 +1,16 @@
+import io
 import json
+import tracemalloc
 import zipfile
 
+import numpy as np
 import pytest
 import safetensors.numpy
+import torch
 
 import tunebook as tb
 from tests.helpers import save_photo
+from tunebook.adapters.tensors import write_arrays
 from tunebook.backends.torch.learner import TorchLearner
 from tunebook.training.task import Outcome
 
@@ -69,3 +74,30 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(configure):
     with pytest.raises(tb.TunebookError, match="newer Tunebook"):
         tb.resume(run, steps=5)
     assert list(run.checkpoints()) == [2, 4]
+
+
+def test_arrays_are_written_as_the_library_writes_them():
+    chance, file = np.random.default_rng(0), io.BytesIO()
+    dtypes = ("?", "u1", "i1", "i2", "u2", "f2", "i4", "u4", "f4", "c8", "f8", "i8", "u8")
+    arrays = {f"é{name}": (chance.random((2, 3)) * 9).astype(name) for name in dtypes}
+    arrays |= {"none": np.zeros((0, 2), "f4"), "one": np.array(1.5), "turned": arrays["éf4"].T}
+    write_arrays(file, arrays, notes := {"note": "naïve"})
+    in_order = {name: np.array(array, order="C") for name, array in arrays.items()}
+    assert file.getvalue() == safetensors.numpy.save(in_order, notes)
+
+
+def test_a_full_fine_tune_is_saved_with_no_copy_of_the_model(tmp_path):
+    model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(16)))
+
+    def loss(model, batch):
+        tracemalloc.reset_peak()  # NumPy's arrays and Python's bytes count, and tensors do not
+        return model(batch).square().mean(1)
+
+    tb.train(torch.nn.Linear(256, 1), [torch.ones(256)], loss, out=tmp_path / "imports", steps=1)
+    tracemalloc.start()
+    try:
+        tb.train(model, [torch.ones(256)], loss, out=tmp_path / "run", steps=1, evaluate_every=0)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < sum(weight.nbytes for weight in model.parameters()) / 2

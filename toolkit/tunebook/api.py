@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 from tunebook.adapters import diff as comparing
 from tunebook.adapters import edit
@@ -102,6 +102,8 @@ def train(
     also_train: str | Sequence[str] | None = None,
     held_out: Any = None,
     collate: Callable[[list[Any]], Any] | None = None,
+    length: Callable[[Any], float] | Literal[False] | None = None,
+    loaders: int = 0,
     optimizer: Any = None,
     sample: Callable[[Any], Any] | None = None,
     show: Callable[[Any], Any] | None = None,
@@ -144,7 +146,12 @@ def train(
             Without `targets`, whatever is trainable is trained.
         also_train: Layers or weights that train in full beside LoRA, such as `["classifier"]`.
         held_out: A dataset that is measured and never trained on.
-        collate: `collate(examples)` makes a batch. The default stacks them.
+        collate: `collate(examples)` makes a batch. The default stacks them, and pads tokenised
+            examples, which are dicts with `input_ids`.
+        length: `length(example)` gives its size in tokens, or frames. A batch is then computed in
+            passes of like length, to the same gradient with less padding. For tokenised examples
+            that is the default, and False turns it off.
+        loaders: The number of processes that read examples ahead. It changes no result.
         optimizer: A name such as "muon", or a function: `optimizer(parameters)` makes one. The
             default is "adamw".
         sample: `sample(model)` gives text, a picture, a sound as `(waveform, sample_rate)`, or a
@@ -162,7 +169,7 @@ def train(
         **settings: Any of `seed`, `rank`, `alpha`, `schedule`, `restarts`, `warmup_steps`,
             `weight_decay`, `betas`, `ema_decay`, `max_grad_norm`, `checkpoint_every`,
             `keep_checkpoints`, `evaluate_every`, `preview_every`, `micro_batch_size`, `precision`,
-            `device`, `deterministic`, `workers` and `ray_address`.
+            `compile`, `device`, `deterministic`, `workers` and `ray_address`.
     """
     from tunebook.custom.task import UserCode
     from tunebook.custom.train import train_user_model
@@ -170,12 +177,22 @@ def train(
     if isinstance(optimizer, str):
         optimizer, settings = None, settings | {"optimizer": optimizer}
     code = UserCode(
-        model, data, loss, held_out, collate, optimizer, sample, show, evaluate, progress=progress
+        model,
+        data,
+        loss,
+        held_out,
+        collate,
+        optimizer,
+        sample,
+        show,
+        evaluate,
+        length,
+        progress=progress,
     )
     settings |= {"steps": steps, "batch_size": batch_size, "learning_rate": learning_rate}
     settings |= {"targets": targets, "also_train": also_train or None, "epochs": epochs}
     settings |= {"maximize": maximize, "minimize": minimize, "patience": patience}
-    settings |= {"notes": notes, "params": params}
+    settings |= {"notes": notes, "params": params, "loaders": loaders}
     options = {"background": background, "accept_changed_data": accept_changed_data}
     return Run(train_user_model(code, out, settings, **options))
 

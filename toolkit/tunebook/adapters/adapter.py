@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
-import safetensors.numpy
+import safetensors
 from pydantic import BaseModel, ConfigDict, FiniteFloat, ValidationError
 
-from tunebook.adapters.tensors import Tensors, load_arrays, open_tensors
+from tunebook.adapters.tensors import Tensors, load_arrays, open_tensors, write_arrays
 from tunebook.errors import TunebookError
 from tunebook.training.lora import KINDS, LORA, A, B, in_full, uncompiled
 from tunebook.training.streams import Floats
@@ -184,15 +184,17 @@ class Adapter:
         return {k: self.biases.get(k, np.zeros(count, np.float32)) for k, count in rows.items()}
 
     def to_bytes(self) -> bytes:
-        # One metadata entry: safetensors orders several at random, and equal weights should give
-        # equal files.
+        self.write(file := io.BytesIO())
+        return file.getvalue()
+
+    def write(self, file: IO[bytes]) -> None:
         facts = {"format": FORMAT, "base_model": self.base_model, "alphas": self.alphas}
         facts |= {"family": self.family, "trigger": self.trigger}
         if self.kind not in (None, LORA):  # which a reader tells apart by the alphas
             facts["kind"] = self.kind
         if self.peft_options:  # earlier releases read no such file without a "caveat"
             facts |= {"peft": self.peft_options, "caveat": ""}
-        return safetensors.numpy.save(self.weights, {"tunebook": json.dumps(facts)})
+        write_arrays(file, self.weights, {"tunebook": json.dumps(facts)})
 
     @classmethod
     def from_bytes(cls, raw: bytes, name: str, default_family: str | None = None) -> Self:

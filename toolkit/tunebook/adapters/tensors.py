@@ -1,4 +1,5 @@
-"""Reading safetensors files, whose headers are checked within a bound on time and memory.
+"""Reading safetensors files, whose headers are checked within a bound on time and memory, and
+writing one an array at a time.
 
 The library's reader parses any header of up to 100 MB, which can take gigabytes. Most public
 adapters are in BF16 or FP8, which `safetensors.numpy.load` refuses, so `Tensors` reads them itself.
@@ -9,10 +10,10 @@ import io
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import IO, Any, BinaryIO, NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -23,6 +24,12 @@ from tunebook.training.task import Arrays
 
 _TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4"}
 _ML_TYPES = {"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
+# By NumPy's names, in the order of a file's tensors, which keeps each one aligned.
+_WRITTEN = {
+    **{"uint64": "U64", "int64": "I64", "float64": "F64", "complex64": "C64", "float32": "F32"},
+    **{"uint32": "U32", "int32": "I32", "bfloat16": "BF16", "float16": "F16", "uint16": "U16"},
+    **{"int16": "I16", "int8": "I8", "uint8": "U8", "bool": "BOOL"},
+}
 _BITS = re.compile(r"[A-Z]+(\d\d?)(_\w+)?")  # in every dtype's name but BOOL
 _MAX_HEADER = 32 << 20  # bytes. kohya's tag counts and a thumbnail take a few million
 _MAX_VALUES = 1_000_000  # in a header. A tensor has about nine, and each takes 100 bytes to hold
@@ -101,6 +108,25 @@ def read_arrays(path: Path) -> Arrays:
     """Does as `load_arrays` for a file on disk, which is not read whole unless its header fits."""
     open_tensors(path)
     return _load_checked(path.read_bytes(), str(path))
+
+
+def write_arrays(file: IO[bytes], arrays: Arrays, notes: Mapping[str, str] | None = None) -> None:
+    """Writes what `safetensors.numpy.save` returns, which holds two more copies of every array."""
+    for name in (name for name in arrays if arrays[name].dtype.name not in _WRITTEN):
+        raise TunebookError(f"{name} is {arrays[name].dtype}, which a safetensors file cannot hold")
+    order = list(_WRITTEN)
+    names = sorted(arrays, key=lambda name: (order.index(arrays[name].dtype.name), name))
+    header: dict[str, Any] = {"__metadata__": notes} if notes else {}
+    end = 0
+    for name in names:
+        dtype, shape = arrays[name].dtype, arrays[name].shape
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        header[name] = {"dtype": _WRITTEN[dtype.name], "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    file.write(len(text).to_bytes(8, "little") + text)
+    for name in names:
+        file.write(np.ascontiguousarray(arrays[name]).reshape(-1).view(np.uint8).data)
 
 
 def _load_checked(raw: bytes, name: str) -> Arrays:

@@ -136,7 +136,7 @@ class MicroBatches:
 
     def joined(self, outcomes: Sequence[Outcome]) -> Outcome:
         """Returns the outcomes of the passes as one, in the order of the batch."""
-        whole = joined(outcomes)
+        whole = outcomes[0] if len(outcomes) == 1 else joined(outcomes)
         return whole if self._is_in_order else in_batch_order(whole, self.rows)
 
 

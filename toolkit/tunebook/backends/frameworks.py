@@ -132,6 +132,12 @@ class Framework(Protocol):
     def repeated(self, value: Any, count: int) -> Tensor:
         """Returns `count` floats from as many numbers, or from the mean of any other amount."""
 
+    def without_dropout(self, model: Model) -> AbstractContextManager[None]:
+        """Within this, the model computes as it does in training, but drops nothing at random."""
+
+    def watching_outputs(self, model: Model) -> AbstractContextManager[list[Any]]:
+        """Yields a list that collects what each transformers model within this one returns."""
+
     def is_disconnected(self, losses: Tensor) -> bool:
         """Returns whether losses that should have a gradient are known to have none."""
 
@@ -202,6 +208,17 @@ def as_array(value: Any) -> NDArray[Any]:
     return np.asarray(value)
 
 
+def as_deferred(tensor: Tensor) -> NDArray[Any]:
+    """Returns what stands for `as_array(tensor)` as long as the tensor does not change."""
+    if _is_instance(tensor, "torch", "Tensor"):
+        import tunebook.backends.torch.tensors as torch_tensors
+
+        return torch_tensors.deferred(tensor)
+    import tunebook.backends.mlx.tensors as mlx_tensors
+
+    return mlx_tensors.deferred(tensor)
+
+
 def _is_instance(value: object, module_name: str, class_name: str) -> bool:
     module = sys.modules.get(module_name)
     return module is not None and isinstance(value, getattr(module, class_name))
@@ -238,6 +255,20 @@ def seed_generators(seed: int) -> None:
             accelerator.manual_seed(seed)
     if mx := sys.modules.get("mlx.core"):
         mx.random.seed(seed)
+
+
+@contextmanager
+def on_one_thread() -> Iterator[None]:
+    """Has torch compute on one thread. The last bits of a large sum depend on their number."""
+    torch = sys.modules.get("torch")
+    if not torch or (threads := torch.get_num_threads()) == 1:
+        yield
+        return
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 @contextmanager

@@ -51,6 +51,8 @@ def empty_caches() -> None:
     trim()
     if torch := sys.modules.get("torch"):
         torch.cuda.empty_cache()
+        if torch.cuda.is_initialized() and hasattr(torch.accelerator, "empty_host_cache"):
+            torch.accelerator.empty_host_cache()  # the pinned memory of offloaded weights
         if torch.backends.mps.is_available():
             torch.mps.empty_cache()
     if mlx := sys.modules.get("mlx.core"):

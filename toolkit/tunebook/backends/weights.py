@@ -52,9 +52,15 @@ def by_block(shapes: Shapes) -> list[list[str]]:
     """Returns the weights of each block that may be quantised, or kept off the device."""
     found = defaultdict(list)
     for name, shape in shapes.items():
-        if (block := _BLOCK.match(name)) and is_quantized(name, shape):
-            found[block[0]].append(name)
+        if is_quantized(name, shape):
+            found[block_of(name)].append(name)
     return list(found.values())
+
+
+def block_of(name: str) -> str:
+    """Returns the start of a weight's name that says which block it is in, if it is in one."""
+    block = _BLOCK.match(name)
+    return block[0] if block else ""
 
 
 def refuse_weights_beside_adapter(trainable: Collection[str], layers: Collection[str]) -> None:

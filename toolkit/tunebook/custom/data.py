@@ -1,21 +1,19 @@
 """A user's dataset as the batches of a run."""
 
-import hashlib
 import numbers
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tunebook.backends.frameworks import seed_generators
-from tunebook.custom import items
+from tunebook.backends.frameworks import as_array, on_one_thread, seed_generators
 from tunebook.custom.blame import blamed, example_names
 from tunebook.custom.fingerprints import digest
+from tunebook.custom.lengths import LENGTH
 from tunebook.errors import TunebookError
-from tunebook.runs import atomic
-from tunebook.runs.record import INPUTS
 from tunebook.training.config import TrainingConfig
 from tunebook.training.streams import (
     Draw,
@@ -28,10 +26,8 @@ from tunebook.training.streams import (
 )
 from tunebook.training.task import Arrays
 
-MAX_SHOWN_BYTES = 1 << 30  # of all that `show` gives in one run
 DIGEST = "digest"  # of examples, in a batch and in a step's line
-_SHOWN_SIDE = 256
-_FIXED = 32  # training examples whose loss makes the smooth curve
+FIXED = 32  # training examples whose loss makes the smooth curve
 
 
 @dataclass(frozen=True)
@@ -45,6 +41,8 @@ class Examples:
     evaluates_in_order: bool = False
     # Whether the log gets a digest of each step's examples, as the run's fingerprint has too few.
     is_digested: bool = False
+    reads_on_one_thread: bool = True
+    length_of: Callable[[Any], Any] | None = None  # where batches are cut by length
 
     def plan(self, step: int) -> list[Draw]:
         seed, size = self.config.seed, self.config.batch_size
@@ -53,7 +51,7 @@ class Examples:
         return [Draw(example, 0, Purpose.READING, position) for example, position in places]
 
     def evaluation_batches(self) -> Mapping[str, list[list[Draw]]]:
-        curves = {"fixed_loss": self._batches(len(self.data), _FIXED)}
+        curves = {"fixed_loss": self._batches(len(self.data), FIXED)}
         if self.held_out is not None:
             batches = self._batches(len(self.held_out), len(self.held_out))
             curves["held_out_loss"] = [[~index for index in batch] for batch in batches]
@@ -72,17 +70,26 @@ class Examples:
     def load(self, draws: Sequence[Draw], rows: Sequence[int] | None = None) -> Arrays:
         """`read` has each draw with its example. The loss collates them, a slice at a time."""
         draws = draws if rows is None else [draws[row] for row in rows]
-        read = np.fromiter(((draw, self.read(draw)) for draw in draws), object, len(draws))
+        is_training = draws[0].purpose == Purpose.READING
+        source = self.data if draws[0].example >= 0 else self.held_out
+        if _only_looks_up(source) and not (is_training and self.keep_shown):
+            # Seeding the generators for each example would take longer than a tiny model's step.
+            examples = [source[max(draw.example, ~draw.example)] for draw in draws]
+        else:
+            examples = self._read_all(draws)
+        read = np.fromiter(zip(draws, examples, strict=True), object, len(draws))
         numbers = np.array([draw.example for draw in draws])
         batch = {"read": read, "example": numbers, "weight": np.ones(len(draws), np.float32)}
-        if self.is_digested and draws[0].purpose == Purpose.READING:
-            batch[DIGEST] = np.array([digest(example) for _, example in read])
-        if self.keep_shown and draws[0].purpose == Purpose.READING:
+        if self.is_digested and is_training:
+            batch[DIGEST] = np.array(list(map(digest, examples)))
+        if self.keep_shown and is_training:
             shown = []
             for draw, example in read:
                 with blamed("show", [draw.example]):
                     shown.append(self.keep_shown(example))
             batch["shown"] = np.array(shown)
+        if self.length_of:
+            batch[LENGTH] = np.array([self.length(*pair) for pair in read])
         return batch
 
     def name(self, draw: Draw) -> str:
@@ -90,10 +97,36 @@ class Examples:
 
     def read(self, draw: Draw) -> Any:
         """Returns an example. Any random augmentation in it follows from the draw alone."""
-        seed_generators(seed_of(self.config.seed, draw.purpose, draw.position))
-        index = draw.example
-        with blamed("data" if index >= 0 else "held_out", [index]):
-            return self.data[index] if index >= 0 else self.held_out[~index]
+        return self._read_all([draw])[0]
+
+    def _read_all(self, draws: Sequence[Draw]) -> list[Any]:
+        """The draws are all of `data`, or all of `held_out`."""
+        name, examples, at_hand = "data" if draws[0].example >= 0 else "held_out", [], [0]
+        source, seed = getattr(self, name), self.config.seed
+        with blamed(name, at_hand), on_one_thread() if self.reads_on_one_thread else nullcontext():
+            for draw in draws:
+                seed_generators(seed_of(seed, draw.purpose, draw.position))
+                at_hand[0] = draw.example
+                examples.append(source[max(draw.example, ~draw.example)])
+        return examples
+
+    def length(self, draw: Draw, example: Any) -> float:
+        assert self.length_of
+        with blamed("length", [draw.example]):
+            length = as_array(given := self.length_of(example))
+            if length.size != 1 or length.dtype.kind not in "iuf" or not 0 <= length < np.inf:
+                raise TunebookError(f"it gave {given!r:.60}. Give one number, such as of tokens")
+        return float(length.item())
+
+
+def _only_looks_up(data: Any) -> bool:
+    """Returns whether a dataset is of a kind that runs none of the user's code."""
+    torch = sys.modules.get("torch")
+    if torch and type(data) is torch.utils.data.Subset:
+        return _only_looks_up(data.dataset)
+    if torch and type(data) is torch.utils.data.TensorDataset:
+        return all(map(_only_looks_up, data.tensors))
+    return type(data) in (list, tuple, range, np.ndarray, torch and torch.Tensor)
 
 
 def step_digest(batch: Arrays) -> str:
@@ -130,34 +163,3 @@ def _is_numeric(value: Any) -> bool:
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind in "biufc"
     return isinstance(value, numbers.Number) or hasattr(value, "__dlpack__")
-
-
-class ShownFiles:
-    """Keeps what `show` gives in the run, under the name of its content, so that an example which
-    is always shown alike is kept once."""
-
-    def __init__(self, folder: Path, show: Callable[[Any], Any], warnings: list[str]) -> None:
-        self._folder, self._show, self._warnings = folder / INPUTS, show, warnings
-        kept = {path.name: path.stat().st_size for path in self._folder.glob("shown_*")}
-        self._names, self._bytes = {name for name in kept if kept[name]}, sum(kept.values())
-
-    def __call__(self, example: Any) -> str:
-        names = []
-        for label, item in items.labelled(self._show(example), _SHOWN_SIDE):
-            is_labelled = label and isinstance(item, str)
-            suffix, content = items.encode(f"{label}: {item}" if is_labelled else item)
-            names.append(name := f"shown_{hashlib.sha256(content).hexdigest()[:16]}{suffix}")
-            if name not in self._names:
-                self._keep(name, content)
-        return " ".join(names)
-
-    def _keep(self, name: str, content: bytes) -> None:
-        if self._bytes + len(content) <= MAX_SHOWN_BYTES:
-            atomic.write(self._folder / name, content, sync=False)  # a step cannot wait for a disk
-            self._names.add(name)
-            self._bytes += len(content)
-        elif _FULL not in self._warnings:
-            self._warnings.append(_FULL)
-
-
-_FULL = "what `show` gave has reached its limit of 1 GiB, so later batches may lack their examples"

@@ -1,5 +1,6 @@
 """What a call of `tb.train` would train: fingerprints of its model, data, optimizer and code."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -12,7 +13,8 @@ from tunebook.backends import frameworks
 from tunebook.backends.frameworks import as_array
 from tunebook.custom import ancestry, fingerprints, replay, weights
 from tunebook.custom.blame import example_names
-from tunebook.custom.data import DIGEST, Examples, fixed_draw, step_digest
+from tunebook.custom.cutting import with_cutting
+from tunebook.custom.data import DIGEST, FIXED, Examples, fixed_draw, step_digest
 from tunebook.custom.fingerprints import FOR_LOOKING, Source, described, remember_moves, unmoved
 from tunebook.custom.objective import usual_token_count
 from tunebook.custom.optimizer import (
@@ -44,6 +46,7 @@ from tunebook.training.task import Arrays, CallbackError, State
 
 DEFAULT_OPTIMIZER = "the default AdamW"
 _STEPS, BATCH_SIZE = 1000, 8
+_TRAINED_FOR_EACH_FIXED = 4  # examples, between evaluations, which then add about a tenth
 _UNREPEATABLE = (
     "`{}` gives another example each time that one is read, from randomness of its own, so a "
     "resume will not be exact. Draw from the global generators of torch, MLX, NumPy or Python, "
@@ -71,10 +74,9 @@ def describe(
     """The model must have no LoRA layers of ours."""
     call = read_call(config, code, earlier, record_at(checkpoint) if checkpoint else None)
     if earlier is None:
-        record = with_token_count(call, call.record, None)
-        record = replace(
-            record, code=_code_after_checks(call), notes=_in_full_note(record.selection)
-        )
+        record = _with_cutting(call, with_token_count(call, call.record, None), None)
+        notes = (*record.notes, *_in_full_note(record.selection))
+        record = replace(record, code=_code_after_checks(call), notes=notes)
         return with_ancestor(code.model, record, ())
 
     record = as_continuation(call, earlier)
@@ -85,12 +87,19 @@ def describe(
     _refuse_fewer_steps(earlier, config, step)
     if not checkpoint:  # it begins again, or it is live and a replay would compete for its memory
         edits = described(source_edits(call, earlier) or ())
+        if edits or texts(found, Part.DATA):
+            record = _with_cutting(call, record, None)
         findings = [*_findings(Part.CODE, edits), *_new_for_looking(call, earlier)]
         return replace(record, code_changes=(), findings=tuple(findings))
 
     # The weights are those of the checkpoint's code, whatever a later call began and left.
     saved = record_at(checkpoint)
-    record = replace(record, code_changes=saved.code_changes, token_count=saved.token_count)
+    record = replace(
+        record,
+        code_changes=saved.code_changes,
+        token_count=saved.token_count,
+        pass_costs=saved.pass_costs,
+    )
     is_same_data = not texts(differences(saved, record), Part.DATA)
     if (found_trial := trial.of_run(config.out)) and found_trial.is_checked and is_same_data:
         return replace(record, code=saved.code)  # which spares a race the replay at each resume
@@ -134,6 +143,12 @@ def read_call(
         **{"checkpoint_every": every, "evaluate_every": every, "max_grad_norm": 0},
         "preview_every": every if code.sample else 0,
     }
+    is_judged = code.held_out is not None or code.evaluate or config.metric or config.patience
+    if not (is_judged or config.checkpoint_every or config.keep_checkpoints):
+        # The fixed loss only draws a curve, and in a short run it would take longer than the steps.
+        fewest = math.ceil(_TRAINED_FOR_EACH_FIXED * FIXED / (config.batch_size or BATCH_SIZE))
+        interval, steps = every * math.ceil(fewest / every), config.steps or _STEPS
+        defaults["evaluate_every"] = steps if steps < 1.5 * interval else interval
     filled = with_defaults(config, defaults)
     digests, layers = fingerprints.of_weights(model), fingerprints.of_layers(model)
     # A run's choice stands, though a copy of its model no longer shows which weights were new.
@@ -161,15 +176,27 @@ def read_call(
         groups = [{"class": DEFAULT_OPTIMIZER if filled.optimizer == "adamw" else filled.optimizer}]
 
     stored = [record for record in (saved, earlier) if record]
-    data = _fingerprint(code, config, "data", [record.data for record in stored])
+    reader = Examples(
+        code.data,
+        code.held_out,
+        # With one seed for all, runs on the same augmented data are seen to have the same data.
+        revise(config, {"seed": 0}),
+        reads_on_one_thread=not earlier or earlier.reads_on_one_thread,
+    )
+    data = _fingerprint(reader, "data", [record.data for record in stored])
     held_out = None
     if code.held_out is not None:
-        held_out = _fingerprint(code, config, "held_out", [record.held_out for record in stored])
+        held_out = _fingerprint(reader, "held_out", [record.held_out for record in stored])
     unrepeatable = [
         _UNREPEATABLE.format(name)
         for name, found in (("data", data), ("held_out", held_out))
         if found and found["digest"] is None
     ]
+    if unrepeatable and config.loaders:
+        raise TunebookError(
+            "`loaders` would each have a copy of the dataset's own random generator, and so repeat "
+            "each other's numbers. Draw from the global generators, or leave `loaders` out"
+        )
     source = code.source(data)
     at_rest = unmoved(source)
     record = CustomRecord(
@@ -229,6 +256,17 @@ def with_token_count(call: Call, record: CustomRecord, point: Checkpoint | None)
         return replace(record, token_count=token_count_that_splits(call.code, record, point))
 
 
+def _with_cutting(call: Call, record: CustomRecord, point: Checkpoint | None) -> CustomRecord:
+    """Returns the record with whether its batches are cut by length, and with a word if not."""
+    with _values_kept(call.code, record):
+        record, cause = with_cutting(call.code, record, point, call.source)
+    if cause and call.code.length:
+        warning = f"`length` has no effect, and the examples of a batch stay together: {cause}"
+        return replace(record, warnings=(*record.warnings, warning))
+    note = f"The examples of a batch are computed together, with their padding, since {cause}."
+    return replace(record, notes=(*record.notes, note)) if cause else record
+
+
 def source_edits(call: Call, earlier: CustomRecord) -> list[str] | None:
     """Returns the names in the source that differ from the run's, or None if none can tell."""
     if (stored := earlier.source()).method != call.source.method:
@@ -260,6 +298,13 @@ def _checked_to_train_on(
     if token_count != record.token_count:
         changes.append("the tokens of a micro-batch are counted in another way")
     before = record_at(point).source()
+    may_differ = changes or not is_same_data or source_edits(call, record_at(point))
+    if (record.pass_costs and may_differ) or before.within("length") != call.source.within(
+        "length"
+    ):
+        was_cut, record = bool(record.pass_costs), _with_cutting(call, record, point)
+        if was_cut != bool(record.pass_costs):
+            changes.append(f"batches are {'no longer' if was_cut else 'now'} cut by length")
     if before.within("evaluate") and before.method == call.source.method:
         # Its curves go on under the same names, and may decide which checkpoint is best.
         edits = before.part("evaluate").edits(call.unmoved.part("evaluate"))
@@ -369,13 +414,11 @@ def _trains_same_layers(
 
 
 def _fingerprint(
-    code: UserCode, config: CustomConfig, name: str, stored: Sequence[Mapping[str, Any] | None]
+    examples: Examples, name: str, stored: Sequence[Mapping[str, Any] | None]
 ) -> dict[str, Any]:
     """Reads as much of a dataset as the first `stored` fingerprint of its length, to compare."""
-    length = len(getattr(code, name))
+    length = len(getattr(examples, name))
     earlier = next((found for found in stored if found and found["length"] == length), None)
-    # With one seed for all, runs on the same augmented data are seen to have the same data.
-    examples = Examples(code.data, code.held_out, revise(config, {"seed": 0}))
 
     def read(index: int) -> Any:
         return examples.read(fixed_draw(index if name == "data" else ~index))
@@ -391,7 +434,13 @@ def _other_examples(code: UserCode, earlier: CustomRecord, last: int) -> str:
     which differ, if any do."""
     if not (known := earlier.data)["digest"] or known["read"] == known["length"]:
         return ""
-    examples = Examples(code.data, None, earlier.config, is_digested=True)
+    examples = Examples(
+        code.data,
+        None,
+        earlier.config,
+        is_digested=True,
+        reads_on_one_thread=earlier.reads_on_one_thread,
+    )
     log, unseen = Log(earlier.config.out), set(range(known["length"]))
     steps = range(earlier.data_since + 1, last + 1)
     for step in tracked(steps, "Comparing the data", code.progress):

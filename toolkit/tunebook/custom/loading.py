@@ -21,7 +21,7 @@ from tunebook.runs.job import OpenRun
 from tunebook.runs.reader import RunReader, Step
 from tunebook.training.config import revise
 from tunebook.training.lora import A, B, fitted, in_full, uncompiled
-from tunebook.training.task import Arrays, Data, State
+from tunebook.training.task import Arrays, Data, State, Task
 
 
 def load_into(model: Any, run: RunReader, step: Step, accept_changed_weights: bool = False) -> None:
@@ -155,13 +155,18 @@ def learner_at(
     code: UserCode, record: CustomRecord, point: Checkpoint | None, settings: Mapping[str, Any]
 ) -> tuple[PhasedLearner, Data]:
     """Returns a learner in this process, for a model that is borrowed. It writes nothing."""
+    record, task, state = task_at(code, record, point, settings)
+    return PhasedLearner(record, task, state, point.step if point else 0), task.data
+
+
+def task_at(
+    code: UserCode, record: CustomRecord, point: Checkpoint | None, settings: Mapping[str, Any]
+) -> tuple[CustomRecord, Task, State]:
+    """Returns what `learner_at` makes its learner of."""
     if record.user_config.workers > 1:  # whose devices this machine may lack
         settings = {**settings, "device": "cpu" if record.user_config.device == "cpu" else "auto"}
     record = replace(record, user_config=revise(record.user_config, {**settings, **_ALONE}))
-    record, task, state = make_task(
-        OpenRun(record, point, replace(code, show=None), read_only=True)
-    )
-    return PhasedLearner(record, task, state, point.step if point else 0), task.data
+    return make_task(OpenRun(record, point, replace(code, show=None), read_only=True))
 
 
 def is_narrow(model: Any) -> bool:

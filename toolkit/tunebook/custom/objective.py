@@ -15,7 +15,7 @@ from tunebook.training.task import WEIGHT_OF
 # How one loss over a batch with `labels` counts its tokens. A causal language model shifts its
 # labels, and so never predicts the first.
 TokenCount = Literal["labels", "shifted labels"]
-_IGNORED = -100  # the label of a token that has no loss, in torch and transformers
+IGNORED = -100  # the label of a token that has no loss, in torch and transformers
 _RESERVED = ("step", "loss", "grad_norm", "learning_rate", "seconds", "example_loss")
 
 
@@ -69,10 +69,7 @@ def measured(result: Any, count: int, framework: Framework, tokens: Floats | Non
     found = {}
     for name, value in {"loss": loss, **metrics}.items():
         if isinstance(value, Weighted):
-            weights = framework.repeated(_weights(value.weights, count), count)
-            found[WEIGHT_OF + name] = (
-                weights.to(losses.device) if hasattr(weights, "to") else weights
-            )
+            found[WEIGHT_OF + name] = framework.repeated(_weights(value.weights, count), count)
             value = value.values
         found[name] = framework.repeated(value, count)
     return Measured(found.pop("loss"), found, is_one and count > 1)
@@ -186,7 +183,7 @@ def token_counts(batch: Any, count: int, rule: TokenCount | None) -> Floats | No
     # One label for each example is a class or a score, even from a causal model.
     if key == "labels" and rule == "shifted labels" and labels.ndim > 1 and labels.shape[-1] > 1:
         labels = labels[..., 1:]
-    has_loss = labels != _IGNORED
+    has_loss = labels != IGNORED
     if has_loss.shape[:1] != (count,):  # as when `collate` packs the examples into one row
         return np.full(count, has_loss.sum() / count, np.float32)
     return np.asarray(has_loss.reshape(count, -1).sum(1), np.float32)

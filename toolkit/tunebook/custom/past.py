@@ -30,7 +30,7 @@ from tunebook.runs.identity import DEFINING, Part, differences, texts
 from tunebook.runs.job import OpenRun, Planner
 from tunebook.training.config import optimizer_warnings, revise
 
-_PARTS = [field.name for field in fields(UserCode)][:9]
+_PARTS = [field.name for field in fields(UserCode)][:10]
 _MOST_REMEMBERED = 8
 _remembered: dict[Path, UserCode] = {}  # each with only a weak reference to its model
 
@@ -122,10 +122,14 @@ def _code_and_settings(
         raise TunebookError(
             f"{old.config.out}: is a run of tb.train, and this process does not have what it was "
             "given. In Python, pass `model`, `data` and `loss` again, with any `held_out`, "
-            "`collate`, `optimizer`, `evaluate`, `sample` and `show`"
+            "`collate`, `length`, `optimizer`, `evaluate`, `sample` and `show`"
         )
     code = replace(remembered, **parts) if remembered else UserCode(**parts)
     refuse_unusable(code)
+    if old.pass_costs and bool(code.length) != bool(old.source().within("length")):
+        raise TunebookError(
+            f"{old.config.out}: cuts its batches by length; pass `length` as it had it"
+        )
     for key in (key for key in ("backend", "shard") if settings.get(key)):
         raise TunebookError(f"{key} does not apply to a run of tb.train")
     if settings.get("epochs"):

@@ -25,10 +25,10 @@ from tunebook.runs.reader import IS_ONE_LOSS, RunReader
 from tunebook.runs.record import INPUTS, Record
 from tunebook.runs.samples import Still
 from tunebook.text import ordinary
-from tunebook.training.config import LoraConfig, Shaping
+from tunebook.training.config import LoraConfig, Machine, Shaping
 from tunebook.training.streams import Floats
 from tunebook.training.task import State
-from tunebook.values import AboveZero, Texts
+from tunebook.values import AboveZero, Count, Texts
 
 _CHANGED = " with changed weights (give that model to PeftModel.from_pretrained)"
 # Buffers that a model does not save because it computes them again, as rotary embeddings do.
@@ -41,6 +41,7 @@ class CustomConfig(LoraConfig):
 
     also_train: Shaping[_Names | None] = None
     epochs: Annotated[AboveZero, Field(le=1_000_000)] | None = None  # from which `steps` follows
+    loaders: Machine[Annotated[Count, Field(le=256)]] = 0
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,10 @@ class CustomRecord(Record[CustomConfig]):
     code: dict[str, Any]  # a stored `Source`
     token_count: TokenCount | None
     evaluates_in_order: bool = False
+    reads_on_one_thread: bool = True  # as a loader must, so that their number changes no bit
+    # See `lengths.PASS_COSTS`. Without any, batches are not cut by length.
+    pass_costs: dict[str, int] = field(default_factory=dict)
+    adds_mask: bool = False  # to tokenised examples, even in a pass that has no padding
 
     def source(self) -> Source:
         return stored_source(self.code, self.user_config.out)

@@ -239,7 +239,8 @@ class _Replay:
         except TunebookError:  # it is damaged, or a live run has pruned it
             return
         size = min(int(then["micro_batch_size"]), record.config.slice_size)
-        settings = {"micro_batch_size": size, "precision": then["precision"]}
+        settings: dict[str, Any] = {"micro_batch_size": size, "precision": then["precision"]}
+        settings["compile"] = "compile" in then
         values = values_at(self._folder, point)
         with borrowed(model, values, bool(record.config.targets), self._newest):
             if not point and fingerprints.of_weights(model) != record.weights:
@@ -257,7 +258,7 @@ class _Replay:
                 due.discard(self._since)  # that evaluation is from before the change
 
             def evaluated(step: int) -> _Evaluations:
-                return {step: evaluate(step, data, learner, size).numbers} if step in due else {}
+                return {step: evaluate(step, data, learner).numbers} if step in due else {}
 
             evaluations = evaluated(start)
             for step in range(start + 1, end + 1):

@@ -64,6 +64,12 @@ def token_count_that_splits(
     )
 
 
+def why_not_split(code: UserCode, record: CustomRecord, point: Checkpoint | None) -> str:
+    """Returns how the loss is seen not to split, if it is."""
+    found = _mismatch(code, record, point, record.token_count)
+    return found.cause if found else ""
+
+
 def _mismatch(
     code: UserCode, record: CustomRecord, point: Checkpoint | None, rule: TokenCount | None
 ) -> _Mismatch | None:
@@ -90,7 +96,10 @@ def _mismatch(
     size = len(groups[0])
     values = saved_values(point) if point else {}
     with borrowed(code.model, values, bool(config.targets)):
-        has_narrow_weights, settings = is_narrow(code.model), {"micro_batch_size": size}
+        has_narrow_weights, settings = (
+            is_narrow(code.model),
+            {"micro_batch_size": size, "compile": False},
+        )
         with suppress(CallbackError, OutOfMemoryError):
             learner, data = learner_at(replace(code, loss=watched), record, point, settings)
             learner.evaluate(data.load(_draws(groups[0], 0)))
@@ -124,7 +133,7 @@ def _gap(code: UserCode, record: CustomRecord, rule: TokenCount) -> float:
     """Returns how far the first model's losses are from the means of their halves, under a rule. An
     untrained model's losses are so alike that a wrong rule may pass for rounding, so only two rules
     side by side show it. It is not a number if the loss cannot be measured."""
-    groups, settings = _groups(code, record), {"micro_batch_size": _LARGER_GROUP}
+    groups, settings = _groups(code, record), {"micro_batch_size": _LARGER_GROUP, "compile": False}
     with (
         borrowed(code.model, {}, bool(record.config.targets)),
         suppress(CallbackError, OutOfMemoryError),
@@ -142,7 +151,7 @@ def _groups(code: UserCode, record: CustomRecord) -> list[list[int]]:
 
 
 def _counting(record: CustomRecord, rule: TokenCount | None) -> CustomRecord:
-    return replace(record, token_count=rule, evaluates_in_order=False)
+    return replace(record, token_count=rule, evaluates_in_order=False, pass_costs={})
 
 
 def _outcomes(learner: Stepper, data: Data, group: list[int], redraw: int) -> list[Outcome]:

@@ -9,22 +9,24 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
-import safetensors.numpy
 
+from tunebook.adapters.tensors import write_arrays
 from tunebook.backends import frameworks
 from tunebook.backends.frameworks import as_array
-from tunebook.custom import held_out, items, weights
+from tunebook.custom import held_out, items, lengths, weights
 from tunebook.custom.blame import blamed, cell_sources
-from tunebook.custom.data import DIGEST, Examples, ShownFiles, stacked, step_digest
-from tunebook.custom.fingerprints import Source, note_changing, remember_moves
+from tunebook.custom.data import DIGEST, Examples, stacked, step_digest
+from tunebook.custom.fingerprints import Source, digest, note_changing, remember_moves
+from tunebook.custom.lengths import LENGTH
 from tunebook.custom.listing import provenance_of
 from tunebook.custom.objective import evaluated, measured, token_counts
 from tunebook.custom.optimizer import make_optimizer
 from tunebook.custom.record import CustomRecord
 from tunebook.custom.references import found_in, is_generator, source_of, values_of
+from tunebook.custom.shown import ShownFiles
 from tunebook.errors import TunebookError
 from tunebook.runs import atomic, checkpoints
 from tunebook.runs.job import OpenRun
@@ -34,11 +36,16 @@ from tunebook.runs.record import INPUTS
 from tunebook.training.config import TrainingConfig, revise
 from tunebook.training.lora import in_full
 from tunebook.training.streams import Purpose, seed_of
-from tunebook.training.task import Arrays, Files, Learner, Outcome, State, Task
+from tunebook.training.task import Arrays, CallbackError, Files, Learner, Outcome, State, Task
 
 FIRST_BUFFERS = f"{INPUTS}/first_buffers.safetensors"
 # The steps of a process after which it looks for values that the user's code itself has changed.
 _WATCHED_STEPS = frozenset(4**power for power in range(12))
+_BETWEEN_COMPARISONS = 64  # passes
+_MANY_THREADS = (
+    "This run began before `loaders`, whose examples may differ in their last bits from those that "
+    "it has had, since each reads on one thread."
+)
 _NO_GRADIENT = (
     "the first step's gradient is zero. Does `loss` use the `model` that it is given, and the "
     "layers that are trained?"
@@ -63,6 +70,7 @@ class UserCode:
     sample: Callable[[Any], Any] | None = None
     show: Callable[[Any], Any] | None = None
     evaluate: Callable[[Any], Any] | None = None
+    length: Callable[[Any], Any] | Literal[False] | None = None
     # In a branch that has another optimizer, a list with its parent's.
     earlier_optimizer: list[Any] | None = None
     progress: bool = False  # whether a slow check shows a bar
@@ -76,6 +84,11 @@ class UserCode:
         while self.watches:
             self.watches.pop()()
 
+    @property
+    def length_of(self) -> Callable[[Any], Any]:
+        """`length`, or else that of a tokenised example as it will be collated."""
+        return self.length or (lengths.input_length if self.collate else lengths.unpadded_length)
+
     def source(self, data_digest: Mapping[str, Any]) -> Source:
         return source_of(*self._code(data_digest))
 
@@ -88,8 +101,13 @@ class UserCode:
 
     def _code(self, data_digest: Mapping[str, Any]) -> tuple[Any, dict[str, Any], list[Any]]:
         """Data that gives other examples at each reading has no fingerprint, so it is read here."""
-        functions = {"loss": self.loss, "collate": self.collate, "optimizer": self.optimizer}
+        functions: dict[str, Any] = {
+            "loss": self.loss,
+            "collate": self.collate,
+            "optimizer": self.optimizer,
+        }
         functions |= {"sample": self.sample, "show": self.show, "evaluate": self.evaluate}
+        functions |= {} if self.length is None else {"length": self.length}
         if data_digest["digest"] is None:
             return self.model, functions | {"data": self.data}, [self.held_out]
         return self.model, functions, [self.data, self.held_out]
@@ -101,6 +119,22 @@ def make_task(run: OpenRun[CustomRecord, UserCode]) -> tuple[CustomRecord, Task,
     config, warnings = record.config, list[str]()
     if config.device == "auto":
         config = revise(config, {"device": frameworks.of(code.model).device_of(code.model)})
+    if (config.precision, config.backend) == ("auto", "torch"):
+        from tunebook.backends.torch.device import precision_for
+
+        layers = partial(frameworks.of(code.model).layers, code.model)
+        config = revise(config, {"precision": precision_for(config, layers)})
+    shown = code.show and ShownFiles(folder, code.show, config.workers * max(config.loaders, 1))
+    data = Examples(
+        code.data,
+        code.held_out,
+        config,
+        shown,
+        record.evaluates_in_order,
+        is_digested=bool(record.data["digest"]) and record.data["read"] < record.data["length"],
+        reads_on_one_thread=record.reads_on_one_thread,
+        length_of=code.length_of if record.pass_costs else None,
+    )
     loss = _Loss(code, config, record, warnings)
     losses: Callable[[Any, Any], Any] = loss
     if run.checkpoint:
@@ -111,6 +145,8 @@ def make_task(run: OpenRun[CustomRecord, UserCode]) -> tuple[CustomRecord, Task,
             losses = weights.refusing_bypassed_layers(loss)
         if run.workers.is_first and not run.read_only:
             _keep_first_values(code.model, folder, state)
+    if config.loaders and not run.read_only:
+        losses = _refusing_stale_examples(losses, data)
     is_from_start, is_watched = not run.checkpoint, not run.read_only
     steps = itertools.count(1)
 
@@ -127,32 +163,70 @@ def make_task(run: OpenRun[CustomRecord, UserCode]) -> tuple[CustomRecord, Task,
         if count in _WATCHED_STEPS:
             for watch in code.watches:
                 watch()
-        line = {"shown": batch["shown"].tolist()} if code.show else {}
+        line = {"shown": batch["shown"].tolist()} if shown else {}
+        if shown:
+            warnings.extend(set(shown.warnings(" ".join(line["shown"]))) - set(warnings))
         line |= {DIGEST: step_digest(batch)} if DIGEST in batch else {}
         return line | ({IS_ONE_LOSS: True} if loss.is_one_number else {})
 
-    shown = code.show and ShownFiles(folder, code.show, warnings)
-    is_sampled = bool(record.data["digest"]) and record.data["read"] < record.data["length"]
-    data = Examples(code.data, code.held_out, config, shown, record.evaluates_in_order, is_sampled)
+    cut = record.pass_costs and partial(lengths.cut, record.pass_costs[kind_of_device(config)])
     task = Task(
         config,
         data,
         build=build,
         loss=losses,
+        micro_batches=cut or None,
         optimizer=partial(_optimizer_at, code, record, sys.maxsize),
         optimizer_at=lambda step: partial(_optimizer_at, code, record, step),
-        batch=partial(_batch, code, config),
+        batch=partial(_batch, code, config, record),
         sample=code.sample and partial(_samples, code.sample, config),
         evaluate=code.evaluate and partial(user_evaluation, code.evaluate, config),
         keep_held_out=held_out.keeper(record, data, shown, warnings) if record.held_out else None,
         unsaved_state=partial(_unsaved_state, code, record),
         log=log,
         memory_advice=lambda _: "call tb.train again with a lower micro_batch_size",
+        loaders=config.loaders,
+        has_few_shapes=not (code.collate or record.pass_costs or record.adds_mask),
         warnings=warnings,
+        inexact=[_MANY_THREADS] if config.loaders and not record.reads_on_one_thread else [],
         data_version=record.data_version,
         is_pure=False,
     )
     return record, task, state
+
+
+def kind_of_device(config: TrainingConfig) -> str:
+    """Returns "cpu", "mps" or "cuda". MLX's GPU counts as a Mac's."""
+    if config.backend == "mlx":
+        mx = sys.modules["mlx.core"]
+        is_cpu = config.device == "cpu" or (
+            config.device == "auto" and mx.default_device() == mx.cpu
+        )
+        return "cpu" if is_cpu else "mps"
+    from tunebook.backends.torch.device import choose_device
+
+    return choose_device(config.device).type
+
+
+def _refusing_stale_examples(
+    loss: Callable[[Any, Any], Any], data: Examples
+) -> Callable[[Any, Any], Any]:
+    """Returns a Task's loss that now and then reads an example again, to compare with a loader's.
+    A loader has a copy of the dataset, and so sees no change that training makes to it."""
+    calls = itertools.count(1)
+
+    def checked(model: Any, part: Any) -> Any:
+        if (count := next(calls)).bit_count() == 1 or count % _BETWEEN_COMPARISONS == 0:
+            draw, example = part["read"][0]
+            if digest(data.read(draw)) != digest(example):
+                raise CallbackError(
+                    f"a loader read {data.name(draw)} otherwise than the training process does. "
+                    "Each has a copy of the dataset, so an example must not depend on what was "
+                    "read or trained before. Train without `loaders`"
+                )
+        return loss(model, part)
+
+    return checked
 
 
 def _optimizer_at(code: UserCode, record: CustomRecord, step: int, model: Any) -> Any:
@@ -177,11 +251,13 @@ def _note_moves(code: UserCode, record: CustomRecord, before: Source) -> None:
 def _keep_first_values(model: Any, folder: Path, state: State) -> None:
     """With these, the trained model can be set back to the start."""
     if whole := {name: state.weights[name] for name in in_full(state.weights, state.alphas)}:
-        atomic.write(folder / checkpoints.FIRST_WEIGHTS, safetensors.numpy.save(whole))
+        with atomic.replacing(folder / checkpoints.FIRST_WEIGHTS) as file:
+            write_arrays(file, whole)
     if buffers := frameworks.of(model).statistics(model):
         first = {name: as_array(each) for name, each in buffers.items()}
         first = {name: each for name, each in first.items() if each.dtype.kind != "c"}
-        atomic.write(folder / FIRST_BUFFERS, safetensors.numpy.save(first))
+        with atomic.replacing(folder / FIRST_BUFFERS) as file:
+            write_arrays(file, first)
 
 
 def _build(model: Any, frozen_norms: Sequence[str], state: State, device: Any) -> Any:
@@ -210,11 +286,11 @@ class _Loss:
         config = self.config
         framework = frameworks.of(model)
         numbers, count = [draw.example for draw, _ in part["read"]], len(part["read"])
-        batch = _collated(self.code, config, model, part)
+        batch = _collated(self.code, config, self.record, model, part)
         if part["read"][0][0].purpose == Purpose.READING:
-            is_one_of_several = config.slice_size < config.batch_size
+            is_one_of_several = config.slice_size < config.batch_size or LENGTH in part
         else:
-            is_one_of_several = not self.record.evaluates_in_order
+            is_one_of_several = not self.record.evaluates_in_order or LENGTH in part
         # Counted first, since a loss may take the labels out of its batch.
         tokens = token_counts(batch, count, self.record.token_count)
         with blamed("loss", numbers):
@@ -229,18 +305,35 @@ class _Loss:
         return found.losses, found.metrics
 
 
-def _collated(code: UserCode, config: TrainingConfig, model: Any, part: Mapping[str, Any]) -> Any:
+def _collated(
+    code: UserCode,
+    config: TrainingConfig,
+    record: CustomRecord,
+    model: Any,
+    part: Mapping[str, Any],
+) -> Any:
     """It also seeds the generators for the pass."""
-    draws, examples = zip(*part["read"], strict=True)
+    draws = [draw for draw, _ in part["read"]]
+    examples: Sequence[Any] = [example for _, example in part["read"]]
     frameworks.seed_generators(seed_of(config.seed, Purpose.FORWARD, draws[0].position))
-    stack = partial(stacked, stack=frameworks.of(model).stack)
     with blamed("collate", [draw.example for draw in draws]):
-        return (code.collate or stack)(list(examples))
+        if code.collate:
+            return code.collate(list(examples))
+        if lengths.is_tokenised(examples[0]):
+            pad_token = getattr(getattr(model, "config", None), "pad_token_id", None) or 0
+            examples = lengths.padded(examples, max(pad_token, 0), record.adds_mask, LENGTH in part)
+        return stacked(examples, frameworks.of(model).stack)
 
 
-def _batch(code: UserCode, config: TrainingConfig, model: Any, part: Mapping[str, Any]) -> Any:
+def _batch(
+    code: UserCode,
+    config: TrainingConfig,
+    record: CustomRecord,
+    model: Any,
+    part: Mapping[str, Any],
+) -> Any:
     """Returns the batch as the loss gets it."""
-    batch = _collated(code, config, model, part)
+    batch = _collated(code, config, record, model, part)
     return frameworks.of(model).call(lambda _, given: given, model, batch, config)
 
 
@@ -283,7 +376,7 @@ def refuse_unusable(code: UserCode) -> None:
             )
         if not len(data):
             raise TunebookError(f"`{name}` has no examples")
-    for name in ("loss", "collate", "sample", "show", "evaluate"):
-        function = getattr(code, name)
+    for name in ("loss", "collate", "sample", "show", "evaluate", "length"):
+        function = (code.length or None) if name == "length" else getattr(code, name)
         if not callable(function) and (function is not None or name == "loss"):
             raise TunebookError(f"`{name}` should be a function, not a {type(function).__name__}")

@@ -12,14 +12,14 @@ from tunebook.backends import frameworks
 from tunebook.custom import ancestry, past, weights
 from tunebook.custom.describe import BATCH_SIZE, with_ancestor
 from tunebook.custom.job import JOB
-from tunebook.custom.loading import load_into, without_adapter
+from tunebook.custom.loading import load_into, read_first, without_adapter
 from tunebook.custom.record import CustomConfig, CustomRecord
 from tunebook.custom.task import UserCode, refuse_unusable
 from tunebook.errors import TunebookError, tell, warn
 from tunebook.launch.claim import claim
 from tunebook.launch.finding import find_or_begin, usual_folder
 from tunebook.launch.train import launch
-from tunebook.runs import checkpoints
+from tunebook.runs import atomic, checkpoints
 from tunebook.runs.job import OpenRun
 from tunebook.runs.reader import RunReader
 from tunebook.training.config import optimizer_warnings, revise
@@ -87,9 +87,9 @@ def _train_and_wait(run: OpenRun[CustomRecord, UserCode]) -> None:
     the same call can go on with it."""
     code, config = run.inputs, run.record.config
     model = code.model
-    is_new_full_run = not run.checkpoint and not config.targets
-    weights_at_risk = frameworks.of(model).trainable(model) if is_new_full_run else ()
-    snapshot = frameworks.ModelSnapshot(model, weights_at_risk)
+    # No weight changes before the run has written this, so they need no copy in memory.
+    first = config.out / checkpoints.FIRST_WEIGHTS
+    snapshot, stale = frameworks.ModelSnapshot(model), atomic.stamp(first)
     try:
         launch(JOB, run, progress=code.progress)
     except BaseException:
@@ -97,6 +97,8 @@ def _train_and_wait(run: OpenRun[CustomRecord, UserCode]) -> None:
         snapshot.restore()
         if checkpoints.listing(config.out):
             load_into(model, RunReader(config.out), None, accept_changed_weights=True)
+        elif not config.targets and atomic.stamp(first) != stale:
+            frameworks.of(model).load(model, read_first(first))
         raise
     else:
         code.end_watch()

@@ -102,9 +102,46 @@ class Adviser:
     def _footprint(self) -> memory.Footprint:
         return memory.Footprint.of(self.family, self.record.config, self.adapter, self.views)
 
-    def needs(self) -> dict[str, Need]:
-        """Returns the memory that each stage of the run takes."""
-        return self._footprint.needs(self.record.config)
+    def needs(self, config: DiffusionConfig | None = None) -> dict[str, Need]:
+        """Returns the memory that each stage of the run takes, by default with its own config."""
+        return self._footprint.needs(config or self.record.config)
+
+    def plans(self) -> list[dict[str, int]]:
+        """Returns the settings that alter no bit on torch and that the user has left alone, from
+        the fastest to the most frugal. They begin with what any budget has chosen."""
+        config, footprint = self.record.config, self._footprint
+        plans: list[dict[str, int]] = [{}]
+        if not self._user_keys("checkpointed_blocks"):
+            counts = range(config.checkpointed_blocks or 0, footprint.block_count + 1)
+            plans = [{"checkpointed_blocks": count} for count in counts]
+        # Compiled code is cut in two around an offloaded layer, and rounds otherwise.
+        if (
+            self._user_keys("offloaded_blocks")
+            or config.compile
+            or not isinstance(self.family, TextToImage)
+        ):
+            return plans
+        for count in self._more_offloading(config):
+            plan = plans[-1] | {"offloaded_blocks": count}
+            if footprint.offloaded(config.model_copy(update=plan)) > _usable(
+                memory.free_main_memory()
+            ):
+                break
+            plans.append(plan)
+        return plans
+
+    def plans_that_fit(self) -> list[dict[str, int]]:
+        """Returns the plans from the first that fits the free memory, or else only the last.
+        Previews that nothing would make room for do not slow the training."""
+        config, plans = self.record.config, self.plans()
+        available = _usable(memory.free(config))
+
+        def fits(plan: dict[str, int], stages: Collection[str]) -> bool:
+            needs = self._footprint.needs(config.model_copy(update=plan))
+            return all(needs[stage].total <= available for stage in stages if stage in needs)
+
+        stages = [TRAINING, PREVIEWS] if fits(plans[-1], [PREVIEWS]) else [TRAINING]
+        return plans[next((at for at, plan in enumerate(plans) if fits(plan, stages)), -1) :]
 
     def fit_budget(self) -> dict[str, Any]:
         """Returns the run's `memory_fit`. A choice stands for as long as the config that it was

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -30,7 +30,7 @@ from tunebook.diffusion.inputs import (
     input_path,
     user_class_pictures,
 )
-from tunebook.diffusion.noise import clean_and_noise, conditions, mix
+from tunebook.diffusion.noise import clean_and_noise, conditions, host_values, mix
 from tunebook.diffusion.record import DiffusionRecord
 from tunebook.errors import TunebookError, listed
 from tunebook.runs import cache
@@ -248,7 +248,7 @@ class PictureDataset:
         draws = training_draws(seed, step, self._config.batch_size, list(self.buckets.values()))
         if self._class_examples:
             draws += class_draws(seed, draws, self._class_examples[self._size(draws[0])])
-        return [replace(draw, level=draw.level**power) for draw in draws]
+        return [draw._replace(level=draw.level**power) for draw in draws]
 
     def evaluation_batches(self) -> Mapping[str, list[list[Draw]]]:
         curves, groups = {}, {"fixed_loss": self._training, "held_out_loss": self._held_out}
@@ -257,7 +257,7 @@ class PictureDataset:
             batches = defaultdict(list)
             for draw in fixed_draws(len(indices), count) if indices else ():
                 index = indices[draw.example]
-                batches[self._centres[index][0].bucket].append(replace(draw, example=index))
+                batches[self._centres[index][0].bucket].append(draw._replace(example=index))
             if batches:
                 curves[curve] = list(batches.values())
         return curves
@@ -275,7 +275,8 @@ class PictureDataset:
         target = self._objective.target(clean, noise, levels)
         if (gamma := self._config.min_snr_gamma) and draws[0].purpose != Purpose.FIXED_NOISE:
             batch["weight"] = batch["weight"] * self._objective.min_snr_weights(levels, gamma)
-        return batch | levels | {"noised": noised, "target": target}
+        batch |= levels | {"noised": noised, "target": target}
+        return batch | host_values(batch) if self._config.backend == "torch" else batch
 
     def name(self, draw: Draw) -> str:
         index = draw.example

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 from tunebook import hub
 from tunebook.data.data_file import Size, Window
@@ -14,8 +14,10 @@ from tunebook.runs.cache import Encoder
 from tunebook.training.streams import Floats
 from tunebook.training.task import Arrays, State
 
+if TYPE_CHECKING:
+    import torch
+
 INDEX = "model_index.json"
-Predict = Callable[[Arrays], Floats]
 ControlUse = Literal["never", "optional", "always"]
 _Result = TypeVar("_Result")
 
@@ -66,6 +68,19 @@ class SampleRequest:
     window: Window | None = None
     text: Arrays = field(default_factory=dict)  # the encoded prompt, with any control
     blank: Arrays = field(default_factory=dict)  # the encoding of the empty prompt
+
+
+@dataclass(frozen=True)
+class Predict:
+    """A denoiser for sampling. It takes a batch of torch's tensors on `device`, with any
+    `noise.host_values`, and gives one there."""
+
+    call: Callable[[Mapping[str, Any]], "torch.Tensor"]
+    device: "torch.device"
+    at_once: int  # the most samples that should be drawn together
+
+    def __call__(self, batch: Mapping[str, Any]) -> "torch.Tensor":
+        return self.call(batch)
 
 
 @dataclass(frozen=True)
@@ -124,6 +139,10 @@ class Family(Protocol):
     @property
     def is_guided(self) -> bool:
         """Whether a guidance changes what it draws."""
+
+    @property
+    def trims_text(self) -> bool:
+        """Whether a pass is only as long as its longest text."""
 
     @property
     def objective(self) -> Objective: ...

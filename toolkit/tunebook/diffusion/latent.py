@@ -6,11 +6,12 @@ since SDXL's overflows in less, and a video VAE works in tiles.
 
 import bisect
 import inspect
+import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,6 @@ import torch
 
 from tunebook import hub
 from tunebook.adapters.names import SECOND_EXPERT
-from tunebook.backends import weights
 from tunebook.backends.memory import advising, empty_caches, release
 from tunebook.backends.torch import distributed, frozen
 from tunebook.backends.torch.device import (
@@ -30,6 +30,7 @@ from tunebook.backends.torch.device import (
     repeatable,
     seeded,
 )
+from tunebook.backends.torch.tensors import uploaded
 from tunebook.data.data_file import Size, Window
 from tunebook.diffusion import parts
 from tunebook.diffusion.config import DiffusionConfig
@@ -43,7 +44,7 @@ from tunebook.diffusion.family import (
     Pretrained,
     SampleRequest,
 )
-from tunebook.diffusion.noise import conditions, from_pixels, to_pixels
+from tunebook.diffusion.noise import conditions, from_pixels, host_values, to_pixels
 from tunebook.diffusion.parts import with_adapter
 from tunebook.errors import TunebookError
 from tunebook.runs.cache import Encoder
@@ -294,15 +295,6 @@ def classifier_free(
     return prompted if guidance <= 1 else (base := plain()) + guidance * (prompted - base)
 
 
-def on_host(values: torch.Tensor, unknown: float) -> list[Any]:
-    """Returns a tensor's numbers. In a plan, it is only a shape, and each is `unknown`."""
-    return [unknown] * len(values) if values.is_meta else values.tolist()
-
-
-def text_lengths(batch: Mapping[str, torch.Tensor]) -> list[int]:
-    return on_host(batch["text_mask"].count_nonzero(1), batch["text"].shape[1])
-
-
 _Controls = Iterable[tuple[Pixels, int]]  # each control, and the frames of the clip that it starts
 
 
@@ -341,6 +333,7 @@ class TextToImage:
     control_encoder: ControlEncoder = ControlEncoder("never")
     mlx: Callable[[], Denoiser] | None = None
     init_buffers: Callable[[Any], None] = lambda model: None  # makes what no weights file holds
+    trims_text: bool = False
     has_experts: bool = False  # then a second denoiser is the first one's SECOND_EXPERT
     # (a sample's last latent, what it was conditioned on) -> the latent to decode
     postprocess_latent: Callable[[torch.Tensor, Arrays], torch.Tensor] = lambda latent, _: latent
@@ -379,10 +372,10 @@ class TextToImage:
     def build(
         self, config: DiffusionConfig, state: State, device: torch.device, dtype: torch.dtype
     ) -> Any:
-        shard, offloaded = distributed.is_sharded(config), list[str]()
-        if count := config.offloaded_blocks:
-            shapes = {name: tuple(w.shape) for name, w in self.skeleton().named_parameters()}
-            offloaded = [name for block in weights.by_block(shapes)[:count] for name in block]
+        shard = distributed.is_sharded(config)
+        offloaded = (
+            parts.offloaded_weights(self.skeleton(), config) if config.offloaded_blocks else []
+        )
 
         def loaded(part: str) -> Any:
             start = "" if part == self.denoiser else f"{part}."
@@ -433,29 +426,71 @@ class TextToImage:
     def sample(
         self, predict: Predict, requests: Iterable[SampleRequest], config: DiffusionConfig
     ) -> Iterator[Floats]:
-        latents = (self._denoise(predict, request) for request in requests)
+        groups = (self._denoise(predict, some) for some in _alike(requests, predict.at_once))
+        latents = itertools.chain.from_iterable(groups)
         return decode_latents(self.source, choose_device(config.device), latents)
 
-    def _denoise(self, predict: Predict, request: SampleRequest) -> torch.Tensor:
-        """Denoises as the stock pipeline does with a seeded CPU generator, on either back end."""
-        guidance = request.guidance or 0
-        extra = conditions(guidance, request.size, request.size, (0, 0), request.window)
+    def _denoise(self, predict: Predict, requests: Sequence[SampleRequest]) -> list[torch.Tensor]:
+        """Denoises as the stock pipeline does with a seeded CPU generator, on either back end. The
+        requests share each pass of the model, and all stays on the device."""
+        first, count, device = requests[0], len(requests), predict.device
+        guidance = first.guidance or 0
+        extra = conditions(guidance, first.size, first.size, (0, 0), first.window)
+        shape = (1, *self.latents.shape(first.size, first.window))
+        generators = [torch.Generator().manual_seed(request.seed) for request in requests]
+        # A scheduler remembers its sample's earlier steps, so each has its own.
+        schedulers, latents = zip(
+            *(self.source.read(self.init_sampler, first.steps, shape, g) for g in generators),
+            strict=True,
+        )
+        latent, timesteps = torch.cat(latents).to(device), schedulers[0].timesteps
+        is_random = "generator" in inspect.signature(schedulers[0].step).parameters
 
-        def forward(noised: torch.Tensor, timestep: torch.Tensor, prompt: Arrays) -> torch.Tensor:
-            row = extra | prompt | {"noised": noised[0].numpy(), "timestep": timestep.numpy()}
-            return torch.from_numpy(predict({key: value[None] for key, value in row.items()}))
+        @cache
+        def prompts(is_blank: bool) -> tuple[Arrays, dict[str, torch.Tensor]]:
+            rows = [extra | (each.blank if is_blank else each.text) for each in requests]
+            arrays = {key: np.stack([row[key] for row in rows]) for key in rows[0]}
+            return arrays, {key: torch.from_numpy(v).to(device) for key, v in arrays.items()}
 
-        generator = torch.Generator().manual_seed(request.seed)
-        shape = (1, *self.latents.shape(request.size, request.window))
-        scheduler, latent = self.source.read(self.init_sampler, request.steps, shape, generator)
-        is_random = "generator" in inspect.signature(scheduler.step).parameters
-        scale = getattr(scheduler, "scale_model_input", lambda latent, _: latent)
-        for timestep in scheduler.timesteps:
-            noised = scale(latent, timestep)
-            prediction = forward(noised, timestep, request.text)
+        def forward(noised: torch.Tensor, timestep: torch.Tensor, is_blank: bool) -> torch.Tensor:
+            (arrays, batch), times = prompts(is_blank), timestep.repeat(count)
+            on_host = host_values(arrays | {"timestep": times.numpy()})
+            return predict(
+                {**batch, **on_host, "noised": noised, "timestep": uploaded(times, device)}
+            )
+
+        for timestep in timesteps:
+            rows = list(zip(schedulers, latent.split(1), generators, strict=True))
+            noised = torch.cat([_scaled(scheduler, row, timestep) for scheduler, row, _ in rows])
+            prediction = forward(noised, timestep, False)
             if self.guide:
-                plain = partial(forward, noised, timestep, request.blank)
-                prediction = self.guide(prediction, plain, guidance)
-            rng = {"generator": generator} if is_random else {}
-            latent = scheduler.step(prediction, timestep, latent, **rng).prev_sample
-        return self.postprocess_latent(latent, request.text)
+                prediction = self.guide(
+                    prediction, partial(forward, noised, timestep, True), guidance
+                )
+            stepped = [
+                scheduler.step(
+                    predicted, timestep, row, **({"generator": generator} if is_random else {})
+                )
+                for (scheduler, row, generator), predicted in zip(
+                    rows, prediction.split(1), strict=True
+                )
+            ]
+            latent = torch.cat([each.prev_sample for each in stepped])
+        pairs = zip(latent.split(1), requests, strict=True)
+        return [self.postprocess_latent(row, request.text) for row, request in pairs]
+
+
+def _scaled(scheduler: Any, latent: torch.Tensor, timestep: torch.Tensor) -> Any:
+    return getattr(scheduler, "scale_model_input", lambda same, _: same)(latent, timestep)
+
+
+def _alike(requests: Iterable[SampleRequest], most: int) -> Iterator[list[SampleRequest]]:
+    """Yields the requests in order, with those together that may share a pass."""
+
+    def kind(request: SampleRequest) -> object:
+        shapes = [{k: v.shape for k, v in each.items()} for each in (request.text, request.blank)]
+        return request.size, request.steps, request.guidance, request.window, shapes
+
+    left = iter(requests)
+    while some := list(itertools.islice(left, most)):
+        yield from (list(same) for _, same in itertools.groupby(some, kind))

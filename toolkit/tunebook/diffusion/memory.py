@@ -3,11 +3,14 @@
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+import psutil
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -24,12 +27,16 @@ from tunebook.diffusion import parts
 from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.family import Family, checkpointed, has_controls
 from tunebook.diffusion.latent import TextToImage
+from tunebook.diffusion.noise import host_values
 from tunebook.text import ordinary
 from tunebook.training.task import State
 
 # The stages of a run, as a plan names them.
 CAPTIONS, PICTURES, CLIPS = "encoding captions", "encoding pictures", "encoding clips"
 TRAINING, PREVIEWS = "training", "previews"
+_CONTAINER_LIMITS = [
+    Path("/sys/fs/cgroup", name) for name in ("memory.max", "memory/memory.limit_in_bytes")
+]
 _Storages = set[torch.UntypedStorage]
 
 
@@ -61,7 +68,14 @@ def working_bytes(
     if isinstance(family, TextToImage):
         shapes |= family.text_encoder.shapes
         shapes |= family.control_encoder.shapes(shapes["noised"]) if has_control else {}
-    batch = {k: torch.empty(1, *s, dtype=model.dtype, device="meta") for k, s in shapes.items()}
+    batch: dict[str, Any] = {
+        k: torch.empty(1, *s, dtype=model.dtype, device="meta") for k, s in shapes.items()
+    }
+    # The longest text, and the first expert.
+    batch |= host_values(
+        {"timestep": np.array([math.inf])}
+        | {k: np.ones((1, *s)) for k, s in shapes.items() if k == "text_mask"}
+    )
     weights = {weight.untyped_storage() for weight in model.parameters()}
     outside: _Storages = set()
     inputs: list[_Storages] = []
@@ -195,8 +209,9 @@ class Footprint:
         frozen = sum(_bytes(name, w, config.quantize) for name, w in self.frozen.items())
         if config.shard:  # two blocks are whole: the one at work, and the next
             frozen = min(frozen, frozen // config.workers + 2 * self.largest_block)
-        elif away := self.offloaded(config):  # one layer at a time comes to the device
-            frozen += max(weight.nbytes for weight in self.frozen.values()) - away
+        elif away := self.offloaded(config):  # the same two come to the device
+            blocks = self._block_bytes(config.quantize)[: config.offloaded_blocks]
+            frozen += sum(sorted(blocks)[-2:]) - away
         return frozen + self.adapter
 
     def offloaded(self, config: DiffusionConfig) -> int:
@@ -229,6 +244,25 @@ def available(config: DiffusionConfig) -> tuple[str, int]:
     if device.type == "mps":
         return "this Mac's GPU", torch.mps.recommended_max_memory()
     return "this machine", main_memory()
+
+
+def free(config: DiffusionConfig) -> int:
+    """Returns the bytes that a run on torch may take now. Running out of main memory kills a
+    process, or another, so there it is half of what is free, shared among the workers."""
+    device = choose_device(config.device)
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    return min(free_main_memory(), available(config)[1]) // 2 // config.workers
+
+
+def free_main_memory() -> int:
+    """Returns the machine's, or less where a container has a limit."""
+    found: int = psutil.virtual_memory().available
+    for limit in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):
+            found = min(found, int(limit.read_text()) - psutil.Process().memory_info().rss)
+    return found
 
 
 def main_memory() -> int:

@@ -66,6 +66,15 @@ def conditions(
     return {name: np.array(value, np.float32) for name, value in values.items()}
 
 
+def host_values(batch: Arrays) -> Arrays:
+    """Returns the numbers by which a torch model chooses a shape or an expert. As objects they stay
+    on the host, where reading them from a tensor would wait for the device."""
+    found = {"host_timestep": batch["timestep"].astype(object)}
+    if "text_mask" in batch:
+        found["text_length"] = np.count_nonzero(batch["text_mask"], axis=1).astype(object)
+    return found
+
+
 def squared_error(prediction: Any, batch: Mapping[str, Any]) -> Any:
     """Returns each example's mean squared error under its mask, on torch or MLX."""
     errors = (prediction - batch["target"]).square()

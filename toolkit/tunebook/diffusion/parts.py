@@ -1,6 +1,7 @@
 """The parts of a diffusers pipeline: loaded one at a time, built with no weights, or made ready to
 train."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,9 @@ from torch.utils import checkpoint
 from tunebook import hub
 from tunebook.adapters.names import SECOND_EXPERT
 from tunebook.backends.memory import OutOfMemoryError, naming_exhaustion
-from tunebook.backends.torch import distributed, lora
+from tunebook.backends.torch import distributed, frozen, lora
 from tunebook.backends.torch.device import undisturbed
+from tunebook.backends.weights import by_block
 from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.family import INDEX, Pretrained, checkpointed
 from tunebook.errors import TunebookError
@@ -116,6 +118,17 @@ def with_adapter(model: Any, config: DiffusionConfig, state: State, device: torc
     elif device.type != "mps" and not config.fps:  # video has no 2D convolutions
         model.to(memory_format=torch.channels_last)
     return model.eval()  # a denoiser trains without its dropout
+
+
+def save_memory(model: Any, config: DiffusionConfig, offloaded: Collection[str]) -> None:
+    """Has a loaded model checkpoint the blocks that this config does, and offload these weights."""
+    _checkpoint_blocks(model, config)
+    frozen.offload(model, offloaded)
+
+
+def offloaded_weights(skeleton: Any, config: DiffusionConfig) -> list[str]:
+    shapes = {name: tuple(weight.shape) for name, weight in skeleton.named_parameters()}
+    return [name for block in by_block(shapes)[: config.offloaded_blocks or 0] for name in block]
 
 
 def _checkpoint_blocks(model: Any, config: DiffusionConfig) -> None:

@@ -64,10 +64,11 @@ def make_plan(record: DiffusionRecord, to_html: Callable[[Plan], str]) -> Plan:
     pretrained = models.of(user_config, weights=False)
     setup, state = assemble(None, record, pretrained, None)
     adviser, available = setup.adviser(state), budget.room(setup.config)
-    needs = adviser.needs()
+    needs = adviser.needs(setup.config)
     remarks = [
         *pretrained.remarks,
         *_resolution_remarks(user_config),
+        *_fit_remarks(setup),
         *record.notes,
         *untrained_prompt(setup.record),
     ]
@@ -104,6 +105,11 @@ def _planned_entries(setup: DiffusionSetup) -> dict[str, Entry]:
             control_files=(data.originals.partner(entry, "controls"),) if entry.control else (),
         )
     return entries
+
+
+def _fit_remarks(setup: DiffusionSetup) -> list[str]:
+    choice = ", ".join(f"{key} = {value}" for key, value in setup.fitted.items() if value)
+    return [f"To fit the memory that is free now: {choice}"] if choice else []
 
 
 def _resolution_remarks(config: DiffusionConfig) -> list[str]:

@@ -3,9 +3,10 @@
 `assemble` makes the `DiffusionSetup`, whose `task` is what the training loop runs.
 """
 
+import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
@@ -35,6 +36,7 @@ from tunebook.diffusion.family import (
     Denoiser,
     Encoders,
     Family,
+    Predict,
     Pretrained,
     SampleRequest,
     checkpointed,
@@ -48,14 +50,14 @@ from tunebook.runs.checkpoints import Checkpoint
 from tunebook.runs.migrate import is_failed_sample
 from tunebook.training.config import revise
 from tunebook.training.lora import A, B, fitted, initial_state
-from tunebook.training.streams import Floats
-from tunebook.training.task import Arrays, Learner, Pixels, Shapes, State, Task, Track
+from tunebook.training.task import Learner, Pixels, Shapes, State, Task, Track
 from tunebook.training.workers import ALONE, Workers
 from tunebook.values import MAX_RANK
 
 if TYPE_CHECKING:
     from tunebook.diffusion.budget import Adviser, Needs
 
+_AT_ONCE = 8  # samples
 _LOGGED = ("timestep", "signal", "sigma", "input", "mask_input", "control_input", "caption")
 
 
@@ -69,10 +71,12 @@ class DiffusionSetup:
     data: PictureDataset
     warnings: list[str]
     sample_control: Control | None = None
+    # The settings with which it fits the free memory. They alter no bit, so no run stores them.
+    fitted: Mapping[str, int] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def config(self) -> DiffusionConfig:
-        return self.record.config
+        return self.record.config.model_copy(update=self.fitted)
 
     def shapes(self) -> Shapes:
         from tunebook.backends.torch.lora import layers
@@ -94,13 +98,36 @@ class DiffusionSetup:
             prepare=partial(self.prepare, class_state, workers),
             log=lambda batch, _: {key: batch[key].tolist() for key in _LOGGED if key in batch},
             memory_advice=lambda while_loading: self.adviser(State({})).next_to_try(while_loading),
+            savings=self._savings,
+            has_few_shapes=not self.family.trims_text,
             warnings=self.warnings,
             environment=self._environment(),
             data_version=self.record.data_version,
             # A step that keeps every block's activations leaves room for several times its examples
-            # where none are kept, which takes a sixth off a UNet's evaluation.
-            evaluation_scale=1 if checkpointed(config, 1) else 5,
+            # where none are kept, which takes a sixth off a UNet's evaluation. The free memory has
+            # no say in this, since it would change their last bits.
+            evaluation_scale=1 if checkpointed(self.record.config, 1) else 5,
             memory_limit=config.memory_budget,
+        )
+
+    def _savings(self) -> Iterator[Callable[[Any], None]]:
+        """Yields the plans after this one, in strides that reach the last in a few tries."""
+        if self.config.shard:  # the other workers are waiting within the pass
+            return
+        configs = [self.config.model_copy(update=plan) for plan in self.adviser(State({})).plans()]
+        left = [config for config in configs if _frugality(config) > _frugality(self.config)]
+        stride = max(len(configs) // 8, 1)
+        for config in left[::-1][::stride][::-1]:
+            yield partial(self._save_memory, config)
+
+    def _save_memory(self, config: DiffusionConfig, model: Any) -> None:
+        from tunebook.diffusion import parts
+
+        parts.save_memory(model, config, parts.offloaded_weights(self.family.skeleton(), config))
+        keys = [key for key in ("checkpointed_blocks", "offloaded_blocks") if getattr(config, key)]
+        settings = " and ".join(f"{key} = {getattr(config, key)}" for key in keys)
+        self.warnings.append(
+            f"A step ran out of memory, and was taken again with {settings}, to the same result."
         )
 
     @cached_property
@@ -157,7 +184,7 @@ class DiffusionSetup:
             0, view.size, config.preview_steps, config.preview_guidance, view.window
         )
         requests = (self._prompted(replace(template, seed=seed), prompt) for seed, prompt in labels)
-        return Samples(np.stack(list(self._draw(learner, requests))), labels, config.fps)
+        return Samples(np.stack(list(self._draw(learner, requests, _AT_ONCE))), labels, config.fps)
 
     def _draw_class_pictures(
         self, pictures: Sequence[ClassPicture], state: State, track: Track
@@ -176,9 +203,8 @@ class DiffusionSetup:
             for picture in track(absent, "Drawing class pictures")
         )
         nothing = {name: np.zeros_like(weight) for name, weight in state.weights.items()}
-        drawn = self._draw(
-            self.learner(State(nothing, {}, state.alphas, kind=state.kind), 0), requests
-        )
+        base = self.learner(State(nothing, {}, state.alphas, kind=state.kind), 0)
+        drawn = self._draw(base, requests, 1)  # so that its bits depend on no other picture
         for pixels, picture in zip(drawn, absent, strict=True):
             inputs.put(picture.input, pixels)
         release()
@@ -189,21 +215,39 @@ class DiffusionSetup:
         text, blank = (conditioning.read(words, self.sample_control) for words in (prompt, ""))
         return replace(request, text=text, blank=blank)
 
-    def _draw(self, learner: Learner, requests: Iterator[SampleRequest]) -> Iterator[Pixels]:
-        def predict(batch: Arrays) -> Floats:
-            return self._finite(learner.apply(self._denoiser.predict, batch))
+    def _draw(
+        self, learner: Learner, requests: Iterator[SampleRequest], at_once: int
+    ) -> Iterator[Pixels]:
+        import torch
 
-        for picture in self.family.sample(predict, requests, self.config):
-            yield to_pixels(self._finite(picture)[None])[0]
+        from tunebook.backends.torch.device import choose_device
 
-    def _finite(self, values: Floats) -> Floats:
-        if not np.isfinite(values).all():
-            raise TunebookError(
-                f"{self.config.model}: a sample is not finite, so it was not kept. In 16 bits, the "
-                'model has most likely overflowed: set precision to "float32". Otherwise, lower '
-                "preview_guidance or the adapter's strength, or use an earlier checkpoint"
-            )
-        return values
+        is_torch = self.config.backend == "torch"
+        device = choose_device(self.config.device if is_torch else "cpu")
+        # A sampler may clip what is infinite, and asking after each pass would wait for the device.
+        is_finite = torch.ones((), dtype=torch.bool, device=device)
+
+        def predict(batch: Mapping[str, Any]) -> Any:
+            if is_torch:
+                prediction = learner.apply(self._denoiser.predict, batch)
+            else:
+                arrays = {key: rows.numpy() for key, rows in batch.items() if torch.is_tensor(rows)}
+                prediction = torch.from_numpy(learner.apply(self._denoiser.predict, arrays))
+            is_finite.logical_and_(prediction.isfinite().all())
+            return prediction
+
+        for picture in self.family.sample(Predict(predict, device, at_once), requests, self.config):
+            if not (is_finite and np.isfinite(picture).all()):
+                raise TunebookError(
+                    f"{self.config.model}: a sample is not finite, so it was not kept. In 16 bits, "
+                    'the model has most likely overflowed: set precision to "float32". Otherwise, '
+                    "lower preview_guidance or the adapter's strength, or use an earlier checkpoint"
+                )
+            yield to_pixels(picture[None])[0]
+
+
+def _frugality(config: DiffusionConfig) -> tuple[int, int]:
+    return config.offloaded_blocks or 0, checkpointed(config, sys.maxsize)
 
 
 def assemble(
@@ -234,6 +278,8 @@ def assemble(
 
     if user_config.memory_budget:
         setup = _fitted_to_budget(setup, state, workers)
+    elif setup.config.backend == "torch":  # MLX rounds a checkpointed block otherwise
+        setup = _fitted_to_free_memory(setup, state, workers)
     return setup, state
 
 
@@ -262,16 +308,24 @@ def _with_model(
     record: DiffusionRecord, pretrained: Pretrained, family: Family, start: Adapter | None
 ) -> DiffusionRecord:
     """Returns the record with which model and starting adapter it has, and their defaults."""
+    from tunebook.backends.torch.device import precision_for
+    from tunebook.backends.torch.lora import layers
+
     user_config = record.user_config
-    precision = models.safe_precision(user_config, pretrained.module)
-    if precision != user_config.precision:
-        user_config = revise(user_config, {"precision": precision})
     # Two draws for each step between evaluations take about as long as those steps do at batch 1.
     draws = min(2 * (user_config.evaluate_every or FIXED_DRAWS), FIXED_DRAWS)
     # A run keeps the defaults that it began with, but the back end is each machine's own.
     defaults = {**family.defaults, "evaluation_draws": draws, **record.defaults}
     needs_torch = user_config.workers > 1 or record.config.optimizer not in backends.ON_BOTH
     defaults["backend"] = "torch" if needs_torch else backends.default(family.denoisers)
+    precision = models.safe_precision(user_config, pretrained.module)
+    as_run = revise(
+        user_config, {"precision": precision, "backend": user_config.backend or defaults["backend"]}
+    )
+    if (
+        precision := precision_for(as_run, lambda: layers(family.skeleton()))
+    ) != user_config.precision:
+        user_config = revise(user_config, {"precision": precision})
     if start is not None and not user_config.targets:  # so that its config tells what it trains
         defaults |= _commonest_rank_and_alpha(start)
     return replace(
@@ -328,6 +382,18 @@ def _fitted_to_budget(setup: DiffusionSetup, state: State, workers: Workers) -> 
     record = replace(setup.record, memory_fit=most_frugal(workers.gather(adviser.fit_budget())))
     warnings = setup.warnings + adviser.budget_warnings(record.config)
     return replace(setup, record=record, warnings=warnings)
+
+
+def _fitted_to_free_memory(setup: DiffusionSetup, state: State, workers: Workers) -> DiffusionSetup:
+    """Returns the setup with no more blocks checkpointed or offloaded than need be."""
+    from tunebook.backends.torch.device import has_own_memory
+
+    config, user_config = setup.config, setup.record.user_config
+    is_given = (user_config.gradient_checkpointing, user_config.checkpointed_blocks) != (None, None)
+    if not has_own_memory(config) and (is_given or not config.gradient_checkpointing):
+        return setup  # there is nothing to gain, and an estimate takes a second or two
+    plans = workers.gather(setup.adviser(state).plans_that_fit()[0])
+    return replace(setup, fitted=max(plans, key=lambda p: _frugality(config.model_copy(update=p))))
 
 
 def _warnings(

@@ -19,6 +19,7 @@ from tunebook.training.task import (
     State,
     Stepper,
     Writer,
+    awaited,
     in_batch_order,
     joined,
 )
@@ -30,20 +31,18 @@ def sharded(
 ) -> tuple[Data, Stepper, Writer]:
     """Returns the three parts that one of several workers gives the loop."""
     first = _FirstWriter(writer, workers, config.shard)
-    return _ShardedData(data, workers, config), _ShardedLearner(learner, workers, config), first
+    # Loading waits for no other worker, so a thread or another process can do it ahead.
+    own_rows = _ShardedData(data, Workers(workers.rank, workers.size), config)
+    return own_rows, _ShardedLearner(learner, workers, config), first
 
 
 class _Batch(dict[str, NDArray[Any]]):
-    """What the log keeps of the whole batch, with this worker's `rows` of it in full as `share`."""
+    """This worker's `rows` of a batch of `count`, in full as `share`. Once they are computed, it
+    holds what the log keeps of the whole batch."""
 
+    count: int
     rows: list[int]
     share: Arrays
-
-
-def _whole(workers: Workers, rows: list[int], share: Arrays) -> Arrays:
-    parts = workers.gather((rows, {key: values[: len(rows)] for key, values in share.items()}))
-    order = np.argsort([row for theirs, _ in parts for row in theirs])
-    return {key: np.concatenate([part[key] for _, part in parts])[order] for key in share}
 
 
 @dataclass(frozen=True)
@@ -70,9 +69,8 @@ class _ShardedData:
         spare = [0] if -(-len(rows) // size) < passes else []
         share = self.data.load(draws, rows + spare)
         share["weight"][len(rows) :] = 0
-        logged = {k: v for k, v in share.items() if v.ndim == 1 and v.dtype != object}
-        batch = _Batch(_whole(self.workers, rows, logged))
-        batch.rows, batch.share = rows, share
+        batch = _Batch()
+        batch.count, batch.rows, batch.share = len(draws), rows, share
         return batch
 
 
@@ -84,24 +82,30 @@ class _ShardedLearner:
     workers: Workers
     config: TrainingConfig
 
-    def step(self, batch: Arrays, rate: float) -> Outcome:
+    def begin_step(self, batch: Arrays, rate: float) -> Outcome:
         assert isinstance(batch, _Batch)
-        share = averaging_over(len(batch["weight"]), batch.share, self.config)
-        return self._gathered(batch, self.learner.step(share, rate))
+        share = averaging_over(batch.count, batch.share, self.config)
+        return self._gathered(batch, awaited(self.learner.begin_step(share, rate)))
 
     def evaluate(self, batch: Arrays) -> Outcome:
         assert isinstance(batch, _Batch)
         return self._gathered(batch, self.learner.evaluate(batch.share))
 
-    def state(self) -> State:
-        return self.learner.state()
+    def state(self, deferred: bool = False) -> State:
+        return self.learner.state(deferred)
 
     def _gathered(self, batch: _Batch, share: Outcome) -> Outcome:
         count = len(batch.rows)  # a spare row comes last
-        kept = Outcome(share.losses[:count], {k: v[:count] for k, v in share.metrics.items()})
-        rows, outcomes = zip(*self.workers.gather((batch.rows, kept)), strict=True)
-        whole = in_batch_order(joined(outcomes), [row for theirs in rows for row in theirs])
-        return replace(share, losses=whole.losses, metrics=whole.metrics)
+        metrics = {name: values[:count] for name, values in share.metrics.items()}
+        passes = None if share.passes is None else share.passes[:count]
+        kept = Outcome(share.losses[:count], metrics, passes=passes)
+        logged = {k: v[:count] for k, v in batch.share.items() if v.ndim == 1 and v.dtype != object}
+        gathered = self.workers.gather((batch.rows, kept, logged))
+        rows = [row for theirs, _, _ in gathered for row in theirs]
+        for key in logged:
+            batch[key] = np.concatenate([theirs[key] for *_, theirs in gathered])[np.argsort(rows)]
+        whole = in_batch_order(joined([outcome for _, outcome, _ in gathered]), rows)
+        return replace(share, losses=whole.losses, metrics=whole.metrics, passes=whole.passes)
 
 
 @dataclass(frozen=True)

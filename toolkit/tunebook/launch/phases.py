@@ -10,7 +10,7 @@ import numpy as np
 from tunebook import backends
 from tunebook.runs.record import Record
 from tunebook.training.config import Role
-from tunebook.training.task import Arrays, Outcome, State, Task
+from tunebook.training.task import Arrays, Outcome, Pending, State, Task, awaited
 
 
 class PhasedLearner:
@@ -34,16 +34,19 @@ class PhasedLearner:
             return batch
         return batch | {"weight": batch["weight"] * ~np.isin(batch["example"], self._left_out)}
 
-    def step(self, batch: Arrays, rate: float) -> Outcome:
+    def begin_step(self, batch: Arrays, rate: float) -> Pending:
         batch = self.ready(batch)
         self._done += 1
-        return self.learner.step(batch, rate)
+        return self.learner.begin_step(batch, rate)
+
+    def step(self, batch: Arrays, rate: float) -> Outcome:
+        return awaited(self.begin_step(batch, rate))
 
     def evaluate(self, batch: Arrays) -> Outcome:
         return self.learner.evaluate(batch)
 
-    def state(self) -> State:
-        return self.learner.state()
+    def state(self, deferred: bool = False) -> State:
+        return self.learner.state(deferred)
 
     def _enter(self, step: int) -> Task:
         """Returns the task as it is at a step."""

@@ -15,6 +15,7 @@ from tunebook.backends.memory import OutOfMemoryError
 from tunebook.errors import TunebookError, tell, warn
 from tunebook.launch import processes, sampling_process
 from tunebook.launch.batch_shards import sharded
+from tunebook.launch.loaders import loading
 from tunebook.launch.phases import PhasedLearner, unlike_the_log
 from tunebook.launch.progress import progress_bar, tracked
 from tunebook.runs import cache, checkpoints, judging, metrics, status, trial
@@ -118,7 +119,7 @@ def work(
     is_paused = _pause(task, folder)
 
     def evaluate(step: int) -> Evaluation:
-        return loop.evaluate(step, parts[0], parts[1], config.slice_size, more)
+        return loop.evaluate(step, parts[0], parts[1], more, read)
 
     def is_best(step: int) -> bool:
         return is_judged and workers.agree(
@@ -130,6 +131,7 @@ def work(
         return workers.agree(is_asked or judging.is_out_of_patience(record, writer.log, step))
 
     with (
+        loading(parts[0], task) as read,
         processes.deferring_signals() as received,
         _advising(task, while_loading=False),
         _explaining(record),
@@ -153,8 +155,8 @@ def work(
             ),
             is_best=is_best,
             should_stop=should_stop,
-            # A user's data draws on the same generators as their model, and workers load in unison.
-            loads_ahead=task.is_pure and workers.size == 1,
+            loads_ahead=task.is_pure,  # a user's data draws on the same generators as their model
+            read=read,
         )
         # This only evaluates and samples where the run stands, before the bar's clock starts.
         step = next(steps)
@@ -204,9 +206,11 @@ def _pause(task: Task, folder: Path) -> Callable[[int], bool]:
 
 def _replay_warnings(record: Record, step: int) -> Iterator[str]:
     check = record.forks[-1].check if record.forks else None
-    line = check and check[0] == step and metrics.Log(record.user_config.out).line(step)
-    if check and line and (gap := unlike_the_log(line["example_loss"], check[1])):
-        yield f"This branch did not repeat its parent: the losses of step {step:,} {gap}."
+    if not check or check[0] not in (step - 1, step):  # a GPU's step is logged one later
+        return
+    line = metrics.Log(record.user_config.out).line(check[0])
+    if line and (gap := unlike_the_log(line["example_loss"], check[1])):
+        yield f"This branch did not repeat its parent: the losses of step {check[0]:,} {gap}."
 
 
 class _Stopped(Exception):
@@ -279,9 +283,9 @@ def on_this_device(record: RecordT, checkpoint: Checkpoint | None, device: str |
     if checkpoint and config.precision == checkpoint.record.user_config.precision == "auto":
         then = checkpoint.environment
         if "mlx" not in (config.backend, then.get("backend")) and "precision" in then:
-            from tunebook.backends.torch.device import choose_device, describe
+            from tunebook.backends.torch.device import choose_device, suits_checkpoint
 
-            if then.get("device") == describe(choose_device(config.device)):
+            if suits_checkpoint(choose_device(config.device), then):
                 config = revise(config, {"precision": then["precision"]})
     return replace(record, user_config=config)
 
@@ -290,10 +294,13 @@ def _environment_warnings(
     config: TrainingConfig, then: dict[str, str], now: dict[str, str]
 ) -> Iterator[str]:
     if then:  # a checkpoint with no master weights does not say so
-        then = {"updates of a 16-bit model": "16-bit"} | then
+        then = {"updates of a 16-bit model": "16-bit", "compile": "False"} | then
+        now = {"compile": "False"} | now
     changed = [f"{k} was {then[k]} and is {now[k]}" for k in now if then.get(k, now[k]) != now[k]]
     if changed:
         changes = "; ".join(changed)
         yield f"Since the checkpoint, {changes}. The run goes on, but rounding will differ."
+    if config.compile and now["backend"] == "mlx":
+        yield "compile = True has no effect: it is for torch"
     if not config.deterministic and "deterministic" not in now:
         yield "deterministic = False has no effect: it chooses among CUDA's kernels"

@@ -4,17 +4,18 @@ import json
 import math
 import os
 import re
+import time
 import zipfile
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import IO
 
 import numpy as np
-import safetensors.numpy
 
 from tunebook.adapters.adapter import Adapter
-from tunebook.adapters.tensors import load_arrays
+from tunebook.adapters.tensors import load_arrays, write_arrays
 from tunebook.errors import DamagedError, TunebookError, amount, warn
 from tunebook.runs import atomic, migrate
 from tunebook.runs import record as records
@@ -73,18 +74,22 @@ def write(
 ) -> None:
     adapter = record.adapter(replace(state, alphas=dict(sorted(state.alphas.items()))))
     facts = {"format": FORMAT, "step": step, "environment": dict(environment)}
-    members = {
-        _FACTS: json.dumps(facts, indent=1).encode(),
-        records.NAME: records.dump(record, folder),
-        f"{step:07d}_adapter.safetensors": adapter.to_bytes(),
-        f"{step:07d}_optimizer.safetensors": safetensors.numpy.save(state.optimizer),
-    }
-    for name in _OPTIONAL:
-        if arrays := getattr(state, name):
-            members[f"{name}.safetensors"] = safetensors.numpy.save(arrays)
+    members = {f"{step:07d}_optimizer": state.optimizer}
+    members |= {name: arrays for name in _OPTIONAL if (arrays := getattr(state, name))}
     with atomic.replacing(path_of(folder, step)) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, content in members.items():
-            archive.writestr(name, content)
+        archive.writestr(_FACTS, json.dumps(facts, indent=1))
+        archive.writestr(records.NAME, records.dump(record, folder))
+        with _member(archive, f"{step:07d}_adapter") as member:
+            adapter.write(member)
+        for name, arrays in members.items():
+            with _member(archive, name) as member:
+                write_arrays(member, arrays)
+
+
+def _member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
+    """Opens a new safetensors file, which may grow past the 2 GiB of a plain zip's member."""
+    entry = zipfile.ZipInfo(f"{name}.safetensors", time.localtime()[:6])
+    return archive.open(entry, "w", force_zip64=True)
 
 
 @contextmanager

@@ -27,8 +27,9 @@ class Terms:
     @property
     def is_by_pass(self) -> bool:
         """Whether the metric is one number for each pass, and so says nothing of any example."""
-        is_within = self.passes[1:] == self.passes[:-1]
-        return bool(is_within.any() and not np.diff(self.values)[is_within].any())
+        order = np.argsort(self.passes, kind="stable")
+        is_within = np.diff(self.passes[order]) == 0
+        return bool(is_within.any() and not np.diff(self.values[order])[is_within].any())
 
 
 def path_of(folder: Path, step: int) -> Path:

@@ -100,7 +100,9 @@ def _diffusion_fields(content: _Json, facts: _Json) -> _Json:
         "epoch_size": facts.get("epoch"),
         "preview_control": facts.get("preview_control"),
     }
-    if (defaults := content["defaults"]) and "evaluation_draws" not in defaults:
+    if defaults := content["defaults"]:
+        fields["defaults"] = defaults = {"optimizer": "adamw"} | defaults
+    if defaults and "evaluation_draws" not in defaults:
         fields["defaults"] = defaults | {"evaluation_draws": 20}
         if not config.get("evaluation_draws"):
             fields["origin_settings"] = {"evaluation_draws": None}
@@ -142,6 +144,7 @@ def _custom_fields(facts: _Json) -> _Json:
         },
         "token_count": None,
         "evaluates_in_order": True,
+        "reads_on_one_thread": False,
         "selection": {
             "seeds_by_compiled_name": True,
             "holds_merged_weights": False,

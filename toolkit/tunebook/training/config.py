@@ -101,6 +101,7 @@ class TrainingConfig(Table):
     device: Machine[Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]] = "auto"
     precision: Machine[Literal["auto", "float32", "bfloat16", "float16"]] = "auto"
     deterministic: bool = True
+    compile: Machine[bool] = False
     micro_batch_size: Machine[Positive | None] = None
     workers: Annotated[Positive, Field(le=4096)] = 1
     shard: bool = False

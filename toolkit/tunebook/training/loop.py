@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -24,8 +25,11 @@ from tunebook.training.task import (
     Files,
     HeldOut,
     Outcome,
+    Pending,
+    Read,
     Stepper,
     Writer,
+    awaited,
     joined,
     mean_metrics,
 )
@@ -46,22 +50,30 @@ def train(
     is_best: Callable[[int], bool],
     should_stop: Callable[[int], bool],
     loads_ahead: bool = False,
+    read: Read | None = None,
 ) -> Iterator[int]:
-    """Trains on from the state after step `start`, and yields each step once it is recorded.
+    """Trains on from the state after step `start`, and yields each step that it has taken.
 
     It ends at the last step, or when asked to stop. Either way, the step reached is saved.
-    So is each step whose evaluation `is_best`.
-    With `loads_ahead`, another thread builds the next batch during each step, and at no other time.
+    So is each step whose evaluation `is_best`. A step that its device has not finished is logged
+    once the next has begun, or before anything else is written, so that a GPU always has work.
+    Batches come from any `read`. Otherwise, with `loads_ahead`, another thread builds the next
+    batch during each step, and at no other time.
     """
 
     def due(step: int, every: int) -> bool:
         return every > 0 and (step % every == 0 or step == config.steps)
 
+    batches = read and read(map(data.plan, range(start + 1, config.steps + 1)))
+
     def load(step: int) -> tuple[list[Draw], Arrays]:
+        if batches:
+            return next(batches)
         draws = data.plan(step)
         return draws, data.load(draws)
 
     coming: list[tuple[list[Draw], Arrays]] = []
+    unlogged: list[tuple[int, list[Draw], Arrays, Pending, float]] = []  # at most one step
 
     def load_ahead(step: int) -> None:
         with suppress(Exception):  # its own step then builds it, and meets any error itself
@@ -69,27 +81,42 @@ def train(
 
     def take_step(step: int) -> None:
         began = time.perf_counter()
-        draws, batch = coming.pop() if coming else load(step)
         try:
+            draws, batch = coming.pop() if coming else load(step)
             has_next = loads_ahead and step < config.steps
-            with _meanwhile(load_ahead, step + 1) if has_next else nullcontext():
-                outcome = learner.step(batch, rate(step))
-        except RuntimeError as error:  # as from the backward pass, where no line is the user's
-            error.add_note(f"This was step {step}, whose examples are {_names(data, draws)}.")
-            raise
-        bad = [draw for draw, x in zip(draws, outcome.losses, strict=True) if not math.isfinite(x)]
-        if bad:
-            raise _diverged(step, "the loss", data, bad)
+            try:
+                with _meanwhile(load_ahead, step + 1) if has_next else nullcontext():
+                    pending = learner.begin_step(batch, rate(step))
+            except RuntimeError as error:  # as from the backward pass, where no line is the user's
+                error.add_note(f"This was step {step}, whose examples are {_names(data, draws)}.")
+                raise
+            seconds = time.perf_counter() - began
+        finally:
+            log()  # the step before, whose divergence would explain an error in this one
+        unlogged.append((step, draws, batch, pending, seconds))
+        if isinstance(pending, Outcome):
+            log()
+
+    def log() -> None:
+        if not unlogged:
+            return
+        step, draws, batch, pending, seconds = unlogged.pop()
+        began = time.perf_counter()
+        outcome = awaited(pending)
+        if not (is_finite := np.isfinite(outcome.losses)).all():
+            raise _diverged(step, "the loss", data, list(compress(draws, ~is_finite)))
         if not math.isfinite(outcome.grad_norm):
             raise _diverged(step, "the gradient", data, draws)
-        writer.log_step(step, batch, outcome, time.perf_counter() - began)
+        writer.log_step(step, batch, outcome, seconds + time.perf_counter() - began)
 
     def preview(step: int) -> None:
         if sample and due(step, config.preview_every) and not writer.has_samples(step):
+            log()
             writer.save_samples(step, sample())
 
     def save(step: int) -> None:
-        state = learner.state()
+        log()
+        state = learner.state(deferred=True)
         arrays = (*state.weights.values(), *state.optimizer.values())
         if not all(np.isfinite(array).all() for array in arrays):
             raise _diverged(step, "the update", data, data.plan(step))
@@ -108,6 +135,7 @@ def train(
             checkpoint = due(step, config.checkpoint_every) or step == config.steps
             # Pruning keeps the best checkpoint, so its score is written before it is.
             if due(step, config.evaluate_every) or (checkpoint and evaluates_checkpoints):
+                log()
                 writer.log_evaluation(step, evaluate(step))
                 checkpoint = checkpoint or is_best(step)
             if checkpoint or step in must_save:
@@ -136,8 +164,8 @@ def evaluate(
     step: int,
     data: Data,
     learner: Stepper,
-    slice_size: int,
     more: Callable[[], Mapping[str, float]] | None = None,
+    read: Read | None = None,
 ) -> Evaluation:
     """Measures each curve's loss, the parts of that loss if it has any, the named metrics and any
     `more`. A set in which nothing counts leaves a gap in its curve, where a 0 would pass for the
@@ -146,8 +174,7 @@ def evaluate(
     metrics, names, held_out = dict[str, float](), set[str](), None
     for curve, batches in data.evaluation_batches().items():
         outcomes = []
-        for draws in batches:
-            batch = data.load(draws)
+        for draws, batch in read(batches) if read else ((d, data.load(d)) for d in batches):
             outcome = learner.evaluate(batch)
             weighted = (outcome.losses.T * batch["weight"]).T
             bad = [d for d, x in zip(draws, weighted, strict=True) if not np.isfinite(x).all()]
@@ -163,7 +190,7 @@ def evaluate(
         metrics |= mean_metrics(whole, prefix)
         names |= {curve, *(prefix + k for k in whole.metrics if not k.startswith(WEIGHT_OF))}
         if curve == "held_out_loss":
-            held_out = _by_example(batches, whole, slice_size)
+            held_out = _by_example(batches, whole)
     for name, value in (more() if more else {}).items():
         if f"fixed_{name}" in names:
             raise CallbackError(f"`evaluate` and `loss` both give {name!r}; rename one of them")
@@ -175,13 +202,13 @@ def evaluate(
     return Evaluation(numbers, frozenset(names), held_out)
 
 
-def _by_example(batches: list[list[Draw]], whole: Outcome, slice_size: int) -> HeldOut:
+def _by_example(batches: list[list[Draw]], whole: Outcome) -> HeldOut:
     """A metric that only some passes gave has no row for each example, and is left out."""
     examples = np.array([draw.example for draws in batches for draw in draws])
-    passes = np.cumsum([row % slice_size == 0 for draws in batches for row in range(len(draws))])
+    assert whole.passes is not None
     measured = {name: rows for name, rows in whole.metrics.items() if len(rows) == len(examples)}
     losses = whole.losses.reshape(len(examples), -1).sum(axis=1)
-    return HeldOut(examples, passes, {"loss": losses, **measured})
+    return HeldOut(examples, whole.passes, {"loss": losses, **measured})
 
 
 def _diverged(step: int, what: str, data: Data, draws: Sequence[Draw]) -> TunebookError:

@@ -2,9 +2,9 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 from enum import IntEnum
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -57,8 +57,7 @@ def gaussian(seed: int, purpose: Purpose, position: int, shape: tuple[int, ...])
     return stream(seed, purpose, position).standard_normal(shape).astype(np.float32)
 
 
-@dataclass(frozen=True)
-class Draw:
+class Draw(NamedTuple):
     """One use of an example: which it is, and where its randomness comes from."""
 
     example: int
@@ -98,11 +97,11 @@ def training_examples(
     """Returns a step's examples, all from one bucket. A batch runs on into the bucket's next epoch,
     so none is short."""
     bucket, turn = _bucket_turn(seed, step, [len(examples) for examples in buckets])
-    examples, chosen = buckets[bucket], []
-    for slot in range(batch_size):
-        epoch, place = divmod(turn * batch_size + slot, len(examples))
+    examples, chosen = buckets[bucket], list[int]()
+    while len(chosen) < batch_size:
+        epoch, place = divmod(turn * batch_size + len(chosen), len(examples))
         order = _shuffled(seed, Purpose.ORDER, bucket << 48 | epoch, len(examples))
-        chosen.append(examples[order[place]])
+        chosen += [examples[at] for at in order[place : place + batch_size - len(chosen)].tolist()]
     return chosen
 
 

@@ -2,7 +2,7 @@
 interfaces of its data, its learner and its writer."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
@@ -44,6 +44,10 @@ class Data(Protocol):
 
     def name(self, draw: Draw) -> str:
         """Returns what a message calls the example."""
+
+
+# Yields each of these batches in turn, with its draws. It may load several ahead.
+Read = Callable[[Iterable[list[Draw]]], Iterator[tuple[list[Draw], Arrays]]]
 
 
 @dataclass(frozen=True)
@@ -116,6 +120,11 @@ class Task:
     log: Callable[[Arrays, "Outcome"], dict[str, Any]] = lambda batch, outcome: {}
     # (whether the model was still loading) -> what to try after running out of memory
     memory_advice: Callable[[bool], str] = lambda loading: "try a lower micro_batch_size"
+    # Yields changes to the model that take ever less memory, and alter no bit. After each, a step
+    # that ran out of memory is taken again.
+    savings: Callable[[], Iterator[Callable[[Any], None]]] = lambda: iter(())
+    loaders: int = 0  # the processes that load batches ahead
+    has_few_shapes: bool = False  # of its passes, so that each can be compiled by itself
     warnings: list[str] = field(default_factory=list)  # a job may add to these as it trains
     # Why the run does not repeat to the bit. The learner adds to these.
     inexact: list[str] = field(default_factory=list)
@@ -162,6 +171,8 @@ class Outcome:
     metrics: Arrays = field(default_factory=dict)
     grad_norm: float = 0  # before clipping
     learning_rate: float = 0  # of the first parameter group
+    # The same number for the rows that went through the model together. None is one pass.
+    passes: NDArray[Any] | None = None
 
     @classmethod
     def of(cls, losses: Floats, metrics: Arrays) -> "Outcome":
@@ -179,6 +190,26 @@ class Outcome:
         """Returns the mean over the examples, with an entry for each part of a loss in parts.
         Without any weight it is 0, as that step's gradient is."""
         return np.asarray(_mean(self.losses, self.metrics.get(LOSS_WEIGHT), otherwise=0))
+
+
+# An outcome, or while the device is still computing it, a function that waits for it.
+Pending = Outcome | Callable[[], Outcome]
+
+
+def awaited(pending: Pending) -> Outcome:
+    return pending if isinstance(pending, Outcome) else pending()
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """Stands for an array in a `State`, and is fetched only while it is used."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    fetch: Callable[[], NDArray[Any]]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.array(self.fetch(), dtype, copy=copy)
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,13 +231,16 @@ class Evaluation:
 class Stepper(Protocol):
     """The part of a Learner that the loop uses."""
 
-    def step(self, batch: Arrays, rate: float) -> Outcome:
-        """Takes one optimizer step on the mean of the batch's losses, each times its `weight`."""
+    def begin_step(self, batch: Arrays, rate: float) -> Pending:
+        """Takes one optimizer step on the mean of the batch's losses, each times its `weight`. It
+        need not wait for the device."""
 
     def evaluate(self, batch: Arrays) -> Outcome:
         """Measures each example's loss, in its parts if it has any, and changes nothing."""
 
-    def state(self) -> State: ...
+    def state(self, deferred: bool = False) -> State:
+        """Returns a copy. A `deferred` one takes no memory, but is good only until the next
+        step."""
 
 
 class Probe(Protocol):
@@ -234,12 +268,16 @@ class Probe(Protocol):
 class Learner(Stepper, Protocol):
     """A back end's model and optimizer, made from a Task and the State after some step."""
 
+    def step(self, batch: Arrays, rate: float) -> Outcome:
+        """Takes a step, and waits for its outcome."""
+
     def evaluating(self) -> AbstractContextManager[Any]:
         """Yields the model in evaluation mode. Its modes, its buffers and the attributes beside
         them are put back afterwards."""
 
-    def apply(self, function: Callable[[Any, Mapping[str, Any]], Any], batch: Arrays) -> Floats:
-        """Returns function(model, batch), computed a slice at a time, and changes nothing."""
+    def apply(self, function: Callable[[Any, Mapping[str, Any]], Any], batch: Any) -> Any:
+        """Returns function(model, batch), computed a slice at a time, and changes nothing. On
+        torch it takes and gives tensors on the device, and on MLX NumPy's arrays."""
 
     def assign(self, weights: Arrays) -> None:
         """Takes other values for the same weights, without loading the model again."""
@@ -302,7 +340,13 @@ def joined(outcomes: Sequence[Outcome]) -> Outcome:
         given = [each for each in outcomes if measure in ("loss", *each.metrics)]
         rows = [each.metrics.get(name, np.ones(len(each.losses), np.float32)) for each in given]
         metrics[name] = np.concatenate(rows)
-    return Outcome(np.concatenate([each.losses for each in outcomes]), metrics)
+    passes, first = [], 0
+    for each in outcomes:
+        numbers = np.zeros(len(each.losses), int) if each.passes is None else each.passes
+        passes.append(first + numbers)
+        first += len(numbers) + 1
+    losses = np.concatenate([each.losses for each in outcomes])
+    return Outcome(losses, metrics, passes=np.concatenate(passes))
 
 
 def in_batch_order(outcome: Outcome, rows: Sequence[int]) -> Outcome:
@@ -310,4 +354,5 @@ def in_batch_order(outcome: Outcome, rows: Sequence[int]) -> Outcome:
     only some slices gave stays as it is, since only its mean is used."""
     order = np.argsort(rows)
     metrics = {k: v[order] if len(v) == len(order) else v for k, v in outcome.metrics.items()}
-    return replace(outcome, losses=outcome.losses[order], metrics=metrics)
+    passes = None if outcome.passes is None else outcome.passes[order]
+    return replace(outcome, losses=outcome.losses[order], metrics=metrics, passes=passes)

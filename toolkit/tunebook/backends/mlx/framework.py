@@ -1,7 +1,7 @@
 """`frameworks.Framework` for an MLX model. That interface says what each function does."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import mlx.core as mx
@@ -167,7 +167,7 @@ def is_tensor(value: object) -> bool:
 
 
 def stack(values: Sequence[Any]) -> Tensor:
-    if isinstance(values[0], Tensor):
+    if all(isinstance(each, Tensor) for each in values):
         return mx.stack(list(values))
     if isinstance(values[0], bool | int | float | list):
         return mx.array(list(values))
@@ -213,6 +213,22 @@ def with_last_gradient(model: nn.Module, loss: Callable[[], Tensor]) -> tuple[Te
     finally:
         put(weight)
     return value, gradient.flatten(1)[:, :16]
+
+
+@contextmanager
+def without_dropout(model: nn.Module) -> Iterator[None]:
+    layers = [each for each in model.modules() if each.training and "Drop" in type(each).__name__]
+    for layer in layers:
+        layer.eval()
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.train()
+
+
+def watching_outputs(model: nn.Module) -> AbstractContextManager[list[Any]]:
+    return nullcontext([])
 
 
 def is_disconnected(losses: Tensor) -> bool:

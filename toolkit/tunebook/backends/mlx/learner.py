@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from typing import Any
 
@@ -132,6 +132,9 @@ class MlxLearner:
             **self._task.environment,
         }
 
+    def begin_step(self, batch: Arrays, rate: float) -> Outcome:
+        return self.step(batch, rate)
+
     def step(self, batch: Arrays, rate: float) -> Outcome:
         self._steps += 1
         rates = [group_rate(self._config, rate, peak) for peak in self._peaks]
@@ -210,7 +213,8 @@ class MlxLearner:
         finally:
             restore()
 
-    def state(self) -> State:
+    def state(self, deferred: bool = False) -> State:
+        arrays = partial(_arrays, array=tensors.deferred if deferred else tensors.array)
         optimizer = tensors.flat(self._optimizer.state)
         if not self._task.optimizer:
             names, count = tensors.flat(self._model.trainable_parameters()), optimizer["step"]
@@ -223,12 +227,12 @@ class MlxLearner:
             if count.item() != self._steps:  # in a branch that began with another optimizer
                 optimizer |= {name + COUNT: count.astype(mx.float32) for name in names}
         buffers = {k: v for k, v in self._frozen().items() if v is not self._unchanged.get(k)}
-        weights = _arrays(tensors.flat(self._trained()))
+        weights = arrays(tensors.flat(self._trained()))
         now = tensors.layer_attributes(self._model)
         beside = attributes.changed(self._first_attributes, now, buffers, self._held_attributes)
         state = State(
             weights,
-            _arrays(optimizer),
+            arrays(optimizer),
             self._alphas,
             _arrays(buffers),
             attributes=beside,
@@ -236,7 +240,7 @@ class MlxLearner:
         )
         if not self._average:
             return state
-        return replace(state, weights=_arrays(tensors.flat(self._average)), unaveraged=weights)
+        return replace(state, weights=arrays(tensors.flat(self._average)), unaveraged=weights)
 
     def assign(self, weights: Arrays) -> None:
         tensors.load(self._model, weights)
@@ -321,8 +325,10 @@ def _replaced(tree: Any, leaves: Mapping[str, mx.array]) -> Any:
     return tree_map_with_path(leaves.get, tree) if leaves else tree
 
 
-def _arrays(arrays: Mapping[str, mx.array]) -> Arrays:
-    return {name: tensors.array(value) for name, value in arrays.items()}
+def _arrays(
+    arrays: Mapping[str, mx.array], array: Callable[[mx.array], Any] = tensors.array
+) -> Arrays:
+    return {name: array(value) for name, value in arrays.items()}
 
 
 def _accumulated(sums: Any, gradients: Any, metrics: Mapping[str, mx.array]) -> Any:

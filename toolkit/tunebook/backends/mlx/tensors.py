@@ -1,7 +1,8 @@
 """Moving values between MLX's trees and the named arrays of a checkpoint."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import mlx.core as mx
 import numpy as np
@@ -10,6 +11,7 @@ from mlx.utils import tree_flatten, tree_map_with_path
 from numpy.typing import NDArray
 
 from tunebook.backends import attributes
+from tunebook.training.task import Deferred
 
 
 def flat(tree: Any) -> dict[str, Any]:
@@ -20,6 +22,12 @@ def array(tensor: mx.array) -> NDArray[Any]:
     """Returns a copy. Narrow floats become float32, which holds them exactly."""
     is_narrow = tensor.dtype in (mx.bfloat16, mx.float16)
     return np.array(tensor.astype(mx.float32) if is_narrow else tensor, order="C")
+
+
+def deferred(tensor: mx.array) -> NDArray[Any]:
+    """Returns what stands for `array(tensor)`."""
+    dtype = array(mx.zeros(0, tensor.dtype)).dtype
+    return cast(NDArray[Any], Deferred(tuple(tensor.shape), dtype, partial(array, tensor)))
 
 
 def filled(tree: Any, values: Mapping[str, Any]) -> Any:

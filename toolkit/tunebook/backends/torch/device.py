@@ -1,8 +1,9 @@
 """Choosing a device, a precision and deterministic kernels, so that a run repeats itself."""
 
+import math
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from torch import nn
 from tunebook.backends.torch import tensors
 from tunebook.errors import TunebookError
 from tunebook.training.config import TrainingConfig
+from tunebook.training.task import Shapes
 
 
 def choose_device(name: str) -> torch.device:
@@ -32,7 +34,8 @@ def choose_device(name: str) -> torch.device:
 
 
 def choose_precision(name: str, device: torch.device) -> str:
-    """Resolves "auto" to 16 bits on a GPU, and to float32 on a CPU, which is slow in fewer."""
+    """Resolves "auto" to 16 bits on a GPU, and to float32 on a CPU. For that, a job that knows
+    its model asks `precision_for` first."""
     half = half_precision(device)
     if name == "auto":
         is_fast = device.type == "cuda" or (device.type == "mps" and half == "bfloat16")
@@ -40,6 +43,41 @@ def choose_precision(name: str, device: torch.device) -> str:
     if name == "bfloat16" and half != "bfloat16":
         raise TunebookError(f'{device} has no bfloat16; set precision to "float16" or "auto"')
     return name
+
+
+# With AVX512-BF16, a transformer's step in bfloat16 is 0.7 times as fast as in float32 at 0.2
+# million weights, 1.1 times at 0.8 million, and 2.8 times at 13 million.
+_FEWEST_FOR_BFLOAT16 = 10_000_000
+
+
+def precision_for(config: TrainingConfig, layers: Callable[[], Shapes]) -> str:
+    """Returns "bfloat16" for "auto" on a CPU where a model with these linear and convolutional
+    layers gains by it. Otherwise it returns the config's precision."""
+    if (config.precision, config.backend) != ("auto", "torch") or not bfloat16_instructions():
+        return config.precision
+    if choose_device(config.device).type != "cpu":
+        return "auto"
+    is_large = sum(map(math.prod, layers().values())) >= _FEWEST_FOR_BFLOAT16
+    return "bfloat16" if is_large else "auto"
+
+
+def bfloat16_instructions() -> str:
+    """Returns the name of those that the CPU has. Without any, bfloat16 is slower than float32."""
+    if not (torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()):
+        return ""
+    return "AMX" if torch.cpu._is_amx_tile_supported() else "AVX512-BF16"
+
+
+def suits_checkpoint(device: torch.device, environment: Mapping[str, str]) -> bool:
+    """Returns whether the precision that "auto" meant for a checkpoint suits this device too."""
+    if device.type != "cpu" or not environment.get("device", "").startswith("cpu"):
+        return environment.get("device") == describe(device)
+    return environment["precision"] == "float32" or bool(bfloat16_instructions())
+
+
+def runs_ahead(device: torch.device) -> bool:
+    """Returns whether a result can be waited for while later work is queued behind it."""
+    return device.type == "cuda"
 
 
 def half_precision(device: torch.device) -> str:

@@ -1,8 +1,10 @@
 """`frameworks.Framework` for a torch model. That interface says what each function does."""
 
+import copy
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections import UserDict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +33,8 @@ peft_options = huggingface.peft_options
 Tensor = torch.Tensor
 LORA_LAYERS = "Linear, Conv2d and transformers' Conv1D"
 _VALUES_AT_ONCE = 1 << 20  # that are widened to be summed
+# Among the arguments of the functions that have dropout within them.
+_PLACE_OF_DROPOUT = {"scaled_dot_product_attention": 4, "multi_head_attention_forward": 10}
 _UNDO = "_before_lora"  # the attribute in which a model with our layers keeps an `_Undo`
 
 
@@ -215,7 +219,13 @@ def call(loss: Callable[..., Any], model: nn.Module, batch: Any, config: Trainin
 
 
 def _moved(value: Any, device: torch.device) -> Any:
-    if hasattr(value, "to"):  # a tensor, or a tokenizer's output
+    if isinstance(value, Tensor):
+        return tensors.uploaded(value, device)
+    if isinstance(value, UserDict):  # a tokenizer's output
+        moved = copy.copy(value)
+        moved.data = _moved(value.data, device)
+        return moved
+    if hasattr(value, "to"):
         return value.to(device)
     if isinstance(value, Mapping):
         return {key: _moved(each, device) for key, each in value.items()}
@@ -240,6 +250,58 @@ def with_last_gradient(model: nn.Module, loss: Callable[[], Tensor]) -> tuple[Te
             value = loss()
         (gradient,) = torch.autograd.grad(value, weight)
     return value.detach(), gradient.flatten(1)[:, :16]
+
+
+class _NoDropout(torch.overrides.TorchFunctionMode):
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, name = dict(kwargs or {}), getattr(function, "__name__", "")
+        if "dropout" in name:
+            return args[0] if args else kwargs["input"]
+        if name in _PLACE_OF_DROPOUT:
+            place = _PLACE_OF_DROPOUT[name]
+            if len(args) > place:
+                args = (*args[:place], 0.0, *args[place + 1 :])
+            else:
+                kwargs["dropout_p"] = 0.0
+        return function(*args, **kwargs)
+
+
+@contextmanager
+def without_dropout(model: nn.Module) -> Iterator[None]:
+    # These draw their random numbers themselves, as timm's DropPath does.
+    layers = [
+        layer
+        for layer in model.modules()
+        if layer.training and ("Drop" in type(layer).__name__ or isinstance(layer, nn.RNNBase))
+    ]
+    rates = {layer: layer.dropout for layer in layers if isinstance(layer, nn.RNNBase)}
+    # The backward pass of a checkpointed block would compute it again, with its dropout.
+    blocks = [each for each in model.modules() if vars(each).get("gradient_checkpointing") is True]
+    try:
+        for layer in layers:  # cuDNN has no gradient for a recurrent layer in evaluation mode
+            vars(layer).update({"dropout": 0.0} if layer in rates else {"training": False})
+        for block in blocks:
+            vars(block)["gradient_checkpointing"] = False
+        with _NoDropout():
+            yield
+    finally:
+        for layer in layers:
+            vars(layer).update({"dropout": rates[layer]} if layer in rates else {"training": True})
+        for block in blocks:
+            vars(block)["gradient_checkpointing"] = True
+
+
+@contextmanager
+def watching_outputs(model: nn.Module) -> Iterator[list[Any]]:
+    outputs: list[Any] = []
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if hasattr(type(layer), "save_pretrained"):
+                hook = layer.register_forward_hook(lambda *call: outputs.append(call[-1]))
+                hooks.enter_context(hook)
+        yield outputs
 
 
 def is_disconnected(losses: Tensor) -> bool:

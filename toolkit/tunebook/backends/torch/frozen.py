@@ -13,6 +13,8 @@ from torch import nn
 from tunebook.backends import weights
 from tunebook.backends.memory import trim
 from tunebook.backends.torch import distributed
+from tunebook.backends.torch.lora import Adapted
+from tunebook.backends.torch.offloading import Offloader
 
 
 def load(
@@ -33,6 +35,7 @@ def load(
     ending = defaultdict(list)
     for path, block in distributed.blocks(skeleton) if shard else ():
         ending[f"{path}.{list(block.state_dict())[-1]}"].append(block)
+    offloader = Offloader(device)
     for name in shapes if shard else places:
         weight_dtype = dtype if precise.isdisjoint(name.split(".")) else torch.float32
         # Opened for each weight, or the pages of a whole shard would stay mapped.
@@ -42,12 +45,29 @@ def load(
         layer = skeleton.get_submodule(path)
         is_packed = bits and weights.is_quantized(name, shapes[name])
         if isinstance(layer, nn.Linear) and (is_packed or name in offloaded):
-            skeleton.set_submodule(path, FrozenLinear(weight, layer.bias, bits, name in offloaded))
+            skeleton.set_submodule(path, replacement := FrozenLinear(weight, layer.bias, bits))
+            if name in offloaded:
+                replacement.offload(offloader, name)
         else:
             setattr(layer, attribute, nn.Parameter(weight, requires_grad=False))
         for block in ending[name]:
             distributed.shard(block, device)
     return skeleton
+
+
+def offload(model: nn.Module, names: Collection[str]) -> None:
+    """Moves these weights of a loaded model to main memory, with or without LoRA around them."""
+    in_use = (layer.offloader for layer in model.modules() if isinstance(layer, FrozenLinear))
+    offloader = next(filter(None, in_use), None) or Offloader(next(model.parameters()).device)
+    for name in names:
+        path = name.rpartition(".")[0]
+        if isinstance(model.get_submodule(path), Adapted):
+            path += ".base"
+        layer = model.get_submodule(path)
+        if isinstance(layer, nn.Linear) and not isinstance(layer, FrozenLinear):
+            model.set_submodule(path, layer := FrozenLinear(layer.weight.data, layer.bias, None))
+        if isinstance(layer, FrozenLinear) and not layer.offloader:
+            layer.offload(offloader, name)
 
 
 class FrozenLinear(nn.Linear):
@@ -58,13 +78,12 @@ class FrozenLinear(nn.Linear):
     away after its forward pass, and the block's adapter with it, so it does not serve training.
     """
 
-    def __init__(
-        self, weight: torch.Tensor, bias: nn.Parameter | None, bits: int | None, is_offloaded: bool
-    ) -> None:
+    def __init__(self, weight: torch.Tensor, bias: nn.Parameter | None, bits: int | None) -> None:
         super().__init__(weight.shape[1], weight.shape[0], bias=False, device="meta")
         self._unpack: Callable[..., torch.Tensor]
         stored, self._unpack = _packed(weight, bits) if bits else (weight, lambda same: same)
-        self.stored = stored.cpu() if is_offloaded else stored
+        self.stored: Callable[[], torch.Tensor] = lambda: stored  # on the device
+        self.offloader: Offloader | None = None
         # Models look at a layer's `weight` for its device and precision.
         self.weight = nn.Parameter(weight.new_empty(0), requires_grad=False)
         self.bias = bias  # type: ignore[assignment]
@@ -72,10 +91,14 @@ class FrozenLinear(nn.Linear):
         if self._trims:
             trim()
 
+    def offload(self, offloader: Offloader, name: str) -> None:
+        self.offloader = offloader
+        self.stored = offloader.keep(weights.block_of(name), self.stored())
+
     def unpack(self) -> torch.Tensor:
         if self._trims:
             trim()
-        return self._unpack(self.stored.to(self.weight.device))
+        return self._unpack(self.stored())
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         output: torch.Tensor = _Unpacking.apply(input, self.unpack, self.bias)

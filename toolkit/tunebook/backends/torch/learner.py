@@ -1,9 +1,8 @@
-"""One optimizer step on torch, the state that it changes, and the same passes for inspection."""
+"""One optimizer step on torch, and the state that it changes."""
 
-import copy
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
@@ -11,30 +10,24 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
-from torch.utils._pytree import tree_leaves
 
-from tunebook.backends import (
-    ON_BOTH,
-    MicroBatches,
-    attributes,
-    averaging_over,
-    mean_weight,
-    row_weights,
-)
-from tunebook.backends.memory import naming_exhaustion
-from tunebook.backends.torch import distributed, lora, optimizers, tensors
+from tunebook.backends import ON_BOTH, MicroBatches, attributes, averaging_over, mean_weight
+from tunebook.backends.memory import OutOfMemoryError, naming_exhaustion, release
+from tunebook.backends.torch import distributed, lora, optimizers, passes, tensors
+from tunebook.backends.torch.compiling import CompiledBlocks, refuse_other_result
 from tunebook.backends.torch.device import (
     Kernels,
+    bfloat16_instructions,
     choose_device,
     choose_precision,
     describe,
+    runs_ahead,
     undisturbed,
 )
 from tunebook.backends.torch.optimizers import MasterWeights
+from tunebook.backends.torch.probe import TorchProbe
 from tunebook.training.schedule import group_rate
-from tunebook.training.streams import Floats
-from tunebook.training.task import LOSS_WEIGHT, Arrays, Outcome, State, Task
+from tunebook.training.task import Arrays, Outcome, Pending, State, Task, awaited
 
 # float16 rounds small gradients to zero, so its loss is scaled up by as much as does not overflow.
 _LOSS_SCALE = "loss_scale"  # its name in the optimizer's state
@@ -71,6 +64,12 @@ class TorchLearner:
         self._frozen = {} if task.is_pure else self._marks()
         self._frozen |= dict.fromkeys(self._frozen.keys() & state.buffers.keys())
         self._average: list[torch.Tensor] = []
+        self._savings = task.savings()
+        self._blocks = CompiledBlocks(self._model, task) if task.config.compile else None
+        self._is_checked = (
+            not self._blocks
+        )  # whether a compiled step was compared with an eager one
+        self._folded: dict[lora.Adapted, torch.Tensor] | None = None  # until the weights change
         self.assign(state.weights | state.buffers | state.attributes)
         with self._masters.wide():
             tensors.load(self._model, state.unaveraged)
@@ -102,11 +101,14 @@ class TorchLearner:
         """Whether the optimizer's state is kept in the form that MLX reads too."""
         return not self._task.optimizer and self._config.optimizer in ON_BOTH
 
-    def probe(self, batch: Arrays) -> "TorchProbe":
+    def probe(self, batch: Arrays) -> TorchProbe:
         count = len(batch["weight"])
         parts = self._micro_batches(averaging_over(count, batch, self._config))
         (whole,) = MicroBatches(batch, count, self._tensor)
-        contexts, changed = (self._on_device, self._autocast), list(self.state().buffers)
+        contexts, changed = (
+            (self._on_device, self._autocast),
+            list(self.state(deferred=True).buffers),
+        )
         return TorchProbe(
             self._task, self._model, parts, whole, contexts, self._scale, changed, self._kernels
         )
@@ -114,12 +116,15 @@ class TorchLearner:
     def environment(self) -> dict[str, str]:
         is_cuda = self._device.type == "cuda"
         is_narrow = self._masters.weights or (self._is_scaled and self._precision != "float16")
+        is_cpus_half = (self._device.type, self._precision) == ("cpu", "bfloat16")
         return {
             "backend": "torch",
             "torch": version("torch"),
             "device": describe(self._device),
             "precision": self._precision,
             **({"deterministic": str(self._config.deterministic)} if is_cuda else {}),
+            **({"the CPU's bfloat16": bfloat16_instructions() or "none"} if is_cpus_half else {}),
+            **({"compile": "True"} if self._blocks else {}),
             "micro_batch_size": str(self._config.slice_size),
             "workers": str(self._config.workers),
             "shard": str(distributed.is_sharded(self._config)),
@@ -129,16 +134,21 @@ class TorchLearner:
         }
 
     def step(self, batch: Arrays, rate: float) -> Outcome:
-        self._steps += 1
+        return awaited(self.begin_step(batch, rate))
+
+    def begin_step(self, batch: Arrays, rate: float) -> Pending:
+        self._steps, self._folded = self._steps + 1, None
         if not distributed.is_joined(self._config):  # a worker has only a share, already weighted
             batch = averaging_over(len(batch["weight"]), batch, self._config)
         rates = [peak and group_rate(self._config, rate, float(peak)) for peak in self._peaks]
         for group, its_rate in zip(self._optimizer.param_groups, rates, strict=True):
             group["lr"] = its_rate
         with self._on_device(), torch.enable_grad(), self._masters.wide():
-            outcome = self._scaled_gradients(batch) if self._is_scaled else self._gradients(batch)
+            if not self._is_checked:
+                self._check_compiled(batch)
+            read = self._scaled_gradients(batch) if self._is_scaled else self._gradients(batch)
             if isinstance(self._optimizer, torch.optim.LBFGS):  # it tries several weights a step
-                self._optimizer.step(lambda: float(self._gradients(batch).mean_loss()))
+                self._optimizer.step(lambda: float(self._gradients(batch)().mean_loss()))
             else:
                 with self._kernels.updating():
                     self._optimizer.step()
@@ -151,18 +161,28 @@ class TorchLearner:
                     changed = self._attributes_beside(tensors.buffers(self._model))
                     distributed.share_attributes(self._model, changed, self._device)
                 distributed.share_buffers(self._model)
-        return replace(outcome, learning_rate=optimizers.rate_used(self._optimizer))
+        used = optimizers.rate_used(self._optimizer)
+
+        def outcome() -> Outcome:
+            return replace(read(), learning_rate=used)
+
+        return outcome if runs_ahead(self._device) else outcome()
 
     def evaluate(self, batch: Arrays) -> Outcome:
-        with self.evaluating() as model:
+        with self.evaluating() as model, self._compiled():
             parts = self._micro_batches(batch, self._evaluation_scale())
-            return parts.joined([outcome_of(*self._task.loss(model, part)) for part in parts])
+            measured = [passes.kept(*self._task.loss(model, part)) for part in parts]
+            return passes.reading(parts, measured)()
 
-    def apply(self, function: Callable[[Any, Mapping[str, Any]], Any], batch: Arrays) -> Floats:
-        with self.evaluating() as model:
-            parts = MicroBatches(batch, self._config.slice_size, self._tensor)
-            outputs = [function(model, part) for part in parts]
-            return tensors.array(torch.cat(outputs))
+    def apply(self, function: Callable[[Any, Mapping[str, Any]], Any], batch: Any) -> Any:
+        size = self._config.slice_size * self._evaluation_scale()
+        starts = range(0, len(next(iter(batch.values()))), size)
+        parts = ({name: rows[at : at + size] for name, rows in batch.items()} for at in starts)
+        with self.evaluating() as model, self._compiled():
+            if self._folded is None:
+                self._folded = lora.folded_convolutions(model, getattr(torch, self._precision))
+            with lora.folded(self._folded):
+                return torch.cat([function(model, part) for part in parts])
 
     @contextmanager
     def evaluating(self) -> Iterator[Any]:
@@ -184,17 +204,18 @@ class TorchLearner:
             if before:
                 before.restore()
 
-    def state(self) -> State:
+    def state(self, deferred: bool = False) -> State:
+        array = tensors.deferred if deferred else tensors.array
         if self._is_portable:
-            optimizer = optimizers.saved_moments(self._optimizer, self._weights, self._steps)
+            optimizer = optimizers.saved_moments(self._optimizer, self._weights, self._steps, array)
         else:
-            optimizer = optimizers.saved(self._optimizer)
+            optimizer = optimizers.saved(self._optimizer, array)
         if self._is_scaled:
             optimizer[_LOSS_SCALE] = np.array([self._scale], np.float32)
         if self._masters.weights and not self._is_portable:
             optimizer[_HAS_MASTERS] = np.ones(1, np.uint8)
         with self._masters.wide():
-            weights = {name: tensors.array(weight) for name, weight in self._weights.items()}
+            weights = {name: array(weight) for name, weight in self._weights.items()}
         changed = {
             name: buffer
             for name, buffer in tensors.buffers(self._model).items()
@@ -216,10 +237,11 @@ class TorchLearner:
         )
         if not self._average:
             return state
-        average = dict(zip(weights, map(tensors.array, self._average), strict=True))
+        average = dict(zip(weights, map(array, self._average), strict=True))
         return replace(state, weights=average, unaveraged=weights)
 
     def assign(self, weights: Arrays) -> None:
+        self._folded = None
         with self._masters.wide():
             tensors.load(self._model, weights)
             if self._config.ema_decay:
@@ -232,49 +254,83 @@ class TorchLearner:
             for at, weight in enumerate(self._weights.values()):
                 weight.data, self._average[at] = self._average[at], weight.data
 
-    def _gradients(self, batch: Arrays) -> Outcome:
+    def _gradients(self, batch: Arrays) -> Callable[[], Outcome]:
         """Leaves the clipped gradients on the weights. Their norm is the same on every worker."""
-        changing = None if self._task.is_pure else self._model
-        outcome = self._kernels.retried(partial(self._passes, batch), changing)
-        weights = self._weights.values()
-        self._mean_weight = mean_weight(batch, outcome.metrics, self._config.batch_size)
+        with self._compiled():
+            parts, measured = self._passes_that_fit(batch)
+        weights, counts = self._weights.values(), passes.loss_weights(parts, measured)
+        self._mean_weight = mean_weight(batch, counts, self._config.batch_size)
         if distributed.is_joined(self._config):
             distributed.sum_gradients(weights)
-            if LOSS_WEIGHT in outcome.metrics:
+            if counts:
                 self._mean_weight = distributed.sum_number(self._mean_weight, self._device)
         gradients = [weight.grad for weight in weights if weight.grad is not None]
         if gradients and (divisor := self._scale * self._mean_weight) not in (0, 1):
             torch._foreach_div_(gradients, divisor)
-        values = [each.coalesce().values() if each.is_sparse else each for each in gradients]
-        norm = torch.nn.utils.get_total_norm(values)
+        norm = self._norm()
         if self._config.max_grad_norm:
             torch.nn.utils.clip_grads_with_norm_(weights, self._config.max_grad_norm, norm)
-        return replace(outcome, grad_norm=float(norm))
+        return passes.reading(parts, measured, norm)
 
-    def _passes(self, batch: Arrays) -> Outcome:
+    def _norm(self) -> torch.Tensor:
+        gradients = (weight.grad for weight in self._weights.values() if weight.grad is not None)
+        values = [each.coalesce().values() if each.is_sparse else each for each in gradients]
+        return torch.nn.utils.get_total_norm(values)
+
+    def _passes_that_fit(self, batch: Arrays) -> tuple[MicroBatches, list[passes.Measured]]:
+        """Passes that run out of memory are computed again, after the task's next saving."""
+        changing = None if self._task.is_pure else self._model
+        while True:
+            try:
+                with naming_exhaustion(self._device):
+                    return self._kernels.retried(partial(self._passes, batch), changing)
+            except OutOfMemoryError:
+                if not (save_memory := next(self._savings, None)):
+                    raise
+            self._clear_gradients()
+            release()  # only now, since the error held the pass's activations
+            save_memory(self._model)
+
+    def _passes(self, batch: Arrays) -> tuple[MicroBatches, list[passes.Measured]]:
         """Leaves the sum of the slices' gradients on the weights."""
         self._clear_gradients()
-        parts, outcomes = self._micro_batches(batch), []
+        parts, measured = self._micro_batches(batch), []
         with self._masters.narrow():
             for part in parts:
-                outcomes.append(
-                    backward(self._task, self._model, self._autocast, self._scale, part)
-                )
+                given = self._task, self._model, self._autocast, self._scale, part
+                measured.append(passes.backward(*given))
                 self._masters.collect()
-        return parts.joined(outcomes)
+        return parts, measured
 
-    def _scaled_gradients(self, batch: Arrays) -> Outcome:
+    def _scaled_gradients(self, batch: Arrays) -> Callable[[], Outcome]:
         """A step whose scaled gradient overflows is computed again at half the scale. torch's
         GradScaler would skip it, and its examples would never be trained on."""
         if self._steps % _GROW_EVERY == 0:
             self._scale = min(2 * self._scale, _LARGEST_SCALE)
         before = tensors.Snapshot(self._model)
-        outcome = self._gradients(batch)
-        while self._scale * self._mean_weight > 1 and not math.isfinite(outcome.grad_norm):
+        read = self._gradients(batch)
+        while self._scale * self._mean_weight > 1 and not math.isfinite(read().grad_norm):
             self._scale /= 2
             before.restore()
-            outcome = self._gradients(batch)
-        return outcome
+            read = self._gradients(batch)
+        return read
+
+    def _check_compiled(self, batch: Arrays) -> None:
+        """Computes the step both eagerly and compiled, and raises if they disagree."""
+        before, results = tensors.Snapshot(self._model), []
+        for way in (nullcontext, self._compiled):
+            with way():
+                read = passes.reading(*self._passes_that_fit(batch))
+            gradients = {k: v.grad for k, v in self._weights.items() if v.grad is not None}
+            results.append((read().losses, gradients))
+            before.restore()
+        dtypes = {each.dtype for each in self._model.parameters()}
+        is_narrow = self._precision != "float32" or bool(dtypes & {torch.bfloat16, torch.float16})
+        refuse_other_result(results[0], results[1], is_narrow)
+        self._is_checked = True
+
+    def _compiled(self) -> AbstractContextManager[None]:
+        return self._blocks.in_use() if self._blocks else nullcontext()
 
     def _clear_gradients(self) -> None:
         for weight in self._weights.values():
@@ -290,6 +346,8 @@ class TorchLearner:
         for name, weight in lora.named(self._model, self._model.named_parameters()).items():
             if not weight.requires_grad:
                 bits = weight.detach().view(_INTEGERS[min(weight.element_size(), 8)])
+                if bits.is_contiguous() and (bits.nbytes | bits.data_ptr()) % 8 == 0:
+                    bits = bits.flatten().view(torch.int64)  # which needs no wider copy
                 marks[name] = int(bits.sum(dtype=torch.int64))
         return marks
 
@@ -304,7 +362,7 @@ class TorchLearner:
         return MicroBatches(batch, size, self._tensor, self._task.micro_batches)
 
     def _tensor(self, array: Any) -> torch.Tensor:
-        return torch.tensor(array, device=self._device)
+        return tensors.uploaded(torch.tensor(array), self._device)
 
     def _autocast(self) -> torch.autocast:
         """The trained weights and the optimizer keep their precision; only the pass is narrowed."""
@@ -315,197 +373,3 @@ class TorchLearner:
     def _on_device(self) -> Iterator[None]:
         with naming_exhaustion(self._device), self._kernels.chosen():
             yield
-
-
-def backward(
-    task: Task,
-    model: nn.Module,
-    autocast: Callable[[], AbstractContextManager[object]],
-    scale: float,
-    part: Mapping[str, Any],
-) -> Outcome:
-    """Adds the slice's share of the step's gradient, times `scale`, to that of the weights."""
-    with autocast():
-        losses, metrics = task.loss(model, part)
-    losses = losses.sum(1) if losses.ndim > 1 else losses
-    # A slice with no token to count has no loss, and its gradient may not be a number.
-    if LOSS_WEIGHT not in metrics or metrics[LOSS_WEIGHT].any():
-        # Over the whole batch, so that a short last slice weighs no more than its share.
-        share = (losses * row_weights(part, metrics)).sum() / task.config.batch_size
-        (share * scale).backward()
-    return outcome_of(losses, metrics)
-
-
-def outcome_of(losses: torch.Tensor, metrics: Mapping[str, torch.Tensor]) -> Outcome:
-    return Outcome.of(tensors.array(losses), {k: tensors.array(v) for k, v in metrics.items()})
-
-
-_Context = Callable[[], AbstractContextManager[object]]
-
-
-class TorchProbe:
-    def __init__(
-        self,
-        task: Task,
-        model: nn.Module,
-        parts: MicroBatches,
-        whole: Mapping[str, Any],
-        contexts: tuple[_Context, _Context],  # of the device, and of the forward pass
-        scale: float,
-        changed: Sequence[str],  # the frozen weights that training has changed
-        kernels: Kernels,
-    ) -> None:
-        self.model, self._task, self._whole = model, task, whole
-        self._micro_batches, self._parts = parts, list(parts)
-        self._batch_order = np.argsort(parts.rows).tolist()
-        (self._on_device, self._autocast), self._scale, self._changed = contexts, scale, changed
-        self._kernels = kernels
-        self._before = tensors.Snapshot(model)
-
-    def batch(self) -> Any:
-        return self._task.batch(self.model, self._whole)
-
-    def copy_model(self) -> None:
-        """Frozen weights share their memory with the original's."""
-        self._before.restore_values()
-        parameters = lora.named(self.model, self.model.named_parameters())
-        shared: dict[int, Any] = {
-            id(each): nn.Parameter(each.data, requires_grad=False)
-            for name, each in parameters.items()
-            if type(each) is nn.Parameter and not each.requires_grad and name not in self._changed
-        }
-        for kept in _floats([list(vars(module).values()) for module in self.model.modules()]):
-            if not kept.is_leaf:  # such as an activation that a layer keeps
-                shared[id(kept)] = kept.detach().clone()
-        gradients = {name: each.grad for name, each in lora.trainable(self.model).items()}
-        self._set_gradients(dict.fromkeys(gradients))
-        self.model = copy.deepcopy(self.model, shared)
-        self._before = tensors.Snapshot(self.model)
-        self._set_gradients(gradients)
-
-    def forward(self) -> torch.Tensor:
-        """Buffers that it writes to are put back only at the next pass, since a backward pass
-        may need them."""
-        self._begin_pass()
-        try:
-            with self._on_device():
-                return torch.cat([self._losses(part) for part in self._parts])[self._batch_order]
-        finally:
-            self._before.restore_attributes()
-
-    def gradient(self) -> tuple[Floats, dict[str, float]]:
-        """Leaves the step's gradient on the weights. As in a step, float16's scale is halved for
-        as long as the gradient overflows."""
-        losses, norms = self._kernels.retried(self._gradient)
-        while (
-            self._scale > 1
-            and np.isfinite(losses).all()
-            and not np.isfinite([*norms.values()]).all()
-        ):
-            self._scale /= 2
-            losses, norms = self._gradient()
-        return losses, norms
-
-    def _gradient(self) -> tuple[Floats, dict[str, float]]:
-        weights, size = lora.trainable(self.model), self._task.config.batch_size
-        with self._passing():
-            passes = (self._task, self.model, self._autocast, self._scale)
-            outcome = self._micro_batches.joined([backward(*passes, part) for part in self._parts])
-        batch = self._micro_batches.batch
-        for gradient in (each.grad for each in weights.values() if each.grad is not None):
-            gradient.div_(self._scale * (mean_weight(batch, outcome.metrics, size) or 1))
-        return outcome.losses, {name: _norm(each) for name, each in weights.items()}
-
-    def example_norms(self) -> Floats:
-        norms, weights = [], lora.trainable(self.model)
-        scale = max(self._scale / self._task.config.batch_size / 4, 1)
-        with self._passing(keeps_gradients=True):
-            for losses in map(self._losses, self._parts):
-                for loss in losses:
-                    self.model.zero_grad()
-                    (loss * scale).backward(retain_graph=True)
-                    norms.append(np.linalg.norm(list(map(_norm, weights.values()))) / scale)
-        return np.array([norms[at] for at in self._batch_order], np.float32)
-
-    def first_fault(self, is_backward: bool) -> tuple[str | None, str, list[int]]:
-        return self._kernels.retried(partial(self._first_fault, is_backward))
-
-    def _first_fault(self, is_backward: bool) -> tuple[str | None, str, list[int]]:
-        found: list[tuple[str | None, str, list[int]]] = []
-        batch_rows, first, count = self._micro_batches.rows, 0, 0
-
-        def note(layer: str, stage: str, value: Any) -> None:
-            for each in () if found else _floats(value):
-                if (bad := ~each.detach().isfinite()).any():
-                    has_rows = bad.shape[:1] == (count,)
-                    rows = (
-                        bad.reshape(count, -1).any(1).nonzero().flatten().tolist()
-                        if has_rows
-                        else []
-                    )
-                    found.append((layer, stage, sorted(batch_rows[first + row] for row in rows)))
-
-        def watch(layer: str, _: nn.Module, given: Any, output: Any) -> None:
-            if is_backward:
-                for each in (each for each in _floats(output) if each.requires_grad):
-                    each.register_hook(partial(note, layer, "gradient"))
-            elif not all(each.isfinite().all() for each in _floats(output)):
-                note(layer, "input", given[:1])
-                note(layer, "output", output)
-
-        with self._passing(keeps_gradients=True), ExitStack() as hooks:
-            for name, module in self.model.named_modules():
-                hook = partial(watch, name.removesuffix(".base") or "the model")
-                hooks.enter_context(module.register_forward_hook(hook))
-            for part in self._parts:
-                count = len(part["weight"])
-                losses = self._losses(part)
-                if is_backward:
-                    (losses * self._scale).sum().backward()
-                first += count
-            bad = [name for name, each in lora.trainable(self.model).items() if _is_bad(each)]
-        otherwise = (bad[-1] if bad else None, "gradient") if is_backward else (None, "loss")
-        return found[0] if found else (*otherwise, [])
-
-    def _losses(self, part: Mapping[str, Any]) -> torch.Tensor:
-        with self._autocast():
-            losses: torch.Tensor = self._task.loss(self.model, part)[0]
-        return losses.sum(1) if losses.ndim > 1 else losses
-
-    @contextmanager
-    def _passing(self, keeps_gradients: bool = False) -> Iterator[None]:
-        """A pass in training mode moves BatchNorm's statistics, so they are put back."""
-        before = {name: each.grad for name, each in lora.trainable(self.model).items()}
-        self._begin_pass()
-        self.model.zero_grad()
-        try:
-            with self._on_device(), torch.enable_grad():
-                yield
-        finally:
-            self._before.restore()
-            if keeps_gradients:
-                self._set_gradients(before)
-
-    def _begin_pass(self) -> None:
-        """Takes a new snapshot, so that an attribute which the user has set since stays so."""
-        self._before.restore_values()
-        self._before = tensors.Snapshot(self.model)
-
-    def _set_gradients(self, gradients: Mapping[str, Any]) -> None:
-        for name, each in lora.trainable(self.model).items():
-            each.grad = gradients[name]
-
-
-def _floats(value: Any) -> list[torch.Tensor]:
-    leaves = tree_leaves(value)
-    return [each for each in leaves if isinstance(each, torch.Tensor) and each.is_floating_point()]
-
-
-def _norm(weight: nn.Parameter) -> float:
-    if (gradient := weight.grad) is None:
-        return 0
-    return float((gradient.coalesce().values() if gradient.is_sparse else gradient).float().norm())
-
-
-def _is_bad(weight: nn.Parameter) -> bool:
-    return not np.isfinite(_norm(weight))

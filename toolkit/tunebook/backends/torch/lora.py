@@ -1,6 +1,6 @@
 """LoRA layers around those of a frozen model, and the form of them that saves as a plain layer."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -28,6 +28,7 @@ class Adapted(nn.Module):
     and the sum, where peft makes three outputs of the layer's full size and a copy of its input."""
 
     is_off = False  # see `switched_off`
+    _folded: torch.Tensor | None = None  # see `folded`
 
     def __init__(self, base: Any, a: torch.Tensor, b: torch.Tensor, scale: float) -> None:
         super().__init__()
@@ -45,6 +46,9 @@ class Adapted(nn.Module):
         if self.is_off:
             return self._base_alone(x)
         base, a = self.base, self.lora_A.weight
+        if self._folded is not None:
+            sizes = base.stride, base.padding, base.dilation
+            return nn.functional.conv2d(x, self._folded, base.bias, *sizes)
         # Without autocast, a narrow model's adapter works in float32, as peft's does.
         is_widened = x.dtype != a.dtype and not _is_autocast(x)
         if x.is_nested:  # as torch's encoder makes of a padded batch in evaluation mode
@@ -148,6 +152,42 @@ def switched_off(model: nn.Module, trained_in_full: Iterable[str] = ()) -> Itera
     finally:
         for layer in switched:
             del layer.is_off  # or it would count among the layer's settings
+
+
+_MOST_FOLDED = 64_000_000  # weights, each of which is held twice meanwhile
+
+
+@torch.no_grad()
+def folded_convolutions(model: nn.Module, dtype: torch.dtype) -> dict[Adapted, torch.Tensor]:
+    """Returns each convolution's weight with its update added, if they are few. That takes a tenth
+    to a fifth off a small UNet's pass. A 16-bit weight would lose a small update to rounding."""
+    layers = [
+        layer
+        for layer in model.modules()
+        if isinstance(layer, Adapted) and type(layer.base) is nn.Conv2d
+        if type(layer.base.weight) is nn.Parameter and layer.base.weight.dtype == torch.float32
+    ]
+    if sum(layer.base.weight.numel() for layer in layers) > _MOST_FOLDED:
+        return {}
+    weights = {}
+    for layer in layers:
+        weight, down, up = layer.base.weight, layer.lora_A.weight, layer.lora_B.weight
+        with torch.autocast(weight.device.type, enabled=False):
+            update = (up.flatten(1) @ down.flatten(1)).view(weight.shape)
+            weights[layer] = weight.clone().add_(update, alpha=layer.scale).to(dtype)
+    return weights
+
+
+@contextmanager
+def folded(weights: Mapping[Adapted, torch.Tensor]) -> Iterator[None]:
+    """Has these layers compute with what `folded_convolutions` gave."""
+    for layer, weight in weights.items():
+        vars(layer)["_folded"] = weight
+    try:
+        yield
+    finally:
+        for layer in weights:
+            del vars(layer)["_folded"]
 
 
 def named(model: nn.Module, tensors: Iterable[tuple[str, Any]]) -> dict[str, Any]:

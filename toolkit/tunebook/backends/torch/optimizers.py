@@ -3,12 +3,13 @@ arrays."""
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import nn
 from torch.optim import Optimizer
 
@@ -118,13 +119,18 @@ def widen_state(optimizer: Optimizer, weights: Collection[nn.Parameter]) -> None
                 state[key] = value.float()
 
 
-def saved_moments(optimizer: Optimizer, weights: Mapping[str, nn.Parameter], step: int) -> Arrays:
+def saved_moments(
+    optimizer: Optimizer,
+    weights: Mapping[str, nn.Parameter],
+    step: int,
+    array: Callable[[torch.Tensor], NDArray[Any]] = tensors.array,
+) -> Arrays:
     """Returns the state of AdamW or Muon under the names that MLX reads too."""
     arrays: Arrays = {}
     for name, weight in weights.items():
         if weight_state := optimizer.state[weight]:  # a layer that the model never calls has none
             arrays |= {
-                name + end: tensors.array(weight_state[end[1:]])
+                name + end: array(weight_state[end[1:]])
                 for end in MOMENTS
                 if end[1:] in weight_state
             }
@@ -154,7 +160,9 @@ def restore_moments(
     _match_layouts(optimizer)
 
 
-def saved(optimizer: Optimizer) -> Arrays:
+def saved(
+    optimizer: Optimizer, array: Callable[[torch.Tensor], NDArray[Any]] = tensors.array
+) -> Arrays:
     """Returns any optimizer's whole `state_dict`."""
     arrays: Arrays = {}
 
@@ -163,7 +171,7 @@ def saved(optimizer: Optimizer) -> Arrays:
             parts = [value._indices(), value._values(), list(value.shape)]
             return {"sparse": encode(parts, path)}
         if isinstance(value, torch.Tensor):
-            arrays[path] = tensors.array(value)
+            arrays[path] = array(value)
             return {"tensor": [path, str(value.dtype).removeprefix("torch.")]}
         if isinstance(value, np.ndarray):
             arrays[path] = np.array(value, order="C")

@@ -1,7 +1,8 @@
 """Moving values between a torch model and the named arrays of a checkpoint."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -10,14 +11,49 @@ from torch import nn
 
 from tunebook.backends import attributes
 from tunebook.backends.torch import lora
+from tunebook.training.task import Deferred
 
 
 def array(tensor: torch.Tensor) -> NDArray[Any]:
     """Returns a copy. Narrow floats become float32, which holds them exactly."""
+    return np.array(_view(tensor), order="C")
+
+
+def deferred(tensor: torch.Tensor) -> NDArray[Any]:
+    """Returns what stands for `array(tensor)` as long as the tensor does not change."""
+    dtype = _view(torch.empty(0, dtype=tensor.dtype)).dtype
+    return cast(NDArray[Any], Deferred(tuple(tensor.shape), dtype, partial(_view, tensor.detach())))
+
+
+def _view(tensor: torch.Tensor) -> NDArray[Any]:
     tensor = tensor.detach()
     if tensor.is_floating_point() and tensor.element_size() < 4:
         tensor = tensor.float()
-    return np.array(tensor.cpu().numpy(), order="C")
+    return tensor.cpu().numpy()
+
+
+def uploaded(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Returns the tensor on a device. Unless it is pinned, a copy to CUDA waits for all the work
+    before it."""
+    if device.type == "cuda" and tensor.is_cpu and tensor.layout == torch.strided:
+        pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+        return pinned.to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def downloading(values: Sequence[torch.Tensor]) -> Callable[[], list[NDArray[Any]]]:
+    """Begins to copy tensors to the host. The function that it returns waits for those copies, and
+    for no work that is queued after them."""
+    copies = [each.detach().to("cpu", non_blocking=each.is_cuda, copy=True) for each in values]
+    devices = {each.device for each in values if each.is_cuda}
+    events = [torch.cuda.current_stream(device).record_event() for device in devices]
+
+    def wait() -> list[NDArray[Any]]:
+        for event in events:
+            event.synchronize()
+        return list(map(array, copies))
+
+    return wait
 
 
 def buffers(model: nn.Module) -> dict[str, torch.Tensor]:

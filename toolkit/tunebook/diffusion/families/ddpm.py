@@ -32,6 +32,7 @@ class Ddpm:
     frame_step: ClassVar[int] = 0
     control: ClassVar[ControlUse] = "never"
     is_guided: ClassVar[bool] = False
+    trims_text: ClassVar[bool] = False
     unet_folder: Path
     unet_config: Mapping[str, Any]
     scheduler: DDIMScheduler
@@ -40,13 +41,26 @@ class Ddpm:
     def defaults(self) -> Mapping[str, Any]:
         return {
             "resolution": int(np.min(self.unet_config.get("sample_size") or 32)),
-            "steps": 150,
             "batch_size": 4,
+            "optimizer": "muon",
+            # For any other optimizer. Muon comes as far in 60 steps.
+            "steps": 150,
             "learning_rate": 6e-3,  # 1e-2 diverges
             "schedule": "cosine",
             "warmup_steps": 5,
+            "checkpoint_every": 25,
+            "evaluate_every": 25,
+            "preview_every": 50,
             BY_OPTIMIZER: {
-                "muon": {"learning_rate": 0.026, "schedule": "linear", "warmup_steps": 0}
+                "muon": {
+                    **{
+                        "steps": 60,
+                        "learning_rate": 0.026,
+                        "schedule": "linear",
+                        "warmup_steps": 0,
+                    },
+                    **{"checkpoint_every": 20, "evaluate_every": 20, "preview_every": 30},
+                }
             },
             # A batch with a low timestep has a far larger gradient than the rest.
             # Clipping below the usual norm gives every step about the same say.
@@ -55,9 +69,6 @@ class Ddpm:
             "timestep_power": 2,
             "rank": 16,
             "targets": [*_ATTENTION, *_CONVOLUTIONS],
-            "checkpoint_every": 25,
-            "evaluate_every": 25,
-            "preview_every": 50,
             "preview_count": 4,
             "preview_steps": 20,
             "gradient_checkpointing": False,
@@ -108,18 +119,19 @@ class Ddpm:
         a young adapter gets wrong at the first; with eta=0, many samples are muddy."""
         generators = [torch.Generator().manual_seed(request.seed) for request in requests]
         picture = randn_tensor((len(generators), 3, *base_size(config)[::-1]), generators)
+        picture = picture.to(predict.device)
         self.scheduler.set_timesteps(config.preview_steps)
         for timestep in self.scheduler.timesteps.tolist():
-            batch = {"noised": picture.numpy(), "timestep": np.full(len(picture), timestep)}
+            times = torch.full([len(picture)], timestep, device=predict.device)
             picture = self.scheduler.step(
-                torch.from_numpy(predict(batch)),
+                predict({"noised": picture, "timestep": times}),
                 timestep,
                 picture,
                 eta=1.0,
                 use_clipped_model_output=True,
                 generator=generators,
             ).prev_sample
-        yield from picture.numpy()
+        yield from picture.cpu().numpy()
 
 
 def predict(model: Any, batch: Mapping[str, torch.Tensor]) -> Any:

@@ -21,7 +21,6 @@ from tunebook.diffusion.latent import (
     TextEncoderSpec,
     TextToImage,
     classifier_free,
-    text_lengths,
 )
 from tunebook.diffusion.noise import Flow
 from tunebook.errors import TunebookError
@@ -73,6 +72,7 @@ def load(source: Pretrained) -> TextToImage:
         predict=_predict,
         init_sampler=partial(flux.init_sampler, folder, flow),
         guide=_guide,
+        trims_text=True,
         control_encoder=ControlEncoder("always" if area else "never"),
         init_buffers=_make_positions,
     )
@@ -124,7 +124,7 @@ def _encode_on_a_grid(
 def _predict(transformer: Any, batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
     count, _, height, width = batch["noised"].shape
     grids = [(1, height // 2, width // 2)] * (2 if "control" in batch else 1)
-    lengths = text_lengths(batch)
+    lengths = batch["text_length"]
     longest = max(lengths)
 
     def call(tokens: torch.Tensor) -> Any:
@@ -152,7 +152,7 @@ def _guide(
         pixel_unshuffle(prediction, 2)
         for prediction in (prompted, classifier_free(prompted, plain, guidance))
     )
-    return pixel_shuffle(guided * (unguided.norm(dim=1) / guided.norm(dim=1)), 2)
+    return pixel_shuffle(guided * (unguided.norm(dim=1) / guided.norm(dim=1))[:, None], 2)
 
 
 def _make_positions(transformer: Any) -> None:

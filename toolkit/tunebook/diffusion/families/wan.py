@@ -24,7 +24,6 @@ from tunebook.diffusion.latent import (
     TextToImage,
     classifier_free,
     encode_pixels,
-    on_host,
 )
 from tunebook.diffusion.noise import Flow
 from tunebook.errors import TunebookError
@@ -161,7 +160,7 @@ def _after_first_frame(transformer: Any, batch: _Batch) -> torch.Tensor:
 
 def _with_first_frame(latent: torch.Tensor, given: Arrays) -> torch.Tensor:
     if "control" in given:
-        latent[0, :, :1] = torch.tensor(given["control"])
+        latent[0, :, :1] = torch.tensor(given["control"], device=latent.device)
     return latent
 
 
@@ -169,7 +168,7 @@ def _by_expert(boundary: float, transformer: Any, batch: _Batch) -> torch.Tensor
     """Gives each example to the expert for its noise level, as the stock pipeline does."""
     experts = (
         transformer if timestep >= boundary else getattr(transformer, SECOND_EXPERT)
-        for timestep in on_host(batch["timestep"], boundary)
+        for timestep in batch["host_timestep"]
     )
     rows = (
         {name: values[at, None] for name, values in batch.items()}

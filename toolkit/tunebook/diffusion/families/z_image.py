@@ -14,7 +14,6 @@ from tunebook.diffusion.latent import (
     TextEncoderSpec,
     TextToImage,
     latents_of,
-    text_lengths,
 )
 from tunebook.diffusion.noise import Flow
 
@@ -46,6 +45,7 @@ def load(source: Pretrained) -> TextToImage:
         predict=_predict,
         init_sampler=partial(flux.init_sampler, folder, flow),
         guide=_guide,
+        trims_text=True,
     )
 
 
@@ -58,7 +58,9 @@ def _encode(pipeline: Any, text: str) -> dict[str, torch.Tensor]:
 
 def _predict(transformer: Any, batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
     """Returns the velocity. This model's time and output run from noise to picture."""
-    texts = [text[:length] for text, length in zip(batch["text"], text_lengths(batch), strict=True)]
+    texts = [
+        text[:length] for text, length in zip(batch["text"], batch["text_length"], strict=True)
+    ]
     time = (1000 - batch["timestep"]) / 1000
     answers = transformer(list(batch["noised"][:, :, None]), time, texts).sample
     return -torch.stack(answers)[:, :, 0].float()

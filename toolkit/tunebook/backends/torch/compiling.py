@@ -1,0 +1,107 @@
+"""`compile`: a model's blocks as compiled code, and the check that they compute the same."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from types import MethodType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from tunebook.backends.torch import distributed
+from tunebook.backends.torch.frozen import FrozenLinear
+from tunebook.errors import TunebookError
+from tunebook.training.streams import Floats
+from tunebook.training.task import CallbackError, Task
+
+# Each bucket needs code for training, for evaluation and for previews, and a UNet's blocks differ.
+# Beyond its limit, which is 8 by default, torch runs new shapes eagerly.
+_LIMITS = {"recompile_limit": 1024, "accumulated_recompile_limit": 1024}
+_CALL = "_compiled_call_impl"  # where `nn.Module.compile` leaves its work
+_ANY_SHAPE = (
+    "A resume of this run may not be exact to the bit, because its batches have many shapes, and "
+    "compiled kernels are tuned to the first. It has the same data and noise."
+)
+_CURE = "Train or resume with compile = False"
+
+
+class CompiledBlocks:
+    """Blocks of one kind share their compiled code, so a deep model is ready as soon as a shallow
+    one. They are compiled only within `in_use`, which leaves a user's model as it was."""
+
+    def __init__(self, model: nn.Module, task: Task) -> None:
+        # Dropout draws the numbers that it does eagerly, and no kernel is chosen by a clock.
+        options: dict[str, Any] = {"fallback_random": True}
+        if task.config.deterministic and "deterministic" in torch._inductor.list_options():
+            options["deterministic"] = True
+        if not task.has_few_shapes and _ANY_SHAPE not in task.inexact:
+            task.inexact.append(_ANY_SHAPE)
+        for layer in model.modules():  # which fetch and unpack their weights in Python
+            if isinstance(layer, FrozenLinear):
+                vars(layer)["forward"] = MethodType(
+                    torch.compiler.disable(type(layer).forward), layer
+                )
+        self._calls: dict[nn.Module, Any] = {
+            block: torch.compile(_caller(block), dynamic=not task.has_few_shapes, options=options)
+            for block in _innermost_blocks(model)
+            if vars(block).get(_CALL) is None
+        }
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        from torch._dynamo import config, exc
+
+        limits = {name: limit for name, limit in _LIMITS.items() if hasattr(config, name)}
+        for block, call in self._calls.items():
+            vars(block)[_CALL] = call
+        try:
+            with config.patch(limits):
+                yield
+        except (exc.TorchDynamoException, CallbackError) as error:
+            fault = error.__cause__ if isinstance(error, CallbackError) else error
+            if not isinstance(fault, exc.TorchDynamoException):
+                raise
+            cause = " ".join(str(fault).strip().partition("\n\n")[0].split())
+            raise TunebookError(f"the model cannot be compiled ({cause:.500}). {_CURE}") from fault
+        finally:
+            for block in self._calls:
+                vars(block).pop(_CALL, None)
+
+
+def _caller(block: Any) -> Any:
+    """torch compiles no frame of its own library by itself, such as `nn.Sequential`'s."""
+
+    def call(*given: Any, **named: Any) -> Any:
+        return block._call_impl(*given, **named)
+
+    return call
+
+
+def _innermost_blocks(model: nn.Module) -> list[nn.Module]:
+    """Returns the blocks that hold no others, or the model itself if it has none."""
+    blocks = [block for _, block in distributed.blocks(model)]
+    return [block for block in blocks if not any(distributed.blocks(block))] or [model]
+
+
+_Result = tuple[Floats, Mapping[str, torch.Tensor]]  # a step's losses, and each weight's gradient
+
+
+def refuse_other_result(eager: _Result, compiled: _Result, is_narrow: bool) -> None:
+    """Raises if a compiled step differs from the eager one by more than rounding explains."""
+    (losses, gradients), (other_losses, others) = eager, compiled
+    size = apart = 0.0
+    for name in gradients.keys() | others.keys():
+        pair = [found[name].to_dense() for found in (gradients, others) if name in found]
+        size += float(pair[0].norm()) ** 2
+        apart += float((pair[0] - pair[1] if pair[1:] else pair[0]).norm()) ** 2
+    gaps = {"losses": (np.abs(losses - other_losses).sum(), np.abs(losses).sum(), 0.03, 2e-3)}
+    gaps["gradients"] = apart**0.5, size**0.5, 0.3, 0.02
+    for what, (gap, whole, in_16_bits, in_32_bits) in gaps.items():
+        is_near = gap <= whole * (in_16_bits if is_narrow else in_32_bits) + 1e-12
+        # An eager result that is not finite has its own report. In float16, it is tried again.
+        if np.isfinite(whole) and not is_near:
+            share = f"by {gap / whole:.1%}" if whole and np.isfinite(gap) else "wholly"
+            raise TunebookError(
+                f"the compiled model's {what} differ from the eager model's {share}. {_CURE}"
+            )
