@@ -55,7 +55,7 @@ def test_torchs_compiler_gives_the_eager_result_and_leaves_the_model_as_it_was(t
 def test_blocks_share_their_code_in_every_bucket_and_in_previews(tune, stopped_at, graphs):
     torch._dynamo.config.recompile_limit, limit = 2, torch._dynamo.config.recompile_limit
     try:
-        how = {"backend": "torch", "compile": True, "checkpointed_blocks": 1, "evaluate_every": 0}
+        how = {"backend": "torch", "compile": True, "checkpointed_blocks": 1, "preview_every": 2}
         straight = tb.fit(tune("flux-dev", "straight", **how))
     finally:
         torch._dynamo.config.recompile_limit = limit

@@ -9,7 +9,7 @@ from tunebook.backends.torch import passes
 from tunebook.backends.torch.frozen import FrozenLinear
 from tunebook.diffusion import memory, parts
 
-LOOKS = {"steps": 3, "backend": "torch"}
+LOOKS = {"steps": 3, "evaluate_every": 3, "preview_every": 3, "preview_count": 2}
 
 
 @pytest.fixture
