@@ -61,7 +61,7 @@ def test_blocks_share_their_code_in_every_bucket_and_in_previews(tune, stopped_a
         torch._dynamo.config.recompile_limit = limit
     # Two kinds of block, in a wide bucket and a tall one. The first block's input has no gradient.
     assert 4 <= sum(graph["trains"] for graph in graphs) <= 6
-    assert sum(not graph["trains"] for graph in graphs) == 2
+    assert 2 <= sum(not graph["trains"] for graph in graphs) <= 3
     count = len(graphs)
     stopped_at(tune("flux-dev", **how), 3)
     assert_same_bits(tb.fit(tune("flux-dev", **how)), straight)

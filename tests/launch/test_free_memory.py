@@ -100,7 +100,7 @@ def test_a_step_that_runs_out_is_taken_again_with_the_next_plan(tune, card, monk
     running_out(monkeypatch, until_offloaded)
     with pytest.warns(tb.TunebookWarning, match="taken again with checkpointed_blocks") as told:
         assert_same_bits(tb.fit(tune(family, **LOOKS)), straight)
-    assert "offloaded_blocks" in str(told[-1].message)
+    assert any("offloaded_blocks" in str(each.message) for each in told)
 
 
 @pytest.mark.filterwarnings("ignore:A step ran out of memory")

@@ -26,6 +26,24 @@ def test_every_step_is_recorded_and_monitoring_starts_at_step_0(configure):
     assert run.held_out_loss() == {}
 
 
+@pytest.mark.parametrize(
+    ("given", "optimizer", "steps"),
+    [
+        ({}, "muon", 60),
+        ({"learning_rate": 2e-3}, "adamw", 150),
+        ({"optimizer": "adamw"}, "adamw", 150),
+    ],
+)
+def test_the_ddpm_has_muons_recipe_unless_a_rate_is_given(
+    model, photos, tmp_path, stopped_at, given, optimizer, steps
+):
+    quiet = {"evaluate_every": 0, "preview_every": 0}
+    run = stopped_at(tb.Config(model=model, data=photos, out=tmp_path / "run", **quiet, **given), 2)
+    assert (run.config.optimizer, run.config.steps) == (optimizer, steps)
+    branch = run.branch(2, tmp_path / "branch", learning_rate=1e-3, steps=3)
+    assert branch.config.optimizer == optimizer
+
+
 def test_fixed_loss_and_samples_change_only_when_the_weights_do(configure):
     frozen = tb.fit(configure("frozen", learning_rate=1e-30))
     assert len(set(frozen.fixed_loss().values())) == 1

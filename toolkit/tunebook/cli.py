@@ -184,6 +184,7 @@ def _precompute(config: str) -> None:
     _DEVICE,
     _setting("precision", "auto, float32, bfloat16 or float16"),
     _setting("deterministic", "use repeatable CUDA kernels"),
+    _setting("compile", "compile the model's blocks"),
     _setting("micro_batch_size", "examples in memory at a time"),
     _setting("memory_budget", 'such as 12GB, or "none"', type=str),
     _setting("offloaded_blocks", "blocks that stay in main memory"),

@@ -314,8 +314,11 @@ def _with_model(
     user_config = record.user_config
     # Two draws for each step between evaluations take about as long as those steps do at batch 1.
     draws = min(2 * (user_config.evaluate_every or FIXED_DRAWS), FIXED_DRAWS)
+    defaults = {**family.defaults, "evaluation_draws": draws}
+    if user_config.learning_rate or user_config.betas:  # which mean AdamW's, as in any trainer
+        defaults.pop("optimizer", None)
     # A run keeps the defaults that it began with, but the back end is each machine's own.
-    defaults = {**family.defaults, "evaluation_draws": draws, **record.defaults}
+    defaults = {"optimizer": "adamw"} | defaults | record.defaults
     needs_torch = user_config.workers > 1 or record.config.optimizer not in backends.ON_BOTH
     defaults["backend"] = "torch" if needs_torch else backends.default(family.denoisers)
     precision = models.safe_precision(user_config, pretrained.module)

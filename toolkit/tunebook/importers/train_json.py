@@ -154,7 +154,6 @@ def settings(values: dict[str, Any], folder: Path) -> dict[str, Setting]:
         "batch_size": Setting(loop.batch_size, "training_loop.batch_size"),
         "seed": Setting(file.seed, "seed"),
         "learning_rate": Setting(file.optimizer.learning_rate, "optimizer.learning_rate"),
-        "optimizer": Setting("adamw", "optimizer.name", is_copy=False),
         "weight_decay": Setting(decay, "optimizer.name", is_copy=False),
         "schedule": Setting("constant"),
         "warmup_steps": Setting(0),
