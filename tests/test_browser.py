@@ -57,9 +57,17 @@ def test_the_quickstart_stops_resumes_teaches_the_corgi_and_renders(lab, page, t
 
     # All this happens while a later cell awaits the end of the run.
     sees_the_curve_grow()
+
+    # Another cell works meanwhile.
+    cell = page.locator(".jp-CodeCell .cm-content").first
+    cell.fill("print('answer', 6 * 7)")
+    cell.press("Control+Enter")
+    expect(page.get_by_text("answer 42")).to_be_visible()
+    run = tb.Run(tmp_path / "lab/runs/corgi")
+    assert run.status.state == "running"
+
     page.get_by_role("button", name="Stop").click()
     expect(status).to_contain_text("stopped")
-    run = tb.Run(tmp_path / "lab/runs/corgi")
     stopped = run.status.step
     assert 0 < stopped == max(run.checkpoints()) < 60
     expect(status).to_contain_text(f"step {stopped} of 60")
@@ -71,12 +79,6 @@ def test_the_quickstart_stops_resumes_teaches_the_corgi_and_renders(lab, page, t
     assert step_shown() > stopped
     steps = run.metrics()["step"].tolist()
     assert steps == list(range(1, len(steps) + 1))
-
-    # Another cell works meanwhile.
-    cell = page.locator(".jp-CodeCell .cm-content").first
-    cell.fill("print('answer', 6 * 7)")
-    cell.press("Control+Enter")
-    expect(page.get_by_text("answer 42")).to_be_visible()
     page.context.browser.close()
     lab.stop_kernels()  # or a dashboard would go on drawing, on the core that trains
 
