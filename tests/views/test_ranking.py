@@ -10,8 +10,9 @@ from tunebook.diffusion.views import ODD
 from tunebook.diffusion.views.batch import by_timestep, usual_losses
 from tunebook.runs import metrics
 from tunebook.runs.reader import as_run
+from tunebook.views import ranking as ranking_view
 from tunebook.views.chart import peaks
-from tunebook.views.ranking import EASY, HARD
+from tunebook.views.ranking import EASY, HARD, ranking, ranking_table
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +59,44 @@ def test_each_pictures_factor_is_found_whatever_timesteps_it_drew(logged):
     assert flagged == {(0, HARD), (1, EASY)}
     assert sum(rank.seen for rank in ranks.values()) == 800
     assert ranks[0].high / ranks[0].ratio == pytest.approx(np.exp(0.2 / np.sqrt(80)), rel=0.01)
+
+
+def test_a_page_of_some_examples_numbers_them_by_their_places_among_all(logged, monkeypatch):
+    monkeypatch.setattr(ranking_view, "_CHUNK", 3)
+    monkeypatch.setattr(ranking_view, "PAGE", 4)
+    run = as_run(logged([9, 1.3, 1.2, 1.1, 1, 0.9, 0.8, 0.75, 0.7, 0.1], noise=0))
+    monkeypatch.setattr("tunebook.diffusion.views.similarity.colour_outliers", lambda _: [])
+    ranks = ranking(run)
+
+    def listed(every, chosen, page=1):
+        rows = ranking_table(run, every, chosen, page).rows
+        return [(int(place), int(path[:3])) for place, path in (r.name.split(". ") for r in rows)]
+
+    assert [int(rank.path[:3]) for rank in ranks] == list(range(10))
+    assert listed(ranks, ranks, 3) == [(9, 8), (10, 9)]
+    assert listed(ranks, ranks[::-1], 2) == [(6, 5), (5, 4), (4, 3), (3, 2)]
+    assert listed(ranks, ranks.flagged()) == [(1, 0), (10, 9)]
+    others = ranks.without([ranks[0].index, ranks[4].index])
+    assert listed(others, others[2:].flagged()) == [(8, 9)]
+    assert others.limits() == pytest.approx((ranks[-1].low, ranks[1].high))
+
+
+@pytest.mark.parametrize("apart", [1, 10**9])
+def test_examples_of_your_own_data_are_ranked_however_far_apart_their_indices(tmp_path, apart):
+    torch = pytest.importorskip("torch")
+    model, data = torch.nn.Linear(1, 1), torch.ones(8, 1)
+    run = tb.train(model, data, lambda model, x: model(x)[:, 0], out=tmp_path / "run", steps=1)
+    (run.folder / metrics.NAME).unlink()
+    for step in range(1, 61):
+        examples = [7, 2, 5] if step % 2 else [5, 7]
+        lists = {"example": [apart * n for n in examples], "example_loss": examples}
+        metrics.append(run.folder, step_line(step, **lists))
+    ranks = run.ranking()
+    assert isinstance(ranks, list)
+    assert [(rank.path, rank.seen) for rank in ranks] == [
+        (f"example {apart * n}", seen) for n, seen in [(7, 60), (5, 60), (2, 30)]
+    ]
+    assert [rank.ratio for rank in ranks] == pytest.approx([7 / 5, 1, 2 / 5], rel=0.01)
 
 
 @pytest.mark.parametrize("steps", [1, 2, 3, 5, 8, 20, 60])

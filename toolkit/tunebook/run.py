@@ -376,7 +376,7 @@ class Run:
         of training, or to a diffusion timestep, is taken out."""
         from tunebook.views.ranking import ranking
 
-        return ranking(self._reader)
+        return list(ranking(self._reader))
 
     def mistakes(self, step: Step = "best") -> "list[Mistake]":
         """Returns the held-out examples of a run of `tb.train`, with the highest loss first. Each

@@ -70,8 +70,11 @@ def _sample_players(run: RunReader, step: int) -> str:
 def _thumbnails(run: RunReader, indices: Sequence[int]) -> dict[int, Pixels | str]:
     """Returns each example as it was shown when it was last trained on."""
     log, found = run.log.table(), dict[int, Pixels | str]()
+    rows, slots = np.nonzero(np.isin(log["example"], indices))  # one pass, since a log is long
+    drawn = log["example"][rows, slots]
     for index in indices:
-        row, slot = np.argwhere(log["example"] == index)[-1]
+        last = np.flatnonzero(drawn == index)[-1]
+        row, slot = rows[last], slots[last]
         with suppress(DamagedError):
             stills = [
                 items.still(items.read(p)) for p in run.batch(int(log["step"][row])).files[slot]

@@ -2,10 +2,10 @@
 such as a timestep, is taken out first."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self, overload
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -24,9 +24,10 @@ HARD, EASY = "far harder than the rest", "far easier than the rest"
 _DRAWS, _DRAWS_AN_EXAMPLE = 40_000, 20  # the latest count, whichever is more
 _MARGIN = math.log(1.35)
 _GAP, _FAR = math.log(2), math.log(4)  # between two neighbours; and from the median example
+_CHUNK = 50_000  # examples that are Python objects at one time
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Rank:
     path: str
     ratio: float  # its loss over the median example's, under the same conditions
@@ -37,50 +38,150 @@ class Rank:
     index: int  # in the run's record, or for `tb.train` in its data
 
 
-def ranking(run: RunReader, first: int | None = None, last: int | None = None) -> list[Rank]:
+@dataclass(frozen=True, eq=False)
+class Ranking(Sequence[Rank]):
+    """Ranks as arrays with a row for each example. A `Rank` is made only when it is read, since a
+    page shows twelve and a run may have a million."""
+
+    names: Callable[[Sequence[int]], Mapping[int, str]]
+    indices: NDArray[Any]
+    effects: NDArray[Any]  # the logarithms of the ratios
+    errors: NDArray[Any]
+    seen: NDArray[Any]
+    flags: NDArray[np.object_]  # tuples
+    rows: NDArray[Any]  # those that it lists, in order. A row's number is its place, from 0
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @overload
+    def __getitem__(self, at: int) -> Rank: ...
+    @overload
+    def __getitem__(self, at: slice | NDArray[np.bool_]) -> Self: ...
+    def __getitem__(self, at: int | slice | NDArray[np.bool_]) -> Rank | Self:
+        if isinstance(at, slice | np.ndarray):
+            return replace(self, rows=self.rows[at])
+        return next(self._ranks(self.rows[[at]]))
+
+    def __iter__(self) -> Iterator[Rank]:
+        for rows in _chunks(self.rows):
+            yield from self._ranks(rows)
+
+    def _ranks(self, rows: NDArray[Any]) -> Iterator[Rank]:
+        indices, effects, errors = (
+            self.indices[rows].tolist(),
+            self.effects[rows],
+            self.errors[rows],
+        )
+        paths = map(self.names(indices).__getitem__, indices)
+        ratios, lows, highs = (np.exp(effects + away * errors).tolist() for away in (0, -2, 2))
+        seen, flags = self.seen[rows].tolist(), self.flags[rows].tolist()
+        return map(Rank, paths, ratios, lows, highs, seen, flags, indices)
+
+    def flagged(self) -> Self:
+        return self[self.flags.astype(bool)[self.rows]]
+
+    def without(self, indices: Sequence[int]) -> Self:
+        """Returns the ranking of the other examples, whose places close up."""
+        rows = self.rows[~np.isin(self.indices[self.rows], indices)]
+        columns = self.indices, self.effects, self.errors, self.seen, self.flags
+        indices_left, effects, errors, seen, flags = (column[rows] for column in columns)
+        places = np.arange(len(rows))
+        return type(self)(self.names, indices_left, effects, errors, seen, flags, places)
+
+    def limits(self) -> tuple[float, float]:
+        """Returns the lowest `low` and the highest `high`."""
+        effects, margins = self.effects[self.rows], 2 * self.errors[self.rows]
+        return math.exp((effects - margins).min()), math.exp((effects + margins).max())
+
+
+def _chunks(values: NDArray[Any]) -> list[NDArray[Any]]:
+    return np.split(values, range(_CHUNK, len(values), _CHUNK))
+
+
+def ranking(run: RunReader, first: int | None = None, last: int | None = None) -> Ranking:
     """Returns the examples that these steps trained on, hardest first."""
     run.require(run.job.read_batch, "record of its examples")
+    names = run.record.example_names
+    indices, counts, effects, errors = _fit(run, _rows_to_rank(run, first, last))
+    flags = _flags(run, indices, effects, errors)
+    order = np.argsort(-effects, kind="stable")
+    columns = (column[order] for column in (indices, effects, errors, counts, flags))
+    indices, effects, errors, counts, flags = columns
+    return Ranking(names, indices, effects, errors, counts, flags, np.arange(len(order)))
+
+
+def _rows_to_rank(run: RunReader, first: int | None, last: int | None) -> slice:
+    """Returns the latest rows of the log within these steps, back to a change of code or data."""
     table = run.log.table()
     end = run.log.last_step() if last is None else min(last, run.log.last_step())
     cuts = [step + 1 for step in run.record.ranking_cuts if step < end]
     rows = between(table["step"], max([first or 0, *cuts]), last)
     count = int(np.nanmax(table["example"][rows][-1000:], initial=0)) + 1
     most = max(_DRAWS, _DRAWS_AN_EXAMPLE * count) // max(table["example"].shape[1], 1) + 1
-    rows = slice(max(rows.start, rows.stop - most), rows.stop)
-    drawn, losses = np.nan_to_num(table["example"][rows]).astype(int), table["example_loss"][rows]
-    is_logged = ~np.isnan(losses)  # a step with fewer examples is padded
-    column = (
-        table[run.record.LOG_COLUMNS[0]][rows] if run.record.LOG_COLUMNS else np.zeros(drawn.shape)
-    )
-    names = run.example_names(np.unique(drawn[is_logged]).tolist())
-    is_ranked = np.isin(drawn, list(names)) & is_logged
-    if run.record.LOG_COLUMNS:  # there, a loss of zero is of a crop that its mask blanks
-        is_ranked &= losses > 0
-    if not is_ranked.any():
-        return []
-    steps = np.broadcast_to(table["step"][rows, None], is_ranked.shape)[is_ranked]
-    indices, which, counts = np.unique(drawn[is_ranked], return_inverse=True, return_counts=True)
-    basis = _basis(column[is_ranked], steps)
-    effects, errors = _effects(np.log(_positive(losses[is_ranked])), basis, which, counts)
-    effects -= np.median(effects)
+    return slice(max(rows.start, rows.stop - most), rows.stop)
 
-    marked = views_of(run).flags(run, indices.tolist())
+
+def _fit(run: RunReader, rows: slice) -> tuple[NDArray[Any], ...]:
+    """Returns the examples' indices in ascending order, and for each one how often these rows of
+    the log drew it, its log loss above the median example's, and the standard error of that."""
+    table, columns = run.log.table(), run.record.LOG_COLUMNS
+    losses = table["example_loss"][rows]
+    # A step with fewer examples is padded. With a column, a loss of zero is of a crop that its mask
+    # blanks.
+    is_ranked = losses > 0 if columns else ~np.isnan(losses)
+    drawn = table["example"][rows][is_ranked].astype(int)
+    indices, counts = np.unique(drawn, return_counts=True)
+    is_named = np.concatenate(
+        [np.isin(chunk, list(run.example_names(chunk.tolist()))) for chunk in _chunks(indices)]
+    )
+    if not is_named.all():
+        indices, counts = indices[is_named], counts[is_named]
+        is_ranked[is_ranked.copy()] = is_drawn = np.isin(drawn, indices)
+        drawn = drawn[is_drawn]
+    if not len(indices):
+        return indices, counts, np.zeros(0), np.zeros(0)
+    which = _positions(drawn, indices)
+    per_step = is_ranked.sum(axis=1)
+    stage = np.repeat(np.cumsum(per_step) - per_step, per_step) / len(drawn)
+    level = np.zeros(1)
+    if columns:
+        column = table[columns[0]][rows][is_ranked]
+        level = np.searchsorted(np.sort(column), column) / len(column)
+    basis, terms = _basis(level, stage)
+    del drawn, stage  # each is 8 MB for a million draws
+    effects, errors = _effects(np.log(_positive(losses[is_ranked])), basis, terms, which, counts)
+    return indices, counts, effects - np.median(effects), errors
+
+
+def _positions(drawn: NDArray[Any], indices: NDArray[Any]) -> NDArray[Any]:
+    """Returns where each draw is among the sorted indices."""
+    span = int(indices[-1]) - int(indices[0]) + 1
+    if span > 4 * len(drawn):
+        return np.searchsorted(indices, drawn)
+    positions = np.zeros(span, int)  # among a million, a search takes twenty times as long
+    positions[indices - indices[0]] = np.arange(len(indices))
+    return np.asarray(positions[drawn - indices[0]])
+
+
+def _flags(
+    run: RunReader, indices: NDArray[Any], effects: NDArray[Any], errors: NDArray[Any]
+) -> NDArray[np.object_]:
+    """Returns a tuple of flags for each of these examples, whose indices ascend."""
+    flags = np.empty(len(indices), object)
+    flags.fill(())
+    if not len(indices):
+        return flags
     share = min(max(2.5 / len(indices), 0.05), 0.25)
     easy, hard = np.quantile(effects, [share, 1 - share])
     hard = min(hard, _hardest_of_the_rest(effects))
-    ranks = []
-    for at in np.argsort(-effects, kind="stable"):
-        index, effect, error = int(indices[at]), float(effects[at]), float(errors[at])
-        flags = []
-        if effect - error > hard + _MARGIN:
-            flags.append(HARD)
-        if effect + error < easy - _MARGIN:
-            flags.append(EASY)
-        if index in marked:
-            flags.append(marked[index])
-        ratio, low, high = (math.exp(effect + away * error) for away in (0, -2, 2))
-        ranks.append(Rank(names[index], ratio, low, high, int(counts[at]), tuple(flags), index))
-    return ranks
+    for at in np.flatnonzero(effects - errors > hard + _MARGIN):
+        flags[at] += (HARD,)
+    for at in np.flatnonzero(effects + errors < easy - _MARGIN):
+        flags[at] += (EASY,)
+    for index, flag in views_of(run).flags(run, indices.tolist()).items():
+        flags[np.searchsorted(indices, index)] += (flag,)
+    return flags
 
 
 def _hardest_of_the_rest(effects: NDArray[Any]) -> float:
@@ -100,30 +201,43 @@ def _positive(losses: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(losses - losses.min() + (0.01 * (losses.mean() - losses.min()) or 1))
 
 
-def _basis(column: NDArray[Any], steps: NDArray[Any]) -> NDArray[Any]:
+def _basis(level: NDArray[Any], stage: NDArray[Any]) -> tuple[NDArray[Any], int]:
     """Returns terms whose sums are the curves that log loss may follow: straight pieces over the
-    job's column, and once there are draws enough, a fall in the course of training."""
-    level, stage = (np.searchsorted(np.sort(x), x)[:, None] / len(x) for x in (column, steps))
-    pieces = min(max(len(level) // 16, 1), 11)
+    job's column, and once there are draws enough, a fall in the course of training.
+
+    `level` and `stage` are the shares of the draws that have a lower column and an earlier step.
+    A job without a column has one level, of zero, which makes most terms zero throughout. So the
+    result is the others as (terms, draws), and the number of all.
+    """
+    pieces = min(max(len(stage) // 16, 1), 11)
     # Loss is steepest at the lowest timesteps, so the pieces are shortest there.
-    columns = [(1 - np.abs(level**0.7 * pieces - np.arange(pieces + 1))).clip(0)]
-    if len(level) >= 100:
-        columns += [stage**i * level**j for i in (0.5, 1) for j in (0, 1, 2)]
-    return np.hstack(columns)
+    place = level**0.7 * pieces
+    factors = [(0.0, (1 - np.abs(place - piece)).clip(0)) for piece in range(pieces + 1)]
+    if len(stage) >= 100:
+        factors += [(i, level**j) for i in (0.5, 1) for j in (0, 1, 2)]
+    used = [(power, factor) for power, factor in factors if factor.any()]
+    basis = np.empty((len(used), len(stage)))
+    for term, (power, factor) in zip(basis, used, strict=True):
+        np.multiply(stage**power, factor, out=term)
+    return basis, len(factors)
 
 
 def _effects(
-    values: NDArray[Any], basis: NDArray[Any], which: NDArray[Any], counts: NDArray[Any]
+    values: NDArray[Any],
+    basis: NDArray[Any],
+    terms: int,
+    which: NDArray[Any],
+    counts: NDArray[Any],
 ) -> tuple[NDArray[Any], NDArray[Any]]:
     """Returns each example's mean above the common curve, and its standard error. The means and the
     curve are fitted in turn, so a hard example does not bend the curve."""
-    solve, effects = np.linalg.pinv(basis.T @ basis, hermitian=True), np.zeros(len(counts))
+    solve, effects = np.linalg.pinv(basis @ basis.T, hermitian=True), np.zeros(len(counts))
     for _ in range(8):
         # Damped, or examples that were seen once would explain everything.
         steady = (effects * counts / (counts + 0.5))[which]
-        above = values - basis @ (solve @ (basis.T @ (values - steady)))
+        above = values - (solve @ (basis @ (values - steady))) @ basis
         effects = np.bincount(which, above) / counts
-    spare = len(values) - len(counts) - basis.shape[1]
+    spare = len(values) - len(counts) - terms
     left = above - effects[which]
     deviation = math.sqrt(left @ left / spare) if spare >= 10 else max(float(above.std()), 0.5)
     return effects, deviation / np.sqrt(counts)
@@ -143,8 +257,8 @@ def plot_ranking(
 
 def ranking_table(
     run: RunReader,
-    ranks: Sequence[Rank],
-    chosen: Sequence[Rank],
+    ranks: Ranking,
+    chosen: Ranking,
     page: int,
     buttons: Mapping[int, str] | None = None,
 ) -> Table:
@@ -152,17 +266,17 @@ def ranking_table(
     index."""
     terms = words_of(run)
     title = f"{terms.example.capitalize()}s by loss{terms.ranked}: look at both ends, and at flags"
-    if not (shown := style.paged(chosen, page, PAGE)):
+    if not (shown := list(style.paged(chosen, page, PAGE))):
         return Table(title, [], "Nothing is flagged" if ranks else "No steps yet")
     thumbnails = views_of(run).thumbnails(run, [rank.index for rank in shown])
-    places = {rank.index: place for place, rank in enumerate(ranks, 1)}
+    places = chosen.rows[(int(page) - 1) * PAGE :] + 1
     rows = []
-    for rank in shown:
+    for rank, place in zip(shown, places, strict=False):
         pictures, text = thumbnail_of(thumbnails.get(rank.index))
         seen = f"seen {counted(rank.seen, 'time')}"
         rows.append(
             Row(
-                f"{places[rank.index]}. {rank.path}",
+                f"{place}. {rank.path}",
                 note=", ".join(rank.flags) or seen,
                 text=text,
                 pictures=pictures,
@@ -174,10 +288,11 @@ def ranking_table(
                 controls=buttons[rank.index] if buttons else "",
             )
         )
-    low, high = min(0.7, *(rank.low for rank in ranks)), max(1.4, *(rank.high for rank in ranks))
+    lowest, highest = ranks.limits()
+    low, high = min(0.7, lowest), max(1.4, highest)
     label = f"loss ÷ the median {terms.example}'s, ± 2 standard errors"
     axis = Axis(label, 1, (low / 1.08, high * 1.08), is_log=True, tick_format="{x:g}×")
-    flagged = sum(bool(rank.flags) for rank in ranks)
+    flagged = len(ranks.flagged())
     hint = f"{style.page_words(chosen, page, PAGE)}; {flagged:,} flagged. {terms.hard}"
     return Table(title, rows, hint, axis)
 
@@ -188,10 +303,10 @@ def show_ranking(page: Page, run: RunReader, start: Brancher) -> None:
         order = page.select("Show", {k: k for k in ("hardest first", "easiest first", "flagged")})
         key = run.log.position(), stretch
         ranks = page.cached("ranks", key, lambda: ranking(run, *stretch))
-        chosen = [rank for rank in ranks if rank.flags or order != "flagged"]
+        chosen = ranks.flagged() if order == "flagged" else ranks
         chosen = chosen[::-1] if order == "easiest first" else chosen
         number = page.pager(len(chosen), PAGE, of=order)
-    listed = style.paged(chosen, number, PAGE)
+    listed = list(style.paged(chosen, number, PAGE))
     offered, buttons = views_of(run).buttons(run, [rank.index for rank in listed]), {}
     for rank in listed:
         actions = dict(offered.get(rank.index, {}))

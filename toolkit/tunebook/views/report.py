@@ -127,10 +127,9 @@ def _scores(run: RunReader) -> Iterator[str]:
 
 
 def _ranking(run: RunReader) -> Iterator[str]:
-    left_out = run.record.left_out
-    ranks = [rank for rank in ranking(run) if rank.index not in left_out]
+    ranks = ranking(run).without(run.record.left_out)
     yield image(ranking_view.ranking_table(run, ranks, ranks, 1).figure(), "The hardest examples")
-    if flagged := [rank for rank in ranks[ranking_view.PAGE :] if rank.flags]:
+    if flagged := ranks[ranking_view.PAGE :].flagged():
         yield image(
             ranking_view.ranking_table(run, ranks, flagged, 1).figure(), "Other flagged examples"
         )
