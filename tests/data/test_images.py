@@ -203,3 +203,40 @@ def test_a_large_picture_is_thinned_out_where_a_small_one_is_enough(tmp_path, mo
     assert (small.size, size) == ((1536, 1024), (3072, 2048))
     assert_upright(np.asarray(small)[::32, ::32].astype(int))
     assert images.decode(file.read_bytes())[0].size == size
+
+
+def verdict(read, raw):
+    try:
+        return read(raw)
+    except ValueError as error:
+        return str(error)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"restart_marker_blocks": 3},
+        {"progressive": True},
+        {"format": "MPO", "save_all": True, "append_images": [Image.fromarray(STORED[3])]},
+    ],
+)
+def test_a_damaged_jpeg_is_checked_as_decoding_all_of_it_would_judge_it(options):
+    chance, file = np.random.default_rng(0), io.BytesIO()
+    noise = Image.fromarray(chance.integers(0, 256, (40, 56, 3), np.uint8))
+    noise.save(file, **{"format": "JPEG"} | options)
+    whole, verdicts = file.getvalue(), set()
+    with images.strict():
+        for at in chance.integers(0, len(whole), 150):
+            for damaged in (
+                whole[:at],
+                whole[:at] + b"\xff\xd9",
+                whole[:at] + whole[at + 30 :],
+                whole[:at] + chance.bytes(2) + whole[at + 2 :],
+                whole[:at] + b"\xff" + chance.bytes(1) + whole[at + 2 :],
+            ):
+                expected = verdict(lambda raw: images.decode(raw, at_least=64)[1], damaged)
+                assert verdict(images.checked_size, damaged) == expected
+                verdicts.add(expected)
+    assert (56, 40) in verdicts
+    assert any("damaged" in found for found in verdicts)

@@ -1,9 +1,10 @@
 """Decoding a picture as a viewer shows it: upright, in sRGB, on white."""
 
 import io
+import re
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
@@ -35,6 +36,12 @@ _TOO_LARGE = f"has more than the limit of {MAX_PIXELS // 10**6} megapixels; scal
 _LARGE = 32_000_000
 _decoding_large = threading.Lock()
 _END = b"\xff\xd9"  # of a JPEG
+_START_OF_SCAN = 0xDA
+# What comes before the scan of a sequential JPEG: its frame, tables, comments and metadata.
+_PLAIN_SEGMENTS = {0xC0, 0xC1, 0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)}
+# Within a scan, FF is followed only by a stuffed zero, a restart marker or more FF.
+_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
+_SMALL = 64  # pixels on a side, at which a picture is decoded only to find its faults
 # Editors and ComfyUI embed megabytes of text, and Pillow stops at 1 MiB in one chunk.
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
 
@@ -64,6 +71,44 @@ def decode(
     With `at_least`, a JPEG may decode at a smaller size, which is quicker and reads as much of it.
     A `mask` comes back in grey: its transparency if it is a cut-out, or else its brightness.
     """
+    flat, size, orientation = _load(raw, at_least, _to_mask if mask else to_srgb)
+    flat.info.clear()  # the rest of its EXIF may be broken
+    flat.getexif()[ExifTags.Base.Orientation] = orientation
+    ImageOps.exif_transpose(flat, in_place=True)
+    return flat, size
+
+
+def checked_size(raw: bytes) -> Size:
+    """Returns the size that `decode` gives, or raises what it raises, with less work.
+
+    A JPEG decoder objects to bad markers and tables, and to data that ends too soon, but takes any
+    bits within a scan for pixels. So if the scan is all there, it gets the file without those bits.
+    """
+    if emptied := _with_empty_scan(raw):
+        with suppress(ValueError):
+            return _load(emptied, _SMALL, lambda image: image)[1]
+    return _load(raw, _SMALL, to_srgb)[1]
+
+
+def _with_empty_scan(raw: bytes) -> bytes | None:
+    """Returns a JPEG without its coded pixels, if they are one scan up to the end marker."""
+    if not raw.startswith(b"\xff\xd8"):
+        return None
+    at = 2
+    while raw[at : at + 1] == b"\xff" and len(header := raw[at + 1 : at + 4]) == 3:
+        marker, at = header[0], at + 2 + int.from_bytes(header[1:])
+        if marker == _START_OF_SCAN:
+            end = _MARKER.search(raw, at)
+            return raw[:at] + raw[end.start() :] if end and end[0] == _END else None
+        if marker not in _PLAIN_SEGMENTS:
+            break
+    return None
+
+
+def _load(
+    raw: bytes, at_least: int | None, flatten: Callable[[Image.Image], Image.Image]
+) -> tuple[Image.Image, Size, int]:
+    """Returns the flattened picture as it is stored, its size as displayed, and its orientation."""
     if not raw:
         raise ValueError("is empty; replace or remove it")
     try:
@@ -82,7 +127,7 @@ def decode(
             if is_large and at_least and (step := min(image.size) // max(2 * at_least, 1024)) > 1:
                 smaller = image.width // step, image.height // step
                 image = image.resize(smaller, Image.Resampling.NEAREST)
-        flat = _to_mask(image) if mask else to_srgb(image)
+        flat = flatten(image)
     except Image.DecompressionBombError:
         raise ValueError(_TOO_LARGE) from None
     except UnidentifiedImageError:
@@ -93,10 +138,7 @@ def decode(
         raise
     except Exception as error:  # each decoder has its own idea of what to raise
         raise ValueError(f"is cut short or damaged ({error}); replace or remove it") from error
-    flat.info.clear()  # the rest of its EXIF may be broken
-    flat.getexif()[ExifTags.Base.Orientation] = orientation
-    ImageOps.exif_transpose(flat, in_place=True)
-    return flat, (height, width) if orientation in (5, 6, 7, 8) else (width, height)
+    return flat, (height, width) if orientation in (5, 6, 7, 8) else (width, height), orientation
 
 
 def crop(image: Image.Image, size: Size, place: float = 0.5, flip: bool = False) -> Pixels:

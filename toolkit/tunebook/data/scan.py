@@ -55,7 +55,7 @@ class Medium:
 
 def _read_picture(file: DataFile) -> Iterator[DataFile]:
     raw, digest = images.read_bytes(file.file)
-    _, (width, height) = images.decode(raw, at_least=64)
+    width, height = images.checked_size(raw)
     yield replace(file, digest=digest, width=width, height=height)
 
 
