@@ -57,9 +57,9 @@ class Ranking(Sequence[Rank]):
     @overload
     def __getitem__(self, at: int) -> Rank: ...
     @overload
-    def __getitem__(self, at: slice | NDArray[np.bool_]) -> Self: ...
-    def __getitem__(self, at: int | slice | NDArray[np.bool_]) -> Rank | Self:
-        if isinstance(at, slice | np.ndarray):
+    def __getitem__(self, at: slice) -> Self: ...
+    def __getitem__(self, at: int | slice) -> Rank | Self:
+        if isinstance(at, slice):
             return replace(self, rows=self.rows[at])
         return next(self._ranks(self.rows[[at]]))
 
@@ -79,7 +79,7 @@ class Ranking(Sequence[Rank]):
         return map(Rank, paths, ratios, lows, highs, seen, flags, indices)
 
     def flagged(self) -> Self:
-        return self[self.flags.astype(bool)[self.rows]]
+        return replace(self, rows=self.rows[self.flags.astype(bool)[self.rows]])
 
     def without(self, indices: Sequence[int]) -> Self:
         """Returns the ranking of the other examples, whose places close up."""
