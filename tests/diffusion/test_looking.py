@@ -6,13 +6,15 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from PIL import Image, ImageFilter
+from PIL import Image, ImageFilter, ImageOps
 
 import tunebook as tb
 from tests.helpers import ROOT
 from tunebook.cli import main
 from tunebook.data import looks
+from tunebook.data.data_file import DataFile
 from tunebook.diffusion import embeddings
+from tunebook.runs import arrays, cache
 
 DATA = ROOT / "data"
 
@@ -91,6 +93,26 @@ def test_pictures_of_unrelated_things_are_not_flagged(chow, tmp_path):
     report = tb.check(style, look=True)
     assert not flagged(report, "outlier")
     assert "share no subject" in repr(report)
+
+
+def test_copies_are_found_among_neighbours_and_a_damaged_search_is_made_again(monkeypatch):
+    dog, other = (Image.open(DATA / f"corgi/0{n}.jpg") for n in (0, 3))
+    part = dog.crop(tuple(np.multiply(dog.size * 2, (0.1, 0.2, 0.9, 0.9)).astype(int)))
+    pictures = {"dog": dog, "other": other, "part": part, "turned": ImageOps.mirror(other)}
+    files = [
+        DataFile(name, digest=name, width=picture.width, height=picture.height)
+        for name, picture in pictures.items()
+    ]
+    for entry, picture in zip(looks.entries(files), pictures.values(), strict=True):
+        arrays.write(entry, {"vector": np.full(4, 0.5), **looks.measure(picture)})
+    for _ in range(2):
+        monkeypatch.setattr(looks, "_last", {})
+        assert [str(p) for p in looks.judge(files).problems if "copy" in p.message] == [
+            "part: is a cropped copy of dog",
+            "turned: is a mirrored copy of other",
+        ]
+        for entry in sorted((cache.folder() / "copies").iterdir())[::2]:
+            entry.write_bytes(b"")
 
 
 def test_neighbours_are_found_without_all_the_cosines_in_memory():

@@ -1,8 +1,10 @@
 """What a look at a folder finds, from the cached embeddings: the picture that does not belong,
 copies and blur. It needs no framework. docs/measurements.md says how the limits were chosen."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +25,7 @@ APART = 0.5  # of the median likeness, below which a picture does not belong
 _ONE_SUBJECT = 0.45  # the median likeness; photos of a subject reach 0.59, and unrelated ones 0.36
 _COPY, _BLURRED, _SCALED_UP = 0.85, 1.5, 1.25
 _FEWEST, _NEIGHBOURS, _ROWS_AT_A_TIME = 4, 4, 256
+_THUMBNAILS = 4096  # that are kept in memory, at 9 kB each
 
 
 @dataclass(frozen=True)
@@ -196,6 +199,7 @@ def _originals(
 ) -> dict[int, tuple[int, similarity.Match]]:
     """Maps each copy to its original. Of two that show the same, that is the larger."""
 
+    @lru_cache(_THUMBNAILS)
     def grey(at: int) -> Image.Image:
         return Image.fromarray(arrays.read(pictures[at].entry)["grey"].astype(np.uint8))
 
@@ -209,14 +213,26 @@ def _originals(
         if others := [other for other in close if not (picture.is_clip or pictures[other].is_clip)]:
             key = (pictures[one].entry.name for one in (at, *others))
             wanted[at] = others, cache.path("copies", *key)
-    absent = [at for at, (_, entry) in wanted.items() if cache.find(entry) is None]
+    stored = {at: cache.find(entry) for at, (_, entry) in wanted.items()}
+    matches = {at: found["matches"] for at, found in stored.items() if found}
+    absent = [at for at in wanted if at not in matches]
+    seekers = defaultdict(list)
+    for at in absent:
+        for other in wanted[at][0]:
+            seekers[other].append(at)
+    searched: dict[tuple[int, int], similarity.Match] = {}
     for at in track(absent, "Seeking copies"):
-        matches = [similarity.find_part(grey(at), grey(other)) for other in wanted[at][0]]
-        arrays.write(wanted[at][1], {"matches": np.array(matches, np.float32)})
+        others, entry = wanted[at]
+        for other in others:  # which is searched only once, for all that may be parts of it
+            if parts := seekers.pop(other, None):
+                found_parts = similarity.find_parts(map(grey, parts), grey(other))
+                searched.update(zip(((part, other) for part in parts), found_parts, strict=True))
+        matches[at] = np.array([searched.pop((at, other)) for other in others], np.float32)
+        arrays.write(entry, {"matches": matches[at]}, sync=False)
 
     def pairs() -> Iterator[tuple[int, int, similarity.Match]]:
-        for at, (others, entry) in wanted.items():
-            rows = arrays.read(entry)["matches"].tolist()
+        for at, (others, _) in wanted.items():
+            rows = matches[at].tolist()
             for other, (score, share, is_mirrored) in zip(others, rows, strict=True):
                 if score >= _COPY:
                     is_swapped = share >= 0.9 and rank(at) < rank(other)

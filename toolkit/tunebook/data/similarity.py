@@ -2,8 +2,9 @@
 keeps together, odd colours, and whether one picture is a part of another."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -123,29 +124,45 @@ class Match(NamedTuple):
     is_mirrored: bool
 
 
-def find_part(part: Image.Image, whole: Image.Image) -> Match:
-    """Returns the place in `whole` that is most like `part`. Both are grey."""
-    sides = part, ImageOps.mirror(part)
-    coarse = np.stack([_unit_edges(side, _COARSE) for side in sides], axis=1)
-    largest = min(whole.width / part.width, whole.height / part.height)
-    found = (_best_place(coarse, whole, np.multiply(part.size, largest * s)) for s in _SCALES)
-    score, is_mirrored, box = max(found)
-    if score > _HOPELESS:
-        score, box = _refined(_unit_edges(sides[is_mirrored], _FINE), whole, box)
-    share = (box[2] - box[0]) * (box[3] - box[1]) / (whole.width * whole.height)
-    return Match(score, share, bool(is_mirrored))
+def find_parts(parts: Iterable[Image.Image], whole: Image.Image) -> Iterator[Match]:
+    """Yields the place in `whole` that is most like each part. All are grey."""
+    # Parts of one shape are sought among the same windows, and cutting those is most of the work.
+    windows = lru_cache(2 * len(_SCALES))(partial(_windows, whole))
+    for part in parts:
+        sides = part, ImageOps.mirror(part)
+        coarse = np.stack([_unit_edges(side, _COARSE) for side in sides], axis=1)
+        largest = min(whole.width / part.width, whole.height / part.height)
+        sizes = np.multiply(part.size, largest * _SCALES[:, None])
+        grids = np.maximum(np.rint(whole.size / sizes * _COARSE), _COARSE).astype(int).tolist()
+        score, is_mirrored, box = max(_best_place(coarse, windows(*grid)) for grid in grids)
+        if score > _HOPELESS:
+            score, box = _refined(_unit_edges(sides[is_mirrored], _FINE), whole, box)
+        share = (box[2] - box[0]) * (box[3] - box[1]) / (whole.width * whole.height)
+        yield Match(score, share, bool(is_mirrored))
 
 
-def _best_place(templates: Floats, whole: Image.Image, size: Floats) -> tuple[float, int, _Box]:
-    """Tries a part of this size at every place. Returns the best score, template and box."""
-    cells = np.maximum(np.rint(np.divide(whole.size, size) * _COARSE), _COARSE).astype(int)
-    views = sliding_window_view(_edges(whole, tuple(cells)), (_COARSE - 1, _COARSE - 1, 2))
-    windows = views.reshape(*views.shape[:2], -1)
-    scores = windows @ templates / np.sqrt(np.vecdot(windows, windows))[..., None].clip(1e-6)
-    top, left, which = map(int, np.unravel_index(scores.argmax(), scores.shape))
-    across, down = np.divide(whole.size, cells)
+class _Windows(NamedTuple):
+    """Every place in a picture for a part of one size."""
+
+    edges: Floats  # (rows, columns, values)
+    norms: Floats  # (rows, columns, 1)
+    cell: tuple[float, float]  # the pixels from one place to the next, across and down
+
+
+def _windows(whole: Image.Image, columns: int, rows: int) -> _Windows:
+    views = sliding_window_view(_edges(whole, (columns, rows)), (_COARSE - 1, _COARSE - 1, 2))
+    edges = views.reshape(*views.shape[:2], -1)
+    norms = np.sqrt(np.vecdot(edges, edges))[..., None].clip(1e-6)
+    return _Windows(edges, norms, (whole.width / columns, whole.height / rows))
+
+
+def _best_place(templates: Floats, windows: _Windows) -> tuple[float, int, _Box]:
+    """Tries the templates at every place. Returns the best score, template and box."""
+    scores = windows.edges @ templates / windows.norms
+    place, which = divmod(best := int(scores.argmax()), scores.shape[2])
+    (top, left), (across, down) = divmod(place, scores.shape[1]), windows.cell
     box = left * across, top * down, (left + _COARSE) * across, (top + _COARSE) * down
-    return float(scores.max()), which, box
+    return scores.item(best), which, box
 
 
 def _refined(template: Floats, whole: Image.Image, box: _Box) -> tuple[float, _Box]:

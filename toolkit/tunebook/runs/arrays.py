@@ -16,7 +16,7 @@ from tunebook.training.task import Arrays
 _CHECKSUM = "checksum"
 
 
-def write(path: Path, arrays: Arrays) -> None:
+def write(path: Path, arrays: Arrays, sync: bool = True) -> None:
     """Stores arrays as float32, or as bfloat16 where that loses nothing."""
     stored = {}
     for name, array in arrays.items():
@@ -25,7 +25,7 @@ def write(path: Path, arrays: Arrays) -> None:
         stored[name] = (
             bits.view(np.float32) if (bits << 16).any() else (bits >> 16).astype(np.uint16)
         )
-    write_exactly(path, stored)
+    write_exactly(path, stored, sync)
 
 
 def write_exactly(path: Path, arrays: Arrays, sync: bool = True) -> None:
