@@ -14,10 +14,10 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import tunebook as tb
-from tests.helpers import save_photo, until
+from tests.helpers import save_photo, step_line, until
 from tests.music import save_song
 from tunebook.cli import main
-from tunebook.runs import checkpoints
+from tunebook.runs import checkpoints, metrics
 
 AWKWARD = r'=1+1 <script>alert("$\frac$")</script>'
 
@@ -179,6 +179,19 @@ def test_tensorboard_reads_the_mirror_and_follows_a_run_that_went_back(configure
     assert folders == ["run (2)", "run", "run (2)"]
     with pytest.raises(tb.TunebookError, match="holds the run itself"):
         run.tensorboard(tmp_path)
+
+
+def test_tensorboard_reads_every_point_of_a_long_curve(configure, tmp_path, monkeypatch):
+    monkeypatch.setattr("tunebook.runs.tensorboard._POINTS_AT_A_TIME", 50)
+    run = tb.fit(configure(steps=1))
+    (run.folder / metrics.NAME).unlink()
+    # An event is a byte longer from step 128 on, and again from 16,384.
+    losses = {step: (step % 5 - 2) / 4 for step in (*range(1, 200), *range(16_380, 16_390))}
+    for step, loss in losses.items():
+        metrics.append(run.folder, step_line(step, loss=loss))
+    board = EventAccumulator(str(run.tensorboard(tmp_path / "logs")))
+    assert mirrored(board, "loss") == losses
+    assert [event.wall_time for event in board.Scalars("loss")] == list(losses)
 
 
 def test_the_mirror_keeps_up_with_a_live_run(configure, at_step, tmp_path):

@@ -4,11 +4,12 @@ import itertools
 import os
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tunebook.errors import TunebookError, require
 from tunebook.runs import samples
@@ -18,6 +19,7 @@ from tunebook.text import ordinary
 
 _SUFFIX = ".tunebook"
 _POLL_SECONDS = 2
+_POINTS_AT_A_TIME = 50_000
 
 
 class TensorboardLog:
@@ -63,9 +65,11 @@ class TensorboardLog:
                 events = [Event(wall_time=time.time(), file_version="brain.Event:2"), start]
             with self._file.open("ab") as file:
                 records = RecordWriter(file)
-                for source in (events, self._scalars(), self._samples()):
-                    for event in source:
-                        records.write(event.SerializeToString())
+                for event in events:
+                    records.write(event.SerializeToString())
+                file.writelines(self._scalars())
+                for event in self._samples():
+                    records.write(event.SerializeToString())
         return True
 
     def _begin(self, cuts: int) -> None:
@@ -77,11 +81,14 @@ class TensorboardLog:
         )
         self._cuts, self._written, self._sampled = cuts, dict[str, int](), set[int]()
 
-    def _scalars(self) -> Iterator[Any]:
+    def _scalars(self) -> Iterator[bytes]:
+        """Yields the records of the curves' new points."""
         for name, (steps, values) in self._run.log.numbers().items():
-            new, self._written[name] = slice(self._written.get(name, 0), None), len(steps)
-            for step, moment, value in zip(*self._timed(steps[new]), values[new], strict=True):
-                yield _event(step, moment, tag=name, simple_value=value)
+            first, self._written[name] = self._written.get(name, 0), len(steps)
+            for start in range(first, len(steps), _POINTS_AT_A_TIME):
+                new = slice(start, start + _POINTS_AT_A_TIME)
+                points = _points(name, *self._timed(steps[new]), values[new])
+                yield from (_records(list(alike)) for _, alike in itertools.groupby(points, len))
 
     def _samples(self) -> Iterator[Any]:
         new = [step for step in self._run.sample_steps() if step not in self._sampled]
@@ -106,6 +113,36 @@ def _event(step: float, moment: float, **value: Any) -> Any:
     from tensorboard.compat.proto.event_pb2 import Event
 
     return Event(step=int(step), wall_time=moment, summary={"value": [value]})
+
+
+def _points(name: str, steps: Any, moments: Any, values: Any) -> Iterator[bytes]:
+    """Yields a serialised event for each point of a curve."""
+    event = _event(0, 0, tag=name)
+    summary = event.summary.value[0]
+    for point in zip(steps.astype(int).tolist(), moments.tolist(), values.tolist(), strict=True):
+        event.step, event.wall_time, summary.simple_value = point
+        yield event.SerializeToString()
+
+
+def _records(events: Sequence[bytes]) -> bytes:
+    """Returns what RecordWriter writes for these events, which have one length. It takes their
+    checksums a byte at a time in Python, which is most of the time of a long run's mirror."""
+    content = np.frombuffer(b"".join(events), np.uint8).reshape(len(events), -1)
+    length = np.array([[content.shape[1]]], "<u8").view(np.uint8)
+    header = np.hstack([length, _checksums(length)]).repeat(len(events), axis=0)
+    return np.hstack([header, content, _checksums(content)]).tobytes()
+
+
+def _checksums(rows: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Returns each row's CRC-32C, masked as in a TFRecord, as (rows, 4) bytes."""
+    table = np.arange(256, dtype=np.uint32)
+    for _ in range(8):
+        table = np.where(table & 1, (table >> 1) ^ 0x82F63B78, table >> 1)
+    crc = np.full(len(rows), 0xFFFFFFFF, np.uint32)
+    for column in rows.T:
+        crc = table[(crc ^ column) & 0xFF] ^ (crc >> 8)
+    masked = ((~crc >> 15) | (~crc << 17)) + 0xA282EAD8
+    return np.asarray(masked, "<u4")[:, None].view(np.uint8)
 
 
 def _summary(path: Path) -> dict[str, Any]:
