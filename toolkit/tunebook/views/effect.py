@@ -122,7 +122,11 @@ def shifts_table(a: RunReader, b: RunReader, shown: Sequence[Shift]) -> Table:
 def plot_effect(a: RunLike, b: RunLike, page: int = 1) -> Figure:
     """Draws two runs' samples on the same seeds, and how each example's loss differs in `b`."""
     a, b = as_run(a), as_run(b)
-    shown, sheet = style.paged(shifts(a, b), page, PAGE), style.Sheet()
+    return _figure(a, b, style.paged(shifts(a, b), page, PAGE))
+
+
+def _figure(a: RunReader, b: RunReader, shown: Sequence[Shift]) -> Figure:
+    sheet = style.Sheet()
     sheet.heading(headline(a, b))
     if (samples := samples_side_by_side(a, b)).rows:
         samples.draw(sheet)
@@ -141,7 +145,7 @@ def show_effect(page: Page, a: RunReader, b: RunReader) -> None:
         number = page.pager(len(every), PAGE)
     shown = style.paged(every, number, PAGE)
     page.show("losses", (key, number), lambda: shifts_table(a, b, shown).html())
-    page.save((key, number), partial(plot_effect, a, b, number))
+    page.save((key, number), partial(_figure, a, b, shown))
     step = max(a.checkpoints().keys() & b.checkpoints().keys(), default=0)
     if step and a.record.HAS_ADAPTER:
         saved = tuple(stamp(run.checkpoints()[step]) for run in (a, b))
