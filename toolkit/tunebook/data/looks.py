@@ -228,7 +228,7 @@ def _originals(
                 found_parts = similarity.find_parts(map(grey, parts), grey(other))
                 searched.update(zip(((part, other) for part in parts), found_parts, strict=True))
         matches[at] = np.array([searched.pop((at, other)) for other in others], np.float32)
-        arrays.write(entry, {"matches": matches[at]}, sync=False)
+        arrays.write(entry, {"matches": matches[at]})
 
     def pairs() -> Iterator[tuple[int, int, similarity.Match]]:
         for at, (others, _) in wanted.items():

@@ -16,8 +16,9 @@ from tunebook.training.task import Arrays
 _CHECKSUM = "checksum"
 
 
-def write(path: Path, arrays: Arrays, sync: bool = True) -> None:
-    """Stores arrays as float32, or as bfloat16 where that loses nothing."""
+def write(path: Path, arrays: Arrays) -> None:
+    """Stores a cache entry as float32, or as bfloat16 where that loses nothing. It does not wait
+    for the disk, since an entry that a power cut damages fails its checksum, and is made again."""
     stored = {}
     for name, array in arrays.items():
         bits = np.ascontiguousarray(array, np.float32).view(np.uint32)
@@ -25,7 +26,7 @@ def write(path: Path, arrays: Arrays, sync: bool = True) -> None:
         stored[name] = (
             bits.view(np.float32) if (bits << 16).any() else (bits >> 16).astype(np.uint16)
         )
-    write_exactly(path, stored, sync)
+    write_exactly(path, stored, sync=False)
 
 
 def write_exactly(path: Path, arrays: Arrays, sync: bool = True) -> None:

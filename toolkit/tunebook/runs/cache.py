@@ -114,15 +114,14 @@ def fill(
     inputs: Mapping[Path, Callable[[], Any]], encoder: Encoder, track: Track, label: str
 ) -> None:
     """Encodes the input of each entry that the cache lacks. If it lacks none, no encoder loads.
-    Each entry is written as soon as it is made. None waits for the disk, since one that a power cut
-    damages fails its checksum, and is encoded again."""
+    Each entry is written as soon as it is made."""
     if absent := [entry for entry in inputs if find(entry) is None]:
         # An encoder would take the step's memory, and change torch's settings for all threads.
         if threading.current_thread().name == AHEAD:
             raise TunebookError("no encoder may load during a step")
         results = encoder.encode(inputs[entry]() for entry in track(absent, label))
         for result, entry in zip(results, absent, strict=True):
-            arrays.write(entry, result, sync=False)
+            arrays.write(entry, result)
 
 
 # An entry, or a folder that a killed process was filling. The cache's folder is the user's choice,
