@@ -53,21 +53,6 @@ def decode_text(raw: bytes, doubt: Callable[[str], object] = lambda _: None) -> 
     A short text's code page cannot be told. So if a file is not Unicode, `doubt` gets a message
     that shows what was read.
     """
-    encoding, text = ("utf_8", raw.decode()) if raw.isascii() else _best_reading(raw)
-    if text.startswith("{\\rtf") or _CONTROL.search(text):
-        raise ValueError("is not plain text; save it as plain text in UTF-8")
-    if encoding == "cp1252" and (first := _NOT_ASCII.search(text)):
-        start = max(text.rfind("\n", 0, first.start()) + 1, first.start() - 80)
-        shown = text[start : first.end() + 80].partition("\n")[0].strip()
-        doubt(
-            f'is not Unicode, and was read as Windows-1252: "{shown}". If that is not what was '
-            "typed, save it as UTF-8"
-        )
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _best_reading(raw: bytes) -> tuple[str, str]:
-    """Returns the first of our encodings that fits, and the text in it."""
     # The library's own ranking, `best()`, takes short UTF-8 such as "× :-)" for Windows-1252.
     readings = charset_normalizer.from_bytes(
         raw, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
@@ -75,7 +60,17 @@ def _best_reading(raw: bytes) -> tuple[str, str]:
     best = min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding), default=None)
     if best is None:
         raise ValueError("is in an unknown text encoding; save it as UTF-8")
-    return best.encoding, str(best)
+    text = str(best)
+    if text.startswith("{\\rtf") or _CONTROL.search(text):
+        raise ValueError("is not plain text; save it as plain text in UTF-8")
+    if best.encoding == "cp1252" and (first := _NOT_ASCII.search(text)):
+        start = max(text.rfind("\n", 0, first.start()) + 1, first.start() - 80)
+        shown = text[start : first.end() + 80].partition("\n")[0].strip()
+        doubt(
+            f'is not Unicode, and was read as Windows-1252: "{shown}". If that is not what was '
+            "typed, save it as UTF-8"
+        )
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def parse_toml(text: str) -> dict[str, Any]:

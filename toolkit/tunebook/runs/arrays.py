@@ -17,8 +17,7 @@ _CHECKSUM = "checksum"
 
 
 def write(path: Path, arrays: Arrays) -> None:
-    """Stores a cache entry as float32, or as bfloat16 where that loses nothing. It does not wait
-    for the disk, since an entry that a power cut damages fails its checksum, and is made again."""
+    """Stores arrays as float32, or as bfloat16 where that loses nothing."""
     stored = {}
     for name, array in arrays.items():
         bits = np.ascontiguousarray(array, np.float32).view(np.uint32)
@@ -26,7 +25,7 @@ def write(path: Path, arrays: Arrays) -> None:
         stored[name] = (
             bits.view(np.float32) if (bits << 16).any() else (bits >> 16).astype(np.uint16)
         )
-    write_exactly(path, stored, sync=False)
+    write_exactly(path, stored)
 
 
 def write_exactly(path: Path, arrays: Arrays, sync: bool = True) -> None:

@@ -114,7 +114,7 @@ def fill(
     inputs: Mapping[Path, Callable[[], Any]], encoder: Encoder, track: Track, label: str
 ) -> None:
     """Encodes the input of each entry that the cache lacks. If it lacks none, no encoder loads.
-    Each entry is written as soon as it is made."""
+    Each entry is on disk as soon as it is made."""
     if absent := [entry for entry in inputs if find(entry) is None]:
         # An encoder would take the step's memory, and change torch's settings for all threads.
         if threading.current_thread().name == AHEAD:
