@@ -7,15 +7,16 @@ import tunebook as tb
 
 CASES = {
     "no checkpointing": {"gradient_checkpointing": False},
-    "default": {},
-    "8 bits": {"quantize": 8},
-    "4 bits": {"quantize": 4},
+    "every block checkpointed": {"gradient_checkpointing": True},
+    "8 bits": {"quantize": 8, "gradient_checkpointing": True},
+    "4 bits": {"quantize": 4, "gradient_checkpointing": True},
 }
 BUDGETS = ("3.5 GB", "4.5 GB", "6 GB")
 
 
 def _config(model, out, **changes):
     values = {"data": "5 pictures", "steps": 2, "resolution": 128, "device": "cpu"}
+    values |= {"precision": "float32"}
     return tb.Config(model=model, out=out, preview_every=0, evaluate_every=0, **values | changes)
 
 

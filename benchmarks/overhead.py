@@ -28,14 +28,18 @@ def monitoring():
     def watch(owner, name):
         def timed(*arguments, real=getattr(owner, name)):  # noqa: B008
             began, result = time.perf_counter(), real(*arguments)
-            calls.append((name, began, time.perf_counter()))
+            calls.append((name.removeprefix("begin_"), began, time.perf_counter()))
             return result
 
         setattr(owner, name, timed)
 
-    for place in ((TorchLearner, "step"), (TorchLearner, "evaluate"), (DiffusionSetup, "sample")):
+    for place in (
+        (TorchLearner, "begin_step"),
+        (TorchLearner, "evaluate"),
+        (DiffusionSetup, "sample"),
+    ):
         watch(*place)
-    tb.fit(tb.Config(model=DDPM, data=CORGI, out="run", device="cpu"), progress=False)
+    run = tb.fit(tb.Config(model=DDPM, data=CORGI, out="run", device="cpu"), progress=False)
     names, began, ended = map(np.array, zip(*calls, strict=True))
     steps = np.cumsum(names == "step")
     thirds = (steps - 1) * 3 // steps[-1]  # step 0 counts in the whole, and in none of them
@@ -50,6 +54,8 @@ def monitoring():
     for name, cost in costs.items():
         parts = [cost[thirds == n].sum() / seconds["step"][thirds == n].sum() for n in range(3)]
         row(name, f"{cost.sum() / seconds['step'].sum():.1%}", spread(parts, ".1%"))
+    began, scores = time.perf_counter(), run.scores(progress=False)
+    print(f"Scoring {len(scores)} steps takes {time.perf_counter() - began:.0f} s")
 
 
 def every_step():

@@ -16,6 +16,7 @@ RATES, SEEDS, STEPS = (1e-3, 1.5e-3), range(3), 100
 def losses(seed):
     """Returns each rate's losses."""
     keys = {"steps": STEPS, "schedule": "constant", "learning_rate": RATES[0], "seed": seed}
+    keys |= {"precision": "float32"}
     keys |= dict.fromkeys(("evaluate_every", "preview_every", "checkpoint_every"), 0)
     run = tb.fit(tb.Config(model=DDPM, data=CORGI, out=f"{seed}", **keys), progress=False)
     other = run.branch(0, f"{seed}-faster", learning_rate=RATES[1], progress=False)

@@ -62,7 +62,14 @@ def training():
     songs = {"model": "google-t5/t5-small", "data": tb.sample_data("freedoom")}
     _race(
         {
-            "DDPM": _fit(model=DDPM, data=CORGI, steps=15, preview_steps=5),
+            "DDPM": _fit(
+                model=DDPM,
+                data=CORGI,
+                steps=15,
+                preview_steps=5,
+                optimizer="adamw",
+                precision="float32",
+            ),
             "FLUX.1, torch": _fit(**flux, steps=200),
             "FLUX.1, MLX": _fit(**flux, steps=50, backend="mlx"),
             "LTX-Video": _fit(**video, steps=60, resolution=224, frames=[33], preview_steps=4),

@@ -19,6 +19,7 @@ from tunebook.runs.reader import as_run
 from tunebook.training.lora import match_targets
 
 QUIET = {"steps": 16, "evaluate_every": 0, "preview_every": 0, "checkpoint_every": 0}
+QUIET |= {"optimizer": "adamw", "precision": "float32"}
 ROUNDS = 3
 
 

@@ -25,8 +25,9 @@ def report(run: tb.Run, title: str, *prompts: list[str]) -> None:
 
 
 def ddpm() -> None:
-    """Twice the default steps."""
+    """Twice the default steps of AdamW."""
     keys = {"steps": 300, "checkpoint_every": 50, "evaluate_every": 0, "preview_every": 0}
+    keys |= {"optimizer": "adamw", "precision": "float32"}
     config = tb.Config(
         model="google/ddpm-cifar10-32", data=tb.sample_data("corgi"), out="runs/corgi", **keys
     )

@@ -21,6 +21,7 @@ from tunebook.training.workers import ALONE
 
 ON_GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
+SAME = {"precision": "auto" if ON_GPU else "float32", "optimizer": "adamw"}  # as the peers' are
 # With the stand-in's VAE, a token is 8 × 8 pixels.
 TOKENS, WORDS = (4096 if ON_GPU else 256), 512
 FEW_WORDS = 64
@@ -29,7 +30,7 @@ KLEIN = REAL_WIDTH | {"num_layers": 1, "num_single_layers": 2, "axes_dims_rope":
 
 
 def our_step(values, words=None):
-    config = tb.Config(data=CORGI, out="unused", prompt="a dog", **values)
+    config = tb.Config(data=CORGI, out="unused", prompt="a dog", **SAME | values)
     keep_freed()  # as the command and a background run do
     record = new_record(choose_job(config)[1])
     job, state = assemble(None, record, model_of(record), None)
@@ -153,7 +154,9 @@ def race(contenders, rounds):
 
 def unet():
     ours = our_step, {"model": DDPM, "device": "cpu"}
-    race({"peft": (peft_unet, True), "Tunebook": ours, "no LoRA": (peft_unet, False)}, 21)
+    auto = our_step, ours[1] | {"precision": "auto"}
+    contenders = {"peft": (peft_unet, True), "Tunebook": ours, "no LoRA": (peft_unet, False)}
+    race(contenders | {'Tunebook, "auto"': auto}, 21)
 
 
 def flux():
@@ -169,14 +172,14 @@ def flux():
     chosen = afresh(_chosen, fitted[1])
     contenders = {
         "peft, every block checkpointed": (peft_flux, folder, True),
-        "Tunebook, the same": ours(),
+        "Tunebook, the same": ours(gradient_checkpointing=True),
         f"Tunebook, in {budget / 1e9:.2f} GB: {chosen}": fitted,
     }
     race(contenders, 3)
 
 
 def _chosen(values):
-    return tb.plan(tb.Config(data=CORGI, out="unused", prompt="a dog", **values)).chosen
+    return tb.plan(tb.Config(data=CORGI, out="unused", prompt="a dog", **SAME | values)).chosen
 
 
 def mlx():

@@ -13,7 +13,7 @@ from tunebook.training.task import Arrays, MicroBatch
 
 LENGTH = "length"  # of each example, in a batch that is cut and in its passes
 # The tokens of padding that take as long as one more pass, by the kind of device. A run keeps
-# those that it began with. A CPU's was measured on SmolLM2-135M, and the others are estimates.
+# those that it began with. A CPU's suits SmolLM2-135M in bfloat16; the others are estimates.
 PASS_COSTS = {"cpu": 48, "mps": 256, "cuda": 1024}
 _IDS, _MASK = "input_ids", "attention_mask"
 _OF_THE_ANSWER = ("labels", "decoder_input_ids", "decoder_attention_mask")  # with its own length
