@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import tunebook as tb
-from tests.custom.models import DATA, torch_loss, torch_model, torch_values
+from tests.custom.models import DATA, TEXTS, torch_loss, torch_model, torch_values
 from tests.helpers import assert_same_bits, distance
 from tunebook.backends.torch import compiling
 
@@ -104,3 +105,15 @@ def test_a_compiler_that_fails_names_the_cure(tmp_path, monkeypatch):
     monkeypatch.setattr(compiling.torch, "compile", lambda f, **_: compile_(f, backend=broken))
     with pytest.raises(tb.TunebookError, match=r"(?s)cannot be compiled .*C\+\+.*compile = False"):
         tb.train(torch_model(), DATA, torch_loss, out=tmp_path / "run", compile=True)
+
+
+def test_the_layers_of_a_language_model_share_their_code(tmp_path, graphs):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=4, **sizes)
+
+    def loss(model, batch):
+        return model(batch["input_ids"]).logits.square().mean((1, 2))
+
+    how = {"steps": 1, "evaluate_every": 0, "compile": True}
+    tb.train(transformers.LlamaForCausalLM(config), TEXTS, loss, out=tmp_path / "run", **how)
+    assert (len(graphs), config.use_cache) == (1, True)

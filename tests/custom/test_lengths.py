@@ -166,6 +166,17 @@ def zero_at_first(model, batch):
     return losses - losses.detach()
 
 
+def ranked_within_a_class(model, batch):
+    scores, labels = model(batch)[:, 0], batch["labels"]
+    pairs = (scores[:, None] - scores).abs() * (labels[:, None] == labels)
+    return by_example(model, batch)[0] + pairs.sum(1)
+
+
+def balanced_by_class(model, batch):
+    labels = batch["labels"]
+    return by_example(model, batch)[0] / labels.bincount()[labels]
+
+
 def with_a_maximum(model, batch):
     losses = by_example(model, batch)[0]
     return losses, {"worst": losses.max()}
@@ -190,6 +201,8 @@ def annealed():
         (lambda: Pooler(dropout=0.5), slightly_contrastive, "depends on the others"),
         (lambda: Pooler().bfloat16(), slightly_contrastive, "depends on the others"),
         (Pooler, mixed_in_training, "depends on the others"),
+        (Pooler, ranked_within_a_class, "depends on the others"),
+        (Pooler, balanced_by_class, "depends on the others"),
         (Pooler, over_the_padding, "on its padding"),
         (Pooler, zero_at_first, "loss or gradient depends"),
         (Pooler, with_a_maximum, "the metric 'worst' would change"),

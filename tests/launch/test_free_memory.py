@@ -2,12 +2,13 @@
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import tunebook as tb
 from tests.helpers import assert_same_bits
-from tunebook.backends.torch import passes
+from tunebook.backends.torch import frozen, passes, tensors
 from tunebook.backends.torch.frozen import FrozenLinear
-from tunebook.diffusion import memory, parts
+from tunebook.diffusion import memory, models, parts
 
 LOOKS = {"steps": 3, "evaluate_every": 3, "preview_every": 3, "preview_count": 2}
 
@@ -109,3 +110,30 @@ def test_when_no_plan_is_left_the_error_advises_what_would_change_bits(tune, car
     running_out(monkeypatch, lambda _: True)
     with pytest.raises(tb.TunebookError, match="in training; resume with micro_batch"):
         tb.fit(tune("flux-dev", **LOOKS))
+
+
+def test_offloading_a_loaded_model_frees_its_weights(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "cpu", torch.Tensor.clone)  # as from a GPU
+    model = torch.nn.ModuleDict({"blocks": torch.nn.ModuleList([torch.nn.Linear(32, 32)])})
+    expected = model.requires_grad_(False).blocks[0](x := torch.ones(1, 32))
+    memory_of_weight = StorageWeakRef(model.blocks[0].weight.untyped_storage())
+    snapshot = tensors.Snapshot(model)
+    frozen.offload(model, ["blocks.0.weight"])
+    assert memory_of_weight.expired()
+    snapshot.restore()
+    assert torch.equal(model.blocks[0](x), expected)
+
+
+def test_a_model_that_fits_once_it_is_offloaded_is_downloaded(tune, card, monkeypatch):
+    config = tune("flux-dev", batch_size=1, gradient_checkpointing=True)
+    card(room := need(config) - 1)
+    monkeypatch.setattr(memory.Footprint, "needs", _training_alone(memory.Footprint.needs))
+    monkeypatch.setattr(memory, "available", lambda _: ("a small card", room))
+    monkeypatch.setattr(models, "lacks_weights", lambda *_: True)
+    assert tb.fit(config).status.state == "finished"
+    with pytest.raises(tb.TunebookError, match="no weights were downloaded"):
+        tb.fit(config.model_copy(update={"out": f"{config.out} whole", "offloaded_blocks": 0}))
+
+
+def _training_alone(needs):
+    return lambda *given: {"training": needs(*given)["training"]}

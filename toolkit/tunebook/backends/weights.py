@@ -49,10 +49,11 @@ def is_quantized(name: str, shape: tuple[int, ...]) -> bool:
 
 
 def by_block(shapes: Shapes) -> list[list[str]]:
-    """Returns the weights of each block that may be quantised, or kept off the device."""
+    """Returns the weights of each block that may be kept off the device. A UNet's `proj_in` gets
+    its input by columns, for which torch has another product, so that would change its last bits."""
     found = defaultdict(list)
     for name, shape in shapes.items():
-        if is_quantized(name, shape):
+        if is_quantized(name, shape) and not name.endswith(".proj_in.weight"):
             found[block_of(name)].append(name)
     return list(found.values())
 

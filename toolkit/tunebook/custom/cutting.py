@@ -28,6 +28,7 @@ from tunebook.training.streams import representative_batches
 from tunebook.training.task import Arrays, CallbackError, Outcome, joined, mean_metrics
 
 _SAMPLE = 64  # examples whose lengths stand for the data's
+_MOST_TRIED = 32  # examples
 _SAME_KERNELS = 1e-5  # the rounding between two passes of one shape
 _BY_EXAMPLE = "Give it for each example, or use tb.weighted"
 _ONE_LOSS = (
@@ -95,11 +96,14 @@ def _size(batch: Any) -> int:
 
 
 def _short_ones(sample: Arrays, most: int) -> list[int]:
-    """Returns the shortest example and a longer one that is still quick. The shortest comes twice,
-    for a loss that compares the examples of one class."""
-    _, firsts = np.unique(sample[LENGTH], return_index=True)
-    short, longer = sample["example"][firsts[[0, (len(firsts) + 2) // 4]]].tolist()
-    return [short, short, longer][-most:]
+    """Returns as many examples as a pass may have, the longest last. Short ones are quick. The
+    first comes twice, for a loss that compares the examples of one class."""
+    order, count = np.argsort(sample[LENGTH], kind="stable"), min(most, _MOST_TRIED)
+    widths, examples = sample[LENGTH][order], sample["example"][order].tolist()
+    distinct = np.unique(widths)
+    longer = max(widths.searchsorted(distinct[(len(distinct) + 2) // 4]), count - 2)
+    shorter = [examples[0], *examples[: min(longer, len(examples) - 1)]]
+    return [*shorter[: count - 1], examples[min(longer, len(examples) - 1)]]
 
 
 def _why_whole(
@@ -110,7 +114,7 @@ def _why_whole(
         if "BatchNorm" in type(layer).__name__ and name not in record.frozen_norms:
             return f"{name} is a BatchNorm, which mixes them"
     with borrowed(code.model, saved_values(point) if point else {}, bool(record.config.targets)):
-        trial = _Trial(code, record, point)
+        trial = _Trial(code, record, point, len(few))
         try:
             cause = trial.difference(few)
         finally:
@@ -134,9 +138,11 @@ class _Result:
 
 
 class _Trial:
-    """Computes a few examples together, and by length, with no dropout."""
+    """Computes a few examples together, and in three passes, with no dropout."""
 
-    def __init__(self, code: UserCode, record: CustomRecord, point: Checkpoint | None) -> None:
+    def __init__(
+        self, code: UserCode, record: CustomRecord, point: Checkpoint | None, size: int
+    ) -> None:
         self._code, self._framework = code, frameworks.of(code.model)
         self._outcomes: list[Outcome] = []
         self._count = 0  # of the examples in the pass at hand
@@ -146,7 +152,7 @@ class _Trial:
         self.is_plain_mean = False
         has_narrow_weights = is_narrow(code.model)
         settings = {
-            "batch_size": 3,
+            "batch_size": size,
             "micro_batch_size": None,
             "precision": "float32",
             "compile": False,
@@ -169,6 +175,8 @@ class _Trial:
         except (TunebookError, RuntimeError) as error:
             cause = "they ran out of memory" if isinstance(error, OutOfMemoryError) else error
             return f"a trial of them failed ({str(cause).splitlines()[-1]:.200})"
+        if not any(whole.norms):
+            return "a trial of them had no gradient to compare"
         pairs = [(whole.training, cut.training), (whole.evaluation, cut.evaluation)]
         if (
             is_mixed
@@ -199,6 +207,8 @@ class _Trial:
     def _computed(self, examples: Sequence[int], is_cut: bool) -> _Result:
         def load() -> Arrays:
             batch = self._task.data.load(list(map(fixed_draw, examples)))
+            # A pass for each of these: the longest alone, and the others in turn.
+            batch[LENGTH] = np.append(np.arange(len(examples) - 1) % 2, 2)
             return {name: rows for name, rows in batch.items() if is_cut or name != LENGTH}
 
         self._outcomes.clear()

@@ -102,9 +102,9 @@ class Adviser:
     def _footprint(self) -> memory.Footprint:
         return memory.Footprint.of(self.family, self.record.config, self.adapter, self.views)
 
-    def needs(self, config: DiffusionConfig | None = None) -> dict[str, Need]:
-        """Returns the memory that each stage of the run takes, by default with its own config."""
-        return self._footprint.needs(config or self.record.config)
+    def needs(self, config: DiffusionConfig) -> dict[str, Need]:
+        """Returns the memory that each stage of the run takes with these settings."""
+        return self._footprint.needs(config)
 
     def plans(self) -> list[dict[str, int]]:
         """Returns the settings that alter no bit on torch and that the user has left alone, from
@@ -250,15 +250,14 @@ class Adviser:
                 return f"{action} with {_as_toml({saving.key: saving.advised[0]})}"
         return "use a device with more memory, a smaller model, or smaller pictures or clips"
 
-    def what_would_fit(self, estimate: Callable[[Mapping[str, Any]], Needs]) -> str:
+    def what_would_fit(self, needs: Needs, estimate: Callable[[Mapping[str, Any]], Needs]) -> str:
         """Returns a sentence with the first savings that together leave the device a reserve.
-        `estimate` gives the needs of the run with some settings changed."""
+        `estimate` gives what the run `needs` with some settings changed."""
         config = self.record.config
         whole = memory.available(config)[1]
         available = _usable(min(whole, config.memory_budget or whole))
         untried = [(saving, value) for saving in self.savings(config) for value in saving.advised]
         changes: dict[str, Any] = {}
-        needs: Needs = self.needs()
         while too_large := [s for s in _on_device(needs) if needs[s].total > available]:
             # Training comes first, since what shrinks it may make room for the other stages too.
             stage = TRAINING if TRAINING in too_large else too_large[0]

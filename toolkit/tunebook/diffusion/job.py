@@ -87,7 +87,10 @@ def _refuse_if_too_large(record: DiffusionRecord, checkpoint: Checkpoint | None)
     pretrained = models.of(record.user_config, record, weights=False)
     setup, state = assemble(None, record, pretrained, checkpoint)
     adviser = setup.adviser(state)
-    needed, (device, whole) = budget.peak(adviser.needs()), memory.available(setup.config)
+    needed, (device, whole) = (
+        budget.peak(adviser.needs(setup.config)),
+        memory.available(setup.config),
+    )
     if needed > whole:
         raise TunebookError(
             f"{record.user_config.model}: this run needs about {amount(needed)}, and {device} has "

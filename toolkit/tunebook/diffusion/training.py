@@ -155,9 +155,11 @@ class DiffusionSetup:
             user_config = revise(self.record.user_config, changes)
             record = replace(self.record, user_config=user_config, defaults=defaults)
             setup = make_setup(None, record, self.pretrained, self.family)
-            return setup.adviser(adviser.adapter).needs()
+            if self.fitted:
+                setup = _fitted_to_free_memory(setup, adviser.adapter, ALONE)
+            return setup.adviser(adviser.adapter).needs(setup.config)
 
-        return adviser.what_would_fit(estimate)
+        return adviser.what_would_fit(adviser.needs(self.config), estimate)
 
     def prepare(self, state: State, workers: Workers, track: Track) -> list[str]:
         """Fills the cache and the run's inputs, and returns any warnings. No encoder is in memory

@@ -17,7 +17,7 @@ from tunebook.training.task import CallbackError, Task
 
 # Each bucket needs code for training, for evaluation and for previews, and a UNet's blocks differ.
 # Beyond its limit, which is 8 by default, torch runs new shapes eagerly.
-_LIMITS = {"recompile_limit": 1024, "accumulated_recompile_limit": 1024}
+_LIMITS = {"cache_size_limit": 1024, "accumulated_cache_size_limit": 1024}
 _CALL = "_compiled_call_impl"  # where `nn.Module.compile` leaves its work
 _ANY_SHAPE = (
     "A resume of this run may not be exact to the bit, because its batches have many shapes, and "
@@ -42,6 +42,11 @@ class CompiledBlocks:
                 vars(layer)["forward"] = MethodType(
                     torch.compiler.disable(type(layer).forward), layer
                 )
+        # With a cache, each layer of a transformers model has its own number, and so its own code.
+        configs = (vars(layer).get("config") for layer in model.modules())
+        self._caching: list[Any] = [
+            each for each in configs if getattr(each, "use_cache", None) is True
+        ]
         self._calls: dict[nn.Module, Any] = {
             block: torch.compile(_caller(block), dynamic=not task.has_few_shapes, options=options)
             for block in _innermost_blocks(model)
@@ -52,11 +57,12 @@ class CompiledBlocks:
     def in_use(self) -> Iterator[None]:
         from torch._dynamo import config, exc
 
-        limits = {name: limit for name, limit in _LIMITS.items() if hasattr(config, name)}
         for block, call in self._calls.items():
             vars(block)[_CALL] = call
+        for each in self._caching:
+            each.use_cache = False
         try:
-            with config.patch(limits):
+            with config.patch(_LIMITS):
                 yield
         except (exc.TorchDynamoException, CallbackError) as error:
             fault = error.__cause__ if isinstance(error, CallbackError) else error
@@ -67,6 +73,8 @@ class CompiledBlocks:
         finally:
             for block in self._calls:
                 vars(block).pop(_CALL, None)
+            for each in self._caching:
+                each.use_cache = True
 
 
 def _caller(block: Any) -> Any:

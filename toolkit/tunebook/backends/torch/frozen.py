@@ -65,7 +65,9 @@ def offload(model: nn.Module, names: Collection[str]) -> None:
             path += ".base"
         layer = model.get_submodule(path)
         if isinstance(layer, nn.Linear) and not isinstance(layer, FrozenLinear):
-            model.set_submodule(path, layer := FrozenLinear(layer.weight.data, layer.bias, None))
+            old = layer.weight
+            model.set_submodule(path, layer := FrozenLinear(old.data, layer.bias, None))
+            old.data = old.new_empty(0)  # a snapshot of the model may still hold the old layer
         if isinstance(layer, FrozenLinear) and not layer.offloader:
             layer.offload(offloader, name)
 

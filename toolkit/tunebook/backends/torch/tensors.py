@@ -35,7 +35,8 @@ def _view(tensor: torch.Tensor) -> NDArray[Any]:
 def uploaded(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Returns the tensor on a device. Unless it is pinned, a copy to CUDA waits for all the work
     before it."""
-    if device.type == "cuda" and tensor.is_cpu and tensor.layout == torch.strided:
+    is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+    if device.type == "cuda" and tensor.is_cpu and is_plain and not tensor.is_nested:
         pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
         return pinned.to(device, non_blocking=True)
     return tensor.to(device)
