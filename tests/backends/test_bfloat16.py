@@ -1,13 +1,16 @@
 """What precision "auto" means on a CPU. Each test says which instructions the CPU has."""
 
+import json
+
 import pytest
 import torch
 from torch import nn
 
 import tunebook as tb
 from tests.custom.models import DATA
-from tests.helpers import assert_same_bits
+from tests.helpers import FIXTURES, assert_same_bits, edit_json
 from tunebook.backends.torch import device, learner
+from tunebook.runs import migrate
 from tunebook.runs.reader import as_run
 
 
@@ -58,6 +61,20 @@ def test_a_run_in_it_resumes_exactly_and_goes_on_where_there_is_none(cpu, config
     cpu("")
     with pytest.warns(tb.TunebookWarning, match="precision was bfloat16 and is float32"):
         tb.fit(configure(steps=7, **auto))
+
+
+def test_a_released_run_keeps_float32_and_adamw_even_from_its_start():
+    content = json.loads(next((FIXTURES / "format_7").rglob("run.json")).read_text())
+    upgraded = migrate.upgrade_record(content)
+    assert (upgraded["may_narrow_on_cpu"], upgraded["defaults"]["optimizer"]) == (False, "adamw")
+
+
+def test_a_run_that_may_not_narrow_stays_in_float32(cpu, configure, stopped_at):
+    cpu("")
+    run = stopped_at(config := configure(precision="auto", device="cpu"), 1)
+    edit_json(run.folder / "run.json", may_narrow_on_cpu=False)
+    cpu("AVX512-BF16")
+    assert precision(run.branch(0, config.out.with_name("branch"))) == "float32"
 
 
 def test_a_run_that_began_in_float32_stays_in_it(cpu, configure, stopped_at, straight):

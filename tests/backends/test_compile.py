@@ -50,7 +50,7 @@ def test_torchs_compiler_gives_the_eager_result_and_leaves_the_model_as_it_was(t
     tb.train(compiled, DATA, torch_loss, out=tmp_path / "run", compile=True, **how)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > before
     assert distance(torch_values(compiled), torch_values(eager)) < 1e-4
-    assert not any(layer._compiled_call_impl for layer in compiled.modules())
+    assert not any("forward" in vars(layer) for layer in compiled.modules())
 
 
 def test_blocks_share_their_code_in_every_bucket_and_in_previews(tune, stopped_at, graphs):
@@ -107,7 +107,8 @@ def test_a_compiler_that_fails_names_the_cure(tmp_path, monkeypatch):
         tb.train(torch_model(), DATA, torch_loss, out=tmp_path / "run", compile=True)
 
 
-def test_the_layers_of_a_language_model_share_their_code(tmp_path, graphs):
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_the_layers_of_a_language_model_share_their_code(tmp_path, graphs, is_checkpointed):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=4, **sizes)
 
@@ -115,5 +116,9 @@ def test_the_layers_of_a_language_model_share_their_code(tmp_path, graphs):
         return model(batch["input_ids"]).logits.square().mean((1, 2))
 
     how = {"steps": 1, "evaluate_every": 0, "compile": True}
-    tb.train(transformers.LlamaForCausalLM(config), TEXTS, loss, out=tmp_path / "run", **how)
-    assert (len(graphs), config.use_cache) == (1, True)
+    model = transformers.LlamaForCausalLM(config)
+    if is_checkpointed:
+        model.gradient_checkpointing_enable()
+    tb.train(model, TEXTS, loss, out=tmp_path / "run", **how)
+    # One for a layer, or else one each for its attention, its perceptron and its norms.
+    assert (len(graphs), config.use_cache) == (3 if is_checkpointed else 1, True)

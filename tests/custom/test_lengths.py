@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import random
 import re
 
 import numpy as np
@@ -99,6 +100,7 @@ def test_a_cut_batch_trains_as_a_padded_one_does_in_a_plain_loop(train, changes)
     expected = own_loss(plain, padded_by_torch(data[:6])).item()
     assert run.held_out_loss()[4] == pytest.approx(expected, rel=1e-5)
     assert (1, 120) in shapes[False]
+    assert f"mean loss {run.metrics()['loss'][2]:.4g}," in repr(run.at(3))
     assert held_out.terms(run.folder, 4, "held_out_loss").is_by_pass
 
 
@@ -177,6 +179,10 @@ def balanced_by_class(model, batch):
     return by_example(model, batch)[0] / labels.bincount()[labels]
 
 
+def mixed_now_and_then(model, batch):
+    return (contrastive if random.random() < 0.01 else lambda *x: by_example(*x)[0])(model, batch)
+
+
 def with_a_maximum(model, batch):
     losses = by_example(model, batch)[0]
     return losses, {"worst": losses.max()}
@@ -203,6 +209,7 @@ def annealed():
         (Pooler, mixed_in_training, "depends on the others"),
         (Pooler, ranked_within_a_class, "depends on the others"),
         (Pooler, balanced_by_class, "depends on the others"),
+        (Pooler, mixed_now_and_then, "draws random numbers besides"),
         (Pooler, over_the_padding, "on its padding"),
         (Pooler, zero_at_first, "loss or gradient depends"),
         (Pooler, with_a_maximum, "the metric 'worst' would change"),
@@ -245,6 +252,22 @@ def test_an_edit_that_makes_the_examples_interact_ends_the_cutting(train):
     with pytest.warns(tb.TunebookWarning, match="no longer cut by length"):
         train(Pooler(), sentences(), loss, **SGD | {"steps": 6})
     assert [rows for rows, _ in shapes[True]] == [6, 6]
+
+
+def test_an_edit_that_mends_the_loss_begins_the_cutting(train):
+    train(Pooler(), sentences(), contrastive, **SGD)
+    with pytest.warns(tb.TunebookWarning, match="now cut by length"):
+        train(Pooler(), sentences(), by_example, **SGD | {"steps": 6})
+
+
+def test_turning_it_off_is_refused_where_it_would_change_nothing(train, tmp_path):
+    run = train(model := Pooler(), sentences(), by_example, **SGD)
+    with pytest.raises(tb.TunebookError, match="pass `length` as the run had it"):
+        run.branch(2, out=tmp_path / "branch", length=False)
+    with pytest.raises(tb.TunebookError, match="no longer cut by length"):
+        train(model, sentences(), by_example, length=False, **SGD)
+    with pytest.raises(tb.TunebookError, match="`length` should be a function"):
+        train(model, sentences(), by_example, length=0)
 
 
 def test_a_collate_that_pads_to_one_length_is_not_cut(train):
@@ -324,3 +347,47 @@ def test_mlx_cuts_too(train):
     assert len(shapes[True]) > 4
     whole = train(make(), sentences(), loss, batch_size=6, steps=4, length=False)
     assert cut.metrics()["example_loss"] == pytest.approx(whole.metrics()["example_loss"], rel=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:`loss` gives one number")
+def test_a_text_of_one_token_has_no_loss_even_in_a_pass_of_its_own(train):
+    data = texts((1, 120, 130, 110, 125, 100))
+    cut, whole = (train(llama(), data, own_loss, f"{n}", length=n, **SGD) for n in (None, False))
+    assert cut.metrics()["example_loss"][0].min() == 0
+    assert cut.metrics()["loss"] == pytest.approx(whole.metrics()["loss"], rel=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:`loss` gives one number")
+def test_the_loss_of_a_subclass_is_not_taken_on_trust(train):
+    class Own(transformers.LlamaForCausalLM):
+        """It might weigh a class that the trial's examples lack."""
+
+    loss, shapes = watched(own_loss)
+    train(Own(llama().config), texts(), loss, **SGD)
+    assert len(shapes[True]) == 4
+
+
+def test_a_term_that_is_zero_under_a_new_adapter_is_seen(train):
+    def with_a_leash(model, batch):
+        states = model.model(batch["input_ids"])[0]
+        layer = model.model.layers[0].mlp.down_proj
+        drift = layer(states) - states @ layer.weight.T  # over the padding too
+        return _by_token(model, batch)[0] + 1000 * drift.square().mean((1, 2))
+
+    loss, shapes = watched(with_a_leash)
+    train(llama(), texts(), loss, targets=["down_proj"], **SGD)
+    assert len(shapes[True]) == 4
+
+
+def test_padding_takes_the_token_of_a_model_within_and_never_guesses_a_target(train):
+    ends = set()
+
+    def loss(model, batch):
+        ends.update(batch["input_ids"][batch["attention_mask"] == 0].tolist())
+        return _by_token(model[0], batch)[0]
+
+    train(nn.ModuleList([llama(pad_token_id=7)]), texts(), loss, **SGD)
+    assert ends == {7}
+    tagged = [each | {"tags": each["labels"]} for each in texts()]
+    with pytest.raises(tb.TunebookError, match="'tags' has a number for each token"):
+        train(nn.ModuleList([llama()]), tagged, loss, "tagged", **SGD)

@@ -19,6 +19,7 @@ from tests.custom.models import (
     FRAMEWORKS,
     Augmented,
     assert_equal,
+    torch_loss,
     torch_model,
     torch_values,
 )
@@ -118,6 +119,17 @@ def test_a_loader_that_dies_costs_no_bit(train, tmp_path):
     assert curve(run) == curve(train(name="straight"))
 
 
+def test_a_loader_that_hangs_is_given_up(train, tmp_path, monkeypatch):
+    monkeypatch.setattr("tunebook.launch.loaders._PATIENCE", 0.1)
+    before = children()
+    with pytest.warns(tb.TunebookWarning, match="it did not answer"):
+        run = train(
+            data=Noted(tmp_path, lambda _, is_loader: time.sleep(999 * is_loader)), loaders=2
+        )
+    assert curve(run) == curve(train(name="straight"))
+    assert children() == before
+
+
 def test_loaders_do_not_share_a_place_in_an_open_file(train, tmp_path):
     with zipfile.ZipFile(tmp_path / "data.zip", "w") as archive:
         for index, (inputs, _) in enumerate(DATA):
@@ -135,7 +147,7 @@ def test_loaders_do_not_share_a_place_in_an_open_file(train, tmp_path):
     assert curve(run) == curve(train(name="straight", steps=40))
 
 
-def test_a_dataset_that_training_changes_is_refused(train):
+def test_a_dataset_that_training_changes_is_refused(train, tmp_path):
     class Curriculum:
         scale = 1
 
@@ -145,13 +157,13 @@ def test_a_dataset_that_training_changes_is_refused(train):
         def __getitem__(self, index):
             return DATA[index][0] * self.scale, DATA[index][1]
 
-    def loss(model, batch):
-        data.scale += 1
-        return model(batch[0]).square().mean(1)
+    def evaluate(_):
+        data.scale += logged_steps(tmp_path / "run") > 0
+        return {}
 
-    data = Curriculum()
-    with pytest.raises(tb.TunebookError, match="otherwise than the training process does"):
-        train(data=data, loss=loss, loaders=1)
+    data, how = Curriculum(), {"steps": 30, "checkpoint_every": 25}
+    with pytest.raises(tb.TunebookError, match=r"step 26: a loader read .* otherwise than"):
+        train(data=data, evaluate=evaluate, loaders=1, **how)
 
 
 def test_a_dataset_with_a_generator_of_its_own_is_refused(train):
@@ -202,3 +214,9 @@ def test_a_list_is_read_as_any_dataset_is(train):
 
     quick = train(torch_model(dropout=0.5), DATA, name="list", held_out=DATA)
     assert curve(quick) == curve(train(torch_model(dropout=0.5), Wrapped(), held_out=Wrapped()))
+
+
+def test_another_count_is_the_same_call(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runs = [tb.train(torch_model(), DATA, torch_loss, steps=2, loaders=count) for count in (0, 2)]
+    assert runs[0].folder == runs[1].folder

@@ -104,7 +104,7 @@ def test_a_step_that_runs_out_is_taken_again_with_the_next_plan(tune, card, monk
     assert any("offloaded_blocks" in str(each.message) for each in told)
 
 
-@pytest.mark.filterwarnings("ignore:A step ran out of memory")
+@pytest.mark.filterwarnings("ignore:A pass ran out of memory")
 def test_when_no_plan_is_left_the_error_advises_what_would_change_bits(tune, card, monkeypatch):
     card(10**10)
     running_out(monkeypatch, lambda _: True)
@@ -126,7 +126,7 @@ def test_offloading_a_loaded_model_frees_its_weights(monkeypatch):
 
 def test_a_model_that_fits_once_it_is_offloaded_is_downloaded(tune, card, monkeypatch):
     config = tune("flux-dev", batch_size=1, gradient_checkpointing=True)
-    card(room := need(config) - 1)
+    card(room := need(config, offloaded_blocks=99))
     monkeypatch.setattr(memory.Footprint, "needs", _training_alone(memory.Footprint.needs))
     monkeypatch.setattr(memory, "available", lambda _: ("a small card", room))
     monkeypatch.setattr(models, "lacks_weights", lambda *_: True)

@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import threading
 
@@ -42,6 +43,18 @@ def test_the_ddpm_has_muons_recipe_unless_a_rate_is_given(
     assert (run.config.optimizer, run.config.steps) == (optimizer, steps)
     branch = run.branch(2, tmp_path / "branch", learning_rate=1e-3, steps=3)
     assert branch.config.optimizer == optimizer
+
+
+def test_a_rate_that_brings_adamw_starts_another_run_and_says_so(model, photos, tmp_path, capsys):
+    def fit(**given):
+        quiet = {"evaluate_every": 0, "preview_every": 0, "steps": 1}
+        return tb.fit(tb.Config(model=model, data=photos, **quiet, **given))
+
+    with contextlib.chdir(tmp_path):
+        default, with_rate = fit(), fit(learning_rate=0.026)
+        assert "optimizer was 'muon' and is now 'adamw'" in "".join(capsys.readouterr())
+        assert (default.config.optimizer, with_rate.config.optimizer) == ("muon", "adamw")
+        assert fit(learning_rate=0.026, optimizer="adamw").folder == with_rate.folder
 
 
 def test_fixed_loss_and_samples_change_only_when_the_weights_do(configure):

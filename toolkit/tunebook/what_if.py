@@ -80,7 +80,7 @@ class Moment:
             return self._probe.forward()
 
     def __repr__(self) -> str:
-        numbers = f"mean loss {self.losses.mean():.4g}, gradient norm {self.grad_norm:.4g}"
+        numbers = f"mean loss {self._probe.mean_loss:.4g}, gradient norm {self.grad_norm:.4g}"
         summary = f"<Before step {self.step}: {numbers}>"
         return f"{summary}\n{self.fault}" if self.fault else summary
 

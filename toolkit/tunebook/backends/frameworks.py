@@ -257,6 +257,19 @@ def seed_generators(seed: int) -> None:
         mx.random.seed(seed)
 
 
+def generator_states() -> dict[str, Any]:
+    """Returns a value for each global generator that changes when it is drawn from."""
+    numpy_state: Any = np.random.get_state()
+    states: dict[str, Any] = {"Python": random.getstate()}
+    states["NumPy"] = numpy_state[1].tobytes(), *numpy_state[2:]
+    if torch := sys.modules.get("torch"):
+        owners = (torch, *_accelerators(torch))
+        states["torch"] = [owner.get_rng_state().numpy().tobytes() for owner in owners]
+    if mx := sys.modules.get("mlx.core"):
+        states["MLX"] = mx.random.state[0].tolist()
+    return states
+
+
 @contextmanager
 def on_one_thread() -> Iterator[None]:
     """Has torch compute on one thread. The last bits of a large sum depend on their number."""

@@ -50,7 +50,7 @@ def is_quantized(name: str, shape: tuple[int, ...]) -> bool:
 
 def by_block(shapes: Shapes) -> list[list[str]]:
     """Returns the weights of each block that may be kept off the device. A UNet's `proj_in` gets
-    its input by columns, for which torch has another product, so that would change its last bits."""
+    its input by columns, for which torch has another product, with other last bits."""
     found = defaultdict(list)
     for name, shape in shapes.items():
         if is_quantized(name, shape) and not name.endswith(".proj_in.weight"):

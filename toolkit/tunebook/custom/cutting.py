@@ -3,6 +3,7 @@ seen to leave the losses and the gradient as they are."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,18 +18,19 @@ from tunebook.custom.data import Examples, fixed_draw
 from tunebook.custom.fingerprints import Source, is_hint
 from tunebook.custom.lengths import LENGTH, PASS_COSTS
 from tunebook.custom.loading import borrowed, is_narrow, rounding, saved_values, task_at
-from tunebook.custom.objective import Weighted, parts_of
+from tunebook.custom.objective import Weighted, has_published_loss, parts_of
 from tunebook.custom.record import CustomRecord
 from tunebook.custom.splitting import why_not_split
-from tunebook.custom.task import UserCode
+from tunebook.custom.task import UserCode, seed_pass
 from tunebook.errors import TunebookError
 from tunebook.runs.checkpoints import Checkpoint
 from tunebook.training.config import revise
-from tunebook.training.streams import representative_batches
-from tunebook.training.task import Arrays, CallbackError, Outcome, joined, mean_metrics
+from tunebook.training.streams import Floats, Purpose, gaussian, representative_batches
+from tunebook.training.task import Arrays, CallbackError, Outcome, State, joined, mean_metrics
 
 _SAMPLE = 64  # examples whose lengths stand for the data's
 _MOST_TRIED = 32  # examples
+_VALUES = 256  # of each weight's gradient
 _SAME_KERNELS = 1e-5  # the rounding between two passes of one shape
 _BY_EXAMPLE = "Give it for each example, or use tb.weighted"
 _ONE_LOSS = (
@@ -125,6 +127,12 @@ def _why_whole(
         return why_not_split(code, record, point) if code.length else _ONE_LOSS
     if code.length:
         return ""
+    # Some of transformers' models draw a number for each layer, even if none is ever skipped.
+    skips = [
+        layer.layerdrop for _, layer in code.model.named_modules() if "layerdrop" in vars(layer)
+    ]
+    if trial.drawn_from - ({"torch"} if skips and not any(skips) else set()):
+        return "the code draws random numbers besides dropout's, which may mix them now and then"
     now = code.source(record.data)
     moved = [name for name in source.edits(now) if name not in now.results and not is_hint(name)]
     return f"each call of the code changes `{moved[0]}`" if moved else ""
@@ -133,7 +141,7 @@ def _why_whole(
 @dataclass(frozen=True)
 class _Result:
     training: Outcome
-    norms: list[float]  # of each weight's gradient
+    gradient: list[Floats]  # each weight's norm, and on torch a sample of its values
     evaluation: Outcome
 
 
@@ -150,6 +158,7 @@ class _Trial:
         self._has_balancing_loss = False
         # Whether the loss is one number, and neither the user nor transformers has said of what.
         self.is_plain_mean = False
+        self.drawn_from: set[str] = set()  # the generators that it uses besides for dropout
         has_narrow_weights = is_narrow(code.model)
         settings = {
             "batch_size": size,
@@ -160,7 +169,7 @@ class _Trial:
         record = replace(record, pass_costs=dict.fromkeys(PASS_COSTS, 0), evaluates_in_order=False)
         _, self._task, state = task_at(replace(code, loss=self._user_loss), record, point, settings)
         task = replace(self._task, loss=self._loss)
-        self._learner = backends.make_learner(task, replace(state, optimizer={}), 0)
+        self._learner = backends.make_learner(task, _off_zero(state), 0)
         self._allowed = rounding(has_narrow_weights, self._learner.environment())
 
     def difference(self, few: list[int]) -> str:
@@ -175,13 +184,19 @@ class _Trial:
         except (TunebookError, RuntimeError) as error:
             cause = "they ran out of memory" if isinstance(error, OutOfMemoryError) else error
             return f"a trial of them failed ({str(cause).splitlines()[-1]:.200})"
-        if not any(whole.norms):
+        if not whole.gradient[0].any():
             return "a trial of them had no gradient to compare"
         pairs = [(whole.training, cut.training), (whole.evaluation, cut.evaluation)]
         if (
             is_mixed
             or not all(_is_near(self._losses(a), self._losses(b), self._allowed) for a, b in pairs)
-            or not _is_near(whole.norms, cut.norms, min(10 * self._allowed, 0.1))
+            or not all(
+                map(
+                    partial(_is_near, share=min(10 * self._allowed, 0.1)),
+                    whole.gradient,
+                    cut.gradient,
+                )
+            )
         ):
             return (
                 "an example's loss or gradient depends on the others, on its padding, or on random "
@@ -215,11 +230,18 @@ class _Trial:
         with self._framework.without_dropout(self._code.model):
             _, norms = self._learner.probe(load()).gradient()
         training = joined(self._outcomes)
-        return _Result(training, list(norms.values()), self._learner.evaluate(load()))
+        weights = self._framework.trainable(self._code.model).values()
+        gradients = [each.grad for each in weights if getattr(each, "grad", None) is not None]
+        values = (each.to_dense().reshape(-1)[:: each.numel() // _VALUES | 1] for each in gradients)
+        gradient = [np.array([*norms.values()]), np.concatenate([[], *map(as_array, values)])]
+        return _Result(training, gradient, self._learner.evaluate(load()))
 
     def _loss(self, model: Any, part: Any) -> Any:
         self._count = len(part["read"])
         losses, metrics = self._task.loss(model, part)
+        after = frameworks.generator_states()
+        seed_pass(self._task.config, part)
+        self.drawn_from |= {k for k, v in frameworks.generator_states().items() if v != after[k]}
         measured = {name: as_array(values) for name, values in metrics.items()}
         self._outcomes.append(Outcome.of(as_array(losses), measured))
         return losses, metrics
@@ -235,9 +257,23 @@ class _Trial:
         if hasattr(values, "shape") and np.prod(values.shape) < self._count:
             self._is_by_example = False
             is_models_own = any(getattr(output, "loss", None) is loss for output in outputs)
-            self.is_plain_mean |= not (is_models_own or isinstance(loss, Weighted))
+            is_known = is_models_own and has_published_loss(model)
+            self.is_plain_mean |= not (is_known or isinstance(loss, Weighted))
         return result
 
 
+def _off_zero(state: State) -> State:
+    """Returns the state with small values in each weight that is all zero, as a new adapter's B is.
+    Until that moves, a term such as the divergence from the base model has no gradient."""
+    moved = {
+        name: (0.02 * gaussian(0, Purpose.INITIAL_WEIGHTS, at, weight.shape)).astype(weight.dtype)
+        for at, (name, weight) in enumerate(state.weights.items())
+        if not weight.any()
+    }
+    return replace(state, weights=state.weights | moved, optimizer={}, unaveraged={})
+
+
 def _is_near(one: Any, other: Any, share: float) -> bool:
+    if np.shape(one) != np.shape(other):
+        return False
     return bool(np.abs(np.subtract(one, other)).sum() <= share * np.abs(one).sum() + 1e-9)

@@ -47,6 +47,10 @@ from tunebook.training.task import Arrays, CallbackError, State
 DEFAULT_OPTIMIZER = "the default AdamW"
 _STEPS, BATCH_SIZE = 1000, 8
 _TRAINED_FOR_EACH_FIXED = 4  # examples, between evaluations, which then add about a tenth
+_CUT = (
+    "Each batch is computed in passes of like length, which gave the same gradient in a trial. If "
+    "an example's loss can depend on the others, pass length=False."
+)
 _UNREPEATABLE = (
     "`{}` gives another example each time that one is read, from randomness of its own, so a "
     "resume will not be exact. Draw from the global generators of torch, MLX, NumPy or Python, "
@@ -264,7 +268,24 @@ def _with_cutting(call: Call, record: CustomRecord, point: Checkpoint | None) ->
         warning = f"`length` has no effect, and the examples of a batch stay together: {cause}"
         return replace(record, warnings=(*record.warnings, warning))
     note = f"The examples of a batch are computed together, with their padding, since {cause}."
+    if record.pass_costs and not call.code.length:
+        return replace(record, notes=(*record.notes, _CUT))
     return replace(record, notes=(*record.notes, note)) if cause else record
+
+
+def _has_other_length(call: Call, point: Checkpoint) -> bool:
+    return record_at(point).source().within("length") != call.source.within("length")
+
+
+def _cutting_again(
+    call: Call, record: CustomRecord, point: Checkpoint
+) -> tuple[CustomRecord, list[str]]:
+    """Decides anew for a run that has trained, and also returns a line if the answer is another."""
+    decided = _with_cutting(call, replace(record, notes=()), point)
+    if bool(decided.pass_costs) == bool(record.pass_costs):
+        return decided, []
+    line = f"batches are {'now' if decided.pass_costs else 'no longer'} cut by length"
+    return decided, [line if decided.pass_costs else ". ".join([line, *decided.notes])]
 
 
 def source_edits(call: Call, earlier: CustomRecord) -> list[str] | None:
@@ -298,13 +319,10 @@ def _checked_to_train_on(
     if token_count != record.token_count:
         changes.append("the tokens of a micro-batch are counted in another way")
     before = record_at(point).source()
-    may_differ = changes or not is_same_data or source_edits(call, record_at(point))
-    if (record.pass_costs and may_differ) or before.within("length") != call.source.within(
-        "length"
-    ):
-        was_cut, record = bool(record.pass_costs), _with_cutting(call, record, point)
-        if was_cut != bool(record.pass_costs):
-            changes.append(f"batches are {'no longer' if was_cut else 'now'} cut by length")
+    may_interact = not is_same_data or source_edits(call, record_at(point))
+    if changes or (record.pass_costs and may_interact) or _has_other_length(call, point):
+        record, lines = _cutting_again(call, record, point)
+        changes += lines
     if before.within("evaluate") and before.method == call.source.method:
         # Its curves go on under the same names, and may decide which checkpoint is best.
         edits = before.part("evaluate").edits(call.unmoved.part("evaluate"))
@@ -326,6 +344,8 @@ def _finished_findings(
     finding = replayed(call, _with_total_of(earlier, record), point)
     if finding.is_change(trains_on=False):
         return _findings(Part.CODE, finding.lines())
+    if _has_other_length(call, point) and (lines := _cutting_again(call, record, point)[1]):
+        return _findings(Part.CODE, lines)
     metrics = ["the new metrics of `loss`"] if finding.has_other_metrics else []
     found = *_findings(Part.OPTION, metrics), *_new_for_looking(call, earlier)
     if found or not call.code.evaluate:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from tunebook.backends.frameworks import as_array
 from tunebook.custom.objective import IGNORED
+from tunebook.errors import TunebookError
 from tunebook.training.task import Arrays, MicroBatch
 
 LENGTH = "length"  # of each example, in a batch that is cut and in its passes
@@ -109,9 +110,22 @@ def padded(examples: Sequence[Any], pad_token: int, adds_mask: bool, trims: bool
     def fitted(key: str, row: Any) -> Any:
         if len(row) >= (width := widths[key]):
             return row[:width]
-        fill = IGNORED if key == "labels" else pad_token if key.endswith(_IDS) else 0
+        fill = _fill(key, pad_token)
         if isinstance(row, list):
             return [*row, *[type(row[0])(fill) if row else fill] * (width - len(row))]
         return np.pad(as_array(row), (0, width - len(row)), constant_values=fill)
 
     return [{**each, **{key: fitted(key, each[key]) for key in widths}} for each in examples]
+
+
+def _fill(key: str, pad_token: int) -> int:
+    if key == "labels":
+        return IGNORED
+    if key.endswith(_IDS):
+        return pad_token
+    if key.endswith(("mask", "weights", "type_ids", "position_ids")):
+        return 0
+    raise TunebookError(
+        f"{key!r} has a number for each token, and no usual value for padding. Call it 'labels' if "
+        "-100 should mark the padding, take it out, or give a `collate` function"
+    )

@@ -16,6 +16,10 @@ from tunebook.training.task import WEIGHT_OF
 # labels, and so never predicts the first.
 TokenCount = Literal["labels", "shifted labels"]
 IGNORED = -100  # the label of a token that has no loss, in torch and transformers
+_PLAIN_HEADS = (
+    *("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForMaskedLM"),
+    *("ForSequenceClassification", "ForTokenClassification"),
+)
 _RESERVED = ("step", "loss", "grad_norm", "learning_rate", "seconds", "example_loss")
 
 
@@ -155,6 +159,25 @@ def holds_causal_model(model: Any) -> bool:
     return not (is_published and _stands_for(model, layers[0]))
 
 
+def has_published_loss(model: Any) -> bool:
+    """Whether the model's own loss is transformers' code, and a plain mean over its labels. A
+    subclass may weigh its classes, and a head for pretraining adds two means."""
+    layers = [layer for _, layer in model.named_modules() if _is_transformers(layer)]
+    return (
+        bool(layers)
+        and type(layers[0]).__name__.endswith(_PLAIN_HEADS)
+        and all(type(layer).__module__.startswith("transformers.") for layer in layers)
+        and not any("_loss_function" in vars(layer) for layer in layers)
+    )
+
+
+def pad_token(model: Any) -> int:
+    """Returns that of the first transformers model within this one that has any, or else 0."""
+    configs = (getattr(layer, "config", None) for _, layer in model.named_modules())
+    tokens = (getattr(config, "pad_token_id", None) for config in configs)
+    return next((token for token in tokens if isinstance(token, int) and token >= 0), 0)
+
+
 def _stands_for(model: Any, inner: Any) -> bool:
     """peft and torch.compile pass on the attributes of what they wrap."""
     return getattr(model, "config", None) is inner.config and hasattr(model, "loss_type")
@@ -181,7 +204,10 @@ def token_counts(batch: Any, count: int, rule: TokenCount | None) -> Floats | No
         return None
     labels = as_array(batch[key])
     # One label for each example is a class or a score, even from a causal model.
-    if key == "labels" and rule == "shifted labels" and labels.ndim > 1 and labels.shape[-1] > 1:
+    is_by_token = labels.shape[-1:] != (1,) or labels.shape == getattr(
+        batch.get("input_ids"), "shape", ()
+    )
+    if key == "labels" and rule == "shifted labels" and labels.ndim > 1 and is_by_token:
         labels = labels[..., 1:]
     has_loss = labels != IGNORED
     if has_loss.shape[:1] != (count,):  # as when `collate` packs the examples into one row

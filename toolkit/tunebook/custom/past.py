@@ -67,6 +67,12 @@ def reopen(
     with frameworks.generators_kept(), borrowed(code.model, values, has_lora, newest):
         named = {"optimizer": settings.get("optimizer", old.user_config.optimizer)}
         call = read_call(revise(old.user_config, named), code, old)
+        is_other = old.source().within("length") != call.source.within("length")
+        if is_other and (old.pass_costs or code.length):
+            raise TunebookError(
+                f"{folder}: would be cut by length in another way; pass `length` as the run had "
+                "it, or train a new one"
+            )
         found = differences(old, as_continuation(call, old, saved_values(point) if point else ()))
         if lines := texts(found, Part.MODEL, Part.DATA):
             raise TunebookError(
@@ -126,10 +132,6 @@ def _code_and_settings(
         )
     code = replace(remembered, **parts) if remembered else UserCode(**parts)
     refuse_unusable(code)
-    if old.pass_costs and bool(code.length) != bool(old.source().within("length")):
-        raise TunebookError(
-            f"{old.config.out}: cuts its batches by length; pass `length` as it had it"
-        )
     for key in (key for key in ("backend", "shard") if settings.get(key)):
         raise TunebookError(f"{key} does not apply to a run of tb.train")
     if settings.get("epochs"):

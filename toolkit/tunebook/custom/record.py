@@ -25,7 +25,7 @@ from tunebook.runs.reader import IS_ONE_LOSS, RunReader
 from tunebook.runs.record import INPUTS, Record
 from tunebook.runs.samples import Still
 from tunebook.text import ordinary
-from tunebook.training.config import LoraConfig, Machine, Shaping
+from tunebook.training.config import LoraConfig, Role, Shaping
 from tunebook.training.streams import Floats
 from tunebook.training.task import State
 from tunebook.values import AboveZero, Count, Texts
@@ -41,7 +41,7 @@ class CustomConfig(LoraConfig):
 
     also_train: Shaping[_Names | None] = None
     epochs: Annotated[AboveZero, Field(le=1_000_000)] | None = None  # from which `steps` follows
-    loaders: Machine[Annotated[Count, Field(le=256)]] = 0
+    loaders: Annotated[Count, Field(le=256), Role.SPEED] = 0
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class CustomRecord(Record[CustomConfig]):
         yield from _data_differences("data", self.data, now.data)
         yield from _data_differences("held_out", self.held_out, now.held_out)
         old, new = self.source(), now.source()
-        for root in ("model", "collate", "loss", "data", "evaluate"):
+        for root in ("model", "collate", "loss", "data", "evaluate", "length"):
             before, after = old.part(root), new.part(root)
             if before.digests != after.digests and before != after:
                 name = "model code" if root == "model" else root

@@ -22,7 +22,7 @@ from tunebook.custom.data import DIGEST, Examples, stacked, step_digest
 from tunebook.custom.fingerprints import Source, digest, note_changing, remember_moves
 from tunebook.custom.lengths import LENGTH
 from tunebook.custom.listing import provenance_of
-from tunebook.custom.objective import evaluated, measured, token_counts
+from tunebook.custom.objective import evaluated, measured, pad_token, token_counts
 from tunebook.custom.optimizer import make_optimizer
 from tunebook.custom.record import CustomRecord
 from tunebook.custom.references import found_in, is_generator, source_of, values_of
@@ -35,7 +35,7 @@ from tunebook.runs.reader import IS_ONE_LOSS
 from tunebook.runs.record import INPUTS
 from tunebook.training.config import TrainingConfig, revise
 from tunebook.training.lora import in_full
-from tunebook.training.streams import Purpose, seed_of
+from tunebook.training.streams import Draw, Purpose, seed_of
 from tunebook.training.task import Arrays, CallbackError, Files, Learner, Outcome, State, Task
 
 FIRST_BUFFERS = f"{INPUTS}/first_buffers.safetensors"
@@ -119,7 +119,7 @@ def make_task(run: OpenRun[CustomRecord, UserCode]) -> tuple[CustomRecord, Task,
     config, warnings = record.config, list[str]()
     if config.device == "auto":
         config = revise(config, {"device": frameworks.of(code.model).device_of(code.model)})
-    if (config.precision, config.backend) == ("auto", "torch"):
+    if (config.precision, config.backend) == ("auto", "torch") and record.may_narrow_on_cpu:
         from tunebook.backends.torch.device import precision_for
 
         layers = partial(frameworks.of(code.model).layers, code.model)
@@ -213,17 +213,25 @@ def _refusing_stale_examples(
 ) -> Callable[[Any, Any], Any]:
     """Returns a Task's loss that now and then reads an example again, to compare with a loader's.
     A loader has a copy of the dataset, and so sees no change that training makes to it."""
-    calls = itertools.count(1)
+    config, calls = data.config, itertools.count(1)
+    intervals = (config.checkpoint_every, config.evaluate_every, config.preview_every)
+
+    def is_due(draw: Draw) -> bool:
+        """It is before each save, and after each call of `evaluate` or `sample`."""
+        count, step = next(calls), draw.position // config.batch_size + 1
+        if count.bit_count() == 1 or count % _BETWEEN_COMPARISONS == 0:
+            return True
+        is_near = any(step % every <= 1 for every in intervals if every)
+        return draw.purpose == Purpose.READING and (is_near or step == config.steps)
 
     def checked(model: Any, part: Any) -> Any:
-        if (count := next(calls)).bit_count() == 1 or count % _BETWEEN_COMPARISONS == 0:
-            draw, example = part["read"][0]
-            if digest(data.read(draw)) != digest(example):
-                raise CallbackError(
-                    f"a loader read {data.name(draw)} otherwise than the training process does. "
-                    "Each has a copy of the dataset, so an example must not depend on what was "
-                    "read or trained before. Train without `loaders`"
-                )
+        draw, example = part["read"][0]
+        if is_due(draw) and digest(data.read(draw)) != digest(example):
+            raise CallbackError(
+                f"a loader read {data.name(draw)} otherwise than the training process does. Each "
+                "has a copy of the dataset, so an example must not depend on what was read or "
+                "trained before. Train without `loaders`"
+            )
         return loss(model, part)
 
     return checked
@@ -305,6 +313,11 @@ class _Loss:
         return found.losses, found.metrics
 
 
+def seed_pass(config: TrainingConfig, part: Mapping[str, Any]) -> None:
+    first, _ = part["read"][0]
+    frameworks.seed_generators(seed_of(config.seed, Purpose.FORWARD, first.position))
+
+
 def _collated(
     code: UserCode,
     config: TrainingConfig,
@@ -315,13 +328,12 @@ def _collated(
     """It also seeds the generators for the pass."""
     draws = [draw for draw, _ in part["read"]]
     examples: Sequence[Any] = [example for _, example in part["read"]]
-    frameworks.seed_generators(seed_of(config.seed, Purpose.FORWARD, draws[0].position))
+    seed_pass(config, part)
     with blamed("collate", [draw.example for draw in draws]):
         if code.collate:
             return code.collate(list(examples))
         if lengths.is_tokenised(examples[0]):
-            pad_token = getattr(getattr(model, "config", None), "pad_token_id", None) or 0
-            examples = lengths.padded(examples, max(pad_token, 0), record.adds_mask, LENGTH in part)
+            examples = lengths.padded(examples, pad_token(model), record.adds_mask, LENGTH in part)
         return stacked(examples, frameworks.of(model).stack)
 
 
@@ -377,6 +389,6 @@ def refuse_unusable(code: UserCode) -> None:
         if not len(data):
             raise TunebookError(f"`{name}` has no examples")
     for name in ("loss", "collate", "sample", "show", "evaluate", "length"):
-        function = (code.length or None) if name == "length" else getattr(code, name)
+        function = None if name == "length" and code.length is False else getattr(code, name)
         if not callable(function) and (function is not None or name == "loss"):
             raise TunebookError(f"`{name}` should be a function, not a {type(function).__name__}")

@@ -19,7 +19,7 @@ from tunebook.errors import TunebookError, tell, warn
 from tunebook.launch.claim import claim
 from tunebook.launch.finding import find_or_begin, usual_folder
 from tunebook.launch.train import launch
-from tunebook.runs import atomic, checkpoints
+from tunebook.runs import checkpoints
 from tunebook.runs.job import OpenRun
 from tunebook.runs.reader import RunReader
 from tunebook.training.config import optimizer_warnings, revise
@@ -87,18 +87,20 @@ def _train_and_wait(run: OpenRun[CustomRecord, UserCode]) -> None:
     the same call can go on with it."""
     code, config = run.inputs, run.record.config
     model = code.model
-    # No weight changes before the run has written this, so they need no copy in memory.
-    first = config.out / checkpoints.FIRST_WEIGHTS
-    snapshot, stale = frameworks.ModelSnapshot(model), atomic.stamp(first)
+    # The run writes this before it begins, so the weights need no copy in memory.
+    first, snapshot = config.out / checkpoints.FIRST_WEIGHTS, frameworks.ModelSnapshot(model)
     try:
         launch(JOB, run, progress=code.progress)
     except BaseException:
+        has_begun = bool(code.watches)
         code.end_watch()
         snapshot.restore()
         if checkpoints.listing(config.out):
             load_into(model, RunReader(config.out), None, accept_changed_weights=True)
-        elif not config.targets and atomic.stamp(first) != stale:
-            frameworks.of(model).load(model, read_first(first))
+        elif has_begun and not config.targets:
+            frameworks.of(model).load(model, first_weights := read_first(first))
+            if not first_weights:
+                warn(f"{first} is gone, so the model is left partly trained; make it again")
         raise
     else:
         code.end_watch()

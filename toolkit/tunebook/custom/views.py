@@ -25,6 +25,7 @@ from tunebook.views.table import Axis, Table
 _MOST_PLAYERS = 8
 # What a comparison calls each part of the code, and its root in a Source.
 _CODE = {"model code": "model", "collate": "collate", "loss": "loss", "evaluate": "evaluate"}
+_CODE |= {"length": "length"}
 
 
 def _batch(run: RunReader, batch: CustomBatch, shown: Sequence[int]) -> Gallery | Table:

@@ -43,10 +43,17 @@ class DiffusionRecord(FolderRecord[DiffusionConfig]):
             derived["class_data"] = config.data / re.sub(r"/\d+_[^/]*$", "", folder)
         if self.start_fingerprint and not config.targets and self.rules.takes_rank_of_start:
             config = config.model_copy(update={"rank": None, "alpha": None})  # `defaults` has them
-        return with_defaults(config, self.defaults, derived, self.optimizer_defaults)
+        defaults = self.defaults
+        if (config.learning_rate or config.betas) and not self.forks:  # a branch has its parent's
+            defaults = defaults | {"optimizer": "adamw"}  # whose they are taken to be, as anywhere
+        return with_defaults(config, defaults, derived, self.optimizer_defaults)
 
     def job_differences(self, now: Self) -> Iterator[Difference]:
         yield from super().job_differences(now)
+        was, is_now = self.config.optimizer, now.config.optimizer
+        if was != is_now and not (self.user_config.optimizer or now.user_config.optimizer):
+            text = f"optimizer was {was!r} and is now {is_now!r}, since a rate alone means AdamW's"
+            yield Difference(Part.SETTING, "optimizer", text)
         old, new = self.user_config.preview_control, now.user_config.preview_control
         if (old and old.name) != (new and new.name):
             yield Difference(Part.OPTION, "preview_control", f"preview_control = {new}")

@@ -127,7 +127,7 @@ class DiffusionSetup:
         keys = [key for key in ("checkpointed_blocks", "offloaded_blocks") if getattr(config, key)]
         settings = " and ".join(f"{key} = {getattr(config, key)}" for key in keys)
         self.warnings.append(
-            f"A step ran out of memory, and was taken again with {settings}, to the same result."
+            f"A pass ran out of memory, and was taken again with {settings}, to the same result."
         )
 
     @cached_property
@@ -316,20 +316,15 @@ def _with_model(
     user_config = record.user_config
     # Two draws for each step between evaluations take about as long as those steps do at batch 1.
     draws = min(2 * (user_config.evaluate_every or FIXED_DRAWS), FIXED_DRAWS)
-    defaults = {**family.defaults, "evaluation_draws": draws}
-    if user_config.learning_rate or user_config.betas:  # which mean AdamW's, as in any trainer
-        defaults.pop("optimizer", None)
     # A run keeps the defaults that it began with, but the back end is each machine's own.
-    defaults = {"optimizer": "adamw"} | defaults | record.defaults
+    defaults = {**family.defaults, "evaluation_draws": draws, **record.defaults}
     needs_torch = user_config.workers > 1 or record.config.optimizer not in backends.ON_BOTH
     defaults["backend"] = "torch" if needs_torch else backends.default(family.denoisers)
     precision = models.safe_precision(user_config, pretrained.module)
-    as_run = revise(
-        user_config, {"precision": precision, "backend": user_config.backend or defaults["backend"]}
-    )
-    if (
-        precision := precision_for(as_run, lambda: layers(family.skeleton()))
-    ) != user_config.precision:
+    if record.may_narrow_on_cpu:
+        chosen = {"precision": precision, "backend": user_config.backend or defaults["backend"]}
+        precision = precision_for(revise(user_config, chosen), lambda: layers(family.skeleton()))
+    if precision != user_config.precision:
         user_config = revise(user_config, {"precision": precision})
     if start is not None and not user_config.targets:  # so that its config tells what it trains
         defaults |= _commonest_rank_and_alpha(start)

@@ -171,9 +171,13 @@ def _planned(
     segments = old.schedule_segments
     if config.steps != old.config.steps:
         segments = close_segment(segments, step, old.config.steps)
+    defaults = old.defaults
+    if "optimizer" in defaults and not old.user_config.optimizer:  # which may follow from the rate
+        defaults = defaults | {"optimizer": old.config.optimizer}
     return replace(
         old,
         user_config=config,
+        defaults=defaults,
         schedule_segments=segments,
         phases=tuple(phases),
         without=_joined(old.without, names),

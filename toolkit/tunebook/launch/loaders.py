@@ -5,6 +5,7 @@ not serve: MLX users lack it, it needs room in /dev/shm, and its workers die of 
 a run to save and stop.
 """
 
+import ctypes
 import fcntl
 import io
 import itertools
@@ -16,10 +17,11 @@ import socket
 import stat
 import subprocess
 import sys
+import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, BinaryIO, cast
@@ -32,6 +34,12 @@ from tunebook.training.streams import Draw
 from tunebook.training.task import Arrays, Data, Read, Task
 
 _AHEAD = 2  # batches for each loader
+_PATIENCE = 30  # seconds
+_STUCK = (
+    "it did not answer, so none is used any more. A pool of threads that the dataset has made does "
+    "not work in a loader; make one for each os.getpid()"
+)
+_ON_PARENTS_DEATH = 1  # prctl's PR_SET_PDEATHSIG
 _FAILED = "A loader could not read a batch, so the training process read it, which is slower: "
 
 
@@ -45,6 +53,8 @@ def loading(data: Data, task: Task) -> Iterator[Read | None]:
     can_fork = sys.platform == "linux" and task.config.backend == "torch"
     start = partial(_fork, data) if can_fork else partial(_spawn, processes.pack(data))
     idle: queue.SimpleQueue[BinaryIO] = queue.SimpleQueue()
+
+    stuck = False
 
     def ask(draws: list[Draw]) -> Arrays | str:
         """Returns the batch, or why there is none."""
@@ -60,16 +70,25 @@ def loading(data: Data, task: Task) -> Iterator[Read | None]:
         return answer
 
     def read(batches: Iterable[list[Draw]]) -> Iterator[tuple[list[Draw], Arrays]]:
-        asked = ((draws, threads.submit(ask, draws)) for draws in batches)
+        asked = ((draws, None if stuck else threads.submit(ask, draws)) for draws in batches)
         coming = deque(itertools.islice(asked, _AHEAD * task.loaders))
         while coming:
             draws, future = coming.popleft()
             coming.extend(itertools.islice(asked, 1))
-            if isinstance(answer := future.result(), str):
-                cause, answer = answer, data.load(draws)  # a fault of the data is raised from here
-                if not any(each.startswith(_FAILED) for each in task.warnings):
-                    task.warnings.append(_FAILED + cause)
-            yield draws, answer
+            yield draws, awaited(draws, future) if future and not stuck else data.load(draws)
+
+    def awaited(draws: list[Draw], future: Future[Arrays | str]) -> Arrays:
+        """A batch that comes late, or not at all, is read here. So are the data's faults raised."""
+        nonlocal stuck
+        if wait([future], _PATIENCE).done and not isinstance(answer := future.result(), str):
+            return answer
+        began, batch = time.monotonic(), data.load(draws)
+        # It may only be slow, and share the machine with the other loaders.
+        stuck = not wait([future], 2 * task.loaders * (time.monotonic() - began)).done
+        cause = _STUCK if stuck else future.result()
+        if isinstance(cause, str) and not any(each.startswith(_FAILED) for each in task.warnings):
+            task.warnings.append(_FAILED + cause)
+        return batch
 
     threads = ThreadPoolExecutor(task.loaders, "tunebook-loader")
     with ExitStack() as cleanup:
@@ -113,6 +132,8 @@ def _fork(data: Data, end: socket.socket) -> Callable[[], None]:
             os.setsid()  # out of reach of an interrupt, which is the training process's to obey
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 signal.signal(number, signal.SIG_DFL)
+            ctypes.CDLL(None).prctl(_ON_PARENTS_DEATH, signal.SIGKILL)  # even if it is stuck
+            os.environ["TOKENIZERS_PARALLELISM"] = "false"  # whose threads it has lost
             for descriptor in _ends:
                 os.close(descriptor)
             _reopen_files()

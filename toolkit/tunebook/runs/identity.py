@@ -29,6 +29,7 @@ class Part(enum.Enum):
     CODE = "what a user's code computes"
     # These change nothing that has been trained.
     OPTION = "anything that may change at a resume, such as the total of steps"
+    SPEED = "a setting that changes no bit"
     NOTES = "the user's words about the run"
     PATH = "where some files are"
     DEFAULT = "a value that the user did not choose"
@@ -76,6 +77,8 @@ def _setting_differences(then: "Record", now: "Record") -> Iterator[Difference]:
         change = f"{key} was {getattr(old, key)!r} and is now {value!r}"
         if key == "notes":
             yield Difference(Part.NOTES, key, f"notes = {value}")
+        elif key in new.keys_with(Role.SPEED):
+            yield Difference(Part.SPEED, key, change)
         elif key in paths or key == "model":  # the job compares what is there
             yield Difference(Part.PATH, key, f"{key} was {getattr(old, key)} and is now {value}")
         elif getattr(then.user_config, key) == getattr(now.user_config, key):

@@ -55,7 +55,7 @@ def upgrade_record(content: _Json) -> _Json:
         has_songs = any(example.get("notes") for example in content["examples"][:1])
         job = family if family in ("midi", "keras") else "midi" if has_songs else "diffusion"
         content |= {"family": family, "job": job}
-    content["optimizer_defaults"] = _OPTIMIZER_DEFAULTS
+    content |= {"optimizer_defaults": _OPTIMIZER_DEFAULTS, "may_narrow_on_cpu": False}
     content["phases"] = [
         phase | {"settings": phase["asked"]} for phase in content.get("phases", ())
     ]

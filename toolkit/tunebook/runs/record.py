@@ -83,6 +83,7 @@ class Record(Generic[ConfigT]):
     data_since: int = 0  # the step after which its data last changed
     code_changes: tuple[int, ...] = ()  # the steps after which a user's code gave other results
     warnings: tuple[str, ...] = ()  # of the call that last opened it, for the process that trains
+    may_narrow_on_cpu: bool = True  # whether precision "auto" may be bfloat16 there
     provenance: Provenance = field(default_factory=Provenance)
 
     forks: tuple[Fork, ...] = ()

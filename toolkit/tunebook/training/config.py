@@ -41,6 +41,7 @@ class Role(enum.Enum):
     BRANCHABLE = "a branch may change it, since no example and no noise depends on it"
     SHAPING = "it decides which weights are trained"
     MACHINE = "it says how a step is computed, so a past step may be computed with another value"
+    SPEED = "it says only how fast the run trains, and changes no bit"
     PATH = "it may name a file or a folder, which may move"
 
 

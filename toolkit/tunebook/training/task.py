@@ -247,6 +247,7 @@ class Probe(Protocol):
     """One batch on a learner's model. It takes no step."""
 
     model: Any
+    mean_loss: float  # as the log has it, once `gradient` has been called
 
     def batch(self) -> Any: ...
 

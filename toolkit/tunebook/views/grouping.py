@@ -19,7 +19,7 @@ _BOOKKEEPING = (
     *("maximize", "minimize", "preview_every", "preview_prompts", "preview_count", "preview_steps"),
     *("preview_guidance", "preview_control", "preview_bucket", "evaluate"),
 )
-_CODE = ("loss", "collate", "model code", "evaluate")
+_CODE = ("loss", "collate", "model code", "evaluate", "length")
 _EXAMPLES = ("data", "held_out")
 
 

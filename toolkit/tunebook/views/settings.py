@@ -37,7 +37,11 @@ def differences(
     @functools.cache
     def differing(a: int, b: int) -> set[str]:
         found = identity.differences(recorded[a], recorded[b])
-        return {change.name for change in found if change.part not in (Part.PATH, Part.NOTES)}
+        return {
+            change.name
+            for change in found
+            if change.part not in (Part.PATH, Part.NOTES, Part.SPEED)
+        }
 
     # Neighbours too, in case the first run does not know a setting yet.
     keys = {key for at in range(1, len(runs)) for a in (0, at - 1) for key in differing(a, at)}

@@ -380,7 +380,7 @@ class MlxProbe:
         self.model, self._task, self._whole = model, task, whole
         self._micro_batches, self._parts = parts, list(parts)
         self._batch_order = np.argsort(parts.rows)
-        self._on_device = on_device
+        self._on_device, self.mean_loss = on_device, float("nan")
 
     def batch(self) -> Any:
         return self._task.batch(self.model, self._whole)
@@ -404,6 +404,7 @@ class MlxProbe:
                 measured.append((losses, metrics))
                 mx.eval(measured[-1], sums)
             whole = _joined(self._micro_batches, measured)
+            self.mean_loss = float(whole.mean_loss())
             divisor = mean_weight(self._micro_batches.batch, whole.metrics, size) or 1
             return whole.losses, {name: norm / divisor for name, norm in _norms(sums).items()}
 

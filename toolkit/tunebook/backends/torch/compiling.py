@@ -18,7 +18,6 @@ from tunebook.training.task import CallbackError, Task
 # Each bucket needs code for training, for evaluation and for previews, and a UNet's blocks differ.
 # Beyond its limit, which is 8 by default, torch runs new shapes eagerly.
 _LIMITS = {"cache_size_limit": 1024, "accumulated_cache_size_limit": 1024}
-_CALL = "_compiled_call_impl"  # where `nn.Module.compile` leaves its work
 _ANY_SHAPE = (
     "A resume of this run may not be exact to the bit, because its batches have many shapes, and "
     "compiled kernels are tuned to the first. It has the same data and noise."
@@ -48,17 +47,20 @@ class CompiledBlocks:
             each for each in configs if getattr(each, "use_cache", None) is True
         ]
         self._calls: dict[nn.Module, Any] = {
-            block: torch.compile(_caller(block), dynamic=not task.has_few_shapes, options=options)
+            block: torch.compile(
+                _caller(block.forward), dynamic=not task.has_few_shapes, options=options
+            )
             for block in _innermost_blocks(model)
-            if vars(block).get(_CALL) is None
+            if block._compiled_call_impl is None  # or the user has compiled it
         }
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
         from torch._dynamo import config, exc
 
+        own = {block: vars(block)["forward"] for block in self._calls if "forward" in vars(block)}
         for block, call in self._calls.items():
-            vars(block)[_CALL] = call
+            vars(block)["forward"] = call
         for each in self._caching:
             each.use_cache = False
         try:
@@ -72,24 +74,32 @@ class CompiledBlocks:
             raise TunebookError(f"the model cannot be compiled ({cause:.500}). {_CURE}") from fault
         finally:
             for block in self._calls:
-                vars(block).pop(_CALL, None)
+                vars(block).pop("forward", None)
+            for block, forward in own.items():
+                vars(block)["forward"] = forward
             for each in self._caching:
                 each.use_cache = True
 
 
-def _caller(block: Any) -> Any:
+def _caller(forward: Any) -> Any:
     """torch compiles no frame of its own library by itself, such as `nn.Sequential`'s."""
 
     def call(*given: Any, **named: Any) -> Any:
-        return block._call_impl(*given, **named)
+        return forward(*given, **named)
 
     return call
 
 
 def _innermost_blocks(model: nn.Module) -> list[nn.Module]:
     """Returns the blocks that hold no others, or the model itself if it has none."""
-    blocks = [block for _, block in distributed.blocks(model)]
-    return [block for block in blocks if not any(distributed.blocks(block))] or [model]
+    found: list[nn.Module] = []
+    for _, block in distributed.blocks(model):
+        if any(distributed.blocks(block)):
+            continue
+        # transformers checkpoints a layer within its `forward`, which torch then leaves uncompiled.
+        is_checkpointed = vars(block).get("gradient_checkpointing") is True
+        found += block.children() if is_checkpointed else [block]
+    return found or [model]
 
 
 _Result = tuple[Floats, Mapping[str, torch.Tensor]]  # a step's losses, and each weight's gradient

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -36,6 +36,7 @@ _GROW_EVERY = 200  # steps
 _HAS_MASTERS = "has_master_weights"  # in the optimizer's state, which is then float32
 _IN_GROUPS = ("weight_decay", "betas")  # the settings that a branch may change within an optimizer
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
+_Result = TypeVar("_Result")
 
 
 class TorchLearner:
@@ -171,7 +172,9 @@ class TorchLearner:
     def evaluate(self, batch: Arrays) -> Outcome:
         with self.evaluating() as model, self._compiled():
             parts = self._micro_batches(batch, self._evaluation_scale())
-            measured = [passes.kept(*self._task.loss(model, part)) for part in parts]
+            measured = self._fitting(
+                lambda: [passes.kept(*self._task.loss(model, part)) for part in parts]
+            )
             return passes.reading(parts, measured)()
 
     def apply(self, function: Callable[[Any, Mapping[str, Any]], Any], batch: Any) -> Any:
@@ -182,7 +185,7 @@ class TorchLearner:
             if self._folded is None:
                 self._folded = lora.folded_convolutions(model, getattr(torch, self._precision))
             with lora.folded(self._folded):
-                return torch.cat([function(model, part) for part in parts])
+                return torch.cat([self._fitting(partial(function, model, part)) for part in parts])
 
     @contextmanager
     def evaluating(self) -> Iterator[Any]:
@@ -278,12 +281,15 @@ class TorchLearner:
         return torch.nn.utils.get_total_norm(values)
 
     def _passes_that_fit(self, batch: Arrays) -> tuple[MicroBatches, list[passes.Measured]]:
-        """Passes that run out of memory are computed again, after the task's next saving."""
         changing = None if self._task.is_pure else self._model
+        return self._fitting(partial(self._kernels.retried, partial(self._passes, batch), changing))
+
+    def _fitting(self, compute: Callable[[], _Result]) -> _Result:
+        """What runs out of memory is computed again, after the task's next saving."""
         while True:
             try:
                 with naming_exhaustion(self._device):
-                    return self._kernels.retried(partial(self._passes, batch), changing)
+                    return compute()
             except OutOfMemoryError:
                 if not (save_memory := next(self._savings, None)):
                     raise

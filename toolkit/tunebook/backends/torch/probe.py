@@ -1,6 +1,7 @@
 """A step's passes on torch, for inspection. They change nothing."""
 
 import copy
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -35,7 +36,7 @@ class TorchProbe:
         self._micro_batches, self._parts = parts, list(parts)
         self._batch_order = np.argsort(parts.rows).tolist()
         (self._on_device, self._autocast), self._scale, self._changed = contexts, scale, changed
-        self._kernels = kernels
+        self._kernels, self.mean_loss = kernels, math.nan
         self._before = tensors.Snapshot(model)
 
     def batch(self) -> Any:
@@ -88,7 +89,7 @@ class TorchProbe:
             passes = (self._task, self.model, self._autocast, self._scale)
             measured = [backward(*passes, part) for part in self._parts]
         outcome = reading(self._micro_batches, measured)()
-        batch = self._micro_batches.batch
+        batch, self.mean_loss = self._micro_batches.batch, float(outcome.mean_loss())
         for gradient in (each.grad for each in weights.values() if each.grad is not None):
             gradient.div_(self._scale * (mean_weight(batch, outcome.metrics, size) or 1))
         return outcome.losses, {name: _norm(each) for name, each in weights.items()}
