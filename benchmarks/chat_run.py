@@ -35,7 +35,7 @@ def conversations(tokenizer, file, count, seed):
 
 
 def on_answers(model, batch):
-    """Each example's loss, from logits for its answers alone, as trl computes them."""
+    """Each example's loss, from logits for its answers alone."""
     import tunebook as tb
 
     states = model.model(batch["input_ids"], batch["attention_mask"], use_cache=False)[0]
