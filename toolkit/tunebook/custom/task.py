@@ -5,7 +5,7 @@ import linecache
 import os
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -334,7 +334,9 @@ def _collated(
             return code.collate(list(examples))
         if lengths.is_tokenised(examples[0]):
             examples = lengths.padded(examples, pad_token(model), record.adds_mask, LENGTH in part)
-        return stacked(examples, frameworks.of(model).stack)
+        # With loaders on the other cores, torch's threads would wait for each other at every copy.
+        with frameworks.on_one_thread() if config.loaders else nullcontext():
+            return stacked(examples, frameworks.of(model).stack)
 
 
 def _batch(
