@@ -1,7 +1,7 @@
 """Deciding whether a run's batches are cut by length. They are where that saves padding, and is
 seen to leave the losses and the gradient as they are."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -91,10 +91,9 @@ def _size(batch: Any) -> int:
     """Returns how many numbers a batch's tensors hold."""
     if hasattr(batch, "shape"):
         return int(np.prod(batch.shape))
-    parts = batch.values() if hasattr(batch, "values") else batch
-    return (
-        sum(map(_size, parts)) if hasattr(batch, "values") or isinstance(batch, list | tuple) else 0
-    )
+    if isinstance(batch, Mapping):
+        return _size(list(batch.values()))
+    return sum(map(_size, batch)) if isinstance(batch, list | tuple) else 0
 
 
 def _short_ones(sample: Arrays, most: int) -> list[int]:
@@ -103,9 +102,9 @@ def _short_ones(sample: Arrays, most: int) -> list[int]:
     order, count = np.argsort(sample[LENGTH], kind="stable"), min(most, _MOST_TRIED)
     widths, examples = sample[LENGTH][order], sample["example"][order].tolist()
     distinct = np.unique(widths)
-    longer = max(widths.searchsorted(distinct[(len(distinct) + 2) // 4]), count - 2)
-    shorter = [examples[0], *examples[: min(longer, len(examples) - 1)]]
-    return [*shorter[: count - 1], examples[min(longer, len(examples) - 1)]]
+    longer = int(widths.searchsorted(distinct[(len(distinct) + 2) // 4]))
+    last = min(max(longer, count - 2), len(examples) - 1)
+    return [*[examples[0], *examples[:last]][: count - 1], examples[last]]
 
 
 def _why_whole(
@@ -160,12 +159,8 @@ class _Trial:
         self.is_plain_mean = False
         self.drawn_from: set[str] = set()  # the generators that it uses besides for dropout
         has_narrow_weights = is_narrow(code.model)
-        settings = {
-            "batch_size": size,
-            "micro_batch_size": None,
-            "precision": "float32",
-            "compile": False,
-        }
+        settings: dict[str, Any] = {"batch_size": size, "micro_batch_size": None}
+        settings |= {"precision": "float32", "compile": False}
         record = replace(record, pass_costs=dict.fromkeys(PASS_COSTS, 0), evaluates_in_order=False)
         _, self._task, state = task_at(replace(code, loss=self._user_loss), record, point, settings)
         task = replace(self._task, loss=self._loss)
@@ -187,17 +182,9 @@ class _Trial:
         if not whole.gradient[0].any():
             return "a trial of them had no gradient to compare"
         pairs = [(whole.training, cut.training), (whole.evaluation, cut.evaluation)]
-        if (
-            is_mixed
-            or not all(_is_near(self._losses(a), self._losses(b), self._allowed) for a, b in pairs)
-            or not all(
-                map(
-                    partial(_is_near, share=min(10 * self._allowed, 0.1)),
-                    whole.gradient,
-                    cut.gradient,
-                )
-            )
-        ):
+        losses = [_is_near(self._losses(a), self._losses(b), self._allowed) for a, b in pairs]
+        in_gradient = partial(_is_near, share=min(10 * self._allowed, 0.1))
+        if is_mixed or not all([*losses, *map(in_gradient, whole.gradient, cut.gradient)]):
             return (
                 "an example's loss or gradient depends on the others, on its padding, or on random "
                 "numbers besides dropout's"

@@ -43,7 +43,7 @@ class Ddpm:
             "resolution": int(np.min(self.unet_config.get("sample_size") or 32)),
             "batch_size": 4,
             "optimizer": "muon",
-            # For any other optimizer. Muon comes as far in 60 steps.
+            # For any other optimizer. Muon needs fewer steps.
             "steps": 150,
             "learning_rate": 6e-3,  # 1e-2 diverges
             "schedule": "cosine",
