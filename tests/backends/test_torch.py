@@ -110,6 +110,7 @@ def test_stock_peft_loads_the_export_and_gives_our_outputs(configure, tmp_path):
 @pytest.mark.slow
 def test_both_hold_on_the_pretrained_model(tmp_path):
     quick = {"steps": 4, "checkpoint_every": 3, "preview_every": 3, "preview_steps": 3}
+    quick |= {"optimizer": "adamw", "precision": "float32"}  # as the plain loop has them
     data, out = ROOT / "data/corgi", tmp_path / "run"
     run = tb.fit(tb.Config(model=PRETRAINED, data=data, out=out, device="cpu", **quick))
     assert_matches_a_plain_loop(run)

@@ -29,7 +29,7 @@ def train_all(given):
     from tunebook.backends.torch.learner import TorchLearner
     from tunebook.runs import arrays
 
-    seen, write, step = {}, arrays.write, TorchLearner.step
+    seen, write, step = {}, arrays.write, TorchLearner.begin_step
 
     def spy_on_cache(path, content):
         seen["encoded"] += [path.name] * (path.parent.name in ("latents", "texts"))
@@ -42,7 +42,7 @@ def train_all(given):
         seen["held"] = held / max(sum(weight.numel() for weight in frozen), 1)
         return outcome
 
-    arrays.write, TorchLearner.step = spy_on_cache, spy_on_model
+    arrays.write, TorchLearner.begin_step = spy_on_cache, spy_on_model
     for orders in given["all"]:
         seen["encoded"] = []
         ray.work_on_ray({"assignment": orders})

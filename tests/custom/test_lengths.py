@@ -391,3 +391,13 @@ def test_padding_takes_the_token_of_a_model_within_and_never_guesses_a_target(tr
     tagged = [each | {"tags": each["labels"]} for each in texts()]
     with pytest.raises(tb.TunebookError, match="'tags' has a number for each token"):
         train(nn.ModuleList([llama()]), tagged, loss, "tagged", **SGD)
+
+
+def test_a_short_run_that_is_cut_evaluates_seldom_also_when_it_is_extended(tmp_path):
+    def evaluated(name, steps, **changes):
+        how = {"out": tmp_path / name, "steps": steps, "batch_size": 8} | changes
+        return list(tb.train(Pooler(), sentences(), by_example, **how).fixed_loss())
+
+    assert evaluated("run", 20) == [0, 20]
+    assert evaluated("run", 40) == [0, 20, 32, 40]
+    assert evaluated("whole", 20, length=False) == list(range(0, 21, 2))

@@ -104,7 +104,7 @@ def test_an_evaluation_is_sized_to_its_first_cadence(configure, monkeypatch, cha
 def test_the_next_batch_is_built_during_a_step_and_its_fault_waits_for_its_own(
     configure, monkeypatch
 ):
-    planned, plan, step = threading.Event(), PictureDataset.plan, TorchLearner.step
+    planned, plan, step = threading.Event(), PictureDataset.plan, TorchLearner.begin_step
 
     def failing(self, number):
         if number == 2:
@@ -117,7 +117,7 @@ def test_the_next_batch_is_built_during_a_step_and_its_fault_waits_for_its_own(
         return step(self, *given)
 
     monkeypatch.setattr(PictureDataset, "plan", failing)
-    monkeypatch.setattr(TorchLearner, "step", waiting)
+    monkeypatch.setattr(TorchLearner, "begin_step", waiting)
     with pytest.raises(tb.TunebookError, match="step 2 cannot be read"):
         tb.fit(config := configure(checkpoint_every=1))
     assert list(tb.Run(config.out).checkpoints()) == [1]

@@ -81,6 +81,7 @@ def describe(
         record = _with_cutting(call, with_token_count(call, call.record, None), None)
         notes = (*record.notes, *_in_full_note(record.selection))
         record = replace(record, code=_code_after_checks(call), notes=notes)
+        record = _with_fewer_evaluations(code, record)
         return with_ancestor(code.model, record, ())
 
     record = as_continuation(call, earlier)
@@ -147,12 +148,6 @@ def read_call(
         **{"checkpoint_every": every, "evaluate_every": every, "max_grad_norm": 0},
         "preview_every": every if code.sample else 0,
     }
-    is_judged = code.held_out is not None or code.evaluate or config.metric or config.patience
-    if not (is_judged or config.checkpoint_every or config.keep_checkpoints):
-        # The fixed loss only draws a curve, and in a short run it would take longer than the steps.
-        fewest = math.ceil(_TRAINED_FOR_EACH_FIXED * FIXED / (config.batch_size or BATCH_SIZE))
-        interval, steps = every * math.ceil(fewest / every), config.steps or _STEPS
-        defaults["evaluate_every"] = steps if steps < 1.5 * interval else interval
     filled = with_defaults(config, defaults)
     digests, layers = fingerprints.of_weights(model), fingerprints.of_layers(model)
     # A run's choice stands, though a copy of its model no longer shows which weights were new.
@@ -234,7 +229,7 @@ def as_continuation(
     # A short trial may be extended a hundredfold, so the default intervals follow each call.
     intervals = {key: value for key, value in new.defaults.items() if key.endswith("_every")}
     other_model = _other_model(call, earlier, restored)
-    return replace(
+    record = replace(
         earlier,
         user_config=new.user_config,
         defaults=earlier.defaults | intervals,
@@ -252,6 +247,23 @@ def as_continuation(
         ),
         findings=_findings(Part.MODEL, [other_model] if other_model else []),
     )
+    return _with_fewer_evaluations(call.code, record)
+
+
+def _with_fewer_evaluations(code: UserCode, record: CustomRecord) -> CustomRecord:
+    """Where the fixed loss only draws a curve, a short run would spend longer on it than on its
+    steps. Evaluating moves any state that the code keeps, so this is only for code in which the
+    trial before cutting found none. A race needs its evaluations to pause at."""
+    config = record.user_config
+    is_judged = code.held_out is not None or code.evaluate or config.metric or config.patience
+    is_needed = config.checkpoint_every or config.keep_checkpoints or trial.of_run(config.out)
+    if not record.pass_costs or code.length or is_judged or is_needed:
+        return record
+    every, steps = record.defaults["checkpoint_every"], record.config.steps
+    fewest = _TRAINED_FOR_EACH_FIXED * FIXED / record.config.batch_size
+    interval = every * math.ceil(fewest / every)
+    evaluate_every = steps if steps < 1.5 * interval else interval
+    return replace(record, defaults=record.defaults | {"evaluate_every": evaluate_every})
 
 
 def with_token_count(call: Call, record: CustomRecord, point: Checkpoint | None) -> CustomRecord:
