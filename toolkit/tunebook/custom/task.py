@@ -335,7 +335,7 @@ def _collated(
         if lengths.is_tokenised(examples[0]):
             examples = lengths.padded(examples, pad_token(model), record.adds_mask, LENGTH in part)
         # With loaders on the other cores, torch's threads would wait for each other at every copy.
-        with frameworks.on_one_thread() if config.loaders else nullcontext():
+        with frameworks.on_one_thread() if record.config.loaders else nullcontext():
             return stacked(examples, frameworks.of(model).stack)
 
 
