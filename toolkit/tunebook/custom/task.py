@@ -294,7 +294,7 @@ class _Loss:
         config = self.config
         framework = frameworks.of(model)
         numbers, count = [draw.example for draw, _ in part["read"]], len(part["read"])
-        batch = _collated(self.code, config, self.record, model, part)
+        batch = _collated(self.code, self.record, model, part)
         if part["read"][0][0].purpose == Purpose.READING:
             is_one_of_several = config.slice_size < config.batch_size or LENGTH in part
         else:
@@ -318,17 +318,11 @@ def seed_pass(config: TrainingConfig, part: Mapping[str, Any]) -> None:
     frameworks.seed_generators(seed_of(config.seed, Purpose.FORWARD, first.position))
 
 
-def _collated(
-    code: UserCode,
-    config: TrainingConfig,
-    record: CustomRecord,
-    model: Any,
-    part: Mapping[str, Any],
-) -> Any:
+def _collated(code: UserCode, record: CustomRecord, model: Any, part: Mapping[str, Any]) -> Any:
     """It also seeds the generators for the pass."""
     draws = [draw for draw, _ in part["read"]]
     examples: Sequence[Any] = [example for _, example in part["read"]]
-    seed_pass(config, part)
+    seed_pass(record.config, part)
     with blamed("collate", [draw.example for draw in draws]):
         if code.collate:
             return code.collate(list(examples))
@@ -347,7 +341,7 @@ def _batch(
     part: Mapping[str, Any],
 ) -> Any:
     """Returns the batch as the loss gets it."""
-    batch = _collated(code, config, record, model, part)
+    batch = _collated(code, record, model, part)
     return frameworks.of(model).call(lambda _, given: given, model, batch, config)
 
 

@@ -130,8 +130,8 @@ class Adviser:
             plans.append(plan)
         return plans
 
-    def plans_that_fit(self) -> list[dict[str, int]]:
-        """Returns the plans from the first that fits the free memory, or else only the last.
+    def first_plan_that_fits(self) -> dict[str, int]:
+        """Returns the fastest plan that fits the free memory, or else the most frugal.
         Previews that nothing would make room for do not slow the training."""
         config, plans = self.record.config, self.plans()
         available = _usable(memory.free(config))
@@ -141,7 +141,7 @@ class Adviser:
             return all(needs[stage].total <= available for stage in stages if stage in needs)
 
         stages = [TRAINING, PREVIEWS] if fits(plans[-1], [PREVIEWS]) else [TRAINING]
-        return plans[next((at for at, plan in enumerate(plans) if fits(plan, stages)), -1) :]
+        return next((plan for plan in plans if fits(plan, stages)), plans[-1])
 
     def fit_budget(self) -> dict[str, Any]:
         """Returns the run's `memory_fit`. A choice stands for as long as the config that it was

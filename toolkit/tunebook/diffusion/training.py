@@ -392,7 +392,7 @@ def _fitted_to_free_memory(setup: DiffusionSetup, state: State, workers: Workers
     is_given = (user_config.gradient_checkpointing, user_config.checkpointed_blocks) != (None, None)
     if not has_own_memory(config) and (is_given or not config.gradient_checkpointing):
         return setup  # there is nothing to gain, and an estimate takes a second or two
-    plans = workers.gather(setup.adviser(state).plans_that_fit()[0])
+    plans = workers.gather(setup.adviser(state).first_plan_that_fits())
     return replace(setup, fitted=max(plans, key=lambda p: _frugality(config.model_copy(update=p))))
 
 

@@ -67,9 +67,8 @@ class TorchLearner:
         self._average: list[torch.Tensor] = []
         self._savings = task.savings()
         self._blocks = CompiledBlocks(self._model, task) if task.config.compile else None
-        self._is_checked = (
-            not self._blocks
-        )  # whether a compiled step was compared with an eager one
+        # Whether a compiled step was compared with an eager one.
+        self._is_checked = not self._blocks
         self._folded: dict[lora.Adapted, torch.Tensor] | None = None  # until the weights change
         self.assign(state.weights | state.buffers | state.attributes)
         with self._masters.wide():
@@ -106,10 +105,8 @@ class TorchLearner:
         count = len(batch["weight"])
         parts = self._micro_batches(averaging_over(count, batch, self._config))
         (whole,) = MicroBatches(batch, count, self._tensor)
-        contexts, changed = (
-            (self._on_device, self._autocast),
-            list(self.state(deferred=True).buffers),
-        )
+        contexts = self._on_device, self._autocast
+        changed = list(self.state(deferred=True).buffers)
         return TorchProbe(
             self._task, self._model, parts, whole, contexts, self._scale, changed, self._kernels
         )
