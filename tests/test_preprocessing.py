@@ -124,7 +124,7 @@ def test_consume_once_cycles_and_an_item_may_be_taken_apart(make, folder):
 @pytest.mark.parametrize("world", [2, 3, 5])
 @pytest.mark.parametrize("source", ["finite", "infinite", "foreign"])
 def test_ranks_share_the_data_out_and_decode_only_their_own(
-    make, folder, monkeypatch, world, source
+    make, folder, monkeypatch, world, source, on_disk
 ):
     dataset = (
         list(bucketed(folder)) if source == "foreign" else bucketed(folder, source == "infinite")
@@ -138,7 +138,8 @@ def test_ranks_share_the_data_out_and_decode_only_their_own(
     shares = [served(each) for each in ranks]
     assert sorted(itertools.chain(*map(set, shares))) == list(range(COUNT))
     assert source != "infinite" or {len(share) for share in shares} == {4}
-    assert reads == ([] if source == "foreign" else [n for share in shares for n in share * 2])
+    encoded = [n for share in shares for n in (dict.fromkeys(share) if on_disk else share)]
+    assert reads == ([] if source == "foreign" else encoded)
 
 
 @both_ways
@@ -158,14 +159,20 @@ def test_an_item_comes_back_as_it_was_without_the_models(make, folder):
 
     def process(**given):
         assert isinstance(given["vae"], torch.nn.Module)
-        return given | item | {"seed": given["generator"].initial_seed()}
+        return given | item | {"device": given["generator"].device.type}
 
     models, generator = {"vae": torch.nn.Identity()}, torch.Generator().manual_seed(4)
     preprocessor = make(1, functions={"latent": process})
     (found,) = preprocessor.consume("latent", models, iter(bucketed(folder)), generator)
     assert repr({key: found.pop(key) for key in item}) == repr(item)
     assert found.pop("video").shape == (2, 3, 32, 64)
-    assert found == {"path": str(folder / "0.mkv"), "caption": "0", "fps": 2, "start": 0, "seed": 4}
+    assert found == {
+        "path": str(folder / "0.mkv"),
+        "caption": "0",
+        "fps": 2,
+        "start": 0,
+        "device": "cpu",
+    }
 
 
 @pytest.mark.parametrize("on_disk", [True])

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -44,23 +45,35 @@ class Examples:
     reads_on_one_thread: bool = True
     length_of: Callable[[Any], Any] | None = None  # where batches are cut by length
 
+    @cached_property
+    def _buckets(self) -> Sequence[Sequence[int]]:
+        return buckets_of(self.data)
+
     def plan(self, step: int) -> list[Draw]:
         seed, size = self.config.seed, self.config.batch_size
-        chosen = training_examples(seed, step, size, [range(len(self.data))])
+        chosen = training_examples(seed, step, size, self._buckets)
         places = zip(chosen, positions(step, size), strict=True)
         return [Draw(example, 0, Purpose.READING, position) for example, position in places]
 
     def evaluation_batches(self) -> Mapping[str, list[list[Draw]]]:
-        curves = {"fixed_loss": self._batches(len(self.data), FIXED)}
+        curves = {"fixed_loss": self._batches(self.data, FIXED)}
         if self.held_out is not None:
-            batches = self._batches(len(self.held_out), len(self.held_out))
+            batches = self._batches(self.held_out, len(self.held_out))
             curves["held_out_loss"] = [[~index for index in batch] for batch in batches]
         return {
             curve: [list(map(fixed_draw, batch)) for batch in batches]
             for curve, batches in curves.items()
         }
 
-    def _batches(self, count: int, most: int) -> list[list[int]]:
+    def _batches(self, data: Any, most: int) -> list[list[int]]:
+        """Each bucket has batches of its own, and its share of the `most` examples."""
+        return [
+            [bucket[at] for at in batch]
+            for bucket in buckets_of(data)
+            for batch in self._batches_among(len(bucket), -(-most * len(bucket) // len(data)))
+        ]
+
+    def _batches_among(self, count: int, most: int) -> list[list[int]]:
         size = self.config.batch_size
         if not self.evaluates_in_order:
             return representative_batches(count, most, size)
@@ -117,6 +130,24 @@ class Examples:
             if length.size != 1 or length.dtype.kind not in "iuf" or not 0 <= length < np.inf:
                 raise TunebookError(f"it gave {given!r:.60}. Give one number, such as of tokens")
         return float(length.item())
+
+
+def buckets_of(data: Any) -> Sequence[Sequence[int]]:
+    """Returns the groups of examples that may share a batch, such as clips of one size."""
+    torch = sys.modules.get("torch")
+    if (
+        torch
+        and type(data) is torch.utils.data.Subset
+        and len(whole := buckets_of(data.dataset)) > 1
+    ):
+        bucket_of = np.empty(len(data.dataset), np.int64)
+        for number, bucket in enumerate(whole):
+            bucket_of[bucket] = number
+        found = bucket_of[np.asarray(data.indices)]
+        return [np.flatnonzero(found == number).tolist() for number in np.unique(found)]
+    return (
+        data.indices_by_bucket if hasattr(type(data), "indices_by_bucket") else [range(len(data))]
+    )
 
 
 def _only_looks_up(data: Any) -> bool:

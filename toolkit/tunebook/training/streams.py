@@ -4,12 +4,14 @@ import hashlib
 from collections.abc import Sequence
 from enum import IntEnum
 from functools import lru_cache
-from typing import NamedTuple
+from itertools import cycle, islice
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
+Item = TypeVar("Item")
 
 
 class Purpose(IntEnum):
@@ -31,6 +33,7 @@ class Purpose(IntEnum):
     SAMPLING = 12
     TAGS = 13
     EVALUATION_ORDER = 14
+    ENCODING = 15  # seeds the generators for a preprocessor's functions
 
 
 def stream(seed: int, purpose: Purpose, position: int) -> np.random.RandomState:
@@ -119,6 +122,49 @@ def training_draws(
         level = (slot + stream(seed, Purpose.LEVEL, position).random_sample()) / batch_size
         draws.append(Draw(examples[slot], level, Purpose.NOISE, position, bucket))
     return draws
+
+
+Remainder = Literal["keep", "drop", "repeat"]
+
+
+def epoch_batches(
+    seed: int | None,
+    epoch: int,
+    buckets: Sequence[Sequence[int]],
+    batch_size: int,
+    ranks: int,
+    remainder: Remainder,
+) -> list[list[int]]:
+    """Returns one epoch as batches, each from one bucket. With no `seed`, they are in order.
+
+    `remainder` is for the examples that fill no batch, and the batches that do not go round the
+    `ranks`. To "keep" them, it halves batches until they do go round, or until none can be halved.
+    """
+    batches = []
+    for bucket, examples in enumerate(buckets):
+        order = list(examples)
+        if seed is not None:
+            places = stream(seed, Purpose.ORDER, bucket << 48 | epoch).permutation(len(order))
+            order = [order[at] for at in places.tolist()]
+        order = _evened(order, batch_size, remainder)
+        batches += [order[at : at + batch_size] for at in range(0, len(order), batch_size)]
+    batches.sort()
+    if seed is not None:
+        places = stream(seed, Purpose.BUCKET, epoch).permutation(len(batches))
+        batches = [batches[at] for at in places.tolist()]
+    while remainder == "keep" and len(batches) % ranks and max(map(len, batches)) > 1:
+        at = max(range(len(batches)), key=lambda number: (len(batches[number]), number))
+        half = len(batches[at]) // 2
+        batches[at : at + 1] = batches[at][:half], batches[at][half:]
+    return _evened(batches, ranks, remainder)
+
+
+def _evened(items: list[Item], size: int, remainder: Remainder) -> list[Item]:
+    if remainder == "drop":
+        return items[: len(items) - len(items) % size]
+    if remainder == "repeat":
+        return [*items, *islice(cycle(items), -len(items) % size)]
+    return items
 
 
 def fixed_draws(count: int, size: int) -> list[Draw]:
