@@ -1,14 +1,14 @@
 from .composer import Composer
-from .generator import (
-    DataGenerator,
+from .datasets import (
     Dataset,
-    Embedder,
     FolderDataset,
     RawExample,
     Transposer,
     TrivialAugmenter,
     VelocityAugmenter,
 )
+from .embedder import Embedder
+from .generator import DataGenerator
 from .music import Midi, Vocab, wavtool2midi
 
 __all__ = [

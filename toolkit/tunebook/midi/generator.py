@@ -1,356 +1,56 @@
-"""Datasets, augmenters and batches of tokens and texts, for a training loop of your own."""
+"""Batches of tokens and texts, for a training loop of your own."""
 
-import numbers
-import os
-from abc import ABC, abstractmethod
+import zlib
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
-from functools import partial
-from itertools import chain, islice, repeat
-from pathlib import Path
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from itertools import chain, islice
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.random import RandomState
 
-from tunebook.data.data_file import DataFile
-from tunebook.data.examples import survey
-from tunebook.data.folders import finder
+from tunebook.data.resumable import (
+    Position,
+    Resumable,
+    ResumableIterator,
+    State,
+    refuse_other_state,
+    refuse_under,
+    worker_share,
+)
 from tunebook.errors import TunebookError, require, warn
-from tunebook.midi import songs, t5
-from tunebook.midi.batches import pack, padded
-from tunebook.midi.config import MidiConfig
+from tunebook.midi.datasets import Dataset, RawExample, Transposer, VelocityAugmenter, by_index
+from tunebook.midi.embedder import Embedder
 from tunebook.midi.music import Midi, Vocab
-from tunebook.midi.score import recaption, shifts, varied
-from tunebook.midi.songs import SONGS, Song, song_of
-from tunebook.midi.vocab import FOLDED, Losses, Tokens, in_words
-from tunebook.training.config import revise
+from tunebook.midi.rows import Layout, Piece, Rows
+from tunebook.midi.score import recaption
+from tunebook.midi.vocab import FOLDED, Losses, in_words
 from tunebook.training.streams import Purpose, stream
 
-ORDERS = ("random", "id")
-_SHUFFLE_BUFFER = 16  # songs in memory at a time, whose phrases are shuffled together
+require("torch", "A DataGenerator", "torch")
 
-
-@dataclass(frozen=True)
-class RawExample:
-    """A piece of music. Each use picks one of its `descs`, and one of any `accomps` to accompany
-    it.
-
-    Example: `RawExample("a", ["low bass"], Midi.read("bass.mid"))`
-    """
-
-    id: Any
-    descs: Sequence[str]
-    example: Any  # a Midi, or whatever `Midi.read` takes
-    accomps: Sequence[Any] = ()
-
-
-class Dataset(ABC):
-    """A source of examples. Split 0 is for training, and split 1 is held out."""
-
-    @abstractmethod
-    def num_examples(self) -> Mapping[int, int]:
-        """Returns the number of examples in each split, over all ranks."""
-
-    @abstractmethod
-    def stream_examples_impl(
-        self, split: int, ranksize: tuple[int, int], order: str
-    ) -> Iterable[RawExample]:
-        """Yields one rank's share of a split. `ranksize` is (rank, world size)."""
-
-    def shuffle(self) -> None:  # noqa: B027 (a dataset may have only one order)
-        """Moves on to another "random" order."""
-
-    def stream_examples(
-        self, split: int = 0, ranksize: tuple[int, int] = (0, 1), order: str = "random"
-    ) -> Iterator[RawExample]:
-        """Returns one rank's examples of a split. `ranksize` is (rank, world size), and `order` is
-        "random" or "id".
-        """
-        if order not in ORDERS:
-            raise TunebookError(f'order is "random" or "id", not {order!r}')
-        if not 0 <= ranksize[0] < ranksize[1]:
-            raise TunebookError(f"ranksize is (rank, world size), so it cannot be {ranksize}")
-        if split not in (splits := self.num_examples()):
-            raise TunebookError(f"there is no split {split!r}; there are {list(splits)}")
-        return iter(self.stream_examples_impl(split, ranksize, order))
-
-
-class _Listed(NamedTuple):
-    example: DataFile
-    first_id: int
-    phrases: int
-
-
-class FolderDataset(Dataset):
-    """The phrases that a run on the folder `root` would train on and hold out.
-
-    A phrase is up to `bars` long. `held_out_share` of the songs go into split 1, and `seed` decides
-    the random order. Every file is checked at once, and only its name and caption stay in memory.
-
-    Example: `FolderDataset("songs", bars=2).num_examples()`
-    """
-
-    def __init__(
-        self,
-        root: str | os.PathLike[str],
-        *,
-        bars: int = 4,
-        held_out_share: float = 0.1,
-        seed: int = 0,
-    ) -> None:
-        keys = {"data": root, "bars": bars, "held_out_share": held_out_share, "seed": seed}
-        # Long enough to cut no phrase: how much fits in a row is the generator's business.
-        base = MidiConfig(model="-", data=Path(), out=Path(), sequence_length=4096)
-        self._config = revise(base, {**keys, "caption_variants": True})
-        self._find, self._epoch = finder(self._config.data), 0
-        self._splits: dict[int, list[_Listed]] = {0: [], 1: []}
-        self.losses = Counter[str]()  # what the songs have and their phrases do not
-        count = 0
-        for example in survey(self._config.dataset, [SONGS]).examples:
-            song = self._read(example)
-            self._splits[example.held_out].append(_Listed(example, count, len(song.phrases)))
-            count += len(song.phrases)
-            lost = {**song.score.unread, "tempo changes": len(song.score.tempos) - 1}
-            self.losses += Counter(lost)
-
-    def __repr__(self) -> str:
-        counts = self.num_examples()
-        sizes = (
-            f"{counts[k]:,} phrases of {len(listed):,} songs" for k, listed in self._splits.items()
-        )
-        return "<{}: {}, and held out, {}>".format(self._config.data.name, *sizes)
-
-    def num_examples(self) -> dict[int, int]:
-        return {
-            split: sum(song.phrases for song in listed) for split, listed in self._splits.items()
-        }
-
-    def songs(self, split: int = 0) -> list[str]:
-        """Returns the paths of a split's songs, within the folder."""
-        return [listed.example.path for listed in self._splits.get(split, ())]
-
-    def shuffle(self) -> None:
-        self._epoch += 1
-
-    def stream_examples_impl(
-        self, split: int, ranksize: tuple[int, int], order: str
-    ) -> Iterator[RawExample]:
-        """Yields one rank's phrases. Ranks take turns, so their shares differ by at most one."""
-        random, listed = stream(self._config.seed, Purpose.ORDER, self._epoch), self._splits[split]
-
-        def ordered(items: list[Any]) -> list[Any]:
-            return [items[at] for at in random.permutation(len(items))] if order != "id" else items
-
-        (rank, world_size), listed, passed = ranksize, ordered(listed), 0
-        for start in range(0, len(listed), _SHUFFLE_BUFFER):
-            group = listed[start : start + _SHUFFLE_BUFFER]
-            places = ordered(
-                [(entry, number) for entry in group for number in range(entry.phrases)]
-            )
-            share = places[(rank - passed) % world_size :: world_size]
-            passed += len(places)
-            read = {entry: self._read(entry.example) for entry in dict(share)}
-            for entry, number in share:
-                song = read[entry]
-                phrase = Midi.read(song.phrase(number))
-                others = [Midi.read(song.backing(other)) for other in song.backings(number)]
-                yield RawExample(entry.first_id + number, song.captions(phrase), phrase, others)
-
-    def _read(self, example: DataFile) -> Song:
-        return song_of(songs.read_again(self._find(example.path), example), example, self._config)
-
-
-@dataclass(frozen=True)
-class TrivialAugmenter:
-    """An augmenter that changes nothing."""
-
-    def __call__(self, example: RawExample, random: RandomState) -> RawExample:
-        return example
-
-
-@dataclass(frozen=True)
-class Transposer:
-    """Transposes an example and its accompaniments together, by up to `semitones` either way.
-
-    It takes no note of the example below `lowest_pitch` or above `highest_pitch`.
-
-    Example: `DataGenerator(dataset, augmenter=Transposer(semitones=3))`
-    """
-
-    semitones: int = 5
-    lowest_pitch: int = 0
-    highest_pitch: int = 127
-
-    def __post_init__(self) -> None:
-        if (
-            self.semitones not in range(128)
-            or not 0 <= self.lowest_pitch <= self.highest_pitch <= 127
-        ):
-            raise TunebookError(
-                f"{self}: needs whole semitones from 0 up, and a range within 0 to 127"
-            )
-
-    def __call__(self, example: RawExample, random: RandomState) -> RawExample:
-        lead, *others = map(Midi.read, (example.example, *example.accomps))
-        inside = shifts([lead], self.semitones, self.lowest_pitch, self.highest_pitch)
-        playable = shifts([lead, *others], self.semitones, 0, 127)
-        start, stop = max(inside.start, playable.start), min(inside.stop, playable.stop)
-        return _varied(example, int(random.randint(start, stop)), 0)
-
-
-@dataclass(frozen=True)
-class VelocityAugmenter:
-    """Makes all of an example louder or softer, by up to `amount` of MIDI's 127.
-
-    Example: `DataGenerator(dataset, augmenter=[Transposer(), VelocityAugmenter(8)])`
-    """
-
-    amount: int = 12
-
-    def __post_init__(self) -> None:
-        if self.amount not in range(128):
-            raise TunebookError(f"{self}: amount is a whole number from 0 to 127")
-
-    def __call__(self, example: RawExample, random: RandomState) -> RawExample:
-        return _varied(example, 0, int(random.randint(-self.amount, self.amount + 1)))
-
-
-def _varied(example: RawExample, semitones: int, louder: int) -> RawExample:
-    """Returns the varied example. Generated captions are rewritten, and a user's own are kept."""
-    scores = [Midi.read(source) for source in (example.example, *example.accomps)]
-    lead, *others = (varied(score, semitones, louder) for score in scores)
-    descs = example.descs
-    if semitones and not isinstance(descs, str):
-        descs = [recaption(text, lead) for text in descs]
-    return replace(example, descs=descs, example=lead, accomps=others)
-
-
-class Piece(NamedTuple):
-    """An example's tokens, or some of them."""
-
-    tokens: Tokens
-    text: str
-    id: object
-    start: int = 0  # where in the example it begins
-
-    def cut(self, count: int) -> tuple["Piece", "Piece | None"]:
-        rest = self._replace(tokens=self.tokens[count:], start=self.start + count)
-        return self._replace(tokens=self.tokens[:count]), rest if len(rest.tokens) else None
-
-
-Rows = list[list[Piece]]
-
-
-def whole_rows(examples: Iterable[Piece], count: int, width: int, packed: bool) -> Iterator[Rows]:
-    """Yields batches of `count` rows. Only an example that is longer than a row is cut."""
-    pieces = (piece for example in examples for piece in _fitting(example, width))
-    rows = pack(pieces, lambda piece: len(piece.tokens), width) if packed else ([p] for p in pieces)
-    while batch := list(islice(rows, count)):
-        yield batch + [[] for _ in range(count - len(batch))]
-
-
-def _fitting(example: Piece | None, width: int) -> Iterator[Piece]:
-    while example:
-        piece, example = example.cut(width)
-        yield piece
-
-
-def continuous_rows(
-    examples: Iterable[Piece], count: int, width: int, packed: bool
-) -> Iterator[Rows]:
-    """Yields batches in which what overflows a row goes on in the same row of the next batch."""
-    source, left = iter(examples), list[Piece | None]([None] * count)
-    while True:
-        batch: Rows = [[] for _ in range(count)]
-        for lane, row in enumerate(batch):
-            room = width
-            while room and (packed or not row) and (example := left[lane] or next(source, None)):
-                piece, left[lane] = example.cut(room)
-                row.append(piece)
-                room -= len(piece.tokens)
-        if not any(batch):
-            return
-        yield batch
-
-
-_END, _FIRST_BYTE = 1, 3  # as in ByT5, where 0 is padding
-
-
-class Embedder:
-    """A frozen T5 encoder and its tokenizer, from a hub name or a folder, on a `device`.
-
-    With `load_pretrained_weights=False` it downloads nothing, and is a small random T5 with a token
-    for each byte.
-
-    Example:
-        embedder = Embedder()
-        encodings = embedder(**embedder.tokenize(["low bass"]))
-    """
-
-    def __init__(
-        self,
-        model: str | os.PathLike[str] = "google-t5/t5-small",
-        *,
-        load_pretrained_weights: bool = True,
-        device: Any = "cpu",
-    ) -> None:
-        require("torch", "An Embedder", "torch", "transformers")
-
-        self._tokenizer, self._device = None, device
-        if load_pretrained_weights:
-            path = os.path.expanduser(model)
-            found = t5.locate(os.path.realpath(path) if os.path.isdir(path) else path)
-            self._model, self._tokenizer = t5.load(found.folder), t5.tokenizer(found.folder)
-        else:
-            self._model = t5.untrained(_FIRST_BYTE + 256)
-        self._model.to(device)
-        self.width: int = self._model.config.d_model
-
-    def tokenize(self, texts: str | Sequence[str]) -> dict[str, Any]:
-        """Returns `input_ids` and `attention_mask`, each (texts, longest)."""
-        import torch
-
-        rows = [
-            np.array(self._ids(text)) for text in ([texts] if isinstance(texts, str) else texts)
-        ]
-        return {
-            "input_ids": torch.from_numpy(padded(rows)),
-            "attention_mask": torch.from_numpy(padded([np.ones_like(row) for row in rows])),
-        }
-
-    def detokenize(self, input_ids: Any) -> list[str]:
-        """Returns a text for each row of (texts, tokens)."""
-        rows = input_ids.reshape(-1, input_ids.shape[-1]).tolist()
-        if self._tokenizer:
-            return list(self._tokenizer.batch_decode(rows, skip_special_tokens=True))
-        raws = (bytes(token - _FIRST_BYTE for token in row if token >= _FIRST_BYTE) for row in rows)
-        return [_text(raw) for raw in raws]
-
-    def __call__(self, input_ids: Any, attention_mask: Any) -> Any:
-        """Returns the encodings as (texts, tokens, `width`), with no gradient."""
-        ids, mask = input_ids.to(self._device), attention_mask.to(self._device)
-        return self._model(ids, mask).last_hidden_state
-
-    def _ids(self, text: str) -> list[int]:
-        if self._tokenizer:
-            return list(self._tokenizer.encode(text, verbose=False))
-        return [*(byte + _FIRST_BYTE for byte in text.encode(errors="surrogatepass")), _END]
-
-
-def _text(raw: bytes) -> str:
-    try:
-        return raw.decode(errors="surrogatepass")
-    except UnicodeDecodeError:  # cut within a letter
-        return raw.decode(errors="replace")
-
+import torch  # noqa: E402
+from torch.utils.data import IterableDataset  # noqa: E402
 
 Augmenter = Callable[[RawExample, np.random.RandomState], RawExample]
 _FIELDS = ("segments", "positions", "texts", "ids", "encoder_input_ids", "encoder_attention_mask")
 _LEAST = {"batch_size": 1, "seq_len": 1, "min_seq_len": 0, "workers": 0, "seed": 0}
+_LAYOUT = (
+    "split",
+    "ranksize",
+    "batch_size",
+    "seq_len",
+    "min_seq_len",
+    "continuous",
+    "pack",
+    "seed",
+)
+_ONLY_FOR_BATCHES = ("batch_size", "min_seq_len", "workers", "device", "continuous", "pack")
+_TEXT_TOKENS = 128  # of an example that is read by index, without max_text_tokens
 
 
 class Batch(SimpleNamespace):
@@ -364,13 +64,29 @@ class Batch(SimpleNamespace):
         return png(packing_figure(tokens.cpu().numpy(), self.segments.cpu().numpy()))
 
 
+@dataclass
+class _Progress:
+    """How far an epoch's layout has got. A resume goes on from this, and so encodes only the
+    examples that are `unfinished`."""
+
+    order: str
+    batches: int = 0
+    read: int = 0  # examples
+    last: int = 0  # a checksum of the last example that was read, to tell other data by
+    unfinished: list[Any] = field(default_factory=list)  # the items of `Layout.unfinished`
+    lost: Losses = field(default_factory=Counter)
+
+
 @dataclass(eq=False)
-class DataGenerator:
+class DataGenerator(Resumable, IterableDataset[Any]):
     """Batches a dataset as tokens of (`batch_size`, `seq_len`, columns), with their texts.
 
     With `pack`, a row holds several examples. With `continuous`, what overflows a row goes on in
     the next batch. `tokenize` turns the texts into ids, and `augmenter` varies each example.
     Nothing is read until `generate` is iterated. docs/midi.md describes the other arguments.
+
+    It is also a dataset. Iterating it gives each epoch in turn, and `state_dict` saves the
+    position. Its length and its index are of single examples, for `tb.train`.
 
     Example:
         for batch in DataGenerator(FolderDataset("songs"), pack=True).generate():
@@ -393,14 +109,16 @@ class DataGenerator:
     pack: bool = False
     augmenter: Augmenter | Sequence[Augmenter] = ()
     seed: int = 0
-    epoch: int = field(default=0, init=False)
     losses: Losses = field(default_factory=Counter, init=False)  # of the latest `generate`
 
     def __post_init__(self) -> None:
+        Resumable.__init__(self)
+        self._warned_of: set[str] = set()
+        self._shuffled_for = 0  # the epoch whose order this process has given the dataset
         for name, least in _LEAST.items():
-            _refuse_under(least, name, getattr(self, name))
+            refuse_under(least, name, getattr(self, name))
         if self.max_text_tokens is not None:
-            _refuse_under(1, "max_text_tokens", self.max_text_tokens)
+            refuse_under(1, "max_text_tokens", self.max_text_tokens)
         if not isinstance(self.dataset, Dataset):
             raise TunebookError("dataset should be a Dataset, such as FolderDataset(folder)")
         if isinstance(self.augmenter, type):
@@ -414,52 +132,198 @@ class DataGenerator:
 
     def shuffle(self) -> None:
         """Goes to the next epoch: another order, and other descriptions and augmentations."""
-        self.epoch += 1
-        self.dataset.shuffle()
+        self._go_to(epoch := self.epoch + 1)
+        self._shuffle_for(epoch)
 
     def generate(self, force_batches: int | None = None, order: str = "random") -> Iterator[Batch]:
-        """Yields an epoch's batches. With `force_batches`, it yields exactly that many: it stops
-        early, or goes on with batches that are all padding."""
+        """Yields an epoch's batches, or after `load_state_dict` the rest of them. With
+        `force_batches`, the epoch has exactly that many: it stops early, or goes on with batches
+        that are all padding."""
         if force_batches is not None:
-            _refuse_under(0, "force_batches", force_batches)
-        self.losses = lost = Losses()
-        batches = epoch = self._rows(order, lost)
-        if force_batches is not None:
-            empty: Rows = [[]] * self.batch_size
-            batches = islice(chain(batches, repeat(empty)), force_batches)
-        for batch in batches:
-            yield self._collate(batch, lost)
-        if +lost:
-            warn(f"this epoch left out or changed these: {in_words(+lost)}")
-        if force_batches is not None and next(epoch, None):
-            lost["epochs cut short by force_batches"] += 1  # which was asked for, so no warning
+            refuse_under(0, "force_batches", force_batches)
+        at = self._begin(moves_on=False)
+        yield from self._batches(at, order, force_batches, lambda: force_batches or 0, (0, 1))
+
+    def __iter__(self) -> ResumableIterator[Batch]:
+        """Returns an iterator over the next epoch. A rank with fewer batches than another adds
+        batches of padding, so that none is left waiting."""
+        return ResumableIterator(self, self._epoch_from)
 
     def num_batches(self, order: str = "random") -> int:
         """Returns the number of batches in this epoch. It tokenises every example to find out."""
-        return sum(1 for _ in self._rows(order, Losses()))
+        return self._count_batches(self.epoch, self.ranksize[0], order)
 
-    def _rows(self, order: str, lost: Losses) -> Iterator[Rows]:
-        lay_out = continuous_rows if self.continuous else whole_rows
-        return lay_out(self._examples(order, lost), self.batch_size, self.seq_len, self.pack)
+    def state_dict(self) -> State:
+        """Returns the position as JSON values. With a DataLoader's workers, save a
+        StatefulDataLoader's state instead.
 
-    def _examples(self, order: str, lost: Losses) -> Iterator[Piece]:
-        raw = self.dataset.stream_examples(self.split, self.ranksize, order)
-        work = (partial(self._encode, example, self.epoch, at) for at, example in enumerate(raw))
-        for piece, example_lost in _in_order(work, self.workers):
-            if len(piece.tokens) < self.min_seq_len:
-                lost["examples shorter than min_seq_len"] += 1
-                continue
-            if len(piece.tokens) > self.seq_len and not self.continuous:
-                lost["examples split over rows, being longer than seq_len"] += 1
-            lost.update(example_lost)
-            yield piece
+        Example: `torch.save({"step": step, "data": generator.state_dict()}, path)`
+        """
+        state = super().state_dict()
+        return state | {"shuffles": self._shuffles_for(state["epoch"])}
 
-    def _encode(self, raw: RawExample, epoch: int, place: int) -> tuple[Piece, Losses]:
-        """Encodes an example. Its randomness is seeded by its place, so all workers agree."""
-        rank, world_size = self.ranksize
-        random = stream(self.seed, Purpose.CHOICE, epoch << 48 | place * world_size + rank)
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next `generate` or iterator go on from `state`, which `state_dict` gave. It
+        raises if that was with other data or settings.
+
+        Example: `generator.load_state_dict(torch.load(path)["data"])`
+        """
+        refuse_other_state(state, {}, "shuffles")
+        self._position_in(state)  # which refuses another's before the dataset is touched
+        self.dataset._shuffle_to(state["shuffles"], self.seed)
+        super().load_state_dict(state)
+        self._shuffled_for = state["epoch"]
+
+    def __len__(self) -> int:
+        """Returns the number of examples in the split. For the batches, see `num_batches`."""
+        return self.dataset.num_examples().get(self.split, 0)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        """Returns an example as one row of a batch, in a dict. Its randomness is drawn from NumPy's
+        global generator, which `tb.train` seeds for each use of an example."""
+        random = stream(self.seed, Purpose.CHOICE, int(np.random.randint(1 << 62)))
+        piece, lost = self._encode(self._by_index[index], index, random)
+        if (spare := len(piece.tokens) - self.seq_len) > 0:
+            lost["examples cut to a random stretch, being longer than seq_len"] += 1
+            start = random.randint(spare + 1)
+            piece = piece._replace(tokens=piece.tokens[start:][: self.seq_len], start=start)
+        most = self.max_text_tokens or _TEXT_TOKENS
+        fields = self._fields([[piece]], most, lost)
+        if new := [what for what in +lost if what not in self._warned_of]:
+            self._warned_of.update(new)
+            warn(f"example {piece.id!r} lost these, as others may: {in_words(+lost)}")
+        row = {name: values[0] for name, values in fields.items() if values is not None}
+        for name in row.keys() & _FIELDS[-2:]:
+            row[name] = np.pad(row[name], (0, most - len(row[name])))
+        return row
+
+    @cached_property
+    def _by_index(self) -> Sequence[RawExample]:
+        if tuple(self.ranksize) != (0, 1):
+            raise TunebookError("tb.train shares the examples out itself; leave ranksize out")
+        defaults = vars(DataGenerator)
+        if idle := [name for name in _ONLY_FOR_BATCHES if getattr(self, name) != defaults[name]]:
+            warn(
+                "whatever reads by index, as tb.train does, makes its own batches of one example "
+                f"a row. These of the DataGenerator's settings have no effect: {', '.join(idle)}"
+            )
+        return by_index(self.dataset._checked(self.split, (0, 1), "id"))
+
+    def _settings(self) -> State:
+        return {
+            "data": self.dataset._identity(),
+            **{name: getattr(self, name) for name in _LAYOUT},
+            "vocab": repr(self.vocab),
+            "augmenter": list(map(_name_of, self._augmenters())),
+            "max_text_tokens": self.max_text_tokens,
+        }
+
+    def _augmenters(self) -> Sequence[Augmenter]:
+        return [self.augmenter] if callable(self.augmenter) else self.augmenter or ()
+
+    def _shuffles_for(self, epoch: int) -> int:
+        """The dataset may also have been shuffled by itself, or by another generator."""
+        return self.dataset._times_shuffled + epoch - self._shuffled_for
+
+    def _shuffle_for(self, epoch: int) -> None:
+        self.dataset._shuffle_to(self._shuffles_for(epoch), self.seed)
+        self._shuffled_for = epoch
+
+    def _epoch_from(self, at: Position) -> Iterator[Batch]:
+        def most_of_other_ranks() -> int:
+            others = (rank for rank in range(self.ranksize[1]) if rank != self.ranksize[0])
+            return max((self._count_batches(at.epoch, r, "random") for r in others), default=0)
+
+        return self._batches(at, "random", None, most_of_other_ranks, worker_share())
+
+    def _count_batches(self, epoch: int, rank: int, order: str) -> int:
+        return sum(1 for _ in self._rows(epoch, rank, _Progress(order)))
+
+    def _batches(
+        self,
+        at: Position,
+        order: str,
+        most: int | None,
+        least: Callable[[], int],
+        share: tuple[int, int],
+    ) -> Iterator[Batch]:
+        """Each of a DataLoader's workers lays out every batch and collates its `share`, so their
+        number changes no batch."""
+        progress, (worker, workers) = _Progress(**(at.notes or {"order": order})), share
+        if progress.order != order:
+            raise TunebookError(
+                f'the loaded state is of the order "{progress.order}", not "{order}"'
+            )
+        self.losses = progress.lost = lost = Losses(progress.lost)
+        epoch = self._rows(at.epoch, self.ranksize[0], progress)
+
+        def padding() -> Iterator[Rows]:
+            for _ in range(progress.batches, least()):
+                progress.batches += 1
+                yield [[]] * self.batch_size
+
+        with closing(epoch):
+            batches = chain(epoch, padding())
+            while (most is None or progress.batches < most) and (rows := next(batches, None)):
+                if progress.batches > at.place + worker:
+                    batch = self._collate(rows, lost)
+                    at.place += workers
+                    at.notes = vars(progress) | {"lost": dict(lost)}
+                    yield batch
+            at.has_ended = True
+            if +lost and not worker:
+                warn(f"this epoch left out or changed these: {in_words(+lost)}")
+            if most is not None and next(epoch, None):
+                lost["epochs cut short by force_batches"] += 1  # which was asked for, so no warning
+
+    def _rows(self, epoch: int, rank: int, progress: _Progress) -> Generator[Rows, None, None]:
+        """Yields a rank's batches from `progress` on, and keeps that up to date."""
+        self._shuffle_for(epoch)
+        world_size, unfinished = self.ranksize[1], dict(progress.unfinished)
+        raws = self.dataset._checked(self.split, (rank, world_size), progress.order)
+        earlier, later = _split_at(raws, progress.read, {*unfinished, progress.read - 1})
+        last = earlier.get(progress.read - 1)
+        if progress.read and (last is None or _checksum(last) != progress.last):
+            raise TunebookError(
+                "the loaded state is of other data: the last example before it is now another. A "
+                "dataset must give the same order after the same number of calls of `shuffle`"
+            )
+
+        def encode(place: int, raw: RawExample) -> tuple[RawExample, Piece, Losses]:
+            """Its randomness is seeded by its place, so all workers agree."""
+            random = stream(self.seed, Purpose.CHOICE, epoch << 48 | place * world_size + rank)
+            return raw, *self._encode(raw, place, random)
+
+        def usable(encoded: Iterable[tuple[RawExample, Piece, Losses]]) -> Iterator[Piece]:
+            nonlocal last
+            for raw, piece, lost in encoded:
+                last, progress.read = raw, piece.place + 1
+                if len(piece.tokens) < self.min_seq_len:
+                    progress.lost["examples shorter than min_seq_len"] += 1
+                    continue
+                if len(piece.tokens) > self.seq_len and not self.continuous:
+                    progress.lost["examples split over rows, being longer than seq_len"] += 1
+                progress.lost.update(lost)
+                yield piece
+
+        resumed = [(encode(place, earlier[place])[1], given) for place, given in unfinished.items()]
+        work = (partial(encode, *pair) for pair in enumerate(later, progress.read))
+        shape = self.batch_size, self.seq_len
+        with closing(_in_order(work, self.workers)) as encoded:
+            layout = Layout(resumed, usable(encoded), *shape, self.continuous, self.pack)
+            for rows in layout:
+                assert last
+                progress.batches, progress.last = progress.batches + 1, _checksum(last)
+                progress.unfinished = list(layout.unfinished.items())
+                yield rows
+        if last:  # which may have been left out, after the last batch
+            progress.last = _checksum(last)
+
+    def _encode(
+        self, raw: RawExample, place: int, random: np.random.RandomState
+    ) -> tuple[Piece, Losses]:
         try:
-            for augment in [self.augmenter] if callable(self.augmenter) else self.augmenter or ():
+            for augment in self._augmenters():
                 raw = augment(raw, random)
             descs = [raw.descs] if isinstance(raw.descs, str) else raw.descs or [""]
             text = descs[random.randint(len(descs))]
@@ -471,12 +335,15 @@ class DataGenerator:
         except Exception as error:
             error.add_note(f"in example {getattr(raw, 'id', place)!r}")
             raise
-        return Piece(tokens, text, raw.id), lost
+        return Piece(tokens, text, raw.id, place), lost
 
     def _collate(self, batch: Rows, lost: Losses) -> Batch:
-        import torch
+        fields = self._fields(batch, self.max_text_tokens, lost)
+        arrays = {name: each for name, each in fields.items() if isinstance(each, np.ndarray)}
+        return Batch(**fields | {k: torch.as_tensor(a).to(self.device) for k, a in arrays.items()})
 
-        shape = self.batch_size, self.seq_len
+    def _fields(self, batch: Rows, most_text: int | None, lost: Losses) -> dict[str, Any]:
+        shape = len(batch), self.seq_len
         tokens = np.zeros((*shape, len(self.vocab.columns)), np.int64)
         segments, positions, pieces = np.full(shape, -1), np.zeros(shape, np.int64), list[Piece]()
         for number, row in enumerate(batch):
@@ -491,27 +358,44 @@ class DataGenerator:
             if not row and not (self.pack and pieces):
                 pieces.append(Piece(tokens[0, :0], "", None))
         texts, ids = [piece.text for piece in pieces], [piece.id for piece in pieces]
-        arrays = tokens, segments, positions, *self._tokenize_texts(texts, lost)
-        moved = [a if a is None else torch.as_tensor(a).to(self.device) for a in arrays]
-        names = self.token_field, *_FIELDS
-        return Batch(**dict(zip(names, (*moved[:3], texts, ids, *moved[3:]), strict=True)))
+        values = tokens, segments, positions, texts, ids, *self._tokenized(texts, most_text, lost)
+        return dict(zip((self.token_field, *_FIELDS), values, strict=True))
 
-    def _tokenize_texts(self, texts: list[str], lost: Losses) -> tuple[Any, Any]:
+    def _tokenized(self, texts: list[str], most: int | None, lost: Losses) -> tuple[Any, Any]:
         if self.tokenize is None:
             return None, None
-        encoded, most = self.tokenize(texts), self.max_text_tokens
+        encoded = self.tokenize(texts)
         ids, mask = (np.asarray(encoded[key]) for key in ("input_ids", "attention_mask"))
         if most:
             lost["texts cut to max_text_tokens"] += int(mask[:, most:].any(1).sum())
         return ids[:, :most], mask[:, :most]
 
 
-def _refuse_under(least: int, name: str, value: Any) -> None:
-    if not isinstance(value, numbers.Integral) or int(value) < least:
-        raise TunebookError(f"{name} is a whole number from {least} up, not {value!r}")
+def _name_of(augmenter: Augmenter) -> str:
+    """Returns a name that is the same in every process. Ours have their settings in it."""
+    if isinstance(augmenter, Transposer | VelocityAugmenter):
+        return repr(augmenter)
+    return getattr(augmenter, "__name__", type(augmenter).__name__)
 
 
-def _in_order(work: Iterable[Callable[[], Any]], workers: int) -> Iterator[Any]:
+def _checksum(raw: RawExample) -> int:
+    notes = Midi.read(raw.example).notes
+    content = [notes[column].tobytes() for column in ("start", "duration", "pitch", "velocity")]
+    return zlib.crc32(b"".join([*content, ascii(list(raw.descs or ())).encode()]))
+
+
+def _split_at(
+    examples: Iterable[RawExample], place: int, wanted: set[int]
+) -> tuple[dict[int, RawExample], Iterator[RawExample]]:
+    """Returns the `wanted` examples before a place, and all from there on."""
+    if isinstance(examples, Sequence):
+        earlier = {at: examples[at] for at in sorted(wanted) if 0 <= at < len(examples)}
+        return earlier, map(examples.__getitem__, range(place, len(examples)))
+    rest = iter(examples)
+    return {at: raw for at, raw in enumerate(islice(rest, place)) if at in wanted}, rest
+
+
+def _in_order(work: Iterable[Callable[[], Any]], workers: int) -> Generator[Any, None, None]:
     """Yields results in order, computing a few ahead. An error is raised in its turn too."""
     if workers <= 1:
         yield from (call() for call in work)
