@@ -362,6 +362,20 @@ def test_in_memory_each_use_has_its_own_draws_and_the_loops_are_left_alone(folde
     assert torch.equal(before, torch.get_rng_state())
 
 
+def test_a_look_at_the_dataset_does_not_move_a_preprocessors_state(folder):
+    dataset = wrapped(folder, shuffle=True)
+    straight, resumed = Loop(iter(dataset)), Loop(iter(wrapped(folder, shuffle=True)))
+    straight.steps(3), next(iter(dataset))
+    resumed.preprocessor.load_state_dict(straight.preprocessor.state_dict())
+    assert resumed.steps(4) == straight.steps(4)
+
+
+def test_an_offloaded_model_may_be_a_component(folder, tmp_path):
+    loop = Loop(iter(wrapped(folder, True)), tmp_path)
+    loop.vae = torch.nn.Linear(2, 2, device="meta")
+    assert (len(loop.steps(18)), len(loop.encoded)) == (18, 7)
+
+
 def test_a_preprocessor_resumes_between_two_epochs(folder):
     datasets = [wrapped(folder, shuffle=True) for _ in range(2)]
     straight = Loop(iter(datasets[0]))

@@ -5,6 +5,7 @@ import inspect
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial, partialmethod
 from pathlib import Path
@@ -81,7 +82,7 @@ def _described(value: Any) -> Any:
     other objects only the name counts, since a tokenizer or a pipeline changes as it is used."""
     if isinstance(value, torch.nn.Module):
         tensors = [*value.parameters(), *value.buffers()]
-        return type(value).__name__, [of_tensor(each) for each in tensors if not each.is_meta]
+        return type(value).__name__, list(map(_checksum, tensors))
     if isinstance(value, Mapping | list | tuple):
         return list(map(_described, value.items() if isinstance(value, Mapping) else value))
     if isinstance(value, str | int | float | os.PathLike | torch.dtype | None):
@@ -93,6 +94,12 @@ def _described(value: Any) -> Any:
     if inspect.ismethod(value):
         return value.__name__, _described(value.__self__)
     return getattr(value, "__qualname__", type(value).__name__), getattr(value, "name_or_path", "")
+
+
+def _checksum(weight: torch.Tensor) -> str:
+    with suppress(Exception):  # an offloaded or quantised weight may have no values to read
+        return of_tensor(weight)
+    return str(weight.shape)
 
 
 class _Items(Iterator[Any]):

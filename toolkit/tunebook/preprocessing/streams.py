@@ -105,8 +105,8 @@ class Stream(ResumableIterator[Any]):
 
     @property
     def is_superseded(self) -> bool:
-        """Whether the dataset has since been given another iterator, epoch or state."""
-        return self.dataset._position is not self._position
+        """Whether it has ended, and the dataset has since been given another iterator or epoch."""
+        return self._position.has_ended and self.dataset._position is not self._position
 
     def take(self, share: Share) -> Unit | None:
         """Returns a rank's next item or batch, or None at the end or if it has none at all."""
