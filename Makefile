@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 READY := .venv/.ready
+SERVERS := build/servers/.ready
 NEWEST := $(CURDIR)/build/newest
 # Jupyter starts the `python` that is first on the path.
 export PATH := $(BIN):$(PATH)
@@ -35,7 +36,8 @@ demo: .venv/.demo
 lab: .venv/.lab
 	"$(BIN)/tunebook" lab notebooks
 
-# Everything. Needs Chromium, ffmpeg, OpenBLAS and g++, and downloads seven models once.
+# Everything. Needs Chromium, ffmpeg, OpenBLAS, g++, rsync and micromamba,
+# and downloads seven models once.
 # The parts run side by side, so that one computes while another waits for a browser or for Ray.
 test: $(READY)
 	$(MAKE) --jobs=3 lint suite cluster-beside
@@ -50,9 +52,14 @@ suite: models
 cluster-beside: models
 	output=$$($(MAKE) cluster PROCESSES=0 2>&1); status=$$?; echo "$$output"; exit $$status
 
-# The tests that start Ray or load TensorFlow, where they can reach nothing outside.
+# From conda-forge, since Debian's sshd would start listening on every interface.
+$(SERVERS):
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --channel conda-forge minio-server openssh
+	touch $@
+
+# The tests that start Ray or a server, or load TensorFlow, where they can reach nothing outside.
 # Ray lowers its workers' priority, which would starve them beside the suite.
-cluster: $(READY)
+cluster: $(READY) $(SERVERS)
 	tools/offline env RAY_worker_niceness=0 $(PYTEST) tests/cluster
 
 # The tests that need no browser or download, and little waiting.
@@ -96,10 +103,11 @@ notebooks: $(READY)
 	cp build/notebooks/*.ipynb notebooks/
 
 # About four hours on two cores. mflux comes without the MLX for CUDA that it asks for.
-bench: $(READY)
+bench: $(READY) $(SERVERS)
 	"$(BIN)/pip" install --quiet --constraint constraints.txt --editable ".[bench]"
 	"$(BIN)/pip" install --quiet --no-deps --upgrade --target build/peers mflux==0.24.0 piexif toml
 	for name in time_to_result chat optimizers release steps overhead own_model memory instruments video midi scores look paired compare race everything; do \
 	  PYTHONPATH="$(CURDIR)/build/peers" "$(BIN)/python" benchmarks/$$name.py || exit; \
 	done
 	tools/offline "$(BIN)/python" benchmarks/scale_out.py
+	tools/offline "$(BIN)/python" benchmarks/mirror.py

@@ -108,12 +108,12 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
-def until(condition, seconds=120):
+def until(condition, seconds=120, poll=0.02):
     """Wait for a true value, and return it. The limit only keeps a broken test from hanging."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.02)
+        time.sleep(poll)
     return value
 
 

@@ -44,7 +44,7 @@ def test_the_docs_list_every_public_name_and_config_key():
         f"tb.views.{name}" for name in tb.views.__all__
     }
     public |= {f"tb.explore.{name}" for name in tb.explore.__all__}
-    public |= {f"run.{name}" for name in [*dir(tb.Run), "folder"] if name[0] != "_"}
+    public |= {f"run.{name}" for name in [*dir(tb.Run), "folder", "url"] if name[0] != "_"}
     assert set(re.findall(r"`(?:await )?((?:tb(?:\.views|\.explore)?|run)\.\w+)", api)) == public
     page = (ROOT / "docs/keras.md").read_text()
     assert [name for name in keras.__all__ if name not in page] == []

@@ -15,7 +15,7 @@ import tunebook as tb
 from tests.helpers import assert_same_bits, python, until
 from tunebook.backends.torch import device, learner
 from tunebook.diffusion import memory
-from tunebook.launch import processes
+from tunebook.launch import interpreter, processes
 from tunebook.launch.progress import progress_bar
 from tunebook.runs import atomic, lock
 
@@ -127,9 +127,9 @@ def test_a_colab_secret_reaches_another_process(monkeypatch):
     """Colab's module answers only in the kernel."""
     monkeypatch.delenv("HF_TOKEN", raising=False)
     monkeypatch.setattr("huggingface_hub.get_token", lambda: "hf_made_up")
-    assert "HF_TOKEN" not in processes.python("")[1]
+    assert "HF_TOKEN" not in interpreter.python("")[1]
     monkeypatch.setitem(sys.modules, "google.colab", SimpleNamespace())
-    assert processes.python("")[1]["HF_TOKEN"] == "hf_made_up"
+    assert interpreter.python("")[1]["HF_TOKEN"] == "hf_made_up"
 
 
 def test_the_background_process_is_a_new_program_and_nobodys_child(tmp_path, monkeypatch):

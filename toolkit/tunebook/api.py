@@ -79,6 +79,7 @@ def resume(
 
     `changes` are config keys that do not define the run: `steps=300` extends it, `data=...` says
     where its files are now, and `out=...` goes on in a new folder and leaves the old one alone.
+    A mirror is first copied into `out`, by default its own name in `runs/`.
 
     Example: `tb.resume("runs/mine", steps=300)`
     """
@@ -94,6 +95,7 @@ def train(
     loss: Callable[[Any, Any], Any],
     *,
     out: str | os.PathLike[str] | None = None,
+    mirror: str | os.PathLike[str] | None = None,
     steps: int | None = None,
     epochs: float | None = None,
     batch_size: int | None = None,
@@ -137,6 +139,8 @@ def train(
             metrics, which become curves. For a mean over tokens, see `tb.weighted`.
         out: A folder of your own choice. If the code is edited, a run there that has finished is
             refused, and one that trains on has the step marked.
+        mirror: A second home for the run, such as "s3://bucket/run", "ssh://user@host/~/run" or a
+            folder on a mounted drive. The same call on another machine goes on from it.
         steps: The total of optimizer steps. The default is 1,000, and a higher one extends a run.
         epochs: The same total, in passes over the data.
         batch_size: Examples in a step. The default is 8.
@@ -192,7 +196,7 @@ def train(
     settings |= {"steps": steps, "batch_size": batch_size, "learning_rate": learning_rate}
     settings |= {"targets": targets, "also_train": also_train or None, "epochs": epochs}
     settings |= {"maximize": maximize, "minimize": minimize, "patience": patience}
-    settings |= {"notes": notes, "params": params, "loaders": loaders}
+    settings |= {"notes": notes, "params": params, "loaders": loaders, "mirror": mirror}
     options = {"background": background, "accept_changed_data": accept_changed_data}
     return Run(train_user_model(code, out, settings, **options))
 
@@ -202,6 +206,7 @@ def sweep(
     *,
     out: str | os.PathLike[str] | None = None,
     race: bool = False,
+    mirror: str | os.PathLike[str] | None = None,
     **grid: Iterable[Any],
 ) -> "Sweep":
     """Trains a run for every combination of these values, one at a time and in another process,
@@ -220,6 +225,8 @@ def sweep(
         out: The folder for the runs' folders. The default is the config's, or else one in `runs/`.
         race: Whether to pause each run after a ninth and a third of its steps, and go on only with
             those that lead.
+        mirror: A second home for the runs, each of which gets a folder there. The default is the
+            config's.
         **grid: A list of values for each name.
     """
     from tunebook.config import read_config
@@ -228,8 +235,9 @@ def sweep(
     if not isinstance(race, bool) or not isinstance(out, str | os.PathLike | None) or out == "":
         raise TunebookError("race is True or False and out is a folder, so neither can be swept")
     if callable(config):
-        return sweep_function(config, out, race, grid)
-    return sweep_config(revise(read_config(config), {"out": out} if out else {}), race, grid)
+        return sweep_function(config, out, race, grid, mirror)
+    places = {key: value for key, value in (("out", out), ("mirror", mirror)) if value is not None}
+    return sweep_config(revise(read_config(config), places), race, grid)
 
 
 def compare(

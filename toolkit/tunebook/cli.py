@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, get_args
 
 from tunebook import __version__
 from tunebook.errors import TunebookError, amount, counted, printable, printed_warnings, show
+from tunebook.urls import is_url
 
 if TYPE_CHECKING:
     from tunebook.run import Run
@@ -34,6 +35,20 @@ def program() -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command in `argv`, by default the process's own, and returns its exit status."""
     words = sys.argv[1:] if argv is None else argv
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal cannot show
+    with printed_warnings():
+        try:
+            return _call(words)
+        except (TunebookError, OSError) as error:
+            show(f"error: {error}", file=sys.stderr)
+            return 1
+        except KeyboardInterrupt as interrupt:
+            show(str(interrupt) or "interrupted", file=sys.stderr)
+            return 130
+
+
+def _call(words: Sequence[str]) -> int:
     parser = _parser(words)
     parsed, unknown = parser.parse_known_args(words)
     arguments = vars(parsed)
@@ -42,17 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments["jupyter_options"] = unknown
     elif unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal cannot show
-    with printed_warnings():
-        try:
-            return int(function(**arguments) or 0)
-        except (TunebookError, OSError) as error:
-            show(f"error: {error}", file=sys.stderr)
-            return 1
-        except KeyboardInterrupt as interrupt:
-            show(str(interrupt) or "interrupted", file=sys.stderr)
-            return 130
+    return int(function(**arguments) or 0)
 
 
 # Declaring a command
@@ -128,7 +133,16 @@ def _json_flag(help: str) -> _Argument:
 
 
 def _path(text: str) -> Path:
+    if is_url(text):
+        raise argparse.ArgumentTypeError("should be a path on this machine, and not an address")
     return Path(os.path.expanduser(text))
+
+
+def _source(text: str) -> Path:
+    """Returns the path of a run or an adapter, which may be given by its address."""
+    from tunebook.runs.remote.replica import local_path
+
+    return local_path(text)
 
 
 _RUN = _argument("folder", metavar="RUN")
@@ -177,6 +191,7 @@ def _precompute(config: str) -> None:
     _setting("controls", "where the controls are now"),
     _setting("class_data", "where the class pictures are now"),
     _setting("out", "go on in this new folder, and leave the run as it is"),
+    _setting("mirror", 'a second home for the run, or "none"'),
     _MODEL,
     _setting("pipeline", "where the rest of a single-file model is now"),
     _setting("backend", "torch or mlx"),
@@ -196,7 +211,7 @@ def _precompute(config: str) -> None:
 def _resume(source: str, accept_changed_data: bool = False, **changes: Any) -> None:
     from tunebook.api import resume
 
-    for key in ("quantize", "memory_budget", "ray_address"):
+    for key in ("quantize", "memory_budget", "ray_address", "mirror"):
         if changes.get(key) == "none":
             changes[key] = None
     _show_outcome(resume(source, accept_changed_data=accept_changed_data, **changes))
@@ -211,6 +226,7 @@ def _resume(source: str, accept_changed_data: bool = False, **changes: Any) -> N
     _argument("--without", nargs="+", metavar="FILE", help="examples that get no weight"),
     *map(_setting, ("learning_rate", "weight_decay", "max_grad_norm", "steps", "warmup_steps")),
     *map(_setting, ("restarts", "schedule", "optimizer", "model", "backend", "device")),
+    _setting("mirror", "a second home for the branch"),
 )
 def _branch(folder: str, step: int, out: str, **changes: Any) -> None:
     from tunebook.run import Run
@@ -240,6 +256,18 @@ def _import(config: Path, out: Path) -> None:
 
 
 # Housekeeping
+
+
+@_command(
+    "pull",
+    "copy a mirror or a run on an ssh host, or bring such a copy up to date",
+    _argument("url", metavar="URL", help="such as s3://bucket/run or ssh://user@host/~/runs/dog"),
+    _argument("out", metavar="FOLDER", nargs="?", help="default: its own name in runs/"),
+)
+def _pull(url: str, out: str | None = None) -> None:
+    from tunebook.run import Run
+
+    _show_outcome(Run(url).pull(out))
 
 
 @_command(
@@ -428,7 +456,7 @@ def _scores(
 
 _ANY_ADAPTER = "a run, a checkpoint, or a peft, diffusers, kohya or mflux adapter"
 _ANY_OUT = "a folder; or for any format but peft, a .safetensors file"
-_SOURCE = _argument("source", metavar="RUN_OR_ADAPTER", type=_path, help=_ANY_ADAPTER)
+_SOURCE = _argument("source", metavar="RUN_OR_ADAPTER", type=_source, help=_ANY_ADAPTER)
 _OUT = _argument("out", metavar="OUT", type=_path, help=_ANY_OUT)
 
 
@@ -466,8 +494,8 @@ def _export(source: Path, out: Path, format: str, step: Any = None) -> None:
 @_command(
     "diff",
     "compare two runs' settings and code, and two adapters' updates layer by layer",
-    _argument("a", metavar="A", type=_path, help=_ANY_ADAPTER),
-    _argument("b", metavar="B", type=_path, help=_ANY_ADAPTER),
+    _argument("a", metavar="A", type=_source, help=_ANY_ADAPTER),
+    _argument("b", metavar="B", type=_source, help=_ANY_ADAPTER),
     _json_flag("print the layers as JSON"),
 )
 def _diff(a: Path, b: Path, as_json: bool = False) -> None:
@@ -510,7 +538,7 @@ def _changes(a: Path, b: Path) -> dict[str, list[str]]:
 @_command(
     "merge",
     "add up adapters' updates",
-    _argument("sources", metavar="RUN_OR_ADAPTER", nargs="+", type=_path, help=_ANY_ADAPTER),
+    _argument("sources", metavar="RUN_OR_ADAPTER", nargs="+", type=_source, help=_ANY_ADAPTER),
     # A flag, since after a list a forgotten OUT would make the last adapter the file to write.
     _argument("--out", metavar="OUT", type=_path, help=_ANY_OUT, required=True),
     _format_flag(),
@@ -605,7 +633,7 @@ def _report(folder: str, out: str, code: bool = False) -> None:
 
 @_command(
     "tensorboard",
-    "mirror a run's curves and samples for TensorBoard, for as long as it trains",
+    "copy a run's curves and samples for TensorBoard, for as long as it trains",
     _RUN,
     _argument("logdir", metavar="LOGDIR", type=_path),
 )
@@ -613,9 +641,9 @@ def _tensorboard(folder: str, logdir: Path) -> None:
     from tunebook.runs.reader import as_run
     from tunebook.runs.tensorboard import TensorboardLog
 
-    mirror = TensorboardLog(as_run(folder), logdir)
-    show(mirror.folder)
-    mirror.follow()
+    log = TensorboardLog(as_run(folder), logdir)
+    show(log.folder)
+    log.follow()
 
 
 @_command(

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunebook.adapters.adapter import Adapter
@@ -12,6 +11,7 @@ from tunebook.run import Run
 from tunebook.runs import record as records
 from tunebook.runs.adapter_files import Source, as_adapter
 from tunebook.runs.reader import RunLike, RunReader, as_run
+from tunebook.runs.remote.replica import local_path
 from tunebook.views.adapters import show_diff
 from tunebook.views.batch import BATCH, require_batches, show_batch
 from tunebook.views.checkpoints import CheckpointPicker
@@ -58,7 +58,7 @@ def dataset(
     assert browser
     make: Callable[[], Instrument] = partial(browser, source, resolution)
     if isinstance(source, str | os.PathLike):
-        folder = Path(os.path.expanduser(source)).resolve()
+        folder = local_path(source).resolve()
         shown = shared(("dataset", browser, folder, str(resolution)), [], make)
     else:
         shown = make()
@@ -103,12 +103,12 @@ def checkpoints(run: RunLike) -> Instrument:
     """Which checkpoint do I keep? Choose one there, by its samples and scores, and export it."""
     reader = as_run(run)
     sample = score = None
-    if reader.job.name == "diffusion":
+    if reader.job.name == "diffusion" and not reader.remote:
         from tunebook.diffusion import sampling
 
         sample = partial(sampling.fill_samples, reader)
         score = partial(Run(reader).scores, progress=False)
-    elif reader.job.name == "midi":
+    elif reader.job.name == "midi" and not reader.remote:
         from tunebook.midi.composer import fill_samples
 
         sample = partial(fill_samples, reader)
@@ -204,6 +204,6 @@ def _of_a_run(
 
 
 def _as_run(source: object) -> RunReader | None:
-    if isinstance(source, str | os.PathLike) and records.is_run(Path(os.path.expanduser(source))):
+    if isinstance(source, str | os.PathLike) and records.is_run(local_path(source)):
         return as_run(source)
     return None

@@ -5,18 +5,24 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tunebook import urls
 from tunebook.config import Config, as_config, choose_job
 from tunebook.data.examples import PARTNERS, relocate
 from tunebook.data.job import Resume
 from tunebook.data.record import FolderRecord
 from tunebook.errors import DamagedError, TunebookError
 from tunebook.launch.claim import claim
+from tunebook.launch.finding import usual_folder
 from tunebook.launch.train import launch
 from tunebook.runs import checkpoints
 from tunebook.runs import record as records
 from tunebook.runs.checkpoints import Checkpoint
 from tunebook.runs.job import job_named
+from tunebook.runs.reader import RunReader
 from tunebook.runs.record import Record
+from tunebook.runs.remote import replica
+from tunebook.runs.remote.pull import pull
+from tunebook.runs.remote.replica import Replica
 from tunebook.training.config import revise
 
 
@@ -29,7 +35,10 @@ def resume_run(
     progress: bool = True,
 ) -> Path:
     """Trains on, and returns the run's folder."""
-    front, record, checkpoint = find_origin(place(source), changes)
+    if remote := replica.of(source := place(replica.local_path(source))):
+        front, record, checkpoint = _remote_origin(remote, changes)
+    else:
+        front, record, checkpoint = find_origin(source, changes)
     job, config = choose_job(front, record)
     run = claim(job, config, Resume(), checkpoint, accept_changed_data=accept_changed_data)
     del checkpoint  # its weights should not stay in memory for the whole run
@@ -37,6 +46,24 @@ def resume_run(
         run.inputs = None  # training needs none
         launch(job, run, background=background, progress=progress)
     return config.out
+
+
+def _remote_origin(
+    remote: Replica, changes: Mapping[str, Any]
+) -> tuple[Config, Record, Checkpoint | None]:
+    """Does as `find_origin`. A mirror goes on being one, and `claim` fills the folder from it."""
+    out = Path(urls.out_folder(changes.get("out") or usual_folder(remote.folder)))
+    record = records.parse(records.read_bytes(remote.folder), out, remote.folder / records.NAME)
+    is_a_mirror = remote.source.head is not None
+    config = _changed_config(
+        record, ({"mirror": remote.url} if is_a_mirror else {}) | dict(changes)
+    )
+    if config.mirror == remote.url:
+        return config, record, None
+    if (now := RunReader(remote.folder).status).alive:
+        raise TunebookError(f"{remote.url}: is still being trained on {now.host}; stop it first")
+    pull(remote, out)
+    return find_origin(out, changes)
 
 
 def place(source: str | os.PathLike[str]) -> Path:

@@ -7,23 +7,26 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PosixPath
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from tunebook import jobs
+from tunebook import jobs, urls
 from tunebook.adapters.adapter import Adapter
 from tunebook.errors import TunebookError, in_a_notebook, printable, require, warn
 from tunebook.launch.branch import branch
-from tunebook.launch.progress import run_progress
+from tunebook.launch.finding import usual_folder
+from tunebook.launch.progress import run_progress, tracked
 from tunebook.runs import checkpoints, judging, lock, status
 from tunebook.runs.atomic import writing
 from tunebook.runs.export import export
 from tunebook.runs.provenance import Provenance
 from tunebook.runs.reader import RunReader, Step
+from tunebook.runs.remote.pull import pull
 from tunebook.runs.status import Status
 from tunebook.runs.tensorboard import TensorboardLog
+from tunebook.text import downloaded
 from tunebook.training.task import Arrays
 from tunebook.what_if import Moment, RateSearch, find_rate, moment_before
 
@@ -37,17 +40,26 @@ _POLL_SECONDS = 0.2
 Model = TypeVar("Model")
 
 
+class _Remote(PosixPath):
+    """The path of a file that is still to be downloaded, for code that is not ours."""
+
+    def __fspath__(self) -> str:
+        return str(downloaded(Path(str(self))))
+
+
 class Run:
-    """Any run: live, finished, or copied from another machine. Displaying it shows a dashboard.
+    """Any run: live, finished, or on another machine. Displaying it shows a dashboard.
 
-    Every answer comes from the folder as it is at that moment.
+    Every answer comes from the folder as it is at that moment. Given the `url` of a mirror, or of a
+    run on an ssh host, it is at most a second older, and a file is downloaded when it is needed.
 
-    Example: `tb.Run("runs/mine").fixed_loss()`
+    Example: `tb.Run("runs/mine").fixed_loss()`, or `tb.Run("ssh://me@gpu/~/runs/mine")`
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self._reader = RunReader(folder)
-        self.folder = self._reader.folder
+        self.folder, remote = self._reader.folder, self._reader.remote
+        self.url = remote.url if remote else None
 
     def __fspath__(self) -> str:
         return str(self.folder)
@@ -64,7 +76,8 @@ class Run:
 
     @property
     def status(self) -> Status:
-        """The run's `state`, `step`, `steps`, `seconds_left`, `message`, `pid` and `alive`."""
+        """The run's `state`, `step`, `steps`, `seconds_left`, `message`, `pid` and `alive`; the
+        `host` that trains it, if that is elsewhere; and how far its `mirror` has come."""
         return self._reader.status
 
     @property
@@ -141,8 +154,10 @@ class Run:
         return self._reader.samples(step)
 
     def checkpoints(self) -> dict[int, Path]:
-        """Returns the checkpoint files by step, oldest first."""
-        return self._reader.checkpoints()
+        """Returns the checkpoint files by step, oldest first. A remote run's is downloaded when its
+        path is used."""
+        saved = self._reader.checkpoints()
+        return {step: _Remote(path) for step, path in saved.items()} if self.url else saved
 
     def best_step(self) -> int | None:
         """Returns the checkpoint that is best by `maximize` or `minimize`. By default that is the
@@ -159,16 +174,26 @@ class Run:
             now = self.status
         except TunebookError as error:
             return f"<Run {error}>"
-        cause = f"\n{now.message}" if now.state in ("failed", "killed") else ""
-        return printable(f"<Run {self.folder.name}: {now.state} at step {now.step}>{cause}")
+        cause = f"\n{now.message}" if now.has_failed else ""
+        where = " elsewhere" if now.host and now.alive else ""
+        return printable(f"<Run {self.folder.name}: {now.state}{where} at step {now.step}>{cause}")
 
     def stop(self, *, wait: bool = True) -> None:
         """Has the trainer finish its step, save and stop. An idle run is left as it is."""
         if wait:
             lock.release_abandoned(self.folder)
-        if lock.is_held(self.folder):
+        if remote := self._reader.remote:
+            remote.update()
+            if self.status.alive:
+                remote.stop()
+        elif lock.is_held(self.folder):
             with writing(self.folder / status.STOP):
                 (self.folder / status.STOP).touch()
+        elif status.is_alive_elsewhere(self.folder):
+            raise TunebookError(
+                f"{self.folder}: is a copy of a run that is training on {self.status.host}. To "
+                "stop that, open its mirror, or its own folder over ssh"
+            )
         while wait and self.status.state == "stopping":
             time.sleep(_POLL_SECONDS)
 
@@ -202,8 +227,22 @@ class Run:
                 deliver_news()
                 yield
             show(now)
-        if now.state in ("failed", "killed"):
-            raise TunebookError(f"{self.folder}: {now.message}")
+        if now.has_failed:
+            raise TunebookError(f"{self.url or self.folder}: {now.message}")
+        if now.mirror and now.mirror.error:
+            warn(now.mirror.describe(now.step, is_over=True))
+
+    def pull(self, out: str | os.PathLike[str] | None = None, *, progress: bool = True) -> "Run":
+        """Copies a remote run, with all its checkpoints, and returns the copy. Called again, it
+        fetches only what is new. `out` is by default the run's own name in `runs/`.
+
+        Example: `tb.Run("s3://bucket/dog").pull("runs/dog")`
+        """
+        if not (remote := self._reader.remote):
+            raise TunebookError(f"{self.folder}: is on this machine already")
+        folder = Path(urls.out_folder(out or usual_folder(self.folder)))
+        pull(remote, folder, partial(tracked, shown=progress))
+        return Run(folder)
 
     def branch(
         self,
@@ -321,6 +360,7 @@ class Run:
         """
         from tunebook.diffusion.grids import sample
 
+        self._reader.require_here("sampling")
         axes = {"prompts": prompts, "steps": steps, "seeds": seeds, "strengths": strengths}
         return sample(self._reader, axes, settings, progress)
 
@@ -354,6 +394,7 @@ class Run:
         """
         from tunebook.diffusion.scoring import score
 
+        self._reader.require_here("scoring")
         given = {"prompts": prompts, "steps": steps, "seeds": seeds}
         models = {"image_model": image_model, "text_model": text_model}
         return score(self._reader, given | models, settings, progress).summary()
@@ -393,17 +434,18 @@ class Run:
         return write_report(self._reader, Path(os.path.expanduser(out)), code)
 
     def tensorboard(self, logdir: str | os.PathLike[str]) -> Path:
-        """Mirrors the curves and samples into a folder within `logdir`, and returns that.
-        While the run trains and this process lives, the mirror keeps up."""
-        mirror = TensorboardLog(self._reader, Path(os.path.expanduser(logdir)).absolute())
+        """Copies the curves and samples into a folder within `logdir`, and returns that.
+        While the run trains and this process lives, the copy keeps up."""
+        log = TensorboardLog(self._reader, Path(os.path.expanduser(logdir)).absolute())
         is_alive = self.status.alive
-        mirror.update()
+        log.update()
         if is_alive:
-            threading.Thread(target=mirror.follow, name="tunebook-mirror", daemon=True).start()
-        return mirror.folder
+            threading.Thread(target=log.follow, name="tunebook-tensorboard", daemon=True).start()
+        return log.folder
 
     def prune(self, keep: int) -> list[Path]:
         """Deletes all but the newest `keep` checkpoints and the best, and returns those deleted."""
+        self._reader.require_here("pruning")
         if keep < 1:
             raise TunebookError("keep must be at least 1, or the run could not resume")
         with lock.acquire(self.folder):

@@ -6,6 +6,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -35,8 +36,13 @@ def expand(config: AnyConfig, grid: Mapping[str, Any]) -> list[AnyConfig]:
     for values in combinations_of(grid):
         changed = revise(config, values)
         name = folder_name({key: getattr(changed, key) for key in values})
-        configs[name] = revise(changed, {"out": config.out / name})
+        configs[name] = revise(changed, places(config, config.out / name))
     return list(configs.values())
+
+
+def places(sweep: TrainingConfig, out: Path) -> dict[str, Any]:
+    """Returns a run's `out`, and its own folder in the sweep's mirror."""
+    return {"out": out, "mirror": sweep.mirror and f"{sweep.mirror}/{out.name}"}
 
 
 def combinations_of(grid: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -21,6 +21,7 @@ from tunebook.backends import frameworks
 from tunebook.backends.memory import empty_caches, keep_freed
 from tunebook.errors import TunebookError, explain_failure
 from tunebook.launch import processes
+from tunebook.launch.interpreter import python
 from tunebook.redaction import redact
 from tunebook.run import Run
 from tunebook.runs import lock, status, trial
@@ -69,7 +70,9 @@ def _train_plan(folder: Path, worker: "_Worker") -> None:
     is_new = not any(_has_finished(folder / name) for name in names)
     for share in shares:
         for name in [name for name in names if name not in finished]:
-            wanted = Trial(name, plan.trials[name], plan.function, share, share != shares[0])
+            mirror = plan.mirror and f"{plan.mirror}/{name}"
+            is_checked = share != shares[0]
+            wanted = Trial(name, plan.trials[name], plan.function, share, is_checked, mirror)
             failure = worker.train(wanted)
             if failure:
                 plan = replace(plan, failures=plan.failures | {name: redact(failure)})
@@ -136,7 +139,7 @@ class _Worker:
     def _connection(self) -> Connection:
         if not self._running:
             ours, theirs = socket.socketpair()
-            command, environment = processes.python(f"from {__name__} import serve; serve()")
+            command, environment = python(f"from {__name__} import serve; serve()")
             # It shares the lock, so the sweep is not free until it has ended too.
             shared = [theirs.fileno(), self._held.descriptor]
             command += [str(self._held.folder), *map(str, shared)]

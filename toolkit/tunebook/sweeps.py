@@ -8,19 +8,21 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
+from tunebook import urls
 from tunebook.config import Config, choose_job
 from tunebook.custom.blame import cell_sources
 from tunebook.custom.fingerprints import digest, without_addresses
 from tunebook.custom.references import digest_of_function, is_user_defined
 from tunebook.custom.source_text import definition
 from tunebook.errors import TunebookError, in_a_notebook, listed, warn
-from tunebook.launch import finding, processes, sampling_process
+from tunebook.launch import finding, mirroring, processes, sampling_process
 from tunebook.launch.claim import claim
 from tunebook.launch.progress import progress_bar
 from tunebook.launch.queue import enqueue
@@ -31,10 +33,10 @@ from tunebook.runs import record as records
 from tunebook.runs.atomic import writing
 from tunebook.runs.record import is_run
 from tunebook.runs.trial import Plan
-from tunebook.sweep_grid import as_stored, combinations_of, expand, folder_name, is_plain
+from tunebook.sweep_grid import as_stored, combinations_of, expand, folder_name, is_plain, places
 from tunebook.sweep_process import Experiment
 from tunebook.text import read_file
-from tunebook.training.config import revise
+from tunebook.training.config import TrainingConfig, revise
 from tunebook.values import MOST_QUEUED
 
 _POLL_SECONDS = 0.2
@@ -113,7 +115,7 @@ class Sweep:
 
     def _raise_failures(self) -> None:
         plan, ends = trial.read_plan(self.folder), {run.folder: run.status for run in self.runs}
-        causes = {at: end.message for at, end in ends.items() if end.state in ("failed", "killed")}
+        causes = {at: end.message for at, end in ends.items() if end.has_failed}
         causes |= {self.folder / name: cause for name, cause in plan.failures.items()}
         if plan.state == "running" and not lock.is_held(self.folder):
             raise TunebookError(
@@ -141,7 +143,7 @@ class Sweep:
 
 
 def sweep_config(config: Config, race: bool, grid: Mapping[str, Any]) -> Sweep:
-    code = digest(config.model_dump(mode="json", exclude={"out", "notes", *grid}))
+    code = digest(config.model_dump(mode="json", exclude={"out", "mirror", "notes", *grid}))
     if config.out is None:
         folder = _own_folder(finding.usual_folder(config.data, config.model, "sweep"), code)
         config = config.model_copy(update={"out": folder})
@@ -154,7 +156,7 @@ def sweep_config(config: Config, race: bool, grid: Mapping[str, Any]) -> Sweep:
             raise TunebookError("a race goes by evaluations, so evaluate_every cannot be 0")
         arguments = {c.out.name: {key: getattr(c, key) for key in grid} for c in configs}
         experiment = Experiment(partial(_fit, config), arguments, {})
-        return _start(config.out, experiment, code, race, {})
+        return _start(config.out, experiment, code, race, {}, config.mirror)
     if len(configs) > MOST_QUEUED:
         raise TunebookError(
             f"this grid has more than the limit of {MOST_QUEUED} runs in a queue; race it, or "
@@ -169,7 +171,7 @@ def sweep_config(config: Config, race: bool, grid: Mapping[str, Any]) -> Sweep:
 
 
 def _fit(base: Config, out: Path, **values: Any) -> None:
-    job, config = choose_job(revise(base, {**values, "out": out}))
+    job, config = choose_job(revise(base, values | places(base, out)))
     if run := claim(job, config, None):
         launch(job, run, progress=False)
 
@@ -179,6 +181,7 @@ def sweep_function(
     out: str | os.PathLike[str] | None,
     race: bool,
     grid: Mapping[str, Any],
+    mirror: str | os.PathLike[str] | None,
 ) -> Sweep:
     name = getattr(function, "__name__", "sweep")
     combinations, signature = combinations_of(grid), inspect.signature(function)
@@ -191,7 +194,8 @@ def sweep_function(
     code = digest_of_function(function)
     if out is None:
         out = _own_folder(finding.usual_folder(name.strip("<>")), code)
-    folder = Path(os.path.realpath(os.path.expanduser(out)))
+    folder = Path(urls.out_folder(out))
+    url = revise(TrainingConfig(model=name, out=folder), {"mirror": mirror}).mirror
     _refuse_a_run(folder)
     parameters = list(signature.parameters.values())[1:]
     defaults = {p.name: p.default for p in parameters if is_plain(p.default) and p.name not in grid}
@@ -209,7 +213,8 @@ def sweep_function(
                 "look each up in the function"
             )
     sampling_process.unload()
-    return _start(folder, Experiment(function, arguments, _sources(function)), code, race, defaults)
+    experiment = Experiment(function, arguments, _sources(function))
+    return _start(folder, experiment, code, race, defaults, url)
 
 
 def _own_folder(usual: Path, code: str) -> Path:
@@ -244,19 +249,26 @@ def _sources(function: object) -> dict[str, Any]:
 
 
 def _start(
-    folder: Path, experiment: Experiment, code: str, race: bool, defaults: Mapping[str, Any]
+    folder: Path,
+    experiment: Experiment,
+    code: str,
+    race: bool,
+    defaults: Mapping[str, Any],
+    mirror: str | None,
 ) -> Sweep:
     """Hands the trials to a process of their own, unless one has just these already."""
     trials = {
         name: as_stored({**values, **defaults}) for name, values in experiment.arguments.items()
     }
-    plan, packed = Plan(trials, race, code), _packed(experiment)
+    plan, packed = Plan(trials, race, code, mirror=mirror), _packed(experiment)
+    if mirror and not lock.is_held(folder):
+        mirroring.check_for_sweep(mirror, folder)
     with ExitStack() as cleanup:
         try:
             held = cleanup.enter_context(lock.acquire(folder))
         except lock.BusyError:
             live = trial.read_plan(folder)
-            if (live.trials, live.race, live.function) != (trials, race, code):
+            if replace(live, failures={}, state="running", note="") != plan:
                 raise _still_running(folder) from None
             return Sweep(folder, trials)
         (folder / status.STOP).unlink(missing_ok=True)

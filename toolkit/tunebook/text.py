@@ -19,11 +19,21 @@ _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
 # tomllib takes time and memory by the square of a dotted key's length, and 1 kB for each table.
 _DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){32}""")
 _MOST_TABLES = 100_000
+# What fills an empty file in each folder that stands for a remote run.
+downloaders: dict[Path, Callable[[Path], None]] = {}
+
+
+def downloaded(path: Path) -> Path:
+    """Returns the path of a file that is about to be read. A remote run's is fetched first."""
+    download = downloaders.get(path.parent.parent) if downloaders else None
+    if download and path.exists() and not path.stat().st_size:
+        download(path)
+    return path
 
 
 def ordinary(path: Path) -> Path:
     """Returns the path if it is a file, or raises OSError. Opening a pipe would wait for ever."""
-    if not stat.S_ISREG(path.stat().st_mode):
+    if not stat.S_ISREG(downloaded(path).stat().st_mode):
         raise OSError(errno.EINVAL, "it is a folder, a pipe or a device", str(path))
     return path
 
@@ -31,7 +41,7 @@ def ordinary(path: Path) -> Path:
 def read_file(path: Path, limit: int) -> bytes:
     """Returns an ordinary file of at most `limit` bytes. Raises ValueError with the cause."""
     try:
-        if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
+        if not stat.S_ISREG(downloaded(path).stat().st_mode):  # a pipe would wait for ever
             raise ValueError("is a folder, a pipe or a device; put an ordinary file in its place")
         with path.open("rb") as file:
             raw = file.read(limit + 1)

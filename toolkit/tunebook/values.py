@@ -190,6 +190,7 @@ def explain(error: ValidationError) -> str:
     for fault in error.errors(include_url=False)[:_MOST_FAULTS]:
         key = ".".join(str(part) for part in fault["loc"] if not str(part).startswith("<"))
         cause = fault["msg"].removeprefix("Value error, ")
-        given = "" if fault["type"] == "missing" else f" (got {fault['input']!r:.60})"
+        is_private = key == "mirror" or "://" in repr(fault["input"])[:60]  # it may have a password
+        given = "" if fault["type"] == "missing" or is_private else f" (got {fault['input']!r:.60})"
         lines.append(f"{key}: {cause}{given}" if key else cause)
     return "\n  ".join(lines)

@@ -19,6 +19,7 @@ import numpy as np
 import safetensors.numpy
 
 from tunebook.errors import TunebookError
+from tunebook.text import downloaded
 from tunebook.training.streams import Floats
 from tunebook.training.task import Arrays
 
@@ -93,7 +94,7 @@ class Tensors:
 
 def open_tensors(path: Path) -> Tensors:
     """Checks a file's header, and returns its tensors. Call it before a library opens the file."""
-    if path.exists() and not path.is_file():  # opening a pipe would wait for ever
+    if downloaded(path).exists() and not path.is_file():  # opening a pipe would wait for ever
         raise TunebookError(f"{path}: is not an ordinary file")
     return Tensors(lambda: path.open("rb"), str(path))
 

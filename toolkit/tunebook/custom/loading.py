@@ -19,6 +19,7 @@ from tunebook.runs import checkpoints
 from tunebook.runs.checkpoints import FIRST_WEIGHTS, Checkpoint
 from tunebook.runs.job import OpenRun
 from tunebook.runs.reader import RunReader, Step
+from tunebook.text import downloaded
 from tunebook.training.config import revise
 from tunebook.training.lora import A, B, fitted, in_full, uncompiled
 from tunebook.training.task import Arrays, Data, State, Task
@@ -86,6 +87,7 @@ def _name_among(paths: dict[str, str], key: str) -> str:
 
 def read_first(path: Path) -> Arrays:
     """Returns the values that a run began with, or none if the file cannot be read."""
+    downloaded(path)  # a failure of that must not pass for a run that has none
     with suppress(OSError, TunebookError):
         return read_arrays(path)
     return {}

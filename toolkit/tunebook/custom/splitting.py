@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from tunebook.backends import frameworks
 from tunebook.backends.memory import OutOfMemoryError
+from tunebook.custom.data import buckets_of
 from tunebook.custom.loading import borrowed, is_narrow, learner_at, rounding, saved_values
 from tunebook.custom.objective import TokenCount, Weighted, holds_causal_model, parts_of
 from tunebook.custom.record import CustomRecord
@@ -145,7 +146,7 @@ def _gap(code: UserCode, record: CustomRecord, rule: TokenCount) -> float:
 
 
 def _groups(code: UserCode, record: CustomRecord) -> list[list[int]]:
-    config, examples = record.config, [range(len(code.data))]
+    config, examples = record.config, buckets_of(code.data)
     size = _LARGER_GROUP if config.slice_size > 1 and config.batch_size >= _LARGER_GROUP else 2
     return [training_examples(0, n + 1, size, examples) for n in range(_EXAMPLES // size)]
 

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tunebook import urls
 from tunebook.backends import frameworks
 from tunebook.custom import ancestry, past, weights
 from tunebook.custom.describe import BATCH_SIZE, with_ancestor
@@ -120,7 +121,7 @@ def _config(
         raise TunebookError(f"{key} does not apply to tb.train: {_NOT_SETTINGS[key]}")
     if not isinstance(out, str | os.PathLike) or not os.fspath(out).strip():
         raise TunebookError(f"out should name a folder for the run, not {out!r}")
-    known = {"model": name, "out": os.path.realpath(os.path.expanduser(out))}
+    known = {"model": name, "out": urls.out_folder(out)}
     base = CustomConfig.model_validate(known | {"precision": "float32"})
     config = revise(base, settings | {"backend": frameworks.name_of(model)})
     if config.epochs and config.steps:

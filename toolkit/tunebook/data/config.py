@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from tunebook import urls
 from tunebook.training.config import Defining, Machine, Role, TrainingConfig
 from tunebook.values import (
     MAX_REPEATS,
@@ -41,6 +42,8 @@ def _absolute(value: Any, info: ValidationInfo) -> Any:
         return value
     if not os.fspath(value).strip():
         raise ValueError("is empty")
+    if info.field_name == "out" and urls.is_url(value):
+        raise ValueError(urls.NOT_A_FOLDER)
     return os.path.realpath(Path((info.context or {}).get("folder", ""), os.path.expanduser(value)))
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tunebook import urls
 from tunebook.errors import TunebookError, require, suggest
 from tunebook.keras.judging import STORED_NAMES
 from tunebook.keras.recorder import Recorder, is_first_worker, ray_context
@@ -32,6 +33,7 @@ class ReportCheckpointCallback:
         checkpoint_on, report_metrics_on: The events at which Ray gets a checkpoint, and metrics.
         metrics: Those to report to Ray: a name, a list, or {name to report: Keras's name}.
         out: The run's folder. All that follow need it.
+        mirror: A second home for the run, from which the same script goes on on a new machine.
         keep_checkpoints: How many of the newest checkpoints to keep, besides the best.
         maximize, minimize: Keras's name for the metric that decides the best checkpoint. The
             default is the lowest "val_loss", or without validation, the lowest "loss".
@@ -47,6 +49,7 @@ class ReportCheckpointCallback:
         metrics: str | Iterable[str] | Mapping[str, str] | None = None,
         *,
         out: str | os.PathLike[str] | None = None,
+        mirror: str | os.PathLike[str] | None = None,
         keep_checkpoints: int | None = None,
         maximize: str | None = None,
         minimize: str | None = None,
@@ -67,12 +70,12 @@ class ReportCheckpointCallback:
             )
         if keep_checkpoints is not None and (out is None or keep_checkpoints < 1):
             raise TunebookError("keep_checkpoints is a number from 1 up, and needs `out`")
-        self._out = None if out is None else Path(os.path.expanduser(out)).resolve()
+        self._out = None if out is None else Path(urls.out_folder(out))
         settings: dict[str, Any] = {"maximize": maximize, "minimize": minimize}
         # To a run, a bare "loss" would mean the held-out one.
         settings |= {key: STORED_NAMES["loss"] for key, name in settings.items() if name == "loss"}
         settings |= {"patience": patience, "notes": notes, "params": params}
-        settings |= {"keep_checkpoints": keep_checkpoints}
+        settings |= {"keep_checkpoints": keep_checkpoints, "mirror": mirror}
         self._config: TrainingConfig | None = None
         if self._out:
             self._config = revise(TrainingConfig(model="keras", out=self._out), settings)

@@ -15,6 +15,7 @@ from tunebook.errors import DamagedError, TunebookError, counted, listed
 from tunebook.keras import variables
 from tunebook.keras.job import ADVICE, JOB, Fit, KerasRecord, PhaseEnd, describe, is_of_whole_run
 from tunebook.keras.judging import is_out_of_patience, keras_name, metric_name, unknown_metric
+from tunebook.launch import disk, mirroring
 from tunebook.launch.claim import own_record, refuse_foreign
 from tunebook.runs import checkpoints, judging, lock, provenance, status, trial
 from tunebook.runs import record as records
@@ -48,11 +49,24 @@ class Start:
 def claim(config: TrainingConfig, fit: Fit) -> tuple[Lock, Start]:
     refuse_foreign(config.out)
     lock.release_abandoned(config.out)
-    with ExitStack() as cleanup:
+    with mirroring.consulted(config) as mirror, ExitStack() as cleanup:
         held = cleanup.enter_context(lock.acquire(config.out))
         start = find_start(config, fit)
+        if start.is_over:
+            mirror.complete()
+        else:
+            _refuse_small_disk(config, fit, start.checkpoint)
+            mirror.take(start.checkpoint.step if start.checkpoint else 0)
         cleanup.pop_all()
     return held, start
+
+
+def _refuse_small_disk(config: TrainingConfig, fit: Fit, point: Checkpoint | None) -> None:
+    saves = fit.epochs - (int(point.environment["epoch"]) if point else 0)
+    optimizer = getattr(fit.model.optimizer, "inner_optimizer", fit.model.optimizer)
+    moments = disk.moments_of(type(optimizer).__name__, getattr(optimizer, "momentum", 0))
+    size = variables.checkpoint_bytes(fit.model, moments)
+    disk.refuse_if_too_small(config.out, size, saves, config.keep_checkpoints)
 
 
 def find_start(config: TrainingConfig, fit: Fit) -> Start:

@@ -7,7 +7,7 @@ import threading
 import time
 import zlib
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,9 @@ import numpy as np
 from tunebook.errors import DamagedError, TunebookError, counted, tell, warn
 from tunebook.keras import claim, job, variables
 from tunebook.keras.judging import STORED_NAMES, is_out_of_patience, metric_name, unknown_metric
+from tunebook.launch import mirroring
 from tunebook.launch.claim import own_record, rewind
+from tunebook.launch.tending import tending
 from tunebook.runs import checkpoints, judging, lock, metrics, status, trial
 from tunebook.runs import record as records
 from tunebook.runs.checkpoints import Checkpoint
@@ -95,7 +97,8 @@ class Recorder:
     """The writer of a Keras run. Every worker has one, and only the first worker's writes."""
 
     def __init__(self, config: TrainingConfig, model: Any, params: Mapping[str, Any]):
-        folder = config.out
+        folder, config = config.out, mirroring.for_sweep(config)
+        self._tended = ExitStack()
         self._folder, self._model, self._log = folder, model, metrics.Log(folder)
         self._epochs, self._batches = params.get("epochs") or 1, params.get("steps")
         self._batches = self._batches and int(self._batches)
@@ -132,6 +135,7 @@ class Recorder:
             rewind(folder, self._record, self._step)
             self._record_total_steps(self._epochs - self._epoch)
             status.write(folder, "running", first_step=self._step)
+            self._tended.enter_context(tending(folder, config.mirror))
         if start.note:
             tell(start.note)
         for warning in start.warnings:
@@ -148,6 +152,8 @@ class Recorder:
                 "patience cannot stop several workers at the same epoch unless Ray started them; "
                 "use Keras's EarlyStopping"
             )
+        if config.mirror and not can_agree(model):
+            raise TunebookError("mirror needs one worker, or several that Ray has started")
         if is_first_worker(model):
             try:
                 self._lock, start = claim.claim(config, fit)
@@ -390,11 +396,11 @@ class Recorder:
             self._unwatch()
             job.begin_at(self._model, None)
             if lock:
-                with lock:
-                    with suppress(TunebookError, OSError):
+                with lock, ExitStack() as last:
+                    last.callback(lock.give_up)
+                    with self._tended, suppress(TunebookError, OSError):
                         if state:
                             status.end(self._folder, state, message)
-                    lock.give_up()
 
 
 def _checksum(state: State) -> int:

@@ -163,6 +163,17 @@ def read(model: Any) -> State:
     return State(_arrays(_model_variables(model), separator), arrays, {})
 
 
+def checkpoint_bytes(model: Any, moments: float) -> int:
+    """Returns the least that a checkpoint takes, with so many moments for each trained weight."""
+
+    def size(weights: Any) -> int:
+        dtypes = (np.dtype(getattr(each.dtype, "as_numpy_dtype", each.dtype)) for each in weights)
+        pairs = zip(weights, dtypes, strict=True)
+        return sum(math.prod(each.shape) * dtype.itemsize for each, dtype in pairs)
+
+    return int(size(model.weights) + moments * size(model.trainable_weights)) if model.built else 0
+
+
 def restore(model: Any, state: State, source: str) -> None:
     """Loads a state into the model and its optimizers. Changes nothing unless all of it fits."""
     pairs, rates = _pairs(model, state, source), []

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tunebook.errors import TunebookError, listed
+from tunebook import urls
+from tunebook.errors import TunebookError, listed, tell
 from tunebook.launch.claim import claim, refuse_unusable, trained_record
 from tunebook.launch.phases import unlike_the_log
 from tunebook.launch.train import launch
@@ -22,6 +23,7 @@ from tunebook.training.schedule import close_segment
 
 
 def whole_step(run: RunReader, step: object, first: int, last: int) -> int:
+    run.require_here("computing a step again")
     run.require(run.job.read_batch, "steps that can be computed again")
     if not run.record.has_begun:
         raise TunebookError(f"{run.folder}: has not begun to train")
@@ -74,12 +76,13 @@ def branch(
     step = whole_step(parent, step, 0, parent.log.last_step())
     if not isinstance(out, str | os.PathLike) or not os.fspath(out).strip():
         raise TunebookError(f"out should name a folder for the branch, not {out!r}")
-    folder = Path(os.path.realpath(os.path.expanduser(out)))
+    folder = Path(urls.out_folder(out))
     given = {key: value for key, value in changes.items() if key != "without"}
 
     def plan(old: Record, settings: Mapping[str, Any], has_new_optimizer: bool = False) -> Record:
         names = _names(parent, changes.get("without"))
-        record = _planned(parent, old, step, {**settings, "out": folder}, names, has_new_optimizer)
+        settings = {"mirror": None, **settings, "out": folder}
+        record = _planned(parent, old, step, settings, names, has_new_optimizer)
         record = _shortened(record, step, trial.steps) if trial else record
         if record.config.steps <= step:
             raise TunebookError(
@@ -116,6 +119,8 @@ def branch(
         if not trial and not changes.get("steps"):  # its parent may have been extended since
             config = config.model_copy(update={"steps": None})
         if claimed := claim(replace(job, describe=describe), config, run.inputs, attach=background):
+            if parent.config.mirror and not (claimed.record.config.mirror or trial):
+                tell(f"{folder.name}: has no mirror, unlike its parent; give it one as `mirror`.")
             launch(job, claimed, background=background, progress=progress)
     return folder
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tunebook.errors import DamagedError, TunebookError, listed, require, tell, warn
+from tunebook.launch import mirroring
 from tunebook.runs import (
     atomic,
     checkpoints,
@@ -23,9 +24,11 @@ from tunebook.runs import (
 )
 from tunebook.runs import record as records
 from tunebook.runs.checkpoints import Checkpoint
+from tunebook.runs.history import has_trained
 from tunebook.runs.identity import CHANGES, DEFINING, Difference, Part, differences, texts
 from tunebook.runs.job import ConfigT, InputsT, Job, OpenRun, RecordT, job_named
 from tunebook.runs.record import Record
+from tunebook.runs.remote.mirror import is_mirror
 from tunebook.training.config import Role, TrainingConfig
 from tunebook.training.schedule import close_segment
 
@@ -66,12 +69,12 @@ def claim(
     training already. With `must_be_same`, even a change that a run could go on with raises
     OtherRunError.
     """
-    folder = config.out
+    folder, config = config.out, mirroring.for_sweep(config)
     refuse_unusable(config)
-    # A new run is described before its folder is made, so that a refusal leaves nothing behind.
-    is_new = not (checkpoint or has_trained(folder) or lock.is_held(folder))
-    record = job.describe(config, inputs, None, None) if is_new else None
-    with ExitStack() as cleanup:
+    with mirroring.consulted(config, may_restore=not checkpoint) as mirror, ExitStack() as cleanup:
+        # A new run is described before its folder is made, so that a refusal leaves nothing behind.
+        is_new = not (checkpoint or has_trained(folder) or lock.is_held(folder))
+        record = job.describe(config, inputs, None, None) if is_new else None
         try:
             held = cleanup.enter_context(lock.acquire(folder))
         except lock.BusyError:
@@ -93,9 +96,13 @@ def claim(
             wanted = _described(job, config, inputs, earlier, point, must_be_same)
             record = _continued(job, earlier, wanted, point, bool(checkpoint), accept_changed_data)
             if record is None:
-                if (notes := wanted.user_config.notes) != stored.user_config.notes:
-                    noted = stored.user_config.model_copy(update={"notes": notes})
+                given = {"notes": wanted.user_config.notes, "mirror": config.mirror}
+                noted = stored.user_config.model_copy(
+                    update={key: value for key, value in given.items() if value is not None}
+                )
+                if noted != stored.user_config:
                     records.write(folder, replace(stored, user_config=noted))
+                mirror.complete()
                 return None
         else:
             record = record or job.describe(config, inputs, None, None)
@@ -107,6 +114,7 @@ def claim(
         if config.workers > 1:
             require("ray", "Training with several workers", "ray", "pyarrow")
 
+        mirror.take(step)
         with suppress(FileNotFoundError):  # so that an old crash is not given as a new one's cause
             os.replace(folder / status.OUTPUT, folder / f"{status.OUTPUT}.1")
         if point and checkpoints.home(point.path) != folder:
@@ -116,6 +124,7 @@ def claim(
             rewind(folder, stored or record, step)
         records.write(folder, record)
         status.write(folder, "starting", "Loading the model", step)
+        mirror.announce()
         cleanup.pop_all()
         return OpenRun(record, point, inputs, held)
 
@@ -227,7 +236,8 @@ def _attach(
     if lines := texts(found, Part.CODE, Part.DATA):
         heading = f"{folder}: is training with something else"
         raise TunebookError(f"{listed(heading, lines)}\nStop it, or choose another `out`")
-    if lines := texts(found, Part.OPTION, Part.NOTES):
+    mirrors = [f"mirror = {wanted.config.mirror}" for each in found if each.name == "mirror"]
+    if lines := texts(found, Part.OPTION, Part.NOTES) + mirrors:
         total = f" to step {live.config.steps}" if live.config.steps else ""
         warn(listed(f"{folder}: is training{total}; stop it first to make a change to", lines))
 
@@ -362,6 +372,8 @@ def refuse_unusable_settings(config: TrainingConfig) -> None:
 def refuse_foreign(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise TunebookError(f"{folder}: is a file; `out` should be a new or empty folder")
+    if is_mirror(folder):
+        raise TunebookError(f"{folder}: is a run's mirror; give it as `mirror`, with another `out`")
     ours = records.is_run(folder) or checkpoints.listing(folder)
     if not ours and any(folder.glob("[!.]*")):
         raise TunebookError(f"{folder}: holds files that are not a run; choose another `out`")
@@ -378,10 +390,6 @@ def trained_record(folder: Path, point: Checkpoint | None) -> Record | None:
         if point is None:
             raise
         return point.record
-
-
-def has_trained(folder: Path) -> bool:
-    return bool(checkpoints.listing(folder) or metrics.Log(folder).last_step())
 
 
 def _refuse_unusable_optimizer(config: TrainingConfig) -> None:

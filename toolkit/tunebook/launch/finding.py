@@ -10,9 +10,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from tunebook.errors import TunebookError, tell
-from tunebook.launch.claim import OtherRunError, claim, has_trained, refuse_unusable_settings
+from tunebook.launch.claim import OtherRunError, claim, refuse_unusable_settings
 from tunebook.runs import atomic, lock
 from tunebook.runs import record as records
+from tunebook.runs.checkpoints import Checkpoint
+from tunebook.runs.history import has_trained
 from tunebook.runs.identity import CHANGES, Difference, Part, differences
 from tunebook.runs.job import ConfigT, InputsT, Job, OpenRun, RecordT
 from tunebook.runs.metrics import Log
@@ -85,7 +87,14 @@ def find_or_begin(
         fresh = complete(replace(fresh, user_config=config), others)
         line = f"{short_name(folder)}: a new run.{_what_changed(others, changes, fresh)}"
         fresh = replace(fresh, notes=(line, *fresh.notes))
-        return folder, claim(replace(job, describe=lambda *_: fresh), config, inputs)
+
+        def describe(
+            config: ConfigT, inputs: InputsT, earlier: RecordT | None, point: Checkpoint | None
+        ) -> RecordT:
+            """A new folder has an earlier run only if its mirror has just brought one."""
+            return job.describe(config, inputs, earlier, point) if earlier else fresh
+
+        return folder, claim(replace(job, describe=describe), config, inputs, must_be_same=True)
 
 
 @contextmanager

@@ -30,6 +30,7 @@ import cloudpickle
 import numpy as np
 
 from tunebook.launch import processes
+from tunebook.launch.interpreter import python
 from tunebook.training.streams import Draw
 from tunebook.training.task import Arrays, Data, Read, Task
 
@@ -164,7 +165,7 @@ def _reopen_files() -> None:
 
 def _spawn(packed: bytes, end: socket.socket) -> Callable[[], None]:
     """Does as `_fork`, with a new program that gets a copy of the data."""
-    command, environment = processes.python(f"from {__name__} import main; main()")
+    command, environment = python(f"from {__name__} import main; main()")
     child = subprocess.Popen(
         [*command, str(end.fileno())],
         stdin=subprocess.PIPE,

@@ -20,7 +20,9 @@ from typing import Any
 
 from tunebook.backends.memory import empty_caches, keep_freed
 from tunebook.errors import TunebookError, explain_failure, warn
+from tunebook.launch.interpreter import python
 from tunebook.launch.progress import run_progress
+from tunebook.launch.tending import tending
 from tunebook.runs import record as records
 from tunebook.runs import status
 from tunebook.runs.atomic import writing
@@ -84,7 +86,7 @@ def hand_over(run: OpenRun[RecordT, InputsT], *, wait: bool, progress: bool) -> 
     try:
         packed = b"" if run.inputs is None else pack(run.inputs)
     except BaseException:
-        with ending(lock):
+        with ending(lock, run.record.config.mirror):
             raise
     if not wait:
         spawn(lock, workers, packed)
@@ -102,11 +104,11 @@ def hand_over(run: OpenRun[RecordT, InputsT], *, wait: bool, progress: bool) -> 
             if received and now.state != "stopping":
                 (folder / status.STOP).touch()
             if now.state == "running":
-                pass_on(now.message)
+                pass_on(status.last_written(folder)["message"])
             show(now)
             time.sleep(_POLL_SECONDS)
         show(now)
-    if now.state in ("failed", "killed"):
+    if now.has_failed:
         raise TunebookError(f"{folder}: {now.message.removeprefix(f'{folder}: ')}")
     pass_on(now.message)
     obey_signals(received, folder, now.step)
@@ -125,17 +127,19 @@ def take_over(train: Callable[[Record, Packed], tuple[int, list[int]]]) -> None:
     packed = [sys.stdin.buffer.read()]
     keep_freed()
     try:
-        with ending(Lock(folder, descriptor)):
-            step, received = train(records.read(folder), packed)
+        record = records.read(folder)
+        with ending(Lock(folder, descriptor), record.user_config.mirror):
+            step, received = train(record, packed)
         obey_signals(received, folder, step)
     except (TunebookError, KeyboardInterrupt) as error:
         sys.exit(str(error))
 
 
 @contextmanager
-def ending(lock: Lock) -> Iterator[None]:
-    """Records an error or an interrupt as the run's end, and then releases the lock."""
-    with lock:
+def ending(lock: Lock, mirror: str | None) -> Iterator[None]:
+    """Records an error or an interrupt as the run's end, completes any mirror, and then releases
+    the lock."""
+    with lock, tending(lock.folder, mirror):
         try:
             yield
         except KeyboardInterrupt:
@@ -209,17 +213,3 @@ def detach(module: str, locks: Sequence[Lock], given: bytes = b"") -> None:
         )
     if launcher.returncode:
         raise TunebookError(f"{folder}: training could not start; see {status.OUTPUT} there")
-
-
-def python(code: str) -> tuple[list[str], dict[str, str]]:
-    """Returns the command and the environment for another process that runs this code."""
-    # The same Tunebook as here, even where it was found through a change to sys.path.
-    code = f"import sys; sys.path.append({str(Path(__file__).parents[2])!r})\n{code}"
-    # Jupyter's inline backend is of no use outside a kernel.
-    environment = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"}
-    if "google.colab" in sys.modules:  # where only the kernel can read the token, a Secret
-        from huggingface_hub import get_token
-
-        environment |= {"HF_TOKEN": token} if (token := get_token()) else {}
-    # -P: a file of the user's called torch.py or random.py is not ours to import.
-    return [sys.executable, "-P", "-u", "-X", "faulthandler", "-c", code], environment

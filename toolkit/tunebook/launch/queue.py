@@ -9,6 +9,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from tunebook.errors import TunebookError
+from tunebook.launch import mirroring
 from tunebook.launch.claim import claim
 from tunebook.launch.processes import detach, spawn
 from tunebook.runs import lock, status
@@ -34,6 +35,7 @@ def enqueue(runs: Iterable[tuple[AnyJob, TrainingConfig]]) -> None:
                     undo.callback(shutil.rmtree, run_lock.folder)
                 undo.callback(status.write, run_lock.folder, "stopped")
                 status.write(run_lock.folder, "starting", status.QUEUED)
+                mirroring.announce(run_lock.folder, config.mirror)
         undo.pop_all()
     if held:
         detach(__name__, held)

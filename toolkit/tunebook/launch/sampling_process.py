@@ -17,7 +17,7 @@ from tunebook.adapters.adapter import Adapter
 from tunebook.adapters.edit import scale
 from tunebook.backends.memory import keep_freed
 from tunebook.errors import TunebookError, explain_failure
-from tunebook.launch.processes import python
+from tunebook.launch.interpreter import python
 from tunebook.runs import samples
 from tunebook.runs.job import RecordT
 from tunebook.runs.reader import RunReader

@@ -13,7 +13,7 @@ from typing import Any
 from tunebook import backends
 from tunebook.backends.memory import OutOfMemoryError
 from tunebook.errors import TunebookError, tell, warn
-from tunebook.launch import processes, sampling_process
+from tunebook.launch import disk, processes, sampling_process
 from tunebook.launch.batch_shards import sharded
 from tunebook.launch.loaders import loading
 from tunebook.launch.phases import PhasedLearner, unlike_the_log
@@ -47,7 +47,7 @@ def launch(
     if background or run.record.config.workers > 1:
         processes.hand_over(run, wait=not background, progress=progress)
     else:
-        with processes.ending(run.lock):
+        with processes.ending(run.lock, run.record.config.mirror):
             step, received = work(job, run, progress)
         # The run is saved by now. Ending as a signal asked keeps a script from going on.
         processes.obey_signals(received, folder, step)
@@ -106,6 +106,10 @@ def work(
         else:
             stepper = learner = backends.make_learner(task, state, start)
     del state, point
+    size = disk.checkpoint_bytes(record, learner.state(deferred=True))  # which takes every worker
+    if workers.is_first:
+        saves = disk.planned_saves(start, config.steps, config.checkpoint_every)
+        disk.refuse_if_too_small(folder, size, saves, config.keep_checkpoints)
     environment = learner.environment()
     report.warn([*notes, *_environment_warnings(config, before, environment)])
 

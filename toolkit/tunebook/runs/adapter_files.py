@@ -15,6 +15,7 @@ from tunebook.adapters.tensors import Tensors, load_arrays, open_tensors
 from tunebook.errors import TunebookError
 from tunebook.runs import checkpoints, record
 from tunebook.runs.reader import RunReader
+from tunebook.runs.remote.replica import local_path
 from tunebook.text import parse_json, read_text
 from tunebook.training.task import Arrays
 
@@ -31,7 +32,7 @@ def as_adapter(source: Source, whole: bool = True) -> Adapter:
     tool's file is read a layer at a time, as it is used.
     """
     if isinstance(source, str | os.PathLike):
-        return read_any(Path(os.path.expanduser(source)), whole=whole).as_update()
+        return read_any(local_path(source), whole=whole).as_update()
     if not isinstance(source, Adapter):
         hint = "; resize gives an adapter and its error" if isinstance(source, tuple) else ""
         raise TunebookError(

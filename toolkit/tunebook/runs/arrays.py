@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tunebook.adapters.tensors import read_arrays
 from tunebook.errors import DamagedError, TunebookError
 from tunebook.runs import atomic
+from tunebook.text import downloaded
 from tunebook.training.streams import Floats
 from tunebook.training.task import Arrays
 
@@ -36,6 +37,7 @@ def write_exactly(path: Path, arrays: Arrays, sync: bool = True) -> None:
 
 def read(path: Path) -> Arrays:
     """Returns a file's arrays, or raises DamagedError."""
+    downloaded(path)  # a failure of that is no damage
     try:
         stored = read_arrays(path)
         if not np.array_equal(stored.pop(_CHECKSUM), _checksum(stored)):

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tunebook.errors import TunebookError
+from tunebook.text import downloaded
 
 _PARTIAL = ".partial"
 
@@ -75,7 +76,7 @@ def write(path: Path, content: bytes, sync: bool = True) -> None:
 
 
 def copy(source: Path, target: Path) -> None:
-    with source.open("rb") as original, replacing(target) as file:
+    with downloaded(source).open("rb") as original, replacing(target) as file:
         shutil.copyfileobj(original, file)
 
 

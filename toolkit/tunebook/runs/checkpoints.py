@@ -22,6 +22,7 @@ from tunebook.runs import record as records
 from tunebook.runs.job import job_named, job_names
 from tunebook.runs.metrics import Curve
 from tunebook.runs.record import INPUTS, Record
+from tunebook.text import downloaded
 from tunebook.training.streams import Floats
 from tunebook.training.task import Arrays, State
 
@@ -50,6 +51,11 @@ class Checkpoint:
 
 def path_of(folder: Path, step: int) -> Path:
     return folder / FOLDER / f"{step:07d}_checkpoint.zip"
+
+
+def step_of(name: str) -> int | None:
+    """Returns the step of the checkpoint that has this name or path, if it is one's."""
+    return int(match[1]) if (match := _NAME.fullmatch(os.path.basename(name))) else None
 
 
 def listing(folder: Path) -> dict[int, Path]:
@@ -98,7 +104,7 @@ def opened(path: Path) -> Iterator[zipfile.ZipFile]:
     if path.exists() and not path.is_file():  # opening a pipe would wait for ever
         raise TunebookError(f"{path}: cannot be read (it is not an ordinary file)")
     try:
-        file = path.open("rb")
+        file = downloaded(path).open("rb")
     except OSError as error:
         raise TunebookError(f"{path}: cannot be read ({error.strerror})") from error
     try:

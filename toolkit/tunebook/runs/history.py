@@ -13,6 +13,10 @@ from tunebook.runs.record import INPUTS, Record
 SET_ASIDE = "_set_aside"
 
 
+def has_trained(folder: Path) -> bool:
+    return bool(checkpoints.listing(folder) or metrics.Log(folder).last_step())
+
+
 def rewind(folder: Path, record: Record, step: int) -> Path | None:
     """Makes the run end at `step`. Returns the folder that its later part moved to, if any.
 

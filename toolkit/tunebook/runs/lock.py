@@ -18,6 +18,7 @@ NAME = ".lock"
 # A Ray job's workers outlive its driver, which holds the lock, by a moment. They end when their
 # folder in JOB_FOLDERS is gone, and the one that writes holds a second lock until it has.
 JOB_FOLDERS, _WORKER = ".ray", ".worker-lock"
+_UPLOADER = ".upload-lock"  # which also outlives a trainer that is killed, by a moment
 _WORKER_SECONDS = 120
 # How to release each run that a callback has locked, by its folder and the calling thread.
 by_callback: dict[tuple[Path, int], Callable[[], None]] = {}
@@ -53,6 +54,7 @@ def acquire(folder: Path) -> Lock:
                 if _try(descriptor, fcntl.LOCK_EX):
                     os.utime(descriptor)  # for `was_taken_after`
                     dismiss_workers(folder)
+                    wait_for_uploader(folder)
                     return Lock(folder, descriptor)
                 time.sleep(0.02)
             raise BusyError(
@@ -66,8 +68,17 @@ def acquire(folder: Path) -> Lock:
 
 def acquire_as_worker(folder: Path) -> Lock:
     """Takes the second lock, which the Ray worker that writes the run holds."""
+    return _wait_for(folder, _WORKER)
+
+
+def acquire_as_uploader(folder: Path) -> Lock:
+    """Takes the lock of the process that writes the run's mirror."""
+    return _wait_for(folder, _UPLOADER)
+
+
+def _wait_for(folder: Path, name: str) -> Lock:
     with writing(folder):
-        descriptor = os.open(folder / _WORKER, os.O_RDWR | os.O_CREAT, 0o666)
+        descriptor = os.open(folder / name, os.O_RDWR | os.O_CREAT, 0o666)
         fcntl.flock(descriptor, fcntl.LOCK_EX)
     return Lock(folder, descriptor)
 
@@ -75,10 +86,18 @@ def acquire_as_worker(folder: Path) -> Lock:
 def dismiss_workers(folder: Path) -> None:
     """Returns once no worker can write to the run any more."""
     shutil.rmtree(folder / JOB_FOLDERS, ignore_errors=True)
+    _wait_until_free(folder, _WORKER, "a Ray worker is still writing to this run")
+
+
+def wait_for_uploader(folder: Path) -> None:
+    _wait_until_free(folder, _UPLOADER, "a process is still uploading this run")
+
+
+def _wait_until_free(folder: Path, name: str, cause: str) -> None:
     deadline = time.monotonic() + _WORKER_SECONDS
-    while is_held(folder, _WORKER):
+    while is_held(folder, name):
         if time.monotonic() > deadline:
-            raise BusyError(f"{folder}: a Ray worker is still writing to this run; end it first")
+            raise BusyError(f"{folder}: {cause}; end it first")
         time.sleep(0.05)
 
 

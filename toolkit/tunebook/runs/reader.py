@@ -1,7 +1,9 @@
 """Reading a run folder, live or finished, with no ML framework."""
 
 import os
+import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -13,6 +15,7 @@ from tunebook.runs.checkpoints import Checkpoint
 from tunebook.runs.job import AnyJob, job_named
 from tunebook.runs.metrics import Log
 from tunebook.runs.record import Record
+from tunebook.runs.remote import replica
 from tunebook.runs.samples import Still
 from tunebook.training.config import Role
 
@@ -26,7 +29,8 @@ class RunReader:
     """Every answer comes from the folder as it is at that moment."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.folder = Path(os.path.expanduser(folder)).resolve()
+        self.folder = replica.local_path(folder).resolve()
+        self.remote = replica.of(self.folder)  # which keeps the folder up to date
         self._parsed: tuple[bytes, Record] | None = None
         self._logs: dict[tuple[str, ...], Log] = {}
         _ = self.record  # raises if the folder is not a run
@@ -38,6 +42,7 @@ class RunReader:
     def record(self) -> Record:
         """It is parsed again only when it changes: with 10,000 files, that takes longer than a poll
         should."""
+        self._catch_up()
         raw, parsed = records.read_bytes(self.folder), self._parsed
         if parsed is None or parsed[0] != raw:
             parsed = raw, records.parse(raw, self.folder, self.folder / records.NAME)
@@ -53,6 +58,7 @@ class RunReader:
     @property
     def log(self) -> Log:
         assert self._parsed
+        self._catch_up()
         columns = self._parsed[1].LOG_COLUMNS  # another job may take over a run before step 1
         return self._logs.get(columns) or self._logs.setdefault(columns, Log(self.folder, columns))
 
@@ -63,9 +69,20 @@ class RunReader:
 
     @property
     def status(self) -> status.Status:
+        while status.is_in_doubt(self.folder):  # for two heartbeats at most, and once
+            time.sleep(0.1)
+            self._catch_up()
         record, log = self.record, self.log
         last = judging.last_step(record, log, log.last_step())
-        return status.read(self.folder, log, record.config.steps, last)
+        now = status.read(self.folder, log, record.config.steps, last)
+        if self.remote and self.remote.trouble:
+            note = f"{self.remote.trouble}. This is what was last fetched."
+            return replace(now, message=f"{now.message}\n{note}".strip())
+        return now
+
+    def _catch_up(self) -> None:
+        if self.remote:
+            self.remote.catch_up()
 
     def fixed_loss(self) -> dict[int, float]:
         """Returns the loss on training examples that never change, by step."""
@@ -95,6 +112,7 @@ class RunReader:
         return self.record.example_names(indices)
 
     def sample_steps(self) -> list[int]:
+        self._catch_up()
         return samples.steps(self.folder)
 
     def samples(self, step: int | None = None) -> Any:
@@ -108,6 +126,7 @@ class RunReader:
 
     def checkpoints(self) -> dict[int, Path]:
         """Returns the checkpoint files by step, oldest first."""
+        self._catch_up()
         return checkpoints.listing(self.folder)
 
     def best_step(self) -> int | None:
@@ -143,7 +162,16 @@ class RunReader:
             )
         return part
 
+    def require_here(self, action: str) -> None:
+        """Raises for a remote run, whose folder here is only a view of it."""
+        if self.remote:
+            raise TunebookError(
+                f"{self.remote.url}: {action} needs the run on this machine; fetch it with "
+                "run.pull(folder), or `tunebook pull`"
+            )
+
     def _sampled(self, step: int | None) -> int:
+        self._catch_up()
         if step is not None and samples.exist(self.folder, step):
             return step
         steps = self.sample_steps()

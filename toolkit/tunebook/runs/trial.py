@@ -28,6 +28,7 @@ class Trial:
     function: str  # a digest of its code
     share: float = 1  # of its steps, after which the run pauses
     is_checked: bool = False  # whether this very code trained the run so far
+    mirror: str | None = None  # of this run
 
 
 def pause_step(config: TrainingConfig, share: float) -> int:
@@ -70,6 +71,7 @@ class Plan:
     state: Literal["running", "stopped", "finished"] = "running"
     failures: dict[str, str] = field(default_factory=dict)  # their causes, by name
     note: str = ""
+    mirror: str | None = None  # which has a folder for each run
 
 
 def write_plan(sweep: Path, plan: Plan) -> None:

@@ -3,6 +3,7 @@
 import enum
 import functools
 import math
+import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
@@ -14,9 +15,11 @@ from pydantic import (
     Field,
     Tag,
     ValidationError,
+    ValidationInfo,
     model_validator,
 )
 
+from tunebook import urls
 from tunebook.errors import TunebookError
 from tunebook.redaction import redact
 from tunebook.values import (
@@ -41,7 +44,7 @@ class Role(enum.Enum):
     BRANCHABLE = "a branch may change it, since no example and no noise depends on it"
     SHAPING = "it decides which weights are trained"
     MACHINE = "it says how a step is computed, so a past step may be computed with another value"
-    SPEED = "it says only how fast the run trains, and changes no bit"
+    SPEED = "it says only how fast the run trains or where it is copied, and changes no bit"
     PATH = "it may name a file or a folder, which may move"
 
 
@@ -64,6 +67,12 @@ OPTIMIZER_DEFAULTS: Mapping[str, Any] = {
     "betas": (0.9, 0.999),
     BY_OPTIMIZER: {"muon": {"betas": (0.8, 0.999)}, "prodigy": {"learning_rate": 1}},
 }
+
+
+def _address(value: Any, info: ValidationInfo) -> Any:
+    if not isinstance(value, str | os.PathLike):
+        return value
+    return urls.normalise(value, (info.context or {}).get("folder", ""))
 
 
 class TrainingConfig(Table):
@@ -97,6 +106,7 @@ class TrainingConfig(Table):
     keep_checkpoints: Positive | None = None
     evaluate_every: Count | Unset = None
     preview_every: Count | Unset = None
+    mirror: Annotated[str | None, BeforeValidator(_address), Role.SPEED] = None
 
     backend: Machine[Literal["torch", "mlx"] | Unset] = None
     device: Machine[Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]] = "auto"

@@ -23,6 +23,10 @@ from tunebook.views.samples import SampleGrid, samples_gallery
 def describe(status: Status) -> str:
     """Returns words such as "running, step 40 of 150, 1 min 50 s left"."""
     parts: list[str] = ["queued" if status.message == QUEUED else status.state]
+    if status.state == "silent":
+        parts = ["not heard from"]
+    elif status.host and status.alive:
+        parts[0] += " elsewhere"
     if status.steps:
         parts.append(f"step {status.step:,} of {status.steps:,}")
     if status.seconds_left is not None:
@@ -54,6 +58,7 @@ def summary_figure(run: RunReader) -> Figure:
 
 
 _COLUMNS, _ROWS = 5, 8
+_ONLY_A_COPY = "This is a copy. To stop the run, open its mirror or its own folder over ssh"
 
 
 class Dashboard:
@@ -73,18 +78,22 @@ class Dashboard:
         with page.row():
             page.add(words("b.tb-status", f"{run.folder.name}: {describe(status)}"))
             page.add(tag("progress", value=status.step, max=status.steps or 1))
-            can_stop = status.state in ("starting", "running")
-            page.button(
-                "Stop", self._stop, "Save as soon as it can, then stop", is_enabled=can_stop
-            )
-            if self._resume:
+            is_a_copy = bool(status.host and not run.remote)  # which the trainer does not read
+            can_stop = status.state in ("starting", "running") and not is_a_copy
+            tip = _ONLY_A_COPY if is_a_copy else "Save as soon as it can, then stop"
+            page.button("Stop", self._stop, tip, is_enabled=can_stop)
+            if self._resume and not run.remote:
                 is_over = (
                     status.alive or status.state == "finished" or run.job.wording.how_to_resume
                 )
                 tip = run.job.wording.how_to_resume.capitalize() or "Go on from the last save"
                 page.button("Resume", self._resume, tip, is_enabled=not is_over)
-        has_failed = status.state in ("failed", "killed")
-        page.add(words("div.tb-error" if has_failed else "div.tb-text.tb-status", status.message))
+        lines, upload = [status.message], status.mirror
+        if upload and not upload.error:
+            lines.append(upload.describe(status.step, is_over=not status.alive))
+        is_wrong = status.has_failed or (upload and upload.error)
+        message = "\n".join(filter(None, lines))
+        page.add(words("div.tb-error" if is_wrong else "div.tb-text.tb-status", message))
 
         pick = BATCH if run.job.read_batch else None
         page.charts("Steps", (position, status.steps), partial(loss_charts, run), pick=pick)

@@ -27,8 +27,8 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from tunebook.errors import collected_notes, explain_failure, in_a_notebook
-from tunebook.runs import lock
 from tunebook.runs.reader import RunReader
+from tunebook.runs.remote import replica
 from tunebook.views import style
 from tunebook.views.markup import static, tag, words
 from tunebook.views.page import Drawing, Memory, Page, Refusal
@@ -199,7 +199,7 @@ class Instrument(anywidget.AnyWidget):
             self._forget_replaced_runs()
             self._withdraw_refusals(lambda refusal: refusal.stamp != stamp_files(refusal.paths))
             acted, page, self.failure = self._acted, Page(self._memory), ""
-            is_live = any(map(lock.is_held, self._folders()))
+            is_live = any(map(replica.is_training, self._folders()))
             try:
                 self._build(page)
             except Exception as error:
@@ -342,7 +342,7 @@ class Instrument(anywidget.AnyWidget):
 
     def _settle(self) -> None:
         """Brings the saved picture up to date now, unless its run is still training."""
-        if any(map(lock.is_held, self._folders())) or not self._building.acquire(timeout=1):
+        if any(map(replica.is_training, self._folders())) or not self._building.acquire(timeout=1):
             return
         try:
             if self.is_live or self._feed.has_changed():
@@ -416,6 +416,7 @@ def _after_a_cell(_: object = None) -> None:
 def code_for(function: str, folder: Path) -> str:
     """Returns a line that calls one of Tunebook's functions on a folder."""
     path = os.path.relpath(folder) if folder.is_relative_to(Path.cwd()) else str(folder)
+    path = remote.url if (remote := replica.of(folder)) else path
     return f"import tunebook as tb; tb.{function}({json.dumps(path, ensure_ascii=False)})"
 
 

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from matplotlib.figure import Figure
@@ -11,6 +10,7 @@ from matplotlib.figure import Figure
 from tunebook.runs.job import job_named, job_names
 from tunebook.runs.reader import RunReader, as_run
 from tunebook.runs.record import Record, is_run
+from tunebook.runs.remote.replica import local_path
 from tunebook.training.config import Target
 from tunebook.training.task import Pixels
 from tunebook.views.chart import Chart
@@ -125,7 +125,7 @@ def words_of(run: RunReader) -> Words:
 
 def dataset_views(source: object) -> JobViews:
     """Returns the views of the job that shows the examples of this folder, plan or run."""
-    if isinstance(source, str | os.PathLike) and is_run(Path(os.path.expanduser(source))):
+    if isinstance(source, str | os.PathLike) and is_run(local_path(source)):
         run = as_run(source)
         run.require(views_of(run).dataset_browser, "folder of examples")
         return views_of(run)

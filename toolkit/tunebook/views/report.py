@@ -29,7 +29,7 @@ from tunebook.views.samples import SampleGrid
 
 _MOST_PAGES = 4
 # These settings name a host, or files and folders that need not have been trained on.
-_PRIVATE = ("ray_address", "examples", "repeats", "starts from")
+_PRIVATE = ("ray_address", "mirror", "examples", "repeats", "starts from")
 _START = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="generator" content="Tunebook">"""
 _SCRIPT = static("viewer.js") + "enlargeOnClick(document.body);\n"

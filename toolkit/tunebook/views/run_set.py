@@ -3,15 +3,19 @@
 import os
 import re
 import threading
+import time
 from collections.abc import Collection, Hashable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tunebook import urls
 from tunebook.errors import DamagedError, TunebookError, counted, suggest
-from tunebook.runs import checkpoints, lock, metrics, status, trial
+from tunebook.runs import checkpoints, metrics, status, trial
 from tunebook.runs import record as records
 from tunebook.runs.atomic import stamp
 from tunebook.runs.reader import RunReader, as_run
+from tunebook.runs.remote import replica
 from tunebook.values import MOST_RUNS
 from tunebook.views import standings
 from tunebook.views.grouping import Settings, settings_of, value_of
@@ -19,6 +23,7 @@ from tunebook.views.standings import Progress, Standings
 
 Sources = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 _MOST_WATCHED = 64  # finished runs, each of whose files is looked at twice a second
+_LISTING_SECONDS = 10
 _PARTS = (records.NAME, metrics.NAME, status.NAME, checkpoints.FOLDER)
 
 
@@ -54,10 +59,16 @@ class RunSet:
             sources = [sources]
         elif isinstance(folder := getattr(sources, "folder", None), Path):  # a sweep
             sources = [folder]
-        given = [(Path(os.path.expanduser(source)).resolve(), source) for source in sources]
+        sources = [replica.address(source) or source for source in sources]
+        self._addresses = [str(source) for source in sources if urls.is_url(source)]
+        self._listed = time.monotonic()
+        found = (replica.runs_at(str(at)) if urls.is_url(at) else [at] for at in sources)
+        given = [(replica.local_path(at).resolve(), at) for places in found for at in places]
+        self._addresses = [url for url in self._addresses if not replica.at(url).snapshot]
         self.sources = tuple(folder for folder, _ in given)
         self._runs: dict[Path, RunReader] = {}
         self._parents: list[Path] = []
+        self._mirrors: set[Path] = set()  # in those, each of which is read in another folder
         self._unreadable: dict[Path, str] = {}
         self._progress: dict[Path, tuple[Hashable, Progress]] = {}
         self._settings: tuple[Hashable, Settings] | None = None
@@ -83,6 +94,8 @@ class RunSet:
         with self._guard:
             for parent in self._parents:  # which grows by the sweeps within one
                 self._take_in(parent)
+            if time.monotonic() - self._listed > _LISTING_SECONDS:
+                self._take_in_remote()
             # Deleting a run is one way to drop it.
             found = {n: self._read(run) for n, run in enumerate(self._runs.values(), 1)}
             present = {number: entry for number, entry in found.items() if entry}
@@ -124,8 +137,17 @@ class RunSet:
                 )
         return faults
 
+    def _take_in_remote(self) -> None:
+        """Adds the runs that have joined a remote folder. Its runs say if it is out of reach."""
+        for url in self._addresses:
+            with suppress(TunebookError):
+                for folder in set(replica.runs_at(url)) - self._runs.keys():
+                    self._add(RunReader(folder))
+        self._listed = time.monotonic()
+
     def _take_in(self, parent: Path) -> None:
         new = [path for path in parent.glob("[!.]*/") if path not in self._runs]
+        new = [path for path in new if path not in self._mirrors]
         if self.only is not None:
             new = [path for path in new if path.name in self.only]
         for folder in sorted(new, key=_by_value):
@@ -134,7 +156,9 @@ class RunSet:
                     self._parents.append(folder)
                 continue
             try:
-                self._add(RunReader(folder))
+                self._add(run := RunReader(folder))
+                if run.remote:
+                    self._mirrors.add(folder)
                 self._unreadable.pop(folder, None)
             except DamagedError as error:
                 self._unreadable[folder] = f"Left out: {error}"
@@ -146,7 +170,12 @@ class RunSet:
 
     def _read(self, run: RunReader) -> tuple[Hashable, Progress] | None:
         folder = run.folder
-        key = lock.is_held(folder), *(stamp(folder / name)[1:] for name in (*_PARTS, status.STOP))
+        if run.remote:
+            run.remote.catch_up(is_idle=not replica.is_training(folder))
+        key = (
+            replica.is_training(folder),
+            *(stamp(folder / name)[1:] for name in (*_PARTS, status.STOP)),
+        )
         if folder not in self._progress or self._progress[folder][0] != key:
             if not records.is_run(folder):
                 return None

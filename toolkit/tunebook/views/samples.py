@@ -12,6 +12,7 @@ from tunebook.runs import samples
 from tunebook.runs.atomic import stamp
 from tunebook.runs.reader import RunLike, RunReader, as_run
 from tunebook.runs.samples import Still
+from tunebook.text import ordinary
 from tunebook.training.task import Pixels
 from tunebook.views.chart import spread
 from tunebook.views.gallery import NOT_SAMPLED, Card, Gallery, Heading, Media, Row, picture_html
@@ -141,7 +142,8 @@ class SampleGrid:
 
     def _mp4(self, step: int, at: int) -> bytes:
         try:
-            return samples.path_of(self._run.folder, step, f"_{at + 1}.mp4").read_bytes()
+            path = samples.path_of(self._run.folder, step, f"_{at + 1}.mp4")
+            return ordinary(path).read_bytes()
         except OSError:
             return b""
 

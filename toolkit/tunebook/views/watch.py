@@ -10,9 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from tunebook.errors import TunebookError
-from tunebook.runs import lock, metrics
+from tunebook.runs import metrics
 from tunebook.runs.reader import RunReader
 from tunebook.runs.record import Record, is_run
+from tunebook.runs.remote.replica import is_training
 from tunebook.training.config import Role
 
 _NAME = "tunebook-feed"
@@ -113,9 +114,7 @@ def _stamp(folders: Sequence[Path]) -> list[tuple[bool, object]]:
 
     def of(folder: Path) -> tuple[bool, object]:
         try:
-            return lock.is_held(folder), {
-                p.name: p.stat().st_mtime_ns for p in folder.glob("[!.]*")
-            }
+            return is_training(folder), {p.name: p.stat().st_mtime_ns for p in folder.glob("[!.]*")}
         except OSError:
             return False, None
 
@@ -180,7 +179,7 @@ def stamp_files(paths: Iterable[Path]) -> int:
 
 
 def _facts(path: Path) -> Iterator[Hashable]:
-    if lock.is_held(path):
+    if is_training(path):
         return
     for entry in itertools.chain([str(path)], _within(path)):
         with suppress(OSError):

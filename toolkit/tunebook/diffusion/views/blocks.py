@@ -1,6 +1,5 @@
 """Sliders that scale an adapter's blocks, and the samples that come of it."""
 
-import os
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
@@ -19,6 +18,7 @@ from tunebook.runs import checkpoints
 from tunebook.runs.adapter_files import Source, as_adapter
 from tunebook.runs.reader import as_run
 from tunebook.runs.record import is_run
+from tunebook.runs.remote.replica import local_path
 from tunebook.training.task import Pixels
 from tunebook.values import one_or_many
 from tunebook.views import markup
@@ -119,7 +119,7 @@ def block_sliders(
 def _record_of(source: Source, adapter: Adapter, config: dict[str, Any]) -> DiffusionRecord:
     """Returns the record of the adapter's own diffusion run, or one that names only its model."""
     if not isinstance(source, Adapter):
-        path = Path(os.path.expanduser(source))
+        path = local_path(source)
         if is_run(folder := checkpoints.home(path) or path):
             return record_of(as_run(folder))
     if not (model := config.get("model") or adapter.base_model):

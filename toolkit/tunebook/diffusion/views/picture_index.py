@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,6 +25,7 @@ from tunebook.errors import DamagedError, TunebookError, suggest
 from tunebook.runs import record as records
 from tunebook.runs.atomic import Stamp, stamp
 from tunebook.runs.reader import as_run
+from tunebook.runs.remote.replica import local_path
 from tunebook.training.task import Pixels
 
 FILTERS: tuple[str, ...] = ("all", "problems", "dropped", "near-duplicates", "no caption")
@@ -57,7 +57,7 @@ class PictureIndex:
         if isinstance(source, Plan):
             self.folder, self.entries = source.folder, source.planned
         elif isinstance(source, str | os.PathLike):
-            self.folder = Path(os.path.expanduser(source)).resolve()
+            self.folder = local_path(source).resolve()
             if not self.folder.is_dir():
                 raise TunebookError(f"{self.folder}: no such folder")
             self.is_framed = records.is_run(self.folder)

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from matplotlib.figure import Figure
@@ -25,6 +24,7 @@ from tunebook.runs import record as records
 from tunebook.runs.atomic import stamp
 from tunebook.runs.reader import RunLike, as_run
 from tunebook.runs.record import NAME, is_run
+from tunebook.runs.remote.replica import local_path
 from tunebook.views import markup, style
 from tunebook.views.page import Page
 
@@ -36,7 +36,7 @@ class SongIndex:
     """The songs of a folder or of a run. Each is parsed only when it is asked for."""
 
     def __init__(self, source: str | os.PathLike[str]) -> None:
-        self.folder = Path(os.path.expanduser(source)).resolve()
+        self.folder = local_path(source).resolve()
         self.problems: list[str] = []
         if records.is_run(self.folder):
             record = record_of(as_run(source))
@@ -88,7 +88,7 @@ def is_music(source: object) -> bool:
     """Returns whether the source is a folder that has more songs than pictures and clips."""
     if not isinstance(source, str | os.PathLike):
         return False
-    folder = Path(os.path.expanduser(source)).resolve()
+    folder = local_path(source).resolve()
     count = sum(map(SONGS.takes, list_files(folder)[0].values()))
     return bool(count) and count > len(scan(folder, VIDEO).files)
 
