@@ -60,6 +60,7 @@ USUAL = {
 }
 EXCLUDED = {
     "tb.start_ray": "it starts Ray, which scale_out.py times inside tools/offline",
+    **dict.fromkeys(["run.pull", "run.url", "tunebook pull"], "mirror.py times them on servers"),
     "tb.TunebookError": "an exception",
     "tb.TunebookWarning": "a warning",
     "tunebook lab": "it becomes JupyterLab",

@@ -1,4 +1,5 @@
-"""These tests start Ray or a server, or load TensorFlow. `make cluster` runs them, within tools/offline."""
+"""These tests start Ray or a server, or load TensorFlow. `make cluster` runs them, within
+tools/offline."""
 
 import importlib
 import os

@@ -7,6 +7,7 @@ import sys
 import time
 from contextlib import ExitStack
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect
 
@@ -15,6 +16,7 @@ from tests.browser import Lab, shoot
 from tests.helpers import FRAMEWORKS, TUNEBOOK, logged_steps, serving, snapshot, until
 from tests.mirrored import assert_part_of, assert_same, lose, machine, mirrored_step, train
 from tests.servers import KEY, SECRET, Bucket, Host
+from tunebook.keras import ReportCheckpointCallback
 from tunebook.runs.remote import replica
 from tunebook.runs.remote.sources import NoRunError
 from tunebook.runs.remote.store import Store
@@ -232,3 +234,23 @@ def test_a_laptop_with_no_torch_follows_stops_and_exports(
     assert tb.diff(lab.folder / "best", run.adapter("best")).total.distance == 0
     downloaded = [zip.name for zip in laptop.glob("cache/**/*.zip") if zip.stat().st_size]
     assert downloaded == [run.checkpoints()[run.best_step()].name]
+
+
+def test_a_keras_run_goes_on_from_its_mirror(keras, serve, tmp_path):
+    url, chance = f"{serve(Bucket).url}/keras", np.random.default_rng(0)
+    inputs, labels = chance.normal(size=(32, 3)), chance.normal(size=(32, 1))
+
+    def fit(name, epochs, **settings):
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+        model.compile(keras.optimizers.Adam(0.1), "mse")
+        callback = ReportCheckpointCallback(out=tmp_path / name, **settings)
+        model.fit(inputs, labels, 8, epochs, verbose=0, callbacks=[callback], shuffle=False)
+        return model.get_weights()[0]
+
+    fit("first", 2, mirror=url)
+    assert np.array_equal(fit("second", 4, mirror=url), fit("straight", 4))
+    remote, first = tb.Run(url), tb.Run(tmp_path / "first")
+    assert (remote.status.state, list(remote.checkpoints())) == ("finished", [4, 8, 12, 16])
+    assert (remote.metrics()["seconds"][:8] == first.metrics()["seconds"]).all()
+    assert (remote.metrics()["loss"] == tb.Run(tmp_path / "straight").metrics()["loss"]).all()

@@ -49,7 +49,8 @@ def test_a_folder_that_rsync_keeps_up_to_date_follows_its_run(tmp_path, later):
         until(lambda: logged_steps(tmp_path / "gpu/run") > 4)
         sync()
         run = tb.Run(tmp_path / "copy")
-        assert describe(first := run.status).startswith("running elsewhere, step")
+        first = run.status
+        assert describe(first).startswith("running elsewhere, step")
         assert (first.alive, first.pid) == (True, None)
         assert run._dashboard().is_live
         with pytest.raises(tb.TunebookError, match="is a copy of a run that is training"):

@@ -33,7 +33,7 @@ def checkpoint_bytes(record: Record, state: State) -> int:
     if groups := record.optimizer_groups:
         moments = min(moments_of(group["class"], group.get("momentum")) for group in groups)
     weights = _bytes_of(state.weights.values())
-    optimizer = _bytes_of(state.optimizer.values()) or moments * weights
+    optimizer = max(_bytes_of(state.optimizer.values()), moments * weights)
     return int(
         weights + optimizer + _bytes_of([*state.buffers.values(), *state.unaveraged.values()])
     )

@@ -19,7 +19,7 @@ from tunebook.errors import DamagedError, TunebookError
 from tunebook.runs import checkpoints, held_out, samples, scores
 from tunebook.runs import record as records
 from tunebook.runs.heartbeat import Beat
-from tunebook.runs.remote.store import Store, Version, in_parallel
+from tunebook.runs.remote.store import AbsentError, Store, Version, in_parallel
 from tunebook.runs.status import RunState
 
 FORMAT = 1
@@ -130,7 +130,7 @@ def read_block(store: Store, name: str, start: int, end: int) -> bytes:
     number, offset = divmod(start, BLOCK)
     try:
         return store.read(f"{name}/{number:07d}", offset, offset + end - start)
-    except FileNotFoundError:
+    except AbsentError:
         return b""
 
 

@@ -10,7 +10,7 @@ from tunebook.runs.identity import DEFINING, Part, differences, texts
 from tunebook.runs.metrics import Log
 from tunebook.runs.remote import mirror, replica
 from tunebook.runs.remote.replica import Replica
-from tunebook.runs.remote.store import in_parallel
+from tunebook.runs.remote.store import AbsentError, in_parallel
 from tunebook.runs.remote.upload import local_files
 from tunebook.training.task import Track, untracked
 
@@ -71,7 +71,7 @@ def _copy_once(remote: Replica, folder: Path, track: Track) -> list[str]:
     def is_fetched(name: str) -> bool:
         try:
             remote.fetch(name, files[name], folder / name)
-        except FileNotFoundError:
+        except AbsentError:
             return False
         return True
 

@@ -18,7 +18,7 @@ from tunebook.runs import record as records
 from tunebook.runs.remote import mirror
 from tunebook.runs.remote.mirror import Files
 from tunebook.runs.remote.sources import NoRunError, Snapshot, Source
-from tunebook.runs.remote.store import Store, UnreachableError, Version, in_parallel
+from tunebook.runs.remote.store import AbsentError, Store, UnreachableError, Version, in_parallel
 from tunebook.runs.remote.upload import local_files
 from tunebook.values import MOST_RUNS
 
@@ -101,7 +101,7 @@ class Replica:
         """Updates the folder in another thread, unless that has just been done."""
         with self._starting:
             is_due = time.monotonic() - self._tried > (_IDLE_SECONDS if is_idle else _POLL_SECONDS)
-            if not is_due:
+            if not is_due and (self.trouble or self.folder.exists()):  # the cache may be cleared
                 return
             if is_new := not (self._thread and self._thread.is_alive()):
                 self._thread = threading.Thread(target=self._try, name="tunebook-remote")
@@ -184,7 +184,7 @@ class Replica:
             if self.trouble:  # each picture of a page would wait for it in turn
                 raise UnreachableError(self.url, self.trouble.removeprefix(f"{self.url}: "))
             self.fetch(name, version, path)
-        except FileNotFoundError:
+        except AbsentError:
             path.unlink(missing_ok=True)  # it has been pruned
         except UnreachableError:
             os.utime(path)  # so that no view remembers it as missing

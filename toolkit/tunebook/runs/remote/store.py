@@ -31,6 +31,10 @@ class UnreachableError(TunebookError):
         self.cause = cause
 
 
+class AbsentError(TunebookError):
+    """A store has no such file."""
+
+
 class Version(NamedTuple):
     """What tells one content of a file from the next."""
 
@@ -43,7 +47,7 @@ class Version(NamedTuple):
 
 
 class Store:
-    """Names are relative to the folder. A file that is absent raises FileNotFoundError, and any
+    """Names are relative to the folder. A file that is absent raises AbsentError, and any
     other failure UnreachableError. Threads may share one."""
 
     def __init__(self, url: str) -> None:
@@ -73,13 +77,13 @@ class Store:
 
     def find(self, name: str, limit: int) -> bytes | None:
         """Returns the start of a file, or None if there is no such file."""
-        with suppress(FileNotFoundError):
+        with suppress(AbsentError):
             return self.read(name, 0, limit)
         return None
 
     def listing(self, folder: str = "") -> dict[str, Version]:
         """Returns what a folder holds, which is nothing if it does not exist."""
-        with suppress(FileNotFoundError), self._using(folder) as (system, path):
+        with suppress(AbsentError), self._using(folder) as (system, path):
             found = {}
             for entry in system.ls(path, detail=True):
                 if (name := entry["name"].rstrip("/")) != path:
@@ -92,7 +96,7 @@ class Store:
         return {}
 
     def size(self, name: str) -> int:
-        with suppress(FileNotFoundError), self._using(name) as (system, path):
+        with suppress(AbsentError), self._using(name) as (system, path):
             return int(system.size(path))
         return 0
 
@@ -145,7 +149,7 @@ class Store:
             raise error.__cause__ or error from None
 
     def remove(self, name: str) -> None:
-        with suppress(FileNotFoundError), self._using(name) as (system, path):
+        with suppress(AbsentError), self._using(name) as (system, path):
             system.rm_file(path)
 
     @contextmanager
@@ -162,7 +166,9 @@ class Store:
                 and connection
                 and not is_writing
             ):
-                raise FileNotFoundError(errno.ENOENT, "it is gone", f"{self.url}/{name}") from None
+                raise AbsentError(f"{self.url}/{name}: is gone") from None
+            if getattr(error, "errno", 0) == errno.ENOSPC and not is_writing:
+                raise  # the disk that is being downloaded to
             if self._scheme not in _BUCKETS and self._connection is connection:
                 self._connection = None  # which does not mend itself
             raise UnreachableError(self.url, self._explain(error)) from None
