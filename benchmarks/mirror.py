@@ -158,7 +158,8 @@ def refresh_cost(servers, work):
         print(
             f"{label}: a refresh moves {short[2]:,.0f} bytes at 1,000 steps and {long[2]:,.0f} at "
             f"100,000, a ratio of {long[2] / short[2]:.3f}; the target is 1. The first look moves "
-            f"{short[0] / 1e6:.1f} and {long[0] / 1e6:.1f} MB, in {short[1]:.1f} and {long[1]:.1f} s"
+            f"{short[0] / 1e6:.1f} and {long[0] / 1e6:.1f} MB, in {short[1]:.1f} and "
+            f"{long[1]:.1f} s"
         )
     del os.environ["TUNEBOOK_HEARTBEAT_SECONDS"]
 

@@ -182,9 +182,10 @@ def test_a_run_with_no_mirror_is_followed_stopped_and_pulled_over_ssh(serve, tmp
 
 def test_a_look_transfers_only_what_is_new(server, tmp_path, monkeypatch):
     url, sizes = f"{server.url}/dog", []
-    train(tmp_path / "run", url, steps=2000, checkpoint_every=0, evaluate_every=0, preview_every=0)
+    quiet = {"checkpoint_every": 0, "evaluate_every": 0, "preview_every": 0, "sample": None}
+    train(tmp_path / "run", url, steps=2000, **quiet)
     remote, store = tb.Run(url), replica.at(url).source.store
-    train(tmp_path / "run", url, steps=2010, checkpoint_every=0, evaluate_every=0, preview_every=0)
+    train(tmp_path / "run", url, steps=2010, **quiet)
     read = store.read
     monkeypatch.setattr(store, "read", lambda *at: sizes.append(len(got := read(*at))) or got)
     until(lambda: remote.status.step == 2010)
@@ -230,7 +231,8 @@ def test_a_laptop_with_no_torch_follows_stops_and_exports(
         expect(status).to_contain_text("stopped")
         expect(status).to_contain_text(f"step {run.status.step:,} of")
         lab.run(export)
-        expect(export.locator(".jp-OutputArea")).to_contain_text("torch: None\nwrote")
+        expect(export.locator(".jp-OutputArea")).to_contain_text("wrote best")
+        expect(export.locator(".jp-OutputArea")).to_contain_text("torch: None")
     assert tb.diff(lab.folder / "best", run.adapter("best")).total.distance == 0
     downloaded = [zip.name for zip in laptop.glob("cache/**/*.zip") if zip.stat().st_size]
     assert downloaded == [run.checkpoints()[run.best_step()].name]

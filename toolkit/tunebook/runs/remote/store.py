@@ -205,7 +205,7 @@ def _connect_to_host(url: str, given: dict[str, Any]) -> tuple[Any, str]:
     # sshfs checks no host key unless it is told to. () means the user's own known hosts.
     options = {"connect_timeout": 20, "keepalive_interval": 10, **given, **address}
     options["known_hosts"] = given.get("known_hosts") or ()
-    if asyncssh.SSHClientConnectionOptions(**options).known_hosts is None:
+    if asyncssh.SSHClientConnectionOptions(**{"config": (), **options}).known_hosts is None:
         raise PermissionError("its key cannot be checked, since UserKnownHostsFile is none")
     return SSHFileSystem(skip_instance_cache=True, **options), SSHFileSystem._strip_protocol(url)
 
