@@ -89,6 +89,7 @@ def members(checkpoint):
 
 def curve(folder):
     """Every line of the log, less the clock."""
+    folder = getattr(folder, "folder", folder)  # a remote run's path is its address
     lines = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
     return [{k: v for k, v in line.items() if k not in ("time", "seconds")} for line in lines]
 

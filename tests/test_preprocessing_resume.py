@@ -449,3 +449,12 @@ def test_precomputed_clips_train_and_resume(folder, tmp_path):
 def test_training_refuses_settings_that_it_would_ignore(folder, tmp_path, config, cause):
     with pytest.raises(tb.TunebookError, match=cause):
         tb.train(linear(), wrapped(folder, **config), video_loss, out=tmp_path / "run")
+
+
+def test_training_goes_on_after_the_clips_have_moved(folder, tmp_path):
+    def train(clips, steps):
+        torch.manual_seed(0)
+        return tb.train(linear(), wrapped(clips), video_loss, out=tmp_path / "run", steps=steps)
+
+    train(folder, 2)
+    assert train(shutil.copytree(folder, tmp_path / "moved"), 4).status.step == 4

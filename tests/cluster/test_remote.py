@@ -13,7 +13,15 @@ from playwright.sync_api import expect
 
 import tunebook as tb
 from tests.browser import Lab, shoot
-from tests.helpers import FRAMEWORKS, TUNEBOOK, logged_steps, serving, snapshot, until
+from tests.helpers import (
+    FRAMEWORKS,
+    TUNEBOOK,
+    assert_same_bits,
+    logged_steps,
+    serving,
+    snapshot,
+    until,
+)
 from tests.mirrored import assert_part_of, assert_same, lose, machine, mirrored_step, train
 from tests.servers import KEY, SECRET, Bucket, Host
 from tunebook.keras import ReportCheckpointCallback
@@ -256,3 +264,49 @@ def test_a_keras_run_goes_on_from_its_mirror(keras, serve, tmp_path):
     assert (remote.status.state, list(remote.checkpoints())) == ("finished", [4, 8, 12, 16])
     assert (remote.metrics()["seconds"][:8] == first.metrics()["seconds"]).all()
     assert (remote.metrics()["loss"] == tb.Run(tmp_path / "straight").metrics()["loss"]).all()
+
+
+def test_a_corrected_address_or_secret_works_at_the_next_call(serve, tmp_path, monkeypatch):
+    serve(Bucket)
+    with pytest.raises(tb.TunebookError, match="bucket does not exist"):
+        train(tmp_path / "run", "s3://misspelt/dog")
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(file := tmp_path / "credentials"))
+    file.write_text(f"[default]\naws_access_key_id = {KEY}\naws_secret_access_key = expired\n")
+    with pytest.raises(tb.TunebookError, match="signature"):
+        train(tmp_path / "run", "s3://bucket/dog")
+    file.write_text(file.read_text().replace("expired", SECRET))
+    run = train(tmp_path / "run", "s3://bucket/dog")
+    assert_same(tb.Run("s3://bucket/dog"), run)
+
+
+def test_options_that_a_notebook_gave_fsspec_reach_the_uploads(serve, tmp_path, monkeypatch):
+    import fsspec
+
+    endpoint = serve(Bucket).environment["AWS_ENDPOINT_URL"]
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    monkeypatch.setitem(fsspec.config.conf, "ssh", {"client_factory": object})
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": endpoint})
+    run = train(tmp_path / "run", "s3://bucket/dog")
+    assert_same(tb.Run("s3://bucket/dog"), run)
+    with pytest.raises(tb.TunebookError, match="cannot be passed to the process that uploads"):
+        train(tmp_path / "other", "ssh://127.0.0.1/~/dog")
+
+
+def test_a_full_mirror_does_not_keep_its_run_from_going_on(serve, tmp_path):
+    host = serve(Host)
+    run, url = train(tmp_path / "run", f"{host.url}/dog"), f"{host.url}/dog"
+    with host.full(), pytest.warns(tb.TunebookWarning, match="disk may be full"):
+        assert train(run.folder, url, steps=16).status.state == "finished"
+    run.checkpoints()[16].rename(tmp_path / "elsewhere.zip")
+    (run.folder / "_checkpoints/0000016_checkpoint.zip").symlink_to(tmp_path / "elsewhere.zip")
+    assert_same(tb.Run(train(run.folder, url, steps=16).config.mirror), run)
+    assert not (host.disk / "dog/_checkpoints/0000016_checkpoint.zip").is_symlink()
+    listed = subprocess.check_output([*TUNEBOOK, "ls", f"{host.root}{host.folder}/disk"], text=True)
+    assert "/disk/dog  finished  16/16" in listed
+
+
+def test_several_workers_keep_a_mirror(configure, tmp_path):
+    run = tb.fit(configure(workers=2, mirror=tmp_path / "drive"), progress=False)
+    assert_same_bits(tb.Run(tmp_path / "drive"), run)

@@ -24,7 +24,8 @@ def free(monkeypatch):
     [
         {},
         {"ema_decay": 0.9},
-        {"optimizer": "muon", "targets": ["0"], "rank": 200},
+        {"optimizer": "muon"},
+        {"targets": ["0"], "rank": 200},
         {"optimizer": "adafactor"},
         {"optimizer": lambda weights: torch.optim.SGD(weights, 0.001, momentum=0.9)},
         {"optimizer": lambda weights: torch.optim.Adam(weights)},

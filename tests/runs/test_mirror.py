@@ -6,6 +6,8 @@ import os
 import random
 import shutil
 import signal
+import subprocess
+import warnings
 from functools import partial
 
 import psutil
@@ -13,7 +15,7 @@ import pytest
 
 import tunebook as tb
 from tests import mirrored
-from tests.helpers import assert_same_bits, curve, members, save_config, snapshot, until
+from tests.helpers import FIXTURES, assert_same_bits, curve, members, save_config, snapshot, until
 from tests.mirrored import assert_same, head, lose, machine, mirrored_step, train
 from tunebook import cli
 from tunebook.runs.remote import mirror
@@ -79,7 +81,7 @@ def test_another_run_is_never_overwritten(drive, tmp_path, configure):
     twin, before = train(tmp_path / "twin", steps=16), snapshot(drive)
     with pytest.raises(tb.TunebookError, match=r"learning_rate was 0\.001 and is now 0\.1"):
         train(tmp_path / "other", drive, learning_rate=0.1)
-    with pytest.raises(tb.TunebookError, match="another `mirror`"):
+    with pytest.raises(tb.TunebookError, match=r"(?s)another model.*a new `mirror`"):
         train(tmp_path / "other", drive, width=9)
     with pytest.raises(tb.TunebookError, match="another `mirror`"):
         tb.fit(configure("other", mirror=drive))
@@ -345,3 +347,104 @@ def test_a_follower_ends_with_the_same_log_however_it_was_cut(monkeypatch):
         log = b"".join(theirs) + b"half" * chance.randint(0, 1)
         mirror.follow(ours, lambda start, end, log=log: log[start:end], len(log))
         assert ours.getvalue() == log
+
+
+def test_nothing_trains_in_the_view_of_a_remote_run(configure, drive):
+    tb.fit(configure(mirror=drive))
+    remote, before = tb.Run(drive), snapshot(drive)
+    for call in (
+        partial(tb.resume, remote.checkpoints()[6], steps=8),
+        partial(tb.fit, configure(out=remote.folder, steps=8)),
+        partial(remote.pull, remote.folder),
+    ):
+        with pytest.raises(tb.TunebookError, match=f"{drive}: is only a view"):
+            call()
+    assert snapshot(drive) == before
+
+
+def test_a_damaged_checkpoint_never_replaces_a_whole_one(drive, tmp_path):
+    run, straight = train(tmp_path / "run", drive), train(tmp_path / "straight", steps=16)
+    copy = tb.Run(drive).pull(tmp_path / "copy")
+    os.truncate(run.checkpoints()[4], 0)
+    with run.checkpoints()[12].open("r+b") as file:  # at the same size
+        file.seek(-1500, os.SEEK_END)
+        file.write(b"\xff" * 8)
+    train(run.folder, drive, steps=16)
+    assert_same(tb.Run(drive), straight)
+    os.truncate(drive / "_checkpoints/0000008_checkpoint.zip", 100)
+    assert_same(tb.Run(drive).pull(copy.folder), straight)
+
+
+def test_the_same_call_mends_a_mirror_and_brings_it_new_notes(drive, tmp_path):
+    run = train(tmp_path / "run", drive, notes="try 1")
+    assert tb.Run(train(run.folder, drive, notes="try 2").config.mirror).notes == "try 2"
+    for name in ("_checkpoints/0000012_checkpoint.zip", "samples/0000004.json", "_log/0000000"):
+        (drive / name).unlink()
+        train(run.folder, drive)
+        assert_same(tb.Run(drive).pull(tmp_path / name.replace("/", "-")), run)
+
+
+@pytest.mark.parametrize("name", ["mirror.json", "_index/0000000", "_log/0000000"])
+@pytest.mark.parametrize("fate", ["is old", "is empty"])
+def test_a_file_that_a_drive_had_not_synced_costs_no_checkpoint(drive, tmp_path, name, fate):
+    """The mirror's other files are 28 steps ahead, and its earlier checkpoints are pruned."""
+    settings = {"keep_checkpoints": 1, "held_out": None}
+    train(tmp_path / "first", drive, **settings)
+    old = (drive / name).read_bytes()
+    train(tmp_path / "first", drive, steps=40, **settings)
+    (drive / name).write_bytes(old if fate == "is old" else b"")
+    if (name, fate) == ("mirror.json", "is empty"):
+        with pytest.raises(tb.TunebookError, match="damaged"):
+            train(tmp_path / "second", drive, steps=44, **settings)
+        assert (drive / "_checkpoints/0000040_checkpoint.zip").exists()
+        return
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        second = train(tmp_path / "second", drive, steps=44, **settings)
+    assert any("lost the curve" in str(each.message) for each in said) == ("log" in name)
+    assert json.loads((second.folder / "status.json").read_text())["first_step"] == 40
+    straight = train(tmp_path / "straight", steps=44, **settings)
+    assert members(tb.Run(drive).checkpoints()[44]) == members(straight.checkpoints()[44])
+
+
+def test_a_smaller_disk_gets_the_checkpoints_that_it_would_keep(drive, tmp_path, monkeypatch):
+    first = train(tmp_path / "first", drive, width=200, steps=40)
+    usage = shutil.disk_usage(tmp_path)._replace(free=5 * first.checkpoints()[4].stat().st_size)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(tb.TunebookError, match="Set keep_checkpoints"):
+        train(tmp_path / "second", drive, width=200, steps=44)
+    second = train(tmp_path / "second", drive, width=200, steps=44, keep_checkpoints=1)
+    assert set(second.checkpoints()) == {second.best_step(), 44}
+
+
+def test_more_steps_with_no_out_are_told_how_to_go_on(drive, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train(None, drive)
+    for _ in ("here", "on a new machine"):
+        with pytest.raises(tb.TunebookError, match=r'(?s)steps.*give out="runs/Sequential"'):
+            train(None, drive, steps=16)
+        shutil.rmtree("runs")
+    assert train("runs/Sequential", drive, steps=16).status.step == 16
+
+
+def test_a_chmod_of_a_live_run_does_not_end_its_mirror(drive, tmp_path, at_step):
+    at_step(5, lambda: subprocess.run(["chmod", "-R", "g+w", tmp_path / "run"], check=True))
+    assert_same(tb.Run(train(tmp_path / "run", drive).config.mirror), tb.Run(tmp_path / "run"))
+
+
+def test_a_stop_that_nobody_answers_says_so(drive, tmp_path):
+    with machine(tmp_path / "gpu", drive, steps=100_000) as trainer:
+        until(lambda: mirrored_step(tmp_path / "gpu/run"))
+        lose(trainer, tmp_path / "gpu")
+    with pytest.raises(tb.TunebookError, match=r"drive/dog: .* does not answer"):
+        tb.Run(drive).stop()
+    steps = tb.Run(drive).status.step + 8
+    assert train(tmp_path / "next", drive, steps=steps).status.state == "finished"
+
+
+def test_a_mirror_of_version_1_opens_whole(tmp_path):
+    run, remote = tb.Run(FIXTURES / "format_1/run"), tb.Run(FIXTURES / "mirror_1")
+    assert (remote.status.state, curve(remote)) == (run.status.state, curve(run))
+    copy = remote.pull(tmp_path / "copy")
+    for step, path in run.checkpoints().items():
+        assert copy.checkpoints()[step].read_bytes() == path.read_bytes()

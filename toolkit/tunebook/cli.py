@@ -273,10 +273,10 @@ def _pull(url: str, out: str | None = None) -> None:
 @_command(
     "ls",
     "list the runs in a folder, the latest first",
-    _FOLDER_OR_HERE,
+    _argument("folder", metavar="FOLDER_OR_URL", nargs="?", default=".", help="default: here"),
     _json_flag("print them as JSON"),
 )
-def _ls(folder: Path, as_json: bool = False) -> None:
+def _ls(folder: str, as_json: bool = False) -> None:
     from tunebook.runs.listing import MAX_DEPTH, list_runs
 
     runs = list_runs(folder)

@@ -13,6 +13,7 @@ from typing import Any, TextIO
 
 _MOST_LISTED = 20
 _NOTES: ContextVar[list[str] | None] = ContextVar("notes", default=None)
+addresses: dict[str, str] = {}  # of the folders that stand for remote runs, which errors name
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -20,7 +21,10 @@ class TunebookError(Exception):
     """A problem that the user can fix. The message names the file, the cause and the next step."""
 
     def __str__(self) -> str:
-        return printable(super().__str__())
+        text = super().__str__()
+        for folder, url in list(addresses.items()):
+            text = text.replace(folder, url)
+        return printable(text)
 
     @property
     def _render_traceback_(self) -> Callable[[], list[str]]:

@@ -17,11 +17,12 @@ from tunebook.launch.train import launch
 from tunebook.runs import checkpoints
 from tunebook.runs import record as records
 from tunebook.runs.checkpoints import Checkpoint
+from tunebook.runs.history import has_trained
 from tunebook.runs.job import job_named
 from tunebook.runs.reader import RunReader
 from tunebook.runs.record import Record
 from tunebook.runs.remote import replica
-from tunebook.runs.remote.pull import pull
+from tunebook.runs.remote.pull import lead, pull
 from tunebook.runs.remote.replica import Replica
 from tunebook.training.config import revise
 
@@ -38,6 +39,7 @@ def resume_run(
     if remote := replica.of(source := place(replica.local_path(source))):
         front, record, checkpoint = _remote_origin(remote, changes)
     else:
+        replica.refuse_as_out(checkpoints.home(source) or source)
         front, record, checkpoint = find_origin(source, changes)
     job, config = choose_job(front, record)
     run = claim(job, config, Resume(), checkpoint, accept_changed_data=accept_changed_data)
@@ -62,7 +64,8 @@ def _remote_origin(
         return config, record, None
     if (now := RunReader(remote.folder).status).alive:
         raise TunebookError(f"{remote.url}: is still being trained on {now.host}; stop it first")
-    pull(remote, out)
+    if not has_trained(out) or lead(remote, out, "Choose another `out`") > 0:
+        pull(remote, out)
     return find_origin(out, changes)
 
 

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from pathlib import Path, PosixPath
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -18,7 +18,7 @@ from tunebook.errors import TunebookError, in_a_notebook, printable, require, wa
 from tunebook.launch.branch import branch
 from tunebook.launch.finding import usual_folder
 from tunebook.launch.progress import run_progress, tracked
-from tunebook.runs import checkpoints, judging, lock, status
+from tunebook.runs import checkpoints, heartbeat, judging, lock, status
 from tunebook.runs.atomic import writing
 from tunebook.runs.export import export
 from tunebook.runs.provenance import Provenance
@@ -40,11 +40,29 @@ _POLL_SECONDS = 0.2
 Model = TypeVar("Model")
 
 
-class _Remote(PosixPath):
-    """The path of a file that is still to be downloaded, for code that is not ours."""
+class _RemoteCheckpoints(Mapping[int, Path]):
+    """A remote run's checkpoint files by step. Each is downloaded when it is looked up."""
 
-    def __fspath__(self) -> str:
-        return str(downloaded(Path(str(self))))
+    def __init__(self, saved: dict[int, Path]) -> None:
+        self._saved = saved
+
+    def __getitem__(self, step: int) -> Path:
+        return downloaded(self._saved[step])
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._saved)
+
+    def __reversed__(self) -> Iterator[int]:
+        return reversed(self._saved)
+
+    def __contains__(self, step: object) -> bool:
+        return step in self._saved
+
+    def __len__(self) -> int:
+        return len(self._saved)
+
+    def __repr__(self) -> str:
+        return f"<Remote checkpoints of steps {list(self)}>"
 
 
 class Run:
@@ -62,7 +80,7 @@ class Run:
         self.url = remote.url if remote else None
 
     def __fspath__(self) -> str:
-        return str(self.folder)
+        return self.url or str(self.folder)
 
     @property
     def config(self) -> Any:
@@ -153,11 +171,11 @@ class Run:
         and clips (n, frames, height, width, 3). Of `tb.train`, it is a list."""
         return self._reader.samples(step)
 
-    def checkpoints(self) -> dict[int, Path]:
-        """Returns the checkpoint files by step, oldest first. A remote run's is downloaded when its
-        path is used."""
+    def checkpoints(self) -> Mapping[int, Path]:
+        """Returns the checkpoint files by step, oldest first. A remote run's is downloaded when it
+        is looked up."""
         saved = self._reader.checkpoints()
-        return {step: _Remote(path) for step, path in saved.items()} if self.url else saved
+        return _RemoteCheckpoints(saved) if self.url else saved
 
     def best_step(self) -> int | None:
         """Returns the checkpoint that is best by `maximize` or `minimize`. By default that is the
@@ -194,7 +212,13 @@ class Run:
                 f"{self.folder}: is a copy of a run that is training on {self.status.host}. To "
                 "stop that, open its mirror, or its own folder over ssh"
             )
+        began = time.monotonic()
         while wait and self.status.state == "stopping":
+            heard, waited = heartbeat.from_elsewhere(self.folder), time.monotonic() - began
+            if heard and min(waited, heard.seconds_ago) > heartbeat.MISSED_BEATS * heard.every + 5:
+                raise TunebookError(
+                    f"{self.folder}: {heard.host} does not answer. It stops if it comes back"
+                )
             time.sleep(_POLL_SECONDS)
 
     def wait(self, timeout: float | None = None, *, progress: bool = True) -> None:

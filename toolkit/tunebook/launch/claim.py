@@ -28,6 +28,7 @@ from tunebook.runs.history import has_trained
 from tunebook.runs.identity import CHANGES, DEFINING, Difference, Part, differences, texts
 from tunebook.runs.job import ConfigT, InputsT, Job, OpenRun, RecordT, job_named
 from tunebook.runs.record import Record
+from tunebook.runs.remote import replica
 from tunebook.runs.remote.mirror import is_mirror
 from tunebook.training.config import Role, TrainingConfig
 from tunebook.training.schedule import close_segment
@@ -372,10 +373,12 @@ def refuse_unusable_settings(config: TrainingConfig) -> None:
 def refuse_foreign(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise TunebookError(f"{folder}: is a file; `out` should be a new or empty folder")
+    replica.refuse_as_out(folder)
     if is_mirror(folder):
         raise TunebookError(f"{folder}: is a run's mirror; give it as `mirror`, with another `out`")
     ours = records.is_run(folder) or checkpoints.listing(folder)
-    if not ours and any(folder.glob("[!.]*")):
+    # A sweep may be stopped while its next run is being claimed.
+    if not ours and any(path.name != status.STOP for path in folder.glob("[!.]*")):
         raise TunebookError(f"{folder}: holds files that are not a run; choose another `out`")
 
 

@@ -1,6 +1,7 @@
 """Whether the checkpoints that a run plans will fit on its disk."""
 
 import math
+import re
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,7 +13,8 @@ from tunebook.runs.record import Record
 from tunebook.training.task import State
 
 # The least that each optimizer keeps, as a multiple of the weights that it trains.
-_MOMENTS = {"adamw": 2, "muon": 1, "adamw8bit": 0.5, "adafactor": 0, "prodigy": 3}
+_MOMENTS = {"muon": 1, "lion": 1, "rmsprop": 1, "adagrad": 1, "adamw8bit": 0.5, "prodigy": 3}
+_MOMENTS |= dict.fromkeys(("adam", "adamw", "adamax", "nadam", "radam", "adadelta"), 2)
 
 
 def _bytes_of(arrays: Iterable[Any]) -> int:
@@ -20,18 +22,16 @@ def _bytes_of(arrays: Iterable[Any]) -> int:
 
 
 def moments_of(optimizer: str, momentum: object) -> float:
-    """Returns the same for a user's own optimizer, by the name of its class."""
-    if "8bit" in optimizer:
-        return 0.25
-    return 2 if "adam" in optimizer.lower() else bool(momentum)
+    """Returns that multiple for an optimizer's name or class. An unknown one may keep nothing."""
+    name = re.split(r"[ .]", optimizer)[-1].lower()
+    return _MOMENTS.get(name, 1 if name == "sgd" and momentum else 0)
 
 
 def checkpoint_bytes(record: Record, state: State) -> int:
     """Returns the least that a checkpoint takes. An optimizer has no state before its first step,
     so that is worked out from its settings."""
-    moments = _MOMENTS[record.config.optimizer]
-    if groups := record.optimizer_groups:
-        moments = min(moments_of(group["class"], group.get("momentum")) for group in groups)
+    groups = record.optimizer_groups or [{"class": record.config.optimizer}]
+    moments = min(moments_of(group["class"], group.get("momentum")) for group in groups)
     weights = _bytes_of(state.weights.values())
     optimizer = max(_bytes_of(state.optimizer.values()), moments * weights)
     return int(

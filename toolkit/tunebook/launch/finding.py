@@ -9,13 +9,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from tunebook.errors import TunebookError, tell
+from tunebook.errors import TunebookError, listed, tell
 from tunebook.launch.claim import OtherRunError, claim, refuse_unusable_settings
+from tunebook.launch.mirroring import is_in_use
 from tunebook.runs import atomic, lock
 from tunebook.runs import record as records
 from tunebook.runs.checkpoints import Checkpoint
 from tunebook.runs.history import has_trained
-from tunebook.runs.identity import CHANGES, Difference, Part, differences
+from tunebook.runs.identity import CHANGES, Difference, Part, differences, texts
 from tunebook.runs.job import ConfigT, InputsT, Job, OpenRun, RecordT
 from tunebook.runs.metrics import Log
 from tunebook.runs.record import Record
@@ -82,6 +83,10 @@ def find_or_begin(
                 tell(f"{short_name(folder)}: {_how_it_goes_on(folder, run)}")
                 return folder, run
 
+        for other in others:  # so that a run which is here is not fetched, only to be refused
+            if (url := config.mirror) and other.user_config.mirror == url and is_in_use(url):
+                folder = other.user_config.out
+                raise _mirror_is_taken(url, changes[folder], short_name(folder))
         folder = next_folder(usual)
         config = config.model_copy(update={"out": folder})
         fresh = complete(replace(fresh, user_config=config), others)
@@ -94,7 +99,18 @@ def find_or_begin(
             """A new folder has an earlier run only if its mirror has just brought one."""
             return job.describe(config, inputs, earlier, point) if earlier else fresh
 
-        return folder, claim(replace(job, describe=describe), config, inputs, must_be_same=True)
+        try:
+            return folder, claim(replace(job, describe=describe), config, inputs, must_be_same=True)
+        except OtherRunError as error:
+            raise _mirror_is_taken(str(config.mirror), error.changes, short_name(folder)) from None
+
+
+def _mirror_is_taken(url: str, changes: Sequence[Difference], out: str) -> TunebookError:
+    advice = "A new run needs another `mirror`"
+    if all(change.part == Part.OPTION for change in changes):
+        advice += f'. To go on with that one instead, give out="{out}"'
+    lines = texts(changes, *Part)
+    return TunebookError(f"{listed(f'{url}: holds a different run', lines)}\n{advice}")
 
 
 @contextmanager

@@ -18,8 +18,8 @@ def python(code: str) -> tuple[list[str], dict[str, str]]:
 
         environment |= {"HF_TOKEN": token} if (token := get_token()) else {}
     if fsspec := sys.modules.get("fsspec"):  # whose options a notebook may have set
-        options = fsspec.config.conf.items()
-        with suppress(TypeError):  # an object cannot be passed on
-            environment |= {f"FSSPEC_{name.upper()}": json.dumps(each) for name, each in options}
+        for scheme, options in fsspec.config.conf.items():
+            with suppress(TypeError):  # a mirror that needs these has been refused
+                environment[f"FSSPEC_{scheme.upper()}"] = json.dumps(options, default=os.fspath)
     # -P: a file of the user's called torch.py or random.py is not ours to import.
     return [sys.executable, "-P", "-u", "-X", "faulthandler", "-c", code], environment

@@ -9,23 +9,25 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tunebook.errors import TunebookError, amount, listed, tell, warn
+from tunebook.errors import TunebookError, listed, tell, warn
 from tunebook.launch.tending import tending
-from tunebook.runs import checkpoints, heartbeat, lock, metrics, status, trial
+from tunebook.runs import atomic, checkpoints, heartbeat, lock, metrics, status, trial
 from tunebook.runs import record as records
 from tunebook.runs.history import has_trained
 from tunebook.runs.identity import Part, differences, texts
 from tunebook.runs.job import job_named
+from tunebook.runs.reader import RunReader
 from tunebook.runs.remote import mirror, pull, replica
 from tunebook.runs.remote.mirror import Head
 from tunebook.runs.remote.replica import Replica
-from tunebook.runs.remote.sources import NEWS, NoRunError
+from tunebook.runs.remote.sources import NEWS, NoRunError, Snapshot
 from tunebook.runs.remote.store import Store, UnreachableError
 from tunebook.runs.remote.upload import Uploader, local_files
+from tunebook.runs.status import Upload
 from tunebook.training.config import AnyConfig, TrainingConfig
 
-_MISSED_BEATS = 6  # after which a trainer counts as gone
 _MOUNTS = ("/content/drive", "/content/gdrive", "/mnt", "/media", "/run/media", "/Volumes")
+_GOES_ON = "The run goes on here, and the mirror catches up when it can"
 _ANOTHER = "Choose another `mirror`, or go on with that run in a new `out`"
 
 
@@ -38,70 +40,91 @@ def for_sweep(config: AnyConfig) -> AnyConfig:
 def check_for_sweep(url: str, folder: Path) -> None:
     """Raises now, and not in every trial, if a sweep's mirror is out of reach or is one run's."""
     refuse_unusable(url, folder)
-    if mirror.read_head(Store(url)):
+    if is_in_use(url):
         raise TunebookError(f"{url}: is one run's mirror; give the sweep one of its own")
+
+
+def is_in_use(url: str) -> bool:
+    return mirror.read_head(Store(url)) is not None
 
 
 @dataclass
 class Mirror:
-    """A mirror that may become this folder's. `remote` is None if there is nothing to do with it
+    """A mirror that may become this folder's. `store` is None if there is nothing to do with it
     before training: there is none, or it is out of reach."""
 
     folder: Path
     url: str | None
-    remote: Replica | None = None
+    store: Store | None = None
+    head: Head | None = None  # as it was found
+    found: Snapshot | None = None
     is_restored: bool = False  # whether the folder has just been filled from it
     is_taken: bool = False
 
     def take(self, step: int) -> None:
         """Makes the folder, which the caller has locked, the mirror's writer from `step` on."""
-        heartbeat.begin(self.folder)
-        if self.remote or not self.url:
+        place = heartbeat.mark(self.folder)
+        if self.store:
+            files = self.found.files if self.found else {}
+            later = max(mirror.saved_steps(files), default=0)
+            if later > step and not self.is_restored:
+                raise TunebookError(
+                    f"{self.url}: holds this run up to step {later:,}, and going on from step "
+                    f"{step:,} would replace that. {_ANOTHER}"
+                )
+            try:
+                self._take(self.store, place, step)
+            except UnreachableError as error:  # it may be full
+                if not (self.head and self.head.heartbeat.place == place):
+                    raise
+                warn(f"{error}. {_GOES_ON}")
+        if self.is_taken or not self.url:
             (self.folder / status.UPLOAD).unlink(missing_ok=True)
-        if not (remote := self.remote):
-            return
-        store, seen, began = remote.source.store, remote.source.head, time.monotonic()
-        files = remote.snapshot.files if seen and remote.snapshot else {}
-        if (later := max(mirror.saved_steps(files), default=0)) > step and not self.is_restored:
-            raise TunebookError(
-                f"{remote.url}: holds this run up to step {later:,}, and going on from step "
-                f"{step:,} would replace that. {_ANOTHER}"
-            )
-        if (head := mirror.read_head(store)) != seen and head:
-            raise _still_training(remote.url, head)
-        uploader = Uploader(self.folder, store)
-        uploader.take_over(head, step)
+
+    def _take(self, store: Store, place: str, step: int) -> None:
+        began, uploader = time.monotonic(), Uploader(self.folder, store, place)
+        if (head := mirror.read_head(store)) != self.head and head:
+            raise _still_training(store.url, head)
+        uploader.take_over(head, self.found, step)
         # Of two machines that begin at once, the one that wrote last stays the writer.
         time.sleep(max(time.monotonic() - began, 0.2))
-        head = mirror.read_head(store)
-        if head and head.heartbeat.place != heartbeat.place(self.folder):
-            raise _still_training(remote.url, head)
+        if (head := mirror.read_head(store)) and head.heartbeat.place != place:
+            raise _still_training(store.url, head)
         self.is_taken = True
-        uploader.tidy()
+        uploader.tidy(self.found.strays if self.found else ())
 
     def announce(self) -> None:
         announce(self.folder, self.url if self.is_taken else None)
 
     def complete(self) -> None:
         """Uploads what the mirror lacks of a locked run that has nothing to train."""
-        if not (remote := self.remote):
+        if not (self.store and self.url):
             return
-        head, snapshot = remote.source.head, remote.snapshot
-        if head and snapshot and head.status.state == status.last_written(self.folder)["state"]:
-            sizes = {name: version.size for name, version in snapshot.files.items()}
-            local = local_files(self.folder).items()
-            if all(sizes.get(name) == version.size for name, version in local):
-                return
-        self.take(max(checkpoints.listing(self.folder), default=0))
-        with tending(self.folder, remote.url):
+        step = max(checkpoints.listing(self.folder), default=0)
+        if self._has_everything():
+            status.write_upload(self.folder, Upload(url=self.url, step=step, checkpoint=step))
+            return
+        self.take(step)
+        with tending(self.folder, self.url):
             pass
+
+    def _has_everything(self) -> bool:
+        if not (self.head and self.found) or self.found.missing:
+            return False
+        return (
+            self.head.status.state == status.last_written(self.folder)["state"]
+            and self.found.log_bytes == atomic.stamp(self.folder / metrics.NAME)[2]
+            and local_files(self.folder).items() <= self.found.files.items()
+        )
 
 
 def announce(folder: Path, url: str | None) -> None:
-    """Shows a claimed run in its mirror, so that it can be opened before its trainer has begun."""
+    """Gives a claimed run its first heartbeat, and shows it in its mirror, so that it can be opened
+    before its trainer has begun."""
+    heartbeat.write(folder, place := heartbeat.place(folder))
     if url:
         with suppress(TunebookError):  # the trainer tries again, and says if it cannot
-            uploader = Uploader(folder, replica.at(url).source.store)
+            uploader = Uploader(folder, replica.at(url).source.store, place)
             is_queued = status.last_written(folder)["message"] == status.QUEUED
             uploader.send_record()
             uploader.commit("stopped" if is_queued else None)  # it has no heartbeat while it waits
@@ -113,45 +136,45 @@ def consulted(config: TrainingConfig, may_restore: bool = True) -> Iterator[Mirr
     another machine is training it, or it holds another run. If the call is then refused, a folder
     that had no run is left with none."""
     folder, url = config.out, config.mirror
-    heartbeat.interval()
+    heartbeat.interval()  # which raises for a bad setting
+    found = Mirror(folder, url)
     if not url or lock.is_held(folder):
-        yield Mirror(folder, url)
+        yield found
         return
     refuse_unusable(url, folder)
     lock.wait_for_uploader(folder)
-    is_new = not has_trained(folder)
+    remote, is_new, existed = replica.at(url), not has_trained(folder), folder.exists()
     try:
-        remote, holds_a_run = _free_mirror(url, folder)
+        found.head, found.found = _look_when_free(remote, folder)
+        found.store = remote.source.store
     except UnreachableError as error:
         upload = status.read_upload(folder)
         if is_new or not (may_restore and upload and upload.url == url):
             raise TunebookError(
                 f"{error}. Training has not begun, since this mirror may hold a run to go on with"
             ) from None
-        warn(f"{error}. The run goes on here, and the mirror catches up when it answers")
-        remote, holds_a_run = None, False
-    found, existed = Mirror(folder, url, remote), folder.exists()
-    if remote and holds_a_run and (is_new or _is_ahead(remote, folder)) and may_restore:
-        _refuse_other_settings(remote, config)
-        with lock.acquire(folder):
-            _restore(remote, folder)
-        found.is_restored = True
-    elif holds_a_run and is_new:
-        raise TunebookError(f"{url}: holds a run already; choose another `mirror`")
+        warn(f"{error}. {_GOES_ON}")
+    if found.found and has_trained(remote.folder) and (is_new or _is_ahead(remote, folder)):
+        if may_restore:
+            _refuse_other_settings(remote, config)
+            with lock.acquire(folder):
+                _restore(remote, config)
+            found.is_restored, found.found = True, remote.snapshot
+        elif is_new:
+            raise TunebookError(f"{url}: holds a run already; choose another `mirror`")
     try:
         yield found
     except TunebookError as error:
-        if not (found.is_restored and is_new) or found.is_taken or lock.is_held(folder):
-            raise
-        _empty(folder, existed)
-        raise TunebookError(
-            f"{str(error).replace(str(folder), url)}\nThat run came from the mirror, which is left "
-            "as it is. A new run needs another `mirror`"
-        ) from None
+        if found.is_restored and is_new and not found.is_taken and not lock.is_held(folder):
+            _empty(folder, existed)
+            cause = str(error).replace(str(folder), url)
+            error.args = (f"{cause}\nThat run is the mirror's, so a new one needs a new `mirror`",)
+        raise
 
 
 def refuse_unusable(url: str, folder: Path) -> None:
-    if not Store(url).is_a_drive:
+    (store := Store(url)).refuse_unsendable_options()
+    if not store.is_a_drive:
         return
     place = Path(url)
     if place.is_relative_to(folder) or folder.is_relative_to(place):
@@ -165,10 +188,9 @@ def refuse_unusable(url: str, folder: Path) -> None:
         )
 
 
-def _free_mirror(url: str, folder: Path) -> tuple[Replica, bool]:
-    """Returns a mirror that nobody is writing, and whether a run has trained there."""
-    remote = replica.at(url)
-    store = remote.source.store
+def _look_when_free(remote: Replica, folder: Path) -> tuple[Head | None, Snapshot | None]:
+    """Returns what a mirror holds. Raises unless it is empty, or nobody is writing it."""
+    url, store = remote.url, remote.source.store
     if head := mirror.read_head(store):
         _wait_for_silence(store, head, folder)
     elif any(not name.startswith(".") for name in store.listing()):
@@ -176,12 +198,10 @@ def _free_mirror(url: str, folder: Path) -> tuple[Replica, bool]:
             f"{url}: holds files that are not a run's mirror; choose a new or empty folder. In a "
             "sweep, give `mirror` to tb.sweep, which makes a folder there for each run"
         )
-    try:
-        remote.update()
-    except NoRunError:
-        remote.snapshot = None
-        return remote, False
-    return remote, has_trained(remote.folder)
+    with suppress(NoRunError):
+        remote.update(verifies=True)
+        return remote.source.head, remote.snapshot
+    return remote.source.head, None
 
 
 def _wait_for_silence(store: Store, head: Head, folder: Path) -> None:
@@ -189,7 +209,7 @@ def _wait_for_silence(store: Store, head: Head, folder: Path) -> None:
     beat = head.heartbeat
     if head.status.state not in status.ALIVE or beat.place == heartbeat.place(folder):
         return
-    seconds = _MISSED_BEATS * beat.every
+    seconds = heartbeat.MISSED_BEATS * beat.every
     tell(f"{store.url}: was training on {beat.host}. Listening {seconds:g} s for its heartbeat.")
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
@@ -209,13 +229,10 @@ def _still_training(url: str, head: Head) -> TunebookError:
 
 
 def _is_ahead(remote: Replica, folder: Path) -> bool:
-    """It is also ahead if it has the whole of a newest checkpoint that is cut short here."""
-    assert remote.snapshot
+    """It is also ahead if it has the newest checkpoint, and that is damaged here."""
     if steps := pull.lead(remote, folder, _ANOTHER):
         return steps > 0
-    files = remote.snapshot.files
-    newest = list(mirror.saved_steps(files).values())[-1:]
-    return any((folder / name).stat().st_size < files[name].size for name in newest)
+    return not all(map(checkpoints.is_whole, list(checkpoints.listing(folder).values())[-1:]))
 
 
 def _refuse_other_settings(remote: Replica, config: TrainingConfig) -> None:
@@ -229,18 +246,21 @@ def _refuse_other_settings(remote: Replica, config: TrainingConfig) -> None:
         raise TunebookError(f"{listed(heading, lines)}\nPut these back, or choose another `mirror`")
 
 
-def _restore(remote: Replica, folder: Path) -> None:
-    assert remote.snapshot
-    files = remote.snapshot.files
-    size, newest = (
-        sum(each.size for each in files.values()),
-        max(mirror.saved_steps(files), default=0),
-    )
-    tell(f"{remote.url}: has a run at step {newest:,}. Copying it to {folder} ({amount(size)}).")
-    pull.copy(remote, folder)
-    step = max(checkpoints.listing(folder), default=0)
-    # Later steps are taken again. One stays, or a run with no checkpoint would be anybody's.
-    if status.last_written(folder)["state"] != "finished":
+def _restore(remote: Replica, config: TrainingConfig) -> None:
+    """Copies the run, without the checkpoints that the folder has gone past or would prune."""
+    folder, saved = config.out, list(checkpoints.listing(remote.folder))
+    first, best = max(checkpoints.listing(folder), default=0), RunReader(remote.folder).best_step()
+    if (keep := config.keep_checkpoints) and saved:
+        first = max(first, saved[-keep - 1 :][0])  # one more, in case the newest is damaged
+    tell(f"{remote.url}: has a run at step {max(saved, default=0):,}. Copying it to {folder}.")
+    advice = "Set keep_checkpoints, make room, or choose an `out` on another disk"
+    pull.copy(remote, folder, is_wanted=lambda step: step >= first or step == best, advice=advice)
+    step, logged = max(checkpoints.listing(folder), default=0), metrics.Log(folder).last_step()
+    if logged < step:
+        warn(f"{remote.url}: has lost the curve from step {logged:,} to its checkpoint at {step:,}")
+        status.write(folder, "stopped", first_step=step)  # or the run would go back to that curve
+    elif status.last_written(folder)["state"] != "finished":
+        # Later steps are taken again. One stays, or a run with no checkpoint would be anybody's.
         metrics.truncate(folder, step + 1)
 
 

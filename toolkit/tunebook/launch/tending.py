@@ -33,12 +33,13 @@ _REST = 30  # times as long as looking for new files takes
 def tending(folder: Path, url: str | None) -> Iterator[None]:
     """Keeps a locked run's heart beating and its mirror up to date. It ends with the last upload,
     and warns if that failed."""
-    place, ended = heartbeat.begin(folder).place, threading.Event()
-    uploads = _Uploads(folder, url) if url else None
+    place, ended = heartbeat.mark(folder), threading.Event()
+    heartbeat.write(folder, place)
+    uploads = _Uploads(folder, url, place) if url else None
 
     def beat() -> None:
         while not ended.wait(heartbeat.interval()):
-            heartbeat.write(folder, heartbeat.now(place))
+            heartbeat.write(folder, place)
             if uploads:
                 uploads.watch()
 
@@ -58,8 +59,8 @@ def tending(folder: Path, url: str | None) -> Iterator[None]:
 class _Uploads:
     """The trainer's end of the uploading process."""
 
-    def __init__(self, folder: Path, url: str) -> None:
-        self._folder, self._url, self._place = folder, url, heartbeat.place(folder)
+    def __init__(self, folder: Path, url: str, place: str) -> None:
+        self._folder, self._url, self._place = folder, url, place
         self._guard, self._is_ending, self._was_failing = threading.Lock(), False, False
         self._log = Log(folder)
         self._process: subprocess.Popen[bytes] | None = None
@@ -72,7 +73,7 @@ class _Uploads:
         command, environment = python(f"from {__name__} import main; main()")
         with suppress(OSError):
             self._process = subprocess.Popen(
-                [*command, str(self._folder), self._url, str(os.getpid())],
+                [*command, str(self._folder), self._url, self._place, str(os.getpid())],
                 stdin=subprocess.PIPE,
                 bufsize=0,
                 env=environment,
@@ -106,7 +107,7 @@ class _Uploads:
                 raise
         if not process or process.returncode:
             self._record_failure("the process that uploads has crashed")
-        if heartbeat.place(self._folder) != self._place:
+        if not heartbeat.is_still(self._folder, self._place):
             warn(f"{self._url}: was left as it was when {self._folder} was deleted")
         elif (upload := status.read_upload(self._folder)) and upload.error:
             warn(upload.describe(self._log.last_step(), is_over=True))
@@ -118,11 +119,11 @@ class _Uploads:
 
 def main() -> None:
     """Uploads until the trainer says that it has ended, and then what is left."""
-    folder, url, trainer = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
+    folder, (url, place, trainer) = Path(sys.argv[1]), sys.argv[2:]
     for number in (signal.SIGTERM, signal.SIGHUP):  # a machine that is taken back sends one to all
         signal.signal(number, signal.SIG_IGN)
     with suppress(TunebookError), lock.acquire_as_uploader(folder):
-        _Session(folder, url, trainer).run()
+        _Session(folder, url, place, int(trainer)).run()
     os._exit(0)  # a thread may be stuck in a mount that does not answer
 
 
@@ -130,15 +131,16 @@ class _Session:
     """The uploading process. Its main thread touches no network, so it can always say what is
     wrong, and end."""
 
-    def __init__(self, folder: Path, url: str, trainer: int) -> None:
+    def __init__(self, folder: Path, url: str, place: str, trainer: int) -> None:
         self._folder, self._url, self._trainer = folder, url, trainer
-        self._store, self._place = Store(url), heartbeat.place(folder)
-        self._uploader, self._every = Uploader(folder, self._store), heartbeat.interval()
+        self._store, self._place = Store(url), place
+        self._uploader, self._every = Uploader(folder, self._store, place), heartbeat.interval()
         self._errors = {"commit": "", "files": ""}
         self._wakes = {name: threading.Event() for name in self._errors}
         self._over = threading.Event()
         self._has_ended = self._is_orphan = self._has_all = False
         self._committed: float | None = None
+        self._failed = 0.0  # when a try last did
 
     def run(self) -> None:
         jobs = [self._wait_for_end, lambda: self._repeat("commit", self._commit)]
@@ -150,13 +152,15 @@ class _Session:
             is_over, now = self._over.wait(min(self._every / 4, 0.25)), time.monotonic()
             error = next(filter(None, self._errors.values()), "")
             if now - (self._committed or began) > _MUTE_SECONDS + self._every:
-                error = error or "it does not answer"
+                error, self._failed = error or "it does not answer", now
             said = self._report(error, said)
             if os.getppid() != self._trainer and not deadline:
                 self._is_orphan, deadline = True, now + _ORPHAN_SECONDS
                 self._end()
             calm = calm if error and self._has_ended else now
-            if is_over or now - calm > _LAST_TRIES * self._every or now > (deadline or now):
+            # A try that is under way may be a long upload, so only one that fails ends the wait.
+            is_given_up = self._failed - calm > _LAST_TRIES * self._every
+            if is_over or is_given_up or now > (deadline or now):
                 return
 
     def _report(self, error: str, said: Upload | None) -> Upload | None:
@@ -165,7 +169,7 @@ class _Session:
         if self._committed:
             news |= {"step": self._uploader.step, "checkpoint": self._uploader.checkpoint}
         upload = last.model_copy(update=news)
-        if upload != said and heartbeat.place(self._folder) == self._place:
+        if upload != said and heartbeat.is_still(self._folder, self._place):
             status.write_upload(self._folder, upload)
         return upload
 
@@ -192,6 +196,8 @@ class _Session:
                 self._errors[name] = error.cause
             except Exception as error:  # whatever it is, the next try may work
                 self._errors[name] = redact(str(error) or type(error).__name__)
+            if self._errors[name]:
+                self._failed = time.monotonic()
             rest = self._every
             if name == "files" and not self._has_ended:
                 rest = min(max(rest, _REST * (time.thread_time() - work)), 12 * rest)
@@ -210,7 +216,7 @@ class _Session:
 
     def _commit(self) -> bool:
         has_all = self._has_all
-        is_asked = not self._has_ended and self._uploader.relay_stop()
+        is_asked = self._uploader.relay_stop(is_training=not self._has_ended)
         state: status.RunState | None = None
         message = None
         is_alive = status.last_written(self._folder)["state"] in status.ALIVE
@@ -222,7 +228,7 @@ class _Session:
         if not self._committed:
             self._wakes["files"].set()
         self._committed, self._errors["commit"] = time.monotonic(), ""
-        if is_asked or has_all:
+        if is_asked:
             self._store.remove(status.STOP)
         if has_all:
             self._over.set()

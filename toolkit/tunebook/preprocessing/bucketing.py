@@ -134,9 +134,11 @@ class Bucketed(Listed):
 
     def __getitem__(self, index: int) -> Sample:
         """Returns an item. A random crop is drawn from NumPy's global generator, which `tb.train`
-        seeds for each use of an example."""
+        seeds for each use of an example. Its `path` is only the file's name, so that a run can go
+        on where the folder has another place."""
         is_random = self._options.reshape_mode == "random_crop"
-        return self.pending(index, int(np.random.randint(1 << 31)) if is_random else 0)()
+        item = self.pending(index, int(np.random.randint(1 << 31)) if is_random else 0)()
+        return item | {"path": os.path.basename(str(item["path"]))}
 
     @property
     def indices_by_bucket(self) -> list[list[int]]:

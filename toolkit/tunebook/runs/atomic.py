@@ -14,7 +14,7 @@ from typing import BinaryIO
 from tunebook.errors import TunebookError
 from tunebook.text import downloaded
 
-_PARTIAL = ".partial"
+PARTIAL = ".partial"
 
 
 @contextmanager
@@ -34,7 +34,7 @@ def replacing(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
     """Yields a file to write, which takes the place of `path` only once it is whole. With `sync`,
     it is on the disk by then too."""
     # Not named by process: on a shared filesystem, two machines may have the same one.
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{_PARTIAL}")
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL}")
     try:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -60,7 +60,7 @@ def folder(target: Path) -> Iterator[Path]:
     with writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         with (
-            tempfile.TemporaryDirectory(_PARTIAL, f".{target.name}.", target.parent) as scratch,
+            tempfile.TemporaryDirectory(PARTIAL, f".{target.name}.", target.parent) as scratch,
             _opened(Path(scratch), os.O_RDONLY) as writer,
         ):
             with suppress(OSError):  # tells `sweep_shared` that the writer is alive
@@ -82,7 +82,7 @@ def copy(source: Path, target: Path) -> None:
 
 def sweep(folder: Path) -> None:
     """Removes what killed writers left. Only the holder of the run's lock may call this."""
-    for pattern in (f".*{_PARTIAL}", f"*/.*{_PARTIAL}"):
+    for pattern in (f".*{PARTIAL}", f"*/.*{PARTIAL}"):
         for leftover in folder.glob(pattern):
             _remove(leftover)
 
@@ -90,7 +90,7 @@ def sweep(folder: Path) -> None:
 def sweep_shared(folder: Path) -> None:
     """Removes what killed writers left in the subfolders of a folder that others may write to.
     A writer takes its lock before it writes, so only what is empty has to be judged by age."""
-    for leftover in folder.glob(f"*/.*{_PARTIAL}"):
+    for leftover in folder.glob(f"*/.*{PARTIAL}"):
         with suppress(OSError):
             is_folder, facts = leftover.is_dir(), leftover.stat()
             is_begun = any(leftover.iterdir()) if is_folder else facts.st_size > 0

@@ -7,7 +7,7 @@ import re
 import time
 import zipfile
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
@@ -117,6 +117,13 @@ def opened(path: Path) -> Iterator[zipfile.ZipFile]:
         raise
     except Exception as error:  # zipfile raises a dozen types, according to which byte is wrong
         raise DamagedError(f"{path}: cut short, damaged or not a checkpoint ({error})") from error
+
+
+def is_whole(path: Path) -> bool:
+    """Returns whether a file passes its zip's checksums. It takes little memory."""
+    with suppress(TunebookError), opened(path) as archive:
+        return archive.testzip() is None
+    return False
 
 
 def origin(path: Path) -> Path | None:

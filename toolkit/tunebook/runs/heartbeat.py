@@ -11,11 +11,12 @@ from typing import NamedTuple
 from pydantic import BaseModel, Field
 
 from tunebook.errors import TunebookError
-from tunebook.runs import atomic, cache
+from tunebook.runs import atomic, cache, lock
 from tunebook.text import read_file
 
 NAME = "heartbeat.json"
 SILENT_SECONDS = 600
+MISSED_BEATS = 6  # after which nobody waits for a trainer
 _HERE = ".here"
 _SETTING, _USUAL_SECONDS, _MOST_SECONDS = "TUNEBOOK_HEARTBEAT_SECONDS", 5, 60
 
@@ -39,35 +40,40 @@ def place(folder: Path) -> str:
     """Returns a name that this folder keeps through a move or a reboot, and that no copy of it has:
     no tool can give a file the time at which another's inode changed."""
     try:
-        facts = (folder / _HERE).stat()
+        return f"{(folder / lock.NAME).stat().st_ino}-{(folder / _HERE).stat().st_ctime_ns}"
     except OSError:
         return ""
-    return cache.digest(facts.st_ino, facts.st_ctime_ns)
 
 
-def begin(folder: Path) -> Beat:
-    """Records a first beat, and returns it. Only the holder of the run's lock may call this."""
+def is_still(folder: Path, at: str) -> bool:
+    """Returns whether a folder is the one that a live trainer named `at`, even after a chmod. No
+    other file can have the inode of a lock that is open."""
+    return place(folder).partition("-")[0] == at.partition("-")[0]
+
+
+def mark(folder: Path) -> str:
+    """Returns the `place` of a locked folder, which from now on has one."""
     if not place(folder):
         with atomic.writing(folder / _HERE):
             (folder / _HERE).touch()
-    write(folder, beat := now(place(folder)))
-    return beat
+    return place(folder)
 
 
 def now(at: str) -> Beat:
     return Beat(place=at, host=socket.gethostname(), time=time.time(), every=interval())
 
 
-def write(folder: Path, beat: Beat) -> None:
+def write(folder: Path, at: str) -> None:
     """A full disk is for the trainer to report, and a deleted run is not made again."""
-    if place(folder) == beat.place:
+    if is_still(folder, at):
         with suppress(TunebookError):
-            atomic.write(folder / NAME, beat.model_dump_json().encode(), sync=False)
+            atomic.write(folder / NAME, now(at).model_dump_json().encode(), sync=False)
 
 
 class Heard(NamedTuple):
     host: str
     seconds_ago: float
+    every: float
     # Whether the next beat, if there is one, will show that only a clock made it seem silent.
     is_in_doubt: bool
 
@@ -95,4 +101,5 @@ def from_elsewhere(folder: Path) -> Heard | None:
             heard = min(heard + beat.time - stamped, arrival)
         cache.put(entry, [beat.time, noticed := present, heard])
     is_new = present - min(arrival, noticed) < 2 * beat.every
-    return Heard(beat.host, max(present - heard, 0), is_new and present - heard > SILENT_SECONDS)
+    is_in_doubt = is_new and present - heard > SILENT_SECONDS
+    return Heard(beat.host, max(present - heard, 0), beat.every, is_in_doubt)

@@ -27,6 +27,8 @@ _FIELDS = {
 
 def show_branching(page: Page, run: RunReader, step: int | None, start: Brancher) -> None:
     """Adds a button that opens a form for a branch from the step that is picked."""
+    if run.remote:
+        return
     with page.row("div"):
         is_open = page.values.get(_FROM, "") != ""
         with page.row():

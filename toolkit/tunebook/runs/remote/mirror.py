@@ -134,6 +134,16 @@ def read_block(store: Store, name: str, start: int, end: int) -> bytes:
         return b""
 
 
+def length_of(blocks: dict[str, Version]) -> int:
+    """Returns the bytes of a log that can be read without a gap, given a listing of its blocks."""
+    length = 0
+    while block := blocks.get(f"{length // BLOCK:07d}"):
+        length += min(block.size, BLOCK)
+        if block.size < BLOCK:
+            break
+    return length
+
+
 def write_blocks(store: Store, name: str, file: BinaryIO, start: int, end: int) -> None:
     """Sends each block that has any of these bytes of a file."""
     for first, last in _pieces(start, end):

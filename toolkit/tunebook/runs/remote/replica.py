@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tunebook import text, urls
-from tunebook.errors import TunebookError
+from tunebook.errors import TunebookError, addresses
 from tunebook.runs import atomic, cache, lock, metrics, status
 from tunebook.runs import record as records
 from tunebook.runs.remote import mirror
@@ -30,6 +30,7 @@ _opened: dict[Path, "Replica"] = {}
 
 def address(source: str | os.PathLike[str]) -> str | None:
     """Returns the address of what may be a remote run, or None for any other path."""
+    source = os.fspath(source)
     if not (urls.is_url(source) or mirror.is_mirror(os.path.expanduser(source))):
         return None
     try:
@@ -42,6 +43,14 @@ def at(url: str) -> "Replica":
     """Returns the replica of an address, of which a process has one."""
     folder = cache.path("remote", url, suffix="").resolve() / os.path.basename(url)
     return _opened.get(folder) or _opened.setdefault(folder, Replica(url, folder))
+
+
+def refuse_as_out(folder: Path) -> None:
+    if folder.is_relative_to(cache.folder().resolve() / "remote"):
+        raise TunebookError(
+            f"{folder}: is only a view of a remote run, and cannot be trained in; fetch the run "
+            "with run.pull(folder), or `tunebook pull`"
+        )
 
 
 def of(folder: Path) -> "Replica | None":
@@ -96,6 +105,7 @@ class Replica:
         self._thread: threading.Thread | None = None
         self._starting, self._updating = threading.Lock(), threading.Lock()
         text.downloaders[folder] = self._download
+        addresses[str(folder)] = url
 
     def catch_up(self, wait: bool = True, is_idle: bool = False) -> None:
         """Updates the folder in another thread, unless that has just been done."""
@@ -116,11 +126,11 @@ class Replica:
         with suppress(TunebookError):
             self.update()
 
-    def update(self) -> None:
+    def update(self, verifies: bool = False) -> None:
         with self._updating:
             try:
                 with atomic.writing(self.folder):
-                    self._update()
+                    self._update(verifies)
                 self.trouble = ""
             except TunebookError as error:
                 self.trouble = str(error)
@@ -128,11 +138,11 @@ class Replica:
             finally:
                 self._tried = time.monotonic()
 
-    def _update(self) -> None:
+    def _update(self, verifies: bool) -> None:
         folder, store = self.folder, self.source.store
         # The trainer takes a request away only once its status shows it.
         is_answered = (folder / status.STOP).exists() and store.find(status.STOP, 1) is None
-        snapshot = self.source.look()
+        snapshot = self.source.look(verifies)
         known = self.snapshot if records.is_run(folder) else None  # the cache may have been cleared
         folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         with open(os.open(folder / metrics.NAME, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as log:

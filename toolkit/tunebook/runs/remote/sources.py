@@ -1,12 +1,13 @@
 """The two things that an address may hold: a mirror, or a run's own folder."""
 
+import os
 import time
 from dataclasses import dataclass
 from functools import partial
 
 from tunebook import urls
-from tunebook.errors import TunebookError
-from tunebook.runs import heartbeat, metrics, status
+from tunebook.errors import DamagedError, TunebookError
+from tunebook.runs import atomic, checkpoints, heartbeat, metrics, status
 from tunebook.runs import record as records
 from tunebook.runs.remote import mirror
 from tunebook.runs.remote.mirror import Files, Head, Index, Read
@@ -27,6 +28,9 @@ class Snapshot:
     news: dict[str, bytes | None]
     files: Files
     log_bytes: int
+    # Only from a look that verifies:
+    missing: tuple[str, ...] = ()  # files that the mirror lists, and lacks
+    strays: tuple[str, ...] = ()  # uploads that never became part of the run
 
 
 class Source:
@@ -34,21 +38,62 @@ class Source:
         self.store = store
         self.head: Head | None = None  # of a mirror, at the last look
         self._index = Index(store)
+        self._verified: tuple[Head, Snapshot] | None = None
         # Of each subfolder: its time, when we first saw that, and its files if they are certain.
         self._listed: dict[str, tuple[int, float, Files | None]] = {}
 
-    def look(self) -> Snapshot:
-        if not (head := mirror.read_head(self.store)):
-            self.head = None
+    def look(self, verifies: bool = False) -> Snapshot:
+        """With `verifies`, a mirror's index is checked against the files that are there."""
+        head, before = mirror.read_head(self.store), self.head
+        self.head = None  # until its index has been read
+        if not head:
             return self._look_at_folder()
-        if head != self.head:
+        if head != before or self._index.size < head.index_bytes:
             self._index.follow(head.index_bytes)
-        self.head, files = head, self._index.files
-        if records.NAME not in files:
-            raise NoRunError(f"{self.store.url}: is a mirror whose run has not been uploaded yet")
         parts = {heartbeat.NAME: head.heartbeat, status.NAME: head.status}
         news = {name: part.model_dump_json().encode() for name, part in parts.items()}
-        return Snapshot({status.UPLOAD: None, **news}, files, head.log_bytes)
+        snapshot = Snapshot({status.UPLOAD: None, **news}, self._index.files, head.log_bytes)
+        if verifies or self._index.size < head.index_bytes:
+            self._verified = head, self._verify(head, snapshot)
+        if self._verified and self._verified[0] == head:
+            snapshot = self._verified[1]
+        self.head = head
+        if records.NAME not in snapshot.files:
+            if mirror.saved_steps(snapshot.files):
+                raise DamagedError(
+                    f"{self.store.url}: has lost its {records.NAME}. Each file in "
+                    f"{checkpoints.FOLDER} there can still be resumed"
+                )
+            raise NoRunError(f"{self.store.url}: is a mirror whose run has not been uploaded yet")
+        return snapshot
+
+    def _verify(self, head: Head, listed: Snapshot) -> Snapshot:
+        """A drive syncs files in any order, so the loss of its machine may leave the index or the
+        head older than the rest. Then whatever is there counts, listed or not."""
+        folders = "", mirror.LOG, *mirror.FOLDERS
+        listings = dict(zip(folders, in_parallel(self.store.listing, folders), strict=True))
+        there = {os.path.join(at, k): v for at in folders for k, v in listings[at].items()}
+        real = {name: version for name, version in there.items() if mirror.is_ours(name)}
+        log_bytes = mirror.length_of(listings[mirror.LOG])
+        known = mirror.saved_steps(listed.files)
+        later = [step for step in mirror.saved_steps(real) if step > max(known, default=0)]
+        is_torn = (
+            self._index.size < head.index_bytes
+            or log_bytes < head.log_bytes
+            or len(later) > 1  # one may have been on its way in
+            or (later and known and known[max(known)] not in real)
+        )
+        files = {
+            name: old if (old := listed.files.get(name)) and old.size == version.size else version
+            for name, version in real.items()
+            if is_torn or name in listed.files
+        }
+        missing = tuple(sorted(listed.files.keys() - real.keys()))
+        unlisted = [name for name in mirror.saved_steps(real).values() if name not in files]
+        strays = (*unlisted, *(name for name in there if name.endswith(atomic.PARTIAL)))
+        return Snapshot(
+            listed.news, files, log_bytes if is_torn else head.log_bytes, missing, strays
+        )
 
     @property
     def read_log(self) -> Read:

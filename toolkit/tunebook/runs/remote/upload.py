@@ -4,6 +4,7 @@ import io
 import json
 import os
 import threading
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,7 @@ from tunebook.runs import checkpoints, heartbeat, metrics, status
 from tunebook.runs import record as records
 from tunebook.runs.remote import mirror
 from tunebook.runs.remote.mirror import Files, Head, Index, Written
+from tunebook.runs.remote.sources import Snapshot
 from tunebook.runs.remote.store import Store, UnreachableError, Version, in_parallel
 from tunebook.text import read_file
 
@@ -42,12 +44,14 @@ class Uploader:
     """`send_files` copies files, which count for nothing until `commit` lists them, with the log
     and the status. Each has a thread, so that a long upload does not stop the heartbeat."""
 
-    def __init__(self, folder: Path, store: Store) -> None:
-        self._folder, self._store, self._place = folder, store, heartbeat.place(folder)
+    def __init__(self, folder: Path, store: Store, place: str) -> None:
+        self._folder, self._store, self._place = folder, store, place
+        self._file_store = Store(store.url)  # on one connection, a beat would queue behind a file
         self._head: Head | None = None  # as the mirror has it
         self._index = Index(store)
         self._last_line = b""  # of the mirror's log, if it is known
         self._changes: dict[str, Version | None] = {}  # that are sent and not yet listed
+        self._damaged = Files()  # checkpoints here, which must not replace whole ones
         self._sent = Files()  # of a batch that is not complete
         self._guard = threading.Lock()
 
@@ -61,22 +65,21 @@ class Uploader:
         """The step from which another machine would go on."""
         return max(mirror.saved_steps(self._index.files), default=0)
 
-    def take_over(self, head: Head | None, step: int) -> None:
-        """Makes this folder the mirror's writer, and drops what it has of the steps after `step`,
-        which are about to be taken again."""
+    def take_over(self, head: Head | None, found: Snapshot | None, step: int) -> None:
+        """Makes this folder the mirror's writer. It lists what was `found` there, except for the
+        steps after `step`, which are about to be taken again."""
         self._store.create()
-        self._load(head)
-        self._changes = {name: None for name in self._index.files if _step_of(name) > step}
+        self._load(head and head.model_copy(update={"log_bytes": found.log_bytes if found else 0}))
+        files = {k: v for k, v in (found.files if found else {}).items() if _step_of(k) <= step}
+        names = files.keys() | self._index.files.keys()
+        self._changes = {k: files.get(k) for k in names if files.get(k) != self._index.files.get(k)}
         self._publish(Written(state="starting", message="", first_step=step), None)
-        self._store.remove(status.STOP)
 
-    def tidy(self) -> None:
-        """Removes the checkpoints that an earlier writer left half sent, or never listed."""
-        for name in self._store.listing(checkpoints.FOLDER):
-            path = f"{checkpoints.FOLDER}/{name}"
-            is_a_checkpoint = checkpoints.step_of(name) is not None or name.endswith(".partial")
-            if is_a_checkpoint and path not in self._index.files:
-                self._store.remove(path)
+    def tidy(self, strays: Iterable[str]) -> None:
+        """Removes an old request to stop, and what an earlier writer left half sent or unlisted."""
+        stop = [] if self._store.find(status.STOP, 1) is None else [status.STOP]
+        for name in (*stop, *strays):
+            self._store.remove(name)
 
     def commit(self, state: status.RunState | None = None, message: str | None = None) -> None:
         """Sends the log and a heartbeat, and lists the files that have been sent. The status is
@@ -96,7 +99,8 @@ class Uploader:
 
     def send_record(self) -> None:
         """Sends run.json, without which nobody can open the run."""
-        self._send(records.NAME, version := Version.of((self._folder / records.NAME).stat()))
+        version = Version.of((self._folder / records.NAME).stat())
+        self._store.write(records.NAME, self._folder / records.NAME, self._own_head)
         with self._guard:
             self._changes[records.NAME] = version
 
@@ -109,6 +113,7 @@ class Uploader:
         held = {name: version for name, version in listed.items() if version}
         absent = [name for name, version in local.items() if held.get(name) != version]
         saved, keep = list(mirror.saved_steps(local).values()), _keep_checkpoints(self._folder)
+        absent = [k for k in absent if k not in held or self._may_replace(k, local[k], k in saved)]
         unsent = [name for name in saved if name in absent]
         best = saved[:-keep] if keep else []  # which has outlived the others of its age
         large = [name for name in unsent if name in best or name == unsent[-1]]
@@ -119,8 +124,7 @@ class Uploader:
         for _ in in_parallel(lambda name: self._send(name, local[name]), others):
             pass
         for name in large:
-            self._own_head()
-            self._send(name, local[name])
+            self._send(name, local[name], self._own_head)
         changes: dict[str, Version | None] = {**self._sent}
         self._sent = {}
         if keep and saved and all(changes.get(name) == local[name] for name in large):
@@ -132,19 +136,28 @@ class Uploader:
             self._changes |= changes
         return not absent
 
-    def relay_stop(self) -> bool:
+    def relay_stop(self, is_training: bool) -> bool:
         """Passes on a request to stop, and returns whether there was one."""
         if self._store.find(status.STOP, 1) is None:
             return False
         self._own_head()
-        (self._folder / status.STOP).touch()
+        if is_training:
+            (self._folder / status.STOP).touch()
         return True
 
-    def _send(self, name: str, version: Version) -> None:
+    def _may_replace(self, name: str, version: Version, is_a_checkpoint: bool) -> bool:
+        is_checked = version in (self._damaged.get(name), self._sent.get(name))
+        if is_a_checkpoint and not is_checked and not checkpoints.is_whole(self._folder / name):
+            self._damaged[name] = version
+        return version.size > 0 and self._damaged.get(name) != version
+
+    def _send(
+        self, name: str, version: Version, confirm: Callable[[], object] = lambda: None
+    ) -> None:
         if self._sent.get(name) == version:
             return
         try:
-            self._store.write(name, self._folder / name)
+            self._file_store.write(name, self._folder / name, confirm)
         except UnreachableError:
             if (self._folder / name).exists():  # or else it has been pruned meanwhile
                 raise
@@ -152,7 +165,7 @@ class Uploader:
             self._sent[name] = version
 
     def _own_head(self) -> Head | None:
-        if heartbeat.place(self._folder) != self._place:
+        if not heartbeat.is_still(self._folder, self._place):
             raise NotOursError("the run's folder has been deleted or replaced")
         head = mirror.read_head(self._store)
         if head and head.heartbeat.place != self._place:
@@ -183,7 +196,8 @@ class Uploader:
         mirror.write_blocks(self._store, mirror.INDEX, index.content, self._index.size, index.size)
         beat = heartbeat.now(self._place)
         head = Head(heartbeat=beat, status=written, log_bytes=end, index_bytes=index.size)
-        self._store.write(mirror.HEAD, head.model_dump_json(indent=1).encode())
+        confirm = self._own_head if log else lambda: None  # which a takeover cannot
+        self._store.write(mirror.HEAD, head.model_dump_json(indent=1).encode(), confirm)
         self._head, self._index, self._last_line, self._changes = head, index, line, {}
         for name in (name for name, version in changes.items() if version is None):
             self._store.remove(name)
