@@ -171,7 +171,9 @@ def checkpoint_bytes(model: Any, moments: float) -> int:
         pairs = zip(weights, dtypes, strict=True)
         return sum(math.prod(each.shape) * dtype.itemsize for each, dtype in pairs)
 
-    return int(size(model.weights) + moments * size(model.trainable_weights)) if model.built else 0
+    if not model.built:
+        return 0
+    return int(size(_model_variables(model)) + moments * size(model.trainable_weights))
 
 
 def restore(model: Any, state: State, source: str) -> None:
