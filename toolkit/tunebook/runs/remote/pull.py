@@ -118,13 +118,16 @@ def _copy_once(
             return is_fetched(name, tries - 1)
         return True
 
+    def fetch_all(names: list[str], label: str) -> list[str]:
+        fetched = zip(track(names, label), in_parallel(is_fetched, names), strict=True)
+        return [name for name, is_there in fetched if not is_there]
+
     if records.NAME in small and not is_fetched(records.NAME):
         raise TunebookError(f"{remote.url}: has lost its {records.NAME}")
     atomic.copy(remote.folder / metrics.NAME, folder / metrics.NAME)
-    small = [name for name in small if name != records.NAME]
-    fetched = zip(track(small, "Fetching files"), in_parallel(is_fetched, small), strict=True)
-    gone = [name for name, is_there in fetched if not is_there]
+    gone = fetch_all([name for name in small if name != records.NAME], "Fetching files")
     for name, content in snapshot.news.items():
         if content is not None:
             atomic.write(folder / name, content)
-    return gone + [name for name in track(large, "Fetching checkpoints") if not is_fetched(name)]
+    gone += fetch_all(large[:-1], "Fetching checkpoints")
+    return gone + fetch_all(large[-1:], "Fetching the newest checkpoint")

@@ -113,7 +113,11 @@ class Store:
                 system.get_file(path, file.name)
             else:
                 with system.open(path, "rb") as source:
-                    shutil.copyfileobj(source, file, 8 << 20)
+                    # Over ssh, a read past the end costs a request for every block of it.
+                    size = source.seek(0, os.SEEK_END)
+                    source.seek(0)
+                    while chunk := source.read(min(size - file.tell(), 4 << 20)):
+                        file.write(chunk)
 
     def create(self) -> None:
         """Makes the folder. Nothing else does, or a drive that is unmounted would be replaced by
