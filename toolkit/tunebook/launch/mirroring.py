@@ -57,7 +57,7 @@ class Mirror:
     url: str | None
     store: Store | None = None
     head: Head | None = None  # as it was found
-    found: Snapshot | None = None
+    snapshot: Snapshot | None = None
     is_restored: bool = False  # whether the folder has just been filled from it
     is_taken: bool = False
 
@@ -65,7 +65,7 @@ class Mirror:
         """Makes the folder, which the caller has locked, the mirror's writer from `step` on."""
         place = heartbeat.mark(self.folder)
         if self.store:
-            files = self.found.files if self.found else {}
+            files = self.snapshot.files if self.snapshot else {}
             later = max(mirror.saved_steps(files), default=0)
             if later > step and not self.is_restored:
                 raise TunebookError(
@@ -85,13 +85,13 @@ class Mirror:
         began, uploader = time.monotonic(), Uploader(self.folder, store, place)
         if (head := mirror.read_head(store)) != self.head and head:
             raise _still_training(store.url, head)
-        uploader.take_over(head, self.found, step)
+        uploader.take_over(head, self.snapshot, step)
         # Of two machines that begin at once, the one that wrote last stays the writer.
         time.sleep(max(time.monotonic() - began, 0.2))
         if (head := mirror.read_head(store)) and head.heartbeat.place != place:
             raise _still_training(store.url, head)
         self.is_taken = True
-        uploader.tidy(self.found.strays if self.found else ())
+        uploader.tidy(self.snapshot.strays if self.snapshot else ())
 
     def announce(self) -> None:
         announce(self.folder, self.url if self.is_taken else None)
@@ -109,12 +109,12 @@ class Mirror:
             pass
 
     def _has_everything(self) -> bool:
-        if not (self.head and self.found) or self.found.missing:
+        if not (self.head and self.snapshot) or self.snapshot.missing:
             return False
         return (
             self.head.status.state == status.last_written(self.folder)["state"]
-            and self.found.log_bytes == atomic.stamp(self.folder / metrics.NAME)[2]
-            and local_files(self.folder).items() <= self.found.files.items()
+            and self.snapshot.log_bytes == atomic.stamp(self.folder / metrics.NAME)[2]
+            and local_files(self.folder).items() <= self.snapshot.files.items()
         )
 
 
@@ -145,7 +145,7 @@ def consulted(config: TrainingConfig, may_restore: bool = True) -> Iterator[Mirr
     lock.wait_for_uploader(folder)
     remote, is_new, existed = replica.at(url), not has_trained(folder), folder.exists()
     try:
-        found.head, found.found = _look_when_free(remote, folder)
+        found.head, found.snapshot = _look_when_free(remote, folder)
         found.store = remote.source.store
     except UnreachableError as error:
         upload = status.read_upload(folder)
@@ -154,12 +154,12 @@ def consulted(config: TrainingConfig, may_restore: bool = True) -> Iterator[Mirr
                 f"{error}. Training has not begun, since this mirror may hold a run to go on with"
             ) from None
         warn(f"{error}. {_GOES_ON}")
-    if found.found and has_trained(remote.folder) and (is_new or _is_ahead(remote, folder)):
+    if found.snapshot and has_trained(remote.folder) and (is_new or _is_ahead(remote, folder)):
         if may_restore:
             _refuse_other_settings(remote, config)
             with lock.acquire(folder):
                 _restore(remote, config)
-            found.is_restored, found.found = True, remote.snapshot
+            found.is_restored, found.snapshot = True, remote.snapshot
         elif is_new:
             raise TunebookError(f"{url}: holds a run already; choose another `mirror`")
     try:
@@ -198,10 +198,14 @@ def _look_when_free(remote: Replica, folder: Path) -> tuple[Head | None, Snapsho
             f"{url}: holds files that are not a run's mirror; choose a new or empty folder. In a "
             "sweep, give `mirror` to tb.sweep, which makes a folder there for each run"
         )
+    snapshot = None
     with suppress(NoRunError):
         remote.update(verifies=True)
-        return remote.source.head, remote.snapshot
-    return remote.source.head, None
+        snapshot = remote.snapshot
+    latest = remote.source.head
+    if latest and latest.heartbeat.place != (head and head.heartbeat.place):  # it has just begun
+        raise _still_training(url, latest)
+    return latest, snapshot
 
 
 def _wait_for_silence(store: Store, head: Head, folder: Path) -> None:
