@@ -69,6 +69,15 @@ def cache(tmp_path_factory, monkeypatch):
     return folder
 
 
+@pytest.fixture(autouse=True)
+def no_instrument_left_open():
+    """One would go on drawing in a thread, which a later test that measures memory would count."""
+    yield
+    opened = getattr(sys.modules.get("tunebook.views.instrument"), "opened", {})
+    while opened:
+        opened.popitem()[1].close()
+
+
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     return save_pipeline(tmp_path_factory.mktemp("model"))

@@ -11,7 +11,6 @@ from PIL import Image
 from tests.helpers import until
 from tests.views.conftest import trained  # noqa: F401
 from tunebook.launch import sampling_process
-from tunebook.views.instrument import opened
 from tunebook.views.style import png
 
 CLOCK = itertools.count(1)
@@ -98,7 +97,6 @@ def pixels_of(image):
 def handle():
     panels = []
     yield lambda shown: panels.append(Panel(shown)) or panels[-1]
-    for instrument in (*(panel.instrument for panel in panels), *opened.values()):
-        instrument.close()
-    opened.clear()
+    for panel in panels:
+        panel.instrument.close()
     sampling_process.unload()
