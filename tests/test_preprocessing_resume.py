@@ -9,6 +9,7 @@ import sys
 import zlib
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -458,3 +459,36 @@ def test_training_goes_on_after_the_clips_have_moved(folder, tmp_path):
 
     train(folder, 2)
     assert train(shutil.copytree(folder, tmp_path / "moved"), 4).status.step == 4
+
+
+@pytest.mark.parametrize("reached", ["by name", "through a helper", "inside a component"])
+def test_a_changed_model_that_is_no_component_is_not_served_old_latents(folder, tmp_path, reached):
+    vae, calls = torch.nn.Linear(1, 1), []
+
+    def by_name(caption):
+        calls.append(caption)
+        return vae.bias.item()
+
+    def in_pipeline(caption, pipeline):
+        calls.append(caption)
+        return pipeline.vae.bias.item()
+
+    function = {"by name": by_name, "inside a component": in_pipeline}.get(
+        reached, lambda caption: by_name(caption)
+    )
+    preprocessor = pre.initialize_preprocessor(0, 1, 7, {"latent": function}, tmp_path, True)
+    data, components = iter(wrapped(folder, True)), {"pipeline": SimpleNamespace(vae=vae)}
+    for bias, encodings in ((1, 7), (1, 7), (2, 14)):
+        torch.nn.init.constant_(vae.bias, bias)
+        assert list(preprocessor.consume("latent", components, data)) == [bias] * 7
+        assert len(calls) == encodings
+
+
+def test_a_notebooks_global_model_counts_too(folder, tmp_path):
+    cell = {"vae": torch.nn.Linear(1, 1)}
+    exec("def encode(caption):\n    return [vae.bias.item() for _ in range(1)][0]", cell)
+    preprocessor = pre.initialize_preprocessor(0, 1, 7, {"latent": cell["encode"]}, tmp_path, True)
+    data = iter(wrapped(folder, True))
+    for _ in range(2):
+        cell["vae"] = torch.nn.Linear(1, 1)
+        assert set(preprocessor.consume("latent", {}, data)) == {cell["vae"].bias.item()}

@@ -378,6 +378,11 @@ def _read_whole(codes: Iterable[CodeType]) -> Iterator[str]:
                 yield step.argval
 
 
+def used_globals(function: FunctionType) -> list[str]:
+    """Returns the global names that a function uses, also in its inner functions."""
+    return _globals(nested(function.__code__), function.__globals__)
+
+
 def assigned_globals(function: FunctionType) -> list[str]:
     """Returns the names that a function declares `global`, and gives a value."""
     return _globals(nested(function.__code__), function.__globals__, "STORE_GLOBAL")

@@ -8,13 +8,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial, partialmethod
+from itertools import islice
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
 
 from tunebook.backends.frameworks import generators_kept, seed_generators
+from tunebook.custom.blame import is_library
 from tunebook.custom.fingerprints import digest, of_tensor
+from tunebook.custom.references import used_globals
 from tunebook.data.resumable import State, refuse_other_state, refuse_under
 from tunebook.errors import TunebookError, suggest, warn
 from tunebook.preprocessing import streams
@@ -24,6 +28,7 @@ from tunebook.preprocessing.streams import WHOLE, Pending, Sample, Share, Stream
 from tunebook.training.streams import Purpose, position_of, seed_of
 
 PRECOMPUTED_DATA_DIR = "tunebook-precomputed-data"
+_DEEPEST, _MOST_PARTS = 6, 100  # of what is searched for models, which may be a whole dataset
 Processors = Mapping[str, Callable[..., Any]]
 
 
@@ -47,7 +52,8 @@ class _Processor:
 
     def models(self) -> str:
         """Returns a digest of the weights and settings that it encodes with."""
-        return digest(_described([self._function, self._taken(self._components), self._own_seed]))
+        given = [self._function, self._taken(self._components), self._own_seed]
+        return digest(_described([given, list(_models_behind(given, {}))]))
 
     def key(self, item: Pending) -> str | None:
         """Returns a digest of what the function gets of an item, or None if that never recurs."""
@@ -94,6 +100,33 @@ def _described(value: Any) -> Any:
     if inspect.ismethod(value):
         return value.__name__, _described(value.__self__)
     return getattr(value, "__qualname__", type(value).__name__), getattr(value, "name_or_path", "")
+
+
+def _models_behind(value: Any, seen: dict[int, Any], depth: int = 0) -> Iterator[torch.nn.Module]:
+    """Yields the models that a value holds, as a pipeline does, or a function reads by name."""
+    if id(value) in seen or depth > _DEEPEST or isinstance(value, type | ModuleType):
+        return
+    seen[id(value)] = value  # which keeps its id from being used again
+    if isinstance(value, torch.nn.Module):
+        yield value
+        return
+    if isinstance(value, Mapping | list | tuple):
+        parts = list(islice(value.values() if isinstance(value, Mapping) else value, _MOST_PARTS))
+    elif isinstance(value, partial):
+        parts = [value.func, value.args, value.keywords]
+    elif inspect.ismethod(value):
+        parts = [value.__func__, value.__self__]
+    elif inspect.isfunction(value):
+        parts = [value.__defaults__, value.__kwdefaults__, getattr(value, "__wrapped__", None)]
+        if not is_library(value.__code__.co_filename):
+            parts += map(value.__globals__.get, used_globals(value))
+            for cell in value.__closure__ or ():
+                with suppress(ValueError):  # a variable that has no value yet
+                    parts.append(cell.cell_contents)
+    else:
+        parts = list(getattr(value, "__dict__", {}).values())
+    for part in parts:
+        yield from _models_behind(part, seen, depth + 1)
 
 
 def _checksum(weight: torch.Tensor) -> str:
