@@ -252,7 +252,7 @@ class Run:
                 yield
             show(now)
         if now.has_failed:
-            raise TunebookError(f"{self.url or self.folder}: {now.message}")
+            raise TunebookError(f"{self.folder}: {now.message}")
         if now.mirror and now.mirror.error:
             warn(now.mirror.describe(now.step, is_over=True))
 

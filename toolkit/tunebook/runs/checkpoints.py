@@ -60,8 +60,8 @@ def step_of(name: str) -> int | None:
 
 def listing(folder: Path) -> dict[int, Path]:
     """Returns a run's checkpoint files by step, oldest first."""
-    found = ((_NAME.fullmatch(path.name), path) for path in sorted((folder / FOLDER).glob("*.zip")))
-    return {int(match[1]): path for match, path in found if match}
+    paths = sorted((folder / FOLDER).glob("*.zip"))
+    return {step: path for path in paths if (step := step_of(path.name)) is not None}
 
 
 def home(path: Path) -> Path | None:

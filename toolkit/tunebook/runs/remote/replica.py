@@ -169,7 +169,8 @@ class Replica:
             path, version = self.folder / name, files[name]
             if known and known.get(name) == version:
                 continue
-            if atomic.stamp(path)[2:0:-1] in (version, (0, version.modified)):
+            _, modified, size = atomic.stamp(path)
+            if modified == version.modified and size in (version.size, 0):  # fetched, or not yet
                 continue
             if name == records.NAME:
                 self.fetch(name, version, path)
