@@ -14,7 +14,7 @@ from peft import LoraConfig
 from PIL import Image
 
 from tests.helpers import distance
-from tunebook.training.lora import initial_a
+from tunebook.training.kinds import initial_a
 from tunebook.training.streams import Purpose, gaussian
 
 # The stand-in UNet as its original code names it.

@@ -10,7 +10,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 
 import tunebook as tb
 from tests.helpers import PRETRAINED, ROOT, assert_same_bits, save_pipeline
-from tunebook.training.lora import initial_a
+from tunebook.training.kinds import initial_a
 
 
 def stock_loss(pipeline, unet, batch):

@@ -132,6 +132,13 @@ _FOREIGN_KEYS = {
     "max_grad_norm": "gradient_clipping grad_clip",
     "guidance": "guidance_scale",
     "rank": "network_dim lora_rank lora_r r dim linear",
+    "adapter": "use_dora dora_wd algo peft_type lora_type network_type",
+    "lokr_factor": "factor decompose_factor",
+    "lora_dropout": "network_dropout dropout",
+    "text_encoder_learning_rate": "text_encoder_lr learning_rate_te train_text_encoder",
+    "class_word": "diff_output_preservation diff_output_preservation_class",
+    "negative_prompt": "neg validation_negative_prompt preview_negative_prompt",
+    "optimizer_args": "optimizer_params optimizer_kwargs optim_args eps adam_epsilon d_coef",
     "alpha": "network_alpha lora_alpha linear_alpha",
     "targets": "target_modules lora_layers",
     "start_from": "network_weights init_lora pretrained_lora_path",
@@ -151,7 +158,6 @@ _FOREIGN_KEYS = {
 _NO_EQUIVALENT = {
     "epoch": 'a run is counted in "steps": epochs × examples ÷ batch_size',
     "accumulation": '"batch_size" is the whole batch, and "micro_batch_size" the part in memory',
-    "text_encoder": "text encoders are not trained",
 }
 
 

@@ -23,7 +23,7 @@ from tunebook.runs.job import AnyJob, OpenRun
 from tunebook.runs.reader import RunReader, as_run
 from tunebook.runs.record import Record, is_run
 from tunebook.training.config import Role, revise
-from tunebook.training.lora import A, B
+from tunebook.training.kinds import A, B
 from tunebook.training.streams import Floats
 from tunebook.training.task import Data, DivergedError, Learner, Probe, State, Task
 from tunebook.values import MOST_QUEUED

@@ -16,7 +16,9 @@ from pydantic import BaseModel, ConfigDict, FiniteFloat, ValidationError
 
 from tunebook.adapters.tensors import Tensors, load_arrays, open_tensors, write_arrays
 from tunebook.errors import TunebookError
-from tunebook.training.lora import KINDS, LORA, A, B, in_full, uncompiled
+from tunebook.training import kinds
+from tunebook.training.kinds import LORA, A, B, in_full
+from tunebook.training.lora import uncompiled
 from tunebook.training.streams import Floats
 from tunebook.training.task import Arrays
 
@@ -84,7 +86,7 @@ class Adapter:
     buffers: Arrays = field(default_factory=dict)
     origin: Path | None = None  # the file of the values that whole weights began with
     step: int | None = None  # of the checkpoint that it is, which an export records
-    kind: str | None = LORA  # a key of `lora.KINDS`, or None for a whole model's trained weights
+    kind: str | None = LORA  # a key of `kinds.TITLES`, or None for a whole model's trained weights
     # Follows its name in the error for using a whole model as LoRA. A job can say how to load it.
     whole_model: str = "holds a model's trained weights, not a LoRA adapter"
 
@@ -116,13 +118,13 @@ class Adapter:
     @cached_property
     def in_full(self) -> list[str]:
         """The names of the weights that were trained in full."""
-        return sorted(in_full(self.weights, self.alphas, self.kind))
+        return sorted(in_full(self.weights, self.alphas))
 
     @cached_property
     def layers(self) -> dict[str, list[str]]:
         """The names of each layer's weights. Beside LoRA, a weight trained in full stands alone."""
         if self.kind:
-            adapted = {layer: KINDS[self.kind].weight_names(layer) for layer in self.alphas}
+            adapted = {layer: list(kinds.of_layers(self.weights, [layer])) for layer in self.alphas}
             return adapted | {name: [name] for name in self.in_full}
         grouped = defaultdict(list)
         for name in sorted(self.weights, reverse=True):  # so that "weight" comes before "bias"
@@ -158,12 +160,10 @@ class Adapter:
 
     def update(self, layer: str) -> Floats:
         """Returns what the adapter adds to a layer's weight, as (outputs, all else)."""
-        assert self.kind
-        weights = [self.weights[name] for name in self.layers[layer]]
-        return KINDS[self.kind].update(weights, self.alphas[layer])
+        return kinds.update(kinds.weights_of(self.weights, layer), self.alphas[layer])
 
     def rank(self, layer: str) -> int:
-        return len(self.weights[layer + A])
+        return kinds.rank_of(kinds.shapes_of(kinds.weights_of(self.weights, layer)))
 
     def scale(self, layer: str) -> float:
         return self.alphas[layer] / self.rank(layer)
@@ -229,10 +229,10 @@ class Adapter:
 def _kind_in(facts: Mapping[str, Any], name: str) -> str | None:
     """Returns the kind of a file's adapter. A file that has layers and names no kind is LoRA."""
     kind: str | None = facts.get("kind", LORA if facts["alphas"] else None)
-    if kind not in KINDS and (kind is not None or facts["alphas"]):
+    if kind not in kinds.TITLES and (kind is not None or facts["alphas"]):
         raise TunebookError(
             f'{name}: is an adapter of the kind "{kind!s:.40}", and this Tunebook knows only '
-            f"{', '.join(KINDS)}; upgrade to read it"
+            f"{', '.join(kinds.TITLES)}; upgrade to read it"
         )
     return kind
 
@@ -242,13 +242,12 @@ def _check_layers(adapter: Adapter) -> None:
     if adapter.kind is None:
         return
     for layer in adapter.alphas:
-        names = KINDS[adapter.kind].weight_names(layer)
-        if not all(name in adapter.weights for name in names):
-            raise ValueError(f"weights are missing or unknown, such as those of {layer}")
-        weights = [adapter.weights[name] for name in names]
-        if not KINDS[adapter.kind].shapes_fit(weights):
-            shapes = " and ".join(str(weight.shape) for weight in weights)
-            raise ValueError(f"{layer} has weights of {shapes}, which do not fit")
+        stored = kinds.weights_of(adapter.weights, layer)
+        try:
+            kinds.matrix_shape(adapter.kind, kinds.shapes_of(stored))
+        except ValueError as error:
+            raise ValueError(f"{layer} {error}") from None
+        weights = stored.values()
         if not all(weight.dtype.kind == "f" and np.isfinite(weight).all() for weight in weights):
             raise ValueError(f"the weights of {layer} are not finite floats")
 

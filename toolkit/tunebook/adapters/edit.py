@@ -17,7 +17,8 @@ from tunebook.adapters.names import (
     refuse_other_models,
 )
 from tunebook.errors import TunebookError, warn
-from tunebook.training.lora import A, B, in_blocks
+from tunebook.training.kinds import A, B
+from tunebook.training.lora import in_blocks
 from tunebook.training.task import Arrays
 
 MAX_FACTOR = 1e6

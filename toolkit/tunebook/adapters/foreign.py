@@ -19,7 +19,7 @@ from tunebook.adapters.names import TEXT_ENCODER
 from tunebook.adapters.single_file import DIFFUSERS_CONFIG
 from tunebook.adapters.tensors import Tensors
 from tunebook.errors import TunebookError, counted, warn
-from tunebook.training.lora import A, B
+from tunebook.training.kinds import A, B
 from tunebook.training.streams import Floats
 from tunebook.training.task import Arrays
 

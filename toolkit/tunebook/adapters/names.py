@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tunebook.adapters.adapter import Adapter
 from tunebook.errors import TunebookError
-from tunebook.training.lora import A, B
+from tunebook.training.kinds import A, B
 
 Table = dict[str, tuple[str, ...]]  # an original name: diffusers' layers
 TEXT_ENCODER = "text_encoder"  # the start of the name of a layer that is not the denoiser's

@@ -16,7 +16,7 @@ from tunebook.adapters.adapter import PEFT, Adapter
 from tunebook.adapters.names import TEXT_ENCODER, namings_with
 from tunebook.adapters.tensors import Tensors
 from tunebook.errors import TunebookError
-from tunebook.training.lora import A, B
+from tunebook.training.kinds import A, B
 from tunebook.training.task import Arrays
 
 _MAX_PATTERNS = 4096  # FLUX.1 has 500 layers, and each may have a pattern of its own

@@ -10,7 +10,7 @@ import safetensors.numpy
 
 from tunebook.adapters import names, peft_format
 from tunebook.adapters.adapter import PEFT, Adapter
-from tunebook.training.lora import A, B
+from tunebook.training.kinds import A, B
 from tunebook.training.streams import Floats
 from tunebook.training.task import Arrays
 

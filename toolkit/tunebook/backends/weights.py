@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tunebook.adapters.tensors import open_tensors
 from tunebook.errors import TunebookError
-from tunebook.training.lora import in_full
+from tunebook.training.kinds import in_full
 from tunebook.training.task import Shapes
 
 _BLOCK = re.compile(r".*?(blocks?|layers|refiner)\.(\d+\.)?")

@@ -21,7 +21,8 @@ from tunebook.runs.job import OpenRun
 from tunebook.runs.reader import RunReader, Step
 from tunebook.text import downloaded
 from tunebook.training.config import revise
-from tunebook.training.lora import A, B, fitted, in_full, uncompiled
+from tunebook.training.kinds import A, B, in_full
+from tunebook.training.lora import fitted, uncompiled
 from tunebook.training.task import Arrays, Data, State, Task
 
 

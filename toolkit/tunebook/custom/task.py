@@ -34,7 +34,7 @@ from tunebook.runs.provenance import Provenance
 from tunebook.runs.reader import IS_ONE_LOSS
 from tunebook.runs.record import INPUTS
 from tunebook.training.config import TrainingConfig, revise
-from tunebook.training.lora import in_full
+from tunebook.training.kinds import in_full
 from tunebook.training.streams import Draw, Purpose, seed_of
 from tunebook.training.task import Arrays, CallbackError, Files, Learner, Outcome, State, Task
 

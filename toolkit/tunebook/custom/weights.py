@@ -10,7 +10,8 @@ from tunebook.backends import frameworks
 from tunebook.backends.frameworks import as_array
 from tunebook.custom.record import CustomConfig, Selection
 from tunebook.errors import TunebookError, counted, suggest
-from tunebook.training.lora import A, B, initial_state, uncompiled
+from tunebook.training.kinds import A, B
+from tunebook.training.lora import initial_state, uncompiled
 from tunebook.training.task import State
 
 _CUT_OFF = "None of the inputs have requires_grad"  # how torch's reentrant checkpoint tells of it

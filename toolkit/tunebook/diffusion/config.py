@@ -6,8 +6,17 @@ from typing import Annotated
 from pydantic import Field
 
 from tunebook.data.config import DatasetConfig, OptionalModelName, OptionalPath
-from tunebook.training.config import Defining, LoraConfig, Machine
-from tunebook.values import AboveZero, Amount, Bits, Bytes, Count, Positive, Unset
+from tunebook.training.config import Branchable, Defining, LoraConfig, Machine
+from tunebook.values import (
+    MAX_CAPTION_BYTES,
+    AboveZero,
+    Amount,
+    Bits,
+    Bytes,
+    Count,
+    Positive,
+    Unset,
+)
 
 
 class DiffusionConfig(DatasetConfig, LoraConfig):
@@ -19,6 +28,10 @@ class DiffusionConfig(DatasetConfig, LoraConfig):
 
     epochs: Annotated[AboveZero, Field(le=1_000_000)] | None = None
 
+    text_encoder_learning_rate: Branchable[AboveZero | None] = None
+    clip_skip: Defining[Annotated[Positive, Field(le=32)] | None] = None
+    class_word: Defining[Annotated[str, Field(pattern=r"\S")] | None] = None
+
     timestep_power: Defining[AboveZero | Unset] = None
     min_snr_gamma: Defining[AboveZero | None] = None
     noise_offset: Defining[Annotated[Amount, Field(le=1)]] = 0
@@ -26,6 +39,7 @@ class DiffusionConfig(DatasetConfig, LoraConfig):
 
     preview_steps: Annotated[Positive, Field(le=1000)] | Unset = None
     preview_guidance: Amount | None = None
+    negative_prompt: Annotated[str, Field(max_length=MAX_CAPTION_BYTES)] | None = None
     preview_control: OptionalPath = None
 
     quantize: Machine[Bits | None] = None
@@ -39,6 +53,11 @@ class DiffusionConfig(DatasetConfig, LoraConfig):
     def examples_per_step(self) -> int:
         """Prior preservation doubles the batch."""
         return self.batch_size * (2 if self.class_prompt or self.class_data else 1)
+
+    @property
+    def torch_only(self) -> list[str]:
+        keys = ("text_encoder_learning_rate", "class_word")
+        return super().torch_only + [key for key in keys if getattr(self, key)]
 
     @property
     def overruled_defaults(self) -> Collection[str]:

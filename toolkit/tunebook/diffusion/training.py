@@ -49,7 +49,8 @@ from tunebook.runs.adapter_files import read_any
 from tunebook.runs.checkpoints import Checkpoint
 from tunebook.runs.migrate import is_failed_sample
 from tunebook.training.config import revise
-from tunebook.training.lora import A, B, fitted, initial_state
+from tunebook.training.kinds import A, B
+from tunebook.training.lora import fitted, initial_state
 from tunebook.training.task import Learner, Pixels, Shapes, State, Task, Track
 from tunebook.training.workers import ALONE, Workers
 from tunebook.values import MAX_RANK

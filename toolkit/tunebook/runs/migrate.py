@@ -48,6 +48,12 @@ _PICTURE_SETTINGS = {
 
 def upgrade_record(content: _Json) -> _Json:
     """Returns the content of a run.json of formats 1 to 8 as today's format has it."""
+    content = _with_job_fields(content)
+    # Every adapter was LoRA, so the digest by which a run's branches know it does not say so.
+    return content | {"origin_settings": content.get("origin_settings", {}) | {"adapter": None}}
+
+
+def _with_job_fields(content: _Json) -> _Json:
     version: int = content["tunebook_format"]
     content = {_RENAMED.get(key, key): value for key, value in content.items()}
     if version < 8:  # these do not name their job
@@ -57,7 +63,8 @@ def upgrade_record(content: _Json) -> _Json:
         content |= {"family": family, "job": job}
     content |= {"optimizer_defaults": _OPTIMIZER_DEFAULTS, "may_narrow_on_cpu": False}
     content["phases"] = [
-        phase | {"settings": phase["asked"]} for phase in content.get("phases", ())
+        phase | {"settings": phase["asked"] | {"optimizer_args": None}}
+        for phase in content.get("phases", ())
     ]
     facts = content.get("facts", {})
     if content["job"] == "custom":

@@ -13,7 +13,9 @@ from pydantic import (
     BeforeValidator,
     Discriminator,
     Field,
+    StrictBool,
     Tag,
+    TypeAdapter,
     ValidationError,
     ValidationInfo,
     model_validator,
@@ -69,6 +71,49 @@ OPTIMIZER_DEFAULTS: Mapping[str, Any] = {
 }
 
 
+# The arguments of its own that each optimizer takes, with their types. Every other one either has a
+# setting, or keeps a state that no checkpoint holds.
+_OPTIMIZER_ARGS: Mapping[str, Mapping[str, Any]] = {
+    "adamw": {"eps": AboveZero},
+    "adamw8bit": {"eps": AboveZero},
+    "muon": {},
+    "adafactor": {
+        "eps": tuple[Amount, Amount],
+        "clip_threshold": AboveZero,
+        "decay_rate": Annotated[float, Field(lt=0)],
+        "beta1": _Fraction,
+        **dict.fromkeys(("scale_parameter", "relative_step", "warmup_init"), StrictBool),
+    },
+    "prodigy": {
+        **dict.fromkeys(("eps", "d0", "d_coef"), AboveZero),
+        "growth_rate": Annotated[float, Field(ge=1, allow_inf_nan=False)],
+        "beta3": _Fraction,
+        "slice_p": Positive,
+        **dict.fromkeys(("decouple", "use_bias_correction", "safeguard_warmup"), StrictBool),
+    },
+}
+STATE_ARGS = ("beta1", "slice_p", "d0")  # an optimizer's state is made for one value of each
+
+
+def optimizer_args_for(optimizer: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the arguments as their types. Raises ValueError for one that the optimizer lacks."""
+    known, found = _OPTIMIZER_ARGS[optimizer], {}
+    for key, value in sorted(given.items()):
+        if key in ("lr", "betas", "weight_decay"):
+            setting = "learning_rate" if key == "lr" else key
+            raise ValueError(f"optimizer_args: {key} is a setting of its own, {setting}")
+        if key not in known:
+            takes = ", ".join(known) or "none"
+            raise ValueError(f'optimizer_args: {optimizer} has no "{key:.50}"; it takes {takes}')
+        try:
+            found[key] = TypeAdapter(known[key]).validate_python(value)
+        except ValidationError as error:
+            raise ValueError(f"optimizer_args: {key}: {explain(error)}") from None
+    if found.get("warmup_init") and not found.get("relative_step"):
+        raise ValueError("optimizer_args: warmup_init needs relative_step = true")
+    return found
+
+
 def _address(value: Any, info: ValidationInfo) -> Any:
     if not isinstance(value, str | os.PathLike):
         return value
@@ -94,6 +139,7 @@ class TrainingConfig(Table):
     max_grad_norm: Branchable[Amount | Unset] = None
     optimizer: Branchable[_Optimizer | Unset] = None
     betas: Branchable[tuple[_Fraction, _Fraction] | Unset] = None
+    optimizer_args: Branchable[Params] = None
     ema_decay: Defining[_Fraction] = 0
 
     maximize: _Metric | None = None
@@ -124,6 +170,12 @@ class TrainingConfig(Table):
             raise ValueError("maximize and minimize both choose the best checkpoint; give one")
         if self.evaluate_every == 0 and (self.metric or self.patience):
             raise ValueError("maximize, minimize and patience need evaluate_every above 0")
+        return self
+
+    @model_validator(mode="after")
+    def _args_suit_the_optimizer(self) -> Self:
+        if self.optimizer and self.optimizer_args:
+            optimizer_args_for(self.optimizer, self.optimizer_args)
         return self
 
     @property
@@ -177,11 +229,27 @@ _Targets = Annotated[tuple[_Target, ...], BeforeValidator(one_or_many), Field(mi
 
 
 class LoraConfig(TrainingConfig):
-    """The settings of a job that can train LoRA layers."""
+    """The settings of a job that can train LoRA layers, or another kind of adapter."""
 
+    adapter: Shaping[Literal["lora", "dora", "lokr"] | Unset] = None
     rank: Shaping[Rank | Unset] = None
     alpha: Shaping[AboveZero | Unset] = None
     targets: Shaping[_Targets | None] = None
+    lokr_factor: Shaping[Annotated[Positive, Field(le=65_536)] | None] = None
+    lokr_full_rank: Shaping[bool | None] = None
+    lora_dropout: Defining[Annotated[_Fraction | None, AfterValidator(lambda p: p or None)]] = None
+
+    @model_validator(mode="after")
+    def _suits_the_adapter(self) -> Self:
+        if self.adapter not in (None, "lokr") and (self.lokr_factor or self.lokr_full_rank):
+            raise ValueError('lokr_factor and lokr_full_rank need adapter = "lokr"')
+        return self
+
+    @property
+    def torch_only(self) -> list[str]:
+        """The settings in use that MLX does not have."""
+        keys = [key for key in ("lora_dropout", "optimizer_args") if getattr(self, key)]
+        return keys if self.adapter in (None, "lora") else [f'adapter = "{self.adapter}"', *keys]
 
 
 AnyConfig = TypeVar("AnyConfig", bound=TrainingConfig)
@@ -224,6 +292,8 @@ def with_defaults(
     }
     if isinstance(config, LoraConfig) and not (config.alpha or unset.get("alpha")):
         unset["alpha"] = config.rank or unset.get("rank")
+    if isinstance(config, LoraConfig) and not config.adapter:
+        unset.setdefault("adapter", "lora")
     return revise(config, unset)
 
 
@@ -236,6 +306,13 @@ def optimizer_warnings(user_config: TrainingConfig, optimizer: str) -> list[str]
         found.append(
             "the second of betas has no effect: Muon has only a momentum, which is the first"
         )
+    if (user_config.optimizer_args or {}).get("relative_step"):
+        idle = ("learning_rate", "schedule", "warmup_steps")
+        found += [
+            f"{key} has no effect: with relative_step, Adafactor sets its own rate"
+            for key in idle
+            if getattr(user_config, key) not in (None, "constant", 0)
+        ]
     if rate and optimizer == "prodigy" and rate < 0.1:
         found.append(
             f"learning_rate = {rate:g} multiplies the rate that Prodigy finds, and 1 is usual"

@@ -1,57 +1,19 @@
-"""The kinds of adapter, which layers get one, and the weights that they start from. All of that is
-the same on every back end."""
+"""Which layers of a model get an adapter, and whether a stored one fits it. That is the same on
+every back end."""
 
 import math
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
-
-import numpy as np
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 from tunebook.errors import TunebookError, suggest
+from tunebook.training import kinds
 from tunebook.training.config import LoraConfig, Target
-from tunebook.training.streams import Floats, Purpose, position_of, stream
+from tunebook.training.kinds import LOKR, W1, W2, A
 from tunebook.training.task import Arrays, Shapes, State
 
-LORA = "lora"
-A, B = ".lora_A.weight", ".lora_B.weight"
 ALL_LINEAR = "all-linear"
 _RANGE = re.compile(r"(.+)\.(\d{1,4})-(\d{1,4})")
-
-
-@dataclass(frozen=True)
-class AdapterKind:
-    """What sets one kind of adapter apart, besides its layer on each back end. The functions take
-    and give the weights of one layer, in the order of `suffixes`."""
-
-    suffixes: tuple[str, ...]  # which follow a layer's name in the names of its weights
-    # (seed, the layer's name, the shape of its frozen weight, rank) -> weights that change nothing
-    initial_weights: Callable[[int, str, tuple[int, ...], int], Sequence[Floats]]
-    # (weights, alpha) -> what they add to the frozen weight, as (outputs, all else)
-    update: Callable[[Sequence[Floats], float], Floats]
-    # (weights) -> whether their shapes go together
-    shapes_fit: Callable[[Sequence[Floats]], bool]
-
-    def weight_names(self, layer: str) -> list[str]:
-        return [layer + suffix for suffix in self.suffixes]
-
-
-def _initial_factors(seed: int, layer: str, frozen: tuple[int, ...], rank: int) -> list[Floats]:
-    shape_a, shape_b = _shapes(frozen, rank)
-    return [initial_a(seed, layer, shape_a), np.zeros(shape_b, np.float32)]
-
-
-def _scaled_product(factors: Sequence[Floats], alpha: float) -> Floats:
-    down, up = (factor.reshape(len(factor), -1) for factor in factors)
-    return (up * np.float32(alpha / len(down))) @ down
-
-
-def _can_multiply(factors: Sequence[Floats]) -> bool:
-    down, up = factors
-    return min(down.ndim, up.ndim) >= 2 and min(down.size, up.size) > 0 and up[0].size == len(down)
-
-
-KINDS = {LORA: AdapterKind((A, B), _initial_factors, _scaled_product, _can_multiply)}
 
 
 def uncompiled(name: str) -> str:
@@ -59,19 +21,11 @@ def uncompiled(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
-def in_full(names: Iterable[str], layers: Collection[str], kind: str | None = LORA) -> list[str]:
-    """Returns the names of the trained weights that do not belong to these layers of an adapter."""
-    suffixes = KINDS[kind].suffixes if kind else ()
-    of_adapter = {layer + suffix for layer in layers for suffix in suffixes}
-    return [name for name in names if name not in of_adapter]
-
-
 def initial_state(
     layers: Shapes,
     config: LoraConfig,
     output_layers: Collection[str] = (),
     draws_by: Callable[[str], str] = uncompiled,
-    kind: str = LORA,
 ) -> State:
     """Returns an adapter that changes nothing yet. Of two targets for a layer, the last table
     counts. As in peft, "all-linear" leaves out convolutions and the `output_layers`."""
@@ -95,27 +49,50 @@ def initial_state(
             matched += found
         chosen |= {actual[layer]: (rank, alpha) for layer in matched}
     weights: Arrays = {}
-    for layer, (rank, _) in chosen.items():
-        values = KINDS[kind].initial_weights(config.seed, draws_by(layer), layers[layer], rank)
-        weights |= zip(KINDS[kind].weight_names(layer), values, strict=True)
-    return State(weights, alphas={layer: alpha for layer, (_, alpha) in chosen.items()}, kind=kind)
+    alphas = {}
+    for layer, (rank, alpha) in chosen.items():
+        if config.adapter == LOKR:
+            most = None if config.lokr_full_rank else rank
+            shapes = kinds.lokr_shapes(layers[layer], most, config.lokr_factor)
+        else:
+            shapes = kinds.lora_shapes(layers[layer], rank)
+        values = kinds.initial_weights(config.seed, draws_by(layer), shapes)
+        weights |= {layer + suffix: value for suffix, value in values.items()}
+        alphas[layer] = alpha * (kinds.rank_of(shapes) / rank)
+    return State(weights, alphas=alphas, kind=config.adapter)
 
 
 def fitted(weights: Arrays, layers: Shapes, name: str) -> Arrays:
     """Returns the weights of the adapter called `name`, which must be for this model."""
     result = {}
-    for layer in (key.removesuffix(A) for key in weights if key.endswith(A)):
+    for layer, suffix in map(kinds.split_name, weights):
+        if suffix not in (A, W1):
+            continue
         if layer not in layers:
             raise TunebookError(f"{name}: this model has no layer {layer}; is it for another?")
-        for end, shape in zip((A, B), _shapes(layers[layer], len(weights[layer + A])), strict=True):
-            weight = weights[layer + end]
+        stored = kinds.weights_of(weights, layer)
+        for end, shape in _shapes_for(layers[layer], stored).items():
             # Some tools store a 1×1 convolution as a linear layer, or the reverse.
-            if weight.shape[:2] != shape[:2] or weight.size != math.prod(shape):
+            if stored[end].shape[:2] != shape[:2] or stored[end].size != math.prod(shape):
                 raise TunebookError(
-                    f"{name}: is for another model; {layer}{end} is {weight.shape}, not {shape}"
+                    f"{name}: is for another model; {layer}{end} is {stored[end].shape}, "
+                    f"not {shape}"
                 )
-            result[layer + end] = weight.reshape(shape)
+            stored[end] = stored[end].reshape(shape)
+        result |= {layer + end: weight for end, weight in stored.items()}
     return result
+
+
+def _shapes_for(frozen: tuple[int, ...], stored: kinds.Layer) -> Shapes:
+    """Returns the shapes that a layer's factors must have, given its rank and any w1."""
+    if A in stored:
+        return kinds.lora_shapes(frozen, len(stored[A]))
+    rows, columns = (side / blocks for side, blocks in zip(frozen, stored[W1].shape, strict=False))
+    rest: tuple[Any, ...] = tuple(int(n) if n.is_integer() else n for n in (rows, columns))
+    if W2 in stored:
+        return {W2: (*rest, *frozen[2:])}
+    rank = len(stored[kinds.W2_B])
+    return {kinds.W2_A: (rest[0], rank), kinds.W2_B: (rank, rest[1] * math.prod(frozen[2:]))}
 
 
 def match_targets(layers: Collection[str], targets: Sequence[str]) -> list[str]:
@@ -156,17 +133,3 @@ def in_blocks(layers: Collection[str], blocks: Sequence[str], owner: str = "mode
         hint = f"this {owner} has {stack}.{had[0]}-{had[-1]}" if is_range else suggest(block, valid)
         raise TunebookError(f'LoRA block "{block}" does not exist; {hint}')
     return [layer for layer in layers if not starts[layer].isdisjoint(wanted)]
-
-
-def _shapes(frozen: tuple[int, ...], rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    return (rank, *frozen[1:]), (frozen[0], rank, *[1] * (len(frozen) - 2))
-
-
-def initial_a(seed: int, layer: str, shape: tuple[int, ...]) -> Floats:
-    """Draws A uniformly within 1/sqrt(fan-in), as peft does. B starts at zero.
-
-    The stream goes by the layer's name, so adding a target leaves the others as they were.
-    """
-    bound = 1 / math.sqrt(math.prod(shape[1:]))
-    values = stream(seed, Purpose.INITIAL_WEIGHTS, position_of(layer)).uniform(-bound, bound, shape)
-    return values.astype(np.float32)

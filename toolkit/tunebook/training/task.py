@@ -155,7 +155,7 @@ class State:
     # With `ema_decay`, `weights` is a moving average, and these are what the optimizer moves.
     unaveraged: Arrays = field(default_factory=dict)
     attributes: Arrays = field(default_factory=dict)  # beside those buffers, as JSON for each layer
-    # The adapter's kind, as a key of `lora.KINDS`, or None where the model's own weights train.
+    # The adapter's kind, as a key of `kinds.TITLES`, or None where the model's own weights train.
     kind: str | None = None
 
     def __post_init__(self) -> None:

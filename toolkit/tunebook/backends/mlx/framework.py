@@ -20,7 +20,7 @@ from tunebook.backends.mlx.layers import (
 )
 from tunebook.errors import TunebookError, warn
 from tunebook.training.config import TrainingConfig
-from tunebook.training.lora import LORA, A, B, in_full
+from tunebook.training.kinds import LORA, A, B, in_full
 from tunebook.training.task import State
 
 # The parts of the interface that other modules define.
@@ -102,7 +102,7 @@ class _Watched(Adapted):
 
 
 def attach(model: nn.Module, state: State) -> None:
-    names, weights = in_full(state.weights, state.alphas, state.kind), stored(model)
+    names, weights = in_full(state.weights, state.alphas), stored(model)
     if inside := [name for name in names if name.rpartition(".")[0] in state.alphas]:
         raise TunebookError(
             f"also_train: {inside[0]} is in a layer that gets LoRA, which on MLX stays frozen. "

@@ -14,7 +14,7 @@ from mlx.utils import tree_map, tree_unflatten
 from tunebook.backends import weights
 from tunebook.backends.mlx import tensors
 from tunebook.errors import TunebookError
-from tunebook.training.lora import A, B
+from tunebook.training.kinds import A, B
 from tunebook.training.task import Shapes, State
 
 

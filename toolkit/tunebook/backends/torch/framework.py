@@ -16,7 +16,8 @@ from tunebook.backends.torch import huggingface, lora, optimizers, tensors
 from tunebook.backends.torch.lora import Mergeable, refuse_lossy_merge
 from tunebook.errors import TunebookError
 from tunebook.training.config import TrainingConfig
-from tunebook.training.lora import LORA, A, B, in_full, uncompiled
+from tunebook.training.kinds import LORA, A, B, in_full
+from tunebook.training.lora import uncompiled
 from tunebook.training.task import State
 
 # The parts of the interface that other modules define.
@@ -128,9 +129,7 @@ def attach(model: nn.Module, state: State) -> None:
             f"{uncompiled(compiled[0])} was compiled by itself, so LoRA around it would never be "
             "called. Compile the module that holds it instead"
         )
-    weights = {
-        name: model.get_parameter(name) for name in in_full(state.weights, state.alphas, state.kind)
-    }
+    weights = {name: model.get_parameter(name) for name in in_full(state.weights, state.alphas)}
     first = [(weight, weight.detach().to("cpu", copy=True)) for weight in weights.values()]
     inner = lora.unwrapped(model)
     savers = {inner, *(part for part in inner.modules() if hasattr(type(part), "save_pretrained"))}

@@ -17,7 +17,8 @@ from tunebook.adapters.adapter import PEFT
 from tunebook.adapters.peft_format import MERGED, ORIGINAL, PREFIX, TIES
 from tunebook.backends.torch import lora
 from tunebook.errors import TunebookError
-from tunebook.training.lora import in_full, uncompiled
+from tunebook.training.kinds import in_full
+from tunebook.training.lora import uncompiled
 from tunebook.training.task import State
 
 # peft trains these, whether or not they are new, and its task classes load no adapter without them.
@@ -377,7 +378,7 @@ def _modules_to_save(model: nn.Module, state: State) -> list[str]:
     """Returns the layers that are trained in full, and of which peft can safely make a copy. It
     loads any other weight into the base model, which keeps a tied one tied. Its task classes copy
     a head as a whole, and fail if a part of it is listed too."""
-    trained = in_full(state.weights, state.alphas, state.kind)
+    trained = in_full(state.weights, state.alphas)
     exported = {*trained, *state.buffers}
     uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
     paths = {uncompiled(path) for path, _ in model.named_modules(remove_duplicate=False)}

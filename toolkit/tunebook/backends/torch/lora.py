@@ -10,7 +10,7 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from tunebook.backends.weights import refuse_weights_beside_adapter
 from tunebook.errors import TunebookError
-from tunebook.training.lora import A, B
+from tunebook.training.kinds import A, B
 from tunebook.training.task import Shapes, State
 
 
