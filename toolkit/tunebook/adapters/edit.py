@@ -103,19 +103,24 @@ def resize(adapter: Adapter, rank: int) -> tuple[Adapter, float]:
 def scale(adapter: Adapter, by: float = 1, blocks: Mapping[str, float] | None = None) -> Adapter:
     """Returns the adapter with every update multiplied by `by` and by its block's factor. Where
     blocks overlap, the later one counts. A factor of 0 mutes a block."""
+    factors = layer_factors(adapter, by, blocks)
+    ups = {k + B: adapter.weights[k + B] * np.float32(factor) for k, factor in factors.items()}
+    biases = {k: bias * np.float32(factors[k]) for k, bias in adapter.biases.items()}
+    return replace(
+        adapter, weights=adapter.weights | ups, biases=biases, name=_named(adapter, "scaled")
+    )
+
+
+def layer_factors(
+    adapter: Adapter, by: float = 1, blocks: Mapping[str, float] | None = None
+) -> dict[str, float]:
+    """Returns the number that `scale` multiplies each layer's update by."""
     if adapter.in_full:
         adapter.refuse_extras("which was trained in full, so it has no update to scale")
     by, factors = _factor(by), dict.fromkeys(adapter.alphas, 1.0)
     for block, factor in (blocks or {}).items():
         factors |= dict.fromkeys(in_blocks(factors, [block], "adapter"), _factor(factor))
-    ups = {
-        k + B: adapter.weights[k + B] * np.float32(by * block_factor)
-        for k, block_factor in factors.items()
-    }
-    biases = {k: bias * np.float32(by * factors[k]) for k, bias in adapter.biases.items()}
-    return replace(
-        adapter, weights=adapter.weights | ups, biases=biases, name=_named(adapter, "scaled")
-    )
+    return {layer: by * factor for layer, factor in factors.items()}
 
 
 def _factor(value: float) -> float:
