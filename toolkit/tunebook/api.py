@@ -170,8 +170,9 @@ def train(
         background: Whether to train in a process that outlives this one, and return at once.
         accept_changed_data: Whether to go on though the data is not what the run began with.
         progress: Whether to show a progress bar.
-        **settings: Any of `seed`, `rank`, `alpha`, `schedule`, `restarts`, `warmup_steps`,
-            `weight_decay`, `betas`, `ema_decay`, `max_grad_norm`, `checkpoint_every`,
+        **settings: Any of `seed`, `adapter`, `rank`, `alpha`, `lora_dropout`, `lokr_factor`,
+            `lokr_full_rank`, `schedule`, `restarts`, `warmup_steps`, `weight_decay`, `betas`,
+            `optimizer_args`, `ema_decay`, `max_grad_norm`, `checkpoint_every`,
             `keep_checkpoints`, `evaluate_every`, `preview_every`, `micro_batch_size`, `precision`,
             `compile`, `device`, `deterministic`, `workers` and `ray_address`.
     """

@@ -23,7 +23,7 @@ from tunebook.runs.job import AnyJob, OpenRun
 from tunebook.runs.reader import RunReader, as_run
 from tunebook.runs.record import Record, is_run
 from tunebook.training.config import Role, revise
-from tunebook.training.kinds import A, B
+from tunebook.training.kinds import split_name
 from tunebook.training.streams import Floats
 from tunebook.training.task import Data, DivergedError, Learner, Probe, State, Task
 from tunebook.values import MOST_QUEUED
@@ -165,8 +165,7 @@ def _fault_in_evaluation(data: Data, learner: Learner) -> Fault | None:
 def _by_layer(norms: Mapping[str, float]) -> dict[str, float]:
     layers = defaultdict(list)
     for name, norm in norms.items():
-        is_lora = name.endswith((A, B))
-        layers[name[: -len(A)] if is_lora else name.rpartition(".")[0] or name].append(norm)
+        layers[split_name(name)[0] or name].append(norm)
     return {name: math.hypot(*norms) for name, norms in layers.items()}
 
 

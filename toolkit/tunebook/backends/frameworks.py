@@ -23,13 +23,15 @@ Optimizer = Any
 class AdapterLayer(Protocol):
     """A layer that `Framework.attach` has put around one of the model's."""
 
+    dropout_rate: float  # of the adapter's input, which only torch's layers read
+
     @property
     def uses(self) -> set[str]:
         """Returns any of "called", "called without gradients" and, of its weight, "read"."""
 
     @property
     def up(self) -> Tensor:
-        """Returns LoRA's B, which is zero until the layer has learnt something."""
+        """Returns the factor, such as LoRA's B, that is zero until the layer has learnt something."""
 
 
 class Framework(Protocol):

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import filterfalse
 from pathlib import Path
 
+from tunebook.adapters.names import TEXT_ENCODER
 from tunebook.adapters.tensors import open_tensors
 from tunebook.errors import TunebookError
 from tunebook.training.kinds import in_full
@@ -43,9 +44,10 @@ def is_unused(name: str) -> bool:
 
 
 def is_quantized(name: str, shape: tuple[int, ...]) -> bool:
-    """Whether it is a linear layer in a block. Embeddings and the last layer are small, and
-    sensitive."""
-    return bool(_BLOCK.match(name)) and len(shape) == 2 and shape[1] % 32 == 0
+    """Whether it is a linear layer in a denoiser's block. Embeddings and the last layer are small,
+    and sensitive."""
+    is_in_block = _BLOCK.match(name) and not name.startswith(TEXT_ENCODER)
+    return bool(is_in_block) and len(shape) == 2 and shape[1] % 32 == 0
 
 
 def by_block(shapes: Shapes) -> list[list[str]]:

@@ -21,7 +21,7 @@ from tunebook.runs.job import OpenRun
 from tunebook.runs.reader import RunReader, Step
 from tunebook.text import downloaded
 from tunebook.training.config import revise
-from tunebook.training.kinds import A, B, in_full
+from tunebook.training.kinds import in_full, split_name
 from tunebook.training.lora import fitted, uncompiled
 from tunebook.training.task import Arrays, Data, State, Task
 
@@ -80,10 +80,8 @@ def load_into(model: Any, run: RunReader, step: Step, accept_changed_weights: bo
 
 def _name_among(paths: dict[str, str], key: str) -> str:
     """Returns a tensor's name in a model whose modules have these paths, by their plain names."""
-    plain = uncompiled(key)
-    ending = next((end[1:] for end in (A, B) if plain.endswith(end)), plain.rpartition(".")[2])
-    path = plain.removesuffix(ending).removesuffix(".")
-    return f"{paths.get(path, path)}.{ending}".removeprefix(".")
+    path, suffix = split_name(uncompiled(key))
+    return (paths.get(path, path) + suffix).removeprefix(".")
 
 
 def read_first(path: Path) -> Arrays:

@@ -151,7 +151,7 @@ def make_task(run: OpenRun[CustomRecord, UserCode]) -> tuple[CustomRecord, Task,
     steps = itertools.count(1)
 
     def build(state: State, device: Any, dtype: Any) -> Any:
-        model = _build(code.model, record.frozen_norms, state, device)
+        model = _build(code.model, record, state, device)
         if is_watched:
             code.end_watch()
             code.watches.append(partial(_note_moves, code, record, code.source(record.data)))
@@ -268,14 +268,17 @@ def _keep_first_values(model: Any, folder: Path, state: State) -> None:
             write_arrays(file, first)
 
 
-def _build(model: Any, frozen_norms: Sequence[str], state: State, device: Any) -> Any:
+def _build(model: Any, record: CustomRecord, state: State, device: Any) -> Any:
     framework = frameworks.of(model)
     framework.place(model, device)
     modules = dict(model.named_modules())
     if state.kind:
         framework.attach(model, state)
+    if rate := record.config.lora_dropout:
+        for layer in framework.adapted(model).values():
+            layer.dropout_rate = rate
     model.train()
-    for name in frozen_norms:
+    for name in record.frozen_norms:
         modules[name].eval()
     return model
 

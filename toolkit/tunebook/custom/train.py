@@ -133,6 +133,13 @@ def _config(
         raise TunebookError(
             "rank and alpha are for LoRA; name its layers in `targets`, or leave them out"
         )
+    for key in ("adapter", "lora_dropout", "lokr_factor", "lokr_full_rank"):
+        if getattr(config, key) and not config.targets:
+            raise TunebookError(f"{key} needs `targets`, which names the layers to adapt")
+    if config.optimizer_args and code.optimizer is not None:
+        raise TunebookError("optimizer_args is for a named optimizer; give them in your function")
+    if config.backend == "mlx" and config.torch_only:
+        raise TunebookError(f"{config.torch_only[0]} needs a torch model, and this one is MLX's")
     if config.also_train and not config.targets:
         raise TunebookError(
             "also_train adds to the LoRA layers in `targets`. Name those, or leave it out: then "

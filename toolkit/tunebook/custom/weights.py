@@ -10,7 +10,7 @@ from tunebook.backends import frameworks
 from tunebook.backends.frameworks import as_array
 from tunebook.custom.record import CustomConfig, Selection
 from tunebook.errors import TunebookError, counted, suggest
-from tunebook.training.kinds import A, B
+from tunebook.training.kinds import of_layers
 from tunebook.training.lora import initial_state, uncompiled
 from tunebook.training.task import State
 
@@ -85,7 +85,7 @@ def first_state(model: Any, config: CustomConfig, selection: Selection) -> State
             f"every layer in `targets`, such as {min(state.alphas)}, is trained in full, so none "
             "is left for LoRA. Name others, or leave `targets` out and freeze the rest yourself"
         )
-    factors = {layer + end: state.weights[layer + end] for layer in alphas for end in (A, B)}
+    factors = of_layers(state.weights, alphas)
     # An export merges these layers' updates, for which it needs their weights.
     merged = (f"{layer}.weight" for layer in framework.on_fast_path(model, alphas))
     for name in merged if selection.holds_merged_weights else ():

@@ -29,6 +29,14 @@ def with_trigger(text: str, trigger: str) -> str:
     return f"{trigger}, {text}" if text else trigger
 
 
+def without_trigger(text: str, trigger: str, word: str) -> str:
+    """Returns a caption with a class word in the trigger's place. "sks dog" gives just "dog"."""
+    repeat = rf"(?: {re.escape(word)}(?!{_LETTER}))?"
+    if not has_trigger(text, trigger):  # ai-toolkit finds one within a word too
+        return text.replace(trigger, word)
+    return re.sub(rf"(?<!{_LETTER}){re.escape(trigger)}(?!{_LETTER}){repeat}", lambda _: word, text)
+
+
 @lru_cache(maxsize=1 << 16)
 def tag_variants(
     text: str, seed: int, shuffle: bool, dropout: float, keep: int, count: int

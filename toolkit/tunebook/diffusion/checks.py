@@ -9,7 +9,7 @@ from tunebook.data.buckets import sample_view
 from tunebook.data.config import is_single_file
 from tunebook.data.folders import list_files
 from tunebook.data.samples import MAX_STRIP
-from tunebook.data.words import TRIGGER_PLACEHOLDER, fill_placeholder
+from tunebook.data.words import TRIGGER_PLACEHOLDER, fill_placeholder, without_trigger
 from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.family import Encoders, Family, has_controls
 from tunebook.diffusion.record import DiffusionRecord
@@ -18,6 +18,7 @@ from tunebook.training.task import Shapes, State
 
 _NEED_TEXT: tuple[str, ...] = ("class_prompt", "caption_dropout", "preview_prompts", "quantize")
 _NEED_TEXT += ("shuffle_tags", "tag_dropout", "allow_quantize", "offloaded_blocks")
+_NEED_TEXT += ("class_word", "negative_prompt", "text_encoder_learning_rate", "clip_skip")
 _NEED_VIDEO = ("frames", "buckets", "fps", "windows", "preview_bucket", "image_to_video")
 _MAX_CLIPS = 2_000_000_000  # pixels, in all the frames of one step's samples
 
@@ -29,6 +30,8 @@ def refuse_unsuited(
     model = record.user_config.model
     if config.backend not in family.denoisers:
         raise TunebookError(f'{model}: backend "mlx" does not train this family; use "torch"')
+    if config.backend == "mlx" and config.torch_only:
+        raise TunebookError(f'{config.torch_only[0]} needs backend = "torch"')
     if (config.backend, config.precision) == ("mlx", "float16"):
         raise TunebookError('MLX has no loss scaling for float16; set precision to "auto"')
     for key in _NEED_TEXT if encoders is None else ():
@@ -58,6 +61,7 @@ def refuse_unsuited(
             "applies only to a single file; leave it out, or correct that config"
         )
     _refuse_unsuited_controls(config, family)
+    _refuse_unsuited_for_text(config, family)
     if encoders and record.rules.refuses_unfilled_trigger and (places := _with_placeholder(record)):
         cure = "take it out" if config.trigger else "take it out, or set `trigger`"
         raise TunebookError(listed(f"these texts have [trigger] unfilled; {cure}:", places))
@@ -82,6 +86,29 @@ def _refuse_unread_captions(record: DiffusionRecord) -> None:
             "its file, or in a metadata.csv with `file_name` and `text`; or else set `prompt`:"
         )
         raise TunebookError(listed(heading, unread))
+
+
+def _refuse_unsuited_for_text(config: DiffusionConfig, family: Family) -> None:
+    clip, rate = getattr(family, "clip", None), config.text_encoder_learning_rate
+    if rate and not clip:
+        raise TunebookError(
+            f"{config.model}: has no CLIP encoder, the only kind that is trained, so "
+            "text_encoder_learning_rate does not apply"
+        )
+    if rate and config.optimizer == "prodigy" and rate != config.learning_rate:
+        raise TunebookError(
+            "Prodigy finds one rate for all weights, so text_encoder_learning_rate must equal "
+            f"learning_rate, which is {config.learning_rate:g}"
+        )
+    if config.class_word and not config.trigger:
+        raise TunebookError("class_word takes the place of `trigger` in each caption; set that too")
+    if config.class_word and config.class_word.strip() == config.trigger:
+        raise TunebookError('class_word is the trigger itself; give its class, such as "dog"')
+    if config.class_word and (config.class_prompt or config.class_data):
+        raise TunebookError(
+            "class_word and class pictures both keep the prior, by prior_weight; give class_word, "
+            "or else class_prompt or class_data"
+        )
 
 
 def _refuse_unsuited_controls(config: DiffusionConfig, family: Family) -> None:
@@ -144,14 +171,29 @@ def preview_prompts(record: DiffusionRecord) -> Sequence[str]:
     return [fill_placeholder(prompt, word) if word else prompt for prompt in prompts]
 
 
+def negative_prompt(config: DiffusionConfig) -> str:
+    text = config.negative_prompt or ""
+    return fill_placeholder(text, config.trigger) if config.trigger else text
+
+
+def with_class_word(text: str, config: DiffusionConfig) -> str:
+    """Returns the caption on which the prior is kept, or the text itself without `class_word`."""
+    if not config.class_word or not config.trigger:
+        return text
+    return without_trigger(text, config.trigger, config.class_word.strip())
+
+
 def needed_texts(record: DiffusionRecord) -> dict[str, str]:
     """Returns every text that the run needs, with where it comes from. "" means no caption."""
     config: DiffusionConfig = record.config
     found = {"": ""}
     for example in record.in_use + record.class_in_use:
         where = example.path if example.caption or not config.prompt else "prompt"
-        found |= {text: where for text in example.captions(config) if text not in found}
+        texts = example.captions(config)
+        texts += [with_class_word(text, config) for text in texts]
+        found |= {text: where for text in texts if text not in found}
     extra = dict.fromkeys(preview_prompts(record), "preview_prompts")
+    extra[negative_prompt(config)] = "negative_prompt"
     return extra | {config.class_prompt or "": "class_prompt"} | found
 
 
@@ -188,22 +230,30 @@ def caption_warnings(record: DiffusionRecord, encoders: Encoders) -> list[str]:
     return [listed(heading, lines) for heading, lines in found.items() if lines]
 
 
-def idle_settings(record: DiffusionRecord, is_guided: bool) -> dict[str, str]:
+def idle_settings(record: DiffusionRecord, family: Family) -> dict[str, str]:
     """Returns a warning, by its key, for each setting that another one, or the model, leaves
-    without effect. `is_guided` is whether the model draws with guidance."""
+    without effect."""
     given, config = record.user_config, record.config
-    has_prior = given.class_prompt or config.class_data
+    has_prior = given.class_prompt or config.class_data or given.class_word
+    # Z-Image's pipeline counts guidance from 0, and the others from 1.
+    is_unguided = (config.preview_guidance or 0) <= (0 if record.family == "z-image" else 1)
     causes = {
-        "guidance": not (is_guided and record.family == "flux")
-        and "only FLUX.1 dev is told a guidance while it trains",
-        "preview_guidance": not is_guided
+        "guidance": (family.takes_negative or not family.is_guided)
+        and "only a model like FLUX.1 dev is told a guidance while it trains",
+        "preview_guidance": not family.is_guided
         and (given.preview_guidance or 0) > 1
         and "this model draws without guidance",
+        "negative_prompt": (not family.takes_negative and "this model reads none")
+        or (is_unguided and "preview_guidance is too low for a second pass"),
+        **dict.fromkeys(
+            ("lokr_factor", "lokr_full_rank"),
+            given.start_from and not given.targets and "the layers of start_from keep their shapes",
+        ),
         "class_images": (
             config.class_data and f"the class pictures are those in {config.class_data}"
         )
         or (not given.class_prompt and "there is no class_prompt to draw"),
-        "prior_weight": not has_prior and "there is neither class_prompt nor class_data",
+        "prior_weight": not has_prior and "there is no class_prompt, class_data or class_word",
         "gradient_checkpointing": given.checkpointed_blocks is not None
         and "checkpointed_blocks takes its place",
         "epochs": record.steps_for(given) != config.steps and "steps takes its place",

@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from tunebook.data.config import DatasetConfig, OptionalModelName, OptionalPath
-from tunebook.training.config import Branchable, Defining, LoraConfig, Machine
+from tunebook.training.config import Branchable, Defining, LoraConfig, Machine, Role
 from tunebook.values import (
     MAX_CAPTION_BYTES,
     AboveZero,
@@ -28,7 +28,7 @@ class DiffusionConfig(DatasetConfig, LoraConfig):
 
     epochs: Annotated[AboveZero, Field(le=1_000_000)] | None = None
 
-    text_encoder_learning_rate: Branchable[AboveZero | None] = None
+    text_encoder_learning_rate: Annotated[Branchable[AboveZero | None], Role.SHAPING] = None
     clip_skip: Defining[Annotated[Positive, Field(le=32)] | None] = None
     class_word: Defining[Annotated[str, Field(pattern=r"\S")] | None] = None
 

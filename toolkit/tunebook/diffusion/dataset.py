@@ -16,7 +16,7 @@ from tunebook.data import buckets, images, samples
 from tunebook.data.buckets import View
 from tunebook.data.data_file import DataFile, Size
 from tunebook.data.examples import loss_weights, repeated
-from tunebook.diffusion.checks import needed_texts, preview_prompts
+from tunebook.diffusion.checks import needed_texts, preview_prompts, with_class_word
 from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.family import Encoders, Family, has_controls
 from tunebook.diffusion.inputs import (
@@ -30,12 +30,13 @@ from tunebook.diffusion.inputs import (
     input_path,
     user_class_pictures,
 )
+from tunebook.diffusion.loss import DROPOUT_SEED, OF_CLASS
 from tunebook.diffusion.noise import clean_and_noise, conditions, host_values, mix
 from tunebook.diffusion.record import DiffusionRecord
 from tunebook.errors import TunebookError, listed
 from tunebook.runs import cache
 from tunebook.runs.cache import Encoder
-from tunebook.training.streams import Draw, Purpose, fixed_draws, stream, training_draws
+from tunebook.training.streams import Draw, Purpose, fixed_draws, seed_of, stream, training_draws
 from tunebook.training.task import Arrays, Pixels, Track, untracked
 from tunebook.training.workers import ALONE, Workers
 
@@ -142,7 +143,7 @@ class Conditioning:
                     cache.fill({at: self.entries[at][1] for at in share}, encoder, track, label)
 
     def read(self, text: str, control: Control | None = None) -> Arrays:
-        found: Arrays = {}
+        found = dict(self._encoders.tokenize(text))
         for entry, maker in self._entries(text, control):
             self.entries.setdefault(entry, maker)
             found |= cache.read(entry, self.prepare)  # the cache may be emptied under the run
@@ -215,6 +216,7 @@ class PictureDataset:
             for index, view in self._all_views():
                 example = self._examples[index]
                 texts = example.captions(self._config)
+                texts += [with_class_word(text, self._config) for text in texts]
                 if self._config.caption_dropout:
                     texts = [*texts, ""]
                 self.conditioning.include(texts, self._control(example, view))
@@ -276,7 +278,15 @@ class PictureDataset:
         if (gamma := self._config.min_snr_gamma) and draws[0].purpose != Purpose.FIXED_NOISE:
             batch["weight"] = batch["weight"] * self._objective.min_snr_weights(levels, gamma)
         batch |= levels | {"noised": noised, "target": target}
-        return batch | host_values(batch) if self._config.backend == "torch" else batch
+        if self._config.backend != "torch":
+            return batch
+        if self._config.lora_dropout and draws[0].purpose != Purpose.FIXED_NOISE:
+            seeds = [seed_of(self._config.seed, Purpose.FORWARD, draw.position) for draw in draws]
+            batch[DROPOUT_SEED] = np.array(seeds, object)
+        if OF_CLASS + "text_mask" in batch:
+            of_class = batch | {"text_mask": batch[OF_CLASS + "text_mask"]}
+            batch[OF_CLASS + "text_length"] = host_values(of_class)["text_length"]
+        return batch | host_values(batch)
 
     def name(self, draw: Draw) -> str:
         index = draw.example
@@ -360,6 +370,10 @@ class PictureDataset:
         if self.conditioning:
             row |= self.conditioning.read(text, control)
             row |= conditions(config.guidance, size, original, corner, window)
+        if self.conditioning and config.class_word and draw.purpose != Purpose.FIXED_NOISE:
+            # A dropped caption is no reason to let go of the prior.
+            plain = with_class_word(example.captions(config)[max(number, 0)], config)
+            row |= {OF_CLASS + k: v for k, v in self.conditioning.read(plain, control).items()}
         return row
 
 

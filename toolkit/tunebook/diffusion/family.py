@@ -23,15 +23,26 @@ _Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
+class Registration:
+    """A family, and what is known of its models before any framework loads."""
+
+    load: Callable[["Pretrained"], "Family"]
+    # Those of the pipeline that have weights. None is its text encoders, its VAE and its denoiser.
+    parts: tuple[str, ...] | None = None
+    is_video: bool = False
+    overflows_float16: bool = False  # whether its activations pass that limit of 65,504
+    code: str | None = None  # a digest, for a family from outside the package
+
+
+@dataclass(frozen=True)
 class Pretrained:
     """A model whose files are on this machine."""
 
     folder: Path
     revision: str | None  # the commit, for a model from the hub
     fingerprint: str
-    module: str  # the name of its family's module in `families`
+    registration: Registration = field(repr=False)
     variants: dict[str, str]  # of each part's weights: "", "bf16" or "fp16"
-    is_video: bool = False
     remarks: tuple[str, ...] = ()  # how a single file was understood
     rules: Rules = field(default_factory=Rules)  # by which its run reads it
     # The cache's folders for a single file, each with the function that fills it.
@@ -40,6 +51,10 @@ class Pretrained:
     @property
     def index(self) -> dict[str, Any]:
         return hub.read_config(self.folder / INDEX)
+
+    @property
+    def is_video(self) -> bool:
+        return self.registration.is_video
 
     def weights(self, part: str) -> list[Path]:
         return hub.weight_files(self.folder / part, self.variants.get(part, ""))
@@ -67,7 +82,7 @@ class SampleRequest:
     guidance: float | None = None
     window: Window | None = None
     text: Arrays = field(default_factory=dict)  # the encoded prompt, with any control
-    blank: Arrays = field(default_factory=dict)  # the encoding of the empty prompt
+    blank: Arrays = field(default_factory=dict)  # the encoded negative prompt, by default empty
 
 
 @dataclass(frozen=True)
@@ -91,6 +106,7 @@ class Encoders:
     # (a control's bytes, the frames of its clip) -> `control`, and whatever else the model is told
     control: Encoder | None = None
     text_sees_control: bool = False  # then `text` takes a caption and the control's bytes
+    tokenize: Callable[[str], Arrays] = lambda text: {}  # for encoders that are in the model
 
 
 class Objective(Protocol):
@@ -139,6 +155,10 @@ class Family(Protocol):
     @property
     def is_guided(self) -> bool:
         """Whether a guidance changes what it draws."""
+
+    @property
+    def takes_negative(self) -> bool:
+        """Whether it guides by a second pass, which reads the negative prompt."""
 
     @property
     def trims_text(self) -> bool:

@@ -315,7 +315,9 @@ def class_pictures(record: DiffusionRecord, counts: Mapping[Size, int]) -> list[
     config: DiffusionConfig = record.config
     if not config.class_prompt or config.class_data:
         return []
-    drawing = record.defaults["preview_steps"], record.defaults["preview_guidance"]
+    drawing: tuple[Any, ...] = record.defaults["preview_steps"], record.defaults["preview_guidance"]
+    # Only those with a value, so that a stored run's pictures keep their names.
+    drawing += tuple(filter(None, (config.clip_skip, record.family_code)))
     # Not in the name: a run that moves to another machine keeps the pictures that it has.
     maker = f"{config.backend} {config.device} {config.precision} {config.quantize}"
     pictures, total, passed = [], sum(counts.values()), 0

@@ -51,7 +51,20 @@ def describe(
         config = revise(config, {"steps": steps})
     record = replace(earlier, user_config=config)
     record = describe_folder(record, earlier, resume, _media(config, earlier), _fingerprint)
-    return replace(record, findings=(*record.findings, *_overruled_changes(earlier, record)))
+    record = replace(record, findings=(*record.findings, *_overruled_changes(earlier, record)))
+    saved = checkpoint.record if checkpoint else earlier
+    return _with_family_code(record, saved) if isinstance(saved, DiffusionRecord) else record
+
+
+def _with_family_code(record: DiffusionRecord, saved: DiffusionRecord) -> DiffusionRecord:
+    """Returns the record with a finding if its family has been edited since `saved`."""
+    if not saved.has_begun:
+        return record
+    code, findings = models.family_code(record), record.findings
+    if models.is_other_code(saved.family_code, code):
+        text = f"the code of the family {saved.family} is not what it was"
+        findings += (Difference(Part.CODE, "family", text),)
+    return replace(record, family_code=code, code_changes=saved.code_changes, findings=findings)
 
 
 def _overruled_changes(earlier: DiffusionRecord, record: DiffusionRecord) -> Iterator[Difference]:
@@ -104,6 +117,11 @@ def _reopen(
     run: OpenRun[DiffusionRecord, None], given: Mapping[str, Any], plan: Planner[DiffusionRecord]
 ) -> Iterator[_Run]:
     record, old = reopen_folder(run, given, plan, _fingerprint), run.record
+    if models.is_other_code(old.family_code, models.family_code(record)):
+        raise TunebookError(
+            f"{old.config.out}: was trained by other code of the family {old.family}, so its steps "
+            "cannot be computed again; undo the edit, or train a new run"
+        )
     if not all(example.size for example in old.in_use):  # so its files must be measured
         measured = describe(examples.relocate(old), Resume(), old, None)
         if changes := texts(differences(old, measured), Part.DATA):

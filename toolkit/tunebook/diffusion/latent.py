@@ -64,6 +64,20 @@ class TextEncoderSpec:
     # For an encoder that reads a whole text with its control: `encode` then takes the pair.
     processor: Callable[[Path], Any] | None = None
     version: int = 1  # raised when the same weights and text come to give another encoding
+    # What a run adds: see `text_encoders`. `variant` names all that changes an encoding.
+    variant: tuple[str, ...] = ()
+    prepare: Callable[[Any], None] = lambda pipeline: None
+    tokenize: Callable[[str], Arrays] = lambda text: {}
+
+
+@dataclass(frozen=True)
+class Clip:
+    """A family's CLIP encoders, which a run may train, or read at another layer."""
+
+    parts: tuple[str, ...]
+    # (the encoders, their tokens, skip) -> the entries of the encoding that come from them
+    encode: Callable[[Sequence[Any], Sequence[torch.Tensor], int], Mapping[str, torch.Tensor]]
+    skip: int = 0  # the layer that is read, of which 1 is the last; 0 where there is no choice
 
 
 def text_encoder_identity(source: Pretrained, spec: TextEncoderSpec, precision: str) -> str:
@@ -74,7 +88,14 @@ def text_encoder_identity(source: Pretrained, spec: TextEncoderSpec, precision: 
         prints += [parts.fingerprint(source, "processor"), source.index["_class_name"]]
     if spec.version > 1:
         prints.append(f"version {spec.version}")
+    prints += [*spec.variant, *_outside_code(source)]
     return repr((prints, _prompt_options(folder), spec.shapes, precision))
+
+
+def _outside_code(source: Pretrained) -> list[str]:
+    """Returns what makes an edit to a user's family miss the cache."""
+    code = source.registration.code
+    return [code, source.index["_class_name"]] if code else []
 
 
 def encode_texts(
@@ -90,11 +111,12 @@ def encode_texts(
         cure = 'resume with precision = "bfloat16"'
     with advising(device, "text encoder", cure):
         pipeline = source.read(_text_pipeline, source, spec, device, dtype)
+        spec.prepare(pipeline)
     try:
         for text in texts:
             with torch.no_grad(), repeatable(device), advising(device, "text encoder", cure):
                 encoded = spec.encode(pipeline, text)
-            yield {name: value[0].float().cpu().numpy() for name, value in encoded.items()}
+            yield {name: value[0].detach().float().cpu().numpy() for name, value in encoded.items()}
     finally:
         del pipeline
         release()
@@ -158,16 +180,24 @@ def encode_pixels(
         for pixels in pictures:
             with torch.no_grad(), repeatable(device), advising(device, "VAE", _SMALLER):
                 values = from_pixels(pixels[None])
-                is_still = _is_video_vae(vae) and pixels.ndim == 3
+                is_still = is_video_vae(vae) and pixels.ndim == 3
                 picture = torch.from_numpy(values[:, :, None] if is_still else values).to(device)
-                posterior = vae.encode(picture).latent_dist
-            centre, spread = _statistics(vae, posterior.mean)
-            mean, log_variance = (posterior.mean - centre) / spread, posterior.logvar
-            found = {"mean": mean, "log_variance": log_variance - 2 * spread.log()}
+                mean, log_variance = moments(vae, picture)
+            centre, spread = _statistics(vae, mean)
+            found = {"mean": (mean - centre) / spread}
+            if log_variance is not None:
+                found["log_variance"] = log_variance - 2 * spread.log()
             yield {name: _to_numpy(moment[0], source) for name, moment in found.items()}
     finally:
         del vae
         release()
+
+
+def moments(vae: Any, picture: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Returns a latent's mean and log-variance. An autoencoder such as Sana's has no variance."""
+    output = vae.encode(picture)
+    posterior = getattr(output, "latent_dist", None)
+    return (output[0], None) if posterior is None else (posterior.mean, posterior.logvar)
 
 
 def decode_latents(
@@ -179,7 +209,7 @@ def decode_latents(
     try:
         for latent in (latent.to(device) for latent in latents):
             empty_caches()  # the denoiser's spare buffers
-            latent = latent[:, :, None] if _is_video_vae(vae) and latent.ndim == 4 else latent
+            latent = latent[:, :, None] if is_video_vae(vae) and latent.ndim == 4 else latent
             centre, spread = _statistics(vae, latent)
             # Later LTX-Video decoders take a timestep, and some add noise of their own.
             timestep = [latent.new_zeros(1)] if vae.config.get("timestep_conditioning") else []
@@ -218,20 +248,20 @@ def _to_numpy(values: torch.Tensor, source: Pretrained) -> Floats:
     return (values if source.is_video or values.ndim == 3 else values[:, 0]).cpu().numpy()
 
 
-def _is_video_vae(vae: Any) -> bool:
-    return hasattr(vae, "tile_sample_stride_height")
+def is_video_vae(vae: Any) -> bool:
+    return any(isinstance(layer, torch.nn.Conv3d) for layer in vae.modules())
 
 
 def _statistics(vae: Any, latent: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns the shift and the divisor that normalise the VAE's raw latent."""
-    if _is_video_vae(vae):
-        # By channel. Wan has them in its config, and LTX-Video among its weights.
-        held = vae.config if "latents_mean" in vae.config else dict(vae.named_buffers())
+    # By channel. Wan has them in its config, and LTX-Video among its weights.
+    held = vae.config if vae.config.get("latents_mean") else dict(vae.named_buffers())
+    if "latents_mean" in held:
         centre, spread = (torch.as_tensor(held[f"latents_{k}"]).to(latent) for k in ("mean", "std"))
-        scale = vae.config.get("scaling_factor", 1)
-        return centre.view(-1, 1, 1, 1), spread.view(-1, 1, 1, 1) / scale
+        scale, shape = vae.config.get("scaling_factor", 1), (-1, *[1] * (latent.ndim - 2))
+        return centre.view(shape), spread.view(shape) / scale
     if not hasattr(vae, "bn"):
-        shift, scale = vae.config.shift_factor or 0, vae.config.scaling_factor
+        shift, scale = vae.config.get("shift_factor") or 0, vae.config.scaling_factor
         return latent.new_tensor(shift), latent.new_tensor(1 / scale)
     # FLUX.2 has a statistic for each channel at each place in a 2×2 patch.
     patches = latent.shape[2] // 2, latent.shape[3] // 2
@@ -240,7 +270,7 @@ def _statistics(vae: Any, latent: torch.Tensor) -> tuple[torch.Tensor, torch.Ten
 
 
 # The usual starting point for DreamBooth LoRA. None of these was tuned on real weights.
-DEFAULTS = {
+_DEFAULTS = {
     "steps": 1000,
     "batch_size": 1,
     "learning_rate": 1e-4,
@@ -255,7 +285,7 @@ DEFAULTS = {
     "preview_count": 2,
     "gradient_checkpointing": True,
 }
-VIDEO_DEFAULTS = DEFAULTS | {
+_VIDEO_DEFAULTS = _DEFAULTS | {
     "targets": ["to_q", "to_k", "to_v", "to_out.0"],
     "windows": 4,
     "preview_count": 1,
@@ -313,30 +343,64 @@ class ControlEncoder:
     parts: tuple[str, ...] = ("vae",)  # that `encode` reads
 
 
+_InitSampler = Callable[[int, tuple[int, ...], torch.Generator], tuple[Any, torch.Tensor]]
+_Guide = Callable[[torch.Tensor, Callable[[], torch.Tensor], float], torch.Tensor]
+
+
+def init_sampler(
+    folder: Path,
+    corrections: Mapping[str, Any],
+    steps: int,
+    shape: tuple[int, ...],
+    generator: torch.Generator,
+) -> tuple[Any, torch.Tensor]:
+    """Returns the model's own scheduler, with these corrections to its config, and its noise."""
+    saved = parts.config(folder, "scheduler")
+    scheduler = parts.scheduler(folder, **{k: v for k, v in corrections.items() if k in saved})
+    scheduler.set_timesteps(steps)
+    noise = torch.randn(shape, generator=generator)
+    return scheduler, noise * getattr(scheduler, "init_noise_sigma", 1)
+
+
 @dataclass(frozen=True)
 class TextToImage:
     """The `Family` of a latent diffusion model that draws pictures or clips from text."""
 
     name: str
     source: Pretrained
-    denoiser: str  # the part that gets the adapter
-    defaults: Mapping[str, Any]
+    defaults: Mapping[str, Any]  # config values. Those that it lacks are the usual ones
     latents: Latents
-    patch: int  # latents to a token's side
     objective: Objective
     text_encoder: TextEncoderSpec
     predict: Callable[[Any, Mapping[str, torch.Tensor]], torch.Tensor]
-    # (steps, a latent's shape, generator) -> a scheduler that is ready to step, and the first noise
-    init_sampler: Callable[[int, tuple[int, ...], torch.Generator], tuple[Any, torch.Tensor]]
-    # (the prediction, a second pass with no prompt, guidance) -> what is followed
-    guide: Callable[[torch.Tensor, Callable[[], torch.Tensor], float], torch.Tensor] | None
+    patch: int = 1  # latents to a token's side
+    # (steps, a latent's shape, generator) -> a scheduler that is ready to step, and the noise.
+    # None is the model's own scheduler, and Gaussian noise.
+    init_sampler: _InitSampler | None = None
+    # (the prediction, a second pass with the negative prompt, guidance) -> what is followed
+    guide: _Guide | None = classifier_free
+    clip: Clip | None = None
     control_encoder: ControlEncoder = ControlEncoder("never")
     mlx: Callable[[], Denoiser] | None = None
-    init_buffers: Callable[[Any], None] = lambda model: None  # makes what no weights file holds
     trims_text: bool = False
     has_experts: bool = False  # then a second denoiser is the first one's SECOND_EXPERT
     # (a sample's last latent, what it was conditioned on) -> the latent to decode
     postprocess_latent: Callable[[torch.Tensor, Arrays], torch.Tensor] = lambda latent, _: latent
+    live_parts: tuple[str, ...] = ()  # the text encoders that a run has put in the denoiser
+
+    def __post_init__(self) -> None:
+        usual = _VIDEO_DEFAULTS if self.frame_step else _DEFAULTS
+        defaults = {**usual, "resolution": self.latents.resolution, **self.defaults}
+        object.__setattr__(self, "defaults", defaults)
+
+    @property
+    def denoiser(self) -> str:
+        """The part of the pipeline that gets the adapter."""
+        return "unet" if "unet" in self.source.index else "transformer"
+
+    @property
+    def takes_negative(self) -> bool:
+        return self.guide is not None
 
     @property
     def control(self) -> ControlUse:
@@ -367,7 +431,8 @@ class TextToImage:
         return {name: partial(reading_source, make) for name, make in makers.items()}
 
     def skeleton(self) -> Any:
-        return self.source.read(self._joined, partial(parts.skeleton, self.source.folder))
+        make = partial(parts.skeleton, self.source.folder)
+        return self.source.read(self._joined, make, make)
 
     def build(
         self, config: DiffusionConfig, state: State, device: torch.device, dtype: torch.dtype
@@ -382,17 +447,21 @@ class TextToImage:
             part_offloaded = {
                 name.removeprefix(start) for name in offloaded if name.startswith(start)
             }
-            empty, files = parts.skeleton(self.source.folder, part), self.source.weights(part)
-            model = frozen.load(empty, files, device, dtype, config.quantize, shard, part_offloaded)
-            self.init_buffers(model)
-            return model
+            empty = parts.skeleton(self.source.folder, part, with_buffers=True)
+            files = self.source.weights(part)
+            return frozen.load(empty, files, device, dtype, config.quantize, shard, part_offloaded)
 
-        return with_adapter(self._joined(loaded), config, state, device)
+        def encoder(part: str) -> Any:
+            return parts.load(self.source, part, device, dtype).to(device)
 
-    def _joined(self, make: Callable[[str], Any]) -> Any:
+        return with_adapter(self._joined(loaded, encoder), config, state, device)
+
+    def _joined(self, make: Callable[[str], Any], make_encoder: Callable[[str], Any]) -> Any:
         model = make(self.denoiser)
         if self.has_experts:
             model.add_module(SECOND_EXPERT, make(SECOND_EXPERT))
+        for part in self.live_parts:
+            model.add_module(part, parts.named_as_in_files(make_encoder(part)).eval())
         return model
 
     def encoders(self, config: DiffusionConfig) -> Encoders:
@@ -408,6 +477,7 @@ class TextToImage:
         control = None
         if control_encoder.use != "never":
             prints = [parts.fingerprint(source, part) for part in control_encoder.parts]
+            prints += _outside_code(source)
             identity = repr((prints, control_encoder.shapes((1, 1, 1, 1))))
             control = Encoder(identity, partial(control_encoder.encode, source, device))
         return Encoders(
@@ -421,16 +491,17 @@ class TextToImage:
             lost_words=partial(source.read, lost_words, source.folder, self.text_encoder),
             control=control,
             text_sees_control=bool(self.text_encoder.processor),
+            tokenize=self.text_encoder.tokenize,
         )
 
     def sample(
         self, predict: Predict, requests: Iterable[SampleRequest], config: DiffusionConfig
     ) -> Iterator[Floats]:
-        groups = (self._denoise(predict, some) for some in _alike(requests, predict.at_once))
+        groups = (self.denoise(predict, some) for some in _alike(requests, predict.at_once))
         latents = itertools.chain.from_iterable(groups)
         return decode_latents(self.source, choose_device(config.device), latents)
 
-    def _denoise(self, predict: Predict, requests: Sequence[SampleRequest]) -> list[torch.Tensor]:
+    def denoise(self, predict: Predict, requests: Sequence[SampleRequest]) -> list[torch.Tensor]:
         """Denoises as the stock pipeline does with a seeded CPU generator, on either back end. The
         requests share each pass of the model, and all stays on the device."""
         first, count, device = requests[0], len(requests), predict.device
@@ -439,8 +510,9 @@ class TextToImage:
         shape = (1, *self.latents.shape(first.size, first.window))
         generators = [torch.Generator().manual_seed(request.seed) for request in requests]
         # A scheduler remembers its sample's earlier steps, so each has its own.
+        begin = self.init_sampler or partial(init_sampler, self.source.folder, {})
         schedulers, latents = zip(
-            *(self.source.read(self.init_sampler, first.steps, shape, g) for g in generators),
+            *(self.source.read(begin, first.steps, shape, g) for g in generators),
             strict=True,
         )
         latent, timesteps = torch.cat(latents).to(device), schedulers[0].timesteps

@@ -26,7 +26,7 @@ from tunebook.data.buckets import View, sample_view
 from tunebook.diffusion import parts
 from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.family import Family, checkpointed, has_controls
-from tunebook.diffusion.latent import TextToImage
+from tunebook.diffusion.latent import TextToImage, is_video_vae, moments
 from tunebook.diffusion.noise import host_values
 from tunebook.text import ordinary
 from tunebook.training.task import State
@@ -67,6 +67,7 @@ def working_bytes(
     shapes |= {"geometry": (6,), "noised": input_shape(family, view)}
     if isinstance(family, TextToImage):
         shapes |= family.text_encoder.shapes
+        shapes |= {name: ids.shape for name, ids in family.text_encoder.tokenize("").items()}
         shapes |= family.control_encoder.shapes(shapes["noised"]) if has_control else {}
     batch: dict[str, Any] = {
         k: torch.empty(1, *s, dtype=model.dtype, device="meta") for k, s in shapes.items()
@@ -177,7 +178,8 @@ class Footprint:
         lora.attach(model, state)
         matrix, has_control = _attention_dtype(config, dtype), has_controls(family, config)
         working = working_bytes(family, _cast(model, dtype), view, matrix, has_control)
-        working = [int(_overhead(config, dtype) * size) for size in working]
+        passes = 2 if config.class_word else 1  # whose activations are kept together
+        working = [int(passes * _overhead(config, dtype) * size) for size in working]
         if latent is None:
             return cls(view.bucket, {}, *held, working, None)
 
@@ -313,9 +315,9 @@ def _encode(vae: Any, view: View) -> Any:
     shape: tuple[int, ...] = view.size[::-1]
     if view.window:  # one tile at a time
         shape = view.window.frames, *(min(side, vae.tile_sample_min_height) for side in shape)
-    elif hasattr(vae, "temperal_downsample"):  # a video VAE, for pictures
+    elif is_video_vae(vae):  # for pictures
         shape = 1, *shape
-    return vae.encode(torch.empty(1, 3, *shape, device="meta")).latent_dist.mean
+    return moments(vae, torch.empty(1, 3, *shape, device="meta"))[0]
 
 
 def _largest(model: Any, run: Callable[[], object]) -> int:

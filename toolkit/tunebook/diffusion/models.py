@@ -1,8 +1,8 @@
 """Model families, recognised from a model's own files. Importing this loads no framework."""
 
-import importlib
 import json
 import os
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
@@ -14,8 +14,9 @@ from tunebook.adapters.names import SECOND_EXPERT
 from tunebook.backends import import_bitsandbytes
 from tunebook.data.config import is_single_file
 from tunebook.data.record import Rules
+from tunebook.diffusion import registry
 from tunebook.diffusion.config import DiffusionConfig
-from tunebook.diffusion.family import INDEX, Family, Pretrained
+from tunebook.diffusion.family import INDEX, Family, Pretrained, Registration
 from tunebook.diffusion.record import DiffusionRecord
 from tunebook.errors import TunebookError, amount, require
 from tunebook.text import read_file
@@ -30,45 +31,23 @@ _DDPM = (*_UNET, *(f"unet/{name}" for name in _UNET), "scheduler_config.json", "
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "spiece.model")
 
 _PROCESSORS = ("processor", "image_processor")
-_USUAL = ("text_encoder", "vae", "transformer")
-_TWO_ENCODERS = ("text_encoder", "text_encoder_2", "vae")
-# Pipeline class: the family's module, and its parts that have weights.
-_FAMILIES = {
-    "DDPMPipeline": ("ddpm", ()),
-    "DDIMPipeline": ("ddpm", ()),
-    "StableDiffusionPipeline": ("sd", ("text_encoder", "vae", "unet")),
-    "StableDiffusionXLPipeline": ("sdxl", (*_TWO_ENCODERS, "unet")),
-    "FluxPipeline": ("flux", (*_TWO_ENCODERS, "transformer")),
-    "FluxKontextPipeline": ("flux", (*_TWO_ENCODERS, "transformer")),
-    "Flux2KleinPipeline": ("flux2", _USUAL),
-    "ZImagePipeline": ("z_image", _USUAL),
-    "QwenImagePipeline": ("qwen_image", _USUAL),
-    "QwenImageEditPipeline": ("qwen_image", _USUAL),
-    "QwenImageEditPlusPipeline": ("qwen_image", _USUAL),
-    "LTXPipeline": ("ltx", _USUAL),
-    "WanPipeline": ("wan", _USUAL),
-    "WanImageToVideoPipeline": ("wan", (*_USUAL, "image_encoder")),
-}
-_VIDEO = ("ltx", "wan")
+_WITH_WEIGHTS = re.compile(r"text_encoder(_\d)?|vae|unet|transformer")
 _OPTIONAL = ("image_encoder",)  # a model has these only if its index names a class
-_OVERFLOW_FLOAT16 = ("qwen_image", "z_image")  # their activations pass its limit of 65,504
 
 
 def load_family(pretrained: Pretrained) -> Family:
-    """Imports the module of a model's family, and returns what its `load` makes of the model."""
-    if pretrained.module != "ddpm":
+    """Returns what the `load` of a model's family makes of the model."""
+    if pretrained.registration.parts != ():
         require("torch", "A text-to-image model", "transformers")
     import_bitsandbytes()
-    module = importlib.import_module(f"tunebook.diffusion.families.{pretrained.module}")
-    family: Family = pretrained.read(module.load, pretrained)
-    return family
+    return pretrained.read(pretrained.registration.load, pretrained)
 
 
-def safe_precision(config: DiffusionConfig, module: str) -> str:
+def safe_precision(config: DiffusionConfig, registration: Registration) -> str:
     """Returns the config's precision, or "float32" where "auto" would overflow in this family."""
     from tunebook.backends.torch.device import choose_device, choose_precision
 
-    if config.precision != "auto" or module not in _OVERFLOW_FLOAT16:
+    if config.precision != "auto" or not registration.overflows_float16:
         return config.precision
     is_float16 = choose_precision("auto", choose_device(config.device)) == "float16"
     return "float32" if is_float16 else "auto"
@@ -114,7 +93,7 @@ def locate(
     *,
     weights: bool = True,
     without: Collection[str] = (),
-    precision: Callable[[str], str] = lambda module: "float32",
+    precision: Callable[[Registration], str] = lambda registration: "float32",
     report: Callable[[str, int, int], None] = lambda *_: None,
 ) -> Pretrained:
     """Finds a model by folder or hub name, and downloads only what its family reads.
@@ -123,9 +102,9 @@ def locate(
     download takes the form that suits the run's `precision` for that family, and is told to
     `report` part by part. The weights of the parts `without` are not needed.
     """
-    folder, revision, module, parts = _recognise(model, revision)
+    folder, revision, registration, parts = _recognise(model, revision)
     if not parts:
-        return _locate_ddpm(model, revision, folder, weights)
+        return _locate_ddpm(model, revision, folder, registration, weights)
     configs = ["scheduler/scheduler_config.json", *(f"{part}/config.json" for part in parts)]
     tokenizers = [part.replace("text_encoder", "tokenizer") for part in parts if "text" in part]
     needed = [[name] for name in configs]
@@ -142,11 +121,11 @@ def locate(
     for part in (part for part in parts if weights and part not in without):
         wanted = (variants or {}).get(part)
         found[part] = _fetch_weights(
-            model, revision, folder / part, wanted, partial(precision, module), report
+            model, revision, folder / part, wanted, partial(precision, registration), report
         )
         essential += hub.weight_patterns(part, found[part])
     fingerprint = hub.fingerprint(hub.matches(folder, essential))
-    return Pretrained(folder, revision, fingerprint, module, found, is_video=module in _VIDEO)
+    return Pretrained(folder, revision, fingerprint, registration, found)
 
 
 def lacks_weights(record: DiffusionRecord) -> bool:
@@ -162,10 +141,25 @@ def lacks_weights(record: DiffusionRecord) -> bool:
 def is_video(config: DiffusionConfig) -> bool:
     """Returns whether the model trains on clips. This downloads no more than its index."""
     if not is_single_file(config.model):
-        return _recognise(config.model, None)[2] in _VIDEO
+        return _recognise(config.model, None)[2].is_video
     if config.pipeline:
-        return _recognise(config.pipeline, None)[2] in _VIDEO
+        return _recognise(config.pipeline, None)[2].is_video
     return _single_file(config.model, None).is_video
+
+
+def family_code(record: DiffusionRecord) -> str | None:
+    """Returns the digest of the code that would now train a run, or None if that is ours."""
+    if not record.family_code and not registry.from_outside():
+        return None
+    model, _ = _published(record.user_config, record.rules.guesses_single_file)
+    return _recognise(model, record.model_revision)[2].code
+
+
+def is_other_code(then: str | None, now: str | None) -> bool:
+    """Digests begin with the Python that made them, and those of two cannot be compared."""
+    if then and now and then.split()[0] != now.split()[0]:
+        return False
+    return then != now
 
 
 def lost_words(model: str, texts: list[str]) -> dict[str, str]:
@@ -180,35 +174,47 @@ def lost_words(model: str, texts: list[str]) -> dict[str, str]:
     return latent.lost_words(found.folder, spec, texts)
 
 
-def _recognise(model: str, revision: str | None) -> tuple[Path, str | None, str, tuple[str, ...]]:
+def _recognise(
+    model: str, revision: str | None
+) -> tuple[Path, str | None, Registration, tuple[str, ...]]:
     folder, revision = hub.fetch(model, revision, [INDEX], lambda at: (at / INDEX).exists())
     try:
         index = json.loads(read_file(folder / INDEX, _MAX_INDEX_BYTES))
-        module, parts = _FAMILIES.get(index["_class_name"], ("", ()))
+        pipeline = str(index["_class_name"])
     except (ValueError, KeyError, TypeError, RecursionError):
         raise TunebookError(
             f"{model}: has no readable {INDEX}; give a diffusers pipeline, by folder or hub name. "
             "A T5 model needs a folder of MIDI files"
         ) from None
-    if not module:
-        known = ", ".join(_FAMILIES)
-        raise TunebookError(f"{model}: is a {index['_class_name']}; Tunebook trains {known}")
+    if not (registration := registry.find(pipeline)):
+        raise TunebookError(
+            f"{model}: is a {pipeline:.100}; Tunebook trains {', '.join(registry.pipelines())}. "
+            "For any other, install its family or run the cell that has it; see tunebook.families"
+        )
+    parts = registration.parts
+    if parts is None:
+        parts = tuple(part for part in index if _WITH_WEIGHTS.fullmatch(part) and _has(index, part))
+        if "vae" not in parts:
+            raise TunebookError(f"{model}: has no VAE, which a family from outside needs")
     if index.get("boundary_ratio") is not None:
         parts = (*parts, SECOND_EXPERT)
-    return folder, revision, module, tuple(p for p in parts if p not in _OPTIONAL or _has(index, p))
+    parts = tuple(part for part in parts if part not in _OPTIONAL or _has(index, part))
+    return folder, revision, registration, parts
 
 
 def _has(index: Mapping[str, Any], part: str) -> bool:
     return isinstance(index.get(part), list) and any(index[part])
 
 
-def _locate_ddpm(model: str, revision: str | None, folder: Path, weights: bool) -> Pretrained:
+def _locate_ddpm(
+    model: str, revision: str | None, folder: Path, registration: Registration, weights: bool
+) -> Pretrained:
     patterns = [name for name in _DDPM if weights or name.endswith(".json")]
     needed = [["scheduler_config.json", "scheduler/*.json"]]
     needed += [[name, f"unet/{name}"] for name in _UNET if name in patterns]
     hub.fetch(model, revision, patterns, hub.has_one_of_each(needed))
     read = hub.matches(folder, patterns, hidden=True)  # as stored runs count them
-    return Pretrained(folder, revision, hub.fingerprint(read), "ddpm", {})
+    return Pretrained(folder, revision, hub.fingerprint(read), registration, {})
 
 
 def _on_disk(part: Path, wanted: str | None) -> list[str]:
@@ -250,11 +256,11 @@ def model_of(
             f"Downloading the {part} of {user_config.model}: {amount(done)} of {amount(total)}"
         )
 
-    def precision(module: str) -> str:
+    def precision(registration: Registration) -> str:
         from tunebook.backends.torch.device import choose_device, choose_precision
 
         return choose_precision(
-            safe_precision(user_config, module), choose_device(user_config.device)
+            safe_precision(user_config, registration), choose_device(user_config.device)
         )
 
     pretrained = of(user_config, record, precision=precision, report=report)

@@ -121,8 +121,8 @@ class Flow:
 
     def log_shift(self, tokens: int) -> float:
         config = self.config
-        if not config["use_dynamic_shifting"]:
-            return math.log(config.get("flow_shift") or config["shift"])
+        if not config.get("use_dynamic_shifting"):
+            return math.log(config.get("flow_shift") or config.get("shift", 1))
         few, many = config["base_image_seq_len"], config["max_image_seq_len"]
         low, high = config["base_shift"], config["max_shift"]
         return float(low + (high - low) * (tokens - few) / (many - few))

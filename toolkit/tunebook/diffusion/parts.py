@@ -8,6 +8,7 @@ from typing import Any
 import diffusers
 import torch
 import transformers
+from accelerate import init_empty_weights
 from torch.utils import checkpoint
 
 from tunebook import hub
@@ -41,13 +42,15 @@ def scheduler(folder: Path, **changes: Any) -> Any:
     return _class(folder, "scheduler").from_config(saved | changes)
 
 
-def skeleton(folder: Path, part: str) -> Any:
+def skeleton(folder: Path, part: str, with_buffers: bool = False) -> Any:
+    """Returns a part with shapes and no weights. `with_buffers` has it compute what no file holds,
+    such as a table of positions."""
     model_class, saved = _class(folder, part), hub.read_config(folder / part / "config.json")
     if saved.get("quantization_config"):
         raise TunebookError(
             f"{folder / part}: is already quantised; give the original model, and set `quantize`"
         )
-    with torch.device("meta"):
+    with init_empty_weights(include_buffers=False) if with_buffers else torch.device("meta"):
         if issubclass(model_class, diffusers.ModelMixin):
             return model_class.from_config(saved)
         return model_class(model_class.config_class.from_dict(saved))
@@ -67,6 +70,20 @@ def load(source: Pretrained, part: str, device: torch.device, dtype: torch.dtype
             return model.to(device).requires_grad_(False)
     except OutOfMemoryError:
         return model.cpu().requires_grad_(False)  # slower, but an encoder runs only once
+
+
+def named_as_in_files(encoder: Any) -> Any:
+    """Returns a text encoder whose layers have the names in adapter files. CLIP's begin with
+    `text_model`, a level that transformers has dropped."""
+    if isinstance(encoder, transformers.CLIPTextModel) and not hasattr(encoder, "text_model"):
+        (holder := torch.nn.Module()).add_module("text_model", encoder)
+        return holder
+    return encoder
+
+
+def callable_of(named: Any) -> Any:
+    """Returns the encoder that `named_as_in_files` was given."""
+    return named.text_model if type(named) is torch.nn.Module else named
 
 
 def tokenizer(folder: Path, part: str) -> Any:
@@ -112,6 +129,8 @@ def _class(folder: Path, part: str) -> Any:
 def with_adapter(model: Any, config: DiffusionConfig, state: State, device: torch.device) -> Any:
     """Returns the model with its LoRA layers, its checkpointed blocks and its memory layout."""
     lora.attach(model, state)
+    for layer in lora.adapted(model).values() if config.lora_dropout else ():
+        layer.dropout_rate = config.lora_dropout or 0
     _checkpoint_blocks(model, config)
     if distributed.is_sharded(config):
         distributed.shard(model, device)

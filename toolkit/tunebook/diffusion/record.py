@@ -19,6 +19,7 @@ class DiffusionRecord(FolderRecord[DiffusionConfig]):
     LOG_COLUMNS = ("timestep",)
 
     model_variants: dict[str, str] = field(default_factory=dict)
+    family_code: str | None = None  # see `Registration.code`
     epoch_size: int | None = None  # the number of examples in one, as it was at first
     preview_control: str | None = None  # the name of the run's copy of that picture
     # What `memory_budget` has `chosen`, and the settings that it was chosen `for`.

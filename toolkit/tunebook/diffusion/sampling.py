@@ -12,17 +12,18 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import AfterValidator, Field, ValidationError
 
 from tunebook.adapters.adapter import Adapter
-from tunebook.adapters.edit import MAX_FACTOR, scale
+from tunebook.adapters.edit import MAX_FACTOR
 from tunebook.backends.memory import release
 from tunebook.data import words
 from tunebook.data.buckets import base_size, sample_view
 from tunebook.data.samples import Labels, Samples, read_mp4_bytes, read_strip
 from tunebook.diffusion import models
-from tunebook.diffusion.checks import idle_settings, preview_prompts
+from tunebook.diffusion.adapter_layers import divided, state_of, within
+from tunebook.diffusion.checks import idle_settings, negative_prompt, preview_prompts
 from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.dataset import digest_of
 from tunebook.diffusion.record import DiffusionRecord, record_of
-from tunebook.diffusion.training import make_setup, overlay
+from tunebook.diffusion.training import DiffusionSetup, make_setup
 from tunebook.errors import DamagedError, TunebookError, listed, require, suggest, warn
 from tunebook.launch import sampling_process
 from tunebook.launch.progress import progress_bar
@@ -31,12 +32,14 @@ from tunebook.runs import atomic, cache, checkpoints, scores
 from tunebook.runs.migrate import is_failed_sample
 from tunebook.runs.reader import RunReader
 from tunebook.text import read_file
+from tunebook.training import kinds
 from tunebook.training.config import revise
-from tunebook.training.task import Learner, Pixels, State
+from tunebook.training.task import Files, Learner, Pixels, State
 from tunebook.values import MAX_CAPTION_BYTES, Count, Table, explain
 
 MOST_CELLS = 4096
-CONTROL, _CONTENT = "preview_control", "control_content"
+CONTROL, _CONTENT, _CODE = "preview_control", "control_content", "family_code"
+_NEGATIVE = "negative_prompt"
 _AT_A_TIME = 8  # pictures. An interrupt loses no more than these
 # Config keys that change a picture, and those that say only where and how it is computed.
 _LOOK = ("resolution", "frames", "preview_bucket", "preview_steps", "preview_guidance", "quantize")
@@ -189,9 +192,9 @@ def make_request(
     in the run's previews, at its newest checkpoint. This needs no framework."""
     run = adapters.run
     record, config = diffusion_record(run), run.config
-    for key in settings.keys() - (known := (*_LOOK, *_MACHINE, CONTROL)):
+    for key in settings.keys() - (known := (*_LOOK, *_MACHINE, CONTROL, _NEGATIVE)):
         raise TunebookError(f"{key} is no setting of samples; {suggest(key, known)}")
-    look = _look(config, settings) | _control(record, settings)
+    look = _look(config, settings) | _control(record, settings) | _family_code(record)
     usual = {
         "prompts": preview_prompts(record) if reads_text(record) else [""],
         "seeds": range(config.seed, config.seed + config.preview_count),
@@ -222,6 +225,8 @@ def make_request(
 def _look(config: DiffusionConfig, settings: Mapping[str, Any]) -> dict[str, Any]:
     changed = revise(config, {**settings, "buckets": None})
     look = changed.model_dump(mode="json", include=set(_LOOK))
+    if changed.negative_prompt or config.negative_prompt:  # so that earlier grids keep their keys
+        look[_NEGATIVE] = changed.negative_prompt or ""
     if config.fps:  # a clip has the previews' shape, but for what is given
         frames, height, width = settings.get("preview_bucket") or sample_view(config).bucket
         width, height = base_size(changed) if settings.get("resolution") else (width, height)
@@ -237,9 +242,20 @@ def _control(record: DiffusionRecord, settings: Mapping[str, Any]) -> dict[str, 
     return {_CONTENT: record.preview_control} if record.preview_control else {}
 
 
+def _family_code(record: DiffusionRecord) -> dict[str, str]:
+    """Returns the part of a look by which an edit to a user's family has its samples drawn again.
+    Where that family is not at hand, those of the run's own code can still be shown."""
+    code = record.family_code
+    if code:
+        with suppress(TunebookError):
+            now = models.family_code(record)
+            code = now if models.is_other_code(code, now) else code
+    return {_CODE: code} if code else {}
+
+
 def as_settings(look: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the settings that give a request this look. For `quantize`, None is a choice."""
-    given = {key: value for key, value in look.items() if key != _CONTENT}
+    given = {key: value for key, value in look.items() if key not in (_CONTENT, _CODE)}
     return {key: value for key, value in given.items() if value is not None or key == "quantize"}
 
 
@@ -280,14 +296,14 @@ def fill(
         missing.sort(key=_step_and_strength)
         done, size = 0, 1 if run.config.fps else _AT_A_TIME
         for (step, strength), same in itertools.groupby(missing, _step_and_strength):
-            whole, written = adapters.get(step)
-            adapter, cells = scale(whole, strength), list(same)
+            (adapter, written), cells = adapters.get(step), list(same)
             for some in (cells[start : start + size] for start in range(0, len(cells), size)):
                 drawn = ask(
                     Sampler,
                     record,
                     Sampler.draw,
                     adapter,
+                    dict.fromkeys(adapter.alphas, strength),
                     [(cell.seed, cell.prompt) for cell in some],
                 )
                 if _written(run, step) != written and not _was_pruned(run, step):
@@ -327,6 +343,9 @@ def for_sampling(record: DiffusionRecord, changes: Mapping[str, Any]) -> Diffusi
             "held_out",
             "class_prompt",
             "class_data",
+            "class_word",
+            "lora_dropout",
+            "optimizer_args",
             "preview_control",
         ]
     )
@@ -341,59 +360,82 @@ def for_sampling(record: DiffusionRecord, changes: Mapping[str, Any]) -> Diffusi
 def fill_samples(run: RunReader, steps: Sequence[int]) -> None:
     """Stores the previews that training would have drawn at these checkpoints."""
     record = for_sampling(record_of(run), {})
-    sampling_process.fill_samples(
-        run, steps, lambda adapter: ask(Sampler, record, Sampler.draw, adapter, None).files()
-    )
+
+    def draw(adapter: Adapter, strength: float) -> Files:
+        strengths = dict.fromkeys(adapter.alphas, strength)
+        return ask(Sampler, record, Sampler.draw, adapter, strengths, None).files()
+
+    sampling_process.fill_samples(run, steps, draw)
 
 
 class Sampler:
     """Draws with any weights outside training, in the process that `launch` keeps for that."""
 
     def __init__(self, record: DiffusionRecord) -> None:
-        pretrained = models.model_of(record)
-        family = models.load_family(pretrained)
-        self._setup = make_setup(record.user_config.out, record, pretrained, family)
-        self._shapes = self._setup.shapes()
-        self._loaded: dict[object, Learner] = {}
+        self._record, self._pretrained = record, models.model_of(record)
+        self._family = models.load_family(self._pretrained)
+        self._setup = self._setup_for(record, State({}))
+        self._prompts: dict[str, None] = {}
+        self._loaded: dict[object, tuple[DiffusionSetup, Learner]] = {}
+
+    def _setup_for(self, record: DiffusionRecord, adapter: State) -> DiffusionSetup:
+        return make_setup(record.user_config.out, record, self._pretrained, self._family, adapter)
 
     def describe(self, adapter: Adapter) -> tuple[list[str], Labels, bool]:
         """Returns the layers that samples use, the previews' labels, and whether the model reads
         text. Raises if the adapter is for another model."""
-        setup = self._setup
-        return (
-            list(self._state(adapter).alphas),
-            setup.preview_labels(),
-            setup.data.conditioning is not None,
-        )
+        layers = list(state_of(adapter, self._family, adapter.name, []).alphas)
+        return layers, self._setup.preview_labels(), self._setup.data.conditioning is not None
 
     def read(self, prompts: Sequence[str]) -> list[str]:
         """Takes the prompts that are to come, so that the encoder loads once for all of them.
         Returns any warnings."""
-        setup = self._setup
-        idle = idle_settings(setup.record, setup.family.is_guided)
-        warnings = [text for key, text in idle.items() if key == "preview_guidance"]
-        if setup.data.conditioning and (encoders := setup.family.encoders(setup.config)):
-            setup.data.conditioning.include(prompts, setup.sample_control)
-            if lost := encoders.lost_words(prompts):
-                heading = "some prompts are longer than the encoder takes, and lose these words:"
-                warnings.append(listed(heading, [f"{words:.1000}" for words in lost.values()]))
+        setup, self._prompts = self._setup, dict.fromkeys(prompts)
+        idle = idle_settings(setup.record, setup.family)
+        warnings = [text for key, text in idle.items() if key in ("preview_guidance", _NEGATIVE)]
+        encoders = setup.family.encoders(setup.config)
+        if encoders and (lost := encoders.lost_words([*prompts, negative_prompt(setup.config)])):
+            heading = "some prompts are longer than the encoder takes, and lose these words:"
+            warnings.append(listed(heading, [f"{words:.1000}" for words in lost.values()]))
         return warnings
 
-    def draw(self, adapter: Adapter, labels: list[tuple[int, str]] | None) -> Samples:
-        """Draws samples. The model stays loaded while layers, ranks and alphas are unchanged."""
-        setup, state = self._setup, self._state(adapter)
+    def draw(
+        self, adapter: Adapter, strengths: Mapping[str, float], labels: Labels | None
+    ) -> Samples:
+        """Draws samples with each layer at its strength. The model stays loaded while only the
+        values of its layers change, and no text has to be encoded."""
+        state = state_of(adapter, self._family, adapter.name, [])
+        weights, buffers = kinds.at_strengths(
+            state.weights, {k: strengths[k] for k in state.alphas}
+        )
+        state = replace(state, weights=weights, buffers=buffers)
+        record, live_parts = self._record_for(state)
+        in_model, fixed = divided(state, live_parts)
+        shapes = {name: weight.shape for name, weight in in_model.weights.items()}
+        key = cache.digest_of_layers(fixed), repr((shapes, in_model.alphas))
+        setup = self._loaded[key][0] if key in self._loaded else self._setup_for(record, state)
         labels = labels or setup.preview_labels()
-        key = tuple((layer, adapter.rank(layer), alpha) for layer, alpha in state.alphas.items())
         if texts := setup.data.conditioning:
-            texts.include((prompt for _, prompt in labels), setup.sample_control)
+            texts.include([*self._prompts, *(prompt for _, prompt in labels)], setup.sample_control)
         if key not in self._loaded or (texts and not texts.are_encoded()):
             self._loaded.clear()  # no encoder is in memory beside the denoiser
             release()
             if texts:
                 texts.prepare()
-            self._loaded[key] = setup.learner(state, 0)
-        self._loaded[key].assign(state.weights)
-        return setup.sample(self._loaded[key], labels)
+            self._loaded[key] = setup, setup.learner(in_model, 0)
+        learner = self._loaded[key][1]
+        learner.assign(in_model.weights | in_model.buffers)
+        return setup.sample(learner, labels)
+
+    def _record_for(self, adapter: State) -> tuple[DiffusionRecord, tuple[str, ...]]:
+        """Returns the record of a run that could have trained these layers, and the text encoders
+        that its model would hold. With CLIP there, another strength needs no other encodings."""
+        clip_parts = getattr(getattr(self._family, "clip", None), "parts", ())
+        is_live = within(adapter, clip_parts).alphas and self._record.user_config.backend != "mlx"
+        changes: dict[str, Any] = {"lokr_factor": None, "lokr_full_rank": None}
+        changes |= {"adapter": adapter.kind, "text_encoder_learning_rate": 1 if is_live else None}
+        user_config = revise(self._record.user_config, changes)
+        return replace(self._record, user_config=user_config), clip_parts if is_live else ()
 
     def reproduce(self, pictures: Sequence[Pixels]) -> Sequence[Pixels]:
         """Returns the nearest that the model could draw to these: what its VAE makes of them."""
@@ -402,6 +444,3 @@ class Sampler:
         if self._setup.data.conditioning is None:
             return pictures
         return round_trip(self._setup.pretrained, self._setup.config.device, pictures)
-
-    def _state(self, adapter: Adapter) -> State:
-        return overlay(State({}), adapter, self._shapes, adapter.name, [])

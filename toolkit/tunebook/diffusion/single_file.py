@@ -235,7 +235,7 @@ class SingleFile:
         return any(name.endswith(ending) for name in self.shapes)
 
     def _refuse_other_pipeline(self, rest: Pretrained) -> None:
-        if rest.module == "ddpm":
+        if rest.registration.parts == ():
             raise TunebookError(f"{self.path}: one file cannot be a model like {self.pipeline}")
         if rest.index.get("boundary_ratio") is not None:
             raise TunebookError(

@@ -4,7 +4,6 @@
 """
 
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -20,18 +19,26 @@ from tunebook.adapters.names import TEXT_ENCODER
 from tunebook.backends.memory import release
 from tunebook.data.buckets import sample_view
 from tunebook.data.job import adapter_fingerprint, rate_warnings
-from tunebook.data.samples import Samples
+from tunebook.data.samples import Labels, Samples
 from tunebook.diffusion import dataset, models
+from tunebook.diffusion.adapter_layers import (
+    defaults_from,
+    divided,
+    first_state,
+    overruled_by_start,
+    shapes_of,
+)
 from tunebook.diffusion.checks import (
     caption_warnings,
     idle_settings,
+    negative_prompt,
     preview_prompts,
     refuse_idle_experts,
     refuse_large_previews,
     refuse_unsuited,
 )
 from tunebook.diffusion.config import DiffusionConfig
-from tunebook.diffusion.dataset import Control, PictureDataset
+from tunebook.diffusion.dataset import Conditioning, Control, PictureDataset
 from tunebook.diffusion.family import (
     Denoiser,
     Encoders,
@@ -42,18 +49,18 @@ from tunebook.diffusion.family import (
     checkpointed,
 )
 from tunebook.diffusion.inputs import ClassPicture
-from tunebook.diffusion.noise import FIXED_DRAWS, squared_error, to_pixels
+from tunebook.diffusion.loss import loss
+from tunebook.diffusion.noise import FIXED_DRAWS, to_pixels
 from tunebook.diffusion.record import DiffusionRecord
 from tunebook.errors import TunebookError
 from tunebook.runs.adapter_files import read_any
 from tunebook.runs.checkpoints import Checkpoint
 from tunebook.runs.migrate import is_failed_sample
 from tunebook.training.config import revise
-from tunebook.training.kinds import A, B
+from tunebook.training.kinds import MAGNITUDE
 from tunebook.training.lora import fitted, initial_state
-from tunebook.training.task import Learner, Pixels, Shapes, State, Task, Track
+from tunebook.training.task import Arrays, Learner, Pixels, State, Task, Track
 from tunebook.training.workers import ALONE, Workers
-from tunebook.values import MAX_RANK
 
 if TYPE_CHECKING:
     from tunebook.diffusion.budget import Adviser, Needs
@@ -68,8 +75,10 @@ class DiffusionSetup:
 
     record: DiffusionRecord
     pretrained: Pretrained
+    base_family: Family  # with none of the adapter's layers on its text encoders
     family: Family
     data: PictureDataset
+    fixed_layers: State  # of the text encoders that only fill the cache
     warnings: list[str]
     sample_control: Control | None = None
     # The settings with which it fits the free memory. They alter no bit, so no run stores them.
@@ -78,11 +87,6 @@ class DiffusionSetup:
     @cached_property
     def config(self) -> DiffusionConfig:
         return self.record.config.model_copy(update=self.fitted)
-
-    def shapes(self) -> Shapes:
-        from tunebook.backends.torch.lora import layers
-
-        return layers(self.family.skeleton())
 
     def learner(self, state: State, step: int) -> Learner:
         return backends.make_learner(self.task(state), state, step)
@@ -94,7 +98,9 @@ class DiffusionSetup:
             config,
             self.data,
             build=partial(denoiser.build, config),
-            loss=lambda model, batch: (squared_error(denoiser.predict(model, batch), batch), {}),
+            loss=partial(loss, config, denoiser.predict),
+            learning_rate_of=_learning_rate_of,
+            fixed_layers=self.fixed_layers,
             sample=lambda learner: self.sample(learner).files(),
             prepare=partial(self.prepare, class_state, workers),
             log=lambda batch, _: {key: batch[key].tolist() for key in _LOGGED if key in batch},
@@ -155,7 +161,8 @@ class DiffusionSetup:
             defaults = {k: v for k, v in self.record.defaults.items() if k != "preview_bucket"}
             user_config = revise(self.record.user_config, changes)
             record = replace(self.record, user_config=user_config, defaults=defaults)
-            setup = make_setup(None, record, self.pretrained, self.family)
+            family = models.load_family(self.pretrained)
+            setup = make_setup(None, record, self.pretrained, family, adviser.adapter)
             if self.fitted:
                 setup = _fitted_to_free_memory(setup, adviser.adapter, ALONE)
             return setup.adviser(adviser.adapter).needs(setup.config)
@@ -179,14 +186,18 @@ class DiffusionSetup:
         seeds = range(self.config.seed, self.config.seed + self.config.preview_count)
         return [(seed, prompt) for prompt in prompts for seed in seeds]
 
-    def sample(self, learner: Learner, labels: list[tuple[int, str]] | None = None) -> Samples:
+    def sample(self, learner: Learner, labels: Labels | None = None) -> Samples:
         """Draws a sample for each seed and prompt, by default those of the previews."""
         config, labels = self.config, labels or self.preview_labels()
         view = sample_view(config)
         template = SampleRequest(
             0, view.size, config.preview_steps, config.preview_guidance, view.window
         )
-        requests = (self._prompted(replace(template, seed=seed), prompt) for seed, prompt in labels)
+        blank = self.encoded(negative_prompt(config))
+        requests = (
+            replace(template, seed=seed, text=self.encoded(prompt), blank=blank)
+            for seed, prompt in labels
+        )
         return Samples(np.stack(list(self._draw(learner, requests, _AT_ONCE))), labels, config.fps)
 
     def _draw_class_pictures(
@@ -199,24 +210,31 @@ class DiffusionSetup:
         ]
         if not absent:
             return
-        prompt = self.config.class_prompt or ""
+        # They are the base model's, whatever the run has put on its text encoders.
+        base = replace(self, family=self.base_family)
+        encoders = base.family.encoders(self.config)
+        assert encoders
+        conditioning, texts = Conditioning(encoders), (self.config.class_prompt or "", "")
+        conditioning.include(texts, self.sample_control)
+        text, blank = (conditioning.read(words, self.sample_control) for words in texts)
         steps, guidance = defaults["preview_steps"], defaults["preview_guidance"]
         requests = (
-            self._prompted(SampleRequest(picture.seed, picture.size, steps, guidance), prompt)
+            SampleRequest(picture.seed, picture.size, steps, guidance, None, text, blank)
             for picture in track(absent, "Drawing class pictures")
         )
-        nothing = {name: np.zeros_like(weight) for name, weight in state.weights.items()}
-        base = self.learner(State(nothing, {}, state.alphas, kind=state.kind), 0)
-        drawn = self._draw(base, requests, 1)  # so that its bits depend on no other picture
+        layers, _ = divided(state, live_parts=())
+        zeros = {
+            k: np.zeros_like(v) for k, v in layers.weights.items() if not k.endswith(MAGNITUDE)
+        }
+        learner = base.learner(State(zeros, {}, layers.alphas, kind=state.kind), 0)
+        drawn = base._draw(learner, requests, 1)  # so that its bits depend on no other picture
         for pixels, picture in zip(drawn, absent, strict=True):
             inputs.put(picture.input, pixels)
         release()
 
-    def _prompted(self, request: SampleRequest, prompt: str) -> SampleRequest:
-        if not (conditioning := self.data.conditioning):
-            return request
-        text, blank = (conditioning.read(words, self.sample_control) for words in (prompt, ""))
-        return replace(request, text=text, blank=blank)
+    def encoded(self, prompt: str) -> Arrays:
+        conditioning = self.data.conditioning
+        return conditioning.read(prompt, self.sample_control) if conditioning else {}
 
     def _draw(
         self, learner: Learner, requests: Iterator[SampleRequest], at_once: int
@@ -249,6 +267,10 @@ class DiffusionSetup:
             yield to_pixels(picture[None])[0]
 
 
+def _learning_rate_of(config: DiffusionConfig, weight: str) -> float | None:
+    return config.text_encoder_learning_rate if weight.startswith(TEXT_ENCODER) else None
+
+
 def _frugality(config: DiffusionConfig) -> tuple[int, int]:
     return config.offloaded_blocks or 0, checkpointed(config, sys.maxsize)
 
@@ -262,22 +284,27 @@ def assemble(
 ) -> tuple[DiffusionSetup, State]:
     """Returns a run's setup, and the adapter that it goes on from. It writes nothing."""
     family, user_config = models.load_family(pretrained), record.user_config
-    start = None
+    start, is_new = None, not record.has_begun
     if user_config.start_from and not checkpoint:
-        start = read_any(user_config.start_from, family.name).as_lora()
+        start = read_any(user_config.start_from, family.name)
+        if start.kind is None:
+            raise TunebookError(f"{start.name}: {start.whole_model}")
         start.refuse_extras("which `start_from` cannot use")
-    setup = make_setup(folder, record, pretrained, family, start)
-
-    shapes = setup.shapes()
+    record, warnings = _with_model(record, pretrained, family, start), list[str]()
     if checkpoint:
+        shapes = shapes_of(family, checkpoint.state.alphas)
         weights = fitted(checkpoint.state.weights, shapes, str(checkpoint.path))
         state = replace(checkpoint.state, weights=weights)
     else:
-        state = initial_state(shapes, setup.config)
+        state = first_state(family, record.config, start, warnings)
     if start is not None:
-        setup.warnings.extend(_start_from_warnings(user_config, start, state))
-        state = overlay(state, start, shapes, str(user_config.start_from), setup.warnings)
-    refuse_idle_experts(setup.config, shapes, state)
+        targeted = initial_state(shapes_of(family, []), record.config)
+        warnings = [*overruled_by_start(user_config, start, targeted), *warnings]
+
+    setup = make_setup(folder, record, pretrained, family, state, is_new)
+    setup.warnings.extend(warnings)
+    state, _ = divided(state, getattr(setup.family, "live_parts", ()))
+    refuse_idle_experts(setup.config, shapes_of(family, []), state)
 
     if user_config.memory_budget:
         setup = _fitted_to_budget(setup, state, workers)
@@ -291,20 +318,31 @@ def make_setup(
     record: DiffusionRecord,
     pretrained: Pretrained,
     family: Family,
-    start: Adapter | None = None,
+    adapter: State,
+    is_new: bool = False,
 ) -> DiffusionSetup:
     """Checks a run's model against its data. The setup's record has what the run learns of both.
-    `start` is the adapter in `start_from`, for a run that begins with it."""
-    is_new = not record.has_begun
-    record = _with_model(record, pretrained, family, start)
+    The `adapter` decides which layers the text encoders have."""
+    record = _with_model(record, pretrained, family, None)
+    refuse_unsuited(record, family, family.encoders(record.config), is_new)
+    base_family, fixed = family, State({})
+    if hasattr(family, "text_encoder"):
+        from tunebook.diffusion import text_encoders
+
+        base_family = text_encoders.with_clip_skip(family, record.config)  # type: ignore[arg-type]
+        family = base_family
+        if record.config.text_encoder_learning_rate:
+            family = text_encoders.with_live_clip(family)
+        _, fixed = divided(adapter, family.live_parts)
+        family = text_encoders.with_fixed_layers(family, fixed)
     encoders = family.encoders(record.config)
-    refuse_unsuited(record, family, encoders, is_new)
     data = PictureDataset(folder, record, family, encoders)
     record, control = _with_data(record, family, data)
     if data.conditioning and control:
-        data.conditioning.include(["", *preview_prompts(record)], control)
+        texts = ["", negative_prompt(record.config), *preview_prompts(record)]
+        data.conditioning.include(texts, control)
     warnings = _warnings(record, family, encoders, data)
-    return DiffusionSetup(record, pretrained, family, data, warnings, control)
+    return DiffusionSetup(record, pretrained, base_family, family, data, fixed, warnings, control)
 
 
 def _with_model(
@@ -319,35 +357,30 @@ def _with_model(
     draws = min(2 * (user_config.evaluate_every or FIXED_DRAWS), FIXED_DRAWS)
     # A run keeps the defaults that it began with, but the back end is each machine's own.
     defaults = {**family.defaults, "evaluation_draws": draws, **record.defaults}
-    needs_torch = user_config.workers > 1 or record.config.optimizer not in backends.ON_BOTH
+    if start is not None:  # so that its config tells what it trains
+        defaults |= defaults_from(start, user_config)
+    config = replace(record, defaults=defaults).config
+    needs_torch = (
+        config.workers > 1 or config.torch_only or config.optimizer not in backends.ON_BOTH
+    )
     defaults["backend"] = "torch" if needs_torch else backends.default(family.denoisers)
-    precision = models.safe_precision(user_config, pretrained.module)
+    precision = models.safe_precision(user_config, pretrained.registration)
     if record.may_narrow_on_cpu:
         chosen = {"precision": precision, "backend": user_config.backend or defaults["backend"]}
         precision = precision_for(revise(user_config, chosen), lambda: layers(family.skeleton()))
     if precision != user_config.precision:
         user_config = revise(user_config, {"precision": precision})
-    if start is not None and not user_config.targets:  # so that its config tells what it trains
-        defaults |= _commonest_rank_and_alpha(start)
     return replace(
         record,
         user_config=user_config,
         defaults=defaults,
         family=family.name,
+        family_code=record.family_code or pretrained.registration.code,
         model_revision=pretrained.revision or record.model_revision,
         model_fingerprint=pretrained.fingerprint,
         model_variants=pretrained.variants,
         start_fingerprint=record.start_fingerprint if start is None else adapter_fingerprint(start),
     )
-
-
-def _commonest_rank_and_alpha(adapter: Adapter) -> dict[str, float]:
-    """Returns them as config values, or nothing if no config could have them."""
-    sizes = Counter((adapter.rank(layer), alpha) for layer, alpha in adapter.alphas.items())
-    for (rank, alpha), _ in sizes.most_common(1):
-        if rank <= MAX_RANK and alpha > 0:
-            return {"rank": rank, "alpha": alpha}
-    return {}
 
 
 def _with_data(
@@ -403,7 +436,7 @@ def _warnings(
     from tunebook.backends.torch.device import has_own_memory
 
     warnings = _backend_advice(record.config.backend) + data.framing.warnings
-    warnings += [*idle_settings(record, family.is_guided).values(), *rate_warnings(record)]
+    warnings += [*idle_settings(record, family).values(), *rate_warnings(record)]
     if record.user_config.offloaded_blocks and not has_own_memory(record.config):
         warnings.append("offloaded_blocks saves no memory here: only a CUDA GPU has its own")
     if encoders:
@@ -423,44 +456,3 @@ def _backend_advice(name: str) -> list[str]:
     from tunebook.backends.mlx.learner import advice
 
     return advice()
-
-
-def overlay(state: State, start: Adapter, shapes: Shapes, path: str, warnings: list[str]) -> State:
-    """Returns the state with the adapter's layers, which keep their own rank and alpha."""
-    alphas = {k: alpha for k, alpha in start.alphas.items() if not k.startswith(TEXT_ENCODER)}
-    if not alphas:
-        raise TunebookError(f"{path}: has only text-encoder layers, which are not trained")
-    if left := len(start.alphas) - len(alphas):
-        warnings.append(f"{path}: its {left} text-encoder layers are neither used nor kept")
-    if start.biases:
-        warnings.append(
-            f"{path}: its changes to {len(start.biases)} biases are neither used nor kept"
-        )
-    weights = {layer + end: start.weights[layer + end] for layer in alphas for end in (A, B)}
-    return State(
-        state.weights | fitted(weights, shapes, path), {}, state.alphas | alphas, kind=start.kind
-    )
-
-
-def _start_from_warnings(config: DiffusionConfig, start: Adapter, targeted: State) -> list[str]:
-    """Returns a warning for each `rank` or `alpha` of the user's `config` that the starting
-    adapter's layers override. With `targets`, only the layers in `targeted` count."""
-    layers = [layer for layer in start.alphas if layer in targeted.alphas or not config.targets]
-    in_start: dict[str, set[float]] = {
-        "rank": {start.rank(layer) for layer in layers},
-        "alpha": {start.alphas[layer] for layer in layers},
-    }
-    in_targets: dict[str, set[float]] = {
-        "rank": {len(targeted.weights[layer + A]) for layer in layers if config.targets},
-        "alpha": {targeted.alphas[layer] for layer in layers if config.targets},
-    }
-    cures = {"rank": "tb.resize lowers an adapter's rank", "alpha": "tb.scale changes its strength"}
-    tables = [target for target in config.targets or () if not isinstance(target, str)]
-    scope = "applies only to the layers that targets adds" if config.targets else "has no effect"
-    return [
-        f"{key} = {value:g} {scope}: the layers of {config.start_from} keep their own {key} of "
-        f"{', '.join(f'{kept:g}' for kept in sorted(values)[:5])}; {cures[key]}"
-        for key, values in in_start.items()
-        for value in dict.fromkeys(getattr(table, key) for table in (config, *tables))
-        if value and values - {value} and (value in in_targets[key] or not config.targets)
-    ]

@@ -18,7 +18,7 @@ from tunebook.runs.identity import DEFINING, Part, differences, texts
 from tunebook.runs.job import AnyJob, OpenRun
 from tunebook.runs.reader import RunReader, origin_of
 from tunebook.runs.record import Fork, Phase, Record
-from tunebook.training.config import Role, TrainingConfig, revise
+from tunebook.training.config import STATE_ARGS, Role, TrainingConfig, revise
 from tunebook.training.schedule import close_segment
 
 
@@ -136,6 +136,8 @@ def _planned(
     """Returns the branch's record. Its changes hold from the step after `step`, and from then on
     the examples with these `names` have no weight."""
     total = settings.pop("steps", None) or old.config.steps
+    if settings.get("optimizer", old.config.optimizer) != old.config.optimizer or has_new_optimizer:
+        settings = ({"optimizer_args": None} if old.config.optimizer_args else {}) | settings
     config = revise(old.user_config, settings | {"steps": total})
     new = replace(old, user_config=config).config
     _refuse_fixed(old, config)
@@ -157,6 +159,7 @@ def _planned(
         ends_optimizer = (
             has_new_optimizer
             or ("optimizer" in changed and new.optimizer != then.config.optimizer)
+            or ("optimizer_args" in changed and _state_args(new) != _state_args(then.config))
             or any(phase.ends_optimizer for phase in old.phases if phase.last_step == step)
         )
         rate = then.defaults["learning_rate"]
@@ -191,6 +194,10 @@ def _planned(
     )
 
 
+def _state_args(config: TrainingConfig) -> list[Any]:
+    return [(config.optimizer_args or {}).get(key) for key in STATE_ARGS]
+
+
 def _shortened(record: Record, step: int, count: int) -> Record:
     """Returns the record of a branch that ends early, and has its whole schedule's rates."""
     end, total = step + count, max(record.config.steps, step + count)
@@ -208,8 +215,12 @@ def _refuse_fixed(old: Record, config: TrainingConfig) -> None:
     branchable, causes = config.keys_with(Role.BRANCHABLE), []
     for difference in differences(old, replace(old, user_config=config)):
         key = difference.name
-        if difference.part in (Part.SETTING, Part.PATH) and key not in (*branchable, "model"):
-            is_shaping = key in config.keys_with(Role.SHAPING)
+        is_shaping = key in config.keys_with(Role.SHAPING)
+        # A setting with both roles may change its value, but not be turned on or off.
+        is_fixed = key not in (*branchable, "model") or (
+            is_shaping and None in (getattr(old.config, key), getattr(config, key))
+        )
+        if difference.part in (Part.SETTING, Part.PATH) and is_fixed:
             why = (
                 "has its parent's weights" if is_shaping else "sees its parent's examples and noise"
             )

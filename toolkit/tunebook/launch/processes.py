@@ -20,6 +20,7 @@ from typing import Any
 
 from tunebook.backends.memory import empty_caches, keep_freed
 from tunebook.errors import TunebookError, explain_failure, warn
+from tunebook.launch import inherited
 from tunebook.launch.interpreter import python
 from tunebook.launch.progress import run_progress
 from tunebook.launch.tending import tending
@@ -84,7 +85,7 @@ def hand_over(run: OpenRun[RecordT, InputsT], *, wait: bool, progress: bool) -> 
     lock, folder, workers = run.lock, run.lock.folder, run.record.config.workers
     run.checkpoint = None  # the other process reads its own
     try:
-        packed = b"" if run.inputs is None else pack(run.inputs)
+        packed = pack(run.inputs)
     except BaseException:
         with ending(lock, run.record.config.mirror):
             raise
@@ -155,8 +156,25 @@ def ending(lock: Lock, mirror: str | None) -> Iterator[None]:
 
 
 def pack(inputs: object) -> bytes:
-    """Returns a user's own functions, model and data, with where their modules are imported from.
-    These bytes go through a pipe to a process that we start, and never into a file."""
+    """Returns a user's own functions, model and data, with all that is `inherited` and with where
+    their modules are imported from. These bytes go through a pipe to a process that we start, and
+    never into a file."""
+    if inputs is None and not inherited.names():
+        return b""
+    # MLX takes its BLAS when it is first imported, and another would give other bits.
+    mlx = sys.modules.get("tunebook.backends.mlx")
+    first = [mlx.__name__] if mlx and mlx.BLAS == "OpenBLAS" else []
+    paths = [os.path.abspath(each) for each in sys.path]
+    try:
+        return _pickled(inputs, pickle.dumps((paths, first, inherited.packed(_pickled))))
+    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+        raise TunebookError(
+            f"the model, the data or a function cannot be sent to another process ({error}). It "
+            "may refer to an open file, a lock or a widget; leave that out, or train here"
+        ) from error
+
+
+def _pickled(value: object, header: bytes = b"") -> bytes:
     import cloudpickle
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -166,27 +184,19 @@ def pack(inputs: object) -> bytes:
                 return marshal.loads, (marshal.dumps(value),)
             return super().reducer_override(value)
 
-    # MLX takes its BLAS when it is first imported, and another would give other bits.
-    mlx = sys.modules.get("tunebook.backends.mlx")
-    first = [mlx.__name__] if mlx and mlx.BLAS == "OpenBLAS" else []
-    pickle.dump(([os.path.abspath(each) for each in sys.path], first), packed := io.BytesIO())
-    try:
-        Pickler(packed).dump(inputs)
-    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
-        raise TunebookError(
-            f"the model, the data or a function cannot be sent to another process ({error}). It "
-            "may refer to an open file, a lock or a widget; leave that out, or train here"
-        ) from error
+    (packed := io.BytesIO()).write(header)
+    Pickler(packed).dump(value)
     return packed.getvalue()
 
 
 def unpack(code: bytes) -> Any:
-    """Returns what `pack` was given, or None for no bytes."""
+    """Returns what `pack` was given."""
     if not code:
         return None
     packed = io.BytesIO(code)
-    paths, first = pickle.load(packed)
+    paths, first, values = pickle.load(packed)
     sys.path += [each for each in paths if each not in sys.path]
+    inherited.receive(values)
     for name in first:
         importlib.import_module(name)
     return pickle.load(packed)

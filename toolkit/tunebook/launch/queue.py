@@ -11,7 +11,7 @@ from pathlib import Path
 from tunebook.errors import TunebookError
 from tunebook.launch import mirroring
 from tunebook.launch.claim import claim
-from tunebook.launch.processes import detach, spawn
+from tunebook.launch.processes import detach, pack, spawn
 from tunebook.runs import lock, status
 from tunebook.runs import record as records
 from tunebook.runs.job import AnyJob
@@ -38,7 +38,7 @@ def enqueue(runs: Iterable[tuple[AnyJob, TrainingConfig]]) -> None:
                 mirroring.announce(run_lock.folder, config.mirror)
         undo.pop_all()
     if held:
-        detach(__name__, held)
+        detach(__name__, held, pack(None))
 
 
 def main() -> None:
@@ -50,7 +50,7 @@ def main() -> None:
     waiting = [Lock(Path(f), int(d)) for f, d in zip(sys.argv[1::2], sys.argv[2::2], strict=True)]
     for run_lock in waiting:
         os.set_inheritable(run_lock.descriptor, False)
-    home, turn = waiting[0].folder.parent, None
+    home, turn, packed = waiting[0].folder.parent, None, sys.stdin.buffer.read()
     while waiting := [run_lock for run_lock in waiting if not _cancel(run_lock)]:
         with suppress(lock.BusyError):
             turn = turn or lock.acquire(home)
@@ -62,7 +62,7 @@ def main() -> None:
                 undo.enter_context(run_lock)
                 workers = records.read(run_lock.folder).user_config.workers
                 undo.pop_all()
-                spawn(run_lock, workers)
+                spawn(run_lock, workers, packed)
         time.sleep(_POLL_SECONDS)
 
 

@@ -14,9 +14,9 @@ from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from tunebook.adapters.adapter import Adapter
-from tunebook.adapters.edit import scale
 from tunebook.backends.memory import keep_freed
 from tunebook.errors import TunebookError, explain_failure
+from tunebook.launch import processes
 from tunebook.launch.interpreter import python
 from tunebook.runs import samples
 from tunebook.runs.job import RecordT
@@ -30,11 +30,14 @@ Sampler = TypeVar("Sampler")
 Arguments = ParamSpec("Arguments")
 
 
-def fill_samples(run: RunReader, steps: Sequence[int], draw: Callable[[Adapter], Files]) -> None:
-    """Stores the previews that training would have drawn at these checkpoints, or at step 0."""
+def fill_samples(
+    run: RunReader, steps: Sequence[int], draw: Callable[[Adapter, float], Files]
+) -> None:
+    """Stores the previews that training would have drawn at these checkpoints, or at step 0. `draw`
+    takes an adapter and its strength."""
     try:
         for step in steps:
-            files = draw(run.adapter(step) if step else scale(run.adapter(), 0))
+            files = draw(run.adapter(step or None), 1 if step else 0)
             if run.status.alive:  # and may have gone back to before this step
                 raise TunebookError(f"{run.folder}: is training; sample more once it stops")
             samples.write(run.folder, step, files)
@@ -49,14 +52,17 @@ class _Process:
     def __init__(self) -> None:
         self._guard = threading.RLock()
         self._process: subprocess.Popen[bytes] | None = None
+        self._packed = b""
         self._timer = threading.Timer(_IDLE_SECONDS, self.end)
 
     def call(self, function: Callable[..., Answer], *arguments: object) -> Answer:
         """Calls a module's function in that process, and returns its answer."""
         with self._guard:
             self._timer.cancel()
-            if self._process is None or self._process.poll() is not None:
+            packed = processes.pack(None)  # which an edit to a user's family changes
+            if self._process is None or self._process.poll() is not None or packed != self._packed:
                 self.end()
+                self._packed = packed
                 command, environment = python(f"from {__name__} import main; main()")
                 pipe = subprocess.PIPE
                 self._process = subprocess.Popen(
@@ -65,7 +71,7 @@ class _Process:
             assert self._process.stdin
             assert self._process.stdout
             try:
-                pickle.dump((function, arguments), self._process.stdin)
+                pickle.dump((packed, function, arguments), self._process.stdin)
                 self._process.stdin.flush()
                 answer: Answer = pickle.load(self._process.stdout)
             except BaseException as error:
@@ -125,8 +131,9 @@ def main() -> None:
     keep_freed()
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         while True:
-            function, arguments = pickle.load(sys.stdin.buffer)
+            packed, function, arguments = pickle.load(sys.stdin.buffer)
             try:
+                processes.unpack(packed)
                 answer = function(*arguments)
             except Exception as error:
                 answer = TunebookError(explain_failure(error))

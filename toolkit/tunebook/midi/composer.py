@@ -112,11 +112,16 @@ def fill_samples(run: RunReader, steps: Sequence[int]) -> None:
     require("torch", "Drawing samples", "torch", "diffusers")
     stored = record_of(run)
     no_data = {"examples": None, "held_out": None, "prompt": stored.usual_prompt}
-    config = revise(stored.user_config, no_data | {"device": "auto", "optimizer": "adamw"})
-    record = replace(stored, user_config=config, examples=(), active=())
-    sampling_process.fill_samples(
-        run, steps, lambda adapter: sampling_process.ask(Sampler, record, Sampler.draw, adapter)
+    config = revise(
+        stored.user_config,
+        no_data | {"device": "auto", "optimizer": "adamw", "optimizer_args": None},
     )
+    record = replace(stored, user_config=config, examples=(), active=())
+
+    def draw(adapter: Adapter, strength: float) -> Files:
+        return sampling_process.ask(Sampler, record, Sampler.draw, adapter)
+
+    sampling_process.fill_samples(run, steps, draw)
 
 
 class Sampler:

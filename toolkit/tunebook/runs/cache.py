@@ -17,7 +17,7 @@ import numpy as np
 
 from tunebook.errors import DamagedError, TunebookError
 from tunebook.runs import arrays, atomic
-from tunebook.training.task import AHEAD, Arrays, Track
+from tunebook.training.task import AHEAD, Arrays, State, Track
 
 # Raise this when the same key would give another entry, as after a change to decoding.
 _VERSION = 1
@@ -39,6 +39,15 @@ def sweep() -> None:
 def digest(*key: object) -> str:
     """Returns 32 hex digits that stand for a key of JSON values."""
     return hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
+
+
+def digest_of_layers(state: State) -> str:
+    """Returns a digest of all that an adapter's layers compute with."""
+    values = state.weights | state.buffers
+    digests = [
+        (name, hashlib.sha256(values[name].tobytes()).hexdigest()) for name in sorted(values)
+    ]
+    return digest(sorted(state.alphas.items()), digests)
 
 
 def path(category: str, *key: object, suffix: str = ".safetensors") -> Path:

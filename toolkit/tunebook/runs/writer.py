@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from tunebook.runs import checkpoints, held_out, judging, metrics, samples
@@ -68,6 +69,9 @@ class RunWriter:
         environment = dict(self._environment)
         if self._task.inexact:
             environment[INEXACT] = "\n".join(self._task.inexact)
+        if fixed := self._task.fixed_layers:
+            weights, alphas = state.weights | fixed.weights, state.alphas | fixed.alphas
+            state = replace(state, weights=weights, alphas=alphas)
         checkpoints.write(self._folder, step, self._record, state, environment)
         self.prune()
 

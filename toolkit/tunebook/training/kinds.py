@@ -25,6 +25,8 @@ MAGNITUDE = ".lora_magnitude_vector.weight"  # (outputs,)
 W1, W2 = ".lokr_w1.weight", ".lokr_w2.weight"  # a matrix, and (rows, columns, ...)
 W2_A, W2_B = ".lokr_w2_a.weight", ".lokr_w2_b.weight"  # (rows, rank) and (rank, all else)
 SUFFIXES = (A, B, MAGNITUDE, W1, W2, W2_A, W2_B)
+# A buffer, for sampling. DoRA's update is no multiple of its weights, so its layer applies this.
+STRENGTH = ".lora_magnitude_vector.strength"
 _FORMS = {LORA: [{A, B}], DORA: [{A, B, MAGNITUDE}], LOKR: [{W1, W2}, {W1, W2_A, W2_B}]}
 
 Layer = dict[str, Floats]  # one layer's weights, by suffix
@@ -42,7 +44,7 @@ def of_layers(weights: Mapping[str, Floats], layers: Iterable[str]) -> dict[str,
 def split_name(name: str) -> tuple[str, str]:
     """Returns the layer and the suffix in a weight's name, whether an adapter's or a model's."""
     plain = "." + name.rpartition(".")[2]
-    suffix = next((suffix for suffix in SUFFIXES if name.endswith(suffix)), plain)
+    suffix = next((suffix for suffix in (*SUFFIXES, STRENGTH) if name.endswith(suffix)), plain)
     return name[: -len(suffix)], suffix
 
 
@@ -95,6 +97,20 @@ def update(layer: Layer, alpha: float, frozen: Floats | None = None) -> Floats:
     lengths = np.linalg.norm(frozen.astype(np.float64) + product, axis=1, keepdims=True)
     gains = np.divide(flat[MAGNITUDE], lengths, out=np.ones_like(lengths), where=lengths > 0)
     return np.asarray((gains - 1) * frozen + gains * product, np.float32)
+
+
+def at_strengths(
+    weights: Mapping[str, Floats], strengths: Mapping[str, float]
+) -> tuple[dict[str, Floats], dict[str, Floats]]:
+    """Returns the weights and the buffers that give each layer's update its strength."""
+    scaled, buffers = dict(weights), {}
+    for layer, strength in strengths.items():
+        if layer + MAGNITUDE in weights:
+            buffers[layer + STRENGTH] = np.array(strength, np.float32)
+        else:
+            name = layer + (B if layer + B in weights else W1)
+            scaled[name] = weights[name] * np.float32(strength)
+    return scaled, buffers
 
 
 def lora_shapes(frozen: tuple[int, ...], rank: int) -> dict[str, tuple[int, ...]]:

@@ -64,7 +64,7 @@ def initial_state(
 
 def fitted(weights: Arrays, layers: Shapes, name: str) -> Arrays:
     """Returns the weights of the adapter called `name`, which must be for this model."""
-    result = {}
+    result: Arrays = {}
     for layer, suffix in map(kinds.split_name, weights):
         if suffix not in (A, W1):
             continue

@@ -103,6 +103,8 @@ class Task:
     micro_batches: Callable[[Arrays, int], Iterable[MicroBatch]] | None = None
     # (model) -> any optimizer. None is the one that the config names.
     optimizer: Callable[[Any], Any] | None = None
+    # (config, a weight's name) -> its rate in the named optimizer, if that is not the config's
+    learning_rate_of: Callable[[Any, str], float | None] = lambda config, name: None
     # (step) -> that function for the steps that a branch shares with its parent, if it is another
     optimizer_at: Callable[[int], Callable[[Any], Any]] | None = None
     # (model, a slice of a batch) -> what `run.at` gives as the batch
@@ -123,6 +125,8 @@ class Task:
     # Yields changes to the model that take ever less memory, and alter no bit. After each, a step
     # that ran out of memory is taken again.
     savings: Callable[[], Iterator[Callable[[Any], None]]] = lambda: iter(())
+    # Layers of the adapter that the model does not hold. Each checkpoint has them as they are.
+    fixed_layers: "State | None" = None
     loaders: int = 0  # the processes that load batches ahead
     has_few_shapes: bool = False  # of its passes, so that each can be compiled by itself
     warnings: list[str] = field(default_factory=list)  # a job may add to these as it trains

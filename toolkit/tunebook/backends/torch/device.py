@@ -108,16 +108,16 @@ def undisturbed() -> Iterator[None]:
 
 
 @contextmanager
-def seeded(device: torch.device) -> Iterator[None]:
+def seeded(device: torch.device, seed: int = 0) -> Iterator[None]:
     """Gives the same random numbers on this device each time, and the user's own afterwards."""
     if device.type == "cpu":
         with undisturbed():
-            torch.default_generator.manual_seed(0)
+            torch.default_generator.manual_seed(seed)
             yield
         return
     accelerator = torch.get_device_module(device)
     before = accelerator.get_rng_state(device)
-    accelerator.set_rng_state(torch.Generator(device).manual_seed(0).get_state(), device)
+    accelerator.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
     try:
         yield
     finally:

@@ -1,6 +1,7 @@
 """What workers exchange in a step: gradients, buffers, and the shards of a frozen model."""
 
 import io
+import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -101,7 +102,7 @@ def blocks(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 def _is_block(module: nn.Module) -> bool:
     """A lone layer, with LoRA or without, is too small to be worth a message of its own."""
-    base_weights = [name for name, _ in module.named_parameters() if "lora_" not in name]
+    base_weights = [k for k, _ in module.named_parameters() if not re.search("lora_|lokr_", k)]
     return len(base_weights) > 2 and not isinstance(module, nn.ModuleList)
 
 

@@ -13,10 +13,11 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from tunebook.backends.torch import huggingface, lora, optimizers, tensors
-from tunebook.backends.torch.lora import Mergeable, refuse_lossy_merge
+from tunebook.backends.torch.mergeable import Mergeable, refuse_lossy_merge
 from tunebook.errors import TunebookError
+from tunebook.training import kinds
 from tunebook.training.config import TrainingConfig
-from tunebook.training.kinds import LORA, A, B, in_full
+from tunebook.training.kinds import in_full
 from tunebook.training.lora import uncompiled
 from tunebook.training.task import State
 
@@ -168,8 +169,15 @@ def detach(model: nn.Module) -> State | None:
     if undo is None:
         return None
     added = adapted(model)
-    weights = {name + A: tensors.array(layer.lora_A.weight) for name, layer in added.items()}
-    weights |= {name + B: tensors.array(layer.lora_B.weight) for name, layer in added.items()}
+    weights = {
+        f"{path}.{name}.weight": tensors.array(factor)
+        for path, layer in added.items()
+        for name, factor in layer.factors.items()
+    }
+    alphas = {
+        path: layer.scale * kinds.rank_of(kinds.shapes_of(kinds.weights_of(weights, path)))
+        for path, layer in added.items()
+    }
     lora.detach(model)
     names = {weight: name for name, weight in model.named_parameters()}
     first = {names[weight]: value for weight, value in undo.first_values if weight in names}
@@ -182,9 +190,8 @@ def detach(model: nn.Module) -> State | None:
         weight.requires_grad_(True)
     for hook in undo.hooks:
         hook.remove()
-    return State(
-        weights, alphas={k: v.scale * len(v.lora_A.weight) for k, v in added.items()}, kind=LORA
-    )
+    kind = next((layer.kind for layer in added.values()), kinds.LORA)
+    return State(weights, alphas=alphas, kind=kind)
 
 
 def place(model: nn.Module, device: torch.device) -> None:
@@ -238,8 +245,7 @@ def with_last_gradient(model: nn.Module, loss: Callable[[], Tensor]) -> tuple[Te
     """Returns the loss, and a few columns of its gradient for the last trainable matrix. Nothing
     before that layer is recorded, so it takes little more memory than an evaluation."""
     *_, (name, weight) = ((k, v) for k, v in trainable(model).items() if v.ndim > 1)
-    path = name.removesuffix(B) if name.endswith(B) else name.rpartition(".")[0]
-    layer = model.get_submodule(path)
+    layer = model.get_submodule(kinds.split_name(name)[0])
 
     def record(*_: object) -> None:
         torch.set_grad_enabled(True)
@@ -322,7 +328,8 @@ def named_optimizer(model: nn.Module, config: TrainingConfig) -> Any:
         for weight in (each for each in weights if each.grad is not None and each.grad.is_sparse):
             weight.grad = weight.grad.to_dense()
 
-    optimizer = optimizers.named(weights := parameters(model), config)
+    weights = parameters(model)
+    optimizer = optimizers.named(dict.fromkeys(weights), config)
     optimizer.register_step_pre_hook(densify)  # for an embedding with sparse=True
     return optimizer
 

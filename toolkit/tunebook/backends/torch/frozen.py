@@ -13,7 +13,7 @@ from torch import nn
 from tunebook.backends import weights
 from tunebook.backends.memory import trim
 from tunebook.backends.torch import distributed
-from tunebook.backends.torch.lora import Adapted
+from tunebook.backends.torch.adapted import Adapted
 from tunebook.backends.torch.offloading import Offloader
 
 
@@ -52,6 +52,10 @@ def load(
             setattr(layer, attribute, nn.Parameter(weight, requires_grad=False))
         for block in ending[name]:
             distributed.shard(block, device)
+    for name, buffer in list(skeleton.named_buffers()):  # which no file holds
+        path, _, attribute = name.rpartition(".")
+        narrowed = buffer.float() if buffer.dtype == torch.float64 else buffer  # as a Mac needs
+        setattr(skeleton.get_submodule(path), attribute, narrowed.to(device))
     return skeleton
 
 

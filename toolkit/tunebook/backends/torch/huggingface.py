@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from tunebook.adapters.adapter import PEFT
 from tunebook.adapters.peft_format import MERGED, ORIGINAL, PREFIX, TIES
 from tunebook.backends.torch import lora
+from tunebook.backends.torch.adapted import is_transposed
 from tunebook.errors import TunebookError
-from tunebook.training.kinds import in_full
+from tunebook.training.kinds import LOKR, in_full
 from tunebook.training.lora import uncompiled
 from tunebook.training.task import State
 
@@ -321,7 +322,7 @@ def peft_options(model: nn.Module, state: State) -> dict[str, Any]:
         options = _of_wrapped(model)
         return options and options | _ties(model)
     layers = [model.get_submodule(name) for name in state.alphas]
-    options = {"fan_in_fan_out": any(map(lora.is_transposed, layers)), **_auto_mapping(model)}
+    options = {"fan_in_fan_out": any(map(is_transposed, layers)), **_auto_mapping(model)}
     if saved := _modules_to_save(model, state):
         options["modules_to_save"] = saved
     uses = Counter(layer for _, layer in model.named_modules(remove_duplicate=False))
@@ -331,6 +332,8 @@ def peft_options(model: nn.Module, state: State) -> dict[str, Any]:
                 f"the model holds {uncompiled(name)} under two names, and peft would put LoRA on "
                 "only one of them"
             )
+        if state.kind == LOKR and is_transposed(layer):
+            options["refusal"] = f"peft has no LoKr for Conv1D layers, such as {uncompiled(name)}"
         if is_mamba(model) and name.endswith((".out_proj", ".conv1d")):
             options["refusal"] = (
                 f"peft takes no LoRA on {uncompiled(name)} of a Mamba model, so an export needs "

@@ -14,6 +14,7 @@ import torch
 from tunebook.backends import ON_BOTH, MicroBatches, attributes, averaging_over, mean_weight
 from tunebook.backends.memory import OutOfMemoryError, naming_exhaustion, release
 from tunebook.backends.torch import distributed, lora, optimizers, passes, tensors
+from tunebook.backends.torch.adapted import Adapted
 from tunebook.backends.torch.compiling import CompiledBlocks, refuse_other_result
 from tunebook.backends.torch.device import (
     Kernels,
@@ -34,7 +35,6 @@ _LOSS_SCALE = "loss_scale"  # its name in the optimizer's state
 _LARGEST_SCALE = 2.0**16
 _GROW_EVERY = 200  # steps
 _HAS_MASTERS = "has_master_weights"  # in the optimizer's state, which is then float32
-_IN_GROUPS = ("weight_decay", "betas")  # the settings that a branch may change within an optimizer
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
 _Result = TypeVar("_Result")
 
@@ -69,7 +69,7 @@ class TorchLearner:
         self._blocks = CompiledBlocks(self._model, task) if task.config.compile else None
         # Whether a compiled step was compared with an eager one.
         self._is_checked = not self._blocks
-        self._folded: dict[lora.Adapted, torch.Tensor] | None = None  # until the weights change
+        self._folded: dict[Adapted, torch.Tensor] | None = None  # until the weights change
         self.assign(state.weights | state.buffers | state.attributes)
         with self._masters.wide():
             tensors.load(self._model, state.unaveraged)
@@ -80,21 +80,25 @@ class TorchLearner:
             self._make_optimizer(task, optimizer, step)
 
     def _make_optimizer(self, task: Task, optimizer: Arrays, step: int) -> None:
-        changed = [k for k in _IN_GROUPS if getattr(task.config, k) != getattr(self._config, k)]
+        before, now = map(optimizers.arguments, (self._config, task.config))
+        changed = [key for key in before.keys() | now.keys() if before.get(key) != now.get(key)]
         self._task, self._config = task, task.config
         if task.optimizer:
             self._optimizer = task.optimizer(self._model)
         else:
-            self._optimizer = optimizers.named(self._weights.values(), task.config)
-        self._peaks = [group.get("lr") for group in self._optimizer.param_groups]
+            rates = {v: task.learning_rate_of(task.config, k) for k, v in self._weights.items()}
+            self._optimizer = optimizers.named(rates, task.config)
+        made = [dict(group) for group in self._optimizer.param_groups]
+        self._peaks = [group.get("lr") for group in made]
         if self._is_portable:
             optimizers.restore_moments(self._optimizer, self._weights, optimizer, step)
             return
         optimizers.restore(self._optimizer, optimizer)  # which has its settings too
         if _HAS_MASTERS not in optimizer:
             optimizers.widen_state(self._optimizer, self._masters.weights)
-        for group in self._optimizer.param_groups if optimizer else ():
-            group.update({key: getattr(task.config, key) for key in changed if key in group})
+        # A branch may change these within an optimizer.
+        for group, wanted in zip(self._optimizer.param_groups, made, strict=True):
+            group.update({key: wanted[key] for key in changed if key in wanted})
 
     @property
     def _is_portable(self) -> bool:

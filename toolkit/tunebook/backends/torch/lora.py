@@ -1,4 +1,4 @@
-"""LoRA layers around those of a frozen model, and the form of them that saves as a plain layer."""
+"""Putting an adapter's layers on a model, and taking them off or switching them off."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -8,90 +8,10 @@ import torch
 from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
+from tunebook.backends.torch.adapted import Adapted, is_transposed
 from tunebook.backends.weights import refuse_weights_beside_adapter
-from tunebook.errors import TunebookError
-from tunebook.training.kinds import A, B
+from tunebook.training import kinds
 from tunebook.training.task import Shapes, State
-
-
-class Factor(nn.Module):
-    """A or B. As a module of its own, it has peft's name, and comes after the base's weights, so
-    that a model's first parameter still tells its dtype."""
-
-    def __init__(self, values: torch.Tensor) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(values)
-
-
-class Adapted(nn.Module):
-    """base(x) + scale × B·A·x, as peft computes it. One `addmm` does the product with B, the scale
-    and the sum, where peft makes three outputs of the layer's full size and a copy of its input."""
-
-    is_off = False  # see `switched_off`
-    _folded: torch.Tensor | None = None  # see `folded`
-
-    def __init__(self, base: Any, a: torch.Tensor, b: torch.Tensor, scale: float) -> None:
-        super().__init__()
-        self.base, self.scale = base, scale
-        self.lora_A, self.lora_B = Factor(a), Factor(b)
-
-    def __getattr__(self, name: str) -> Any:
-        """Models look at a layer's `weight` for their precision, and at its sizes."""
-        modules = self.__dict__.get("_modules", {})
-        if name in modules or name.startswith("_") or "base" not in modules:
-            return super().__getattr__(name)
-        return getattr(modules["base"], name)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if self.is_off:
-            return self._base_alone(x)
-        base, a = self.base, self.lora_A.weight
-        if self._folded is not None:
-            sizes = base.stride, base.padding, base.dilation
-            return nn.functional.conv2d(x, self._folded, base.bias, *sizes)
-        # Without autocast, a narrow model's adapter works in float32, as peft's does.
-        is_widened = x.dtype != a.dtype and not _is_autocast(x)
-        if x.is_nested:  # as torch's encoder makes of a padded batch in evaluation mode
-            return torch.nested.as_nested_tensor(list(map(self.forward, x.unbind())))
-        if a.ndim == 2:
-            rows = x.reshape(-1, x.shape[-1])
-            low = (rows.to(a.dtype) if is_widened else rows) @ a.T
-            return self._add(base(rows), low, is_widened).view(*x.shape[:-1], -1)
-        given = x.to(a.dtype) if is_widened else x
-        low = nn.functional.conv2d(given, a, None, base.stride, base.padding, base.dilation)
-        y: torch.Tensor = base(x)
-        if not y.is_contiguous(memory_format=torch.channels_last):  # its pixels are not rows
-            return y.add(nn.functional.conv2d(low, self.lora_B.weight), alpha=self.scale).to(
-                y.dtype
-            )
-        y, low = y.movedim(1, -1), low.movedim(1, -1)
-        total = self._add(y.flatten(0, 2), low.flatten(0, 2), is_widened)
-        return total.view(y.shape).movedim(-1, 1)
-
-    def _base_alone(self, x: torch.Tensor) -> torch.Tensor:
-        if torch.is_grad_enabled():
-            raise TunebookError(
-                "no gradient can be computed while the adapter is off, since gradient "
-                "checkpointing would repeat a pass with other layers than it had. Call backward "
-                "once the adapter is on again"
-            )
-        output: torch.Tensor = self.base(x)
-        return output
-
-    def _add(self, rows: torch.Tensor, low: torch.Tensor, is_widened: bool) -> torch.Tensor:
-        up = self.lora_B.weight.flatten(1).T
-        if is_widened:
-            return torch.addmm(rows.to(up.dtype), low, up, alpha=self.scale).to(rows.dtype)
-        return torch.addmm(rows, low, up, alpha=self.scale)
-
-
-def _is_autocast(x: torch.Tensor) -> bool:
-    return x.is_meta or torch.is_autocast_enabled(x.device.type)
-
-
-def is_transposed(layer: nn.Module) -> bool:
-    """Whether it is transformers' Conv1D, a linear layer whose weight is (inputs, outputs)."""
-    return type(layer).__name__ == "Conv1D" and hasattr(layer, "nf")
 
 
 def layers(model: nn.Module) -> Shapes:
@@ -113,21 +33,27 @@ def attach(model: nn.Module, state: State, layer_class: type[Adapted] = Adapted)
     """Freezes the model, and adds the adapter's layers in float32. A layer that the model holds
     under several names is replaced under each."""
     model.requires_grad_(False)
-    adapted = {}
+    made = {}
     for name, alpha in state.alphas.items():
         base = model.get_submodule(name)
         device = next(base.parameters()).device
-        a, b = (torch.tensor(state.weights[name + end], device=device) for end in (A, B))
-        adapted[base] = layer_class(base, a, b, alpha / len(a)).train(base.training)
+        stored = kinds.weights_of(state.weights, name)
+        factors = {k.split(".")[1]: torch.tensor(v, device=device) for k, v in stored.items()}
+        scale = alpha / kinds.rank_of(kinds.shapes_of(stored))
+        made[base] = layer_class(base, state.kind or "", factors, scale).train(base.training)
     for name, base in list(model.named_modules(remove_duplicate=False)):
-        if base in adapted:
+        if base in made:
             if isinstance(model.get_submodule(name.rpartition(".")[0]), nn.TransformerEncoderLayer):
-                adapted[base].register_forward_pre_hook(_no_fast_path)
-            model.set_submodule(name, adapted[base])
+                made[base].register_forward_pre_hook(_no_fast_path)
+            model.set_submodule(name, made[base])
 
 
 def _no_fast_path(*_: object) -> None:
     """In evaluation, torch's encoder layer reads its layers' weights unless one has a hook."""
+
+
+def adapted(model: nn.Module) -> dict[str, Adapted]:
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, Adapted)}
 
 
 def detach(model: nn.Module) -> None:
@@ -141,9 +67,9 @@ def detach(model: nn.Module) -> None:
 def switched_off(model: nn.Module, trained_in_full: Iterable[str] = ()) -> Iterator[None]:
     """Has each LoRA layer give its base's output. No pass is recorded meanwhile, so gradient
     checkpointing has none to repeat once the layers are on again."""
-    adapted = {name: layer for name, layer in model.named_modules() if isinstance(layer, Adapted)}
-    refuse_weights_beside_adapter([*trained_in_full, *trainable(model)], adapted)
-    switched = [layer for layer in adapted.values() if not layer.is_off]
+    layers = adapted(model)
+    refuse_weights_beside_adapter([*trained_in_full, *trainable(model)], layers)
+    switched = [layer for layer in layers.values() if not layer.is_off]
     for layer in switched:
         layer.is_off = True
     try:
@@ -169,13 +95,7 @@ def folded_convolutions(model: nn.Module, dtype: torch.dtype) -> dict[Adapted, t
     ]
     if sum(layer.base.weight.numel() for layer in layers) > _MOST_FOLDED:
         return {}
-    weights = {}
-    for layer in layers:
-        weight, down, up = layer.base.weight, layer.lora_A.weight, layer.lora_B.weight
-        with torch.autocast(weight.device.type, enabled=False):
-            update = (up.flatten(1) @ down.flatten(1)).view(weight.shape)
-            weights[layer] = weight.clone().add_(update, alpha=layer.scale).to(dtype)
-    return weights
+    return {each: each.base.weight.clone().add_(each.update()).to(dtype) for each in layers}
 
 
 @contextmanager
@@ -192,11 +112,10 @@ def folded(weights: Mapping[Adapted, torch.Tensor]) -> Iterator[None]:
 
 def named(model: nn.Module, tensors: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     """Returns some of a model's tensors under the names that they have with no LoRA layers."""
-    adapted = {name for name, layer in model.named_modules() if isinstance(layer, Adapted)}
-    found = {}
+    layers, found = adapted(model), {}
     for name, tensor in tensors:
         layer, _, key = name.rpartition(".base.")
-        found[f"{layer}.{key}" if layer in adapted else name] = tensor
+        found[f"{layer}.{key}" if layer in layers else name] = tensor
     return found
 
 
@@ -207,105 +126,3 @@ def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
 def unwrapped(model: nn.Module) -> nn.Module:
     """Returns the model that `torch.compile` was given, or any other model as it is."""
     return dict(model.named_children()).get("_orig_mod", model)
-
-
-_MOST_LOST = 0.02  # the share of an update that may round away when it is merged
-_INSTEAD = "Save the adapter by itself, with run.export(folder)"
-
-
-class Mergeable(Adapted):
-    """Its `state_dict`, and so `save_pretrained`, gives the plain layer with the update added."""
-
-    def __init__(self, base: Any, a: torch.Tensor, b: torch.Tensor, scale: float) -> None:
-        super().__init__(base, a, b, scale)
-        self.tied_to = ""  # another layer's name for the same weight
-        self.is_overwritten = False  # whether `load_state_dict` has given it another weight
-        self._uses: set[str] = set()  # private, so that it is not taken for the user's own state
-        self.register_state_dict_post_hook(_save_merged)  # type: ignore[no-untyped-call]
-
-    @property
-    def uses(self) -> set[str]:
-        """Returns how it has been "called", and whether its weight was "read"."""
-        return self._uses
-
-    @property
-    def up(self) -> torch.Tensor:
-        return self.lora_B.weight
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "weight" and not torch.compiler.is_compiling():
-            self.uses.add("read")
-        return super().__getattr__(name)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if not torch.compiler.is_compiling():
-            self.uses.add("called" if torch.is_grad_enabled() else "called without gradients")
-        return super().forward(x)
-
-    def obstacle(self) -> str:
-        """Returns why the update cannot be added to the weight, or nothing if it can."""
-        if type(self.base.weight) is not nn.Parameter:
-            return "its weight is quantised or computed"
-        if self.tied_to:
-            return f"its weight is tied to {self.tied_to}, which would change too"
-        return ""
-
-    @torch.no_grad()
-    def update(self) -> torch.Tensor:
-        with torch.autocast(self.up.device.type, enabled=False):
-            update = self.scale * self.up.flatten(1) @ self.lora_A.weight.flatten(1)
-        return update.T if is_transposed(self.base) else update.view(self.base.weight.shape)
-
-    def merged(self) -> torch.Tensor:
-        weight: torch.Tensor = self.base.weight.detach()
-        return (weight + self.update()).to(weight.dtype)
-
-    def _load_from_state_dict(self, saved: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Takes a plain layer's values. Unless they are what this layer would save, they replace
-        the base's, and the update becomes zero."""
-        plain = [name for name in saved if name.startswith(prefix)]
-        if plain and f"{prefix}lora_A.weight" not in saved:
-            values = {name.removeprefix(prefix): saved.pop(name) for name in plain}
-            up = self.up
-            if self._would_save(values.get("weight")):
-                values["weight"] = self.base.weight
-            elif values.keys() != {"bias"}:
-                up, self.is_overwritten = torch.zeros_like(up), True
-            saved.update({f"{prefix}base.{name}": value for name, value in values.items()})
-            saved[f"{prefix}lora_A.weight"] = self.lora_A.weight
-            saved[f"{prefix}lora_B.weight"] = up
-        super()._load_from_state_dict(saved, prefix, *rest)
-
-    def _would_save(self, weight: torch.Tensor | None) -> bool:
-        if weight is None or self.obstacle():
-            return False
-        return torch.equal(merged := self.merged(), weight.to(merged))
-
-
-def _save_merged(layer: Mergeable, saved: dict[str, Any], prefix: str, metadata: object) -> None:
-    if obstacle := layer.obstacle():
-        raise TunebookError(
-            f"the LoRA update cannot be merged into {prefix[:-1]}: {obstacle}. {_INSTEAD}"
-        )
-    del saved[f"{prefix}lora_A.weight"], saved[f"{prefix}lora_B.weight"]
-    for name in [name for name in saved if name.startswith(f"{prefix}base.")]:
-        saved[prefix + name.removeprefix(f"{prefix}base.")] = saved.pop(name)
-    saved[f"{prefix}weight"] = layer.merged()
-
-
-def refuse_lossy_merge(model: nn.Module, *_: object) -> None:
-    """A `state_dict` hook. Where an update is below half the spacing of 16-bit numbers, the sum
-    rounds back to the weight. Rounding that is only noise leaves the update's own direction whole,
-    so the measure is how much of that direction remains, over all layers."""
-    whole = remaining = 0.0
-    for layer in (each for each in model.modules() if isinstance(each, Mergeable)):
-        if not layer.obstacle() and layer.base.weight.element_size() < 4:
-            update = layer.update()
-            change = layer.merged().float() - layer.base.weight.detach().float()
-            whole += float(update.square().sum())
-            remaining += float((update * change).sum())
-    if remaining < (1 - _MOST_LOST) * whole:
-        raise TunebookError(
-            f"{1 - remaining / whole:.0%} of the LoRA update would round away if it were merged "
-            f"into 16-bit weights. {_INSTEAD}, or call model.float() first"
-        )

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from tunebook.backends import COUNT, MOMENTS, import_bitsandbytes, muon_scale
 from tunebook.backends.torch import tensors
 from tunebook.errors import TunebookError
-from tunebook.training.config import TrainingConfig
+from tunebook.training.config import TrainingConfig, optimizer_args_for
 from tunebook.training.task import Arrays
 
 
@@ -26,7 +26,7 @@ class Muon(torch.optim.Optimizer):
 
     def __init__(
         self,
-        weights: Iterable[nn.Parameter],
+        weights: Iterable[Any],
         lr: float,
         betas: tuple[float, float],
         weight_decay: float,
@@ -77,29 +77,53 @@ def _orthogonalized(matrices: torch.Tensor) -> torch.Tensor:
 _STRUCTURE = "structure"  # the JSON that says where each of the other arrays belongs
 
 
-def named(weights: Collection[nn.Parameter], config: TrainingConfig) -> Any:
-    """Returns the config's optimizer, if possible from the library that other trainers use."""
-    given: dict[str, Any] = {"lr": config.learning_rate, "weight_decay": config.weight_decay}
+# Where these differ from the library's own defaults, they are what trainers of adapters advise.
+_ADVISED: Mapping[str, Mapping[str, Any]] = {
+    "adafactor": {"scale_parameter": False, "relative_step": False},
+    "prodigy": {"decouple": True, "use_bias_correction": True, "safeguard_warmup": True},
+}
+
+
+def arguments(config: TrainingConfig) -> dict[str, Any]:
+    """Returns what the config's optimizer is made with, but for its learning rate."""
+    given = {"weight_decay": config.weight_decay, **_ADVISED.get(config.optimizer, {})}
+    if config.optimizer != "adafactor":
+        given["betas"] = config.betas
+    return given | optimizer_args_for(config.optimizer, config.optimizer_args or {})
+
+
+def named(rates: Mapping[nn.Parameter, float | None], config: TrainingConfig) -> Any:
+    """Returns the config's optimizer, if possible from the library that other trainers use.
+    `rates` has each weight, with its learning rate if that is not the config's."""
+    given = arguments(config)
+    given["lr"] = None if given.get("relative_step") else config.learning_rate
+    by_rate: dict[float | None, list[nn.Parameter]] = {None: []}  # the config's group is the first
+    for weight, rate in rates.items():
+        by_rate.setdefault(rate, []).append(weight)
+    groups = [
+        {"params": weights, "lr": given["lr"] and (rate or given["lr"])}
+        for rate, weights in by_rate.items()
+        if weights
+    ]
     if config.optimizer == "adamw8bit":
         import_bitsandbytes()
         from bitsandbytes.optim import AdamW8bit
 
-        for weight in weights:  # its kernels walk raw memory, and take it to be in order
+        for weight in rates:  # its kernels walk raw memory, and take it to be in order
             weight.data = weight.data.contiguous()
-        return AdamW8bit(weights, betas=config.betas, **given)
+        return AdamW8bit(groups, **given)
     if config.optimizer == "adafactor":
         from transformers import Adafactor
 
-        return Adafactor(weights, scale_parameter=False, relative_step=False, **given)
+        return Adafactor(groups, **given)
     if config.optimizer == "prodigy":
         from prodigyopt import Prodigy
 
-        advised = {"decouple": True, "use_bias_correction": True, "safeguard_warmup": True}
-        return Prodigy(weights, betas=config.betas, **advised, **given)
+        return Prodigy(groups, **given)
     if config.optimizer == "muon":
-        return Muon(weights, betas=config.betas, **given)
-    is_fusable = all(each.device.type != "mps" and each.is_floating_point() for each in weights)
-    return torch.optim.AdamW(weights, betas=config.betas, fused=is_fusable, **given)
+        return Muon(groups, **given)
+    is_fusable = all(each.device.type != "mps" and each.is_floating_point() for each in rates)
+    return torch.optim.AdamW(groups, fused=is_fusable, **given)
 
 
 def rate_used(optimizer: Any) -> float:

@@ -32,6 +32,7 @@ class Ddpm:
     frame_step: ClassVar[int] = 0
     control: ClassVar[ControlUse] = "never"
     is_guided: ClassVar[bool] = False
+    takes_negative: ClassVar[bool] = False
     trims_text: ClassVar[bool] = False
     unet_folder: Path
     unet_config: Mapping[str, Any]

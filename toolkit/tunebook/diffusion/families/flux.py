@@ -1,6 +1,6 @@
 """FLUX.1 dev, schnell and Kontext."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 from tunebook.diffusion import parts
 from tunebook.diffusion.family import Denoiser, Pretrained
 from tunebook.diffusion.latent import (
-    DEFAULTS,
+    Clip,
     ControlEncoder,
     TextEncoderSpec,
     TextToImage,
@@ -53,10 +53,7 @@ def load(source: Pretrained) -> TextToImage:
     return TextToImage(
         name="flux",
         source=source,
-        denoiser="transformer",
-        defaults=DEFAULTS
-        | {
-            "resolution": latents.resolution,
+        defaults={
             "targets": ATTENTION,
             "preview_steps": 20 if is_dev else 4,
             "preview_guidance": 2.5 if edits else 3.5 if is_dev else 0,
@@ -68,6 +65,7 @@ def load(source: Pretrained) -> TextToImage:
         text_encoder=TextEncoderSpec(
             partial(_encode, tokens=tokens), shapes, tokenizer="tokenizer_2"
         ),
+        clip=Clip(("text_encoder",), _encode_tokens),
         predict=_predict,
         init_sampler=partial(init_sampler, folder, flow),
         guide=None,
@@ -117,6 +115,12 @@ def places(batch: Mapping[str, torch.Tensor], axes: int, control_time: int) -> t
 def _encode(pipeline: Any, text: str, tokens: int) -> dict[str, torch.Tensor]:
     states, pooled, _ = pipeline.encode_prompt(text, max_sequence_length=tokens)
     return {"text": states, "pooled": pooled}
+
+
+def _encode_tokens(
+    encoders: Sequence[Any], tokens: Sequence[torch.Tensor], skip: int
+) -> dict[str, torch.Tensor]:
+    return {"pooled": encoders[0](tokens[0]).pooler_output}
 
 
 def _predict(transformer: Any, batch: Mapping[str, torch.Tensor]) -> torch.Tensor:

@@ -12,7 +12,6 @@ from tunebook.diffusion import parts
 from tunebook.diffusion.families import flux
 from tunebook.diffusion.family import Denoiser, Pretrained
 from tunebook.diffusion.latent import (
-    DEFAULTS,
     ControlEncoder,
     TextEncoderSpec,
     TextToImage,
@@ -50,10 +49,7 @@ def load(source: Pretrained) -> TextToImage:
     return TextToImage(
         name="flux2",
         source=source,
-        denoiser="transformer",
-        defaults=DEFAULTS
-        | {
-            "resolution": latents.resolution,
+        defaults={
             # A single block has one layer for its attention and its MLP, and `to_out` for both.
             "targets": [*flux.ATTENTION, "to_qkv_mlp_proj", "to_out"],
             "preview_steps": 4 if is_distilled else 30,

@@ -11,11 +11,9 @@ from tunebook.diffusion import parts
 from tunebook.diffusion.families import flux
 from tunebook.diffusion.family import Pretrained
 from tunebook.diffusion.latent import (
-    VIDEO_DEFAULTS,
     Latents,
     TextEncoderSpec,
     TextToImage,
-    classifier_free,
 )
 from tunebook.diffusion.noise import Flow
 from tunebook.errors import TunebookError
@@ -44,21 +42,16 @@ def load(source: Pretrained) -> TextToImage:
     return TextToImage(
         name="ltx",
         source=source,
-        denoiser="transformer",
-        defaults=VIDEO_DEFAULTS
-        | {
-            "resolution": latents.resolution,
+        defaults={
             "frames": [9, 17, 33, 49],
             "fps": 24,
             "preview_guidance": 3,
         },
         latents=latents,
-        patch=1,
         objective=flow,
         text_encoder=TextEncoderSpec(_encode, shapes),
         predict=partial(_predict, latents),
         init_sampler=init_sampler,
-        guide=classifier_free,
     )
 
 

@@ -15,7 +15,6 @@ from tunebook.diffusion import parts
 from tunebook.diffusion.families import flux
 from tunebook.diffusion.family import Pretrained
 from tunebook.diffusion.latent import (
-    DEFAULTS,
     ControlEncoder,
     Latents,
     TextEncoderSpec,
@@ -56,10 +55,7 @@ def load(source: Pretrained) -> TextToImage:
     return TextToImage(
         name="qwen-image",
         source=source,
-        denoiser="transformer",
-        defaults=DEFAULTS
-        | {
-            "resolution": latents.resolution,
+        defaults={
             "targets": flux.ATTENTION,
             "preview_steps": 30,
             "preview_guidance": 4,
@@ -74,7 +70,6 @@ def load(source: Pretrained) -> TextToImage:
         guide=_guide,
         trims_text=True,
         control_encoder=ControlEncoder("always" if area else "never"),
-        init_buffers=_make_positions,
     )
 
 
@@ -153,8 +148,3 @@ def _guide(
         for prediction in (prompted, classifier_free(prompted, plain, guidance))
     )
     return pixel_shuffle(guided * (unguided.norm(dim=1) / guided.norm(dim=1))[:, None], 2)
-
-
-def _make_positions(transformer: Any) -> None:
-    rope = transformer.pos_embed
-    transformer.pos_embed = type(rope)(rope.theta, rope.axes_dim, rope.scale_rope)

@@ -1,8 +1,7 @@
 """Stable Diffusion 1.5, and others that are built like it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,10 +11,10 @@ from diffusers import DDPMScheduler
 from tunebook.diffusion import parts
 from tunebook.diffusion.family import Pretrained
 from tunebook.diffusion.latent import (
-    DEFAULTS,
+    Clip,
     TextEncoderSpec,
     TextToImage,
-    classifier_free,
+    init_sampler,
     latents_of,
 )
 from tunebook.diffusion.noise import Diffusion
@@ -32,9 +31,7 @@ def load(source: Pretrained) -> TextToImage:
     return TextToImage(
         name="sd",
         source=source,
-        denoiser="unet",
-        defaults=DEFAULTS
-        | {
+        defaults={
             "resolution": int(np.min(unet["sample_size"])) * latents.scale,
             "targets": ["to_q", "to_k", "to_v", "to_out.0"],
             "gradient_checkpointing": False,
@@ -42,13 +39,12 @@ def load(source: Pretrained) -> TextToImage:
             "preview_guidance": 7.5,
         },
         latents=latents,
-        patch=1,
         objective=Diffusion.of(DDPMScheduler.from_config(scheduler.config)),
         text_encoder=TextEncoderSpec(_encode, {"text": (tokens, unet["cross_attention_dim"])}),
+        clip=Clip(("text_encoder",), _encode_tokens, skip=1),
         predict=_predict,
         # The stock pipeline corrects these two in the configs of old models.
         init_sampler=partial(init_sampler, folder, {"steps_offset": 1, "clip_sample": False}),
-        guide=classifier_free,
     )
 
 
@@ -56,18 +52,14 @@ def _encode(pipeline: Any, text: str) -> dict[str, torch.Tensor]:
     return {"text": pipeline.encode_prompt(text, pipeline.device, 1, False)[0]}
 
 
+def _encode_tokens(
+    encoders: Sequence[Any], tokens: Sequence[torch.Tensor], skip: int
+) -> dict[str, torch.Tensor]:
+    """An earlier layer's output goes through the last norm too."""
+    (encoder,) = encoders
+    states = encoder(tokens[0], output_hidden_states=True).hidden_states[-skip]
+    return {"text": getattr(encoder, "text_model", encoder).final_layer_norm(states)}
+
+
 def _predict(unet: Any, batch: Mapping[str, torch.Tensor]) -> Any:
     return unet(batch["noised"], batch["timestep"], batch["text"]).sample.float()
-
-
-def init_sampler(
-    folder: Path,
-    corrections: Mapping[str, Any],
-    steps: int,
-    shape: tuple[int, ...],
-    generator: torch.Generator,
-) -> tuple[Any, torch.Tensor]:
-    saved = parts.config(folder, "scheduler")
-    scheduler = parts.scheduler(folder, **{k: v for k, v in corrections.items() if k in saved})
-    scheduler.set_timesteps(steps)
-    return scheduler, torch.randn(shape, generator=generator) * scheduler.init_noise_sigma

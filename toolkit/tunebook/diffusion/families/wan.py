@@ -17,12 +17,10 @@ from tunebook.backends.torch.device import repeatable
 from tunebook.diffusion import parts
 from tunebook.diffusion.family import Pretrained
 from tunebook.diffusion.latent import (
-    VIDEO_DEFAULTS,
     ControlEncoder,
     Latents,
     TextEncoderSpec,
     TextToImage,
-    classifier_free,
     encode_pixels,
 )
 from tunebook.diffusion.noise import Flow
@@ -56,10 +54,7 @@ def load(source: Pretrained) -> TextToImage:
     return TextToImage(
         name="wan",
         source=source,
-        denoiser="transformer",
-        defaults=VIDEO_DEFAULTS
-        | {
-            "resolution": latents.resolution,
+        defaults={
             "frames": [5, 9, 17, 33, 49],
             "fps": 24 if is_5b else 16,
             "preview_guidance": 5 if boundary is None else 3.5,
@@ -73,9 +68,7 @@ def load(source: Pretrained) -> TextToImage:
         ),
         predict=_predict if boundary is None else partial(_by_expert, 1000 * boundary),
         init_sampler=init_sampler,
-        guide=classifier_free,
         control_encoder=control_encoder,
-        init_buffers=_make_positions,
         has_experts=boundary is not None,
         postprocess_latent=_with_first_frame if is_5b else lambda latent, _: latent,
     )
@@ -175,9 +168,3 @@ def _by_expert(boundary: float, transformer: Any, batch: _Batch) -> torch.Tensor
         for at in range(len(batch["text"]))
     )
     return torch.cat([_predict(*pair) for pair in zip(experts, rows, strict=True)])
-
-
-def _make_positions(transformer: Any) -> None:
-    rope = transformer.rope
-    made = type(rope)(rope.attention_head_dim, rope.patch_size, rope.max_seq_len)
-    transformer.rope = made.to(transformer.scale_shift_table.device, torch.float32)

@@ -10,7 +10,6 @@ from tunebook.diffusion import parts
 from tunebook.diffusion.families import flux, flux2
 from tunebook.diffusion.family import Pretrained
 from tunebook.diffusion.latent import (
-    DEFAULTS,
     TextEncoderSpec,
     TextToImage,
     latents_of,
@@ -30,10 +29,7 @@ def load(source: Pretrained) -> TextToImage:
     return TextToImage(
         name="z-image",
         source=source,
-        denoiser="transformer",
-        defaults=DEFAULTS
-        | {
-            "resolution": latents.resolution,
+        defaults={
             "targets": ["to_q", "to_k", "to_v", "to_out.0"],
             "preview_steps": 8 if is_turbo else 30,
             "preview_guidance": 0 if is_turbo else 4,

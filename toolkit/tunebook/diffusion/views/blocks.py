@@ -1,13 +1,13 @@
 """Sliders that scale an adapter's blocks, and the samples that come of it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from tunebook.adapters import names
 from tunebook.adapters.adapter import Adapter
-from tunebook.adapters.edit import scale
+from tunebook.adapters.edit import layer_factors, scale
 from tunebook.data.samples import Samples
 from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.record import DiffusionRecord, record_of
@@ -27,7 +27,9 @@ from tunebook.views.instrument import Instrument
 from tunebook.views.page import Page
 
 _SAME_NOISE = "The same noise each time, so only the adapter makes the difference"
-Draw = Callable[[Adapter, int, str], Pixels]  # with a seed and a prompt
+Draw = Callable[
+    [Mapping[str, float], int, str], Pixels
+]  # with each layer's strength, a seed and a prompt
 
 
 class BlockSliders(Instrument):
@@ -39,7 +41,7 @@ class BlockSliders(Instrument):
 
         @lru_cache(8)
         def drawn(seed: int, prompt: str, by: float, /, **factors: float) -> Pixels:
-            return draw(scale(adapter, by, factors), seed, prompt)
+            return draw(layer_factors(adapter, by, factors), seed, prompt)
 
         self._drawn = drawn
         super().__init__(f"Block sliders of {adapter.name}", self._show)
@@ -98,17 +100,22 @@ def block_sliders(
     if adapter.biases:
         warn(f"{adapter.name}: its changes to biases are kept, but not used in samples")
     if left := len(adapter.alphas) - len(layers):
-        warn(f"{adapter.name}: its {left} text-encoder layers are kept, but not used in samples")
+        warn(f"{adapter.name}: {left} of its text-encoder layers are not in this model")
     blocks = one_or_many(blocks or names.in_model_order(map(names.stage, layers)))
-    scale(adapter, blocks=dict.fromkeys(blocks, 1))  # refuses a block that it lacks
+    layer_factors(adapter, 1, dict.fromkeys(blocks, 1))  # refuses a block that it lacks
     seed, prompt = labels[0]
     # A text-to-image model takes seconds for a picture, so it draws one unless asked for more.
     is_slow = is_prompted and "preview_count" not in config
     count = 1 if is_slow else min(len({seed for seed, _ in labels}), 6)
 
-    def draw(mix: Adapter, seed: int, prompt: str) -> Pixels:
+    def draw(mix: Mapping[str, float], seed: int, prompt: str) -> Pixels:
         drawn: Samples = ask(
-            Sampler, record, Sampler.draw, mix, [(seed + at, prompt) for at in range(count)]
+            Sampler,
+            record,
+            Sampler.draw,
+            adapter,
+            mix,
+            [(seed + at, prompt) for at in range(count)],
         )
         return drawn.stills
 
