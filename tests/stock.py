@@ -10,8 +10,9 @@ import torch
 import transformers
 from diffusers import DDPMScheduler, DiffusionPipeline
 from diffusers.pipelines.qwenimage.pipeline_qwenimage_edit import calculate_dimensions
-from peft import LoraConfig
+from peft import LoKrConfig, LoraConfig, inject_adapter_in_model
 from PIL import Image
+from transformers.pytorch_utils import Conv1D
 
 from tests.helpers import distance
 from tunebook.training.kinds import initial_a
@@ -67,6 +68,14 @@ def text_length(pipeline):
     return {"max_sequence_length": 256} if is_schnell else {}
 
 
+def clip_skip(pipeline, counted_from_the_last):
+    """diffusers counts the layers that it skips beyond the model's usual one."""
+    if not counted_from_the_last:
+        return {}
+    vars(pipeline.text_encoder)["text_model"] = pipeline.text_encoder  # which transformers dropped
+    return {"clip_skip": counted_from_the_last - 1 - ("XL" in type(pipeline).__name__)}
+
+
 def for_vae(pipeline, pixels):
     values = torch.from_numpy(pixels).permute(0, 3, 1, 2) / 127.5 - 1
     return values[:, :, None] if "Qwen" in type(pipeline).__name__ else values
@@ -89,6 +98,10 @@ def vae_draw(pipeline, config, batch):
 
 def errors(pipeline, config, batch):
     """The squared error at each place of each latent, (n, channels, height, width)."""
+    return residuals(pipeline, config, batch) ** 2
+
+
+def residuals(pipeline, config, batch):
     latents, noise = vae_draw(pipeline, config, batch), torch.from_numpy(batch.noise)
     timesteps, captions = torch.from_numpy(batch.timesteps), [c or "" for c in batch.captions]
     kinds = {"Flux2": _klein, "Flux": _flux, "ZImage": _z_image, "Qwen": _qwen, "Stable": _unet}
@@ -99,13 +112,13 @@ def errors(pipeline, config, batch):
 def _unet(pipeline, config, batch, latents, noise, timesteps, captions):
     latents = latents * pipeline.vae.config.scaling_factor
     scheduler = DDPMScheduler.from_config(pipeline.scheduler.config)
-    with torch.no_grad():
-        text, _, *pooled = pipeline.encode_prompt(
-            prompt=captions,
-            device="cpu",
-            num_images_per_prompt=1,
-            do_classifier_free_guidance=False,
-        )
+    text, _, *pooled = pipeline.encode_prompt(
+        prompt=captions,
+        device="cpu",
+        num_images_per_prompt=1,
+        do_classifier_free_guidance=False,
+        **clip_skip(pipeline, config.clip_skip),
+    )
     added = None
     if pooled:
         sizes = [
@@ -116,7 +129,7 @@ def _unet(pipeline, config, batch, latents, noise, timesteps, captions):
     prediction = pipeline.unet(noised, timesteps, text, added_cond_kwargs=added).sample
     is_velocity = scheduler.config.prediction_type == "v_prediction"
     target = scheduler.get_velocity(latents, noise, timesteps) if is_velocity else noise
-    return (prediction - target) ** 2
+    return prediction - target
 
 
 def _size_and_crop(path, target):
@@ -130,8 +143,7 @@ def _flux(pipeline, config, batch, latents, noise, timesteps, captions):
     vae, (count, _, height, width) = pipeline.vae.config, latents.shape
     latents = (latents - vae.shift_factor) * vae.scaling_factor
     sigmas = timesteps.float() / 1000
-    with torch.no_grad():
-        text, pooled, text_ids = pipeline.encode_prompt(captions, **text_length(pipeline))
+    text, pooled, text_ids = pipeline.encode_prompt(captions, **text_length(pipeline))
     is_dev = pipeline.transformer.config.guidance_embeds
     noised = torch.lerp(latents, noise, sigmas.view(-1, 1, 1, 1))
     tokens = pipeline._pack_latents(noised, *noised.shape)
@@ -153,7 +165,7 @@ def _flux(pipeline, config, batch, latents, noise, timesteps, captions):
     prediction = pipeline._unpack_latents(
         packed, *batch.pixels.shape[1:3], pipeline.vae_scale_factor
     )
-    return (prediction - (noise - latents)) ** 2
+    return prediction - (noise - latents)
 
 
 def _klein(pipeline, config, batch, latents, noise, timesteps, captions):
@@ -187,7 +199,7 @@ def _klein(pipeline, config, batch, latents, noise, timesteps, captions):
         img_ids=every,
     ).sample[:, : ids.shape[1]]
     prediction = pipeline._unpack_latents_with_ids(packed, ids)
-    return pipeline._unpatchify_latents((prediction - (noise - latents)) ** 2)
+    return pipeline._unpatchify_latents(prediction - (noise - latents))
 
 
 def _z_image(pipeline, config, batch, latents, noise, timesteps, captions):
@@ -197,7 +209,7 @@ def _z_image(pipeline, config, batch, latents, noise, timesteps, captions):
         texts, _ = pipeline.encode_prompt(list(captions), do_classifier_free_guidance=False)
     noised = torch.lerp(latents, noise, sigmas.view(-1, 1, 1, 1))
     answers = pipeline.transformer(list(noised.unsqueeze(2)), 1 - sigmas, texts).sample
-    return (torch.stack(answers).squeeze(2) - (latents - noise)) ** 2
+    return torch.stack(answers).squeeze(2) - (latents - noise)
 
 
 def _qwen(pipeline, config, batch, latents, noise, timesteps, captions):
@@ -226,7 +238,7 @@ def _qwen(pipeline, config, batch, latents, noise, timesteps, captions):
             img_shapes=[[(1, height // 2, width // 2)] * len(tokens)],
         ).sample[:, : height * width // 4]
         answers.append(pipeline._unpack_latents(packed, *batch.pixels.shape[1:3], 8)[:, :, 0])
-    return (torch.cat(answers) - (noise - latents)) ** 2
+    return torch.cat(answers) - (noise - latents)
 
 
 @torch.no_grad()
@@ -244,6 +256,51 @@ def draw(pipeline, prompt, seed, size, steps, guidance, **more):
     return pipeline(prompt=prompt, generator=generator, **shape, **options, **more).images[0] * 255
 
 
+def add_adapter(model, config, targets, start=""):
+    """Puts peft's layers of the config's kind on a model. Returns their weights under Tunebook's
+    names, which begin with `start`. Only their random first values are Tunebook's."""
+    layers = [
+        name
+        for name, layer in model.named_modules()
+        if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d | Conv1D)
+        if any(f".{name}".endswith(f".{target}") for target in targets)
+    ]
+    if config.adapter == "lokr":
+        rank = 10_000 if config.lokr_full_rank else config.rank
+        options = {"alpha": config.alpha * rank / config.rank, "init_weights": "lycoris"}
+        options |= {"decompose_factor": config.lokr_factor or -1}
+        kind = LoKrConfig(r=rank, target_modules=layers, **options)
+    else:
+        options = {"use_dora": config.adapter == "dora", "lora_dropout": config.lora_dropout or 0}
+        kind = LoraConfig(r=config.rank, lora_alpha=config.alpha, target_modules=layers, **options)
+    inject_adapter_in_model(kind, model)
+    weights = {}
+    for name, weight in model.named_parameters():
+        if ".default" in name:
+            layer, _, factor = (start + name.partition(".default")[0]).rpartition(".")
+            weights[f"{layer}.{factor}.weight"] = weight
+            if factor in ("lora_A", "lokr_w1", "lokr_w2_a"):
+                stream = layer if factor == "lora_A" else f"{layer}.{factor}.weight"
+                weight.data = torch.from_numpy(initial_a(config.seed, stream, tuple(weight.shape)))
+    return weights
+
+
+def as_stored(tensors):
+    """peft keeps a convolution's magnitude with four axes."""
+    arrays = {name: tensor.detach().numpy() for name, tensor in tensors.items()}
+    return {k: v.ravel() if "magnitude" in k else v for k, v in arrays.items()}
+
+
+def _add_to_clip(pipeline, config):
+    weights = {}
+    for name, encoder in pipeline.components.items():
+        if type(encoder).__name__.startswith("CLIPTextModel"):
+            start = f"{name}." if hasattr(encoder, "text_model") else f"{name}.text_model."
+            targets = ("q_proj", "k_proj", "v_proj", "out_proj", "fc1", "fc2")
+            weights |= add_adapter(encoder, config, targets, start)
+    return weights
+
+
 def assert_matches_a_plain_loop(
     run, objective=lambda errors, batch: errors.flatten(1).mean(1), errors=errors, make=None
 ):
@@ -255,18 +312,12 @@ def assert_matches_a_plain_loop(
     if getattr(pipeline, "transformer_2", None):
         models["transformer_2."] = pipeline.transformer_2
     for start, model in models.items():
-        layers = [
-            name
-            for name, layer in model.named_modules()
-            if isinstance(layer, torch.nn.Linear) and name.endswith(config.targets)
-        ]
-        model.add_adapter(LoraConfig(r=config.rank, lora_alpha=config.alpha, target_modules=layers))
-        own = ((n, w) for n, w in model.named_parameters() if "lora_" in n)
-        weights |= {start + name.replace(".default", ""): weight for name, weight in own}
-    for name in (name for name in weights if "lora_A" in name):
-        start = initial_a(config.seed, name.partition(".lora_A")[0], tuple(weights[name].shape))
-        weights[name].data = torch.from_numpy(start)
-    optimizer = torch.optim.AdamW(weights.values(), config.learning_rate, weight_decay=0.01)
+        weights |= add_adapter(model, config, config.targets, start)
+    groups = [{"params": list(weights.values())}]
+    if rate := config.text_encoder_learning_rate:
+        weights |= (of_clip := _add_to_clip(pipeline, config))
+        groups.append({"params": list(of_clip.values()), "lr": rate})
+    optimizer = torch.optim.AdamW(groups, config.learning_rate, weight_decay=0.01)
     optimizer = make(weights.values()) if make else optimizer
 
     for step in range(1, config.steps + 1):
@@ -280,12 +331,11 @@ def assert_matches_a_plain_loop(
         assert batch.losses == pytest.approx(losses.tolist(), rel=1e-4)
         assert run.metrics()["grad_norm"][step - 1] == pytest.approx(float(norm), rel=1e-3)
 
-    trained = {name: weight.detach().numpy() for name, weight in weights.items()}
-    assert distance(run.adapter().weights, trained) < 1e-3
+    assert distance(run.adapter().weights, as_stored(weights)) < 1e-3
     if make:
         return
     with zipfile.ZipFile(run.checkpoints()[config.steps]) as archive:
         moments = safetensors.numpy.load(archive.read(f"{config.steps:07d}_optimizer.safetensors"))
     used = {key: own for key, weight in weights.items() if (own := optimizer.state[weight])}
-    gradients = {f"{key}.exp_avg": own["exp_avg"].numpy() for key, own in used.items()}
+    gradients = as_stored({f"{key}.exp_avg": own["exp_avg"] for key, own in used.items()})
     assert distance({k: v for k, v in moments.items() if k.endswith("exp_avg")}, gradients) < 1e-3

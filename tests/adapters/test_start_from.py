@@ -114,11 +114,11 @@ def test_targets_add_layers_and_the_file_is_not_needed_for_a_resume(tune, stoppe
     assert_same_bits(tb.fit(tune("sd15", **options)), straight)
 
 
-def test_text_encoder_layers_are_left_out_with_a_warning(tune, tmp_path):
+def test_text_encoder_layers_that_the_model_lacks_are_left_out_with_a_warning(tune, tmp_path):
     tensors = lora("lora_unet_mid_block_attentions_0_proj_in", 32, 32)  # here, a 1×1 convolution
-    tensors |= lora("lora_te_text_model_encoder_layers_0_self_attn_q_proj", 32, 32)
+    tensors |= lora("lora_te_text_model_encoder_layers_9_self_attn_q_proj", 32, 32)
     save_file(tensors, file := tmp_path / "both.safetensors")
-    with pytest.warns(tb.TunebookWarning, match="its 1 text-encoder layers are neither used nor"):
+    with pytest.warns(tb.TunebookWarning, match="1 of its text-encoder layers.*neither used nor"):
         run = tb.fit(tune("sd15", start_from=file, steps=1))
     assert list(run.adapter().alphas) == ["mid_block.attentions.0.proj_in"]
 

@@ -8,7 +8,7 @@ import safetensors.numpy
 
 import tunebook as tb
 from tests.helpers import assert_same_bits, distance
-from tunebook.diffusion import training
+from tunebook.diffusion import loss as diffusion_loss
 
 
 def optimizer_state(run, step):
@@ -38,8 +38,8 @@ def test_video_losses_and_gradients_are_near_those_of_float32(film, family):
 def test_gradients_too_small_for_float16_survive(configure, monkeypatch):
     """A loss this faint has the gradients of a mean over a clip's millions of values."""
 
-    plain = training.squared_error
-    monkeypatch.setattr(training, "squared_error", lambda *given: 1e-5 * plain(*given))
+    plain = diffusion_loss.squared_error
+    monkeypatch.setattr(diffusion_loss, "squared_error", lambda *given: 1e-5 * plain(*given))
     full, half = (tb.fit(configure(p, precision=p, steps=1)) for p in ("float32", "float16"))
     assert distance(gradients(half), gradients(full)) < 0.05
 
@@ -48,8 +48,8 @@ def test_a_step_that_overflows_is_trained_and_the_scale_lasts_through_a_resume(
     configure, stopped_at, monkeypatch
 ):
 
-    plain = training.squared_error
-    monkeypatch.setattr(training, "squared_error", lambda *given: 1e4 * plain(*given))
+    plain = diffusion_loss.squared_error
+    monkeypatch.setattr(diffusion_loss, "squared_error", lambda *given: 1e4 * plain(*given))
     monkeypatch.setattr("tunebook.backends.torch.learner._GROW_EVERY", 5)
     full = tb.fit(configure("full"))
     half = tb.fit(configure("half", precision="float16"))
@@ -61,7 +61,7 @@ def test_a_step_that_overflows_is_trained_and_the_scale_lasts_through_a_resume(
 
 def test_a_loss_that_no_scale_mends_stops_the_run(configure, monkeypatch):
 
-    plain = training.squared_error
-    monkeypatch.setattr(training, "squared_error", lambda *given: 1e12 * plain(*given))
+    plain = diffusion_loss.squared_error
+    monkeypatch.setattr(diffusion_loss, "squared_error", lambda *given: 1e12 * plain(*given))
     with pytest.raises(tb.TunebookError, match="step 1: the gradient is not finite"):
         tb.fit(configure(precision="float16"))

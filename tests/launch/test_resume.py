@@ -128,7 +128,7 @@ def test_a_missing_last_preview_is_made_without_training(configure, straight, mo
     run = tb.fit(configure())
     (run.folder / "samples/0000006.png").unlink()
     (run.folder / "status.json").write_text('{"state": "running"}')
-    monkeypatch.setattr("tunebook.diffusion.training.squared_error", None)
+    monkeypatch.setattr("tunebook.diffusion.loss.squared_error", None)
     assert_same_bits(tb.resume(run), straight)
 
 

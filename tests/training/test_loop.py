@@ -8,7 +8,7 @@ import pytest
 import tunebook as tb
 from tests.helpers import members, python, save_photo
 from tunebook.backends.torch.learner import TorchLearner
-from tunebook.diffusion import training
+from tunebook.diffusion import loss as diffusion_loss
 from tunebook.diffusion.dataset import PictureDataset
 from tunebook.diffusion.families.ddpm import Ddpm
 
@@ -157,7 +157,7 @@ def test_a_step_that_is_not_finite_stops_the_run_and_names_its_examples(
 ):
     straight = tb.fit(configure("straight", evaluate_every=0))
     names = straight.batch(4).paths
-    healthy, steps = training.squared_error, itertools.count(1)
+    healthy, steps = diffusion_loss.squared_error, itertools.count(1)
 
     def poisoned(prediction, batch):
         loss = healthy(prediction, batch)
@@ -167,7 +167,7 @@ def test_a_step_that_is_not_finite_stops_the_run_and_names_its_examples(
             return loss + (loss - loss.detach()).sqrt()  # adds 0, with an infinite slope
         return loss * loss.new_tensor([1, float("nan"), 1])
 
-    monkeypatch.setattr(training, "squared_error", poisoned)
+    monkeypatch.setattr(diffusion_loss, "squared_error", poisoned)
     culprits = names[1] if what == "loss" else ", ".join(dict.fromkeys(names))
     with pytest.raises(tb.TunebookError, match=f"step 4: the {what} .* are {culprits}. "):
         tb.fit(config := configure(evaluate_every=0))

@@ -31,7 +31,7 @@ class AdapterLayer(Protocol):
 
     @property
     def up(self) -> Tensor:
-        """Returns the factor, such as LoRA's B, that is zero until the layer has learnt something."""
+        """Returns the factor, such as B, that is zero until the layer has learnt something."""
 
 
 class Framework(Protocol):

@@ -66,6 +66,8 @@ def reopen(
     values, has_lora = values_at(folder, point), bool(old.config.targets)
     with frameworks.generators_kept(), borrowed(code.model, values, has_lora, newest):
         named = {"optimizer": settings.get("optimizer", old.user_config.optimizer)}
+        if named["optimizer"] != old.user_config.optimizer:
+            named["optimizer_args"] = settings.get("optimizer_args")
         call = read_call(revise(old.user_config, named), code, old)
         is_other = old.source().within("length") != call.source.within("length")
         if is_other and (old.pass_costs or code.length):

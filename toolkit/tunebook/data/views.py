@@ -16,7 +16,7 @@ MEASURED_BY = (
     *("model", "quantize", "data", "held_out", "masks", "resolution", "guidance", "prompt"),
     *("caption_variants", "seed", "bars", "sequence_length", "held_out_share", "vocab"),
     *("pipeline", "controls", "resolutions", "image_to_video", "v_prediction", "noise_offset"),
-    "evaluation_draws",
+    *("evaluation_draws", "clip_skip"),
 )
 
 

@@ -270,7 +270,7 @@ def _statistics(vae: Any, latent: torch.Tensor) -> tuple[torch.Tensor, torch.Ten
 
 
 # The usual starting point for DreamBooth LoRA. None of these was tuned on real weights.
-_DEFAULTS = {
+DEFAULTS = {
     "steps": 1000,
     "batch_size": 1,
     "learning_rate": 1e-4,
@@ -285,7 +285,7 @@ _DEFAULTS = {
     "preview_count": 2,
     "gradient_checkpointing": True,
 }
-_VIDEO_DEFAULTS = _DEFAULTS | {
+_VIDEO_DEFAULTS = DEFAULTS | {
     "targets": ["to_q", "to_k", "to_v", "to_out.0"],
     "windows": 4,
     "preview_count": 1,
@@ -389,7 +389,7 @@ class TextToImage:
     live_parts: tuple[str, ...] = ()  # the text encoders that a run has put in the denoiser
 
     def __post_init__(self) -> None:
-        usual = _VIDEO_DEFAULTS if self.frame_step else _DEFAULTS
+        usual = _VIDEO_DEFAULTS if self.frame_step else DEFAULTS
         defaults = {**usual, "resolution": self.latents.resolution, **self.defaults}
         object.__setattr__(self, "defaults", defaults)
 

@@ -16,7 +16,8 @@ _Batch = Mapping[str, Any]
 def loss(
     config: DiffusionConfig, predict: Callable[[Any, _Batch], Any], model: Any, batch: _Batch
 ) -> tuple[Any, dict[str, Any]]:
-    """Returns each example's loss, and the part of it that keeps the prior as a metric."""
+    """Returns each example's loss. The drift adds only to its gradient, and is a metric of its own,
+    so that losses still rank examples and compare with those of any other run."""
     of_class = {k.removeprefix(OF_CLASS): batch[k] for k in batch if k.startswith(OF_CLASS)}
     if not of_class and DROPOUT_SEED not in batch:
         return squared_error(predict(model, batch), batch), {}
@@ -32,4 +33,4 @@ def loss(
             prior = predict(model, plain)
         errors = squared_error(predict(model, batch), batch)
         drift = squared_error(predict(model, plain), {"target": prior})
-    return errors + config.prior_weight * drift, {"preservation_loss": drift}
+    return errors + config.prior_weight * (drift - drift.detach()), {"preservation_loss": drift}

@@ -12,7 +12,7 @@ from tunebook.training.config import TrainingConfig
 
 _LOWER = "loss error err errors wrong perplexity ppl nll mse mae rmse mape wer cer fid crossentropy"
 _HIGHER = "accuracy acc correct right f1 auc auroc precision recall bleu rouge rougel iou miou dice"
-_HIGHER += " mcc r2 psnr ssim exact em reward"
+_HIGHER += " mcc r2 psnr ssim exact em reward likeness match"
 
 
 def find_metric(name: str, known: Collection[str]) -> str | None:

@@ -13,6 +13,7 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from tunebook.runs import atomic, cache
+from tunebook.runs.metrics import Curve
 from tunebook.text import read_file
 
 GRIDS_FOLDER = "grids"
@@ -32,7 +33,10 @@ def remove_grids(folder: Path, which: range) -> None:
                 path.unlink(missing_ok=True)
 
 
-_METHOD = "scores.json"
+METHOD = "scores.json"
+NAMES = ("likeness", "copying", "prompt_match", "variety")
+# Scores of two runs compare if their methods agree in these.
+SAME_METHOD = ("prompts", "seeds", "look", "pictures", "image_model")
 _MAX_BYTES = 16 << 20
 BySeed = dict[str, list[float]]  # by the score's name
 _BY_SEED, _ANY = TypeAdapter(BySeed), TypeAdapter(dict[str, Any])
@@ -46,6 +50,11 @@ class Scores:
 
     def names(self) -> list[str]:
         return list(next(iter(self.by_step.values()), ()))
+
+    def curves(self) -> dict[str, Curve]:
+        """Returns each score's steps, and its mean over the seeds at each."""
+        steps, summary = np.array(list(self.by_step)), self.summary().values()
+        return {name: (steps, np.array([row[name] for row in summary])) for name in self.names()}
 
     def summary(self) -> dict[int, dict[str, float]]:
         """Returns each score's mean over the seeds, and their standard deviation."""
@@ -70,9 +79,7 @@ def read(folder: Path, method: dict[str, Any] | None = None) -> Scores:
     """Returns the scores by a method, by default the one that was last asked for. A step whose file
     is damaged counts as not scored, so it is scored again."""
     with suppress(OSError, ValueError):
-        method = method or _ANY.validate_json(
-            read_file(folder / GRIDS_FOLDER / _METHOD, _MAX_BYTES)
-        )
+        method = method or _ANY.validate_json(read_file(folder / GRIDS_FOLDER / METHOD, _MAX_BYTES))
     by_step = {}
     for path in sorted((folder / GRIDS_FOLDER).glob(f"[0-9]*_{cache.digest(method)}.json")):
         with suppress(OSError, ValueError):
@@ -88,4 +95,4 @@ def write(folder: Path, method: Mapping[str, Any], step: int, scores: BySeed) ->
 
 def choose(folder: Path, method: Mapping[str, Any]) -> None:
     """Makes this the method whose scores are shown."""
-    atomic.write(folder / GRIDS_FOLDER / _METHOD, json.dumps(method, indent=1).encode())
+    atomic.write(folder / GRIDS_FOLDER / METHOD, json.dumps(method, indent=1).encode())

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tunebook import urls
 from tunebook.errors import DamagedError, TunebookError, counted, suggest
-from tunebook.runs import checkpoints, metrics, status, trial
+from tunebook.runs import checkpoints, metrics, scores, status, trial
 from tunebook.runs import record as records
 from tunebook.runs.atomic import stamp
 from tunebook.runs.reader import RunReader, as_run
@@ -24,7 +24,8 @@ from tunebook.views.standings import Progress, Standings
 Sources = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 _MOST_WATCHED = 64  # finished runs, each of whose files is looked at twice a second
 _LISTING_SECONDS = 10
-_PARTS = (records.NAME, metrics.NAME, status.NAME, checkpoints.FOLDER)
+_PARTS: tuple[str, ...] = (records.NAME, metrics.NAME, status.NAME, checkpoints.FOLDER)
+_PARTS += (f"{scores.GRIDS_FOLDER}/{scores.METHOD}",)
 
 
 @dataclass(frozen=True)

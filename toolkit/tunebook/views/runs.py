@@ -44,7 +44,6 @@ _MOST_SAMPLES = 4
 _MOST_VERDICTS = 8
 _ON_BATCHES = "In training loss, with this one seed. The ± and the band are how the batches vary:"
 _MOST_POINTS = 500  # of a smoothed line
-_SAME_METHOD = ("prompts", "seeds", "look", "pictures", "image_model")
 _TITLES = {
     "fixed_loss": "{}: lower fits better",
     "held_out_loss": "Held-out: lower is better",
@@ -191,7 +190,11 @@ def _verdict(scored: Mapping[int, Scores], chosen: Mapping[int, int], count: int
     methods = [scored[number].method for number in chosen]
     if len(methods) < 2:
         return "Only one run has scores." if count > 1 else ""
-    if keys := [k for k in _SAME_METHOD if any(method[k] != methods[0][k] for method in methods)]:
+    if keys := [
+        k
+        for k in stored_scores.SAME_METHOD
+        if any(method[k] != methods[0][k] for method in methods)
+    ]:
         return f"These scores differ in their {', '.join(keys)}, so they do not compare."
     recommended = {number: scored[number].by_step[step] for number, step in chosen.items()}
     original = {
@@ -226,7 +229,8 @@ def _curve(
     last: float | None,
 ) -> Curve:
     table = run.log.table()
-    curves = run.log.evaluations() | {"loss": (table["step"], table["loss"])}
+    curves = run.log.evaluations() | stored_scores.read(run.folder).curves()
+    curves |= {"loss": (table["step"], table["loss"])}
     steps, values = curves.get(judging.find_metric(key, curves) or "", np.empty((2, 0)))
     along = steps if clock is None else np.interp(steps, *clock)
     rows = around(along, first, last)
@@ -257,7 +261,9 @@ def show_runs(page: Page, every: RunSet, question: Question) -> None:
         log = page.checkbox("log scale")
         places = style.paged(order, page.pager(len(order), PAGE, of=sort), PAGE)
     runs = _numbered(look, places)
-    curves = along, log, *key[1:], *((number, run.log.position()) for number, run in runs.items())
+    verdict, scored = compare_scores(runs)
+    drawn, logged = to_json(scored), ((n, run.log.position()) for n, run in runs.items())
+    curves = along, log, *key[1:], drawn, *logged
     make = partial(runs_charts, runs, along, log, found=found)
     zoom = page.charts(
         f"Range of {along}", curves, make, look="tb-tall.tb-narrow", has_one_legend=True
@@ -277,8 +283,6 @@ def show_runs(page: Page, every: RunSet, question: Question) -> None:
     states = key, sort, *latest.items()
     page.show("runs", states, partial(runs_table.table_html, look, found, columns, samples, sort))
     code_pair = code.show_changes(page, look.runs, look.key)
-    verdict, scored = compare_scores(runs)
-    drawn = to_json(scored)
     if scored:
         page.add(words("h4", verdict))
         page.charts("Scored steps", drawn, lambda *_: scored)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tunebook.errors import TunebookError, counted, suggest
-from tunebook.runs import held_out, judging
+from tunebook.runs import held_out, judging, scores
 from tunebook.runs.metrics import Curve
 from tunebook.runs.reader import RunReader
 from tunebook.runs.significance import Result, Verdict, judge
@@ -28,14 +28,18 @@ class Progress:
     curves: dict[str, Curve]  # since its code or its data last changed
     saved: list[int]  # the steps of its checkpoints
     metric: str | None  # that it is judged by
+    scoring: str = ""  # how its samples were scored
     _results: dict[tuple[str, int], Result] = field(default_factory=dict)
 
     @classmethod
     def of(cls, run: RunReader) -> "Progress":
         status, record = run.status, run.record
-        since, every = record.comparable_since, run.log.evaluations().items()
+        since, scored = record.comparable_since, scores.read(run.folder)
+        every = (scored.curves() | run.log.evaluations()).items()
         curves = {name: (x[x > since], y[x > since]) for name, (x, y) in every}
-        return cls(run, status, curves, list(run.checkpoints()), judging.metric_of(record, run.log))
+        scoring = repr([scored.method.get(key) for key in scores.SAME_METHOD])
+        metric = judging.metric_of(record, run.log)
+        return cls(run, status, curves, list(run.checkpoints()), metric, scoring)
 
     def curve(self, metric: str) -> Curve:
         steps, values = self.curves.get(judging.find_metric(metric, self.curves) or "", ([], []))
@@ -151,8 +155,8 @@ def _unlike(progress: Sequence[Progress], settings: Settings, metric: str) -> li
 def rivals(progress: Sequence[Progress], settings: Settings, metric: str) -> list[list[int]]:
     """Returns the places of the runs, in lists of those that measure the metric alike."""
     unlike, alike = _unlike(progress, settings, metric), defaultdict[Hashable, list[int]](list)
-    for at in range(len(progress)):
-        alike[settings.key(at, unlike)].append(at)
+    for at, run in enumerate(progress):
+        alike[settings.key(at, unlike), metric in scores.NAMES and run.scoring].append(at)
     return list(alike.values())
 
 
@@ -265,7 +269,11 @@ def _last_shared_step(progress: Sequence[Progress], metric: str) -> int:
 
 
 def _why_not(progress: Sequence[Progress], settings: Settings, metric: str) -> str:
-    keys = " and ".join(map(spoken, _unlike(progress, settings, metric)))
+    if not (keys := " and ".join(map(spoken, _unlike(progress, settings, metric)))):
+        return (
+            f"These runs were scored in other ways, so their {metric} measures different things. "
+            "Score each on the same prompts, seeds, settings and pictures."
+        )
     sentence = f"These runs differ in {keys}, so their {metric} measures different things."
     if other := next(_comparable_metrics(progress, settings), None):
         return f"{sentence} Compare them by {other}."

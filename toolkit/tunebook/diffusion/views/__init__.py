@@ -16,6 +16,7 @@ from tunebook.diffusion.views.batch import batch_gallery, timestep_chart
 from tunebook.diffusion.views.picture_index import Source
 from tunebook.diffusion.views.plan import plan_html
 from tunebook.runs.reader import RunReader
+from tunebook.runs.scores import NAMES as SCORES
 from tunebook.training.task import Pixels
 from tunebook.views.gallery import Card, Media
 from tunebook.views.job_views import JobViews, SampleNotes, Words
@@ -101,7 +102,7 @@ VIEWS = JobViews(
     flags=_flags,
     buttons=edits.offers_in_ranking,
     settings=folder_settings,
-    measured_by=lambda metric: MEASURED_BY,
+    measured_by=lambda metric: () if metric in SCORES else MEASURED_BY,
     report={"Is the data right?": training_pictures.report_section},
     shows_dataset=lambda source: True,
     dataset_browser=_dataset_browser,
