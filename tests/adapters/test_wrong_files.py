@@ -113,7 +113,9 @@ def test_a_file_is_lora_unless_it_names_another_kind(tmp_path):
     adapter = tb.load_adapter(written(tmp_path, *noted("tunebook", FACTS)))
     assert adapter.kind == "lora"
     assert b"kind" not in adapter.to_bytes()
-    with pytest.raises(tb.TunebookError, match=r'a\.safetensors: .* "other".* only lora; upgrade'):
+    with pytest.raises(
+        tb.TunebookError, match=r'a\.safetensors: .* "other".* only lora, dora, lokr; upgrade'
+    ):
         tb.load_adapter(written(tmp_path, *noted("tunebook", FACTS | {"kind": "other"})))
 
 

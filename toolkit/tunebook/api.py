@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 from tunebook.adapters import diff as comparing
 from tunebook.adapters import edit
 from tunebook.adapters.adapter import Adapter
+from tunebook.adapters.base_model import BaseSource
 from tunebook.errors import TunebookError, amount, require
 from tunebook.launch.claim import claim
 from tunebook.launch.finding import find_or_begin
@@ -345,45 +346,76 @@ def form(**values: Any) -> "Form":
     return shown
 
 
-def load_adapter(source: Source) -> Adapter:
-    """Reads the adapter of a run, a checkpoint, or a peft, diffusers, kohya or mflux file."""
-    return as_adapter(source)
+def load_adapter(source: Source, *, base: BaseSource | None = None) -> Adapter:
+    """Reads the adapter of a run, a checkpoint, or another tool's LoRA, DoRA, LoKr or LoHa file.
+
+    A DoRA's update depends on the base model. `base` is that model's folder, safetensors file or
+    hub name, or a torch module. By default it is the model that the adapter names, if that is on
+    this machine. The adapter remembers it, and nothing is downloaded.
+
+    Example: `tb.load_adapter("dora.safetensors", base="models/sdxl")`
+    """
+    return as_adapter(source, base=base)
 
 
-def save_adapter(adapter: Source, out: str | os.PathLike[str], format: str | None = None) -> Path:
+def save_adapter(
+    adapter: Source,
+    out: str | os.PathLike[str],
+    format: str | None = None,
+    *,
+    base: BaseSource | None = None,
+) -> Path:
     """Writes it as `Run.export` does, and returns `out`. The default format is "diffusers", or
-    "peft" for a peft adapter of a model that Tunebook does not know."""
-    return export(as_adapter(adapter), Path(os.path.expanduser(out)), format)
+    "peft" for a LoKr and for a peft adapter of a model that Tunebook does not know. `base` is as
+    in `load_adapter`."""
+    return export(as_adapter(adapter, base=base), Path(os.path.expanduser(out)), format)
 
 
-def diff(a: Source, b: Source) -> comparing.Difference:
+def diff(a: Source, b: Source, *, base: BaseSource | None = None) -> comparing.Difference:
     """Returns the norms, distance and cosine of two adapters' updates, by layer and in `total`.
+    `base` is as in `load_adapter`.
 
     Example: `tb.diff(run.adapter(50), run.adapter(100)).total.distance`
     """
-    return comparing.diff(as_adapter(a, whole=False), as_adapter(b, whole=False))
+    return comparing.diff(*(as_adapter(each, whole=False, base=base) for each in (a, b)))
 
 
-def merge(adapters: Iterable[Source], weights: Iterable[float] | None = None) -> Adapter:
-    """Returns the exact weighted sum of the updates. A layer's rank is the sum of its ranks."""
+def merge(
+    adapters: Iterable[Source],
+    weights: Iterable[float] | None = None,
+    *,
+    rank: int | None = None,
+    base: BaseSource | None = None,
+) -> Adapter:
+    """Returns the weighted sum of the updates: a DoRA if any of them is one, and else a LoRA. It is
+    exact, at the sum of their ranks, unless each layer is cut to `rank`. `base` is as in
+    `load_adapter`.
+
+    Example: `tb.merge(["style.safetensors", "runs/corgi"], [0.7, 0.3], rank=32)`
+    """
     if isinstance(adapters, Adapter | str | os.PathLike) or isinstance(weights, int | float):
         raise TunebookError(
             "give a list of adapters and one of weights, as in merge([a, b], [0.7, 0.3])"
         )
-    return edit.merge(list(map(_as_lora, adapters)), None if weights is None else list(weights))
+    sources = [as_adapter(each, whole=False, base=base).as_layers() for each in adapters]
+    return edit.merge(sources, None if weights is None else list(weights), rank)
 
 
-def resize(adapter: Source, rank: int) -> tuple[Adapter, float]:
-    """Returns the nearest adapter with no layer above `rank`, and its relative error."""
-    return edit.resize(_as_lora(adapter), rank)
+def resize(adapter: Source, rank: int, *, base: BaseSource | None = None) -> tuple[Adapter, float]:
+    """Returns the adapter with each layer cut to `rank`, and its relative error. A DoRA stays one,
+    and any other kind becomes the nearest LoRA. `base` is as in `load_adapter`."""
+    return edit.resize(as_adapter(adapter, whole=False, base=base).as_layers(), rank)
 
 
-def scale(adapter: Source, by: float = 1, blocks: Mapping[str, float] | None = None) -> Adapter:
-    """Returns the adapter with every update times `by` and its block's factor. 0 mutes a block."""
+def scale(
+    adapter: Source,
+    by: float = 1,
+    blocks: Mapping[str, float] | None = None,
+    *,
+    base: BaseSource | None = None,
+) -> Adapter:
+    """Returns the adapter with every update times `by` and its block's factor. 0 mutes a block.
+    `base` is as in `load_adapter`."""
     if not isinstance(blocks, Mapping | None):
         raise TunebookError('blocks: give a factor for each, as in {"mid_block": 0}')
-    return edit.scale(_as_lora(adapter), by, blocks)
-
-
-def _as_lora(source: Source) -> Adapter:
-    return as_adapter(source).as_lora()
+    return edit.scale(as_adapter(adapter, base=base).as_layers(), by, blocks)

@@ -460,12 +460,19 @@ _SOURCE = _argument("source", metavar="RUN_OR_ADAPTER", type=_source, help=_ANY_
 _OUT = _argument("out", metavar="OUT", type=_path, help=_ANY_OUT)
 
 
-def _format_flag(default: str | None = None) -> _Argument:
+_BASE = _argument(
+    "--base",
+    metavar="MODEL",
+    help="for DoRA, the base model's folder, file or hub name; default: the adapter's own",
+)
+
+
+def _format_flag(default: str = "diffusers, or peft for LoKr") -> _Argument:
     def add_to(parser: argparse.ArgumentParser) -> None:
         from tunebook.runs.export import FORMATS
 
-        help = f"default: {default or 'diffusers'}; comfyui is another name for kohya"
-        parser.add_argument("--format", choices=FORMATS, default=default, help=help)
+        help = f"default: {default}; comfyui and kohya differ only for DoRA"
+        parser.add_argument("--format", choices=FORMATS, help=help)
 
     return add_to
 
@@ -479,16 +486,19 @@ def _step(text: str) -> int | str:
     "write an adapter for another library",
     _SOURCE,
     _OUT,
-    _format_flag("peft"),
+    _format_flag("peft, or diffusers if it has text-encoder layers"),
+    _BASE,
     _argument("--step", type=_step, help='of a run: a step or "best"; default: the newest'),
 )
-def _export(source: Path, out: Path, format: str, step: Any = None) -> None:
+def _export(
+    source: Path, out: Path, format: str | None = None, step: Any = None, base: str | None = None
+) -> None:
     from tunebook.runs.adapter_files import as_adapter
-    from tunebook.runs.export import export
+    from tunebook.runs.export import export, usual_format
     from tunebook.runs.reader import RunReader
 
-    adapter = as_adapter(source if step is None else RunReader(source).adapter(step))
-    show(export(adapter, out, format))
+    adapter = as_adapter(source if step is None else RunReader(source).adapter(step), base=base)
+    show(export(adapter, out, format or usual_format(adapter)))
 
 
 @_command(
@@ -497,8 +507,9 @@ def _export(source: Path, out: Path, format: str, step: Any = None) -> None:
     _argument("a", metavar="A", type=_source, help=_ANY_ADAPTER),
     _argument("b", metavar="B", type=_source, help=_ANY_ADAPTER),
     _json_flag("print the layers as JSON"),
+    _BASE,
 )
-def _diff(a: Path, b: Path, as_json: bool = False) -> None:
+def _diff(a: Path, b: Path, as_json: bool = False, base: str | None = None) -> None:
     from tunebook.api import diff
     from tunebook.runs.record import is_run
 
@@ -506,7 +517,7 @@ def _diff(a: Path, b: Path, as_json: bool = False) -> None:
     for line in () if as_json else (line for lines in changes.values() for line in lines):
         show(line)
     try:
-        difference = diff(a, b)
+        difference = diff(a, b, base=base)
     except TunebookError as error:
         if not any(changes.values()):
             raise
@@ -543,14 +554,21 @@ def _changes(a: Path, b: Path) -> dict[str, list[str]]:
     _argument("--out", metavar="OUT", type=_path, help=_ANY_OUT, required=True),
     _format_flag(),
     _argument("--weights", nargs="+", type=float, metavar="W", help="default: 1 for each"),
+    _argument("--rank", type=int, help="cut each layer to this rank; default: the exact sum"),
+    _BASE,
 )
 def _merge(
-    sources: list[Path], out: Path, format: str | None, weights: list[float] | None = None
+    sources: list[Path],
+    out: Path,
+    format: str | None = None,
+    weights: list[float] | None = None,
+    rank: int | None = None,
+    base: str | None = None,
 ) -> None:
     from tunebook.api import merge
     from tunebook.runs.export import export
 
-    show(export(merge(sources, weights), out, format))
+    show(export(merge(sources, weights, rank=rank, base=base), out, format))
 
 
 @_command(
@@ -560,13 +578,16 @@ def _merge(
     _OUT,
     _format_flag(),
     _argument("--rank", type=int, required=True, help="the most that a layer may have"),
+    _BASE,
 )
-def _resize(source: Path, out: Path, format: str | None, rank: int) -> None:
+def _resize(
+    source: Path, out: Path, rank: int, format: str | None = None, base: str | None = None
+) -> None:
     from tunebook.api import diff, resize
     from tunebook.runs.adapter_files import as_adapter
     from tunebook.runs.export import export
 
-    original = as_adapter(source)
+    original = as_adapter(source, whole=False, base=base)
     resized, error = resize(original, rank)
     show(export(resized, out, format))
     layers = diff(original, resized).layers
@@ -605,14 +626,20 @@ def _blocks_flag(name: str, **options: Any) -> _Argument:
     _blocks_flag(
         "--mute", type=lambda name: (name, 0), metavar="BLOCK", help="the same as BLOCK=0"
     ),
+    _BASE,
 )
 def _scale(
-    source: Path, out: Path, format: str | None, by: float, blocks: list[tuple[str, float]]
+    source: Path,
+    out: Path,
+    by: float,
+    blocks: list[tuple[str, float]],
+    format: str | None = None,
+    base: str | None = None,
 ) -> None:
     from tunebook.api import scale
     from tunebook.runs.export import export
 
-    show(export(scale(source, by, dict(blocks)), out, format))
+    show(export(scale(source, by, dict(blocks), base=base), out, format))
 
 
 # Looking at runs

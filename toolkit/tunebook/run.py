@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -14,13 +15,14 @@ import numpy as np
 
 from tunebook import jobs, urls
 from tunebook.adapters.adapter import Adapter
+from tunebook.adapters.base_model import BaseSource, as_base
 from tunebook.errors import TunebookError, in_a_notebook, printable, require, warn
 from tunebook.launch.branch import branch
 from tunebook.launch.finding import usual_folder
 from tunebook.launch.progress import run_progress, tracked
 from tunebook.runs import checkpoints, heartbeat, judging, lock, status
 from tunebook.runs.atomic import writing
-from tunebook.runs.export import export
+from tunebook.runs.export import export, usual_format
 from tunebook.runs.provenance import Provenance
 from tunebook.runs.reader import RunReader, Step
 from tunebook.runs.remote.pull import pull
@@ -332,16 +334,26 @@ class Run:
         """
         return find_rate(self._reader, step, out, rates, steps, given, progress, Run)
 
-    def export(self, out: str | os.PathLike[str], format: str = "peft", step: Step = None) -> Path:
+    def export(
+        self,
+        out: str | os.PathLike[str],
+        format: str | None = None,
+        step: Step = None,
+        *,
+        base: BaseSource | None = None,
+    ) -> Path:
         """Writes a checkpoint's adapter, by default the newest, into the folder `out`, with a
         model card. `step` may be "best", and the file records which step it is.
 
-        `format` is "peft", "diffusers", or "kohya", which is also called "comfyui". For all but
-        the first, `out` may be a .safetensors file.
+        `format` is "peft", "diffusers", "comfyui" or "kohya". For all but the first, `out` may be a
+        .safetensors file. The default is "peft", or "diffusers" if text encoders were trained.
+        A DoRA for ComfyUI needs the base model's weights: give their folder as `base` if the run's
+        model is not on this machine.
 
         Example: `run.export("adapters/corgi", "comfyui", step="best")`
         """
-        return export(self.adapter(step), Path(os.path.expanduser(out)), format)
+        adapter = replace(self.adapter(step), base=as_base(base))
+        return export(adapter, Path(os.path.expanduser(out)), format or usual_format(adapter))
 
     def load_into(
         self, model: Model, step: Step = None, *, accept_changed_weights: bool = False

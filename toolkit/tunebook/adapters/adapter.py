@@ -14,10 +14,12 @@ import numpy as np
 import safetensors
 from pydantic import BaseModel, ConfigDict, FiniteFloat, ValidationError
 
+from tunebook.adapters.base_model import Base, find_base
+from tunebook.adapters.lazy import lazy_layer
 from tunebook.adapters.tensors import Tensors, load_arrays, open_tensors, write_arrays
 from tunebook.errors import TunebookError
 from tunebook.training import kinds
-from tunebook.training.kinds import LORA, A, B, in_full
+from tunebook.training.kinds import DORA, LORA, A, B, in_full
 from tunebook.training.lora import uncompiled
 from tunebook.training.streams import Floats
 from tunebook.training.task import Arrays
@@ -61,6 +63,11 @@ class Keys(NamedTuple):
     alpha: str | None
 
     @property
+    def stem(self) -> str:
+        """What all the layer's keys begin with."""
+        return re.split(r"[._]lora\d?[._](?!.*lora)", self.down)[0]
+
+    @property
     def spelling(self) -> tuple[str, str]:
         """The prefix and the suffix that a tool puts around a layer's name."""
         return re.split(r"(?<!^lora)[._]", self.down)[0], self.down.rpartition("lora")[2]
@@ -68,10 +75,10 @@ class Keys(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    """An adapter's weights. For LoRA, a layer's update is alpha / rank × B·A. Any other weights
-    were trained in full, and have the model's own names. If `kind` is None, all were."""
+    """An adapter's weights, which `training.kinds` lays out for each kind. Any other weights were
+    trained in full, and have the model's own names. If `kind` is None, all were."""
 
-    weights: Arrays  # `<layer>.lora_A.weight` (rank, in, ...) and `.lora_B.weight` (out, rank, ...)
+    weights: Arrays  # `<layer>.lora_A.weight` (rank, in, ...), `.lora_B.weight` (out, rank, ...)
     alphas: dict[str, float]  # by layer
     base_model: str
     family: str | None = None  # of the model, or for a whole model the name of its job
@@ -89,6 +96,8 @@ class Adapter:
     kind: str | None = LORA  # a key of `kinds.TITLES`, or None for a whole model's trained weights
     # Follows its name in the error for using a whole model as LoRA. A job can say how to load it.
     whole_model: str = "holds a model's trained weights, not a LoRA adapter"
+    base: Base | None = None  # where its frozen weights are, if not where `base_model` says
+    base_prefix: str = ""  # before its layers' names, in a base model with a second denoiser
 
     def __repr__(self) -> str:
         size = sum(weight.size for weight in self.weights.values())
@@ -100,19 +109,63 @@ class Adapter:
     def as_lora(self) -> Self:
         """Returns itself, or raises if it is not a LoRA adapter."""
         if self.kind != LORA:
-            cause = f"is a {self.kind} adapter, not LoRA" if self.kind else self.whole_model
+            cause = f"is a {self.title} adapter, not LoRA" if self.kind else self.whole_model
             raise TunebookError(f"{self.name}: {cause}")
         return self
 
     def as_update(self) -> Self:
         """Returns itself, or raises if what it changed in its model is not known."""
-        return self if self.origin else self.as_lora()
+        return self if self.origin else self.as_layers()
+
+    def as_layers(self) -> Self:
+        """Returns itself, or raises if it is a whole model's weights and no kind of adapter."""
+        return self if self.kind else self.as_lora()
+
+    @property
+    def title(self) -> str:
+        """Its kind, as that is written: LoRA, DoRA or LoKr."""
+        return kinds.TITLES[self.kind or LORA]
+
+    @cached_property
+    def found_base(self) -> Base | None:
+        """The base model that it was given, or else the one that it names, if that is at hand."""
+        return self.base or find_base(self.base_model)
+
+    def require_base(self, cause: str) -> Base:
+        """Returns its base model, or raises. `cause` says what about it needs the model."""
+        if self.found_base is None:
+            named = f"{self.base_model} is not on this machine" if self.base_model else ""
+            raise TunebookError(
+                f"{self.name or 'the adapter'}: {cause}, so its update depends on the base model's "
+                f"weights, and {named or 'it names no model'}. Give the model's folder or hub name "
+                "as base=, or to a command as --base"
+            )
+        return self.found_base
+
+    def frozen(self, layer: str) -> Floats:
+        """Returns the base model's weight of a layer, as (outputs, all else)."""
+        is_transposed = bool(self.peft_options.get("fan_in_fan_out"))
+        key = f"{layer}.weight"
+        if (held := self.buffers.get(key, self.weights.get(key))) is not None:
+            is_transposed &= held.shape[::-1] == self.shape(layer)
+            return held.T if is_transposed else held.reshape(len(held), -1)
+        base = self.require_base("is a DoRA adapter")
+        name = self.base_prefix + layer if base.shape(self.base_prefix + layer) else layer
+        return base.weight(name, self.shape(layer), is_transposed)
+
+    def shape(self, layer: str) -> tuple[int, int]:
+        """Returns (outputs, all else) of the weight that a layer adapts."""
+        if (lazy := lazy_layer(self.weights, layer)) and lazy.outline:
+            return lazy.outline[:2]
+        shapes = kinds.shapes_of(kinds.weights_of(self.weights, layer))
+        return kinds.matrix_shape(self.kind or LORA, shapes)
 
     def refuse_extras(self, cause: str) -> None:
         """Raises if it holds anything besides LoRA. `cause` ends the sentence that says so."""
         if extras := [*self.in_full, *self.buffers]:
             raise TunebookError(
-                f"{self.name or 'the adapter'}: holds {extras[0]} besides its LoRA layers, {cause}"
+                f"{self.name or 'the adapter'}: holds {extras[0]} besides its {self.title} layers, "
+                f"{cause}"
             )
 
     @cached_property
@@ -124,7 +177,10 @@ class Adapter:
     def layers(self) -> dict[str, list[str]]:
         """The names of each layer's weights. Beside LoRA, a weight trained in full stands alone."""
         if self.kind:
-            adapted = {layer: list(kinds.of_layers(self.weights, [layer])) for layer in self.alphas}
+            adapted = {
+                layer: [layer + end for end in kinds.SUFFIXES if layer + end in self.weights]
+                for layer in self.alphas
+            }
             return adapted | {name: [name] for name in self.in_full}
         grouped = defaultdict(list)
         for name in sorted(self.weights, reverse=True):  # so that "weight" comes before "bias"
@@ -158,9 +214,12 @@ class Adapter:
             peft_options=options,
         )
 
-    def update(self, layer: str) -> Floats:
-        """Returns what the adapter adds to a layer's weight, as (outputs, all else)."""
-        return kinds.update(kinds.weights_of(self.weights, layer), self.alphas[layer])
+    def update(self, layer: str, frozen: Floats | None = None) -> Floats:
+        """Returns what the adapter adds to a layer's weight, as (outputs, all else). DoRA needs
+        that weight, and reads it from the base model unless it is given as `frozen`."""
+        if self.kind == DORA and frozen is None:
+            frozen = self.frozen(layer)
+        return kinds.update(kinds.weights_of(self.weights, layer), self.alphas[layer], frozen)
 
     def rank(self, layer: str) -> int:
         return kinds.rank_of(kinds.shapes_of(kinds.weights_of(self.weights, layer)))

@@ -1,6 +1,6 @@
-"""Comparing adapters by their updates, scale × B·A, which no full matrix is needed for.
+"""Comparing adapters by their updates.
 
-A and B are not unique, so they say nothing on their own.
+Factors are not unique, so they say nothing on their own.
 """
 
 import math
@@ -9,13 +9,13 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tunebook.adapters.adapter import Adapter
 from tunebook.adapters.names import in_model_order, refuse_other_models
-from tunebook.errors import TunebookError, suggest, warn
+from tunebook.adapters.terms import Doubles, Term, inner, spectrum, squared_size
+from tunebook.adapters.updates import on_a_base, sum_outline, update_terms
+from tunebook.errors import TunebookError, warn
 
-Doubles = NDArray[np.float64]
 # Factors are float32, so a distance below this share of their size is their rounding.
 _RESOLUTION = 4 * float(np.finfo(np.float32).eps)
 
@@ -71,6 +71,7 @@ def diff(a: Adapter, b: Adapter) -> Difference:
             f"nothing. The first has {min(a.layers, default='none')}, and the second "
             f"{min(b.layers, default='none')}; are they for the same model?"
         )
+    a, b = on_a_base([a, b])
     layers = [
         (_change if layer in a.alphas or layer in b.alphas else _whole_change)(a, b, layer)
         for layer in in_model_order([*a.layers, *b.layers])
@@ -79,24 +80,30 @@ def diff(a: Adapter, b: Adapter) -> Difference:
 
 
 def _change(a: Adapter, b: Adapter, layer: str) -> Change:
-    """Compares a LoRA layer in rank × rank space: ⟨B₁A₁, B₂A₂⟩ is the sum of (B₁ᵀB₂) ∘ (A₁A₂ᵀ)."""
-    down, up, scales = stacked([a, b], [1, 1], layer)
-    terms = (down @ down.T) * (up.T @ up) * np.outer(scales, scales)
-    cut = a.rank(layer) if layer in a.alphas else 0
-    of_a, of_b = terms[:cut, :cut], terms[cut:, cut:]
-    first, second, product = of_a.sum(), of_b.sum(), terms[:cut, cut:].sum()
+    outputs = sum_outline([a, b], layer).outputs
+    (of_a, size_a), (of_b, size_b) = _update(a, layer), _update(b, layer)
+    first, second, product = inner(of_a, of_a), inner(of_b, of_b), inner(of_a, of_b)
     if layer in a.biases or layer in b.biases:  # which is one more column of the update
-        x, y = (each.biases.get(layer, np.zeros(len(up))).astype(float) for each in (a, b))
+        x, y = (each.biases.get(layer, np.zeros(outputs)).astype(float) for each in (a, b))
         first, second, product = first + x @ x, second + y @ y, product + x @ y
-    norm_a, norm_b = _norm(first, of_a), _norm(second, of_b)
-    distance = _norm(first + second - 2 * product, terms)
+    norm_a, norm_b = _norm(first, size_a), _norm(second, size_b)
+    distance = _norm(first + second - 2 * product, size_a + size_b)
     cosine = 1.0 if norm_a and norm_b and not distance else _cosine(product, norm_a, norm_b)
     return Change(layer, norm_a, norm_b, distance, cosine)
 
 
-def _norm(square: float, terms: Doubles) -> float:
-    """Returns the root of a sum of `terms`, or 0 if it is within their rounding."""
-    return math.sqrt(square) if square > _RESOLUTION**2 * terms.trace() else 0.0
+def _update(adapter: Adapter, layer: str, weight: float = 1) -> tuple[list[Term], float]:
+    """Returns a layer's update times `weight`, and the squared size of all that went into it."""
+    if layer not in adapter.alphas:
+        return [], 0.0
+    terms, frozen_size = update_terms(adapter, layer)
+    size = weight**2 * (frozen_size + sum(map(squared_size, terms)))
+    return terms if weight == 1 else [term.scaled(weight) for term in terms], size
+
+
+def _norm(square: float, size: float) -> float:
+    """Returns the root of a sum, or 0 if that is within the rounding of terms of this `size`."""
+    return math.sqrt(square) if square > _RESOLUTION**2 * size else 0.0
 
 
 def _whole_change(a: Adapter, b: Adapter, layer: str) -> Change:
@@ -133,46 +140,17 @@ def _cosine(product: float, norm_a: float, norm_b: float) -> float:
     return float(min(max(product / norm_a / norm_b, -1), 1)) if norm_a and norm_b else 0.0
 
 
-def stacked(
-    adapters: Sequence[Adapter], weights: Sequence[float], layer: str
-) -> tuple[Doubles, Doubles, Doubles]:
-    """Returns A (ranks, inputs), B (outputs, ranks) and a scale for each rank, whose product is the
-    weighted sum of the adapters' updates. They are float64, since a distance is a small difference
-    of large sums."""
-    having = [(each, w) for each, w in zip(adapters, weights, strict=True) if layer in each.alphas]
-    if not having:
-        valid = (name for each in adapters for name in each.layers)
-        raise TunebookError(f'there is no layer "{layer}"; {suggest(layer, valid)}')
-    downs, ups = zip(*(each.matrices(layer) for each, _ in having), strict=True)
-    shapes = [(len(up), down.shape[1]) for down, up in zip(downs, ups, strict=True)]
-    for (other, _), shape in zip(having, shapes, strict=True):
-        if shape != shapes[0]:
-            raise TunebookError(
-                f"{having[0][0].name or 'one adapter'} and {other.name or 'another'} are for "
-                f"different models: {layer} is {shapes[0]} in one and {shape} in the other"
-            )
-    scales = np.repeat([w * each.scale(layer) for each, w in having], list(map(len, downs)))
-    return np.concatenate(downs, dtype=float), np.concatenate(ups, 1, dtype=float), scales
-
-
-def decompose(down: Doubles, up: Doubles, scales: Doubles) -> tuple[Doubles, Doubles, Doubles]:
-    """Returns the thin SVD of what `stacked` gave: U, the singular values, and Vᵀ."""
-    left, upper = np.linalg.qr(up * scales)
-    right, lower = np.linalg.qr(down.T)
-    u, values, vt = np.linalg.svd(upper @ lower.T, full_matrices=False)
-    return left @ u, values, vt @ right.T
-
-
 def singular_values(adapters: Sequence[Adapter], weights: Sequence[float], layer: str) -> Doubles:
     """Returns the singular values of the updates' weighted sum, largest first, rounding as 0."""
     names = [e.layers[layer][0] for e in adapters if layer in e.layers and layer not in e.alphas]
     if names:
         total = np.atleast_2d(np.tensordot(weights, _movements(adapters, names[0]), 1))
         return np.asarray(np.linalg.svd(total.reshape(len(total), -1), compute_uv=False))
-    down, up, scales = stacked(adapters, weights, layer)
-    size = np.linalg.norm(scales * np.linalg.norm(down, axis=1) * np.linalg.norm(up, axis=0))
-    values = decompose(down, up, scales)[1]
-    return np.where(values > _RESOLUTION * size, values, 0)
+    sum_outline(adapters, layer)  # raises unless they have the layer, in one shape
+    pairs = zip(on_a_base(adapters), weights, strict=True)
+    updates = [_update(each, layer, weight) for each, weight in pairs]
+    values = spectrum([term for terms, _ in updates for term in terms])
+    return np.where(values > _RESOLUTION * math.sqrt(sum(size for _, size in updates)), values, 0)
 
 
 def effective_rank(values: Doubles) -> float:

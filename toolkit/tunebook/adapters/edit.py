@@ -8,24 +8,30 @@ from typing import Any
 
 import numpy as np
 
+from tunebook.adapters import updates
 from tunebook.adapters.adapter import Adapter, Keys
-from tunebook.adapters.diff import Doubles, decompose, diff, stacked
+from tunebook.adapters.diff import diff
+from tunebook.adapters.lazy import lazy_layer, lora_layer, refuse_large
 from tunebook.adapters.names import (
     in_model_order,
     is_for_a_known_model,
     namings_with,
     refuse_other_models,
 )
+from tunebook.adapters.terms import Term, as_product, matrix, truncated
 from tunebook.errors import TunebookError, warn
-from tunebook.training.kinds import A, B
+from tunebook.training.kinds import DORA, LOKR, LORA, MAGNITUDE, W1, B, Layer, of_layers
 from tunebook.training.lora import in_blocks
 from tunebook.training.task import Arrays
 
 MAX_FACTOR = 1e6
 
 
-def merge(adapters: Sequence[Adapter], weights: Sequence[float] | None = None) -> Adapter:
-    """Returns the exact weighted sum of the updates. A layer's rank is the sum of its ranks."""
+def merge(
+    adapters: Sequence[Adapter], weights: Sequence[float] | None = None, rank: int | None = None
+) -> Adapter:
+    """Returns the weighted sum of the updates: a DoRA if any of them is one, and else a LoRA. It is
+    exact, at the sum of their ranks, unless each layer is cut to `rank`."""
     if not adapters:
         raise TunebookError("there are no adapters to merge")
     weights = [1.0] * len(adapters) if weights is None else list(map(_factor, weights))
@@ -36,12 +42,29 @@ def merge(adapters: Sequence[Adapter], weights: Sequence[float] | None = None) -
         if each.in_full or not _are_equal(each.buffers, adapters[0].buffers):
             extras = each if each.in_full or each.buffers else adapters[0]
             extras.refuse_extras("which is a whole value and no update, so it cannot be summed")
+    name = " + ".join(each.name or "an adapter" for each in adapters)
+    adapters = updates.on_a_base(adapters)
+    dora = next((each for each in adapters if each.kind == DORA), None)
+    if dora and any(each.biases for each in adapters):
+        raise TunebookError(f"{name}: no loader takes both DoRA and changes to biases in one file")
+    layers = in_model_order(layer for each in adapters for layer in each.alphas)
+    outlines = [updates.sum_outline(adapters, layer) for layer in layers]
+    if rank is None:
+        refuse_large(outlines, name, "give the merge a rank to cut each layer to")
+    else:
+        _check_rank(rank)
+    if dora:  # whose base model then stands for them all
+        adapters = [replace(each, base=dora.found_base) for each in adapters]
+    kernels: dict[str, tuple[int, ...]] = {}
+    for each in adapters:
+        kernels |= {k: size for k, size in updates.kernels(each).items() if not kernels.get(k)}
     merged: Arrays = {}
     alphas = {}
-    for layer in in_model_order(layer for each in adapters for layer in each.alphas):
-        down, up, scales = stacked(adapters, weights, layer)
-        merged |= _shaped(down, up * scales, next(a for a in adapters if layer in a.alphas), layer)
-        alphas[layer] = float(len(down))
+    for layer in layers:
+        having = [pair for pair in zip(adapters, weights, strict=True) if layer in pair[0].alphas]
+        summed = _sum(having, layer, rank, kernels[layer], bool(dora))
+        merged |= {layer + suffix: weight for suffix, weight in summed.items()}
+        alphas[layer] = float(summed[B].shape[1])
     biases: Arrays = {}
     for each, weight in zip(adapters, weights, strict=True):
         for layer, bias in each.biases.items():
@@ -52,13 +75,45 @@ def merge(adapters: Sequence[Adapter], weights: Sequence[float] | None = None) -
         next((each.base_model for each in adapters if each.base_model), ""),
         next((each.family for each in adapters if each.family), None),
         ", ".join(dict.fromkeys(each.trigger for each in adapters if each.trigger)),
-        " + ".join(each.name or "an adapter" for each in adapters),
+        name,
         tuple(path for each in adapters for path in each.sources),
         biases,
         _merged_keys(adapters, alphas),
         _merged_options(adapters),
         adapters[0].buffers,
+        kind=DORA if dora else LORA,
+        base=next((each.base for each in adapters if each.base), None),
+        base_prefix=adapters[0].base_prefix,
     )
+
+
+def _sum(
+    weighted: Sequence[tuple[Adapter, float]],
+    layer: str,
+    rank: int | None,
+    kernel: tuple[int, ...],
+    is_dora: bool,
+) -> Layer:
+    """Returns the weights, at a scale of 1, of a weighted sum of updates cut to `rank`. DoRA's
+    gains are summed apart from its factors, and are never cut."""
+    frozen = matrix(weighted[0][0].frozen(layer)) if is_dora else np.empty((0, 0))
+    gains = np.ones((len(frozen), 1))
+    terms: list[Term] = []
+    for adapter, weight in weighted:
+        if adapter.kind == DORA:
+            own_gains, product = updates.split_dora(adapter, layer, frozen)
+            gains += weight * (own_gains - 1)
+            terms.append(product.scaled(weight))
+        else:
+            terms += [term.scaled(weight) for term in updates.factor_terms(adapter, layer)]
+    if rank is None or sum(term.rank for term in terms) <= rank:
+        product = as_product(terms)
+    else:
+        product = truncated(terms, rank)
+    if not is_dora:
+        return lora_layer(product, kernel)
+    magnitudes, product = updates.join_dora(gains, product, frozen)
+    return lora_layer(product, kernel) | {MAGNITUDE: magnitudes}
 
 
 def _are_equal(some: Arrays, others: Arrays) -> bool:
@@ -83,32 +138,50 @@ def _merged_keys(adapters: Sequence[Adapter], layers: Collection[str]) -> dict[s
 
 
 def resize(adapter: Adapter, rank: int) -> tuple[Adapter, float]:
-    """Returns the nearest adapter with no layer above `rank`, and its distance from this one as a
-    share of its LoRA layers' norm. Weights that were trained in full stay as they are."""
-    if not isinstance(rank, numbers.Integral) or rank < 1:
-        raise TunebookError(f"a rank is a whole number from 1 up, not {rank!r}")
-    weights, alphas = dict(adapter.weights), dict(adapter.alphas)
-    for layer in (layer for layer in alphas if adapter.rank(layer) > rank):
-        u, values, vt = decompose(*stacked([adapter], [1], layer))
-        # The values go into B alone, so that a rank with none can still be trained.
-        weights |= _shaped(vt[:rank], (u * values)[:, :rank], adapter, layer)
-        alphas[layer] = float(len(values[:rank]))
-    small = replace(adapter, weights=weights, alphas=alphas, name=_named(adapter, f"rank {rank}"))
+    """Returns the adapter with each layer cut to `rank`, and its distance from this one as a share
+    of its layers' norm. A DoRA stays one, and any other kind becomes the nearest LoRA. Weights that
+    were trained in full stay as they are."""
+    _check_rank(rank)
+    weights, alphas = {k: adapter.weights[k] for k in adapter.in_full}, dict(adapter.alphas)
+    kernels, is_dora = updates.kernels(adapter), adapter.kind == DORA
+    for layer in alphas:
+        lazy = lazy_layer(adapter.weights, layer)
+        is_converted = adapter.kind == LOKR or (lazy and lazy.terms)
+        if is_converted or adapter.rank(layer) > rank:
+            cut = _sum([(adapter, 1)], layer, rank, kernels[layer], is_dora)
+            weights |= {layer + suffix: weight for suffix, weight in cut.items()}
+            alphas[layer] = float(cut[B].shape[1])
+        else:
+            weights |= of_layers(adapter.weights, [layer])
+    name, kind = _named(adapter, f"rank {rank}"), DORA if is_dora else LORA
+    small = replace(adapter, weights=weights, alphas=alphas, name=name, kind=kind)
     difference = diff(adapter, small)
     layers = [layer for layer in difference.layers if layer.name in alphas]
     total = replace(difference, layers=layers).total
     return small, total.distance / (total.norm_a or 1)
 
 
+def _check_rank(rank: int) -> None:
+    if not isinstance(rank, numbers.Integral) or rank < 1:
+        raise TunebookError(f"a rank is a whole number from 1 up, not {rank!r}")
+
+
 def scale(adapter: Adapter, by: float = 1, blocks: Mapping[str, float] | None = None) -> Adapter:
     """Returns the adapter with every update multiplied by `by` and by its block's factor. Where
-    blocks overlap, the later one counts. A factor of 0 mutes a block."""
+    blocks overlap, the later one counts. A factor of 0 mutes a block. Its kind stays."""
     factors = layer_factors(adapter, by, blocks)
-    ups = {k + B: adapter.weights[k + B] * np.float32(factor) for k, factor in factors.items()}
+    weights = dict(adapter.weights)
+    for layer, factor in factors.items():
+        if adapter.kind != DORA:
+            key = layer + (W1 if adapter.kind == LOKR else B)
+            weights[key] = weights[key] * np.float32(factor)
+        elif factor != 1:
+            scaled = _sum([(adapter, factor)], layer, None, (), is_dora=True)
+            up = scaled[B] / np.float32(adapter.scale(layer) or 1)  # so that its alpha stays
+            weights[layer + B] = up.reshape(weights[layer + B].shape)
+            weights[layer + MAGNITUDE] = scaled[MAGNITUDE]
     biases = {k: bias * np.float32(factors[k]) for k, bias in adapter.biases.items()}
-    return replace(
-        adapter, weights=adapter.weights | ups, biases=biases, name=_named(adapter, "scaled")
-    )
+    return replace(adapter, weights=weights, biases=biases, name=_named(adapter, "scaled"))
 
 
 def layer_factors(
@@ -134,13 +207,3 @@ def _factor(value: float) -> float:
 
 def _named(adapter: Adapter, change: str) -> str:
     return f"{adapter.name}, {change}" if adapter.name else change
-
-
-def _shaped(down: Doubles, up: Doubles, like: Adapter, layer: str) -> Arrays:
-    """Returns two matrices as a layer's weights, with the kernel shape that it has in `like`."""
-    shape_a = (len(down), *like.weights[layer + A].shape[1:])
-    shape_b = (*up.shape, *like.weights[layer + B].shape[2:])
-    return {
-        layer + A: np.ascontiguousarray(down.reshape(shape_a), np.float32),
-        layer + B: np.ascontiguousarray(up.reshape(shape_b), np.float32),
-    }

@@ -1,31 +1,36 @@
-"""Reading a LoRA that another tool wrote: which model it is for, its keys, its scales and its fused
-layers."""
+"""Reading an adapter that another tool wrote: which model it is for, its keys, its scales and its
+fused layers."""
 
 import json
+import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from itertools import chain
+from itertools import accumulate, chain
 from pathlib import PurePath
 from typing import Any, cast
 
 import numpy as np
 
-from tunebook.adapters import names, peft_format
+from tunebook.adapters import dora, lycoris, names, peft_format
 from tunebook.adapters.adapter import PEFT, Adapter, Keys
+from tunebook.adapters.base_model import Base, find_base
+from tunebook.adapters.lazy import LazyLayer, LazyWeights, Outline, converted
 from tunebook.adapters.names import TEXT_ENCODER
 from tunebook.adapters.single_file import DIFFUSERS_CONFIG
 from tunebook.adapters.tensors import Tensors
+from tunebook.adapters.terms import Term, row_ranges
+from tunebook.adapters.updates import infer_kernels
 from tunebook.errors import TunebookError, counted, warn
-from tunebook.training.kinds import A, B
+from tunebook.training.kinds import LOKR, LORA, A, B, Layer
 from tunebook.training.streams import Floats
 from tunebook.training.task import Arrays
 
-# What a tool puts before a name. After the first two, the name is flat.
+# What a tool puts before a name. After the first three, the name is flat.
 _PREFIX = re.compile(
-    r"(?P<flat>lora_unet_|lora_transformer_)|base_model\.model\.|transformer\.|unet\."
+    r"(?P<flat>lora_unet_|lora_transformer_|lycoris_)|base_model\.model\.|transformer\.|unet\."
     r"|(?:model\.)?diffusion_model\.|pipe\.dit\.|"
 )
 _ENCODERS = {
@@ -70,6 +75,8 @@ class Reading:
 def recognise(shapes: Shapes, stated: Sequence[str], family: str | None = None) -> Reading:
     """Returns an adapter's layers and family. `stated` is what the file says of its model, surest
     first. `family` is that of the model that will load it, and takes precedence."""
+    if names.is_outside(family):
+        return Reading({stem: [_outside_name(stem)] for stem in shapes}, family)
     reading = _recognise(shapes, stated, family)
     every_layer = [layer for layers in reading.layers.values() for layer in layers]
     if reading.is_original and reading.family is None and "flux" in names.namings_with(every_layer):
@@ -136,6 +143,10 @@ def _unmapped_name(stem: str) -> str:
     return _encoder_layer(stem) or _split(stem)[0]
 
 
+def _outside_name(stem: str) -> str:
+    return stem if stem.startswith(TEXT_ENCODER) else _split(stem)[0]
+
+
 def _encoder_layer(stem: str) -> str | None:
     for prefix, number in _ENCODERS.items():
         if stem.startswith(prefix):
@@ -178,45 +189,34 @@ def _is_possible(naming: str, flat: str, layer: str, shape: tuple[int, int]) -> 
 # XLabs numbers the two streams after "lora". `diff` and `diff_b` are changes to a whole weight
 # and to a bias, and `diff_m` to a modulation table, in an adapter extracted from a tuned model.
 _KEY = re.compile(
-    r"(?P<stem>.+?)(?:\.(?P<other>alpha|diff|diff_b|diff_m)"
+    rf"(?P<stem>.+?)(?:\.(?P<other>alpha|diff|diff_b|diff_m|{lycoris.ROLES})(?:\.default)?"
+    r"|\.(?P<magnitude>dora_scale|magnitude|lora_magnitude_vector(?:\.default)?(?:\.weight)?)"
     r"|[._]lora(?P<stream>[12]?)(?:_linear_layer\.|[._])(?:(?P<down>A|down)|B|up)"
     r"(?:\.default)?(?:\.weight|(?P<bias>\.bias))?)"
 )
-_OTHER_KINDS = {
-    "DoRA": ("dora_scale", "lora_magnitude_vector"),
-    "LoKr": ("lokr_",),
-    "LoHa": ("hada_",),
-}
 _WANS_HEAD = "diffusion_model.head.head"
 _MAX_CONFIG = 1 << 20  # characters of a header's LoRA config, which is searched for each layer
 
 Config = Mapping[str, Any]
-Roles = dict[str, str]  # a stem's keys: its "down", "up", "alpha", "bias", "diff" and "diff_b"
+# A stem's keys: its "down", "up", "alpha", "magnitude", "bias", "diff", "diff_b", and LyCORIS's.
+Roles = dict[str, str]
 
 
-class _LazyWeights(Mapping[str, Floats]):
-    """An adapter's weights, each read from its file when it is asked for."""
-
-    def __init__(self, layers: Mapping[str, Callable[[], tuple[Floats, Floats]]]) -> None:
-        self._keys = {name + end: (name, at) for name in layers for at, end in enumerate((A, B))}
-        self._read = lru_cache(1)(lambda layer: layers[layer]())
-
-    def __getitem__(self, key: str) -> Floats:
-        layer, at = self._keys[key]
-        return self._read(layer)[at]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._keys)
-
-    def __len__(self) -> int:
-        return len(self._keys)
-
-
-def read(tensors: Tensors, name: str, peft_config: Config | None, family: str | None) -> Adapter:
+def read(
+    tensors: Tensors,
+    name: str,
+    peft_config: Config | None,
+    family: str | None,
+    base: Base | None = None,
+    base_prefix: str = "",
+) -> Adapter:
     """Returns a file's adapter, whose weights load on use. Every key is read or gets a warning, or
-    the file is refused. `family` is that of the adapter's model, if that is known."""
+    the file is refused. `family` is that of the adapter's model, if that is known.
+
+    A file that is all DoRA or all LoKr keeps its kind, and any other becomes exactly a LoRA.
+    """
     try:
-        return _read(tensors, name, peft_config, family)
+        return _read(tensors, name, peft_config, family, base, base_prefix)
     except (
         ValueError,
         TypeError,
@@ -228,73 +228,214 @@ def read(tensors: Tensors, name: str, peft_config: Config | None, family: str | 
         raise TunebookError(f"{name}: {error}") from error
 
 
-def _read(tensors: Tensors, name: str, peft_config: Config | None, family: str | None) -> Adapter:
+def _read(
+    tensors: Tensors,
+    name: str,
+    peft_config: Config | None,
+    family: str | None,
+    base: Base | None,
+    base_prefix: str,
+) -> Adapter:
     notes, stems = tensors.notes, _stems(list(tensors.shapes))
-    base = str(notes.get("base_model") or (peft_config or {}).get("base_model_name_or_path") or "")
+    model = str(notes.get("base_model") or (peft_config or {}).get("base_model_name_or_path") or "")
     stated = [notes.get(key, "") for key in ("ss_base_model_version", "modelspec.architecture")]
     shapes = {
         stem: _shape(stem, roles, tensors) for stem, roles in stems.items() if _is_lora(stem, roles)
     }
     if not shapes:
         raise ValueError("holds no weights" if not stems else "holds no LoRA weights")
-    reading = recognise(shapes, [" ".join(stated), PurePath(base).name], family)
+    family = notes.get(peft_format.FAMILY) or family
+    reading = recognise(shapes, [" ".join(stated), PurePath(model).name], family)
     _check_unused(stems, shapes, reading, tensors, name)
-
-    @lru_cache(1)
-    def pair(stem: str) -> tuple[Floats, Floats]:
-        if "down" not in stems[stem]:  # the whole change, at full rank
-            return tensors[stems[stem]["diff"]], np.eye(shapes[stem][0], dtype=np.float32)
-        down, up = tensors[stems[stem]["down"]], tensors[stems[stem]["up"]]
-        # FLUX.1's own last norm has its shift first, and diffusers' has its scale first.
-        is_swapped = is_final_norm(stem)
-        is_swapped &= reading.layers[stem] == ["norm_out.linear"] and reading.family != "flux2"
-        return down, np.roll(up, len(up) // 2, axis=0) if is_swapped else up
-
-    def part(stem: str, rows: slice, ranks: Any) -> tuple[Floats, Floats]:
-        down, up = pair(stem)
-        return down[ranks], np.ascontiguousarray(up[rows][:, ranks])
+    source = _Source(tensors, stems, shapes, reading, peft_config)
+    is_lokr = all(map(source.stays_lokr, shapes))
+    kernels = {}
+    if not is_lokr and any(map(lycoris.method, stems.values())):
+        inputs = {layer: shapes[stem][1] for stem in shapes for layer in reading.layers[stem]}
+        kernels = infer_kernels(inputs, reading.family, base or find_base(model))
 
     layers = {}
     alphas: dict[str, float] = {}
     biases: Arrays = {}
     keys: dict[str, Keys] = {}
-    for stem, shape in sorted(shapes.items()):
+    for stem in sorted(shapes):
         roles, held = stems[stem], reading.layers[stem]
-        rank = tensors.shapes[roles.get("down") or roles["diff"]][0]
-        alpha = _alpha(stem, roles, rank, tensors, peft_config, reading)
-        bias = _bias(stem, roles, tensors, shape[0], alpha / rank, reading)
-        for layer, rows, ranks in _parts(stem, held, shape, partial(pair, stem)):
+        if not lycoris.method(roles):
+            found = source.lora_layers(stem)
+        else:
+            found = source.lokr_layers(stem) if is_lokr else source.converted_layers(stem, kernels)
+        for layer, lazy, alpha, bias in found:
             if layer in alphas:
                 raise ValueError(f"has {layer} twice")
-            layers[layer] = partial(part, stem, rows, ranks)
-            alphas[layer] = alpha * len(np.arange(rank)[ranks]) / rank
-            biases |= {} if bias is None else {layer: bias[rows]}
+            layers[layer], alphas[layer] = lazy, alpha
+            biases |= {} if bias is None else {layer: bias}
         if reading.family is None and len(held) == 1 and "down" in roles:
             keys[held[0]] = Keys(roles["down"], roles["up"], roles.get("alpha"))
+        elif reading.family is None and len(held) == 1 and lycoris.method(roles):
+            down, up = (".lora_down.weight", ".lora_up.weight") if "." not in stem else (A, B)
+            keys[held[0]] = Keys(stem + down, stem + up, None if "." in stem else f"{stem}.alpha")
     _warn_of_header_alpha(stems, tensors, alphas, name)
-    return Adapter(
-        cast(Arrays, _LazyWeights(layers)),
+    adapter = Adapter(
+        cast(Arrays, LazyWeights(layers)),
         alphas,
-        base,
+        model,
         reading.family,
         notes.get("modelspec.trigger_phrase", ""),
+        name,
         biases=biases,
         keys=keys,
         peft_options=peft_format.options_of(peft_config or {}),
+        kind=LOKR if is_lokr else LORA,
+        base=base,
+        base_prefix=base_prefix,
     )
+    by_output, by_input = source.magnitudes()
+    return dora.with_magnitudes(adapter, by_output, by_input) if by_output or by_input else adapter
+
+
+_Found = Iterator[tuple[str, LazyLayer, float, Floats | None]]  # a layer, its alpha and its bias
+
+
+class _Source:
+    """A file whose stems are recognised. It gives the layers that each stem stands for."""
+
+    def __init__(
+        self,
+        tensors: Tensors,
+        stems: Mapping[str, Roles],
+        shapes: Shapes,
+        reading: Reading,
+        peft_config: Config | None,
+    ) -> None:
+        self.tensors, self.stems, self.shapes = tensors, stems, shapes
+        self.reading, self.peft_config = reading, peft_config
+        self.pair = lru_cache(1)(self._pair)
+
+    def shift(self, stem: str) -> int:
+        """Returns how far a stem's rows are rolled. FLUX's own last norm has its shift first, and
+        diffusers' has its scale first. diffusers leaves those of a plain LoRA for FLUX.2 alone."""
+        roles = self.stems[stem]
+        is_plain = not lycoris.method(roles) and "magnitude" not in roles
+        is_swapped = is_final_norm(stem) and self.reading.layers[stem] == ["norm_out.linear"]
+        is_swapped &= not (is_plain and self.reading.family == "flux2")
+        return self.shapes[stem][0] // 2 if is_swapped else 0
+
+    def rows(self, stem: str) -> dict[str, slice]:
+        """Returns the rows of each layer that a stem stands for."""
+        held, (outputs, inputs) = self.reading.layers[stem], self.shapes[stem]
+        counts = names.row_counts(held, inputs) if len(held) > 1 else [outputs]
+        if sum(counts) != outputs:
+            raise ValueError(f"{stem} has {outputs} outputs, and should have {sum(counts)}")
+        places = zip(held, counts, accumulate(counts), strict=True)
+        return {layer: slice(end - count, end) for layer, count, end in places}
+
+    def _pair(self, stem: str) -> tuple[Floats, Floats]:
+        roles = self.stems[stem]
+        if "down" not in roles:  # the whole change, at full rank
+            return self.tensors[roles["diff"]], np.eye(self.shapes[stem][0], dtype=np.float32)
+        up = np.roll(self.tensors[roles["up"]], self.shift(stem), axis=0)
+        return self.tensors[roles["down"]], up
+
+    def lora_layers(self, stem: str) -> _Found:
+        """A part of a fused layer goes without the ranks that only the others use, and one that was
+        left out is skipped."""
+
+        def load(rows: slice, ranks: Any) -> Layer:
+            down, up = self.pair(stem)
+            return {A: down[ranks], B: np.ascontiguousarray(up[rows][:, ranks])}
+
+        roles, tensors, parts = self.stems[stem], self.tensors, self.rows(stem)
+        rank = tensors.shapes[roles.get("down") or roles["diff"]][0]
+        alpha = _alpha(stem, roles, rank, tensors, self.peft_config, self.reading)
+        bias = _bias(stem, roles, tensors, self.shapes[stem][0], alpha / rank, self.reading)
+        for layer, rows in parts.items():
+            ranks: Any = slice(None)
+            if len(parts) > 1:
+                up = self.pair(stem)[1]
+                if (used := up[rows].any(axis=0)).any():
+                    ranks = used
+                elif up.any() and "magnitude" not in roles:
+                    continue
+            share = alpha * len(np.arange(rank)[ranks]) / rank
+            lazy = LazyLayer((A, B), partial(load, rows, ranks))
+            yield layer, lazy, share, None if bias is None else bias[rows]
+
+    def _unit(self, stem: str) -> int:
+        """Returns the largest number of rows that no part of a stem begins or ends within."""
+        return math.gcd(self.shift(stem), *(rows.stop for rows in self.rows(stem).values()))
+
+    def _terms(self, stem: str, rows: slice, scale: float) -> list[Term]:
+        term = lycoris.term(self.stems[stem], self.tensors).scaled(scale)
+        start, count = rows.start + self.shift(stem), rows.stop - rows.start
+        return row_ranges(term, start, count, self._unit(stem))
+
+    def _scale(self, stem: str) -> float:
+        """Returns the scale of a LoKr or LoHa layer. peft always divides alpha by its `r`."""
+        roles, (config, layer) = self.stems[stem], _header_config(stem, self.tensors.notes)
+        if self.peft_config is not None and stem.startswith(PEFT):
+            config, layer = self.peft_config, stem.removeprefix(PEFT)
+        if "alpha" not in roles and config:
+            return peft_format.lycoris_scale(config, layer)
+        if "alpha" not in roles and stem.startswith(PEFT):
+            raise ValueError(f"has no {peft_format.CONFIG} beside it, so its scale is unknown")
+        if (rank := lycoris.rank(roles, self.tensors)) is None:
+            return lycoris.whole_scale(roles, self.tensors)
+        return float(self.tensors[roles["alpha"]].item()) / rank if "alpha" in roles else 1.0
+
+    def stays_lokr(self, stem: str) -> bool:
+        """Returns whether each layer that a stem stands for is one Kronecker product."""
+        roles = self.stems[stem]
+        is_lokr = lycoris.method(roles) == "lokr" and "magnitude" not in roles
+        return is_lokr and self._unit(stem) % lycoris.w2_rows(roles, self.tensors) == 0
+
+    def lokr_layers(self, stem: str) -> _Found:
+        def load(rows: slice) -> Layer:
+            return lycoris.lokr_layer(self._terms(stem, rows, 1)[0], roles, self.tensors)
+
+        roles = self.stems[stem]
+        alpha = self._scale(stem) * lycoris.lokr_rank(roles, self.tensors)
+        for layer, rows in self.rows(stem).items():
+            yield layer, LazyLayer(lycoris.lokr_suffixes(roles), partial(load, rows)), alpha, None
+
+    def converted_layers(self, stem: str, kernels: Mapping[str, tuple[int, ...]]) -> _Found:
+        roles, scale = self.stems[stem], self._scale(stem)
+        _, inputs, rank = lycoris.outline(stem, roles, self.tensors)
+        kernel = lycoris.kernel(roles, self.tensors)
+        for layer, rows in self.rows(stem).items():
+            outputs = rows.stop - rows.start
+            outline = Outline(outputs, inputs, min(rank, outputs))
+            terms = partial(self._terms, stem, rows, scale)
+            lazy = converted(terms, outline, kernels[layer] if kernel is None else kernel)
+            yield layer, lazy, float(outline.rank), None
+
+    def magnitudes(self) -> tuple[Arrays, dict[dora.Group, Floats]]:
+        """Returns DoRA's magnitudes: those by output for each layer, and those by input for the
+        layers of each stem."""
+        keys = {k: roles["magnitude"] for k, roles in self.stems.items() if "magnitude" in roles}
+        # diffusers' conversion to kohya's names leaves peft's shapes, which only peft has flat.
+        from_peft = any(len(self.tensors.shapes[key]) == 1 for key in keys.values())
+        ratios = dora.noted_ratios(self.tensors)
+        by_output, by_input = Arrays(), {}
+        for stem, key in keys.items():
+            if stem not in self.shapes:
+                raise ValueError(f"{key} is not a layer's magnitudes")
+            values = self.tensors[key].ravel() / ratios.get(key, np.float32(1))
+            if lycoris.is_by_input(key, *self.shapes[stem], self.tensors, from_peft):
+                by_input[tuple(self.reading.layers[stem])] = values
+            else:
+                values = np.roll(values, self.shift(stem))
+                by_output |= {layer: values[rows] for layer, rows in self.rows(stem).items()}
+        return by_output, by_input
 
 
 def _stems(keys: list[str]) -> dict[str, Roles]:
-    for kind, marks in _OTHER_KINDS.items():
-        for key in keys:
-            if any(mark in key for mark in marks):
-                raise ValueError(f"is a {kind} adapter ({key}); only plain LoRA is read")
     stems: dict[str, Roles] = defaultdict(dict)
     for key in keys:
         found = _KEY.fullmatch(key)
         if not found or (found["down"] and found["bias"]):
             raise ValueError(f"{key} is not a LoRA weight")
         role = found["other"] or ("down" if found["down"] else "bias" if found["bias"] else "up")
+        role = "magnitude" if found["magnitude"] else role
         if stems[found["stem"] + (found["stream"] or "")].setdefault(role, key) != key:
             raise ValueError(f"has {key} twice")
     return dict(stems)
@@ -308,6 +449,8 @@ def _is_lora(stem: str, roles: Roles) -> bool:
 
 
 def _shape(stem: str, roles: Roles, tensors: Tensors) -> tuple[int, int]:
+    if lycoris.method(roles):
+        return lycoris.outline(stem, roles, tensors)[:2]
     if stem == _WANS_HEAD and "down" not in roles and "diff" in roles:
         rows, columns = tensors.shapes[roles["diff"]]
         if not 0 < rows <= columns:  # it is read as a LoRA with a square of `rows` for its B
@@ -396,7 +539,7 @@ def _warn_of_header_alpha(
     stems: Mapping[str, Roles], tensors: Tensors, alphas: Mapping[str, float], name: str
 ) -> None:
     """Warns of an alpha that is only in the header. A converter may have folded it in already."""
-    if any("alpha" in roles for roles in stems.values()):
+    if any("alpha" in roles or lycoris.method(roles) for roles in stems.values()):
         return
     for key in ("ss_network_alpha", "lora_alpha", "alpha"):
         noted = str(tensors.notes.get(key, ""))
@@ -421,21 +564,3 @@ def _bias(
     if bias.shape != (rows,):
         raise ValueError(f"{stem} has {rows} outputs, and a bias of {bias.shape}")
     return bias
-
-
-def _parts(
-    stem: str, held: list[str], shape: tuple[int, int], pair: Callable[[], tuple[Floats, Floats]]
-) -> Iterator[tuple[str, slice, Any]]:
-    """Yields each layer that a stem stands for, with its rows of B and its ranks. A part of a fused
-    layer goes without the ranks that only the others use, and one that was left out is skipped."""
-    if len(held) == 1:
-        yield held[0], slice(None), slice(None)
-        return
-    counts, up = names.row_counts(held, shape[1]), pair()[1]
-    if sum(counts) != len(up):
-        raise ValueError(f"{stem} has {len(up)} outputs, and should have {sum(counts)}")
-    for layer, count, end in zip(held, counts, np.cumsum(counts), strict=True):
-        rows = slice(end - count, end)
-        used = up[rows].any(axis=0)
-        if used.any() or not up.any():
-            yield layer, rows, used if used.any() else slice(None)

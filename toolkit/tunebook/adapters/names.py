@@ -1,16 +1,22 @@
 """Layer names: each family's, in diffusers and in its original code, and what a name tells of its
 block and its part of the pipeline."""
 
+from __future__ import annotations
+
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
-from tunebook.adapters.adapter import Adapter
+from tunebook.adapters.lazy import LazyWeights
 from tunebook.errors import TunebookError
-from tunebook.training.kinds import A, B
+from tunebook.training.kinds import weights_of
+from tunebook.training.task import Arrays
+
+if TYPE_CHECKING:  # an adapter finds its frozen weights by these names
+    from tunebook.adapters.adapter import Adapter
 
 Table = dict[str, tuple[str, ...]]  # an original name: diffusers' layers
 TEXT_ENCODER = "text_encoder"  # the start of the name of a layer that is not the denoiser's
@@ -310,11 +316,37 @@ def is_for_a_known_model(adapter: Adapter) -> bool:
     return bool(adapter.family or namings_with(adapter.alphas))
 
 
+def is_outside(family: str | None) -> bool:
+    """Returns whether a family comes from outside Tunebook. Its layers have diffusers' names, and
+    nothing else is known of them, however like a known family's they are."""
+    return family not in (None, "ddpm", *FAMILIES)
+
+
+def has_unet(adapter: Adapter) -> bool:
+    if is_outside(adapter.family):  # some transformers have a `time_embedding` or a `conv_in` too
+        return any(k.startswith(("down_blocks", "mid_block", "up_blocks")) for k in adapter.alphas)
+    return adapter.family in ("ddpm", "sd", "sdxl") or any(map(_UNET_PREFIX.match, adapter.alphas))
+
+
+def unet_kernels(inputs: Mapping[str, int], family: str | None) -> dict[str, tuple[int, ...]]:
+    """Returns the kernel size of each UNet convolution among these layers, given with their
+    numbers of inputs. `proj_in` and `proj_out` are convolutions in SD 1 alone."""
+    is_later = family == "sdxl" or any(
+        re.search(rf"^{TEXT_ENCODER}_2|transformer_blocks\.[1-9]", layer)
+        or (layer.endswith(("attn2.to_k", "attn2.to_v")) and count in (1024, 2048))
+        for layer, count in inputs.items()
+    )
+    sizes = dict.fromkeys(("conv", "conv1", "conv2", "conv_in", "conv_out"), (3, 3))
+    sizes |= dict.fromkeys(
+        ["conv_shortcut", *(() if is_later else ("proj_in", "proj_out"))], (1, 1)
+    )
+    ends = {layer: layer.rpartition(".")[2] for layer in inputs if _UNET_PREFIX.match(layer)}
+    return {layer: sizes[end] for layer, end in ends.items() if end in sizes}
+
+
 def parts(adapter: Adapter) -> dict[str, Adapter]:
     """Returns an adapter for each part of the pipeline, with layers named within that part."""
-    is_unet = adapter.family in ("ddpm", "sd", "sdxl") or any(
-        map(_UNET_PREFIX.match, adapter.alphas)
-    )
+    is_unet = has_unet(adapter)
     names: dict[str, dict[str, str]] = defaultdict(dict)
     for layer in adapter.alphas:
         if layer.startswith(TEXT_ENCODER):
@@ -332,15 +364,27 @@ def experts(adapter: Adapter) -> dict[str, Adapter]:
     for layer in sorted(adapter.alphas, key=lambda name: name.startswith(start)):
         names[EXPERTS[layer.startswith(start)]][layer.removeprefix(start)] = layer
     is_split = adapter.family == "wan" and EXPERTS[1] in names
-    return {name: _renamed(adapter, ours) for name, ours in names.items() if is_split}
+    return {
+        name: replace(_renamed(adapter, ours), base_prefix=start if name == EXPERTS[1] else "")
+        for name, ours in names.items()
+        if is_split
+    }
 
 
 def join_parts(high: Adapter, low: Adapter) -> Adapter:
     """Returns the two experts' adapters as one."""
+    if high.kind != low.kind:
+        raise TunebookError(
+            f"{high.name} is {high.title} and {low.name} is {low.title}; name one of the two files"
+        )
     low = _renamed(low, {f"{SECOND_EXPERT}.{layer}": layer for layer in low.alphas})
+    if isinstance(high.weights, LazyWeights) and isinstance(low.weights, LazyWeights):
+        weights = cast(Arrays, LazyWeights({**high.weights.layers, **low.weights.layers}))
+    else:
+        weights = {**high.weights, **low.weights}
     return replace(
         high,
-        weights={**high.weights, **low.weights},
+        weights=weights,
         alphas=high.alphas | low.alphas,
         biases=high.biases | low.biases,
         sources=high.sources + low.sources,
@@ -351,9 +395,18 @@ def join_parts(high: Adapter, low: Adapter) -> Adapter:
 
 def _renamed(adapter: Adapter, layers: dict[str, str]) -> Adapter:
     """Returns some of an adapter's layers. `layers` has their present names, by their new ones."""
+    if isinstance(adapter.weights, LazyWeights):
+        lazy = {new: adapter.weights.layers[old] for new, old in layers.items()}
+        weights = cast(Arrays, LazyWeights(lazy))
+    else:
+        weights = {
+            new + suffix: weight
+            for new, old in layers.items()
+            for suffix, weight in weights_of(adapter.weights, old).items()
+        }
     return replace(
         adapter,
-        weights={new + e: adapter.weights[old + e] for new, old in layers.items() for e in (A, B)},
+        weights=weights,
         alphas={new: adapter.alphas[old] for new, old in layers.items()},
         biases={new: adapter.biases[old] for new, old in layers.items() if old in adapter.biases},
     )
@@ -364,6 +417,8 @@ def refuse_other_models(adapters: Sequence[Adapter]) -> None:
     would tell."""
 
     def denoiser(adapter: Adapter) -> str | None:
+        if is_outside(adapter.family):
+            return None
         if any(map(_UNET_PREFIX.match, adapter.alphas)):
             return "a UNet"
         namings = namings_with(adapter.alphas)

@@ -13,10 +13,12 @@ import numpy as np
 import safetensors.numpy
 
 from tunebook.adapters.adapter import PEFT, Adapter
-from tunebook.adapters.names import TEXT_ENCODER, namings_with
+from tunebook.adapters.names import TEXT_ENCODER, is_outside, namings_with
 from tunebook.adapters.tensors import Tensors
+from tunebook.adapters.updates import kernels, to_lora
 from tunebook.errors import TunebookError
-from tunebook.training.kinds import A, B
+from tunebook.training import kinds
+from tunebook.training.kinds import DORA, LOKR, MAGNITUDE, W1, W2, A, B
 from tunebook.training.task import Arrays
 
 _MAX_PATTERNS = 4096  # FLUX.1 has 500 layers, and each may have a pattern of its own
@@ -49,6 +51,7 @@ MERGED = "merged"  # the layers whose update is added to their weight, which is 
 PREFIX = "prefix"  # what peft's keys have before the names in a model that it has not wrapped
 # peft warns of config keys that it does not know, so the mark goes in the weights' metadata.
 MARK = {"exported_by": "tunebook"}
+FAMILY = "tunebook_family"  # in the metadata, for a family that no layer's name would tell
 # Also in the metadata: the names of the weights that were trained in full, and of the buffers.
 _EXTRAS = "besides_lora"
 _BASE_LAYER = ".base_layer."  # what peft puts in the names of a LoRA layer's own weights
@@ -60,7 +63,9 @@ _OTHER_METHODS += ["use_bdlora", "arrow_config", "kasa_config"]
 
 def marks(adapter: Adapter) -> dict[str, str]:
     """Returns the metadata that every export has."""
-    return MARK | ({} if adapter.step is None else {"step": str(adapter.step)})
+    notes = MARK | ({} if adapter.step is None else {"step": str(adapter.step)})
+    is_noted = adapter.kind and is_outside(adapter.family)
+    return notes | ({FAMILY: str(adapter.family)} if is_noted else {})
 
 
 def peft_files(adapter: Adapter) -> dict[str, bytes]:
@@ -72,9 +77,15 @@ def peft_files(adapter: Adapter) -> dict[str, bytes]:
             'is for one model; use format "diffusers" or "kohya"'
         )
     adapter = _merged(adapter)
+    if adapter.kind == LOKR and lokr_factor(adapter) is None:
+        adapter = to_lora(adapter, 'peft\'s LoKr cannot hold it, so use format "comfyui"')
     paths = {layer: _module(adapter, layer) for layer in adapter.alphas}
     ranks = {paths[layer]: adapter.rank(layer) for layer in paths}
-    weights = {f"{PEFT}{paths[k]}{end}": adapter.weights[k + end] for k in paths for end in (A, B)}
+    weights = {
+        PEFT + path + suffix: weight
+        for layer, path in paths.items()
+        for suffix, weight in saved_layer(adapter, layer).items()
+    }
     for layer, bias in adapter.all_biases().items():
         weights[f"{PEFT}{paths[layer]}{BIAS}"] = bias / np.float32(adapter.scale(layer) or 1)
     notes = marks(adapter)
@@ -83,12 +94,14 @@ def peft_files(adapter: Adapter) -> dict[str, bytes]:
     if any(extras):
         weights |= extras[0] | extras[1]
         notes[_EXTRAS] = json.dumps(list(map(list, extras)))
+    alphas = {paths[layer]: alpha for layer, alpha in adapter.alphas.items()}
+    ours = (TIES, MERGED, "fan_in_fan_out") if adapter.kind == LOKR else (TIES, MERGED)
     config = {
-        "peft_type": "LORA",
+        "peft_type": "LOKR" if adapter.kind == LOKR else "LORA",
         "base_model_name_or_path": adapter.base_model,
         "inference_mode": True,
-        **{k: v for k, v in adapter.peft_options.items() if k not in (TIES, MERGED)},
-        **lora_config(ranks, {paths[layer]: alpha for layer, alpha in adapter.alphas.items()}),
+        **{k: v for k, v in adapter.peft_options.items() if k not in ours},
+        **kind_config(adapter, lora_config(ranks, alphas)),
         **({"lora_bias": True} if adapter.biases else {}),
     }
     return {
@@ -97,13 +110,65 @@ def peft_files(adapter: Adapter) -> dict[str, bytes]:
     }
 
 
+def saved_layer(adapter: Adapter, layer: str) -> Arrays:
+    """Returns a layer's weights as peft saves them, by the ends of their keys."""
+    weights = kinds.weights_of(adapter.weights, layer)
+    if MAGNITUDE in weights and (kernel_axes := weights[A].ndim - 2):
+        weights[MAGNITUDE] = weights[MAGNITUDE].reshape(1, -1, *[1] * kernel_axes)
+    return {k if k in (A, B) else k.removesuffix(".weight"): v for k, v in weights.items()}
+
+
+def kind_config(adapter: Adapter, config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns what `lora_config` gave, as the config of the adapter's kind."""
+    if adapter.kind != LOKR:
+        return {**config, "use_dora": True} if adapter.kind == DORA else dict(config)
+    renamed = {"alpha" if key == "lora_alpha" else key: value for key, value in config.items()}
+    return renamed | {"decompose_factor": lokr_factor(adapter)}
+
+
+def lokr_factor(adapter: Adapter) -> int | None:
+    """Returns the `decompose_factor` with which peft builds a LoKr's shapes, or None if none does.
+    peft has one for all layers, and no LoKr for transformers' Conv1D."""
+    if adapter.peft_options.get("fan_in_fan_out"):
+        return None
+    layers, sizes = [], kernels(adapter)
+    for layer in adapter.alphas:
+        (outputs, inputs), size = adapter.shape(layer), sizes[layer]
+        shapes = kinds.shapes_of(kinds.weights_of(adapter.weights, layer))
+        layers.append((shapes, (outputs, inputs // math.prod(size), *size)))
+
+    def builds(factor: int | None) -> bool:
+        return all(_may_build(shapes, frozen, factor) for shapes, frozen in layers)
+
+    widest = max(max(shapes[W1]) for shapes, _ in layers)
+    if builds(widest):
+        return widest
+    return -1 if builds(None) else next(filter(builds, range(widest, 4 * widest)), None)
+
+
+def _may_build(
+    shapes: Mapping[str, tuple[int, ...]], frozen: tuple[int, ...], factor: int | None
+) -> bool:
+    """Returns whether peft gives a layer these shapes. A flat w2 of a layer that is not known to be
+    a convolution may still have a kernel among its columns."""
+    tried = [frozen]
+    if W2 not in shapes and len(frozen) == 2:
+        sides = (side for side in range(2, 17) if frozen[1] % side**2 == 0)
+        tried += [(frozen[0], frozen[1] // side**2, side, side) for side in sides]
+    return any(kinds.lokr_shapes(each, kinds.rank_of(shapes), factor) == shapes for each in tried)
+
+
 def _merged(adapter: Adapter) -> Adapter:
     """Moves the update of each MERGED layer into its weight. The layer stays, with an update of
     zero, since peft loads no adapter that has none."""
     weights, buffers = dict(adapter.weights), dict(adapter.buffers)
     for layer in sorted(adapter.alphas.keys() & adapter.peft_options.get(MERGED, ())):
-        weights[f"{layer}.weight"] = buffers.pop(f"{layer}.weight") + adapter.update(layer)
-        weights[layer + B] = np.zeros_like(weights[layer + B])
+        merged = buffers.pop(f"{layer}.weight") + adapter.update(layer)
+        weights[f"{layer}.weight"] = merged
+        zeroed = layer + (W1 if adapter.kind == LOKR else B)
+        weights[zeroed] = np.zeros_like(weights[zeroed])
+        if adapter.kind == DORA:
+            weights[layer + MAGNITUDE] = np.linalg.norm(merged, axis=1)
     return replace(adapter, weights=weights, buffers=buffers)
 
 
@@ -164,7 +229,7 @@ def is_pefts(adapter: Adapter) -> bool:
 def _module(adapter: Adapter, layer: str) -> str:
     """Returns the layer's path in the model that peft wraps."""
     key = adapter.keys[layer].down if layer in adapter.keys else ""
-    if key.startswith("lora_") and "." not in layer and not namings_with([layer]):
+    if key.startswith(("lora_", "lycoris_")) and "." not in layer and not namings_with([layer]):
         raise TunebookError(
             f"{adapter.name or 'the adapter'}: is for a model that Tunebook does not know, so the "
             f'dots in {layer} cannot be put back; use format "kohya"'
@@ -194,6 +259,15 @@ def lora_config(
         "rank_pattern": {start + re.escape(k): v for k, v in ranks.items() if v != rank},
         "alpha_pattern": {start + re.escape(k): v for k, v in alphas.items() if v != alpha},
     }
+
+
+def lycoris_scale(config: Mapping[str, Any], layer: str) -> float:
+    """Returns the scale that peft gives a LoKr or LoHa layer."""
+    alpha = float(value_for(layer, config.get("alpha_pattern") or {}, config.get("alpha", 8)))
+    rank = float(value_for(layer, config.get("rank_pattern") or {}, config.get("r", 8)))
+    if not (math.isfinite(alpha) and rank >= 1):
+        raise ValueError(f"its alpha for {layer} is {alpha}, and its rank {rank}")
+    return alpha / rank
 
 
 def alpha_of(config: Mapping[str, Any], layer: str, rank: int) -> float:

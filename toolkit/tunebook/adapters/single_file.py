@@ -8,15 +8,18 @@ from typing import NamedTuple
 import numpy as np
 import safetensors.numpy
 
-from tunebook.adapters import names, peft_format
+from tunebook.adapters import dora, names, peft_format
 from tunebook.adapters.adapter import PEFT, Adapter
-from tunebook.training.kinds import A, B
+from tunebook.adapters.updates import to_lora
+from tunebook.errors import TunebookError
+from tunebook.training.kinds import DORA, LOKR, LORA, MAGNITUDE, W1, A, B
 from tunebook.training.streams import Floats
 from tunebook.training.task import Arrays
 
 DIFFUSERS_NAME = "pytorch_lora_weights.safetensors"
 DIFFUSERS_CONFIG = "lora_adapter_metadata"
 _FLUX_WIDTH = 3072
+_LOAD_LOKR = ("flux2", "z-image")  # the families whose diffusers pipelines take LoKr
 _RENAMED_IN_LTX = ("proj_in", "time_embed")  # whose original names diffusers does not read
 # FLUX.2's layers outside its blocks that diffusers reads under kohya's names.
 _FLUX2_OUTER = ("img_in", "txt_in", "time_in", "final_layer.linear")
@@ -33,30 +36,63 @@ _DIFFUSERS = "diffusers' load_lora_weights"
 
 def diffusers_file(adapter: Adapter) -> File:
     """Returns a file with scales folded into B: ComfyUI and older diffusers read no alpha here."""
-    if not names.namings_with(adapter.alphas) and (same := _with_source_keys(adapter)):
-        return same
+    if adapter.kind == LOKR and not _loads_as_lokr(adapter):
+        cure = 'diffusers loads no LoKr for this model, so use format "peft" or "comfyui"'
+        adapter = to_lora(adapter, cure)
+    if not names.namings_with(adapter.alphas):
+        if adapter.kind == LORA and (same := _with_source_keys(adapter)):
+            return same
+        _refuse_unknown_names(adapter)
     weights: Arrays = {}
     configs: dict[str, object] = {}
     for part, of_part in names.parts(adapter).items():
         ranks = {layer: of_part.rank(layer) for layer in of_part.alphas}
+        is_encoder = part.startswith(names.TEXT_ENCODER)
         for layer in ranks:
-            weights[f"{part}.{layer}{A}"], weights[f"{part}.{layer}{B}"] = of_part.factors(layer)
+            saved = peft_format.saved_layer(of_part, layer)
+            scaled = W1.removesuffix(".weight") if adapter.kind == LOKR else B
+            saved[scaled] = saved[scaled] * np.float32(of_part.scale(layer))
+            if is_encoder and adapter.kind == DORA:  # transformers drops peft's shorter key
+                saved[MAGNITUDE] = saved.pop(MAGNITUDE.removesuffix(".weight"))
+            weights |= {f"{part}.{layer}{end}": weight for end, weight in saved.items()}
         weights |= {
             f"{part}.{k}{peft_format.BIAS}": bias for k, bias in of_part.all_biases().items()
         }
         # CLIP's names go by their ends, since only some releases have the `text_model` level.
         ranks = {layer.removeprefix("text_model."): rank for layer, rank in ranks.items()}
-        is_encoder = part.startswith(names.TEXT_ENCODER)
         config = peft_format.lora_config(ranks, ranks, whole=not is_encoder)
+        config = peft_format.kind_config(of_part, config)
         config |= {"lora_bias": True} if of_part.biases else {}
         configs |= {f"{part}.{key}": value for key, value in config.items()}
     notes = _metadata(adapter) | {DIFFUSERS_CONFIG: json.dumps(configs)}
-    is_mapped = adapter.family == "flux" and not adapter.biases  # by ComfyUI
+    is_mapped = (
+        adapter.family == "flux" and adapter.kind == LORA and not adapter.biases
+    )  # by ComfyUI
     return File(safetensors.numpy.save(weights, notes), _BOTH if is_mapped else _loader(adapter))
 
 
-def kohya_file(adapter: Adapter) -> File:
-    """Returns a file with kohya's or the original names, or diffusers' if those are misread."""
+def _loads_as_lokr(adapter: Adapter) -> bool:
+    is_denoisers = not any(layer.startswith(names.TEXT_ENCODER) for layer in adapter.alphas)
+    return adapter.family in _LOAD_LOKR and is_denoisers and bool(peft_format.lokr_factor(adapter))
+
+
+def _refuse_unknown_names(adapter: Adapter) -> None:
+    """Raises for a DoRA under another tool's names for a model that Tunebook does not know."""
+    dotted = ("transformer.", "unet.", names.TEXT_ENCODER, PEFT)
+    if adapter.kind == DORA and not all(k.down.startswith(dotted) for k in adapter.keys.values()):
+        raise TunebookError(
+            f"{adapter.name or 'the adapter'}: is a DoRA for a model that Tunebook does not know, "
+            'so diffusers\' names for its layers are unknown; use format "kohya" or "comfyui"'
+        )
+
+
+def kohya_file(adapter: Adapter, for_comfyui: bool = False) -> File:
+    """Returns a file with kohya's or the original names, or diffusers' if those are misread. Only
+    DoRA's magnitudes differ `for_comfyui`."""
+    if names.is_outside(adapter.family):
+        return diffusers_file(adapter)
+    if adapter.kind != LORA:
+        return _lycoris_file(adapter, for_comfyui)
     parts, family = names.parts(adapter), adapter.family
     is_unet = "unet" in parts and "unet" in names.namings_with(adapter.alphas)
     if not family and not is_unet and (same := _with_source_keys(adapter)):
@@ -77,16 +113,89 @@ def kohya_file(adapter: Adapter) -> File:
     if weights is None or not _can_add_encoders(weights, encoders):
         return diffusers_file(adapter)
     for part, of_part in encoders.items():
-        # kohya numbers a model's text encoders only if it has several.
-        is_alone = family in (None, "sd") and parts.keys() <= {"unet", "text_encoder"}
-        number = part.removeprefix(names.TEXT_ENCODER).strip("_") or ("" if is_alone else "1")
-        if (family, number) == ("flux", "2"):
-            number = "3"  # as kohya counts T5
-        weights |= _encoder(of_part, f"lora_te{number}_")
+        weights |= _encoder(of_part, _encoder_prefix(part, parts, family))
     readers = "Tunebook, and other readers of kohya's names" if family == "ddpm" else _BOTH
     if family == "ltx" and any(layer.startswith(_RENAMED_IN_LTX) for layer in adapter.alphas):
         readers = f"{_DIFFUSERS}; ComfyUI skips proj_in and time_embed"
     return File(safetensors.numpy.save(weights, _metadata(adapter)), readers)
+
+
+def _encoder_prefix(part: str, parts: Collection[str], family: str | None) -> str:
+    # kohya numbers a model's text encoders only if it has several.
+    is_alone = family in (None, "sd") and set(parts) <= {"unet", "text_encoder"}
+    number = part.removeprefix(names.TEXT_ENCODER).strip("_") or ("" if is_alone else "1")
+    if (family, number) == ("flux", "2"):
+        number = "3"  # as kohya counts T5
+    return f"lora_te{number}_"
+
+
+def _lycoris_file(adapter: Adapter, for_comfyui: bool) -> File:
+    """Returns a DoRA or a LoKr with LyCORIS's keys, which diffusers drops or refuses."""
+    stems = _stems(adapter)
+    if stems is None:
+        return diffusers_file(adapter)
+    weights, ratios = Arrays(), Arrays()
+    for layer, stem in stems.items():
+        weights[f"{stem}.alpha"] = np.array(adapter.rank(layer), np.float32)
+        if adapter.kind == LOKR:  # whose alpha is ignored if w2 is whole, so w1 takes the scale
+            saved = peft_format.saved_layer(adapter, layer)
+            saved[".lokr_w1"] = saved[".lokr_w1"] * np.float32(adapter.scale(layer))
+            weights |= {stem + end: weight for end, weight in saved.items()}
+            continue
+        (down, up), key = adapter.factors(layer), f"{stem}.dora_scale"
+        shift = len(up) // 2 if stem.endswith(names.FINAL_NORM.replace(".", "_")) else 0
+        magnitudes = np.roll(adapter.weights[layer + MAGNITUDE], shift)
+        if for_comfyui:
+            ratios[key] = np.roll(dora.comfyui_ratios(adapter, layer), shift)
+            magnitudes *= ratios[key]
+        weights[f"{stem}.lora_down.weight"] = down
+        weights[f"{stem}.lora_up.weight"] = np.roll(up, shift, axis=0)
+        weights[key] = magnitudes.reshape(-1, *[1] * (down.ndim - 1))
+    notes = _metadata(adapter) | (dora.ratios_note(ratios, adapter.name) if ratios else {})
+    if adapter.kind == DORA and not for_comfyui:
+        readers = 'readers of LyCORIS\'s DoRA. For ComfyUI, use format "comfyui"'
+    elif adapter.family == "ddpm":
+        readers = "Tunebook"
+    elif adapter.family or names.namings_with(adapter.alphas):
+        readers = 'ComfyUI. For diffusers, use format "diffusers"'
+    else:
+        readers = "ComfyUI, if that loaded its source"
+    return File(safetensors.numpy.save(weights, notes), readers)
+
+
+def _stems(adapter: Adapter) -> dict[str, str] | None:
+    """Returns ComfyUI's name for each layer of a DoRA or a LoKr, or None if one is not known."""
+    family, namings = adapter.family, names.namings_with(adapter.alphas)
+    parts = names.parts(adapter).keys()
+    stems = {}
+    for layer in adapter.alphas:
+        source = adapter.keys[layer].stem if layer in adapter.keys else PEFT
+        if layer.startswith(names.TEXT_ENCODER) and namings:
+            part, _, name = layer.partition(".")
+            stem = _encoder_prefix(part, parts, family) + name.replace(".", "_")
+        elif "unet" in parts and "unet" in namings:
+            stem = f"lora_unet_{layer.replace('.', '_')}"
+        elif not family and not source.startswith(PEFT):
+            stem = source
+        elif (naming := family or next(iter(namings), "")) in ("flux", "flux2"):
+            stem = _flux_stem(layer, naming, adapter.kind) if naming in namings else ""
+        elif family == "ltx" and layer.startswith(_RENAMED_IN_LTX):
+            stem = ""
+        else:
+            is_known = family and family in namings
+            stem = f"diffusion_model.{_original(layer, str(family))[0]}" if is_known else ""
+        stems[layer] = stem
+    return stems if all(stems.values()) else None
+
+
+def _flux_stem(layer: str, naming: str, kind: str | None) -> str:
+    """Returns a FLUX layer's name. Kronecker products cannot be fused, so the parts of a fused
+    layer keep diffusers' names, which ComfyUI maps onto its slices. Under diffusers' name it swaps
+    the halves of the last norm's update, but not those of its magnitudes."""
+    name, held = _original(layer, naming)
+    if len(held) > 1 or (name == names.FINAL_NORM and kind == LOKR):
+        return f"lora_transformer_{layer.replace('.', '_')}"
+    return f"lora_unet_{name.replace('.', '_')}"
 
 
 def _loader(adapter: Adapter) -> str:

@@ -11,6 +11,8 @@ from typing import Any, BinaryIO
 
 from tunebook.adapters import foreign, names, peft_format, single_file
 from tunebook.adapters.adapter import PEFT, Adapter
+from tunebook.adapters.base_model import Base, BaseSource, as_base
+from tunebook.adapters.lazy import in_memory
 from tunebook.adapters.tensors import Tensors, load_arrays, open_tensors
 from tunebook.errors import TunebookError
 from tunebook.runs import checkpoints, record
@@ -27,18 +29,22 @@ _BUFFERS = "buffers.safetensors"
 Source = Adapter | str | os.PathLike[str]
 
 
-def as_adapter(source: Source, whole: bool = True) -> Adapter:
+def as_adapter(source: Source, whole: bool = True, base: BaseSource | None = None) -> Adapter:
     """Returns the adapter that a user gave, itself or by path. Unless it is wanted `whole`, another
-    tool's file is read a layer at a time, as it is used.
+    tool's file is read a layer at a time, as it is used. `base` is where its frozen weights are.
     """
     if isinstance(source, str | os.PathLike):
-        return read_any(local_path(source), whole=whole).as_update()
+        return read_any(local_path(source), whole=whole, base=base).as_update()
     if not isinstance(source, Adapter):
         hint = "; resize gives an adapter and its error" if isinstance(source, tuple) else ""
         raise TunebookError(
             f"give an adapter, a run or a path, not a {type(source).__name__}{hint}"
         )
-    return source.as_update()
+    return _on_base(source, as_base(base)).as_update()
+
+
+def _on_base(adapter: Adapter, base: Base | None) -> Adapter:
+    return replace(adapter, base=base) if base else adapter
 
 
 def _locate(path: Path) -> Path:
@@ -56,24 +62,30 @@ def _experts(folder: Path) -> list[Path]:
     if not folder.is_dir():
         return []
     adapters = [*folder.glob("[!.]*.safetensors"), *folder.glob(f"*_noise/{peft_format.WEIGHTS}")]
-    words = {path: re.split(r"[^a-z]+", str(path.relative_to(folder)).lower()) for path in adapters}
     found = [
-        [path for path, parts in words.items() if {level, f"{level}noise"} & {*parts}]
+        [path for path in adapters if _names_level(path.relative_to(folder), level)]
         for level in ("high", "low")
     ]
     is_pair = len(adapters) == 2 and list(map(len, found)) == [1, 1] and found[0] != found[1]
     return [paths[0] for paths in found] if is_pair else []
 
 
-def read_any(path: Path, family: str | None = None, whole: bool = True) -> Adapter:
+def _names_level(path: Path, level: str) -> bool:
+    return not {level, f"{level}noise"}.isdisjoint(re.split(r"[^a-z]+", str(path).lower()))
+
+
+def read_any(
+    path: Path, family: str | None = None, whole: bool = True, base: BaseSource | None = None
+) -> Adapter:
     """Reads the adapter of a run, a checkpoint, another tool's file, or a folder with one such
-    file or with one for each expert. `family` is that of the model that it is to be put on."""
+    file or with one for each expert. `family` is that of the model that it is to be put on, and
+    `base` is where that model's weights are, which some forms of DoRA cannot be read without."""
     if pair := _experts(path):
-        high, low = (read_any(file, "wan", whole) for file in pair)
+        high, low = (read_any(file, "wan", whole, base) for file in pair)
         return replace(names.join_parts(high, low), name=path.absolute().name)
-    path = _locate(path)
+    path, given = _locate(path), as_base(base)
     if path.is_dir():
-        return RunReader(path).adapter()
+        return _on_base(RunReader(path).adapter(), given)
     if path.suffix.lower() in _PICKLED:
         raise TunebookError(f"{path}: is pickled, and is never opened; give a safetensors file")
     opener: Callable[[], BinaryIO]
@@ -95,13 +107,14 @@ def read_any(path: Path, family: str | None = None, whole: bool = True) -> Adapt
             with opener() as file:
                 adapter = checkpoints.parse_adapter(file.read(), str(path)).completed(buffers)
         else:
-            adapter = _read_export(path, tensors, family)
+            adapter = _read_export(path, tensors, family, given)
     except OSError as error:
         raise TunebookError(f"{path}: cannot be read ({error.strerror})") from error
-    weights = dict(adapter.weights) if whole else adapter.weights
+    cure = "give its path to resize, or to merge with a rank, which take a layer at a time"
     return replace(
         adapter,
-        weights=weights,
+        weights=in_memory(adapter.weights, str(path), cure) if whole else adapter.weights,
+        base=given,
         name=name,
         sources=(path.absolute(),),
         origin=checkpoints.origin(path),
@@ -109,11 +122,14 @@ def read_any(path: Path, family: str | None = None, whole: bool = True) -> Adapt
     )
 
 
-def _read_export(path: Path, tensors: Tensors, family: str | None) -> Adapter:
+def _read_export(path: Path, tensors: Tensors, family: str | None, base: Base | None) -> Adapter:
     """Reads another tool's file, or an export of ours with what that holds besides LoRA."""
     config = _peft_config(path, tensors)
     trained, buffers = peft_format.take_extras(tensors, str(path))
-    adapter = foreign.read(tensors, str(path), config, family)
+    # Only its name says which of a base model's two experts a file is for.
+    named = Path(path.parent.name) if path.name == peft_format.WEIGHTS else Path(path.name)
+    prefix = f"{names.SECOND_EXPERT}." if _names_level(named, "low") else ""
+    adapter = foreign.read(tensors, str(path), config, family, base, prefix)
     if not trained and not buffers:
         return adapter
     options = {**adapter.peft_options, "modules_to_save": (config or {}).get("modules_to_save")}

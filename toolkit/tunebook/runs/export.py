@@ -24,6 +24,7 @@ from tunebook.runs.reader import RunReader
 from tunebook.runs.record import Record
 from tunebook.runs.samples import Still
 from tunebook.training.config import Role
+from tunebook.training.kinds import LOKR, LORA
 
 # The settings that name a folder in which any picture is taken for an example, or a part of one.
 _DATA = ("data", "held_out", "class_data", "masks", "controls")
@@ -116,7 +117,7 @@ def _samples(adapter: Adapter) -> tuple[int, list[Still]]:
 
 def _header(adapter: Adapter, readers: str) -> Iterator[str]:
     base = adapter.base_model
-    facts: dict[str, Any] = {"tags": ["lora", "tunebook"]}
+    facts: dict[str, Any] = {"tags": [*dict.fromkeys(["lora", adapter.kind or LORA]), "tunebook"]}
     facts |= {"base_model": base} if _HUB_NAME.fullmatch(base) else {}
     facts |= {"instance_prompt": adapter.trigger} if adapter.trigger else {}
     yield from ("---", *(f"{key}: {json.dumps(value)}" for key, value in facts.items()), "---")
@@ -126,7 +127,10 @@ def _header(adapter: Adapter, readers: str) -> Iterator[str]:
     if adapter.step is not None:
         yield f"- Trained for {adapter.step:,} steps"
     if ranks := sorted({adapter.rank(layer) for layer in adapter.alphas}):
-        yield f"- {len(adapter.alphas):,} layers, of rank {', '.join(map(str, ranks))}"
+        yield f"- Kind: {adapter.title}"
+        yield f"- {len(adapter.alphas):,} layers" + (
+            "" if adapter.kind == LOKR else f", of rank {', '.join(map(str, ranks))}"
+        )
     yield f"- Loads with {readers}"
 
 
@@ -195,7 +199,7 @@ def export(adapter: Adapter, out: Path, format: str | None, *, may_replace: bool
     replaces an earlier export and nothing else, and never a file that it was made from.
 
     For the formats that are one file, `out` may be that file. With no format, it is "diffusers",
-    unless peft is the only library known to load the adapter.
+    unless peft is the only library known to load the adapter as it is.
     """
     check_destination(adapter, out)
     adapter = _without_paths(adapter)
@@ -208,14 +212,16 @@ def export(adapter: Adapter, out: Path, format: str | None, *, may_replace: bool
     if "weight_names" in adapter.peft_options and format in (None, "peft"):
         _write(adapter, [_folder(out, peft_format.wrapped_files(adapter))], out, True, may_replace)
         return out
-    adapter = adapter.as_lora()
+    adapter = adapter.as_layers()
     is_known = names.is_for_a_known_model(adapter)
     if is_pefts := peft_format.is_pefts(adapter):  # as BLIP is, whose parts have a pipeline's names
         is_known &= not any(layer.startswith(names.TEXT_ENCODER) for layer in adapter.alphas)
     if format is None and (adapter.in_full or adapter.buffers):
         format = "peft"
     elif format is None:
-        format = "peft" if is_pefts and not is_known and _file(out, "-") != out else "diffusers"
+        is_lokr = adapter.kind == LOKR and usual_format(adapter) == "peft"
+        needs_peft = (is_pefts and not is_known) or (is_lokr and is_known)
+        format = "peft" if needs_peft and _file(out, "-") != out else "diffusers"
     if experts := names.experts(adapter):
         adapter.refuse_extras("which cannot be divided among its experts")
     parts = experts or {"": adapter}
@@ -230,6 +236,13 @@ def export(adapter: Adapter, out: Path, format: str | None, *, may_replace: bool
     return out
 
 
+def usual_format(adapter: Adapter) -> str:
+    """Returns "peft", or "diffusers" for an adapter with text-encoder layers, since a peft folder
+    is for one model."""
+    has_encoders = any(layer.startswith(names.TEXT_ENCODER) for layer in adapter.alphas)
+    return "diffusers" if has_encoders and not peft_format.is_pefts(adapter) else "peft"
+
+
 def _without_paths(adapter: Adapter) -> Adapter:
     """An export is for sharing, so a base model on this machine keeps only its name."""
 
@@ -238,9 +251,10 @@ def _without_paths(adapter: Adapter) -> Adapter:
         return re.split(r"[/\\]", model.rstrip("/\\"))[-1] if is_path else model
 
     options, key = dict(adapter.peft_options), "base_model_name_or_path"
-    if base := options.get("config", {}).get(key):
-        options["config"] = options["config"] | {key: public(base)}
-    return replace(adapter, base_model=public(adapter.base_model), peft_options=options)
+    if named := options.get("config", {}).get(key):
+        options["config"] = options["config"] | {key: public(named)}
+    base = adapter.base if adapter.kind in (None, LORA) else adapter.found_base
+    return replace(adapter, base_model=public(adapter.base_model), peft_options=options, base=base)
 
 
 def _folder(out: Path, files: Mapping[str, bytes]) -> _Export:
@@ -262,18 +276,18 @@ def _in_format(adapter: Adapter, out: Path, format: str, expert: str) -> _Export
     if format == "diffusers":
         path = _file(out, single_file.DIFFUSERS_NAME)
         content, readers = single_file.diffusers_file(adapter)
-        if adapter.family not in (None, "ddpm") and "ComfyUI" not in readers:
+        if adapter.family in names.FAMILIES and "ComfyUI" not in readers:
             readers += '. For ComfyUI, use format "comfyui"'
     elif format in ("kohya", "comfyui"):
         path = _file(out, f"{out.resolve().name}.safetensors")  # ComfyUI lists adapters by name
-        content, readers = single_file.kohya_file(adapter)
+        content, readers = single_file.kohya_file(adapter, format == "comfyui")
         if "ComfyUI" not in readers:
             readers += ". No form of it is known that ComfyUI is sure to read"
     else:
         raise TunebookError(f'unknown format "{format}"; the formats are {", ".join(FORMATS)}')
     if expert:
         path = path.with_stem(f"{path.stem}_{expert}")
-    if expert == names.EXPERTS[1]:
+    if expert == names.EXPERTS[1] and "diffusers'" in readers:
         readers += ". For the low-noise expert, diffusers needs load_into_transformer_2=True"
     return _Export({path: content}, path, readers)
 

@@ -24,6 +24,7 @@ from tunebook.runs import checkpoints
 from tunebook.runs.adapter_files import Source, as_adapter, read_any
 from tunebook.runs.atomic import Stamp, stamp
 from tunebook.runs.reader import RunLike, RunReader, as_run
+from tunebook.training.kinds import DORA
 from tunebook.views import chart, style
 from tunebook.views.chart import Chart, Line, spread
 from tunebook.views.markup import tag, words
@@ -218,7 +219,7 @@ def most_changed(difference: Difference) -> list[Change]:
 
 def plot_spectrum(a: Source, b: Source | None = None, *, layer: str | None = None) -> Figure:
     """Draws a layer's singular values. By default it is the layer that changed most."""
-    adapters = [as_adapter(source) for source in ([a] if b is None else [a, b])]
+    adapters = [as_adapter(source, whole=False) for source in ([a] if b is None else [a, b])]
     names.refuse_other_models(adapters)
     layer = layer or most_changed(diff(adapters[0], adapters[-1]))[0].name
     figure = style.figure(2.8)
@@ -313,6 +314,9 @@ def show_diff(page: Page, sources: Sequence[Adapter | RunReader]) -> None:
     pair = [a] if alone else [a, b]
     page.charts("Indices", (keys, layer), lambda *_: [spectrum_chart(pair, layer)])
     page.save((keys, layer), partial(plot_spectrum, *pair, layer=layer))
+    # Each of a DoRA's diffs reads the base model, and its drift takes up to 31 of them.
+    if DORA in (a.kind, b.kind) and run and not page.checkbox("drift, which reads the base model"):
+        return
     if run and (found := drift(run)).to_newest:
         key = stamps(run), which
         page.add(words("h4", drift_title(found, which)))
