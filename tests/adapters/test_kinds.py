@@ -324,6 +324,33 @@ def test_lycoris_files_are_read_as_they_were_trained(tmp_path, forms, axes, kind
         assert change.distance < 1e-5
 
 
+@pytest.mark.parametrize(("alpha", "scale"), [(8, 2), (4, 1)])
+def test_lycoris_rs_lora_scales_whole_factors_by_the_root_of_the_rank(tmp_path, alpha, scale):
+    own, change = stored("whole4", 144)
+    tensors = {f"{OUT}.{k}": np.array(v, np.float32) for k, v in (own | {"alpha": alpha}).items()}
+    notes = {"ss_network_dim": "4", "ss_network_args": json.dumps({"rs_lora": "True"})}
+    safetensors.numpy.save_file(tensors, file := tmp_path / "theirs.safetensors", notes)
+    assert_updates(tb.load_adapter(file), {"transformer_blocks.0.norm1.linear": scale * change})
+
+
+@pytest.mark.parametrize("end", ["magnitude", "dora_scale", "lora_magnitude_vector.weight"])
+def test_a_flat_magnitude_goes_by_output_under_any_tools_name(tmp_path, end):
+    adapter, expected = make("dora", {"square": NET.square.weight})
+    tensors = {f"transformer.{k}": v for k, v in adapter.weights.items() if "magnitude" not in k}
+    tensors[f"transformer.square.{end}"] = adapter.weights["square" + kinds.MAGNITUDE]
+    tensors["transformer.square.alpha"] = np.array(1.5, np.float32)
+    safetensors.numpy.save_file(tensors, file := tmp_path / "theirs.safetensors")
+    assert_updates(tb.load_adapter(file, base=NET), expected)
+
+
+def test_a_single_file_model_gives_its_open_clip_layers(tmp_path):
+    start, fused = "text_encoder_2.text_model.encoder.layers.3.", draw(0, 24, 8)
+    key = "conditioner.embedders.1.model.transformer.resblocks.3.attn.in_proj_weight"
+    safetensors.numpy.save_file({key: fused}, base := tmp_path / "sdxl.safetensors")
+    adapter, expected = make("dora", {f"{start}self_attn.k_proj": fused[8:16]})
+    assert_updates(tb.load_adapter(adapter, base=base), expected)
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [

@@ -85,12 +85,17 @@ def w2_rows(roles: Roles, tensors: Tensors) -> int:
 
 def whole_scale(roles: Roles, tensors: Tensors) -> float:
     """Returns the scale of a LoKr layer whose factors are both whole. LyCORIS, ai-toolkit,
-    OneTrainer and ComfyUI ignore its alpha. LyCORIS's `rs_lora` trains it at the root of the rank,
-    and stores the cube of that."""
+    OneTrainer and ComfyUI ignore its alpha. Under LyCORIS's `rs_lora` the scale is the root of the
+    rank that the header gives, and the stored alpha is the cube of that."""
     arguments = tensors.notes.get("ss_network_args", "")
-    if "alpha" in roles and re.search(r'"rs_lora": *"?true', arguments, re.IGNORECASE):
-        return math.cbrt(tensors[roles["alpha"]].item())
-    return 1.0
+    if "alpha" not in roles or not re.search(r'"rs_lora": *"?true', arguments, re.IGNORECASE):
+        return 1.0
+    ranks = [
+        tensors.notes.get("ss_network_dim", 1),
+        *re.findall(r'"conv_dim": *"?(\d+)', arguments),
+    ]
+    alpha, roots = tensors[roles["alpha"]].item(), (math.sqrt(float(rank)) for rank in ranks)
+    return next((root for root in roots if math.isclose(alpha, root**3, rel_tol=0.01)), 1.0)
 
 
 def _factor(roles: Roles, number: int, tensors: Tensors) -> Product | Dense:

@@ -18,6 +18,7 @@ from tunebook.training.task import Arrays
 
 DIFFUSERS_NAME = "pytorch_lora_weights.safetensors"
 DIFFUSERS_CONFIG = "lora_adapter_metadata"
+AS_LORA = ", as the exact LoRA of this LoKr"  # follows the name of what loads it
 _FLUX_WIDTH = 3072
 _LOAD_LOKR = ("flux2", "z-image")  # the families whose diffusers pipelines take LoKr
 _RENAMED_IN_LTX = ("proj_in", "time_embed")  # whose original names diffusers does not read
@@ -38,7 +39,8 @@ def diffusers_file(adapter: Adapter) -> File:
     """Returns a file with scales folded into B: ComfyUI and older diffusers read no alpha here."""
     if adapter.kind == LOKR and not _loads_as_lokr(adapter):
         cure = 'diffusers loads no LoKr for this model, so use format "peft" or "comfyui"'
-        adapter = to_lora(adapter, cure)
+        content, readers = diffusers_file(to_lora(adapter, cure))
+        return File(content, f"{readers}{AS_LORA}")
     if not names.namings_with(adapter.alphas):
         if adapter.kind == LORA and (same := _with_source_keys(adapter)):
             return same
@@ -153,13 +155,18 @@ def _lycoris_file(adapter: Adapter, for_comfyui: bool) -> File:
         weights[key] = magnitudes.reshape(-1, *[1] * (down.ndim - 1))
     notes = _metadata(adapter) | (dora.ratios_note(ratios, adapter.name) if ratios else {})
     if adapter.kind == DORA and not for_comfyui:
-        readers = 'readers of LyCORIS\'s DoRA. For ComfyUI, use format "comfyui"'
+        readers = 'programs that compute DoRA as LyCORIS does. For ComfyUI, use format "comfyui"'
     elif adapter.family == "ddpm":
-        readers = "Tunebook"
+        return File(safetensors.numpy.save(weights, notes), "Tunebook")
     elif adapter.family or names.namings_with(adapter.alphas):
         readers = 'ComfyUI. For diffusers, use format "diffusers"'
     else:
         readers = "ComfyUI, if that loaded its source"
+    if ratios:
+        readers += (
+            ". Its magnitudes suit ComfyUI's norm of the frozen weight, so for a node or a release "
+            'that computes DoRA as LyCORIS does, use format "kohya"'
+        )
     return File(safetensors.numpy.save(weights, notes), readers)
 
 

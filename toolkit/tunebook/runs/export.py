@@ -270,7 +270,11 @@ def _folder(out: Path, files: Mapping[str, bytes]) -> _Export:
 def _in_format(adapter: Adapter, out: Path, format: str, expert: str) -> _Export:
     """Every loader takes one expert at a time, so each has a file or a folder with its name."""
     if format == "peft":
-        return _folder(out / expert, peft_format.peft_files(adapter))
+        folder = _folder(out / expert, peft_format.peft_files(adapter))
+        is_converted = adapter.kind == LOKR and not peft_format.lokr_factor(adapter)
+        return (
+            folder._replace(readers=_PEFT_READER + single_file.AS_LORA) if is_converted else folder
+        )
     if format in FORMATS:
         adapter.refuse_extras(f'which format "{format}" has no place for; use format "peft"')
     if format == "diffusers":
