@@ -206,9 +206,10 @@ def _flux_stem(layer: str, naming: str, kind: str | None) -> str:
 
 
 def _loader(adapter: Adapter) -> str:
-    """Returns the name of diffusers' loader. A DDPM pipeline has no LoRA loader of its own."""
-    is_ddpm = adapter.family == "ddpm"
-    return 'diffusers\' unet.load_lora_adapter, with prefix="unet"' if is_ddpm else _DIFFUSERS
+    """Returns what loads a diffusers file."""
+    if adapter.family == "ddpm":
+        return 'Tunebook. diffusers has no LoRA loader for DDPM, so for that use format "peft"'
+    return _DIFFUSERS
 
 
 def _can_add_encoders(weights: Arrays, encoders: Collection[str]) -> bool:
