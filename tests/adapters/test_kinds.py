@@ -119,6 +119,9 @@ def test_pefts_folder_is_read_and_goes_back_to_peft(tmp_path, kind, config):
     adapter = tb.load_adapter(tmp_path / "theirs", base=NET)
     assert adapter.kind == kind
     assert_updates(adapter, expected)
+    if kind == "dora":
+        with pytest.raises(tb.TunebookError, match=r"already has theirs merged .* new copy"):
+            tb.diff(adapter, adapter, base=theirs.get_base_model())
     out = tb.save_adapter(adapter, tmp_path / "ours")
     for layer, change in merged_changes(peft.PeftModel.from_pretrained(Net(), out)).items():
         np.testing.assert_allclose(change, expected[layer], atol=1e-5)
@@ -531,3 +534,15 @@ def test_a_family_from_outside_keeps_its_name_and_its_layers(
     for back in (tb.load_adapter(out), read_any(out, "flux")):
         assert back.family == "chroma"
         assert_updates(back, expected)
+
+
+@pytest.mark.parametrize("kind", ["dora", "lokr"])
+def test_a_runs_default_export_gives_its_losses_with_its_text_encoder(tune, tmp_path, kind):
+    run = tb.fit(tune("sd15", adapter=kind, text_encoder_learning_rate=1e-2, steps=3, batch_size=1))
+    pipeline, expected = stock.load(run.config.model), run.batch(3).losses
+    assert stock.losses(pipeline, run, 3) != pytest.approx(expected, rel=1e-4)
+    pipeline.load_lora_weights(run.export(tmp_path / "default", step=2))
+    assert stock.losses(pipeline, run, 3) == pytest.approx(expected, rel=1e-5)
+    back = run.export(tmp_path / "comfyui", "comfyui", step=2)
+    total = tb.diff(run.adapter(2), back).total  # the export borrows the run's base model
+    assert total.distance < 1e-4 * total.norm_a

@@ -151,7 +151,20 @@ class Adapter:
             return held.T if is_transposed else held.reshape(len(held), -1)
         base = self.require_base("is a DoRA adapter")
         name = self.base_prefix + layer if base.shape(self.base_prefix + layer) else layer
-        return base.weight(name, self.shape(layer), is_transposed)
+        weight = base.weight(name, self.shape(layer), is_transposed)
+        if not isinstance(base.source, Path) and self._is_merged_into(layer, weight):
+            raise TunebookError(
+                f"{base}: already has {self.name or 'the adapter'} merged into {layer}, as "
+                "tb.train leaves a model; give a new copy of the model as it was before training"
+            )
+        return weight
+
+    def _is_merged_into(self, layer: str, weight: Floats) -> bool:
+        """Returns whether a weight's rows have just the lengths that a trained DoRA gives them."""
+        if self.kind != DORA or not self.weights[layer + B].any():
+            return False
+        lengths = np.linalg.norm(weight.astype(np.float64), axis=1)
+        return np.allclose(lengths, abs(self.weights[layer + kinds.MAGNITUDE]), 5e-7, 0)
 
     def shape(self, layer: str) -> tuple[int, int]:
         """Returns (outputs, all else) of the weight that a layer adapts."""

@@ -110,8 +110,9 @@ class Base:
     def _index(self) -> dict[str, tuple[Any, tuple[int, ...]]]:
         """Each tensor's place and shape. In a module, a place is the tensor itself."""
         if not isinstance(self.source, Path):
-            held = self.source.state_dict().items()
-            return {_unwrapped(k): (v, tuple(v.shape)) for k, v in held if hasattr(v, "shape")}
+            state = self.source.state_dict().items()
+            held = {uncompiled(k): (v, tuple(v.shape)) for k, v in state if hasattr(v, "shape")}
+            return {_unwrapped(name): entry for name, entry in held.items()} | held
         index: dict[str, tuple[Any, tuple[int, ...]]] = {}
         for file, prefix in _files(self.source).items():
             shapes = open_tensors(file).shapes
