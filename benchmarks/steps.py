@@ -52,15 +52,18 @@ def _flux_batch(job, words):
     return {name: chance.random((count, *shape), np.float32) for name, shape in shapes.items()}
 
 
-def peft_step(model, targets, predict):
+def peft_step(model, targets, predict, kind="lora"):
     """At rank 16, which is our default. With no `targets`, only the first bias is trained: no LoRA
     can cost less than that."""
     from diffusers.training_utils import cast_training_params
-    from peft import LoraConfig, inject_adapter_in_model
+    from peft import LoKrConfig, LoraConfig, inject_adapter_in_model
 
     model.requires_grad_(False)
     if targets:
-        inject_adapter_in_model(LoraConfig(r=16, lora_alpha=16, target_modules=targets), model)
+        config = LoraConfig(r=16, lora_alpha=16, target_modules=targets, use_dora=kind == "dora")
+        if kind == "lokr":
+            config = LoKrConfig(r=16, alpha=16, target_modules=targets, init_weights="lycoris")
+        inject_adapter_in_model(config, model)
         cast_training_params(model)
     else:
         model.to(memory_format=torch.channels_last).conv_in.bias.requires_grad_(True)
@@ -76,15 +79,17 @@ def peft_step(model, targets, predict):
     return step
 
 
-def peft_unet(with_lora):
+def peft_unet(with_lora, kind="lora"):
     from diffusers import UNet2DModel
     from plain_loop import TARGETS
 
     model, noised = UNet2DModel.from_pretrained(DDPM), torch.randn(4, 3, 32, 32)
-    return peft_step(model, TARGETS * with_lora, lambda: model(noised, torch.randint(1000, [4])))
+    return peft_step(
+        model, TARGETS * with_lora, lambda: model(noised, torch.randint(1000, [4])), kind
+    )
 
 
-def peft_flux(folder, checkpointing):
+def peft_flux(folder, checkpointing, kind="lora"):
     from diffusers import FluxTransformer2DModel
 
     from tunebook.diffusion.families.flux import ATTENTION
@@ -100,7 +105,7 @@ def peft_flux(folder, checkpointing):
         **{"timestep": (1,), "guidance": (1,), "img_ids": (TOKENS, 3), "txt_ids": (WORDS, 3)},
     }
     inputs = {name: torch.rand(shape, device=DEVICE) for name, shape in shapes.items()}
-    return peft_step(model, ATTENTION, lambda: model(**inputs))
+    return peft_step(model, ATTENTION, lambda: model(**inputs), kind)
 
 
 def mflux_step(count):
@@ -178,6 +183,17 @@ def flux():
     race(contenders, 3)
 
 
+def kinds():
+    folder = afresh(enlarge, "flux-dev", {"transformer": MID_FLUX | (REAL_WIDTH if ON_GPU else {})})
+    wide = {"model": folder, "backend": "torch", "resolution": [8 * int(TOKENS**0.5)] * 2}
+    wide["gradient_checkpointing"] = False
+    for kind in ("dora", "lokr"):
+        ours = our_step, {"model": DDPM, "device": "cpu", "adapter": kind}
+        race({f"peft, {kind}, UNet": (peft_unet, True, kind), "Tunebook": ours}, 11)
+        ours = our_step, wide | {"adapter": kind}, WORDS
+        race({f"peft, {kind}, FLUX": (peft_flux, folder, False, kind), "Tunebook": ours}, 4)
+
+
 def _chosen(values):
     return tb.plan(tb.Config(data=CORGI, out="unused", prompt="a dog", **SAME | values)).chosen
 
@@ -192,4 +208,4 @@ def mlx():
 
 
 if __name__ == "__main__":
-    main(unet, flux, mlx)
+    main(unet, flux, kinds, mlx)

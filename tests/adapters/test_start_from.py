@@ -129,9 +129,9 @@ STEM = "lora_unet_mid_block_attentions_0_proj_in"
 @pytest.mark.parametrize(
     ("tensors", "cause"),
     [
-        (lora(STEM, 32, 32) | {f"{STEM}.dora_scale": torch.ones(1)}, "is a DoRA adapter"),
-        ({f"{STEM}.lokr_w1": torch.ones(1)}, "is a LoKr adapter"),
-        ({f"{STEM}.hada_w1_a": torch.ones(1)}, "is a LoHa adapter"),
+        (lora(STEM, 32, 32) | {f"{STEM}.dora_scale": torch.ones(1)}, r"dora_scale is \(1,\)"),
+        ({f"{STEM}.lokr_w1": torch.ones(1)}, "do not fit"),
+        ({f"{STEM}.hada_w1_a": torch.ones(1)}, "lacks one of its weights"),
         (lora(STEM, 32, 32) | {f"{STEM}.diff_b": torch.ones(1)}, "diff_b is not a LoRA weight"),
         ({f"{STEM}.lora_up.weight": torch.ones(32, 2)}, "lacks one of its two weights"),
         (lora(STEM, 32, 32, alpha=float("nan")), "is not finite"),

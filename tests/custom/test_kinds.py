@@ -3,6 +3,7 @@
 import copy
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -67,7 +68,7 @@ def plain_loop(run, model, data, loss, optimizer):
         (gpt2, TEXTS, {"adapter": "dora", "lora_dropout": 0.4, "targets": ["c_attn", "c_fc"]}),
     ],
 )
-def test_training_is_pefts_and_the_model_saves_merged(train, make, data, settings):
+def test_training_is_pefts_and_the_model_saves_merged(train, tmp_path, make, data, settings):
     settings = {"targets": ["0", "3"], "rank": 2, "alpha": 5, "learning_rate": 0.02} | settings
     run = train(model := make(), data, loss, steps=4, **settings, **EXACT)
     weights = stock.add_adapter(theirs := make(), run.config, settings["targets"])
@@ -78,7 +79,8 @@ def test_training_is_pefts_and_the_model_saves_merged(train, make, data, setting
     expected = outputs(theirs.eval(), batch)
     (merged := make()).load_state_dict(model.state_dict())
     run.load_into(loaded := make())
-    for each in (model, merged, loaded):
+    exported = run.export(tmp_path / "export")
+    for each in (model, merged, loaded, peft.PeftModel.from_pretrained(make(), exported)):
         assert torch.allclose(outputs(each.eval(), batch), expected, atol=1e-3)
 
 
@@ -103,6 +105,19 @@ def test_a_model_in_evaluation_mode_drops_nothing_and_takes_other_weights(train,
     nn.init.normal_(other[3].weight)
     model.load_state_dict(other.state_dict())
     assert torch.allclose(model(batch), other(batch), atol=1e-5)
+
+
+def test_a_dora_is_compared_on_the_model_that_it_trained(train):
+    run = train(model := convolutional(), PICTURES, loss, adapter="dora", targets=["0", "3"])
+    adapters = run.adapter(4), run.adapter(8)
+    assert tb.diff(*adapters, base=model).total == tb.diff(*adapters, base=convolutional()).total
+
+
+def test_lokr_on_conv1d_layers_loads_in_peft_which_has_no_such_layer(train, tmp_path):
+    run = train(model := gpt2(), TEXTS, loss, adapter="lokr", targets=["c_attn"], learning_rate=0.1)
+    theirs, batch = peft.PeftModel.from_pretrained(gpt2(), run.export(tmp_path / "out")), TEXTS[0]
+    assert torch.allclose(outputs(theirs, batch), outputs(model.eval(), batch), atol=1e-5)
+    assert not torch.allclose(outputs(gpt2(), batch), outputs(model, batch), atol=1e-2)
 
 
 def test_dora_trains_a_layer_that_starts_at_zero(train):

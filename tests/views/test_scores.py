@@ -84,6 +84,19 @@ def test_the_figures_and_the_report_show_the_scores(run, tmp_path):
         assert "leaves out step 8" in run.recommend().reason
 
 
+def test_runs_are_ranked_by_a_score_if_they_were_scored_alike(run, trained):
+    other = trained("other", adapter="dora", held_out_share=0.2)
+    result = tb.compare([scored(run, (0.9, 0.3, 0.7, 0.5)), other], "likeness")
+    assert "1 run without likeness" in result.verdict
+    scored(other, (0.1, 0.3, 0.5, 0.8))
+    assert result.best["adapter"] == "dora"
+    assert list(result.dataframe()["likeness"]) == pytest.approx([0.8, 0.7])
+    assert list(result.dataframe()["step"]) == [6, 4]
+    scored(other, (0.1, 0.3, 0.5, 0.8), prompts=["another"])
+    assert result.best is None
+    assert "were scored in other ways" in result.verdict
+
+
 def test_runs_are_compared_at_their_recommended_checkpoints(run, trained):
     runs = {1: scored(run, (0.1, 0.3, 0.7, 0.5)), 2: trained("other")}
     assert compare_scores(runs)[0] == "Only one run has scores."

@@ -154,8 +154,8 @@ class Adapter:
         weight = base.weight(name, self.shape(layer), is_transposed)
         if not isinstance(base.source, Path) and self._is_merged_into(layer, weight):
             raise TunebookError(
-                f"{base}: already has {self.name or 'the adapter'} merged into {layer}, as "
-                "tb.train leaves a model; give a new copy of the model as it was before training"
+                f"{base}: already has {self.name or 'the adapter'} merged into {layer}; "
+                "give a new copy of the model as it was before training"
             )
         return weight
 

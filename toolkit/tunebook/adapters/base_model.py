@@ -28,7 +28,9 @@ _SCALES = ("weight_scale", "scale_weight", "weight_scale_inv")  # beside a quant
 class Module(Protocol):
     """A torch module, as far as it is used here."""
 
-    def state_dict(self) -> Any: ...
+    def named_parameters(self, *, remove_duplicate: bool) -> Any: ...
+
+    def named_buffers(self) -> Any: ...
 
     def named_modules(self) -> Any: ...
 
@@ -110,8 +112,10 @@ class Base:
     def _index(self) -> dict[str, tuple[Any, tuple[int, ...]]]:
         """Each tensor's place and shape. In a module, a place is the tensor itself."""
         if not isinstance(self.source, Path):
-            state = self.source.state_dict().items()
-            held = {uncompiled(k): (v, tuple(v.shape)) for k, v in state if hasattr(v, "shape")}
+            # Not its `state_dict`, in which a model that `tb.train` has adapted adds the update.
+            weights = [*self.source.named_parameters(remove_duplicate=False)]
+            weights += self.source.named_buffers()
+            held = {uncompiled(k): (v, tuple(v.shape)) for k, v in weights}
             return {_unwrapped(name): entry for name, entry in held.items()} | held
         index: dict[str, tuple[Any, tuple[int, ...]]] = {}
         for file, prefix in _files(self.source).items():
@@ -222,7 +226,7 @@ def as_base(source: BaseSource | None) -> Base | None:
     if source is None:
         return None
     if not isinstance(source, str | os.PathLike):
-        if not (hasattr(source, "state_dict") and hasattr(source, "named_modules")):
+        if not hasattr(source, "named_parameters"):
             raise TunebookError(
                 "base: give a model's folder, file or hub name, or a torch module, not a "
                 f"{type(source).__name__}"

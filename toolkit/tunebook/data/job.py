@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from tunebook.adapters.adapter import Adapter
+from tunebook.adapters.base_model import find_base
 from tunebook.data import examples
 from tunebook.data.config import DatasetConfig, FolderConfig
 from tunebook.data.data_file import DataFile
@@ -137,7 +138,7 @@ def reopen_folder(
     require("torch", "Training", *FolderConfig.NEEDS)
     old, folder = run.record, run.record.user_config.out
     start = None if run.checkpoint else old.user_config.start_from
-    if start and not _began_with(old, read_any(start, old.family)):
+    if start and not _began_with(old, read_start(old.user_config, old.family)):
         raise TunebookError(
             f"{start}: is no longer the adapter that {folder} began with, so only what follows "
             "its first checkpoint can be computed again"
@@ -183,7 +184,16 @@ def _is_same_start(record: FolderRecord, config: FolderConfig, is_resume: bool) 
         return not old.exists()
     if path == old and (is_resume or is_run(path) or not record.rules.checks_start_file):
         return True
-    return record.start_fingerprint is None or _began_with(record, read_any(path, record.family))
+    return record.start_fingerprint is None or _began_with(
+        record, read_start(config, record.family)
+    )
+
+
+def read_start(config: FolderConfig, family: str | None) -> Adapter:
+    """Returns the adapter in `start_from`. Some forms of DoRA are read against its model."""
+    assert config.start_from
+    base = find_base(config.model)
+    return read_any(config.start_from, family, base=base and base.source)
 
 
 def _began_with(record: FolderRecord, adapter: Adapter) -> bool:

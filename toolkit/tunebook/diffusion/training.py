@@ -18,7 +18,7 @@ from tunebook.adapters.adapter import Adapter
 from tunebook.adapters.names import TEXT_ENCODER
 from tunebook.backends.memory import release
 from tunebook.data.buckets import sample_view
-from tunebook.data.job import adapter_fingerprint, rate_warnings
+from tunebook.data.job import adapter_fingerprint, rate_warnings, read_start
 from tunebook.data.samples import Labels, Samples
 from tunebook.diffusion import dataset, models
 from tunebook.diffusion.adapter_layers import (
@@ -53,7 +53,6 @@ from tunebook.diffusion.loss import loss
 from tunebook.diffusion.noise import FIXED_DRAWS, to_pixels
 from tunebook.diffusion.record import DiffusionRecord
 from tunebook.errors import TunebookError
-from tunebook.runs.adapter_files import read_any
 from tunebook.runs.checkpoints import Checkpoint
 from tunebook.runs.migrate import is_failed_sample
 from tunebook.training.config import revise
@@ -286,9 +285,7 @@ def assemble(
     family, user_config = models.load_family(pretrained), record.user_config
     start, is_new = None, not record.has_begun
     if user_config.start_from and not checkpoint:
-        start = read_any(user_config.start_from, family.name)
-        if start.kind is None:
-            raise TunebookError(f"{start.name}: {start.whole_model}")
+        start = read_start(user_config, family.name).as_layers()
         start.refuse_extras("which `start_from` cannot use")
     record, warnings = _with_model(record, pretrained, family, start), list[str]()
     if checkpoint:

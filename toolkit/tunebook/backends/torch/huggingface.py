@@ -18,7 +18,7 @@ from tunebook.adapters.peft_format import MERGED, ORIGINAL, PREFIX, TIES
 from tunebook.backends.torch import lora
 from tunebook.backends.torch.adapted import is_transposed
 from tunebook.errors import TunebookError
-from tunebook.training.kinds import LOKR, in_full
+from tunebook.training.kinds import in_full
 from tunebook.training.lora import uncompiled
 from tunebook.training.task import State
 
@@ -332,8 +332,6 @@ def peft_options(model: nn.Module, state: State) -> dict[str, Any]:
                 f"the model holds {uncompiled(name)} under two names, and peft would put LoRA on "
                 "only one of them"
             )
-        if state.kind == LOKR and is_transposed(layer):
-            options["refusal"] = f"peft has no LoKr for Conv1D layers, such as {uncompiled(name)}"
         if is_mamba(model) and name.endswith((".out_proj", ".conv1d")):
             options["refusal"] = (
                 f"peft takes no LoRA on {uncompiled(name)} of a Mamba model, so an export needs "

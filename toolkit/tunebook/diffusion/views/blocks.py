@@ -93,7 +93,7 @@ def _short(block: str) -> str:
 def block_sliders(
     source: Source, blocks: Sequence[str] | None, config: dict[str, Any]
 ) -> BlockSliders:
-    adapter = as_adapter(source).as_lora()
+    adapter = as_adapter(source).as_layers()
     adapter.refuse_extras("which the sliders cannot use")
     record = for_sampling(_record_of(source, adapter, config), config)
     layers, labels, is_prompted = ask(Sampler, record, Sampler.describe, adapter)
