@@ -15,6 +15,7 @@ import pytest
 
 import tunebook as tb
 from tests.helpers import FRAMEWORKS, ROOT, python, save_config, serving
+from tests.sana import EXAMPLE, save_sana
 from tunebook import keras
 
 
@@ -110,6 +111,14 @@ def test_the_wheel_trains_and_opens_the_lab_outside_the_checkout(configure, tmp_
     config = save_config(configure(data=tmp_path / "lab/data/corgi"), tmp_path / "c.json")
     subprocess.run([*tunebook, "train", config], check=True, cwd=tmp_path)
     assert tb.Run(tmp_path / "run").status.state == "finished"
+
+    # A family from another package is found by its entry point.
+    subprocess.run([*build[:-1], "--wheel", EXAMPLE], check=True)
+    subprocess.run([*pip, "--no-deps", "--no-index", *tmp_path.glob("*sana*.whl")], check=True)
+    sana = configure("sana", model=save_sana(tmp_path / "model"), steps=2, adapter="lokr")
+    subprocess.run([*tunebook, "train", save_config(sana, config)], check=True, cwd=tmp_path)
+    assert tb.Run(sana.out).samples(2).shape == (2, 32, 32, 3)
+    assert tb.load_adapter(tb.Run(sana.out).export(tmp_path / "out", "diffusers")).family == "sana"
 
 
 _LIST_MODULES = "print(*(name for name in sys.modules if name.startswith('tunebook.')))"

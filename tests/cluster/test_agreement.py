@@ -57,13 +57,16 @@ def test_two_workers_train_as_one_does(cluster, configure, tune, film, pairs, re
     shown = {"steps": 3, "evaluate_every": 3, "preview_every": 3}
     save_photo(masks := tmp_path / "masks/0.png", 1)
     prior = {"class_prompt": "a dog", "class_images": 3, "flip": True, "masks": masks.parent}
+    dora = {"adapter": "dora", "text_encoder_learning_rate": 5e-3}
     cases = {
         "ddpm": configure("ddpm", batch_size=3),
         "sd15": tune("sd15", "sd15", batch_size=3, **prior, **shown),
-        "sdxl": tune("sdxl", "sdxl", batch_size=1, steps=3),  # so one worker has no example
+        "sdxl": tune("sdxl", "sdxl", batch_size=1, steps=3, **dora),  # one worker has no example
         "flux": tune("flux-dev", "flux", batch_size=5, micro_batch_size=2, **shown),
-        "flux2": tune("flux2-klein", "flux2", gradient_checkpointing=False, steps=3),
-        "z-image": tune("z-image", "z-image", batch_size=3, steps=2),
+        "flux2": tune(
+            "flux2-klein", "flux2", gradient_checkpointing=False, steps=3, adapter="lokr"
+        ),
+        "z-image": tune("z-image", "z-image", batch_size=3, steps=2, trigger="a", class_word="b"),
         "qwen-edit": pairs("qwen-image-edit", "qwen-edit", batch_size=3, steps=2),
         "ltx": film("ltx-video", "ltx", batch_size=3, **shown),
         "wan": film("wan", "wan", precision="bfloat16", steps=2),
@@ -126,9 +129,9 @@ def assert_alike(ours, alone, rounding):
 
 
 def learnt(run):
-    """LoRA's B begins at zero. Of a whole model, the change since its first checkpoint."""
+    """LoRA's B and LoKr's w2_b begin at zero. Of a whole model, the change since its first checkpoint."""
     first, last = run.adapter(min(run.checkpoints())).weights, run.adapter().weights
-    of_b = {name: weight for name, weight in last.items() if "lora_B" in name}
+    of_b = {name: weight for name, weight in last.items() if "lora_B" in name or "w2_b" in name}
     return of_b or {name: weight - first[name] for name, weight in last.items()}
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tunebook as tb
-from tests import stock
+from tests import shapes, stock
 from tests.helpers import assert_same_bits
 from tunebook.data.words import without_trigger
 
@@ -46,6 +46,33 @@ def test_a_run_resumes_exactly_and_its_fixed_loss_compares_with_any_other(tune, 
     plain = {"trigger": "sks", "evaluate_every": 4, "evaluation_draws": 2, "rank": None}
     later = tb.fit(tune("sd15", "later", start_from=straight.folder, steps=1, **plain))
     assert later.fixed_loss()[0] == straight.fixed_loss()[straight.config.steps]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("drawing_here")
+def test_on_little_flux_each_kind_learns_the_fox_and_a_class_word_keeps_the_square(
+    tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    given = {"model": tb.sample_model("little-flux"), "data": tb.sample_data("mascot")}
+    given |= {"trigger": "sks fox", "steps": 200, "checkpoint_every": 0}
+    given |= {"evaluate_every": 0, "preview_every": 0}
+    unseen = ["a sks fox on a green background", "a sks fox on a black background"]
+    squares = {}
+    for name, settings in {
+        "lora": {"class_word": "square"},
+        "dora": {"adapter": "dora"},
+        "lokr": {"adapter": "lokr", "lokr_factor": 4},
+    }.items():
+        run = tb.fit(tb.Config(out=f"runs/{name}", **given, **settings), progress=False)
+        scores = run.scores(unseen, seeds=[0, 1], text_model="", progress=False)
+        assert scores[200]["likeness"] > scores[0]["likeness"] + 0.1
+        drawn = run.sample("a blue square on a white background", seeds=range(4), progress=False)
+        squares[name] = [shapes.seen(each) for each in drawn.pixels].count(
+            ("blue", "square", "white")
+        )
+    assert (squares["lora"], squares["dora"]) == (4, 0)
+    assert tb.compare("runs", "likeness").dataframe()["likeness"].min() > scores[0]["likeness"]
 
 
 def test_the_plan_counts_the_second_pass(tune):

@@ -7,7 +7,7 @@ import pytest
 
 import tunebook as tb
 from tests import stock
-from tests.helpers import assert_same_bits, edit_json
+from tests.helpers import ROOT, assert_same_bits, edit_json
 from tests.sana import SOURCE, STOCK_OPTIONS, save_sana
 from tunebook import families
 from tunebook.launch import inherited, sampling_process
@@ -33,6 +33,9 @@ def cell(monkeypatch):
 def test_the_example_is_short_and_passes_the_check(cell, sana):
     cell()
     assert len(SOURCE.splitlines()) < 80
+    page = (ROOT / "docs/families.md").read_text()
+    assert SOURCE.partition("\n\n")[2] in page
+    assert [name for name in families.__all__ if name not in page] == []
     gaps = families.check(sana, **STOCK_OPTIONS)
     assert max(gaps["samples"], gaps["samples with an exported adapter"]) < 1e-5
 
@@ -80,7 +83,10 @@ def test_a_family_from_a_cell_trains_and_draws_in_other_processes(cell, sana, tu
     cell()
     settings = {"model": sana, "preview_every": 4, "memory_budget": "8 GB", "adapter": "dora"}
     run = tb.start(tune("sd15", **settings))
+    sweep = tb.sweep(tune("sd15", "sweep", model=sana), rank=[1])
     run.wait()
+    sweep.wait()
+    assert [each.status.step for each in sweep] == [4]
     assert_same_bits(run, tb.fit(tune("sd15", "here", **settings)))
     try:
         grid = run.sample("caption 0", progress=False).pixels.squeeze()
