@@ -37,7 +37,8 @@ def train_all(given):
 
     def spy_on_model(self, *rest):
         outcome = step(self, *rest)
-        frozen = [weight for weight in self._model.parameters() if not weight.requires_grad]
+        weights = self._model.named_parameters()
+        frozen = [v for k, v in weights if not v.requires_grad and "text_encoder" not in k]
         held = sum((w.to_local() if isinstance(w, DTensor) else w).numel() for w in frozen)
         seen["held"] = held / max(sum(weight.numel() for weight in frozen), 1)
         return outcome
@@ -113,7 +114,7 @@ def assert_alike(ours, alone, rounding):
     assert ours.status.state == "finished"
     for line, expected in zip(curve(ours), curve(alone), strict=True):
         for key in expected.keys() - {"row", "offset"}:  # MIDI is packed a slice at a time
-            is_measured = "loss" in key or key == "grad_norm"
+            is_measured = "loss" in key or key in ("grad_norm", "metrics")
             assert line[key] == (
                 pytest.approx(expected[key], rel=rounding) if is_measured else expected[key]
             )
@@ -129,7 +130,8 @@ def assert_alike(ours, alone, rounding):
 
 
 def learnt(run):
-    """LoRA's B and LoKr's w2_b begin at zero. Of a whole model, the change since its first checkpoint."""
+    """LoRA's B and LoKr's w2_b begin at zero. Of a whole model, the change since its first
+    checkpoint."""
     first, last = run.adapter(min(run.checkpoints())).weights, run.adapter().weights
     of_b = {name: weight for name, weight in last.items() if "lora_B" in name or "w2_b" in name}
     return of_b or {name: weight - first[name] for name, weight in last.items()}

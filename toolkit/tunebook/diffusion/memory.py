@@ -14,6 +14,7 @@ import psutil
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from tunebook.adapters.names import TEXT_ENCODER
 from tunebook.backends.torch import distributed, lora
 from tunebook.backends.torch.device import (
     choose_device,
@@ -210,7 +211,9 @@ class Footprint:
         """Returns the bytes of the frozen weights on the device, the adapter and its optimizer."""
         frozen = sum(_bytes(name, w, config.quantize) for name, w in self.frozen.items())
         if config.shard:  # two blocks are whole: the one at work, and the next
-            frozen = min(frozen, frozen // config.workers + 2 * self.largest_block)
+            encoders = sum(w.nbytes for k, w in self.frozen.items() if k.startswith(TEXT_ENCODER))
+            share = (frozen - encoders) // config.workers + 2 * self.largest_block
+            frozen = min(frozen, share + encoders)
         elif away := self.offloaded(config):  # the same two come to the device
             blocks = self._block_bytes(config.quantize)[: config.offloaded_blocks]
             frozen += sum(sorted(blocks)[-2:]) - away

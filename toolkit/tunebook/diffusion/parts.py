@@ -12,7 +12,7 @@ from accelerate import init_empty_weights
 from torch.utils import checkpoint
 
 from tunebook import hub
-from tunebook.adapters.names import SECOND_EXPERT
+from tunebook.adapters.names import SECOND_EXPERT, TEXT_ENCODER
 from tunebook.backends.memory import OutOfMemoryError, naming_exhaustion
 from tunebook.backends.torch import distributed, frozen, lora
 from tunebook.backends.torch.device import undisturbed
@@ -133,7 +133,9 @@ def with_adapter(model: Any, config: DiffusionConfig, state: State, device: torc
         layer.dropout_rate = config.lora_dropout or 0
     _checkpoint_blocks(model, config)
     if distributed.is_sharded(config):
-        distributed.shard(model, device)
+        # The text encoders run outside the denoiser's pass, which is what gathers its weights.
+        encoders = (part for name, part in model.named_children() if name.startswith(TEXT_ENCODER))
+        distributed.shard(model, device, encoders)
     elif device.type != "mps" and not config.fps:  # video has no 2D convolutions
         model.to(memory_format=torch.channels_last)
     return model.eval()  # a denoiser trains without its dropout

@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -106,13 +106,15 @@ def _is_block(module: nn.Module) -> bool:
     return len(base_weights) > 2 and not isinstance(module, nn.ModuleList)
 
 
-def shard(model: nn.Module, device: torch.device) -> None:
-    """Keeps only this worker's part of the frozen weights. FSDP2 gathers a block for each pass."""
+def shard(model: nn.Module, device: torch.device, whole: Iterable[nn.Module] = ()) -> None:
+    """Keeps only this worker's part of the frozen weights, but for the parts that stay `whole`.
+    FSDP2 gathers a block for each pass."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import FSDPModule, fully_shard
 
     mesh = init_device_mesh(device.type, (distributed.get_world_size(),))
+    kept = {weight for part in whole for weight in part.parameters()}
     for module in (*(block for _, block in blocks(model)), model):
-        if not isinstance(module, FSDPModule):
-            trained = {weight for weight in module.parameters() if weight.requires_grad}
-            fully_shard(module, mesh=mesh, ignored_params=trained)
+        ignored = {each for each in module.parameters() if each.requires_grad or each in kept}
+        if not isinstance(module, FSDPModule) and ignored != set(module.parameters()):
+            fully_shard(module, mesh=mesh, ignored_params=ignored)
