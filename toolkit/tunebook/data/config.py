@@ -54,6 +54,15 @@ def _absolute_or_hub_name(value: Any, info: ValidationInfo) -> Any:
     return path if os.path.isdir(path) or Path(value).suffix.lower() in _SINGLE_FILES else value
 
 
+def _alone_if_one(value: Any) -> Any:
+    """Reads a list of one as that one, so that both spellings are the same run."""
+    if not isinstance(value, list | tuple):
+        return value
+    if not value:
+        raise ValueError("is an empty list")
+    return value[0] if len(value) == 1 else value
+
+
 def is_single_file(model: str) -> bool:
     """Returns whether a config's model is one file, and not a folder or a name on the hub."""
     is_file = model.lower().endswith(_SINGLE_FILES) or os.path.isfile(model)
@@ -69,6 +78,16 @@ OptionalModelName = Annotated[str | None, BeforeValidator(_absolute_or_hub_name)
 _Resolution = Annotated[
     Annotated[Side, Tag("<side>")] | Annotated[tuple[Side, Side], Tag("<size>")],
     Discriminator(lambda value: "<size>" if isinstance(value, list | tuple) else "<side>"),
+]
+_Path = Annotated[Path, BeforeValidator(_absolute)]
+OptionalPaths = Annotated[
+    Annotated[
+        Annotated[_Path, Tag("<path>")] | Annotated[tuple[_Path, ...], Tag("<paths>")],
+        Discriminator(lambda value: "<paths>" if isinstance(value, list | tuple) else "<path>"),
+    ]
+    | None,
+    BeforeValidator(_alone_if_one),
+    Role.PATH,
 ]
 _Lengths = Annotated[
     tuple[Frames, ...],
@@ -145,7 +164,7 @@ class DatasetConfig(FolderConfig):
     """Every setting that says how a folder is read, which includes those for pictures and clips."""
 
     masks: OptionalPath = None
-    controls: OptionalPath = None
+    controls: OptionalPaths = None
     layout: Literal["kohya", "ai-toolkit", "mflux"] | None = None
     subsets: Annotated[tuple[Subset, ...], Field(min_length=1, max_length=1000)] | None = None
     repeats: Defining[dict[str, Annotated[Positive, Field(le=1000)]] | None] = None

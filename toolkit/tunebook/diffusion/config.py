@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from tunebook.data.config import DatasetConfig, OptionalModelName, OptionalPath
+from tunebook.data.config import DatasetConfig, OptionalModelName, OptionalPaths
 from tunebook.training.config import Branchable, Defining, LoraConfig, Machine, Role
 from tunebook.values import (
     MAX_CAPTION_BYTES,
@@ -40,7 +40,7 @@ class DiffusionConfig(DatasetConfig, LoraConfig):
     preview_steps: Annotated[Positive, Field(le=1000)] | Unset = None
     preview_guidance: Amount | None = None
     negative_prompt: Annotated[str, Field(max_length=MAX_CAPTION_BYTES)] | None = None
-    preview_control: OptionalPath = None
+    preview_control: OptionalPaths = None
 
     quantize: Machine[Bits | None] = None
     allow_quantize: bool = False
