@@ -24,10 +24,10 @@ from tunebook.launch.claim import own_record
 from tunebook.run import Run
 from tunebook.runs import atomic, lock
 from tunebook.runs.identity import DEFINING, Difference, Part, differences, texts
+from tunebook.runs.paths import as_tuple, config_paths
 from tunebook.runs.reader import RunReader, as_run
 from tunebook.runs.record import Record, is_run
 from tunebook.text import parse_json, read_text
-from tunebook.training.config import Role
 from tunebook.values import explain
 from tunebook.views import instrument
 from tunebook.views.dashboard import Dashboard
@@ -185,7 +185,7 @@ class Form(Instrument):
         self._kept_as = Path(KEPT).absolute(), name, self._initial
         self._is_kept = True
         self._shown_runs: list[Path] = []
-        self._watch = lru_cache(8)(FolderWatch)
+        self._watch = lru_cache(16)(FolderWatch)
         self._compared: dict[Path, tuple[object, list[str]]] = {}  # by run folder
         typed = self._initial | recall(*self._kept_as)
         super().__init__(
@@ -329,8 +329,8 @@ class Form(Instrument):
     def _other_files(self, run: RunReader, config: Config) -> list[str]:
         """Returns how the files differ from a run's. They are read again only after a change."""
         record = record_of(run)
-        places = [getattr(config, key) for key in _FOLDERS]
-        versions = [(place, self._watch(place).version()) for place in places if place]
+        places = config_paths(config, _FOLDERS)
+        versions = [(key, place, self._watch(place).version()) for key, place in places]
         key = versions, config.model, record.in_use, record.class_in_use
         known, changes = self._compared.get(run.folder, (None, []))
         if known != key:
@@ -352,7 +352,7 @@ class Form(Instrument):
         if config and not config.data.is_dir():
             faults = faults | {"data": f"There is no folder at {config.data}."}
         if config:
-            page.watch(*(getattr(config, key) for key in Config.keys_with(Role.PATH)))
+            page.watch(*(path for _, path in config_paths(config)))
         out = str(reading.values.get("out", ""))
         page.add(*(_field(key, page.values[key], faults.get(key, ""), out) for key in FIELDS))
         with page.row():
@@ -408,7 +408,9 @@ def _other_settings(run: RunReader, config: Config) -> list[str]:
     changes = texts(found, *DEFINING)
     for difference in (each for each in found if each.part == Part.PATH):
         old, new = (getattr(each, difference.name) for each in (run.record.user_config, config))
-        has_moved = old and new and os.path.isabs(old) and not os.path.exists(old)
+        replaced = set(as_tuple(old)) - set(as_tuple(new))
+        are_gone = all(os.path.isabs(path) and not os.path.exists(path) for path in replaced)
+        has_moved = new and replaced and are_gone
         if old != new and not has_moved and difference.name not in _FOLDERS:
             changes.append(difference.text)
     total = config.steps or status.steps or 0

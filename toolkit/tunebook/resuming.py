@@ -19,6 +19,7 @@ from tunebook.runs import record as records
 from tunebook.runs.checkpoints import Checkpoint
 from tunebook.runs.history import has_trained
 from tunebook.runs.job import job_named
+from tunebook.runs.paths import as_tuple, one_or_tuple
 from tunebook.runs.reader import RunReader
 from tunebook.runs.record import Record
 from tunebook.runs.remote import replica
@@ -123,9 +124,14 @@ def _changed_config(record: Record, changes: Mapping[str, Any]) -> Config:
     old = as_config(relocate(record))
     length = {"steps": None, "epochs": None} if changes.keys() & {"steps", "epochs"} else {}
     new = revise(old, length | dict(changes))
-    inside = {
-        key: new.data / path.relative_to(old.data)
+
+    def followed(path: Path) -> Path:
+        moved = new.data / path.relative_to(old.data) if path.is_relative_to(old.data) else path
+        return moved if moved.is_dir() else path
+
+    folders = {
+        key: [followed(path) for path in as_tuple(getattr(old, key))]
         for key in ("held_out", "class_data", *PARTNERS)
-        if (path := getattr(old, key)) and path.is_relative_to(old.data) and key not in changes
+        if key not in changes
     }
-    return revise(new, {key: path for key, path in inside.items() if path.is_dir()})
+    return revise(new, {key: one_or_tuple(paths) for key, paths in folders.items() if paths})

@@ -21,6 +21,12 @@ class View:
     place: float = 0.5  # of the crop, from 0 to 1 along the side that is too long
     flip: bool = False
     window: Window | None = None  # for a video model, to which a picture is one frame
+    references: tuple[Size, ...] = ()  # the size of each control after the first
+
+    @property
+    def batch_key(self) -> tuple[tuple[int, ...], tuple[Size, ...]]:
+        """What the views in one batch must share, so that they can be stacked."""
+        return self.bucket, self.references
 
     @property
     def bucket(self) -> tuple[int, ...]:
@@ -85,6 +91,24 @@ def usual_sizes(resolution: int | Size) -> Sequence[Size]:
 def nearest(original: Size, choices: Sequence[Size]) -> Size:
     """Returns the choice whose shape crops the least from a picture of size `original`."""
     return min(choices, key=lambda size: mismatch(original, size))
+
+
+def reference_size(original: Size, beside: Size, multiple: int) -> Size:
+    """Returns the size of a control after the first: its own shape, with the area of the picture
+    `beside` it. Each side is rounded down to a `multiple`, as FLUX.2's pipeline rounds it."""
+    (width, height), area = original, beside[0] * beside[1]
+    is_rounded = width % multiple == 0 and height % multiple == 0
+    if is_rounded and width * height <= area < (width + multiple) * (height + multiple):
+        return original  # so a run's copy is not scaled and trimmed a second time
+    sides = math.isqrt(area * width // height), math.isqrt(area * height // width)
+    across, down = (max(side // multiple, 1) * multiple for side in sides)
+    return across, down
+
+
+def centre_view(example: DataFile, size: Size, multiple: int, window: Window | None = None) -> View:
+    """Returns an example's centre crop at a size, with the sizes of its references."""
+    references = tuple(reference_size(file.size, size, multiple) for file in example.references)
+    return View(size, window=window, references=references)
 
 
 def mismatch(original: Size, size: Size) -> float:

@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from tunebook import urls
+from tunebook.runs.paths import as_tuple, one_or_tuple
 from tunebook.training.config import Defining, Machine, Role, TrainingConfig
 from tunebook.values import (
     MAX_REPEATS,
@@ -60,7 +61,7 @@ def _alone_if_one(value: Any) -> Any:
         return value
     if not value:
         raise ValueError("is an empty list")
-    return value[0] if len(value) == 1 else value
+    return one_or_tuple(value)
 
 
 def is_single_file(model: str) -> bool:
@@ -191,6 +192,11 @@ class DatasetConfig(FolderConfig):
     class_data: OptionalPath = None
     class_images: Defining[Annotated[Positive, Field(le=10_000)]] = 50
     prior_weight: Defining[AboveZero] = 1
+
+    @property
+    def control_folders(self) -> tuple[Path, ...]:
+        """The folders of `controls`, in the order in which the model is given their pictures."""
+        return as_tuple(self.controls)
 
     @field_validator("repeats", mode="before")
     @classmethod

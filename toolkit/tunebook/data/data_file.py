@@ -36,6 +36,14 @@ class Window:
 
 
 @dataclass(frozen=True)
+class ControlFile:
+    """One of an example's several controls."""
+
+    digest: str  # SHA-256 of the file
+    size: Size
+
+
+@dataclass(frozen=True)
 class DataFile:
     """A data file. Two are equal if training on them is the same. Unknown fields have defaults."""
 
@@ -44,7 +52,7 @@ class DataFile:
     digest: str = ""  # SHA-256 of the file
     held_out: bool = False
     mask: str | None = None  # SHA-256 of its mask's file
-    control: str | None = None  # SHA-256 of its control's file
+    control: str | tuple[ControlFile, ...] | None = None  # SHA-256 of its control, or several
     # What its folder says of it.
     repeats: int = 1
     label: str | None = None
@@ -65,6 +73,18 @@ class DataFile:
     @property
     def size(self) -> Size | None:
         return (self.width, self.height) if self.width else None
+
+    @property
+    def control_digests(self) -> list[str]:
+        """The SHA-256 of each of its controls, in order."""
+        if isinstance(self.control, tuple):
+            return [file.digest for file in self.control]
+        return [self.control] if self.control else []
+
+    @property
+    def references(self) -> tuple[ControlFile, ...]:
+        """Its controls after the first, which have shapes of their own."""
+        return self.control[1:] if isinstance(self.control, tuple) else ()
 
     @property
     def noun(self) -> str:

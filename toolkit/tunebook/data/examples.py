@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, permutations
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from tunebook.data import clips, images
 from tunebook.data.buckets import mismatch
 from tunebook.data.captions import Finder
 from tunebook.data.config import DatasetConfig
-from tunebook.data.data_file import DataFile
+from tunebook.data.data_file import ControlFile, DataFile, Size
 from tunebook.data.folders import HELD_OUT, Problem, list_files, listed_problems, plain
 from tunebook.data.images import read_bytes
 from tunebook.data.layout import Layout, describe, unused_beside
@@ -25,12 +25,13 @@ from tunebook.data.record import ConfigT, FolderRecord, Rules
 from tunebook.data.scan import PICTURES, Dataset, Medium, decode, scan, scan_listed, scan_subsets
 from tunebook.data.subsets import balanced, list_subsets, subsets_in
 from tunebook.errors import TunebookError, suggest, warn
+from tunebook.runs.paths import as_tuple, config_paths, one_or_tuple
 from tunebook.training.config import revise
 from tunebook.training.streams import Floats
 from tunebook.training.task import Pixels
 
 _TODAYS_RULES = Rules()
-PARTNERS = {"masks": "mask", "controls": "control"}  # a config key: its field of a DataFile
+PARTNERS = {"masks": "mask", "controls": "control"}  # a config key: what one of its files is called
 _MOST_MISMATCH = {"mask": 0.02, "control": 0.05}  # of aspect ratios. Editors round their sizes
 
 
@@ -115,7 +116,7 @@ def _scan(config: DatasetConfig, folder: Path, media: Sequence[Medium], rules: R
     if config.examples and folder == config.data:
         dataset = scan_listed(folder, media, config.examples)
     else:
-        dataset = scan(folder, media, without=(config.masks, config.controls))
+        dataset = scan(folder, media, without=(config.masks, *config.control_folders))
     if rules.reads_folder_names and PICTURES in media and not dataset.fixed_layout:
         named = filter(None, (config.held_out, config.class_data))
         kept = [path.relative_to(folder) for path in named if path.is_relative_to(folder)]
@@ -255,11 +256,18 @@ def _refuse_misplaced_folders(config: DatasetConfig) -> None:
     names = {"masks": "masks", "controls": "controls", "class_data": "class pictures"}
     if _has_class_subsets(config):
         del names["class_data"]
-    if config.layout == "mflux" and config.controls == config.data:
-        del names["controls"]
-    for key, name in names.items():
-        if (folder := getattr(config, key)) and config.data.is_relative_to(folder):
-            raise TunebookError(f"{folder}: holds the data too; give {name} a folder of their own")
+    folders = config_paths(config, names)
+    if config.layout == "mflux" and config.control_folders[:1] == (config.data,):
+        folders.remove(("controls", config.data))
+    for key, folder in folders:
+        if config.data.is_relative_to(folder):
+            raise TunebookError(
+                f"{folder}: holds the data too; give {names[key]} a folder of their own"
+            )
+    for inner, outer in permutations(config.control_folders, 2):
+        if inner.is_relative_to(outer):
+            cause = "is in `controls` twice" if inner == outer else f"lies within {outer}"
+            raise TunebookError(f"{inner}: {cause}; give each control a folder of its own")
     if _has_class_subsets(config) and not config.class_data:
         raise TunebookError("subsets: one has is_class, so give its folder as class_data")
 
@@ -319,22 +327,28 @@ def relocate(record: FolderRecord[ConfigT]) -> ConfigT:
     for key, former in record.former_paths.items():
         if key in ("model", "pipeline", "start_from", "preview_control"):
             continue
-        other = revise(config, {key: former})
-        if _has_run_files(other.dataset, record, key) and not _has_run_files(
-            config.dataset, record, key
-        ):
-            config = other
+        for slot, path in enumerate(as_tuple(former)):
+            paths = as_tuple(getattr(config, key))
+            other = revise(config, {key: one_or_tuple([*paths[:slot], path, *paths[slot + 1 :]])})
+            was_there = _has_run_files(other.dataset, record, key, slot)
+            if was_there and not _has_run_files(config.dataset, record, key, slot):
+                config = other
     return config
 
 
-def _has_run_files(config: DatasetConfig, record: FolderRecord, key: str) -> bool:
+def partner_digest(example: DataFile, key: str, slot: int = 0) -> str | None:
+    """Returns the SHA-256 of an example's file in "masks", or in that folder of "controls"."""
+    digests = [example.mask] if key == "masks" else example.control_digests
+    return digests[slot] if slot < len(digests) else None
+
+
+def _has_run_files(config: DatasetConfig, record: FolderRecord, key: str, slot: int) -> bool:
+    """Returns whether the run's files are in a key's folder. `slot` says which, of several."""
     active = record.in_use + record.class_in_use
     if noun := PARTNERS.get(key):
-        digests = {
-            example.path: getattr(example, noun) for example in active if getattr(example, noun)
-        }
+        digests = {e.path: digest for e in active if (digest := partner_digest(e, key, slot))}
         with suppress(ValueError):
-            files = find_partners(getattr(config, key), list(digests), noun)[0]
+            files = find_partners(as_tuple(getattr(config, key))[slot], list(digests), noun)[0]
             return any(read_bytes(file)[1] == digests[path] for path, file in files.items())
         return False
     sides = key == "held_out", key == "class_data"
@@ -380,11 +394,16 @@ def find_partners(
 
 
 def _check_partners(
-    folder: Path, items: Sequence[DataFile], excluded: Sequence[str], noun: str
-) -> tuple[dict[str, str], list[Problem]]:
-    """Returns the SHA-256 of each picture's partner, and any problems with them."""
+    folder: Path,
+    items: Sequence[DataFile],
+    excluded: Sequence[str],
+    noun: str,
+    is_aligned: bool = True,
+) -> tuple[dict[str, str], dict[str, Size], list[Problem]]:
+    """Returns the SHA-256 and the size of each picture's partner, and any problems with them. One
+    that `is_aligned` is cropped with its picture, and so must have its shape."""
     files, problems = find_partners(folder, [*(item.path for item in items), *excluded], noun)
-    digests = {}
+    digests, sizes = {}, {}
     for item in items:
         if item.path not in files:
             continue
@@ -394,7 +413,9 @@ def _check_partners(
             raw, digests[item.path] = images.read_bytes(files[item.path])
             with images.strict():
                 image, (width, height) = images.decode(raw, mask=noun == "mask")
-            if mismatch((item.width, item.height), (width, height)) > _MOST_MISMATCH[noun]:
+            sizes[item.path] = width, height
+            is_alike = mismatch((item.width, item.height), (width, height)) <= _MOST_MISMATCH[noun]
+            if is_aligned and not is_alike:
                 raise ValueError(
                     f"is {width} × {height} and its picture is {item.width} × {item.height}; "
                     "they should have the same shape"
@@ -403,7 +424,7 @@ def _check_partners(
                 raise ValueError("is all black, so its picture would teach nothing")
         except ValueError as error:
             problems.append(Problem(str(files[item.path]), str(error)))
-    return digests, problems
+    return digests, sizes, problems
 
 
 def _masks(config: DatasetConfig, dataset: Dataset) -> tuple[dict[str, str], list[Problem]]:
@@ -411,19 +432,37 @@ def _masks(config: DatasetConfig, dataset: Dataset) -> tuple[dict[str, str], lis
     if not config.masks or dataset.folder != config.data or PICTURES not in dataset.media:
         return {}, []
     pictures = list(dataset.included.values())
-    digests, problems = _check_partners(config.masks, pictures, dataset.excluded, "mask")
+    digests, _, problems = _check_partners(config.masks, pictures, dataset.excluded, "mask")
     return digests, _partner_problems(config, config.masks, problems)
 
 
 def _with_controls(
     config: DatasetConfig, examples: Sequence[DataFile], unused: Sequence[str]
 ) -> tuple[list[DataFile], list[Problem]]:
-    """Returns the examples with their controls. Each needs one of its own, a held-out one too."""
-    folder = config.controls
-    assert folder
+    """Returns the examples with their controls. Each needs one of its own in every folder, and so
+    does one that is held out."""
     if config.class_prompt or any(example.is_class for example in examples):
         raise TunebookError("class pictures have no controls; train on pairs without them")
-    digests, problems = _check_partners(folder, examples, unused, "control")
+    found, problems = [], []
+    for slot, folder in enumerate(config.control_folders):
+        files, folder_problems = _controls_in(folder, examples, unused, is_first=slot == 0)
+        found.append(files)
+        problems += _partner_problems(config, folder, folder_problems)
+
+    def paired(example: DataFile) -> DataFile:
+        if not all(example.path in files for files in found):  # which is among the problems
+            return example
+        controls = tuple(files[example.path] for files in found)
+        return replace(example, control=controls if len(controls) > 1 else controls[0].digest)
+
+    return list(map(paired, examples)), problems
+
+
+def _controls_in(
+    folder: Path, examples: Sequence[DataFile], unused: Sequence[str], is_first: bool
+) -> tuple[dict[str, ControlFile], list[Problem]]:
+    """Returns each example's control in one folder, and any problems with them."""
+    digests, sizes, problems = _check_partners(folder, examples, unused, "control", is_first)
     counts = Counter(example.path for example in examples)
     for name, count in counts.items() if digests else ():
         if name not in digests:
@@ -432,8 +471,7 @@ def _with_controls(
         elif count > 1:
             cause = f"has one control for two pictures called {name}; rename one pair"
             problems.append(Problem(str(folder), cause))
-    paired = [replace(example, control=digests.get(example.path)) for example in examples]
-    return paired, _partner_problems(config, folder, problems)
+    return {path: ControlFile(digests[path], size) for path, size in sizes.items()}, problems
 
 
 def _partner_problems(

@@ -20,6 +20,7 @@ from tunebook.runs import migrate
 from tunebook.runs.adapter_files import read_any
 from tunebook.runs.identity import Difference, Part, differences, texts
 from tunebook.runs.job import OpenRun, Planner
+from tunebook.runs.paths import paths_in_words
 from tunebook.runs.record import is_run
 from tunebook.training.config import Role, optimizer_warnings
 from tunebook.training.workers import Workers
@@ -54,7 +55,9 @@ def describe_folder(
     if resume:
         old = examples.relocate(earlier)
         findings += [
-            Difference(Part.OPTION, key, f"{key} = {getattr(record.user_config, key)}")
+            Difference(
+                Part.OPTION, key, f"{key} = {paths_in_words(getattr(record.user_config, key))}"
+            )
             for key in old.keys_with(Role.PATH)
             if getattr(record.user_config, key) != getattr(old, key)
         ]

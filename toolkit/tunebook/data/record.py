@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from tunebook.adapters.adapter import Adapter
 from tunebook.data import clips
-from tunebook.data.config import FolderConfig
+from tunebook.data.config import DatasetConfig, FolderConfig
 from tunebook.data.data_file import DataFile
 from tunebook.data.folders import plain
 from tunebook.data.words import has_trigger, with_trigger
-from tunebook.errors import TunebookError, suggest
+from tunebook.errors import TunebookError, counted, suggest
 from tunebook.runs.identity import Difference, Part
 from tunebook.runs.reader import RunReader
 from tunebook.runs.record import Record
@@ -207,7 +207,7 @@ def _file_differences(then: FolderRecord, now: FolderRecord) -> Iterator[Differe
         elif old[key].mask != file.mask:
             setting, change = "masks", "its mask changed"
         elif old[key].control != file.control:
-            setting, change = "controls", "its control changed"
+            setting, change = "controls", _control_change(old[key], file, now.user_config.dataset)
         elif old[key].caption != file.caption:
             change = f"the caption changed from {old[key].caption!r:.80} to {file.caption!r:.80}"
         elif old[key] != file:
@@ -215,6 +215,18 @@ def _file_differences(then: FolderRecord, now: FolderRecord) -> Iterator[Differe
         else:
             continue
         yield Difference(Part.DATA, setting, f"{name}: {change}")
+
+
+def _control_change(old: DataFile, new: DataFile, config: DatasetConfig) -> str:
+    """Returns how an example's controls differ, with the folder if it has several."""
+    before, after = old.control_digests, new.control_digests
+    if not (old.references or new.references):
+        return "its control changed"
+    if len(before) != len(after):
+        return f"it had {counted(len(before), 'control')}, and has {len(after)}"
+    places = zip(config.control_folders, before, after, strict=False)
+    changed = [str(folder) for folder, was, is_now in places if was != is_now]
+    return f"its control in {' and in '.join(changed)} changed"
 
 
 def _role_suffix(file: DataFile) -> str:

@@ -110,7 +110,7 @@ def _subset_files(
     folder = root / subset.folder
     files, faults = list_files(
         folder,
-        [other for other in (config.masks, config.controls) if other != folder],
+        [other for other in (config.masks, *config.control_folders) if other != folder],
         recursive=config.layout == "ai-toolkit" or bool(subset.metadata_file),
         follow_links=config.layout != "ai-toolkit",
     )

@@ -7,6 +7,7 @@ from tunebook.data.record import FolderRecord
 from tunebook.data.samples import strip_labels
 from tunebook.errors import amount
 from tunebook.runs import samples
+from tunebook.runs.paths import as_tuple
 from tunebook.runs.reader import RunReader
 from tunebook.training.config import Role
 from tunebook.views import style
@@ -24,8 +25,8 @@ def folder_settings(record: FolderRecord) -> dict[str, str]:
     """Returns a run's settings in words. A path goes by its last part, as machines differ."""
     settings, config = config_settings(record), record.config
     for key in config.keys_with(Role.PATH):
-        if os.path.isabs(settings[key]):
-            settings[key] = Path(settings[key]).name
+        if paths := as_tuple(getattr(config, key)):
+            settings[key] = ", ".join(Path(p).name if os.path.isabs(p) else p for p in paths)
     if budget := getattr(config, "memory_budget", None):
         settings["memory_budget"] = amount(budget)
     if isinstance(size := config.dataset.resolution, tuple):

@@ -13,7 +13,8 @@ from tunebook.data.words import TRIGGER_PLACEHOLDER, fill_placeholder, without_t
 from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.family import Encoders, Family, has_controls
 from tunebook.diffusion.record import DiffusionRecord
-from tunebook.errors import TunebookError, listed, require
+from tunebook.errors import TunebookError, counted, listed, require
+from tunebook.runs.paths import as_tuple
 from tunebook.training.task import Shapes, State
 
 _NEED_TEXT: tuple[str, ...] = ("class_prompt", "caption_dropout", "preview_prompts", "quantize")
@@ -113,10 +114,13 @@ def _refuse_unsuited_for_text(config: DiffusionConfig, family: Family) -> None:
 
 def _refuse_unsuited_controls(config: DiffusionConfig, family: Family) -> None:
     is_video, is_needed = bool(family.frame_step), family.control == "always"
+    folders = len(config.control_folders)
     causes = {
         "is a video model, so controls does not apply": is_video and config.controls,
         "does not edit pictures, so controls does not apply": config.controls
         and family.control == "never",
+        f"takes one control, and controls has {folders} folders; give one, or train FLUX.2 klein "
+        "or Qwen-Image-Edit-2509 or 2511": folders > 1 and not family.takes_several_controls,
         "draws only from text, so image_to_video does not apply": config.image_to_video
         and family.control == "never",
         "always starts from a picture, so image_to_video cannot be false": is_video
@@ -129,6 +133,18 @@ def _refuse_unsuited_controls(config: DiffusionConfig, family: Family) -> None:
     }
     for cause in (cause for cause, applies in causes.items() if applies):
         raise TunebookError(f"{config.model}: {cause}")
+    refuse_miscounted_preview_controls(config)
+
+
+def refuse_miscounted_preview_controls(config: DiffusionConfig) -> None:
+    """Raises unless samples start from as many pictures as each example does."""
+    given, needed = len(as_tuple(config.preview_control)), max(len(config.control_folders), 1)
+    if given and given != needed:
+        cure = "one for each folder of controls, in their order" if needed > 1 else "one"
+        raise TunebookError(
+            f"preview_control has {counted(given, 'picture')}, and each example has "
+            f"{counted(needed, 'control')}; give {cure}"
+        )
 
 
 def refuse_idle_experts(config: DiffusionConfig, shapes: Shapes, state: State) -> None:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -10,24 +10,20 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
-from tunebook.data import buckets, images, samples
+from tunebook.data import buckets
 from tunebook.data.buckets import View
 from tunebook.data.data_file import DataFile, Size
 from tunebook.data.examples import loss_weights, repeated
-from tunebook.diffusion.checks import needed_texts, preview_prompts, with_class_word
+from tunebook.diffusion.checks import needed_texts, with_class_word
 from tunebook.diffusion.config import DiffusionConfig
-from tunebook.diffusion.family import Encoders, Family, has_controls
+from tunebook.diffusion.family import Encoders, Family, control_key, has_controls
 from tunebook.diffusion.inputs import (
     DROPPED,
-    Input,
     Inputs,
     Originals,
     class_picture_name,
     class_pictures,
-    input_name,
-    input_path,
     user_class_pictures,
 )
 from tunebook.diffusion.loss import DROPOUT_SEED, OF_CLASS
@@ -36,6 +32,7 @@ from tunebook.diffusion.record import DiffusionRecord
 from tunebook.errors import TunebookError, listed
 from tunebook.runs import cache
 from tunebook.runs.cache import Encoder
+from tunebook.runs.paths import one_or_tuple
 from tunebook.training.streams import Draw, Purpose, fixed_draws, seed_of, stream, training_draws
 from tunebook.training.task import Arrays, Pixels, Track, untracked
 from tunebook.training.workers import ALONE, Workers
@@ -60,7 +57,12 @@ def assign_buckets(record: DiffusionRecord, family: Family, has_buckets: bool) -
         levels = [buckets.sizes(sized, family.multiple, has_buckets) for sized in configs]
         nearest = {
             index: [
-                View(buckets.nearest((example.width, example.height), sizes)) for sizes in levels
+                buckets.centre_view(
+                    example,
+                    buckets.nearest((example.width, example.height), sizes),
+                    family.multiple,
+                )
+                for sizes in levels
             ]
             for index, example in examples.items()
         }
@@ -107,6 +109,7 @@ def assign_buckets(record: DiffusionRecord, family: Family, has_buckets: bool) -
 
 
 _LABELS = {"texts": "Encoding captions", "controls": "Encoding controls"}
+_Maker = tuple[Encoder, Callable[[], Any]]
 
 
 @dataclass(frozen=True)
@@ -116,6 +119,12 @@ class Control:
     name: str  # says what it was made from
     pixels: Callable[[], Pixels]
     frames: int = 1  # of the clip that it starts
+    references: tuple["Control", ...] = ()  # the controls that the model is given after this one
+
+    @property
+    def in_order(self) -> tuple["Control", ...]:
+        """This control, and then its references."""
+        return self, *self.references
 
 
 class Conditioning:
@@ -124,11 +133,11 @@ class Conditioning:
     def __init__(self, encoders: Encoders) -> None:
         self._encoders = encoders
         # The place of each in the cache, with its encoder and a function that gives its input.
-        self.entries: dict[Path, tuple[Encoder, Callable[[], Any]]] = {}
+        self.entries: dict[Path, _Maker] = {}
 
     def include(self, texts: Iterable[str], control: Control | None = None) -> None:
         for text in texts:
-            self.entries.update(self._entries(text, control))
+            self.entries.update((entry, maker) for entry, maker, _ in self._entries(text, control))
 
     def are_encoded(self) -> bool:
         return all(map(cache.find, self.entries))
@@ -144,23 +153,29 @@ class Conditioning:
 
     def read(self, text: str, control: Control | None = None) -> Arrays:
         found = dict(self._encoders.tokenize(text))
-        for entry, maker in self._entries(text, control):
+        for entry, maker, slot in self._entries(text, control):
             self.entries.setdefault(entry, maker)
-            found |= cache.read(entry, self.prepare)  # the cache may be emptied under the run
+            encoded = cache.read(entry, self.prepare)  # the cache may be emptied under the run
+            found |= {control_key(name, slot): values for name, values in encoded.items()}
         return found
 
-    def _entries(
-        self, text: str, control: Control | None
-    ) -> Iterator[tuple[Path, tuple[Encoder, Callable[[], Any]]]]:
+    def _entries(self, text: str, control: Control | None) -> Iterator[tuple[Path, _Maker, int]]:
+        """Yields each encoding's place and maker, and which control it is of; a text's is 0."""
         reader, viewer = self._encoders.text, self._encoders.control
-        if control and self._encoders.text_sees_control:
-            place = cache.path("texts", text, control.name, reader.identity)
-            yield place, (reader, lambda: (text, control.pixels()))
+        controls = control.in_order if control else ()
+        if controls and self._encoders.text_sees_control:
+            place = cache.path("texts", text, *(each.name for each in controls), reader.identity)
+            yield place, (reader, lambda: (text, *(each.pixels() for each in controls))), 0
         else:
-            yield cache.path("texts", text, reader.identity), (reader, lambda: text)
-        if control and viewer:
-            place = cache.path("controls", control.name, control.frames, viewer.identity)
-            yield place, (viewer, lambda: (control.pixels(), control.frames))
+            yield cache.path("texts", text, reader.identity), (reader, lambda: text), 0
+        if viewer:
+            for slot, each in enumerate(controls):
+                place = cache.path("controls", each.name, each.frames, viewer.identity)
+                yield place, (viewer, partial(_with_frames, each)), slot
+
+
+def _with_frames(control: Control) -> tuple[Pixels, int]:
+    return control.pixels(), control.frames
 
 
 def class_draws(seed: int, draws: Sequence[Draw], examples: Sequence[int]) -> list[Draw]:
@@ -196,10 +211,19 @@ class PictureDataset:
         self._training = [i for i in self._centres if not record.examples[i].held_out]
         self._held_out = [i for i in self._centres if record.examples[i].held_out]
         self.buckets: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        groups: dict[object, list[int]] = defaultdict(list)
         times = repeated(record, self._training)
         for index, count in zip(self._training, times, strict=True):
             for bucket in dict.fromkeys(view.bucket for view in self._centres[index]):
                 self.buckets[bucket] += [index] * count
+            for key in dict.fromkeys(view.batch_key for view in self._centres[index]):
+                groups[key] += [index] * count
+        # A batch comes from one group: a bucket, or those of it whose references have like shapes.
+        self._groups = list(groups.values())
+        self.batch_views = [  # one input of each group
+            next(view for view in self._centres[indices[0]] if view.batch_key == key)
+            for key, indices in groups.items()
+        ]
 
         counts = {
             self.centre(bucket).size: len(indices) for bucket, indices in self.buckets.items()
@@ -231,7 +255,9 @@ class PictureDataset:
             for example, view in shown
             if (mask := self.originals.mask(example, view))
         ]
-        controls = [self.originals.control(*pair) for pair in shown if self.has_controls]
+        by_view = [self.originals.controls(*pair) for pair in shown if self.has_controls]
+        # Folder by folder, so that a file's views are made in a row.
+        controls = [control for slot in zip(*by_view, strict=True) for control in slot]
         images += [picture.input for picture in self.class_pictures]
         images = list({image.name: image for image in images}.values())
         with (
@@ -247,7 +273,7 @@ class PictureDataset:
 
     def plan(self, step: int) -> list[Draw]:
         seed, power = self._config.seed, self._config.timestep_power
-        draws = training_draws(seed, step, self._config.batch_size, list(self.buckets.values()))
+        draws = training_draws(seed, step, self._config.batch_size, self._groups)
         if self._class_examples:
             draws += class_draws(seed, draws, self._class_examples[self._size(draws[0])])
         return [draw._replace(level=draw.level**power) for draw in draws]
@@ -259,7 +285,7 @@ class PictureDataset:
             batches = defaultdict(list)
             for draw in fixed_draws(len(indices), count) if indices else ():
                 index = indices[draw.example]
-                batches[self._centres[index][0].bucket].append(draw._replace(example=index))
+                batches[self._centres[index][0].batch_key].append(draw._replace(example=index))
             if batches:
                 curves[curve] = list(batches.values())
         return curves
@@ -309,11 +335,16 @@ class PictureDataset:
     def _size(self, draw: Draw) -> Size:
         if draw.purpose == Purpose.FIXED_NOISE:
             return self._centres[draw.example][0].size
-        return self.centre(list(self.buckets)[draw.bucket]).size
+        return self.batch_views[draw.bucket].size
 
     def _control(self, example: DataFile, view: View) -> Control:
-        picture, frames = self.originals.control(example, view), view.window and view.window.frames
-        return Control(picture.name, partial(self.inputs.pixels, picture), frames or 1)
+        first, *references = (
+            Control(picture.name, partial(self.inputs.pixels, picture))
+            for picture in self.originals.controls(example, view)
+        )
+        return replace(
+            first, frames=view.window.frames if view.window else 1, references=tuple(references)
+        )
 
     def _all_views(self) -> Iterator[tuple[int, View]]:
         curves = self.evaluation_batches().values()
@@ -366,7 +397,7 @@ class PictureDataset:
             row["mask"] = loss_weights(self.inputs.pixels(mask), clean.shape[1:]) if mask else whole
             row["mask_input"] = np.array(mask.name if mask else "")
         if control:
-            row["control_input"] = np.array(control.name)
+            row["control_input"] = np.array(one_or_tuple([each.name for each in control.in_order]))
         if self.conditioning:
             row |= self.conditioning.read(text, control)
             row |= conditions(config.guidance, size, original, corner, window)
@@ -383,57 +414,3 @@ def _stacked(rows: Sequence[NDArray[Any]]) -> NDArray[Any]:
         most = max(map(len, rows))
         rows = [np.pad(row, [(0, most - len(row))] + [(0, 0)] * (row.ndim - 1)) for row in rows]
     return np.stack(rows)
-
-
-def preview_control_picture(record: DiffusionRecord, data: PictureDataset, size: Size) -> Input:
-    """Returns the config's `preview_control`, or else the control of an example that has the
-    samples' first prompt, a held-out one first."""
-    config = record.config
-    file = config.preview_control
-    if file and (file.exists() or not record.preview_control):
-        name = input_name(digest_of(file), size)
-        return Input(name, lambda: images.crop(_decoded(file), size))
-    if file or not record.examples:
-        return Input(record.preview_control or "", partial(_kept, record))
-
-    def order(index: int) -> tuple[bool, bool]:
-        example = record.examples[index]
-        return example.captions(config)[0] != preview_prompts(record)[0], not example.held_out
-
-    index = min(data.framing.centres, key=order)
-    centre = data.framing.centres[index][0]
-    return data.originals.control(record.examples[index], View(size, window=centre.window))
-
-
-def as_control(
-    record: DiffusionRecord, picture: Input, data: PictureDataset, view: View
-) -> Control:
-    """Returns a picture as the control of samples that are shaped as `view`. Outside training
-    there are no examples, and then nothing is written to the run."""
-
-    def pixels() -> Pixels:
-        whole = data.inputs.pixels(picture) if record.examples else picture.make()
-        return images.crop(Image.fromarray(whole), view.size)
-
-    name = f"{picture.name}_for_{view.size[0]}x{view.size[1]}"
-    return Control(name, pixels, view.window.frames if view.window else 1)
-
-
-def digest_of(file: Path) -> str:
-    _decoded(file)
-    return images.read_bytes(file)[1]
-
-
-def _decoded(file: Path) -> Image.Image:
-    try:
-        with images.strict():
-            return images.decode(images.read_bytes(file)[0])[0]
-    except ValueError as error:
-        raise TunebookError(f"{file}: {error}; preview_control should be one picture") from error
-
-
-def _kept(record: DiffusionRecord) -> Pixels:
-    picture: Pixels = samples.read_strip(
-        input_path(record.user_config.out, record.preview_control or "")
-    )[0]
-    return picture

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from tunebook.data.examples import find_partners, relocate, source
 from tunebook.data.folders import EXCLUDED, Problem, finder
 from tunebook.data.scan import PICTURES, VIDEO, Dataset, scan
 from tunebook.diffusion.config import DiffusionConfig
-from tunebook.diffusion.inputs import crop_views, input_name, input_path
+from tunebook.diffusion.inputs import crop_views, input_name, input_path, stored_controls
 from tunebook.diffusion.record import DiffusionRecord, record_of
 from tunebook.runs.reader import RunReader
 
@@ -32,7 +33,8 @@ class Entry(DataFile):
     trained_with: str = ""  # the text that a run gives it, which may be the prompt
     views: tuple[View, ...] = ()  # the crops that training may choose from
     inputs: tuple[Path, ...] = ()  # a run's copies of those crops
-    control_files: tuple[Path, ...] = ()  # its control, and then a run's copy of that
+    # For each of its controls: the original, and then a run's copy of that.
+    control_files: tuple[tuple[Path, ...], ...] = ()
 
 
 def of_folder(dataset: Dataset) -> dict[str, Entry]:
@@ -50,7 +52,7 @@ def of_run(run: RunReader) -> dict[str, Entry]:
         return entries
     is_video = bool(record.config.fps) or any(example.frames for example in record.examples)
     media = VIDEO if is_video else [PICTURES]
-    dataset = scan(config.data, media, without=(config.masks, config.controls))
+    dataset = scan(config.data, media, without=(config.masks, *config.control_folders))
     if entries.keys().isdisjoint(dataset.files):  # the data is not here
         return entries
     cause = "is not listed in `examples`" if config.examples else "was added after the run began"
@@ -71,7 +73,7 @@ def _example_entries(
     take the place of an earlier version of themselves. `config` says where the files are now."""
     crops_by_digest, active = crop_views(run_folder), {*record.active, *record.class_active}
     find, paths = cache(finder), list(dict.fromkeys(example.path for example in record.examples))
-    controls = find_partners(config.controls, paths, "control")[0] if config.controls else {}
+    controls = [find_partners(folder, paths, "control")[0] for folder in config.control_folders]
     for index in sorted(range(len(record.examples)), key=active.__contains__):
         example = record.examples[index]
         folder, name = source(config, example), example.path
@@ -81,9 +83,10 @@ def _example_entries(
         views = [View(*crop) for crop in crops]
         if record.config.fps and not example.frames:  # to a video model, a picture is one frame
             views = [replace(view, window=Window(0, 1, record.config.fps)) for view in views]
-        control_files = [controls[example.path]] if example.path in controls else []
-        if example.control and crops:
-            control_files.append(input_path(run_folder, input_name(example.control, *crops[0])))
+        originals = [files.get(example.path) for files in controls]
+        stored = stored_controls(example, crops_by_digest)
+        copies = [input_path(run_folder, copy) if copy else None for copy in stored]
+        control_files = [tuple(filter(None, pair)) for pair in zip_longest(originals, copies)]
         cause = _too_short(example, record.config) if index in active else _GONE
         yield replace(
             known_entry(example, find(folder)(example.path), views, cause),

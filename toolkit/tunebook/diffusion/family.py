@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import count, takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
@@ -105,7 +106,7 @@ class Encoders:
     lost_words: Callable[[Iterable[str]], dict[str, str]]  # the ends that the text encoder cuts off
     # (a control's bytes, the frames of its clip) -> `control`, and whatever else the model is told
     control: Encoder | None = None
-    text_sees_control: bool = False  # then `text` takes a caption and the control's bytes
+    text_sees_control: bool = False  # then `text` takes a caption and each control's bytes
     tokenize: Callable[[str], Arrays] = lambda text: {}  # for encoders that are in the model
 
 
@@ -153,6 +154,10 @@ class Family(Protocol):
         """Whether it is given a picture: an edit's input, or a clip's first frame."""
 
     @property
+    def takes_several_controls(self) -> bool:
+        """Whether `controls` may be several folders."""
+
+    @property
     def is_guided(self) -> bool:
         """Whether a guidance changes what it draws."""
 
@@ -185,6 +190,18 @@ class Family(Protocol):
 
 def has_controls(family: Family, config: DiffusionConfig) -> bool:
     return family.control == "always" or bool(config.controls or config.image_to_video)
+
+
+def control_key(name: str, slot: int) -> str:
+    """Returns a batch's key for a control's encoding: `control`, `control_2`, and so on."""
+    return f"{name}_{slot + 1}" if slot else name
+
+
+def latents_in(batch: Mapping[str, _Result]) -> list[_Result]:
+    """Returns a batch's noised latents and then each control's, all (n, channels, height, width).
+    A control after the first has a height and a width of its own."""
+    keys = (control_key("control", slot) for slot in count())
+    return [batch["noised"], *(batch[key] for key in takewhile(batch.__contains__, keys))]
 
 
 def checkpointed(config: DiffusionConfig, blocks: int) -> int:

@@ -19,7 +19,7 @@ from tunebook.data import clips, images, samples
 from tunebook.data.buckets import View, mismatch, nearest
 from tunebook.data.clips import Clip
 from tunebook.data.data_file import DataFile, Size, Window
-from tunebook.data.examples import PARTNERS, find_partners, repeated, source
+from tunebook.data.examples import PARTNERS, find_partners, partner_digest, repeated, source
 from tunebook.data.folders import finder
 from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.noise import clean_and_noise, from_pixels, mix
@@ -28,6 +28,7 @@ from tunebook.errors import DamagedError, TunebookError
 from tunebook.runs import arrays, atomic, cache
 from tunebook.runs.cache import Encoder
 from tunebook.runs.metrics import Line
+from tunebook.runs.paths import as_tuple, one_or_tuple
 from tunebook.runs.reader import RunReader
 from tunebook.runs.record import INPUTS
 from tunebook.runs.samples import numbered
@@ -71,6 +72,19 @@ def crop_views(folder: Path) -> dict[str, list[Crop]]:
         )
         for digest, crops in found.items()
     }
+
+
+def stored_controls(example: DataFile, made: Mapping[str, Sequence[Crop]]) -> list[str | None]:
+    """Returns the name of a run's copy of each of an example's controls, or None where it has
+    none. `made` is what `crop_views` gives."""
+    names: list[str | None] = []
+    for digest in example.control_digests[:1]:
+        crops = made.get(example.digest[:32])
+        names.append(input_name(digest, *crops[0]) if crops else None)
+    for file in example.references:  # which another example may have as a first control, cropped
+        crops = sorted(made.get(file.digest[:32], ()), key=lambda c: mismatch(c[0], file.size))
+        names.append(input_name(file.digest, *crops[0]) if crops else None)
+    return names
 
 
 def input_path(folder: Path, name: str) -> Path:
@@ -245,18 +259,25 @@ class Originals:
         name = input_name(example.mask, view.size, view.place, view.flip) + "_mask"
         return Input(name, partial(self._crop, example, view, "masks"))
 
-    def control(self, example: DataFile, view: View) -> Input:
-        """Returns a picture's control with the same crop and flip, or a clip's first frame."""
+    def controls(self, example: DataFile, view: View) -> list[Input]:
+        """Returns a picture's controls, or a clip's first frame. All are mirrored with the picture.
+        The first has its crop too, and each other one has its own shape."""
         if not example.control:
             name = self.picture(example, view).name + "_first"
-            return Input(name, lambda: self._cut(example, view)[0])
-        name = input_name(example.control, view.size, view.place, view.flip)
-        return Input(name, partial(self._crop, example, view, "controls"))
+            return [Input(name, lambda: self._cut(example, view)[0])]
+        views = [view, *(View(size, flip=view.flip) for size in view.references)]
+        return [
+            Input(
+                input_name(digest, shown.size, shown.place, shown.flip),
+                partial(self._crop, example, shown, "controls", slot),
+            )
+            for slot, (digest, shown) in enumerate(zip(example.control_digests, views, strict=True))
+        ]
 
-    def partner(self, example: DataFile, key: str) -> Path:
-        """Returns an example's file in the config's "masks" or "controls"."""
-        folder: Path = getattr(self._record.user_config, key)
-        return self._paired(key).get(example.path, folder / example.path)
+    def partner(self, example: DataFile, key: str, slot: int = 0) -> Path:
+        """Returns an example's file in the config's "masks", or in that folder of "controls"."""
+        folder: Path = as_tuple(getattr(self._record.user_config, key))[slot]
+        return self._paired(folder, key).get(example.path, folder / example.path)
 
     def file(self, example: DataFile) -> Path:
         return self._finder(source(self._record.user_config, example))(example.path)
@@ -282,18 +303,21 @@ class Originals:
             raise ValueError(_CHANGED)
         return clips.probe(self.file(example))
 
-    def _pair(self, key: str) -> dict[str, Path]:
+    def _pair(self, folder: Path, key: str) -> dict[str, Path]:
         paths = {example.path: None for example in self._record.in_use + self._record.class_in_use}
-        return find_partners(getattr(self._record.user_config, key), list(paths), PARTNERS[key])[0]
+        return find_partners(folder, list(paths), PARTNERS[key])[0]
 
-    def _crop(self, example: DataFile, view: View, key: str) -> Pixels:
-        return images.crop(self._open(example, key), view.size, view.place, view.flip)
+    def _crop(self, example: DataFile, view: View, key: str, slot: int = 0) -> Pixels:
+        return images.crop(self._open(example, key, slot), view.size, view.place, view.flip)
 
-    def _decode(self, example: DataFile, key: str) -> Image.Image:
-        file = self.partner(example, key) if key in PARTNERS else self.file(example)
+    def _decode(self, example: DataFile, key: str, slot: int) -> Image.Image:
+        if key in PARTNERS:
+            file, known = self.partner(example, key, slot), partner_digest(example, key, slot)
+        else:
+            file, known = self.file(example), example.digest
         try:
             raw, digest = images.read_bytes(file)
-            if digest != getattr(example, PARTNERS.get(key, "digest")):
+            if digest != known:
                 raise ValueError(_CHANGED)
             return images.decode(raw, mask=key == "masks")[0]
         except ValueError as error:
@@ -370,7 +394,9 @@ class Batch:
     timesteps: NDArray[Any]
     losses: Floats
     inputs: list[str]  # their names in the run folder
-    controls: Pixels | None = None  # (n, height, width, 3): an edit's input, or a first frame
+    # (n, height, width, 3): an edit's input, or a first frame. With several folders of controls, it
+    # is a tuple with one such array for each.
+    controls: Pixels | tuple[Pixels, ...] | None = None
 
     def __repr__(self) -> str:
         return f"<Batch of step {self.step}: {', '.join(self.paths)}>"
@@ -413,7 +439,8 @@ def read_batch(run: RunReader, line: Line) -> Batch:
             if name:
                 masks[slot] = samples.read_strip(input_path(folder, name))[0, ..., 0]
 
-    controls = [input_pixels(folder, name)[0] for name in line.get("control_input", ())]
+    by_slot = zip(*map(as_tuple, line.get("control_input", ())), strict=True)
+    controls = [np.stack([input_pixels(folder, name)[0] for name in slot]) for slot in by_slot]
 
     def caption(index: int, number: int) -> str | None:
         if index < 0:
@@ -434,7 +461,7 @@ def read_batch(run: RunReader, line: Line) -> Batch:
         timesteps=np.array(line["timestep"]),
         losses=np.array(line["example_loss"], np.float32),
         inputs=names,
-        controls=np.stack(controls) if controls else None,
+        controls=one_or_tuple(controls) if controls else None,
     )
 
 

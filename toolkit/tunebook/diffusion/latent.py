@@ -61,8 +61,10 @@ class TextEncoderSpec:
     tokenizer: str = "tokenizer"  # the one that reads furthest
     wrap: Callable[[Any, str], str] = lambda tokenizer, text: text  # in a chat template, say
     pipeline: str | None = None  # the class that reads it, if that is not the model's own
-    # For an encoder that reads a whole text with its control: `encode` then takes the pair.
+    # For an encoder that reads a whole text with its control: `encode` then takes a tuple of
+    # the text and each control.
     processor: Callable[[Path], Any] | None = None
+    reference_tokens: int = 0  # that each control after the first adds to the longest text
     version: int = 1  # raised when the same weights and text come to give another encoding
     # What a run adds: see `text_encoders`. `variant` names all that changes an encoding.
     variant: tuple[str, ...] = ()
@@ -341,6 +343,8 @@ class ControlEncoder:
     encode: Callable[[Pretrained, torch.device, _Controls], Iterator[Arrays]] = as_latents
     shapes: Callable[[tuple[int, ...]], Shapes] = lambda latent: {"control": latent}
     parts: tuple[str, ...] = ("vae",)  # that `encode` reads
+    # Whether `predict` reads the controls after the first, as `control_2`, `control_3` and so on.
+    takes_several: bool = False
 
 
 _InitSampler = Callable[[int, tuple[int, ...], torch.Generator], tuple[Any, torch.Tensor]]
@@ -405,6 +409,10 @@ class TextToImage:
     @property
     def control(self) -> ControlUse:
         return self.control_encoder.use
+
+    @property
+    def takes_several_controls(self) -> bool:
+        return self.control_encoder.takes_several
 
     @property
     def is_guided(self) -> bool:

@@ -26,11 +26,11 @@ from tunebook.backends.weights import by_block, is_quantized
 from tunebook.data.buckets import View, sample_view
 from tunebook.diffusion import parts
 from tunebook.diffusion.config import DiffusionConfig
-from tunebook.diffusion.family import Family, checkpointed, has_controls
+from tunebook.diffusion.family import Family, checkpointed, control_key, has_controls
 from tunebook.diffusion.latent import TextToImage, is_video_vae, moments
 from tunebook.diffusion.noise import host_values
 from tunebook.text import ordinary
-from tunebook.training.task import State
+from tunebook.training.task import Shapes, State
 
 # The stages of a run, as a plan names them.
 CAPTIONS, PICTURES, CLIPS = "encoding captions", "encoding pictures", "encoding clips"
@@ -59,6 +59,24 @@ def input_shape(family: Family, view: View) -> tuple[int, ...]:
     return 3, *view.size[::-1]
 
 
+def _with_controls(family: TextToImage, view: View, shapes: Shapes) -> Shapes:
+    """Returns the shapes that an example's controls add to these, or make longer."""
+    found: dict[str, tuple[int, ...]] = {}
+    for slot, size in enumerate((view.size, *view.references)):
+        encoded = family.control_encoder.shapes(family.latents.shape(size, view.window))
+        found |= {control_key(name, slot): shape for name, shape in encoded.items()}
+    more = len(view.references) * family.text_encoder.reference_tokens
+    for name in shapes.keys() & {"text", "text_mask"}:
+        found[name] = (shapes[name][0] + more, *shapes[name][1:])
+    return found
+
+
+def _input_size(family: Family, view: View) -> int:
+    """Returns the number of values in an example's input, with its references."""
+    sizes = (view.size, *view.references)
+    return sum(math.prod(input_shape(family, View(size, window=view.window))) for size in sizes)
+
+
 def working_bytes(
     family: Family, model: Any, view: View, matrix: torch.dtype | None, has_control: bool
 ) -> list[int]:
@@ -69,7 +87,7 @@ def working_bytes(
     if isinstance(family, TextToImage):
         shapes |= family.text_encoder.shapes
         shapes |= {name: ids.shape for name, ids in family.text_encoder.tokenize("").items()}
-        shapes |= family.control_encoder.shapes(shapes["noised"]) if has_control else {}
+        shapes |= _with_controls(family, view, shapes) if has_control else {}
     batch: dict[str, Any] = {
         k: torch.empty(1, *s, dtype=model.dtype, device="meta") for k, s in shapes.items()
     }
@@ -165,7 +183,7 @@ class Footprint:
     ) -> Self:
         """Estimates a run's footprint. `views` holds one input of each bucket."""
         latent = family if isinstance(family, TextToImage) else None
-        view = max(views, key=lambda view: math.prod(input_shape(family, view)))
+        view = max(views, key=partial(_input_size, family))
         dtype = getattr(torch, precision(config)) if latent else torch.float32
         with undisturbed():
             model = _cast(family.skeleton(), dtype)

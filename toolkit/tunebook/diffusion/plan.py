@@ -13,7 +13,7 @@ from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.entries import Entry, known_entry
 from tunebook.diffusion.record import DiffusionRecord
 from tunebook.diffusion.training import DiffusionSetup, assemble
-from tunebook.errors import amount, printable
+from tunebook.errors import amount, counted, printable
 
 if TYPE_CHECKING:
     from tunebook.diffusion.memory import Need
@@ -68,6 +68,7 @@ def make_plan(record: DiffusionRecord, to_html: Callable[[Plan], str]) -> Plan:
     remarks = [
         *pretrained.remarks,
         *_resolution_remarks(user_config),
+        *_batch_remarks(setup),
         *_fit_remarks(setup),
         *record.notes,
         *untrained_prompt(setup.record),
@@ -102,9 +103,23 @@ def _planned_entries(setup: DiffusionSetup) -> dict[str, Entry]:
         entries[example.path] = replace(
             entry,
             trained_with="\n".join(entry.captions(setup.config)),
-            control_files=(data.originals.partner(entry, "controls"),) if entry.control else (),
+            control_files=tuple(
+                (data.originals.partner(entry, "controls", slot),)
+                for slot in range(len(entry.control_digests))
+            ),
         )
     return entries
+
+
+def _batch_remarks(setup: DiffusionSetup) -> list[str]:
+    """Returns a remark if the shapes of references split the buckets that batches come from."""
+    groups, buckets = len(setup.data.batch_views), len(setup.data.buckets)
+    if groups == buckets or setup.config.batch_size == 1:
+        return []
+    return [
+        f"The shapes of the controls split {counted(buckets, 'bucket')} into {groups} groups. A "
+        "batch comes from one group, so a lone file fills its batch"
+    ]
 
 
 def _fit_remarks(setup: DiffusionSetup) -> list[str]:

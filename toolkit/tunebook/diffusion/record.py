@@ -10,6 +10,7 @@ from typing import Any, Self
 from tunebook.data.record import FolderRecord
 from tunebook.diffusion.config import DiffusionConfig
 from tunebook.runs.identity import Difference, Part
+from tunebook.runs.paths import as_tuple, paths_in_words
 from tunebook.runs.reader import RunReader
 from tunebook.training.config import with_defaults
 
@@ -21,7 +22,7 @@ class DiffusionRecord(FolderRecord[DiffusionConfig]):
     model_variants: dict[str, str] = field(default_factory=dict)
     family_code: str | None = None  # see `Registration.code`
     epoch_size: int | None = None  # the number of examples in one, as it was at first
-    preview_control: str | None = None  # the name of the run's copy of that picture
+    preview_control: str | tuple[str, ...] | None = None  # the name of the run's copy of each
     # What `memory_budget` has `chosen`, and the settings that it was chosen `for`.
     memory_fit: dict[str, Any] = field(default_factory=dict)
 
@@ -56,8 +57,9 @@ class DiffusionRecord(FolderRecord[DiffusionConfig]):
             text = f"optimizer was {was!r} and is now {is_now!r}, since a rate alone means AdamW's"
             yield Difference(Part.SETTING, "optimizer", text)
         old, new = self.user_config.preview_control, now.user_config.preview_control
-        if (old and old.name) != (new and new.name):
-            yield Difference(Part.OPTION, "preview_control", f"preview_control = {new}")
+        if [file.name for file in as_tuple(old)] != [file.name for file in as_tuple(new)]:
+            text = f"preview_control = {paths_in_words(new)}"
+            yield Difference(Part.OPTION, "preview_control", text)
 
     def steps_for(self, config: DiffusionConfig) -> int | None:
         """Returns the steps of a config's `epochs`."""

@@ -19,9 +19,14 @@ from tunebook.data.buckets import base_size, sample_view
 from tunebook.data.samples import Labels, Samples, read_mp4_bytes, read_strip
 from tunebook.diffusion import models
 from tunebook.diffusion.adapter_layers import divided, state_of, within
-from tunebook.diffusion.checks import idle_settings, negative_prompt, preview_prompts
+from tunebook.diffusion.checks import (
+    idle_settings,
+    negative_prompt,
+    preview_prompts,
+    refuse_miscounted_preview_controls,
+)
 from tunebook.diffusion.config import DiffusionConfig
-from tunebook.diffusion.dataset import digest_of
+from tunebook.diffusion.preview_controls import digest_of
 from tunebook.diffusion.record import DiffusionRecord, record_of
 from tunebook.diffusion.training import DiffusionSetup, make_setup
 from tunebook.errors import DamagedError, TunebookError, listed, require, suggest, warn
@@ -30,6 +35,7 @@ from tunebook.launch.progress import progress_bar
 from tunebook.launch.sampling_process import ask
 from tunebook.runs import atomic, cache, checkpoints, scores
 from tunebook.runs.migrate import is_failed_sample
+from tunebook.runs.paths import as_tuple
 from tunebook.runs.reader import RunReader
 from tunebook.text import read_file
 from tunebook.training import kinds
@@ -236,10 +242,13 @@ def _look(config: DiffusionConfig, settings: Mapping[str, Any]) -> dict[str, Any
 
 
 def _control(record: DiffusionRecord, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the part of a look that says which picture the samples start from, by its content."""
-    if file := revise(record.user_config, {CONTROL: settings.get(CONTROL)}).preview_control:
-        return {CONTROL: str(file), _CONTENT: digest_of(file)}
-    return {_CONTENT: record.preview_control} if record.preview_control else {}
+    """Returns the part of a look that says which pictures the samples start from, by content."""
+    config = revise(record.user_config, {CONTROL: settings.get(CONTROL)})
+    refuse_miscounted_preview_controls(config)
+    if files := as_tuple(config.preview_control):
+        paths = config.model_dump(mode="json", include={CONTROL})
+        return paths | {_CONTENT: " ".join(map(digest_of, files))}
+    return {_CONTENT: " ".join(as_tuple(record.preview_control))} if record.preview_control else {}
 
 
 def _family_code(record: DiffusionRecord) -> dict[str, str]:

@@ -20,7 +20,7 @@ from tunebook.backends.memory import release
 from tunebook.data.buckets import sample_view
 from tunebook.data.job import adapter_fingerprint, rate_warnings, read_start
 from tunebook.data.samples import Labels, Samples
-from tunebook.diffusion import dataset, models
+from tunebook.diffusion import models, preview_controls
 from tunebook.diffusion.adapter_layers import (
     defaults_from,
     divided,
@@ -55,6 +55,7 @@ from tunebook.diffusion.record import DiffusionRecord
 from tunebook.errors import TunebookError
 from tunebook.runs.checkpoints import Checkpoint
 from tunebook.runs.migrate import is_failed_sample
+from tunebook.runs.paths import one_or_tuple
 from tunebook.training.config import revise
 from tunebook.training.kinds import MAGNITUDE
 from tunebook.training.lora import fitted, initial_state
@@ -149,8 +150,7 @@ class DiffusionSetup:
     def adviser(self, adapter: State) -> "Adviser":
         from tunebook.diffusion.budget import Adviser  # which most runs never need
 
-        views = [self.data.centre(bucket) for bucket in self.data.buckets]
-        return Adviser(self.record, self.family, views, adapter)
+        return Adviser(self.record, self.family, self.data.batch_views, adapter)
 
     def what_would_fit(self, adviser: "Adviser") -> str:
         """Returns a sentence with settings under which this run would fit its device."""
@@ -171,8 +171,8 @@ class DiffusionSetup:
     def prepare(self, state: State, workers: Workers, track: Track) -> list[str]:
         """Fills the cache and the run's inputs, and returns any warnings. No encoder is in memory
         beside the denoiser."""
-        if self.sample_control:
-            self.sample_control.pixels()  # which leaves a copy in the run
+        for control in self.sample_control.in_order if self.sample_control else ():
+            control.pixels()  # which leaves a copy in the run
         if self.data.conditioning:
             self.data.conditioning.prepare(track, workers)
         pictures = self.data.class_pictures
@@ -398,8 +398,9 @@ def _with_data(
     control, control_name = None, record.preview_control
     if data.has_controls and data.conditioning:
         view = sample_view(config)
-        picture = dataset.preview_control_picture(record, data, view.size)
-        control, control_name = dataset.as_control(record, picture, data, view), picture.name
+        pictures = preview_controls.pictures(record, data, view.size, family.multiple)
+        control = preview_controls.as_control(record, pictures, data, view, family.multiple)
+        control_name = one_or_tuple([picture.name for picture in pictures])
     record = replace(record, defaults=defaults, epoch_size=epoch_size, preview_control=control_name)
     return record, control
 

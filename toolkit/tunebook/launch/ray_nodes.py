@@ -11,7 +11,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tunebook.errors import TunebookError
 from tunebook.runs import atomic, cache
-from tunebook.training.config import Role, TrainingConfig
+from tunebook.runs.paths import config_paths
+from tunebook.training.config import TrainingConfig
 
 _PATIENCE_SECONDS = 300
 
@@ -44,12 +45,12 @@ def places(config: TrainingConfig) -> Places:
 def shared_cache(config: TrainingConfig, nodes: list[dict[str, Any]], marker: Path) -> Path | None:
     """Returns this machine's cache, if the nodes all see it. Raises if one cannot see the files
     that the run trains on, or `marker`, which is in the run's folder."""
-    paths = {key: str(getattr(config, key) or "") for key in config.keys_with(Role.PATH)}
-    paths = {key: path for key, path in paths.items() if path[:1] == "/" and os.path.exists(path)}
+    keys = {str(path): key for key, path in config_paths(config)}  # by path
+    keys = {path: key for path, key in keys.items() if path[:1] == "/" and os.path.exists(path)}
     witness = cache.folder().absolute() / f".{marker.name}"
     atomic.write(witness, b"")
     try:
-        answers = _look(nodes, {"out": str(marker), **paths, "cache": str(witness)})
+        answers = _look(nodes, [str(marker), *keys, str(witness)])
     finally:
         witness.unlink(missing_ok=True)
     ours = sys.modules["tunebook"].__version__
@@ -58,15 +59,16 @@ def shared_cache(config: TrainingConfig, nodes: list[dict[str, Any]], marker: Pa
         if version != ours:
             has = f"Tunebook {version}" if version else "no Tunebook"
             raise TunebookError(f"{name} has {has}; install {ours} on every node")
-        for key in (key for key in unseen if key != "cache"):
+        for path in (path for path in unseen if path != str(witness)):
+            key, place = (keys[path], path) if path in keys else ("out", config.out)
             raise TunebookError(
-                f"{getattr(config, key)}: {name} cannot see it. `{key}` must be on a filesystem "
+                f"{place}: {name} cannot see it. `{key}` must be on a filesystem "
                 "that all nodes share, such as NFS, at the same path on each"
             )
     return None if any(unseen for _, unseen in answers) else witness.parent
 
 
-def _look(nodes: list[dict[str, Any]], paths: dict[str, str]) -> list[tuple[str, list[str]]]:
+def _look(nodes: list[dict[str, Any]], paths: list[str]) -> list[tuple[str, list[str]]]:
     # Defined here, so that it travels whole to a node that has no Tunebook.
     def look() -> tuple[str, list[str]]:
         import importlib
@@ -77,7 +79,7 @@ def _look(nodes: list[dict[str, Any]], paths: dict[str, str]) -> list[tuple[str,
         except ImportError:
             version = ""
         for _ in range(10):  # a network filesystem takes a moment to show a new file
-            if not (unseen := [key for key, path in paths.items() if not os.path.exists(path)]):
+            if not (unseen := [path for path in paths if not os.path.exists(path)]):
                 break
             time.sleep(0.3)
         return version, unseen

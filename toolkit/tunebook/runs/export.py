@@ -20,6 +20,7 @@ from tunebook.adapters.tensors import open_tensors
 from tunebook.errors import TunebookError, printable, tell, warn
 from tunebook.runs import atomic, checkpoints
 from tunebook.runs import record as records
+from tunebook.runs.paths import as_tuple, config_paths
 from tunebook.runs.reader import RunReader
 from tunebook.runs.record import Record
 from tunebook.runs.samples import Still
@@ -35,12 +36,8 @@ def refuse_among_data(out: Path, record: Record) -> None:
     samples."""
     # A link within the data is followed by training, as is one that leads into it.
     places = {Path(os.path.realpath(path)) for path in (out, *Path(os.path.abspath(out)).parents)}
-    recorded = [
-        folder
-        for key in set(_DATA) & set(record.config.keys_with(Role.PATH))
-        for folder in (getattr(record.config, key), record.former_paths.get(key))
-        if folder
-    ]
+    recorded = [folder for _, folder in config_paths(record.config, _DATA)]
+    recorded += [folder for key in _DATA for folder in as_tuple(record.former_paths.get(key))]
     around = (
         folder
         for folder in recorded

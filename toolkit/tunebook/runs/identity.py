@@ -9,6 +9,7 @@ from pydantic_core import to_jsonable_python
 
 from tunebook.errors import counted
 from tunebook.runs.job import job_named
+from tunebook.runs.paths import paths_in_words
 from tunebook.training.config import Role, TrainingConfig
 
 if TYPE_CHECKING:
@@ -80,7 +81,8 @@ def _setting_differences(then: "Record", now: "Record") -> Iterator[Difference]:
         elif key in new.keys_with(Role.SPEED):
             yield Difference(Part.SPEED, key, change)
         elif key in paths or key == "model":  # the job compares what is there
-            yield Difference(Part.PATH, key, f"{key} was {getattr(old, key)} and is now {value}")
+            was, is_now = paths_in_words(getattr(old, key)), paths_in_words(value)
+            yield Difference(Part.PATH, key, f"{key} was {was} and is now {is_now}")
         elif getattr(then.user_config, key) == getattr(now.user_config, key):
             # Without a default, it only follows from other settings, as alpha does from the rank.
             if key in then.defaults or key in now.defaults:

@@ -17,9 +17,10 @@ from tunebook.errors import DamagedError, TunebookError
 from tunebook.runs import atomic, migrate
 from tunebook.runs.identity import Difference, Part
 from tunebook.runs.job import job_named
+from tunebook.runs.paths import as_tuple, config_paths, one_or_tuple
 from tunebook.runs.provenance import Provenance
 from tunebook.text import ordinary
-from tunebook.training.config import OPTIMIZER_DEFAULTS, Role, TrainingConfig, revise, with_defaults
+from tunebook.training.config import OPTIMIZER_DEFAULTS, TrainingConfig, revise, with_defaults
 from tunebook.training.schedule import Segment, learning_rate
 from tunebook.training.task import State
 
@@ -94,7 +95,7 @@ class Record(Generic[ConfigT]):
 
     # The remaining fields are not stored.
     # Where its files were before the run moved, if their relative place exists too.
-    former_paths: dict[str, str] = field(default_factory=dict)
+    former_paths: dict[str, str | list[str]] = field(default_factory=dict)
     # From `describe`: how the call differs from the run in ways that no stored field shows.
     findings: tuple[Difference, ...] = ()
     notes: tuple[str, ...] = ()  # from `describe`: what to tell the user if the run begins
@@ -211,12 +212,17 @@ def dump(record: Record, folder: Path) -> bytes:
     """Returns the JSON of a run in `folder`. Paths are kept relative too, for the day when both
     move."""
     config = record.user_config.model_dump(exclude={"out"})
-    keys = record.user_config.keys_with(Role.PATH)
-    paths = {key: str(config[key]) for key in keys if os.path.isabs(config[key] or "")}
+    paths: dict[str, list[str]] = {}
+    for key, path in config_paths(record.user_config):
+        if os.path.isabs(path):
+            paths.setdefault(key, []).append(str(path))
     content = {
         _MARK: FORMAT,
-        "config": config | paths,
-        "relative_paths": {key: os.path.relpath(path, folder) for key, path in paths.items()},
+        "config": config | {key: one_or_tuple(absolute) for key, absolute in paths.items()},
+        "relative_paths": {
+            key: one_or_tuple([os.path.relpath(path, folder) for path in absolute])
+            for key, absolute in paths.items()
+        },
         **_schema(type(record)).dump_python(record, exclude=_UNSTORED),
     }
     return json.dumps(content, indent=1).encode() + b"\n"
@@ -231,20 +237,30 @@ def parse(raw: bytes, folder: Path, name: Path) -> Record:
         content = migrate.upgrade_record(content) if content[_MARK] < FORMAT else content
         job, stored = job_named(content["job"]), content["config"]
         moved = {
-            key: os.path.realpath(folder / relative)
+            key: _places_now(folder, stored[key], relative)
             for key, relative in content["relative_paths"].items()
-            if (folder / relative).exists()
         }
         config = stored | moved | {"out": folder}
         # A hub name stays one, even if the working folder has a folder of that name.
         user_config = job.config(**config).model_copy(update={"model": config["model"]})
         record: Record = _schema(job.record).validate_python(content | {"user_config": user_config})
-        former = {key: stored[key] for key in moved if stored[key] != moved[key]}
+        former = {
+            key: stored[key] for key in moved if as_tuple(stored[key]) != as_tuple(moved[key])
+        }
         return replace(record, former_paths=former)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise DamagedError(
             f"{name}: damaged, or not a Tunebook run ({type(error).__name__}: {error})"
         ) from error
+
+
+def _places_now(folder: Path, absolute: Any, relative: Any) -> Any:
+    """Returns a setting's paths, each at its place relative to the run if anything is there."""
+    places = [
+        os.path.realpath(folder / near) if (folder / near).exists() else far
+        for far, near in zip(as_tuple(absolute), as_tuple(relative), strict=True)
+    ]
+    return one_or_tuple(places)
 
 
 _schema: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from tunebook.errors import TunebookError
 from tunebook.runs import metrics
+from tunebook.runs.paths import config_paths
 from tunebook.runs.reader import RunReader
 from tunebook.runs.record import Record, is_run
 from tunebook.runs.remote.replica import is_training
-from tunebook.training.config import Role
 
 _NAME = "tunebook-feed"
 _POLL_SECONDS = 0.5
@@ -148,8 +148,8 @@ class RunWatch:
     def inputs(self, folders: Sequence[Path]) -> list[Path]:
         """Returns the data, models and other files that the runs in these folders read."""
         configs = [record.user_config for folder in folders if (record := self._record(folder))]
-        named = (getattr(config, key) for config in configs for key in config.keys_with(Role.PATH))
-        return [Path(path) for path in named if path and os.path.isabs(path)]
+        named = (path for config in configs for _, path in config_paths(config))
+        return [Path(path) for path in named if os.path.isabs(path)]
 
     def _record(self, folder: Path) -> Record | None:
         if not is_run(folder):

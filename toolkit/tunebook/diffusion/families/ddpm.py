@@ -31,6 +31,7 @@ class Ddpm:
     name: ClassVar[str] = "ddpm"
     frame_step: ClassVar[int] = 0
     control: ClassVar[ControlUse] = "never"
+    takes_several_controls: ClassVar[bool] = False
     is_guided: ClassVar[bool] = False
     takes_negative: ClassVar[bool] = False
     trims_text: ClassVar[bool] = False

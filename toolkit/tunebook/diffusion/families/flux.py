@@ -10,7 +10,7 @@ import torch
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from tunebook.diffusion import parts
-from tunebook.diffusion.family import Denoiser, Pretrained
+from tunebook.diffusion.family import Denoiser, Pretrained, latents_in
 from tunebook.diffusion.latent import (
     Clip,
     ControlEncoder,
@@ -93,7 +93,7 @@ def on_patches(
 ) -> torch.Tensor:
     """Calls the model on 2×2 patches as tokens, those of any control last. Returns its output for
     the noised ones, unpatched."""
-    patches = [pixel_unshuffle(batch[name], 2) for name in ("noised", "control") if name in batch]
+    patches = [pixel_unshuffle(latent, 2) for latent in latents_in(batch)]
     tokens = [grid.flatten(2).transpose(1, 2) for grid in patches]
     answer = model(torch.cat(tokens, 1) if tokens[1:] else tokens[0]).sample[
         :, : tokens[0].shape[1]
@@ -102,14 +102,17 @@ def on_patches(
 
 
 def places(batch: Mapping[str, torch.Tensor], axes: int, control_time: int) -> torch.Tensor:
-    """Returns each token's position: its time, its row, its column, and 0 on any further axis."""
-    noised = batch["noised"]
-    shape = 1 + ("control" in batch), noised.shape[2] // 2, noised.shape[3] // 2
-    found = noised.new_zeros((*shape, axes), dtype=torch.float32)
-    found[1:, ..., 0] = control_time
-    found[..., 1] = torch.arange(shape[1], device=noised.device)[:, None]
-    found[..., 2] = torch.arange(shape[2], device=noised.device)
-    return found.flatten(0, 2)
+    """Returns each token's position: its time, its row, its column, and 0 on any further axis.
+    Each control is `control_time` later than the picture before it."""
+    grids = []
+    for index, latent in enumerate(latents_in(batch)):
+        rows, columns = latent.shape[2] // 2, latent.shape[3] // 2
+        grid = latent.new_zeros((rows, columns, axes), dtype=torch.float32)
+        grid[..., 0] = index * control_time
+        grid[..., 1] = torch.arange(rows, device=latent.device)[:, None]
+        grid[..., 2] = torch.arange(columns, device=latent.device)
+        grids.append(grid.flatten(0, 1))
+    return torch.cat(grids)
 
 
 def _encode(pipeline: Any, text: str, tokens: int) -> dict[str, torch.Tensor]:

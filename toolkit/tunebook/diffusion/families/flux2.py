@@ -64,7 +64,7 @@ def load(source: Pretrained) -> TextToImage:
         predict=_predict,
         init_sampler=init_sampler,
         guide=None if is_distilled else classifier_free,
-        control_encoder=ControlEncoder("optional"),
+        control_encoder=ControlEncoder("optional", takes_several=True),
         mlx=on_mlx,
     )
 

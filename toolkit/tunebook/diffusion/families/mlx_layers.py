@@ -14,7 +14,7 @@ from tunebook.backends.mlx.layers import (
     load_frozen,  # before MLX itself, so that it finds OpenBLAS
 )
 from tunebook.diffusion.config import DiffusionConfig
-from tunebook.diffusion.family import Denoiser, checkpointed
+from tunebook.diffusion.family import Denoiser, checkpointed, latents_in
 from tunebook.training.task import Shapes, State
 
 # isort: split
@@ -51,10 +51,12 @@ def blocks(sizes: Sizes, prefix: str = "") -> list[str]:
 
 def tokens(batch: Tensors) -> mx.array:
     """Returns 2×2 patches as (n, tokens, 4 × channels), those of any control last."""
-    count, channels, height, width = batch["noised"].shape
-    pictures = mx.stack([batch[name] for name in ("noised", "control") if name in batch], axis=1)
-    patches = pictures.reshape(count, -1, channels, height // 2, 2, width // 2, 2)
-    return patches.transpose(0, 1, 3, 5, 2, 4, 6).reshape(count, -1, 4 * channels)
+    per_picture = []
+    for latent in latents_in(batch):
+        count, channels, height, width = latent.shape
+        patches = latent.reshape(count, channels, height // 2, 2, width // 2, 2)
+        per_picture.append(patches.transpose(0, 2, 4, 1, 3, 5).reshape(count, -1, 4 * channels))
+    return mx.concatenate(per_picture, axis=1)
 
 
 def velocity(model: Model, both: mx.array, condition: mx.array, batch: Tensors) -> mx.array:
@@ -70,10 +72,13 @@ def velocity(model: Model, both: mx.array, condition: mx.array, batch: Tensors) 
 def rotations(batch: Tensors, axes: Sequence[int], theta: float, control_time: int) -> Tensors:
     """Returns each token's rotation, (tokens, head width / 2, 1). A picture's axes are its time,
     row and column. Text stays at the origin, unless there is a fourth axis for it."""
-    words, (height, width) = batch["text"].shape[1], batch["noised"].shape[2:]
-    grid = np.indices((1 + ("control" in batch), height // 2, width // 2)).reshape(3, -1)
-    places = np.zeros((len(axes), words + grid.shape[1]))
-    places[:3, words:] = grid * [[control_time], [1], [1]]
+    words, grids = batch["text"].shape[1], []
+    for index, latent in enumerate(latents_in(batch)):
+        grid = np.indices((1, latent.shape[2] // 2, latent.shape[3] // 2)).reshape(3, -1)
+        grid[0] = index * control_time
+        grids.append(grid)
+    places = np.zeros((len(axes), words + sum(grid.shape[1] for grid in grids)))
+    places[:3, words:] = np.hstack(grids)
     places[3:, :words] = np.arange(words)
     rates = [theta ** (-np.arange(0, size, 2) / size) for size in axes]
     angles = np.hstack([np.outer(*pair) for pair in zip(places, rates, strict=True)])[..., None]

@@ -1,6 +1,7 @@
 """Qwen-Image, and Qwen-Image-Edit in its first and its later forms."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 from tunebook import hub
 from tunebook.diffusion import parts
 from tunebook.diffusion.families import flux
-from tunebook.diffusion.family import Pretrained
+from tunebook.diffusion.family import Pretrained, latents_in
 from tunebook.diffusion.latent import (
     ControlEncoder,
     Latents,
@@ -29,6 +30,8 @@ _TOKENS = 512
 _PIXELS_A_TOKEN = 28 * 28  # as the text encoder sees a picture
 # By pipeline: the area to which a control is scaled for the text encoder.
 _SEEN_AREA = {"QwenImageEditPipeline": 1024**2, "QwenImageEditPlusPipeline": 384**2}
+_LABEL_TOKENS = 6  # around each control in the text: "Picture 2: ", and its start and end
+_TextAndControls = tuple[str, *tuple[Pixels, ...]]
 
 
 def load(source: Pretrained) -> TextToImage:
@@ -52,6 +55,8 @@ def load(source: Pretrained) -> TextToImage:
         with_control = TextEncoderSpec(
             partial(_encode_on_a_grid, area), shapes, processor=processor, version=2
         )
+    with_control = replace(with_control, reference_tokens=area // _PIXELS_A_TOKEN + _LABEL_TOKENS)
+    takes_several = source.index["_class_name"] == "QwenImageEditPlusPipeline"
     return TextToImage(
         name="qwen-image",
         source=source,
@@ -69,7 +74,7 @@ def load(source: Pretrained) -> TextToImage:
         init_sampler=partial(flux.init_sampler, folder, flow),
         guide=_guide,
         trims_text=True,
-        control_encoder=ControlEncoder("always" if area else "never"),
+        control_encoder=ControlEncoder("always" if area else "never", takes_several=takes_several),
     )
 
 
@@ -91,17 +96,17 @@ def _encode(pipeline: Any, text: str, **options: Any) -> dict[str, torch.Tensor]
 
 
 def _encode_with_control(
-    area: int, pipeline: Any, given: tuple[str, Pixels]
+    area: int, pipeline: Any, given: _TextAndControls
 ) -> dict[str, torch.Tensor]:
-    text, picture = given[0], Image.fromarray(given[1])
-    scale = (area / (picture.width * picture.height)) ** 0.5
-    width, height = (round(side * scale / 32) * 32 for side in picture.size)
-    return _encode(pipeline, text, image=pipeline.image_processor.resize(picture, height, width))
+    pictures = []
+    for picture in map(Image.fromarray, given[1:]):
+        scale = (area / (picture.width * picture.height)) ** 0.5
+        width, height = (round(side * scale / 32) * 32 for side in picture.size)
+        pictures.append(pipeline.image_processor.resize(picture, height, width))
+    return _encode(pipeline, given[0], image=pictures)
 
 
-def _encode_on_a_grid(
-    area: int, pipeline: Any, given: tuple[str, Pixels]
-) -> dict[str, torch.Tensor]:
+def _encode_on_a_grid(area: int, pipeline: Any, given: _TextAndControls) -> dict[str, torch.Tensor]:
     """Encodes a text with its control, whose tokens get positions in rows and columns.
 
     transformers does that only for tokens that `mm_token_type_ids` marks. diffusers' pipelines do
@@ -117,8 +122,8 @@ def _encode_on_a_grid(
 
 
 def _predict(transformer: Any, batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
-    count, _, height, width = batch["noised"].shape
-    grids = [(1, height // 2, width // 2)] * (2 if "control" in batch else 1)
+    count = len(batch["noised"])
+    grids = [(1, latent.shape[2] // 2, latent.shape[3] // 2) for latent in latents_in(batch)]
     lengths = batch["text_length"]
     longest = max(lengths)
 

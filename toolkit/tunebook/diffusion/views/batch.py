@@ -9,6 +9,7 @@ from tunebook.diffusion import inputs
 from tunebook.diffusion.inputs import Batch
 from tunebook.diffusion.noise import to_pixels
 from tunebook.runs.metrics import Curve
+from tunebook.runs.paths import as_tuple
 from tunebook.runs.reader import RunReader
 from tunebook.training.task import Arrays, Pixels
 from tunebook.views import style
@@ -20,7 +21,7 @@ _FRAMES = 6
 
 
 def batch_gallery(run: RunReader, batch: Batch, shown: Sequence[int]) -> Gallery:
-    """Returns each example beside its noised input, after any control picture."""
+    """Returns each example beside its noised input, after any controls."""
     usual = usual_losses(run.log.table(), batch.step, run.config.batch_size)
     is_video, cards = batch.pixels.ndim == 5, []
     for at in shown:
@@ -35,8 +36,8 @@ def batch_gallery(run: RunReader, batch: Batch, shown: Sequence[int]) -> Gallery
             numbers = ", ".join(str(frame + 1) for frame in frames)
             facts += f"; frames {numbers} of {count}, then the latent midway"
         else:
-            control = [] if batch.controls is None else [batch.controls[at]]
-            pictures = [*control, _masked(batch, at, batch.pixels[at]), noised]
+            controls = [control[at] for control in as_tuple(batch.controls)]
+            pictures = [*controls, _masked(batch, at, batch.pixels[at]), noised]
         window = inputs.window_of(batch.inputs[at])
         name = batch.paths[at] + (f", {window}" if window else "")
         media = [Media(picture, 256 if is_video else 512) for picture in pictures]
@@ -49,6 +50,8 @@ def _title(batch: Batch, shown: Sequence[int]) -> str:
     is_video, has_controls = batch.pixels.ndim == 5, batch.controls is not None
     if is_video:
         subject = "frames of each clip, given the first" if has_controls else "frames of each clip"
+    elif isinstance(batch.controls, tuple):
+        subject = f"{len(batch.controls)} controls in order, their picture"
     else:
         subject = "each control, its picture" if has_controls else "each picture"
     if batch.masks is not None:

@@ -80,8 +80,9 @@ def dataset_gallery(
     outline = "box" if any(tile.entry.is_clip for tile in tiles) else "frame"
     hint = f"{where}. A {outline} is a crop; what is faded never reaches the model."
     width = 190 if any(card.controls for card in cards) else 160
-    if any(tile.control for tile in tiles):
-        hint, width = f"{hint} The control is on the left.", 290
+    if most := max((len(tile.controls) for tile in tiles), default=0):
+        place = "The control is on the left" if most == 1 else "The controls come first, in order"
+        hint, width = f"{hint} {place}.", 145 * (most + 1)
     title = f"{index.folder.name}: {summary(index)}"
     return Gallery(
         title, [Row(cards)], hint if tiles else "Nothing matches", width, can_enlarge=False
@@ -108,8 +109,10 @@ def _card(tile: Tile, views: Sequence[View]) -> Card:
         problems = "; ".join(["Excluded", *entry.problems])
     elif entry.is_dropped and not entry.blocks_training:
         problems = f"Dropped: {problems}"
+    # Only the first control is cropped with its picture.
+    controls = [_cropped(each, () if slot else views) for slot, each in enumerate(tile.controls)]
     return Card(
-        [_cropped(side, views) for side in (tile.control, tile) if side],
+        [*controls, _cropped(tile, views)],
         entry.path,
         _facts(tile, views),
         text=f"“{caption}”" if caption else "",

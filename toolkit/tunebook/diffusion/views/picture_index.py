@@ -17,6 +17,7 @@ from tunebook.data import buckets, clips, images, looks, samples, similarity
 from tunebook.data.buckets import View
 from tunebook.data.clips import Clip
 from tunebook.data.data_file import Size
+from tunebook.data.examples import partner_digest
 from tunebook.data.folders import EXCLUDED
 from tunebook.data.scan import VIDEO, Dataset, scan
 from tunebook.diffusion.entries import Entry, of_folder, of_run
@@ -45,7 +46,7 @@ class Tile:
     entry: Entry  # with all that reading it has told
     picture: Pixels | None
     is_original: bool  # or else a run's crop of it
-    control: "Tile | None" = None
+    controls: tuple["Tile", ...] = ()
 
 
 class PictureIndex:
@@ -182,13 +183,12 @@ def _is_out(entry: Entry) -> bool:
 
 
 def read_tile(entry: Entry, side: int = 256) -> Tile:
-    control = None
-    if files := entry.control_files:
-        control_entry = Entry(
-            entry.path, digest=entry.control or "", file=files[0], inputs=files[-1:]
-        )
-        control = Tile(*_open(control_entry, side, _read_thumbnail))
-    return Tile(*_open(entry, side, _read_thumbnail), control)
+    controls = []
+    for slot, files in enumerate(entry.control_files):
+        digest, original = partner_digest(entry, "controls", slot), files[0] if files else None
+        control = Entry(entry.path, digest=digest or "", file=original, inputs=files[-1:])
+        controls.append(Tile(*_open(control, side, _read_thumbnail)))
+    return Tile(*_open(entry, side, _read_thumbnail), tuple(controls))
 
 
 def open_clip(entry: Entry) -> tuple[Entry, Clip]:

@@ -109,10 +109,9 @@ def report_section(run: RunReader) -> Iterator[str]:
     outlines = [similarity.outline(Image.fromarray(crop)) for crop in crops]
     twins, made = similarity.twins(np.array(outlines)), inputs.crop_views(run.folder)
     for at, (example, _) in enumerate(shown):
-        pictures = [crops[at]]
-        if example.control:
-            name = inputs.input_name(example.control, *made[example.digest[:32]][0])
-            pictures.insert(0, samples.read_strip(inputs.input_path(run.folder, name))[0])
+        names = filter(None, inputs.stored_controls(example, made))
+        pictures = [samples.read_strip(inputs.input_path(run.folder, name))[0] for name in names]
+        pictures.append(crops[at])
         height, width = crops[at].shape[:2]
         facts = [f"{width} × {height}"]
         if example.size:
@@ -127,6 +126,7 @@ def report_section(run: RunReader) -> Iterator[str]:
         media = [Media(picture, 256) for picture in pictures]
         cards.append(Card(media, example.path, ", ".join(facts), "\n".join(captions)))
     title = f"{counted(len(cropped), 'file')}, as the model got them"
-    yield Gallery(title, [Row(cards)], card_width=160, can_enlarge=False).html()
+    card_width = 160 + 80 * max((len(example.references) for example, _ in shown), default=0)
+    yield Gallery(title, [Row(cards)], card_width=card_width, can_enlarge=False).html()
     if len(cropped) > len(shown):
         yield text(f"These are the first {len(shown)}.")
