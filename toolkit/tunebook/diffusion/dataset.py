@@ -32,7 +32,6 @@ from tunebook.diffusion.record import DiffusionRecord
 from tunebook.errors import TunebookError, listed
 from tunebook.runs import cache
 from tunebook.runs.cache import Encoder
-from tunebook.runs.paths import one_or_tuple
 from tunebook.training.streams import Draw, Purpose, fixed_draws, seed_of, stream, training_draws
 from tunebook.training.task import Arrays, Pixels, Track, untracked
 from tunebook.training.workers import ALONE, Workers
@@ -396,8 +395,8 @@ class PictureDataset:
             whole = np.ones((1, *clean.shape[1:]), np.float32)
             row["mask"] = loss_weights(self.inputs.pixels(mask), clean.shape[1:]) if mask else whole
             row["mask_input"] = np.array(mask.name if mask else "")
-        if control:
-            row["control_input"] = np.array(one_or_tuple([each.name for each in control.in_order]))
+        for slot, each in enumerate(control.in_order if control else ()):
+            row[control_key("control_input", slot)] = np.array(each.name)
         if self.conditioning:
             row |= self.conditioning.read(text, control)
             row |= conditions(config.guidance, size, original, corner, window)

@@ -1,6 +1,6 @@
 """The interface of a family of diffusion models: it takes a `Pretrained`, and gives a `Family`."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count, takewhile
 from pathlib import Path
@@ -193,15 +193,19 @@ def has_controls(family: Family, config: DiffusionConfig) -> bool:
 
 
 def control_key(name: str, slot: int) -> str:
-    """Returns a batch's key for a control's encoding: `control`, `control_2`, and so on."""
+    """Returns the key of a control in a batch or a log: `control`, `control_2`, and so on."""
     return f"{name}_{slot + 1}" if slot else name
+
+
+def control_keys(name: str, among: Container[str]) -> list[str]:
+    """Returns the key of each control that a batch or a log's line has, in order."""
+    return list(takewhile(among.__contains__, (control_key(name, slot) for slot in count())))
 
 
 def latents_in(batch: Mapping[str, _Result]) -> list[_Result]:
     """Returns a batch's noised latents and then each control's, all (n, channels, height, width).
     A control after the first has a height and a width of its own."""
-    keys = (control_key("control", slot) for slot in count())
-    return [batch["noised"], *(batch[key] for key in takewhile(batch.__contains__, keys))]
+    return [batch[key] for key in ("noised", *control_keys("control", batch))]
 
 
 def checkpointed(config: DiffusionConfig, blocks: int) -> int:

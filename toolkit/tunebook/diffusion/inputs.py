@@ -22,6 +22,7 @@ from tunebook.data.data_file import DataFile, Size, Window
 from tunebook.data.examples import PARTNERS, find_partners, partner_digest, repeated, source
 from tunebook.data.folders import finder
 from tunebook.diffusion.config import DiffusionConfig
+from tunebook.diffusion.family import control_keys
 from tunebook.diffusion.noise import clean_and_noise, from_pixels, mix
 from tunebook.diffusion.record import DiffusionRecord, record_of
 from tunebook.errors import DamagedError, TunebookError
@@ -439,8 +440,10 @@ def read_batch(run: RunReader, line: Line) -> Batch:
             if name:
                 masks[slot] = samples.read_strip(input_path(folder, name))[0, ..., 0]
 
-    by_slot = zip(*map(as_tuple, line.get("control_input", ())), strict=True)
-    controls = [np.stack([input_pixels(folder, name)[0] for name in slot]) for slot in by_slot]
+    controls = [
+        np.stack([input_pixels(folder, name)[0] for name in line[key]])
+        for key in control_keys("control_input", line)
+    ]
 
     def caption(index: int, number: int) -> str | None:
         if index < 0:

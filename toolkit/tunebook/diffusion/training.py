@@ -47,6 +47,7 @@ from tunebook.diffusion.family import (
     Pretrained,
     SampleRequest,
     checkpointed,
+    control_keys,
 )
 from tunebook.diffusion.inputs import ClassPicture
 from tunebook.diffusion.loss import loss
@@ -66,7 +67,6 @@ if TYPE_CHECKING:
     from tunebook.diffusion.budget import Adviser, Needs
 
 _AT_ONCE = 8  # samples
-_LOGGED = ("timestep", "signal", "sigma", "input", "mask_input", "control_input", "caption")
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class DiffusionSetup:
             fixed_layers=self.fixed_layers,
             sample=lambda learner: self.sample(learner).files(),
             prepare=partial(self.prepare, class_state, workers),
-            log=lambda batch, _: {key: batch[key].tolist() for key in _LOGGED if key in batch},
+            log=lambda batch, _: _logged(batch),
             memory_advice=lambda while_loading: self.adviser(State({})).next_to_try(while_loading),
             savings=self._savings,
             has_few_shapes=not self.family.trims_text,
@@ -264,6 +264,13 @@ class DiffusionSetup:
                     "lower preview_guidance or the adapter's strength, or use an earlier checkpoint"
                 )
             yield to_pixels(picture[None])[0]
+
+
+def _logged(batch: Arrays) -> dict[str, Any]:
+    """Returns what the log keeps of a batch, from which it can be shown again."""
+    controls = control_keys("control_input", batch)
+    keys = ("timestep", "signal", "sigma", "input", "mask_input", *controls, "caption")
+    return {key: batch[key].tolist() for key in keys if key in batch}
 
 
 def _learning_rate_of(config: DiffusionConfig, weight: str) -> float | None:
