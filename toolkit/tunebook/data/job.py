@@ -196,7 +196,7 @@ def read_start(config: FolderConfig, family: str | None) -> Adapter:
     """Returns the adapter in `start_from`. Some forms of DoRA are read against its model."""
     assert config.start_from
     base = find_base(config.model)
-    return read_any(config.start_from, family, base=base and base.source)
+    return read_any(config.start_from, family, base=base.source if base else None)
 
 
 def _began_with(record: FolderRecord, adapter: Adapter) -> bool:
