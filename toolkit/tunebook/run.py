@@ -290,10 +290,11 @@ class Run:
             background: Whether to train in a process that outlives this one, and return at once.
             progress: Whether to show a progress bar.
             **changes: Any of `learning_rate`, `schedule`, `warmup_steps`, `restarts`,
-                `weight_decay`, `max_grad_norm`, `optimizer`, `betas` and `steps`; `without`, the
-                files or the positions of examples that get no weight; and what a resume may change,
-                such as `device`. For a run of `tb.train`, also `model`, `data`, `loss` and its
-                other functions, if this process does not have them.
+                `weight_decay`, `max_grad_norm`, `optimizer`, `betas`, `optimizer_args`,
+                `text_encoder_learning_rate` and `steps`; `without`, the files or the positions of
+                examples that get no weight; and what a resume may change, such as `device`. For a
+                run of `tb.train`, also `model`, `data`, `loss` and its other functions, if this
+                process does not have them.
         """
         return Run(
             branch(self._reader, step, out, changes, background=background, progress=progress)
