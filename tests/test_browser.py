@@ -224,6 +224,7 @@ def test_a_folder_is_captioned_corrected_and_weeded_and_then_trains_so(lab, page
     expect(browser).to_contain_text("5 pictures looked at, 1 flagged")
     shoot(browser, "workshop-look")
     press("Change words")
+    browser.get_by_label("Match", exact=True).select_option("Words anywhere")
     browser.get_by_label("Change", exact=True).select_option("Replace")
     for label, text in (("Word", "sks"), ("With", "ohwx")):
         browser.get_by_label(label, exact=True).fill(text)

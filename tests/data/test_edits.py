@@ -351,3 +351,46 @@ def test_a_read_only_folder_gets_a_clear_message(folder):
 )
 def test_words_are_changed_whole(old, action, word, other, new):
     assert words.change_words(old, action, word, other, "sks") == new
+
+
+@pytest.mark.parametrize(
+    ("old", "action", "word", "other", "new"),
+    [
+        ("very long hair, long hair, smile", "Remove", "long hair", "", "very long hair, smile"),
+        ("very long hair", "Add at the end", "long hair", "", "very long hair, long hair"),
+        ("solo, Long_Hair", "Add at the end", "long hair", "", "solo, Long_Hair"),
+        ("sks dog, solo", "Add at the start", "sks", "", "sks dog, solo"),
+        ("long_hair,very_long_hair,solo", "Remove", "long hair", "", "very_long_hair,solo"),
+        ("long_hair, solo", "Replace", "long_hair", "long hair", "long hair, solo"),
+        (r"rem \(re:zero\), rem, solo", "Remove", "rem_(re:zero)", "", "rem, solo"),
+        (r"rem \(re:zero\), rem, solo", "Remove", "rem", "", r"rem \(re:zero\), solo"),
+        ("depth of field, field", "Replace", "field", "meadow", "depth of field, meadow"),
+        ("red hair, solo, ginger", "Replace", "ginger", "red hair", "red hair, solo"),
+        ("hat, red, hat, red bow", "Remove", "hat, red", "", "hat, red bow"),
+        ("a dog on grass, at noon", "Replace", "dog", "cat", "a cat on grass, at noon"),
+        ("photo of sks dog", "Replace", "dog", "cat", "photo of sks cat"),
+        ("Brown dog runs.", "Replace", "dog", "cat", "Brown cat runs."),
+        ("A dog sits. dog, dog ears", "Replace", "dog", "cat", "A cat sits. cat, dog ears"),
+        ("A cat sits. dog, dog ears", "Remove", "dog", "", "A cat sits. dog ears"),
+        ("dog ears, dog\nThe dog sits", "Remove", "dog", "", "dog ears\nThe sits"),
+        ("sks ||| dog, dog ears", "Remove", "dog", "", "sks ||| dog ears"),
+        ("超长发\uff0c长发\uff0c微笑", "Remove", "长发", "", "超长发\uff0c微笑"),
+        ("超长发、微笑。", "Add at the end", "长发", "", "超长发、微笑、长发。"),
+    ],
+)
+def test_tags_are_changed_whole_and_sentences_by_the_word(old, action, word, other, new):
+    assert words.change_words(old, action, word, other, "sks") == new
+
+
+@pytest.mark.parametrize(
+    ("match", "new", "counts"),
+    [
+        (words.AUTOMATIC, "dog ears, the cat, cat", {"dog ears": 1, "dog": 1}),
+        (words.TAGS, "dog ears, the dog, cat", {"dog ears": 1, "the dog": 1, "dog": 1}),
+        (words.WORDS, "cat ears, the cat, cat", {"dog": 1, "ears": 1}),
+    ],
+)
+def test_the_match_decides_what_is_changed_and_counted(match, new, counts):
+    caption = "dog ears, the dog, dog"
+    assert words.change_words(caption, "Replace", "dog", "cat", match=match) == new
+    assert words.word_counts([caption], match) == counts

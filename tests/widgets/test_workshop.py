@@ -76,7 +76,7 @@ def test_words_are_counted_previewed_changed_and_undone(handle, photos):
     before, panel = captions(photos), handle(tb.explore.dataset(photos, trigger="sks"))
     assert panel.text(".tb-chip") == "1 model-written\n5 lacking the trigger"
     panel.send(set="Tool", value="Change words")
-    assert panel.text(".tb-chips").split("\n")[:2] == ["caption 4", "dog 2"]
+    assert panel.text(".tb-chips").split("\n")[:2] == ["dog 2", "sks 1"]
     panel["Change"], panel["Word"] = "Replace", "dog"
     panel["With"] = "corgi"
     assert (panel.text("del"), panel.text("ins")) == ("Dog\ndog", "corgi\ncorgi")
@@ -93,6 +93,22 @@ def test_words_are_counted_previewed_changed_and_undone(handle, photos):
     assert not panel.can_press("Undo")
     panel.press("Redo")
     assert captions(photos)[1] == "sks, caption 1"
+
+
+def test_the_preview_names_the_longer_tags_that_it_passes_over(handle, photos):
+    (photos / "0.txt").write_text("very long hair, long_hair, smile")
+    (photos / "1.txt").write_text("Long hair, smile")
+    panel = handle(tb.explore.dataset(photos))
+    for label, value in {"Tool": "Change words", "Change": "Remove", "Word": "long hair"}.items():
+        panel.send(set=label, value=value)
+    assert panel.text(".tb-chips").split("\n")[:3] == ["long hair 2", "smile 2", "very long hair 1"]
+    assert "In 1 caption, “long hair” is part of a longer tag" in panel.text()
+    panel.press("Apply")
+    assert captions(photos)[:2] == ["very long hair, smile", "smile"]
+    panel["Match"] = "Words anywhere"
+    assert "longer tag" not in panel.text()
+    panel.press("Apply")
+    assert captions(photos)[0] == "very, smile"
 
 
 def test_a_click_excludes_or_holds_out_here_and_in_the_ranking(handle, photos, configure):

@@ -5,6 +5,7 @@ import difflib
 import os
 import re
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -16,9 +17,12 @@ from tunebook.data.history import Change
 from tunebook.data.scan import Dataset
 from tunebook.data.words import (
     ACTIONS,
+    MATCHES,
+    WORDS,
     change_words,
     fill_placeholder,
     has_trigger,
+    longer_tags,
     with_trigger,
     word_counts,
 )
@@ -323,12 +327,15 @@ def _show_words(
         e.path: text for e in chosen if (text := dataset.captions.get(e.path)) and not e.is_class
     }
     key = editor, tuple(old_captions)
-    page.show("word counts", key, lambda: _word_counts(list(old_captions.values())))
+    with page.row():
+        match = page.select("Match", {name: name for name in MATCHES})
+    texts = list(old_captions.values())
+    page.show("word counts", (key, match), partial(_word_counts, texts, match))
     with page.row():
         action = page.select("Change", {name: name for name in ACTIONS})
         word = page.text("Word", "", "or several").strip()
         other = page.text("With").strip() if action == "Replace" else ""
-        change = action, word, other, trigger
+        change = action, word, other, trigger, match
 
         def plan() -> dict[str, str]:
             left = old_captions.items() - applied.get(change, {}).items()
@@ -357,14 +364,31 @@ def _show_words(
     if any(entry.is_class for entry in chosen):
         preview += ", class pictures apart"
     page.add(words("p", preview) + tag("table.tb-table.tb-preview", *rows) if word else "")
+    is_trigger_added = word == trigger and action.startswith("Add")
+    hint = partial(_longer_tags_hint, texts if word and not is_trigger_added else [], word, match)
+    page.show("longer tags", (key, change), hint)
 
 
-def _word_counts(captions: Sequence[str]) -> str:
+def _longer_tags_hint(captions: Sequence[str], word: str, match: str) -> str:
+    """Returns a note of the tags that are passed over because the word is only a part of them."""
+    found = [tags for caption in captions if (tags := longer_tags(caption, word, match))]
+    if not found:
+        return ""
+    commonest = Counter(name for tags in found for name in tags).most_common(3)
+    examples = ", ".join(f"“{style.shorten(name, 40)}”" for name, _ in commonest)
+    return words(
+        "p.tb-hint",
+        f"In {counted(len(found), 'caption')}, “{word}” is part of a longer tag, which does not "
+        f"count: {examples}. To count those too, set Match to “{WORDS}”.",
+    )
+
+
+def _word_counts(captions: Sequence[str], match: str) -> str:
     chips = [
         words("button.tb-chip", f"{word} {count:,}", data_name="Word", data_value=word)
-        for word, count in word_counts(captions).most_common(_MOST_WORDS)
+        for word, count in word_counts(captions, match).most_common(_MOST_WORDS)
     ]
-    title = words("h4", "The commonest words, and how many captions have each")
+    title = words("h4", "The commonest tags and words, and how many captions have each")
     return title + tag("div.tb-chips", *chips) if chips else ""
 
 
