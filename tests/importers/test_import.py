@@ -100,11 +100,12 @@ def test_kohyas_defaults_are_written_out(imported, tmp_path):
     assert (config.data, config.out) == (tmp_path / "img", tmp_path / "output/dog")
     assert {"ff.net.2", "proj_in"} < set(config.targets)
     assert "network_alpha is not set" in report["Notes"]
-    assert "text-encoder LoRA is not supported" in report["Notes"]
+    assert config.text_encoder_learning_rate == 2e-6
+    assert "the text encoder trains by default there" in report["Notes"]
 
 
 def test_every_key_is_reported_and_counted(imported):
-    values = KOHYA | {"xformers": True, "color_aug": False, "brand_new": False}
+    values = KOHYA | {"lowram": True, "color_aug": False, "brand_new": False}
     _, report = imported({"first": values, "second": {"seed": 5}})
     text = " ".join(" ".join(each) for each in report.items())
     assert all(re.search(rf"\b{key}[,:]", text) for key in (*values, "seed"))
@@ -166,7 +167,7 @@ GPUS = {"multi_gpu": True, "num_processes": 2, "lr_scheduler": "cosine"}
     ("changes", "key", "value"),
     [
         (ADAFACTOR | {"optimizer_args": FIXED_RATE}, "learning_rate", 0.01),
-        (ADAFACTOR | {"optimizer_args": FIXED_RATE[:1]}, "learning_rate", None),
+        (ADAFACTOR | {"optimizer_args": FIXED_RATE[:1]}, "learning_rate", 0.01),
         ({"optimizer_type": "Adam", "optimizer_args": ["weight_decay=0.1"]}, "weight_decay", 0),
         ({"noise_offset": 0.05}, "noise_offset", 0.05),
         ({"noise_offset": 0.05, "noise_offset_random_strength": True}, "noise_offset", 0),
@@ -253,15 +254,174 @@ def test_a_rate_is_kept_only_for_the_optimizer_that_it_was_meant_for(imported, c
     assert (config.optimizer, config.learning_rate, config.weight_decay) == expected
 
 
+def lycoris(*arguments, **changes):
+    return {"network_module": "lycoris.kohya", "network_args": list(arguments), **changes}
+
+
+def settings(config, expected):
+    return {key: getattr(config, key) for key in expected}
+
+
+TEXT = "text_encoder_learning_rate"
+PRODIGY = {"optimizer_type": "Prodigy", "learning_rate": 1}
+PRODIGYS_OWN = {"use_bias_correction": False, "safeguard_warmup": False}
+FULL_RANK = {"adapter": "lokr", "lokr_full_rank": True, "rank": None, "alpha": None}
+CACHED = {"cache_text_encoder_outputs": True}
+
+
 @pytest.mark.parametrize(
-    "changes",
+    ("changes", "expected"),
     [
-        {"network_module": "lycoris.kohya", "network_args": ["algo=lokr"], "network_dim": 100000},
-        {"network_module": "lycoris.kohya", "network_args": ["dora_wd=True"]},
+        (lycoris("dora_wd=True"), {"adapter": "dora"}),
+        (lycoris("dora_wd=True", "bypass_mode=True"), {"adapter": None}),
+        (lycoris("rs_lora=True", network_dim=16, network_alpha=2), {"alpha": 8}),
+        (lycoris("algo=lokr", "factor=6", network_dim=100000), FULL_RANK | {"lokr_factor": 6}),
+        (lycoris("algo=lokr", "factor=-1", "full_matrix=True"), FULL_RANK | {"lokr_factor": None}),
+        (lycoris("algo=lokr", network_dim=64), FULL_RANK),  # 10,240 is 80 times 128
+        (lycoris("algo=lokr", "factor=4"), {"rank": 4, "alpha": 1, "lokr_full_rank": None}),
+        (lycoris("algo=lokr", "conv_dim=4", network_dim=9999), {"rank": 1024, "alpha": 1024}),
+        ({"network_module": "networks.lokr", "network_dim": 10000}, FULL_RANK),
+        ({"network_dropout": 0.1}, {"lora_dropout": 0.1}),
+        (lycoris(network_dropout=0.1), {"lora_dropout": None}),
+        (lycoris("dropout=0.2", "bypass_mode=True"), {"lora_dropout": 0.2}),
+        ({"learning_rate": 1e-3, "unet_lr": 1e-4}, {TEXT: 1e-3, "learning_rate": 1e-4}),
+        ({"text_encoder_lr": 0}, {TEXT: None}),
+        ({"text_encoder_lr": 1e-5, "network_train_unet_only": True}, {TEXT: None}),
+        (CACHED, {TEXT: None}),
+        (FLUX | CACHED | {"text_encoder_lr": [1e-5, 1e-6]}, {TEXT: 1e-5}),
+        ({"clip_skip": 2}, {"clip_skip": 2}),
+        ({"clip_skip": 1}, {"clip_skip": None}),
+        ({"clip_skip": 3, "pretrained_model_name_or_path": "a/ponyXL"}, {"clip_skip": None}),
+        (FLUX | {"clip_skip": 2}, {"clip_skip": None}),
+        (FLUX | {"timestep_sampling": "flux_shift", "discrete_flow_shift": 3}, {"guidance": 3.5}),
+        (
+            {"enable_bucket": True, "resolution": 1024, "bucket_reso_steps": 64},
+            {"resolution": 1024},
+        ),
+        (PRODIGY, {"optimizer_args": PRODIGYS_OWN, TEXT: 1}),
+        (
+            PRODIGY | {"optimizer_args": ["d0=1e-5", "decouple=False", "weight_decay=0.1"]},
+            {"optimizer_args": PRODIGYS_OWN | {"d0": 1e-5, "decouple": False}, "weight_decay": 0.1},
+        ),
+        (
+            ADAFACTOR | {"optimizer_args": [*FIXED_RATE, "warmup_init=True", "eps=(1e-30,0.01)"]},
+            {
+                "learning_rate": None,
+                "optimizer_args": {"scale_parameter": False, "relative_step": True}
+                | {"warmup_init": True, "eps": [1e-30, 0.01]},
+            },
+        ),
+        (
+            {"sample_every_n_steps": 5, "sample_prompts": "a --n blur --s 9\nb --s 9 --n blur"},
+            {"preview_prompts": ("a", "b"), "negative_prompt": "blur", "preview_steps": 9},
+        ),
     ],
 )
-def test_other_adapter_types_are_said_to_be_unsupported(imported, changes):
-    assert "DoRA, LoKr, LoHa" in imported(KOHYA | changes)[1]["Unsupported"]
+def test_kohyas_adapter_and_optimizer_are_as_it_would_train_them(imported, changes, expected):
+    config, report = imported(KOHYA | changes)
+    assert settings(config, expected) == expected
+    assert "Unsupported" not in report
+
+
+@pytest.mark.parametrize(
+    ("changes", "key"),
+    [
+        (lycoris("algo=loha"), "network_args.algo"),
+        (lycoris("algo=lokr", "dora_wd=True"), "network_args.dora_wd"),
+        (lycoris("dora_wd=True", "wd_on_output=False"), "network_args.wd_on_output"),
+        (lycoris("algo=lokr", network_dim=16, network_alpha=8), "network_alpha"),
+        (lycoris("preset=attn-only"), "network_args.preset"),
+        ({"network_args": ["rank_dropout=0.1"]}, "network_args.rank_dropout"),
+        (FLUX | {"network_args": ["train_t5xxl=True"]}, "network_args.train_t5xxl"),
+        (PRODIGY | {"text_encoder_lr": 0.5}, "text_encoder_lr"),
+        ({"optimizer_type": "Lion", "text_encoder_lr": 1e-5}, "text_encoder_lr"),
+        ({"optimizer_args": ["amsgrad=True"]}, "optimizer_args.amsgrad"),
+        ({"enable_bucket": True, "bucket_reso_steps": 64}, "bucket_reso_steps"),
+        ({"sample_every_n_steps": 5, "sample_prompts": "a --n blur\nb"}, "sample_prompts --n"),
+    ],
+)
+def test_what_would_train_in_another_way_is_said_to_be_unsupported(imported, changes, key):
+    assert f"{key}:" in imported(KOHYA | changes)[1]["Unsupported"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "has", "lacks"),
+    [
+        (lycoris(), "conv_in", "unused"),
+        (lycoris(pretrained_model_name_or_path="a/sdxl"), "conv1", "conv_in"),
+        (lycoris("conv_dim=0"), "time_emb_proj", "conv1"),
+        (lycoris("preset=attn-mlp"), "proj_in", "time_emb_proj"),
+    ],
+)
+def test_lycoris_trains_the_layers_of_its_preset(imported, changes, has, lacks):
+    targets = imported(KOHYA | changes)[0].targets
+    layers = {name for target in targets for name in getattr(target, "layers", [target])}
+    assert layers & {has, lacks} == {has}
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"unet_lr": 1e-4, "text_encoder_lr": 0}, {TEXT: None}),
+        ({"unet_lr": 0, "text_encoder_lr": 0, "learning_rate": 1e-3}, {TEXT: 1e-3}),
+        ({"unet_lr": 1e-4, "text_encoder_lr": "5e-5"}, {TEXT: 5e-5}),
+        ({"sdxl": True, "clip_skip": "2"}, {"clip_skip": None}),
+        ({"dora_wd": True}, {"adapter": None}),
+        ({"LoRA_type": "LyCORIS/LoCon", "dora_wd": True}, {"adapter": "dora"}),
+        (
+            {"LoRA_type": "LyCORIS/LoKr", "network_dim": 100000, "factor": 6, "use_cp": True},
+            FULL_RANK | {"lokr_factor": 6},
+        ),
+    ],
+)
+def test_the_gui_passes_on_only_the_settings_of_the_chosen_adapter(imported, changes, expected):
+    config, report = imported(GUI | changes, "theirs.json")
+    assert settings(config, expected) == expected
+    assert "Unsupported" not in report
+
+
+PRESERVED = """diff_output_preservation: true
+        diff_output_preservation_class: dog
+        diff_output_preservation_multiplier: 0.5"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        ("", "", {"optimizer_args": {"eps": 1e-6}, TEXT: None}),
+        ("type: lora", "type: dora, dropout: 0.1", {"adapter": "dora", "lora_dropout": 0.1}),
+        ("type: lora", "type: lokr, lokr_factor: 8", FULL_RANK | {"lokr_factor": 8}),
+        (
+            "type: lora",
+            "type: lokr, lokr_full_rank: false, dropout: 0.1",
+            {"lokr_full_rank": None, "rank": 8, "alpha": 8, "lora_dropout": None},
+        ),
+        ("type: lora", "type: lora, lokr_full_rank: true", {"lokr_full_rank": None}),
+        (
+            "# more",
+            "train_text_encoder: true\n        text_encoder_lr: 1\n        unet_lr: 1",
+            {TEXT: 1e-4, "learning_rate": 1e-4},
+        ),
+        ("# more", PRESERVED, {"class_word": "dog", "prior_weight": 0.5}),
+        ("sample: {", "sample: {neg: blur, ", {"negative_prompt": None}),
+        (
+            "flux, quantize: true}\n      sample: {",
+            "sdxl}\n      sample: {neg: blur, ",
+            {"negative_prompt": "blur"},
+        ),
+    ],
+)
+def test_ai_toolkits_adapter_is_as_it_would_train_it(imported, old, new, expected):
+    config, report = imported(YAML.replace("0.05", "0").replace(old, new), "theirs.yaml")
+    assert settings(config, expected) == expected
+    assert "Unsupported" not in report
+
+
+def test_preservation_without_a_trigger_is_said_to_be_unsupported(imported):
+    job = YAML.replace("# more", PRESERVED).replace("trigger_word: sks", "")
+    config, report = imported(job, "theirs.yaml")
+    assert config.class_word is None
+    assert "diff_output_preservation_class" in report["Unsupported"]
 
 
 def test_a_value_beyond_our_limits_is_left_out_and_said_to_be(imported):

@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-from tunebook.importers import recipe
+from tunebook.importers import lokr, recipe
 from tunebook.importers.recipe import Folder
 from tunebook.importers.translation import (
     AI_TOOLKIT_TRAINERS,
@@ -15,6 +15,7 @@ from tunebook.importers.translation import (
     Translation,
     as_number,
     flatten,
+    is_off,
 )
 
 _FAMILIES = {
@@ -63,22 +64,29 @@ _DATA: dict[str, tuple[str, Any]] = {
     "tag_dropout": ("token_dropout_rate", 0),
     "caption_dropout": ("caption_dropout_rate", 0),
 }
+_EPS = {"eps": 1e-6}  # which ai-toolkit gives to all of these, whatever the config says
+_OPTIMIZER_ARGS = {
+    **dict.fromkeys(("adamw", "adamw8bit"), _EPS),
+    "prodigy": {**recipe.LIBRARY_ARGS["prodigy"], **_EPS},
+}
 _LEFT_OUT = {
-    recipe.TEXT_ENCODER: "train_text_encoder text_encoder_lr train_unet=true",
-    recipe.FULL: "embedding.* embedding_lr adapter.* adapter_lr decorator.*",
-    recipe.NOT_LORA: "lokr_* old_lokr_format lorm.*",
-    recipe.DROPOUT: "network.dropout",
+    recipe.DENOISER: "train_unet=true",
+    "both of SDXL's text encoders are used and trained": "use_text_encoder_?=true",
+    recipe.FULL: """embedding.* embedding_lr adapter.* adapter_lr decorator.* train_text_encoder
+        text_encoder_lr unet_lr""",
+    recipe.OTHER_ADAPTER: "lorm.*",
+    recipe.DROPOUT: "network.dropout *_kwargs.rank_dropout *_kwargs.module_dropout",
     recipe.LAYERS: """network_kwargs network_kwargs.* transformer_only=true all_layers conv
         conv_alpha *_if_contains split_multistage_loras=true""",
     "both experts are trained, each on its own timesteps": """train_high_noise=true
         train_low_noise=true switch_boundary_every""",
-    recipe.SAMPLES: "sample.* *_first_sample",
+    recipe.SAMPLES: "network_multiplier=1 sample.* *_first_sample",
     recipe.NOISE: """timestep_type linear_timesteps* content_or_style=balanced loss_type=mse
         min_denoising_steps max_denoising_steps=999|1000 snr_gamma loss_target=noise do_cfg
         *noise_multiplier=1 bypass_guidance_embedding do_guidance_loss guidance_loss_*
         *differential_guidance* loss_multiplier=1 network_weight=1 use_feedback""",
-    "the model's own output is not preserved; `class_prompt` does a like job": """
-        diff_output_preservation* blank_prompt_preservation* inverted_mask_prior* prior_reg""",
+    "the model's own output is not preserved in this way; `class_word` does a like job": """
+        blank_prompt_preservation* inverted_mask_prior* prior_reg""",
     recipe.CAPTIONS: "random_triggers* replacements use_short_captions prompt_dropout_prob",
     recipe.CROPS: """random_crop random_scale scale=1 buckets=true bucket_tolerance flip_y augment*
         square_crop poi""",
@@ -146,8 +154,14 @@ def translate(draft: Translation, values: dict[str, Any]) -> None:
         recipe.prediction(draft, "model.is_v_pred", arch == "sd2")
     recipe.out(draft, "training_folder", "name")
     _training(draft, family, folders)
+    _samples(draft, family)
     _network(draft, family)
+    _class_word(draft)
     recipe.drop_unsuited(draft, family)
+    idle = {recipe.CACHED: "cache_latents* cache_text_embeddings"}
+    if draft.values["preview_every"] == 0:
+        idle["no samples are drawn"] = "sample.*"
+    draft.sort_rest(idle, IDLE)
     draft.sort_rest(_LEFT_OUT)
 
 
@@ -252,6 +266,7 @@ def _subset(draft: Translation, folder: Folder, name: str, sides: int) -> dict[s
     }
     if draft.flag("train.unload_text_encoder") and not _caches_captions(draft):
         draft.mark(TRANSLATED, "no caption is read, as there", "train.unload_text_encoder")
+        draft.mark(IDLE, "no caption is read", start + "caption_ext", start + "caption_type")
         return table | {"caption_extension": ""}
     ending = "caption_type" if draft.get(start + "caption_type") else "caption_ext"
     word = draft.text(start + "trigger_word", draft.text("trigger_word"))
@@ -336,12 +351,9 @@ def _training(draft: Translation, family: str, folders: list[Folder]) -> None:
         why = "only optimizer steps count here" if slices > 1 else ""
         draft.put(ours, math.ceil(draft.number(key, default) / slices), key, why=why)
 
-    key = "train.unet_lr" if draft.get("train.unet_lr") else "train.lr"
-    draft.mark(IDLE, "unet_lr takes its place", "train.lr", "train.unet_lr")
-    draft.carry("learning_rate", key, 1e-6)
-    recipe.optimizer(
-        draft, "train.optimizer", draft.text("train.optimizer", "adamw"), "train.optimizer_params."
-    )
+    draft.carry("learning_rate", key := "train.lr", 1e-6)
+    name = draft.text("train.optimizer", "adamw")
+    recipe.optimizer(draft, "train.optimizer", name, "train.optimizer_params.", _OPTIMIZER_ARGS)
     draft.sort_rest({OFF: "optimizer_params"}, IDLE)
     if draft.text("train.optimizer") == "adafactor":
         draft.put("max_grad_norm", 0, "train.max_grad_norm", why="Adafactor is not clipped there")
@@ -358,6 +370,8 @@ def _training(draft: Translation, family: str, folders: list[Folder]) -> None:
     if family != "unet" and not draft.get("train.timestep_type"):
         draft.notes.append(f"train.timestep_type is not set, so it is sigmoid; {recipe.NOISE}")
 
+
+def _samples(draft: Translation, family: str) -> None:
     keys_of_prompts = [
         key for key in draft.theirs if re.fullmatch(r"sample\.samples\[\d+\]\.prompt", key)
     ]
@@ -368,8 +382,9 @@ def _training(draft: Translation, family: str, folders: list[Folder]) -> None:
     draft.mark(IDLE, OFF, "sample.prompts", "train.disable_sampling")
     if texts:
         name = draft.text("name")[:200]
-        texts = [str(text).split(" --")[0].replace("[name]", name) for text in texts]
-        recipe.prompts(draft, texts, *keys_of_prompts or ["sample.prompts"])
+        samples = [recipe.sample(str(text).replace("[name]", name)) for text in texts]
+        recipe.prompts(draft, [text for text, _ in samples], *keys_of_prompts or ["sample.prompts"])
+        _negative_prompt(draft, family, keys_of_prompts, [options for _, options in samples])
     if draft.flag("train.disable_sampling") or not texts:
         draft.retract("preview_every", IDLE, "no samples are drawn")
         sources = ["train.disable_sampling"] if draft.flag("train.disable_sampling") else []
@@ -380,37 +395,94 @@ def _training(draft: Translation, family: str, folders: list[Folder]) -> None:
             recipe.optional_place(draft, "preview_control", key)
 
 
+def _negative_prompt(
+    draft: Translation, family: str, prompt_keys: list[str], options: list[dict[str, str]]
+) -> None:
+    """Sets it from each sample's `--n`, or else its own `neg`, or else that of all samples."""
+    shared = "sample.neg"
+    keys = [key.removesuffix("prompt") + "neg" for key in prompt_keys] or [shared] * len(options)
+    keys = [key if key in draft.theirs else shared for key in keys]
+    draft.mark(IDLE, OFF, shared, *keys)
+    texts = [
+        given.get("n", "" if is_off(draft.get(key)) else draft.text(key))
+        for key, given in zip(keys, options, strict=True)
+    ]
+    if family == "flux" and not draft.flag("model.use_flux_cfg"):
+        draft.mark(IDLE, "FLUX.1 is drawn without a second pass", shared, *keys)
+        return
+    key = "sample --n" if any("n" in given for given in options) else keys[0]
+    recipe.sample_option(draft, "negative_prompt", key, texts)
+    if key in keys:
+        draft.twins |= {other: key for other in keys if other != key and other in draft.theirs}
+
+
+def _class_word(draft: Translation) -> None:
+    """Translates differential output preservation."""
+    switch = "train.diff_output_preservation"
+    word, weight = f"{switch}_class", f"{switch}_multiplier"
+    if not draft.flag(switch):
+        draft.mark(IDLE, OFF, switch, word, weight)
+    elif "class_data" in draft.values:
+        draft.mark(UNSUPPORTED, "class pictures take its place", switch, word, weight)
+    elif not draft.text(word) or "trigger" not in draft.values:
+        meaning = "class_word needs a class, and one trigger for all the data; nothing is preserved"
+        draft.mark(UNSUPPORTED, meaning, switch, word, weight)
+    else:
+        draft.put("class_word", draft.text(word), word, switch)
+        draft.put("prior_weight", draft.number(weight, 1), weight)
+
+
 def _network(draft: Translation, family: str) -> None:
     if not any(key.startswith("network.") for key in draft.theirs):
         draft.notes.append(f"this config has no network; {recipe.FULL}")
         draft.retract("learning_rate", UNSUPPORTED, recipe.FULL)
         return
+    draft.mark(IDLE, "an adapter trains at `lr` there", "train.unet_lr", "train.text_encoder_lr")
+    if draft.flag(key := "train.train_text_encoder"):
+        recipe.text_encoder(draft, family, draft.values.get("learning_rate", 1), key)
     ranks, alphas = ("network.rank", "network.linear"), ("network.linear_alpha", "network.alpha")
-    network_type = draft.text("network.type", "lora").lower()
+    kind = draft.text("network.type", "lora").lower()
     recipe.optional_place(draft, "start_from", "network.pretrained_lora_path")
-    if network_type not in ("lora", "locon", "dora"):
-        draft.mark(UNSUPPORTED, recipe.NOT_LORA, "network.type", *ranks, *alphas)
+    if kind != "lokr":
+        draft.sort_rest({"is for LoKr": "lokr_* old_lokr_format"}, IDLE)
+    if kind not in ("lora", "locon", "dora", "lokr"):
+        draft.mark(UNSUPPORTED, recipe.OTHER_ADAPTER, "network.type", *ranks, *alphas)
         return
+    if kind == "lokr":
+        draft.mark(IDLE, "LoKr does not apply it there", "network.dropout")
+    elif draft.number("network.dropout"):
+        recipe.dropout(draft, "network.dropout")
     draft.mark(IDLE, "another key takes its place", *ranks, *alphas)
     key = ranks[0] if draft.get(ranks[0]) else ranks[1]
     draft.put("rank", rank := draft.count(key, 4), key)
-    if family == "unet":
+    draft.mark(IDLE, "only the file's names and its alpha depend on it", "network.old_lokr_format")
+    if family == "unet" or (kind == "lokr" and draft.flag("network.old_lokr_format")):
         key = alphas[1] if draft.get(alphas[1]) and not draft.get(alphas[0]) else alphas[0]
         draft.put("alpha", draft.number(key, 1) or rank, key)
     else:
         draft.put("alpha", rank, *alphas, why="for this model ai-toolkit always takes the rank")
-        draft.sort_rest({"the model has no convolutions to train": "conv conv_alpha"}, IDLE)
     draft.mark(IDLE, "it is a LoRA", "network.type")
+    is_full_rank = kind == "lokr" and draft.flag("network.lokr_full_rank", True)
     if family != "other":
-        keys = ["network.type"]
-        targets = recipe.targets(family, ["layers"] if family == "z-image" else [])
-        if family == "unet" and draft.number("network.conv"):
-            keys += ["network.conv", "network.conv_alpha"]
-            conv_rank = draft.count(keys[1])
-            targets += recipe.convolutions(conv_rank, draft.number(keys[2]) or conv_rank)
-        why = "the layers that ai-toolkit trains, which are more than attention"
-        if family == "flux2":
-            why += "; q, k and v have a LoRA each"
-        draft.put("targets", targets, *keys, why=why)
-    if network_type == "dora":
-        draft.mark(UNSUPPORTED, recipe.NOT_LORA, "network.type")
+        _targets(draft, family, is_full_rank)
+    if kind in ("dora", "lokr"):
+        draft.put("adapter", kind, "network.type")
+    if kind == "lokr":
+        keys = "network.lokr_factor", "network.lokr_full_rank"
+        lokr.translate(draft, family, *keys, full_by_default=True)
+
+
+def _targets(draft: Translation, family: str, is_full_rank: bool) -> None:
+    """Sets the layers. A LoKr of full rank adapts a UNet's convolutions, whatever `conv` says."""
+    keys = ["network.type"]
+    targets = recipe.targets(family, ["layers"] if family == "z-image" else [])
+    if family != "unet":
+        draft.sort_rest({"the model has no convolutions to train": "conv conv_alpha"}, IDLE)
+    elif draft.number("network.conv") or is_full_rank:
+        keys += ["network.conv", "network.conv_alpha"]
+        rank = draft.count(keys[1])
+        targets += recipe.convolutions(rank, draft.number(keys[2]) or rank)
+    why = "the layers that ai-toolkit trains, which are more than attention"
+    if family == "flux2":
+        why += "; q, k and v have an adapter each"
+    draft.put("targets", targets, *keys, why=why)

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from tunebook.data.scan import VIDEO, scan_subsets
 from tunebook.diffusion.config import DiffusionConfig
 from tunebook.errors import TunebookError, counted, printable
-from tunebook.importers import ai_toolkit, kohya, mflux, train_json
+from tunebook.importers import ai_toolkit, kohya, kohya_gui, mflux, train_json
 from tunebook.importers.translation import (
     AI_TOOLKIT,
     CARRIED,
@@ -35,7 +35,7 @@ from tunebook.values import MAX_CONFIG_BYTES, explain
 
 _TRANSLATORS: dict[str | None, Callable[[Translation, Any], None]] = {
     KOHYA: kohya.translate_toml,
-    KOHYA_GUI: kohya.translate_gui,
+    KOHYA_GUI: kohya_gui.translate,
     AI_TOOLKIT: ai_toolkit.translate,
     MFLUX: mflux.translate,
 }

@@ -13,6 +13,7 @@ from typing import Any
 
 from tunebook.adapters.names import FAMILIES
 from tunebook.importers.translation import (
+    CARRIED,
     IDLE,
     OFF,
     TRANSLATED,
@@ -23,17 +24,20 @@ from tunebook.importers.translation import (
     parse_config,
     plain,
 )
+from tunebook.training.config import optimizer_args_for
 
 PLACEHOLDER = "./FILL-IN"
 # What it means that a key is left out, where trainers have the same kind of key.
 SPEED = "changes only speed, memory or rounding, for which Tunebook has its own settings"
 RECORDS = "changes only logs, uploads or saved files, and not the adapter"
 SAMPLES = "changes only the samples, which are drawn at the size of training from the run's seed"
-TEXT_ENCODER = "text-encoder LoRA is not supported; only the denoiser is trained"
-NOT_LORA = "DoRA, LoKr, LoHa and other adapter types are not supported; a plain LoRA is trained"
+CACHED = "Tunebook always caches latents, and the outputs of text encoders that do not train"
+T5 = "of the text encoders, only CLIP is trained, in SD, SDXL and FLUX.1"
+DENOISER = "the denoiser is always trained"
+OTHER_ADAPTER = "of the kinds of adapter, only LoRA, DoRA and LoKr are trained; this is a LoRA"
 FULL = "full fine-tuning and embeddings are not supported; a LoRA is trained, at Tunebook's rate"
 LAYERS = "the layers, ranks and rates are only those in `targets`, which you can edit"
-DROPOUT = "the adapter has no dropout or norm limit, so it may overfit sooner"
+DROPOUT = "the adapter has no such dropout or norm limit, so it may overfit sooner"
 NOISE = "timesteps, noise and loss are the family's own in Tunebook, so the result will differ"
 CAPTIONS = "captions are read as they are written, without this"
 CROPS = "pictures are only fitted to Tunebook's own buckets, with a centre crop (see `crops`)"
@@ -49,8 +53,11 @@ _OPTIMIZERS = {
     **dict.fromkeys(("adam8bit", "adam8", "adamw8"), ("adamw8bit", 0)),
     **{"pagedadamw8bit": ("adamw8bit", 0.01), "adam": ("adamw", 0), "prodigy8bit": ("prodigy", 0)},
 }
-_FIXED = "decouple=true use_bias_correction=true safeguard_warmup=true d_coef=1 d0=1e-06 "
-_FIXED += "scale_parameter=false relative_step=false warmup_init=false"
+# The libraries' own defaults, where Tunebook's differ.
+LIBRARY_ARGS: Mapping[str, Mapping[str, Any]] = {
+    "adafactor": {"scale_parameter": True, "relative_step": True},
+    "prodigy": {"use_bias_correction": False, "safeguard_warmup": False},
+}
 _UNET = ["to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2", "proj_in", "proj_out"]
 
 Settings = Mapping[str, tuple[str, Any]]  # our key: theirs, and their default
@@ -124,10 +131,14 @@ def convolutions(rank: float, alpha: float) -> list[Any]:
 
 
 def optimizer(
-    draft: Translation, key: str, name: str, arguments: str, scales: bool = False
+    draft: Translation,
+    key: str,
+    name: str,
+    arguments: str,
+    defaults: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> None:
     """Sets the optimizer, once the learning rate is set. `arguments` starts its own keys, and
-    `scales` is their default for Adafactor's scale_parameter."""
+    `defaults` has what each optimizer is given there where they are unset."""
     name = name.lower().rpartition(".")[2]
     nearest = "prodigy" if "dadapt" in name else "muon" if "muon" in name else "adamw"
     ours, decay = _OPTIMIZERS.get(name, (nearest, 0.01))
@@ -141,27 +152,85 @@ def optimizer(
         draft.sort_rest({other: f"{arguments}*"})
         return
     given = f"{arguments}weight_decay"
-    if draft.number(given) and (name == "adam" or not draft.flag(f"{arguments}decouple", True)):
+    is_coupled = name == "adam" or not draft.flag(f"{arguments}decouple", True)
+    if draft.number(given) and is_coupled and ours != "prodigy":
         draft.put("weight_decay", 0)
         draft.mark(UNSUPPORTED, "is added to the gradient there, unlike ours; there is none", given)
     elif given in draft.theirs or decay != 0.01:
         draft.put("weight_decay", draft.number(given, decay), given)
-    if ours == "adafactor" and draft.flag(f"{arguments}scale_parameter", scales):
-        meaning = "scale_parameter multiplies it by each weight's size there; the default is used"
-        draft.retract("learning_rate", UNSUPPORTED, meaning)
     if (betas := draft.get(f"{arguments}betas")) and ours != "adafactor":
-        parts = betas if isinstance(betas, list) else str(betas).strip("()[] ").split(",")
-        draft.put("betas", [as_number(part) for part in parts], f"{arguments}betas")
-    for option, _, value in (pair.partition("=") for pair in _FIXED.split()):
-        if plain(draft.get(arguments + option)) == value:
-            draft.mark(IDLE, "Tunebook's optimizer has this value too", arguments + option)
-    others = draft.theirs.keys() - draft.fates.keys()
-    meaning = "the optimizer keeps Tunebook's value for this, so its steps will differ"
-    draft.mark(
-        UNSUPPORTED, meaning, *(argument for argument in others if argument.startswith(arguments))
-    )
-    if ours == "prodigy":
-        draft.notes.append("Prodigy always has decouple, use_bias_correction and safeguard_warmup")
+        draft.put("betas", _argument(betas), f"{arguments}betas")
+    _optimizer_args(draft, ours, arguments, (defaults or {}).get(ours, {}))
+
+
+def _optimizer_args(
+    draft: Translation, optimizer: str, arguments: str, defaults: Mapping[str, Any]
+) -> None:
+    table, keys = dict(defaults), []
+    rest = [key for key in draft.theirs if key.startswith(arguments) and key not in draft.fates]
+    for key in sorted(rest):  # so relative_step comes before warmup_init, which needs it
+        name, value = key.removeprefix(arguments), _argument(draft.theirs[key])
+        if value is None or (name, value) == ("growth_rate", "inf"):
+            draft.mark(IDLE, OFF, key)
+            continue
+        try:
+            optimizer_args_for(optimizer, table | {name: value})
+        except ValueError:
+            meaning = "Tunebook's optimizer does not take this, or not this value; it is left out"
+            draft.mark(UNSUPPORTED, meaning, key)
+        else:
+            table[name] = value
+            keys.append(key)
+    if table:
+        draft.put("optimizer_args", table, *keys)
+        draft.mark(CARRIED, "optimizer_args", *keys)
+    for name, value in defaults.items():
+        if arguments + name not in keys:
+            draft.notes.append(f"optimizer_args has {name} = {plain(value)}, as it is there")
+
+
+def _argument(given: Any) -> Any:
+    """Returns an optimizer's argument, which may be Python's text for it, as a TOML value."""
+    if isinstance(given, str) and "," in given:
+        given = given.strip("()[] ").split(",")
+    if isinstance(given, list):
+        return [as_number(part) for part in given]
+    word = plain(given).strip()
+    if word in ("true", "false", "none"):
+        return {"true": True, "false": False}.get(word)
+    return word if (number := as_number(given)) is None else number
+
+
+def text_encoder(draft: Translation, family: str, rate: float, *keys: str) -> None:
+    """Turns on the text encoder's adapter at their rate, once the optimizer is set."""
+    ours, values, problem = "text_encoder_learning_rate", draft.values, ""
+    if family not in ("unet", "flux"):
+        problem = T5
+    elif values["optimizer"] == "prodigy" and rate != values.get("learning_rate", 1):
+        draft.put(ours, values.get("learning_rate", 1))
+        problem = "Prodigy has one rate, so the text encoder trains at the denoiser's"
+    elif values.get("optimizer_args", {}).get("relative_step"):
+        draft.put(
+            ours, rate, *keys, why="it only turns the training on, as Adafactor sets the rate"
+        )
+    elif "learning_rate" in values or values["optimizer"] == "prodigy":
+        draft.put(ours, rate, *keys)
+    else:
+        problem = f"the rate is for another optimizer, so the text encoder is frozen; set {ours}"
+    if problem:
+        draft.mark(UNSUPPORTED, problem, *keys)
+        draft.notes.append(f"this config trains the text encoder; {problem}")
+        return
+    for key in set(keys) & set(draft.sources.get("learning_rate", ())):
+        draft.mark(TRANSLATED, f"learning_rate and {ours} = {rate}", key)
+    if not any(key.endswith(("text_encoder_lr", "train_text_encoder")) for key in keys):
+        draft.notes.append(f"the text encoder trains by default there, so {ours} = {rate}")
+
+
+def dropout(draft: Translation, key: str, place: str = "between its two matrices") -> None:
+    """Sets the adapter's dropout, which their trainer applies at another `place`."""
+    why = f"it acts on the adapter's input here, and {place} there"
+    draft.put("lora_dropout", draft.number(key), key, why=why)
 
 
 def batch(draft: Translation, size: int, times: int, *keys: str) -> None:
@@ -182,6 +251,23 @@ def prompts(draft: Translation, texts: Sequence[str], *keys: str, why: str = "")
         why = "only the first 16 are drawn"
     draft.put("preview_prompts", list(texts[:16]), *keys, why=why)
     draft.put("preview_count", 1)
+
+
+def sample(line: str) -> tuple[str, dict[str, str]]:
+    """Returns the prompt and the options of a line such as `a dog --n blurry --s 20`."""
+    prompt, *options = line.split(" --")
+    pairs = (option.strip().partition(" ") for option in options)
+    return prompt.strip(), {name.lower(): value.strip() for name, _, value in pairs}
+
+
+def sample_option(draft: Translation, ours: str, key: str, values: Sequence[str | None]) -> None:
+    """Sets what each of their samples may have its own value of, and reports it under `key`."""
+    if not (given := [value for value in values[:16] if value]):
+        return
+    draft.theirs[key] = given[0]
+    draft.carry(ours, key, "" if ours == "negative_prompt" else 0)
+    if len(set(values[:16])) > 1:
+        draft.mark(UNSUPPORTED, f"differs among the samples; the first is {ours} for all", key)
 
 
 @dataclass(frozen=True)
@@ -322,8 +408,9 @@ def drop_unsuited(draft: Translation, family: str | None) -> None:
             draft.retract("v_prediction", IDLE, meaning)
     if not (values.get("shuffle_tags") or values.get("tag_dropout")):
         draft.retract("keep_tags", IDLE, "no tags are shuffled or dropped")
-    if "class_data" not in values:
+    if "class_data" not in values and "class_word" not in values:
         draft.retract("prior_weight", IDLE, "there are no class pictures")
     if values.get("preview_every") == 0:
         for key in ("preview_prompts", "preview_count", "preview_steps", "preview_guidance"):
             draft.retract(key, IDLE, "no samples are drawn")
+        draft.retract("negative_prompt", IDLE, "no samples are drawn")
