@@ -417,6 +417,19 @@ def test_ai_toolkits_adapter_is_as_it_would_train_it(imported, old, new, expecte
     assert "Unsupported" not in report
 
 
+@pytest.mark.parametrize(
+    "keys", ["control_path: [b, a]", "control_path: c, control_path_3: a, control_path_1: b"]
+)
+def test_several_controls_keep_their_order_if_the_model_takes_them(imported, tmp_path, keys):
+    job = YAML.replace("img,", f"img, {keys},")
+    config, report = imported(job.replace("flux", "qwen_image_edit_plus"), "theirs.yaml")
+    assert config.controls == (tmp_path / "b", tmp_path / "a")
+    assert f"{tmp_path / 'b'} was not found" in report["Fill in before training"]
+    config, report = imported(job.replace("flux", "flux_kontext"), "theirs.yaml")
+    assert config.controls == tmp_path / "b"
+    assert "takes one control" in report["Unsupported"]
+
+
 def test_preservation_without_a_trigger_is_said_to_be_unsupported(imported):
     job = YAML.replace("# more", PRESERVED).replace("trigger_word: sks", "")
     config, report = imported(job, "theirs.yaml")

@@ -91,7 +91,7 @@ _LEFT_OUT = {
     recipe.CROPS: """random_crop random_scale scale=1 buckets=true bucket_tolerance flip_y augment*
         square_crop poi""",
     "only a folder of `masks` limits the loss, as it is": "alpha_mask invert_mask mask_min_value",
-    "Tunebook has one control for a picture, and only for editing models": "control_path* controls",
+    "only an editing model takes controls, and none is generated": "control_path* controls",
     "clips are cut into windows at `fps`, without sound": """shrink_video_to_frames num_frames=1
         fps auto_frame_count do_audio audio_* do_i2v""",
     "no helper adapter is loaded, so a distilled model may lose its few-step sampling": """
@@ -213,23 +213,7 @@ def _data(draft: Translation, arch: str, family: str) -> list[Folder]:
     if "masks" in draft.values:
         _refuse_other_masks(draft, folders)
     if re.search("kontext|edit|klein", arch):
-        several = []
-        for key in (folder.scopes[0] + "control_path" for folder in folders):
-            if isinstance(given := draft.get(key), list):
-                draft.theirs[key] = next(iter(given), None)
-                if len(given) > 1:
-                    several.append(key)
-        name = (
-            "control_path_1"
-            if draft.get(folders[0].scopes[0] + "control_path_1")
-            else "control_path"
-        )
-        recipe.partner(draft, "controls", folders, name)
-        draft.mark(
-            UNSUPPORTED, "a picture has one control; only the first folder is used", *several
-        )
-        if "controls" not in draft.values and "klein" not in arch:
-            recipe.place(draft, "controls", None)
+        _controls(draft, arch, folders)
     if family == "wan":
         keys = [folder.scopes[0] + "num_frames" for folder in folders]
         lengths = sorted({draft.count(key) for key in keys} - {1}) or [1]
@@ -240,6 +224,41 @@ def _data(draft: Translation, arch: str, family: str) -> list[Folder]:
         if arch == "wan22_5b":
             draft.carry("image_to_video", recipe.shared(draft, folders, "do_i2v"), False)
     return folders
+
+
+def _controls(draft: Translation, arch: str, folders: list[Folder]) -> None:
+    """Sets one folder of controls, or a list of them for a model that is given several there."""
+    by_folder = [_control_keys(draft, folder.scopes[0]) for folder in folders]
+    if not re.search("edit_plus|klein", arch):
+        others = (key for keys in by_folder for key in keys[1:])
+        draft.mark(UNSUPPORTED, "this model takes one control, so only the first is used", *others)
+        by_folder = [keys[:1] for keys in by_folder]
+    every = [key for keys in by_folder for key in keys]
+    if not every and "klein" in arch:
+        return
+    paths = [draft.path(key) for key in by_folder[0]]
+    is_shared = all([draft.path(key) for key in keys] == paths for keys in by_folder)
+    if every and (not is_shared or len({draft.path(folder.key) for folder in folders}) > 1):
+        recipe.place(draft, "controls", None, *every)
+        draft.to_fill["controls"] = "give a folder for each control, with the data's subfolders"
+        return
+    for path in reversed(paths or [None]):  # so that the first one to fill in is the one named
+        recipe.place(draft, "controls", path, *every)
+    if len(paths) > 1:
+        draft.values["controls"] = [path or recipe.PLACEHOLDER for path in paths]
+
+
+def _control_keys(draft: Translation, start: str) -> list[str]:
+    """Returns the key of each of a dataset's folders of controls. A list becomes such keys."""
+    key, numbered = f"{start}control_path", [f"{start}control_path_{n}" for n in (1, 2, 3)]
+    draft.mark(IDLE, "empty, or another key takes its place", key, *numbered)
+    if given := [name for name in numbered if draft.get(name)]:
+        return given
+    if (listed := draft.get(key)) and isinstance(listed, list):
+        del draft.theirs[key]
+        draft.theirs |= (entries := {f"{key}[{at}]": path for at, path in enumerate(listed)})
+        return list(entries)
+    return [key] if listed else []
 
 
 def _refuse_other_masks(draft: Translation, folders: list[Folder]) -> None:

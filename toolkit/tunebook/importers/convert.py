@@ -138,13 +138,7 @@ def _as_toml(draft: Translation, trainer: str, folder: Path) -> str:
     document = tomlkit.document()
     document.add(tomlkit.comment(f"From {_on_a_line(draft.file.name)}, a config of {trainer}."))
     for key in sorted(draft.values, key=[*_FIRST, *DiffusionConfig.model_fields].index):
-        value = draft.values[key]
-        if isinstance(value, Path):
-            is_relative = any(
-                value.is_relative_to(p) or p.is_relative_to(value) for p in draft.relative
-            )
-            value = os.path.relpath(value, folder) if is_relative else str(value)
-            value = value if re.match(r"/|\.\.?(/|$)", value) else f"./{value}"
+        value = _with_paths_as_text(draft.values[key], draft, folder)
         sources = dict.fromkeys(source.rpartition(".")[2] for source in draft.sources.get(key, ()))
         comment = ", ".join(source for source in sources if source != key)
         comment = f"FILL IN: {draft.to_fill[key]}" if key in draft.to_fill else comment
@@ -157,6 +151,17 @@ def _as_toml(draft: Translation, trainer: str, folder: Path) -> str:
             item.comment(_on_a_line(comment))
         document.add(key, item)
     return tomlkit.dumps(document)
+
+
+def _with_paths_as_text(value: Any, draft: Translation, folder: Path) -> Any:
+    """Returns a path, or each in a list, as text. One that they gave as relative stays so."""
+    if isinstance(value, list):
+        return [_with_paths_as_text(entry, draft, folder) for entry in value]
+    if not isinstance(value, Path):
+        return value
+    is_relative = any(value.is_relative_to(p) or p.is_relative_to(value) for p in draft.relative)
+    text = os.path.relpath(value, folder) if is_relative else str(value)
+    return text if re.match(r"/|\.\.?(/|$)", text) else f"./{text}"
 
 
 def _on_a_line(text: str) -> str:
