@@ -422,8 +422,10 @@ def test_ai_toolkits_adapter_is_as_it_would_train_it(imported, old, new, expecte
 )
 def test_several_controls_keep_their_order_if_the_model_takes_them(imported, tmp_path, keys):
     job = YAML.replace("img,", f"img, {keys},")
+    job = job.replace("sample: {", "sample: {samples: [{prompt: a, ctrl_img: x, ctrl_img_2: z}], ")
     config, report = imported(job.replace("flux", "qwen_image_edit_plus"), "theirs.yaml")
     assert config.controls == (tmp_path / "b", tmp_path / "a")
+    assert config.preview_control == (tmp_path / "x", tmp_path / "z")
     assert f"{tmp_path / 'b'} was not found" in report["Fill in before training"]
     config, report = imported(job.replace("flux", "flux_kontext"), "theirs.yaml")
     assert config.controls == tmp_path / "b"

@@ -241,11 +241,8 @@ def _controls(draft: Translation, arch: str, folders: list[Folder]) -> None:
     if every and (not is_shared or len({draft.path(folder.key) for folder in folders}) > 1):
         recipe.place(draft, "controls", None, *every)
         draft.to_fill["controls"] = "give a folder for each control, with the data's subfolders"
-        return
-    for path in reversed(paths or [None]):  # so that the first one to fill in is the one named
-        recipe.place(draft, "controls", path, *every)
-    if len(paths) > 1:
-        draft.values["controls"] = [path or recipe.PLACEHOLDER for path in paths]
+    else:
+        recipe.places(draft, "controls", paths or [None], *every)
 
 
 def _control_keys(draft: Translation, start: str) -> list[str]:
@@ -409,9 +406,20 @@ def _samples(draft: Translation, family: str) -> None:
         sources = ["train.disable_sampling"] if draft.flag("train.disable_sampling") else []
         draft.put("preview_every", 0, *sources)
     if "controls" in draft.values:
-        names = "ctrl_img", "ctrl_img_1"
-        if key := next((k for n in names if draft.get(k := f"sample.samples[0].{n}")), ""):
-            recipe.optional_place(draft, "preview_control", key)
+        _preview_control(draft)
+
+
+def _preview_control(draft: Translation) -> None:
+    """Sets the first sample's controls, if it has one for each folder of `controls`."""
+    start, controls = "sample.samples[0].ctrl_img", draft.values["controls"]
+    first = f"{start}_1" if draft.get(f"{start}_1") else start
+    keys = [key for key in (first, f"{start}_2", f"{start}_3") if draft.get(key)]
+    count = len(controls) if isinstance(controls, list) else 1
+    if len(keys) == count:
+        recipe.places(draft, "preview_control", [draft.path(key) for key in keys], *keys)
+    else:
+        meaning = "a sample needs a picture for each control, so it is given an example's"
+        draft.mark(UNSUPPORTED, meaning, *keys)
 
 
 def _negative_prompt(

@@ -93,6 +93,14 @@ def place(draft: Translation, ours: str, path: Path | None, *keys: str) -> None:
         draft.to_fill[ours] = f"{path} was not found"
 
 
+def places(draft: Translation, ours: str, paths: Sequence[Path | None], *keys: str) -> None:
+    """Sets one path as `place` does, or a list of them, of which the first missing one is named."""
+    for path in reversed(paths):
+        place(draft, ours, path, *keys)
+    if len(paths) > 1:
+        draft.values[ours] = [path or PLACEHOLDER for path in paths]
+
+
 def optional_place(draft: Translation, ours: str, key: str) -> None:
     """Sets a path as `place` does, if their config gives one."""
     if is_off(draft.get(key)):
