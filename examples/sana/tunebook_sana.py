@@ -7,7 +7,7 @@ from tunebook import families
 TOKENS = 300
 
 
-@families.register("SanaPipeline")
+@families.register("SanaPipeline", overflows_float16=True)
 def load(source):
     sizes, vae = families.config(source, "transformer"), families.config(source, "vae")
     scale = 2 ** (len(vae["encoder_block_out_channels"]) - 1)

@@ -67,6 +67,13 @@ def test_a_quantised_layer_is_its_unpacked_weight_and_keeps_only_the_packed_one(
     assert torch.allclose(*slopes, atol=1e-6)
 
 
+@pytest.mark.parametrize("shape", [(96, 96), (33, 32), (40, 128)])
+def test_four_bits_round_a_layer_of_any_width_alike(shape):
+    chance = torch.Generator().manual_seed(0)
+    weight = torch.randn(shape, generator=chance) * torch.rand(shape[0], 1, generator=chance)
+    assert (frozen.FrozenLinear(weight, None, 4).unpack() - weight).norm() < 0.12 * weight.norm()
+
+
 def test_each_weight_is_quantised_before_the_next_is_read(stand_in, monkeypatch):
     skeleton, full_size = parts.skeleton(stand_in("flux-dev"), "transformer"), []
     quantize = functional.quantize_4bit

@@ -12,7 +12,7 @@ from torch import nn
 
 import tunebook as tb
 from tests import stock
-from tests.custom.models import DATA, mlx_loss, mlx_model, torch_loss, torch_model
+from tests.custom.models import DATA, mlx_loss, mlx_model, mlx_values, torch_loss, torch_model
 from tests.helpers import distance
 from tunebook.backends import frameworks
 from tunebook.training.streams import Purpose, seed_of
@@ -203,6 +203,20 @@ def test_a_branch_changes_an_argument_and_keeps_the_optimizers_state(train, tmp_
 def test_settings_that_cannot_apply_are_refused(train, settings, cause):
     with pytest.raises(tb.TunebookError, match=cause):
         train(**settings)
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("mlx")
+def test_adamw_takes_eps_on_mlx_too(train):
+    """With an eps far above the gradient, a first step is the gradient times the rate over eps."""
+    settings = {"optimizer_args": {"eps": 1e3}, "learning_rate": 100, "weight_decay": 0, **EXACT}
+    before = mlx_values(model := mlx_model())
+    run = train(model, loss=mlx_loss, steps=1, **settings)
+    after = mlx_values(model)
+    moved = sum(
+        np.square(value - before[k]).sum() for k, value in after.items() if "running" not in k
+    )
+    assert moved**0.5 == pytest.approx(0.1 * run.metrics()["grad_norm"][0], rel=0.01)
 
 
 def test_an_mlx_model_is_refused_another_kind(train):

@@ -1,5 +1,8 @@
 """DoRA and LoKr in a diffusion run, against diffusers and peft."""
 
+import shutil
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +11,7 @@ from peft.tuners.lokr.layer import factorization
 import tunebook as tb
 from tests import stock
 from tests.helpers import assert_same_bits, curve, distance
+from tunebook.adapters.adapter import Adapter
 from tunebook.training import kinds
 
 KINDS = pytest.mark.parametrize("kind", ["dora", "lokr"])
@@ -104,6 +108,39 @@ def test_start_from_goes_on_in_the_adapters_kind(tune, kind):
     assert later.fixed_loss()[0] == first.fixed_loss()[first.config.steps]
     with pytest.raises(tb.TunebookError, match="and goes on as one"):
         tb.fit(tune("sd15", "other", start_from=first.folder, adapter="lora"))
+
+
+def test_a_new_run_is_not_said_to_have_a_kind_that_its_start_overrules(
+    configure, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    first = tb.fit(configure(out=None, adapter="dora", steps=1))
+    tb.fit(configure(out=None, start_from=first.export(tmp_path / "export"), steps=1))
+    told = "".join(capsys.readouterr())
+    assert "start_from" in told
+    assert "is now 'lora'" not in told
+
+
+def test_a_dora_on_a_quantised_base_does_not_export_the_rounding_as_its_own(tune):
+    run = tb.fit(tune("flux-dev", adapter="dora", quantize=4, steps=1, learning_rate=1e-12))
+    assert tb.diff(run, run).total.norm_a < 1e-4
+
+
+def test_a_dora_goes_by_the_commit_that_it_trained_on(tune, stand_in, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    trained = tb.fit(tune("sd15", adapter="dora", steps=1)).adapter()
+    repository = tmp_path / "hub/models--me--sd"
+    shutil.copytree(stand_in("sd15"), repository / "snapshots/old")
+    shutil.copytree(stand_in("sdxl"), repository / "snapshots/new")
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("new")
+    stored = replace(trained, base_model="me/sd", pipeline="me/sd@old").to_bytes()
+    assert tb.diff(Adapter.from_bytes(stored, "stored"), trained).total.distance == 0
+
+
+def test_the_plan_counts_what_dropout_keeps(tune):
+    plain, dropping = (tb.plan(tune("sd15", lora_dropout=p)).needs["training"] for p in (0, 0.1))
+    assert dropping.working > 1.05 * plain.working
 
 
 def test_class_pictures_are_the_base_models_whatever_the_kind(tune, cache):

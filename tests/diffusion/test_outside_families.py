@@ -1,15 +1,19 @@
 """A family from a notebook's cell, and the check that holds one to its stock pipeline."""
 
+import shutil
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from diffusers.loaders import SanaLoraLoaderMixin
 
 import tunebook as tb
 from tests import stock
 from tests.helpers import ROOT, assert_same_bits, edit_json
 from tests.sana import SOURCE, STOCK_OPTIONS, save_sana
 from tunebook import families
+from tunebook.diffusion.families import sd
 from tunebook.launch import inherited, sampling_process
 
 
@@ -54,7 +58,7 @@ def test_the_example_is_short_and_passes_the_check(cell, sana):
         (".sample.float()", ".sample.detach()", "no gradient reaches the adapter"),
         (".sample.float()", ".sample[:, :2]", "`predict` gives"),
         ('"preview_steps": 20,', "", "its defaults lack preview_steps"),
-        ('("SanaPipeline")', '("SanaPipeline", is_video=True)', "a video model needs both"),
+        ("overflows_float16", "is_video", "a video model needs both"),
     ],
 )
 def test_the_check_finds_an_authors_mistake(cell, sana, old, new, cause):
@@ -79,11 +83,14 @@ def test_our_own_families_pass_the_check(stand_in, name, options):
 
 
 @pytest.mark.slow
-def test_a_family_from_a_cell_trains_and_draws_in_other_processes(cell, sana, tune, tmp_path):
+def test_a_family_from_a_cell_trains_and_draws_in_other_processes(
+    cell, sana, tune, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
     cell()
     settings = {"model": sana, "preview_every": 4, "memory_budget": "8 GB", "adapter": "dora"}
     run = tb.start(tune("sd15", **settings))
-    sweep = tb.sweep(tune("sd15", "sweep", model=sana), rank=[1])
+    sweep = tb.sweep(unnamed := tune("sd15", model=sana, out=None), rank=[1])
     run.wait()
     sweep.wait()
     assert [each.status.step for each in sweep] == [4]
@@ -98,6 +105,11 @@ def test_a_family_from_a_cell_trains_and_draws_in_other_processes(cell, sana, tu
     pipeline.load_lora_weights(run.export(tmp_path / "export", "diffusers"))
     theirs = stock.draw(pipeline, "caption 0", 0, (32, 32), 2, 4.5, **STOCK_OPTIONS)
     assert np.abs(grid - theirs).max() < 0.6
+
+    assert tb.sweep(unnamed, rank=[1]).folder == sweep.folder
+    cell("TOKENS = 300", "TOKENS = 30")
+    (later := tb.sweep(unnamed, rank=[1])).stop()
+    assert later.folder != sweep.folder
 
 
 @pytest.mark.usefixtures("drawing_here")
@@ -117,11 +129,56 @@ def test_an_edit_to_the_cell_is_another_run_with_other_encodings(
     assert "the code of the family sana is not what it was" in "".join(capsys.readouterr())
     assert second.metrics()["loss"][0] != first.metrics()["loss"][0]
     sampling_process._loaded.clear()  # as the process that draws is ended
-    assert not np.array_equal(first.sample("caption 0", progress=False).pixels, drawn)
+    with pytest.warns(tb.TunebookWarning, match="these samples are the present code's"):
+        assert not np.array_equal(first.sample("caption 0", progress=False).pixels, drawn)
+    assert "family code" in tb.compare([first, second]).dataframe()
     with pytest.raises(tb.TunebookError, match="other code of the family sana"):
         first.branch(1, tmp_path / "branch")
     with pytest.warns(tb.TunebookWarning, match="goes on from step 2 with other code"):
         tb.resume(first, steps=3)
+
+
+def test_what_a_family_itself_fills_is_no_edit(cell, sana, tune, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    head = "def predict(timestep_scale, transformer, batch):\n"
+    cell(head, f"calls = []\n{head}    calls.append(1)\n")
+    config = tune("sd15", model=sana, out=None, steps=1)
+    assert tb.fit(config).folder == tb.fit(config).folder
+
+
+@pytest.mark.usefixtures("cell", "drawing_here")
+def test_a_family_in_the_place_of_ours_is_never_mixed_with_it(tune):
+    ours = tb.fit(tune("sd15", "ours", steps=1))
+    drawn = ours.sample("a", progress=False).pixels
+
+    @families.register("StableDiffusionPipeline")
+    def load(source):
+        return replace(sd.load(source), name="unguided", guide=None)
+
+    theirs = tb.fit(tune("sd15", "theirs", steps=1))
+    sampling_process._loaded.clear()
+    with pytest.warns(tb.TunebookWarning, match="these samples are the present code's"):
+        assert not np.array_equal(ours.sample("a", progress=False).pixels, drawn)
+    inherited._here.clear()
+    assert np.array_equal(ours.sample("a", progress=False).pixels, drawn)
+    for attempt in (lambda: theirs.sample("a"), lambda: tb.resume(theirs, steps=2)):
+        with pytest.raises(tb.TunebookError, match="unguided, which is not Tunebook's own"):
+            attempt()
+
+
+def test_a_pipeline_with_no_loader_or_an_absent_part_is_checked_too(
+    cell, sana, tmp_path, monkeypatch
+):
+    cell()
+    model = shutil.copytree(sana, tmp_path / "model")
+    edit_json(model / "model_index.json", text_encoder_2=[None, None], tokenizer_2=[None, None])
+    for mixin in (SanaLoraLoaderMixin, *SanaLoraLoaderMixin.__bases__):
+        monkeypatch.delattr(mixin, "load_lora_weights")
+    assert (
+        families.check(model, steps=2, **STOCK_OPTIONS)["samples with an exported adapter"] < 1e-5
+    )
+    with pytest.raises(tb.TunebookError, match="use_resolution_binning=False"):
+        families.check(model, steps=2)
 
 
 def test_a_run_opens_and_exports_without_its_family_and_imports_nothing(

@@ -151,6 +151,18 @@ def test_a_run_resumes_exactly_after_the_file_moved_and_the_cache_went(
     assert np.array_equal(resumed.metrics()["loss"], straight.metrics()["loss"])
 
 
+def test_a_dora_on_a_lone_denoiser_has_the_files_weights_and_the_pipelines_clip(
+    tune, stand_in, tmp_path
+):
+    tensors = sdxl_tensors(stand_in("sdxl"))
+    save_file({k: v for k, v in tensors.items() if "diffusion_model" in k}, tmp_path / "unet.sft")
+    still = {"learning_rate": 1e-12, "text_encoder_learning_rate": 1e-12, "adapter": "dora"}
+    model = {"model": tmp_path / "unet.sft", "pipeline": stand_in("sdxl")}
+    run = tb.fit(tune("sdxl", steps=1, **model, **still))
+    assert any(layer.startswith("text_encoder_2") for layer in run.adapter().alphas)
+    assert tb.diff(run, run.export(tmp_path / "out", "comfyui")).total.norm_a < 1e-4
+
+
 @pytest.mark.parametrize("family", ["z-image", "qwen-image"])
 def test_a_denoiser_alone_in_8_bit_floats_takes_the_rest_from_its_pipeline(
     tune, stand_in, tmp_path, family

@@ -51,7 +51,9 @@ def test_a_run_resumes_exactly_and_a_branch_may_change_the_rate(tune, stopped_at
     still = straight.branch(2, tmp_path / "still", text_encoder_learning_rate=1e-12, progress=False)
     assert distance(of_encoders(still.adapter()), of_encoders(straight.adapter(2))) < 1e-6
     assert distance(of_encoders(straight.adapter()), of_encoders(straight.adapter(2))) > 1e-2
-    with pytest.raises(tb.TunebookError, match="text_encoder_learning_rate cannot change"):
+    with pytest.raises(
+        tb.TunebookError, match="text_encoder_learning_rate cannot be turned on or off"
+    ):
         straight.branch(2, tmp_path / "off", text_encoder_learning_rate=None)
 
 
@@ -77,6 +79,24 @@ def test_start_from_trains_the_layers_on_with_a_rate(tune):
     assert max(np.abs(after[name] - before[name]).max() for name in before) == pytest.approx(
         0.03, rel=0.02
     ), "one step of AdamW"
+
+
+def test_start_from_takes_the_clip_skip_of_a_run_or_of_its_export(tune, tmp_path):
+    first = tb.fit(tune("sd15", "first", steps=1, clip_skip=2))
+    for name, start in {"a": first.folder, "b": first.export(tmp_path / "out", "comfyui")}.items():
+        assert tb.fit(tune("sd15", name, start_from=start, steps=1)).config.clip_skip == 2
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        TRAINED | {"optimizer": "adafactor", "optimizer_args": {"relative_step": True}},
+        {"text_encoder_learning_rate": 1},
+    ],
+)
+def test_a_rate_that_does_not_suit_the_optimizer_is_named(tune, settings):
+    warnings = tb.plan(tune("sd15", **settings)).warnings
+    assert any(text.startswith("text_encoder_learning_rate = ") for text in warnings)
 
 
 def test_sdxl_reads_zeros_for_a_dropped_caption_as_its_pipeline_does(tune):

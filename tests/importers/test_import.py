@@ -333,6 +333,7 @@ def test_kohyas_adapter_and_optimizer_are_as_it_would_train_them(imported, chang
         (lycoris("preset=attn-only"), "network_args.preset"),
         ({"network_args": ["rank_dropout=0.1"]}, "network_args.rank_dropout"),
         (FLUX | {"network_args": ["train_t5xxl=True"]}, "network_args.train_t5xxl"),
+        ({"unet_lr": 0, "text_encoder_lr": 5e-5}, "unet_lr"),
         (PRODIGY | {"text_encoder_lr": 0.5}, "text_encoder_lr"),
         ({"optimizer_type": "Lion", "text_encoder_lr": 1e-5}, "text_encoder_lr"),
         ({"optimizer_args": ["amsgrad=True"]}, "optimizer_args.amsgrad"),

@@ -92,6 +92,8 @@ def test_runs_are_ranked_by_a_score_if_they_were_scored_alike(run, trained):
     assert result.best["adapter"] == "dora"
     assert list(result.dataframe()["likeness"]) == pytest.approx([0.8, 0.7])
     assert list(result.dataframe()["step"]) == [6, 4]
+    scores.remove_grids(other.folder, range(6, 7))
+    assert "last checkpoint of 1 run is not scored" in tb.compare([run, other], "likeness").verdict
     scored(other, (0.1, 0.3, 0.5, 0.8), prompts=["another"])
     assert result.best is None
     assert "were scored in other ways" in result.verdict

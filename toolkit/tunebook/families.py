@@ -2,7 +2,6 @@
 describes each name here."""
 
 import hashlib
-import inspect
 import re
 import sys
 from collections.abc import Callable
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tunebook.custom.blame import is_library
-from tunebook.custom.references import digest_of_function
+from tunebook.custom.references import digest_of_function, empty_containers
 from tunebook.diffusion import parts, registry
 from tunebook.diffusion.family import Pretrained, Registration
 from tunebook.diffusion.latent import ControlEncoder, Latents, TextEncoderSpec, TextToImage
@@ -34,6 +33,8 @@ __all__ = [
 ]
 
 _Load = TypeVar("_Load", bound=Callable[[Pretrained], TextToImage])
+# What was once empty is taken for a cache or a log that the family itself fills, and so is no edit.
+_memos: dict[int, object] = {}
 _NEEDED_DEFAULTS = ("targets", "preview_steps", "preview_guidance")
 
 
@@ -79,12 +80,14 @@ def scheduler(source: Pretrained) -> Any:
 
 
 def _digest(load: Callable[..., Any]) -> str:
-    """Returns a digest of the function and all that it uses. In an installed package, which is not
-    followed, its module's file stands for that."""
-    digest = digest_of_function(load)
-    file = getattr(inspect.getmodule(load), "__file__", None)
-    if file and is_library(file):
-        digest = hashlib.sha256(Path(file).read_bytes()).hexdigest()[:32]
+    """Returns a digest of the function and all that it uses, or of an installed package's files."""
+    package = sys.modules.get(getattr(load, "__module__", "").partition(".")[0])
+    if (file := getattr(package, "__file__", None)) and is_library(file):
+        files = Path(file).parent.rglob("*.py") if hasattr(package, "__path__") else [Path(file)]
+        digest = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(files)))).hexdigest()[:32]
+    else:
+        _memos.update((id(each), each) for each in empty_containers(load))
+        digest = digest_of_function(load, _memos.values())
     return f"{sys.version_info.major}.{sys.version_info.minor} {digest}"
 
 

@@ -22,7 +22,7 @@ from tunebook.custom.fingerprints import digest, without_addresses
 from tunebook.custom.references import digest_of_function, is_user_defined
 from tunebook.custom.source_text import definition
 from tunebook.errors import TunebookError, in_a_notebook, listed, warn
-from tunebook.launch import finding, mirroring, processes, sampling_process
+from tunebook.launch import finding, inherited, mirroring, processes, sampling_process
 from tunebook.launch.claim import claim
 from tunebook.launch.progress import progress_bar
 from tunebook.launch.queue import enqueue
@@ -144,6 +144,8 @@ class Sweep:
 
 def sweep_config(config: Config, race: bool, grid: Mapping[str, Any]) -> Sweep:
     code = digest(config.model_dump(mode="json", exclude={"out", "mirror", "notes", *grid}))
+    if family := _family_code(config):
+        code = digest([code, family])
     if config.out is None:
         folder = _own_folder(finding.usual_folder(config.data, config.model, "sweep"), code)
         config = config.model_copy(update={"out": folder})
@@ -170,6 +172,16 @@ def sweep_config(config: Config, race: bool, grid: Mapping[str, Any]) -> Sweep:
     return Sweep(config.out, (queued.out.name for queued in configs))
 
 
+def _family_code(config: Config) -> str | None:
+    """Returns the digest of the user's own family that trains a config's model, if one does."""
+    from tunebook.diffusion import models
+    from tunebook.diffusion.record import DiffusionRecord
+
+    with suppress(TunebookError):  # it is no diffusion model, or its runs will tell of the fault
+        return models.family_code(DiffusionRecord(config, "diffusion"))
+    return None
+
+
 def _fit(base: Config, out: Path, **values: Any) -> None:
     job, config = choose_job(revise(base, values | places(base, out)))
     if run := claim(job, config, None):
@@ -192,6 +204,8 @@ def sweep_function(
             f"{name} should take the run's folder, and then {', '.join(grid)} by name: {error}"
         ) from None
     code = digest_of_function(function)
+    if families := [inherited.get(each).code for each in sorted(inherited.names())]:
+        code = digest([code, families])  # the function may train with any of them
     if out is None:
         out = _own_folder(finding.usual_folder(name.strip("<>")), code)
     folder = Path(urls.out_folder(out))

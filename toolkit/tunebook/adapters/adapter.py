@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -12,7 +13,7 @@ from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
 import safetensors
-from pydantic import BaseModel, ConfigDict, FiniteFloat, ValidationError
+from pydantic import BaseModel, ConfigDict, FiniteFloat, PositiveInt, ValidationError
 
 from tunebook.adapters.base_model import Base, find_base
 from tunebook.adapters.lazy import lazy_layer
@@ -33,6 +34,8 @@ class _Facts(BaseModel):
     kind: str | None = None
     family: str | None = None
     trigger: str = ""
+    pipeline: str = ""
+    clip_skip: PositiveInt | None = None
     peft: dict[str, Any] = {}
     caveat: str = ""
 
@@ -52,6 +55,7 @@ def _parse_facts(text: str, newest_format: int) -> dict[str, Any]:
 
 
 FORMAT = 1
+_OPTIONAL_FACTS = ("pipeline", "clip_skip")
 PEFT = "base_model.model."
 
 
@@ -97,6 +101,9 @@ class Adapter:
     # Follows its name in the error for using a whole model as LoRA. A job can say how to load it.
     whole_model: str = "holds a model's trained weights, not a LoRA adapter"
     base: Base | None = None  # where its frozen weights are, if not where `base_model` says
+    # What a run trained on, or completed its single file from: a folder, or "name@commit".
+    pipeline: str = ""
+    clip_skip: int | None = None  # at which it was trained, if that is not the model's own
     base_prefix: str = ""  # before its layers' names, in a base model with a second denoiser
 
     def __repr__(self) -> str:
@@ -129,7 +136,12 @@ class Adapter:
     @cached_property
     def found_base(self) -> Base | None:
         """The base model that it was given, or else the one that it names, if that is at hand."""
-        return self.base or find_base(self.base_model)
+        published = find_base(self.pipeline)
+        is_path = os.path.isabs(self.base_model)
+        base = self.base or (
+            find_base(self.base_model) if is_path or not self.pipeline else published
+        )
+        return replace(base, rest=published) if base and published and base.is_one_file else base
 
     def require_base(self, cause: str) -> Base:
         """Returns its base model, or raises. `cause` says what about it needs the model."""
@@ -137,8 +149,9 @@ class Adapter:
             named = f"{self.base_model} is not on this machine" if self.base_model else ""
             raise TunebookError(
                 f"{self.name or 'the adapter'}: {cause}, so its update depends on the base model's "
-                f"weights, and {named or 'it names no model'}. Give the model's folder or hub name "
-                "as base=, or to a command as --base"
+                f"weights, and {named or 'it names no model'}. Give the model, its folder or its "
+                "hub name as base=, or to a command as --base. For a figure or a widget, give it "
+                "to tb.load_adapter first"
             )
         return self.found_base
 
@@ -264,6 +277,7 @@ class Adapter:
         facts |= {"family": self.family, "trigger": self.trigger}
         if self.kind not in (None, LORA):  # which a reader tells apart by the alphas
             facts["kind"] = self.kind
+        facts |= {key: value for key in _OPTIONAL_FACTS if (value := getattr(self, key))}
         if self.peft_options:  # earlier releases read no such file without a "caveat"
             facts |= {"peft": self.peft_options, "caveat": ""}
         write_arrays(file, self.weights, {"tunebook": json.dumps(facts)})
@@ -287,6 +301,7 @@ class Adapter:
                 facts.get("family", default_family),
                 facts.get("trigger", ""),
                 kind=_kind_in(facts, name),
+                **{key: facts[key] for key in _OPTIONAL_FACTS if key in facts},
             )
             _check_layers(adapter)
         except (ValueError, KeyError, AttributeError, safetensors.SafetensorError) as error:

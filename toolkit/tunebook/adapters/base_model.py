@@ -52,6 +52,11 @@ class Base:
     """A model's weights, by the names of an adapter's layers."""
 
     source: Path | Module  # a pipeline's folder, a model's folder, a safetensors file or a module
+    rest: "Base | None" = None  # the pipeline that has the text encoders which one file lacks
+
+    @property
+    def is_one_file(self) -> bool:
+        return isinstance(self.source, Path) and self.source.is_file()
 
     def __str__(self) -> str:
         return str(self.source) if isinstance(self.source, Path) else type(self.source).__name__
@@ -67,8 +72,8 @@ class Base:
         """
         if not (key := self._key(layer)):
             raise TunebookError(
-                f"{self}: has no layer {layer}; give the adapter's base model, such as the folder "
-                "of its whole pipeline"
+                f"{self}: has no layer {layer}; give the very model that the adapter was trained "
+                "on, with its text encoders"
             )
         place, stored = self._index[key]
         stem = (place.key if isinstance(place, _Place) else key).removesuffix("weight")
@@ -122,6 +127,10 @@ class Base:
             shapes = open_tensors(file).shapes
             index |= dict(_originals(file, shapes)) if file == self.source else {}
             index |= {prefix + key: (_Place(file, key), shape) for key, shape in shapes.items()}
+        parts = {key.partition(".")[0] for key in index}
+        for key, entry in self.rest._index.items() if self.rest else ():
+            if key.startswith(names.TEXT_ENCODER) and key.partition(".")[0] not in parts:
+                index[key] = entry
         return index
 
     @cached_property
@@ -199,7 +208,8 @@ def _files(path: Path) -> dict[Path, str]:
 
 
 def _cached(name: str) -> Path | None:
-    """Returns a hub model's folder in Hugging Face's cache."""
+    """Returns a hub model's folder in Hugging Face's cache. Its name may end in "@commit"."""
+    name, _, commit = name.partition("@")
     if not _HUB_NAME.fullmatch(name):
         return None
     # As huggingface_hub finds it, which is not installed without torch.
@@ -209,6 +219,8 @@ def _cached(name: str) -> Path | None:
     cache = os.environ.get("HF_HUB_CACHE") or Path(home, "hub")
     folder = Path(os.path.expanduser(cache), f"models--{name.replace('/', '--')}")
     snapshots = {snapshot.name: snapshot for snapshot in folder.glob("snapshots/*")}
+    if commit:
+        return snapshots.get(commit)
     if len(snapshots) == 1:  # which has no branch's name if it was fetched by its commit
         return snapshots.popitem()[1]
     main = folder / "refs" / "main"

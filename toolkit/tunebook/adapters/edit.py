@@ -84,6 +84,10 @@ def merge(
         kind=DORA if dora else LORA,
         base=next((each.base for each in adapters if each.base), None),
         base_prefix=adapters[0].base_prefix,
+        pipeline=next((each.pipeline for each in adapters if each.base_model), ""),
+        clip_skip=adapters[0].clip_skip
+        if len({each.clip_skip for each in adapters}) == 1
+        else None,
     )
 
 

@@ -288,6 +288,7 @@ def _read(
         kind=LOKR if is_lokr else LORA,
         base=base,
         base_prefix=base_prefix,
+        clip_skip=_clip_skip(notes, reading.family),
     )
     by_output, by_input = source.magnitudes()
     return dora.with_magnitudes(adapter, by_output, by_input) if by_output or by_input else adapter
@@ -533,6 +534,13 @@ def _parsed(text: str) -> Config:
     if len(text) > _MAX_CONFIG:
         raise ValueError(f"its LoRA config is longer than the limit of {_MAX_CONFIG >> 20} MiB")
     return dict(json.loads(text))
+
+
+def _clip_skip(notes: Mapping[str, str], family: str | None) -> int | None:
+    """kohya notes one for every model, and trains with it only on SD."""
+    noted = notes.get("ss_clip_skip", "")
+    is_used = family == "sd" or notes.items() >= peft_format.MARK.items()
+    return int(noted) if is_used and re.fullmatch("[2-9]|1[0-2]", noted) else None
 
 
 def _warn_of_header_alpha(

@@ -209,6 +209,8 @@ def _loader(adapter: Adapter) -> str:
     """Returns what loads a diffusers file."""
     if adapter.family == "ddpm":
         return 'Tunebook. diffusers has no LoRA loader for DDPM, so for that use format "peft"'
+    if adapter.family and adapter.family not in names.FAMILIES:
+        return f'{_DIFFUSERS}, if its pipeline has that. Otherwise use format "peft"'
     return _DIFFUSERS
 
 
@@ -345,6 +347,8 @@ def _metadata(adapter: Adapter) -> dict[str, str]:
         notes["ss_steps"] = str(adapter.step)
     notes |= {"base_model": adapter.base_model, "ss_sd_model_name": adapter.base_model}
     notes |= {"trigger_prompt": adapter.trigger, "modelspec.trigger_phrase": adapter.trigger}
+    if adapter.clip_skip:
+        notes["ss_clip_skip"] = str(adapter.clip_skip)
     if known := names.FAMILIES.get(adapter.family or ""):
         notes["modelspec.architecture"] = f"{known.architecture}/lora"
         notes["ss_base_model_version"] = known.version

@@ -71,9 +71,18 @@ def found_in(model: Any, functions: Mapping[str, Any], datasets: Sequence[Any]) 
     return [walk.found() for walk in _walks(model, functions, datasets, makes_digests=False)]
 
 
-def digest_of_function(function: Any) -> str:
-    """Returns a digest of a function and of all that it refers to."""
-    walk = _Walk((), makes_digests=True)
+def empty_containers(function: Any) -> list[Any]:
+    """Returns the lists, dicts and sets that a function refers to, and that hold nothing yet."""
+    walk = _Walk((), makes_digests=False)
+    walk.visit(("function",), function)
+    return [
+        value for _, value in walk.objects if isinstance(value, list | dict | set) and not value
+    ]
+
+
+def digest_of_function(function: Any, skipped: Iterable[Any] = ()) -> str:
+    """Returns a digest of a function and of all that it refers to, but for what is `skipped`."""
+    walk = _Walk(skipped, makes_digests=True)
     walk.visit(("function",), function)
     return digest(sorted(walk.digests().items()))
 

@@ -141,7 +141,7 @@ def reopen_folder(
     require("torch", "Training", *FolderConfig.NEEDS)
     old, folder = run.record, run.record.user_config.out
     start = None if run.checkpoint else old.user_config.start_from
-    if start and not _began_with(old, read_start(old.user_config, old.family)):
+    if start and not _began_with(old, read_start(old.user_config, old.family, old.model_revision)):
         raise TunebookError(
             f"{start}: is no longer the adapter that {folder} began with, so only what follows "
             "its first checkpoint can be computed again"
@@ -188,14 +188,15 @@ def _is_same_start(record: FolderRecord, config: FolderConfig, is_resume: bool) 
     if path == old and (is_resume or is_run(path) or not record.rules.checks_start_file):
         return True
     return record.start_fingerprint is None or _began_with(
-        record, read_start(config, record.family)
+        record, read_start(config, record.family, record.model_revision)
     )
 
 
-def read_start(config: FolderConfig, family: str | None) -> Adapter:
+def read_start(config: FolderConfig, family: str | None, revision: str | None) -> Adapter:
     """Returns the adapter in `start_from`. Some forms of DoRA are read against its model."""
     assert config.start_from
-    base = find_base(config.model)
+    is_on_hub = revision and not os.path.isabs(config.model)
+    base = find_base(f"{config.model}@{revision}" if is_on_hub else config.model)
     return read_any(config.start_from, family, base=base.source if base else None)
 
 
@@ -264,9 +265,14 @@ def rate_warnings(record: FolderRecord) -> list[str]:
     """Returns a warning for each of the user's settings that does not suit the optimizer."""
     given = record.user_config
     found = optimizer_warnings(given, record.config.optimizer)
-    if (rate := given.learning_rate) and given.optimizer != "prodigy" and 0.5 <= rate <= 2:
-        found.append(
-            f"learning_rate = {rate:g} is taken as the optimizer's own rate, where "
-            f'{record.defaults["learning_rate"]:g} is usual. A rate near 1 is for "prodigy"'
-        )
+    for key in ("learning_rate", "text_encoder_learning_rate"):
+        if (
+            (rate := getattr(given, key, None))
+            and given.optimizer != "prodigy"
+            and 0.5 <= rate <= 2
+        ):
+            found.append(
+                f"{key} = {rate:g} is taken as the optimizer's own rate, where "
+                f'{record.defaults["learning_rate"]:g} is usual. A rate near 1 is for "prodigy"'
+            )
     return found

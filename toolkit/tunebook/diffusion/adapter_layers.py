@@ -16,26 +16,43 @@ from tunebook.training.lora import fitted, initial_state
 from tunebook.training.task import Shapes, State
 from tunebook.values import MAX_RANK
 
+_CLIP_TARGETS = ("q_proj", "k_proj", "v_proj", "out_proj", "fc1", "fc2")  # as in kohya's scripts
+
+
+def shapes_of(family: Family, with_text: bool) -> Shapes:
+    """Returns the denoiser's layers, and if asked, those of the text encoders."""
+    from tunebook.backends.torch.lora import layers
+    from tunebook.diffusion import text_encoders
+
+    return {**layers(family.skeleton()), **(text_encoders.layers(family) if with_text else {})}
+
+
+def has_text_layers(layers: Iterable[str]) -> bool:
+    return any(layer.startswith(TEXT_ENCODER) for layer in layers)
+
+
+def live_parts(family: Family, config: DiffusionConfig) -> tuple[str, ...]:
+    """Returns the text encoders that train."""
+    return family.clip_parts if config.text_encoder_learning_rate else ()
+
+
+def targeted(shapes: Shapes, config: DiffusionConfig) -> State:
+    """Returns the denoiser's layers that the config asks for, before step 1."""
+    return initial_state({k: v for k, v in shapes.items() if not has_text_layers([k])}, config)
+
 
 def first_state(
-    family: Family, config: DiffusionConfig, start: Adapter | None, warnings: list[str]
+    shapes: Shapes, config: DiffusionConfig, live: Collection[str], given: State
 ) -> State:
-    """Returns the adapter before step 1. The layers of `start` keep their own rank and alpha."""
-    state = initial_state(shapes_of(family, []), config)
-    given = (
-        State({}) if start is None else state_of(start, family, str(config.start_from), warnings)
-    )
-    clip_parts = getattr(getattr(family, "clip", None), "parts", ())
-    if config.text_encoder_learning_rate:
-        from tunebook.diffusion import text_encoders
-
-        # An encoder on which `start` has layers trains those, as the denoiser does.
-        bare = [part for part in clip_parts if not within(given, [part]).alphas]
-        of_clip = config.model_copy(update={"targets": text_encoders.TARGETS if bare else None})
-        layers = text_encoders.layers(family, bare)  # type: ignore[arg-type]
-        state = joined(state, initial_state(layers, of_clip))
+    """Returns the adapter before step 1. The layers that were `given` to start from keep their own
+    rank and alpha, and a `live` encoder that has some of them gets no others."""
+    state = targeted(shapes, config)
+    bare = [part for part in live if not within(given, [part]).alphas]
+    if of_clip := {k: v for k, v in shapes.items() if k.partition(".")[0] in bare}:
+        for_clip = config.model_copy(update={"targets": _CLIP_TARGETS})
+        state = joined(state, initial_state(of_clip, for_clip))
     state = joined(state, given)
-    if not divided(state, clip_parts if config.text_encoder_learning_rate else ())[0].alphas:
+    if not divided(state, live)[0].alphas:
         raise TunebookError(
             f"{config.start_from}: has only text-encoder layers. Give `targets` for the denoiser, "
             "or train CLIP's with text_encoder_learning_rate"
@@ -43,21 +60,8 @@ def first_state(
     return state
 
 
-def shapes_of(family: Family, adapted: Iterable[str]) -> Shapes:
-    """Returns the denoiser's layers, and those of the text encoders if any of these is one's."""
-    from tunebook.backends.torch.lora import layers
-
-    shapes = layers(family.skeleton())
-    if hasattr(family, "text_encoder") and any(k.startswith(TEXT_ENCODER) for k in adapted):
-        from tunebook.diffusion import text_encoders
-
-        return {**shapes, **text_encoders.layers(family)}  # type: ignore[arg-type]
-    return shapes
-
-
-def state_of(adapter: Adapter, family: Family, name: str, warnings: list[str]) -> State:
-    """Returns the layers of an adapter from anywhere, as this family's model takes them."""
-    shapes = shapes_of(family, adapter.alphas)
+def state_of(adapter: Adapter, shapes: Shapes, name: str, warnings: list[str]) -> State:
+    """Returns the layers of an adapter from anywhere, as a model with these layers takes them."""
     unknown = {k for k in adapter.alphas if k.startswith(TEXT_ENCODER) and k not in shapes}
     if len(unknown) == len(adapter.alphas):
         raise TunebookError(f"{name}: this model has no layer {min(unknown)}; is it for another?")
@@ -85,11 +89,11 @@ def within(state: State, parts: Collection[str]) -> State:
     return _only(state, lambda layer: layer.partition(".")[0] in parts)
 
 
-def divided(state: State, live_parts: Collection[str]) -> tuple[State, State]:
+def divided(state: State, live: Collection[str]) -> tuple[State, State]:
     """Returns the layers that are in the model, and those of the text encoders that are not."""
 
     def is_fixed(layer: str) -> bool:
-        return layer.startswith(TEXT_ENCODER) and layer.partition(".")[0] not in live_parts
+        return layer.startswith(TEXT_ENCODER) and layer.partition(".")[0] not in live
 
     fixed = _only(state, is_fixed)
     return _only(state, lambda layer: not is_fixed(layer)), replace(fixed, optimizer={})
@@ -118,6 +122,7 @@ def defaults_from(start: Adapter, config: DiffusionConfig) -> dict[str, Any]:
             f'out adapter = "{config.adapter}", or `start_from`'
         )
     defaults: dict[str, Any] = {} if kind == kinds.LORA else {"adapter": kind}
+    defaults |= {"clip_skip": start.clip_skip} if start.clip_skip else {}
     sizes = Counter((start.rank(layer), alpha) for layer, alpha in start.alphas.items())
     (rank, alpha), _ = sizes.most_common(1)[0]
     if not config.targets and rank <= MAX_RANK and alpha > 0:
@@ -125,15 +130,18 @@ def defaults_from(start: Adapter, config: DiffusionConfig) -> dict[str, Any]:
     return defaults
 
 
-def overruled_by_start(config: DiffusionConfig, start: Adapter, targeted: State) -> list[str]:
+def overruled_by_start(
+    config: DiffusionConfig, start: Adapter, shapes: Shapes, filled: DiffusionConfig
+) -> list[str]:
     """Returns a warning for each `rank` or `alpha` of the user's `config` that the starting
-    adapter's layers override. With `targets`, only the layers in `targeted` count."""
-    layers = [layer for layer in start.alphas if layer in targeted.alphas or not config.targets]
+    adapter's layers override. With `targets`, only the layers that those match count."""
+    wanted = targeted(shapes, filled)
+    layers = [layer for layer in start.alphas if layer in wanted.alphas or not config.targets]
     in_start: dict[str, set[float]] = {
         "rank": {start.rank(layer) for layer in layers},
         "alpha": {start.alphas[layer] for layer in layers},
     }
-    asked = Adapter(targeted.weights, targeted.alphas, "")
+    asked = Adapter(wanted.weights, wanted.alphas, "")
     in_targets: dict[str, set[float]] = {
         "rank": {asked.rank(layer) for layer in layers if config.targets},
         "alpha": {asked.alphas[layer] for layer in layers if config.targets},

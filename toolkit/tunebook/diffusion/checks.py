@@ -90,8 +90,8 @@ def _refuse_unread_captions(record: DiffusionRecord) -> None:
 
 
 def _refuse_unsuited_for_text(config: DiffusionConfig, family: Family) -> None:
-    clip, rate = getattr(family, "clip", None), config.text_encoder_learning_rate
-    if rate and not clip:
+    rate = config.text_encoder_learning_rate
+    if rate and not family.clip_parts:
         raise TunebookError(
             f"{config.model}: has no CLIP encoder, the only kind that is trained, so "
             "text_encoder_learning_rate does not apply"
@@ -259,6 +259,8 @@ def idle_settings(record: DiffusionRecord, family: Family) -> dict[str, str]:
         "preview_guidance": not family.is_guided
         and (given.preview_guidance or 0) > 1
         and "this model draws without guidance",
+        "text_encoder_learning_rate": (config.optimizer_args or {}).get("relative_step")
+        and "with relative_step, Adafactor sets its own rate. The encoders train at that",
         "negative_prompt": (not family.takes_negative and "this model reads none")
         or (is_unguided and "preview_guidance is too low for a second pass"),
         **dict.fromkeys(

@@ -30,7 +30,7 @@ class DiffusionConfig(DatasetConfig, LoraConfig):
 
     text_encoder_learning_rate: Annotated[Branchable[AboveZero | None], Role.SHAPING] = None
     clip_skip: Defining[Annotated[Positive, Field(le=32)] | None] = None
-    class_word: Defining[Annotated[str, Field(pattern=r"\S")] | None] = None
+    class_word: Defining[Annotated[str, Field(pattern=r"\S", max_length=1000)] | None] = None
 
     timestep_power: Defining[AboveZero | Unset] = None
     min_snr_gamma: Defining[AboveZero | None] = None

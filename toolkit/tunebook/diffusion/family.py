@@ -44,6 +44,7 @@ class Pretrained:
     fingerprint: str
     registration: Registration = field(repr=False)
     variants: dict[str, str]  # of each part's weights: "", "bf16" or "fp16"
+    published: str = ""  # see `Adapter.pipeline`
     remarks: tuple[str, ...] = ()  # how a single file was understood
     rules: Rules = field(default_factory=Rules)  # by which its run reads it
     # The cache's folders for a single file, each with the function that fills it.
@@ -166,6 +167,10 @@ class Family(Protocol):
         """Whether it guides by a second pass, which reads the negative prompt."""
 
     @property
+    def clip_parts(self) -> tuple[str, ...]:
+        """The text encoders that can train."""
+
+    @property
     def trims_text(self) -> bool:
         """Whether a pass is only as long as its longest text."""
 
@@ -186,6 +191,11 @@ class Family(Protocol):
         self, predict: Predict, requests: Iterable[SampleRequest], config: DiffusionConfig
     ) -> Iterator[Floats]:
         """Yields (3, height, width) or (3, frames, height, width) in [-1, 1] for each request."""
+
+
+def has_part(index: Mapping[str, Any], part: str) -> bool:
+    """Returns whether a pipeline's index names a class for a part."""
+    return isinstance(index.get(part), list) and any(index[part])
 
 
 def has_controls(family: Family, config: DiffusionConfig) -> bool:

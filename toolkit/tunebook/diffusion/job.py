@@ -61,6 +61,8 @@ def _with_family_code(record: DiffusionRecord, saved: DiffusionRecord) -> Diffus
     if not saved.has_begun:
         return record
     code, findings = models.family_code(record), record.findings
+    if saved.family_code and not code:
+        models.of(record.user_config, saved, weights=False)  # raises, and says what is missing
     if models.is_other_code(saved.family_code, code):
         text = f"the code of the family {saved.family} is not what it was"
         findings += (Difference(Part.CODE, "family", text),)

@@ -403,6 +403,10 @@ class TextToImage:
         return "unet" if "unet" in self.source.index else "transformer"
 
     @property
+    def clip_parts(self) -> tuple[str, ...]:
+        return self.clip.parts if self.clip else ()
+
+    @property
     def takes_negative(self) -> bool:
         return self.guide is not None
 

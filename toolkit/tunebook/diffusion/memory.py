@@ -194,7 +194,7 @@ class Footprint:
         adapter = copies * sum(weight.nbytes for weight in state.weights.values())
         largest = max((_weights(block) for _, block in distributed.blocks(model)), default=0)
         held = dict(model.named_parameters()), adapter, largest
-        lora.attach(model, state)
+        lora.attach(model, state, dropout=config.lora_dropout)
         matrix, has_control = _attention_dtype(config, dtype), has_controls(family, config)
         working = working_bytes(family, _cast(model, dtype), view, matrix, has_control)
         passes = 2 if config.class_word else 1  # whose activations are kept together

@@ -16,7 +16,7 @@ from tunebook.data.config import is_single_file
 from tunebook.data.record import Rules
 from tunebook.diffusion import registry
 from tunebook.diffusion.config import DiffusionConfig
-from tunebook.diffusion.family import INDEX, Family, Pretrained, Registration
+from tunebook.diffusion.family import INDEX, Family, Pretrained, Registration, has_part
 from tunebook.diffusion.record import DiffusionRecord
 from tunebook.errors import TunebookError, amount, require
 from tunebook.text import read_file
@@ -61,7 +61,14 @@ def of(
     revision, variants = (record.model_revision, record.model_variants) if record else (None, None)
     rules = record.rules if record else Rules()
     model, in_file = _published(config, rules.guesses_single_file)
-    found = replace(locate(model, revision, variants, without=in_file, **options), rules=rules)
+    found = locate(model, revision, variants, without=in_file, **options)
+    if record and record.family_code and not found.registration.code:
+        raise TunebookError(
+            f"{config.out}: was trained by the family {record.family}, which is not Tunebook's "
+            "own; install it, or run the cell that has it"
+        )
+    published = f"{model}@{found.revision}" if found.revision else model
+    found = replace(found, rules=rules, published=published)
     if not is_single_file(config.model):
         return found
     file = _single_file(config.model, config.pipeline, rules.guesses_single_file)
@@ -110,7 +117,7 @@ def locate(
     needed = [[name] for name in configs]
     needed += [[f"{part}/{name}" for name in _VOCABULARIES] for part in tokenizers]
     index = hub.read_config(folder / INDEX)
-    processors = [f"{part}/*" for part in _PROCESSORS if _has(index, part)]
+    processors = [f"{part}/*" for part in _PROCESSORS if has_part(index, part)]
     needed += [[f"{pattern}config.json"] for pattern in processors]
     patterns = ["scheduler/*.json", "tokenizer*/*", *(f"{part}/*.json" for part in parts)]
     patterns += processors
@@ -193,17 +200,15 @@ def _recognise(
         )
     parts = registration.parts
     if parts is None:
-        parts = tuple(part for part in index if _WITH_WEIGHTS.fullmatch(part) and _has(index, part))
+        parts = tuple(
+            part for part in index if _WITH_WEIGHTS.fullmatch(part) and has_part(index, part)
+        )
         if "vae" not in parts:
             raise TunebookError(f"{model}: has no VAE, which a family from outside needs")
     if index.get("boundary_ratio") is not None:
         parts = (*parts, SECOND_EXPERT)
-    parts = tuple(part for part in parts if part not in _OPTIONAL or _has(index, part))
+    parts = tuple(part for part in parts if part not in _OPTIONAL or has_part(index, part))
     return folder, revision, registration, parts
-
-
-def _has(index: Mapping[str, Any], part: str) -> bool:
-    return isinstance(index.get(part), list) and any(index[part])
 
 
 def _locate_ddpm(

@@ -1,7 +1,7 @@
 """The parts of a diffusers pipeline: loaded one at a time, built with no weights, or made ready to
 train."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,10 @@ from tunebook import hub
 from tunebook.adapters.names import SECOND_EXPERT, TEXT_ENCODER
 from tunebook.backends.memory import OutOfMemoryError, naming_exhaustion
 from tunebook.backends.torch import distributed, frozen, lora
-from tunebook.backends.torch.device import undisturbed
+from tunebook.backends.torch.device import undisturbed, with_same_draws
 from tunebook.backends.weights import by_block
 from tunebook.diffusion.config import DiffusionConfig
-from tunebook.diffusion.family import INDEX, Pretrained, checkpointed
+from tunebook.diffusion.family import INDEX, Pretrained, checkpointed, has_part
 from tunebook.errors import TunebookError
 from tunebook.training.task import State
 
@@ -27,7 +27,7 @@ _LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
 
 def names(folder: Path, prefix: str = "") -> list[str]:
     index = hub.read_config(folder / INDEX)
-    return [name for name in index if isinstance(index[name], list) and name.startswith(prefix)]
+    return [name for name in index if name.startswith(prefix) and has_part(index, name)]
 
 
 def config(folder: Path, part: str) -> dict[str, Any]:
@@ -128,9 +128,7 @@ def _class(folder: Path, part: str) -> Any:
 
 def with_adapter(model: Any, config: DiffusionConfig, state: State, device: torch.device) -> Any:
     """Returns the model with its LoRA layers, its checkpointed blocks and its memory layout."""
-    lora.attach(model, state)
-    for layer in lora.adapted(model).values() if config.lora_dropout else ():
-        layer.dropout_rate = config.lora_dropout or 0
+    lora.attach(model, state, dropout=config.lora_dropout)
     _checkpoint_blocks(model, config)
     if distributed.is_sharded(config):
         # The text encoders run outside the denoiser's pass, which is what gathers its weights.
@@ -158,7 +156,12 @@ def _checkpoint_blocks(model: Any, config: DiffusionConfig) -> None:
     def run(block: torch.nn.Module, *inputs: Any) -> Any:
         place = places.setdefault(id(block), len(places))
         if place < checkpointed(config, len(places)):
-            return checkpoint.checkpoint(block.__call__, *inputs, use_reentrant=False)
+            call: Callable[..., Any] = block.__call__
+            if config.lora_dropout:  # torch's checkpoint would not restore a Mac's generator
+                call = with_same_draws(call, next(block.parameters()).device)
+            return checkpoint.checkpoint(
+                call, *inputs, use_reentrant=False, preserve_rng_state=False
+            )
         return block(*inputs)
 
     if checkpointed(config, 1):

@@ -4,15 +4,18 @@ import math
 import posixpath
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from tunebook.adapters.adapter import Adapter
 from tunebook.data.record import FolderRecord
 from tunebook.diffusion.config import DiffusionConfig
 from tunebook.runs.identity import Difference, Part
 from tunebook.runs.paths import as_tuple, paths_in_words
 from tunebook.runs.reader import RunReader
 from tunebook.training.config import with_defaults
+from tunebook.training.kinds import DORA
+from tunebook.training.task import State
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,7 @@ class DiffusionRecord(FolderRecord[DiffusionConfig]):
     LOG_COLUMNS = ("timestep",)
 
     model_variants: dict[str, str] = field(default_factory=dict)
+    model_pipeline: str = ""  # see `Adapter.pipeline`
     family_code: str | None = None  # see `Registration.code`
     epoch_size: int | None = None  # the number of examples in one, as it was at first
     preview_control: str | tuple[str, ...] | None = None  # the name of the run's copy of each
@@ -60,6 +64,11 @@ class DiffusionRecord(FolderRecord[DiffusionConfig]):
         if [file.name for file in as_tuple(old)] != [file.name for file in as_tuple(new)]:
             text = f"preview_control = {paths_in_words(new)}"
             yield Difference(Part.OPTION, "preview_control", text)
+
+    def adapter(self, state: State) -> Adapter:
+        """Only a DoRA depends on its base model's weights, and so says which those were."""
+        pipeline = self.model_pipeline if state.kind == DORA else ""
+        return replace(super().adapter(state), pipeline=pipeline, clip_skip=self.config.clip_skip)
 
     def steps_for(self, config: DiffusionConfig) -> int | None:
         """Returns the steps of a config's `epochs`."""

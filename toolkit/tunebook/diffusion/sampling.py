@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -18,7 +18,14 @@ from tunebook.data import words
 from tunebook.data.buckets import base_size, sample_view
 from tunebook.data.samples import Labels, Samples, read_mp4_bytes, read_strip
 from tunebook.diffusion import models
-from tunebook.diffusion.adapter_layers import divided, state_of, within
+from tunebook.diffusion.adapter_layers import (
+    divided,
+    has_text_layers,
+    live_parts,
+    shapes_of,
+    state_of,
+    within,
+)
 from tunebook.diffusion.checks import (
     idle_settings,
     negative_prompt,
@@ -255,10 +262,13 @@ def _family_code(record: DiffusionRecord) -> dict[str, str]:
     """Returns the part of a look by which an edit to a user's family has its samples drawn again.
     Where that family is not at hand, those of the run's own code can still be shown."""
     code = record.family_code
-    if code:
-        with suppress(TunebookError):
-            now = models.family_code(record)
-            code = now if models.is_other_code(code, now) else code
+    with suppress(TunebookError):
+        if (now := models.family_code(record)) and models.is_other_code(code, now):
+            warn(
+                f"{record.user_config.out}: the code of its family is not what trained it, and "
+                "these samples are the present code's"
+            )
+            code = now
     return {_CODE: code} if code else {}
 
 
@@ -384,16 +394,20 @@ class Sampler:
         self._record, self._pretrained = record, models.model_of(record)
         self._family = models.load_family(self._pretrained)
         self._setup = self._setup_for(record, State({}))
+        self._shapes = lru_cache(partial(shapes_of, self._family))
         self._prompts: dict[str, None] = {}
         self._loaded: dict[object, tuple[DiffusionSetup, Learner]] = {}
 
-    def _setup_for(self, record: DiffusionRecord, adapter: State) -> DiffusionSetup:
-        return make_setup(record.user_config.out, record, self._pretrained, self._family, adapter)
+    def _setup_for(self, record: DiffusionRecord, fixed: State) -> DiffusionSetup:
+        return make_setup(record.user_config.out, record, self._pretrained, self._family, fixed)
+
+    def _state(self, adapter: Adapter) -> State:
+        return state_of(adapter, self._shapes(has_text_layers(adapter.alphas)), adapter.name, [])
 
     def describe(self, adapter: Adapter) -> tuple[list[str], Labels, bool]:
         """Returns the layers that samples use, the previews' labels, and whether the model reads
         text. Raises if the adapter is for another model."""
-        layers = list(state_of(adapter, self._family, adapter.name, []).alphas)
+        layers = list(self._state(adapter).alphas)
         return layers, self._setup.preview_labels(), self._setup.data.conditioning is not None
 
     def read(self, prompts: Sequence[str]) -> list[str]:
@@ -413,16 +427,16 @@ class Sampler:
     ) -> Samples:
         """Draws samples with each layer at its strength. The model stays loaded while only the
         values of its layers change, and no text has to be encoded."""
-        state = state_of(adapter, self._family, adapter.name, [])
+        state = self._state(adapter)
         weights, buffers = kinds.at_strengths(
             state.weights, {k: strengths[k] for k in state.alphas}
         )
         state = replace(state, weights=weights, buffers=buffers)
-        record, live_parts = self._record_for(state)
-        in_model, fixed = divided(state, live_parts)
+        record = self._record_for(state)
+        in_model, fixed = divided(state, live_parts(self._family, record.user_config))
         shapes = {name: weight.shape for name, weight in in_model.weights.items()}
         key = cache.digest_of_layers(fixed), repr((shapes, in_model.alphas))
-        setup = self._loaded[key][0] if key in self._loaded else self._setup_for(record, state)
+        setup = self._loaded[key][0] if key in self._loaded else self._setup_for(record, fixed)
         labels = labels or setup.preview_labels()
         if texts := setup.data.conditioning:
             texts.include([*self._prompts, *(prompt for _, prompt in labels)], setup.sample_control)
@@ -436,15 +450,15 @@ class Sampler:
         learner.assign(in_model.weights | in_model.buffers)
         return setup.sample(learner, labels)
 
-    def _record_for(self, adapter: State) -> tuple[DiffusionRecord, tuple[str, ...]]:
-        """Returns the record of a run that could have trained these layers, and the text encoders
-        that its model would hold. With CLIP there, another strength needs no other encodings."""
-        clip_parts = getattr(getattr(self._family, "clip", None), "parts", ())
-        is_live = within(adapter, clip_parts).alphas and self._record.user_config.backend != "mlx"
+    def _record_for(self, adapter: State) -> DiffusionRecord:
+        """Returns the record of a run that could have trained these layers. With CLIP in its model,
+        another checkpoint or strength needs no other encodings."""
+        is_on_clip = within(adapter, self._family.clip_parts).alphas
+        is_live = is_on_clip and self._record.user_config.backend != "mlx"
         changes: dict[str, Any] = {"lokr_factor": None, "lokr_full_rank": None}
         changes |= {"adapter": adapter.kind, "text_encoder_learning_rate": 1 if is_live else None}
         user_config = revise(self._record.user_config, changes)
-        return replace(self._record, user_config=user_config), clip_parts if is_live else ()
+        return replace(self._record, user_config=user_config)
 
     def reproduce(self, pictures: Sequence[Pixels]) -> Sequence[Pixels]:
         """Returns the nearest that the model could draw to these: what its VAE makes of them."""

@@ -3,7 +3,7 @@
 import inspect
 import os
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,14 +15,14 @@ import torch
 from PIL import Image
 
 from tunebook import hub
-from tunebook.adapters import single_file
+from tunebook.adapters import peft_format, single_file
 from tunebook.adapters.adapter import Adapter
 from tunebook.backends.memory import release
 from tunebook.backends.torch import lora
 from tunebook.backends.torch.device import choose_device, undisturbed
 from tunebook.data.buckets import View, sample_view
 from tunebook.diffusion import memory, models
-from tunebook.diffusion.adapter_layers import first_state
+from tunebook.diffusion.adapter_layers import shapes_of, targeted
 from tunebook.diffusion.config import DiffusionConfig
 from tunebook.diffusion.family import Predict, SampleRequest
 from tunebook.diffusion.latent import TextToImage
@@ -66,7 +66,7 @@ def check(
     given = {"model": model, "resolution": resolution, "preview_steps": steps, "device": device}
     with tempfile.TemporaryDirectory() as folder, undisturbed():
         setup, family = _set_up(given, Path(folder))
-        plain = first_state(family, setup.config, None, [])
+        plain = targeted(shapes_of(family, with_text=False), setup.config)
         adapted = replace(plain, weights=_made_random(plain.weights))
         request = _request(setup)
         faults = _unlike_its_shapes(family, request.text)
@@ -207,25 +207,35 @@ def _draw_with_stock(
     def draw() -> Floats:
         generator = torch.Generator().manual_seed(request.seed)
         arguments = usual | {"num_inference_steps": request.steps, "generator": generator}
-        with hub.quiet():
-            (picture,) = pipeline(prompt=_PROMPT, **{**arguments, **options})[0]
+        try:
+            with hub.quiet():
+                (picture,) = pipeline(prompt=_PROMPT, **{**arguments, **options})[0]
+        except (ValueError, TypeError) as error:
+            raise TunebookError(
+                f"{setup.config.model}: the stock pipeline raised {error!r}. Give `check` the "
+                "options that it needs, such as use_resolution_binning=False for a small model"
+            ) from error
         return np.asarray(np.moveaxis(picture, -1, 0) * 2 - 1)
 
     plain = draw()
-    (out / single_file.DIFFUSERS_NAME).write_bytes(single_file.diffusers_file(adapter).content)
     with hub.quiet():
-        _loader(pipeline, setup.family)(out, weight_name=single_file.DIFFUSERS_NAME)
+        _load_export(pipeline, adapter, out)
     return [plain, draw()]
 
 
-def _loader(pipeline: Any, family: Any) -> Callable[..., object]:
-    """A pipeline that has no loader of its own leaves that to its denoiser."""
-    denoiser = getattr(pipeline, family.denoiser)
+def _load_export(pipeline: Any, adapter: Adapter, folder: Path) -> None:
+    """A pipeline that has no loader of its own gets the adapter from peft."""
     if hasattr(pipeline, "load_lora_weights"):
-        return pipeline.load_lora_weights  # type: ignore[no-any-return]
-    if not hasattr(denoiser, "load_lora_adapter"):
-        raise TunebookError(f"diffusers loads no adapter into a {type(denoiser).__name__}")
-    return partial(denoiser.load_lora_adapter, prefix=family.denoiser)
+        name = single_file.DIFFUSERS_NAME
+        (folder / name).write_bytes(single_file.diffusers_file(adapter).content)
+        pipeline.load_lora_weights(folder, weight_name=name)
+        return
+    from peft import PeftModel
+
+    for name, content in peft_format.peft_files(adapter).items():
+        (folder / name).write_bytes(content)
+    denoiser = pipeline.unet if "unet" in pipeline.components else pipeline.transformer
+    PeftModel.from_pretrained(denoiser, folder)  # which puts its layers into the denoiser
 
 
 def _gap(one: Floats, other: Floats) -> float:

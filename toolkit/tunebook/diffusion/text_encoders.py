@@ -5,7 +5,7 @@ each pass encodes its captions afresh. Any other layers go on an encoder only wh
 cache, so that no encoder is in memory during a step.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, lru_cache, partial
 from typing import Any
@@ -14,30 +14,43 @@ import numpy as np
 import torch
 from torch import nn
 
+from tunebook.adapters.names import TEXT_ENCODER
 from tunebook.backends.torch import lora, tensors
 from tunebook.diffusion import parts
 from tunebook.diffusion.config import DiffusionConfig
+from tunebook.diffusion.family import Family
 from tunebook.diffusion.latent import Clip, TextToImage
 from tunebook.errors import TunebookError
 from tunebook.runs.cache import digest_of_layers
 from tunebook.training.task import Arrays, Shapes, State
 
 _TOKENS = "tokens_of_"  # in a batch, before an encoder's name
-TARGETS = ("q_proj", "k_proj", "v_proj", "out_proj", "fc1", "fc2")  # as in kohya's scripts
 
 
-def layers(family: TextToImage, names: Iterable[str] | None = None) -> Shapes:
-    """Returns the layers of these text encoders, or of all, under the names in an adapter."""
-    every = parts.names(family.source.folder, "text_encoder") if names is None else names
-    skeletons = {name: parts.named_as_in_files(_skeleton(family, name)) for name in every}
+def layers(family: Family) -> Shapes:
+    """Returns the layers of every text encoder, under the names that they have in an adapter."""
+    if not isinstance(family, TextToImage):
+        return {}
+    names = parts.names(family.source.folder, TEXT_ENCODER)
+    skeletons = {name: parts.named_as_in_files(_skeleton(family, name)) for name in names}
     return lora.layers(nn.ModuleDict(skeletons))
+
+
+def for_run(family: Family, config: DiffusionConfig, fixed: State) -> tuple[Family, Family]:
+    """Returns the family as the config reads its text: with no layers on its text encoders, and
+    with the `fixed` ones and any CLIP that trains."""
+    if not isinstance(family, TextToImage):
+        return family, family
+    base = _with_clip_skip(family, config)
+    is_live = config.text_encoder_learning_rate and base.clip
+    return base, _with_fixed_layers(_with_live_clip(base) if is_live else base, fixed)
 
 
 def _skeleton(family: TextToImage, part: str) -> Any:
     return family.source.read(parts.skeleton, family.source.folder, part)
 
 
-def with_clip_skip(family: TextToImage, config: DiffusionConfig) -> TextToImage:
+def _with_clip_skip(family: TextToImage, config: DiffusionConfig) -> TextToImage:
     """Returns the family with its text read at the config's layer of CLIP."""
     skip = config.clip_skip
     if not skip:
@@ -64,7 +77,7 @@ def with_clip_skip(family: TextToImage, config: DiffusionConfig) -> TextToImage:
     return replace(family, clip=clip, text_encoder=spec_with_skip)
 
 
-def with_fixed_layers(family: TextToImage, fixed: State) -> TextToImage:
+def _with_fixed_layers(family: TextToImage, fixed: State) -> TextToImage:
     """Returns the family with these layers on its text encoders whenever they fill the cache."""
     if not fixed.alphas:
         return family
@@ -84,7 +97,7 @@ def with_fixed_layers(family: TextToImage, fixed: State) -> TextToImage:
     )
 
 
-def with_live_clip(family: TextToImage) -> TextToImage:
+def _with_live_clip(family: TextToImage) -> TextToImage:
     """Returns the family with its CLIP encoders in the model that is trained."""
     clip = family.clip
     assert clip

@@ -25,8 +25,11 @@ from tunebook.diffusion.adapter_layers import (
     defaults_from,
     divided,
     first_state,
+    has_text_layers,
+    live_parts,
     overruled_by_start,
     shapes_of,
+    state_of,
 )
 from tunebook.diffusion.checks import (
     caption_warnings,
@@ -59,7 +62,7 @@ from tunebook.runs.migrate import is_failed_sample
 from tunebook.runs.paths import one_or_tuple
 from tunebook.training.config import revise
 from tunebook.training.kinds import MAGNITUDE
-from tunebook.training.lora import fitted, initial_state
+from tunebook.training.lora import fitted
 from tunebook.training.task import Arrays, Learner, Pixels, State, Task, Track
 from tunebook.training.workers import ALONE, Workers
 
@@ -161,7 +164,7 @@ class DiffusionSetup:
             user_config = revise(self.record.user_config, changes)
             record = replace(self.record, user_config=user_config, defaults=defaults)
             family = models.load_family(self.pretrained)
-            setup = make_setup(None, record, self.pretrained, family, adviser.adapter)
+            setup = make_setup(None, record, self.pretrained, family, self.fixed_layers)
             if self.fitted:
                 setup = _fitted_to_free_memory(setup, adviser.adapter, ALONE)
             return setup.adviser(adviser.adapter).needs(setup.config)
@@ -221,7 +224,7 @@ class DiffusionSetup:
             SampleRequest(picture.seed, picture.size, steps, guidance, None, text, blank)
             for picture in track(absent, "Drawing class pictures")
         )
-        layers, _ = divided(state, live_parts=())
+        layers, _ = divided(state, live=())
         zeros = {
             k: np.zeros_like(v) for k, v in layers.weights.items() if not k.endswith(MAGNITUDE)
         }
@@ -292,23 +295,25 @@ def assemble(
     family, user_config = models.load_family(pretrained), record.user_config
     start, is_new = None, not record.has_begun
     if user_config.start_from and not checkpoint:
-        start = read_start(user_config, family.name).as_layers()
+        start = read_start(user_config, family.name, pretrained.revision).as_layers()
         start.refuse_extras("which `start_from` cannot use")
     record, warnings = _with_model(record, pretrained, family, start), list[str]()
+    config, source = record.config, checkpoint.state if checkpoint else start or State({})
+    live = live_parts(family, config)
+    shapes = shapes_of(family, bool(live) or has_text_layers(source.alphas))
     if checkpoint:
-        shapes = shapes_of(family, checkpoint.state.alphas)
         weights = fitted(checkpoint.state.weights, shapes, str(checkpoint.path))
         state = replace(checkpoint.state, weights=weights)
+    elif start is None:
+        state = first_state(shapes, config, live, State({}))
     else:
-        state = first_state(family, record.config, start, warnings)
-    if start is not None:
-        targeted = initial_state(shapes_of(family, []), record.config)
-        warnings = [*overruled_by_start(user_config, start, targeted), *warnings]
-
-    setup = make_setup(folder, record, pretrained, family, state, is_new)
+        warnings += overruled_by_start(user_config, start, shapes, config)
+        given = state_of(start, shapes, str(config.start_from), warnings)
+        state = first_state(shapes, config, live, given)
+    state, fixed = divided(state, live)
+    setup = make_setup(folder, record, pretrained, family, fixed, is_new)
     setup.warnings.extend(warnings)
-    state, _ = divided(state, getattr(setup.family, "live_parts", ()))
-    refuse_idle_experts(setup.config, shapes_of(family, []), state)
+    refuse_idle_experts(setup.config, shapes, state)
 
     if user_config.memory_budget:
         setup = _fitted_to_budget(setup, state, workers)
@@ -322,24 +327,17 @@ def make_setup(
     record: DiffusionRecord,
     pretrained: Pretrained,
     family: Family,
-    adapter: State,
+    fixed: State,
     is_new: bool = False,
 ) -> DiffusionSetup:
     """Checks a run's model against its data. The setup's record has what the run learns of both.
-    The `adapter` decides which layers the text encoders have."""
-    record = _with_model(record, pretrained, family, None)
-    refuse_unsuited(record, family, family.encoders(record.config), is_new)
-    base_family, fixed = family, State({})
-    if hasattr(family, "text_encoder"):
-        from tunebook.diffusion import text_encoders
+    `fixed` has the adapter's layers on the text encoders that do not train."""
+    from tunebook.diffusion import text_encoders
 
-        base_family = text_encoders.with_clip_skip(family, record.config)  # type: ignore[arg-type]
-        family = base_family
-        if record.config.text_encoder_learning_rate:
-            family = text_encoders.with_live_clip(family)
-        _, fixed = divided(adapter, family.live_parts)
-        family = text_encoders.with_fixed_layers(family, fixed)
+    record = _with_model(record, pretrained, family, None)
+    base_family, family = text_encoders.for_run(family, record.config, fixed)
     encoders = family.encoders(record.config)
+    refuse_unsuited(record, family, encoders, is_new)
     data = PictureDataset(folder, record, family, encoders)
     record, control = _with_data(record, family, data)
     if data.conditioning and control:
@@ -382,6 +380,7 @@ def _with_model(
         family_code=record.family_code or pretrained.registration.code,
         model_revision=pretrained.revision or record.model_revision,
         model_fingerprint=pretrained.fingerprint,
+        model_pipeline=pretrained.published,
         model_variants=pretrained.variants,
         start_fingerprint=record.start_fingerprint if start is None else adapter_fingerprint(start),
     )

@@ -249,6 +249,10 @@ def _clip_skip(draft: Translation, family: str) -> None:
 def _optimizer(draft: Translation, steps: int) -> None:
     key = "unet_lr" if draft.number("unet_lr") else "learning_rate"
     draft.mark(IDLE, "the other learning rate is the denoiser's", "unet_lr", "learning_rate")
+    if (
+        draft.theirs.get("unet_lr") is not None and draft.number("unet_lr") == 0
+    ):  # which kohya skips
+        draft.mark(UNSUPPORTED, recipe.DENOISER, "unet_lr")
     draft.carry("learning_rate", key, 2e-6)
     name, key = draft.text("optimizer_type", "AdamW"), "optimizer_type"
     for flag, optimizer in (("use_8bit_adam", "AdamW8bit"), ("use_lion_optimizer", "Lion")):

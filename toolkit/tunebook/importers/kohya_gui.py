@@ -78,7 +78,8 @@ def translate(draft: Translation, values: dict[str, Any]) -> None:
         rename("lr_warmup", "lr_warmup_steps", min(percent / 100, 0.999999))
     # A rate of 0 turns its part off, unless both are 0: then both parts train at learning_rate.
     if not draft.number("text_encoder_lr"):
-        draft.theirs |= dict.fromkeys({"text_encoder_lr"} & draft.theirs.keys())
+        unset = {key for key in ("text_encoder_lr", "unet_lr") if not draft.number(key)}
+        draft.theirs |= dict.fromkeys(unset & draft.theirs.keys())
         if draft.number("unet_lr"):
             draft.theirs.setdefault("text_encoder_lr")
             rename("text_encoder_lr", "network_train_unet_only", True)

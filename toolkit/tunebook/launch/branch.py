@@ -224,7 +224,8 @@ def _refuse_fixed(old: Record, config: TrainingConfig) -> None:
             why = (
                 "has its parent's weights" if is_shaping else "sees its parent's examples and noise"
             )
-            causes.append(f"{key} cannot change, since a branch {why}")
+            change = "be turned on or off" if key in branchable else "change"
+            causes.append(f"{key} cannot {change}, since a branch {why}")
     if causes:
         raise TunebookError(
             listed(f"{old.user_config.out}: cannot be branched so", causes)

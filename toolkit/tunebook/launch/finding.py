@@ -20,6 +20,7 @@ from tunebook.runs.identity import CHANGES, Difference, Part, differences, texts
 from tunebook.runs.job import ConfigT, InputsT, Job, OpenRun, RecordT
 from tunebook.runs.metrics import Log
 from tunebook.runs.record import Record
+from tunebook.training.config import Role
 
 HOME = "runs"  # in the working folder
 _CHOOSING = ".choosing"
@@ -149,6 +150,10 @@ def _evident_changes(run: Record, fresh: Record, inputs: object) -> list[Differe
     as_called = replace(as_called, forks=(), phases=(), without=(), code_changes=())
     found = itertools.chain(differences(run, as_called), run.evident_changes(fresh, inputs))
     changes = [change for change in found if change.part in (*CHANGES, Part.SOURCE)]
+    if any(change.name == "start_from" for change in changes):  # whose file decides these
+        shaping = set(run.config.keys_with(Role.SHAPING)) - {"start_from"}
+        unset = {key for key in shaping if getattr(fresh.user_config, key) is None}
+        changes = [change for change in changes if change.name not in unset]
     for at, change in enumerate(changes):
         if change.part == Part.OPTION and hasattr(run.config, key := change.name):
             was, now = getattr(run.config, key), getattr(as_called.config, key)

@@ -78,7 +78,7 @@ _OPTIMIZER_ARGS: Mapping[str, Mapping[str, Any]] = {
     "adamw8bit": {"eps": AboveZero},
     "muon": {},
     "adafactor": {
-        "eps": tuple[Amount, Amount],
+        "eps": tuple[AboveZero, Amount],
         "clip_threshold": AboveZero,
         "decay_rate": Annotated[float, Field(lt=0)],
         "beta1": _Fraction,
@@ -248,7 +248,7 @@ class LoraConfig(TrainingConfig):
     @property
     def torch_only(self) -> list[str]:
         """The settings in use that MLX does not have."""
-        keys = [key for key in ("lora_dropout", "optimizer_args") if getattr(self, key)]
+        keys = ["lora_dropout"] if self.lora_dropout else []
         return keys if self.adapter in (None, "lora") else [f'adapter = "{self.adapter}"', *keys]
 
 

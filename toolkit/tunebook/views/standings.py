@@ -135,7 +135,8 @@ def known_metric(progress: Sequence[Progress], name: str) -> str:
     """Returns what the runs call a metric. Raises if they have some, and not this."""
     known = metric_names(progress)
     if not (found := judging.find_metric(name, known)) and known:
-        raise TunebookError(f'no run has a metric called "{name}"; {suggest(name, known)}')
+        cure = "call `scores()` on each run first" if name in scores.NAMES else suggest(name, known)
+        raise TunebookError(f'no run has a metric called "{name}"; {cure}')
     return found or name
 
 
@@ -211,7 +212,7 @@ def standings(
         steps = [ranked.get(at, step) for at, step in enumerate(steps)]
         found = replace(found, steps=steps, shared_step=shared)
     results = {at: progress[at].result(metric, step) for at, step in ranked.items()}
-    unranked = _unranked(progress, ranked, metric)
+    unranked = [*_unscored(progress, ranked, metric), *_unranked(progress, ranked, metric)]
     heats = [[at for at in heat if at in ranked] for heat in rivals(progress, settings, metric)]
     contests = [
         grouped(progress, settings, {at: results[at] for at in heat}) for heat in heats if heat
@@ -278,6 +279,13 @@ def _why_not(progress: Sequence[Progress], settings: Settings, metric: str) -> s
     if other := next(_comparable_metrics(progress, settings), None):
         return f"{sentence} Compare them by {other}."
     return f"{sentence} Compare their samples, or a metric that they measure alike."
+
+
+def _unscored(progress: Sequence[Progress], ranked: Collection[int], metric: str) -> list[str]:
+    """Returns a sentence if a run that is ranked by a score has trained on since it was scored."""
+    runs = [progress[at] for at in ranked] if metric in scores.NAMES else []
+    behind = sum(max(run.saved, default=0) > max(run.curve(metric)[0]) for run in runs)
+    return [f"The last checkpoint of {counted(behind, 'run')} is not scored."] if behind else []
 
 
 def _unranked(progress: Sequence[Progress], ranked: Collection[int], metric: str) -> list[str]:

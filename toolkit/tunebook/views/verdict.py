@@ -56,7 +56,7 @@ class Sentences:
             yield f"No run has finished, so all are compared at step {self.so_far:,}."
         if len(groups) == 1:
             yield f"{_named([leader]) or 'This setting'} has {self._value(leader)}."
-            yield "No other setting has finished." if doubt else "There is no other setting."
+            yield "No other setting is ranked." if doubt else "There is no other setting."
             return
         second, lead = groups[verdict.order[1]], verdict.leads[verdict.order[1]]
         if level := _level(groups, verdict):

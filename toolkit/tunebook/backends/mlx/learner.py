@@ -28,7 +28,7 @@ from tunebook.backends import (
 from tunebook.backends.memory import naming_exhaustion
 from tunebook.backends.mlx import BLAS, CAME_LATE, tensors
 from tunebook.errors import TunebookError
-from tunebook.training.config import TrainingConfig
+from tunebook.training.config import TrainingConfig, optimizer_args_for
 from tunebook.training.schedule import group_rate
 from tunebook.training.streams import Floats
 from tunebook.training.task import LOSS_WEIGHT, Arrays, Outcome, State, Task
@@ -39,7 +39,8 @@ def named(config: TrainingConfig) -> optimizers.Optimizer:
     if config.optimizer == "muon":
         return Muon(rate, betas[0], decay)
     # torch's AdamW corrects its bias, and MLX's by default does not.
-    return optimizers.AdamW(rate, betas, weight_decay=decay, bias_correction=True)
+    given = optimizer_args_for("adamw", config.optimizer_args or {})
+    return optimizers.AdamW(rate, betas, weight_decay=decay, bias_correction=True, **given)
 
 
 def groups(optimizer: optimizers.Optimizer) -> list[Any]:

@@ -148,8 +148,8 @@ class Adapted(nn.Module):
         with _exactly(frozen):
             across = (frozen @ down.T.to(frozen.dtype)).to(down.dtype)
             added = ((2 * across + up @ (down @ down.T)) * up).sum(1)
-            wide = torch.promote_types(frozen.dtype, down.dtype)
-            squares = torch.linalg.vector_norm(frozen, dim=1, dtype=wide).square()
+        squares = getattr(self.base, "row_squares", None)  # which a `FrozenLinear` may keep
+        squares = row_squares(frozen) if squares is None else squares
         return torch.sqrt((squares.to(down.dtype) + added).clamp_min(0))
 
     def _gains(self) -> Tensor:
@@ -182,6 +182,12 @@ def frozen_matrix(layer: Any) -> Tensor:
 
         weight = dequantize_module_weight(layer)
     return weight.T if is_transposed(layer) else weight.flatten(1)
+
+
+def row_squares(matrix: Tensor) -> Tensor:
+    """Returns each row's squared norm, in at least float32."""
+    wide = torch.promote_types(matrix.dtype, torch.float32)
+    return torch.square(torch.linalg.vector_norm(matrix, dim=1, dtype=wide))
 
 
 def is_transposed(layer: nn.Module) -> bool:

@@ -38,9 +38,9 @@ class CompiledBlocks:
             task.inexact.append(_ANY_SHAPE)
         for layer in model.modules():  # which fetch and unpack their weights in Python
             if isinstance(layer, FrozenLinear):
-                vars(layer)["forward"] = MethodType(
-                    torch.compiler.disable(type(layer).forward), layer
-                )
+                for name in ("forward", "unpack"):
+                    eager = torch.compiler.disable(getattr(type(layer), name))
+                    vars(layer)[name] = MethodType(eager, layer)
         # With a cache, each layer of a transformers model has its own number, and so its own code.
         configs = (vars(layer).get("config") for layer in model.modules())
         self._caching: list[Any] = [

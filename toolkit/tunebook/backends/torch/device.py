@@ -4,7 +4,8 @@ import math
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -107,21 +108,42 @@ def undisturbed() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def seeded(device: torch.device, seed: int = 0) -> Iterator[None]:
+def seeded(device: torch.device, seed: int = 0) -> AbstractContextManager[None]:
     """Gives the same random numbers on this device each time, and the user's own afterwards."""
-    if device.type == "cpu":
-        with undisturbed():
-            torch.default_generator.manual_seed(seed)
-            yield
-        return
-    accelerator = torch.get_device_module(device)
-    before = accelerator.get_rng_state(device)
-    accelerator.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
+    return _drawing_from(torch.Generator(device).manual_seed(seed).get_state(), device)
+
+
+def with_same_draws(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
+    """Returns a function whose later calls draw the random numbers that its first one does."""
+    first: list[torch.Tensor] = []
+
+    def call(*arguments: Any) -> Any:
+        if not first:
+            first.append(_generator_of(device)[0]())
+            return function(*arguments)
+        with _drawing_from(first[0], device):
+            return function(*arguments)
+
+    return call
+
+
+@contextmanager
+def _drawing_from(state: torch.Tensor, device: torch.device) -> Iterator[None]:
+    get, put = _generator_of(device)
+    before = get()
+    put(state)
     try:
         yield
     finally:
-        accelerator.set_rng_state(before, device)
+        put(before)
+
+
+def _generator_of(device: torch.device) -> tuple[Callable[[], Any], Callable[[Any], None]]:
+    """Returns the functions that get and set the state of a device's global generator."""
+    if device.type == "cpu":
+        return torch.get_rng_state, torch.set_rng_state
+    module = torch.get_device_module(device)
+    return partial(module.get_rng_state, device), lambda state: module.set_rng_state(state, device)
 
 
 @contextmanager

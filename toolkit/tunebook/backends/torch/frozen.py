@@ -13,7 +13,7 @@ from torch import nn
 from tunebook.backends import weights
 from tunebook.backends.memory import trim
 from tunebook.backends.torch import distributed
-from tunebook.backends.torch.adapted import Adapted
+from tunebook.backends.torch.adapted import Adapted, row_squares
 from tunebook.backends.torch.offloading import Offloader
 
 
@@ -90,6 +90,8 @@ class FrozenLinear(nn.Linear):
         stored, self._unpack = _packed(weight, bits) if bits else (weight, lambda same: same)
         self.stored: Callable[[], torch.Tensor] = lambda: stored  # on the device
         self.offloader: Offloader | None = None
+        # Of the rows before they were rounded, so that DoRA's magnitudes suit the published model.
+        self.row_squares = row_squares(weight) if bits else None
         # Models look at a layer's `weight` for its device and precision.
         self.weight = nn.Parameter(weight.new_empty(0), requires_grad=False)
         self.bias = bias  # type: ignore[assignment]
@@ -116,8 +118,17 @@ def _packed(weight: torch.Tensor, bits: int) -> tuple[torch.Tensor, Callable[...
     from bitsandbytes import functional
 
     if bits == 4:
+        # bitsandbytes' CPU kernel unpacks wrongly unless each row is whole blocks.
+        shape, size = weight.shape, weight.numel()
+        if shape[1] % 64:
+            weight = nn.functional.pad(weight.flatten(), (0, -size % 64)).view(-1, 64)
         packed, scales = functional.quantize_4bit(weight, blocksize=64, quant_type="nf4")
-        return packed, partial(functional.dequantize_4bit, quant_state=scales)
+
+        def unpack(stored: torch.Tensor) -> torch.Tensor:
+            whole: torch.Tensor = functional.dequantize_4bit(stored, quant_state=scales)
+            return whole.flatten()[:size].view(shape)
+
+        return packed, unpack
     packed, scales = functional.quantize_blockwise(weight, blocksize=64)
     return packed, partial(functional.dequantize_blockwise, quant_state=scales)
 

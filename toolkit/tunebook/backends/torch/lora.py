@@ -29,7 +29,12 @@ def layers(model: nn.Module) -> Shapes:
     return shapes
 
 
-def attach(model: nn.Module, state: State, layer_class: type[Adapted] = Adapted) -> None:
+def attach(
+    model: nn.Module,
+    state: State,
+    layer_class: type[Adapted] = Adapted,
+    dropout: float | None = None,
+) -> None:
     """Freezes the model, and adds the adapter's layers in float32. A layer that the model holds
     under several names is replaced under each."""
     model.requires_grad_(False)
@@ -41,6 +46,8 @@ def attach(model: nn.Module, state: State, layer_class: type[Adapted] = Adapted)
         factors = {k.split(".")[1]: torch.tensor(v, device=device) for k, v in stored.items()}
         scale = alpha / kinds.rank_of(kinds.shapes_of(stored))
         made[base] = layer_class(base, state.kind or "", factors, scale).train(base.training)
+        if dropout:
+            made[base].dropout_rate = dropout
     for name, base in list(model.named_modules(remove_duplicate=False)):
         if base in made:
             if isinstance(model.get_submodule(name.rpartition(".")[0]), nn.TransformerEncoderLayer):

@@ -34,6 +34,7 @@ class Ddpm:
     takes_several_controls: ClassVar[bool] = False
     is_guided: ClassVar[bool] = False
     takes_negative: ClassVar[bool] = False
+    clip_parts: ClassVar[tuple[str, ...]] = ()
     trims_text: ClassVar[bool] = False
     unet_folder: Path
     unet_config: Mapping[str, Any]

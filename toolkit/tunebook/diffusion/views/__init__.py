@@ -91,6 +91,7 @@ def _dataset_browser(source: Source, resolution: int | Size) -> "Instrument":
     return DatasetBrowser(source, resolution)
 
 
+_FAMILY_CODE = "family code"
 VIEWS = JobViews(
     words=_words,
     loss_detail=timestep_chart,
@@ -101,8 +102,9 @@ VIEWS = JobViews(
     thumbnails=_thumbnails,
     flags=_flags,
     buttons=edits.offers_in_ranking,
-    settings=folder_settings,
-    measured_by=lambda metric: () if metric in SCORES else MEASURED_BY,
+    settings=lambda record: folder_settings(record) | {_FAMILY_CODE: record.family or ""},
+    signatures=lambda records, _: {_FAMILY_CODE: [each.family_code for each in records]},
+    measured_by=lambda metric: () if metric in SCORES else (*MEASURED_BY, _FAMILY_CODE),
     report={"Is the data right?": training_pictures.report_section},
     shows_dataset=lambda source: True,
     dataset_browser=_dataset_browser,

@@ -132,5 +132,12 @@ def _record_of(source: Source, adapter: Adapter, config: dict[str, Any]) -> Diff
     if not (model := config.get("model") or adapter.base_model):
         raise TunebookError(f"{adapter.name}: does not name its model; give `model`")
     return DiffusionRecord(
-        DiffusionConfig(model=model, data=Path(), out=Path(), prompt=adapter.trigger), "diffusion"
+        DiffusionConfig(
+            model=model,
+            data=Path(),
+            out=Path(),
+            prompt=adapter.trigger,
+            clip_skip=adapter.clip_skip,
+        ),
+        "diffusion",
     )
