@@ -102,6 +102,8 @@ def test_a_model_in_evaluation_mode_drops_nothing_and_takes_other_weights(train,
     other = copy.deepcopy(model)
     train(model, PICTURES, loss, adapter=kind, lora_dropout=0.5, targets=["0", "3"])
     assert torch.equal(model(batch), model(batch))
+    assert model[0](batch).is_contiguous()
+    assert torch.allclose(model[0](batch[0]), model[0](batch)[0], atol=1e-6)
     nn.init.normal_(other[3].weight)
     model.load_state_dict(other.state_dict())
     assert torch.allclose(model(batch), other(batch), atol=1e-5)

@@ -24,7 +24,7 @@ class Factor(nn.Module):
 
 
 class Adapted(nn.Module):
-    """Computes what peft's layer of the same kind does, but never forms an update of a linear
+    """Computes what peft's layer of the same kind does, but never forms an update of the
     layer's full size. One `addmm` does the last product, the scale and the sum."""
 
     is_off = False  # see `lora.switched_off`
@@ -95,38 +95,54 @@ class Adapted(nn.Module):
         strength = self.lora_magnitude_vector.strength
         return output if strength is None else plain + strength * (output - plain)
 
-    def _low_rank(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+    def _low_rank(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Returns A·x, and B."""
         down, up = self.lora_A.weight, self.lora_B.weight
         x = _for_adapter(x, down)
         return self._convolve(x, down) if self._is_convolution else x @ down.T, up
 
     def _kronecker(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Returns the input and the weight of the last product in (w1 ⊗ w2)·x, which is w1·X·w2ᵀ
-        with x cut into the rows of X. A convolution's is whole already."""
-        w1 = self.lokr_w1.weight
-        x = _for_adapter(x, w1)
+        """Returns the rows and the weight of the last product in (w1 ⊗ w2)·x, which is w1·X·w2ᵀ
+        with x cut into the rows of X. A convolution with a whole w2 has no last product."""
+        w1, is_whole = self.lokr_w1.weight, "lokr_w2" in self._modules
+        down = self.lokr_w2.weight if is_whole else self.lokr_w2_b.weight
+        up = None if is_whole else self.lokr_w2_a.weight
+        x, count = _for_adapter(x, w1), w1.shape[1]
         if self._is_convolution:
-            return self._convolve(x, self._product().view(self.base.weight.shape)), None
-        blocks = x.unflatten(1, (w1.shape[1], -1))
-        if "lokr_w2" in self._modules:
-            return (w1 @ blocks).flatten(0, 1), self.lokr_w2.weight
-        return (w1 @ (blocks @ self.lokr_w2_b.weight.T)).flatten(0, 1), self.lokr_w2_a.weight
+            kernels = down.reshape(len(down), -1, *self.base.kernel_size).repeat(count, 1, 1, 1)
+            blocks = self._convolve(x, kernels, count).movedim(-3, -1).reshape(-1, count, len(down))
+        elif is_whole:
+            blocks, up = x.unflatten(1, (count, -1)), down
+        else:
+            blocks = x.unflatten(1, (count, -1)) @ down.T
+        return (w1 @ blocks).flatten(0, 1), up
 
-    def _convolve(self, x: Tensor, weight: Tensor) -> Tensor:
-        return conv2d(x, weight, None, self.base.stride, self.base.padding, self.base.dilation)
+    def _convolve(self, x: Tensor, weight: Tensor, groups: int = 1) -> Tensor:
+        base = self.base
+        return conv2d(x, weight, None, base.stride, base.padding, base.dilation, groups)
 
     def _add(self, y: Tensor, low: Tensor, up: Tensor | None) -> Tensor:
         """Returns y + scale × up·low."""
+        if self.kind == LOKR:
+            return self._add_blocks(y, low, up)
+        assert up is not None
         if not self._is_convolution:
-            assert up is not None
-            if self.kind != LOKR:
-                return self._add_rows(y, low, up)
-            return self._add_rows(y.reshape(len(low), len(up)), low, up).view(y.shape)
-        if up is None or not y.is_contiguous(memory_format=torch.channels_last):
-            return y.add(low if up is None else conv2d(low, up), alpha=self.scale).to(y.dtype)
+            return self._add_rows(y, low, up)
+        if not y.is_contiguous(memory_format=torch.channels_last):
+            return y.add(conv2d(low, up), alpha=self.scale).to(y.dtype)
         y, low = y.movedim(1, -1), low.movedim(1, -1)  # so that its pixels are rows
         return self._add_rows(y.flatten(0, 2), low.flatten(0, 2), up).view(y.shape).movedim(-1, 1)
+
+    def _add_blocks(self, y: Tensor, low: Tensor, up: Tensor | None) -> Tensor:
+        """Adds LoKr's update, in which each of w1's rows has a block of the outputs."""
+        by_pixel = y.movedim(-3, -1) if self._is_convolution else y
+        rows = by_pixel.reshape(len(low), -1)
+        total = rows.add(low, alpha=self.scale) if up is None else self._add_rows(rows, low, up)
+        total = total.to(y.dtype).view(by_pixel.shape)
+        if not self._is_convolution:
+            return total
+        total = total.movedim(-1, -3)
+        return total.contiguous() if y.is_contiguous() else total  # a model may take a view of it
 
     def _add_rows(self, rows: Tensor, low: Tensor, up: Tensor) -> Tensor:
         total = torch.addmm(_for_adapter(rows, up), low, up.flatten(1).T, alpha=self.scale)
