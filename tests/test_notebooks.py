@@ -42,7 +42,7 @@ def test_the_inspection_notebook_finds_both_planted_faults(tmp_path):
     assert (hardest.path, hardest.flags[0]) == ("extra/7.jpg", "far harder than the rest")
     assert not any("far harder than the rest" in rank.flags for rank in others)
     assert "looks like extra/6.jpg" in (tmp_path / "puppy.html").read_text()
-    small = tb.load_adapter(tmp_path / "adapters/puppy-rank-8.safetensors")
+    small = tb.load_adapter(tmp_path / "adapters/puppy-rank-8")
     assert {small.rank(layer) for layer in small.alphas} == {8}
 
 
