@@ -51,7 +51,7 @@ def learner_of(backend, out, loss=squared_error, cut=None, **settings):
         optimizer = lambda model: torch.optim.SGD(model.parameters(), lr=1)  # noqa: E731
     usual = {"batch_size": 6, "learning_rate": 1, "max_grad_norm": 0, "precision": "float32"}
     config = TrainingConfig(
-        model="line", out=out, backend=backend, device="cpu", **usual | settings
+        model="line", out=out, backend=backend, device="cpu", optimizer="adamw", **usual | settings
     )
     task = Task(config, None, lambda *_: model, loss, micro_batches=cut, optimizer=optimizer)
     if loss is not squared_error:

@@ -12,7 +12,7 @@ from tests.helpers import snapshot
         ({"guidance": 3.5}, "guidance = 3.5 has no effect"),
         ({"preview_guidance": 5}, "this model draws without guidance"),
         ({"class_images": 9}, "class_images = 9 has no effect"),
-        ({"prior_weight": 0.5}, "there is neither class_prompt nor class_data"),
+        ({"prior_weight": 0.5}, "there is no class_prompt, class_data or class_word"),
         ({"shard": True}, "shard = True has no effect: there is one worker"),
         ({"ray_address": "auto"}, "ray_address = 'auto' has no effect"),
         ({"gradient_checkpointing": False, "checkpointed_blocks": 1}, "takes its place"),
@@ -52,6 +52,7 @@ def test_the_plan_says_that_two_numbers_are_one_size(configure, tmp_path):
         ("mixed_precision", "precision"),
         ("max_train_epochs", "epochs"),
         ("optimizer_type", "optimizer"),
+        ("text_encoder_lr", "text_encoder_learning_rate"),
     ],
 )
 def test_another_trainers_key_is_answered_with_ours(configure, theirs, ours):
@@ -59,16 +60,9 @@ def test_another_trainers_key_is_answered_with_ours(configure, theirs, ours):
         configure(**{theirs: 1})
 
 
-@pytest.mark.parametrize(
-    ("theirs", "said"),
-    [
-        ("gradient_accumulation_steps", '"batch_size" is the whole batch'),
-        ("text_encoder_lr", "text encoders are not trained"),
-    ],
-)
-def test_a_key_that_a_new_name_would_not_mend_is_explained(configure, theirs, said):
-    with pytest.raises(ValueError, match=said):
-        configure(**{theirs: 1})
+def test_a_key_that_a_new_name_would_not_mend_is_explained(configure):
+    with pytest.raises(ValueError, match='"batch_size" is the whole batch'):
+        configure(gradient_accumulation_steps=1)
 
 
 def test_prompts_that_are_never_trained_or_drawn_are_named(tune):
