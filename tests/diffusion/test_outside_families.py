@@ -1,5 +1,6 @@
 """A family from a notebook's cell, and the check that holds one to its stock pipeline."""
 
+import os
 import shutil
 import sys
 from dataclasses import replace
@@ -13,6 +14,7 @@ from tests import stock
 from tests.helpers import ROOT, assert_same_bits, edit_json
 from tests.sana import SOURCE, STOCK_OPTIONS, save_sana
 from tunebook import families
+from tunebook.diffusion import registry
 from tunebook.diffusion.families import sd
 from tunebook.launch import inherited, sampling_process
 
@@ -196,3 +198,13 @@ def test_a_run_opens_and_exports_without_its_family_and_imports_nothing(
     with pytest.raises(tb.TunebookError, match=r"is a SanaPipeline.*run the cell that has it"):
         tb.resume(run, steps=2)
     assert "named_family" not in sys.modules
+
+
+def test_a_package_that_is_installed_while_the_kernel_runs_is_found(cell, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    os.utime(tmp_path, (0, 0))  # so that the install below is later by any clock
+    assert registry.from_outside() == []
+    (installed := tmp_path / "late-1.dist-info").mkdir()
+    (installed / "METADATA").write_text("Name: late\nVersion: 1\n")
+    (installed / "entry_points.txt").write_text("[tunebook.families]\nLatePipeline = late\n")
+    assert registry.from_outside() == ["LatePipeline"]

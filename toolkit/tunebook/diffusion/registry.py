@@ -4,9 +4,11 @@ Only a model's own index chooses among these. A run folder just names its family
 """
 
 import importlib
+import os
+import sys
 from collections.abc import Callable
-from functools import partial
-from importlib.metadata import entry_points
+from functools import lru_cache, partial
+from importlib.metadata import EntryPoints, entry_points
 
 from tunebook.diffusion.family import Family, Pretrained, Registration
 from tunebook.errors import TunebookError
@@ -46,6 +48,18 @@ _BUILT_IN = {
 }
 
 
+def _installed() -> EntryPoints:
+    """A search reads a file of every package, so it is repeated only after an install."""
+    return _search(
+        tuple((each, os.path.getmtime(each)) for each in sys.path if os.path.exists(each))
+    )
+
+
+@lru_cache(maxsize=1)
+def _search(_folders: object) -> EntryPoints:
+    return entry_points(group=ENTRY_POINTS)
+
+
 def add(pipeline: str, registration: Callable[[], Registration]) -> None:
     """Adds a user's family. It is asked for at each use, since a cell may have changed its code."""
     inherited.offer(_PREFIX + pipeline, registration)
@@ -54,7 +68,7 @@ def add(pipeline: str, registration: Callable[[], Registration]) -> None:
 def find(pipeline: str) -> Registration | None:
     """Returns the user's family for a pipeline, or else an installed package's, or else ours."""
     if _PREFIX + pipeline not in inherited.names():
-        for point in entry_points(group=ENTRY_POINTS, name=pipeline):
+        for point in _installed().select(name=pipeline):
             try:
                 point.load()
             except Exception as error:  # a package's import may raise anything
@@ -71,7 +85,7 @@ def find(pipeline: str) -> Registration | None:
 def from_outside() -> list[str]:
     """Returns the pipelines whose family is a user's or a package's. It imports none of them."""
     added = (name.removeprefix(_PREFIX) for name in inherited.names() if name.startswith(_PREFIX))
-    return sorted({*added, *entry_points(group=ENTRY_POINTS).names})
+    return sorted({*added, *_installed().names})
 
 
 def pipelines() -> list[str]:
