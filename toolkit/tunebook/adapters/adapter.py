@@ -183,7 +183,7 @@ class Adapter:
         """Returns (outputs, all else) of the weight that a layer adapts."""
         if (lazy := lazy_layer(self.weights, layer)) and lazy.outline:
             return lazy.outline[:2]
-        shapes = kinds.shapes_of(kinds.weights_of(self.weights, layer))
+        shapes = kinds.layer_shapes(self.weights, layer)
         return kinds.matrix_shape(self.kind or LORA, shapes)
 
     def refuse_extras(self, cause: str) -> None:
@@ -248,7 +248,7 @@ class Adapter:
         return kinds.update(kinds.weights_of(self.weights, layer), self.alphas[layer], frozen)
 
     def rank(self, layer: str) -> int:
-        return kinds.rank_of(kinds.shapes_of(kinds.weights_of(self.weights, layer)))
+        return kinds.rank_of(kinds.layer_shapes(self.weights, layer))
 
     def scale(self, layer: str) -> float:
         return self.alphas[layer] / self.rank(layer)

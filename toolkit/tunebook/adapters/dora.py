@@ -14,7 +14,7 @@ from tunebook.adapters.lazy import LazyLayer, LazyWeights, Outline, converted
 from tunebook.adapters.tensors import Tensors
 from tunebook.adapters.terms import Dense, Doubles, Term, as_product, dense, matrix
 from tunebook.errors import TunebookError
-from tunebook.training.kinds import DORA, MAGNITUDE, Layer
+from tunebook.training.kinds import DORA, MAGNITUDE, Layer, gains_of
 from tunebook.training.streams import Floats
 from tunebook.training.task import Arrays
 
@@ -62,9 +62,10 @@ def _at_full_rank(plain: Adapter, by_output: Arrays, by_input: Mapping[Group, Fl
         if group in by_input:  # a fused layer's columns run through all its parts
             count = len(by_input[group])
             squares = sum((each**2).reshape(len(each), count, -1).sum((0, 2)) for each in sums)
-            gains = np.repeat(_ratio(by_input[group], np.sqrt(squares)), sums[0].shape[1] // count)
+            of_inputs = gains_of(by_input[group], np.sqrt(squares))
+            gains = np.repeat(of_inputs, sums[0].shape[1] // count)
         else:
-            gains = _ratio(by_output[group[0]], np.linalg.norm(sums[0], axis=1))[:, None]
+            gains = gains_of(by_output[group[0]], np.linalg.norm(sums[0], axis=1))[:, None]
         return {k: gains * each - w for k, each, w in zip(group, sums, frozen, strict=True)}
 
     def terms(group: Group, name: str) -> list[Term]:
@@ -80,10 +81,6 @@ def _at_full_rank(plain: Adapter, by_output: Arrays, by_input: Mapping[Group, Fl
     return replace(plain, weights=cast(Arrays, LazyWeights(layers)), alphas=alphas)
 
 
-def _ratio(magnitudes: Floats | Doubles, lengths: Doubles) -> Doubles:
-    return np.divide(magnitudes, lengths, out=np.ones_like(lengths), where=lengths > 0)
-
-
 # ComfyUI divides `dora_scale` by the norm of W, where DoRA divides by that of W + B·A. So a file
 # for it holds magnitude × ‖W‖ / ‖W + B·A‖, and its header has those ratios, to read it back without
 # W. They are no tensor, since ComfyUI would report that as a key that it did not load.
@@ -96,7 +93,7 @@ def comfyui_ratios(adapter: Adapter, layer: str) -> Floats:
     frozen = matrix(adapter.frozen(layer))
     lengths = updates.row_norms(frozen, as_product(updates.factor_terms(adapter, layer))).ravel()
     theirs = np.linalg.norm(frozen, axis=1) + np.finfo(np.float32).eps
-    return _ratio(theirs, lengths).astype(np.float32)
+    return gains_of(theirs, lengths).astype(np.float32)
 
 
 def ratios_note(ratios: Arrays, name: str) -> dict[str, str]:

@@ -134,7 +134,7 @@ def lokr_factor(adapter: Adapter) -> int | None:
     layers, sizes = [], kernels(adapter)
     for layer in adapter.alphas:
         (outputs, inputs), size = adapter.shape(layer), sizes[layer]
-        shapes = kinds.shapes_of(kinds.weights_of(adapter.weights, layer))
+        shapes = kinds.layer_shapes(adapter.weights, layer)
         layers.append((shapes, (outputs, inputs // math.prod(size), *size)))
 
     def builds(factor: int | None) -> bool:

@@ -209,7 +209,7 @@ def _loader(adapter: Adapter) -> str:
     """Returns what loads a diffusers file."""
     if adapter.family == "ddpm":
         return 'Tunebook. diffusers has no LoRA loader for DDPM, so for that use format "peft"'
-    if adapter.family and adapter.family not in names.FAMILIES:
+    if names.is_outside(adapter.family):
         return f'{_DIFFUSERS}, if its pipeline has that. Otherwise use format "peft"'
     return _DIFFUSERS
 

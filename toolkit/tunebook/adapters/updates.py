@@ -57,7 +57,7 @@ def split_dora(adapter: Adapter, layer: str, frozen: Doubles) -> tuple[Doubles, 
     """Returns the gains as (outputs, 1), and the product that is added to gains ∘ W."""
     product = as_product(factor_terms(adapter, layer))
     lengths, magnitudes = row_norms(frozen, product), matrix(adapter.weights[layer + MAGNITUDE])
-    gains = np.divide(magnitudes, lengths, out=np.ones_like(lengths), where=lengths > 0)
+    gains = kinds.gains_of(magnitudes, lengths)
     return gains, product.scaled(gains)
 
 
@@ -80,7 +80,7 @@ def outline(adapter: Adapter, layer: str) -> Outline:
     """Returns the size of a layer's factors as LoRA, without converting them."""
     if (lazy := lazy_layer(adapter.weights, layer)) and lazy.outline:
         return lazy.outline
-    shapes = kinds.shapes_of(kinds.weights_of(adapter.weights, layer))
+    shapes = kinds.layer_shapes(adapter.weights, layer)
     outputs, inputs = adapter.shape(layer)
     if W1 not in shapes:
         return Outline(outputs, inputs, shapes[A][0])

@@ -119,6 +119,7 @@ def fill_samples(run: RunReader, steps: Sequence[int]) -> None:
     record = replace(stored, user_config=config, examples=(), active=())
 
     def draw(adapter: Adapter, strength: float) -> Files:
+        assert strength == 1, "a whole model has no adapter to weaken"
         return sampling_process.ask(Sampler, record, Sampler.draw, adapter)
 
     sampling_process.fill_samples(run, steps, draw)

@@ -11,8 +11,10 @@ The weights have peft's names and shapes, but that a magnitude is always a vecto
 
 import math
 from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tunebook.training.streams import Floats, Purpose, position_of, stream
 
@@ -64,6 +66,11 @@ def shapes_of(layer: Layer) -> dict[str, tuple[int, ...]]:
     return {suffix: tuple(weight.shape) for suffix, weight in layer.items()}
 
 
+def layer_shapes(weights: Mapping[str, Floats], layer: str) -> dict[str, tuple[int, ...]]:
+    """Returns the shapes of one layer's weights, by the ends of their names."""
+    return shapes_of(weights_of(weights, layer))
+
+
 def matrix_shape(kind: str, shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, int]:
     """Returns (outputs, all else) of the weight that a layer adapts. Raises ValueError if the
     layer's own weights are not those of its kind, or do not go together."""
@@ -95,8 +102,13 @@ def update(layer: Layer, alpha: float, frozen: Floats | None = None) -> Floats:
         return product
     assert frozen is not None
     lengths = np.linalg.norm(frozen.astype(np.float64) + product, axis=1, keepdims=True)
-    gains = np.divide(flat[MAGNITUDE], lengths, out=np.ones_like(lengths), where=lengths > 0)
+    gains = gains_of(flat[MAGNITUDE], lengths)
     return np.asarray((gains - 1) * frozen + gains * product, np.float32)
+
+
+def gains_of(magnitudes: NDArray[Any], lengths: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Returns what takes each length to its magnitude. A row of zeros has no length to change."""
+    return np.asarray(np.divide(magnitudes, lengths, out=np.ones_like(lengths), where=lengths > 0))
 
 
 def at_strengths(

@@ -175,7 +175,7 @@ def detach(model: nn.Module) -> State | None:
         for name, factor in layer.factors.items()
     }
     alphas = {
-        path: layer.scale * kinds.rank_of(kinds.shapes_of(kinds.weights_of(weights, path)))
+        path: layer.scale * kinds.rank_of(kinds.layer_shapes(weights, path))
         for path, layer in added.items()
     }
     lora.detach(model)
