@@ -17,7 +17,7 @@ from tests.helpers import ROOT, nbval, shortened, until
 
 pytestmark = pytest.mark.slow
 QUICKSTART = ROOT / "notebooks/01_quickstart.ipynb"
-DREAMBOOTH = ROOT / "notebooks/02_dreambooth.ipynb"
+DREAMBOOTH = ROOT / "notebooks/02_subject.ipynb"
 UNSEEN = ["green", "black"]  # behind the fox
 
 
@@ -159,7 +159,7 @@ def test_dreambooth_trains_what_was_typed_before_a_restart_and_the_fox_appears(l
 
 def test_the_video_notebook_plays_its_clips_exports_and_runs_again(lab, page, tmp_path):
     page.set_viewport_size({"width": 900, "height": 9000})
-    cells = lab.open("05_video.ipynb")
+    cells = lab.open("08_video.ipynb")
     lab.run_all()
 
     browser = cells[2]
@@ -179,7 +179,7 @@ def test_the_video_notebook_plays_its_clips_exports_and_runs_again(lab, page, tm
     until(lambda: [288, 160, "1.4"] in playing(page))
     page.context.browser.close()
 
-    nbval(ROOT / "notebooks/05_video.ipynb", tmp_path / "lab")
+    nbval(ROOT / "notebooks/08_video.ipynb", tmp_path / "lab")
     assert run.samples().shape == (1, 33, 160, 288, 3)
     assert tb.load_adapter(tmp_path / "lab/adapters/bunny").family == "ltx"
     assert tb.diff(tmp_path / "lab/adapters/bunny", run).total.cosine > 0.9999

@@ -34,7 +34,7 @@ def test_no_cell_asserts_and_none_that_shows_a_dashboard_trains(path):
 @pytest.mark.slow
 def test_the_inspection_notebook_finds_both_planted_faults(tmp_path):
     nbval(
-        ROOT / "notebooks/03_inspect_adapters.ipynb",
+        ROOT / "notebooks/06_inspect_adapters.ipynb",
         tmp_path,
         shorter={'"steps": 100': '"preview_steps": 2, "evaluation_draws": 4, "steps": 15'},
     )
@@ -55,7 +55,7 @@ def test_the_comparison_notebook_trains_nothing_the_second_time(tmp_path):
         "[3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2]": "[3e-5, 3e-3]",
         "seed=[0, 1, 2]": "seed=[0]",
     }
-    nbval(ROOT / "notebooks/04_compare_runs.ipynb", tmp_path, times=2, shorter=shorter)
+    nbval(ROOT / "notebooks/03_classifier.ipynb", tmp_path, times=2, shorter=shorter)
     runs = [tb.Run(folder) for folder in tmp_path.glob("runs/distilbert*")]
     assert [logged_steps(run) for run in runs] == [4, 4]
     assert sorted("label_smoothing" in run.code["loss"] for run in runs) == [False, True]
@@ -68,7 +68,7 @@ def test_the_comparison_notebook_trains_nothing_the_second_time(tmp_path):
 @pytest.mark.xdist_group("mlx")
 def test_the_language_model_changes_its_answers_and_the_spiral_is_learnt(tmp_path):
     shorter = {'"steps": 48': '"steps": 24', '"checkpoint_every": 12': '"checkpoint_every": 24'}
-    nbval(ROOT / "notebooks/09_your_own_model.ipynb", tmp_path, shorter=shorter)
+    nbval(ROOT / "notebooks/05_your_own_model.ipynb", tmp_path, shorter=shorter)
     run, spiral = tb.Run(tmp_path / "runs/lighthouse"), tb.Run(tmp_path / "runs/spiral")
     assert run.ranking()[0].index == 17
     assert not any("rocks" in answer for answer in run.samples(0))
@@ -86,7 +86,7 @@ def test_the_what_if_notebook_rescues_a_run_and_shows_what_the_cat_did(tmp_path)
         "[1e-3, 5e-3, 0.04]": "[2e-3, 0.04]",
     }
     check = "assert search.rate == 2e-3 and moment.losses.tolist() == run.batch(2).losses.tolist()"
-    nbval(ROOT / "notebooks/11_what_if.ipynb", tmp_path, shorter=shorter, check=check)
+    nbval(ROOT / "notebooks/07_what_if.ipynb", tmp_path, shorter=shorter, check=check)
     rescued, no_cat = (tb.Run(tmp_path / "runs" / name) for name in ("rescued", "no-cat"))
     assert rescued.status.state == no_cat.status.state == "finished"
     cat = shifts(as_run(rescued), as_run(no_cat))[0]
