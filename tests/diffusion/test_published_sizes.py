@@ -110,7 +110,7 @@ def test_mlx_reads_every_weight_of_flux_at_its_shape(published, name):
 def test_by_calculation_flux_fits_12_gb_and_qwen_image_24(
     published, photos, tmp_path, monkeypatch, name, card, allowed
 ):
-    """It prints the figures that docs/measurements.md has."""
+    """It prints the figures that benchmarks/README.md has."""
     monkeypatch.setattr(memory, "choose_device", lambda _: torch.device("cuda"))
     monkeypatch.setattr(memory, "precision", lambda _: "bfloat16")
     monkeypatch.setattr(memory, "available", lambda _: ("the card", card))

@@ -1,5 +1,5 @@
 """What a look at a folder finds, from the cached embeddings: the picture that does not belong,
-copies and blur. It needs no framework. docs/measurements.md says how the limits were chosen."""
+copies and blur. It needs no framework. benchmarks/README.md says how the limits were chosen."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
