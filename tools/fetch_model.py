@@ -13,6 +13,10 @@ FILES = {
     ),
     "facebook/dinov2-small": PICTURE_READER,
     "google/siglip-base-patch16-224": (*PICTURE_READER, "spiece.model", "tokenizer_config.json"),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": (
+        *("config.json", "generation_config.json", "model.safetensors"),
+        *("tokenizer.json", "tokenizer_config.json"),
+    ),
     "HuggingFaceTB/SmolVLM-256M-Instruct": (
         *(*PICTURE_READER, "processor_config.json", "generation_config.json"),
         *("tokenizer.json", "tokenizer_config.json", "chat_template.json"),

@@ -1,4 +1,4 @@
-from . import explore, views
+from . import chat, classifier, explore, views
 from .api import (
     compare,
     diff,
@@ -31,7 +31,9 @@ __all__ = [
     "TunebookError",
     "TunebookWarning",
     "caption",
+    "chat",
     "check",
+    "classifier",
     "compare",
     "diff",
     "exclude",

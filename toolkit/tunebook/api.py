@@ -111,6 +111,7 @@ def train(
     sample: Callable[[Any], Any] | None = None,
     show: Callable[[Any], Any] | None = None,
     evaluate: Callable[[Any], Mapping[str, Any]] | None = None,
+    tokenizer: Any = None,
     maximize: str | None = None,
     minimize: str | None = None,
     patience: int | None = None,
@@ -163,6 +164,8 @@ def train(
             list or a dict of those, for the dashboard.
         show: `show(example)` gives the same, for the batch viewer, the ranking and the mistakes.
         evaluate: `evaluate(model)` gives a dict of further numbers at each evaluation, such as F1.
+        tokenizer: A tokenizer or an image processor, which the run keeps for a merged export.
+            The datasets of `tb.chat` and `tb.classifier` bring their own, and a `show`.
         maximize: The metric that decides the best checkpoint, such as "held_out_accuracy".
         minimize: The same, where lower is better. The default is the held-out loss.
         patience: Ends the run once that metric has not improved in so many evaluations.
@@ -193,6 +196,7 @@ def train(
         show,
         evaluate,
         length,
+        tokenizer,
         progress=progress,
     )
     settings |= {"steps": steps, "batch_size": batch_size, "learning_rate": learning_rate}

@@ -468,16 +468,16 @@ _OUT = _argument("out", metavar="OUT", type=_path, help=_ANY_OUT)
 _BASE = _argument(
     "--base",
     metavar="MODEL",
-    help="for DoRA, the base model's folder, file or hub name; default: the adapter's own",
+    help="for DoRA or a merged model, the base's folder, file or hub name; default: its own",
 )
 
 
-def _format_flag(default: str = "diffusers, or peft for LoKr") -> _Argument:
+def _format_flag(default: str = "diffusers, or peft for LoKr", *more: str) -> _Argument:
     def add_to(parser: argparse.ArgumentParser) -> None:
         from tunebook.runs.export import FORMATS
 
         help = f"default: {default}; comfyui and kohya differ only for DoRA"
-        parser.add_argument("--format", choices=FORMATS, help=help)
+        parser.add_argument("--format", choices=[*FORMATS, *more], help=help)
 
     return add_to
 
@@ -488,10 +488,10 @@ def _step(text: str) -> int | str:
 
 @_command(
     "export",
-    "write an adapter for another library",
+    "write an adapter for another library, or a merged model",
     _SOURCE,
     _OUT,
-    _format_flag("peft, or diffusers if it has text-encoder layers"),
+    _format_flag("peft, or diffusers if it has text-encoder layers", "merged"),
     _BASE,
     _argument("--step", type=_step, help='of a run: a step or "best"; default: the newest'),
 )
@@ -499,9 +499,14 @@ def _export(
     source: Path, out: Path, format: str | None = None, step: Any = None, base: str | None = None
 ) -> None:
     from tunebook.runs.adapter_files import as_adapter
-    from tunebook.runs.export import export, usual_format
+    from tunebook.runs.export import MERGED, export, usual_format
     from tunebook.runs.reader import RunReader
 
+    if format == MERGED:
+        from tunebook.run import Run
+
+        show(Run(source).export(out, format, step, base=base))
+        return
     adapter = as_adapter(source if step is None else RunReader(source).adapter(step), base=base)
     show(export(adapter, out, format or usual_format(adapter)))
 

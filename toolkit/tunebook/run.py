@@ -22,7 +22,7 @@ from tunebook.launch.finding import usual_folder
 from tunebook.launch.progress import run_progress, tracked
 from tunebook.runs import checkpoints, heartbeat, judging, lock, status
 from tunebook.runs.atomic import writing
-from tunebook.runs.export import export, usual_format
+from tunebook.runs.export import MERGED, export, usual_format
 from tunebook.runs.provenance import Provenance
 from tunebook.runs.reader import RunReader, Step
 from tunebook.runs.remote.pull import pull
@@ -351,8 +351,15 @@ class Run:
         A DoRA for ComfyUI needs the base model's weights: give their folder as `base` if the run's
         model is not on this machine.
 
+        `format="merged"` writes a plain model with its tokenizer in the place of an adapter, for a
+        model of transformers or mlx-lm. It loads the base model afresh, from `base` if given.
+
         Example: `run.export("adapters/corgi", "comfyui", step="best")`
         """
+        if format == MERGED:
+            from tunebook.custom.merged import export_merged
+
+            return export_merged(self._reader, Path(os.path.expanduser(out)), step, base)
         adapter = replace(self.adapter(step), base=as_base(base))
         return export(adapter, Path(os.path.expanduser(out)), format or usual_format(adapter))
 

@@ -5,6 +5,7 @@ import random
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -172,6 +173,53 @@ class Framework(Protocol):
 
     def frozen_groups(self, optimizer: Optimizer, model: Model) -> list[dict[str, Tensor]]:
         """Returns the weights, by name, of each parameter group that has nothing to train."""
+
+
+class Pretrained(Protocol):
+    """What `backends.torch.pretrained` does with a model of transformers, and
+    `backends.mlx.pretrained` with one of mlx-lm."""
+
+    LIBRARY: str
+    EXTRA: str  # of Tunebook's, which installs that
+
+    def answer_losses(
+        self,
+        model: Model,
+        batch: Mapping[str, Tensor],
+        rows: NDArray[Any],
+        columns: NDArray[Any],
+        counts: NDArray[Any],
+    ) -> tuple[Tensor, Tensor]:
+        """Returns each example's mean cross-entropy and accuracy over the tokens that follow these
+        places, of which it has `counts`. No other place gets logits."""
+
+    def generate(
+        self, model: Model, prompts: Sequence[list[int]], stops: Sequence[int], most: int
+    ) -> list[list[int]]:
+        """Returns the most likely tokens after each prompt, at least up to one of the `stops`."""
+
+    def config_files(self, model: Model) -> dict[str, bytes]:
+        """Returns what `load_base` needs, or nothing if the class is not the library's own."""
+
+    def load_base(self, name: str | None, configs: Path) -> tuple[Model, list[str]]:
+        """Returns the model as a run began with it, from the folder that has its `config_files`,
+        and the names of the weights that the run had quantised and this has not. Without a `name`,
+        those files say where its weights are."""
+
+    def save_merged(self, model: Model, folder: Path, configs: Path) -> bool:
+        """Saves a model from `load_base` with its adapter's update added, and leaves it unusable.
+        Returns whether that took float32 in the place of its own 16 bits."""
+
+
+def pretrained(framework: str) -> Pretrained:
+    """Returns the functions for "torch" or "mlx"."""
+    if framework == "torch":
+        from tunebook.backends.torch import pretrained as on_torch
+
+        return on_torch
+    from tunebook.backends.mlx import pretrained as on_mlx
+
+    return on_mlx
 
 
 def name_of(model: object) -> Literal["torch", "mlx"]:

@@ -2,9 +2,10 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import filterfalse
 from pathlib import Path
+from typing import Any
 
 from tunebook.adapters.names import TEXT_ENCODER
 from tunebook.adapters.tensors import open_tensors
@@ -12,6 +13,7 @@ from tunebook.errors import TunebookError
 from tunebook.training.kinds import in_full
 from tunebook.training.task import Shapes
 
+MOST_ROUNDED_AWAY = 0.02  # the share of an update that may be lost when it is merged
 _BLOCK = re.compile(r".*?(blocks?|layers|refiner)\.(\d+\.)?")
 _UNUSED = re.compile(r"blocks\.\d+\.attn2\.norm_added_q\.weight|norm_final\.weight")
 
@@ -75,3 +77,14 @@ def refuse_weights_beside_adapter(trainable: Collection[str], layers: Collection
             f"{others[0]} trains in full beside the adapter, so switching that off would not give "
             "the base model. Use a second copy of the model"
         )
+
+
+def share_rounded_away(layers: Iterable[tuple[Any, Any]]) -> float:
+    """Takes each layer's update, and the change that merging it makes to the weight. Where an
+    update is below half the spacing of 16-bit numbers, the sum rounds back to the weight. Rounding
+    that is only noise leaves the update's own direction whole, so this measures along that."""
+    whole = remaining = 0.0
+    for update, change in layers:
+        whole += (update * update).sum().item()
+        remaining += (update * change).sum().item()
+    return 1 - remaining / whole if whole else 0

@@ -18,6 +18,7 @@ from PIL import Image
 
 from tunebook.backends import frameworks
 from tunebook.backends.frameworks import as_array
+from tunebook.custom.prepared import Example
 from tunebook.runs import atomic
 from tunebook.runs.record import INPUTS
 from tunebook.text import ordinary
@@ -112,6 +113,8 @@ def _content(value: Any, depth: int) -> Iterator[Any]:
         yield type(value).__name__
     elif isinstance(value, Mapping | list | tuple):
         yield len(value)
+        if isinstance(value, Example):
+            yield value.label
         for each in value.items() if isinstance(value, Mapping) else value:
             yield from _content(each, depth - 1)
     elif isinstance(value, set | frozenset):

@@ -1,6 +1,6 @@
 """Giving a user's model the weights of a checkpoint, for good or for a while."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -25,9 +25,23 @@ from tunebook.training.kinds import in_full, split_name
 from tunebook.training.lora import fitted, uncompiled
 from tunebook.training.task import Arrays, Data, State, Task
 
+_MAKE_IT_ALIKE = (
+    "Make the model as it was made for the run, with the same seed and dtype. To put it on another "
+    "base deliberately, pass accept_changed_weights=True"
+)
 
-def load_into(model: Any, run: RunReader, step: Step, accept_changed_weights: bool = False) -> None:
-    """Changes nothing unless the checkpoint fits the model, compiled or not."""
+
+def load_into(
+    model: Any,
+    run: RunReader,
+    step: Step,
+    accept_changed_weights: bool = False,
+    *,
+    unchecked: Collection[str] = (),
+    advice: str = _MAKE_IT_ALIKE,
+) -> None:
+    """Changes nothing unless the checkpoint fits the model, compiled or not. The frozen weights
+    that are `unchecked` may differ from the run's, and `advice` is for when another does."""
     framework, checkpoint = frameworks.of(model), run.checkpoint(step)
     if not run.record.HAS_ADAPTER:
         checkpoint.adapter.as_lora()  # raises, and says how to load it
@@ -57,15 +71,13 @@ def load_into(model: Any, run: RunReader, step: Step, accept_changed_weights: bo
         first = {k: v for k, v in first.items() if k in own and own[k].shape == v.shape}
         for key in () if accept_changed_weights else digests:
             is_given = key in whole or key in buffers or key in first or ORIGINAL in key
-            if key not in own or is_given:
+            if key not in own or is_given or key in unchecked:
                 continue
             is_other = fingerprints.of_tensor(own[key]) != digests[key]
             if is_other or (key in checksums and checksum(model, own[key]) != checksums[key]):
                 raise TunebookError(
                     f"{name}: was trained beside other values of {key} than this model has, so it "
-                    "would not give the trained outputs. Make the model as it was made for the "
-                    "run, with the same seed and dtype. To put it on another base deliberately, "
-                    "pass accept_changed_weights=True"
+                    f"would not give the trained outputs. {advice}"
                 )
         keep_off()
     # Taking the adapter off again then leaves the model as the run began with it.

@@ -21,7 +21,7 @@ from tunebook.custom.describe import (
 from tunebook.custom.fingerprints import described
 from tunebook.custom.loading import borrowed, saved_values, values_at
 from tunebook.custom.record import CustomRecord
-from tunebook.custom.task import UserCode, refuse_unusable
+from tunebook.custom.task import UserCode, completed_by_data, refuse_unusable
 from tunebook.errors import TunebookError, listed, warn
 from tunebook.runs import checkpoints
 from tunebook.runs import record as records
@@ -30,7 +30,7 @@ from tunebook.runs.identity import DEFINING, Part, differences, texts
 from tunebook.runs.job import OpenRun, Planner
 from tunebook.training.config import optimizer_warnings, revise
 
-_PARTS = [field.name for field in fields(UserCode)][:10]
+_PARTS = [field.name for field in fields(UserCode)][:11]
 _MOST_REMEMBERED = 8
 _remembered: dict[Path, UserCode] = {}  # each with only a weak reference to its model
 
@@ -134,6 +134,7 @@ def _code_and_settings(
         )
     code = replace(remembered, **parts) if remembered else UserCode(**parts)
     refuse_unusable(code)
+    code = completed_by_data(code, has_previews=bool(old.config.preview_every))
     for key in (key for key in ("backend", "shard") if settings.get(key)):
         raise TunebookError(f"{key} does not apply to a run of tb.train")
     if settings.get("epochs"):

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -16,7 +16,7 @@ import numpy as np
 from tunebook.adapters.tensors import write_arrays
 from tunebook.backends import frameworks
 from tunebook.backends.frameworks import as_array
-from tunebook.custom import held_out, items, lengths, weights
+from tunebook.custom import held_out, items, lengths, prepared, pretrained, weights
 from tunebook.custom.blame import blamed, cell_sources
 from tunebook.custom.data import DIGEST, Examples, stacked, step_digest
 from tunebook.custom.fingerprints import Source, digest, note_changing, remember_moves
@@ -71,6 +71,7 @@ class UserCode:
     show: Callable[[Any], Any] | None = None
     evaluate: Callable[[Any], Any] | None = None
     length: Callable[[Any], Any] | Literal[False] | None = None
+    tokenizer: Any = None  # or image processor, which a merged export is to have
     # In a branch that has another optimizer, a list with its parent's.
     earlier_optimizer: list[Any] | None = None
     progress: bool = False  # whether a slow check shows a bar
@@ -145,6 +146,8 @@ def make_task(run: OpenRun[CustomRecord, UserCode]) -> tuple[CustomRecord, Task,
             losses = weights.refusing_bypassed_layers(loss)
         if run.workers.is_first and not run.read_only:
             _keep_first_values(code.model, folder, state)
+    if run.workers.is_first and not run.read_only:
+        pretrained.keep(folder, code.model, code.tokenizer)
     if config.loaders and not run.read_only:
         losses = _refusing_stale_examples(losses, data)
     is_from_start, is_watched = not run.checkpoint, not run.read_only
@@ -391,3 +394,24 @@ def refuse_unusable(code: UserCode) -> None:
         function = None if name == "length" and code.length is False else getattr(code, name)
         if not callable(function) and (function is not None or name == "loss"):
             raise TunebookError(f"`{name}` should be a function, not a {type(function).__name__}")
+    if code.tokenizer is not None and not hasattr(code.tokenizer, "save_pretrained"):
+        raise TunebookError(
+            "`tokenizer` should be a tokenizer or an image processor of transformers, not a "
+            f"{type(code.tokenizer).__name__}"
+        )
+    if isinstance(code.data, prepared.Prepared):
+        code.data.refuse_misfit(code.model, code.held_out)
+
+
+def completed_by_data(code: UserCode, has_previews: bool) -> UserCode:
+    """Returns the call with what a dataset of ours knows, wherever the user has not said."""
+    if not isinstance(data := code.data, prepared.Prepared):
+        return code
+    is_alike = isinstance(code.held_out, prepared.Prepared)
+    sampled = code.held_out if is_alike else data
+    return replace(
+        code,
+        show=code.show or (prepared.show if is_alike or code.held_out is None else None),
+        sample=code.sample or (sampled.sample() if has_previews else None),
+        tokenizer=data.tokenizer if code.tokenizer is None else code.tokenizer,
+    )

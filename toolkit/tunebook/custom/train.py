@@ -10,12 +10,12 @@ from typing import Any
 
 from tunebook import urls
 from tunebook.backends import frameworks
-from tunebook.custom import ancestry, past, weights
+from tunebook.custom import ancestry, past, pretrained, weights
 from tunebook.custom.describe import BATCH_SIZE, with_ancestor
 from tunebook.custom.job import JOB
 from tunebook.custom.loading import load_into, read_first, without_adapter
 from tunebook.custom.record import CustomConfig, CustomRecord
-from tunebook.custom.task import UserCode, refuse_unusable
+from tunebook.custom.task import UserCode, completed_by_data, refuse_unusable
 from tunebook.errors import TunebookError, tell, warn
 from tunebook.launch.claim import claim
 from tunebook.launch.finding import find_or_begin, usual_folder
@@ -42,6 +42,7 @@ def train_user_model(
     """Trains the run in `out`, or goes on with it, and returns its folder. Without `out`, that is
     the one which the same call made before, or else a new one."""
     refuse_unusable(code)
+    code = completed_by_data(code, has_previews=settings.get("preview_every") != 0)
     if accept_changed_data and out is None:
         raise TunebookError("accept_changed_data needs `out`, the run that is to take the new data")
     model, config = code.model, _config(code, out, dict(settings))
@@ -115,7 +116,7 @@ def _config(
     code: UserCode, out: str | os.PathLike[str] | None, settings: dict[str, Any]
 ) -> CustomConfig:
     model = code.model
-    name = str(getattr(model, "name_or_path", "") or type(model).__name__)
+    name = pretrained.name_of(model, code.tokenizer)
     out = usual_folder(name) if out is None else out
     for key in settings.keys() & _NOT_SETTINGS.keys():
         raise TunebookError(f"{key} does not apply to tb.train: {_NOT_SETTINGS[key]}")

@@ -4,7 +4,7 @@ import io
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -24,6 +24,7 @@ from tunebook.runs.paths import as_tuple, config_paths
 from tunebook.runs.reader import RunReader
 from tunebook.runs.record import Record
 from tunebook.runs.samples import Still
+from tunebook.text import read_text
 from tunebook.training.config import Role
 from tunebook.training.kinds import LOKR, LORA
 
@@ -53,6 +54,7 @@ def refuse_among_data(out: Path, record: Record) -> None:
 
 
 _MARK = "<!-- Written by Tunebook. An export replaces this file while it has this line. -->"
+_MERGED_MARK = "<!-- Written by Tunebook. A merged export replaces this card and these files: "
 _MOST_SAMPLES = 8
 _HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
 
@@ -79,6 +81,31 @@ def write_card(adapter: Adapter, path: Path, readers: str) -> None:
             lines += [_link(picture), ""]
         lines += (f"{number}. {_caption(still)}" for number, still in enumerate(stills, 1))
     atomic.write(path, printable("\n".join([*lines, ""])).encode())
+
+
+def merged_card(adapter: Adapter, readers: str, files: Sequence[str]) -> bytes:
+    """Returns the card of a merged model, which lists its files for the next export to replace."""
+    run, base = _run_of(adapter), _without_paths(adapter).base_model
+    lines = ["---", 'tags: ["tunebook"]']
+    lines += [f"base_model: {json.dumps(base)}"] if _HUB_NAME.fullmatch(base) else []
+    lines += [
+        "---",
+        f"{_MERGED_MARK}{json.dumps(files)} -->",
+        "",
+        f"# A fine-tune of {_code(base)}",
+    ]
+    lines += ["", f"- Trained for {adapter.step:,} steps", f"- Loads with {readers}"]
+    return printable("\n".join([*lines, *(_settings(run) if run else ()), ""])).encode()
+
+
+def merged_files(folder: Path) -> list[str] | None:
+    """Returns the files of the merged export in a folder, or None if it holds none."""
+    with suppress(ValueError, TypeError):
+        card = read_text(folder / "README.md", 1 << 20)
+        if found := re.search(f"{re.escape(_MERGED_MARK)}(.*) -->", card):
+            names = map(Path, json.loads(found[1]))
+            return [n.as_posix() for n in names if not n.is_absolute() and ".." not in n.parts]
+    return None
 
 
 def is_card(path: Path) -> bool:
@@ -177,8 +204,10 @@ def _strip(pictures: list[Any]) -> bytes:
 
 
 FORMATS = ("peft", "diffusers", "kohya", "comfyui")
+MERGED = "merged"  # a format that only a run of `tb.train` has
 _PEFT_READER = "peft's PeftModel.from_pretrained"
 _OTHER_FILES = (".bin", ".ckpt", ".gguf", ".npz", ".pt", ".pth")  # that no export is
+FILE_SUFFIXES = (*_OTHER_FILES, ".safetensors")
 
 
 class EarlierExportError(TunebookError):
@@ -200,6 +229,13 @@ def export(adapter: Adapter, out: Path, format: str | None, *, may_replace: bool
     """
     check_destination(adapter, out)
     adapter = _without_paths(adapter)
+    if format == MERGED:
+        raise TunebookError(f'{adapter.name}: only `run.export` has format "{MERGED}"')
+    if merged_files(out) is not None:
+        raise TunebookError(
+            f"{out}: holds a merged model, to which transformers would add this adapter once more; "
+            "choose another folder"
+        )
     if out.suffix.lower() in _OTHER_FILES and not out.is_dir():
         raise TunebookError(f"{out}: an export is a folder or a .safetensors file; name one")
     if refusal := adapter.peft_options.get("refusal"):
@@ -285,7 +321,8 @@ def _in_format(adapter: Adapter, out: Path, format: str, expert: str) -> _Export
         if "ComfyUI" not in readers:
             readers += ". No form of it is known that ComfyUI is sure to read"
     else:
-        raise TunebookError(f'unknown format "{format}"; the formats are {", ".join(FORMATS)}')
+        known = ", ".join([*FORMATS, MERGED])
+        raise TunebookError(f'unknown format "{format}"; the formats are {known}')
     if expert:
         path = path.with_stem(f"{path.stem}_{expert}")
     if expert == names.EXPERTS[1] and "diffusers'" in readers:

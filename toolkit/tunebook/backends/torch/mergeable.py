@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from tunebook.backends.torch.adapted import Adapted, is_transposed
+from tunebook.backends.weights import MOST_ROUNDED_AWAY, share_rounded_away
 from tunebook.errors import TunebookError
 from tunebook.training.kinds import DORA
 
 _STARTS_AT_ZERO = ("lora_B", "lokr_w2", "lokr_w2_b")
-_MOST_LOST = 0.02  # the share of an update that may round away when it is merged
 _INSTEAD = "Save the adapter by itself, with run.export(folder)"
 
 
@@ -104,19 +104,20 @@ def _save_merged(layer: Mergeable, saved: dict[str, Any], prefix: str, metadata:
     saved[f"{prefix}weight"] = layer.merged()
 
 
+def rounded_away(model: nn.Module) -> float:
+    """Returns the share of the update that merging it into 16-bit weights would lose."""
+    layers = (each for each in model.modules() if isinstance(each, Mergeable))
+    return share_rounded_away(
+        (layer.update(), layer.merged().float() - layer.base.weight.detach().float())
+        for layer in layers
+        if not layer.obstacle() and layer.base.weight.element_size() < 4
+    )
+
+
 def refuse_lossy_merge(model: nn.Module, *_: object) -> None:
-    """A `state_dict` hook. Where an update is below half the spacing of 16-bit numbers, the sum
-    rounds back to the weight. Rounding that is only noise leaves the update's own direction whole,
-    so the measure is how much of that direction remains, over all layers."""
-    whole = remaining = 0.0
-    for layer in (each for each in model.modules() if isinstance(each, Mergeable)):
-        if not layer.obstacle() and layer.base.weight.element_size() < 4:
-            update = layer.update()
-            change = layer.merged().float() - layer.base.weight.detach().float()
-            whole += float(update.square().sum())
-            remaining += float((update * change).sum())
-    if remaining < (1 - _MOST_LOST) * whole:
+    """A `state_dict` hook."""
+    if (lost := rounded_away(model)) > MOST_ROUNDED_AWAY:
         raise TunebookError(
-            f"{1 - remaining / whole:.0%} of the LoRA update would round away if it were merged "
-            f"into 16-bit weights. {_INSTEAD}, or call model.float() first"
+            f"{lost:.0%} of the LoRA update would round away if it were merged into 16-bit "
+            f"weights. {_INSTEAD}, or call model.float() first"
         )
