@@ -37,7 +37,7 @@ lab: .venv/.lab
 	"$(BIN)/tunebook" lab notebooks
 
 # Everything. Needs Chromium, ffmpeg, OpenBLAS, g++, rsync and micromamba,
-# and downloads seven models once.
+# and downloads its models once.
 # The parts run side by side, so that one computes while another waits for a browser or for Ray.
 test: $(READY)
 	$(MAKE) --jobs=3 lint suite cluster-beside

@@ -1,5 +1,6 @@
 """Small real inputs, and ways to compare runs."""
 
+import itertools
 import json
 import os
 import socket
@@ -10,9 +11,11 @@ import zipfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import nbformat
 import numpy as np
 import pytest
 from matplotlib.text import Text
+from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell
 from PIL import Image
 
@@ -161,13 +164,28 @@ def shortened(source, shorter):
 
 def nbval(source, folder, times=1, shorter=None, check="pass"):
     """Runs a notebook from top to bottom, so many times in one kernel, `shortened` by `shorter`.
-    `check` is run as a last cell, to look at the notebook's variables."""
+    `check` is run as a last cell, to look at the notebook's variables. Then each cell that is said
+    to work after a restart is run alone, in a new kernel."""
     notebook = json.loads(shortened(source, shorter or {}))
     cells = enumerate([*notebook["cells"] * times, new_code_cell(check)])
     notebook["cells"] = [cell | {"id": str(number)} for number, cell in cells]
     (copy := Path(folder, f"checked_{source.name}")).write_text(json.dumps(notebook))
     options = ["--nbval-lax", "--nbval-current-env", "--nbval-cell-timeout=1200"]
     subprocess.run([sys.executable, "-m", "pytest", *options, copy], check=True, cwd=folder)
+    for code in promised_after_a_restart(notebook["cells"][: len(notebook["cells"]) // times]):
+        alone = nbformat.v4.new_notebook(cells=[new_code_cell(code)])
+        NotebookClient(alone, kernel_name="python3").execute(cwd=str(folder))  # raises if it fails
+        shown = [output.get("data", {}) for output in alone.cells[0].outputs]
+        assert any("application/vnd.jupyter.widget-view+json" in data for data in shown), code
+
+
+def promised_after_a_restart(cells):
+    """The code of each cell that comes after a text which speaks of a restart."""
+    return [
+        "".join(cell["source"])
+        for text, cell in itertools.pairwise(cells)
+        if text["cell_type"] == "markdown" and "restart" in "".join(text["source"])
+    ]
 
 
 def serving(tunebook, folder):

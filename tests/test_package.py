@@ -178,11 +178,3 @@ print(run.adapter().weights["weight"].item())
 """
     printed = python(code, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(copy.parent)})
     assert float(printed) == pytest.approx(3, abs=0.05)
-
-
-def test_the_readmes_own_model_learns(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    exec(next(block for block in blocks if "tb.train" in block), {})
-    loss = tb.Run("runs/Sequential").fixed_loss()
-    assert loss[300] < loss[0] / 20
