@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -21,6 +22,15 @@ def trained(configure, photos, tmp_path, tmp_path_factory):
         return tb.Run(shutil.copytree(_trained[key], tmp_path / name))
 
     return copy
+
+
+def plant_spike(run, step):
+    """Makes the loss of one step in a run's log ten times the highest."""
+    log, height = run.folder / "metrics.jsonl", 10 * float(run.metrics()["loss"].max())
+    lines = list(map(json.loads, log.read_text().splitlines()))
+    next(line for line in lines if line["step"] == step and "loss" in line)["loss"] = height
+    log.write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+    return tb.Run(run.folder)
 
 
 def pictures_in(figure):

@@ -10,7 +10,7 @@ from PIL import Image
 
 import tunebook as tb
 from tests.helpers import FIXTURES, random_adapter, save_photo, update, words
-from tests.views.conftest import pictures_in
+from tests.views.conftest import pictures_in, plant_spike
 from tunebook.data.samples import encode_strip, strip_labels
 from tunebook.runs import samples
 from tunebook.runs.reader import as_run
@@ -35,7 +35,7 @@ def points(line):
 
 
 def test_the_training_curves_zoom(trained):
-    run = trained(steps=12)
+    run = plant_spike(trained(steps=12), 7)
     training, fixed, timestep, gradient, rate = training_charts(as_run(run), 5, 10, 3, log=False)
     numbers = run.metrics()
     for chart, key in ((training, "loss"), (gradient, "grad_norm"), (rate, "learning_rate")):
@@ -50,7 +50,7 @@ def test_the_training_curves_zoom(trained):
     for chart in (training, gradient, rate):
         assert dict(drawn[chart.title].lines[0].get_xydata()) == points(chart.lines[0])
         assert drawn[chart.title].get_xlim() == pytest.approx((4.9, 10.1))
-    assert drawn[training.title].texts[0].get_text() == str(5 + numbers["loss"][4:10].argmax())
+    assert drawn[training.title].texts[0].get_text() == "7"
     losses = run.fixed_loss()  # of which the legend has only those in view
     assert f"training pictures: {losses[9]:.3g} ({losses[9] / losses[6] - 1:+z.0%})" in words(
         figure

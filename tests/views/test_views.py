@@ -52,6 +52,20 @@ def test_a_ring_marks_a_spike_and_not_the_start_of_a_falling_curve():
     assert peaks(steps, np.ones(50), 2) == peaks(steps[:1], values[:1], 2) == []
 
 
+def test_only_a_point_that_a_curve_jumps_to_is_a_spike():
+    steps = np.arange(1, 201)
+    falling = 0.1 + 3 * np.exp(-steps / 4)
+    noisy = falling * np.random.default_rng(0).lognormal(0, 0.1, 200)
+    for values in (falling, noisy, falling[:12], steps / 10):
+        assert peaks(steps[: len(values)], values, 6) == []
+    for step in (3, 5, 20, 200):
+        for values in (falling, noisy):
+            assert [at for at, _ in peaks(steps, values + 2 * (steps == step), 6)] == [step]
+    long = np.random.default_rng(0).random(100_000)  # which is drawn thinned
+    long[54_321] = 3
+    assert peaks(np.arange(100_000), long, 6) == [(54_321, 3)]
+
+
 def test_samples_span_the_run_in_eight_columns(trained):
     run = trained(steps=14, preview_every=1)
     gallery, steps = samples_gallery(as_run(run)), range(0, 15, 2)

@@ -10,6 +10,7 @@ import safetensors
 import tunebook as tb
 from tests import stock
 from tests.helpers import ON_MLX, random_adapter, save_photo, save_photos, until, update
+from tests.views.conftest import plant_spike
 from tunebook.launch import sampling_process
 from tunebook.runs import samples
 
@@ -100,10 +101,9 @@ def test_the_batch_viewer(handle, trained):
 
 
 def test_the_loss_explorer_keeps_its_zoom_and_grows_with_the_run(handle, trained):
-    run = trained()
+    run = plant_spike(trained(), spike := 4)
     panel = handle(tb.explore.loss(run))
     assert tb.explore.loss(str(run.folder)) is panel.instrument
-    spike = int(run.metrics()["loss"].argmax()) + 1
     assert panel.charts()[0]["lines"][0]["spikes"][0][0] == spike
     panel["Batch of step"], panel["Steps"] = spike, [2, None]
     panel["Smoothing"], panel["log scale"] = "5 steps", True

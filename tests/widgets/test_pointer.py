@@ -12,6 +12,7 @@ from safetensors import safe_open
 import tunebook as tb
 from tests.browser import centre, drag, shoot
 from tests.helpers import save_photos, until, update
+from tests.views.conftest import plant_spike
 from tunebook.data.samples import encode_strip, strip_labels
 from tunebook.runs import samples
 
@@ -110,14 +111,14 @@ def reads_zooms_and_picks(lab, cell, board, busy, run):
     lab.wait_for_kernel()
     expect(cell.locator(".tb-waiting")).to_have_count(0)
     page.mouse.click(*centre(training.locator(".tb-spike").first))
-    expect(cell).to_contain_text(f"Batch of step {10 + losses[9:20].argmax()}:")
+    expect(cell).to_contain_text("Batch of step 15:")
     cell.get_by_role("button", name="Branch from here").click()
-    expect(cell.locator(".tb-code")).to_contain_text(f".branch({10 + losses[9:20].argmax()}, ")
+    expect(cell.locator(".tb-code")).to_contain_text(".branch(15, ")
     shoot(cell, "branch-form")
     cell.get_by_role("button", name="Close").click()
     expect(cell.locator(".tb-code")).to_have_count(0)
     cell.get_by_label("Batch of step slider").press("ArrowLeft")
-    expect(cell).to_contain_text(f"Batch of step {9 + losses[9:20].argmax()}:")
+    expect(cell).to_contain_text("Batch of step 14:")
 
 
 def tells_twenty_runs_apart(cell):
@@ -139,7 +140,7 @@ def test_every_instrument_answers_the_pointer(lab, page, configure):
     photos = save_photos(lab.folder / "photos", range(17))
     (photos / "016.txt").write_text(CAPTION)
     often = dict.fromkeys(("evaluate_every", "preview_every", "checkpoint_every"), 10)
-    run = tb.fit(configure("lab/runs/a", data=photos, steps=30, **often))
+    run = plant_spike(tb.fit(configure("lab/runs/a", data=photos, steps=30, **often)), 15)
     enlarge_samples(run, 512)
     for number in range(20):
         shutil.copytree(run.folder, lab.folder / f"many/{number:02}")

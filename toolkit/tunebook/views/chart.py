@@ -16,6 +16,9 @@ from tunebook.runs.metrics import Curve
 from tunebook.views import style
 
 _MOST_POINTS = 2000
+_NEIGHBOURS, _CLOSE_NEIGHBOURS = 10, 4  # to either side of a point that may be a spike
+# A spike is this many times as tall as the usual jitter. Of normal noise, 1 point in 2,000 is.
+_SPIKE_FACTOR = 4
 
 
 def between(steps: NDArray[Any], first: float | None, last: float | None) -> slice:
@@ -67,17 +70,34 @@ def _extremes(values: NDArray[Any]) -> NDArray[np.int64]:
 
 
 def peaks(steps: NDArray[Any], values: NDArray[Any], most: int) -> list[tuple[int, float]]:
-    """Returns the points that stand furthest above their neighbours, highest first, and far enough
-    apart to be picked. On a falling curve, only the very first point counts for its height."""
-    if not len(values):
+    """Returns up to `most` spikes, highest first, and far enough apart to be picked. A spike is a
+    point that the curve rises to, by much more than it jitters there."""
+    if len(values) < 3:
         return []
+    rows = _extremes(values)  # only a point that is drawn can have a ring
+    # The median around a point of a falling curve is that point itself, up to both padded ends.
+    padded = np.pad(values, _NEIGHBOURS, constant_values=(values[0], values[-2]))
+    heights = values[rows] - np.median(
+        sliding_window_view(padded, 2 * _NEIGHBOURS + 1)[rows], axis=1
+    )
+    is_top = values[rows] >= sliding_window_view(np.pad(values, 1, "edge"), 3)[rows].max(axis=1)
+    # The close neighbours count too, since a loss that falls fast jitters most where it begins.
+    jitter = np.maximum(*(_jitter(values, rows, n) for n in (_NEIGHBOURS, _CLOSE_NEIGHBOURS)))
+    is_visible = heights > np.ptp(values) / 50
+    is_spike = is_top & is_visible & (heights > _SPIKE_FACTOR * jitter)
     found: list[tuple[int, float]] = []
-    left = values - np.median(sliding_window_view(np.pad(values, 3, "reflect"), 7), axis=1)
-    while len(found) < most and left.max() > np.ptp(values) / 50:  # or nobody could see it
-        at = left.argmax()
-        found.append((int(steps[at]), float(values[at])))
-        left[np.abs(steps - steps[at]) <= (steps[-1] - steps[0]) / 25] = -np.inf
-    return sorted(found, key=lambda point: -point[1])
+    for at in rows[is_spike][np.argsort(-heights[is_spike])]:
+        if all(abs(steps[at] - step) > (steps[-1] - steps[0]) / 25 for step, _ in found):
+            found.append((int(steps[at]), float(values[at])))
+    return sorted(found[:most], key=lambda point: -point[1])
+
+
+def _jitter(values: NDArray[Any], rows: NDArray[np.int64], reach: int) -> NDArray[Any]:
+    """Returns how much a curve usually changes in a step, within `reach` of each of these rows. A
+    steady fall does not count, since it would hide a spike."""
+    changes = sliding_window_view(np.pad(np.diff(values), reach, "symmetric"), 2 * reach)[rows]
+    fall = np.minimum(np.median(changes, axis=1, keepdims=True), 0)
+    return np.asarray(np.median(np.abs(changes - fall), axis=1))
 
 
 def around(steps: NDArray[Any], first: float | None, last: float | None) -> slice:
@@ -100,12 +120,9 @@ class Line:
     width: float = 1.5
     # What the legend adds to the name: the last value in view, and its change since the first.
     readout: Literal["", "last", "change"] = ""
-    spikes: int = 0  # how many of them may get a ring
+    spikes: Sequence[tuple[int, float]] = ()  # the points that get a ring
     tag: str = ""  # which is written at its end
     spread: NDArray[Any] | None = None  # half the height of a band around it, at each point
-
-    def peaks(self) -> list[tuple[int, float]]:
-        return peaks(self.x, self.y, self.spikes) if self.spikes else []
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,7 +153,7 @@ def draw(axes: Axes, chart: Chart) -> None:
             in_view += [*low, *high]
         if line.tag:
             axes.annotate(f" {line.tag}", (line.x[-1], line.y[-1]), va="center", fontsize=8)
-        for step, value in line.peaks():
+        for step, value in line.spikes:
             axes.scatter(step, value, s=60, facecolors="none", edgecolors=style.VERMILION)
             above = {"xytext": (0, 8), "textcoords": "offset points", "ha": "center", "size": 8}
             axes.annotate(f"{step:,}", (step, value), **above)  # type: ignore[arg-type]
@@ -197,7 +214,7 @@ def to_json(charts: Sequence[Chart]) -> str:
 
     def plain(line: Line) -> dict[str, Any]:
         # Seven digits are all that a loss in float32 has.
-        points = {"x": _rounded(line.x, 8), "y": _rounded(line.y, 7), "spikes": line.peaks()}
+        points = {"x": _rounded(line.x, 8), "y": _rounded(line.y, 7)}
         points["spread"] = [] if line.spread is None else _rounded(line.spread, 4)
         return vars(line) | points | {"name": printable(line.name)}
 

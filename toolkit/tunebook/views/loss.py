@@ -17,7 +17,7 @@ from tunebook.runs.reader import RunLike, RunReader, as_run
 from tunebook.views import chart, style
 from tunebook.views.batch import BATCH, show_batch
 from tunebook.views.branching import Brancher
-from tunebook.views.chart import Chart, Line, around, between, decimate, smoothed, window_for
+from tunebook.views.chart import Chart, Line, around, between, decimate, peaks, smoothed, window_for
 from tunebook.views.job_views import views_of, words_of
 from tunebook.views.page import Page
 
@@ -79,11 +79,12 @@ def training_chart(
         decimate(steps[rows], losses[rows]),
         smoothed(steps, losses, window, rows, cuts_of(run, steps)),
     )
+    ringed = peaks(steps[rows], losses[rows], spikes) if spikes else []
     lines = [
-        Line("each step", *raw, style.GREY, marker=".", width=0.8, spikes=spikes),
+        Line("each step", *raw, style.GREY, marker=".", width=0.8, spikes=ringed),
         Line(f"mean of the last {window:,}", *mean, marker=""),
     ]
-    hint = f"a ringed spike is often just {terms.spike}" if spikes else terms.training
+    hint = f"a ringed spike is often just {terms.spike}" if ringed else terms.training
     return Chart(f"Training loss: {hint}", "step", terms.loss, lines)
 
 
@@ -130,7 +131,8 @@ def training_charts(
         (views_of(run).loss_detail or _metrics_chart)(run, first, last),
     ]
     if "grad_norm" in run.log.numbers():
-        line = Line("gradient norm", *column("grad_norm"), marker=".", width=1, spikes=3)
+        ringed = peaks(table["step"][rows], table["grad_norm"][rows], 3)
+        line = Line("gradient norm", *column("grad_norm"), marker=".", width=1, spikes=ringed)
         limit = run.config.max_grad_norm
         levels = {f"clipped to {limit:g}": limit} if limit else {}
         title = "Gradient norm: spikes jolt the weights"
