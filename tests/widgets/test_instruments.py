@@ -118,6 +118,16 @@ def test_the_loss_explorer_keeps_its_zoom_and_grows_with_the_run(handle, trained
     assert panel.unused() == {"Branch from step"}  # test_branches.py presses it
 
 
+def test_a_run_that_is_never_evaluated_has_no_empty_chart(handle, trained):
+    run = trained(batch_size=34, steps=3, evaluate_every=0, preview_every=0)
+    board, loss, runs = map(handle, (run, tb.explore.loss(run), tb.explore.runs([run])))
+    for panel in (board, loss, runs):
+        assert all(chart["lines"] for chart in panel.charts())
+    assert all("evaluate_every is 0, so there is no" in each.text() for each in (board, loss))
+    for plot in (V.plot_loss, V.plot_training):
+        assert all(axes.lines for axes in plot(run).axes)
+
+
 def test_the_ranking(handle, configure, tmp_path):
     run = tb.fit(configure(data=save_photos(tmp_path / "many", range(14)), batch_size=7))
     panel = handle(tb.explore.ranking(run))

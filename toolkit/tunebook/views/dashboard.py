@@ -14,7 +14,7 @@ from tunebook.views.batch import BATCH, show_batch
 from tunebook.views.branching import Brancher
 from tunebook.views.chart import spread
 from tunebook.views.job_views import views_of, words_of
-from tunebook.views.loss import loss_charts
+from tunebook.views.loss import loss_charts, unmeasured_hint
 from tunebook.views.markup import tag, words
 from tunebook.views.page import Page
 from tunebook.views.samples import SampleGrid, samples_gallery
@@ -97,6 +97,7 @@ class Dashboard:
 
         pick = BATCH if run.job.read_batch else None
         page.charts("Steps", (position, status.steps), partial(loss_charts, run), pick=pick)
+        page.add(unmeasured_hint(run))
         sampled = self._show_samples(page)
         page.save((position, status.state, status.steps, sampled), partial(summary_figure, run))
         if run.job.read_batch:

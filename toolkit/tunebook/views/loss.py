@@ -12,30 +12,50 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from tunebook.errors import TunebookError
-from tunebook.runs.metrics import Curve
+from tunebook.runs.metrics import CURVES, Curve
 from tunebook.runs.reader import RunLike, RunReader, as_run
 from tunebook.views import chart, style
 from tunebook.views.batch import BATCH, show_batch
 from tunebook.views.branching import Brancher
 from tunebook.views.chart import Chart, Line, around, between, decimate, peaks, smoothed, window_for
 from tunebook.views.job_views import views_of, words_of
+from tunebook.views.markup import words
 from tunebook.views.page import Page
 
 
 def plot_loss(run: RunLike) -> Figure:
     """Draws the loss on fixed examples, which shows progress, beside the noisier training loss."""
     figure = style.figure(3)
-    for axes, curves in zip(figure.subplots(1, 2), loss_charts(as_run(run)), strict=True):
-        chart.draw(axes, curves)
+    charts = loss_charts(as_run(run))
+    for place, curves in enumerate(charts, 1):
+        chart.draw(figure.add_subplot(1, len(charts), place), curves)
     return figure
 
 
 def loss_charts(run: RunReader, first: int | None = None, last: int | None = None) -> list[Chart]:
-    """Returns the two charts of the dashboard, which leave some room for the steps to come."""
+    """Returns the charts of the dashboard, which leave some room for the steps to come."""
     done = max(run.log.last_step(), 1)
     span = first or 0, last or min(run.config.steps or done, max(2 * done, 10))
-    both = fixed_chart(run, first, last), training_chart(run, first, last)
-    return [replace(curves, span=span, marks=marks_of(run)) for curves in both]
+    charts = [training_chart(run, first, last)]
+    if is_measured(run, *CURVES):
+        charts.insert(0, fixed_chart(run, first, last))
+    return [replace(curves, span=span, marks=marks_of(run)) for curves in charts]
+
+
+def is_measured(run: RunReader, *curves: str) -> bool:
+    """Returns whether a run has a point of one of these curves, or is about to measure its first.
+    Otherwise their chart would be empty axes."""
+    if any(len(run.log.curve(name)[0]) for name in curves):
+        return True
+    return run.config.evaluate_every != 0 and not run.log.last_step()
+
+
+def unmeasured_hint(run: RunReader) -> str:
+    """Returns the HTML that says why the chart of the fixed loss is missing, if it is turned off."""
+    if run.config.evaluate_every != 0 or is_measured(run, *CURVES):
+        return ""
+    reason = f"evaluate_every is 0, so there is no chart of the loss on {words_of(run).fixed}."
+    return words("p.tb-hint", reason)
 
 
 def marks_of(run: RunReader) -> list[tuple[float, str]]:
@@ -109,8 +129,12 @@ def plot_training(
 
 
 def training_figure(charts: Sequence[Chart], hidden: Collection[str] = ()) -> Figure:
-    figure, layout = style.figure(7.2), "aa;bc;de" if len(charts) == 5 else "aa;bc;dd"
-    panels = figure.subplot_mosaic(layout, height_ratios=[2.5, 2.3, 1.6])
+    """Draws the first chart across the figure, and the others in pairs below it."""
+    last = len(charts) - 1
+    layout = [[0, 0], *([at, min(at + 1, last)] for at in range(1, last + 1, 2))]
+    heights = [2.5, 2.3, 1.6][: len(layout)]
+    figure = style.figure(0.8 + sum(heights))
+    panels = figure.subplot_mosaic(layout, height_ratios=heights)  # type: ignore[arg-type]
     for axes, curves in zip(panels.values(), charts, strict=True):
         chart.draw(axes, replace(curves, lines=[e for e in curves.lines if e.name not in hidden]))
     return figure
@@ -125,11 +149,13 @@ def training_charts(
     def column(key: str) -> Curve:
         return decimate(table["step"][rows], table[key][rows])
 
-    charts = [
-        replace(training_chart(run, first, last, smoothing, spikes=6), is_log=log),
-        replace(fixed_chart(run, first, last), is_log=log),
-        (views_of(run).loss_detail or _metrics_chart)(run, first, last),
-    ]
+    charts = [replace(training_chart(run, first, last, smoothing, spikes=6), is_log=log)]
+    if is_measured(run, *CURVES):
+        charts.append(replace(fixed_chart(run, first, last), is_log=log))
+    if loss_detail := views_of(run).loss_detail:
+        charts.append(loss_detail(run, first, last))
+    elif run.log.named():
+        charts.append(_metrics_chart(run, first, last))
     if "grad_norm" in run.log.numbers():
         ringed = peaks(table["step"][rows], table["grad_norm"][rows], 3)
         line = Line("gradient norm", *column("grad_norm"), marker=".", width=1, spikes=ringed)
@@ -162,8 +188,7 @@ def _metrics_chart(run: RunReader, first: int | None, last: int | None) -> Chart
                     )
                 lines.append(Line(metric, *points, colour, dashes, marker=".", readout="last"))
     more = f" (first {len(style.PALETTE)})" if len(names) > len(style.PALETTE) else ""
-    title = f"Metrics{more}: dashed is held out" if names else "The run has no other metrics"
-    return Chart(title, "step", "value", lines)
+    return Chart(f"Metrics{more}: dashed is held out", "step", "value", lines)
 
 
 _WINDOWS = {"automatic": None} | {f"{n:,} steps": n for n in (5, 20, 100, 1000, 10_000)}
@@ -176,6 +201,7 @@ def show_loss(page: Page, run: RunReader, start: Brancher) -> None:
     make = partial(training_charts, run, smoothing=window, log=log)
     pick, hidden = BATCH if run.job.read_batch else None, tuple(page.hidden_lines())
     zoom = page.charts("Steps", key, make, look="tb-first-wide", pick=pick)
+    page.add(unmeasured_hint(run))
     page.save((key, zoom, hidden), lambda: training_figure(make(*zoom), hidden))
     if run.job.read_batch:
         show_batch(page, run, start=start)

@@ -28,7 +28,7 @@ from tunebook.views.chart import (
 )
 from tunebook.views.gallery import Media
 from tunebook.views.job_views import Words, words_of
-from tunebook.views.loss import cuts_of, marks_of
+from tunebook.views.loss import cuts_of, is_measured, marks_of
 from tunebook.views.markup import words
 from tunebook.views.page import Page
 from tunebook.views.paired import line_look, line_name
@@ -137,6 +137,8 @@ def runs_charts(
     terms = next(map(words_of, runs.values()), Words())
     window = window_for(max((run.log.last_step() for run in runs.values()), default=0))
     titles = {k: title.format(terms.fixed.capitalize()) for k, title in _TITLES.items()}
+    if runs and not any(is_measured(run, "fixed_loss") for run in runs.values()):
+        del titles["fixed_loss"]
     if not has_held_out:
         del titles["held_out_loss"]
     if (
@@ -147,7 +149,7 @@ def runs_charts(
         titles["held_out_loss"] = "Held-out: not measured alike"
     if found and found.metric not in CURVES:
         way = {True: ": higher is better", False: ": lower is better", None: ""}
-        del titles["fixed_loss"]
+        titles.pop("fixed_loss", None)
         titles = {found.metric: f"Metric{way[found.is_higher_better]}", **titles}
     lines: dict[str, list[Line]] = {key: [] for key in titles}
     marks = []
