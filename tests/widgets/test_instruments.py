@@ -160,6 +160,12 @@ def test_the_checkpoint_picker_draws_what_training_would_have(handle, configure,
     assert np.array_equal(panel.pictures(), [run.samples(0)[4], run.samples(4)[4]])
 
 
+def test_an_instrument_names_its_run(handle, trained):
+    run = trained("slow-rate")
+    for explore in (tb.explore.checkpoints, tb.explore.loss, tb.explore.ranking):
+        assert "slow-rate" in handle(explore(run)).text("b, h4")
+
+
 def recorded_step(file):
     with safetensors.safe_open(file, "numpy") as opened:
         return int(opened.metadata()["step"])

@@ -58,7 +58,7 @@ def checkpoints_gallery(
 ) -> Gallery:
     """Returns these rows of samples at these steps. With `chosen`, a checkpoint's heading is a
     radio button."""
-    title = f"Checkpoints: keep one that {words_of(run).keep}"
+    title = f"Checkpoints of {run.folder.name}: keep one that {words_of(run).keep}"
     if not rows:
         return Gallery(title, [], "No samples yet")
     best, saved, headings = favourite(run), run.checkpoints(), []
@@ -183,7 +183,8 @@ class CheckpointPicker:
 
         def html() -> str:
             rows = style.paged(range(len(requests)), number, PAGE)
-            return checkpoints_gallery(run, grid, steps, rows, notes, chosen).html()
+            # Outside a form, all the radio buttons of one name in a notebook are one group.
+            return tag("form", checkpoints_gallery(run, grid, steps, rows, notes, chosen).html())
 
         shown = key, repr(scored), number, bool(notes), *steps, *map(grid.version, steps)
         advice = scores.recommend(run)

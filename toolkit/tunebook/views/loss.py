@@ -196,6 +196,7 @@ _WINDOWS = {"automatic": None} | {f"{n:,} steps": n for n in (5, 20, 100, 1000, 
 
 def show_loss(page: Page, run: RunReader, start: Brancher) -> None:
     with page.row():
+        page.add(words("b", run.folder.name))
         window, log = page.select("Smoothing", _WINDOWS), page.checkbox("log scale")
     key = run.log.position(), window, log
     make = partial(training_charts, run, smoothing=window, log=log)

@@ -17,6 +17,7 @@ from tunebook.views import style
 from tunebook.views.branching import Brancher, offer_without
 from tunebook.views.chart import between
 from tunebook.views.job_views import views_of, words_of
+from tunebook.views.markup import words
 from tunebook.views.page import Page
 from tunebook.views.table import Axis, Row, Table, thumbnail_of
 
@@ -299,6 +300,7 @@ def ranking_table(
 
 def show_ranking(page: Page, run: RunReader, start: Brancher) -> None:
     with page.row():
+        page.add(words("b", run.folder.name))
         stretch = page.stretch(run.log.last_step())
         order = page.select("Show", {k: k for k in ("hardest first", "easiest first", "flagged")})
         key = run.log.position(), stretch
