@@ -85,7 +85,7 @@ def test_branch_from_here_starts_what_its_form_says(handle, trained, here, tmp_p
     panel["Learning rate"], panel["Total steps"] = "1e-3", "4"
     assert panel.text(".tb-code").endswith(", learning_rate=0.001, steps=4)")
     panel.press("Start the branch")
-    assert panel.says("The branch is training")
+    assert panel.says("The branch was started")
     rates = tb.Run(tmp_path / "run-from-3-learning_rate=0.001-steps=4").metrics()["learning_rate"]
     assert rates.tolist() == [*run.metrics()["learning_rate"][:3], 1e-3]
 
@@ -94,7 +94,20 @@ def test_an_untouched_branch_form_keeps_a_linear_schedule(handle, configure):
     panel = handle(tb.explore.loss(tb.fit(configure(schedule="linear", steps=2))))
     (button,) = (each for each in panel.find("button") if each.get_text() == "Branch from here")
     panel.send(set=button["data-name"], value=button["data-value"])
-    assert panel.text(".tb-code").endswith('run-from-2")')
+    assert panel.text(".tb-code").endswith('run-from-2-steps=3", steps=3)')
+
+
+def test_a_branch_from_the_end_trains_on_and_is_started_only_once(handle, trained, here, tmp_path):
+    panel = handle(trained())
+    panel["Branch from step"] = 6
+    panel.press("Start the branch")
+    assert panel.says("The branch was started")
+    assert tb.Run(tmp_path / "run-from-6-steps=9").status.step == 9
+    panel.press("Start the branch")
+    assert panel.says("has finished already, at step 9, so nothing was started")
+    panel["Total steps"] = 4
+    panel.press("Start the branch")
+    assert panel.says("Total steps includes the 6 that")
 
 
 def test_the_ranking_offers_to_train_without_a_flagged_picture(handle, configure, photos, here):

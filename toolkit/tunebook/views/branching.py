@@ -1,6 +1,7 @@
 """The form and the button that start a branch from the loss chart or the ranking."""
 
 import json
+import math
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -8,8 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
-from tunebook.errors import tell
+from tunebook import urls
+from tunebook.errors import TunebookError, tell
 from tunebook.runs.reader import RunReader
+from tunebook.runs.record import is_run
+from tunebook.runs.status import Status
 from tunebook.training.config import Schedule
 from tunebook.views.markup import words
 from tunebook.views.page import Page
@@ -46,9 +50,14 @@ def _show_form(page: Page, run: RunReader, start: Brancher) -> None:
     with page.row():
         step = page.number(_FROM, 0, 0, run.log.last_step())
         config = run.record.at(step + 1).config
+        # A run has no steps left after its last, so a branch from there trains half as long again.
+        needed = {"steps": step + math.ceil(step / 2)} if step >= config.steps else {}
         for label, key in _FIELDS.items():
-            if typed := page.text(label, "", f"{getattr(config, key):g}", is_short=True).strip():
+            placeholder = f"{needed.get(key, getattr(config, key)):.10g}"
+            if typed := page.text(label, "", placeholder, is_short=True).strip():
                 changes[key] = _number(typed)
+            elif key in needed:
+                changes[key] = needed[key]
         schedules = {name: name for name in get_args(Schedule)}
         if (schedule := page.select("Schedule", schedules, config.schedule)) != config.schedule:
             changes["schedule"] = schedule
@@ -90,10 +99,26 @@ def offer_without(run: RunReader, index: int, path: str, start: Brancher) -> Cal
 
 
 def _start(run: RunReader, start: Brancher, step: int, out: str, changes: dict[str, Any]) -> None:
-    both = ", ".join(map(_quoted, (run.folder, start(step, out, changes))))
-    tell(
-        f"The branch is training. To see it: tb.explore.runs([{both}]) or tb.explore.effect({both})"
-    )
+    if isinstance(total := changes.get("steps"), int) and total <= step:
+        raise TunebookError(
+            f"Total steps includes the {step:,} that the branch shares with its parent, so give "
+            f"more than {step:,}"
+        )
+    before = _status(Path(urls.out_folder(out)))
+    folder = start(step, out, changes)
+    # This stays on the page, so it must still be true when the branch has ended.
+    if before and before.alive:
+        news = "This branch had been started already."
+    elif before and before.state == "finished" and before == _status(folder):
+        news = f"This branch has finished already, at step {before.step:,}, so nothing was started."
+    else:
+        news = "The branch was started."
+    both = ", ".join(map(_quoted, (run.folder, folder)))
+    tell(f"{news} To see it: tb.explore.runs([{both}]) or tb.explore.effect({both})")
+
+
+def _status(folder: Path) -> Status | None:
+    return RunReader(folder).status if is_run(folder) else None
 
 
 def _beside(run: RunReader, name: str) -> str:
