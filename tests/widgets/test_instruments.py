@@ -9,7 +9,7 @@ import safetensors
 
 import tunebook as tb
 from tests import stock
-from tests.helpers import ON_MLX, random_adapter, save_photo, save_photos, until, update
+from tests.helpers import ON_MLX, random_adapter, save_photo, save_photos, until, update, words
 from tests.views.conftest import plant_spike
 from tunebook.launch import sampling_process
 from tunebook.runs import samples
@@ -262,7 +262,25 @@ def test_the_comparison(handle, trained):
     assert [line["name"] for line in panel.charts()[0]["lines"]] == ["2. 2", "3. 10"]
     panel.send(set="Hidden lines", value=["3. 10", "2. 2"])
     assert not panel.find("td b, .tb-error")
-    assert panel.unused() == {"Sort by", "Metric"}
+    assert panel.unused() == {"Sort by", "Metric", "Samples of step"}
+
+
+def test_the_comparison_shows_samples_of_one_step_and_says_which(handle, trained, configure):
+    long, usual = trained("long", steps=12), trained("usual")
+    with pytest.raises(tb.TunebookError, match="not finite"):
+        tb.fit(diverged := configure("diverged", learning_rate=1e20))
+    panel = handle(tb.explore.runs(runs := [long, usual, diverged.out]))
+    panel.send(set="Sort by", value="run")
+
+    def captions():
+        return panel.text("td .tb-hint, td .tb-warning").split("\n")
+
+    assert captions() == ["samples of step 6", "samples of step 6", "no samples of step 6"]
+    assert np.array_equal(panel.pictures(), [*long.samples(6), *usual.samples(6)])
+    assert "no samples of step 6" in words(V.plot_runs(runs))
+    panel["Samples of step"] = "12"
+    assert captions()[:2] == ["samples of step 12", "samples of step 6, not 12"]
+    assert np.array_equal(panel.pictures(), [*long.samples(12), *usual.samples(6)])
 
 
 def drawn(panel):

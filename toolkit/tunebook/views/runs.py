@@ -26,21 +26,17 @@ from tunebook.views.chart import (
     to_json,
     window_for,
 )
-from tunebook.views.gallery import Media
 from tunebook.views.job_views import Words, words_of
 from tunebook.views.loss import cuts_of, is_measured, marks_of
 from tunebook.views.markup import words
 from tunebook.views.page import Page
 from tunebook.views.paired import line_look, line_name
 from tunebook.views.run_set import Look, Question, RunSet, Sources
-from tunebook.views.samples import whole_stills
 from tunebook.views.settings import incomparable
 from tunebook.views.standings import Standings, metric_names
-from tunebook.views.table import THUMBNAIL_SIDE
 from tunebook.views.tree import draw_tree, tree_html, tree_lanes
 
 PAGE = 28  # runs, which is as many as colours and dashes tell apart
-_MOST_SAMPLES = 4
 _MOST_VERDICTS = 8
 _ON_BATCHES = "In training loss, with this one seed. The ± and the band are how the batches vary:"
 _MOST_POINTS = 500  # of a smoothed line
@@ -61,6 +57,7 @@ class Shown:
     zoom: tuple[float | None, float | None] = (None, None)
     base: int | None = None  # the number of the run that the others are paired with
     code_pair: tuple[int, int] | None = None
+    sample_step: int | None = None  # by default `runs_table.usual_sample_step`
 
 
 def plot_runs(
@@ -85,7 +82,8 @@ def runs_figure(look: Look, found: Standings, question: Question, shown: Shown) 
     if by_setting := runs_table.settings_table(found, question.over):
         by_setting.draw(sheet)
     chart.draw_row(sheet, runs_charts(runs, shown.x, shown.is_log, *shown.zoom, found))
-    pictures = {at: latest_pictures(look.progress[at].run) for at in shown.places}
+    step = runs_table.usual_sample_step(look) if shown.sample_step is None else shown.sample_step
+    pictures = {at: runs_table.thumbnails_at(look.progress[at].run, step) for at in shown.places}
     runs_table.table_for_figure(look, found, pictures).draw(sheet)
     if shown.code_pair:
         code.draw_changes(sheet, look.runs, shown.code_pair)
@@ -215,13 +213,6 @@ def _verdict(scored: Mapping[int, Scores], chosen: Mapping[int, int], count: int
     return sentence
 
 
-def latest_pictures(run: RunReader) -> list[Media]:
-    """Returns the first few of a run's latest samples that are pictures."""
-    contents = (still.content for still in whole_stills(run, None))
-    pictures = [content for content in contents if not isinstance(content, str)]
-    return [Media(picture, THUMBNAIL_SIDE).shrunk() for picture in pictures[:_MOST_SAMPLES]]
-
-
 def _curve(
     run: RunReader,
     key: str,
@@ -276,13 +267,9 @@ def show_runs(page: Page, every: RunSet, question: Question) -> None:
         at for at in places if line_name(look.numbers[at], look.progress[at].run) not in hidden
     ]
     shown = _numbered(look, places)
-    latest = {n: (run.log.position()[0], *run.sample_steps()[-1:]) for n, run in shown.items()}
-    samples = {
-        at: page.cached(f"samples of {n}", latest[n], partial(latest_pictures, shown[n]))
-        for at in places
-        if (n := look.numbers[at])
-    }
-    states = key, sort, *latest.items()
+    sample_step, samples = _choose_samples(page, look, places)
+    sampled = ((at, look.progress[at].run.log.position()[0], samples[at].caption) for at in places)
+    states = key, sort, *sampled
     page.show("runs", states, partial(runs_table.table_html, look, found, columns, samples, sort))
     code_pair = code.show_changes(page, look.runs, look.key)
     if scored:
@@ -290,9 +277,31 @@ def show_runs(page: Page, every: RunSet, question: Question) -> None:
         page.charts("Scored steps", drawn, lambda *_: scored)
     page.show("tree", states, lambda: tree_html(tree_lanes(shown)))
     base = _show_pairs(page, shown, found, (curves, *shown))
-    chosen = Shown(places, along, log, zoom, base, code_pair)
+    chosen = Shown(places, along, log, zoom, base, code_pair, sample_step)
     figure = partial(runs_figure, look, found, question, chosen)
     page.save((curves, states, zoom, drawn, base, code_pair), figure)
+
+
+def _choose_samples(
+    page: Page, look: Look, places: Sequence[int]
+) -> tuple[int, dict[int, runs_table.Thumbnails]]:
+    """Adds the choice of a step, if the runs have pictures. Returns it, and its samples for the
+    runs in these places."""
+    runs = [progress.run for progress in look.progress]
+    sampled = [tuple(run.sample_steps()) for run in runs]
+    step, options = runs_table.usual_sample_step(look), sorted(set().union(*sampled))
+    has_pictures = page.cached(
+        "has pictures", tuple(options), lambda: any(runs_table.pictures_of(r, None) for r in runs)
+    )
+    with page.row():
+        if has_pictures:
+            step = page.select("Samples of step", {f"{n:,}": n for n in options}, f"{step:,}")
+    thumbnails = {}
+    for at in places:
+        key = step, sampled[at], runs[at].log.position()[0], look.progress[at].status.has_failed
+        read = partial(runs_table.thumbnails_at, runs[at], step)
+        thumbnails[at] = page.cached(f"samples of {look.numbers[at]}", key, read)
+    return step, thumbnails
 
 
 def _show_verdict(page: Page, every: RunSet, look: Look, question: Question) -> Standings:

@@ -1,9 +1,11 @@
 """The table of a comparison: a row for each run, with its settings and its metrics."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tunebook.runs.reader import RunReader
 from tunebook.runs.status import Status
 from tunebook.views import style
 from tunebook.views.dashboard import cause, describe
@@ -12,13 +14,15 @@ from tunebook.views.grouping import Origin
 from tunebook.views.markup import flags, tag, words
 from tunebook.views.paired import line_look, line_name
 from tunebook.views.run_set import Look
+from tunebook.views.samples import whole_stills
 from tunebook.views.settings import CODE_CHANGES, UNSEEN, incomparable, spoken
 from tunebook.views.standings import Standings, metric_names
-from tunebook.views.table import Axis, Row, Table
+from tunebook.views.table import THUMBNAIL_SIDE, Axis, Row, Table
 
 SORT = "Sort by"  # its value is a column's name, after a minus sign for the highest first
 RUN, STEP, STATE = "run", "step", "state"
 _MOST_SETTINGS = 12
+_MOST_SAMPLES = 4
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,47 @@ class Cells:
 
     values: Sequence[Any]
     words: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Thumbnails:
+    """A run's samples in its row, and the words that say which step they are of."""
+
+    pictures: Sequence[Media] = ()
+    caption: str = ""
+    is_off_step: bool = False  # whether it lacks the step that the table shows
+
+
+def usual_sample_step(look: Look) -> int:
+    """Returns the latest of the steps at which most runs have samples. Where some have finished,
+    only those count, so that a run which ended early does not take the rest back with it."""
+    finished = [each for each in look.progress if each.status.state == "finished"]
+    for runs in (finished, look.progress):
+        if votes := Counter(step for each in runs for step in each.run.sample_steps() if step):
+            return max(votes, key=lambda step: (votes[step], step))
+    return 0
+
+
+def pictures_of(run: RunReader, step: int | None) -> list[Media]:
+    """Returns the first few of a step's samples that are pictures, by default the latest step's."""
+    contents = (still.content for still in whole_stills(run, step))
+    pictures = [content for content in contents if not isinstance(content, str)]
+    return [Media(picture, THUMBNAIL_SIDE).shrunk() for picture in pictures[:_MOST_SAMPLES]]
+
+
+def thumbnails_at(run: RunReader, step: int) -> Thumbnails:
+    """Returns a run's samples of a step, or failing that, of the nearest. Those from before
+    training or before a failure never stand in, since they look better than the run is."""
+    sampled = run.sample_steps()
+    if step in sampled:
+        pictures = pictures_of(run, step)
+        return Thumbnails(pictures, f"samples of step {step:,}" if pictures else "")
+    nearest = min(filter(None, sampled), key=lambda other: abs(other - step), default=None)
+    if not (pictures := pictures_of(run, nearest)):
+        return Thumbnails()
+    if nearest is None or run.status.has_failed:
+        return Thumbnails([], f"no samples of step {step:,}", is_off_step=True)
+    return Thumbnails(pictures, f"samples of step {nearest:,}, not {step:,}", is_off_step=True)
 
 
 def columns_of(look: Look, found: Standings) -> dict[str, Cells]:
@@ -104,7 +149,7 @@ def table_html(
     look: Look,
     found: Standings,
     columns: Mapping[str, Cells],
-    pictures: Mapping[int, Sequence[Media]],
+    pictures: Mapping[int, Thumbnails],
     sort: str,
 ) -> str:
     """`pictures` has an entry for each run that is shown, by its place and in order."""
@@ -120,8 +165,10 @@ def table_html(
     rows = [tag("tr", heading(RUN), *map(heading, columns))]
     for at, shown in pictures.items():
         name, standing = line_name(look.numbers[at], look.progress[at].run), _standing(found, at)
-        strip = tag("div.tb-strip.tb-thumbnail", *(picture.button(name) for picture in shown))
-        cells = [tag("td", words("b", name), words("div.tb-flags", standing), strip)]
+        buttons = (picture.button(f"{name}: {shown.caption}") for picture in shown.pictures)
+        strip = tag("div.tb-strip.tb-thumbnail", *buttons)
+        caption = words("div.tb-warning" if shown.is_off_step else "div.tb-hint", shown.caption)
+        cells = [tag("td", words("b", name), words("div.tb-flags", standing), strip, caption)]
         for column in columns.values():
             look_of = flags(number=isinstance(column.values[at], int | float))
             cells.append(tag(f"td{look_of}", words("div", style.shorten(column.words[at], 200))))
@@ -133,9 +180,7 @@ def table_html(
     return words("h4", headline(found)) + words("p", f"{hint} Click a heading to sort.") + table
 
 
-def table_for_figure(
-    look: Look, found: Standings, pictures: Mapping[int, Sequence[Media]]
-) -> Table:
+def table_for_figure(look: Look, found: Standings, pictures: Mapping[int, Thumbnails]) -> Table:
     """Returns the same rows with their settings in a line, since a figure cannot scroll."""
     rows = []
     for at, shown in pictures.items():
@@ -147,9 +192,9 @@ def table_for_figure(
         rows.append(
             Row(
                 line_name(look.numbers[at], run.run),
-                note=_standing(found, at),
+                note="; ".join(filter(None, [_standing(found, at), shown.caption])),
                 text=", ".join(f"{c.name}={c.words[at]}" for c in found.settings.columns),
-                pictures=shown,
+                pictures=shown.pictures,
                 result="\n".join([describe(run.status), *facts, cause(run.status)]).strip(),
                 line=line_look(look.numbers[at]),
             )
