@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -61,6 +62,14 @@ def type_into(cell, label, text):
     cell.page.keyboard.press("Enter")
 
 
+@contextmanager
+def laptop_window(page):
+    size = page.viewport_size
+    page.set_viewport_size(size | {"height": 720})
+    yield
+    page.set_viewport_size(size)
+
+
 def enlarge_samples(run, side):
     for step in run.sample_steps():
         path, small = samples.path_of(run.folder, step, ".png"), run.samples(step)
@@ -110,8 +119,11 @@ def reads_zooms_and_picks(lab, cell, board, busy, run):
 
     lab.wait_for_kernel()
     expect(cell.locator(".tb-waiting")).to_have_count(0)
-    page.mouse.click(*centre(training.locator(".tb-spike").first))
-    expect(cell).to_contain_text("Batch of step 15:")
+    with laptop_window(page):
+        training.evaluate("chart => chart.scrollIntoView()")
+        page.mouse.click(*centre(training.locator(".tb-spike").first))
+        expect(cell).to_contain_text("Batch of step 15:")
+        expect(cell.locator(".tb-card").first).to_be_in_viewport(ratio=0.99)
     cell.get_by_role("button", name="Branch from here").click()
     expect(cell.locator(".tb-code")).to_contain_text(".branch(15, ")
     shoot(cell, "branch-form")

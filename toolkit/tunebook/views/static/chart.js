@@ -127,7 +127,8 @@ function legendText(line, span) {
   return `${text} (${change < 0 ? "-" : "+"}${Math.abs(change)}%)`;
 }
 
-// Charts that share a zoom, if they share an x axis. `page` has set(name, value), isAwaited() and tip(lines, event).
+// Charts that share a zoom, if they share an x axis. `page` has set(name, value),
+// choose(name, value, clicked), isAwaited() and tip(lines, event).
 class ChartGroup {
   constructor(node, page) {
     Object.assign(this, { node, page, zooms: {}, hidden: new Set() });
@@ -399,7 +400,7 @@ class ChartGroup {
         this.zoomTo(view.chart.x_label, zoomBetween(view, from, x));
       } else if (view.isPickable && view.lines.length) {
         const found = nearest(view, x, y);
-        this.page.set(this.node.dataset.pick, found.line.x[found.at]);
+        this.page.choose(this.node.dataset.pick, found.line.x[found.at], this.node);
       }
     };
     const release = () => ([pressedAt, this.isDragging] = [null, false]);

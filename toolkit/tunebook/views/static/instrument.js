@@ -3,6 +3,7 @@
 // Milliseconds between questions: while a control awaits its answer, while a run trains, and else.
 const ASK_AFTER = { waiting: 150, live: 1000, idle: 3000 };
 const SILENCE = 5000; // without an answer, after which the user is told
+const ANSWER_HEIGHT = 380; // pixels, which hold a row of controls and a chart or a row of pictures
 
 // Makes `old` like `fresh` and keeps what is the same, such as the focus and a clip that plays.
 function morph(old, fresh) {
@@ -132,6 +133,49 @@ function connectionNotice(kernel, model, isSavedBehind) {
   return ["", false];
 }
 
+// Scrolls as little as it takes to show a node, and `room` pixels of the widget below its top.
+function bringIntoView(root, node, room = 0) {
+  const [whole, box] = [root.getBoundingClientRect(), node.getBoundingClientRect()];
+  const height = Math.min(room || box.height + 8, whole.bottom - box.top);
+  const marker = root.appendChild(element("div"));
+  marker.style.cssText = `position: absolute; top: ${box.top - whole.top}px; height: ${height}px`;
+  marker.scrollIntoView({ block: "nearest" });
+  marker.remove();
+}
+
+// The next two are called at a click. Each returns a function for when the kernel has answered,
+// which brings the answer into view.
+
+// A click on a chart, a cell or a map fills in a field elsewhere, and the answer is under that
+// field. If the field is above the click, the answer is the next part that has changed.
+function revealerOfChoice(root, clicked, name) {
+  const later = [...root.querySelectorAll(".tb-part")].filter((part) => follows(part, clicked));
+  const before = later.map((part) => part.html);
+  const top = clicked.getBoundingClientRect().top - root.getBoundingClientRect().top;
+  return () => {
+    const field = [...root.querySelectorAll("input, select")].find((each) => each.name === name);
+    if (!field) return;
+    const row = field.closest(".tb-row") ?? field;
+    const isBelow = row.getBoundingClientRect().top - root.getBoundingClientRect().top > top;
+    const answer = isBelow ? row : later.find((part, at) => part.html !== before[at]);
+    if (answer) bringIntoView(root, answer, ANSWER_HEIGHT);
+  };
+}
+
+// A button's answer is a message that was not there before.
+function revealerOfMessage(root) {
+  const messages = () => [...root.querySelectorAll(".tb-note, .tb-error")];
+  const before = new Set(messages().map((each) => each.textContent));
+  return () => {
+    const answer = messages().find((each) => !before.has(each.textContent));
+    if (answer) bringIntoView(root, answer);
+  };
+}
+
+function follows(node, other) {
+  return Boolean(other.compareDocumentPosition(node) & Node.DOCUMENT_POSITION_FOLLOWING);
+}
+
 function render({ model, el }) {
   const root = el.appendChild(element("div", "tunebook"));
   const notice = root.appendChild(element("div", "tb-connection"));
@@ -141,10 +185,14 @@ function render({ model, el }) {
   );
   const tip = root.appendChild(element("div", "tb-tip"));
   const kernel = new Kernel(model, el);
-  let lastMove = null;
+  let [lastMove, revealAnswer] = [null, null];
 
   const page = {
     set: (name, value) => kernel.act({ set: name, value }),
+    choose(name, value, clicked) {
+      revealAnswer = revealerOfChoice(root, clicked, name);
+      page.set(name, value);
+    },
     isAwaited: kernel.isAwaited,
     tip(rows, event) {
       tip.replaceChildren(...(rows ?? []));
@@ -217,9 +265,14 @@ function render({ model, el }) {
       const field = target.parentElement.querySelector("input[type=number]");
       field.stepUp(Number(data.by));
       page.set(data.name, field.value);
-    } else if (data && "value" in data) page.set(data.name, data.value);
-    // The second half of a double click may land on a button that has taken the first's place.
-    else if (data && clicks < 2) kernel.press(data.name);
+    } else if (data && "value" in data) {
+      if (target.closest(".tb-stepper")) page.set(data.name, data.value);
+      else page.choose(data.name, data.value, target);
+    } else if (data && clicks < 2) {
+      // The second half of a double click may land on a button that has taken the first's place.
+      revealAnswer = revealerOfMessage(root);
+      kernel.press(data.name);
+    }
   });
   root.addEventListener("pointermove", (event) => {
     lastMove = event;
@@ -239,6 +292,10 @@ function render({ model, el }) {
     if (!isWatched || !(Number(note?.dataset.version) < kernel.savedVersion))
       savedMatchedAt = Date.now();
     if (isWatched || kernel.isAwaited()) kernel.askIfDue();
+    if (revealAnswer && !kernel.isAwaited()) {
+      if (isWatched) revealAnswer(); // someone who has scrolled away meanwhile is not pulled back
+      revealAnswer = null;
+    }
     const [text, isStale] = connectionNotice(kernel, model, Date.now() - savedMatchedAt > SILENCE);
     if (notice.textContent !== text) notice.textContent = text;
     root.classList.toggle("tb-stale", isStale);
