@@ -1,7 +1,5 @@
 // Enlarges a sample on a click. Widgets and the report share it.
 
-const SMALLEST_SIDE = 384; // a smaller picture is enlarged by a whole factor
-
 function element(name, className = "", text = "") {
   return Object.assign(document.createElement(name), { className, textContent: text });
 }
@@ -38,16 +36,41 @@ function openViewer(root, first, kernel) {
   bar.append(title, size);
   dialog.append(bar, stage);
   dialog.dataset.lmSuppressShortcuts = "true"; // or JupyterLab takes the arrow keys
+  // A widget may be in a frame that is as tall as all its output, as on Colab.
+  if (innerHeight > screen.height) dialog.style.maxHeight = `${0.75 * screen.height}px`;
+
+  let isActualSize = false; // which a click chooses, for a picture that is larger than the window
+  function fit() {
+    const node = stage.querySelector("img, video");
+    const width = node?.videoWidth ?? Number(node?.getAttribute("width"));
+    const height = node?.videoHeight ?? Number(node?.getAttribute("height"));
+    if (!width) return;
+    const room = Math.min(stage.offsetWidth / width, stage.offsetHeight / height);
+    // A whole factor keeps the pixels of a tiny picture equal in size.
+    let factor = room > 1 && node.matches(".tb-pixels") ? Math.floor(room) : room;
+    const canZoom = room < 1 && node.tagName === "IMG";
+    if (canZoom && isActualSize) factor = 1;
+    node.style.width = `${Math.floor(width * factor)}px`;
+    node.style.cursor = canZoom ? (isActualSize ? "zoom-out" : "zoom-in") : "";
+    node.onclick = canZoom ? toggleActualSize : null;
+    size.textContent = `${width} × ${height}, at ${Math.round(100 * factor)}%`;
+  }
+
+  function toggleActualSize() {
+    isActualSize = !isActualSize;
+    fit();
+    stage.scrollTo(
+      (stage.scrollWidth - stage.clientWidth) / 2,
+      (stage.scrollHeight - stage.clientHeight) / 2,
+    );
+  }
 
   function put(node) {
     stage.replaceChildren(node);
     size.textContent = "";
-    if (node.tagName === "VIDEO") Object.assign(node, { muted: true, controls: true });
-    if (node.tagName !== "IMG") return;
-    const [width, height] = ["width", "height"].map((key) => Number(node.getAttribute(key)));
-    const factor = Math.max(Math.floor(SMALLEST_SIDE / Math.max(width, height)), 1);
-    node.style.width = `${width * factor}px`;
-    size.textContent = `${width} × ${height}` + (factor > 1 ? `, enlarged ${factor}×` : "");
+    if (node.tagName === "VIDEO")
+      Object.assign(node, { muted: true, controls: true, onloadedmetadata: fit });
+    fit();
   }
 
   let shown = 0;
@@ -99,8 +122,15 @@ function openViewer(root, first, kernel) {
     event.preventDefault();
     move(...arrows[event.key]);
   });
-  dialog.addEventListener("click", (event) => event.target === dialog && dialog.close());
-  dialog.addEventListener("close", () => dialog.remove());
+  dialog.addEventListener("click", ({ target }) => {
+    if (target === dialog || target === stage) dialog.close();
+  });
+  const resizing = new ResizeObserver(fit);
+  resizing.observe(stage, { box: "border-box" });
+  dialog.addEventListener("close", () => {
+    resizing.disconnect();
+    dialog.remove();
+  });
   root.append(dialog);
   show();
   dialog.showModal();
