@@ -99,7 +99,7 @@ def test_an_untouched_branch_form_keeps_a_linear_schedule(handle, configure):
 
 def test_a_branch_from_the_end_trains_on_and_is_started_only_once(handle, trained, here, tmp_path):
     panel = handle(trained())
-    panel["Branch from step"] = 6
+    panel.send(set="Branch from step", value="6")  # as "Branch from here" does
     panel.press("Start the branch")
     assert panel.says("The branch was started")
     assert tb.Run(tmp_path / "run-from-6-steps=9").status.step == 9

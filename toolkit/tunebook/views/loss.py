@@ -51,7 +51,7 @@ def is_measured(run: RunReader, *curves: str) -> bool:
 
 
 def unmeasured_hint(run: RunReader) -> str:
-    """Returns the HTML that says why the chart of the fixed loss is missing, if it is turned off."""
+    """Returns HTML that says why there is no chart of the fixed loss, if it is turned off."""
     if run.config.evaluate_every != 0 or is_measured(run, *CURVES):
         return ""
     reason = f"evaluate_every is 0, so there is no chart of the loss on {words_of(run).fixed}."
