@@ -163,16 +163,14 @@ def test_every_instrument_answers_the_pointer(lab, page, configure):
     enlarge_samples(run, 512)
     for number in range(20):
         shutil.copytree(run.folder, lab.folder / f"many/{number:02}")
-    board, data, loss, ranking, picker, adapters, blocks, runs, other_picker, busy = cells = (
-        lab.open(
-            "look.ipynb",
-            "import os, time, tunebook as tb\nrun = tb.Run('runs/a')\nopen('free', 'w').close()\nrun",
-            "tb.explore.dataset('photos')",
-            *(f"tb.explore.{name}(run)" for name in NAMES),
-            "tb.explore.runs('many')",
-            "tb.explore.checkpoints('many/00')",
-            "while not os.path.exists('free'): time.sleep(0.1)",
-        )
+    board, data, loss, ranking, picker, adapters, blocks, runs, other, busy = cells = lab.open(
+        "look.ipynb",
+        "import os, time, tunebook as tb\nrun = tb.Run('runs/a')\nopen('free', 'w').close()\nrun",
+        "tb.explore.dataset('photos')",
+        *(f"tb.explore.{name}(run)" for name in NAMES),
+        "tb.explore.runs('many')",
+        "tb.explore.checkpoints('many/00')",
+        "while not os.path.exists('free'): time.sleep(0.1)",
     )
     page.set_viewport_size({"width": 900, "height": 9000})
     lab.run_all()
@@ -190,8 +188,8 @@ def test_every_instrument_answers_the_pointer(lab, page, configure):
     expect(ranking).to_contain_text("17. ")
 
     picker.get_by_label("Choose step 20").click()
-    other_picker.get_by_label("Choose step 10").click()
-    expect(other_picker.get_by_label("Checkpoint", exact=True)).to_have_value("step 10")
+    other.get_by_label("Choose step 10").click()
+    expect(other.get_by_label("Checkpoint", exact=True)).to_have_value("step 10")
     expect(picker.get_by_label("Choose step 20")).to_be_checked()
     picker.get_by_label("Format").select_option("comfyui")
     picker.get_by_label("Export to").fill("mine.safetensors")
