@@ -9,7 +9,8 @@ import safetensors
 
 import tunebook as tb
 from tests import stock
-from tests.helpers import ON_MLX, random_adapter, save_photo, save_photos, until, update
+from tests.helpers import ON_MLX, random_adapter, save_photo, save_photos, until, update, words
+from tests.views.conftest import plant_spike
 from tunebook.launch import sampling_process
 from tunebook.runs import samples
 
@@ -100,10 +101,9 @@ def test_the_batch_viewer(handle, trained):
 
 
 def test_the_loss_explorer_keeps_its_zoom_and_grows_with_the_run(handle, trained):
-    run = trained()
+    run = plant_spike(trained(), spike := 4)
     panel = handle(tb.explore.loss(run))
     assert tb.explore.loss(str(run.folder)) is panel.instrument
-    spike = int(run.metrics()["loss"].argmax()) + 1
     assert panel.charts()[0]["lines"][0]["spikes"][0][0] == spike
     panel["Batch of step"], panel["Steps"] = spike, [2, None]
     panel["Smoothing"], panel["log scale"] = "5 steps", True
@@ -116,6 +116,16 @@ def test_the_loss_explorer_keeps_its_zoom_and_grows_with_the_run(handle, trained
     panel.send(set="Hidden lines", value=["each step"])
     assert panel.instrument._repr_mimebundle_()["image/png"] != before
     assert panel.unused() == {"Branch from step"}  # test_branches.py presses it
+
+
+def test_a_run_that_is_never_evaluated_has_no_empty_chart(handle, trained):
+    run = trained(batch_size=34, steps=3, evaluate_every=0, preview_every=0)
+    board, loss, runs = map(handle, (run, tb.explore.loss(run), tb.explore.runs([run])))
+    for panel in (board, loss, runs):
+        assert all(chart["lines"] for chart in panel.charts())
+    assert all("evaluate_every is 0, so there is no" in each.text() for each in (board, loss))
+    for plot in (V.plot_loss, V.plot_training):
+        assert all(axes.lines for axes in plot(run).axes)
 
 
 def test_the_ranking(handle, configure, tmp_path):
@@ -148,6 +158,12 @@ def test_the_checkpoint_picker_draws_what_training_would_have(handle, configure,
     panel["Page"], panel["From step"], panel["To step"], panel["nearest picture"] = 2, 3, 5, False
     assert panel.saves(V.plot_checkpoints(run, 2, first_step=3, last_step=5, nearest=False))
     assert np.array_equal(panel.pictures(), [run.samples(0)[4], run.samples(4)[4]])
+
+
+def test_an_instrument_names_its_run(handle, trained):
+    run = trained("slow-rate")
+    for explore in (tb.explore.checkpoints, tb.explore.loss, tb.explore.ranking):
+        assert "slow-rate" in handle(explore(run)).text("b, h4")
 
 
 def recorded_step(file):
@@ -246,7 +262,25 @@ def test_the_comparison(handle, trained):
     assert [line["name"] for line in panel.charts()[0]["lines"]] == ["2. 2", "3. 10"]
     panel.send(set="Hidden lines", value=["3. 10", "2. 2"])
     assert not panel.find("td b, .tb-error")
-    assert panel.unused() == {"Sort by", "Metric"}
+    assert panel.unused() == {"Sort by", "Metric", "Samples of step"}
+
+
+def test_the_comparison_shows_samples_of_one_step_and_says_which(handle, trained, configure):
+    long, usual = trained("long", steps=12), trained("usual")
+    with pytest.raises(tb.TunebookError, match="not finite"):
+        tb.fit(diverged := configure("diverged", learning_rate=1e20))
+    panel = handle(tb.explore.runs(runs := [long, usual, diverged.out]))
+    panel.send(set="Sort by", value="run")
+
+    def captions():
+        return panel.text("td .tb-hint, td .tb-warning").split("\n")
+
+    assert captions() == ["samples of step 6", "samples of step 6", "no samples of step 6"]
+    assert np.array_equal(panel.pictures(), [*long.samples(6), *usual.samples(6)])
+    assert "no samples of step 6" in words(V.plot_runs(runs))
+    panel["Samples of step"] = "12"
+    assert captions()[:2] == ["samples of step 12", "samples of step 6, not 12"]
+    assert np.array_equal(panel.pictures(), [*long.samples(12), *usual.samples(6)])
 
 
 def drawn(panel):

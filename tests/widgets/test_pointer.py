@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from safetensors import safe_open
 import tunebook as tb
 from tests.browser import centre, drag, shoot
 from tests.helpers import save_photos, until, update
+from tests.views.conftest import plant_spike
 from tunebook.data.samples import encode_strip, strip_labels
 from tunebook.runs import samples
 
@@ -60,6 +62,14 @@ def type_into(cell, label, text):
     cell.page.keyboard.press("Enter")
 
 
+@contextmanager
+def laptop_window(page):
+    size = page.viewport_size
+    page.set_viewport_size(size | {"height": 720})
+    yield
+    page.set_viewport_size(size)
+
+
 def enlarge_samples(run, side):
     for step in run.sample_steps():
         path, small = samples.path_of(run.folder, step, ".png"), run.samples(step)
@@ -71,7 +81,14 @@ def steps_through_samples(place):
     page, viewer = place.page, place.page.locator(".tb-viewer")
     place.locator('.tb-sample[data-row="0"][data-step="0"]').click()
     expect(viewer).to_contain_text("Step 0: seed 0")
-    until(lambda: viewer.locator("img").evaluate("e => [e.naturalWidth, e.width]") == [512, 512])
+    picture, size = viewer.locator("img"), page.viewport_size
+    until(lambda: picture.evaluate("e => e.naturalWidth == 512 && e.width > 800"))
+    page.set_viewport_size(size | {"height": 400})
+    until(lambda: 300 < picture.evaluate("e => e.height") < 400)
+    expect(picture).to_be_in_viewport(ratio=0.99)
+    picture.click()
+    expect(picture).to_have_js_property("width", 512)
+    page.set_viewport_size(size)
     page.keyboard.press("ArrowRight")
     expect(viewer).to_contain_text("Step 10: seed 0")
     page.keyboard.press("ArrowDown")
@@ -109,15 +126,18 @@ def reads_zooms_and_picks(lab, cell, board, busy, run):
 
     lab.wait_for_kernel()
     expect(cell.locator(".tb-waiting")).to_have_count(0)
-    page.mouse.click(*centre(training.locator(".tb-spike").first))
-    expect(cell).to_contain_text(f"Batch of step {10 + losses[9:20].argmax()}:")
+    with laptop_window(page):
+        training.evaluate("chart => chart.scrollIntoView()")
+        page.mouse.click(*centre(training.locator(".tb-spike").first))
+        expect(cell).to_contain_text("Batch of step 15:")
+        expect(cell.locator(".tb-card").first).to_be_in_viewport(ratio=0.99)
     cell.get_by_role("button", name="Branch from here").click()
-    expect(cell.locator(".tb-code")).to_contain_text(f".branch({10 + losses[9:20].argmax()}, ")
+    expect(cell.locator(".tb-code")).to_contain_text(".branch(15, ")
     shoot(cell, "branch-form")
     cell.get_by_role("button", name="Close").click()
     expect(cell.locator(".tb-code")).to_have_count(0)
     cell.get_by_label("Batch of step slider").press("ArrowLeft")
-    expect(cell).to_contain_text(f"Batch of step {9 + losses[9:20].argmax()}:")
+    expect(cell).to_contain_text("Batch of step 14:")
 
 
 def tells_twenty_runs_apart(cell):
@@ -139,21 +159,22 @@ def test_every_instrument_answers_the_pointer(lab, page, configure):
     photos = save_photos(lab.folder / "photos", range(17))
     (photos / "016.txt").write_text(CAPTION)
     often = dict.fromkeys(("evaluate_every", "preview_every", "checkpoint_every"), 10)
-    run = tb.fit(configure("lab/runs/a", data=photos, steps=30, **often))
+    run = plant_spike(tb.fit(configure("lab/runs/a", data=photos, steps=30, **often)), 15)
     enlarge_samples(run, 512)
     for number in range(20):
         shutil.copytree(run.folder, lab.folder / f"many/{number:02}")
-    board, data, loss, ranking, picker, adapters, blocks, runs, busy = cells = lab.open(
+    board, data, loss, ranking, picker, adapters, blocks, runs, other, busy = cells = lab.open(
         "look.ipynb",
         "import os, time, tunebook as tb\nrun = tb.Run('runs/a')\nopen('free', 'w').close()\nrun",
         "tb.explore.dataset('photos')",
         *(f"tb.explore.{name}(run)" for name in NAMES),
         "tb.explore.runs('many')",
+        "tb.explore.checkpoints('many/00')",
         "while not os.path.exists('free'): time.sleep(0.1)",
     )
     page.set_viewport_size({"width": 900, "height": 9000})
     lab.run_all()
-    expect(busy.locator(".jp-InputPrompt")).to_have_text("[9]:")
+    expect(busy.locator(".jp-InputPrompt")).to_have_text("[10]:")
     (lab.folder / "free").unlink()
     reads_zooms_and_picks(lab, loss, board, busy, run)
     steps_through_samples(board)
@@ -167,6 +188,9 @@ def test_every_instrument_answers_the_pointer(lab, page, configure):
     expect(ranking).to_contain_text("17. ")
 
     picker.get_by_label("Choose step 20").click()
+    other.get_by_label("Choose step 10").click()
+    expect(other.get_by_label("Checkpoint", exact=True)).to_have_value("step 10")
+    expect(picker.get_by_label("Choose step 20")).to_be_checked()
     picker.get_by_label("Format").select_option("comfyui")
     picker.get_by_label("Export to").fill("mine.safetensors")
     picker.get_by_role("button", name="Export").click()
