@@ -28,6 +28,7 @@ from tunebook.runs.paths import as_tuple, config_paths
 from tunebook.runs.reader import RunReader, as_run
 from tunebook.runs.record import Record, is_run
 from tunebook.text import parse_json, read_text
+from tunebook.typed_numbers import whole_number
 from tunebook.values import explain
 from tunebook.views import instrument
 from tunebook.views.dashboard import Dashboard
@@ -53,19 +54,12 @@ MODELS = (
 BITS = {"as they are": None, "8 bits": 8, "4 bits": 4}
 KEPT = ".tunebook-form.json"
 _MOST_KEPT_BYTES = 1 << 20
-_WHOLE_NUMBER = re.compile(r"\d+|\d{1,3}([,_\s]\d{3})+")
 # By a form's `data` and `out`, then by field: what the code said, and what was typed.
 _Kept = TypeAdapter(dict[str, dict[str, tuple[str, str]]])
 
 
-def _whole_number(text: str) -> int:
-    if not _WHOLE_NUMBER.fullmatch(text):
-        raise ValueError(text)
-    return int(re.sub(r"\D", "", text))
-
-
 def _size(text: str) -> int | tuple[int, ...]:
-    sides = tuple(map(_whole_number, re.split(r"\s*[xX×*]\s*|,\s+", text.strip("()[]"))))
+    sides = tuple(map(whole_number, re.split(r"\s*[xX×*]\s*|,\s+", text.strip("()[]"))))
     return sides[0] if len(sides) == 1 else sides
 
 
@@ -89,7 +83,7 @@ FIELDS = {
     "trigger": Field("Trigger word", "none: captions stay as they are"),
     "class_data": Field("Class pictures", "a folder, for prior preservation", parse=_path),
     "steps": Field(
-        "Steps", "the model's default", "Type a whole number from 1 to 9,999,999.", _whole_number
+        "Steps", "the model's default", "Type a whole number from 1 to 9,999,999.", whole_number
     ),
     "learning_rate": Field(
         "Learning rate",

@@ -1,10 +1,12 @@
 """What does it draw? A run's grids of samples, and the viewer that also draws new ones."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from tunebook.adapters.edit import MAX_FACTOR
 from tunebook.data import samples
 from tunebook.diffusion import sampling
 from tunebook.diffusion.record import DiffusionRecord
@@ -14,6 +16,8 @@ from tunebook.runs import atomic
 from tunebook.runs.atomic import stamp
 from tunebook.runs.export import refuse_among_data
 from tunebook.runs.reader import RunReader
+from tunebook.typed_numbers import decimals, whole_numbers
+from tunebook.values import MAX_CAPTION_BYTES
 from tunebook.views import style
 from tunebook.views.gallery import NOT_SAMPLED, Card, Gallery, Heading, Media, Row
 from tunebook.views.markup import words
@@ -101,6 +105,11 @@ def write_grid(run: RunReader, grid: GridRequest, out: Path) -> Path:
 
 _GRID = "Grid"
 _FIELDS = ("Prompts", "Steps", "Seeds", "Strengths")
+_EXAMPLES = {
+    "Steps": " It takes a list such as “0, 500, best”, or a range such as “200-800”.",
+    "Seeds": " It takes a list such as “0, 7”, or a range such as “0-3”.",
+    "Strengths": " It takes a list such as “0.5, 1”, or a range such as “0-1”.",
+}
 
 
 def grid_viewer(run: RunReader, first: GridRequest | None = None) -> "Instrument":
@@ -151,34 +160,84 @@ def _offer_drawing(page: Page, run: RunReader, like: GridRequest | None) -> None
     """Adds fields for another grid. One that is left empty is as in the grid that is shown."""
     if not run.checkpoints():
         return
-    reads_text = sampling.reads_text(sampling.diffusion_record(run))
     usual = dict(zip(_FIELDS, like.axes.values(), strict=True)) if like else {}
-    axes: dict[str, Any] = {}
+    typed: dict[str, str] = {}
 
-    def field(label: str, mark: str, split: Callable[[str], list[str]]) -> None:
-        typed = page.text(label, placeholder=mark.join(map(str, usual.get(label, ()))))
-        axes[label.lower()] = split(typed) or usual.get(label)
+    def add_field(label: str, separator: str) -> None:
+        placeholder = separator.join(map(str, usual.get(label, ())))
+        typed[label] = page.text(label, placeholder=placeholder)
 
-    if reads_text:
+    def draw() -> None:
+        axes = {
+            label.lower(): values or usual.get(label)
+            for label, values in _read_fields(run, typed).items()
+        }
+        settings = sampling.as_settings(like.look) if like else {}
+        grid = sampling.draw_grid(run, axes, settings, progress=False)
+        known = sampling.stored_requests(run)[::-1]
+        page.values[_GRID] = _name(grid, known.index(grid) + 1)
+
+    if sampling.reads_text(sampling.diffusion_record(run)):
         with page.row():
-            field(_FIELDS[0], " | ", _prompts)
+            add_field(_FIELDS[0], " | ")
     with page.row():
         for label in _FIELDS[1:]:
-            field(label, ", ", _numbers)
-
-        def draw() -> None:
-            settings = sampling.as_settings(like.look) if like else {}
-            grid = sampling.draw_grid(run, axes, settings, progress=False)
-            known = sampling.stored_requests(run)[::-1]
-            page.values[_GRID] = _name(grid, known.index(grid) + 1)
-
-        tip = "Load the model, and draw every combination. Put | between prompts"
+            add_field(label, ", ")
+        tip = (
+            "Load the model, and draw every combination. Put | between prompts. Numbers may be a "
+            "list, such as 0, 5, or a range, such as 0-3"
+        )
         page.button("Draw", draw, tip, is_primary=True, is_slow=True)
 
 
+def _read_fields(run: RunReader, typed: Mapping[str, str]) -> dict[str, Sequence[object]]:
+    """Returns each field's values by its label, or raises with a line for each faulty field."""
+    readers = dict(zip(_FIELDS, (_prompts, partial(_steps, run), _seeds, _strengths), strict=True))
+    values: dict[str, Sequence[object]] = {}
+    faults = []
+    for label, text in typed.items():
+        try:
+            values[label] = readers[label](text)
+        except ValueError as error:
+            faults.append(f"{label}: {error}.{_EXAMPLES.get(label, '')}")
+    if faults:
+        raise TunebookError("\n".join(faults))
+    return values
+
+
 def _prompts(text: str) -> list[str]:
-    return [prompt.strip() for prompt in text.split("|") if prompt.strip()]
+    prompts = [prompt.strip() for prompt in text.split("|") if prompt.strip()]
+    if any(len(prompt) > MAX_CAPTION_BYTES for prompt in prompts):
+        raise ValueError(f"one is longer than the limit of {MAX_CAPTION_BYTES:,} letters")
+    return prompts
 
 
-def _numbers(text: str) -> list[str]:
-    return text.replace(",", " ").split()
+def _steps(run: RunReader, text: str) -> list[int]:
+    """Returns the steps that a text names. A range gives the checkpoints that lie in it."""
+    saved = {0, *run.checkpoints()}
+
+    def best(_: re.Match[str]) -> str:
+        if (step := run.best_step()) is None:
+            raise ValueError("no checkpoint is the best, since none has been evaluated")
+        return f" {step} "
+
+    steps = whole_numbers(re.sub(r"(?i)\bbest\b", best, text), sampling.MOST_CELLS, saved)
+    # The samples of a checkpoint that has been pruned can still be shown.
+    known = saved.union(*(grid.steps for grid in sampling.stored_requests(run)))
+    for step in steps:
+        if step not in known:
+            nearest = sorted(sorted(saved, key=lambda other: abs(other - step))[:3])
+            listed = ", ".join(map(str, nearest))
+            raise ValueError(f"there is no checkpoint at step {step}; the nearest are {listed}")
+    return steps
+
+
+def _seeds(text: str) -> list[int]:
+    return whole_numbers(text, sampling.MOST_CELLS)
+
+
+def _strengths(text: str) -> list[float]:
+    strengths = decimals(text)
+    if any(abs(strength) > MAX_FACTOR for strength in strengths):
+        raise ValueError(f"one is beyond the limit of {MAX_FACTOR:,.0f}")
+    return strengths
