@@ -81,7 +81,9 @@ def test_branch_from_here_starts_what_its_form_says(handle, trained, here, tmp_p
     panel.send(set=button["data-name"], value=button["data-value"])
     panel["Learning rate"] = "fast"
     panel.press("Start the branch")
-    assert panel.says("learning_rate: ")
+    assert panel.says("Learning rate: cannot be “fast”; type a number such as ")
+    panel["Learning rate"], panel["Total steps"] = "0,001", "1,000"
+    assert panel.text(".tb-code").endswith(", learning_rate='0,001', steps=1000)")
     panel["Learning rate"], panel["Total steps"] = "1e-3", "4"
     assert panel.text(".tb-code").endswith(", learning_rate=0.001, steps=4)")
     panel.press("Start the branch")

@@ -8,9 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
-from tunebook.errors import tell
+from tunebook.errors import TunebookError, tell
 from tunebook.runs.reader import RunReader
-from tunebook.training.config import Schedule
+from tunebook.training.config import Schedule, TrainingConfig, revise
+from tunebook.typed_numbers import whole_number
 from tunebook.views.markup import words
 from tunebook.views.page import Page
 
@@ -63,13 +64,26 @@ def _show_form(page: Page, run: RunReader, start: Brancher) -> None:
 
 
 def _number(typed: str) -> object:
-    """What is no number goes on as it is, for the config to refuse by name."""
-    for parse in (int, float):
+    """What is no number goes on as it is, and is refused when the button is pressed."""
+    for parse in (whole_number, float):
         try:
             return parse(typed)
         except ValueError:
             continue
     return typed
+
+
+def _refuse_by_label(run: RunReader, changes: Mapping[str, Any]) -> None:
+    """Raises for a value that its field cannot have. The config would name its own key."""
+    blank = TrainingConfig(model="unused", out=run.folder)
+    for label, key in _FIELDS.items():
+        if key in changes:
+            try:
+                revise(blank, {key: changes[key]})
+            except TunebookError:
+                usual = getattr(run.config, key)
+                cause = f"cannot be “{changes[key]!s:.40}”; type a number such as {usual:g}"
+                raise TunebookError(f"{label}: {cause}") from None
 
 
 def offer_without(run: RunReader, index: int, path: str, start: Brancher) -> Callable[[], None]:
@@ -90,6 +104,7 @@ def offer_without(run: RunReader, index: int, path: str, start: Brancher) -> Cal
 
 
 def _start(run: RunReader, start: Brancher, step: int, out: str, changes: dict[str, Any]) -> None:
+    _refuse_by_label(run, changes)
     both = ", ".join(map(_quoted, (run.folder, start(step, out, changes))))
     tell(
         f"The branch is training. To see it: tb.explore.runs([{both}]) or tb.explore.effect({both})"
