@@ -209,10 +209,18 @@ class Page:
         return options[chosen]
 
     def text(
-        self, label: str, default: str = "", placeholder: str = "", is_short: bool = False
+        self,
+        label: str,
+        default: str = "",
+        placeholder: str = "",
+        is_short: bool = False,
+        *,
+        is_eager: bool = False,
     ) -> str:
+        """An eager field sends its text at each key, and any other on Enter or on leaving it."""
         value = str(self.values.get(label, default))
-        field = tag("input", type="text", name=label, value=value, placeholder=placeholder)
+        look = {"placeholder": placeholder, "data_eager": is_eager}
+        field = tag("input", type="text", name=label, value=value, **look)
         self._labelled(label, field, ".tb-short" if is_short else ".tb-grows")
         return value
 
