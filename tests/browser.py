@@ -48,7 +48,6 @@ class Lab:
             write_notebook(self.folder / name, *codes)
         settings = self.root / "CONFIG/lab/user-settings/@jupyterlab/apputils-extension"
         settings.mkdir(parents=True, exist_ok=True)
-        (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
         theme = f"JupyterLab {theme}"
         (settings / "themes.jupyterlab-settings").write_text(json.dumps({"theme": theme}))
         self.page.goto(self.address.replace("?", f"lab/tree/{name}?"))

@@ -106,6 +106,10 @@ def test_the_wheel_trains_and_opens_the_lab_outside_the_checkout(configure, tmp_
         contents = address.replace("?", "api/contents/01_quickstart.ipynb?")
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         assert json.load(direct.open(contents))["type"] == "notebook"
+        news = address.replace("?", "lab/api/settings/@jupyterlab/apputils-extension:notification?")
+        settings = json.load(direct.open(news))
+        assert settings["schema"]["properties"]["fetchNews"]["default"] == "false"
+        assert not settings["settings"], "the user's own are left alone"
     assert (tmp_path / "lab/data/README.md").exists()
 
     config = save_config(configure(data=tmp_path / "lab/data/corgi"), tmp_path / "c.json")

@@ -17,6 +17,8 @@ _OFFLINE = (
     "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
     "--LabApp.extension_manager=readonly",
 )
+# No option keeps JupyterLab from asking whether to fetch news, but a default in this folder does.
+_JUPYTER_CONFIG = Path(__file__).with_name("jupyter_config")
 
 
 def sample_data(name: str) -> Path:
@@ -78,6 +80,8 @@ def open_lab(folder: Path, jupyter_options: list[str]) -> NoReturn:
         command.append("--allow-root")  # as on most rented machines
     # This environment's own kernel, even where the user has installed another called python3.
     os.environ.setdefault("JUPYTER_PREFER_ENV_PATH", "1")
+    config_path = [os.environ.get("JUPYTER_CONFIG_PATH"), str(_JUPYTER_CONFIG)]
+    os.environ["JUPYTER_CONFIG_PATH"] = os.pathsep.join(filter(None, config_path))
     os.execv(sys.executable, [*command, *_OFFLINE, *jupyter_options])
 
 
