@@ -22,10 +22,13 @@ def test_a_double_click_presses_a_button_once(lab, page):
     expect(cell).to_contain_text("Last edit: exclude 001.png")
     double_click("Change words")
     cell.get_by_label("Change", exact=True).select_option("Replace")
-    for label, text in (("Word", "dog"), ("With", "big dog")):
-        cell.get_by_label(label, exact=True).fill(text)
-        page.keyboard.press("Enter")
-    expect(cell.locator("ins").first).to_contain_text("big")
+    # The preview follows the keys, with no Enter, and its updates take none of them away.
+    cell.get_by_label("Word", exact=True).press_sequentially("dog", delay=30)
+    expect(cell).to_contain_text("This would change 1 of the 1 caption")
+    cell.get_by_label("With", exact=True).press_sequentially("big dog", delay=30)
+    expect(cell.locator(".tb-preview .tb-text")).to_have_text("a big dog")
+    shoot(cell, "word-preview")
+    expect(page.get_by_text("official Jupyter news")).to_have_count(0)
     double_click("Apply")
     expect(cell.get_by_label("Caption of 000.png")).to_have_value("a big dog")
     shoot(cell, "double-click")

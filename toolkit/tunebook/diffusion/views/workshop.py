@@ -333,8 +333,8 @@ def _show_words(
     page.show("word counts", (key, match), partial(_word_counts, texts, match))
     with page.row():
         action = page.select("Change", {name: name for name in ACTIONS})
-        word = page.text("Word", "", "or several").strip()
-        other = page.text("With").strip() if action == "Replace" else ""
+        word = page.text("Word", "", "or several", is_eager=True).strip()
+        other = page.text("With", is_eager=True).strip() if action == "Replace" else ""
         change = action, word, other, trigger, match
 
         def plan() -> dict[str, str]:
