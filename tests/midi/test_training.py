@@ -122,7 +122,8 @@ def test_long_phrases_are_cut_and_losses_and_long_captions_are_shown(rehearse, t
     for message in (
         "no song is held out",
         "pitches folded by octaves: 4",
-        "a.mid: is cut after 128 tokens\n  a.mid: has letters that this T5 does not know",
+        "a.mid: is cut after 128 tokens, and loses “ord word word",
+        "a.mid: has letters that this T5 does not know, and reads as all alike: “低いベース”",
     ):
         assert message in run.status.message
     assert len(warned) == 3

@@ -39,6 +39,14 @@ def test_the_prompt_box_shows_plays_and_offers_what_the_composer_gives(rehearse,
     assert np.corrcoef(played[: len(samples)], samples)[0, 1] > 0.9
     assert not panel.unused()
 
+    assert not panel.find(".tb-note")
+    panel["Prompt"] = "低 " + "a" * 124 + "<b>"  # a token a letter, one a word, and one to end
+    unknown, cut = panel.text(".tb-note").split("\n")
+    assert unknown.endswith("does not know, and reads as all alike: “低”")
+    assert cut == "Note: the prompt is cut after 128 tokens, and loses “<b>”"
+    panel["Prompt"] = "a" * 126
+    assert not panel.find(".tb-note")
+
 
 def test_the_song_browser_shows_each_phrase_and_what_is_wrong(songs, handle):
     (songs / "1.txt").write_text(HOSTILE)

@@ -74,7 +74,7 @@ class Composer:
             raise TunebookError(f"seed is a whole number from 0 up, not {seed!r}")
         if not isinstance(temperature, int | float) or not 0 <= temperature < math.inf:
             raise TunebookError(f"temperature is a number from 0 up, not {temperature!r}")
-        if fault := t5.misread(self._tokenizer, prompt):
+        for fault in t5.misread(self._tokenizer, prompt):
             warn(f"the prompt {fault}")
         backing = None if accompany is None else Midi.read(accompany)
         text = t5.embed(self._encoder, self._tokenizer, prompt)["text"]

@@ -3,9 +3,11 @@
 Importing this loads no ML framework.
 """
 
+import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +75,7 @@ def _is_t5(folder: Path) -> bool:
 
 
 MOST_TOKENS = 128
+_MOST_QUOTED = 60  # letters of a text, in a message
 
 
 def width(folder: Path) -> int:
@@ -135,9 +138,22 @@ def encoder(source: T5Files) -> Encoder:
     return Encoder(repr((source.fingerprint, MOST_TOKENS)), encode)
 
 
-def misread(text_tokenizer: Any, text: str) -> str | None:
-    """Returns what the encoder misses of a text, if anything."""
-    ids = text_tokenizer.encode(text, verbose=False)
-    if text_tokenizer.unk_token_id in ids:
-        return "has letters that this T5 does not know, and reads as all alike"
-    return f"is cut after {MOST_TOKENS} tokens" if len(ids) > MOST_TOKENS else None
+def misread(text_tokenizer: Any, text: str) -> list[str]:
+    """Returns a phrase for each way in which the encoder misses some of a text, with the words."""
+    encode = partial(text_tokenizer.encode, add_special_tokens=False, verbose=False)
+    ids, unknown_id = encode(text), text_tokenizer.unk_token_id
+    room = MOST_TOKENS - text_tokenizer.num_special_tokens_to_add()
+    faults = []
+    if unknown_id in ids[:room]:
+        letters = dict.fromkeys(unicodedata.normalize("NFC", text))
+        unknown = _quoted("".join(letter for letter in letters if unknown_id in encode(letter)))
+        faults.append(f"has letters that this T5 does not know, and reads as all alike: {unknown}")
+    if len(ids) > room:
+        lost = _quoted(text_tokenizer.decode(ids[room:]))
+        faults.append(f"is cut after {MOST_TOKENS} tokens, and loses {lost}")
+    return faults
+
+
+def _quoted(text: str) -> str:
+    line = " ".join(text.split())
+    return f"“{line[:_MOST_QUOTED]}…”" if len(line) > _MOST_QUOTED else f"“{line}”"

@@ -114,7 +114,7 @@ class TrainingSetup:
         faults = {
             f"{written[text]}: {fault}": 0
             for text in written
-            if (fault := t5.misread(tokenizer, text))
+            for fault in t5.misread(tokenizer, text)
         }
         if faults:
             warnings.append(listed("the model misses some of a caption of these:", list(faults)))

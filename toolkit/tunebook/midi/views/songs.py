@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from tunebook.data.data_file import DataFile
 from tunebook.data.folders import FolderWatch, list_files
 from tunebook.data.scan import VIDEO, file_counts, scan
-from tunebook.errors import TunebookError, printable
+from tunebook.errors import TunebookError, collected_notes, printable
 from tunebook.midi import files, songs
 from tunebook.midi.config import MidiConfig
 from tunebook.midi.score import Score
@@ -179,7 +179,13 @@ def show_prompt_box(page: Page, compose: Callable[..., Score], first_prompt: str
         another = partial(page.values.update, Seed=seed + 1)
         page.button("Another", another, "The same prompt with the next seed")
     key = text, seed, temperature
-    score = page.cached("score", key, partial(compose, text, seed=seed, temperature=temperature))
+
+    def compose_with_warnings() -> tuple[Score, list[str]]:
+        with collected_notes() as warnings:  # a page is built in a thread that has no cell
+            return compose(text, seed=seed, temperature=temperature), warnings
+
+    score, warnings = page.cached("score", key, compose_with_warnings)
+    page.add(*(markup.words("div.tb-note", f"Note: {warning}") for warning in warnings))
     title, label = f"“{style.shorten(text, 36)}”", f"{style.shorten(text, 60)}, seed {seed}"
     page.figure("Piano roll", key, partial(rolls.roll_figure, score, title=title))
     page.show("player", key, partial(rolls.players, [(label, score)]))
