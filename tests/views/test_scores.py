@@ -48,6 +48,11 @@ def run(trained):
             "Every checkpoint copies",
         ),
         ({"likeness": (0.5, 0.2, 0.5, 0.3)}, 4, "not clearly more like the subject than the base"),
+        (
+            {"likeness": (0.8, 0.2, 0.5, 0.3)},
+            4,
+            "(0.50); but it is clearly less like the subject than the base model (0.80).",
+        ),
     ],
 )
 def test_the_recommendation_and_its_reason(run, given, step, reason):

@@ -73,7 +73,10 @@ def _choose(saved: Mapping[int, BySeed], base: BySeed | None) -> Recommendation:
         reason += f"; on likeness it ties with {_steps(others)}"
         if following == [step]:
             reason += ", and it follows the prompt better"
-    if base and not is_above(saved[step]["likeness"], base["likeness"]):
+    if base and is_above(base["likeness"], saved[step]["likeness"]):
+        untrained = np.mean(base["likeness"])
+        reason += f"; but it is clearly less like the subject than the base model ({untrained:.2f})"
+    elif base and not is_above(saved[step]["likeness"], base["likeness"]):
         reason += "; but it is not clearly more like the subject than the base model is"
     return Recommendation(step, reason + ".")
 
