@@ -8,6 +8,7 @@ import tunebook as tb
 from tests.helpers import FIXTURES, ROOT, save_photo, save_photos, words
 from tunebook.data import images, similarity
 from tunebook.data.buckets import View
+from tunebook.diffusion.views.dataset import summary
 from tunebook.diffusion.views.picture_index import PictureIndex
 
 
@@ -40,6 +41,16 @@ def test_twins_are_found_across_the_blocks_of_a_large_set():
     vectors /= np.linalg.norm(vectors, axis=2, keepdims=True)
     vectors[[512, 513, 1299]] = vectors[[511, 0, 700]]
     assert {k: v[0] for k, v in similarity.twins(vectors).items()} == {512: 511, 513: 0, 1299: 700}
+
+
+def test_a_file_that_warns_but_is_used_is_not_dropped(photos):
+    (photos / "0.txt").write_bytes("a café".encode("cp1252"))
+    (photos / "1.txt").unlink()
+    (photos / "metadata.csv").write_text("file_name,text\n1.png,a dog\ngone.png,a cat")
+    index = PictureIndex(photos)
+    assert [index.entries[name].caption for name in ("0.png", "1.png")] == ["a café", "a dog"]
+    assert (names(index, "problems"), names(index, "dropped")) == (["0.txt", "metadata.csv"], [])
+    assert summary(index) == "5 pictures, 5 with a caption, 2 with a problem, 0 dropped"
 
 
 def test_what_is_dropped_says_why(photos):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from tunebook.midi.songs import SONGS
 from tunebook.training.task import Track
 
 _MEASURED_KEYS = ("width", "height", "frames", "notes", "seconds")
+_PROBLEM_KEYS = ("path", "message", "blocks_training")
 _LOOK_KEYS = ("outlier", "blurred", "scaled_up", "copy_of", "likeness")
 
 
@@ -45,7 +46,9 @@ class Report:
         """Returns what `tunebook check --json` prints."""
         return {
             "items": [_item_dict(item) for item in self.items],
-            "problems": [asdict(problem) for problem in self.problems],
+            "problems": [
+                {key: getattr(problem, key) for key in _PROBLEM_KEYS} for problem in self.problems
+            ],
         } | {key: value for key in ("notes", "excluded") if (value := getattr(self, key))}
 
     def _repr_html_(self) -> str:

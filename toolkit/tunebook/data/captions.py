@@ -271,8 +271,9 @@ def read_captions(
     problems = [
         entry for entry in found if isinstance(entry, Problem) and not is_unused(entry.path)
     ]
+    cause = "is not read; put captions in metadata.csv or metadata.jsonl"
     problems += [
-        Problem(name, "is not read; put captions in metadata.csv or metadata.jsonl", False)
+        Problem(name, cause, False, is_left_out=True)
         for name in files
         if name not in tables and _NEAR_MISS.fullmatch(posixpath.basename(name).lower())
     ]
@@ -352,7 +353,8 @@ def _sidecar(name: str, file: Path, find: Finder) -> Iterator[_Found | Problem]:
     pictures = find(posixpath.splitext(name)[0])
     if not pictures:
         if PurePosixPath(name).stem.lower() not in _NOTES:
-            yield Problem(name, f"is a caption with no {find.noun} of that name", False)
+            cause = f"is a caption with no {find.noun} of that name"
+            yield Problem(name, cause, False, is_left_out=True)
         return
     doubts: list[str] = []
     try:
@@ -372,7 +374,7 @@ def _table(
     try:
         rows = read_lists(file, texts, doubt) if texts else read_rows(file, doubt)
     except ValueError as error:
-        yield Problem(name, str(error), not isinstance(error, NoCaptionsError))
+        yield Problem(name, str(error), not isinstance(error, NoCaptionsError), is_left_out=True)
         return
     for path, message in doubts.items():
         yield Problem(posixpath.join(posixpath.dirname(name), portable(path.name)), message, False)

@@ -31,6 +31,7 @@ class Problem:
     path: str
     message: str
     blocks_training: bool = True
+    is_left_out: bool = False  # whether a file that only warns goes unused
 
     def __str__(self) -> str:
         return printable(f"{self.path}: {self.message}").replace("\n", "\\n")

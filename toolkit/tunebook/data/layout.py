@@ -62,7 +62,11 @@ def dataset_configs(files: Mapping[str, Path]) -> list[Problem]:
         "is another trainer's dataset config, and is not read. Set repeats, resolution, prompt "
         "and class_data in the run's own config, which `tunebook import` writes from kohya's"
     )
-    return [Problem(name, message, False) for name, file in files.items() if _is_config(file)]
+    return [
+        Problem(name, message, False, is_left_out=True)
+        for name, file in files.items()
+        if _is_config(file)
+    ]
 
 
 def _is_config(file: Path) -> bool:

@@ -174,7 +174,11 @@ def scan(folder: Path, media: Sequence[Medium], without: Collection[Path | None]
         problems.append(Problem(str(folder), _why_empty(found, media)))
     if PICTURES in media:
         cause = "is in a format that is not read, so it is left out; save it as PNG"
-        problems += [Problem(path, cause, False) for path in found if _suffix(path) in _UNSUPPORTED]
+        problems += [
+            Problem(path, cause, False, is_left_out=True)
+            for path in found
+            if _suffix(path) in _UNSUPPORTED
+        ]
     marks, mark_problems = read_marks(found)
     problems += mark_problems + dataset_configs(found)
 

@@ -134,7 +134,9 @@ def _too_short(example: DataFile, config: DiffusionConfig) -> str | None:
 
 def _with_problems(entries: dict[str, Entry], problems: list[Problem]) -> dict[str, Entry]:
     for problem in problems:
-        entry = entries.get(problem.path) or Entry(problem.path, is_dropped=True)
+        # What has no entry yet is no picture, and may still be used, as a caption in doubt is.
+        is_dropped = problem.blocks_training or problem.is_left_out
+        entry = entries.get(problem.path) or Entry(problem.path, is_dropped=is_dropped)
         entries[problem.path] = replace(
             entry,
             problems=(*entry.problems, problem.message),

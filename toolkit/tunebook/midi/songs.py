@@ -195,7 +195,7 @@ def _read(item: DataFile) -> Iterator[DataFile | Problem]:
     raw, digest = read_bytes(item.file)
     facts = cache.get_or_compute(cache.path("songs", digest), partial(_measure, raw))
     if not facts["notes"]:
-        yield Problem(item.path, "has no notes, so it is left out", False)
+        yield Problem(item.path, "has no notes, so it is left out", False, is_left_out=True)
         return
     if count := facts.pop("unended"):
         cure = "is ended by the next note of its pitch, or else by the song's end"

@@ -69,7 +69,7 @@ class SongIndex:
         tests = {
             "all": lambda _: True,
             "problems": self._is_faulty,
-            "dropped": self._is_faulty,
+            "dropped": self._is_unreadable,
             "no caption": lambda example: not example.caption,
         }
         if not isinstance(show, str) or show not in tests:
@@ -81,6 +81,12 @@ class SongIndex:
     def _is_faulty(self, example: DataFile) -> bool:
         with suppress(TunebookError):
             return files.UNENDED in self.read(example).score.unread
+        return True
+
+    def _is_unreadable(self, example: DataFile) -> bool:
+        with suppress(TunebookError):
+            self.read(example)
+            return False
         return True
 
 
