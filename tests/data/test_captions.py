@@ -146,8 +146,8 @@ def test_a_table_for_a_larger_dataset_is_summed_up(tmp_path):
 def test_of_very_many_problems_those_that_block_are_shown_first(tmp_path):
     report = folder_with(tmp_path, ["a.jpg"], {f"{n}.txt": "x" for n in range(300)} | {"z.png": ""})
     lines = repr(report).splitlines()
-    assert (len(report.problems), len(lines), lines[-1]) == (301, 202, "  and 101 more")
-    assert lines[1].startswith("  z.png: is empty")
+    assert (len(report.problems), len(lines), lines[-1]) == (301, 205, "  and 100 more")
+    assert lines[2].startswith("  z.png: is empty")
 
 
 def test_typed_quotes_are_kept(tmp_path):

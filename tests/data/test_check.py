@@ -1,6 +1,8 @@
 import os
 import shutil
 
+import pytest
+
 import tunebook as tb
 from tests.helpers import ROOT, save_photo
 from tunebook.data import folders
@@ -47,6 +49,20 @@ def test_every_problem_is_listed_at_once(photos):
     assert [problem.path for problem in report.problems] == list(causes)
     assert all(causes[problem.path] in problem.message for problem in report.problems)
     assert [item.path for item in report.items] == ["2.png", "3.png", "4.png", "twin.png"]
+
+
+def test_what_blocks_is_listed_apart_from_what_only_warns(photos, configure):
+    (photos / "1.png").write_bytes(b"")
+    (photos / "orphan.txt").write_text("a caption")
+    (photos / "z.png").write_bytes(b"")
+    with pytest.raises(tb.TunebookError) as refusal:
+        tb.fit(configure())
+    for message in (str(refusal.value), repr(tb.check(photos))):
+        starts = [line.split(":")[0] for line in message.replace(f"{photos}/", "").splitlines()]
+        assert starts[1:] == [
+            *("These block training", "  1.png", "  z.png"),
+            *("These only warn", "  orphan.txt"),
+        ]
 
 
 def test_a_folder_that_is_missing_empty_or_a_file(tmp_path):

@@ -18,7 +18,15 @@ from tunebook.data.buckets import mismatch
 from tunebook.data.captions import Finder
 from tunebook.data.config import DatasetConfig
 from tunebook.data.data_file import ControlFile, DataFile, Size
-from tunebook.data.folders import HELD_OUT, Problem, list_files, listed_problems, plain
+from tunebook.data.folders import (
+    HELD_OUT,
+    Problem,
+    list_files,
+    listed_problems,
+    plain,
+    refuse_blocking,
+    within_folder,
+)
 from tunebook.data.images import read_bytes
 from tunebook.data.layout import Layout, describe, unused_beside
 from tunebook.data.record import ConfigT, FolderRecord, Rules
@@ -92,7 +100,7 @@ def survey(config: DatasetConfig, media: Sequence[Medium], rules: Rules = _TODAY
         blocked = [os.path.relpath(p.path, config.data) for p in problems if p.blocks_training]
         examples, control_problems = _with_controls(config, examples, excluded + blocked)
         problems += control_problems
-    _refuse_blocking(problems)
+    refuse_blocking(problems)
     _refuse_empty_folders(config, media, examples, excluded, problems)
 
     if not config.held_out:
@@ -101,7 +109,7 @@ def survey(config: DatasetConfig, media: Sequence[Medium], rules: Rules = _TODAY
         examples = _as_many_as_subjects(examples, notes)
     _refuse_nothing_trained(config, examples, media[0].noun)
     leaks = _held_out_copies(config, examples, media[0].noun, rules)
-    _refuse_blocking(leaks)
+    refuse_blocking(leaks)
     if problems or leaks:
         warn(listed_problems("training goes on despite these problems:", problems + leaks))
     # With a `layout`, two folders may give one file, and it is counted once.
@@ -133,7 +141,7 @@ def _folder_examples(
     named = config.class_data, config.held_out  # which the user has said the meaning of
     of_layout = [problem for problem in layout.problems if folder / problem.path not in named]
     masks, mask_problems = _masks(config, dataset)
-    problems = _within(folder, dataset.trainable_problems + of_layout) + mask_problems
+    problems = within_folder(folder, dataset.trainable_problems + of_layout) + mask_problems
 
     examples, is_class_folder_replaced = [], False
     has_class_subsets = _has_class_subsets(config)  # whose folder may hold the subject's too
@@ -164,11 +172,6 @@ def _folder_notes(config: DatasetConfig, dataset: Dataset) -> list[str]:
     if not config.class_data and not config.layout:
         notes += unused_beside(dataset.folder, dataset.layout)
     return notes + dataset.describe_marks()
-
-
-def _refuse_blocking(problems: Sequence[Problem]) -> None:
-    if any(problem.blocks_training for problem in problems):
-        raise TunebookError(listed_problems("the data has problems:", problems))
 
 
 def _refuse_empty_folders(
@@ -270,10 +273,6 @@ def _refuse_misplaced_folders(config: DatasetConfig) -> None:
             raise TunebookError(f"{inner}: {cause}; give each control a folder of its own")
     if _has_class_subsets(config) and not config.class_data:
         raise TunebookError("subsets: one has is_class, so give its folder as class_data")
-
-
-def _within(folder: Path, problems: Sequence[Problem]) -> list[Problem]:
-    return [replace(problem, path=str(folder / problem.path)) for problem in problems]
 
 
 def _lies_in(file: Path, folder: Path | None) -> bool:
@@ -479,7 +478,7 @@ def _partner_problems(
 ) -> list[Problem]:
     """Returns the problems to report. Where `examples` lists the pictures, the masks and controls
     of the others are no strays."""
-    return _within(folder, [p for p in problems if p.blocks_training or not config.examples])
+    return within_folder(folder, [p for p in problems if p.blocks_training or not config.examples])
 
 
 def loss_weights(mask: Pixels, shape: tuple[int, ...]) -> Floats:

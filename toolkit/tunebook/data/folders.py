@@ -10,12 +10,12 @@ import time
 import unicodedata
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from io import BufferedReader
 from pathlib import Path
 
-from tunebook.errors import listed, printable
+from tunebook.errors import TunebookError, listed, printable
 from tunebook.runs import record
 from tunebook.runs.atomic import stamp
 from tunebook.runs.cache import digest
@@ -38,10 +38,30 @@ class Problem:
 
 
 def listed_problems(heading: str, problems: Sequence[Problem]) -> str:
-    """Returns a line for each problem. If there are too many, the blocking ones come first."""
-    if len(problems) > _MOST_PROBLEMS:
-        problems = sorted(problems, key=lambda problem: not problem.blocks_training)
-    return listed(heading, list(map(str, problems)), _MOST_PROBLEMS)
+    """Returns a line for each problem. Where some block training and others only warn, each kind
+    has a heading of its own."""
+    blocking = [str(problem) for problem in problems if problem.blocks_training]
+    warnings = [str(problem) for problem in problems if not problem.blocks_training]
+    if not blocking or not warnings:
+        return listed(heading, blocking + warnings, _MOST_PROBLEMS)
+    return "\n".join(
+        [
+            heading,
+            listed("These block training:", blocking, _MOST_PROBLEMS),
+            listed("These only warn:", warnings, _MOST_PROBLEMS),
+        ]
+    )
+
+
+def refuse_blocking(problems: Sequence[Problem]) -> None:
+    """Raises with all the problems, if any of them blocks training."""
+    if any(problem.blocks_training for problem in problems):
+        raise TunebookError(listed_problems("the data has problems:", problems))
+
+
+def within_folder(folder: Path, problems: Sequence[Problem]) -> list[Problem]:
+    """Returns a folder's problems, each with its whole path."""
+    return [replace(problem, path=str(folder / problem.path)) for problem in problems]
 
 
 def portable(name: str) -> str:

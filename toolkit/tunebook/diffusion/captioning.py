@@ -63,8 +63,9 @@ def caption(
     """Captions the files that have no caption, and returns the new ones. `by_hand` says that a
     button asks for this, and not code, which may be run again at any time."""
     listing = scan(folder, VIDEO)
-    if any(problem.blocks_training for problem in listing.problems):  # captions may be among them
-        raise TunebookError(listed_problems("mend these before captioning:", listing.problems))
+    # Captions may be among what cannot be read.
+    if blocking := [problem for problem in listing.problems if problem.blocks_training]:
+        raise TunebookError(listed_problems("mend these before captioning:", blocking))
     roles = listing.with_roles
     names = [name for name in listing.included if name in roles]
     wanted = {name for name in names if _is_wanted(listing, name, method, replaced)}

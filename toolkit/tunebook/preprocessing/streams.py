@@ -17,6 +17,7 @@ from tunebook.backends.torch.framework import stack
 from tunebook.custom.data import stacked
 from tunebook.custom.fingerprints import digest
 from tunebook.data import layout
+from tunebook.data.folders import refuse_blocking, within_folder
 from tunebook.data.resumable import Position, Resumable, ResumableIterator, State, worker_share
 from tunebook.data.scan import PICTURES, VIDEO, scan
 from tunebook.errors import TunebookError, listed, warn
@@ -181,10 +182,9 @@ class Folder(Listed):
         found = scan(folder, media)
         # A held-out file is no more for training than an excluded one.
         files = {name: file.file for name, file in found.files.items() if not file.mark}
-        problems = found.problems + layout.pair_problems(files)
-        lines = [f"{folder / problem.path}: {problem.message}" for problem in problems]
-        if any(problem.blocks_training for problem in problems):
-            raise TunebookError(listed("the data has problems:", lines))
+        problems = within_folder(folder, found.problems + layout.pair_problems(files))
+        refuse_blocking(problems)
+        lines = list(map(str, problems))
         lines += [f"{f}: has no caption" for name, f in files.items() if name not in found.captions]
         if lines:
             warn(listed("reading goes on despite these problems:", lines))

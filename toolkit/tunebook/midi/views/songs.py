@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from matplotlib.figure import Figure
 
 from tunebook.data.data_file import DataFile
-from tunebook.data.folders import FolderWatch, list_files
+from tunebook.data.folders import FolderWatch, Problem, list_files
 from tunebook.data.scan import VIDEO, file_counts, scan
 from tunebook.errors import TunebookError, collected_notes, printable
 from tunebook.midi import files, songs
@@ -37,7 +37,7 @@ class SongIndex:
 
     def __init__(self, source: str | os.PathLike[str]) -> None:
         self.folder = local_path(source).resolve()
-        self.problems: list[str] = []
+        self.problems: list[Problem] = []
         if records.is_run(self.folder):
             record = record_of(as_run(source))
             self.recipe = Recipe.of(record.config)
@@ -52,8 +52,10 @@ class SongIndex:
             return
         self.recipe = Recipe.of(MidiConfig(model="-", data=self.folder, out=self.folder))
         dataset = scan(self.folder, [SONGS])
-        excluded = [f"{path}: is excluded" for path in dataset.excluded]
-        self.problems = [*map(str, dataset.problems), *excluded]
+        excluded = [
+            Problem(path, "is excluded", False, is_left_out=True) for path in dataset.excluded
+        ]
+        self.problems = dataset.problems + excluded
         self.examples = list(dataset.included.values())
 
     def read(self, example: DataFile) -> Song:
@@ -154,7 +156,9 @@ def dataset_browser(source: RunLike, resolution: object) -> "Instrument":
     def show(page: Page) -> None:
         version = stamp(folder / NAME) if is_run(folder) else files.version()
         index = page.cached("index", version, partial(SongIndex, folder))
-        page.add(markup.words("div.tb-error", "\n".join(index.problems[:20])))
+        for element, blocks in (("div.tb-error", True), ("div.tb-note", False)):
+            lines = [str(found) for found in index.problems if found.blocks_training == blocks]
+            page.add(markup.words(element, "\n".join(lines[:20])))
         named = {
             printable(e.path) + (" (held out)" if e.held_out else ""): e for e in index.examples
         }
