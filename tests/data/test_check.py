@@ -71,6 +71,40 @@ def test_a_folder_that_is_missing_empty_or_a_file(tmp_path):
     assert "is a file" in tb.check(save_photo(tmp_path / "a.png", 0)).problems[0].message
 
 
+CHAT = '{"messages": [{"role": "user", "content": "Hello"}]}'
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "advice"),
+    [
+        ("chat.jsonl", f"{CHAT}\n{CHAT}".encode(), "`tb.chat.read`"),
+        ("chat.json", f"[\n{CHAT}]".encode("utf-16"), "`tb.chat.read`"),
+        ("alpaca.json", b'[{"instruction": "Add", "input": "", "output": "2"}]', "`tb.chat.read`"),
+        ("reviews.CSV", "Text;Label\ntrès bon;1".encode("cp1252"), "`tb.classifier.read`"),
+        ("reviews.jsonl", b'{"text": "good", "label": 1}', "`tb.classifier.read`"),
+    ],
+)
+def test_conversations_and_texts_are_sent_to_what_trains_on_them(tmp_path, name, content, advice):
+    (folder := tmp_path / "texts").mkdir()
+    (folder / name).write_bytes(content)
+    (folder / "README.md").write_text("Where these came from")
+    for data in (folder, folder / name):
+        (problem,) = tb.check(data).problems
+        with pytest.raises(tb.TunebookError) as refusal:
+            tb.fit(tb.Config(model="someone/a-chat-model", data=data, out=tmp_path / "run"))
+        for message in (str(problem), str(refusal.value)):
+            assert all(words in message for words in (name, advice, "`tb.train`"))
+            assert "holds no" not in message
+
+
+def test_captions_without_their_pictures_are_no_table_of_texts(tmp_path):
+    (tmp_path / "list.csv").write_text("file_name,text\na.png,a dog")
+    (tmp_path / "settings.json").write_text('{"steps": 3}')
+    (tmp_path / "empty.csv").touch()
+    os.mkfifo(tmp_path / "pipe.jsonl")
+    assert "holds no pictures" in tb.check(tmp_path).problems[0].message
+
+
 def test_linked_folders_are_followed_but_not_in_circles(photos, tmp_path):
     (photos / "more").symlink_to(save_photo(tmp_path / "more/a.png", 9).parent)
     (photos / "again").symlink_to(photos)

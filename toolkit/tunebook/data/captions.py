@@ -111,6 +111,11 @@ def _columns(names: Iterable[str]) -> tuple[str, str] | None:
     return (file, caption) if file and caption else None
 
 
+def is_caption_header(names: Iterable[str]) -> bool:
+    """Returns whether a table with these columns pairs files with captions."""
+    return _columns(names) is not None
+
+
 def _json_rows(text: str) -> Iterator[Row]:
     for number, line in enumerate(text.split("\n"), 1):
         if not line.strip():

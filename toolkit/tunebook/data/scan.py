@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from tunebook.data import clips, images, similarity
+from tunebook.data import clips, images, similarity, text_data
 from tunebook.data.captions import Finder, Home, read_captions
 from tunebook.data.config import DatasetConfig
 from tunebook.data.data_file import DataFile
@@ -169,6 +169,8 @@ class Dataset:
 def scan(folder: Path, media: Sequence[Medium], without: Collection[Path | None] = ()) -> Dataset:
     """Returns a folder's files of these media, but for those in the subfolders `without`."""
     found, problems = list_files(folder, without)
+    if not found and (advice := text_data.advice_for_file(folder)):
+        problems = [Problem(str(folder), advice)]
     chosen = {path: medium for path in found if (medium := _medium_of(found[path], media))}
     if not chosen and not problems:
         problems.append(Problem(str(folder), _why_empty(found, media)))
@@ -254,11 +256,13 @@ def _suffix(path: str) -> str:
     return posixpath.splitext(path)[1].lower()
 
 
-def _why_empty(paths: Iterable[str], media: Sequence[Medium]) -> str:
+def _why_empty(files: Mapping[str, Path], media: Sequence[Medium]) -> str:
     """Returns the message for a folder with none of these media, which says what it has instead."""
-    suffixes, nouns = set(map(_suffix, paths)), {medium.noun for medium in media}
+    suffixes, nouns = set(map(_suffix, files)), {medium.noun for medium in media}
     others = (medium for medium in EVERY_MEDIUM if medium.noun not in nouns)
     hints = [medium.needs for medium in others if not suffixes.isdisjoint(medium.suffixes)]
+    if not hints and (advice := text_data.advice_for_folder(files)):
+        return advice
     return "; ".join(["holds no " + " or ".join(medium.formats for medium in media), *hints])
 
 
