@@ -46,6 +46,25 @@ def test_every_misspelt_key_gets_the_nearest_valid_name():
 
 
 @pytest.mark.parametrize(
+    ("key", "hint"),
+    [
+        ("use_dora", 'here it is adapter = "dora"'),
+        ("load_in_4bit", "here it is quantize = 4"),
+        ("rink", "the nearest valid names are rank"),
+        ("decay", "the nearest valid names are ema_decay, weight_decay"),
+        *(
+            (key, "no setting has a name like it")
+            for key in ("use_rslora", "xformers", "bias", "name", "logging_steps", "push_to_hub")
+        ),
+    ],
+)
+def test_an_unknown_key_gets_no_far_fetched_suggestion(key, hint):
+    with pytest.raises(pydantic.ValidationError) as raised:
+        tb.Config(**REQUIRED, **{key: True})
+    assert raised.value.errors()[0]["msg"].endswith(f'unknown key "{key}"; {hint}')
+
+
+@pytest.mark.parametrize(
     "bad",
     [
         {"steps": 0},

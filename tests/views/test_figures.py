@@ -200,7 +200,7 @@ def test_a_run_with_no_steps_shows_in_every_view(configure):
     [
         (lambda run: V.plot_training(run, 5, 2), "comes after"),
         (lambda run: V.plot_training(run, smoothing=0), "from 1 up"),
-        (lambda run: V.plot_dataset(run, show="doubles"), "nearest valid names"),
+        (lambda run: V.plot_dataset(run, show="doubles"), "valid names are .*near-duplicates"),
         (lambda run: V.plot_dataset(run.config), "give a folder of pictures"),
         (lambda run: V.plot_dataset(run.folder / "nowhere"), "nowhere: no such folder"),
         (lambda run: V.plot_spectrum(run, layer="to_q"), 'no layer "to_q"'),

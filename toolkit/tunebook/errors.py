@@ -9,9 +9,13 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import islice
 from typing import Any, TextIO
 
 _MOST_LISTED = 20
+_MOST_NAMES = 16  # that a suggestion lists in full
+_ALIKE = 0.8  # difflib's ratio. At 0.75, "bias" is taken for "bars"
+_WORD = re.compile(r"[^\W_]+")
 _NOTES: ContextVar[list[str] | None] = ContextVar("notes", default=None)
 addresses: dict[str, str] = {}  # of the folders that stand for remote runs, which errors name
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -128,12 +132,40 @@ def listed(heading: str, lines: Sequence[str], most: int = _MOST_LISTED) -> str:
     return "\n  ".join([heading, *lines[:most], *more])
 
 
-def suggest(name: str, valid: Iterable[str]) -> str:
-    """Returns a phrase that lists the valid names nearest to a misspelt one."""
-    names = sorted(set(valid))
-    close = difflib.get_close_matches(name.lower(), names, n=3, cutoff=0.6)
-    nearest = close or difflib.get_close_matches(name.lower(), names, n=5, cutoff=0)
-    return "the nearest valid names are " + ", ".join(nearest)
+def suggest(name: str, valid: Iterable[str], otherwise: str = "") -> str:
+    """Returns a phrase with the valid names that a wrong one may have been meant as.
+
+    If none is like it, the phrase lists them all. If they are too many for that, it is `otherwise`,
+    or else gives some as examples.
+    """
+    names, typed = sorted(set(valid)), name.lower()
+    matcher, likeness = difflib.SequenceMatcher(b=typed), {}
+    for other in names:
+        matcher.set_seq1(other.lower())
+        likeness[other] = matcher.ratio()
+    ranked = sorted(names, key=likeness.__getitem__, reverse=True)
+    near = (
+        other
+        for other in ranked
+        if likeness[other] >= _ALIKE or _is_slip_or_part(typed, other.lower())
+    )
+    if nearest := list(islice(near, 3)):
+        return "the nearest valid names are " + ", ".join(nearest)
+    if not names:
+        return "there are none"
+    if len(names) <= _MOST_NAMES:
+        return "the valid names are " + ", ".join(names)
+    examples = ", ".join(ranked[:5])
+    return otherwise or f"no valid name is like it; some of the {len(names):,} are {examples}"
+
+
+def _is_slip_or_part(typed: str, name: str) -> bool:
+    """Returns whether what was typed is a name with one wrong letter, with its letters in another
+    order, or with some of its words left out. difflib rates those low in a short name."""
+    if len(typed) == len(name) > 2:
+        return sum(map(str.__ne__, typed, name)) == 1 or sorted(typed) == sorted(name)
+    typed_words = set(_WORD.findall(typed))
+    return bool(typed_words) and typed_words <= set(_WORD.findall(name))
 
 
 def require(extra: str, purpose: str, *modules: str) -> None:

@@ -123,7 +123,7 @@ _FOREIGN_KEYS = {
     "caption_dropout": "caption_dropout_rate caption_dropout_probability",
     "class_images": "num_class_images",
     "prior_weight": "prior_loss_weight",
-    "steps": "max_train_steps max_steps iters",
+    "steps": "max_train_steps max_steps iters num_steps train_steps",
     "batch_size": "train_batch_size per_device_train_batch_size bs batch",
     "learning_rate": "lr unet_lr",
     "schedule": "lr_scheduler lr_scheduler_type lr_schedule scheduler",
@@ -132,7 +132,7 @@ _FOREIGN_KEYS = {
     "max_grad_norm": "gradient_clipping grad_clip",
     "guidance": "guidance_scale",
     "rank": "network_dim lora_rank lora_r r dim linear",
-    "adapter": "use_dora dora_wd algo peft_type lora_type network_type",
+    "adapter": "algo peft_type lora_type network_type",
     "lokr_factor": "factor decompose_factor",
     "lora_dropout": "network_dropout dropout",
     "text_encoder_learning_rate": "text_encoder_lr learning_rate_te train_text_encoder",
@@ -152,7 +152,21 @@ _FOREIGN_KEYS = {
     "preview_count": "num_validation_images",
     "preview_steps": "sample_steps num_inference_steps",
     "precision": "mixed_precision dtype",
+    "quantize": "quantization quantization_config",
+    "ema_decay": "use_ema",
+    "sequence_length": "max_seq_length max_length",
     "workers": "num_processes num_gpus",
+}
+# Other tools' switches, each of which is one value of a key here.
+_FOREIGN_SWITCHES = {
+    "use_dora": ("adapter", "dora"),
+    "dora": ("adapter", "dora"),
+    "dora_wd": ("adapter", "dora"),
+    "fp16": ("precision", "float16"),
+    "bf16": ("precision", "bfloat16"),
+    "use_8bit_adam": ("optimizer", "adamw8bit"),
+    "load_in_4bit": ("quantize", 4),
+    "load_in_8bit": ("quantize", 8),
 }
 # Advice for other tools' keys that have no equivalent here, by a word in the key.
 _NO_EQUIVALENT = {
@@ -179,6 +193,9 @@ class Table(BaseModel):
     @classmethod
     def _hint(cls, key: str) -> str:
         theirs = key.lower().replace("-", "_")
+        name, value = _FOREIGN_SWITCHES.get(theirs, ("", ""))
+        if name in cls.model_fields:
+            return f"here it is {name} = {json.dumps(value)}"
         ours = next(
             (name for name, others in _FOREIGN_KEYS.items() if theirs in others.split()), None
         )
@@ -187,7 +204,7 @@ class Table(BaseModel):
             return f'here it is "{ours}"'
         if unlike and "steps" in cls.model_fields:
             return unlike
-        return suggest(key, cls.model_fields)
+        return suggest(key, cls.model_fields, otherwise="no setting has a name like it")
 
 
 def explain(error: ValidationError) -> str:
