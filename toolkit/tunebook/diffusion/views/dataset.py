@@ -124,7 +124,7 @@ def _card(tile: Tile, views: Sequence[View]) -> Card:
 def _cropped(tile: Tile, views: Sequence[View]) -> Media:
     """Returns a tile's picture with the boxes of its crops, faded where it is not trained on."""
     if tile.picture is None:
-        return Media("no picture", is_missing=True)
+        return Media("no picture" if tile.entry.file else "not a picture", is_missing=True)
     height, width = tile.picture.shape[:2]
     crops = views if tile.is_original else ()
     is_whole = not crops and not tile.entry.is_dropped
