@@ -1,7 +1,7 @@
 """What does it draw? A run's grids of samples, and the viewer that also draws new ones."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -192,7 +192,12 @@ def _offer_drawing(page: Page, run: RunReader, like: GridRequest | None) -> None
 
 def _read_fields(run: RunReader, typed: Mapping[str, str]) -> dict[str, Sequence[object]]:
     """Returns each field's values by its label, or raises with a line for each faulty field."""
-    readers = dict(zip(_FIELDS, (_prompts, partial(_steps, run), _seeds, _strengths), strict=True))
+    readers: dict[str, Callable[[str], Sequence[object]]] = {
+        "Prompts": _prompts,
+        "Steps": partial(_steps, run),
+        "Seeds": _seeds,
+        "Strengths": _strengths,
+    }
     values: dict[str, Sequence[object]] = {}
     faults = []
     for label, text in typed.items():

@@ -157,8 +157,8 @@ def dataset_browser(source: RunLike, resolution: object) -> "Instrument":
         version = stamp(folder / NAME) if is_run(folder) else files.version()
         index = page.cached("index", version, partial(SongIndex, folder))
         for element, blocks in (("div.tb-error", True), ("div.tb-note", False)):
-            lines = [str(found) for found in index.problems if found.blocks_training == blocks]
-            page.add(markup.words(element, "\n".join(lines[:20])))
+            problems = [str(found) for found in index.problems if found.blocks_training == blocks]
+            page.add(markup.words(element, "\n".join(problems[:20])))
         named = {
             printable(e.path) + (" (held out)" if e.held_out else ""): e for e in index.examples
         }
