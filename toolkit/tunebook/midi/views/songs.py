@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 from matplotlib.figure import Figure
 
 from tunebook.data.data_file import DataFile
-from tunebook.data.folders import FolderWatch, list_files
+from tunebook.data.folders import FolderWatch, Problem, list_files
 from tunebook.data.scan import VIDEO, file_counts, scan
-from tunebook.errors import TunebookError, printable
+from tunebook.errors import TunebookError, collected_notes, printable
 from tunebook.midi import files, songs
 from tunebook.midi.config import MidiConfig
 from tunebook.midi.score import Score
@@ -37,7 +37,7 @@ class SongIndex:
 
     def __init__(self, source: str | os.PathLike[str]) -> None:
         self.folder = local_path(source).resolve()
-        self.problems: list[str] = []
+        self.problems: list[Problem] = []
         if records.is_run(self.folder):
             record = record_of(as_run(source))
             self.recipe = Recipe.of(record.config)
@@ -52,8 +52,10 @@ class SongIndex:
             return
         self.recipe = Recipe.of(MidiConfig(model="-", data=self.folder, out=self.folder))
         dataset = scan(self.folder, [SONGS])
-        excluded = [f"{path}: is excluded" for path in dataset.excluded]
-        self.problems = [*map(str, dataset.problems), *excluded]
+        excluded = [
+            Problem(path, "is excluded", False, is_left_out=True) for path in dataset.excluded
+        ]
+        self.problems = dataset.problems + excluded
         self.examples = list(dataset.included.values())
 
     def read(self, example: DataFile) -> Song:
@@ -69,7 +71,7 @@ class SongIndex:
         tests = {
             "all": lambda _: True,
             "problems": self._is_faulty,
-            "dropped": self._is_faulty,
+            "dropped": self._is_unreadable,
             "no caption": lambda example: not example.caption,
         }
         if not isinstance(show, str) or show not in tests:
@@ -81,6 +83,12 @@ class SongIndex:
     def _is_faulty(self, example: DataFile) -> bool:
         with suppress(TunebookError):
             return files.UNENDED in self.read(example).score.unread
+        return True
+
+    def _is_unreadable(self, example: DataFile) -> bool:
+        with suppress(TunebookError):
+            self.read(example)
+            return False
         return True
 
 
@@ -148,7 +156,9 @@ def dataset_browser(source: RunLike, resolution: object) -> "Instrument":
     def show(page: Page) -> None:
         version = stamp(folder / NAME) if is_run(folder) else files.version()
         index = page.cached("index", version, partial(SongIndex, folder))
-        page.add(markup.words("div.tb-error", "\n".join(index.problems[:20])))
+        for element, blocks in (("div.tb-error", True), ("div.tb-note", False)):
+            problems = [str(found) for found in index.problems if found.blocks_training == blocks]
+            page.add(markup.words(element, "\n".join(problems[:20])))
         named = {
             printable(e.path) + (" (held out)" if e.held_out else ""): e for e in index.examples
         }
@@ -179,7 +189,13 @@ def show_prompt_box(page: Page, compose: Callable[..., Score], first_prompt: str
         another = partial(page.values.update, Seed=seed + 1)
         page.button("Another", another, "The same prompt with the next seed")
     key = text, seed, temperature
-    score = page.cached("score", key, partial(compose, text, seed=seed, temperature=temperature))
+
+    def compose_with_warnings() -> tuple[Score, list[str]]:
+        with collected_notes() as warnings:  # a page is built in a thread that has no cell
+            return compose(text, seed=seed, temperature=temperature), warnings
+
+    score, warnings = page.cached("score", key, compose_with_warnings)
+    page.add(*(markup.words("div.tb-note", f"Note: {warning}") for warning in warnings))
     title, label = f"“{style.shorten(text, 36)}”", f"{style.shorten(text, 60)}, seed {seed}"
     page.figure("Piano roll", key, partial(rolls.roll_figure, score, title=title))
     page.show("player", key, partial(rolls.players, [(label, score)]))
