@@ -17,7 +17,7 @@ from tests.helpers import ROOT, nbval, shortened, until
 
 pytestmark = pytest.mark.slow
 QUICKSTART = ROOT / "notebooks/01_quickstart.ipynb"
-DREAMBOOTH = ROOT / "notebooks/02_subject.ipynb"
+SUBJECT = ROOT / "notebooks/02_subject.ipynb"
 UNSEEN = ["green", "black"]  # behind the fox
 
 
@@ -98,10 +98,11 @@ def test_the_quickstart_stops_resumes_teaches_the_corgi_and_renders(lab, page, t
 
 
 @pytest.mark.usefixtures("fast_matmul")
-def test_dreambooth_trains_what_was_typed_before_a_restart_and_the_fox_appears(lab, page):
-    mine = shutil.copytree(ROOT / "data/mascot", lab.folder / "mine")
-    page.set_viewport_size({"width": 900, "height": 9000})
-    form, *_, grid, _, picker, blocks = lab.open(DREAMBOOTH.name, theme="Dark")[:8]
+def test_a_messy_folder_trains_as_was_typed_before_a_restart_and_the_fox_appears(lab, page):
+    mine = shutil.copytree(ROOT / "data/foxes", lab.folder / "mine")
+    (mine / "02 copy.txt").write_text("a sks fox")  # which spares the captioning model one
+    page.set_viewport_size({"width": 900, "height": 14000})
+    form, look, weed, browser, _, _, grid, _, picker = lab.open(SUBJECT.name, theme="Dark")[:9]
     lab.run(form)
     expect(form).to_contain_text("This is a teaching model")
     form.get_by_label("Steps", exact=True).fill("lots")
@@ -114,6 +115,16 @@ def test_dreambooth_trains_what_was_typed_before_a_restart_and_the_fox_appears(l
     form.get_by_label("Frozen weights").select_option("as they are")
     expect(form.locator(".tb-code")).to_contain_text("steps=200")
 
+    for cell in (look, weed):
+        lab.run(cell)
+    expect(weed).to_contain_text("1 caption written", timeout=2 * PATIENCE)
+    lab.run(browser)
+    browser.get_by_label("Caption of 06.png").fill("a sks fox on a purple background")
+    page.keyboard.press("Enter")
+    expect(browser).to_contain_text("Last edit: the caption of 06.png")
+    browser.get_by_role("button", name="Exclude 02 copy.jpg").click()
+    until(lambda: "02 copy.jpg" in (mine / "tunebook-marks.json").read_text())
+
     lab.restart()
     expect(form).to_contain_text("Disconnected")
     lab.run_all()
@@ -121,6 +132,8 @@ def test_dreambooth_trains_what_was_typed_before_a_restart_and_the_fox_appears(l
     expect(form.locator("b.tb-status")).to_contain_text("finished, step 200 of 200")
     run = tb.Run(lab.folder / "runs/mine-little-flux")
     assert run.config.data == mine.resolve()
+    trained = {item.path: item.caption for item in tb.check(mine).items}
+    assert trained == {item.path: item.caption for item in tb.check(ROOT / "data/mascot").items}
     for step, count in ((0, [0]), (200, [3, 4])):
         foxes = run.sample(
             [f"a sks fox on a {c} background" for c in UNSEEN], steps=step, seeds=[0, 1]
@@ -144,6 +157,9 @@ def test_dreambooth_trains_what_was_typed_before_a_restart_and_the_fox_appears(l
     expect(page.locator(".tb-viewer")).to_contain_text("64 × 64")
     page.keyboard.press("Escape")
 
+    blocks = lab.cells.last
+    blocks.locator(".cm-content").fill("tb.explore.blocks(form.run)")
+    lab.run(blocks)
     mix = blocks.locator(".tb-card img").last
     whole = mix.get_attribute("src")
     blocks.get_by_label("single_transformer_blocks.0", exact=True).fill("0")
@@ -153,7 +169,7 @@ def test_dreambooth_trains_what_was_typed_before_a_restart_and_the_fox_appears(l
     page.context.browser.close()
     lab.stop_kernels()
 
-    nbval(DREAMBOOTH, lab.folder)
+    nbval(SUBJECT, lab.folder)
     assert len(list(lab.folder.glob("adapters/**/*.safetensors"))) == 2
 
 
@@ -189,10 +205,17 @@ def test_the_video_notebook_plays_its_clips_exports_and_runs_again(lab, page, tm
 @pytest.mark.usefixtures("fast_matmul")
 def test_a_folder_is_captioned_corrected_and_weeded_and_then_trains_so(lab, page, stand_in):
     page.set_viewport_size({"width": 900, "height": 7000})
-    photos, name = lab.folder / "data/chow", "10_prepare_a_dataset.ipynb"
+    photos = lab.folder / "data/chow"
     for kept in ("02.txt", "03.txt", "06.txt"):  # which the model must leave, and that saves time
         (photos / kept).write_text("sks dog, as typed")
-    look, _, _, browser, last = lab.open(name)[:5]
+    look, _, browser, last = lab.open(
+        "dataset.ipynb",
+        "import tunebook as tb\n(report := tb.check('data/chow', look=True))",
+        "odd = [item.path for item in report.items if item.outlier or item.copy_of or item.blurred]"
+        "\ntb.exclude('data/chow', odd), tb.caption('data/chow', trigger='sks dog')",
+        "tb.explore.dataset('data/chow', trigger='sks dog', model=tb.sample_model('little-flux'))",
+        "tb.explore.dataset(tb.plan(tb.Config(model='models/little-flux', data='data/chow')))",
+    )
     lab.run_all()
     expect(last).to_contain_text("chow: 5 pictures, 5 with a caption", timeout=4 * PATIENCE)
     expect(browser.get_by_role("button", name="2 model-written")).to_be_visible()
@@ -250,8 +273,3 @@ def test_a_folder_is_captioned_corrected_and_weeded_and_then_trains_so(lab, page
     batches = map(tb.Run(lab.folder / "runs/a").batch, (1, 2))
     assert {k: v for b in batches for k, v in zip(b.paths, b.captions, strict=True)} == shown
     assert len(list(photos.glob("*.jpg"))) == 8
-    page.context.browser.close()
-    lab.stop_kernels()
-
-    nbval(ROOT / "notebooks" / name, lab.folder)
-    assert (photos / "08.txt").read_text().strip() == shown["08.jpg"]

@@ -1,5 +1,5 @@
 """The notebooks under nbval. test_browser.py has those that it begins in Chromium: the
-quickstart, the dataset, DreamBooth and video."""
+quickstart, the subject and video."""
 
 import re
 
@@ -7,7 +7,7 @@ import nbformat
 import pytest
 
 import tunebook as tb
-from tests.helpers import ROOT, logged_steps, nbval, words
+from tests.helpers import ROOT, logged_steps, nbval, promised_after_a_restart, words
 from tunebook.runs.reader import as_run
 from tunebook.views.effect import shifts
 
@@ -31,6 +31,17 @@ def test_no_cell_asserts_and_none_that_shows_a_dashboard_trains(path):
             assert not re.match(r"run$|sweep$|tb\.explore|form\.", code.splitlines()[-1]), code
 
 
+def test_the_notebooks_are_numbered_in_turn_and_these_promise_to_outlast_a_restart():
+    """`nbval` runs each such cell alone, so this holds that it finds them."""
+    assert [int(path.name[:2]) for path in NOTEBOOKS] == list(range(1, len(NOTEBOOKS) + 1))
+    cells = {path.name[:2]: nbformat.read(path, 4).cells for path in NOTEBOOKS}
+    promises = {name: len(promised_after_a_restart(each)) for name, each in cells.items()}
+    assert promises == {
+        name: sum("restart" in cell.source for cell in each) for name, each in cells.items()
+    }
+    assert [name for name in promises if promises[name]] == ["01", "02", "05", "08", "09"]
+
+
 @pytest.mark.slow
 def test_the_inspection_notebook_finds_both_planted_faults(tmp_path):
     nbval(
@@ -47,34 +58,43 @@ def test_the_inspection_notebook_finds_both_planted_faults(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_comparison_notebook_trains_nothing_the_second_time(tmp_path):
+def test_the_classifier_notebook_ships_and_trains_nothing_the_second_time(tmp_path):
     shorter = {
-        "csv.DictReader(file))": "csv.DictReader(file))[::15]",
-        "num_labels=len(labels)": "num_labels=len(labels), n_layers=1",
-        '"batch_size": 16, "checkpoint_every": 10': '"batch_size": 16, "checkpoint_every": 2',
-        "[3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2]": "[3e-5, 3e-3]",
+        '.csv", name)': '.csv", name)[:32]',
+        "classes=data.classes)": "classes=data.classes)[:8]",
+        "seed=seed)": "seed=seed, n_layers=1)",
+        '"epochs": 3': '"epochs": 2',
         "seed=[0, 1, 2]": "seed=[0]",
     }
-    nbval(ROOT / "notebooks/03_classifier.ipynb", tmp_path, times=2, shorter=shorter)
+    # The sweep's process has not imported torch when it makes its first model.
+    check = "assert all(tb.diff(r, first).total.distance == 0 for r in sweep.runs[:1])"
+    nbval(ROOT / "notebooks/03_classifier.ipynb", tmp_path, times=2, shorter=shorter, check=check)
     runs = [tb.Run(folder) for folder in tmp_path.glob("runs/distilbert*")]
     assert [logged_steps(run) for run in runs] == [4, 4]
-    assert sorted("label_smoothing" in run.code["loss"] for run in runs) == [False, True]
     assert all("label: " in words(tb.views.plot_mistakes(run)) for run in runs)
-    assert [len(tb.compare(tmp_path / "runs" / name).runs) for name in ("rates", "seeds")] == [2, 2]
+    assert "card_arrival" in (tmp_path / "models/banking/config.json").read_text()
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("fast_matmul")
-@pytest.mark.xdist_group("mlx")
-def test_the_language_model_changes_its_answers_and_the_spiral_is_learnt(tmp_path):
-    shorter = {'"steps": 48': '"steps": 24', '"checkpoint_every": 12': '"checkpoint_every": 24'}
-    nbval(ROOT / "notebooks/05_your_own_model.ipynb", tmp_path, shorter=shorter)
-    run, spiral = tb.Run(tmp_path / "runs/lighthouse"), tb.Run(tmp_path / "runs/spiral")
-    assert run.ranking()[0].index == 17
+def test_the_chat_notebook_finds_the_spoilt_line_and_ships_a_keeper(tmp_path):
+    shorter = {'"checkpoint_every": 8': '"checkpoint_every": 24'}
+    check = 'assert "Mind the rocks" in answer[0]["generated_text"][-1]["content"]'
+    nbval(ROOT / "notebooks/04_chat.ipynb", tmp_path, shorter=shorter, check=check)
+    (run,) = map(tb.Run, tmp_path.glob("runs/Smol*"))
+    assert re.search(r"line \d+", words(tb.views.plot_ranking(run)))[0] == "line 18"
     assert not any("rocks" in answer for answer in run.samples(0))
     assert all("Mind the rocks" in answer for answer in run.samples(24))
-    assert "Mind the rocks" in run.batch(1).shown[0][1] + run.batch(1).shown[1][1]
-    assert spiral.fixed_loss()[350] < 0.1 * spiral.fixed_loss()[0]
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("mlx")
+def test_the_spiral_is_learnt_on_both_frameworks_and_a_narrow_model_does_worse(tmp_path):
+    check = "assert tb.compare([wide, narrow]).runs[0].folder == wide.folder"
+    nbval(ROOT / "notebooks/05_your_own_model.ipynb", tmp_path, check=check)
+    for name in ("spiral", "spiral-mlx"):
+        losses = tb.Run(tmp_path / "runs" / name).held_out_loss()
+        assert losses[350] < 0.1 * losses[0]
 
 
 @pytest.mark.slow

@@ -154,6 +154,7 @@ def model(name: str | os.PathLike[str], data: Labelled, *, seed: int = 0, **opti
 
     Example: `model = tb.classifier.model("distilbert/distilbert-base-uncased", data)`
     """
+    import torch  # noqa: F401 (only a framework that has been imported is seeded)
     import transformers
 
     if not isinstance(data, Labelled):
@@ -163,9 +164,9 @@ def model(name: str | os.PathLike[str], data: Labelled, *, seed: int = 0, **opti
     usual |= {"dtype": "float32", "ignore_mismatched_sizes": True, "use_safetensors": True}
     usual |= {"problem_type": "single_label_classification"}
     task = "Image" if _is_for_pictures(data.tokenizer) else "Sequence"
+    loader = getattr(transformers, f"AutoModelFor{task}Classification")
     with generators_kept(), hub.quiet():
         seed_generators(seed)
-        loader = getattr(transformers, f"AutoModelFor{task}Classification")
         made = loader.from_pretrained(name, **usual | options)
     config = made.config.get_text_config()
     if task == "Sequence" and getattr(config, "pad_token_id", None) is None:

@@ -82,7 +82,7 @@ def _thumbnails(run: RunReader, indices: Sequence[int]) -> dict[int, Pixels | st
             ]
             pictures = [still for still in stills if not isinstance(still, str)]
             if stills:
-                found[index] = pictures[0] if pictures else " ".join(map(str, stills))
+                found[index] = pictures[0] if pictures else " · ".join(map(str, stills))
     return found
 
 
