@@ -106,7 +106,7 @@ notebooks: $(READY)
 bench: $(READY) $(SERVERS)
 	"$(BIN)/pip" install --quiet --constraint constraints.txt --editable ".[bench]"
 	"$(BIN)/pip" install --quiet --no-deps --upgrade --target build/peers mflux==0.24.0 piexif toml
-	for name in time_to_result chat optimizers release steps overhead own_model memory instruments video midi scores look paired compare race everything; do \
+	for name in time_to_result chat chat_and_classifier optimizers release steps overhead own_model memory instruments video midi scores look paired compare race everything; do \
 	  PYTHONPATH="$(CURDIR)/build/peers" "$(BIN)/python" benchmarks/$$name.py || exit; \
 	done
 	tools/offline "$(BIN)/python" benchmarks/scale_out.py

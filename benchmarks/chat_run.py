@@ -34,25 +34,13 @@ def conversations(tokenizer, file, count, seed):
     return found
 
 
-def on_answers(model, batch):
-    """Each example's loss, from logits for its answers alone."""
-    import tunebook as tb
-
-    states = model.model(batch["input_ids"], batch["attention_mask"], use_cache=False)[0]
-    is_answer = (labels := batch["labels"][:, 1:]) != -100
-    logits = model.lm_head(states[:, :-1][is_answer]).float()
-    nats = torch.nn.functional.cross_entropy(logits, labels[is_answer], reduction="none")
-    sums = nats.new_zeros(labels.shape).masked_scatter(is_answer, nats).sum(1)
-    return tb.weighted(sums / is_answer.sum(1), is_answer.sum(1))
-
-
 def with_tunebook(way, model, data, out, precision, seed):
     import tunebook as tb
 
     how = {"targets": "all-linear", "rank": RANK, "epochs": 1, "batch_size": BATCH, "seed": seed}
     how |= {"learning_rate": RATE, "schedule": "linear", "max_grad_norm": 1, "weight_decay": 0}
     if way == "tuned":
-        loss, how = on_answers, how | {"evaluate_every": 0, "checkpoint_every": 0}
+        loss, how = tb.chat.loss, how | {"evaluate_every": 0, "checkpoint_every": 0}
     else:
         loss = lambda model, batch: model(**batch).loss  # noqa: E731
     tb.train(model, data, loss, out=f"{out} run", precision=precision, **how).export(out)

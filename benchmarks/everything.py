@@ -61,6 +61,7 @@ USUAL = {
 EXCLUDED = {
     "tb.start_ray": "it starts Ray, which scale_out.py times inside tools/offline",
     **dict.fromkeys(["run.pull", "run.url", "tunebook pull"], "mirror.py times them on servers"),
+    **dict.fromkeys(["tb.chat", "tb.classifier"], "chat_and_classifier.py times them"),
     "tb.TunebookError": "an exception",
     "tb.TunebookWarning": "a warning",
     "tunebook lab": "it becomes JupyterLab",

@@ -4,6 +4,8 @@ import pytest
 import torch
 import transformers
 
+from tests.widgets.conftest import handle  # noqa: F401
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

@@ -10,6 +10,8 @@ import transformers
 import tunebook as tb
 from tests.jobs.conftest import SMOL
 from tests.jobs.conversations import TALKS, save_lines, talk
+from tunebook.runs.reader import as_run
+from tunebook.views.settings import differences
 
 pytestmark = pytest.mark.slow  # they need SmolLM2's tokenizer
 
@@ -218,7 +220,10 @@ def test_logits_are_computed_for_answers_alone_and_still_capped(tokenizer):
 def test_answers_are_those_of_generate_one_by_one(small_llama, tokenizer):
     model = transformers.AutoModelForCausalLM.from_pretrained(small_llama)
     questions = ["Hi", "What is the longest river in Europe?"]
+    model.generation_config.update(no_repeat_ngram_size=1, return_dict_in_generate=True)
     found = tb.chat.answers(tokenizer, questions, max_new_tokens=4)(model)
+    assert model.generation_config.no_repeat_ngram_size == 1
+    model.generation_config = transformers.GenerationConfig()
     for question in questions:
         how = {"add_generation_prompt": True, "return_tensors": "pt"}
         prompt = tokenizer.apply_chat_template(talk(question)["messages"], **how)
@@ -241,10 +246,36 @@ def test_a_run_shows_answers_and_lines_unasked_and_is_found_again(
     assert len(run.samples(1)) == 1
     assert ["line 1: user: What is two and two?\nassistant: Four."] in run.batch(1).shown
     assert train(TALKS).folder == run.folder
-    assert train([talk("What is two and two?", "Five."), *TALKS[1:]]).folder != run.folder
+    with pytest.warns(tb.TunebookWarning, match="some have moved to other lines"):
+        assert train(["", *TALKS]).folder == run.folder
+    edited = train([talk("What is two and two?", "Five."), *TALKS[1:]])
+    versions = differences([as_run(edited), as_run(run)])["data"]
+    assert versions == ["2 examples (version 2)", "2 examples (version 1)"]
 
 
 def test_a_model_without_a_template_is_refused(tokenizer):
     tokenizer.chat_template = None
     with pytest.raises(tb.TunebookError, match="has no chat template"):
         tb.chat.read(TALKS, tokenizer)
+
+
+def test_an_earlier_answer_that_the_template_marks_and_rewrites_is_not_learnt(tokenizer):
+    tokenizer.chat_template = trl_template("lfm2_2_5_v4")
+    conversation = talk("A?", "<think>Hmm</think>Wrong", "B?", "Right")
+    conversation["messages"][1]["weight"] = 0
+    assert learnt(tb.chat.read([conversation], tokenizer)) == [["Right<|im_end|>\n"]]
+
+
+def test_a_token_that_the_model_lacks_is_refused(small_llama, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(small_llama)
+    tokenizer.add_tokens(["<ahoy>"])
+    model = transformers.AutoModelForCausalLM.from_pretrained(small_llama)
+    with pytest.raises(tb.TunebookError, match=r"<ahoy>.*resize_token_embeddings"):
+        tb.train(model, tb.chat.read([talk("A?", "<ahoy>")], tokenizer), tb.chat.loss, out=tmp_path)
+
+
+def test_a_control_token_that_takes_in_a_space_of_the_answers_is_not_learnt():
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    tokenizer.add_tokens([transformers.AddedToken("[/INST]", rstrip=True)], special_tokens=True)
+    tokenizer.chat_template = trl_template("mistral_7b_v0_3")
+    assert learnt(tb.chat.read([talk("A?", "Bee")], tokenizer)) == [["Bee<|im_end|>"]]

@@ -1,5 +1,6 @@
 """`tb.classifier`: reading labelled texts and pictures, and shipping the model."""
 
+import copy
 import csv
 import re
 
@@ -72,6 +73,7 @@ def test_every_bad_line_is_named_by_its_number(tmp_path, tokenizer):
         ("text,label\nA,spam\nB,spam\n", {}, 'only the class "spam"'),
         ("text,label\nA,spm\n", {"classes": ["ham", "spam"]}, 'line 2: "spm" is not in `classes`'),
         ("text,label\n", {}, "has no examples"),
+        ('text,label\n"Good,pos\nBad,neg\n12",neg\nA,pos\nB,neg', {}, "line 2: .* up to line 4"),
     ],
 )
 def test_what_is_ambiguous_is_refused(tmp_path, tokenizer, text, options, message):
@@ -84,7 +86,7 @@ def test_contradictions_and_long_texts_are_told(tmp_path, tokenizer):
         read(tmp_path, tokenizer, "text,label\nA,spam\nB,ham\nA,ham\n")
     with pytest.warns(tb.TunebookWarning, match=r"off 1 text\n  line 3: loses 4 of 12"):
         data = read(tmp_path, tokenizer, f"text,label\nA,spam\n{'a ' * 10},ham\n", max_length=8)
-    assert len(data[1]["input_ids"]) == 8
+    assert len(data[1]["input_ids"]) == data.tokenizer.model_max_length == 8
 
 
 def test_classes_that_would_be_numbered_wrongly_are_refused(tmp_path, tokenizer, monkeypatch):
@@ -152,3 +154,46 @@ def test_a_folder_of_pictures_trains_and_ships_to_a_pipeline(classes, tmp_path):
         found = pipeline(str(classes / example.shown["file"]))[0]
         shares = model.eval()(torch.tensor(example["pixel_values"])[None]).logits.softmax(1)
         assert found == {"label": example.label, "score": pytest.approx(shares.max().item(), 1e-4)}
+
+
+def test_a_dataset_of_hugging_faces_keeps_the_names_of_its_classes(tokenizer):
+    import datasets
+
+    rows = datasets.Dataset.from_dict({"text": ["A", "B"], "label": [1, 0]})
+    rows = rows.cast_column("label", datasets.ClassLabel(names=["pos", "neg"]))
+    assert [example.label for example in tb.classifier.read(rows, tokenizer)] == ["neg", "pos"]
+
+
+def test_a_trained_head_is_kept_by_the_names_of_its_classes(tmp_path, tokenizer):
+    shape = {"n_layers": 1, "dim": 16, "hidden_dim": 16, "n_heads": 2, "initializer_range": 0.5}
+    config = transformers.DistilBertConfig(**shape, id2label={0: "POS", 1: "NEG"})
+    trained = transformers.DistilBertForSequenceClassification(config)
+    trained.save_pretrained(tmp_path)
+
+    def head(*labels):
+        data = tb.classifier.read([{"text": each, "label": each} for each in labels], tokenizer)
+        return tb.classifier.model(tmp_path, data).classifier.weight
+
+    assert torch.equal(head("neg", "pos"), trained.classifier.weight.flip(0))
+    assert head("cat", "dog").std() < 0.1 * trained.classifier.weight.std()
+
+
+def test_an_exported_decoder_gives_the_same_in_a_batch(tmp_path, published_tokenizer):
+    config = transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2, initializer_range=0.5)
+    transformers.GPT2Model(config).save_pretrained(tmp_path / "base")
+    own = copy.deepcopy(published_tokenizer)
+    own.pad_token, own.padding_side = None, "left"
+    texts = ["Hi", "A much longer text than that"]
+    data = tb.classifier.read([{"text": text, "label": text} for text in texts], own)
+    model = tb.classifier.model(tmp_path / "base", data)
+    run = tb.train(model, data, tb.classifier.loss, out=tmp_path / "run", steps=1)
+    pipeline = transformers.pipeline("text-classification", run.export(tmp_path / "out", "merged"))
+    together, alone = ([e["score"] for e in pipeline(texts, batch_size=size)] for size in (2, 1))
+    assert together == pytest.approx(alone, abs=1e-5)
+    assert (own.pad_token, own.padding_side) == (None, "left")
+
+
+def test_a_body_that_would_be_random_is_refused(tokenizer):
+    data = tb.classifier.read([{"text": each, "label": each} for each in "ab"], tokenizer)
+    with pytest.raises(tb.TunebookError, match=r"no fitting weights for distilbert\.transformer"):
+        tb.classifier.model(BERT, data, n_layers=1, hidden_dim=8)

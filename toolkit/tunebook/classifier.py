@@ -1,6 +1,7 @@
 """Helpers that fine-tune a classifier of texts or pictures with `tb.train`, on transformers.
 docs/classifier.md shows them at work."""
 
+import copy
 import os
 import re
 from collections import Counter, defaultdict
@@ -23,6 +24,7 @@ _TEXT_COLUMNS = ("text", "sentence", "review", "content", "question", "message",
 _FILE_COLUMNS = ("file_name", "filename", "file", "path", "image")
 _LABEL_COLUMNS = ("label", "labels", "class", "category", "intent", "sentiment", "target")
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing", "held_out"}
+_WHERE = ("revision", "subfolder", "token", "cache_dir", "local_files_only")
 _USUAL_LENGTH, _MOST_LISTED = 512, 5
 _LONGEST_TEXT = 1 << 20  # bytes of a text that has a file to itself
 
@@ -144,6 +146,7 @@ def read(
     if not of_pictures:
         max_length = max_length or min(_USUAL_LENGTH, tokenizer.model_max_length)
         _warn_of_long_texts(name, rows, tokenizer, max_length)
+        tokenizer = _as_in_training(tokenizer, max_length)
     return Labelled(rows, tokenizer, classes, max_length or 0)
 
 
@@ -154,8 +157,10 @@ def model(name: str | os.PathLike[str], data: Labelled, *, seed: int = 0, **opti
 
     Example: `model = tb.classifier.model("distilbert/distilbert-base-uncased", data)`
     """
-    import torch  # noqa: F401 (only a framework that has been imported is seeded)
     import transformers
+
+    # This imports torch, which must be there before it can be seeded.
+    from tunebook.backends.torch.pretrained import without_conversion
 
     if not isinstance(data, Labelled):
         raise TunebookError("`data` should be what tb.classifier.read gave, or a part of that")
@@ -165,15 +170,39 @@ def model(name: str | os.PathLike[str], data: Labelled, *, seed: int = 0, **opti
     usual |= {"problem_type": "single_label_classification"}
     task = "Image" if _is_for_pictures(data.tokenizer) else "Sequence"
     loader = getattr(transformers, f"AutoModelFor{task}Classification")
-    with generators_kept(), hub.quiet():
+    with generators_kept(), hub.quiet(), without_conversion():
         seed_generators(seed)
-        made = loader.from_pretrained(name, **usual | options)
-    config = made.config.get_text_config()
-    if task == "Sequence" and getattr(config, "pad_token_id", None) is None:
-        # A decoder such as GPT-2 finds the end of each text by it.
-        padding = data.tokenizer.pad_token_id
-        config.pad_token_id = data.tokenizer.eos_token_id if padding is None else padding
+        made, report = loader.from_pretrained(name, output_loading_info=True, **usual | options)
+        drawn = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
+        body = f"{made.base_model_prefix}."
+        if lacking := sorted(key for key in drawn if key.startswith(body) and "pooler" not in key):
+            raise TunebookError(
+                f"{name}: has no fitting weights for {lacking[0]}, which is no head's"
+            )
+        where = {key: options[key] for key in _WHERE if key in options}
+        published = transformers.PreTrainedConfig.get_config_dict(name, **where)[0]
+        _fit_head(made, published.get("id2label", {}), data.classes)
+    if getattr(made.config, "summary_type", None) == "last":
+        raise TunebookError(f"{name}: needs its texts padded on the left; write your own `collate`")
+    if task == "Sequence":  # a decoder such as GPT-2 finds the end of each text by it
+        made.config.get_text_config().pad_token_id = data.tokenizer.pad_token_id
     return made
+
+
+def _fit_head(made: Any, published: Mapping[Any, str], classes: list[str]) -> None:
+    """transformers keeps a trained head of the right size, whatever its rows stood for. They are
+    put in the order of the classes if they have the same names, and otherwise drawn anew."""
+    *_, head = (each for each in made.modules() if getattr(each, "out_features", 0) == len(classes))
+    if not getattr(head.weight, "_is_hf_initialized", False):
+        return
+    rows = {_folded(label): int(number) for number, label in published.items()}
+    is_known = len(rows) == len(classes) and rows.keys() == set(map(_folded, classes))
+    for weight in head.parameters():
+        if is_known:
+            weight.data = weight.data[[rows[_folded(label)] for label in classes]]
+        else:
+            weight.data.normal_(0, 0.02 if weight.ndim > 1 else 0)
+        weight._is_hf_initialized = False  # so that it trains in full, beside LoRA
 
 
 def loss(
@@ -208,6 +237,18 @@ def _tokenizer_of(given: Any) -> Any:
     if type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
         return AutoImageProcessor.from_pretrained(given, backend="pil", trust_remote_code=False)
     return transformers.AutoTokenizer.from_pretrained(given, trust_remote_code=False)
+
+
+def _as_in_training(tokenizer: Any, max_length: int) -> Any:
+    """Returns a tokenizer with which a colleague's batches give the results of training's."""
+    pads_alike = tokenizer.pad_token_id is not None and tokenizer.padding_side == "right"
+    if pads_alike and tokenizer.model_max_length == max_length:
+        return tokenizer
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.model_max_length = max_length
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"
+    return tokenizer
 
 
 def _is_for_pictures(tokenizer: Any) -> bool:
@@ -379,7 +420,5 @@ def _warn_of_long_texts(name: str, rows: Sequence[_Row], tokenizer: Any, most: i
     if lines := [
         f"{row.place}: loses {size - most:,} of {size:,}" for row, size in sizes if size > most
     ]:
-        heading = (
-            f"{name}: max_length={most:,} cuts the last tokens off {counted(len(lines), 'text')}"
-        )
+        heading = f"{name}: max_length={most:,} cuts tokens off {counted(len(lines), 'text')}"
         warn(listed(heading, lines, _MOST_LISTED))

@@ -102,7 +102,7 @@ def ranking(run: RunLike) -> Instrument:
 def checkpoints(run: RunLike) -> Instrument:
     """Which checkpoint do I keep? Choose one there, by its samples and scores, and export it."""
     reader = as_run(run)
-    sample = score = None
+    sample = score = merge = None
     if reader.job.name == "diffusion" and not reader.remote:
         from tunebook.diffusion import sampling
 
@@ -112,8 +112,12 @@ def checkpoints(run: RunLike) -> Instrument:
         from tunebook.midi.composer import fill_samples
 
         sample = partial(fill_samples, reader)
+    elif reader.job.name == "custom":
+        from tunebook.custom import merged
+
+        merge = partial(merged.export_merged, reader) if merged.can_merge(reader) else None
     starts_from_base = reader.record.HAS_ADAPTER and not getattr(reader.config, "start_from", None)
-    picker = CheckpointPicker(reader, sample, score, starts_from_base)
+    picker = CheckpointPicker(reader, sample, score, starts_from_base, merge)
     return _of_a_run("checkpoints", "Checkpoint picker", reader, picker.build)
 
 

@@ -201,10 +201,10 @@ class Pretrained(Protocol):
     def config_files(self, model: Model) -> dict[str, bytes]:
         """Returns what `load_base` needs, or nothing if the class is not the library's own."""
 
-    def load_base(self, name: str | None, configs: Path) -> tuple[Model, list[str]]:
+    def load_base(self, name: str, configs: Path) -> tuple[Model, list[str]]:
         """Returns the model as a run began with it, from the folder that has its `config_files`,
-        and the names of the weights that the run had quantised and this has not. Without a `name`,
-        those files say where its weights are."""
+        and the names of the weights that the run had quantised and this has not. A model
+        that was not pretrained has an empty `name`."""
 
     def save_merged(self, model: Model, folder: Path, configs: Path) -> bool:
         """Saves a model from `load_base` with its adapter's update added, and leaves it unusable.

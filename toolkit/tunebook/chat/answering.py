@@ -38,16 +38,15 @@ class Answers:
         self, tokenizer: Any, asked: Mapping[str, Conversation], max_new_tokens: int = _USUAL_TOKENS
     ) -> None:
         # An edit to what is public is seen as an edit to `sample`.
-        self.prompts = tuple(
+        self.questions, self.max_new_tokens = tuple(asked), max_new_tokens
+        self._prompts = tuple(
             Template(tokenizer, c.options).prompt(c.messages) for c in asked.values()
         )
-        self.max_new_tokens = max_new_tokens
         self._labels = [_label(question, at, list(asked)) for at, question in enumerate(asked)]
-        ends = {Template(tokenizer, {}).end_of_turn, tokenizer.eos_token} - {"", None}
-        self._tokenizer, self._stops = tokenizer, tokenizer.convert_tokens_to_ids(sorted(ends))
+        self._tokenizer, self._stops = tokenizer, Template(tokenizer, {}).end_tokens()
 
     def __call__(self, model: Any) -> dict[str, str]:
-        prompts = self._tokenizer(list(self.prompts), add_special_tokens=False)["input_ids"]
+        prompts = self._tokenizer(list(self._prompts), add_special_tokens=False)["input_ids"]
         generate = frameworks.pretrained(frameworks.name_of(model)).generate
         found = {}
         for label, ids in zip(

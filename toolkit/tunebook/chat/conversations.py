@@ -1,5 +1,6 @@
 """A file of conversations as tokenised examples, whose labels are the assistant's tokens."""
 
+import copy
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -33,6 +34,10 @@ class Conversations(Prepared[_Row]):
     """What `tb.chat.read` gives. An example has `input_ids` and `labels`, and `split` holds some
     out."""
 
+    def __init__(self, rows: Sequence[_Row], tokenizer: Any) -> None:
+        super().__init__(rows, tokenizer)
+        self._template = copy.copy(tokenizer.chat_template)
+
     def __repr__(self) -> str:
         tokens = sum(len(row.ids) for row in self._rows)
         learnt = sum(int(row.is_answer.sum()) for row in self._rows)
@@ -56,6 +61,27 @@ class Conversations(Prepared[_Row]):
             if len(asked) == _SAMPLED:
                 break
         return Answers(self.tokenizer, asked)
+
+    def end_tokens(self) -> list[int]:
+        return Template(self.tokenizer, {}).end_tokens()
+
+    def refuse_misfit(self, model: Any, held_out: object) -> None:
+        if self.tokenizer.chat_template != self._template:
+            raise TunebookError(
+                "the tokenizer's chat template has changed since the data was read; read it again"
+            )
+        # MLX would read past the end of its embeddings in silence.
+        rows = [*self._rows, *(held_out._rows if isinstance(held_out, Conversations) else ())]
+        layers = (
+            layer for _, layer in model.named_modules() if "Embedding" in type(layer).__name__
+        )
+        size = max((len(each.weight) for each in layers if hasattr(each, "weight")), default=0)
+        if 0 < size <= (last := max(int(row.ids.max()) for row in rows)):
+            raise TunebookError(
+                f"the data has the token {self.tokenizer.decode([last])}, and the model only the "
+                f"first {size:,}. Use its own tokenizer, or after adding tokens call "
+                "model.resize_token_embeddings(len(tokenizer))"
+            )
 
     def _example(self, row: _Row) -> Example:
         labels = np.where(row.is_answer, row.ids, IGNORED)
@@ -112,12 +138,19 @@ def _tokenised(
     texts: Sequence[tuple[str, Conversation, Written]], tokenizer: Any
 ) -> Iterator[_Row]:
     """A token counts as an answer's if any of it lies there."""
+    added = tokenizer.added_tokens_decoder.items()
+    stripping = {at: each.content for at, each in added if each.lstrip or each.rstrip}
     for start in range(0, len(texts), _AT_ONCE):
         some = texts[start : start + _AT_ONCE]
         how = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
         encoded = tokenizer([written.text for *_, written in some], **how)
         for at, (place, conversation, written) in enumerate(some):
             starts, ends = np.array(encoded["offset_mapping"][at]).T
+            for position, token in enumerate(encoded["input_ids"][at] if stripping else ()):
+                if token in stripping:  # whose offsets take in the spaces beside it
+                    covered = written.text[starts[position] : ends[position]]
+                    starts[position] += max(covered.find(stripping[token]), 0)
+                    ends[position] = starts[position] + len(stripping[token])
             inside = [(ends > first) & (starts < last) for first, last in written.spans]
             is_answer = np.any(inside, axis=0)
             is_answer[0] = False  # nothing predicts it

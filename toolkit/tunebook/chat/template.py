@@ -38,6 +38,10 @@ def tokenizer_of(given: Any) -> Any:
 
         given = AutoTokenizer.from_pretrained(given, trust_remote_code=False)
     if type(given).__module__.startswith("mlx_lm"):
+        if getattr(given, "_chat_template", None):
+            raise TunebookError(
+                f"{given.name_or_path}: has a chat template that only mlx-lm can run"
+            )
         given = given._tokenizer
     if not getattr(given, "is_fast", False):
         raise TunebookError(
@@ -99,6 +103,11 @@ class Template:
             filter(None, map(self._control_token, between)), self._tokenizer.eos_token or ""
         )
 
+    def end_tokens(self) -> list[int]:
+        """Returns the tokens at which generation should stop."""
+        ends = {self.end_of_turn, self._tokenizer.eos_token} - {"", None}
+        return list(self._tokenizer.convert_tokens_to_ids(sorted(ends)))
+
     def _control_token(self, text: str) -> str:
         """Returns the first one after the greeting's answer, if there is any."""
         after = self._tokenizer.encode(text.rpartition(_FAREWELL)[2], add_special_tokens=False)
@@ -109,12 +118,15 @@ class Template:
 
     def _turn(self, messages: list[Message]) -> Written:
         """Returns the text up to the last message, which is its one answer."""
-        prompt, (text, marked) = self.prompt(messages[:-1]), self._rendered(messages)
-        shared = len(os.path.commonprefix([prompt, text]))  # noqa: RUF071 (they are texts)
+        prompt, earlier = self._rendered(messages[:-1], add_generation_prompt=True)
+        text, marked = self._rendered(messages)
         if marked:
-            return Written(text, [span for span in marked if span[1] > shared] or marked[-1:])
+            return Written(text, marked[len(earlier) :] or marked[-1:])
+        if text.startswith(prompt):
+            return Written(text, [(len(prompt), len(text))])
         # A prompt may end with the start of an answer, such as <think>, that the text lacks.
-        if shared == len(prompt) or shared >= len(self._rendered(messages[:-1])[0]):
+        shared = len(os.path.commonprefix([prompt, text]))  # noqa: RUF071 (they are texts)
+        if shared >= len(self._rendered(messages[:-1])[0]):
             return Written(text, [(shared, len(text))])
         # Or the template moves the system message to the last question, and drops it once that is
         # answered. Then the answer is what follows the prompt's end.

@@ -1,9 +1,12 @@
 """The export with format "merged": a plain model with its tokenizer, which needs neither Tunebook
 nor peft. The base is loaded afresh, so it works after a restart and on another machine."""
 
+import json
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,66 +14,108 @@ from tunebook import hub
 from tunebook.backends import frameworks
 from tunebook.custom import pretrained
 from tunebook.custom.loading import load_into
-from tunebook.custom.record import CustomRecord
+from tunebook.custom.record import CustomRecord, record_at
 from tunebook.errors import TunebookError, require, tell
 from tunebook.runs import atomic, export
+from tunebook.runs.paths import as_tuple
 from tunebook.runs.reader import RunReader, Step
 
 _CARD, _CONFIG = "README.md", "config.json"
+_GIVE_BASE = "Give the model's folder or its name on the hub as `base`"
 _BY_HAND = "Give your model the weights with `run.load_into(model)`, and save that"
+
+
+def can_merge(run: RunReader) -> bool:
+    """Returns whether a run has what it takes to make its model again."""
+    record = run.record
+    return (
+        isinstance(record, CustomRecord)
+        and pretrained.path_of(run.folder, record, "config").exists()
+    )
 
 
 def export_merged(run: RunReader, out: Path, step: Step, base: object = None) -> Path:
     """Writes the model into the folder `out`. It replaces an earlier merged export, and no other
     file. `base` is where the base model is, if the run's own name for it does not hold here."""
-    record = run.record
-    if not isinstance(record, CustomRecord):
+    if not isinstance(run.record, CustomRecord):
         raise TunebookError(
             f'{run.folder}: format "merged" is for a model of transformers or mlx-lm that tb.train '
             'trained. For a diffusion model, choose "diffusers" or "comfyui"'
         )
-    if not (run.folder / pretrained.CONFIG).exists():
-        raise TunebookError(
-            f"{run.folder}: holds no config from which to make its model again. It has one only "
-            f"if that was transformers' or mlx-lm's own class, without peft. {_BY_HAND}"
-        )
     if base is not None and not isinstance(base, str | os.PathLike):
         raise TunebookError(f"`base` should be a folder or a name on the hub. {_BY_HAND}")
-    name = os.path.expanduser(base) if base else record.user_config.model
-    earlier, adapter = _earlier_files(out, name), run.adapter(step)
-    library = frameworks.pretrained(record.config.backend)
+    checkpoint = run.checkpoint(step)
+    config, tokenizer = (
+        pretrained.path_of(run.folder, record_at(checkpoint), part)
+        for part in ("config", "tokenizer")
+    )
+    if not config.exists():
+        raise TunebookError(
+            f"{run.folder}: holds no config from which to make its model again. It has one only "
+            "for transformers' or mlx-lm's own classes, without peft, and on MLX only if tb.train "
+            f"had the tokenizer. {_BY_HAND}"
+        )
+    library = frameworks.pretrained(run.record.config.backend)
     require(library.EXTRA, "A merged export", library.LIBRARY)
-    with atomic.writing(out), hub.quiet(), frameworks.generators_kept():
-        out.absolute().parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(atomic.PARTIAL, f".{out.name}.", out.parent) as scratch:
-            configs, made = Path(scratch, "configs"), Path(scratch, "model")
-            pretrained.unpack(run.folder / pretrained.CONFIG, configs)
-            model = _trained_model(run, adapter.step, name, configs, is_other_base=bool(base))
+    readers = f"{library.LIBRARY}, with no adapter"
+    with tempfile.TemporaryDirectory() as unpacked, hub.quiet(), frameworks.generators_kept():
+        pretrained.unpack(config, configs := Path(unpacked))
+        origin = pretrained.Origin(**json.loads((configs / pretrained.ORIGIN).read_bytes()))
+        name = os.path.expanduser(base) if base else _base_of(origin)
+        _earlier_files(out, name)  # which refuses a place before anything is loaded
+        model = _trained_model(run, checkpoint.step, name, configs)
+        with _scratch_in(out) as made:
             if library.save_merged(model, made, configs):
                 tell("The weights are saved in float32, since 16 bits would round the update away.")
-            _add_tokenizer(run, name, made)
+            _add_end_tokens(origin.end_tokens, made)
+            if tokenizer.exists():
+                pretrained.unpack(tokenizer, made)
+            else:
+                _add_published_tokenizer(name, made)
             files = [path.relative_to(made).as_posix() for path in sorted(made.rglob("*.*"))]
-            readers = f"{library.LIBRARY}, with no adapter"
-            (made / _CARD).write_bytes(export.merged_card(adapter, readers, files))
-            _move(made, files, out, earlier)
+            (made / _CARD).write_bytes(export.merged_card(checkpoint.adapter, readers, files))
+            _move(made, files, out, _earlier_files(out, name))
     tell(f"{out}: loads with {readers}")
     return out
 
 
-def _trained_model(
-    run: RunReader, step: int | None, name: str, configs: Path, is_other_base: bool
-) -> Any:
-    backend = run.record.config.backend
+@contextmanager
+def _scratch_in(out: Path) -> Iterator[Path]:
+    """Yields a hidden folder within `out`. Meanwhile any other export to `out` waits."""
+    scratch = out / f".model{atomic.PARTIAL}"
+    with atomic.writing(out):
+        out.mkdir(parents=True, exist_ok=True)
+        with atomic.locked(out):
+            shutil.rmtree(scratch, ignore_errors=True)  # of an export that was killed
+            try:
+                scratch.mkdir()
+                yield scratch
+            finally:
+                shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _base_of(origin: pretrained.Origin) -> str:
+    """A folder that has gone must not be asked for on the hub, where anyone may have its name."""
+    if not origin.folder:
+        return origin.name
+    for folder in filter(os.path.isdir, (origin.folder, origin.name)):
+        return folder
+    raise TunebookError(f"{origin.folder}: was this run's base model, and has gone. {_GIVE_BASE}")
+
+
+def _trained_model(run: RunReader, step: int | None, name: str, configs: Path) -> Any:
     try:
-        given = name if is_other_base or backend == "mlx" else None
-        model, unquantised = frameworks.pretrained(backend).load_base(given, configs)
+        library = frameworks.pretrained(run.record.config.backend)
+        model, unquantised = library.load_base(name, configs)
     except Exception as error:  # of the hub, or of the library that reads the files
         cause = str(error).strip().partition("\n")[0]
         raise TunebookError(
-            f"{name}: cannot be loaded as the base of {run.folder} ({cause:.300}). Give the "
-            "model's folder or its name on the hub as `base`"
+            f"{name}: cannot be loaded as the base of {run.folder} ({cause:.300}). {_GIVE_BASE}"
         ) from error
-    advice = f"Give the model that it began from as `base`. Or: {_BY_HAND}"
+    advice = (
+        "Give the model that it began from as `base`. If you changed or quantised that after "
+        "loading it, make it so again, call `run.load_into(model)`, and save it yourself"
+    )
     load_into(model, run, step, unchecked=unquantised, advice=advice)
     if unquantised:
         tell(
@@ -80,11 +125,18 @@ def _trained_model(
     return model
 
 
-def _add_tokenizer(run: RunReader, base: str, folder: Path) -> None:
+def _add_end_tokens(tokens: list[int], folder: Path) -> None:
+    """A base model that was given a chat template would not stop at the end of its answer."""
+    path = folder / "generation_config.json"
+    settings = json.loads(path.read_bytes()) if path.exists() else {}
+    usual = json.loads((folder / _CONFIG).read_bytes()).get("eos_token_id")
+    own = as_tuple(settings.get("eos_token_id", usual))
+    if new := [token for token in tokens if token not in own]:
+        path.write_text(json.dumps(settings | {"eos_token_id": [*own, *new]}, indent=2))
+
+
+def _add_published_tokenizer(base: str, folder: Path) -> None:
     """A run that was not given one gets its base's, unless that cannot be the one that it had."""
-    if (run.folder / pretrained.TOKENIZER).exists():
-        pretrained.unpack(run.folder / pretrained.TOKENIZER, folder)
-        return
     from transformers import AutoConfig, AutoProcessor
 
     try:
@@ -96,8 +148,9 @@ def _add_tokenizer(run: RunReader, base: str, folder: Path) -> None:
         )
         if trained != published:
             raise ValueError("the model has other tokens than its base")
+        how = {} if trained else {"backend": "pil"}
         files = pretrained.files_of(
-            AutoProcessor.from_pretrained(base, trust_remote_code=False, backend="pil")
+            AutoProcessor.from_pretrained(base, trust_remote_code=False, **how)
         )
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
@@ -138,5 +191,5 @@ def _move(made: Path, files: list[str], out: Path, earlier: list[str]) -> None:
         with (made / name).open("rb") as file:
             os.fsync(file.fileno())
         (made / name).chmod(mode)
-        shutil.move(made / name, out / name)
+        os.replace(made / name, out / name)
     atomic.sync_folder(out)

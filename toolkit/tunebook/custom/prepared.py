@@ -4,11 +4,22 @@ it would otherwise have to be told: how to show an example, what to sample, and 
 import copy
 import hashlib
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, Self, TypeVar, overload
+from pathlib import Path
+from typing import Any, Generic, Protocol, Self, TypeVar, overload
 
 from tunebook.errors import TunebookError, counted
+from tunebook.runs import atomic
+from tunebook.runs.record import INPUTS
+from tunebook.text import downloaded
 
-Row = TypeVar("Row")
+
+class Placed(Protocol):
+    @property
+    def place(self) -> str:
+        """Where a row came from, such as "line 12" or a file's name."""
+
+
+Row = TypeVar("Row", bound=Placed)
 
 
 class Example(dict[str, Any]):
@@ -61,7 +72,7 @@ class Prepared(Sequence[Example], Generic[Row]):
         """
         if not isinstance(share, int | float) or not 0 < share < 1:
             raise TunebookError(f"split takes a share between 0 and 1, such as 0.2, not {share!r}")
-        keys = [hashlib.sha256(self._input(row).encode()).digest() for row in self._rows]
+        keys = [_digest(self._input(row)) for row in self._rows]
         if len(distinct := sorted(set(keys))) < 2:
             raise TunebookError(f"{counted(len(distinct), 'distinct example')} cannot be split")
         held = set(distinct[: min(max(round(share * len(distinct)), 1), len(distinct) - 1)])
@@ -72,6 +83,10 @@ class Prepared(Sequence[Example], Generic[Row]):
         """Returns the `sample` function of a run that is given none."""
         return None
 
+    def end_tokens(self) -> list[int]:
+        """Returns the tokens with which the model learns to end an answer."""
+        return []
+
     def refuse_misfit(self, model: Any, held_out: object) -> None:
         """Raises if the model or the held-out examples do not go with these."""
 
@@ -81,3 +96,24 @@ class Prepared(Sequence[Example], Generic[Row]):
     def _input(self, row: Row) -> str:
         """Returns what the model is given of a row, without what it should answer."""
         raise NotImplementedError
+
+
+def moved(folder: Path, data_version: int, *datasets: object) -> list[str]:
+    """Returns a warning if the examples are no longer on the lines, or in the files, that a run
+    shows for them. The first call notes where they are."""
+    places = [row.place for each in datasets if isinstance(each, Prepared) for row in each._rows]
+    if not places:
+        return []
+    path, now = folder / INPUTS / f"places_{data_version:08x}.txt", _digest(repr(places))
+    if not path.exists():
+        atomic.write(path, now)
+    if downloaded(path).read_bytes() == now:
+        return []
+    return [
+        f"{folder.name} has the same examples, but some have moved to other lines or files since "
+        "it began. It shows them where they were then, so find them by their content"
+    ]
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.sha256(text.encode()).hexdigest().encode()

@@ -2,39 +2,66 @@
 export needs them as they were, since a user may have changed either."""
 
 import io
+import json
+import os
 import re
 import tempfile
 import zipfile
 from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from tunebook.backends import frameworks
+from tunebook.custom.prepared import Prepared
+from tunebook.custom.record import CustomRecord
 from tunebook.errors import DamagedError
 from tunebook.runs import atomic
 from tunebook.runs.record import INPUTS
 from tunebook.text import downloaded, ordinary
 
-CONFIG, TOKENIZER = f"{INPUTS}/config.zip", f"{INPUTS}/tokenizer.zip"
+ORIGIN = "origin.json"  # among the files of the config
 _MOST_BYTES = 1 << 30
 _IN_THE_CACHE = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/[^/]+/?$")
 
 
+@dataclass(frozen=True)
+class Origin:
+    """What a merged export needs that is in no config."""
+
+    name: str  # of the base, on the hub or as a folder; empty if the model was not pretrained
+    folder: str  # that folder's whole path, or nothing
+    end_tokens: list[int]  # with which the model has learnt to end an answer
+
+
 def name_of(model: Any, tokenizer: Any) -> str:
-    """Returns a model's name on the hub or its folder, or else the name of its class."""
-    name = getattr(model, "name_or_path", "")
-    if type(model).__module__.startswith("mlx_lm."):  # of which only the tokenizer knows it
-        name = str(getattr(tokenizer, "name_or_path", ""))
-        if cached := _IN_THE_CACHE.search(name):
-            name = "/".join(cached.groups())
-    return str(name or type(model).__name__)
+    """Returns a pretrained model's name on the hub or its folder, or else nothing."""
+    if not type(model).__module__.startswith("mlx_lm."):
+        return str(getattr(model, "name_or_path", "") or "")
+    name = str(getattr(tokenizer, "name_or_path", ""))  # mlx-lm's model does not know it
+    return "/".join(cached.groups()) if (cached := _IN_THE_CACHE.search(name)) else name
 
 
-def keep(folder: Path, model: Any, tokenizer: Any) -> None:
-    """Stores the two in a run's folder, as far as there are any."""
-    _store(folder / CONFIG, frameworks.pretrained(frameworks.name_of(model)).config_files(model))
+def path_of(folder: Path, record: CustomRecord, part: str) -> Path:
+    """Returns the file of the "config" or the "tokenizer". Each version of the data and the code
+    has its own, so that an earlier checkpoint keeps the names of its classes."""
+    return folder / INPUTS / f"{part}_{record.data_version:08x}_{len(record.code_changes)}.zip"
+
+
+def keep(folder: Path, record: CustomRecord, model: Any, tokenizer: Any, data: object) -> None:
+    """Stores the two in a run's folder, as far as there are any and they are new."""
+    name, framework = name_of(model, tokenizer), frameworks.name_of(model)
+    ends = data.end_tokens() if isinstance(data, Prepared) else []
+    origin = Origin(name, os.path.abspath(name) if os.path.isdir(name) else "", ends)
+    try:
+        files = frameworks.pretrained(framework).config_files(model)
+    except (TypeError, ValueError):  # a config that holds a tensor, say, trains all the same
+        files = {}
+    if files and (name or framework == "torch"):
+        files[ORIGIN] = json.dumps(asdict(origin)).encode()
+        _store(path_of(folder, record, "config"), files)
     if tokenizer is not None:
-        _store(folder / TOKENIZER, files_of(tokenizer))
+        _store(path_of(folder, record, "tokenizer"), files_of(tokenizer))
 
 
 def files_of(tokenizer: Any) -> dict[str, bytes]:
@@ -46,8 +73,6 @@ def files_of(tokenizer: Any) -> dict[str, bytes]:
 
 
 def _store(path: Path, files: Mapping[str, bytes]) -> None:
-    if not files:
-        return
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
         for name, content in files.items():  # undated, so that the same files are not stored anew
             archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED, 1)

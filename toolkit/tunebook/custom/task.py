@@ -147,7 +147,8 @@ def make_task(run: OpenRun[CustomRecord, UserCode]) -> tuple[CustomRecord, Task,
         if run.workers.is_first and not run.read_only:
             _keep_first_values(code.model, folder, state)
     if run.workers.is_first and not run.read_only:
-        pretrained.keep(folder, code.model, code.tokenizer)
+        pretrained.keep(folder, record, code.model, code.tokenizer, code.data)
+        warnings += prepared.moved(folder, record.data_version, code.data, code.held_out)
     if config.loaders and not run.read_only:
         losses = _refusing_stale_examples(losses, data)
     is_from_start, is_watched = not run.checkpoint, not run.read_only

@@ -10,7 +10,7 @@ from typing import Any
 
 from tunebook import urls
 from tunebook.backends import frameworks
-from tunebook.custom import ancestry, past, pretrained, weights
+from tunebook.custom import ancestry, past, prepared, pretrained, weights
 from tunebook.custom.describe import BATCH_SIZE, with_ancestor
 from tunebook.custom.job import JOB
 from tunebook.custom.loading import load_into, read_first, without_adapter
@@ -57,6 +57,8 @@ def train_user_model(
             options = {"attach": background, "accept_changed_data": accept_changed_data}
             folder, run = config.out, claim(JOB, config, code, None, **options)
         past.remember(folder, code)
+        if not run:
+            _bring_up_to_date(folder, code)
         if not background and keep_off() and run and not run.checkpoint:
             tell("The model's earlier LoRA layers were taken off; this run begins without them.")
         if run and background:
@@ -71,6 +73,20 @@ def train_user_model(
     for warning in weights.idle_layer_warnings(model) if run else ():
         warn(warning)
     return folder
+
+
+def _bring_up_to_date(folder: Path, code: UserCode) -> None:
+    """A call that trains nothing may still have edited what an export holds, such as a generation
+    config."""
+    record = RunReader(folder).record
+    assert isinstance(record, CustomRecord)
+    try:
+        pretrained.keep(folder, record, code.model, code.tokenizer, code.data)
+        warnings = prepared.moved(folder, record.data_version, code.data, code.held_out)
+    except TunebookError as error:
+        warnings = [f"A merged export will not have this call's config and tokenizer: {error}"]
+    for warning in warnings:
+        warn(warning)
 
 
 def _refuse_gradient_hooks(model: Any) -> None:
@@ -116,7 +132,7 @@ def _config(
     code: UserCode, out: str | os.PathLike[str] | None, settings: dict[str, Any]
 ) -> CustomConfig:
     model = code.model
-    name = pretrained.name_of(model, code.tokenizer)
+    name = pretrained.name_of(model, code.tokenizer) or type(model).__name__
     out = usual_folder(name) if out is None else out
     for key in settings.keys() & _NOT_SETTINGS.keys():
         raise TunebookError(f"{key} does not apply to tb.train: {_NOT_SETTINGS[key]}")

@@ -1,6 +1,7 @@
 """Reading a file of examples, as JSON Lines or as a table, with the number of each one's line."""
 
 import csv
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -26,6 +27,14 @@ Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 def entries(source: Source) -> tuple[str, list[Entry]]:
     """Returns what a message calls a file or a list of dicts, and its entries."""
     if not isinstance(source, str | os.PathLike):
+        # A dataset of Hugging Face's holds its classes as numbers, and their names apart.
+        kinds = getattr(source, "features", None) or {}
+        named = {key: kind.names for key, kind in kinds.items() if hasattr(kind, "int2str")}
+        if named:
+            source = [
+                {**row, **{k: names[row[k]] if row[k] >= 0 else None for k, names in named.items()}}
+                for row in source
+            ]
         rows = (
             source.to_dict("records")
             if hasattr(source, "to_dict") and hasattr(source, "iloc")
@@ -36,7 +45,7 @@ def entries(source: Source) -> tuple[str, list[Entry]]:
     try:
         text = read_text(path, MAX_BYTES, lambda doubt: warn(f"{path}: {doubt}"))
         if path.suffix.lower() in TABLES:
-            return str(path), list(_table_rows(text))
+            return str(path), _table_entries(text)
         if text.lstrip().startswith("[") and path.suffix.lower() == ".json":
             return str(path), list(_numbered(parse_json(text)))
     except ValueError as error:
@@ -82,37 +91,55 @@ def _json_lines(text: str) -> Iterator[Entry]:
             yield Entry(f"line {number}", {}, f"is not one whole JSON object ({cause})")
 
 
-def _table_rows(text: str) -> Iterator[Entry]:
+def _table_entries(text: str) -> list[Entry]:
     lines = [f"{line}\n" for line in text.split("\n")]
     start = next((at for at, line in enumerate(lines) if _has_cells(line)), 0)
     delimiter = max(_DELIMITERS, key=lines[start].count)
+    rows = list(_rows(lines, start, delimiter))
+    header = rows[0].cells if rows else []
+    if twice := [name for name in header if name and header.count(name) > 1]:
+        raise ValueError(f'has two columns called "{twice[0]}"; rename one')
+    seen = {cell for row in rows[1:] if len(row.lines) == 1 for cell in enumerate(row.cells)}
+
+    def is_like_a_row(line: str) -> bool:
+        cells = [cell.strip() for cell in line.split(delimiter)]
+        return len(cells) == len(header) and any(c[1] and c in seen for c in enumerate(cells))
+
+    found = []
+    for number, written, cells, fault in rows:
+        if any(cells[len(header) :]):
+            fault = f"has more cells than the header; quote a text with {delimiter!r}"
+        elif len(written) > 1 and is_like_a_row(written[0]) and is_like_a_row(written[-1]):
+            fault = f"a quote opens, and takes in the rows up to line {number + len(written) - 1}"
+        if fault:
+            found.append(Entry(f"line {number}", {}, fault))
+        elif any(cells) and cells != header:
+            pairs = itertools.zip_longest(header, cells, fillvalue="")
+            found.append(Entry(f"line {number}", {name: cell for name, cell in pairs if name}))
+    return found
+
+
+class _Row(NamedTuple):
+    number: int  # of its first line
+    lines: list[str]
+    cells: list[str]
+    fault: str
+
+
+def _rows(lines: list[str], start: int, delimiter: str) -> Iterator[_Row]:
     # A file with tabs often has no quoting, and there a quote at the start of a cell is the text's.
     is_plain = delimiter == "\t" and not _is_well_quoted(lines[start:])
     quoting: Any = csv.QUOTE_NONE if is_plain else csv.QUOTE_MINIMAL
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
     reader = csv.reader(
         lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True, quoting=quoting
     )
-    header: list[str] = []
-    while True:
-        place = f"line {start + reader.line_num + 1}"
+    while (first := start + reader.line_num) < len(lines):
         try:
-            cells = [cell.strip() for cell in next(reader)]
-        except StopIteration:
-            return
+            cells, fault = [cell.strip() for cell in next(reader)], ""
         except csv.Error as error:
-            yield Entry(place, {}, f"cannot be read ({error}); look for a stray quote")
-            continue
-        if not header:
-            header = cells
-            if twice := [name for name in cells if name and cells.count(name) > 1]:
-                raise ValueError(f'has two columns called "{twice[0]}"; rename one')
-        elif any(cells[len(header) :]):
-            yield Entry(
-                place, {}, f"has more cells than the header; quote a text with {delimiter!r}"
-            )
-        elif any(cells) and cells != header:
-            cells += [""] * (len(header) - len(cells))
-            yield Entry(place, {k: v for k, v in zip(header, cells, strict=False) if k})
+            cells, fault = [], f"cannot be read ({error}); look for a stray quote"
+        yield _Row(first + 1, lines[first : start + reader.line_num], cells, fault)
 
 
 def _has_cells(line: str) -> bool:

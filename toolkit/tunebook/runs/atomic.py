@@ -117,6 +117,15 @@ def _opened(path: Path, flags: int) -> Iterator[int]:
         os.close(descriptor)
 
 
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Waits for any other holder of the folder, where the filesystem has locks."""
+    with _opened(folder, os.O_RDONLY) as descriptor:
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+
+
 def sync_folder(folder: Path) -> None:
     # Some network filesystems cannot sync a folder.
     with _opened(folder, os.O_RDONLY) as descriptor, suppress(OSError):

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from tunebook.errors import tell
 from tunebook.runs import scores as stored_scores
-from tunebook.runs.export import EarlierExportError, export
+from tunebook.runs.export import MERGED, EarlierExportError, export, merged_files
 from tunebook.runs.reader import RunLike, RunReader, as_run
 from tunebook.views import scores, style
 from tunebook.views.chart import between, spread
@@ -143,7 +143,8 @@ class _Export(NamedTuple):
 
 class CheckpointPicker:
     """`sample` stores the samples of some steps in the run, and `score` the scores of all, if its
-    job can draw later. Step 0 can be drawn later only if the run `starts_from_base` model."""
+    job can draw later. Step 0 can be drawn later only if the run `starts_from_base` model.
+    `merge` writes a step's merged model into a folder, if the run can make one."""
 
     def __init__(
         self,
@@ -151,10 +152,11 @@ class CheckpointPicker:
         sample: Callable[[Sequence[int]], object] | None,
         score: Callable[[], object] | None,
         starts_from_base: bool,
+        merge: Callable[[Path, int], object] | None = None,
     ) -> None:
         run.require(run.job.read_stills, "samples")
         self._run, self._sample, self._score, self._grid = run, sample, score, SampleGrid(run)
-        self._starts_from_base = starts_from_base
+        self._starts_from_base, self._merge = starts_from_base, merge
 
     def build(self, page: Page) -> None:
         run, grid = self._run, self._grid
@@ -213,16 +215,17 @@ class CheckpointPicker:
         offered = {f"step {step}": step for step in sorted({*saved, chosen})}
         with page.row():
             page.select(_CHOSEN, offered, f"step {chosen}")
-            format = page.select(
-                "Format", {name: name for name in ("peft", "diffusers", "comfyui")}
-            )
-            usual = f"adapters/{run.folder.name}-step-{chosen}"
-            if format != "peft":
+            formats = ("peft", MERGED) if self._merge else ("peft", "diffusers", "comfyui")
+            format = page.select("Format", {name: name for name in formats})
+            is_merged = format == MERGED
+            usual = f"{'models' if is_merged else 'adapters'}/{run.folder.name}-step-{chosen}"
+            if format not in ("peft", MERGED):
                 usual += ".safetensors"
             out = page.text("Export to", placeholder=usual).strip() or usual
             wanted = _Export(chosen, Path(os.path.expanduser(out)), format)
             page.watch(out)
-            page.button("Export", partial(self._export, page, wanted), is_primary=True)
+            press = partial(self._export, page, wanted)
+            page.button("Export", press, is_primary=True, is_slow=is_merged)
         self._ask_to_replace(page, wanted)
 
     def _ask_to_replace(self, page: Page, wanted: _Export) -> None:
@@ -234,7 +237,8 @@ class CheckpointPicker:
             page.polls = True  # to see the files go
             with page.row("div.tb-note"), page.row():
                 page.add(words("span", f"{question[2]}. Replace it with step {wanted.step:,}?"))
-                page.button("Replace", partial(self._export, page, wanted, may_replace=True))
+                press = partial(self._export, page, wanted, may_replace=True)
+                page.button("Replace", press, is_slow=wanted.format == MERGED)
                 page.button("Keep it", partial(page.values.pop, _QUESTION, None))
         else:
             page.add(page.outcome("Replace"))
@@ -242,9 +246,15 @@ class CheckpointPicker:
     def _export(self, page: Page, wanted: _Export, may_replace: bool = False) -> None:
         page.values[_QUESTION] = None
         try:
-            adapter = self._run.adapter(wanted.step)
-            export(adapter, wanted.out, wanted.format, may_replace=may_replace)
+            if not (self._merge and wanted.format == MERGED):
+                adapter = self._run.adapter(wanted.step)
+                export(adapter, wanted.out, wanted.format, may_replace=may_replace)
+            elif may_replace or merged_files(wanted.out) is None:
+                self._merge(wanted.out, wanted.step)
+            else:
+                raise EarlierExportError(f"{wanted.out}: is there already, from an earlier export")
         except EarlierExportError as earlier:
             page.values[_QUESTION] = wanted, stamp_files([wanted.out]), str(earlier)
         else:
-            tell(f"This is the adapter of step {wanted.step:,}.")
+            what = "model" if wanted.format == MERGED else "adapter"
+            tell(f"This is the {what} of step {wanted.step:,}.")

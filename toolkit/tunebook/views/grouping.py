@@ -209,7 +209,7 @@ def _unseen(runs: Sequence[RunReader], columns: Sequence[Column]) -> list[Column
             if version == len(known):
                 known.append(numbers)
         versions.append(version)
-    words = numbered([""] * len(runs), versions)
+    words = numbered(runs, [""] * len(runs), versions)
     return [Column(UNSEEN, Origin.RUN, list(words), words)] if any(versions) else []
 
 

@@ -1,6 +1,7 @@
 """What sets some runs apart, and which of those things change what a metric measures."""
 
 import functools
+import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -51,7 +52,7 @@ def differences(
     found = {}
     for key in (key for key in dict.fromkeys(k for table in tables for k in table) if key in keys):
         words = [table.get(key, "none") for table in tables]
-        found[key] = numbered(words, signatures.get(key) or _likes(key, words, differing))
+        found[key] = numbered(runs, words, signatures.get(key) or _likes(key, words, differing))
     return found
 
 
@@ -92,12 +93,17 @@ def _likes(key: str, words: list[str], differing: Callable[[int, int], set[str]]
     return likes
 
 
-def numbered(words: Sequence[str], signatures: Sequence[Hashable]) -> list[str]:
+def numbered(
+    runs: Sequence[RunReader], words: Sequence[str], signatures: Sequence[Hashable]
+) -> list[str]:
     """Numbers the values that go by the same words, as when one folder held other files for each
-    run."""
+    run. Version 1 is the first that trained, in whatever order the runs are given."""
+    if len(set(zip(words, signatures, strict=True))) == len(set(words)):
+        return list(words)
+    began = [run.log.numbers()["time"][:1].tolist() or [math.inf] for run in runs]
     versions = defaultdict[str, dict[Hashable, int]](dict)
-    for word, signature in zip(words, signatures, strict=True):
-        versions[word].setdefault(signature, len(versions[word]) + 1)
+    for at in sorted(range(len(runs)), key=began.__getitem__):
+        versions[words[at]].setdefault(signatures[at], len(versions[words[at]]) + 1)
     return [
         word if len(versions[word]) == 1 else _version(word, versions[word][signature])
         for word, signature in zip(words, signatures, strict=True)

@@ -10,6 +10,7 @@ import mlx.core as mx
 from mlx import nn
 from numpy.typing import NDArray
 
+from tunebook.backends.mlx import tensors
 from tunebook.backends.mlx.layers import Adapted, detach_lora
 from tunebook.backends.weights import MOST_ROUNDED_AWAY, share_rounded_away
 from tunebook.errors import TunebookError
@@ -84,25 +85,43 @@ def generate(
 def config_files(model: Any) -> dict[str, bytes]:
     """mlx-lm's model does not keep its whole config, so the base's is used. These are the settings
     that it must agree with."""
-    if not type(model).__module__.startswith("mlx_lm.models."):
+    if not type(model).__module__.startswith("mlx_lm.models.") or type(model).__name__ != "Model":
         return {}
-    return {_CONFIG: json.dumps(_settings(model)).encode()}
+    return {_CONFIG: json.dumps({"settings": _settings(model), "float32": _wide(model)}).encode()}
 
 
 def _settings(model: Any) -> dict[str, Any]:
-    return dict(json.loads(json.dumps(vars(getattr(model, "args", object)), default=str)))
+    settings = getattr(model, "args", None) or getattr(model, "config", None)
+    return dict(json.loads(json.dumps(getattr(settings, "__dict__", {}), default=str)))
 
 
-def load_base(name: str | None, configs: Path) -> tuple[Any, list[str]]:
+def _wide(model: Any) -> list[str]:
+    return [k for k, v in tensors.flat(model.parameters()).items() if v.dtype == mx.float32]
+
+
+def load_base(name: str, configs: Path) -> tuple[Any, list[str]]:
     from mlx_lm.utils import _download, load_model
 
-    folder = _download(str(name))
+    folder, trained = _download(name), json.loads((configs / _CONFIG).read_bytes())
     model, config = load_model(folder)
-    trained, now = json.loads((configs / _CONFIG).read_bytes()), _settings(model)
-    if other := {key: value for key, value in trained.items() if now.get(key, value) != value}:
+    now = _settings(model)
+    if other := {k: v for k, v in trained["settings"].items() if now.get(k, v) != v}:
         model, config = load_model(folder, model_config=other)
     vars(model)["_published"] = folder, config
+    if set(trained["float32"]) - set(_wide(model)):  # or what was trained would be rounded
+        _widen(model)
     return model, []
+
+
+def _widen(model: Any) -> None:
+    model.set_dtype(mx.float32)
+    vars(model)["_published"][1].update(dtype="float32", torch_dtype="float32")
+
+
+def _unquantised(config: Any) -> Any:
+    if not isinstance(config, dict):
+        return config
+    return {k: _unquantised(v) for k, v in config.items() if not k.startswith("quantization")}
 
 
 def save_merged(model: Any, folder: Path, configs: Path) -> bool:
@@ -112,7 +131,17 @@ def save_merged(model: Any, folder: Path, configs: Path) -> bool:
     base, config = vars(model)["_published"]
     updates = {name: each for name, each in model.named_modules() if isinstance(each, Adapted)}
     detach_lora(model)
-    layers = dict(dequantize_model(model).named_modules())
+    scaled = [name for name in tensors.flat(model.parameters()) if name.endswith("global_scale")]
+    layers, weights = (
+        dict(dequantize_model(model).named_modules()),
+        tensors.flat(model.parameters()),
+    )
+    if packed := scaled + [k for k, v in weights.items() if v.dtype in (mx.uint8, mx.uint32)]:
+        raise TunebookError(
+            f"mlx-lm cannot unquantise {packed[0]}, so this model cannot be merged. Export the "
+            "adapter, or train on the unquantised model"
+        )
+    del weights
 
     def update(name: str) -> mx.array:
         added = updates[name]
@@ -126,14 +155,12 @@ def save_merged(model: Any, folder: Path, configs: Path) -> bool:
         (update(name), merged(name).astype(mx.float32) - layers[name].weight) for name in updates
     )
     if is_widened := share_rounded_away(changes) > MOST_ROUNDED_AWAY:
-        model.set_dtype(mx.float32)
-        config |= {"dtype": "float32", "torch_dtype": "float32"}
+        _widen(model)
     for name in updates:
         layers[name].weight = merged(name)
         mx.eval(layers[name].weight)
     save_model(folder, model)
-    plain = {key: value for key, value in config.items() if not key.startswith("quantization")}
-    save_config(plain, folder / _CONFIG)
+    save_config(_unquantised(config), folder / _CONFIG)
     if (base / _GENERATION).exists():
         (folder / _GENERATION).write_bytes((base / _GENERATION).read_bytes())
     return is_widened

@@ -241,9 +241,9 @@ def _published_tensors(name: str) -> dict[str, Tensor]:
     from safetensors.torch import load_file
 
     try:
-        if path := _find_file(name, _FILE):
+        if path := find_file(name, _FILE):
             return load_file(path)
-        if index := _find_file(name, f"{_FILE}.index.json"):
+        if index := find_file(name, f"{_FILE}.index.json"):
             shards = set(json.loads(index.read_bytes())["weight_map"].values())
             return {k: v for each in shards for k, v in load_file(index.parent / each).items()}
     except Exception:  # each reader has its own errors, and a file that none can read tells nothing
@@ -251,7 +251,8 @@ def _published_tensors(name: str) -> dict[str, Tensor]:
     return {}
 
 
-def _find_file(name: str, file: str) -> Path | None:
+def find_file(name: str, file: str) -> Path | None:
+    """Returns a model's file in its folder or in the Hugging Face cache, if it is there."""
     from huggingface_hub import try_to_load_from_cache  # which a model without transformers spares
 
     path = Path(name, file) if Path(name).is_dir() else try_to_load_from_cache(name, file)

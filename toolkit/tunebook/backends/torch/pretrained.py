@@ -2,7 +2,9 @@
 
 import copy
 import json
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +12,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tunebook.backends.torch import lora
+from tunebook.backends.torch import huggingface, lora
 from tunebook.backends.torch.mergeable import rounded_away
 from tunebook.backends.weights import MOST_ROUNDED_AWAY
 from tunebook.errors import TunebookError
 
 LIBRARY, EXTRA = "transformers", "torch"
 _CONFIG, _GENERATION = "config.json", "generation_config.json"
+_LOADING = "loading.json"  # what the config does not say of how the model was loaded
+_NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"
 
 
 def answer_losses(
@@ -55,7 +59,9 @@ def answer_losses(
 
     losses = means(torch.nn.functional.cross_entropy(logits, wanted, reduction="none"))
     if isinstance(balance := getattr(output, "aux_loss", None), Tensor):  # of a mixture of experts
-        losses = losses + model.config.get_text_config().router_aux_loss_coef * balance.to(losses)
+        config = model.config.get_text_config()
+        share = getattr(config, "router_aux_loss_coef", getattr(config, "aux_loss_coef", 0))
+        losses = losses + share * balance.to(losses)
     return losses, means((logits.argmax(1) == wanted).float())
 
 
@@ -68,49 +74,74 @@ def generate(
     mask = torch.tensor([[0] * (width - len(each)) + [1] * len(each) for each in prompts])
     how: dict[str, Any] = {"do_sample": False, "num_beams": 1, "use_cache": True}
     how |= {"max_new_tokens": most, "eos_token_id": list(stops) or None, "pad_token_id": filler}
-    tokens = model.generate(
-        input_ids=ids.to(model.device), attention_mask=mask.to(model.device), **how
-    )
+    with ExitStack() as undo:
+        # The model's own settings, such as a penalty for repeating, would fill in the rest.
+        for part in (each for each in model.modules() if "generation_config" in vars(each)):
+            undo.callback(setattr, part, "generation_config", part.generation_config)
+            part.generation_config = type(part.generation_config)()
+        tokens = model.generate(
+            input_ids=ids.to(model.device), attention_mask=mask.to(model.device), **how
+        )
     return list(tokens[:, width:].tolist())
+
+
+@contextmanager
+def without_conversion() -> Iterator[None]:
+    """Asked for safetensors that a model on the hub lacks, transformers would have a service there
+    convert it, and open a pull request."""
+    before, os.environ[_NO_CONVERSION] = os.environ.get(_NO_CONVERSION), "1"
+    try:
+        yield
+    finally:
+        del os.environ[_NO_CONVERSION]
+        os.environ.update({} if before is None else {_NO_CONVERSION: before})
 
 
 def config_files(model: Any) -> dict[str, bytes]:
     plain: Any = lora.unwrapped(model)
     is_published = type(plain).__module__.startswith("transformers.models.")
-    if not is_published or getattr(plain, "peft_config", None):
+    if not (is_published and hasattr(plain, "save_pretrained")) or hasattr(plain, "peft_config"):
         return {}
     config = copy.deepcopy(plain.config)
     config.architectures, config.dtype = [type(plain).__name__], plain.dtype
-    content = json.loads(config.to_json_string())
-    content |= {"_name_or_path": plain.name_or_path, "_commit_hash": _commit(plain.config)}
-    files = {_CONFIG: json.dumps(content).encode()}
+    files = {_CONFIG: config.to_json_string().encode()}
     if plain.can_generate():
         files[_GENERATION] = plain.generation_config.to_json_string().encode()
-    return files
+    cached = huggingface.find_file(plain.name_or_path, _CONFIG) if plain.name_or_path else None
+    is_from_hub = cached and cached.parents[1].name == "snapshots"
+    wide = (name for name, each in plain.named_parameters() if each.dtype == torch.float32)
+    loading = {
+        "commits": {plain.name_or_path: cached.parent.name} if cached and is_from_hub else {},
+        "float32": list(wide) if plain.dtype != torch.float32 else [],
+    }
+    return files | {_LOADING: json.dumps(loading).encode()}
 
 
-def _commit(config: Any) -> str | None:
-    return getattr(config, "_commit_hash", None)
-
-
-def load_base(name: str | None, configs: Path) -> tuple[Any, list[str]]:
+def load_base(name: str, configs: Path) -> tuple[Any, list[str]]:
     import transformers
 
-    content = json.loads((configs / _CONFIG).read_bytes())
-    own, commit = content.pop("_name_or_path"), content.pop("_commit_hash")
+    content, loading = (json.loads((configs / each).read_bytes()) for each in (_CONFIG, _LOADING))
     was_quantised = content.pop("quantization_config", None)
+    content.pop("transformers_weights", None)  # which may name a pickle
+    (configs / _CONFIG).write_text(json.dumps(content))
     model_class = getattr(transformers, content["architectures"][0])
-    config = model_class.config_class.from_dict(content)
+    config = model_class.config_class.from_json_file(configs / _CONFIG)
     # Another kind of attention may be a kernel that is fetched from the hub.
     how = {"dtype": config.dtype, "attn_implementation": "eager"}
-    if not (source := name or own):
-        return model_class._from_config(config, **how), []
-    how |= {"revision": None if name else commit, "use_safetensors": True}
-    published = transformers.PreTrainedConfig.get_config_dict(source, revision=how["revision"])[0]
-    if "quantization_config" in published:
-        raise ValueError("its weights are quantised")
-    model = model_class.from_pretrained(source, config=config, ignore_mismatched_sizes=True, **how)
-    vars(model)["_published_config"] = published
+    if name:
+        revision = loading["commits"].get(name)
+        published = transformers.PreTrainedConfig.get_config_dict(name, revision=revision)[0]
+        if "quantization_config" in published:
+            raise ValueError("its weights are quantised")
+        how |= {"revision": revision, "use_safetensors": True, "ignore_mismatched_sizes": True}
+        with without_conversion():
+            model = model_class.from_pretrained(name, config=config, **how)
+        vars(model)["_published_config"] = published
+    else:
+        model = model_class._from_config(config, **how)
+    dtypes = {key: each.dtype for key, each in model.named_parameters()}
+    if any(dtypes.get(key, torch.float32) != torch.float32 for key in loading["float32"]):
+        model.float()  # or what was trained in those would be rounded
     return model, [f"{layer}.weight" for layer in lora.layers(model)] if was_quantised else []
 
 
@@ -122,23 +153,41 @@ def save_merged(model: Any, folder: Path, configs: Path) -> bool:
     model.save_pretrained(folder)
     if (configs / _GENERATION).exists():
         (configs / _GENERATION).replace(folder / _GENERATION)
-    _keep_published_keys(model, folder / _CONFIG)
+
+    saved = json.loads((folder / _CONFIG).read_bytes())
+    both = _with_earlier_names(saved, vars(model).get("_published_config", {}))
+    (configs / _CONFIG).write_text(json.dumps(both, indent=2, sort_keys=True))
+    read = type(model.config).from_json_file
+    with suppress(KeyError, TypeError, ValueError):  # a config that takes no such keys
+        plain, now = (read(each / _CONFIG).to_dict() for each in (folder, configs))
+        if _holds(now, plain):
+            (configs / _CONFIG).replace(folder / _CONFIG)
     return is_widened
 
 
-def _keep_published_keys(model: Any, path: Path) -> None:
-    """transformers 5 writes `rope_theta` and the like under new names. mlx-lm and transformers 4
-    would take their defaults in silence, so the base's keys stay unless they change a value."""
-    saved, config_class = json.loads(path.read_bytes()), type(model.config)
-    published = vars(model).get("_published_config", {})
-    kept = {k: v for k, v in published.items() if k.startswith(("rope_", "rotary_", "partial_rot"))}
-    kept |= {"torch_dtype": saved["dtype"]}
+def _with_earlier_names(saved: dict[str, Any], published: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers 5 keeps `rope_theta` and the like in `rope_parameters`. mlx-lm and
+    transformers 4 would take their defaults in silence, so a config gets both."""
+    earlier = {k: v for k, v in published.items() if k.startswith(("rope_", "rotary_", "partial_"))}
+    earlier |= {"torch_dtype": saved["dtype"]} if "dtype" in saved else {}
+    by_kind = saved.get("rope_parameters") or {}
+    rope = dict(by_kind.get("full_attention", by_kind) or {})
+    earlier |= {
+        key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope
+    }
+    if "rope_type" in rope:
+        earlier["rope_scaling"] = None if rope["rope_type"] == "default" else rope
+    if local := by_kind.get("sliding_attention"):
+        earlier["rope_local_base_freq"] = local.get("rope_theta")
+    if inner := saved.get("text_config"):
+        saved = saved | {
+            "text_config": _with_earlier_names(inner, published.get("text_config", {}))
+        }
+    return earlier | saved
 
-    def values(content: dict[str, Any]) -> list[Any]:
-        config = config_class.from_dict(copy.deepcopy(content))
-        return [getattr(config, key, None) for key in saved if not key.endswith("config")]
 
-    theta = (saved.get("rope_parameters") or {}).get("rope_theta")
-    kept |= {"rope_theta": theta} if theta else {}
-    if values(kept | saved) == values(saved):
-        path.write_text(json.dumps(kept | saved, indent=2, sort_keys=True))
+def _holds(whole: Any, part: Any) -> bool:
+    """Returns whether one config has every value of another."""
+    if isinstance(whole, dict) and isinstance(part, dict):
+        return all(_holds(whole.get(key), value) for key, value in part.items())
+    return bool(whole == part)
