@@ -8,9 +8,16 @@ import importlib.metadata
 import sys
 
 
+def is_importing():
+    frame = sys._getframe()
+    while frame and frame.f_code.co_name != "_find_and_load":
+        frame = frame.f_back
+    return frame is not None
+
+
 def spare_libraries(phase, _details):
-    """Only imports leave this many objects behind, and no later collection need walk them."""
-    if phase == "stop" and len(gc.get_objects()) > 50_000:
+    """What imports make is kept, so no collection need walk it. Only they leave 50,000 objects."""
+    if is_importing() if phase == "start" else len(gc.get_objects()) > 50_000:
         gc.freeze()
 
 
