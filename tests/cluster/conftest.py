@@ -69,6 +69,8 @@ def cluster(tmp_path_factory):
         (ROOT / "tests/site/sitecustomize.py").read_text() + POISON
     )
     subprocess.run([*hiding(private), "true"], check=True)
+    # A process for each group of workers, which waits for a cloud to take a node back.
+    os.environ["RAY_TRAIN_ENABLE_PREEMPTION_WATCHER"] = "0"
     address = tb.start_ray(1)
     command = [*hiding(private), sys.executable, "-c", JOIN, address]
     environment = os.environ | {"PYTHONPATH": f"{hooks}:{os.environ['PYTHONPATH']}"}
@@ -78,3 +80,4 @@ def cluster(tmp_path_factory):
             yield SimpleNamespace(address=address, private=private)
     finally:
         ray.shutdown()
+        del os.environ["RAY_TRAIN_ENABLE_PREEMPTION_WATCHER"]
