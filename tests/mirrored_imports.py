@@ -2,6 +2,8 @@
 
 import s3fs  # noqa: F401
 import sshfs  # noqa: F401
+import torch._dynamo  # noqa: F401  (an optimizer imports it)
 
+import tests.mirrored  # noqa: F401
 import tunebook.backends.torch.learner
 import tunebook.custom.train  # noqa: F401

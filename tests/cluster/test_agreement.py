@@ -12,7 +12,7 @@ from ray import cloudpickle, train
 from ray.train.torch import TorchTrainer
 
 import tunebook as tb
-from tests.custom.models import DATA, TEXTS, bigram, torch_loss, torch_model, weighted_loss
+from tests.custom.models import DATA, torch_loss, torch_model
 from tests.helpers import curve, distance, save_photo
 from tunebook.config import choose_job
 from tunebook.data.samples import sample_pixels
@@ -168,13 +168,3 @@ def test_a_model_of_ones_own_trains_on_two_workers_as_in_two_slices(cluster, tmp
     held_out = loss(model.eval(), torch.utils.data.default_collate(data[:3]))[0].tolist()
     held_out += loss(model, torch.utils.data.default_collate(data[3:5]))[0].tolist()
     assert shared.held_out_loss()[8] == pytest.approx(np.mean(held_out), rel=1e-5)
-
-
-def test_two_workers_weigh_tokens_as_the_whole_batch_does(cluster, tmp_path):
-    options = {"steps": 4, "batch_size": 5, "held_out": TEXTS[:5], "progress": False}
-    on_ray = {"workers": 2, "ray_address": cluster.address, "micro_batch_size": 2}
-    shared = tb.train(bigram(), TEXTS, weighted_loss, out=tmp_path / "two", **options, **on_ray)
-    alone = tb.train(bigram(), TEXTS, weighted_loss, out=tmp_path / "one", **options)
-    for key in ("loss", "accuracy", "grad_norm"):
-        assert shared.metrics()[key] == pytest.approx(alone.metrics()[key], rel=1e-5)
-    assert shared.held_out_loss() == pytest.approx(alone.held_out_loss(), rel=1e-5)

@@ -11,7 +11,7 @@ import torch
 from nbclient import NotebookClient
 
 import tunebook as tb
-from tests.custom.models import DATA, torch_loss, torch_model
+from tests.custom.models import TEXTS, bigram, weighted_loss
 from tests.helpers import assert_same_bits, logged_steps, save_config, until
 
 
@@ -38,10 +38,11 @@ def follower(run):
     return other
 
 
-def test_a_killed_worker_costs_no_bit(cluster, configure):
+def test_several_workers_keep_a_mirror_and_a_killed_one_costs_no_bit(cluster, configure, tmp_path):
     keys = {"workers": 2, "ray_address": cluster.address, "steps": 24, "checkpoint_every": 4}
     keys |= {"evaluate_every": 12, "preview_every": 12}
-    straight = tb.fit(configure("straight", **keys), progress=False)
+    straight = tb.fit(configure("straight", mirror=tmp_path / "drive", **keys), progress=False)
+    assert_same_bits(tb.Run(tmp_path / "drive"), straight)
 
     run = tb.start(configure(**keys))
     until(lambda: logged_steps(run.folder) > 4, 300)
@@ -56,20 +57,26 @@ def test_a_killed_worker_costs_no_bit(cluster, configure):
 
 
 @pytest.mark.filterwarnings("ignore:A worker was lost")
-def test_a_worker_whose_group_is_ended_under_it_is_started_again(cluster, tmp_path):
-    """Ray does that to the survivors of a lost worker, at any point of their step."""
+def test_workers_whose_group_is_ended_start_again_and_weigh_tokens_as_one_does(cluster, tmp_path):
+    """Ray ends the group under the survivors of a lost worker, at any point of their step."""
     ended = tmp_path / "ended"
 
     def loss(model, batch):
         if torch.distributed.get_rank() == 1 and not ended.exists():
             ended.touch()
             torch.distributed.destroy_process_group()
-        return torch_loss(model, batch)
+        return weighted_loss(model, batch)
 
-    on_ray = {"workers": 2, "ray_address": cluster.address, "progress": False}
-    run = tb.train(torch_model(), DATA, loss, out=tmp_path / "run", steps=2, **on_ray)
+    options = {"steps": 4, "batch_size": 5, "held_out": TEXTS[:5], "progress": False}
+    on_ray = {"workers": 2, "ray_address": cluster.address, "micro_batch_size": 2}
+    run = tb.train(bigram(), TEXTS, loss, out=tmp_path / "two", **options, **on_ray)
     assert (run.status.state, "A worker was lost" in run.status.message) == ("finished", True)
     until(is_free)
+
+    alone = tb.train(bigram(), TEXTS, weighted_loss, out=tmp_path / "one", **options)
+    for key in ("loss", "accuracy", "grad_norm"):
+        assert run.metrics()[key] == pytest.approx(alone.metrics()[key], rel=1e-5)
+    assert run.held_out_loss() == pytest.approx(alone.held_out_loss(), rel=1e-5)
 
 
 def test_an_exception_in_one_worker_reaches_the_notebook(cluster, configure, tmp_path):

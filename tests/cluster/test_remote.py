@@ -16,7 +16,6 @@ from tests.browser import Lab, shoot
 from tests.helpers import (
     FRAMEWORKS,
     TUNEBOOK,
-    assert_same_bits,
     logged_steps,
     serving,
     snapshot,
@@ -61,7 +60,7 @@ def test_fifty_lost_machines_cost_no_bit(server, tmp_path):
         keep = chance.choice([None, 2])
         while True:
             with machine(folder, url, keep_checkpoints=keep, **settings) as trainer:
-                trainer.join(chance.uniform(0, 4) if kills < 25 else None)
+                trainer.join(chance.uniform(0, 2) if kills < 25 else None)
                 if kills % 2:
                     until(lambda: server.is_receiving() or not trainer.is_alive(), poll=0.002)
                 if not trainer.is_alive():
@@ -305,8 +304,3 @@ def test_a_full_mirror_does_not_keep_its_run_from_going_on(serve, tmp_path):
     assert not (host.disk / "dog/_checkpoints/0000016_checkpoint.zip").is_symlink()
     listed = subprocess.check_output([*TUNEBOOK, "ls", f"{host.root}{host.folder}/disk"], text=True)
     assert "/disk/dog  finished  16/16" in listed
-
-
-def test_several_workers_keep_a_mirror(configure, tmp_path):
-    run = tb.fit(configure(workers=2, mirror=tmp_path / "drive"), progress=False)
-    assert_same_bits(tb.Run(tmp_path / "drive"), run)
