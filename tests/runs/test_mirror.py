@@ -15,7 +15,16 @@ import pytest
 
 import tunebook as tb
 from tests import mirrored
-from tests.helpers import FIXTURES, assert_same_bits, curve, members, save_config, snapshot, until
+from tests.helpers import (
+    FIXTURES,
+    assert_same_bits,
+    curve,
+    logged_steps,
+    members,
+    save_config,
+    snapshot,
+    until,
+)
 from tests.mirrored import assert_same, head, lose, machine, mirrored_step, train
 from tunebook import cli
 from tunebook.runs.remote import mirror
@@ -190,6 +199,7 @@ def test_a_trainer_that_is_killed_shows_so_in_its_mirror_at_once(drive, tmp_path
 def test_a_notice_of_termination_is_saved_and_uploaded(drive, tmp_path):
     with machine(tmp_path / "gpu", drive, steps=100_000, checkpoint_every=0) as trainer:
         until(lambda: (head(drive) or {}).get("status", {}).get("state") == "running")
+        until(lambda: logged_steps(tmp_path / "gpu/run"))  # step 0 has nothing to save
         for process in (parent := psutil.Process(trainer.pid), *parent.children()):
             process.terminate()
         trainer.join()
