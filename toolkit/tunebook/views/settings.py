@@ -100,7 +100,7 @@ def numbered(
     run. Version 1 is the first that trained, in whatever order the runs are given."""
     if len(set(zip(words, signatures, strict=True))) == len(set(words)):
         return list(words)
-    began = [run.log.numbers()["time"][:1].tolist() or [math.inf] for run in runs]
+    began = [run.log.table()["time"][:1].tolist() or [math.inf] for run in runs]
     versions = defaultdict[str, dict[Hashable, int]](dict)
     for at in sorted(range(len(runs)), key=began.__getitem__):
         versions[words[at]].setdefault(signatures[at], len(versions[words[at]]) + 1)
