@@ -165,8 +165,10 @@ def test_every_bad_line_is_named_by_its_number(tokenizer, tmp_path):
 def test_a_file_reads_alike_however_it_was_saved(tokenizer, tmp_path, encoding):
     lines = [json.dumps(each, ensure_ascii=False) for each in TALKS]
     (tmp_path / "a.jsonl").write_text("\r\n\r\n".join(lines), encoding)
-    (tmp_path / "a.json").write_text(json.dumps(TALKS, indent=2), encoding)
-    for name in ("a.jsonl", "a.json"):
+    (tmp_path / "b.jsonl").write_text(
+        json.dumps(TALKS, indent=2).replace("user", "User "), encoding
+    )
+    for name in ("a.jsonl", "b.jsonl"):
         assert list(tb.chat.read(tmp_path / name, tokenizer)) == list(
             tb.chat.read(TALKS, tokenizer)
         )

@@ -73,6 +73,7 @@ def test_every_bad_line_is_named_by_its_number(tmp_path, tokenizer):
         ("text,label\nA,spam\nB,spam\n", {}, 'only the class "spam"'),
         ("text,label\nA,spm\n", {"classes": ["ham", "spam"]}, 'line 2: "spm" is not in `classes`'),
         ("text,label\n", {}, "has no examples"),
+        ("text,label\nA,spam\nB,spam.\n", {}, 'line 3: has the label "spam."'),
         ('text,label\n"Good,pos\nBad,neg\n12",neg\nA,pos\nB,neg', {}, "line 2: .* up to line 4"),
     ],
 )

@@ -59,7 +59,8 @@ def _message(given: Any) -> Message:
         raise ValueError('should be an object with a "role" and a "content"')
     # A table of messages gives each the keys of all, with null for those that it lacks.
     message = {key: value for key, value in given.items() if value is not None}
-    if (role := message.get("role")) not in ROLES:
+    role = message["role"] = str(message.get("role", "")).strip().lower()
+    if role not in ROLES:
         has = f'the role "{role}"' if role else 'no "role"'
         raise ValueError(f"has {has}; the roles are {', '.join(ROLES)}")
     if message.get("weight", 1) not in (0, 1):

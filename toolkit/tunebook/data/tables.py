@@ -3,6 +3,7 @@
 import csv
 import itertools
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from tunebook.errors import TunebookError, counted, listed, warn
 from tunebook.text import parse_json, read_text
 
 MAX_BYTES = 1 << 30
-TABLES, JSON = (".csv", ".tsv"), (".jsonl", ".ndjson", ".json")
+TABLES = (".csv", ".tsv")
 _DELIMITERS = ",;\t|"
 
 
@@ -46,7 +47,7 @@ def entries(source: Source) -> tuple[str, list[Entry]]:
         text = read_text(path, MAX_BYTES, lambda doubt: warn(f"{path}: {doubt}"))
         if path.suffix.lower() in TABLES:
             return str(path), _table_entries(text)
-        if text.lstrip().startswith("[") and path.suffix.lower() == ".json":
+        if re.match(r"\s*\[\s*\{", text) and not re.match(r"\s*\[.*\]\s*\n\s*\[", text):  # one list
             return str(path), list(_numbered(parse_json(text)))
     except ValueError as error:
         raise TunebookError(f"{path}: {error}") from error

@@ -1,30 +1,25 @@
-"""Helpers that fine-tune a classifier of texts or pictures with `tb.train`, on transformers.
-docs/classifier.md shows them at work."""
+"""Labelled texts or pictures, from a table or a folder of classes, as examples."""
 
 import copy
 import os
 import re
+import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tunebook import hub
-from tunebook.backends.frameworks import generators_kept, seed_generators
 from tunebook.custom.prepared import Example, Prepared
 from tunebook.data import folders, images, tables
 from tunebook.errors import TunebookError, counted, listed, require, suggest, warn
 from tunebook.text import read_text
 
-__all__ = ["Labelled", "loss", "model", "read"]
-
 _TEXT_COLUMNS = ("text", "sentence", "review", "content", "question", "message", "comment")
 _FILE_COLUMNS = ("file_name", "filename", "file", "path", "image")
 _LABEL_COLUMNS = ("label", "labels", "class", "category", "intent", "sentiment", "target")
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing", "held_out"}
-_WHERE = ("revision", "subfolder", "token", "cache_dir", "local_files_only")
 _USUAL_LENGTH, _MOST_LISTED = 512, 5
 _LONGEST_TEXT = 1 << 20  # bytes of a text that has a file to itself
 
@@ -120,7 +115,7 @@ def read(
             512, or the tokenizer's own limit if that is lower.
     """
     tokenizer = _tokenizer_of(tokenizer)
-    of_pictures, faults = _is_for_pictures(tokenizer), list[str]()
+    of_pictures, faults = is_for_pictures(tokenizer), list[str]()
     if of_pictures and max_length:
         raise TunebookError("max_length is for texts, and this model takes pictures")
     is_path = isinstance(source, str | os.PathLike)
@@ -150,81 +145,10 @@ def read(
     return Labelled(rows, tokenizer, classes, max_length or 0)
 
 
-def model(name: str | os.PathLike[str], data: Labelled, *, seed: int = 0, **options: Any) -> Any:
-    """Returns a pretrained model of transformers, in float32, with a head for the data's classes.
-    The same `seed` gives the same head, so `tb.train` finds its run again. Any `options` go to
-    `from_pretrained`.
-
-    Example: `model = tb.classifier.model("distilbert/distilbert-base-uncased", data)`
-    """
-    import transformers
-
-    # This imports torch, which must be there before it can be seeded.
-    from tunebook.backends.torch.pretrained import without_conversion
-
-    if not isinstance(data, Labelled):
-        raise TunebookError("`data` should be what tb.classifier.read gave, or a part of that")
-    names = dict(enumerate(data.classes))
-    usual = {"id2label": names, "label2id": {label: number for number, label in names.items()}}
-    usual |= {"dtype": "float32", "ignore_mismatched_sizes": True, "use_safetensors": True}
-    usual |= {"problem_type": "single_label_classification"}
-    task = "Image" if _is_for_pictures(data.tokenizer) else "Sequence"
-    loader = getattr(transformers, f"AutoModelFor{task}Classification")
-    with generators_kept(), hub.quiet(), without_conversion():
-        seed_generators(seed)
-        made, report = loader.from_pretrained(name, output_loading_info=True, **usual | options)
-        drawn = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
-        body = f"{made.base_model_prefix}."
-        if lacking := sorted(key for key in drawn if key.startswith(body) and "pooler" not in key):
-            raise TunebookError(
-                f"{name}: has no fitting weights for {lacking[0]}, which is no head's"
-            )
-        where = {key: options[key] for key in _WHERE if key in options}
-        published = transformers.PreTrainedConfig.get_config_dict(name, **where)[0]
-        _fit_head(made, published.get("id2label", {}), data.classes)
-    if getattr(made.config, "summary_type", None) == "last":
-        raise TunebookError(f"{name}: needs its texts padded on the left; write your own `collate`")
-    if task == "Sequence":  # a decoder such as GPT-2 finds the end of each text by it
-        made.config.get_text_config().pad_token_id = data.tokenizer.pad_token_id
-    return made
-
-
-def _fit_head(made: Any, published: Mapping[Any, str], classes: list[str]) -> None:
-    """transformers keeps a trained head of the right size, whatever its rows stood for. They are
-    put in the order of the classes if they have the same names, and otherwise drawn anew."""
-    *_, head = (each for each in made.modules() if getattr(each, "out_features", 0) == len(classes))
-    if not getattr(head.weight, "_is_hf_initialized", False):
-        return
-    rows = {_folded(label): int(number) for number, label in published.items()}
-    is_known = len(rows) == len(classes) and rows.keys() == set(map(_folded, classes))
-    for weight in head.parameters():
-        if is_known:
-            weight.data = weight.data[[rows[_folded(label)] for label in classes]]
-        else:
-            weight.data.normal_(0, 0.02 if weight.ndim > 1 else 0)
-        weight._is_hf_initialized = False  # so that it trains in full, beside LoRA
-
-
-def loss(
-    model: Any, batch: Mapping[str, Any], *, label_smoothing: float = 0
-) -> tuple[Any, dict[str, Any]]:
-    """The `loss` of `tb.train` for a classifier: each example's cross-entropy, and as `accuracy`
-    whether the model gets it right.
-
-    Example: `tb.train(model, data, tb.classifier.loss, targets="all-linear")`
-    """
-    from torch.nn.functional import cross_entropy
-
-    labels = batch["labels"]
-    logits = model(**{key: each for key, each in batch.items() if key != "labels"}).logits.float()
-    losses = cross_entropy(logits, labels, reduction="none", label_smoothing=label_smoothing)
-    return losses, {"accuracy": logits.argmax(1) == labels}
-
-
 def _tokenizer_of(given: Any) -> Any:
     require("torch", "A classifier", "torch", "transformers")
     if not isinstance(given, str | os.PathLike):
-        if not (hasattr(given, "model_max_length") or _is_for_pictures(given)):
+        if not (hasattr(given, "model_max_length") or is_for_pictures(given)):
             raise TunebookError(
                 "give a model's name, its tokenizer or its image processor, and not a "
                 f"{type(given).__name__}"
@@ -251,7 +175,7 @@ def _as_in_training(tokenizer: Any, max_length: int) -> Any:
     return tokenizer
 
 
-def _is_for_pictures(tokenizer: Any) -> bool:
+def is_for_pictures(tokenizer: Any) -> bool:
     return hasattr(tokenizer, "preprocess")
 
 
@@ -367,17 +291,18 @@ def _label_faults(rows: Sequence[_Row], classes: Sequence[str] | None) -> Iterat
         return
     usual: dict[str, str] = {}
     for label, _ in Counter(row.label for row in rows).most_common():
-        usual.setdefault(_folded(label), label)
-    for row in (row for row in rows if usual[_folded(row.label)] != row.label):
+        usual.setdefault(folded(label), label)
+    for row in (row for row in rows if usual[folded(row.label)] != row.label):
         yield (
             f'{row.place}: has the label "{row.label}", where others have '
-            f'"{usual[_folded(row.label)]}". Spell them alike, or list both in `classes`'
+            f'"{usual[folded(row.label)]}". Spell them alike, or list both in `classes`'
         )
 
 
-def _folded(label: str) -> str:
+def folded(label: str) -> str:
     """Returns what two spellings of one class share, as "Spam" and "spam" or "1" and "1.0" do."""
-    return re.sub(r"(?<=\d)\.0+$", "", " ".join(label.casefold().replace("_", " ").split()))
+    words = unicodedata.normalize("NFKC", label).casefold().replace("_", " ").split()
+    return re.sub(r"(?<=\d)\.0+$|(?<=\w)\.$", "", " ".join(words))
 
 
 def _classes_of(name: str, rows: Sequence[_Row]) -> list[str]:
