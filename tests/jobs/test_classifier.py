@@ -175,6 +175,8 @@ def test_a_trained_head_is_kept_by_the_names_of_its_classes(tmp_path, tokenizer)
         data = tb.classifier.read([{"text": each, "label": each} for each in labels], tokenizer)
         return tb.classifier.model(tmp_path, data).classifier.weight
 
+    with pytest.raises(tb.TunebookError, match="has no tokenizer's files"):
+        tb.classifier.read([], tmp_path)
     assert torch.equal(head("neg", "pos"), trained.classifier.weight.flip(0))
     assert head("cat", "dog").std() < 0.1 * trained.classifier.weight.std()
 

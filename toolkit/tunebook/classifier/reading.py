@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tunebook.custom.prepared import Example, Prepared
+from tunebook.custom.pretrained import is_empty
 from tunebook.data import folders, images, tables
 from tunebook.errors import TunebookError, counted, listed, require, suggest, warn
 from tunebook.text import read_text
@@ -114,7 +115,10 @@ def read(
         max_length: The most tokens of a text. What is cut off brings a warning. The default is
             512, or the tokenizer's own limit if that is lower.
     """
-    tokenizer = _tokenizer_of(tokenizer)
+    if is_empty(tokenizer := _tokenizer_of(tokenizer)):
+        raise TunebookError(
+            f"{tokenizer.name_or_path}: has no tokenizer's files; give the tokenizer of its base"
+        )
     of_pictures, faults = is_for_pictures(tokenizer), list[str]()
     if of_pictures and max_length:
         raise TunebookError("max_length is for texts, and this model takes pictures")

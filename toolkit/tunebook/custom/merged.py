@@ -149,9 +149,10 @@ def _add_published_tokenizer(base: str, folder: Path) -> None:
         if trained != published:
             raise ValueError("the model has other tokens than its base")
         how = {} if trained else {"backend": "pil"}
-        files = pretrained.files_of(
-            AutoProcessor.from_pretrained(base, trust_remote_code=False, **how)
-        )
+        tokenizer = AutoProcessor.from_pretrained(base, trust_remote_code=False, **how)
+        if pretrained.is_empty(tokenizer):
+            raise ValueError("its base has none")
+        files = pretrained.files_of(tokenizer)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         tell(

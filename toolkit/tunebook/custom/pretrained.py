@@ -64,6 +64,13 @@ def keep(folder: Path, record: CustomRecord, model: Any, tokenizer: Any, data: o
         _store(path_of(folder, record, "tokenizer"), files_of(tokenizer))
 
 
+def is_empty(tokenizer: Any) -> bool:
+    """For a model that has no tokenizer's files, transformers makes one that knows no word."""
+    return hasattr(tokenizer, "all_special_ids") and len(tokenizer) <= len(
+        tokenizer.all_special_ids
+    )
+
+
 def files_of(tokenizer: Any) -> dict[str, bytes]:
     """Returns the files that a tokenizer saves, without any code."""
     with tempfile.TemporaryDirectory() as scratch, atomic.writing(Path(scratch)):
