@@ -144,7 +144,7 @@ def test_a_tool_call_is_learnt_or_else_refused(tokenizer):
 def test_every_bad_line_is_named_by_its_number(tokenizer, tmp_path):
     lines = {
         "": None,
-        '{"messages": [': "is not one whole JSON object",
+        '{"messages": ["A': "is not one whole JSON object .* starting at column",
         '{"prompt": "A", "completion": "B"}': 'has "prompt", "completion", and no list called',
         '{"messages": [{"role": "human", "content": "A"}]}': 'message 1 has the role "human"',
         json.dumps(talk("A?")): "has no message of the assistant's",

@@ -11,7 +11,7 @@ import transformers
 from PIL import Image
 
 import tunebook as tb
-from tests.helpers import save_photo
+from tests.helpers import save_photo, words
 
 pytestmark = pytest.mark.slow  # they need DistilBERT's tokenizer
 BERT, DINO = "distilbert/distilbert-base-uncased", "facebook/dinov2-small"
@@ -136,7 +136,7 @@ def test_bad_pictures_and_layouts_are_named(classes, tmp_path):
         tb.classifier.read(tmp_path / "all", DINO)
 
 
-def test_a_folder_of_pictures_trains_and_ships_to_a_pipeline(classes, tmp_path):
+def test_a_folder_of_pictures_trains_and_ships_to_a_pipeline(classes, tmp_path, handle):
     whole = tb.classifier.read(classes, DINO)
     (classes / "a.csv").write_text("file_name,label\ndark\\0.png,dark\nlight/1.png,light\n")
     listed = tb.classifier.read(classes / "a.csv", DINO)
@@ -146,10 +146,15 @@ def test_a_folder_of_pictures_trains_and_ships_to_a_pipeline(classes, tmp_path):
         DINO, data, num_hidden_layers=1, out_features=["stage1"], out_indices=[1]
     )
     how = {"targets": "all-linear", "steps": 3, "batch_size": 6, "checkpoint_every": 3}
+    how |= {"maximize": "accuracy"}
     run = tb.train(model, data, tb.classifier.loss, held_out=held_out, out=tmp_path / "run", **how)
     label, file, picture = run.batch(1).shown[0]
     assert file.startswith(label.replace("label", "file"))
     assert picture.shape == (30, 40, 3)
+    assert re.search(r"label: dark · file: dark/\d\.png", words(tb.views.plot_ranking(run)))
+    assert "held_out_accuracy: 1" in words(tb.views.plot_loss(run))
+    picker = handle(tb.explore.checkpoints(run))
+    assert "is step 3, with held_out_accuracy 1." in picker.text(".tb-note")
     pipeline = transformers.pipeline("image-classification", run.export(tmp_path / "out", "merged"))
     for example in held_out:
         found = pipeline(str(classes / example.shown["file"]))[0]

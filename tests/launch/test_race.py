@@ -157,7 +157,8 @@ def test_a_sweep_survives_a_killed_trial_a_stop_and_its_own_death(tmp_path):
     with pytest.raises(tb.TunebookError, match=r"Call tb\.sweep again"):
         sweep.wait(progress=False)
     start().stop()
-    assert (len(sweep.runs), processes_of(sweep.folder)) == (1, [])
+    assert len(sweep.runs) == 1
+    until(lambda: not processes_of(sweep.folder), 20)  # one exits just after it lets go of its lock
 
     gate.touch()
     start().wait(progress=False)

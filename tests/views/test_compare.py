@@ -280,3 +280,13 @@ def test_a_folder_stands_for_the_sweeps_in_it_too(grid, tmp_path):
 def test_a_difference_of_rounding_is_a_tie(grid):
     found = tb.compare(grid([0.01, 0.01 + 1e-10], range(3)))
     assert (found.verdict.startswith("A tie"), found.is_clear) == (True, False)
+
+
+def test_a_run_of_another_job_leaves_the_verdict_on_corrected_data(configure, tmp_path):
+    corrected = [(EXAMPLES[0][0], 1 - EXAMPLES[0][1]), *EXAMPLES[1:60]]
+    runs = [experiment(tmp_path / "old", 0.1), experiment(tmp_path / "new", 0.1, data=corrected)]
+    alone = tb.compare(runs).verdict
+    assert "old with data=60 examples (version 1)" in alone
+    assert "new with data=60 examples (version 2)" in alone
+    beside = tb.compare([*runs, tb.fit(configure(held_out_share=0.2))], "held_out_loss").verdict
+    assert "Among 2 settings that compare" in beside

@@ -144,6 +144,9 @@ def test_it_starts_no_other_run_while_one_trains_and_forgets_its_zoom(open_form)
     assert "is still training; press Stop" in panel.text(".tb-error")
     panel.press("Stop")
     run.wait(progress=False)
+    panel["learning_rate"] = ""
+    assert panel.says("Press Train to go on")
+    panel["learning_rate"] = "0.002"
     panel["steps"] = "2"
     tb.fit(panel.instrument.config)
     assert panel.says("finished, step 2 of 2")

@@ -280,7 +280,8 @@ def _with_cutting(call: Call, record: CustomRecord, point: Checkpoint | None) ->
         warning = f"`length` has no effect, and the examples of a batch stay together: {cause}"
         return replace(record, warnings=(*record.warnings, warning))
     note = f"The examples of a batch are computed together, with their padding, since {cause}."
-    if record.pass_costs and not call.code.length:
+    is_ours = str(getattr(call.code.loss, "__module__", "")).startswith("tunebook.")
+    if record.pass_costs and not call.code.length and not is_ours:
         return replace(record, notes=(*record.notes, _CUT))
     return replace(record, notes=(*record.notes, note)) if cause else record
 

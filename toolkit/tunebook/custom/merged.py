@@ -75,7 +75,7 @@ def export_merged(run: RunReader, out: Path, step: Step, base: object = None) ->
             files = [path.relative_to(made).as_posix() for path in sorted(made.rglob("*.*"))]
             (made / _CARD).write_bytes(export.merged_card(checkpoint.adapter, readers, files))
             _move(made, files, out, _earlier_files(out, name))
-    tell(f"{out}: loads with {readers}")
+    tell(f"{out}: has step {checkpoint.step:,} of {run.folder.name}, and loads with {readers}")
     return out
 
 

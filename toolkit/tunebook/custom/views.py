@@ -68,21 +68,17 @@ def _sample_players(run: RunReader, step: int) -> str:
     return _players((f"step {step:,}: {label or n}", path) for n, (label, path) in found)
 
 
-def _thumbnails(run: RunReader, indices: Sequence[int]) -> dict[int, Pixels | str]:
+def _thumbnails(run: RunReader, indices: Sequence[int]) -> dict[int, list[Pixels | str]]:
     """Returns each example as it was shown when it was last trained on."""
-    log, found = run.log.table(), dict[int, Pixels | str]()
+    log, found = run.log.table(), {}
     rows, slots = np.nonzero(np.isin(log["example"], indices))  # one pass, since a log is long
     drawn = log["example"][rows, slots]
     for index in indices:
         last = np.flatnonzero(drawn == index)[-1]
         row, slot = rows[last], slots[last]
         with suppress(DamagedError):
-            stills = [
-                items.still(items.read(p)) for p in run.batch(int(log["step"][row])).files[slot]
-            ]
-            pictures = [still for still in stills if not isinstance(still, str)]
-            if stills:
-                found[index] = pictures[0] if pictures else " · ".join(map(str, stills))
+            files = run.batch(int(log["step"][row])).files[slot]
+            found[index] = [items.still(items.read(path)) for path in files]
     return found
 
 

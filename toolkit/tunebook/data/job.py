@@ -171,8 +171,7 @@ def _refuse_other_batches(record: FolderRecord, examples: Sequence[DataFile]) ->
     if not record.user_config.dataset.class_prompt and has != bool(record.class_active):
         raise TunebookError(
             f"{record.user_config.out}: began {'without' if has else 'with'} class pictures, "
-            "and must go on so. To change that, train in a new `out`, with this run as "
-            "start_from"
+            "and must go on so. A new run need not, and can have this one as start_from"
         )
 
 

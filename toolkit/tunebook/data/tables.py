@@ -88,7 +88,7 @@ def _json_lines(text: str) -> Iterator[Entry]:
             if line := line.removeprefix("\ufeff").strip():
                 yield _entry(f"line {number}", parse_json(line))
         except ValueError as error:
-            cause = str(error).replace(": line 1 column", " at column").partition(" (char")[0]
+            cause = re.sub(r"(?: at)?: line 1 column (\d+).*", r" at column \1", str(error))
             yield Entry(f"line {number}", {}, f"is not one whole JSON object ({cause})")
 
 

@@ -192,6 +192,8 @@ def _what_changed(
     by_name = {change.name: change.text for change in reversed(found)}
     lines = list(dict.fromkeys(by_name[change.name] for change in found))
     if nearest.user_config.model != fresh.user_config.model:
+        if any(change.part == Part.DATA for change in found):  # it is another experiment
+            return ""
         lines = [f"the model was {Path(nearest.user_config.model).name}"]
     more = f"; and {len(lines) - _MOST_CHANGES} more" if len(lines) > _MOST_CHANGES else ""
     line = f" Against {folder.name}, {'; '.join(lines[:_MOST_CHANGES])}{more}."

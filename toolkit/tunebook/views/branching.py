@@ -105,7 +105,10 @@ def offer_without(run: RunReader, index: int, path: str, start: Brancher) -> Cal
         step = step if table["step"][0] == 1 else 0
         out = _beside(run, f"without-{Path(path).stem}")
         if run.job.wording.how_to_resume:
-            tell(f"Run this: {_code(run, step, out, {'without': [index]})}")
+            tell(
+                f"Run this: {_code(run, step, out, {'without': [index]})}\nIf no variable holds "
+                "its model, also pass `model`, `data`, `loss` and `held_out` as tb.train had them."
+            )
         else:
             _start(run, start, step, out, {"without": [path]})
 

@@ -12,6 +12,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from tunebook.errors import tell
+from tunebook.runs import judging
 from tunebook.runs import scores as stored_scores
 from tunebook.runs.export import MERGED, EarlierExportError, export, merged_files
 from tunebook.runs.reader import RunLike, RunReader, as_run
@@ -75,6 +76,16 @@ def favourite(run: RunReader) -> int | None:
     """Returns the checkpoint that the run's scores speak for, or without scores, its loss."""
     chosen = scores.recommend(run)
     return chosen.step if chosen else run.best_step()
+
+
+def _best(run: RunReader) -> str:
+    """Returns which checkpoint is best and by what, for a run that has no samples to show it."""
+    if not (step := run.best_step()):
+        return ""
+    metric = judging.metric_of(run.record, run.log)
+    score = judging.scores(run.record, run.log)[step]
+    value = -score if run.config.maximize else score
+    return f"The best checkpoint is step {step:,}, with {metric} {value:.4g}."
 
 
 def columns(run: RunReader, first: int | None, last: int | None) -> list[int]:
@@ -190,7 +201,7 @@ class CheckpointPicker:
 
         shown = key, repr(scored), number, bool(notes), *steps, *map(grid.version, steps)
         advice = scores.recommend(run)
-        page.add(words("div.tb-note", advice.reason if advice else ""))
+        page.add(words("div.tb-note", advice.reason if advice else "" if requests else _best(run)))
         page.show("samples", (shown, chosen), html)
         page.enlarged = partial(grid.enlarged, requests)
         options = {"first_step": first, "last_step": last, "nearest": bool(notes)}

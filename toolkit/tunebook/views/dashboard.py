@@ -91,6 +91,8 @@ class Dashboard:
         lines, upload = [status.message], status.mirror
         if upload and not upload.error:
             lines.append(upload.describe(status.step, is_over=not status.alive))
+        if status.state == "stopped" and not self._resume:
+            lines.append("Press Train to go on.")
         is_wrong = status.has_failed or (upload and upload.error)
         message = "\n".join(filter(None, lines))
         page.add(words("div.tb-error" if is_wrong else "div.tb-text.tb-status", message))

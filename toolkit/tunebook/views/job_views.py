@@ -85,7 +85,9 @@ class JobViews:
     sample_notes: Callable[[RunReader, bool], SampleNotes | None] = lambda *_: None
 
     # (run, examples' indices) -> for the ranking, a small picture or a text, a flag, and buttons
-    thumbnails: Callable[[RunReader, Sequence[int]], Mapping[int, Pixels | str]] = lambda *_: {}
+    thumbnails: Callable[[RunReader, Sequence[int]], Mapping[int, Pixels | list[Pixels | str]]] = (
+        lambda *_: {}
+    )
     flags: Callable[[RunReader, Sequence[int]], Mapping[int, str]] = lambda *_: {}
     buttons: Callable[[RunReader, Sequence[int]], Mapping[int, Buttons]] = lambda *_: {}
 

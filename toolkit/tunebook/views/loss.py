@@ -39,6 +39,8 @@ def loss_charts(run: RunReader, first: int | None = None, last: int | None = Non
     charts = [training_chart(run, first, last)]
     if is_measured(run, *CURVES):
         charts.insert(0, fixed_chart(run, first, last))
+    if run.config.metric not in (None, *CURVES) and run.log.named():  # it is judged by one of these
+        charts.append(_metrics_chart(run, first, last))
     return [replace(curves, span=span, marks=marks_of(run)) for curves in charts]
 
 

@@ -15,6 +15,7 @@ from tunebook.views.job_views import views_of
 
 CODE_CHANGES, UNSEEN = "code changes", "unrecorded input"
 MEASURED_ON = ("held_out_", "fixed_")  # how each metric begins that is not from `evaluate`
+VERSION = "version "  # before the number of a value that goes by the same words as another
 
 
 def differences(
@@ -111,7 +112,7 @@ def numbered(
 
 
 def _version(word: str, number: int) -> str:
-    return f"{word} (version {number})" if word else f"version {number}"
+    return f"{word} ({VERSION}{number})" if word else f"{VERSION}{number}"
 
 
 def spoken(key: str) -> str:

@@ -15,7 +15,7 @@ from tunebook.runs.significance import Result, Verdict, judge
 from tunebook.runs.status import Status
 from tunebook.views.grouping import Settings
 from tunebook.views.job_views import INITIAL_WEIGHTS
-from tunebook.views.settings import incomparable, spoken
+from tunebook.views.settings import VERSION, incomparable, spoken
 from tunebook.views.verdict import MOST_NAMED, Group, Sentences, tied_with_leader
 
 
@@ -154,9 +154,13 @@ def _unlike(progress: Sequence[Progress], settings: Settings, metric: str) -> li
 
 
 def rivals(progress: Sequence[Progress], settings: Settings, metric: str) -> list[list[int]]:
-    """Returns the places of the runs, in lists of those that measure the metric alike."""
-    unlike, alike = _unlike(progress, settings, metric), defaultdict[Hashable, list[int]](list)
+    """Returns the places of the runs, in lists of those that measure the metric alike. Each job
+    says that for its own runs."""
+    one_of = {run.run.job.name: run for run in progress}
+    unlike_in = {job: _unlike([run], settings, metric) for job, run in one_of.items()}
+    alike = defaultdict[Hashable, list[int]](list)
     for at, run in enumerate(progress):
+        unlike = unlike_in[run.run.job.name]
         alike[settings.key(at, unlike), metric in scores.NAMES and run.scoring].append(at)
     return list(alike.values())
 
@@ -182,6 +186,8 @@ def grouped(
         label = settings.label(places[0])
         if len(settings.naming) > MOST_NAMED:  # the table has them all
             label = f"the setting of {progress[places[0]].run.folder.name}"
+        elif len(places) == 1 and VERSION in label:  # whose number alone says little
+            label = f"{progress[places[0]].run.folder.name} with {label}"
         groups.append(Group(places, label, means))
     return groups
 

@@ -157,8 +157,8 @@ class Table:
         sheet.top += 0.4
 
 
-def thumbnail_of(example: Pixels | str | None) -> tuple[list[Media], str]:
-    """Returns a row's pictures and its text, for an example that is one or the other."""
-    if example is None or isinstance(example, str):
-        return [], style.shorten(example or "", 300)
-    return [Media(example, THUMBNAIL_SIDE)], ""
+def thumbnail_of(shown: Pixels | Sequence[Pixels | str] | None) -> tuple[list[Media], str]:
+    """Returns a row's picture and its text, for an example's picture or for all that it shows."""
+    items = shown if isinstance(shown, Sequence) else [] if shown is None else [shown]
+    pictures = [Media(item, THUMBNAIL_SIDE) for item in items if not isinstance(item, str)]
+    return pictures[:1], style.shorten(" · ".join(i for i in items if isinstance(i, str)), 300)

@@ -93,7 +93,10 @@ class Sentences:
             f"train each with at least {FEWEST_SEEDS} values of `{self.seed}` to tell."
         )
         if lead.seeds == 1 and lead.examples and lead.size <= lead.margin():
-            sentence += f" Other held-out examples alone could give {lead.margin():.2g}."
+            sentence += (
+                " The lead is also within what the choice of held-out examples could give, which "
+                f"is {lead.margin():.2g}."
+            )
         return sentence
 
     def _judged(self, groups: Sequence[Group], verdict: Verdict, lead: Lead) -> Iterator[str]:
