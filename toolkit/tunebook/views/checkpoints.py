@@ -83,8 +83,8 @@ def _best(run: RunReader) -> str:
     if not (step := run.best_step()):
         return ""
     metric = judging.metric_of(run.record, run.log)
-    score = judging.scores(run.record, run.log)[step]
-    value = -score if run.config.maximize else score
+    steps, signed = judging.scores(run.record, run.log)
+    value = signed[steps == step][0] * (-1 if run.config.maximize else 1)
     return f"The best checkpoint is step {step:,}, with {metric} {value:.4g}."
 
 
