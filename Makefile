@@ -71,7 +71,7 @@ newest:
 	rm -rf "$(NEWEST)"
 	micromamba create --quiet --yes --prefix "$(NEWEST)" --channel conda-forge python pip pytorch-cpu
 	"$(NEWEST)/bin/pip" install --quiet --no-compile ".[torch,heic,pandas,tensorboard]" \
-	  beautifulsoup4 mido nbformat pytest
+	  beautifulsoup4 mido nbclient nbformat pytest
 	$(TESTING) "$(NEWEST)/bin/pytest" -m "not slow" -k "not frames_match and not cut_short" \
 	  tests/data/test_captions.py tests/data/test_clips.py tests/data/test_images.py \
 	  tests/*/test_format_*.py
