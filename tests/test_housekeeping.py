@@ -93,3 +93,17 @@ def test_a_card_replaces_only_an_earlier_card_and_shows_only_true_samples(config
         (out / name).write_text("mine")
     run.export(out), run.export(out / "cat.safetensors", "kohya")
     assert {(out / name).read_text() for name in ("README.md", "cat.png")} == {"mine"}
+
+
+def test_an_edited_card_stays_and_one_without_a_checksum_is_replaced(configure, tmp_path, capsys):
+    run, card = tb.fit(configure()), tmp_path / "out/README.md"
+    run.export(card.parent, step=4)
+    card.write_text(edited := card.read_text().replace("---", "---\nlicense: mit", 1))
+    run.export(card.parent)
+    assert card.read_text() == edited
+    assert "README.md: is not a card as Tunebook wrote it, so it stays" in capsys.readouterr().err
+    card.write_text(
+        "<!-- Written by Tunebook. An export replaces this file while it has this line. -->"
+    )
+    run.export(card.parent, step=4)
+    assert "Trained for 4 steps" in card.read_text()

@@ -130,6 +130,11 @@ def test_it_replaces_only_an_earlier_export(train, small_llama, tmp_path):
         with pytest.raises(tb.TunebookError, match="not a merged export"):
             run.export(taken, "merged")
         assert snapshot(taken) == before
+    (out / "README.md").write_text((out / "README.md").read_text() + "Use it kindly.")
+    before = snapshot(out)
+    with pytest.raises(tb.TunebookError, match=r"README\.md: has been edited"):
+        run.export(out, "merged", step=1)
+    assert snapshot(out) == before
 
 
 def test_the_picker_exports_it_and_asks_before_it_replaces_one(

@@ -16,7 +16,7 @@ from tunebook.custom import pretrained
 from tunebook.custom.loading import load_into
 from tunebook.custom.record import CustomRecord, record_at
 from tunebook.errors import TunebookError, require, tell
-from tunebook.runs import atomic, export
+from tunebook.runs import atomic, cards, export
 from tunebook.runs.paths import as_tuple
 from tunebook.runs.reader import RunReader, Step
 
@@ -73,7 +73,8 @@ def export_merged(run: RunReader, out: Path, step: Step, base: object = None) ->
             else:
                 _add_published_tokenizer(name, made)
             files = [path.relative_to(made).as_posix() for path in sorted(made.rglob("*.*"))]
-            (made / _CARD).write_bytes(export.merged_card(checkpoint.adapter, readers, files))
+            card = cards.merged_card(export.without_paths(checkpoint.adapter), readers, files)
+            (made / _CARD).write_bytes(card)
             _move(made, files, out, _earlier_files(out, name))
     tell(f"{out}: has step {checkpoint.step:,} of {run.folder.name}, and loads with {readers}")
     return out
@@ -172,10 +173,14 @@ def _earlier_files(out: Path, base: str) -> list[str]:
         raise TunebookError(f'{out}: names a file, and format "merged" is a folder; name one')
     if out.exists() and os.path.exists(base) and out.samefile(base):
         raise TunebookError(f"{out}: is the base of this run; choose another folder")
-    earlier = export.merged_files(out)
+    earlier = cards.merged_files(out)
     if earlier is None and out.is_dir() and any(not p.name.startswith(".") for p in out.iterdir()):
         raise TunebookError(
             f"{out}: holds files that are not a merged export of Tunebook's; choose another folder"
+        )
+    if earlier is not None and cards.is_edited(out / _CARD):
+        raise TunebookError(
+            f"{out / _CARD}: has been edited, and an export would replace it; choose another folder"
         )
     return earlier or []
 

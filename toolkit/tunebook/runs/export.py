@@ -1,33 +1,28 @@
 """Writing an adapter for another library, with its model card."""
 
-import io
-import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
-from urllib.parse import quote
-
-import numpy as np
-from PIL import Image
+from typing import NamedTuple
 
 from tunebook.adapters import names, peft_format, single_file
 from tunebook.adapters.adapter import Adapter
 from tunebook.adapters.tensors import open_tensors
-from tunebook.errors import TunebookError, printable, tell, warn
+from tunebook.errors import TunebookError, tell, warn
 from tunebook.runs import atomic, checkpoints
 from tunebook.runs import record as records
+from tunebook.runs.cards import is_card, merged_files, write_card
 from tunebook.runs.paths import as_tuple, config_paths
-from tunebook.runs.reader import RunReader
 from tunebook.runs.record import Record
-from tunebook.runs.samples import Still
-from tunebook.text import read_text
-from tunebook.training.config import Role
 from tunebook.training.kinds import LOKR, LORA
 
+FORMATS = ("peft", "diffusers", "kohya", "comfyui")
+MERGED = "merged"  # a format that only a run of `tb.train` has
+_PEFT_READER = "peft's PeftModel.from_pretrained"
+_OTHER_FILES = (".bin", ".ckpt", ".gguf", ".npz", ".pt", ".pth")  # that no export is
+FILE_SUFFIXES = (*_OTHER_FILES, ".safetensors")
 # The settings that name a folder in which any picture is taken for an example, or a part of one.
 _DATA = ("data", "held_out", "class_data", "masks", "controls")
 
@@ -53,161 +48,11 @@ def refuse_among_data(out: Path, record: Record) -> None:
         )
 
 
-_MARK = "<!-- Written by Tunebook. An export replaces this file while it has this line. -->"
-_MERGED_MARK = "<!-- Written by Tunebook. A merged export replaces this card and these files: "
-_MOST_SAMPLES = 8
-_HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
-
-
-def write_card(adapter: Adapter, path: Path, readers: str) -> None:
-    """Writes the card, and the samples as a picture of the same name. It replaces an earlier card,
-    and no other file."""
-    picture = path.with_name("samples.png" if path.name == "README.md" else f"{path.stem}.png")
-    earlier = path.read_bytes() if path.is_file() else b""
-    if path.exists() and not is_card(path):
-        tell(f"{path}: is not a card that Tunebook wrote, so it stays, and the export has none")
-        return
-    run, (step, stills) = _run_of(adapter), _samples(adapter)
-    pictures = [still.content for still in stills if isinstance(still.content, np.ndarray)]
-    is_free = not picture.exists() or _link(picture).encode() in earlier
-    lines = [*_header(adapter, readers), *(_settings(run) if run else ())]
-    if pictures and is_free:
-        atomic.write(picture, _strip(pictures))
-    elif is_free:
-        picture.unlink(missing_ok=True)
-    if stills and (is_free or not pictures):
-        lines += ["", f"## Samples at step {step:,}", ""]
-        if pictures:
-            lines += [_link(picture), ""]
-        lines += (f"{number}. {_caption(still)}" for number, still in enumerate(stills, 1))
-    atomic.write(path, printable("\n".join([*lines, ""])).encode())
-
-
-def merged_card(adapter: Adapter, readers: str, files: Sequence[str]) -> bytes:
-    """Returns the card of a merged model, which lists its files for the next export to replace."""
-    run, base = _run_of(adapter), _without_paths(adapter).base_model
-    lines = ["---", 'tags: ["tunebook"]']
-    lines += [f"base_model: {json.dumps(base)}"] if _HUB_NAME.fullmatch(base) else []
-    lines += [
-        "---",
-        f"{_MERGED_MARK}{json.dumps(files)} -->",
-        "",
-        f"# A fine-tune of {_code(base)}",
-    ]
-    lines += ["", f"- Trained for {adapter.step:,} steps", f"- Loads with {readers}"]
-    return printable("\n".join([*lines, *(_settings(run) if run else ()), ""])).encode()
-
-
-def merged_files(folder: Path) -> list[str] | None:
-    """Returns the files of the merged export in a folder, or None if it holds none."""
-    with suppress(ValueError, TypeError):
-        card = read_text(folder / "README.md", 1 << 20)
-        if found := re.search(f"{re.escape(_MERGED_MARK)}(.*) -->", card):
-            names = map(Path, json.loads(found[1]))
-            return [n.as_posix() for n in names if not n.is_absolute() and ".." not in n.parts]
-    return None
-
-
-def is_card(path: Path) -> bool:
-    """Returns whether a file is a card that an export wrote, and that the next would replace."""
-    return path.is_file() and _MARK.encode() in path.read_bytes()
-
-
 def check_destination(adapter: Adapter, out: Path) -> None:
     """Raises if an export to `out` would lie among the data of a run that the adapter came from."""
     for folder in filter(None, map(checkpoints.home, adapter.sources)):
         if records.is_run(folder):
             refuse_among_data(out, records.read(folder))
-
-
-def _run_of(adapter: Adapter) -> RunReader | None:
-    with suppress(TunebookError):
-        if len(adapter.sources) == 1 and (folder := checkpoints.home(adapter.sources[0])):
-            return RunReader(folder)
-    return None
-
-
-def _samples(adapter: Adapter) -> tuple[int, list[Still]]:
-    """Returns the last previews up to the adapter's step, unless it was scaled or resized since."""
-    run, step = _run_of(adapter), adapter.step or 0
-    if run and adapter.name == checkpoints.title(adapter.sources[0], step):
-        with suppress(TunebookError):
-            if shown := max(
-                (sampled for sampled in run.sample_steps() if sampled <= step), default=0
-            ):
-                return shown, run.stills(shown)[:_MOST_SAMPLES]
-    return 0, []
-
-
-def _header(adapter: Adapter, readers: str) -> Iterator[str]:
-    base = adapter.base_model
-    facts: dict[str, Any] = {"tags": [*dict.fromkeys(["lora", adapter.kind or LORA]), "tunebook"]}
-    facts |= {"base_model": base} if _HUB_NAME.fullmatch(base) else {}
-    facts |= {"instance_prompt": adapter.trigger} if adapter.trigger else {}
-    yield from ("---", *(f"{key}: {json.dumps(value)}" for key, value in facts.items()), "---")
-    yield from (_MARK, "", f"# An adapter for {_code(base) if base else 'an unnamed model'}", "")
-    if adapter.trigger:
-        yield f"- Trigger: {_code(adapter.trigger)}"
-    if adapter.step is not None:
-        yield f"- Trained for {adapter.step:,} steps"
-    if ranks := sorted({adapter.rank(layer) for layer in adapter.alphas}):
-        yield f"- Kind: {adapter.title}"
-        yield f"- {len(adapter.alphas):,} layers" + (
-            "" if adapter.kind == LOKR else f", of rank {', '.join(map(str, ranks))}"
-        )
-    yield f"- Loads with {readers}"
-
-
-def _settings(run: RunReader) -> Iterator[str]:
-    """Yields the settings that define the run, but for those at their neutral values and those that
-    name the user's files."""
-    config = run.config
-    keys = {"steps", "precision", "quantize", *config.keys_with(Role.DEFINING)} - {"repeats"}
-    keys -= {"optimizer", "evaluation_draws"}
-    if not run.record.user_config.betas:
-        keys.discard("betas")
-    values = config.model_dump(mode="json", include=keys, exclude_defaults=True, exclude_none=True)
-    yield from ("", "## Settings", "")
-    groups = run.record.optimizer_groups
-    optimizer = groups[0]["class"] if groups else config.optimizer
-    for key, value in ({"optimizer": optimizer} | values).items():
-        yield f"- {key}: {_code(json.dumps(value, ensure_ascii=False))}"
-
-
-def _caption(still: Still) -> str:
-    texts = [still.label, still.content if isinstance(still.content, str) else ""]
-    words = [_code(f"{text:.500}") for text in texts if text]
-    if still.seed is not None:
-        words.append(f"seed {still.seed}")
-    return ", ".join(words)
-
-
-def _code(text: str) -> str:
-    """Returns a user's text as a code span, in which no Markdown or HTML is read."""
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    gap = " " if "`" in text else ""
-    return f"{fence}{gap}{' '.join(text.split())}{gap}{fence}"
-
-
-def _link(picture: Path) -> str:
-    return f"![The samples]({quote(os.fsencode(picture.name))})"
-
-
-def _strip(pictures: list[Any]) -> bytes:
-    images = [Image.fromarray(pixels) for pixels in pictures]
-    width, height = (max(image.size[axis] for image in images) for axis in (0, 1))
-    strip = Image.new("RGB", (width * len(images), height), "white")
-    for at, image in enumerate(images):
-        strip.paste(image, (at * width, 0))
-    strip.save(buffer := io.BytesIO(), "PNG")
-    return buffer.getvalue()
-
-
-FORMATS = ("peft", "diffusers", "kohya", "comfyui")
-MERGED = "merged"  # a format that only a run of `tb.train` has
-_PEFT_READER = "peft's PeftModel.from_pretrained"
-_OTHER_FILES = (".bin", ".ckpt", ".gguf", ".npz", ".pt", ".pth")  # that no export is
-FILE_SUFFIXES = (*_OTHER_FILES, ".safetensors")
 
 
 class EarlierExportError(TunebookError):
@@ -228,7 +73,7 @@ def export(adapter: Adapter, out: Path, format: str | None, *, may_replace: bool
     unless peft is the only library known to load the adapter as it is.
     """
     check_destination(adapter, out)
-    adapter = _without_paths(adapter)
+    adapter = without_paths(adapter)
     if format == MERGED:
         raise TunebookError(f'{adapter.name}: only `run.export` has format "{MERGED}"')
     if merged_files(out) is not None:
@@ -276,7 +121,7 @@ def usual_format(adapter: Adapter) -> str:
     return "diffusers" if has_encoders and not peft_format.is_pefts(adapter) else "peft"
 
 
-def _without_paths(adapter: Adapter) -> Adapter:
+def without_paths(adapter: Adapter) -> Adapter:
     """An export is for sharing, so a base model on this machine keeps only its name."""
 
     def public(model: str) -> str:

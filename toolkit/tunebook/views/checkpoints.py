@@ -14,7 +14,8 @@ from matplotlib.figure import Figure
 from tunebook.errors import tell
 from tunebook.runs import judging
 from tunebook.runs import scores as stored_scores
-from tunebook.runs.export import MERGED, EarlierExportError, export, merged_files
+from tunebook.runs.cards import merged_files
+from tunebook.runs.export import MERGED, EarlierExportError, export
 from tunebook.runs.reader import RunLike, RunReader, as_run
 from tunebook.views import scores, style
 from tunebook.views.chart import between, spread
