@@ -51,7 +51,9 @@ def test_the_pretrained_models_loss_is_trls_at_each_step(tokenizer, tmp_path, mo
     how |= {"evaluate_every": 0, "preview_every": 0, "checkpoint_every": 0}
     ours = tb.train(model(), data, tb.chat.loss, out=tmp_path / "run", **how).metrics()
     for name, their_name in {"accuracy": "mean_token_accuracy", "loss": 0, "grad_norm": 0}.items():
-        assert ours[name] == pytest.approx([line[their_name or name] for line in theirs], rel=1e-4)
+        expected = [line[their_name or name] for line in theirs]
+        # In float32, this model's gradient is itself up to 2e-4 from what float64 gives.
+        assert ours[name] == pytest.approx(expected, rel=1e-3 if name == "grad_norm" else 1e-4)
 
 
 def test_published_templates_give_the_labels_of_trls_marked_copies():
@@ -139,6 +141,14 @@ def test_a_tool_call_is_learnt_or_else_refused(tokenizer):
     ((called, said),) = learnt(tb.chat.read([conversation], tokenizer))
     assert '"arguments": {"port": "Hull"}' in called
     assert said == "Six.<|im_end|>\n"
+
+
+def test_a_system_prompt_outside_the_messages_is_not_left_out_in_silence(tokenizer):
+    line = {"system": "Be brief", "messages": TALKS[0]["messages"][-2:]}
+    with pytest.raises(tb.TunebookError, match='item 1: has a "system" outside "messages"'):
+        tb.chat.read([line], tokenizer)
+    line["messages"].insert(0, {"role": "system", "content": "Be brief"})
+    assert tb.chat.read([line], tokenizer).text(0).count("Be brief") == 1
 
 
 def test_every_bad_line_is_named_by_its_number(tokenizer, tmp_path):

@@ -82,6 +82,20 @@ def test_what_is_ambiguous_is_refused(tmp_path, tokenizer, text, options, messag
         read(tmp_path, tokenizer, text, **options)
 
 
+@pytest.mark.parametrize("more", ["It was {} days late", "遅れて届きました{}"])
+def test_a_second_column_of_texts_is_not_left_out_in_silence(tokenizer, more):
+    rows = [
+        {"text": f"Order {at}", "label": at % 2, "label_text": f"is class number {at % 2}"}
+        | {"date": f"2020-01-0{at} 12:00 PM", "author": f"Ann Lee{at}", "url": f"a.test/b/{at}"}
+        for at in range(1, 7)
+    ]
+    pairs = [row | {"reply": more.format(at)} for at, row in enumerate(rows)]
+    with pytest.raises(tb.TunebookError, match='has texts in both "text" and "reply"'):
+        tb.classifier.read(pairs, tokenizer)
+    chosen = tb.classifier.read(pairs, tokenizer, text="text")
+    assert list(chosen) == list(tb.classifier.read(rows, tokenizer))
+
+
 def test_contradictions_and_long_texts_are_told(tmp_path, tokenizer):
     with pytest.warns(tb.TunebookWarning, match='line 2 has "spam"; line 4 has "ham"'):
         read(tmp_path, tokenizer, "text,label\nA,spam\nB,ham\nA,ham\n")

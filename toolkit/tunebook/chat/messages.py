@@ -51,6 +51,9 @@ def checked(fields: Mapping[str, Any]) -> Conversation:
         raise ValueError("has no message of the assistant's to learn")
     if not any(each["role"] == "user" for each in messages[: conversation.answers[0]]):
         raise ValueError('has an answer before any question. Give it "weight": 0, or remove it')
+    system = fields.get("system")
+    if isinstance(system, str | list) and system and system != messages[0]["content"]:
+        raise ValueError('has a "system" outside "messages". Make it the first, with that "role"')
     return conversation
 
 

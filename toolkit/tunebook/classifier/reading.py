@@ -22,6 +22,8 @@ _FILE_COLUMNS = ("file_name", "filename", "file", "path", "image")
 _LABEL_COLUMNS = ("label", "labels", "class", "category", "intent", "sentiment", "target")
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing", "held_out"}
 _USUAL_LENGTH, _MOST_LISTED = 512, 5
+_WORD = re.compile(r"(?<!\S)[^\W\d]|[^\0-\u0dff]{2}")  # scripts from Thai on may have no spaces
+_MOST_LOOKED_AT = 1000  # rows, to tell what a column holds
 _LONGEST_TEXT = 1 << 20  # bytes of a text that has a file to itself
 
 
@@ -228,7 +230,10 @@ def _table_rows(
         label = _column(name, columns, "label", label, _LABEL_COLUMNS)
         others = [column for column in columns if column != label]
         usual = _FILE_COLUMNS if pictures else _TEXT_COLUMNS
+        is_guessed = not (text or pictures)
         text = _column(name, others, "text", text, usual if len(others) != 1 else others)
+        if is_guessed:
+            _refuse_second_text(name, entries, text, label)
     for place, fields, fault in entries:
         try:
             if fault:
@@ -256,6 +261,20 @@ def _column(
         f'{name}: which column has the {argument}? Name it with {argument}="…". The first line '
         f"should name the columns, and has {quoted or 'no other'}"
     )
+
+
+def _refuse_second_text(name: str, entries: Sequence[tables.Entry], text: str, label: str) -> None:
+    """A pair of sentences, or a title and its body, would be classified by one half alone."""
+    rows = [entry.fields for entry in entries if not entry.fault][:_MOST_LOOKED_AT]
+    for column in (column for column in rows[0] if column not in (text, label)):
+        cells = [(str(row.get(label)), str(row.get(column) or "")) for row in rows]
+        describes_class = len(set(cells)) == len(dict(cells)) < len(cells)
+        is_prose = 2 * sum(len(_WORD.findall(cell)) > 2 for _, cell in cells) > len(cells)
+        if is_prose and not describes_class:
+            raise TunebookError(
+                f'{name}: has texts in both "{text}" and "{column}", and an example is one text. '
+                f'Join them in one column, or name the one to use, as with text="{text}"'
+            )
 
 
 def _cell(value: Any, column: str) -> str:
