@@ -597,3 +597,11 @@ def test_training_from_their_file_points_to_the_importer(tmp_path, name, text):
     (tmp_path / name).write_text(text)
     with pytest.raises(tb.TunebookError, match=f"`tunebook import {name} OUT.toml`"):
         tb.Config.load(tmp_path / name)
+
+
+def test_what_blocks_is_listed_apart_from_what_only_warns(imported, tmp_path):
+    (tmp_path / "img/10_sks dog/tunebook-marks.json").write_text("{")
+    (tmp_path / "img/10_sks dog/0.txt").write_text("a café", "cp1252")
+    _, report = imported(KOHYA)
+    for name, section in {"marks.json": "These block training", "0.txt": "Notes"}.items():
+        assert [heading for heading, text in report.items() if name in text] == [section]

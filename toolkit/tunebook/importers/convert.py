@@ -111,9 +111,12 @@ def _count_examples(draft: Translation, key: str) -> int | None:
         return None
     listing = scan_subsets(getattr(config, key), VIDEO, config)
     draft.notes += listing.layout.notes[:_MOST_NOTES]
-    draft.notes += [str(problem) for problem in listing.problems[:_MOST_NOTES]]
-    if listing.included and any(problem.blocks_training for problem in listing.problems):
-        draft.to_fill[key] = "has problems that block training, which the notes list"
+    blocking = [str(problem) for problem in listing.problems if problem.blocks_training]
+    warnings = [str(problem) for problem in listing.problems if not problem.blocks_training]
+    draft.blocking += blocking[:_MOST_NOTES]
+    draft.notes += warnings[:_MOST_NOTES]
+    if listing.included and blocking:
+        draft.to_fill[key] = "has problems that block training, which the report lists"
     elif not listing.included and key == "data":
         draft.to_fill[key] = f"holds nothing that {config.layout} trains on"
     return sum(file.repeats for file in listing.trainable if file.is_class == (key == "class_data"))
@@ -180,6 +183,7 @@ def _report(draft: Translation) -> Iterator[str]:
     sections["Notes"] = list(dict.fromkeys(draft.notes))
     if draft.base:
         sections["Notes"].append(f"their relative paths were found from {draft.base}")
+    sections["These block training"] = list(dict.fromkeys(draft.blocking))
     sections["Fill in before training"] = [f"{key}: {why}" for key, why in draft.to_fill.items()]
     wrapper = textwrap.TextWrapper(
         100, "  ", "      ", break_long_words=False, break_on_hyphens=False

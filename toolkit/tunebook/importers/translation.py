@@ -154,6 +154,7 @@ class Translation:
     fates: dict[str, tuple[str, str]] = field(default_factory=dict)  # a fate, and what it means
     twins: dict[str, str] = field(default_factory=dict)  # keys that share another's fate
     notes: list[str] = field(default_factory=list)
+    blocking: list[str] = field(default_factory=list)  # the data's problems that stop training
     to_fill: dict[str, str] = field(default_factory=dict)
     relative: set[Path] = field(default_factory=set)  # the paths that they gave as relative ones
     base: Path | None = None  # the folder in which the first of those was found
