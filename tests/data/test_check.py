@@ -95,6 +95,8 @@ def test_conversations_and_texts_are_sent_to_what_trains_on_them(tmp_path, name,
         for message in (str(problem), str(refusal.value)):
             assert all(words in message for words in (name, advice, "`tb.train`"))
             assert "holds no" not in message
+    with pytest.raises(tb.TunebookError, match=advice):
+        tb.explore.dataset(folder / name)
 
 
 def test_captions_without_their_pictures_are_no_table_of_texts(tmp_path):

@@ -104,7 +104,7 @@ def test_ways_to_type_a_resolution(open_form, typed, size):
         *(("steps", each, "Type a whole number") for each in ("many", "1.000", "1,5", "0", "-3")),
         *(("resolution", each, "such as 512x768") for each in ("big", "512x", "1x2x3", "512,768")),
         *(("learning_rate", each, "such as 0.0001") for each in ("0,001", "0", "nan")),
-        ("data", "<i>gone", "<i>gone."),
+        ("data", "<i>gone", "<i>gone: no such folder"),
         ("data", " ", "Name the folder"),
     ],
 )

@@ -18,6 +18,7 @@ from tunebook import lab
 from tunebook.config import Config, choose_job
 from tunebook.data.folders import FolderWatch
 from tunebook.data.record import FolderRecord, record_of
+from tunebook.data.text_data import why_no_folder
 from tunebook.errors import TunebookError, collected_notes, listed
 from tunebook.launch import finding
 from tunebook.launch.claim import own_record
@@ -344,7 +345,7 @@ class Form(Instrument):
         reading = self._read()
         config, faults = reading.config, reading.faults
         if config and not config.data.is_dir():
-            faults = faults | {"data": f"There is no folder at {config.data}."}
+            faults = faults | {"data": f"{config.data}: {why_no_folder(config.data)}"}
         if config:
             page.watch(*(path for _, path in config_paths(config)))
         out = str(reading.values.get("out", ""))

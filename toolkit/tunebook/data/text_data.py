@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 from tunebook.data.captions import TABLE_NAMES, is_caption_header
+from tunebook.data.folders import list_files
 from tunebook.text import ordinary
 
 _JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
@@ -45,6 +46,11 @@ def advice_for_file(file: Path) -> str | None:
     if not keys or file.name.lower() in TABLE_NAMES or is_caption_header(keys):
         return None
     return _TEXTS if file.suffix.lower() in _TABLES or {"text", "label"} <= keys else None
+
+
+def why_no_folder(path: Path) -> str:
+    """Returns what is wrong with a path that was given for a folder of data, and is none."""
+    return advice_for_file(path) or list_files(path)[1][0].message
 
 
 def advice_for_folder(files: Mapping[str, Path]) -> str | None:

@@ -20,6 +20,7 @@ from tunebook.data.data_file import Size
 from tunebook.data.examples import partner_digest
 from tunebook.data.folders import EXCLUDED
 from tunebook.data.scan import VIDEO, Dataset, scan
+from tunebook.data.text_data import why_no_folder
 from tunebook.diffusion.entries import Entry, of_folder, of_run
 from tunebook.diffusion.plan import Plan
 from tunebook.errors import DamagedError, TunebookError, suggest
@@ -60,7 +61,7 @@ class PictureIndex:
         elif isinstance(source, str | os.PathLike):
             self.folder = local_path(source).resolve()
             if not self.folder.is_dir():
-                raise TunebookError(f"{self.folder}: no such folder")
+                raise TunebookError(f"{self.folder}: {why_no_folder(self.folder)}")
             self.is_framed = records.is_run(self.folder)
             self.run = as_run(source) if self.is_framed else None
             if self.run:
