@@ -87,6 +87,7 @@ def test_a_second_column_of_texts_is_not_left_out_in_silence(tokenizer, more):
     rows = [
         {"text": f"Order {at}", "label": at % 2, "label_text": f"is class number {at % 2}"}
         | {"date": f"2020-01-0{at} 12:00 PM", "author": f"Ann Lee{at}", "url": f"a.test/b/{at}"}
+        | {"embedding": np.arange(4.0) + at}
         for at in range(1, 7)
     ]
     pairs = [row | {"reply": more.format(at)} for at, row in enumerate(rows)]

@@ -267,7 +267,7 @@ def _refuse_second_text(name: str, entries: Sequence[tables.Entry], text: str, l
     """A pair of sentences, or a title and its body, would be classified by one half alone."""
     rows = [entry.fields for entry in entries if not entry.fault][:_MOST_LOOKED_AT]
     for column in (column for column in rows[0] if column not in (text, label)):
-        cells = [(str(row.get(label)), str(row.get(column) or "")) for row in rows]
+        cells = [(str(row.get(label)), str(row.get(column))) for row in rows]
         describes_class = len(set(cells)) == len(dict(cells)) < len(cells)
         is_prose = 2 * sum(len(_WORD.findall(cell)) > 2 for _, cell in cells) > len(cells)
         if is_prose and not describes_class:
