@@ -37,11 +37,17 @@ class Problem:
         return printable(f"{self.path}: {self.message}").replace("\n", "\\n")
 
 
+def blocking_and_warnings(problems: Sequence[Problem]) -> tuple[list[str], list[str]]:
+    """Returns a line for each problem that blocks training, and for each that only warns."""
+    blocking = [str(problem) for problem in problems if problem.blocks_training]
+    warnings = [str(problem) for problem in problems if not problem.blocks_training]
+    return blocking, warnings
+
+
 def listed_problems(heading: str, problems: Sequence[Problem]) -> str:
     """Returns a line for each problem. Where some block training and others only warn, each kind
     has a heading of its own."""
-    blocking = [str(problem) for problem in problems if problem.blocks_training]
-    warnings = [str(problem) for problem in problems if not problem.blocks_training]
+    blocking, warnings = blocking_and_warnings(problems)
     if not blocking or not warnings:
         return listed(heading, blocking + warnings, _MOST_PROBLEMS)
     return "\n".join(
@@ -110,6 +116,11 @@ def read_hashed(path: Path, limit: int) -> tuple[bytes, str]:
     return raw, hashlib.sha256(raw).hexdigest()
 
 
+def file_or_missing(path: Path) -> str:
+    """Returns why a path is not a folder."""
+    return "is a file; give the folder that holds it" if path.exists() else "no such folder"
+
+
 def list_files(
     folder: Path,
     without: Collection[Path | None] = (),
@@ -123,8 +134,7 @@ def list_files(
     whose samples would otherwise be trained on.
     """
     if not folder.is_dir():
-        cause = "is a file; give the folder that holds it" if folder.exists() else "no such folder"
-        return {}, [Problem(str(folder), cause)]
+        return {}, [Problem(str(folder), file_or_missing(folder))]
     files: dict[str, Path] = {}
     problems: list[Problem] = []
     seen: set[str] = set()

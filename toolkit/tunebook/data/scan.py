@@ -169,8 +169,8 @@ class Dataset:
 def scan(folder: Path, media: Sequence[Medium], without: Collection[Path | None] = ()) -> Dataset:
     """Returns a folder's files of these media, but for those in the subfolders `without`."""
     found, problems = list_files(folder, without)
-    if not found and (advice := text_data.advice_for_file(folder)):
-        problems = [Problem(str(folder), advice)]
+    if not folder.is_dir():
+        problems = [Problem(str(folder), text_data.why_no_folder(folder))]
     chosen = {path: medium for path in found if (medium := _medium_of(found[path], media))}
     if not chosen and not problems:
         problems.append(Problem(str(folder), _why_empty(found, media)))

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 from tunebook.data.captions import TABLE_NAMES, is_caption_header
-from tunebook.data.folders import list_files
+from tunebook.data.folders import file_or_missing
 from tunebook.text import ordinary
 
 _JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
@@ -50,7 +50,7 @@ def advice_for_file(file: Path) -> str | None:
 
 def why_no_folder(path: Path) -> str:
     """Returns what is wrong with a path that was given for a folder of data, and is none."""
-    return advice_for_file(path) or list_files(path)[1][0].message
+    return advice_for_file(path) or file_or_missing(path)
 
 
 def advice_for_folder(files: Mapping[str, Path]) -> str | None:

@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from tunebook.data.folders import blocking_and_warnings
 from tunebook.data.scan import VIDEO, scan_subsets
 from tunebook.diffusion.config import DiffusionConfig
 from tunebook.errors import TunebookError, counted, printable
@@ -111,8 +112,7 @@ def _count_examples(draft: Translation, key: str) -> int | None:
         return None
     listing = scan_subsets(getattr(config, key), VIDEO, config)
     draft.notes += listing.layout.notes[:_MOST_NOTES]
-    blocking = [str(problem) for problem in listing.problems if problem.blocks_training]
-    warnings = [str(problem) for problem in listing.problems if not problem.blocks_training]
+    blocking, warnings = blocking_and_warnings(listing.problems)
     draft.blocking += blocking[:_MOST_NOTES]
     draft.notes += warnings[:_MOST_NOTES]
     if listing.included and blocking:
